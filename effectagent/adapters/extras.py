@@ -1,0 +1,25 @@
+"""Optional dependencies."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+_MODULES = {
+    "a2a": ("a2a", "uvicorn"),
+    "mcp": ("mcp",),
+    "otel": ("opentelemetry",),
+    "postgres": ("psycopg", "psycopg_pool"),
+    "temporal": ("temporalio",),
+    "testing": ("hypothesis", "pytest"),
+}
+
+
+class MissingExtra(ImportError):
+    """A feature needs packages that the default install leaves out."""
+
+
+def require(extra: str) -> None:
+    if not all(find_spec(module) for module in _MODULES[extra]):
+        raise MissingExtra(
+            f"this needs the {extra} extra: in effectagent's folder, run pip install '.[{extra}]'"
+        )

@@ -1,0 +1,108 @@
+"""Expected failures. They are values: comparable, storable, and returned rather than raised."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from attrs import field, frozen
+
+from effectagent.domain.messages import clean
+from effectagent.domain.permissions import Question
+
+
+@frozen(auto_exc=False)
+class RunError(Exception):
+    """Why a run gave no answer. Its session is whole, and can be resumed."""
+
+    message: str = field(converter=clean)
+    session: str = field(default="", kw_only=True, eq=False)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@frozen(auto_exc=False)
+class ModelError(RunError):
+    kind: Literal[
+        "invalid", "auth", "quota", "rate_limit", "server", "connection", "unreachable", "timeout"
+    ] = "invalid"
+    retry_after: float | None = None
+
+    @property
+    def transient(self) -> bool:
+        """Whether the same request may succeed later."""
+        return self.kind not in ("invalid", "auth", "quota")
+
+
+@frozen(auto_exc=False)
+class ContextOverflow(ModelError):
+    """The provider refused the request as too long."""
+
+    limit: int | None = field(default=None, kw_only=True)
+
+
+@frozen(auto_exc=False)
+class BudgetExceeded(ModelError):
+    """The session and its subagents have spent what they may."""
+
+
+@frozen(auto_exc=False)
+class StoreError(RunError):
+    """The store cannot be read or written."""
+
+
+@frozen(auto_exc=False)
+class SessionNotFound(StoreError):
+    """No session has that id."""
+
+
+@frozen(auto_exc=False)
+class SessionBusy(StoreError):
+    """Another writer holds the session."""
+
+
+@frozen(auto_exc=False)
+class CompactionError(RunError):
+    """The context could not be made smaller. The history is as it was."""
+
+
+@frozen(auto_exc=False)
+class TooLarge(CompactionError):
+    """Something that no compaction can shrink does not fit the window."""
+
+    part: Literal["system prompt", "request"] = "request"
+
+
+@frozen(auto_exc=False)
+class StepLimit(RunError):
+    text: str = ""  # What the model said when told to wrap up.
+
+
+@frozen(auto_exc=False)
+class Stuck(RunError):
+    """The model repeats itself, or keeps saying nothing."""
+
+
+@frozen(auto_exc=False)
+class InvalidOutput(RunError):
+    """The answer never took the shape that was asked for."""
+
+    text: str = ""
+
+
+@frozen(auto_exc=False)
+class Paused(RunError):
+    """The run waits for answers, or for subagents that run elsewhere."""
+
+    questions: tuple[Question, ...] = ()
+    children: tuple[str, ...] = ()
+
+
+@frozen(auto_exc=False)
+class ToolError(Exception):
+    """Goes to the model as an error result, so say what to do differently."""
+
+    message: str
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,96 @@
+"""The messages that the model sees, as an immutable sequence that grows in constant time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Literal, TypeVar, overload
+
+from attrs import frozen
+
+from effectagent.domain.messages import AssistantMessage, Message
+
+T = TypeVar("T")
+
+
+@frozen
+class Item:
+    """A visible message, and the entry that it comes from."""
+
+    id: str
+    message: Message
+    tokens: int
+    position: int = 0  # Of the entry in the log, from 1.
+    shown: Literal["whole", "clipped", "hidden"] = "whole"
+    protected: bool = False  # Never pruned.
+
+
+class _Prefix(Sequence[T]):
+    """The first `length` values of a list that only grows."""
+
+    __slots__ = ("_length", "_values")
+
+    def __init__(self, values: list[T], length: int) -> None:
+        self._values, self._length = values, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[T]:
+        return islice(self._values, self._length)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        at = range(self._length)[index]
+        return self._values[at] if isinstance(at, int) else [self._values[i] for i in at]
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Prefix | list | tuple) and list(self) == list(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+class History(_Prefix[Item]):
+    """Versions share their lists. Growing any but the newest version copies it first."""
+
+    __slots__ = ("_calls", "_messages", "tokens")
+
+    def __init__(self, items: Iterable[Item] = ()) -> None:
+        super().__init__([], 0)
+        self._messages: list[Message] = []
+        self._calls: dict[str, int] = {}
+        self.tokens = 0
+        self._grow(items)
+
+    def plus(self, items: Iterable[Item]) -> History:
+        if self._length < len(self._values):
+            return History((*self, *items))
+        grown = History.__new__(History)
+        grown._values, grown._messages, grown._calls = self._values, self._messages, self._calls
+        grown.tokens = self.tokens
+        grown._grow(items)
+        return grown
+
+    def _grow(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if isinstance(item.message, AssistantMessage):
+                for call in item.message.calls:
+                    self._calls.setdefault(call.id, len(self._values))
+            self._values.append(item)
+            self._messages.append(item.message)
+            self.tokens += item.tokens
+        self._length = len(self._values)
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return _Prefix(self._messages, self._length)
+
+    def has_call(self, call_id: str) -> bool:
+        return self._calls.get(call_id, self._length) < self._length

@@ -1,0 +1,196 @@
+"""A session is an append-only log of these entries. Their fields are the stored format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from attrs import field, frozen
+
+from effectagent.domain.agents import Profile
+from effectagent.domain.errors import RunError
+from effectagent.domain.messages import (
+    NO_USAGE,
+    Reply,
+    ToolResult,
+    ToolSpec,
+    Usage,
+    UserMessage,
+    clean,
+)
+from effectagent.domain.permissions import Access, Decision, Question
+
+
+@frozen
+class SessionInfo:
+    id: str
+    root: str
+    parent: str | None = None
+    title: str = field(default="", converter=clean)
+    workspace: str = field(default="", converter=clean)
+    created: float = 0.0
+    updated: float = field(default=0.0, eq=False)  # Of the last entry. The store fills it in.
+    labels: Mapping[str, str] = field(factory=dict, hash=False)
+
+
+@frozen
+class Briefing:
+    """What every request starts with."""
+
+    system: str = field(converter=clean)
+    tools: tuple[ToolSpec, ...]
+    window: int
+    tokens: int
+
+
+@frozen
+class Configured:
+    profile: Profile
+
+
+@frozen
+class Began:
+    """A run starts: its counts are zero, and an earlier failure is past."""
+
+
+@frozen
+class Briefed:
+    briefing: Briefing | None = None  # None: as before.
+
+
+@frozen
+class Prompted:
+    message: UserMessage
+
+
+@frozen
+class Nudged:
+    """The runtime speaks to the model."""
+
+    text: str
+
+
+@frozen
+class Replied:
+    reply: Reply
+    seen: int  # How long the log was when the request was built.
+    wrap_up: bool = False  # The last word at the step limit, which is no answer.
+
+
+@frozen
+class Started:
+    """A call that must not be repeated is about to run."""
+
+    key: str
+
+
+@frozen
+class Returned:
+    """A tool's result, whole."""
+
+    key: str
+    result: ToolResult
+    pins: Mapping[str, str] = field(factory=dict, hash=False)
+    protected: bool = False
+    usage: Usage = NO_USAGE
+
+
+@frozen
+class Asked:
+    question: Question
+
+
+@frozen
+class Answered:
+    key: str
+    decision: Decision
+
+
+@frozen
+class Granted:
+    """Someone said "always". Kept in the root session, for its whole tree."""
+
+    accesses: tuple[Access, ...]
+
+
+@frozen
+class Refused:
+    """The provider refused a request as too long, which shows the real window."""
+
+    window: int
+
+
+@frozen
+class Marked:
+    """A compaction is due."""
+
+    auto: bool
+    overflow: bool = False
+    focus: str = field(default="", converter=clean)
+
+
+@frozen
+class Unmarked:
+    """The compaction that was due will not happen."""
+
+
+@frozen
+class Hidden:
+    """A prune: the model now sees placeholders for these results."""
+
+    ids: tuple[str, ...]
+
+
+@frozen
+class Summarized:
+    """A compaction: the model now sees `summary`, the entries in `keep`, and all after `seen`."""
+
+    summary: str = field(converter=clean)
+    keep: tuple[str, ...]
+    seen: int
+
+
+@frozen
+class Spent:
+    """A model call that is no part of the conversation, such as a summary."""
+
+    usage: Usage
+
+
+@frozen
+class Ended:
+    """The run failed."""
+
+    error: RunError
+
+
+Entry: TypeAlias = (
+    Configured
+    | Began
+    | Briefed
+    | Prompted
+    | Nudged
+    | Replied
+    | Started
+    | Returned
+    | Asked
+    | Answered
+    | Granted
+    | Refused
+    | Marked
+    | Unmarked
+    | Hidden
+    | Summarized
+    | Spent
+    | Ended
+)
+
+
+@frozen
+class Record:
+    """An entry as stored. A second record with the same id is ignored, so writes can be retried."""
+
+    id: str
+    entry: Entry
+    time: float = 0.0
+    tokens: int = 0  # The estimate for the message that the entry adds, made once.

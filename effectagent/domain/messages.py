@@ -1,0 +1,145 @@
+"""What a model is sent and what it answers, in one form for every provider."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from attrs import field, frozen
+
+
+def clean(text: str) -> str:
+    """Replace lone surrogates, which no store or provider takes."""
+    if not isinstance(text, str):
+        raise TypeError(f"expected text, not {type(text).__name__}")
+    return (
+        text
+        if text.isascii()
+        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
+
+
+@frozen
+class Image:
+    media_type: str
+    data: str = field(repr=False)  # base64
+
+
+@frozen
+class UserMessage:
+    text: str = field(converter=clean)
+    images: tuple[Image, ...] = ()
+
+
+@frozen
+class ToolCall:
+    id: str = field(converter=clean)
+    name: str = field(converter=clean)
+    arguments: str = field(default="{}", converter=clean)  # JSON, as the model wrote it
+
+
+@frozen
+class Reasoning:
+    """Opaque data that goes back only to the provider that made it."""
+
+    provider: str
+    data: str = field(repr=False, converter=clean)
+
+
+@frozen
+class AssistantMessage:
+    text: str = field(default="", converter=clean)
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: Reasoning | None = None
+
+
+@frozen
+class ToolResult:
+    call_id: str
+    name: str
+    text: str = field(converter=clean)
+    is_error: bool = False
+    images: tuple[Image, ...] = ()
+
+
+Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
+
+
+@frozen
+class Usage:
+    """Token counts that never overlap: `input` leaves out what was read from or put in a cache."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cost: float | None = None  # US dollars. None is unknown, which is not free.
+
+    @property
+    def total(self) -> int:
+        return self.input + self.output + self.cache_read + self.cache_write
+
+    def __add__(self, other: Usage) -> Usage:
+        if other.cost is None and not other.total:
+            return self
+        if self.cost is None and not self.total:
+            return other
+        return Usage(
+            self.input + other.input,
+            self.output + other.output,
+            self.cache_read + other.cache_read,
+            self.cache_write + other.cache_write,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+        )
+
+
+NO_USAGE = Usage()
+
+
+@frozen
+class Reply:
+    message: AssistantMessage
+    usage: Usage = NO_USAGE
+    finish: Literal["stop", "length", "refusal"] = "stop"
+
+
+@frozen
+class ToolSpec:
+    """What the model is told of a tool, and how the loop may treat it."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any] = field(hash=False)  # JSON Schema
+    concurrent: bool = True  # May run beside other calls.
+    repeatable: bool = False  # May run again when a crash left its outcome unknown.
+    polling: bool = False  # The same call with the same result is no sign of a stuck model.
+
+
+@frozen
+class Source:
+    """Which agent a request or an event comes from."""
+
+    session: str = ""
+    root: str = ""  # The session that the user started.
+    agent: str = ""
+    depth: int = 0
+
+
+@frozen
+class ModelRequest:
+    model: str
+    system: str
+    messages: Sequence[Message]
+    tools: tuple[ToolSpec, ...] = ()
+    allow_calls: bool = True  # When false the tools are still sent, which keeps caches warm.
+    temperature: float | None = None
+    top_p: float | None = None
+    room: int | None = None  # Tokens that the window has left for the reply.
+    purpose: Literal["turn", "summary", "memory"] = "turn"
+    source: Source = Source()
+
+
+@frozen
+class ModelInfo:
+    window: int  # The most input tokens that the model takes.
+    warning: str = ""  # Why that may be wrong.

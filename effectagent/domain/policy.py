@@ -1,0 +1,148 @@
+"""Compaction settings. An invalid or contradictory one cannot be built."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias
+
+from attrs import Attribute, Factory, field, frozen
+
+MAX_INTEGER = 2_147_483_647
+
+SUMMARY_PROMPT = """\
+Below is the record of an agent's work. The agent will lose it, and go on from your notes alone.
+
+{messages}
+
+Write the notes now. Keep the goals and constraints, what is done and what was learned (with exact \
+names, paths, numbers and errors), and what remains. Do not answer or continue the work."""
+
+
+class InvalidSetting(ValueError):
+    """Names the key, so that a loader can point at its line."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key} {problem}")
+        self.key, self.problem = key, problem
+
+
+def whole(key: str, value: object, least: int = 0) -> int:
+    """Check a count. `60.0` is one; `"60"`, `1.5` and `True` are not."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise InvalidSetting(key, f"must be a whole number, not {value!r:.40}")
+    if not least <= value <= MAX_INTEGER:
+        raise InvalidSetting(key, f"must be from {least} to {MAX_INTEGER:,}")
+    return int(value)
+
+
+def _flag(_: object, attribute: Attribute[Any], value: object) -> None:
+    if not isinstance(value, bool):
+        raise InvalidSetting(attribute.name, f"must be true or false, not {value!r:.40}")
+
+
+@frozen(init=False)
+class CompactionConfig:
+    """When to compact and what to keep. The keys are listed in docs/compaction.md."""
+
+    trigger_tokens: int
+    trigger_messages: int
+    reserved: int
+    keep_tokens: int
+    keep_messages: int
+    keep_tokens_min: int
+    keep_tokens_max: int
+    keep_tokens_ratio: float
+    summary_prompt: str = field(repr=lambda p: "built in" if p == SUMMARY_PROMPT else repr(p))
+    flush_before_compact: bool = field(validator=_flag)
+    offload_before_compact: bool = field(validator=_flag)
+    model: str | None
+
+    # Written out because three defaults depend on which other keys were given.
+    def __init__(
+        self,
+        *,
+        trigger_tokens: int = 0,
+        trigger_messages: int = 0,
+        reserved: int = 20_000,
+        keep_tokens: int | None = None,
+        keep_messages: int | None = None,
+        keep_tokens_min: int | None = None,
+        keep_tokens_max: int | None = None,
+        keep_tokens_ratio: float = 0.25,
+        summary_prompt: str = SUMMARY_PROMPT,
+        flush_before_compact: bool = False,
+        offload_before_compact: bool = True,
+        model: str | None = None,
+    ) -> None:
+        if keep_tokens is None:
+            keep_tokens = -1 if keep_messages is None else 0
+        high = None if keep_tokens_max is None else whole("keep_tokens_max", keep_tokens_max)
+        low = min(2000, 2000 if high is None else high)
+        if keep_tokens_min is not None:
+            low = whole("keep_tokens_min", keep_tokens_min)
+        if high is not None and low > high:
+            raise InvalidSetting("keep_tokens_min", f"must not exceed the maximum, {high}")
+        ratio: object = keep_tokens_ratio
+        if isinstance(ratio, bool) or not isinstance(ratio, int | float) or not 0 < ratio <= 1:
+            raise InvalidSetting("keep_tokens_ratio", "must be a number over 0 and at most 1")
+        if not isinstance(summary_prompt, str) or "{messages}" not in summary_prompt:
+            raise InvalidSetting("summary_prompt", "must be text that contains {messages}")
+        if model is not None and not (isinstance(model, str) and model.strip()):
+            raise InvalidSetting("model", "must be the name of a model")
+        self.__attrs_init__(
+            whole("trigger_tokens", trigger_tokens),
+            whole("trigger_messages", trigger_messages),
+            whole("reserved", reserved),
+            whole("keep_tokens", keep_tokens, -1),
+            20 if keep_messages is None else whole("keep_messages", keep_messages),
+            low,
+            max(8000, low) if high is None else high,
+            float(ratio),
+            summary_prompt,
+            flush_before_compact,
+            offload_before_compact,
+            model,
+        )
+
+
+@frozen
+class Inherit:
+    """Do as the parent does, even if that is nothing."""
+
+
+@frozen
+class Disabled:
+    """Never compact or prune."""
+
+
+@frozen
+class Custom:
+    """Use this config. Its omitted keys are the defaults, never the parent's."""
+
+    config: CompactionConfig = field(default=Factory(CompactionConfig))
+
+    @config.validator
+    def _check(self, _: object, value: object) -> None:
+        if not isinstance(value, CompactionConfig):
+            raise TypeError(f"Custom takes a CompactionConfig, not {value!r:.40}")
+
+
+CompactionSetting: TypeAlias = Inherit | Disabled | Custom
+
+
+def setting(value: CompactionSetting | CompactionConfig | bool | None) -> CompactionSetting:
+    """Take in code the shorthands that front matter has."""
+    if isinstance(value, Inherit | Disabled | Custom):
+        return value
+    if isinstance(value, bool):
+        return Custom() if value else Disabled()
+    return Inherit() if value is None else Custom(value)
+
+
+@frozen
+class Policy:
+    """A resolved setting. No config means that compaction is off."""
+
+    config: CompactionConfig | None
+    source: Literal["declared", "parent", "defaults"]

@@ -1,0 +1,71 @@
+"""Services: Protocols whose calls are data, and the three that every runtime provides."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Generator, Sequence
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeAlias, cast
+
+from effectagent.kernel.effects import Call, Effect, T
+
+Fiber: TypeAlias = Generator[Any, Any, Any]
+"""A running effect. It yields only what its runtime's own waits yield."""
+
+
+def service(protocol: Callable[..., T]) -> T:
+    """A client for `protocol`: each method returns a `Call` for an interpreter to answer."""
+    return cast("T", _client(protocol))
+
+
+@functools.cache
+def methods(protocol: Any) -> tuple[str, ...]:
+    return tuple(n for n, _ in inspect.getmembers(protocol, inspect.isfunction) if n[0] != "_")
+
+
+@functools.cache
+def _client(protocol: Any) -> SimpleNamespace:
+    return SimpleNamespace(**{name: _method(protocol, name) for name in methods(protocol)})
+
+
+def _method(protocol: type, name: str) -> Callable[..., Call]:
+    def method(*args: Any, **kwargs: Any) -> Call:
+        return Call(method, args, kwargs)
+
+    method.__name__, method.__qualname__ = name, f"{protocol.__name__}.{name}"
+    # Bound, so that the signature has no `self`.
+    vars(method).update(service=protocol, __wrapped__=getattr(protocol, name).__get__(protocol))
+    return method
+
+
+class Clock(Protocol):
+    def now(self) -> Effect[float]:
+        """Seconds since the epoch."""
+
+    def sleep(self, seconds: float) -> Effect[None]:
+        """Wait."""
+
+
+class Entropy(Protocol):
+    def random(self) -> Effect[float]:
+        """A number in [0, 1)."""
+
+    def token(self) -> Effect[str]:
+        """Twelve random hex digits, for an id."""
+
+
+class Scheduler(Protocol):
+    """All that makes one runtime differ from another. Layers never wrap it."""
+
+    def join(self, fibers: Sequence[Fiber]) -> Effect[None, Any]:
+        """Run the fibers together. When one raises, cancel the rest, wait, and raise `worst`."""
+
+    def shield(self, fiber: Fiber) -> Effect[Any, Any]:
+        """Run the fiber to its end, even when cancelled."""
+
+    def blocking(self, function: Callable[[], Any]) -> Effect[Any]:
+        """Call a function that may block."""
+
+    def checkpoint(self) -> Effect[None]:
+        """Let siblings and cancellation in."""

@@ -1,0 +1,190 @@
+"""Ways to combine effects. Nothing that a combinator starts outlives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Never
+
+from attrs import frozen
+from returns.result import Failure, Result, Success
+
+from effectagent.kernel.calls import Clock, Scheduler, service
+from effectagent.kernel.effects import Do, Effect, Failed, T, U, X, Y, effect, fail, succeed
+from effectagent.kernel.fiber import HANDLERS, fiber, trim
+
+if TYPE_CHECKING:
+    from returns.future import FutureResult
+
+_scheduler = service(Scheduler)
+
+
+@frozen(auto_exc=False)
+class TimedOut(Exception):
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"timed out after {self.seconds:g} s"
+
+
+def sleep(seconds: float) -> Effect[None]:
+    """Wait, in real or virtual time."""
+    return service(Clock).sleep(seconds)
+
+
+def blocking(function: Callable[[], T]) -> Effect[T]:
+    """Call `function` where it cannot stall other work: in a thread, under an event loop."""
+    return _scheduler.blocking(function)
+
+
+def from_result(result: Result[T, X]) -> Effect[T, X]:
+    return fail(result.failure()) if isinstance(result, Failure) else succeed(result.unwrap())
+
+
+def from_future_result(make: Callable[[], FutureResult[T, X]]) -> Effect[T, X]:
+    """Takes a function because a `FutureResult` runs once, and an effect any number of times."""
+    return _from_future_result(make)
+
+
+@effect
+async def _from_future_result(make: Callable[[], FutureResult[Any, Any]]) -> Any:
+    from returns.pipeline import is_successful
+    from returns.unsafe import unsafe_perform_io
+
+    outcome = await make()
+    if is_successful(outcome):
+        return unsafe_perform_io(outcome.unwrap())
+    return await fail(unsafe_perform_io(outcome.failure()))
+
+
+def attempt(inner: Effect[T, Y]) -> Effect[Result[T, Y]]:
+    """Give the outcome as a `Result`."""
+    return _attempt(inner)  # Decorated directly, mypy solves the type variables to Never.
+
+
+@effect
+def _attempt(inner: Effect[Any, Any]) -> Do[Any, Any]:
+    try:
+        return Success((yield inner))
+    except Failed as failed:
+        return Failure(failed.error.with_traceback(trim(failed.__traceback__)))
+
+
+@frozen
+class catch(Generic[X]):
+    """`catch(Kind)(effect)` gives an error of that kind as a value, and lets others through.
+
+    Curried, because neither checker subtracts from a union in a single call.
+    """
+
+    kind: type[X]
+
+    def __call__(self, inner: Effect[T, X | Y]) -> Effect[T | X, Y]:
+        return _catch(inner, self.kind)
+
+
+@effect
+def _catch(inner: Effect[Any, Any], kind: type[Exception]) -> Do[Any, Any]:
+    try:
+        return (yield inner)
+    except Failed as failed:
+        if isinstance(failed.error, kind):
+            return failed.error
+        raise
+
+
+def gather(effects: Iterable[Effect[T, Y]], limit: int | None = None) -> Effect[list[T], Y]:
+    """Run together, at most `limit` at a time. The first failure cancels the rest."""
+    if limit is not None and limit < 1:
+        raise ValueError(f"limit must be at least 1, not {limit}")
+    return _gather(tuple(effects), limit)
+
+
+@effect
+def _gather(effects: Sequence[Effect[Any, Any]], limit: int | None) -> Do[Any, Any]:
+    values: list[Any] = [None] * len(effects)
+    queue = enumerate(effects)
+    broken = False
+
+    def work() -> Do[None, Any]:
+        nonlocal broken
+        try:
+            for index, inner in queue:
+                values[index] = yield inner
+                if broken:  # Cancellation is on its way, so start nothing more.
+                    return
+        except BaseException:
+            broken = True
+            raise
+
+    workers = min(len(effects), limit or len(effects))
+    if workers <= 1:
+        yield from work()
+    else:
+        yield from _join([effect(work)()] * workers)
+    return values
+
+
+def _join(effects: Sequence[Effect[Any, Any]]) -> Do[None, Any]:
+    handlers = yield HANDLERS
+    yield _scheduler.join([fiber(inner, handlers) for inner in effects])
+
+
+def race(first: Effect[T, X], second: Effect[U, Y]) -> Effect[T | U, X | Y]:
+    """Give the outcome of whichever ends first, and cancel the other."""
+    return _race(first, second)
+
+
+class _Won(Exception):
+    """Ends a race the way a failure ends a join."""
+
+
+@effect
+def _race(*effects: Effect[Any, Any]) -> Do[Any, Any]:
+    try:
+        yield from _join([inner.bind(lambda value: fail(_Won(value))) for inner in effects])
+    except Failed as failed:
+        if isinstance(failed.error, _Won):
+            return failed.error.args[0]
+        raise
+
+
+def timeout(inner: Effect[T, Y], seconds: float) -> Effect[T, Y | TimedOut]:
+    """Cancel `inner` and fail with `TimedOut` if it takes longer than `seconds`."""
+    return _race(inner, _expire(seconds))
+
+
+@effect
+def _expire(seconds: float) -> Effect[Never, TimedOut]:
+    return sleep(seconds).bind(lambda _: fail(TimedOut(seconds)))
+
+
+def shield(inner: Effect[T, Y]) -> Effect[T, Y]:
+    """Run `inner` to its end even if cancelled meanwhile."""
+    return _shield(inner)
+
+
+@effect
+def _shield(inner: Effect[Any, Any]) -> Do[Any, Any]:
+    return (yield _scheduler.shield(fiber(inner, (yield HANDLERS))))
+
+
+def ensuring(inner: Effect[T, Y], finalizer: Effect[object], seconds: float = 10) -> Effect[T, Y]:
+    """Run `finalizer` however `inner` ends, shielded, and give up on it after `seconds`.
+
+    Use this, not `finally`: a cancelled program cannot wait for anything.
+    """
+    return _ensuring(inner, finalizer, seconds)
+
+
+@effect
+def _ensuring(inner: Effect[Any, Any], finalizer: Effect[object], seconds: float) -> Do[Any, Any]:
+    finish = shield(race(finalizer, sleep(seconds)))
+    try:
+        value = yield inner
+    except GeneratorExit:  # Abandoned, not cancelled: no runtime is left to yield to.
+        raise
+    except BaseException:
+        yield finish
+        raise
+    yield finish
+    return value

@@ -1,0 +1,194 @@
+"""Effects: inert descriptions of work.
+
+Building an effect does nothing, running one twice does the work twice, and two effects built
+from equal parts are equal. There are four kinds: a value, a failure, a program and a call.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from typing import Any, Generic, Never, ParamSpec, cast, overload
+
+from attrs import frozen
+from typing_extensions import TypeAliasType, TypeVar
+
+A = TypeVar("A", covariant=True)
+E = TypeVar("E", covariant=True, bound=Exception, default=Never)
+T = TypeVar("T")
+U = TypeVar("U")
+X = TypeVar("X", bound=Exception)
+Y = TypeVar("Y", bound=Exception, default=Never)
+P = ParamSpec("P")
+
+
+class Effect(Generic[A, E]):
+    """Work that gives an `A` or fails with an `E`. Run it with `yield from`, inside a program."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> Generator[Effect[Any, E], Any, A]:
+        return (yield self)  # type: ignore[no-any-return]
+
+    def __await__(self) -> Generator[Effect[Any, E], Any, A]:
+        """Let an `async def` program run effects. Checkers cannot follow `E` through `await`."""
+        return (yield self)  # type: ignore[no-any-return]
+
+    def __bool__(self) -> Never:
+        raise TypeError(f"{self!r} has not run: did you forget `yield from`?")
+
+    def map(self, function: Callable[[A], U]) -> Effect[U, E]:
+        """Transform the value."""
+        return Program(_map, (self, function), {})
+
+    def bind(self, function: Callable[[A], Effect[U, Y]]) -> Effect[U, E | Y]:
+        """Go on with an effect made from the value."""
+        return Program(_bind, (self, function), {})
+
+    def alt(self, function: Callable[[E], X]) -> Effect[A, X]:
+        """Transform the error."""
+        return Program(_alt, (self, function), {})
+
+    def lash(self, function: Callable[[E], Effect[U, Y]]) -> Effect[A | U, Y]:
+        """Recover with an effect made from the error."""
+        return Program(_lash, (self, function), {})
+
+
+Do = TypeAliasType("Do", Generator[Effect[Any, E], Any, A], type_params=(A, E))
+"""The return type of a generator program that gives an `A` or fails with an `E`."""
+
+
+class Failed(BaseException):
+    """Carries a typed error up the stack, past any `except Exception`."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@frozen
+class Succeed(Effect[A]):
+    value: A
+
+
+@frozen
+class Fail(Effect[Never, E]):
+    error: E
+
+
+class _Application(Effect[A, E]):
+    """A function with arguments. They are matched to names only to compare or print them."""
+
+    __slots__ = ()
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Every argument by name, defaults included."""
+        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Application):
+            return NotImplemented
+        return self.function == other.function and self.arguments == other.arguments
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{k}={v!r}" for k, v in self.arguments.items() if k != "self")
+        return f"{getattr(self.function, '__qualname__', self.function)}({shown})"
+
+
+@frozen(eq=False, repr=False, weakref_slot=False)
+class Program(_Application[A, E]):
+    """A function and its arguments. Each run calls it afresh."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@frozen(eq=False, repr=False, weakref_slot=False)
+class Call(_Application[Any, Any]):
+    """One method call on a service, as data."""
+
+    function: Any  # The client's method, which knows its service.
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def service(self) -> type:
+        return cast("type", self.function.service)
+
+    @property
+    def method(self) -> str:
+        return cast("str", self.function.__name__)
+
+    def replace(self, **changes: Any) -> Call:
+        """The same call with some arguments changed."""
+        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        if unknown := changes.keys() - bound.signature.parameters.keys():
+            raise TypeError(f"{self.function.__qualname__} takes no {', '.join(sorted(unknown))}")
+        bound.arguments.update(changes)
+        return Call(self.function, bound.args, bound.kwargs)
+
+
+@overload
+def effect(function: Callable[P, Do[T, Y]]) -> Callable[P, Effect[T, Y]]: ...  # type: ignore[overload-overlap]
+@overload
+def effect(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Effect[T]]: ...
+@overload
+def effect(function: Callable[P, Effect[T, Y]]) -> Callable[P, Effect[T, Y]]: ...  # type: ignore[overload-overlap]
+@overload
+def effect(function: Callable[P, T]) -> Callable[P, Effect[T]]: ...
+def effect(function: Callable[P, Any]) -> Callable[P, Effect[Any, Any]]:
+    """Make a generator, `async def` or plain function describe its work instead of doing it."""
+
+    @functools.wraps(function)
+    def describe(*args: P.args, **kwargs: P.kwargs) -> Effect[Any, Any]:
+        return Program(function, args, kwargs)
+
+    return describe
+
+
+def succeed(value: T) -> Effect[T]:
+    """An effect that gives `value`."""
+    return Succeed(value)
+
+
+def fail(error: X) -> Effect[Never, X]:
+    """An effect that fails with `error`."""
+    return Fail(error)
+
+
+def _map(inner: Effect[Any, Any], function: Callable[[Any], Any]) -> Do[Any, Any]:
+    return function((yield inner))
+
+
+def _bind(inner: Effect[Any, Any], function: Callable[[Any], Any]) -> Do[Any, Any]:
+    return (yield function((yield inner)))
+
+
+def _lash(inner: Effect[Any, Any], function: Callable[[Any], Any]) -> Do[Any, Any]:
+    try:
+        return (yield inner)
+    except Failed as failed:
+        error = failed.error
+    return (yield function(error))
+
+
+def _alt(inner: Effect[Any, Any], function: Callable[[Any], Any]) -> Effect[Any, Any]:
+    return inner.lash(lambda error: Fail(function(error)))
+
+
+_DESCRIBE = effect(_map).__code__
+
+
+def is_effect_function(function: object) -> bool:
+    """Whether `effect` made this function or method."""
+    return getattr(function, "__code__", None) is _DESCRIBE

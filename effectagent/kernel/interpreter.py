@@ -1,0 +1,180 @@
+"""Layers, and the interpreter that composes them.
+
+A later provider replaces an earlier one. A later interceptor wraps the earlier ones, and all of
+them wrap the provider, wherever it stands. Services bind late, so they may need each other.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
+from typing import Any, Generic, TypeAlias, get_type_hints
+
+from attrs import frozen
+
+from effectagent.kernel.calls import Clock, Entropy, methods, service
+from effectagent.kernel.effects import Do, Effect, T, Y, effect
+from effectagent.kernel.fiber import (
+    HANDLERS,
+    Handlers,
+    Intercept,
+    Interceptor,
+    MissingService,
+    fiber,
+)
+
+
+@frozen
+class Provide:
+    """A layer that answers calls to one service."""
+
+    service: Any
+    source: Any  # The implementation, or a factory if there are `needs`.
+    needs: Mapping[str, Any] | None = None
+    owned: bool = False
+
+
+@frozen
+class provide(Generic[T]):
+    """Start a layer for a service. Curried, so that checkers hold the implementation to it."""
+
+    service: Callable[..., T]  # Not type[T], which mypy refuses for a Protocol.
+
+    def value(self, implementation: T) -> Layer:
+        """Use this very object, in every run."""
+        return Provide(self.service, _checked(self.service, implementation))
+
+    def using(self, factory: Callable[..., T]) -> Layer:
+        """Build one each time the interpreter opens. Required parameters name its services."""
+        return Provide(self.service, factory, _needs(factory))
+
+    def owning(
+        self, factory: Callable[..., AbstractContextManager[T] | AbstractAsyncContextManager[T]]
+    ) -> Layer:
+        """Like `using`, for a resource: opened in the layers' order and closed in reverse."""
+        return Provide(self.service, factory, _needs(factory), owned=True)
+
+
+def intercept(interceptor: Interceptor, *services: Callable[..., object]) -> Layer:
+    """A layer that wraps calls to `services`, or to every service if none is named."""
+    return Intercept(interceptor, services)
+
+
+@frozen(init=False)
+class Interpreter:
+    """An immutable stack of layers, and itself a layer."""
+
+    _layers: tuple[Provide | Intercept, ...]
+
+    def __init__(self, *layers: Layer) -> None:
+        flat: list[Provide | Intercept] = []
+        for layer in layers:
+            if not isinstance(layer, Interpreter | Provide | Intercept):
+                raise TypeError(f"{layer!r} is not a layer: make one with provide or intercept")
+            flat += layer._layers if isinstance(layer, Interpreter) else [layer]
+        object.__setattr__(self, "_layers", tuple(flat))
+
+    def add(self, *layers: Layer) -> Interpreter:
+        return Interpreter(self, *layers)
+
+    def provide(self, service: Callable[..., T], implementation: T | type[T]) -> Interpreter:
+        """Short for adding `provide(service).value(...)`, or `.using(...)` for a class."""
+        if isinstance(implementation, type):
+            return self.add(provide(service).using(implementation))
+        return self.add(provide(service).value(implementation))
+
+    def intercept(self, service: Callable[..., object], interceptor: Interceptor) -> Interpreter:
+        return self.add(intercept(interceptor, service))
+
+    def missing(self) -> list[str]:
+        """One line for each service that a layer needs and none provides."""
+        return _missing(_providers(self), {Clock: None, Entropy: None})
+
+
+Layer: TypeAlias = Provide | Intercept | Interpreter
+
+
+def _providers(interpreter: Interpreter) -> dict[Any, Provide]:
+    winners: dict[Any, Provide] = {}
+    for layer in interpreter._layers:
+        if isinstance(layer, Provide):
+            winners.pop(layer.service, None)  # So that it opens in the winner's place.
+            winners[layer.service] = layer
+    return winners
+
+
+def _missing(providers: Mapping[Any, Provide], outer: Mapping[Any, Any]) -> list[str]:
+    return [
+        f"{layer.service.__name__} needs {getattr(need, '__name__', need)}"
+        for layer in providers.values()
+        for need in (layer.needs or {}).values()
+        if need not in providers and need not in outer
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _needs(factory: Callable[..., Any]) -> dict[str, Any]:
+    required = [
+        p.name
+        for p in inspect.signature(factory).parameters.values()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    if not required:
+        return {}
+    target: Any = factory.func if isinstance(factory, functools.partial) else factory
+    hints = get_type_hints(target.__init__ if isinstance(target, type) else target)  # type: ignore[misc]
+    if bare := [name for name in required if name not in hints]:
+        raise TypeError(f"annotate {', '.join(bare)} of {target.__qualname__} with its service")
+    return {name: hints[name] for name in required}
+
+
+def _checked(protocol: Any, implementation: T) -> T:
+    if lacking := [name for name in methods(protocol) if not hasattr(implementation, name)]:
+        kind = type(implementation).__name__
+        raise TypeError(f"{kind} is no {protocol.__name__}: it lacks {', '.join(lacking)}")
+    return implementation
+
+
+@asynccontextmanager
+async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Handlers]:
+    """Build the services of `interpreter` on top of `outer`."""
+    providers = _providers(interpreter)
+    if missing := _missing(providers, outer.provided):
+        raise MissingService("; ".join(missing))
+    provided = dict(outer.provided)
+    async with AsyncExitStack() as stack:
+        for protocol, layer in providers.items():
+            made = layer.source
+            if layer.needs is not None:
+                made = made(**{name: service(need) for name, need in layer.needs.items()})
+                if layer.owned and isinstance(made, AbstractAsyncContextManager):
+                    made = await stack.enter_async_context(made)
+                elif layer.owned:
+                    made = stack.enter_context(made)
+                _checked(protocol, made)
+            provided[protocol] = made
+        intercepts = [layer for layer in interpreter._layers if isinstance(layer, Intercept)]
+        yield Handlers(provided, (*outer.intercepts, *intercepts), fuel=outer.fuel)
+
+
+def locally(inner: Effect[T, Y], *layers: Layer) -> Effect[T, Y]:
+    """Run `inner`, and all that it calls, with more layers."""
+    return _locally(inner, Interpreter(*layers))
+
+
+@effect
+async def _locally(inner: Effect[Any, Any], interpreter: Interpreter) -> Any:
+    async with opened(interpreter, await HANDLERS) as handlers:
+        return await _nested(inner, handlers)
+
+
+@effect
+def _nested(inner: Effect[Any, Any], handlers: Handlers) -> Do[Any, Any]:
+    return fiber(inner, handlers)

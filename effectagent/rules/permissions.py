@@ -1,0 +1,78 @@
+"""Judging what a call would do. Every rule set after the caller's can only narrow."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+
+from effectagent.domain import Access, Rule
+from effectagent.domain.permissions import Action
+
+_STRICTNESS = ("allow", "ask", "deny").index
+FAMILIES = {"write": "edit", "grep": "read", "glob": "read"}
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(pattern: str) -> re.Pattern[str]:
+    first, *rest = (re.escape(part).replace(r"\?", ".") for part in pattern.split("*"))
+    # Atomic groups, so that many stars cannot make matching slow.
+    middle = "".join(f"(?>.*?{part})" for part in rest[:-1])
+    return re.compile(first + middle + (f".*{rest[-1]}" if rest else ""), re.DOTALL)
+
+
+def matches(pattern: str, text: str) -> bool:
+    """`*` is any text and `?` any character. `git *` also matches a bare `git`."""
+    if pattern == "*" or pattern == text:
+        return True
+    if pattern.endswith(" *"):
+        text += " "
+    return _compile(pattern).fullmatch(text) is not None
+
+
+def _names(rule: Rule, *names: str) -> bool:
+    return any(name and matches(rule.tool.lower(), name.lower()) for name in names)
+
+
+def _lifts(pattern: str, guard: str) -> bool:
+    """Whether a pattern shows that its writer meant the guarded thing."""
+    if guard == "outside":
+        return pattern.startswith("/") or pattern[1:3] == ":/"
+    return guard == "secret" and ".env" in pattern.lower()
+
+
+def _applies(rule: Rule, access: Access) -> bool:
+    if not _names(rule, access.guard):
+        if not _names(rule, access.tool, access.family):
+            return False
+        if access.guard and rule.action == "allow" and not _lifts(rule.pattern, access.guard):
+            return False
+    return matches(rule.pattern, access.target) or (
+        bool(access.alias) and matches(rule.pattern, access.alias)
+    )
+
+
+def verdict(rules: Sequence[Sequence[Rule]], access: Access) -> Action:
+    """Within a set the last match wins. Across sets the strictest does.
+
+    The first set is the caller's, and only it can improve on the access's default.
+    """
+    result = access.default
+    for depth, own in enumerate(rules):
+        for rule in reversed(own):
+            if _applies(rule, access):
+                result = max(result, rule.action, key=_STRICTNESS) if depth else rule.action
+                break
+    return result
+
+
+def is_denied(rules: Sequence[Sequence[Rule]], tool: str) -> bool:
+    """Whether no call of the tool could be allowed, so that offering it is pointless."""
+    for own in rules:
+        for rule in reversed(own):
+            if _names(rule, tool, FAMILIES.get(tool, "")):
+                if rule.action != "deny":
+                    break
+                if rule.pattern == "*":
+                    return True
+    return False

@@ -1,0 +1,85 @@
+"""One resolver and one factory for every agent: from code, from a file, or built in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from attrs import evolve
+
+from effectagent.domain import AgentSpec, CompactionConfig, Custom, Disabled, Policy, Profile, Rule
+from effectagent.domain.permissions import deny
+from effectagent.domain.policy import CompactionSetting
+from effectagent.rules.permissions import is_denied, matches
+
+GENERAL = AgentSpec("general-purpose", "Takes on any task of several steps.", mode="subagent")
+EXPLORE = AgentSpec(
+    "explore",
+    "Searches and reads files. Changes nothing.",
+    "You explore files for another agent. Search and read until you can answer, then report "
+    "what you found, briefly, with paths. You cannot change anything.",
+    mode="subagent",
+    tools=("read", "glob", "grep"),
+    permissions=(deny("edit"), deny("bash")),
+)
+RESERVED = (GENERAL.name, "general")
+
+
+def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None) -> Policy:
+    """What is declared, else what the parent resolved to, else the defaults."""
+    if isinstance(declared, Disabled):
+        return Policy(None, "declared")
+    if isinstance(declared, Custom):
+        return Policy(declared.config, "declared")
+    if parent is None or parent.source == "defaults":
+        return Policy(CompactionConfig(), "defaults")
+    return Policy(parent.config, "parent")
+
+
+def roster(declared: Iterable[AgentSpec]) -> Mapping[str, AgentSpec]:
+    """Every agent by name. The first of a name wins, and `general-purpose` cannot be replaced."""
+    found = dict.fromkeys(RESERVED, GENERAL)
+    for spec in (*declared, EXPLORE):
+        found.setdefault(spec.name, spec)
+    return found
+
+
+def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) -> Profile:
+    """The profile of `spec` under `above`: its parent's, or the caller's for a primary agent.
+
+    `model` is the declared model, resolved. None keeps the one above.
+    """
+    model = model or above.model
+    same = model == above.model  # A window or a temperature suits only the model it was set for.
+    temperature, top_p = (above.temperature, above.top_p) if same else (None, None)
+    forbidden = tuple(Rule(tool, "*", "deny") for tool in spec.disallowed_tools)
+    unnamed = spec.tools is None and child
+    return evolve(
+        above,
+        name=spec.name,
+        prompt=spec.prompt,
+        model=model,
+        context_window=spec.context_window or (above.context_window if same else None),
+        tools=above.pool if spec.tools is None else spec.tools,
+        disallowed_tools=spec.disallowed_tools + (("task",) if unnamed else ()),
+        # What an agent is forbidden, its descendants are forbidden too.
+        rules=(*above.rules, spec.permissions + forbidden),
+        skills=spec.skills,
+        compaction=resolve_compaction(spec.compaction, above.compaction),
+        max_steps=above.max_steps if spec.max_steps is None else spec.max_steps,
+        temperature=temperature if spec.temperature is None else spec.temperature,
+        top_p=top_p if spec.top_p is None else spec.top_p,
+        depth=above.depth + child,
+        remote=spec.url is not None,
+    )
+
+
+def is_offered(profile: Profile, tool: str) -> bool:
+    if tool == "task" and profile.depth >= profile.max_depth:
+        return False
+    # `recall` is how the model reads what was clipped, so no list leaves it out.
+    listed = tool == "recall" or (tool == "skill" and bool(profile.skills))
+    return (
+        (listed or any(matches(pattern, tool) for pattern in profile.tools))
+        and not any(matches(pattern, tool) for pattern in profile.disallowed_tools)
+        and not is_denied(profile.rules, tool)
+    )

@@ -1,0 +1,80 @@
+"""Estimating tokens with no tokenizer.
+
+Characters divided by four is up to seven times too low for JSON and Chinese. Weighing each UTF-8
+byte by its class errs high on prose, code, JSON and Chinese, and about a third low on base64.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from effectagent.domain import AssistantMessage, Message, ToolSpec
+
+_PER_MESSAGE = 5
+_PER_IMAGE = 1600
+_SCALE = 20
+
+
+def _weight(byte: int) -> float:
+    char = chr(byte)
+    if byte > 127:
+        return 0.7
+    if char.isalpha():
+        return 0.25 if char.islower() else 0.6
+    if char.isdigit() or char == "\n":
+        return 1
+    return 0.1 if char == " " else 0.75
+
+
+_WEIGHTS = bytes(round(_weight(byte) * _SCALE) for byte in range(256))
+
+
+def estimate(text: str) -> int:
+    """A count of tokens that is seldom too low."""
+    return -(-sum(text.encode(errors="replace").translate(_WEIGHTS)) // _SCALE)
+
+
+def text_of(message: Message) -> str:
+    """All the text of a message, the arguments of its calls included."""
+    if isinstance(message, AssistantMessage) and message.calls:
+        calls = "\n".join([f"{call.name}({call.arguments})" for call in message.calls])
+        return f"{message.text}\n{calls}" if message.text else calls
+    return message.text
+
+
+def overhead(message: Message) -> int:
+    """The tokens that a message takes beyond its text."""
+    if isinstance(message, AssistantMessage):
+        reasoning = len(message.reasoning.data) // 6 if message.reasoning else 0
+        return _PER_MESSAGE * (1 + 2 * len(message.calls)) + reasoning
+    return _PER_MESSAGE + _PER_IMAGE * len(message.images)
+
+
+def size(message: Message) -> int:
+    return estimate(text_of(message)) + overhead(message)
+
+
+def schema_text(tools: Sequence[ToolSpec]) -> str:
+    """About what a provider puts in the prompt for these tools."""
+    return "\n".join(
+        f"{tool.name} {tool.description} {json.dumps(tool.parameters, ensure_ascii=False)}"
+        for tool in tools
+    )
+
+
+def fit(text: str, tokens: int, *, lines: int | None = None, size: int | None = None) -> int:
+    """The length of the longest start of `text` within so many tokens, lines and bytes."""
+    low, high = 0, min(len(text), tokens * 10)  # Spaces are the cheapest text.
+    while low < high:
+        middle = (low + high + 1) // 2
+        start = text[:middle]
+        if (
+            estimate(start) <= tokens
+            and (lines is None or start.count("\n") < lines)
+            and (size is None or len(start.encode(errors="replace")) <= size)
+        ):
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -1,0 +1,1 @@
+"""Runtimes: what gives effects their time, randomness and concurrency."""

@@ -1,0 +1,131 @@
+"""The runtime for real work, on anyio: asyncio or trio, real time, threads for what blocks."""
+
+from __future__ import annotations
+
+import random
+import secrets
+import time
+import types
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+from attrs import frozen
+from returns.result import Result
+
+from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt
+from effectagent.kernel.calls import Fiber, Scheduler
+from effectagent.kernel.effects import T, Y
+from effectagent.kernel.fiber import Handlers, fiber, trim, worst
+from effectagent.kernel.interpreter import opened
+
+if TYPE_CHECKING:
+    from returns.future import FutureResult
+
+_FUEL = 256
+_CLOSING_SECONDS = 10
+_EMPTY = Interpreter()
+
+
+@types.coroutine
+def _drive(running: Fiber) -> Fiber:
+    return (yield from running)
+
+
+class _Live:
+    now = staticmethod(time.time)
+    random = staticmethod(random.random)
+
+    def token(self) -> str:
+        return secrets.token_hex(6)
+
+    async def sleep(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
+    async def checkpoint(self) -> None:
+        await anyio.lowlevel.checkpoint()
+
+    async def blocking(self, function: Callable[[], T]) -> T:
+        # A thread cannot be stopped, and a timeout or Ctrl-C must not wait for it.
+        return await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
+
+    async def shield(self, running: Fiber) -> Any:
+        with anyio.CancelScope(shield=True):
+            return await _drive(running)
+
+    async def join(self, fibers: Sequence[Fiber]) -> None:
+        errors: list[BaseException] = []
+
+        async def branch(running: Fiber) -> None:
+            try:
+                await _drive(running)
+            except BaseException as error:
+                cancelled = isinstance(error, anyio.get_cancelled_exc_class())
+                if cancelled and anyio.current_effective_deadline() < 0:
+                    raise
+                errors.append(error)
+                group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            for running in fibers:
+                group.start_soon(branch, running)
+        if errors:
+            raise worst(errors)
+
+
+_LIVE = _Live()
+
+
+@frozen
+class Runtime:
+    """An open interpreter. Its resources are shared by all that it runs."""
+
+    _handlers: Handlers
+
+    async def run(self, effect: Effect[T, Y]) -> Result[T, Y]:
+        results: list[Result[T, Y]] = []
+        try:
+            # In a task of its own, a native asyncio cancellation arrives as a cancel scope's,
+            # which shields hold against.
+            await _LIVE.join([fiber(attempt(effect).map(results.append), self._handlers)])
+        except Exception as bug:
+            bug.with_traceback(trim(bug.__traceback__))
+            raise
+        return results[0]
+
+
+@asynccontextmanager
+async def open_runtime(interpreter: Interpreter = _EMPTY) -> AsyncIterator[Runtime]:
+    """Open the interpreter's resources once, for any number of runs."""
+    base = Handlers(dict.fromkeys((Scheduler, Clock, Entropy), _LIVE), fuel=_FUEL)
+    error: BaseException | None = None
+    with anyio.CancelScope() as scope:
+        async with opened(interpreter, base) as handlers:
+            try:
+                yield Runtime(handlers)
+            except BaseException as raised:  # Kept from resources, whose task groups would wrap it.
+                error = raised
+            scope.shield, scope.deadline = True, anyio.current_time() + _CLOSING_SECONDS
+    if error is not None:
+        raise error
+
+
+async def run(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result[T, Y]:
+    """Open the interpreter, run the effect, and close it again."""
+    async with open_runtime(interpreter) as runtime:
+        return await runtime.run(effect)
+
+
+def run_sync(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result[T, Y]:
+    """`run`, for code with no event loop."""
+    return anyio.run(run, effect, interpreter)
+
+
+def to_future_result(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> FutureResult[T, Y]:
+    """`run`, as the container of returns."""
+    from returns.future import FutureResult
+
+    return FutureResult(run(effect, interpreter))

@@ -1,0 +1,185 @@
+"""The runtime with no event loop: virtual time, and an order of work that a seed decides.
+
+Cancellation behaves as on anyio: a cancelled task is interrupted at every wait until it ends,
+except inside a shield, and a join always waits for its branches.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Generator, Sequence
+from random import Random
+from typing import Any, cast
+
+from attrs import Factory, define, frozen
+from returns.result import Result
+
+from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, locally
+from effectagent.kernel.calls import Fiber, Scheduler
+from effectagent.kernel.effects import T, Y
+from effectagent.kernel.fiber import Handlers, fiber, trim, worst
+
+EPOCH = 1_767_225_600.0  # 2026-01-01, UTC
+_MAX_WAITS = 5_000_000
+_EMPTY = Interpreter()
+
+
+class Interrupted(BaseException):
+    """What a cancelled task sees."""
+
+
+@frozen
+class Escape:
+    """Yield one to hand `payload` to whoever drives the simulation, and get their reply."""
+
+    payload: Any
+
+
+@frozen
+class _Wait:
+    seconds: float = 0
+    fibers: Sequence[Fiber] = ()
+
+
+@define(eq=False)
+class _Task:
+    fiber: Fiber
+    parent: _Task | None
+    cancelled: bool = False
+    started: bool = False
+    shields: int = 0
+    ticket: int = 0  # Only the latest wake-up counts.
+    children: list[_Task] = Factory(list)
+    errors: list[BaseException] = Factory(list)
+
+
+class Simulation:
+    """Without a seed, ready tasks run in turn. With one, any may run before any service call."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._random = Random(seed or 0)
+        self._elapsed = 0.0
+        self._tickets = itertools.count()
+        self._queue: list[tuple[float, float, int, _Task]] = []
+        self._current: _Task
+
+    def now(self) -> float:
+        return EPOCH + self._elapsed
+
+    def random(self) -> float:
+        return self._random.random()
+
+    def token(self) -> str:
+        return self._random.randbytes(6).hex()
+
+    def sleep(self, seconds: float) -> Fiber:
+        yield _Wait(max(seconds, 0))
+
+    def checkpoint(self) -> Fiber:
+        yield _Wait()
+
+    def blocking(self, function: Callable[[], Any]) -> Fiber:
+        yield _Wait()
+        return function()
+
+    def join(self, fibers: Sequence[Fiber]) -> Fiber:
+        yield _Wait(fibers=fibers)
+
+    def shield(self, running: Fiber) -> Fiber:
+        task = self._current
+        task.shields += 1
+        try:
+            return (yield from running)
+        finally:
+            task.shields -= 1
+
+    def drive(
+        self, effect: Effect[T, Y], interpreter: Interpreter
+    ) -> Generator[Any, Any, Result[T, Y]]:
+        """Run to the end, yielding the payload of each `Escape`."""
+        provided = dict.fromkeys((Scheduler, Clock, Entropy), self)
+        base = Handlers(provided, fuel=1000 if self._seed is None else 1)
+        self._wake(_Task(fiber(attempt(locally(effect, interpreter)), base), None))
+        for _ in range(_MAX_WAITS):
+            task = self._current = self._next()
+            try:
+                wait = self._resume(task)
+                while isinstance(wait, Escape):
+                    wait = task.fiber.send((yield wait.payload))
+            except GeneratorExit:
+                raise
+            except BaseException as end:
+                if task.parent is not None:
+                    self._exit(task, task.parent, end)
+                    continue
+                if isinstance(end, StopIteration):
+                    return cast("Result[T, Y]", end.value)
+                end.with_traceback(trim(end.__traceback__))
+                raise
+            self._park(task, wait)
+        raise RuntimeError(f"the program hangs: it has not ended after {_MAX_WAITS:,} waits")
+
+    def _next(self) -> _Task:
+        while self._queue:
+            when, _, ticket, task = heapq.heappop(self._queue)
+            if ticket == task.ticket and when < math.inf:
+                self._elapsed = when
+                return task
+        raise RuntimeError("the program hangs: every task waits for ever")
+
+    def _wake(self, task: _Task, delay: float = 0) -> None:
+        task.ticket = next(self._tickets)
+        order = 0 if self._seed is None else self._random.random()
+        heapq.heappush(self._queue, (self._elapsed + delay, order, task.ticket, task))
+
+    def _resume(self, task: _Task) -> Any:
+        errors, task.errors = task.errors, []
+        started, task.started = task.started, True
+        if errors:
+            return task.fiber.throw(worst(errors))
+        if started and task.cancelled and not task.shields:
+            return task.fiber.throw(Interrupted())
+        return task.fiber.send(None)
+
+    def _park(self, task: _Task, wait: Any) -> None:
+        if wait is None:  # asyncio.sleep(0)
+            wait = _Wait()
+        if not isinstance(wait, _Wait):
+            raise RuntimeError(f"{wait!r} needs an event loop: provide a double, or use run_sync")
+        cancelled = task.cancelled and not task.shields
+        task.children = [_Task(running, task, cancelled) for running in wait.fibers]
+        for ready in task.children or [task]:
+            self._wake(ready, 0 if cancelled else wait.seconds)
+
+    def _exit(self, task: _Task, parent: _Task, end: BaseException) -> None:
+        parent.children.remove(task)
+        if not isinstance(end, StopIteration | Interrupted):
+            parent.errors.append(end)
+            doomed = list(parent.children)
+            while doomed:
+                other = doomed.pop()
+                other.cancelled = True
+                if not other.shields:
+                    doomed += other.children
+                    if not other.children:
+                        self._wake(other)
+        if not parent.children:
+            self._wake(parent)
+
+
+def run_pure(
+    effect: Effect[T, Y], interpreter: Interpreter = _EMPTY, *, seed: int | None = None
+) -> Result[T, Y]:
+    """Run with no event loop, in virtual time. A seed picks one order of concurrent work."""
+    try:
+        next(Simulation(seed).drive(effect, interpreter))
+    except StopIteration as stop:
+        return cast("Result[T, Y]", stop.value)
+    except Exception as bug:
+        if seed is not None:
+            bug.add_note(f"Reproduce it with seed={seed}.")
+        raise
+    raise RuntimeError("only a Stepper can answer a call by hand")

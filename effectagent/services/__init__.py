@@ -1,0 +1,39 @@
+"""The Protocols that an interpreter provides. Each method returns an effect."""
+
+from effectagent.services.core import (
+    Approval,
+    Compaction,
+    Events,
+    Loop,
+    Model,
+    Remote,
+    Sessions,
+    SystemPrompt,
+    Tasks,
+    Tokens,
+)
+from effectagent.services.project import Project
+from effectagent.services.storage import Memory, Store
+from effectagent.services.tools import Catalog, Mcp, Tool, ToolContext, ToolOutput, Tools
+
+__all__ = [
+    "Approval",
+    "Catalog",
+    "Compaction",
+    "Events",
+    "Loop",
+    "Mcp",
+    "Memory",
+    "Model",
+    "Project",
+    "Remote",
+    "Sessions",
+    "Store",
+    "SystemPrompt",
+    "Tasks",
+    "Tokens",
+    "Tool",
+    "ToolContext",
+    "ToolOutput",
+    "Tools",
+]

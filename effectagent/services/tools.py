@@ -1,0 +1,91 @@
+"""Tools, and the services that find and run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from attrs import field, frozen
+
+from effectagent.domain import (
+    Access,
+    AgentSpec,
+    Image,
+    Instructions,
+    Profile,
+    RunError,
+    ToolCall,
+    ToolError,
+    ToolSpec,
+    Usage,
+    View,
+)
+from effectagent.domain.messages import NO_USAGE
+from effectagent.kernel import Effect
+
+
+@frozen
+class ToolContext:
+    """Where a call is made. A tool gets it by annotating a parameter with this class."""
+
+    view: View = field(repr=False)
+    key: str  # Unique in the session, and the same if the call runs again.
+
+
+@frozen
+class ToolOutput:
+    """What a tool returns when text is not enough."""
+
+    text: str
+    images: tuple[Image, ...] = ()
+    is_error: bool = False
+    # Notes by name that every summary repeats verbatim. An empty one lasts until the next summary.
+    pins: Mapping[str, str] = field(factory=dict, hash=False)
+    protected: bool = False  # Never pruned.
+    usage: Usage = NO_USAGE  # Spent on the run's behalf.
+
+
+@frozen
+class Tool:
+    """Make one with `tool`. `run` and `needs` take the arguments as JSON."""
+
+    spec: ToolSpec
+    run: Callable[[str, ToolContext], Effect[ToolOutput, Any]] = field(repr=False)
+    needs: Callable[[str, ToolContext], Effect[Sequence[Access], Any]] | None = field(
+        default=None, repr=False
+    )
+    timeout: float | None = None
+
+
+class Tools(Protocol):
+    def offer(self, profile: Profile) -> Effect[tuple[ToolSpec, ...]]:
+        """The tools that this agent may call, in a stable order."""
+
+    def needs(self, call: ToolCall, context: ToolContext) -> Effect[Sequence[Access], ToolError]:
+        """What the call would do, for the permission rules to judge."""
+
+    def run(self, call: ToolCall, context: ToolContext) -> Effect[ToolOutput, ToolError | RunError]:
+        """Run a call that was allowed."""
+
+
+class Catalog(Protocol):
+    """What an `Agent` brings along: its code, which no log can hold."""
+
+    def tools(self) -> Effect[Mapping[str, Tool]]:
+        """Its tools and its subagents', by name."""
+
+    def agents(self) -> Effect[Sequence[AgentSpec]]:
+        """Its declared subagents."""
+
+    def aliases(self) -> Effect[Mapping[str, str]]:
+        """The models that names like `sonnet` in agent files stand for."""
+
+
+class Mcp(Protocol):
+    """MCP servers. Their tools are named `mcp__SERVER__TOOL`."""
+
+    def tools(self) -> Effect[Mapping[str, Tool]]:
+        """The tools of every server that came up, by name."""
+
+    def instructions(self) -> Effect[Sequence[Instructions]]:
+        """What each server says about its use."""

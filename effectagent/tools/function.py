@@ -1,0 +1,186 @@
+"""Tools from typed Python functions: plain, `async def`, or effect programs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from types import CoroutineType, GeneratorType
+from typing import Annotated, Any, get_args, get_origin, get_type_hints, overload
+
+from attrs import frozen
+from returns.result import Failure, Success
+
+from effectagent.domain import Access, Image, ToolError, ToolSpec
+from effectagent.kernel import Do, Effect, blocking, effect, fail
+from effectagent.kernel.effects import Program, is_effect_function
+from effectagent.services import Tool, ToolContext, ToolOutput
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+@overload
+def tool(function: Callable[..., Any], /, **options: Any) -> Tool: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    concurrent: bool = True,
+    repeatable: bool = False,
+    polling: bool = False,
+    timeout: float | None = None,
+    needs: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a tool, with its schema from the function's hints and docstring.
+
+    Args:
+        name: Instead of the function's.
+        description: Instead of the docstring.
+        concurrent: It may run beside other calls.
+        repeatable: It may run again when a crash left its outcome unknown.
+        polling: Calling it over and over with the same result is expected.
+        timeout: Seconds after which the model gets an error result.
+        needs: Gives the `Access` values of a call, from those arguments that it names.
+    """
+    return functools.partial(_make, **options) if function is None else _make(function, **options)
+
+
+def _make(
+    function: Callable[..., Any],
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    concurrent: bool = True,
+    repeatable: bool = False,
+    polling: bool = False,
+    timeout: float | None = None,
+    needs: Callable[..., Any] | None = None,
+) -> Tool:
+    target = _target(function)
+    name = name or getattr(target, "__qualname__", "").removesuffix(".__call__").rpartition(".")[2]
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot name a tool: pass name=, of letters, digits, _ and -")
+    summary, notes = _read_docstring(inspect.getdoc(target) or "")
+    bound = _Function.of(name, function, notes)
+    spec = ToolSpec(
+        name, description or summary, bound.shape.schema, concurrent, repeatable, polling
+    )
+    check = None if needs is None else functools.partial(bound.needs, needs)
+    return Tool(spec, bound.run, check, timeout)
+
+
+def _target(function: Any) -> Any:
+    """The function that holds the hints and the docstring."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if inspect.isroutine(function) else function.__call__
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse(text)
+    notes = {param.arg_name: param.description or "" for param in parsed.params}
+    return (parsed.description or "").strip(), notes
+
+
+def _note(hint: Any) -> str:
+    """The description in `Annotated[int, "..."]`, or in a pydantic `Field` there."""
+    extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+    found = (x if isinstance(x, str) else getattr(x, "description", None) for x in extras)
+    return next(filter(None, found), "")
+
+
+@frozen
+class _Function:
+    name: str
+    function: Callable[..., Any]
+    shape: Any
+    context: str | None  # The parameter that takes the ToolContext.
+    blocks: bool
+
+    @classmethod
+    def of(cls, name: str, function: Callable[..., Any], notes: dict[str, str]) -> _Function:
+        import msgspec
+
+        from effectagent.tools.schema import Shape
+
+        target = _target(function)
+        hints = get_type_hints(target, include_extras=True)
+        fields: list[Any] = []
+        context = None
+        for key, parameter in inspect.signature(function).parameters.items():
+            hint = hints.get(key, Any)
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise TypeError(f"tool {name}: a model cannot pass {parameter}; name each argument")
+            if hint is ToolContext:
+                context = key
+            elif key not in getattr(function, "keywords", ()):  # A partial's are not the model's.
+                if note := _note(hint) or notes.get(key):
+                    hint = Annotated[hint, msgspec.Meta(description=note)]
+                default = parameter.default
+                if isinstance(default, list | dict | set):
+                    default = msgspec.field(default_factory=default.copy)
+                fields.append((key, hint) if default is parameter.empty else (key, hint, default))
+        try:
+            struct = msgspec.defstruct("_", fields, kw_only=True, forbid_unknown_fields=True)
+            shape: Any = Shape(struct)
+        except TypeError as error:
+            raise TypeError(f"tool {name}: a parameter has no JSON form: {error}") from None
+        inline = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, is_effect_function)
+        return cls(name, function, shape, context, not any(test(target) for test in inline))
+
+    def _arguments(self, text: str) -> dict[str, Any] | ToolError:
+        parsed = self.shape.parse(text)
+        if isinstance(parsed, Failure):
+            names = ", ".join(self.shape.schema["properties"]) or "no arguments"
+            return ToolError(f"Invalid arguments: {parsed.failure()}. {self.name} takes: {names}.")
+        struct = parsed.unwrap()
+        return {key: getattr(struct, key) for key in struct.__struct_fields__}
+
+    @effect
+    def needs(
+        self, check: Callable[..., Any], text: str, context: ToolContext
+    ) -> Effect[Sequence[Access], Any]:
+        arguments = self._arguments(text)
+        if isinstance(arguments, ToolError):
+            return fail(arguments)
+        arguments[self.context or "context"] = context
+        wanted = inspect.signature(check).parameters
+        return Program(check, (), {key: arguments[key] for key in wanted if key in arguments})
+
+    @effect
+    def run(self, text: str, context: ToolContext) -> Do[ToolOutput, Any]:
+        arguments = self._arguments(text)
+        if isinstance(arguments, ToolError):
+            return (yield from fail(arguments))
+        if self.context:
+            arguments[self.context] = context
+        if self.blocks:
+            value = yield blocking(functools.partial(self.function, **arguments))
+        else:
+            value = self.function(**arguments)
+        if isinstance(value, CoroutineType | GeneratorType | Effect):
+            value = yield Program(lambda started: started, (value,), {})
+        return _output(value)
+
+
+def _output(value: object) -> ToolOutput:
+    if isinstance(value, str):
+        return ToolOutput(value)
+    if isinstance(value, ToolOutput):
+        return value
+    if isinstance(value, Success):
+        return _output(value.unwrap())
+    if isinstance(value, Failure):
+        return ToolOutput(str(value.failure()), is_error=True)
+    if isinstance(value, Image):
+        return ToolOutput("", (value,))
+    from effectagent.tools.schema import to_json
+
+    return ToolOutput("" if value is None else to_json(value))

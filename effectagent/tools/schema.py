@@ -1,0 +1,81 @@
+"""JSON Schema and validation from type hints, by msgspec. Pydantic models do their own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from returns.result import Failure, Result, Success
+
+T = TypeVar("T")
+
+
+def _validate_foreign(kind: Any, value: Any) -> Any:
+    if not hasattr(kind, "model_validate"):
+        raise NotImplementedError
+    return kind.model_validate(value)
+
+
+def _describe_foreign(kind: Any) -> dict[str, Any]:
+    if not hasattr(kind, "model_json_schema"):
+        raise NotImplementedError
+    return dict(kind.model_json_schema())
+
+
+def _dump_foreign(value: Any) -> Any:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+
+
+def _flatten(schema: dict[str, Any]) -> dict[str, Any]:
+    """Inline references, which some providers refuse, and drop titles, which only cost tokens."""
+    definitions: dict[str, Any] = {}
+    recursive: dict[str, Any] = {}
+
+    def walk(node: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(node, list):
+            return [walk(value, path) for value in node]
+        if not isinstance(node, dict):
+            return node
+        definitions.update(node.get("$defs", {}))
+        flat = {}
+        if name := node.get("$ref", "").rpartition("/")[2]:
+            if name in path:
+                recursive[name] = None
+                return node
+            flat = walk(definitions[name], (*path, name))
+        for key, value in node.items():
+            if key == "properties":
+                flat[key] = {field: walk(inner, path) for field, inner in value.items()}
+            elif key in ("default", "enum", "const", "examples"):
+                flat[key] = value
+            elif key not in ("title", "$ref", "$defs"):
+                flat[key] = walk(value, path)
+        return flat
+
+    result: dict[str, Any] = walk(schema, ())
+    while unwritten := [name for name, body in recursive.items() if body is None]:
+        recursive[unwritten[0]] = walk(definitions[unwritten[0]], (unwritten[0],))
+    return {**result, "$defs": recursive} if recursive else result
+
+
+class Shape(Generic[T]):
+    """A type as a model sees it: a schema to follow, and a parser that says what is wrong."""
+
+    def __init__(self, kind: Any) -> None:
+        self.schema: Mapping[str, Any] = _flatten(
+            msgspec.json.schema(kind, schema_hook=_describe_foreign)
+        )
+        # Not strict: models often write "5" for 5.
+        self._decoder = msgspec.json.Decoder(kind, strict=False, dec_hook=_validate_foreign)
+
+    def parse(self, text: str) -> Result[T, str]:
+        try:
+            return Success(self._decoder.decode(text))
+        except (ValueError, TypeError, RecursionError, msgspec.MsgspecError) as error:
+            return Failure(str(error))
+
+
+def to_json(value: object) -> str:
+    """Non-ASCII text stays as it is: escapes would cost several times the tokens."""
+    return msgspec.json.encode(value, enc_hook=_dump_foreign).decode()
