@@ -1,0 +1,239 @@
+"""Markdown with YAML front matter, as people really write it.
+
+Strict YAML is tried first. Failing that each field is read alone, so that a fault spoils only its
+own field, and a description, which is seldom quoted as it should be, is taken as it stands.
+"""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from attrs import define, evolve, field, frozen
+from returns.result import Failure, Result, Success
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.nodes import MappingNode, ScalarNode
+
+MAX_DEPTH = 32
+MAX_VALUES = 10_000
+
+_FENCE = r"(?:-{3,}|[-–—]?[–—][-–—]?)[^\S\n]*$"  # Word processors turn hyphens into dashes.
+_OPENING = re.compile(rf"^([^\S\n]*){_FENCE}", re.MULTILINE)
+# Editors put a comment above the front matter, or a code fence round the whole file.
+_PREAMBLE = re.compile(r"(?>[\s\u200b]+|<!--.*?-->)*+(?:(`{3,})[\w-]*\s+)?", re.DOTALL)
+_KEY = re.compile(r"""["']?([A-Za-z_][\w-]*)["']?[^\S\n]*[:：][^\S\n]*""")
+_ODD_INDENT = re.compile(r"^[\t\xa0\u3000][^\S\n]*|(?<=:)\xa0", re.MULTILINE)
+_CURLY = re.compile(r"[“„]([^“”]*)[”“]|‘([^‘]*)’")
+_STRAIGHT = str.maketrans("“”„‘’", '"""\'\'')
+_TAG = "tag:yaml.org,2002:"
+
+
+@frozen
+class Field:
+    key: str
+    line: int
+    value: Any
+    text: str  # The value as it was written.
+    problem: str = ""  # Why there is no value.
+    lines: Mapping[str, int] = field(factory=dict)  # Of the keys in the value.
+
+    @property
+    def words(self) -> str:
+        """The value where only text makes sense: `007` and `[draft]` stay as written."""
+        if self.value is None and not self.problem:
+            return ""
+        return (self.value if isinstance(self.value, str) else self.text).strip()
+
+
+@frozen
+class Document:
+    fields: tuple[Field, ...]
+    body: str
+    note: str = ""  # What was odd about the fences.
+
+
+class _Unbounded(Exception):
+    """The file is refused whole."""
+
+
+def parse(text: str, is_key: Callable[[str], bool]) -> Result[Document, str]:
+    """Split and read a file. `is_key` says which keys can end an unquoted description."""
+    start = _match(_PREAMBLE, text)
+    opening = _OPENING.search(text, text.rfind("\n", 0, start.end()) + 1)
+    if opening is None:
+        return Success(Document((), text.strip()))
+    above = text[start.end() : opening.start()]
+    begin, kept, note = opening.end(), "", ""
+    if _starts_field(above, is_key):
+        begin, note = start.end(), "the front matter lacks its opening --- line"
+    elif above.strip():
+        if above.count("\n") > 5 or "```" in above or not _starts_field(text[begin:], is_key):
+            return Success(Document((), text.strip()))
+        kept, note = above, "there is text above the front matter; move it below"
+    fence = _FENCE if opening[0].strip() != "---" else r"-{3,}[^\S\n]*$"
+    closing = re.compile(rf"^(?:{opening[1]})?{fence}", re.MULTILINE).search(text, begin)
+    if closing is None:
+        return Failure("the front matter never ends; close it with a --- line")
+    header = _ODD_INDENT.sub(_spaces, text[begin : closing.start()])
+    header = textwrap.dedent(header) if opening[1] else header
+    body = (kept + text[closing.end() :]).strip().removesuffix(start[1] or "").strip()
+    line = text.count("\n", 0, begin) + 1
+    try:
+        return Success(Document(tuple(_fields(header, line, is_key)), body, note))
+    except _Unbounded as error:
+        return Failure(f"the YAML {error}")
+
+
+def _match(pattern: re.Pattern[str], text: str) -> re.Match[str]:
+    found = pattern.match(text)
+    assert found is not None  # The pattern matches the empty text.
+    return found
+
+
+def _spaces(found: re.Match[str]) -> str:
+    return " " * len(found[0].expandtabs(4))
+
+
+def _starts_field(text: str, is_key: Callable[[str], bool]) -> bool:
+    found = _KEY.match(text.lstrip())
+    return found is not None and is_key(found[1])
+
+
+def _fields(header: str, line: int, is_key: Callable[[str], bool]) -> list[Field]:
+    reader = _Reader()
+    strict = reader.fields(header, line).value_or(None)
+    if strict is not None:
+        keys = [found.key for found in strict]
+        # A dialogue in a description can be valid YAML but for its repeated speakers.
+        repeats = len(keys) - len(set(keys)) > sum(map(is_key, keys)) - len({*filter(is_key, keys)})
+        if not repeats and not any(found.problem for found in strict):
+            return strict
+    return [reader.alone(*piece) for piece in _pieces(header, line, is_key)]
+
+
+def _pieces(
+    header: str, line: int, is_key: Callable[[str], bool]
+) -> Iterator[tuple[str, int, str]]:
+    """Each key with its line and its text. Text before the first key has the key ``."""
+    key, start, seen = "", line, set()
+    lines: list[str] = []
+    for number, text in enumerate(header.split("\n"), line):
+        found = _KEY.match(text)
+        if found and key.lower() == "description":
+            # In prose, `Tools:` starts a sentence, unless the file's keys have capitals too.
+            name = found[1]
+            if name in seen or not is_key(name) or (name[0].isupper() and key[0].islower()):
+                found = None
+        if found:
+            if key or lines:
+                yield key, start, "\n".join(lines)
+            key, start, lines = found[1], number, [text[found.end() :]]
+            seen.add(key)
+        elif key or text.strip()[:1] not in ("", "#"):
+            lines.append(text)
+    if key or lines:
+        yield key, start, "\n".join(lines)
+
+
+class _Composer(Composer):
+    """Stops at the limits while reading, not after."""
+
+    spend: Callable[[int, int], None]
+    level = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.level += 1
+        self.spend(self.level, 0)
+        node = super().compose_node(parent, index)
+        self.level -= 1
+        return node
+
+
+@define
+class _Reader:
+    """Reads the YAML of one file, within one budget."""
+
+    spent: float = 0
+
+    def spend(self, depth: int, characters: int) -> None:
+        # A value is met as it is composed and as it is built, and again if strict YAML fails.
+        self.spent += 0.5 + characters / 500
+        if depth > MAX_DEPTH:
+            raise _Unbounded(f"nests more than {MAX_DEPTH} deep, or has an alias inside itself")
+        if self.spent > MAX_VALUES:
+            raise _Unbounded(f"has over {MAX_VALUES:,} values once its aliases are expanded")
+
+    def alone(self, key: str, line: int, text: str) -> Field:
+        if not key:
+            return Field(key, line, None, text, "is not a list of `key: value` lines")
+        prose = key.lower() == "description"
+        if not prose or text.lstrip()[:1] in "\"'“‘|>":
+            for attempt in dict.fromkeys((text, text.translate(_STRAIGHT))):
+                read = self.fields(f"{key}: {attempt}\n", line)
+                match read.value_or(None):
+                    case [Field() as only] if not (prose and only.problem):
+                        return evolve(only, text=text)
+            if not prose:
+                problem = read.swap().value_or("more than one key")
+                return Field(key, line, None, text, f"is not valid YAML: {problem}")
+        return Field(key, line, text.replace("\\n", "\n").strip(), text)
+
+    def fields(self, text: str, line: int) -> Result[list[Field], str]:
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Composer = _Composer
+        yaml.composer.spend, yaml.composer.warn_double_anchors = self.spend, False
+        try:
+            root = yaml.compose(text)
+        except _Unbounded:
+            raise
+        except Exception as error:  # Not only YAMLError: a bad escape gives an OverflowError.
+            return Failure(str(getattr(error, "problem", None) or "an unreadable character"))
+        if root is None:
+            return Success([])
+        if not isinstance(root, MappingNode):
+            return Failure("no keys")
+        found = []
+        for key, node in root.value:
+            written = text[node.start_mark.index : node.end_mark.index]
+            try:
+                value, problem = self.value(yaml, node, 1), ""
+            except (ValueError, LookupError) as error:
+                value, problem = None, f"is not valid YAML: {error!s:.80}"
+            inner = node.value if isinstance(node, MappingNode) else ()
+            lines = {_name(name): line + name.start_mark.line for name, _ in inner}
+            found.append(
+                Field(_name(key), line + key.start_mark.line, value, written, problem, lines)
+            )
+        return Success(found)
+
+    def value(self, yaml: YAML, node: Any, depth: int) -> Any:
+        """Plain data. Keys are text, and so are dates."""
+        scalar = isinstance(node, ScalarNode)
+        self.spend(depth, len(node.value) if scalar else 0)
+        kind = str(node.tag).removeprefix(_TAG)
+        if scalar and kind in ("null", "bool", "int", "float") and len(node.value) < 100:
+            return yaml.constructor.construct_object(node)
+        if kind not in ("map", "seq", "str", "int", "float", "timestamp", "value"):
+            raise ValueError(f"the tag {kind} is not supported")
+        if scalar:
+            return node.value if node.style else _unquoted(node.value)
+        if not isinstance(node, MappingNode):
+            return [self.value(yaml, item, depth + 1) for item in node.value]
+        own: dict[str, Any] = {}
+        for key, item in node.value:
+            if _name(key) in own:
+                raise ValueError(f"{_name(key)} is given twice")
+            own[_name(key)] = self.value(yaml, item, depth + 1)
+        return {**own.pop("<<"), **own} if isinstance(own.get("<<"), dict) else own
+
+
+def _name(key: Any) -> str:
+    return _unquoted(key.value) if isinstance(key, ScalarNode) else "?"
+
+
+def _unquoted(text: str) -> str:
+    found = _CURLY.fullmatch(text)
+    return text if found is None else found[1] or found[2] or ""
