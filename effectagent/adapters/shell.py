@@ -1,0 +1,119 @@
+"""The real shell. A command has a process group of its own, which ends when the call does."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+
+from effectagent.domain import ToolError
+from effectagent.kernel import Effect, effect, fail
+from effectagent.services.system import Exit
+
+_KEPT = 500_000  # Bytes at each end of the output.
+_DRAIN_SECONDS = 0.5  # For what still holds the pipe when bash has ended.
+_PROVIDER_KEY = re.compile(
+    r"(EFFECTAGENT|COMPATIBLE|ANTHROPIC|CLAUDE|OPENAI|AZURE_OPENAI|GEMINI|DEEPSEEK|KIMI|MOONSHOT"
+    r"|OPENROUTER|OLLAMA)_(\w+_)?(KEY|TOKEN)|GOOGLE_API_KEY|AWS_BEARER_TOKEN_BEDROCK"
+)
+_SHORTEST_KEY = 12  # Anything shorter is a placeholder, such as "ollama".
+
+
+class LocalShell:
+    """`Shell` on this machine, in `root`. `env` adds to the environment of each command."""
+
+    def __init__(
+        self, root: str | os.PathLike[str] = ".", env: Mapping[str, str] | None = None
+    ) -> None:
+        self._root, self._env = os.path.abspath(root), dict(env or {})
+
+    def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
+        return self._run(command, timeout)
+
+    @effect
+    async def _run(self, command: str, timeout: float) -> Exit:
+        if os.name != "posix":
+            await fail(ToolError("The bash tool needs Linux or macOS. On Windows, use WSL."))
+        env = dict(os.environ)
+        keys = [env.pop(name) for name in list(env) if _PROVIDER_KEY.fullmatch(name)]
+        output = _Ends()
+        try:
+            status = await _execute(command, self._root, env | self._env, timeout, output)
+        except (OSError, ValueError) as error:
+            await fail(ToolError(f"Cannot start bash: {error}."))
+        text = output.text()
+        for key in keys:  # A command can still come across one, in a profile or under /proc.
+            if len(key) >= _SHORTEST_KEY:
+                text = text.replace(key, "[key]")
+        return Exit(text, status)
+
+
+class _Ends:
+    """The start and the end of a stream of any length."""
+
+    def __init__(self) -> None:
+        self._kept, self._dropped = bytearray(), 0
+
+    def add(self, data: bytes) -> None:
+        self._kept += data
+        if (excess := len(self._kept) - 2 * _KEPT) > 0:
+            del self._kept[_KEPT : _KEPT + excess]
+            self._dropped += excess
+
+    def text(self) -> str:
+        gap = f"\n[{self._dropped:,} bytes of output were dropped here.]\n" if self._dropped else ""
+        return (self._kept[:_KEPT] + gap.encode() + self._kept[_KEPT:]).decode(errors="replace")
+
+
+async def _execute(
+    command: str, folder: str, env: Mapping[str, str], seconds: float, output: _Ends
+) -> int | None:
+    import subprocess
+
+    import anyio
+
+    async def drain() -> None:
+        while True:
+            await anyio.wait_readable(source)
+            if not (data := source.read(1 << 16)):
+                return
+            output.add(data)
+
+    # A pipe of our own: with one of asyncio's, `wait` lasts until every child has closed it.
+    reading, writing = os.pipe()
+    with open(reading, "rb", buffering=0) as source:
+        # Shielded, or a cancellation could leave a process that we have no handle on.
+        with open(writing, "wb") as sink, anyio.CancelScope(shield=True):
+            process = await anyio.open_process(
+                ["bash", "-c", "--", command],
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                cwd=folder,
+                env=env,
+                start_new_session=True,
+            )
+        status = None
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(drain)
+                with anyio.move_on_after(seconds):
+                    status = await process.wait()
+                if status is None:  # A chance to remove lock files and the like.
+                    _signal(process.pid, signal.SIGTERM)
+                group.cancel_scope.deadline = anyio.current_time() + _DRAIN_SECONDS
+        finally:
+            _signal(process.pid, signal.SIGKILL)
+            with anyio.move_on_after(5, shield=True):
+                await process.wait()
+        # A busy event loop may have let the deadline pass with output still in the pipe.
+        os.set_blocking(reading, False)
+        output.add(source.read(1 << 20) or b"")
+    return status if status is None or status >= 0 else 128 - status
+
+
+def _signal(group: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)

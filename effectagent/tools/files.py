@@ -1,0 +1,186 @@
+"""The tools `read`, `write` and `edit`."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import re
+from typing import Annotated
+
+from effectagent.domain import Image, ToolError
+from effectagent.kernel import Do, blocking, effect, fail, service
+from effectagent.services import Project, ToolContext, ToolOutput
+from effectagent.services.system import Files, Location
+from effectagent.tools.function import tool
+from effectagent.tools.paths import child, needs, permitted, shown
+from effectagent.tools.replace import replace
+from effectagent.tools.text import Decoder
+
+CHUNK = 1 << 20
+MAX_TEXT = 1_000_000  # Characters in one result.
+_MAX_IMAGE = 3_750_000  # Providers take 5 MB of base64.
+_MAX_EDIT = 50 << 20
+_IMAGES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a.{0,20}\x00",
+    "image/webp": rb"RIFF....WEBPVP8",
+}
+
+_files = service(Files)
+
+
+@effect
+def existing(path: str) -> Do[Location, ToolError]:
+    """Locate a file or a folder."""
+    at = yield from _files.locate(path)
+    if at.kind == "missing":
+        yield from fail(ToolError(f"{shown(at)} does not exist. Look for it with glob."))
+    if at.kind == "special":
+        yield from fail(ToolError(f"{shown(at)} is a pipe, socket or device, not a file."))
+    return at
+
+
+@tool(repeatable=True, needs=needs("read"))
+def read(
+    context: ToolContext,
+    path: str,
+    offset: Annotated[int, "first line"] = 1,
+    limit: Annotated[int, "lines, 0 for all"] = 0,
+    column: int = 1,
+) -> Do[ToolOutput, ToolError]:
+    """Read a text file as numbered lines, or an image or folder."""
+    if min(offset, limit, column) < 0:
+        yield from fail(ToolError("offset, limit and column cannot be negative."))
+    at = yield from existing(path)
+    images: tuple[Image, ...] = ()
+    if at.kind == "folder":
+        text = yield from _listing(at, context, max(offset, 1), limit)
+    else:
+        data = yield from _files.read(at.path, 0, CHUNK)
+        kind = next((k for k, mark in _IMAGES.items() if re.match(mark, data, re.DOTALL)), None)
+        if kind:
+            text, images = f"{shown(at)} ({kind})", ((yield from _image(at, kind)),)
+        else:
+            text = yield from _lines(at, data, _Page(max(offset, 1), limit, max(column, 1)))
+    pins = {}
+    for found in (yield from service(Project).instructions_for(at.path)):
+        if (key := f"instructions:{found.origin}") not in context.view.pins:
+            pins[key] = ""
+            text += f"\n\nInstructions from {found.origin}:\n{found.text}"
+    return ToolOutput(text, images, pins=pins)
+
+
+def _listing(at: Location, context: ToolContext, offset: int, limit: int) -> Do[str, ToolError]:
+    allowed = permitted("read", at, context)
+    entries = yield from _files.entries(at.path)
+    names = [
+        name + "/" * (kind == "folder")
+        for name, kind in sorted(entries.items())
+        if allowed(child(at, name))
+    ]
+    page = names[offset - 1 :][: min(limit or 10_000, 10_000)]
+    if (rest := offset + len(page)) <= len(names):
+        page.append(f"[More follows. Continue with offset={rest}.]")
+    return "\n".join(page) or "[Nothing to list.]"
+
+
+def _image(at: Location, kind: str) -> Do[Image, ToolError]:
+    data = yield from _files.read(at.path, 0, _MAX_IMAGE + 1)
+    if len(data) > _MAX_IMAGE:
+        yield from fail(ToolError(f"{shown(at)} is over 3.75 MB. Read a smaller copy of it."))
+    return Image(kind, base64.b64encode(data).decode())
+
+
+class _Page:
+    """Collects the wanted lines from text that arrives in pieces."""
+
+    def __init__(self, offset: int, limit: int, column: int) -> None:
+        self.offset, self._end, self._from = offset, limit and offset + limit, column
+        self.line, self.column = 1, 1  # Of the next character.
+        self.parts: list[str] = []
+        self._numbered = 0
+        self._room = MAX_TEXT
+
+    def add(self, text: str) -> bool:
+        """False if some of `text` is beyond the page."""
+        if self.line + (breaks := text.count("\n")) < self.offset:
+            self.line += breaks
+            self.column = 1 if text.endswith("\n") else self.column + len(text)
+            return True
+        for piece in re.findall(r"[^\n]*\n|[^\n]+", text):
+            if self.line >= self.offset and not self._take(piece):
+                return False
+            ended = piece.endswith("\n")
+            self.line, self.column = self.line + ended, 1 if ended else self.column + len(piece)
+        return True
+
+    def _take(self, piece: str) -> bool:
+        fresh = self._numbered != self.line
+        if self.line == self._end or (fresh and self.parts and len(piece) > self._room):
+            return False
+        if fresh:
+            self._numbered = self.line
+            self.parts.append(f"{self.line}\t")
+            self._room -= len(self.parts[-1])
+        skip = max(0, self._from - self.column) if self.line == self.offset else 0
+        wanted = piece[min(skip, len(piece.removesuffix("\n"))) :]
+        if len(wanted.removesuffix("\n")) > (room := max(self._room, 0)):
+            self.parts.append(wanted[:room])
+            self.column += skip + room
+            return False
+        self.parts.append(wanted)
+        self._room -= len(wanted)
+        return True
+
+
+def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
+    decoder, position, notes = Decoder(), 0, ""
+    while True:
+        last = len(data) < CHUNK
+        text = decoder.feed(data, last)
+        if text is None:
+            return (yield from fail(ToolError(f"{shown(at)} is a binary file, not text.")))
+        if not page.add(text):
+            column = f", column={page.column}" if page.column > 1 else ""
+            notes = f"\n[More follows. Continue with offset={page.line}{column}.]"
+            break
+        if last:
+            break
+        position += CHUNK
+        data = yield from _files.read(at.path, position, CHUNK)
+    if not page.parts:
+        if count := page.line - (page.column == 1):
+            yield from fail(ToolError(f"offset is past the end: the last line is {count}."))
+        return "[The file is empty.]"
+    if not decoder.encoding.startswith("utf"):
+        notes = f"\n[Not Unicode: read as {decoder.encoding}, which is a guess.]{notes}"
+    return "".join(page.parts).removesuffix("\n") + notes
+
+
+@tool(concurrent=False, needs=needs("write"))
+def write(path: str, content: str) -> Do[str, ToolError]:
+    """Create or overwrite a file."""
+    at = yield from _files.locate(path)
+    if at.kind == "folder" or path.endswith("/"):
+        yield from fail(ToolError(f"{shown(at)} names a folder. Give the path of a file."))
+    data = content.encode()
+    yield from _files.write(at.path, data)
+    return f"{'Created' if at.kind == 'missing' else 'Overwrote'} {shown(at)} ({len(data)} bytes)."
+
+
+@tool(concurrent=False, needs=needs("edit"))
+def edit(path: str, old: str, new: str, all: bool = False) -> Do[str, ToolError]:
+    """Replace exact text in a file. It must occur once, unless all is set."""
+    at = yield from existing(path)
+    for _ in range(20):  # Another writer may get in between the read and the write.
+        before = yield from _files.read(at.path, 0, _MAX_EDIT + 1)
+        if len(before) > _MAX_EDIT:
+            yield from fail(ToolError(f"{shown(at)} is over 50 MB, too large to edit."))
+        outcome = yield from blocking(functools.partial(replace, before, old, new, all))
+        if isinstance(outcome, str):
+            return (yield from fail(ToolError(f"{shown(at)} is unchanged: {outcome}")))
+        after, count = outcome
+        if (yield from _files.write(at.path, after, before)):
+            return f"Edited {shown(at)}" + (f" in {count} places." if count > 1 else ".")
+    return (yield from fail(ToolError(f"{shown(at)} keeps changing. Read it and try again.")))

@@ -1,0 +1,62 @@
+"""Replacing text in a file's bytes, and changing no other byte."""
+
+from __future__ import annotations
+
+import re
+
+from effectagent.tools.text import encoding_of
+
+_BREAK = re.compile(r"\r\n|\r|\n")
+_ANY_BREAK = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
+
+
+def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] | str:
+    """The new bytes and the number of replacements, or why there are none.
+
+    A line end in `old` matches any kind, since `read` shows them all as `\\n`.
+    """
+    if not old:
+        return "old is empty. To create or overwrite a file, use write."
+    if old == new:
+        return "old and new are the same."
+    encoding = encoding_of(data)
+    if encoding is None:
+        return "it is a binary file."
+    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    try:
+        text = data.decode(encoding, errors)
+        if text.encode(encoding, errors) != data:
+            raise UnicodeError
+    except UnicodeError:
+        return f"it is not valid {encoding}, so saving it would change other text."
+    olds, news = _BREAK.split(old), _BREAK.split(new)
+    pattern = re.compile(_ANY_BREAK.join(map(re.escape, olds)))
+    first = pattern.search(text)
+    if first is None:
+        return "old was not found. Copy it exactly, with its indentation and no line numbers."
+    if not every and (second := pattern.search(text, first.start() + 1)):
+        one, two = (len(_BREAK.findall(text, 0, m.start())) + 1 for m in (first, second))
+        return (
+            f"old occurs more than once, first at lines {one} and {two}. "
+            "Add the text around it, or set all."
+        )
+    changed, count = pattern.subn(lambda match: _joined(news, olds, match), text)
+    try:
+        return changed.encode(encoding, errors), count
+    except UnicodeEncodeError as error:
+        return f"it is in {encoding}, which cannot hold {error.object[error.start]!r}."
+
+
+def _joined(news: list[str], olds: list[str], match: re.Match[str]) -> str:
+    """A line that stays keeps its line end. A new one takes that of the line that it replaces."""
+    if len(news) == 1:
+        return news[0]
+    text = match.string
+    nearest = _BREAK.search(text, match.end()) or _BREAK.search(text)
+    ends = [*_BREAK.findall(match[0]), nearest[0] if nearest else "\n"]
+    kept = dict(zip(olds, ends, strict=True))
+    parts = []
+    for index, line in enumerate(news[:-1]):
+        at = min(index, len(olds) - 1)
+        parts += [line, ends[at] if olds[at] == line else kept.get(line, ends[at])]
+    return "".join(parts) + news[-1]
