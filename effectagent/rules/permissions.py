@@ -37,8 +37,34 @@ def _names(rule: Rule, *names: str) -> bool:
 def _lifts(pattern: str, guard: str) -> bool:
     """Whether a pattern shows that its writer meant the guarded thing."""
     if guard == "outside":
-        return pattern.startswith("/") or pattern[1:3] == ":/"
+        return _is_absolute(pattern)
     return guard == "secret" and ".env" in pattern.lower()
+
+
+def _is_absolute(pattern: str) -> bool:
+    return pattern.startswith(("/", "~/")) or pattern[1:3] == ":/"
+
+
+def _covers_path(rule: Rule, access: Access) -> bool:
+    """A folder covers what it holds. A rule that restricts is read the widest way."""
+    pattern, paths = rule.pattern.removeprefix("./") or ".", [access.target]
+    # Only then, or `*test*` would match every file of a workspace under /home/test.
+    if _is_absolute(pattern):
+        paths.append(access.alias)
+    if pattern.rstrip("/") == ".":
+        return not _is_absolute(access.target)
+    if rule.action != "allow":
+        if pattern.startswith("~/"):  # The home folder is not known here.
+            pattern = "*" + pattern[1:]
+        if pattern.startswith("*/"):
+            paths.append("/" + access.target)
+        # Many file systems ignore case.
+        pattern, paths = pattern.lower(), [path.lower() for path in paths]
+    for form in {pattern, pattern.replace("**/", "")}:
+        folder = form if form.endswith("/*") else form.rstrip("/") + "/*"
+        if any(matches(form, path) or matches(folder, path + "/") for path in filter(None, paths)):
+            return True
+    return False
 
 
 def _applies(rule: Rule, access: Access) -> bool:
@@ -47,9 +73,11 @@ def _applies(rule: Rule, access: Access) -> bool:
             return False
         if access.guard and rule.action == "allow" and not _lifts(rule.pattern, access.guard):
             return False
-    return matches(rule.pattern, access.target) or (
-        bool(access.alias) and matches(rule.pattern, access.alias)
-    )
+    if rule.pattern != "*" and access.family in ("read", "edit"):
+        return _covers_path(rule, access)
+    # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.
+    aliased = bool(access.alias) and rule.action != "allow"
+    return matches(rule.pattern, access.target) or (aliased and matches(rule.pattern, access.alias))
 
 
 def verdict(rules: Sequence[Sequence[Rule]], access: Access) -> Action:
@@ -76,3 +104,14 @@ def is_denied(rules: Sequence[Sequence[Rule]], tool: str) -> bool:
                 if rule.pattern == "*":
                     return True
     return False
+
+
+def is_restricted(rules: Sequence[Sequence[Rule]], tool: str) -> bool:
+    """Whether a rule singles out some calls of the tool, so that it matters which one this is."""
+    return any(
+        rule.action != "allow"
+        and rule.pattern != "*"
+        and _names(rule, tool, FAMILIES.get(tool, ""))
+        for own in rules
+        for rule in own
+    )

@@ -1,0 +1,100 @@
+"""The tool `bash`, and what a line of it asks permission for."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import Annotated
+
+from attrs import evolve
+
+from effectagent.domain import Access, Rule, ToolError
+from effectagent.kernel import Do, blocking, catch, fail, service
+from effectagent.rules.permissions import is_restricted
+from effectagent.services import ToolContext, ToolOutput
+from effectagent.services.system import Files, Shell
+from effectagent.tools.function import tool
+from effectagent.tools.paths import accesses
+from effectagent.tools.shell_commands import Command, analyse
+from effectagent.tools.shell_syntax import Redirect
+
+_MAX_BYTES = 130_000  # Linux takes no longer argument.
+_MAX_SECONDS = 3600
+_MAX_FOLDERS = 32
+_NO_FILE = re.compile(r"/dev/(null|stdin|stdout|stderr|fd/[012])")
+
+
+def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
+    if not command.strip() or "\0" in command:
+        yield from fail(ToolError("The command is empty or holds a NUL character."))
+    if len(command.encode()) > _MAX_BYTES:
+        yield from fail(ToolError(f"The command is over {_MAX_BYTES:,} bytes. Put it in a file."))
+    rules = context.view.profile.rules
+    line = yield from blocking(lambda: analyse(command))
+    found: list[Access] = []
+    folders: list[str] | None = ["."]  # Wherever a `cd` may have led. None is anywhere.
+    for part in line.parts:
+        if isinstance(part, Redirect):
+            found += yield from _redirection(part, folders, rules)
+            continue
+        found.append(Access("bash", part.text, "ask", alias=" ".join(part.plain)))
+        if part.hidden and is_restricted(rules, "bash"):
+            found.append(Access("bash", part.text, "ask", guard="unparsed"))
+        folders = _after(part, folders)
+    if not (found and line.parsed):
+        found.append(Access("bash", command, "ask"))
+    if not line.parsed:
+        found.append(Access("bash", command, "ask", guard="unparsed"))
+    return list(dict.fromkeys(found))
+
+
+def _after(command: Command, folders: list[str] | None) -> list[str] | None:
+    if folders is None or command.plain[:1] not in (("cd",), ("pushd",)):
+        return folders
+    target = command.plain[-1] if command.plain[1:] else "~"
+    if re.search(r"[$`*?[{]", target) or len(folders) >= _MAX_FOLDERS:
+        return None
+    return list(dict.fromkeys([*folders, *(_join(folder, target) for folder in folders)]))
+
+
+def _join(folder: str, path: str) -> str:
+    return path if path.startswith("~") else posixpath.join(folder, path)
+
+
+def _redirection(
+    redirect: Redirect, folders: list[str] | None, rules: Sequence[Sequence[Rule]]
+) -> Do[list[Access]]:
+    operator, target = redirect.operator, redirect.target
+    copies = operator in ("<&", ">&") and re.fullmatch(r"[0-9]+-?", target.value)
+    if copies or _NO_FILE.fullmatch(target.value):
+        return []
+    found = []
+    for sign, name in (("<", "read"), (">", "write")):
+        if sign not in operator:
+            continue
+        asked = Access("bash", f"{sign} {target.raw}", "ask", alias=f"{sign} {target.value}")
+        found.append(asked)
+        for path in dict.fromkeys(_join(folder, target.value) for folder in folders or ["."]):
+            at = yield from catch(ToolError)(service(Files).locate(path))
+            if not isinstance(at, ToolError):  # Else bash cannot open it either.
+                found += [evolve(access, default="allow") for access in accesses(name, at)]
+        placed = folders is not None or target.value.startswith(("/", "~"))
+        if not (target.known and placed) and is_restricted(rules, name):
+            found.append(evolve(asked, guard="unparsed"))
+    return found
+
+
+@tool(concurrent=False, needs=_needs)
+def bash(command: str, timeout: Annotated[float, "seconds"] = 120) -> Do[ToolOutput, ToolError]:
+    """Run a command in a new shell in the workspace. Background jobs end with it."""
+    if not timeout > 0:
+        yield from fail(ToolError("timeout must be a number of seconds over 0."))
+    seconds = min(timeout, _MAX_SECONDS)
+    ended = yield from service(Shell).run(command, seconds)
+    if ended.status == 0:
+        return ToolOutput(ended.output or "[No output.]")
+    note = f"[Exit code {ended.status}.]"
+    if ended.status is None:
+        note = f"[The command timed out after {seconds:g} s and was killed.]"
+    return ToolOutput("\n".join(filter(None, (ended.output.rstrip("\n"), note))), is_error=True)
