@@ -17,6 +17,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 
+from effectagent.domain.messages import clean
+
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
 
@@ -28,6 +30,7 @@ _KEY = re.compile(r"""["']?([A-Za-z_][\w-]*)["']?[^\S\n]*[:：][^\S\n]*""")
 _ODD_INDENT = re.compile(r"^[\t\xa0\u3000][^\S\n]*|(?<=:)\xa0", re.MULTILINE)
 _CURLY = re.compile(r"[“„]([^“”]*)[”“]|‘([^‘]*)’")
 _STRAIGHT = str.maketrans("“”„‘’", '"""\'\'')
+_BARE_STAR = re.compile(r"((?:^|[-\[{,]) {0,40})\*(?= ?(?:[:,\]]|$))", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -39,6 +42,7 @@ class Field:
     text: str  # The value as it was written.
     problem: str = ""  # Why there is no value.
     lines: Mapping[str, int] = field(factory=dict)  # Of the keys in the value.
+    raw: bool = False  # It was not YAML, so the value is its text.
 
     @property
     def words(self) -> str:
@@ -61,17 +65,18 @@ class _Unbounded(Exception):
 
 def parse(text: str, is_key: Callable[[str], bool]) -> Result[Document, str]:
     """Split and read a file. `is_key` says which keys can end an unquoted description."""
-    start = _match(_PREAMBLE, text)
+    start = _PREAMBLE.match(text)
+    assert start is not None  # It matches the empty text.
     opening = _OPENING.search(text, text.rfind("\n", 0, start.end()) + 1)
     if opening is None:
-        return Success(Document((), text.strip()))
+        return Success(Document((), _trimmed(text)))
     above = text[start.end() : opening.start()]
     begin, kept, note = opening.end(), "", ""
     if _starts_field(above, is_key):
         begin, note = start.end(), "the front matter lacks its opening --- line"
     elif above.strip():
         if above.count("\n") > 5 or "```" in above or not _starts_field(text[begin:], is_key):
-            return Success(Document((), text.strip()))
+            return Success(Document((), _trimmed(text)))
         kept, note = above, "there is text above the front matter; move it below"
     fence = _FENCE if opening[0].strip() != "---" else r"-{3,}[^\S\n]*$"
     closing = re.compile(rf"^(?:{opening[1]})?{fence}", re.MULTILINE).search(text, begin)
@@ -79,18 +84,20 @@ def parse(text: str, is_key: Callable[[str], bool]) -> Result[Document, str]:
         return Failure("the front matter never ends; close it with a --- line")
     header = _ODD_INDENT.sub(_spaces, text[begin : closing.start()])
     header = textwrap.dedent(header) if opening[1] else header
-    body = (kept + text[closing.end() :]).strip().removesuffix(start[1] or "").strip()
-    line = text.count("\n", 0, begin) + 1
+    body = (kept + text[closing.end() :]).rstrip()
+    if start[1]:  # The code fence closes after the front matter, or at the very end.
+        body, closed = re.subn(r"\A\s*`{3,}$", "", body, flags=re.MULTILINE)
+        body = body if closed else body.removesuffix(start[1])
     try:
-        return Success(Document(tuple(_fields(header, line, is_key)), body, note))
+        fields = _fields(header, text.count("\n", 0, begin) + 1, is_key)
     except _Unbounded as error:
         return Failure(f"the YAML {error}")
+    return Success(Document(tuple(fields), _trimmed(body), note))
 
 
-def _match(pattern: re.Pattern[str], text: str) -> re.Match[str]:
-    found = pattern.match(text)
-    assert found is not None  # The pattern matches the empty text.
-    return found
+def _trimmed(body: str) -> str:
+    """Without blank lines at either end. The first line keeps its indent."""
+    return body[body.rfind("\n", 0, len(body) - len(body.lstrip())) + 1 :].rstrip()
 
 
 def _spaces(found: re.Match[str]) -> str:
@@ -106,10 +113,10 @@ def _fields(header: str, line: int, is_key: Callable[[str], bool]) -> list[Field
     reader = _Reader()
     strict = reader.fields(header, line).value_or(None)
     if strict is not None:
-        keys = [found.key for found in strict]
         # A dialogue in a description can be valid YAML but for its repeated speakers.
-        repeats = len(keys) - len(set(keys)) > sum(map(is_key, keys)) - len({*filter(is_key, keys)})
-        if not repeats and not any(found.problem for found in strict):
+        others = [found.key for found in strict if not is_key(found.key)]
+        spoilt = any(found.problem and found.key == "description" for found in strict)
+        if len(others) == len(set(others)) and not spoilt:
             return strict
     return [reader.alone(*piece) for piece in _pieces(header, line, is_key)]
 
@@ -170,8 +177,9 @@ class _Reader:
         if not key:
             return Field(key, line, None, text, "is not a list of `key: value` lines")
         prose = key.lower() == "description"
-        if not prose or text.lstrip()[:1] in "\"'“‘|>":
-            for attempt in dict.fromkeys((text, text.translate(_STRAIGHT))):
+        if not prose or text.lstrip()[:1] in "\"'|>":
+            mended = _BARE_STAR.sub(r'\1"*"', text.translate(_STRAIGHT))
+            for attempt in dict.fromkeys((text, text if prose else mended)):
                 read = self.fields(f"{key}: {attempt}\n", line)
                 match read.value_or(None):
                     case [Field() as only] if not (prose and only.problem):
@@ -179,7 +187,7 @@ class _Reader:
             if not prose:
                 problem = read.swap().value_or("more than one key")
                 return Field(key, line, None, text, f"is not valid YAML: {problem}")
-        return Field(key, line, text.replace("\\n", "\n").strip(), text)
+        return Field(key, line, _unquoted(text.replace("\\n", "\n").strip()), text, raw=True)
 
     def fields(self, text: str, line: int) -> Result[list[Field], str]:
         yaml = YAML(typ="safe", pure=True)
@@ -219,7 +227,7 @@ class _Reader:
         if kind not in ("map", "seq", "str", "int", "float", "timestamp", "value"):
             raise ValueError(f"the tag {kind} is not supported")
         if scalar:
-            return node.value if node.style else _unquoted(node.value)
+            return clean(node.value if node.style else _unquoted(node.value))
         if not isinstance(node, MappingNode):
             return [self.value(yaml, item, depth + 1) for item in node.value]
         own: dict[str, Any] = {}
@@ -231,7 +239,7 @@ class _Reader:
 
 
 def _name(key: Any) -> str:
-    return _unquoted(key.value) if isinstance(key, ScalarNode) else "?"
+    return clean(_unquoted(key.value)) if isinstance(key, ScalarNode) else "?"
 
 
 def _unquoted(text: str) -> str:

@@ -1,0 +1,62 @@
+"""The keys of front matter: ours, other tools', and slips of the finger."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import re
+from collections.abc import Iterable
+
+_OURS = """name description mode model tools disallowedTools permission permissionMode skills steps
+temperature top_p contextWindow hidden compaction url headers"""
+_SYNONYMS = {
+    "permissions": "permission",
+    "maxiters": "steps",
+    "maxturns": "steps",
+    "maxsteps": "steps",
+    "allowedtools": "tools",
+}
+# These end an unquoted description, and some would pass for slips.
+_THEIRS = """color colour tags category version author license icon emoji priority type target
+metadata hooks memory background isolation effort mcpServers initialPrompt argument-hint handoffs
+agents infer user-invocable user-invokable disable-model-invocation disable disabled variant
+reasoningEffort options workspace displayName capabilities maxTokens top_k toolset toolsets
+completion composition temperament modes stops heading uri urls"""
+
+
+def _fold(key: str) -> str:
+    return re.sub(r"[\W_]", "", key[:80].lower())
+
+
+_BY_FOLD = {_fold(key): key for key in _OURS.split()} | _SYNONYMS
+_FOREIGN = set(map(_fold, _THEIRS.split()))
+
+
+def ours(key: str) -> str | None:
+    """The key that this spells. Case, `-` and `_` make no difference."""
+    return _BY_FOLD.get(_fold(key))
+
+
+@functools.lru_cache(maxsize=1024)
+def meant(key: str) -> str | None:
+    """The key of ours that this unknown one narrowly misses."""
+    folded = _fold(key)
+    words = re.split(r"[_-]|(?=[A-Z])", key[:80])
+    if folded in _FOREIGN or (len(words) > 1 and any(map(ours, words))):  # As `description_zh`.
+        return None
+    alike = [known for known in _BY_FOLD if known[:1] == folded[:1]]
+    swapped = [known for known in alike if sorted(known) == sorted(folded)]
+    close = swapped or difflib.get_close_matches(folded, alike, 1, 0.8)
+    return _BY_FOLD[close[0]] if close else None
+
+
+def is_known(key: str) -> bool:
+    return bool(ours(key) or _fold(key) in _FOREIGN or meant(key))
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A suggestion to end a message with."""
+    by_fold = {_fold(choice): choice for choice in choices}
+    if close := difflib.get_close_matches(_fold(word), by_fold, 1, 0.5):
+        return f"did you mean {by_fold[close[0]]}?"
+    return f"use one of {', '.join(by_fold.values())}"

@@ -1,0 +1,128 @@
+"""Finding agent files. No file stops another from loading, and nothing here raises."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from attrs import evolve, frozen
+
+from effectagent.adapters.config import config_folder
+from effectagent.adapters.text import Warn, lineage, read_text, real, walk
+from effectagent.domain import AgentSpec
+from effectagent.domain.messages import clean
+from effectagent.rules.profiles import RESERVED
+
+_PROJECT_FOLDERS = (
+    "subagents",
+    ".agents/agents",
+    ".claude/agents",
+    ".opencode/agent",
+    ".opencode/agents",
+    ".github/agents",
+)
+_USER_FOLDERS = ("agents", "subagents")
+# README.zh-CN.md is a README, and readme-writer.md is an agent.
+_README = re.compile(r"readme([._-][a-z]{2}([_-][a-z]{2,4})?)?\.md", re.IGNORECASE)
+_ENDING = re.compile(r"(?<=.)(\.agent)?\.md$", re.IGNORECASE)
+
+
+@frozen
+class FileWarning:
+    file: str
+    line: int  # 1 if it concerns the whole file.
+    key: str  # As written, such as `compaction.keepMessages`. Empty for the whole file.
+    message: str
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (f"{self.file}:{self.line}", self.key, self.message)))
+
+
+@frozen
+class Loaded:
+    agents: tuple[AgentSpec, ...] = ()  # Of those that share a name, the first is the one to use.
+    warnings: tuple[FileWarning, ...] = ()
+
+
+@frozen
+class _Place:
+    path: Path
+    trusted: bool
+    within: Path | None = None
+
+
+def load_agents(*paths: str | os.PathLike[str], trusted: bool = False) -> Loaded:
+    """The agents in these files and folders. Only `trusted` ones may read the environment."""
+    missing = [clean(os.fspath(path)) for path in paths if not os.path.lexists(path)]
+    loaded = _load(_Place(Path(path), trusted) for path in paths if os.path.lexists(path))
+    absent = (FileWarning(path, 1, "", "not read: no such file or folder") for path in missing)
+    return evolve(loaded, warnings=(*absent, *loaded.warnings))
+
+
+def discover_agents(folder: str | os.PathLike[str], *, trusted: bool = False) -> Loaded:
+    """The agents of a project, from `folder` up to its repository's root, and then the user's."""
+    levels = lineage(real(folder))
+    places = [
+        *(
+            _Place(up / name, trusted, levels[0])
+            for up in levels[::-1]
+            for name in _PROJECT_FOLDERS
+        ),
+        *(_Place(config_folder() / name, True) for name in _USER_FOLDERS),
+    ]
+    return _load(place for place in places if os.path.isdir(place.path))
+
+
+def default_name(file: str) -> str:
+    return _ENDING.sub("", os.path.basename(file)) or file
+
+
+def _load(places: Iterable[_Place]) -> Loaded:
+    agents: list[AgentSpec] = []
+    warnings: list[FileWarning] = []
+    first: dict[str, AgentSpec] = {}
+    seen: set[Path] = set()  # People link one tool's folder to another's.
+
+    def warn(path: Path, message: str) -> None:
+        warnings.append(FileWarning(clean(str(path)), 1, "", message))
+
+    for place in places:
+        for path in _files(place, warn):
+            if (target := real(path)) in seen:
+                continue
+            seen.add(target)
+            text = read_text(path, warn, within=place.within)
+            spec = None if text is None else _declare(text, clean(str(path)), warnings)
+            if spec is None:
+                continue
+            agents.append(evolve(spec, trusted=place.trusted))
+            if spec.name in RESERVED:
+                warn(path, f"not used: {spec.name!r} is built in; choose another name")
+            elif (winner := first.setdefault(spec.name, spec)) is not spec:
+                warn(path, f"not used: the name {spec.name!r} clashes with {winner.path}")
+    return Loaded(tuple(agents), tuple(warnings))
+
+
+def _files(place: _Place, warn: Warn) -> Iterator[Path]:
+    found = [place.path]
+    if os.path.isdir(place.path):
+        found = [
+            path
+            for files in walk(place.path, warn, within=place.within)
+            for path in files
+            if path.suffix.lower() == ".md" and not path.name.startswith((".", "~$"))
+        ]
+    return (path for path in found if not _README.fullmatch(path.name))
+
+
+def _declare(text: str, file: str, warnings: list[FileWarning]) -> AgentSpec | None:
+    # Imported here, so that a project with no agent files never pays for YAML.
+    from effectagent.adapters.agent_files.declaration import declare
+
+    def note(line: int, key: str, message: str) -> None:
+        warnings.append(FileWarning(file, line, key[:80], message))
+
+    spec = declare(text, default_name(file), note)
+    return spec and evolve(spec, path=file)

@@ -1,0 +1,166 @@
+"""Descriptions of MCP servers, and the JSON files that hold them."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from attrs import field, frozen
+
+from effectagent.adapters.config import config_folder
+from effectagent.adapters.text import Warn, lineage, read_text, real
+from effectagent.domain.messages import clean
+
+_VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^{}]*))?\}")
+_CREDENTIAL = re.compile(r"(?i)(?:key|token|secret|password)[= ]([^\s&]+)|://[^\s:/]*:([^\s@]+)@")
+# Editors allow comments and trailing commas. Strings match too, so that nothing in one changes.
+_NOT_JSON = re.compile(
+    r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[}\]])', re.DOTALL
+)
+
+
+@frozen
+class StdioServer:
+    """A program to start. Of our environment it gets only `env`, and basics such as PATH."""
+
+    command: str
+    args: Sequence[str] = field(default=(), repr=False, hash=False)
+    env: Mapping[str, str] = field(factory=dict, repr=False, hash=False)
+    cwd: str | None = None
+    secrets: Sequence[str] = field(default=(), kw_only=True, repr=False, eq=False)
+
+
+@frozen
+class HttpServer:
+    """A server on streamable HTTP, or with `sse` on the older transport."""
+
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(factory=dict, repr=False, hash=False)
+    sse: bool = False
+    secrets: Sequence[str] = field(default=(), kw_only=True, repr=False, eq=False)
+
+
+Server: TypeAlias = StdioServer | HttpServer
+
+
+def redact(server: Server, text: str) -> str:
+    """`text` without anything from the server's description that could be a key."""
+    if isinstance(server, StdioServer):
+        values, line = [*server.env.values()], " ".join(server.args)
+    else:
+        values, line = [*server.headers.values(), server.url], server.url
+        values += re.findall(r"=([^&]+)", server.url)
+    values += [*server.secrets, *map("".join, _CREDENTIAL.findall(line))]
+    values += [value.rpartition(" ")[2] for value in values]  # The token after `Bearer`.
+    for value in sorted(values, key=len, reverse=True):
+        if len(value) >= 6:
+            text = text.replace(value, "***")
+    return text
+
+
+def describe(entry: object, folder: Path | None = None) -> Server:
+    """From the usual dict, with its variables expanded. Raises ValueError, showing no value."""
+    if not isinstance(entry, Mapping):
+        raise ValueError('it must be an object with a "command" or a "url"')
+    secrets: list[str] = []
+
+    def variable(found: re.Match[str]) -> str:
+        value = os.environ.get(found[1])
+        if value is None and found[2] is None:
+            raise ValueError(f"the variable {found[1]} is not set")
+        secrets.append(value or "")
+        return value or found[2] or ""
+
+    def text(key: str, value: object) -> str:
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise ValueError(f'"{key}" must hold text')
+        written = json.dumps(value) if isinstance(value, int | float) else os.fspath(value)
+        return _VARIABLE.sub(variable, written)
+
+    def table(key: str) -> dict[str, str]:
+        given = entry.get(key) or {}
+        if not isinstance(given, Mapping):
+            raise ValueError(f'"{key}" must be an object')
+        return {name: text(key, value) for name, value in given.items()}
+
+    if entry.get("url"):
+        url, headers = text("url", entry["url"]).strip(), table("headers")
+        if not re.match(r"(?i)https?://[^\s/]", url):
+            raise ValueError('"url" must start with https:// or http://')
+        headers = {name: value.strip() for name, value in headers.items()}
+        if not all(part.isascii() and part.isprintable() for part in (*headers, *headers.values())):
+            raise ValueError('each of "headers" must be one line of ASCII')
+        return HttpServer(url, headers, str(entry.get("type")).lower() == "sse", secrets=secrets)
+    if not entry.get("command"):
+        raise ValueError('it needs a "command" or a "url"')
+    arguments = entry.get("args") or ()
+    if not isinstance(arguments, list | tuple):
+        raise ValueError('"args" must be a list')
+    cwd = Path(folder or "", text("cwd", entry["cwd"])) if entry.get("cwd") else folder
+    return StdioServer(
+        text("command", entry["command"]),
+        tuple(text("args", argument) for argument in arguments),
+        table("env"),
+        None if cwd is None else str(cwd),
+        secrets=secrets,
+    )
+
+
+def load_mcp_config(
+    folder: str | os.PathLike[str], *, trusted: bool
+) -> tuple[dict[str, Server], list[str]]:
+    """The servers of the project's .mcp.json and the user's mcp.json, and the warnings.
+
+    Of two with one name, the one nearer to `folder` wins.
+    """
+    servers: dict[str, Server] = {}
+    warnings: list[str] = []
+
+    def warn(path: Path, problem: str) -> None:
+        warnings.append(clean(f"{path}: {problem}"))
+
+    levels = lineage(real(folder))
+    own = [(up / ".mcp.json", up, levels[0]) for up in reversed(levels)]
+    claimed: set[str] = set()  # Switching a server off also hides one of its name further away.
+    for path, cwd, within in [*own, (config_folder() / "mcp.json", levels[-1], None)]:
+        entries = _entries(path, within, warn) if os.path.lexists(path) else {}
+        if entries and within is not None and not trusted:
+            warn(path, "its MCP servers were not started; read it, and pass --trust to agree")
+            continue
+        for name, entry in entries.items():
+            if name not in claimed and not _is_off(entry):
+                try:
+                    servers[clean(name)] = describe(entry, cwd)
+                except ValueError as error:
+                    warn(path, f"the MCP server {name!r} was not started: {error}")
+        claimed.update(entries)
+    return servers, warnings
+
+
+def _is_off(entry: object) -> bool:
+    return isinstance(entry, dict) and (
+        entry.get("disabled") is True or entry.get("enabled") is False
+    )
+
+
+def _entries(path: Path, within: Path | None, warn: Warn) -> dict[str, Any]:
+    text = read_text(path, warn, within=within) or ""
+    plain = text
+    for _ in range(2):  # A comma shows as trailing only once the comment after it has gone.
+        plain = _NOT_JSON.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), plain)
+    try:
+        data = json.loads((plain.strip() and plain.replace("\xa0", " ")) or "{}")
+    except (ValueError, RecursionError) as error:
+        hint = "; use straight quotes" if set(text) & set("“”") else ""
+        warn(path, f"not read: it is not valid JSON: {error}{hint}")
+        return {}
+    if isinstance(data, dict):
+        data = next((data[key] for key in data if key.lower() in ("mcpservers", "servers")), data)
+    if not isinstance(data, dict):
+        warn(path, 'not read: it must be as {"mcpServers": {"NAME": {"command": "..."}}}')
+        return {}
+    return {name: entry for name, entry in data.items() if name != "$schema"}
