@@ -1,0 +1,158 @@
+"""The providers that we know, and how a model's name leads to an address and a key."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
+from typing import Literal, TypeAlias
+from urllib.parse import urlsplit
+
+from attrs import frozen
+
+Api: TypeAlias = Literal["chat", "responses", "messages"]
+
+
+@frozen
+class Preset:
+    api: Api
+    url: str = ""
+    keys: tuple[str, ...] = ()  # The variables that may hold its key.
+    url_variable: str = ""
+    prices: str | None = None  # Its id in the price table.
+    needs_key: bool = True
+
+
+PRESETS = {
+    "compatible": Preset("chat", "", ("COMPATIBLE_API_KEY",), "OPENAI_BASE_URL", needs_key=False),
+    "openai": Preset(
+        "responses", "https://api.openai.com/v1", ("OPENAI_API_KEY",), "OPENAI_BASE_URL", "openai"
+    ),
+    "anthropic": Preset(
+        "messages",
+        "https://api.anthropic.com",
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        "ANTHROPIC_BASE_URL",
+        "anthropic",
+    ),
+    "ollama": Preset(
+        "chat", "http://127.0.0.1:11434/v1", ("OLLAMA_API_KEY",), "OLLAMA_HOST", needs_key=False
+    ),
+    "gemini": Preset(
+        "chat",
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        prices="google",
+    ),
+    "deepseek": Preset(
+        "chat", "https://api.deepseek.com/v1", ("DEEPSEEK_API_KEY",), prices="deepseek"
+    ),
+    "kimi": Preset(
+        "chat",
+        "https://api.moonshot.ai/v1",
+        ("MOONSHOT_API_KEY", "KIMI_API_KEY"),
+        prices="moonshotai",
+    ),
+    "openrouter": Preset(
+        "chat", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",), prices="openrouter"
+    ),
+}
+
+PROVIDERS = tuple(PRESETS)
+
+_LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
+_ENDPOINT = re.compile(r"/(chat/completions|responses|messages)$")
+
+
+def split(model: str) -> tuple[str, str]:
+    """The provider, and its own name for the model, which may hold slashes."""
+    provider, _, name = model.partition("/")
+    return provider.strip().lower(), name.strip()
+
+
+def model_problem(name: str | None, base_url: str | None = None) -> str | None:
+    """Why this model cannot be called at this URL, if that can be told without trying."""
+    return name_problem(name or "", PROVIDERS) or _url_problem(split(name or "")[0], base_url)
+
+
+def name_problem(model: str, known: Collection[str]) -> str | None:
+    provider, name = split(model)
+    choices = f"the providers are {', '.join(known)}"
+    if not model.strip():
+        return f"no model is named: give --model PROVIDER/NAME or set EFFECTAGENT_MODEL; {choices}"
+    if not (provider and name):
+        return f"the model {model!r:.80} must be written PROVIDER/NAME; {choices}"
+    if provider not in known:
+        close = get_close_matches(provider, known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else choices
+        return f"unknown provider {provider!r:.80}: {hint}"
+    return None
+
+
+def _url_problem(provider: str, base_url: str | None) -> str | None:
+    url = _chosen_url(provider, base_url)
+    if not url:
+        return "compatible/ needs its server's address: give --base-url or set OPENAI_BASE_URL"
+    try:
+        parts = urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if sound and url.isprintable() and " " not in url:
+        return None
+    # It is not shown, since there is no telling which part of it is a password.
+    source = "the base URL" if base_url else PRESETS[provider].url_variable
+    return f"{source} is not a valid http(s) URL: write it like http://localhost:8080/v1"
+
+
+def _chosen_url(provider: str, base_url: str | None) -> str:
+    preset = PRESETS[provider]
+    if base_url:
+        return base_url.strip()
+    url = os.environ.get(preset.url_variable, "").strip()
+    if url and provider == "ollama" and "://" not in url:  # OLLAMA_HOST is HOST or HOST:PORT.
+        host = url.rstrip("/") if re.search(r":\d+/?$", url) else f"{url.rstrip('/')}:11434"
+        return f"http://127.0.0.1{host}" if host[0] == ":" else f"http://{host}"
+    return url or preset.url
+
+
+def address(provider: str, base_url: str | None) -> str:
+    """The base URL in the form that the provider's SDK wants."""
+    parts = urlsplit(_chosen_url(provider, base_url))
+    path, exact = _ENDPOINT.subn("", parts.path.rstrip("/"))
+    if PRESETS[provider].api == "messages":
+        path = path.removesuffix("/v1")
+    elif not (path or exact):
+        path = "/v1"
+    return parts._replace(path=path, fragment="").geturl()
+
+
+def shown(url: str) -> str:
+    """The URL with no user, password or query."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
+
+
+def takes_openai_key(provider: str, url: str) -> bool:
+    """Whether the user's OPENAI_ variables are meant for this server."""
+    if provider != "compatible":
+        return provider == "openai"
+    host = urlsplit(url).hostname or ""
+    paired = [PRESETS["openai"].url]
+    if not _url_problem("openai", None):
+        paired.append(_chosen_url("openai", None))
+    return bool(_LOOPBACK.fullmatch(host)) or any(
+        urlsplit(url)[:2] == urlsplit(p)[:2] for p in paired
+    )
+
+
+def key(provider: str, url: str) -> tuple[str, str]:
+    """The variable that holds the key, or should, and the key."""
+    variables = PRESETS[provider].keys
+    if takes_openai_key(provider, url):
+        variables += ("OPENAI_API_KEY",)
+    for variable in variables:
+        if value := os.environ.get(variable, "").strip():
+            return variable, value
+    return variables[0], ""
