@@ -1,0 +1,1 @@
+"""The agent, as pure effect programs. Start with `loop`."""

@@ -24,6 +24,10 @@ class Item:
     shown: Literal["whole", "clipped", "hidden"] = "whole"
     protected: bool = False  # Never pruned.
 
+    @property
+    def is_reply(self) -> bool:
+        return isinstance(self.message, AssistantMessage)
+
 
 class _Prefix(Sequence[T]):
     """The first `length` values of a list that only grows."""

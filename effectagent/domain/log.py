@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TypeAlias
 
 from attrs import field, frozen
@@ -41,6 +42,10 @@ class Briefing:
     tools: tuple[ToolSpec, ...]
     window: int
     tokens: int
+
+    @cached_property
+    def by_name(self) -> Mapping[str, ToolSpec]:
+        return {tool.name: tool for tool in self.tools}
 
 
 @frozen

@@ -166,6 +166,15 @@ def fail(error: X) -> Effect[Never, X]:
     return Fail(error)
 
 
+def finish(returned: Any) -> Effect[Any, Any]:
+    """Run what a function of any kind has returned: a generator, coroutine, effect or value."""
+    return Program(_same, (returned,), {})
+
+
+def _same(value: T) -> T:
+    return value
+
+
 def _map(inner: Effect[Any, Any], function: Callable[[Any], Any]) -> Do[Any, Any]:
     return function((yield inner))
 

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 
 from attrs import evolve
 
-from effectagent.domain import AgentSpec, CompactionConfig, Custom, Disabled, Policy, Profile, Rule
+from effectagent.domain import (
+    Access,
+    AgentSpec,
+    CompactionConfig,
+    Custom,
+    Disabled,
+    Policy,
+    Profile,
+    Rule,
+)
 from effectagent.domain.permissions import deny
 from effectagent.domain.policy import CompactionSetting
-from effectagent.rules.permissions import is_denied, matches
+from effectagent.domain.view import OpenCall
+from effectagent.rules.permissions import is_denied, matches, verdict
+from effectagent.rules.replies import result_id
 
 GENERAL = AgentSpec("general-purpose", "Takes on any task of several steps.", mode="subagent")
 EXPLORE = AgentSpec(
@@ -83,3 +95,26 @@ def is_offered(profile: Profile, tool: str) -> bool:
         and not any(matches(pattern, tool) for pattern in profile.disallowed_tools)
         and not is_denied(profile.rules, tool)
     )
+
+
+def subagents(declared: Iterable[AgentSpec]) -> list[AgentSpec]:
+    """Those that the model is told of."""
+    specs = {spec.name: spec for spec in roster(declared).values()}
+    return [spec for spec in specs.values() if spec.mode != "primary" and not spec.hidden]
+
+
+def child_id(parent: str, task: str) -> str:
+    """A task's id means something only under its parent, so nobody can reach another's child."""
+    return task if task.startswith(f"{parent}/") else f"{parent}/{task}"
+
+
+def task_of(open_call: OpenCall) -> str | None:
+    """The id of the task that a call starts or continues."""
+    if open_call.call.name != "task":
+        return None
+    return str(json.loads(open_call.call.arguments).get("task_id") or result_id(open_call.key))
+
+
+def has_skill(profile: Profile, name: str) -> bool:
+    listed = profile.skills is None or any(matches(pattern, name) for pattern in profile.skills)
+    return listed and verdict(profile.rules, Access("skill", name)) != "deny"

@@ -14,6 +14,7 @@ from effectagent.services.core import (
 )
 from effectagent.services.project import Project
 from effectagent.services.storage import Memory, Store
+from effectagent.services.system import Exit, Files, Location, Shell
 from effectagent.services.tools import Catalog, Mcp, Tool, ToolContext, ToolOutput, Tools
 
 __all__ = [
@@ -21,6 +22,9 @@ __all__ = [
     "Catalog",
     "Compaction",
     "Events",
+    "Exit",
+    "Files",
+    "Location",
     "Loop",
     "Mcp",
     "Memory",
@@ -28,6 +32,7 @@ __all__ = [
     "Project",
     "Remote",
     "Sessions",
+    "Shell",
     "Store",
     "SystemPrompt",
     "Tasks",

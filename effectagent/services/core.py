@@ -104,7 +104,9 @@ class Compaction(Protocol):
 
 
 class SystemPrompt(Protocol):
-    def build(self, view: View, tools: Sequence[ToolSpec]) -> Effect[dict[str, str], StoreError]:
+    def build(
+        self, view: View, tools: Sequence[ToolSpec], window: int
+    ) -> Effect[dict[str, str], StoreError]:
         """The parts of the system prompt by name, in order, with the empty ones left out."""
 
 

@@ -50,11 +50,12 @@ class Tool:
     """Make one with `tool`. `run` and `needs` take the arguments as JSON."""
 
     spec: ToolSpec
-    run: Callable[[str, ToolContext], Effect[ToolOutput, Any]] = field(repr=False)
+    run: Callable[[str, ToolContext], Effect[ToolOutput, Any]] = field(repr=False, eq=False)
     needs: Callable[[str, ToolContext], Effect[Sequence[Access], Any]] | None = field(
-        default=None, repr=False
+        default=None, repr=False, eq=False
     )
     timeout: float | None = None
+    function: Callable[..., Any] | None = field(default=None, repr=False)  # What it was made from.
 
 
 class Tools(Protocol):

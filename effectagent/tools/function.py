@@ -14,7 +14,7 @@ from returns.result import Failure, Success
 
 from effectagent.domain import Access, Image, ToolError, ToolSpec
 from effectagent.kernel import Do, Effect, blocking, effect, fail
-from effectagent.kernel.effects import Program, is_effect_function
+from effectagent.kernel.effects import Program, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
@@ -69,7 +69,7 @@ def _make(
         name, description or summary, bound.shape.schema, concurrent, repeatable, polling
     )
     check = None if needs is None else functools.partial(bound.needs, needs)
-    return Tool(spec, bound.run, check, timeout)
+    return Tool(spec, bound.run, check, timeout, function)
 
 
 def _target(function: Any) -> Any:
@@ -166,7 +166,7 @@ class _Function:
         else:
             value = self.function(**arguments)
         if isinstance(value, CoroutineType | GeneratorType | Effect):
-            value = yield Program(lambda started: started, (value,), {})
+            value = yield finish(value)
         return _output(value)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +10,7 @@ import msgspec
 from returns.result import Failure, Result, Success
 
 T = TypeVar("T")
+_FENCE = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
 
 
 def _validate_foreign(kind: Any, value: Any) -> Any:
@@ -74,6 +76,16 @@ class Shape(Generic[T]):
             return Success(self._decoder.decode(text))
         except (ValueError, TypeError, RecursionError, msgspec.MsgspecError) as error:
             return Failure(str(error))
+
+    def find(self, text: str) -> Result[T, str]:
+        """Parse a model's answer, which may wrap its JSON in a code fence or in prose."""
+        whole = self.parse(text)
+        start = min((at for at in map(text.find, "{[") if at >= 0), default=0)
+        inner = [*_FENCE.findall(text)[::-1], text[start : max(map(text.rfind, "}]")) + 1]]
+        results = [whole, *(self.parse(part) for part in inner if part.strip())]
+        return next(
+            (r for r in results if isinstance(r, Success)), results[min(1, len(results) - 1)]
+        )
 
 
 def to_json(value: object) -> str:

@@ -1,0 +1,131 @@
+"""Domain values as JSON. The names here and the fields of the entries are the stored format."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+from effectagent.domain import (
+    AssistantMessage,
+    Item,
+    Message,
+    RunError,
+    ToolError,
+    ToolResult,
+    UserMessage,
+    View,
+    errors,
+)
+from effectagent.domain.history import History
+from effectagent.domain.log import Entry
+
+if TYPE_CHECKING:
+    from cattrs import Converter
+
+T = TypeVar("T")
+
+_SNAPSHOT = 1  # Raise it whenever View or the fold changes: older snapshots are then rebuilt.
+_ENTRIES = {kind.__name__.lower(): kind for kind in get_args(Entry)}
+_MESSAGES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResult}
+_ERRORS = {
+    name: kind
+    for name, kind in vars(errors).items()
+    if isinstance(kind, type) and issubclass(kind, RunError | ToolError)
+}
+
+
+class Undecodable(ValueError):
+    """The text is not what was stored."""
+
+
+@functools.cache
+def _converter() -> Converter:
+    from cattrs import Converter
+
+    converter = Converter(omit_if_default=True, detailed_validation=False)
+    _tagged(converter, (Entry,), _ENTRIES)
+    _tagged(converter, (Message,), _MESSAGES)
+    _tagged(converter, (RunError, RunError | ToolError), _ERRORS)
+    items = converter.get_unstructure_hook(Item)
+    converter.register_unstructure_hook(History, lambda history: [items(i) for i in history])
+    converter.register_structure_hook(
+        History, lambda data, _: History(converter.structure(data, list[Item]))
+    )
+    return converter
+
+
+def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, type]) -> None:
+    from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
+
+    tags = {kind: tag for tag, kind in kinds.items()}
+
+    @functools.cache
+    def writer(actual: type) -> tuple[str, Any]:
+        # A user's subclass is stored as the nearest class of ours.
+        kind = next(base for base in actual.__mro__ if base in tags)
+        return tags[kind], make_dict_unstructure_fn(kind, converter, _cattrs_omit_if_default=True)
+
+    @functools.cache
+    def reader(tag: str) -> Any:
+        return make_dict_structure_fn(kinds[tag], converter)
+
+    def write(value: object) -> dict[str, Any]:
+        tag, fields = writer(type(value))  # type: ignore[arg-type]
+        return {"type": tag, **fields(value)}
+
+    converter.register_unstructure_hook_func(lambda kind: kind in unions, write)
+    converter.register_structure_hook_func(
+        lambda kind: kind in unions, lambda data, _: reader(data["type"])(data)
+    )
+
+
+def to_data(value: object, kind: Any = None) -> Any:
+    """Lists, dicts and scalars. Name `kind` for a member of a union, such as `Entry`."""
+    return _converter().unstructure(value, kind)
+
+
+def from_data(data: Any, kind: type[T] | Any) -> T:
+    try:
+        return _converter().structure(data, kind)
+    except Exception as error:  # cattrs raises whatever the wrong data happens to cause.
+        raise Undecodable(f"{type(error).__name__}: {error}") from None
+
+
+def encode(value: object, kind: Any = None) -> str:
+    from msgspec import json
+
+    return json.encode(to_data(value, kind)).decode()
+
+
+def decode(text: str, kind: type[T] | Any) -> T:
+    from msgspec import json
+
+    try:
+        data = json.decode(text)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Undecodable(str(error)) from None
+    return from_data(data, kind)
+
+
+def encode_entry(entry: Entry) -> str:
+    """One log entry as JSON, for a store to keep."""
+    return encode(entry, Entry)
+
+
+def decode_entry(text: str) -> Entry:
+    """Raises `ValueError` on anything that `encode_entry` did not write."""
+    return decode(text, Entry)
+
+
+def encode_view(view: View) -> str:
+    return f"{_SNAPSHOT}:{encode(view)}"
+
+
+def decode_view(text: str) -> View | None:
+    """None for a snapshot that is damaged or of another version, since the log can rebuild it."""
+    version, _, body = text.partition(":")
+    try:
+        return decode(body, View) if version == str(_SNAPSHOT) else None
+    except Undecodable:
+        return None

@@ -1,0 +1,88 @@
+"""The plainest implementation of each small service."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from attrs import field, frozen
+
+from effectagent.domain import (
+    AgentSpec,
+    Environment,
+    Event,
+    Instructions,
+    Question,
+    Skill,
+    ToolError,
+)
+from effectagent.kernel import Effect, fail, succeed
+from effectagent.rules.tokens import estimate
+from effectagent.services import Memory, Store, Tool
+
+_NONE = succeed(None)
+
+
+class Unheard:
+    def emit(self, event: Event) -> Effect[None]:
+        return _NONE
+
+
+class Nobody:
+    def ask(self, question: Question) -> Effect[Literal["no"]]:
+        return succeed("no")
+
+
+class WeightedBytes:
+    def estimate(self, text: str) -> Effect[int]:
+        return succeed(estimate(text))
+
+
+class NoServers:
+    def tools(self) -> Effect[Mapping[str, Tool]]:
+        return succeed({})
+
+    def instructions(self) -> Effect[Sequence[Instructions]]:
+        return succeed(())
+
+
+class NoRemote:
+    def call(self, agent: AgentSpec, prompt: str, conversation: str) -> Effect[str, ToolError]:
+        return fail(ToolError("this interpreter cannot call remote agents"))
+
+
+class NoProject:
+    def environment(self) -> Effect[Environment]:
+        return succeed(Environment("/workspace", git=False, platform="unknown"))
+
+    def instructions(self) -> Effect[Sequence[Instructions]]:
+        return succeed(())
+
+    def instructions_for(self, path: str) -> Effect[Sequence[Instructions]]:
+        return succeed(())
+
+    def skills(self) -> Effect[Sequence[Skill]]:
+        return succeed(())
+
+    def skill(self, name: str) -> Effect[str, ToolError]:
+        return fail(ToolError(f"No skill is named {name!r}."))
+
+
+@frozen
+class FixedCatalog:
+    _tools: Mapping[str, Tool] = field(factory=dict)
+    _agents: Sequence[AgentSpec] = ()
+    _aliases: Mapping[str, str] = field(factory=dict)
+
+    def tools(self) -> Effect[Mapping[str, Tool]]:
+        return succeed(self._tools)
+
+    def agents(self) -> Effect[Sequence[AgentSpec]]:
+        return succeed(self._agents)
+
+    def aliases(self) -> Effect[Mapping[str, str]]:
+        return succeed(self._aliases)
+
+
+def memory_in(store: Store) -> Memory:
+    return store

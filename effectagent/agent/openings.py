@@ -1,0 +1,64 @@
+"""The entries that start a run, or take one up again."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from attrs import frozen
+
+from effectagent.agent.calls import INTERRUPTED
+from effectagent.domain import AssistantMessage, Profile, Reply, ToolCall, UserMessage, View
+from effectagent.domain.log import Began, Configured, Entry, Nudged, Prompted, Replied
+from effectagent.rules.replies import refusal
+
+_OVERTAKEN = "Not finished: the user sent a new message first."
+
+
+@frozen
+class Resuming:
+    profile: Profile
+
+    def __call__(self, view: View, /) -> Mapping[str, Entry]:
+        entries = configuring(view, self.profile) if view.answer is None else {}
+        return {**entries, f"began{view.length}": Began()} if view.failure else entries
+
+
+@frozen
+class Prompting:
+    profile: Profile
+    id: str
+    message: UserMessage
+    subagent: str | None = None  # Hand the prompt straight to it.
+
+    def __call__(self, view: View, /) -> Mapping[str, Entry]:
+        entries: dict[str, Entry] = {}
+        for left in view.calls:  # The user has moved on, so these must not run after all.
+            if left.result is None:
+                entries |= refusal(left.key, left.call, INTERRUPTED if left.started else _OVERTAKEN)
+        entries |= configuring(view, self.profile)
+        entries |= {f"began-{self.id}": Began(), self.id: Prompted(self.message)}
+        if self.subagent is not None:
+            text = self.message.text
+            arguments = {"description": text[:40], "agent": self.subagent, "prompt": text}
+            number = view.replies + 1
+            call = ToolCall(f"task_{number}", "task", json.dumps(arguments, ensure_ascii=False))
+            reply = Reply(AssistantMessage("", (call,)))
+            entries[f"a{number}"] = Replied(reply, view.length + len(entries))
+        return entries
+
+
+@frozen
+class Correcting:
+    """Sends a finished run back to work, with its request still the active one."""
+
+    text: str
+
+    def __call__(self, view: View, /) -> Mapping[str, Entry]:
+        return {f"n{view.length}": Nudged(self.text)}
+
+
+def configuring(view: View, profile: Profile) -> dict[str, Entry]:
+    if view.source.session and profile == view.profile:
+        return {}
+    return {f"profile{view.length}": Configured(profile)}

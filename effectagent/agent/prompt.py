@@ -1,0 +1,53 @@
+"""The system prompt: its parts are fetched together, and joined in a fixed order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from effectagent.domain import StoreError, ToolSpec, View
+from effectagent.kernel import Clock, Do, Effect, effect, gather
+from effectagent.rules import prompts
+from effectagent.rules.profiles import has_skill
+from effectagent.services import Mcp, Memory, Project
+
+_FACTS = 200
+
+
+@frozen
+class Prompter:
+    project: Project
+    mcp: Mcp
+    memory: Memory
+    clock: Clock
+
+    @effect
+    def build(
+        self, view: View, tools: Sequence[ToolSpec], window: int
+    ) -> Do[dict[str, str], StoreError]:
+        profile, offered = view.profile, {tool.name for tool in tools}
+        now = yield from self.clock.now()
+        parts: dict[str, Effect[str, StoreError]] = {
+            "environment": self.project.environment().map(
+                lambda environment: prompts.environment_part(environment, now, profile.model)
+            ),
+            "instructions": self.project.instructions().map(prompts.instructions_part),
+            "mcp": self.mcp.instructions().map(
+                lambda servers: prompts.instructions_part(
+                    (s for s in servers if not s.tools or offered.intersection(s.tools)),
+                    "the MCP server ",
+                )
+            ),
+            "skills": self.project.skills().map(
+                lambda skills: prompts.skills_part(
+                    s for s in skills if "skill" in offered and has_skill(profile, s.name)
+                )
+            ),
+            "memory": self.memory.facts(view.info.workspace, _FACTS).map(
+                lambda facts: prompts.memory_part(facts, window)
+            ),
+        }
+        opening = profile.prompt.strip() or prompts.PROMPTS[prompts.family(profile.model)]
+        texts = yield from gather(parts.values())
+        return {"agent": opening} | {k: v for k, v in zip(parts, texts, strict=True) if v}

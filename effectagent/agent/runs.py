@@ -1,0 +1,95 @@
+"""What a user does to a session: prompt it, resume it, write to it while it runs, compact it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from attrs import evolve
+from returns.result import Failure, Result
+
+from effectagent.agent.openings import Correcting, Prompting, Resuming, configuring
+from effectagent.agent.sessions import holding
+from effectagent.agent.turns import Turns
+from effectagent.domain import Answer, InvalidOutput, Profile, RunError, UserMessage, View
+from effectagent.domain.log import Prompted, Unmarked
+from effectagent.kernel import Do, Entropy, catch, effect, fail, service
+from effectagent.services import Compaction, Loop, Sessions
+
+_REPAIRS = 3
+_sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
+
+
+def _root(session: str) -> Do[View, RunError]:
+    view = yield from _sessions.view(session)
+    if view.info.parent is not None:
+        problem = f"{session} is a subagent's session: use its root, {view.info.root}"
+        return (yield from fail(RunError(problem)))
+    return view
+
+
+def _message_id(view: View) -> Do[str]:
+    return f"u{view.length}-{(yield from service(Entropy).token())[:6]}"
+
+
+def _refuse_empty(message: UserMessage) -> Do[None, RunError]:
+    if not (message.text.strip() or message.images):
+        yield from fail(RunError("the prompt is empty"))
+
+
+@effect
+def start(
+    profile: Profile, message: UserMessage, session: str | None, subagent: str | None
+) -> Do[Answer, RunError]:
+    yield from _refuse_empty(message)
+    session = yield from _sessions.create(session, title=message.text)
+    id = yield from _message_id((yield from _root(session)))
+    return (yield from _loop.run(session, Prompting(profile, id, message, subagent)))
+
+
+@effect
+def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
+    yield from _root(session)
+    return (yield from _loop.run(session, Resuming(profile)))
+
+
+@effect
+def send(session: str, text: str) -> Do[None, RunError]:
+    """Store a message at once. A run that is under way, in any process, sees it next step."""
+    message = UserMessage(text)
+    yield from _refuse_empty(message)
+    id = yield from _message_id((yield from _sessions.view(session)))
+    yield from _sessions.append(session, {id: Prompted(message)})
+
+
+@effect
+def compact(session: str, focus: str, profile: Profile | None = None) -> Do[View, RunError]:
+    @effect
+    def work() -> Do[View, RunError]:
+        view = yield from _sessions.view(session)
+        if profile and (entries := configuring(view, profile)):
+            view = yield from _sessions.append(session, entries)
+        yield from service(Turns).brief(view)
+        yield from _compaction.create(session, auto=False, focus=focus)
+        outcome = yield from catch(RunError)(_compaction.process(session))
+        view = yield from _sessions.view(session)
+        if isinstance(outcome, RunError):  # Or the next run would have to try it again first.
+            yield from _sessions.append(session, {f"unmark{view.length}": Unmarked()})
+            return (yield from fail(outcome))
+        return view
+
+    return (yield from holding(_sessions, session, work()))
+
+
+@effect
+def shaped(answer: Answer, parse: Callable[[str], Result[Any, str]]) -> Do[Answer[Any], RunError]:
+    """Parse the answer, sending it back for repair while it is invalid."""
+    repairs = 0
+    while isinstance(parsed := parse(answer.text), Failure):
+        if repairs == _REPAIRS:
+            problem = f"the answer is still invalid after {repairs} repairs: {parsed.failure()}"
+            return (yield from fail(InvalidOutput(problem, answer.text, session=answer.session)))
+        repairs += 1
+        request = f"That is not valid: {parsed.failure()}. Answer with the corrected JSON alone."
+        answer = yield from _loop.run(answer.session, Correcting(request))
+    return evolve(answer, value=parsed.unwrap())

@@ -1,0 +1,156 @@
+"""Sessions over a store. Views are cached and caught up, so a step never reads the whole log."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from attrs import Factory, evolve, frozen
+
+from effectagent.domain import Record, SessionBusy, SessionInfo, StoreError, View
+from effectagent.domain.log import Entry, Hidden, Summarized
+from effectagent.kernel import Clock, Do, Effect, Entropy, attempt, catch, effect, ensuring, fail
+from effectagent.kernel.effects import T, Y
+from effectagent.rules.fold import fold, message_of
+from effectagent.rules.tokens import overhead, text_of
+from effectagent.services import Project, Sessions, Store, Tokens
+
+MAX_ID = 200
+_PAGE = 1000
+_IDLE_VIEWS = 128
+
+
+def holding(sessions: Sessions, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
+    """Do `work` as the session's one writer."""
+    return sessions.claim(session).bind(lambda _: ensuring(work, sessions.release(session)))
+
+
+@frozen
+class LoggedSessions:
+    store: Store
+    tokens: Tokens
+    project: Project
+    clock: Clock
+    entropy: Entropy
+    _views: dict[str, View] = Factory(dict)
+    _claims: dict[str, str] = Factory(dict)
+
+    @effect
+    def create(
+        self,
+        session: str | None = None,
+        *,
+        title: str = "",
+        parent: SessionInfo | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Do[str, StoreError]:
+        if session is not None and not (0 < len(session) <= MAX_ID and session.isprintable()):
+            problem = f"a session id is 1 to {MAX_ID} printable characters, not {session!r:.60}"
+            return (yield from fail(StoreError(problem)))
+        workspace = parent.workspace if parent else (yield from self.project.environment()).folder
+        title = " ".join(title[:400].split())[:80]
+        now = yield from self.clock.now()
+        while True:
+            id = session or (yield from self.entropy.token())
+            root, above = (parent.root, parent.id) if parent else (id, None)
+            info = SessionInfo(id, root, above, title, workspace, now, now, dict(labels or {}))
+            if (yield from self.store.create(info)):
+                self._keep(View(info))
+                return id
+            if session:
+                return id
+
+    @effect
+    def view(self, session: str) -> Do[View, StoreError]:
+        view = self._views.get(session) or (yield from self._load(session))
+        while records := (yield from self.store.read(session, view.length, _PAGE)):
+            view = self._catch_up(view, records)
+        return view
+
+    def _load(self, session: str) -> Do[View, StoreError]:
+        snapshot = yield from self.store.load(session)
+        return self._keep(snapshot or View((yield from self.store.find(session))))
+
+    @effect
+    def append(self, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
+        view = self._views.get(session) or (yield from self.view(session))
+        now = yield from self.clock.now()
+        records = []
+        edits = False
+        for id, entry in entries.items():
+            tokens = 0
+            if message := message_of(entry):
+                tokens = overhead(message) + (yield from self.tokens.estimate(text_of(message)))
+            records.append(Record(id, entry, now, tokens))
+            edits = edits or isinstance(entry, (Hidden, Summarized))
+        claim = self._claims.get(session)
+        view = self._catch_up(
+            view, (yield from self.store.append(session, records, view.length, claim))
+        )
+        if edits:
+            yield from attempt(self.store.save(view))  # Without it, loading is only slower.
+        return view
+
+    def _catch_up(self, base: View, records: Sequence[Record]) -> View:
+        """Fold the records that follow `base`, of which a sibling may have folded some."""
+        known = self._views.get(base.info.id, base)
+        if known.length < base.length:
+            known = base
+        return self._keep(fold(known, records[known.length - base.length :]))
+
+    def _keep(self, view: View) -> View:
+        self._views[view.info.id] = view
+        if len(self._views) > 2 * (_IDLE_VIEWS + len(self._claims)):
+            for id in [id for id in self._views if id not in self._claims][:-_IDLE_VIEWS]:
+                del self._views[id]
+        return view
+
+    @effect
+    def claim(self, session: str, *, force: bool = False) -> Do[None, StoreError]:
+        self._claims[session] = yield from self.store.claim(session, force)
+
+    @effect
+    def release(self, session: str) -> Do[None]:
+        if claim := self._claims.pop(session, None):
+            # If this fails, the claim ends with the store's connection.
+            yield from attempt(self.store.release(session, claim))
+
+    @effect
+    def fork(self, session: str) -> Do[str, StoreError]:
+        source = yield from self.store.find(session)
+        if source.parent is not None:
+            return (yield from fail(StoreError(f"{session} is a subagent's: fork {source.root}")))
+        copy = yield from self.create(title=source.title, labels=source.labels)
+        for info in (yield from self.store.sessions(session)):
+            id = copy + info.id.removeprefix(session)
+            if info.parent is not None:
+                parent = copy + info.parent.removeprefix(session)
+                yield from self.store.create(evolve(info, id=id, root=copy, parent=parent))
+            length = 0
+            while records := (yield from self.store.read(info.id, length, _PAGE)):
+                length += len(records)
+                yield from self.store.append(id, records, length, None)
+            yield from self.store.save((yield from self.view(id)))
+        return copy
+
+    @effect
+    def prune(self, older_than: float, *, dry_run: bool = False) -> Do[list[str], StoreError]:
+        cutoff = (yield from self.clock.now()) - older_than
+        gone = []
+        for info in (yield from self.store.sessions()):
+            if info.updated <= cutoff:
+                removal = holding(self, info.id, self._remove(info.id, dry_run))
+                if (yield from catch(SessionBusy)(removal)) is True:
+                    gone.append(info.id)
+        return gone
+
+    @effect
+    def _remove(self, root: str, dry_run: bool) -> Do[bool, StoreError]:
+        if (yield from self.view(root)).status != "done":
+            return False
+        if not dry_run:
+            # The root goes last, so that an interrupted prune leaves nothing unreachable.
+            tree = yield from self.store.sessions(root)
+            for info in sorted(tree, key=lambda info: info.parent is None):
+                yield from self.store.delete(info.id)
+                self._views.pop(info.id, None)
+        return True

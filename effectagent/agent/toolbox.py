@@ -1,0 +1,70 @@
+"""The tools of a run: the agent's own and the MCP servers'."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from attrs import evolve, frozen
+
+from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
+from effectagent.kernel import Do, Effect, effect, fail, timeout
+from effectagent.kernel.effects import Failed, T
+from effectagent.rules.permissions import verdict
+from effectagent.rules.profiles import is_offered, subagents
+from effectagent.rules.prompts import roster_text
+from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
+
+
+@frozen
+class Toolbox:
+    catalog: Catalog
+    mcp: Mcp
+
+    @effect
+    def offer(self, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
+        tools = {**(yield from self.catalog.tools()), **(yield from self.mcp.tools())}
+        specs = {name: tool.spec for name, tool in tools.items() if is_offered(profile, name)}
+        if task := specs.get("task"):
+            agents = subagents((yield from self.catalog.agents()))
+            allowed = [
+                a for a in agents if verdict(profile.rules, Access("task", a.name)) != "deny"
+            ]
+            specs["task"] = evolve(task, description=task.description + roster_text(allowed))
+        return tuple(specs.values())
+
+    @effect
+    def needs(self, call: ToolCall, context: ToolContext) -> Do[Sequence[Access], ToolError]:
+        tool = yield from self._find(call.name)
+        if tool.needs is None:
+            return (Access(call.name),)
+        accesses: Sequence[Access] = yield from _contained(tool.needs(call.arguments, context))
+        return accesses or (Access(call.name),)
+
+    @effect
+    def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
+        tool = yield from self._find(call.name)
+        work = tool.run(call.arguments, context)
+        if tool.timeout is not None:
+            work = timeout(work, tool.timeout)
+        # What escapes a subagent is the runtime's business, not the model's.
+        return (yield from work if call.name == "task" else _contained(work))
+
+    def _find(self, name: str) -> Do[Tool, ToolError]:
+        tool = (yield from self.catalog.tools()).get(name)
+        tool = tool or (yield from self.mcp.tools()).get(name)
+        return tool or (yield from fail(ToolError(f"The tool {name} is no longer available.")))
+
+
+def _contained(work: Effect[T, Any]) -> Do[T, ToolError]:
+    """Whatever goes wrong in a tool is told to the model."""
+    error: BaseException
+    try:
+        return (yield from work)
+    except Failed as failed:
+        error = failed.error
+    except (Exception, SystemExit) as raised:
+        error = raised
+    if not isinstance(error, ToolError):
+        error = ToolError(f"{type(error).__name__}: {error}")
+    return (yield from fail(error))

@@ -1,0 +1,40 @@
+"""A limit on what a session and all its subagents may spend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from effectagent.domain import BudgetExceeded, Usage
+from effectagent.kernel import Call, Do, Effect, Layer, fail, intercept, service
+from effectagent.services import Model, Sessions, Store
+
+
+def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
+    """Refuse further model calls once a session's tree has spent this much, over all its runs.
+
+    The sums come from the logs, so they hold across restarts and machines. Calls that are under
+    way finish, so the total can end above the limit by one call for each running agent.
+    """
+
+    def checking(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        request = call.arguments.get("request")
+        if request is not None and request.source.root:
+            spent = Usage()
+            for info in (yield from service(Store).sessions(request.source.root)):
+                spent += (yield from service(Sessions).view(info.id)).spent
+            if problem := exceeded(spent):
+                return (yield from fail(BudgetExceeded(problem)))
+        return (yield proceed)
+
+    def exceeded(spent: Usage) -> str:
+        if tokens is not None and spent.total >= tokens:
+            return f"spent {spent.total:,} tokens of a budget of {tokens:,}: raise it to go on"
+        if dollars is None:
+            return ""
+        if spent.cost is None and spent.total:
+            return "the model's price is unknown, so no money budget can hold: set one in tokens"
+        if (spent.cost or 0) >= dollars:
+            return f"spent ${spent.cost or 0:.4f} of a budget of ${dollars:g}: raise it to go on"
+        return ""
+
+    return intercept(checking, Model)

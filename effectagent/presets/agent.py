@@ -1,0 +1,289 @@
+"""`Agent`: a declaration with its code, and the plain ways to run one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from attrs import Attribute, evolve, field, frozen
+from attrs.validators import deep_iterable, instance_of, optional
+from returns.result import Result
+from typing_extensions import TypeVar
+
+from effectagent.agent import approvals, runs
+from effectagent.agent.basics import FixedCatalog
+from effectagent.agent.profiles import Profiles
+from effectagent.domain import (
+    AgentSpec,
+    Answer,
+    Image,
+    Inherit,
+    Profile,
+    Question,
+    Rule,
+    RunError,
+    StoreError,
+    UserMessage,
+    View,
+)
+from effectagent.domain.agents import CompactionSetters
+from effectagent.domain.permissions import Decision
+from effectagent.domain.policy import CompactionSetting, setting, whole
+from effectagent.kernel import Effect, Interpreter, Layer, locally, provide, service
+from effectagent.presets.stream import Stream, streaming
+from effectagent.presets.wiring import defaults
+from effectagent.rules.permissions import matches
+from effectagent.rules.profiles import RESERVED
+from effectagent.runtimes import live
+from effectagent.services import Catalog, Tool
+from effectagent.tools import BUILTIN, builtin
+from effectagent.tools.function import tool
+
+T = TypeVar("T", default=str)
+ToolLike: TypeAlias = Tool | Callable[..., Any] | str
+
+
+def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
+    if given is None:
+        return None
+    if isinstance(given, str):
+        raise TypeError(f"tools takes a list, such as [{given!r}]")
+    tools = tuple(each if isinstance(each, Tool | str) else tool(each) for each in given)
+    for name in tools:
+        if isinstance(name, str) and not (name in BUILTIN or "*" in name or "__" in name):
+            hint = get_close_matches(name.lower(), BUILTIN, 1) or BUILTIN
+            raise ValueError(f"no built-in tool is named {name!r}: try {', '.join(hint)}")
+    return tools
+
+
+def _rules(given: Iterable[Rule]) -> tuple[Rule, ...]:
+    return tuple(given)
+
+
+def _names(given: Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if given is None else (given,) if isinstance(given, str) else tuple(given)
+
+
+def _agents(given: Iterable[Agent | AgentSpec]) -> tuple[Agent | AgentSpec, ...]:
+    agents = tuple(given)
+    for each in agents:
+        if not isinstance(each, Agent | AgentSpec):
+            raise TypeError(f"a subagent is an Agent or an AgentSpec, not {each!r:.60}")
+        if each.name in RESERVED and getattr(each, "path", None) is None:
+            raise ValueError(f"{each.name} is built in, and cannot be overridden")
+    return agents
+
+
+def _at_least(least: int) -> Callable[[Any, Attribute[Any], Any], object]:
+    return optional(lambda _, attribute, value: whole(attribute.name, value, least))
+
+
+@frozen(kw_only=True)
+class Agent(CompactionSetters):
+    """An agent. The same class declares subagents, which inherit what they leave out.
+
+    Args:
+        model: PROVIDER/NAME.
+        prompt: Replaces the default opening of the system prompt.
+        tools: Functions, `Tool` values, and names or globs of built-in and MCP tools.
+        subagents: Gives the agent `task`, with these and the built-in subagents.
+        permissions: Rules, of which the last match wins. A subagent's can only narrow.
+        compaction: A `CompactionConfig`, False for none, or None to inherit.
+        max_steps: Model calls in one run. The default is 500, and 0 is no limit.
+        context_window: In tokens, if what the provider says is missing or wrong.
+        concurrency: Tool calls and subagents that one reply may have running at once.
+        max_depth: How deep subagents may nest.
+        aliases: The models that names like `sonnet` in agent files stand for.
+        role: A declaration, usually from a file, to act as. It can only narrow `permissions`.
+    """
+
+    model: str = field(default="", kw_only=False, validator=instance_of(str))
+    name: str = "main"
+    description: str = ""
+    prompt: str = ""
+    tools: tuple[Tool | str, ...] | None = field(default=None, converter=_tools)
+    subagents: tuple[Agent | AgentSpec, ...] = field(default=(), converter=_agents)
+    permissions: tuple[Rule, ...] = field(
+        default=(), converter=_rules, validator=deep_iterable(instance_of(Rule))
+    )
+    skills: tuple[str, ...] | None = field(default=None, converter=_names)
+    compaction: CompactionSetting = field(default=Inherit(), converter=setting)
+    max_steps: int | None = field(default=None, validator=_at_least(0))
+    temperature: float | None = None
+    top_p: float | None = None
+    context_window: int | None = field(default=None, validator=_at_least(1))
+    concurrency: int = field(default=8, validator=_at_least(1))
+    max_depth: int = field(default=1, validator=_at_least(0))
+    aliases: Mapping[str, str] = field(factory=dict, hash=False)
+    role: AgentSpec | None = None
+
+    # Effects, for any interpreter and runtime.
+
+    def ask(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: type[T] | None = None,
+        images: Sequence[Image] = (),
+        subagent: str | None = None,
+    ) -> Effect[Answer[T], RunError]:
+        """Run on `prompt`, in a new session or in `session`.
+
+        Args:
+            output: A class that the answer must parse as. It becomes `Answer.value`.
+            subagent: Hand the prompt straight to this subagent; the agent then reports.
+        """
+        shape = _shape(output)
+        if shape:
+            schema = json.dumps(shape.schema, ensure_ascii=False)
+            prompt += f"\n\nGive your final answer as JSON alone, in this schema:\n{schema}"
+        message = UserMessage(prompt, tuple(images))
+        agent = self
+        if subagent is not None and "task" not in self._offered:
+            agent = evolve(self, tools=(*(self.tools or ()), "task"))
+        return agent._running(lambda p: runs.start(p, message, session, subagent), shape)
+
+    def resume(self, session: str, *, output: type[T] | None = None) -> Effect[Answer[T], RunError]:
+        """Go on after a pause, a failure or a crash. A finished session just gives its answer."""
+        return self._running(lambda profile: runs.resume(profile, session), _shape(output))
+
+    def send(self, session: str, text: str) -> Effect[None, RunError]:
+        """Store a message at once. A run that is under way sees it at its next step."""
+        return runs.send(session, text)
+
+    def compact(self, session: str, focus: str = "") -> Effect[View, RunError]:
+        """Compact now, telling the summariser what matters most."""
+        return self._running(lambda profile: runs.compact(session, focus, profile))
+
+    def questions(self, session: str) -> Effect[list[Question], StoreError]:
+        """What a paused session and its subagents are waiting to be told."""
+        return approvals.questions(session)
+
+    def answer(self, question: Question, decision: Decision) -> Effect[None, StoreError]:
+        """Store a decision, from any process. It acts when the session resumes."""
+        return approvals.answer(question, decision)
+
+    # Shortcuts that run `ask`. With no interpreter, they share one that this agent keeps.
+
+    async def run(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: type[T] | None = None,
+        images: Sequence[Image] = (),
+        interpreter: Interpreter | None = None,
+    ) -> Result[Answer[T], RunError]:
+        work = self.ask(prompt, session=session, output=output, images=images)
+        return await live.run(work, interpreter or self._interpreter)
+
+    def run_sync(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: type[T] | None = None,
+        images: Sequence[Image] = (),
+        interpreter: Interpreter | None = None,
+    ) -> Result[Answer[T], RunError]:
+        work = self.ask(prompt, session=session, output=output, images=images)
+        return live.run_sync(work, interpreter or self._interpreter)
+
+    def stream(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: type[T] | None = None,
+        images: Sequence[Image] = (),
+        interpreter: Interpreter | None = None,
+    ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
+        """`async with` gives the events to iterate, then `result`. Leaving early cancels."""
+        work = self.ask(prompt, session=session, output=output, images=images)
+        return streaming(work, interpreter or self._interpreter)
+
+    @cached_property
+    def layer(self) -> Layer:
+        """Provides this agent's tools and subagents. `ask` adds it; a worker needs it added."""
+        specs = [each if isinstance(each, AgentSpec) else each._spec for each in self._family()]
+        role = [self.role] if self.role else []
+        wanted = ["recall", *(name for spec in specs + role for name in spec.tools or ())]
+        wanted += [*self._offered, *("skill" for spec in specs + role if spec.skills)]
+        tools = {n: builtin(n) for n in BUILTIN if any(matches(w, n) for w in wanted)}
+        own: dict[str, Tool] = {}
+        for member in self._family():
+            for each in member.tools or ():
+                if isinstance(each, Tool) and own.setdefault(each.spec.name, each) != each:
+                    raise ValueError(f"two different tools are named {each.spec.name}")
+        # Code beats files.
+        declared = sorted(specs[1:], key=lambda spec: spec.path is not None)
+        return provide(Catalog).value(FixedCatalog(tools | own, tuple(declared), self.aliases))
+
+    def _family(self) -> Iterator[Agent | AgentSpec]:
+        yield self
+        for each in self.subagents:
+            yield from each._family() if isinstance(each, Agent) else (each,)
+
+    @cached_property
+    def _offered(self) -> tuple[str, ...]:
+        names = [each if isinstance(each, str) else each.spec.name for each in self.tools or ()]
+        return (*names, *(["task"] if self.subagents else []))
+
+    @cached_property
+    def _spec(self) -> AgentSpec:
+        return AgentSpec(
+            self.name,
+            self.description,
+            self.prompt,
+            models=(self.model,) if self.model else (),
+            tools=None if self.tools is None else self._offered,
+            permissions=self.permissions,
+            skills=self.skills,
+            max_steps=self.max_steps,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            context_window=self.context_window,
+            compaction=self.compaction,
+        )
+
+    @cached_property
+    def _profile(self) -> Effect[Profile]:
+        """The agent as the caller: its own rules come first, so only they can widen."""
+        tools = (*self._offered, "mcp__*")
+        caller = Profile(
+            tools=tools,
+            pool=tools,
+            rules=(self.permissions,),
+            concurrency=self.concurrency,
+            max_depth=self.max_depth,
+        )
+        profiles = service(Profiles)
+        own = profiles.resolve(evolve(self._spec, tools=None, permissions=()), caller, child=False)
+        if (role := self.role) is None:
+            return own
+        return own.bind(lambda above: profiles.resolve(role, above, child=False))
+
+    @cached_property
+    def _interpreter(self) -> Interpreter:
+        return defaults()
+
+    def _running(
+        self, work: Callable[[Profile], Effect[Any, RunError]], shape: Any = None
+    ) -> Effect[Any, RunError]:
+        running = self._profile.bind(work)
+        if shape:
+            running = running.bind(lambda answer: runs.shaped(answer, shape.find))
+        return locally(running, self.layer)
+
+
+def _shape(output: Any) -> Any:
+    if output is None or output is str:
+        return None
+    from effectagent.tools.schema import Shape
+
+    return Shape(output)

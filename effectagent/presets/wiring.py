@@ -1,0 +1,149 @@
+"""Ready-made layers, and the interpreter that most programs start from."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+from attrs import frozen
+
+from effectagent.adapters.files import LocalFiles
+from effectagent.adapters.project import LocalProject
+from effectagent.adapters.providers import providers
+from effectagent.adapters.shell import LocalShell
+from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.agent import basics
+from effectagent.agent.calls import Calls
+from effectagent.agent.compaction import Summarizing
+from effectagent.agent.loop import AgentLoop
+from effectagent.agent.profiles import Profiles
+from effectagent.agent.prompt import Prompter
+from effectagent.agent.sessions import LoggedSessions
+from effectagent.agent.summaries import Summaries
+from effectagent.agent.tasks import Subagents
+from effectagent.agent.toolbox import Toolbox
+from effectagent.agent.turns import Turns
+from effectagent.domain import Event, Question
+from effectagent.kernel import (
+    Call,
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    blocking,
+    effect,
+    intercept,
+    provide,
+)
+from effectagent.kernel.effects import Program, finish
+from effectagent.layers.retries import retry
+from effectagent.services import (
+    Approval,
+    Catalog,
+    Compaction,
+    Events,
+    Files,
+    Loop,
+    Mcp,
+    Memory,
+    Project,
+    Remote,
+    Sessions,
+    Shell,
+    Store,
+    SystemPrompt,
+    Tasks,
+    Tokens,
+    Tools,
+)
+
+StrPath = str | os.PathLike[str]
+
+
+@functools.cache
+def core() -> Interpreter:
+    """The agent itself, which does no I/O. It still needs a `Model` and a `Store`."""
+    return Interpreter(
+        provide(Loop).using(AgentLoop),
+        provide(Sessions).using(LoggedSessions),
+        provide(Compaction).using(Summarizing),
+        provide(Tasks).using(Subagents),
+        provide(Tools).using(Toolbox),
+        provide(SystemPrompt).using(Prompter),
+        provide(Memory).using(basics.memory_in),
+        provide(Tokens).value(basics.WeightedBytes()),
+        provide(Events).value(basics.Unheard()),
+        provide(Approval).value(basics.Nobody()),
+        provide(Catalog).value(basics.FixedCatalog()),
+        provide(Project).value(basics.NoProject()),
+        provide(Mcp).value(basics.NoServers()),
+        provide(Remote).value(basics.NoRemote()),
+        # Parts of the above. They are services so that their needs are checked like any other's.
+        *(provide(part).using(part) for part in (Turns, Calls, Summaries, Profiles)),
+    )
+
+
+def defaults(
+    *, workspace: StrPath | None = None, db: StrPath | None = None, base_url: str | None = None
+) -> Interpreter:
+    """`core` with real models, retry, this machine's files and shell, and a store.
+
+    Args:
+        workspace: The folder to work in, whose instructions and skills are then read. Without
+            it, tools work in the current folder and neither is read.
+        db: See `store`.
+        base_url: Where the models are served, as `compatible/` needs.
+    """
+    folder = os.getcwd() if workspace is None else workspace
+    return core().add(
+        store(db),
+        providers(base_url=base_url),
+        retry(),
+        provide(Project).value(LocalProject(folder, discover=workspace is not None)),
+        provide(Files).value(LocalFiles(folder)),
+        provide(Shell).value(LocalShell(folder)),
+    )
+
+
+def store(db: StrPath | None = None) -> Layer:
+    """A SQLite file, a `postgresql://` URL, or with None, memory that lasts as the layer does."""
+    if db is None:
+        return provide(Store).value(MemoryStore())
+    from effectagent.adapters.stores.sqlite import open_sqlite
+
+    return provide(Store).owning(functools.partial(open_sqlite, os.fspath(db)))
+
+
+def on_event(listener: Callable[[Event], object]) -> Layer:
+    """Call `listener` with each event. It may be async, and the run waits for it."""
+
+    def listening(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        yield Program(listener, call.args or tuple(call.kwargs.values()), {})
+        return (yield proceed)
+
+    return intercept(listening, Events)
+
+
+def approvals(decide: Callable[[Question], Any]) -> Layer:
+    """Let `decide` answer: "once" or True, "always", "no" or False, or "pause". It may be async."""
+    return provide(Approval).value(_Callback(decide))
+
+
+@frozen
+class _Callback:
+    decide: Callable[[Question], Any]
+
+    @effect
+    def ask(self, question: Question) -> Do[Any, Any]:
+        if inspect.iscoroutinefunction(self.decide):
+            decision = yield finish(self.decide(question))
+        else:  # It may well wait for a person.
+            decision = yield finish((yield blocking(lambda: self.decide(question))))
+        if decision is None or isinstance(decision, bool):
+            return "once" if decision else "no"
+        if decision not in ("once", "always", "no", "pause"):
+            raise ValueError(f"an approval is 'once', 'always', 'no' or 'pause', not {decision!r}")
+        return decision

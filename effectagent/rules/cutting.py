@@ -1,0 +1,153 @@
+"""Where a compaction cuts, and what the summariser and then the model get to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from attrs import frozen
+from returns.result import Failure, Result, Success
+
+from effectagent.domain import CompactionConfig, Item, TooLarge, ToolResult, View
+from effectagent.rules.limits import config_of, trigger, usable
+from effectagent.rules.tokens import estimate, fit, text_of
+
+MAX_ATTEMPTS = 3
+_LEAST_SUMMARY = 64
+_MOST_SUMMARY = 4000
+
+
+@frozen
+class Cut:
+    head: tuple[Item, ...]  # Goes to the summariser.
+    keep: tuple[str, ...]  # Ids of what stays verbatim: the active request and the tail.
+    target: int  # The size of summary to ask for.
+    room: int  # The largest that fits.
+
+    @property
+    def drops(self) -> bool:
+        return any(item.id not in self.keep for item in self.head)
+
+
+def tail_tokens(window: int, config: CompactionConfig) -> int:
+    """How much of the recent history to keep, if tokens measure it."""
+    if config.keep_tokens > 0:
+        return config.keep_tokens
+    dynamic = int(config.keep_tokens_ratio * usable(window, config))
+    return max(config.keep_tokens_min, min(dynamic, config.keep_tokens_max))
+
+
+def cut_point(items: Sequence[Item], tokens: float, messages: float) -> int:
+    """Where the longest tail within both bounds starts. It never starts with a result."""
+    start = len(items)
+    for index in reversed(range(len(items))):
+        tokens -= items[index].tokens
+        if tokens < 0 or len(items) - index > messages:
+            break
+        if not isinstance(items[index].message, ToolResult):
+            start = index
+    return start
+
+
+def plan_cut(view: View) -> Result[Cut, TooLarge]:
+    """Split the history, or say what it is that no split can make fit."""
+    config, window = config_of(view), view.window
+    items = view.history[bool(view.summary) :]
+    requests = _active_requests(view, items)
+    fixed = view.briefing.tokens + sum(item.tokens for item in requests)
+    fixed += estimate(summary_text("", view)) + 10
+    # The reply's room is given up only for a request that would not fit otherwise.
+    ceiling = usable(window, config)
+    cramped = fixed + _LEAST_SUMMARY >= ceiling
+    ceiling = window if cramped else ceiling
+    if fixed + _LEAST_SUMMARY >= ceiling:
+        return Failure(too_large(view))
+    limit = trigger(window, config)
+    target = max(min(limit // 8, (ceiling - fixed) // 3, _MOST_SUMMARY), _LEAST_SUMMARY)
+
+    most = 0 if cramped else min((limit - 1) // 2, ceiling - fixed - 2 * target)
+    if view.pending and (view.pending.overflow or not view.pending.auto):
+        # The trigger said nothing of this size, so make sure that something goes.
+        loose = sum(item.tokens for item in items if item not in requests)
+        most = min(most, loose // 2) if view.attempts < MAX_ATTEMPTS else 0
+    start = _tail_start(items, view, most, spare=limit - fixed - 2 * target)
+
+    kept = [item for item in requests if item in items[:start]] + items[start:]
+    room = ceiling - fixed - sum(item.tokens for item in items[start:] if item not in requests)
+    return Success(Cut(tuple(items[:start]), tuple(item.id for item in kept), target, room - 1))
+
+
+def _active_requests(view: View, items: Sequence[Item]) -> list[Item]:
+    """The latest always. Earlier unanswered ones give way only if they would crowd out work."""
+    if not (requests := [item for item in items if item.id in view.requests]):
+        return []
+    *earlier, latest = requests
+    left = (usable(view.window, config_of(view)) - view.briefing.tokens) * 3 // 4 - latest.tokens
+    kept = []
+    for item in earlier:
+        if item.tokens <= left:
+            kept.append(item)
+            left -= item.tokens
+    return [*kept, latest]
+
+
+def _tail_start(items: Sequence[Item], view: View, most: int, spare: int) -> int:
+    config = config_of(view)
+    count = (config.trigger_messages - 1) // 2 if config.trigger_messages else len(items)
+    if config.keep_tokens == 0:
+        if not config.keep_messages:
+            return len(items)
+        start = cut_point(items, min(most, spare), min(count, config.keep_messages))
+    else:
+        start = cut_point(items, min(most, spare, tail_tokens(view.window, config)), count)
+    # Results that the model has not yet seen are worth a longer tail than was asked for.
+    last = next((i for i in reversed(range(len(items))) if items[i].is_reply), len(items))
+    return last if cut_point(items, most, count) <= last < start else start
+
+
+def too_large(view: View) -> TooLarge:
+    """Name the part that does not fit."""
+    system = view.briefing.tokens
+    request = next((i.tokens for i in reversed(view.history) if i.id in view.requests), 0)
+    window = f"the model's window of {view.window:,}"
+    if system > request:
+        return TooLarge(
+            f"the system prompt and tools take about {system:,} tokens, too much of {window}: "
+            "shorten them, or use a larger window",
+            "system prompt",
+        )
+    return TooLarge(
+        f"the request takes about {request:,} tokens, too much of {window}: "
+        "shorten it, or put the text in a file for the agent to read",
+        "request",
+    )
+
+
+def transcript(items: Sequence[Item], previous: str = "") -> str:
+    """The history as flat text, so that the summariser needs no tools to read it."""
+    lines = [f"[notes on earlier work]\n{previous}"] if previous else []
+    for item in items:
+        message = item.message
+        speaker = "agent" if item.is_reply else "user"
+        if isinstance(message, ToolResult):
+            speaker = f"{'error' if message.is_error else 'result'} from {message.name}"
+        lines.append(f"[{speaker}]\n{text_of(message)}")
+    return "\n\n".join(lines)
+
+
+def chunks(text: str, tokens: int) -> Iterator[str]:
+    """Split into pieces of at most `tokens`, between messages or lines where that is near."""
+    while text:
+        end = max(fit(text, tokens), 1)
+        if end < len(text):
+            breaks = (text.rfind(mark, end // 2, end) + 1 for mark in ("\n\n[", "\n"))
+            end = next(filter(None, breaks), end)
+        yield text[:end]
+        text = text[end:]
+
+
+def summary_text(summary: str, view: View) -> str:
+    """The message that stands for all that a compaction removed."""
+    reachable = config_of(view).offload_before_compact
+    note = " The recall tool can search it and read it whole." if reachable else ""
+    pins = [text for text in view.pins.values() if text]
+    return "\n\n".join([f"[Earlier history was replaced by this summary.{note}]", summary, *pins])

@@ -1,0 +1,55 @@
+"""How large a context may grow."""
+
+from __future__ import annotations
+
+from effectagent.domain import CompactionConfig, ContextOverflow, View
+from effectagent.domain.events import Reason
+
+DEFAULTS = CompactionConfig()
+
+
+def config_of(view: View) -> CompactionConfig:
+    """The defaults stand in when compaction is off, for clipping and manual compaction."""
+    return view.profile.compaction.config or DEFAULTS
+
+
+def usable(window: int, config: CompactionConfig) -> int:
+    """The window, less the room kept for the reply."""
+    return window - min(config.reserved, window // 4)
+
+
+def trigger(window: int, config: CompactionConfig) -> int:
+    """The size in tokens at which the context must shrink."""
+    room = usable(window, config)
+    return min(config.trigger_tokens or room, room)
+
+
+def overflow(
+    tokens: int, messages: int, window: int, config: CompactionConfig | None
+) -> Reason | None:
+    """Which trigger a context has reached, if any. None is the config that is off."""
+    if config is None:
+        return None
+    if tokens >= trigger(window, config):
+        return "tokens"
+    return "messages" if 0 < config.trigger_messages <= messages else None
+
+
+def must_shrink(view: View) -> Reason | None:
+    """`overflow`, unless the request fits and compacting could gain nothing more."""
+    config = view.profile.compaction.config
+    reason = overflow(view.tokens, len(view.history), view.window, config)
+    if reason is None or config is None:
+        return None
+    just_compacted = view.attempts > 0 and view.tokens < usable(view.window, config)
+    bare = len(view.history) - bool(view.summary) <= 1 and view.tokens < view.window
+    return None if just_compacted or bare else reason
+
+
+def learned_window(view: View, refusal: ContextOverflow) -> int:
+    """The window that a refusal shows."""
+    if refusal.limit:
+        return min(refusal.limit, view.window)
+    # With no number, step down from what was refused, but never to a window that holds nothing.
+    essential = view.briefing.tokens + sum(i.tokens for i in view.history if i.id in view.requests)
+    return min(max(view.tokens * 3 // 4, essential * 2), view.window)

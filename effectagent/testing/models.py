@@ -1,0 +1,163 @@
+"""Doubles for `Model`."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from attrs import evolve, frozen
+
+from effectagent.domain import (
+    AssistantMessage,
+    ContextOverflow,
+    ModelError,
+    ModelInfo,
+    ModelRequest,
+    Reply,
+    TextDelta,
+    ToolCall,
+    Usage,
+)
+from effectagent.domain.view import DEFAULT_WINDOW
+from effectagent.kernel import Do, Effect, effect, fail, service, succeed
+from effectagent.kernel.effects import finish
+from effectagent.rules.tokens import estimate, overhead, schema_text, text_of
+from effectagent.rules.validity import history_problem
+from effectagent.services import Events, Model
+
+
+@frozen
+class CutStream:
+    """A reply whose stream drops after this text."""
+
+    text: str = ""
+
+
+Line: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | Reply | ModelError | CutStream
+"""What a double does with one request. A `Reply` can also set the usage and the finish."""
+
+
+def call(name: str, /, **arguments: Any) -> ToolCall:
+    """A tool call for a script. The loop gives it an id."""
+    return ToolCall("", name, json.dumps(arguments, ensure_ascii=False))
+
+
+def _perform(line: Line, request: ModelRequest) -> Do[Reply, ModelError]:
+    if isinstance(line, ModelError):
+        return (yield from fail(line))
+    if isinstance(line, CutStream):
+        yield from service(Events).emit(TextDelta(request.source, line.text))
+        return (yield from fail(ModelError("the stream ended early", "connection")))
+    if not isinstance(line, Reply):
+        parts = [line] if isinstance(line, str | ToolCall) else line
+        text = "".join([part for part in parts if isinstance(part, str)])
+        line = Reply(AssistantMessage(text, tuple([p for p in parts if not isinstance(p, str)])))
+    if line.message.text and request.purpose == "turn" and request.source.session:
+        yield from service(Events).emit(TextDelta(request.source, line.message.text))
+    return line
+
+
+@frozen
+class FunctionModel:
+    """Answers each request with what a function makes of it. It may be async, or a program."""
+
+    function: Callable[[ModelRequest], Any]
+    window: int = DEFAULT_WINDOW
+
+    def info(self, model: str) -> Effect[ModelInfo]:
+        return succeed(ModelInfo(self.window))
+
+    @effect
+    def complete(self, request: ModelRequest) -> Do[Reply, ModelError]:
+        return (yield from _perform((yield finish(self.function(request))), request))
+
+
+class ScriptedModel:
+    """Answers with the next line of a script, and keeps the `requests`.
+
+    Args:
+        script: For the main agent.
+        agents: A script for each subagent, by name.
+        summaries: A script for the summariser. Without one, every summary is the same.
+        memories: Likewise, for the facts that are flushed before a compaction.
+    """
+
+    def __init__(
+        self,
+        *script: Line,
+        agents: Mapping[str, Sequence[Line]] | None = None,
+        summaries: Sequence[Line] | None = None,
+        memories: Sequence[Line] | None = None,
+        window: int = DEFAULT_WINDOW,
+    ) -> None:
+        self.requests: list[ModelRequest] = []
+        self._scripts = {"the main agent": script, "summary": summaries, "memory": memories}
+        self._scripts |= {f"the subagent {name!r}": lines for name, lines in (agents or {}).items()}
+        self._used: Counter[str] = Counter()
+        self._window = window
+
+    def info(self, model: str) -> Effect[ModelInfo]:
+        return succeed(ModelInfo(self._window))
+
+    @effect
+    def complete(self, request: ModelRequest) -> Do[Reply, ModelError]:
+        self.requests.append(request)
+        who: str = request.purpose
+        if who == "turn":
+            source = request.source
+            who = f"the subagent {source.agent!r}" if source.depth else "the main agent"
+        script = self._scripts.get(who, ())
+        if script is None:
+            return Reply(AssistantMessage("Work is under way." if who == "summary" else "NONE"))
+        script = [script] if isinstance(script, str) else script
+        if self._used[who] == len(script):
+            raise AssertionError(
+                f"The script for {who} ran out after its {len(script)} lines. "
+                f"The model was last sent: {request.messages[-1]!r:.500}"
+            )
+        self._used[who] += 1
+        return (yield from _perform(script[self._used[who] - 1], request))
+
+
+class StrictModel:
+    """Refuses what a provider would, before `inner` sees it, and keeps the `refusals`.
+
+    Args:
+        window: The most tokens that it takes.
+        advertised: The window that it claims, if that is to be wrong.
+        count: Its tokenizer. It also fills in usage that `inner` leaves out.
+    """
+
+    def __init__(
+        self,
+        inner: Model,
+        window: int = DEFAULT_WINDOW,
+        *,
+        advertised: int | None = None,
+        count: Callable[[str], int] = estimate,
+    ) -> None:
+        self.refusals: list[ModelError] = []
+        self._inner, self._window, self._count = inner, window, count
+        self._advertised = advertised or window
+
+    def info(self, model: str) -> Effect[ModelInfo]:
+        return succeed(ModelInfo(self._advertised))
+
+    @effect
+    def complete(self, request: ModelRequest) -> Do[Reply, ModelError]:
+        tokens = self._count(f"{request.system}\n{schema_text(request.tools)}")
+        tokens += sum(self._count(text_of(m)) + overhead(m) for m in request.messages)
+        if problem := history_problem(request.messages):
+            self.refusals.append(ModelError(f"invalid request: {problem}"))
+        elif tokens > self._window:
+            problem = f"prompt is too long: {tokens} tokens > {self._window} maximum"
+            self.refusals.append(ContextOverflow(problem, limit=self._window))
+        if problem:
+            return (yield from fail(self.refusals[-1]))
+        reply: Reply = yield from finish(self._inner.complete(request))
+        if reply.usage.total:
+            return reply
+        output = self._count(text_of(reply.message)) + overhead(reply.message)
+        return evolve(reply, usage=Usage(tokens, output))

@@ -1,0 +1,103 @@
+"""Looking at a program call by call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic
+
+from returns.result import Result
+
+from effectagent.kernel import Call, Effect, Interpreter, Layer, fail, intercept, succeed
+from effectagent.kernel.effects import T, Y
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.runtimes.simulation import Escape, Simulation
+
+
+class Stepper(Generic[T, Y]):
+    """Runs an effect up to a service call, and waits to be told what that call does.
+
+    It stops at calls to the services in `at`, or without those, at each call that nothing in
+    `interpreter` provides for. It needs no event loop.
+    """
+
+    def __init__(
+        self,
+        effect: Effect[T, Y],
+        interpreter: Interpreter | None = None,
+        *,
+        at: Callable[..., object] | tuple[Callable[..., object], ...] = (),
+    ) -> None:
+        interpreter = interpreter or Interpreter()
+        services = at if isinstance(at, tuple) else (at,)
+
+        def stopping(call: Call, proceed: Effect[Any, Any]) -> Any:
+            if call.service in services or not (
+                services or call.service in (yield HANDLERS).provided
+            ):
+                proceed = yield Escape((call, proceed))
+            return (yield proceed)
+
+        self._result: Result[T, Y] | None = None
+        self._steps = Simulation(None).drive(effect, interpreter.add(intercept(stopping)))
+        self._advance(None)
+
+    @property
+    def done(self) -> bool:
+        return self._result is not None
+
+    @property
+    def call(self) -> Call:
+        """The call that the program is waiting on."""
+        if self._result is not None:
+            raise AssertionError(f"the program has ended, with {self._result!r}")
+        return self._call
+
+    @property
+    def result(self) -> Result[T, Y]:
+        if self._result is None:
+            raise AssertionError(f"the program has not ended: it waits on {self._call!r}")
+        return self._result
+
+    def answer(self, value: object = None) -> None:
+        """Let the call give `value`, and run to the next stop."""
+        self._resume(succeed(value))
+
+    def fail(self, error: Exception) -> None:
+        """Let the call fail with `error`, and run to the next stop."""
+        self._resume(fail(error))
+
+    def proceed(self) -> None:
+        """Let the interpreter answer the call, and run to the next stop."""
+        self._resume(self._proceed)
+
+    def _resume(self, outcome: Effect[Any, Any]) -> None:
+        _ = self.call
+        self._advance(outcome)
+
+    def _advance(self, outcome: Effect[Any, Any] | None) -> None:
+        try:
+            self._call: Call
+            self._call, self._proceed = self._steps.send(outcome)
+        except StopIteration as stop:
+            self._result = stop.value
+
+
+class Trace(list[Call]):
+    """The calls of a run, in order. Add `trace.layer(...)` to an interpreter to fill it."""
+
+    def layer(self, *services: Callable[..., object]) -> Layer:
+        """Record calls to `services`, or to all of them."""
+
+        def recording(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
+            self.append(call)
+            return proceed
+
+        return intercept(recording, *services)
+
+    @property
+    def names(self) -> list[str]:
+        """Each call as `Service.method`."""
+        return [f"{call.service.__name__}.{call.method}" for call in self]
+
+    def __str__(self) -> str:
+        return "\n".join(f"{number:>4} {call!r:.200}" for number, call in enumerate(self, 1))

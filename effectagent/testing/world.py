@@ -1,0 +1,63 @@
+"""Doubles for the rest of the world, and an interpreter made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from attrs import define
+
+from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.domain import Question
+from effectagent.domain.permissions import Decision
+from effectagent.kernel import Interpreter, effect, provide
+from effectagent.layers import retry
+from effectagent.presets import core
+from effectagent.runtimes.simulation import EPOCH
+from effectagent.services import Files, Model, Shell, Store
+from effectagent.testing.system import MemoryFiles, ScriptedShell
+
+
+@define
+class ManualClock:
+    """A `Clock` on which sleeping takes no time, under any runtime. Set `time` to move it."""
+
+    time: float = EPOCH
+
+    @effect
+    def now(self) -> float:
+        return self.time
+
+    @effect
+    def sleep(self, seconds: float) -> None:
+        self.time += seconds
+
+
+class ScriptedApproval:
+    """Gives these decisions in turn, then "no", and keeps the `questions`."""
+
+    def __init__(self, *decisions: Decision | Literal["pause"]) -> None:
+        self.questions: list[Question] = []
+        self._decisions = iter(decisions)
+
+    @effect
+    def ask(self, question: Question) -> Decision | Literal["pause"]:
+        self.questions.append(question)
+        return next(self._decisions, "no")
+
+
+def doubles(
+    model: Model,
+    *,
+    files: MemoryFiles | Mapping[str, str | bytes] | None = None,
+    shell: ScriptedShell | None = None,
+    store: Store | None = None,
+) -> Interpreter:
+    """The real agent, with retry, over `model` and a world in memory. It does no I/O."""
+    return core().add(
+        provide(Model).value(model),
+        provide(Store).value(store or MemoryStore()),
+        provide(Files).value(files if isinstance(files, MemoryFiles) else MemoryFiles(files or {})),
+        provide(Shell).value(shell or ScriptedShell({})),
+        retry(),
+    )

@@ -1,0 +1,64 @@
+"""`recall`: search and read what has left the context."""
+
+from __future__ import annotations
+
+from effectagent.domain import StoreError, ToolError, ToolResult, View
+from effectagent.kernel import Do, fail, service
+from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
+from effectagent.rules.fold import message_of
+from effectagent.rules.limits import config_of, usable
+from effectagent.rules.search import locate, searchable
+from effectagent.rules.tokens import fit, text_of
+from effectagent.services import Store, ToolContext, ToolOutput
+from effectagent.tools.function import tool
+
+_CANDIDATES = 40
+_HITS = 5
+_AROUND = 200
+_store = service(Store)
+
+
+@tool(repeatable=True)
+def recall(
+    context: ToolContext, query: str = "", id: str = "", offset: int = 0
+) -> Do[ToolOutput, ToolError | StoreError]:
+    """Search history that has left your context, or read an entry by id."""
+    view = context.view
+    room = usable(view.window, config_of(view)) // 4 - 80  # So that a page is never clipped.
+    if id:
+        return (yield from _page(view, id, max(offset, 0), max(room, 20)))
+    if not query.strip():
+        return (yield from fail(ToolError("Give a query to search for, or an id to read.")))
+    return ToolOutput((yield from _search(view, query, max(room, 60))))
+
+
+def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolError | StoreError]:
+    record = yield from _store.get(view.info.id, id, view.floor)
+    message = record and message_of(record.entry)
+    if not message:
+        return (yield from fail(ToolError(f"No entry {id!r} is kept. Search with a query.")))
+    text = text_of(message)
+    if offset and offset >= len(text):
+        return (yield from fail(ToolError(f"Entry {id} has only {len(text)} characters.")))
+    rest = text[offset:]
+    end = fit(rest, room, lines=MAX_LINES - 2, size=MAX_BYTES - 200)
+    more = f'\n[More: recall(id="{id}", offset={offset + end})]' if end < len(rest) else ""
+    return ToolOutput(rest[:end] + more, () if offset else getattr(message, "images", ()))
+
+
+def _search(view: View, query: str, room: int) -> Do[str, StoreError]:
+    session = view.info.id
+    visible = {item.id for item in view.history if item.shown == "whole"}
+    ids = yield from _store.search(session, query, view.floor, _CANDIDATES + len(visible))
+    hits = []
+    for id in [id for id in ids if id not in visible][:_CANDIDATES]:
+        if record := (yield from _store.get(session, id)):
+            text = searchable(record.entry)
+            exact, at = locate(text, query)
+            start = max(at - min(_AROUND, room // 4), 0)
+            message = message_of(record.entry)
+            origin = f" from {message.name}" if isinstance(message, ToolResult) else ""
+            excerpt = text[start : at + len(query) + _AROUND]
+            hits.append((not exact, f'[id="{id}" offset={start}{origin}]\n{excerpt}'))
+    found = "\n\n".join(text for _, text in sorted(hits, key=lambda hit: hit[0])[:_HITS])
+    return found[: fit(found, room)] or "Nothing that has left your context matches."

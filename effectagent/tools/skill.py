@@ -1,0 +1,23 @@
+"""`skill`: load instructions on demand."""
+
+from __future__ import annotations
+
+from effectagent.domain import Access, ToolError
+from effectagent.kernel import Do, fail, service
+from effectagent.rules.profiles import has_skill
+from effectagent.services import Project, ToolContext, ToolOutput
+from effectagent.tools.function import tool
+
+_project = service(Project)
+
+
+@tool(repeatable=True, needs=lambda name: [Access("skill", name)])
+def skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
+    """Load a skill's instructions."""
+    skills = yield from _project.skills()
+    names = [found.name for found in skills if has_skill(context.view.profile, found.name)]
+    if name not in names:
+        problem = f"No skill is named {name!r}. Your skills: {', '.join(names) or 'none'}."
+        return (yield from fail(ToolError(problem)))
+    body = yield from _project.skill(name)
+    return ToolOutput(body, pins={f"skill:{name}": f"Loaded skill: {name}"}, protected=True)

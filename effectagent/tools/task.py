@@ -1,0 +1,52 @@
+"""`task`: hand work to a subagent."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from effectagent.domain import (
+    Access,
+    Paused,
+    RunError,
+    StepLimit,
+    StoreError,
+    ToolError,
+)
+from effectagent.kernel import Do, catch, fail, service
+from effectagent.rules.profiles import GENERAL, roster, task_of
+from effectagent.services import Catalog, Sessions, Tasks, ToolContext, ToolOutput
+from effectagent.tools.function import tool
+
+_tasks = service(Tasks)
+
+
+def _needs(agent: str) -> Do[list[Access]]:
+    spec = roster((yield from service(Catalog).agents())).get(agent)
+    return [Access("task", spec.name, "ask" if spec.url else "allow")] if spec else []
+
+
+# Repeatable, because a second run finds the child of the first and goes on with it.
+@tool(repeatable=True, needs=_needs)
+def task(
+    context: ToolContext,
+    *,
+    description: str = "",
+    agent: str = GENERAL.name,
+    prompt: str,
+    task_id: str = "",
+) -> Do[ToolOutput, ToolError | RunError]:
+    """Give a subagent a task. It sees only the prompt. Pass task_id to continue one. Agents:"""
+    parent = context.view
+    earlier = takewhile(lambda other: other.key != context.key, parent.calls)
+    if task_id and task_id in (task_of(other) for other in earlier if not other.result):
+        return (yield from fail(ToolError(f"Task {task_id} is busy. Send one prompt at a time.")))
+    child = yield from _tasks.create(parent, context.key, agent, prompt, task_id or None)
+    outcome = yield from catch(RunError)(_tasks.process(child))
+    footer = f"\n\n[task_id: {child.rpartition('/')[2]}]"
+    if not isinstance(outcome, RunError):
+        return ToolOutput(outcome.text + footer, usage=outcome.usage)
+    if isinstance(outcome, Paused | StoreError):
+        return (yield from fail(outcome))
+    said = f"\n{outcome.text}" if isinstance(outcome, StepLimit) else ""
+    usage = (yield from service(Sessions).view(child)).usage
+    return ToolOutput(f"The subagent failed: {outcome}{said}{footer}", is_error=True, usage=usage)

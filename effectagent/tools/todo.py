@@ -1,0 +1,32 @@
+"""`todo`: a list that survives every compaction."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from effectagent.domain import ToolError
+from effectagent.kernel import effect
+from effectagent.rules.limits import config_of, usable
+from effectagent.rules.tokens import estimate
+from effectagent.services import ToolContext, ToolOutput
+from effectagent.tools.function import tool
+
+_MARKS = {"pending": " ", "active": ">", "done": "x"}
+
+
+class Todo(TypedDict):
+    text: str
+    status: Literal["pending", "active", "done"]
+
+
+@tool(repeatable=True, concurrent=False)
+@effect
+def todo(context: ToolContext, items: list[Todo]) -> ToolOutput:
+    """Replace your to-do list. Use it for long tasks."""
+    lines = "".join(f"\n[{_MARKS[item['status']]}] {item['text']}" for item in items)
+    view = context.view
+    # No summary may shorten it, so it must never be what fills the window.
+    if estimate(lines) > usable(view.window, config_of(view)) // 8:
+        raise ToolError("The list is too long to keep in context. Use fewer, shorter items.")
+    text = lines and f"To-do list:{lines}"
+    return ToolOutput(text or "The list is empty.", pins={"todo": text})
