@@ -61,7 +61,7 @@ def _covers_path(rule: Rule, access: Access) -> bool:
         # Many file systems ignore case.
         pattern, paths = pattern.lower(), [path.lower() for path in paths]
     for form in {pattern, pattern.replace("**/", "")}:
-        folder = form if form.endswith("/*") else form.rstrip("/") + "/*"
+        folder = form if form.endswith(("/*", "/**")) else form.rstrip("/") + "/*"
         if any(matches(form, path) or matches(folder, path + "/") for path in filter(None, paths)):
             return True
     return False

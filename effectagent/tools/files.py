@@ -63,12 +63,19 @@ def read(
             text, images = f"{shown(at)} ({kind})", ((yield from _image(at, kind)),)
         else:
             text = yield from _lines(at, data, _Page(max(offset, 1), limit, max(column, 1)))
-    pins = {}
+    notes = yield from _instructions(at, context)
+    return ToolOutput(text + "".join(notes.values()), images, pins=dict.fromkeys(notes, ""))
+
+
+def _instructions(at: Location, context: ToolContext) -> Do[dict[str, str], ToolError]:
+    """Those that apply to this file and that the model has not had, by the name of their pin."""
+    notes = {}
     for found in (yield from service(Project).instructions_for(at.path)):
         if (key := f"instructions:{found.origin}") not in context.view.pins:
-            pins[key] = ""
-            text += f"\n\nInstructions from {found.origin}:\n{found.text}"
-    return ToolOutput(text, images, pins=pins)
+            origin = yield from _files.locate(found.origin)
+            if permitted("read", at, context)(origin):
+                notes[key] = f"\n\nInstructions from {shown(origin)}:\n{found.text}"
+    return notes
 
 
 def _listing(at: Location, context: ToolContext, offset: int, limit: int) -> Do[str, ToolError]:

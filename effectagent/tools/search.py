@@ -16,8 +16,9 @@ from effectagent.services.system import Files, Location
 from effectagent.tools.files import CHUNK, MAX_TEXT, existing
 from effectagent.tools.function import tool
 from effectagent.tools.paths import needs, permitted, shown
+from effectagent.tools.patterns import Glob
 from effectagent.tools.text import Decoder
-from effectagent.tools.walk import MAX_FILES, Glob, walk
+from effectagent.tools.walk import MAX_FILES, walk
 
 if TYPE_CHECKING:
     from regex import Pattern
@@ -54,10 +55,9 @@ def _find(
 ) -> Do[tuple[list[Location], list[str]], ToolError]:
     """The files that the call may show, and notes on those that it leaves out."""
     pattern, path = _rebase(pattern or "**", path)
-    try:
-        wanted = Glob.parse(pattern)
-    except ValueError as error:
-        return (yield from fail(ToolError(f"Use a simpler glob: {error}.")))
+    wanted = Glob.parse(pattern)
+    if wanted is None:
+        return (yield from fail(ToolError("The glob has too many alternatives. Make it simpler.")))
     start = yield from existing(path)
     if start.kind == "folder":
         found = yield from walk(start, wanted)
@@ -103,15 +103,19 @@ def _compile(pattern: str) -> Do[Pattern[str], ToolError]:
     import regex  # Unlike `re`, it can be given a timeout, and lets other threads run.
 
     try:
-        # It unrolls counted repeats as it compiles, with no limit on memory.
-        counts = [int(count) or 1 for count in re.findall(r"\{\s*(\d+)[\d\s,]*\}", pattern)]
-        nested = re.search(r"\)\s*\{", pattern)
-        if len(pattern) * (math.prod(counts) if nested else sum(counts)) > _MAX_UNROLLED:
-            raise ValueError("its counted repeats are too large")
+        if _unrolled(pattern) > _MAX_UNROLLED:
+            yield from fail(ToolError("The regex's counted repeats are too large. Use + or *."))
         return regex.compile(pattern, regex.MULTILINE)
     except (regex.error, ValueError, KeyError, OverflowError, RecursionError) as error:
         problem = f"Invalid regex: {error}. Put \\ before a character to match it literally."
     return (yield from fail(ToolError(problem)))
+
+
+def _unrolled(pattern: str) -> int:
+    """A bound on its size once compiled: `regex` writes `a{3}` as `aaa`, whatever the count."""
+    repeats = re.findall(r"(\)?)\{(\d+)[\d,]*\}", "".join(pattern.split()))
+    singles = sum(int(count) for group, count in repeats if not group)
+    return (len(pattern) + singles) * math.prod(int(n) or 1 for group, n in repeats if group)
 
 
 class _Full(Exception):

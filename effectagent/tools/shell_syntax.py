@@ -323,7 +323,7 @@ class _Scanner:
         while depth:
             if self.sees("'", "$'"):
                 inner = self.need(_ANSI if self.sees("$") else _SINGLE)[1]
-                if re.search(r"""[$`"(){}']|\\$|\\[0-7xuU]""", inner):
+                if re.search(r"""[$`(){}']|\\$|\\[0-7xuU]""", inner):
                     raise Unparsed
             elif self.skip('"'):
                 self.quoted('"')

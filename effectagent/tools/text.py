@@ -43,7 +43,7 @@ def _unmarked_utf16(start: bytes) -> str | None:
         return None
     name = "utf-16-le" if odd > even else "utf-16-be"
     text = start.decode(name, "ignore")
-    return None if any(ord(char) in _CONTROLS for char in set(text)) else name
+    return None if set(text) & set(_CONTROLS.decode()) else name
 
 
 def _legacy(data: bytes) -> str:

@@ -1,0 +1,85 @@
+import subprocess
+import tracemalloc
+
+import anyio
+import pytest
+
+from effectagent.runtimes.live import run
+from effectagent.tools.bash import bash
+from tests.system.harness import call, calling, local
+
+STUBBORN = "(trap '' TERM; echo $BASHPID > draft; mv draft pid; exec sleep 600) &"
+
+
+async def gone(folder):
+    """Waits until the process in the file `pid` is dead."""
+    command = ["ps", "-o", "stat=", "-p", (folder / "pid").read_text().strip()]
+    with anyio.fail_after(60):
+        while subprocess.run(command, capture_output=True).stdout.strip()[:1] not in (b"", b"Z"):
+            await anyio.sleep(0.02)
+    return True
+
+
+def test_both_streams_come_in_order_with_the_exit_code(tmp_path):
+    output = call(bash, tmp_path, command="echo a; echo b >&2; printf 'c\\377'; exit 3")
+    assert (output.text, output.is_error) == ("a\nb\nc\ufffd\n[Exit code 3.]", True)
+    assert call(bash, tmp_path, command="kill -9 $$").text == "[Exit code 137.]"
+
+
+def test_it_runs_in_the_workspace_with_no_input(tmp_path):
+    assert call(bash, tmp_path, command="cat; pwd -P").text == f"{tmp_path.resolve()}\n"
+
+
+def test_a_missing_workspace_is_an_error(tmp_path):
+    assert "Cannot start bash" in call(bash, tmp_path / "gone", command="true").text
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_timeout_kills_the_group_and_keeps_the_output(tmp_path, backend):
+    work = calling(bash, command=f"echo begun; {STUBBORN} sleep 600", timeout=1.5)
+    output = anyio.run(run, work, local(tmp_path), backend=backend).unwrap()
+    assert output.is_error
+    assert output.text.startswith("begun\n")
+    assert "timed out after 1.5 s" in output.text
+    assert anyio.run(gone, tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_cancelling_kills_the_group(tmp_path, backend):
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(run, calling(bash, command=f"{STUBBORN} wait"), local(tmp_path))
+            while not (tmp_path / "pid").exists():
+                await anyio.sleep(0.01)
+            group.cancel_scope.cancel()
+        return await gone(tmp_path)
+
+    assert anyio.run(main, backend=backend)
+
+
+def test_a_background_job_neither_holds_the_call_nor_outlives_it(tmp_path):
+    command = f"{STUBBORN} until [ -f pid ]; do sleep 0.01; done; echo done"
+    output = call(bash, tmp_path, command=command)
+    assert (output.text, output.is_error) == ("done\n", False)
+    assert anyio.run(gone, tmp_path)
+
+
+def test_endless_output_takes_little_memory(tmp_path):
+    tracemalloc.start()
+    try:
+        text = call(bash, tmp_path, command="echo first; yes | head -c 100000000; echo last").text
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+    assert text.startswith("first\n")
+    assert text.endswith("last\n")
+    assert "99,000,011 bytes of output were dropped" in text
+    assert "timed out" in call(bash, tmp_path, command="yes", timeout=0.2).text
+
+
+def test_provider_keys_stay_out_of_the_output(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-for-a-test")
+    monkeypatch.setenv("SHOP_API_KEY", "the project's own")
+    (tmp_path / "profile").write_text("made-up-key-for-a-test")
+    command = 'echo "${OPENAI_API_KEY-unset}, $SHOP_API_KEY"; cat profile'
+    assert call(bash, tmp_path, command=command).text == "unset, the project's own\n[key]"

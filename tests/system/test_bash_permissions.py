@@ -1,0 +1,173 @@
+"""These lines are judged, and never run."""
+
+import json
+
+import pytest
+
+from effectagent.domain.permissions import allow, ask, deny
+from effectagent.runtimes.live import run_sync
+from effectagent.tools.bash import bash
+from tests.system.harness import context, judge, local
+
+ONLY_GIT = [
+    "git",
+    "git  status",
+    "git status && git diff | git apply; git log &",
+    "git commit -m 'a; rm x' -m \"b && \\$(rm x)\" # rm x",
+    "git log $(git merge-base a b)..HEAD \\\n  --oneline",
+    "git status 2>&1 >/dev/null </dev/null 3>&-",
+    "git commit -F - <<'END'\n$(rm x)\nEND",
+    "if git diff; then (git stash); else ! git pull; fi",
+    'for f in *.py; do git add "${f%.py}" ${HOME:-x} $((1 + 2)); done',
+    "git apply < <(git diff)",
+]
+WITH_RM = [
+    *(f"git status {joint} rm x" for joint in (";", "&&", "||", "|", "|&", "&", "\n")),
+    "git log $(rm x)",
+    'git log "a $(echo "$(rm x)")"',
+    "git log `rm x`",
+    "git log `git log \\`rm x\\``",
+    "git log `git log` `rm x`",
+    "git diff <(rm x)",
+    "git log > >(rm x)",
+    "git log ${a:-`rm x`}",
+    "git log ${a#$(rm x)}",
+    "git log $((1 + $(rm x)))",
+    "git log <<< $(rm x)",
+    "git log <<E\n  $(rm x)\nE",
+    "git log <<E\n`rm x`\nE",
+    "git log <<E; rm x\ntext\nE",
+    "git log <<E\nE\\\n\nrm x\nE",
+    "git log\n\\rm x",
+    "git log $'\\\\'; rm x #'",
+    "git log a#b; rm x",
+    "git log # \\\nrm x",
+    "git log \r# ; rm x",
+    "A=$(rm x) git log",
+    "A=(1 $(rm x))",
+    "(rm x)",
+    "{ rm x; }",
+    "git() { rm x; }; git",
+    "function f { rm x; }",
+    "while git log; do rm x; done",
+    "case a in (a|b) git log;; *) rm x;; esac",
+    "[[ -n $(rm x) ]]",
+    "time -p rm x",
+    ">/dev/null rm x",
+    *("/bin/rm x", "'rm' x", 'r""m x', "r\\\nm x", "rm\tx", "A=1 rm x", "$'rm' x", "rm"),
+    *("env -i -u B A=1 rm x", "sudo -u root -- rm x", "command rm x", "exec rm x", "nohup rm x"),
+    *("timeout -s KILL 5 nice -n5 rm x", "xargs -0 -I {} rm {}", "find . -exec rm {} \\;"),
+    *("sh -c 'git log; rm x'", 'bash -euo pipefail -lc "rm $x"', "eval rm x", "trap 'rm x' EXIT"),
+]
+MORE_THAN_GIT = [
+    "gitk",
+    "./git log",
+    "GIT_PAGER=less git log",
+    "PATH=.; git log",
+    "for PATH in .; do git log; done",
+    "git log ${PATH:=.}",
+    "git log {PATH}>/dev/null",
+    "git log $((_))",
+    "git log ${_@P}",
+    "git log ${!_}",
+    "git log ${a[_]}",
+    "git log ${a:_}",
+    "git() { git; }",
+    "sudo git log",
+    *(f"git log {to} f" for to in (">", ">>", ">|", "&>", "&>>", ">&", "2>", "<", "<>")),
+]
+OUT_OF_SIGHT = ["$cmd x", "{rm,x}", "/bin/r? x", "echo rm x | sh", 'eval "$cmd"', "env -S'rm x'"]
+ORDINARY = [
+    "python3 - <<'EOF' 2>&1 | tail -5\nprint('it(s')\nEOF",
+    'cat > a.txt <<EOF && cat <<-END\n"$HOME" it\'s\nEOF\n\tb\n\tEND',
+    "git commit -m \"$(cat <<'EOF'\nFix it's (really)\nEOF\n)\"",
+    "cd /tmp && echo $? a=b == ~ $ > ../out 2> .env < /etc/hosts",
+    'export A=1; "$PYTHON" -m pytest; eval "$(ssh-agent)"; source venv/bin/activate',
+    "for ((i = 0; i < 3; i++)); do echo $((i * (i + 1))) ${a[i]} ${#a[@]}; done",
+    "for i in {1..3}\ndo\n  echo $i # don't\ndone | sort",
+    "while IFS= read -r l; do echo \"${l//$'\\t'/ }\"; done < <(ls)",
+    '[[ $a =~ ^(x|y)+$ && ! -f "$b" ]] || [ \\( a = b \\) ]',
+    "declare -A m=([a]=1 [b]=2); m[c]+=3",
+    "awk '{print $1}' f | sed -e 's/a$/\\//' | grep \"a$\"",
+    'case "$1" in\n  -h) echo "$(case a in a) ls;; esac)";;\n  *) ;;\nesac',
+    'echo "${name:-it is}" ${x//\'"\'/} "${y:-(none)}"',
+    "sleep 1 &\\\n  wait",
+    "# nothing",
+    *ONLY_GIT,
+    *WITH_RM,
+    *MORE_THAN_GIT,
+    *OUT_OF_SIGHT,
+]
+UNPARSED = ["git log 'a", 'git log "a', "git log $(a", "git log )", "git log >", "git $(" * 9999]
+
+
+@pytest.mark.parametrize("command", ONLY_GIT)
+def test_a_pattern_allows_lines_made_of_its_command(tmp_path, command):
+    assert judge(bash, tmp_path, command=command) == "ask"
+    assert judge(bash, tmp_path, allow("bash:git *"), command=command) == "allow"
+    assert judge(bash, tmp_path, allow("bash"), deny("bash:rm *"), command=command) == "allow"
+
+
+@pytest.mark.parametrize("command", WITH_RM + MORE_THAN_GIT + OUT_OF_SIGHT)
+def test_nothing_rides_behind_an_allowed_command(tmp_path, command):
+    assert judge(bash, tmp_path, allow("bash:git *"), command=command) == "ask"
+
+
+@pytest.mark.parametrize("command", WITH_RM)
+def test_a_denied_command_is_found_anywhere(tmp_path, command):
+    assert judge(bash, tmp_path, allow("bash"), deny("bash:rm *"), command=command) == "deny"
+
+
+@pytest.mark.parametrize("command", OUT_OF_SIGHT)
+def test_a_command_out_of_sight_asks_if_it_could_be_a_denied_one(tmp_path, command):
+    assert judge(bash, tmp_path, allow("bash"), deny("bash:rm *"), command=command) == "ask"
+
+
+@pytest.mark.parametrize("command", ORDINARY)
+def test_a_bare_allow_runs_whatever_can_be_parsed(tmp_path, command):
+    assert judge(bash, tmp_path, allow("bash"), command=command) == "allow"
+    assert judge(bash, tmp_path, deny("bash"), command=command) == "deny"
+
+
+@pytest.mark.parametrize("command", UNPARSED, ids=lambda command: command[:20])
+def test_what_cannot_be_parsed_asks(tmp_path, command):
+    assert judge(bash, tmp_path, allow("bash"), command=command) == "ask"
+    assert judge(bash, tmp_path, allow("bash"), allow("unparsed"), command=command) == "allow"
+    assert judge(bash, tmp_path, deny("bash:rm *"), command=f"rm x\n{command}") == "deny"
+
+
+@pytest.mark.parametrize("command", ["command -v rm", "sudo git rm x", "echo rm x", "rmdir x"])
+def test_a_denial_catches_no_bystander(tmp_path, command):
+    assert judge(bash, tmp_path, allow("bash"), deny("bash:rm *"), command=command) == "allow"
+
+
+@pytest.mark.parametrize(
+    ("command", "rule", "expected"),
+    [
+        ("echo > a", deny("edit"), "deny"),
+        ("echo > a", ask("write"), "ask"),
+        ("echo > /dev/null 2>&1", deny("edit"), "allow"),
+        ("echo >> src/../'secrets'/a", deny("edit:secrets/*"), "deny"),
+        ("echo > link/a", deny("edit:secrets/*"), "deny"),
+        ("cd secrets && echo > a", deny("edit:secrets/*"), "deny"),
+        ("cd src && echo > a", deny("edit:secrets/*"), "allow"),
+        ("cd $d && echo > a", deny("edit:secrets/*"), "ask"),
+        ("echo > $f", deny("edit:secrets/*"), "ask"),
+        ("sh -c 'cat < secrets/a'", deny("read:secrets/*"), "deny"),
+        ("echo $(< .env)", deny("secret"), "deny"),
+    ],
+)
+def test_rules_on_paths_reach_redirections(tmp_path, command, rule, expected):
+    (tmp_path / "link").symlink_to("secrets")
+    assert judge(bash, tmp_path, allow("bash"), rule, command=command) == expected
+
+
+def test_a_redirection_can_be_allowed_by_pattern(tmp_path):
+    rules = allow("bash:echo *"), allow("bash:> out.txt")
+    assert judge(bash, tmp_path, *rules, command="echo a >>out.txt") == "allow"
+
+
+@pytest.mark.parametrize("command", [" ", "a\0b", "a" * 200_000], ids=["empty", "nul", "long"])
+def test_a_command_that_cannot_start_is_refused_before_anyone_is_asked(tmp_path, command):
+    needs = bash.needs(json.dumps({"command": command}), context())
+    assert run_sync(needs, local(tmp_path)).failure().message.startswith("The command is")
