@@ -116,7 +116,8 @@ def _fields(header: str, line: int, is_key: Callable[[str], bool]) -> list[Field
         # A dialogue in a description can be valid YAML but for its repeated speakers.
         others = [found.key for found in strict if not is_key(found.key)]
         spoilt = any(found.problem and found.key == "description" for found in strict)
-        if len(others) == len(set(others)) and not spoilt:
+        glued = any(_starts_field(key, is_key) for key in others)  # As `tools:{bash: false}`.
+        if len(others) == len(set(others)) and not spoilt and not glued:
             return strict
     return [reader.alone(*piece) for piece in _pieces(header, line, is_key)]
 

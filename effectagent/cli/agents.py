@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +13,7 @@ from effectagent.adapters.agent_files import FileWarning, Loaded, discover_agent
 from effectagent.adapters.agent_files.compaction import changes, unstructure
 from effectagent.adapters.agent_files.loading import default_name
 from effectagent.adapters.agent_files.tool_names import BUILT_IN
-from effectagent.cli.output import plain
+from effectagent.cli.output import FAILED, line, print_json, stop
 from effectagent.domain import AgentSpec, Custom, Disabled
 from effectagent.rules.permissions import matches
 from effectagent.rules.profiles import resolve_compaction, roster
@@ -33,20 +32,20 @@ def agents(
     folder: Annotated[Path, typer.Option("--dir", help="The project's folder.")] = Path(),
 ) -> None:
     """List the declared agents, their compaction, and any trouble with their files."""
-    absent = [f"no such file or folder: {p}" for p in paths or () if not os.path.lexists(p)]
-    if absent or not os.path.isdir(folder):
-        problem = absent[0] if absent else f"--dir is not a folder: {folder}"
-        typer.echo(f"error: {_line(problem)}", err=True)
-        raise typer.Exit(2)
+    for path in paths or ():
+        if not os.path.lexists(path):
+            stop(f"no such file or folder: {path}")
+    if not os.path.isdir(folder):
+        stop(f"--dir is not a folder: {folder}")
     loaded = load_agents(*paths) if paths else discover_agents(folder)
     in_use = {spec.name: spec for spec in roster(loaded.agents).values()}
     listed = list(loaded.agents if paths else in_use.values())
     if as_json:
-        typer.echo(json.dumps(_objects(listed, loaded), indent=2))
+        print_json(_objects(listed, loaded))
     else:
         _show(listed, loaded.warnings)
     if strict and loaded.warnings:
-        raise typer.Exit(1)
+        raise typer.Exit(FAILED)
 
 
 def _objects(listed: list[AgentSpec], loaded: Loaded) -> list[dict[str, Any]]:
@@ -113,7 +112,7 @@ def _show(listed: list[AgentSpec], warnings: tuple[FileWarning, ...]) -> None:
         console.width = 10_000  # In a pipe each agent keeps to one line.
     console.print(_table(listed) if listed else "No agents.")
     for warning in warnings:
-        console.print(f"warning: {_line(str(warning))}", style="yellow", soft_wrap=True)
+        console.print(f"warning: {line(str(warning), 1000)}", style="yellow", soft_wrap=True)
 
 
 def _table(listed: list[AgentSpec]) -> Table:
@@ -129,10 +128,10 @@ def _table(listed: list[AgentSpec]) -> Table:
             spec.name,
             *_compaction(spec),
             ", ".join(spec.models) or "inherit",
-            "all" if tools is None else _short(", ".join(tools)) or "none",
+            "all" if tools is None else line(", ".join(tools), 60) or "none",
             "built in" if spec.path is None else spec.path.removeprefix(os.getcwd() + os.sep),
         )
-        table.add_row(*(Text(_line(cell)) for cell in cells))
+        table.add_row(*(Text(line(cell, 300)) for cell in cells))
     return table
 
 
@@ -144,13 +143,5 @@ def _compaction(spec: AgentSpec) -> tuple[str, str]:
     source = "declared" if policy.source == "declared" else "inherited"
     if policy.config is None:
         return "disabled", source
-    shown = (f"{key}={_short(str(value))}" for key, value in changes(policy.config).items())
+    shown = (f"{key}={line(str(value), 30)}" for key, value in changes(policy.config).items())
     return " ".join(shown) or "defaults", source
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _line(text: str) -> str:
-    return " ".join(plain(text).split())

@@ -41,8 +41,7 @@ def ours(key: str) -> str | None:
 def meant(key: str) -> str | None:
     """The key of ours that this unknown one narrowly misses."""
     folded = _fold(key)
-    words = re.split(r"[_-]|(?=[A-Z])", key[:80])
-    if folded in _FOREIGN or (len(words) > 1 and any(map(ours, words))):  # As `description_zh`.
+    if folded in _FOREIGN or ours(re.split(r"[_-]|(?=[A-Z])", key)[0]):  # As `description_zh`.
         return None
     alike = [known for known in _BY_FOLD if known[:1] == folded[:1]]
     swapped = [known for known in alike if sorted(known) == sorted(folded)]
