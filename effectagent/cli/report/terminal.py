@@ -1,0 +1,129 @@
+"""A report for a terminal. In a pipe it is the same text, without colour."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from effectagent.cli.output import line, plain
+from effectagent.cli.report import words
+from effectagent.cli.report.facts import Report
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.text import Text
+
+_HEIGHT = 10
+_WIDEST = 100
+_AXIS = 9
+_EDITS_LISTED = 10
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_ASCII = str.maketrans("▁▂▃▄▅▆▇█╌│├└─…", "....####-|+`-~")
+_COLOURS = {"done": "green", "failed": "red", "paused": "yellow", "open": "cyan"}
+_MARKS = {"prune": ("p", "yellow"), "compaction": ("C", "magenta")}
+
+
+def render(report: Report) -> None:
+    """Print the tree of subagents and the chart of the context."""
+    from rich.console import Console
+    from rich.segment import Segment, Segments
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # So that nothing wraps.
+    for part in _parts(report, min(console.width, _WIDEST)):
+        segments = list(console.render(part))
+        if console.options.ascii_only:
+            code = console.encoding
+            segments = [
+                Segment(s.text.translate(_ASCII).encode(code, "replace").decode(code), s.style)
+                for s in segments
+            ]
+        console.print(Segments(segments), end="")
+
+
+def _parts(report: Report, width: int) -> Iterator[RenderableType]:
+    from rich.text import Text
+
+    total = report.total
+    yield Text.assemble((line(report.info.id, 200), "bold"), "  ", line(report.info.title))
+    yield Text(
+        f"{line(report.model or 'remote')}, {total.total:,} tokens, {words.cached(total)} cached, "
+        f"cost {words.cost(each for _, each in report.tree())}"
+        if total.total
+        else f"{line(report.model or 'remote')}, no usage reported"
+    )
+    if report.error:
+        yield Text(f"error: {line(report.error, 500)}", "red")
+    yield Text()
+    yield _table(report)
+    if report.steps:
+        yield Text("\nContext size by step, in tokens", "bold")
+        yield from _chart(report, max(width - _AXIS - 1, 10))
+    if report.edits:
+        yield Text()
+    if (earlier := len(report.edits) - _EDITS_LISTED) > 0:
+        yield Text(f"({earlier:,} earlier ones are in --html and --json)", "dim")
+    for edit in report.edits[-_EDITS_LISTED:]:
+        yield Text.assemble(_MARKS[edit.kind], " ", words.describe(edit))
+    if report.text:
+        yield Text.assemble(("\nAnswer: ", "bold"), line(report.text, 500))
+
+
+def _table(report: Report) -> RenderableType:
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2), header_style="bold")
+    table.add_column("Agent", overflow="fold")
+    table.add_column("Status")
+    for heading in words.COLUMNS:
+        table.add_column(heading, justify="right", overflow="fold")
+    for branch, each in _branches(report, "", ""):
+        task = f" {each.info.id.rpartition('/')[2]}" if branch else ""
+        name = Text.assemble((branch, "dim"), line(each.agent, 40), (plain(task), "dim"))
+        table.add_row(name, Text(each.status, _COLOURS[each.status]), *words.figures(each))
+    return table
+
+
+def _branches(report: Report, own: str, below: str) -> Iterator[tuple[str, Report]]:
+    yield own, report
+    for child in report.subagents:
+        joint, trunk = ("└─ ", "   ") if child is report.subagents[-1] else ("├─ ", "│  ")
+        yield from _branches(child, below + joint, below + trunk)
+
+
+def _chart(report: Report, room: int) -> Iterator[Text]:
+    """Where a column stands for many steps, it shows the largest."""
+    from rich.text import Text
+
+    count = len(report.steps)
+    width = room if count > room else count * min(room // count, 4)
+    starts = [column * count // width for column in range(width + 1)]
+    spans = [report.steps[a : max(b, a + 1)] for a, b in pairwise(starts)]
+    sizes = [max(step.tokens for step in span) for span in spans]
+    triggers = [span[-1].trigger or 0 for span in spans]
+    top = max(*sizes, *triggers, 1)
+    for row in reversed(range(_HEIGHT)):
+        label = words.short(top * (row + 1) / _HEIGHT) if (row + 1) % 5 == 0 else ""
+        text = Text.assemble((f"{label:>{_AXIS - 2}} │", "dim"))
+        for size, limit in zip(sizes, triggers, strict=True):
+            eighths = min(-(-size * _HEIGHT * 8 // top) - row * 8, 8)
+            if eighths > 0:
+                text.append(_BLOCKS[eighths], "cyan")
+            else:
+                text.append("╌" if row < limit * _HEIGHT / top <= row + 1 else " ", "red")
+        text.rstrip()
+        yield text
+
+    marks = [("─", "dim")] * width
+    for edit in (*report.prunes, *report.compactions):  # A compaction covers a prune.
+        marks[min(edit.step * width // count, width - 1)] = _MARKS[edit.kind]
+    yield Text.assemble((f"{0:>{_AXIS - 2}} └", "dim"), *marks)
+    last = f" {count:,}" if count > 1 else ""
+    yield Text(f"{'step':>{_AXIS - 2}}  1{last:>{width - 1}}", "dim")
+    step = report.steps[-1]
+    limit_text = f"╌ trigger {step.trigger:,}" if step.trigger else "no compaction"
+    legend = f"{limit_text}, window {step.window:,}, peak {max(sizes):,}"
+    yield Text(" " * _AXIS + legend, "dim")

@@ -1,0 +1,61 @@
+"""How figures are put, the same on a terminal and on a page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from effectagent.cli.report.facts import Edit, Report, cache_share
+from effectagent.domain import Usage
+
+COLUMNS = ("Steps", "Prunes", "Compactions", "Tokens", "Cached", "Cost")
+_REASONS = {
+    "tokens": "the token trigger",
+    "messages": "the message trigger",
+    "refused": "the provider refused the request",
+    "manual": "asked for",
+}
+
+
+def figures(report: Report) -> tuple[str, ...]:
+    """One session's cells under `COLUMNS`."""
+    counts = (len(report.steps), len(report.prunes), len(report.compactions))
+    return (*(f"{n:,}" for n in counts), tokens(report.usage), cached(report.usage), cost([report]))
+
+
+def tokens(usage: Usage) -> str:
+    return f"{usage.total:,}" if usage.total else "-"
+
+
+def cached(usage: Usage) -> str:
+    share = cache_share(usage)
+    return "-" if share is None else f"{share:.0%}"
+
+
+def cost(reports: Iterable[Report]) -> str:
+    """A call with no price makes the sum a lower bound, and never counts as free."""
+    reports = list(reports)
+    priced = sum(report.priced for report in reports)
+    dollars = f"${priced:,.2f}" if priced >= 1 else f"${priced:.4f}"
+    if any(report.usage.cost is None and report.steps for report in reports):
+        return f"at least {dollars}" if priced else "unknown"
+    return dollars
+
+
+def short(count: float) -> str:
+    """For an axis."""
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if count >= size:
+            return f"{count / size:.4g}{suffix}"
+    return f"{count:.0f}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe(edit: Edit) -> str:
+    verb, noun = ("hid", "result") if edit.kind == "prune" else ("replaced", "message")
+    return (
+        f"{edit.kind} after step {edit.step:,}: {edit.before:,} to {edit.after:,} tokens, "
+        f"{verb} {plural(len(edit.ids), noun)} ({_REASONS[edit.reason]})"
+    )
