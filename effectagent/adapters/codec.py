@@ -46,7 +46,7 @@ def _converter() -> Converter:
     converter = Converter(omit_if_default=True, detailed_validation=False)
     _tagged(converter, (Entry,), _ENTRIES)
     _tagged(converter, (Message,), _MESSAGES)
-    _tagged(converter, (RunError, RunError | ToolError), _ERRORS)
+    _tagged(converter, (RunError, RunError | ToolError, RunError | ToolError | None), _ERRORS)
     items = converter.get_unstructure_hook(Item)
     converter.register_unstructure_hook(History, lambda history: [items(i) for i in history])
     converter.register_structure_hook(
@@ -70,13 +70,15 @@ def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, typ
     def reader(tag: str) -> Any:
         return make_dict_structure_fn(kinds[tag], converter)
 
-    def write(value: object) -> dict[str, Any]:
+    def write(value: object) -> dict[str, Any] | None:
+        if value is None:
+            return None
         tag, fields = writer(type(value))  # type: ignore[arg-type]
         return {"type": tag, **fields(value)}
 
     converter.register_unstructure_hook_func(lambda kind: kind in unions, write)
     converter.register_structure_hook_func(
-        lambda kind: kind in unions, lambda data, _: reader(data["type"])(data)
+        lambda kind: kind in unions, lambda data, _: data and reader(data["type"])(data)
     )
 
 

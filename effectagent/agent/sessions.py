@@ -19,6 +19,12 @@ _PAGE = 1000
 _IDLE_VIEWS = 128
 
 
+def id_problem(session: str) -> str | None:
+    if 0 < len(session) <= MAX_ID and session.isprintable():
+        return None
+    return f"a session id is 1 to {MAX_ID} printable characters, not {session!r:.60}"
+
+
 def holding(sessions: Sessions, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
     """Do `work` as the session's one writer."""
     return sessions.claim(session).bind(lambda _: ensuring(work, sessions.release(session)))
@@ -43,8 +49,7 @@ class LoggedSessions:
         parent: SessionInfo | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> Do[str, StoreError]:
-        if session is not None and not (0 < len(session) <= MAX_ID and session.isprintable()):
-            problem = f"a session id is 1 to {MAX_ID} printable characters, not {session!r:.60}"
+        if session is not None and parent is None and (problem := id_problem(session)):
             return (yield from fail(StoreError(problem)))
         workspace = parent.workspace if parent else (yield from self.project.environment()).folder
         title = " ".join(title[:400].split())[:80]

@@ -2,6 +2,7 @@
 
 from effectagent.adapters.providers import providers
 from effectagent.agent.compaction import SlidingWindow, Summarizing
+from effectagent.presets.recordings import record, replay
 from effectagent.presets.wiring import approvals, core, defaults, on_event, store
 
 __all__ = [
@@ -12,5 +13,7 @@ __all__ = [
     "defaults",
     "on_event",
     "providers",
+    "record",
+    "replay",
     "store",
 ]

@@ -10,6 +10,7 @@ from typing import Any
 
 from attrs import frozen
 
+from effectagent.adapters.extras import require
 from effectagent.adapters.files import LocalFiles
 from effectagent.adapters.project import LocalProject
 from effectagent.adapters.providers import providers
@@ -112,6 +113,11 @@ def store(db: StrPath | None = None) -> Layer:
     """A SQLite file, a `postgresql://` URL, or with None, memory that lasts as the layer does."""
     if db is None:
         return provide(Store).value(MemoryStore())
+    if isinstance(db, str) and db.startswith(("postgresql://", "postgres://")):
+        require("postgres")
+        from effectagent.adapters.stores.postgres import open_postgres
+
+        return provide(Store).owning(lambda: open_postgres(db))  # A partial's repr shows the URL.
     from effectagent.adapters.stores.sqlite import open_sqlite
 
     return provide(Store).owning(functools.partial(open_sqlite, os.fspath(db)))

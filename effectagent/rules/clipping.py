@@ -49,12 +49,16 @@ def _clip(item: Item, cap: int) -> Item:
     bounds: dict[str, Any] = {"lines": MAX_LINES // 2 - 5, "size": MAX_BYTES // 2 - 200}
     head = fit(text, half, **bounds)
     end = len(text) - fit(text[: head - 1 if head else None : -1], half, **bounds)
+    # Whole lines, where that costs little: half a path or number reads like a whole one.
+    head = text.rfind("\n", head * 3 // 4, head) + 1 or head
+    end = text.find("\n", end - 1, end + (len(text) - end) // 4) + 1 or end
     images = len(cast("ToolResult", item.message).images) - len(message.images)
     notice = (
         f"[{end - head:,} characters{f' and {images} images' if images else ''} left out. "
         f'Read on with recall(id="{item.id}", offset={head})]'
     )
-    message = evolve(message, text=f"{text[:head]}\n{notice}\n{text[end:]}".strip("\n"))
+    parts = text[:head].removesuffix("\n"), notice, text[end:]
+    message = evolve(message, text="\n".join(filter(None, parts)))
     tokens = int(estimate(message.text) * scale) + overhead(message)
     return evolve(item, message=message, tokens=tokens, shown="clipped")
 

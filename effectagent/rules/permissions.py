@@ -47,7 +47,8 @@ def _is_absolute(pattern: str) -> bool:
 
 def _covers_path(rule: Rule, access: Access) -> bool:
     """A folder covers what it holds. A rule that restricts is read the widest way."""
-    pattern, paths = rule.pattern.removeprefix("./") or ".", [access.target]
+    pattern = rule.pattern.removeprefix("./") or "."
+    paths = ["/" if access.target == "." else access.target]  # The workspace is no dotfile.
     # Only then, or `*test*` would match every file of a workspace under /home/test.
     if _is_absolute(pattern):
         paths.append(access.alias)
@@ -61,7 +62,9 @@ def _covers_path(rule: Rule, access: Access) -> bool:
         # Many file systems ignore case.
         pattern, paths = pattern.lower(), [path.lower() for path in paths]
     for form in {pattern, pattern.replace("**/", "")}:
-        folder = form if form.endswith(("/*", "/**")) else form.rstrip("/") + "/*"
+        # Allowing `*.md` does not allow a folder that is named so.
+        as_is = form.endswith("*") or (rule.action == "allow" and "*" in form.rpartition("/")[2])
+        folder = form if as_is else form.rstrip("/") + "/*"
         if any(matches(form, path) or matches(folder, path + "/") for path in filter(None, paths)):
             return True
     return False

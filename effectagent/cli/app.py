@@ -1,0 +1,65 @@
+"""The commands, and the exit codes that every one of them keeps to."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from effectagent.adapters.extras import MissingExtra
+from effectagent.cli import sessions
+from effectagent.cli.agents import agents
+from effectagent.cli.chat import chat
+from effectagent.cli.demo import demo
+from effectagent.cli.output import FAILED, INTERRUPTED, USAGE, line, note
+from effectagent.cli.prompt import prompt
+from effectagent.cli.run import resume, run
+from effectagent.layers.replays import Diverged
+
+app = typer.Typer(
+    name="effectagent", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (demo, run, resume, chat, agents, prompt):
+    app.command()(command)
+app.add_typer(sessions.app, name="sessions")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("effectagent"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print it.")
+    ] = False,
+) -> None:
+    """Run LLM agents for as long as the work takes. Start with `effectagent demo`."""
+
+
+def invoke(arguments: Sequence[str]) -> int:
+    """Run a command line, and give its exit code."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    given = list(arguments) or ["--help"]
+    try:
+        return app(given, "effectagent", standalone_mode=False, obj={"arguments": given}) or 0
+    except typer.TyperException as error:
+        note(f"error: {line(error.format_message(), 500).rstrip('.')}. See --help.")
+        return error.exit_code
+    except MissingExtra as error:
+        note(f"error: {error}")
+        return USAGE
+    except Diverged as error:
+        note(f"error: {error}")
+        return FAILED
+    except typer.Abort:
+        return INTERRUPTED

@@ -1,0 +1,156 @@
+"""`effectagent chat`: many turns in one session."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated, Any
+
+import anyio
+import anyio.to_thread
+from attrs import define
+from returns.result import Failure
+from typer import Option
+
+from effectagent.agent.sessions import id_problem
+from effectagent.cli import remembered
+from effectagent.cli.display import Display, gauge
+from effectagent.cli.output import FAILED, line, note, stop
+from effectagent.cli.run import totals
+from effectagent.cli.setup import Options, build, with_options
+from effectagent.cli.terminal import approval, has_terminal, interruptible
+from effectagent.domain import RunError, SessionNotFound, View
+from effectagent.kernel import Effect, service
+from effectagent.presets import on_event
+from effectagent.presets.agent import Agent
+from effectagent.rules.limits import trigger
+from effectagent.runtimes.live import Runtime, open_runtime
+from effectagent.services import Sessions
+
+_HELP = """\
+/compact [FOCUS]    summarise the history now
+/context            show what fills the window
+/task AGENT PROMPT  give a task to a subagent
+/resume             go on after Ctrl-C or an error
+/exit               leave, as Ctrl-D does. Ctrl-C stops only the turn"""
+
+
+@with_options
+def chat(
+    options: Options,
+    session: Annotated[str | None, Option(metavar="ID", help="Start or go on with it.")] = None,
+) -> None:
+    """Talk with the agent, turn by turn."""
+    known = False
+    if session is not None:
+        if problem := id_problem(session):
+            stop(f"--session: {problem}")
+        found = remembered.look_up(session, options.db)
+        if known := not isinstance(found, Failure):
+            options = remembered.completed(options, found.unwrap(), same_run=False)
+        elif not isinstance(found.failure(), SessionNotFound):
+            stop(found.failure(), FAILED)
+    setup, display = build(options), Display()
+    interpreter = setup.interpreter.add(approval(options.on_ask), on_event(display))
+    labels = remembered.labels(options, setup.agent.model)
+
+    async def main() -> None:
+        read = _reader()
+        async with open_runtime(interpreter) as runtime:
+            talk = _Chat(runtime, setup.agent, display, labels, session, known)
+            display.say(f"{setup.agent.model}. /help lists the commands.")
+            while (text := await read()) not in (None, "/exit", "/quit"):
+                if text:
+                    await talk.handle(text)
+            if talk.started:
+                display.say(f"session {talk.session}")
+
+    anyio.run(main)
+
+
+def _reader() -> Callable[[], Awaitable[str | None]]:
+    """Gives each line, and None at the end."""
+
+    async def from_pipe() -> str | None:
+        text = await anyio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True)
+        return text.strip() if text else None
+
+    if not has_terminal():
+        return from_pipe
+    from prompt_toolkit import PromptSession
+
+    prompt = PromptSession[str]()
+
+    async def from_terminal() -> str | None:
+        try:
+            return (await prompt.prompt_async("you> ")).strip()
+        except KeyboardInterrupt:
+            return ""
+        except EOFError:
+            return None
+
+    return from_terminal
+
+
+@define
+class _Chat:
+    runtime: Runtime
+    agent: Agent
+    display: Display
+    labels: dict[str, str]
+    session: str | None
+    started: bool
+
+    async def handle(self, text: str) -> None:
+        command, _, rest = text.partition(" ")
+        session = self.session or ""
+        if not (command.startswith("/") and command[1:].isalpha()):  # A path is no command.
+            await self._ask(text)
+        elif command == "/task" and len(words := rest.split(None, 1)) == 2:
+            await self._ask(words[1], words[0])
+        elif command not in ("/compact", "/context", "/resume"):
+            note(_HELP)
+        elif not self.started:
+            note("nothing has been said yet")
+        elif command == "/resume":
+            self._show(await self._run(self.agent.resume(session)))
+        elif command == "/compact":
+            before = await self._run(service(Sessions).view(session))
+            after = await self._run(self.agent.compact(session, rest.strip()))
+            if before and after and before.compactions == after.compactions:
+                note("there is nothing to compact")
+        elif view := await self._run(service(Sessions).view(session)):
+            note(_context(view))
+
+    async def _ask(self, text: str, subagent: str | None = None) -> None:
+        if not self.started:
+            opening = service(Sessions).create(self.session, title=text, labels=self.labels)
+            if (session := await self._run(opening)) is None:
+                return
+            self.session, self.started = session, True
+        self._show(await self._run(self.agent.ask(text, session=self.session, subagent=subagent)))
+
+    def _show(self, answer: Any) -> None:
+        if answer:
+            self.display.answer(answer.text)
+
+    async def _run(self, effect: Effect[Any, RunError]) -> Any:
+        result = await interruptible(partial(self.runtime.run, effect))
+        if result is None:
+            self.display.say("stopped. /resume goes on.")
+        elif isinstance(result, Failure):
+            self.display.answer(getattr(result.failure(), "text", ""))
+            self.display.say(f"error: {line(str(result.failure()), 1000)}")
+        return None if result is None else result.value_or(None)
+
+
+def _context(view: View) -> str:
+    config = view.profile.compaction.config
+    return (
+        f"{gauge(view.tokens, view.window)}\n"
+        f"system prompt and tools: about {view.briefing.tokens:,} tokens\n"
+        f"{len(view.history)} messages: about {view.history.tokens:,} tokens\n"
+        f"{f'compacts at {trigger(view.window, config):,}' if config else 'compaction is off'}\n"
+        f"last turn: {totals(view)}"
+    )

@@ -1,0 +1,227 @@
+"""`effectagent run` and `effectagent resume`."""
+
+from __future__ import annotations
+
+import base64
+import mimetypes
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import anyio
+import typer
+from attrs import asdict, evolve, frozen
+from returns.result import Failure, Result, Success
+from typer import Argument, Option
+
+from effectagent.agent.sessions import id_problem
+from effectagent.cli import remembered
+from effectagent.cli.display import Display
+from effectagent.cli.output import FAILED, INTERRUPTED, PAUSED, line, note, print_json, stop
+from effectagent.cli.setup import Json, Options, Setup, build, with_options
+from effectagent.cli.terminal import approval, interruptible
+from effectagent.domain import (
+    AgentSpec,
+    Answer,
+    Image,
+    Paused,
+    RunError,
+    SessionNotFound,
+    Usage,
+    View,
+)
+from effectagent.domain.permissions import Decision
+from effectagent.kernel import Do, Effect, effect, service, succeed
+from effectagent.presets import on_event
+from effectagent.presets.agent import Agent
+from effectagent.presets.recordings import read_tape, record, replay
+from effectagent.rules.profiles import roster
+from effectagent.runtimes.live import open_runtime
+from effectagent.services import Sessions
+
+Record = Annotated[Path | None, Option("--record", help="Record the run to this file.")]
+Replay = Annotated[Path | None, Option("--replay", help="Replay a recording, offline.")]
+Temporal = Annotated[
+    str | None, Option("--temporal", metavar="ADDRESS", help="Run on Temporal's workers.")
+]
+_sessions = service(Sessions)
+
+
+@with_options
+def run(
+    prompt: Annotated[str, Argument(help="The task. With -, it is read from standard input.")],
+    options: Options,
+    session: Annotated[str | None, Option(metavar="ID", help="Start or add to this one.")] = None,
+    subtask: Annotated[str | None, Option(metavar="NAME", help="Give it to a subagent.")] = None,
+    image: Annotated[list[Path] | None, Option(help="Attach a picture. Repeatable.")] = None,
+    record: Record = None,
+    replay: Replay = None,
+    temporal: Temporal = None,
+    as_json: Json = False,
+) -> None:
+    """Give the agent a task."""
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt
+    images = [_image(path) for path in image or ()]
+    if not text.strip():
+        stop("the prompt is empty: say what the agent should do")
+    job = _Job(options, session, as_json, record, replay, temporal)
+    if session is not None:
+        if problem := id_problem(session):
+            stop(f"--session: {problem}")
+        job = job.remembering(session, same_run=False)
+    setup = job.build()
+    if subtask is not None and subtask not in roster(
+        cast("Sequence[AgentSpec]", setup.agent.subagents)
+    ):
+        stop(f"no subagent is named {subtask!r}: `effectagent agents` lists them")
+    labels = remembered.labels(job.options, setup.agent.model)
+    job.carry_out(
+        setup,
+        _sessions.create(session, title=text, labels=labels),
+        lambda id: setup.agent.ask(text, session=id, images=images, subagent=subtask),
+    )
+
+
+@with_options
+def resume(
+    id: Annotated[str, Argument(help="The session.", metavar="ID")],
+    options: Options,
+    answer: Annotated[
+        Decision | None, Option(help="Answer the questions that it is paused on.")
+    ] = None,
+    session: Annotated[str | None, Option(hidden=True)] = None,
+    record: Record = None,
+    replay: Replay = None,
+    temporal: Temporal = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with a session that was paused, interrupted or failed."""
+    if session not in (None, id):
+        stop(f"--session names {session}, but the session to resume is {id}")
+    job = _Job(options, id, as_json, record, replay, temporal).remembering(id, same_run=True)
+    setup = job.build()
+    job.carry_out(setup, succeed(id), lambda _: _answered(setup.agent, id, answer))
+
+
+@effect
+def _answered(agent: Agent, session: str, decision: Decision | None) -> Do[Answer, RunError]:
+    if decision:
+        for question in (yield from agent.questions(session)):
+            yield from agent.answer(question, decision)
+    return (yield from agent.resume(session))
+
+
+def _image(path: Path) -> Image:
+    kind = mimetypes.guess_type(path)[0] or ""
+    if not kind.startswith("image/"):
+        stop(f"--image: {path} is not named as a picture, such as .png or .jpg")
+    try:
+        return Image(kind, base64.b64encode(path.read_bytes()).decode())
+    except OSError as error:
+        stop(f"--image: cannot read {path}: {error.strerror}")
+
+
+@frozen
+class _Job:
+    options: Options
+    session: str | None
+    as_json: bool
+    record: Path | None
+    replay: Path | None
+    temporal: str | None
+
+    def remembering(self, session: str, *, same_run: bool) -> _Job:
+        found = remembered.look_up(session, self.options.db)
+        if not isinstance(found, Failure):
+            options = remembered.completed(self.options, found.unwrap(), same_run=same_run)
+            return evolve(self, options=options)
+        if same_run or not isinstance(found.failure(), SessionNotFound):
+            self._report(Display(self.as_json), session, found, None)
+        return self
+
+    def build(self) -> Setup:
+        if sum(x is not None for x in (self.record, self.replay, self.temporal)) > 1:
+            stop("give only one of --record, --replay and --temporal")
+        options = self.options
+        try:
+            if self.replay and not options.model:
+                models = (x.request.model for x in read_tape(self.replay) if x.request)
+                options = evolve(options, model=next(models, None))
+            setup = build(options, needs_model=not (self.replay or self.temporal))
+            layers = [approval(options.on_ask)]
+            layers += [replay(self.replay)] if self.replay else []
+            layers += [record(self.record)] if self.record else []
+        except OSError as error:
+            stop(f"cannot use {error.filename}: {error.strerror}")
+        except ValueError as error:
+            stop(error)
+        if self.temporal is not None:
+            from effectagent.presets.fleet import temporal
+
+            layers.append(temporal(self.temporal))
+        return evolve(setup, interpreter=setup.interpreter.add(*layers))
+
+    def carry_out(
+        self,
+        setup: Setup,
+        opening: Effect[str, RunError],
+        work: Callable[[str], Effect[Answer, RunError]],
+    ) -> None:
+        display = Display(self.as_json)
+
+        async def main() -> tuple[str | None, Result[Any, RunError] | None, View | None]:
+            async with open_runtime(setup.interpreter.add(on_event(display))) as runtime:
+                opened = await runtime.run(opening)
+                if isinstance(opened, Failure):
+                    return self.session, opened, None
+                id = opened.unwrap()
+                result = await interruptible(lambda: runtime.run(work(id)))
+                return id, result, (await runtime.run(_sessions.view(id))).value_or(None)
+
+        self._report(display, *anyio.run(main))
+
+    def _report(
+        self,
+        display: Display,
+        session: str | None,
+        result: Result[Any, RunError] | None,
+        view: View | None,
+    ) -> None:
+        """Print the outcome, and exit with its code. No result means Ctrl-C."""
+        error = result.failure() if isinstance(result, Failure) else None
+        done, paused = isinstance(result, Success), isinstance(error, Paused)
+        text = result.unwrap().text if result and done else getattr(error, "text", "")
+        problem = None if done or paused else str(error or "interrupted")
+        if self.as_json:
+            summary = {
+                "session": session,
+                "status": "done" if done else "paused" if paused else "failed",
+                "text": text,
+                "error": problem,
+                "steps": view.steps if view else 0,
+                "compactions": view.compactions if view else 0,
+                "usage": asdict(view.usage if view else Usage()),
+            }
+            if isinstance(error, Paused):
+                summary["questions"] = [asdict(question) for question in error.questions]
+            print_json(summary)
+        else:
+            display.answer(text)
+        again = f"effectagent resume {shlex.quote(session or '')}"
+        if done and view:
+            display.say(f"session {session}: {totals(view)}")
+        elif paused:
+            note(f"paused, {line(str(error), 500)}. Go on with: {again} --answer once|always|no")
+        elif error:
+            stop(f"{error} (session {session})" if view else error, FAILED)
+        elif not done:
+            display.say(f"interrupted. Go on with: {again}")
+        raise typer.Exit(0 if done else PAUSED if paused else INTERRUPTED)
+
+
+def totals(view: View) -> str:
+    cost = "" if view.usage.cost is None else f", ${view.usage.cost:.4f}"
+    counts = {"step": view.steps, "compaction": view.compactions, "token": view.usage.total}
+    return ", ".join(f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items()) + cost

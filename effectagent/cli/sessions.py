@@ -1,0 +1,149 @@
+"""`effectagent sessions`: what is stored."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from attrs import asdict
+from returns.result import Failure
+from typer import Argument, Option
+
+from effectagent.adapters import codec
+from effectagent.adapters.stores import FORMAT
+from effectagent.agent.approvals import questions
+from effectagent.cli import remembered
+from effectagent.cli.display import Display
+from effectagent.cli.output import FAILED, line, note, plain, print_json, stop
+from effectagent.cli.setup import Db, Json, Options, build, database, with_options
+from effectagent.domain import Record, RunError, StoreError
+from effectagent.kernel import Do, Effect, Interpreter, effect, service
+from effectagent.kernel.effects import T
+from effectagent.presets import defaults, on_event
+from effectagent.runtimes.live import run_sync
+from effectagent.services import Sessions, Store
+
+app = typer.Typer(help="List, show, export, fork, compact and prune stored sessions.")
+Id = Annotated[str, Argument(help="The session.", metavar="ID")]
+_store, _sessions = service(Store), service(Sessions)
+_DAY = 86_400
+
+
+def _do(work: Effect[T, RunError], where: str | Interpreter | None) -> T:
+    interpreter = where if isinstance(where, Interpreter) else defaults(db=database(where))
+    result = run_sync(work, interpreter)
+    return stop(result.failure(), FAILED) if isinstance(result, Failure) else result.unwrap()
+
+
+@app.command("list")
+def list_(db: Db = None, as_json: Json = False) -> None:
+    """List the sessions, the latest first. `show` has their subagents."""
+
+    @effect
+    def rows() -> Do[list[dict[str, Any]], StoreError]:
+        found = []
+        for info in sorted((yield from _store.sessions()), key=lambda info: -info.updated):
+            view = yield from _sessions.view(info.id)
+            status = "paused" if (yield from questions(info.id)) else view.status
+            row = asdict(info, filter=lambda field, _: field.name not in ("root", "labels"))
+            found.append(
+                row | {"status": status, "model": view.profile.model, "steps": view.replies}
+            )
+        return found
+
+    found = _do(rows(), db)
+    if as_json:
+        return print_json(found)
+    width = max((len(row["id"]) for row in found), default=0)
+    for row in found:
+        when = f"{datetime.fromtimestamp(row['updated']):%Y-%m-%d %H:%M}"
+        counts = f"{row['status']:6} {row['steps']:5} steps"
+        print(plain(f"{row['id']:{width}}  {when}  {counts}  {line(row['title'], 60)}"))
+    return None if found else note("there are no sessions yet")
+
+
+@app.command()
+def show(
+    id: Id,
+    html: Annotated[Path | None, Option(help="Write a self-contained page to this file.")] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Draw a session's subagents, and its context size by step."""
+    from effectagent.cli import report
+
+    found = _do(report.collect(id), db)
+    if html:
+        try:
+            html.write_text(report.to_html(found), "utf-8")
+        except OSError as error:
+            stop(f"cannot write {html}: {error.strerror}")
+        note(f"wrote {html}")
+    if as_json:
+        print_json(report.to_data(found))
+    elif not html:
+        report.render(found)
+
+
+@app.command()
+def export(id: Id, db: Db = None, as_json: Json = False) -> None:
+    """Print a session's whole log, and its subagents', as one JSON object."""
+
+    @effect
+    def logs() -> Do[dict[str, Any], StoreError]:
+        tree = yield from _store.sessions((yield from _store.find(id)).root)
+        nodes: dict[str | None, dict[str, Any]] = {}
+        for info in tree:  # Parents come before their children.
+            if info.id == id or info.parent in nodes:
+                entries = codec.to_data((yield from _store.read(info.id)), list[Record])
+                nodes[info.id] = asdict(info) | {"entries": entries, "children": []}
+                nodes.get(info.parent, {"children": []})["children"].append(nodes[info.id])
+        return {"format": FORMAT} | nodes[id]
+
+    print_json(_do(logs(), db))
+
+
+@app.command()
+def fork(id: Id, db: Db = None, as_json: Json = False) -> None:
+    """Copy a session, and print the copy's id."""
+    copy = _do(_sessions.fork(id), db)
+    print_json({"session": copy}) if as_json else print(copy)
+
+
+@app.command()
+def prune(
+    older_than: Annotated[float, Option(metavar="DAYS", min=0, help="Idle this long.")] = 30,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Delete finished sessions that have long been idle. Unfinished ones always stay."""
+    gone = _do(_sessions.prune(older_than * _DAY, dry_run=dry_run), db)
+    if as_json:
+        return print_json({"deleted": gone, "dry_run": dry_run})
+    for session in gone:
+        print(plain(session))
+    verb = "would delete" if dry_run else "deleted"
+    return note(f"{verb} {len(gone)} finished sessions idle for over {older_than:g} days")
+
+
+@app.command()
+@with_options
+def compact(
+    id: Id,
+    options: Options,
+    focus: Annotated[str, Option(help="What the summary should keep above all.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Summarise a session's history now."""
+    before = _do(_sessions.view(id), options.db)
+    setup = build(remembered.completed(options, before, same_run=True))
+    after = _do(setup.agent.compact(id, focus), setup.interpreter.add(on_event(Display())))
+    compacted = after.compactions > before.compactions
+    if as_json:
+        sizes = {"before": before.tokens, "after": after.tokens}
+        print_json({"session": id, "compacted": compacted, **sizes})
+    elif not compacted:
+        note("there is nothing to compact")

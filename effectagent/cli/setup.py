@@ -1,0 +1,209 @@
+"""From the options that commands share to an agent and its interpreter."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import attrs
+import typer
+from attrs import evolve, frozen
+from returns.result import Failure
+from typer import Option
+
+from effectagent.adapters.agent_files import discover_agents
+from effectagent.adapters.config import is_trusted, load_config, trust
+from effectagent.adapters.mcp import load_mcp_config, mcp_servers
+from effectagent.adapters.providers import model_problem, providers
+from effectagent.cli.output import note, stop
+from effectagent.domain import AgentSpec, Rule
+from effectagent.domain.permissions import Action
+from effectagent.domain.policy import MAX_INTEGER
+from effectagent.kernel import Interpreter
+from effectagent.layers import budget, fallback
+from effectagent.presets import defaults
+from effectagent.presets.agent import Agent
+from effectagent.rules.permissions import matches
+from effectagent.rules.profiles import roster
+
+_SHOWN_WARNINGS = 5
+
+Db = Annotated[
+    str | None,
+    Option("--db", envvar="EFFECTAGENT_DB", help="A SQLite file or a postgresql:// URL."),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _option(help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, show_default=False, **more)
+
+
+def _count(help: str, least: int) -> Any:
+    return _option(help, min=least, max=MAX_INTEGER, metavar="N")
+
+
+def _rule(help: str) -> Any:
+    return _option(f"{help} Repeatable.", metavar="RULE")
+
+
+@frozen
+class Options:
+    model: Annotated[str | None, _option("PROVIDER/NAME.", envvar="EFFECTAGENT_MODEL")] = None
+    base_url: Annotated[str | None, _option("Where the model is served.", metavar="URL")] = None
+    context_window: Annotated[int | None, _count("The model's window, in tokens.", 1)] = None
+    dir: Annotated[Path | None, _option("The workspace. By default, the current folder.")] = None
+    db: Db = None
+    agent: Annotated[str | None, _option("Act as this declared agent.", metavar="NAME")] = None
+    max_steps: Annotated[int | None, _count("Model calls a run: 500, or 0 for any.", 0)] = None
+    allow: Annotated[list[str] | None, _rule("Allow `bash`, or `bash:git *`.")] = None
+    ask: Annotated[list[str] | None, _rule("Ask first.")] = None
+    deny: Annotated[list[str] | None, _rule("Never allow.")] = None
+    on_ask: Annotated[
+        Literal["prompt", "pause", "deny"] | None,
+        _option("When a call needs approval. By default prompt on a terminal, else deny."),
+    ] = None
+    max_tokens: Annotated[int | None, _count("A token budget, subagents included.", 1)] = None
+    max_cost: Annotated[float | None, _option("A budget in US dollars.", min=0)] = None
+    fallback: Annotated[list[str] | None, _option("A model to try if that fails.")] = None
+    trust: Annotated[
+        bool, _option("Let the workspace's files start MCP servers and send variables.", "--trust")
+    ] = False
+    rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's `options` parameter with the flags of `Options`."""
+    flags = [field for field in attrs.fields(Options) if field.name != "rules"]
+    keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+
+    @functools.wraps(command)
+    def wrapped(*, _context: typer.Context, **values: Any) -> None:
+        options = Options(**{flag.name: values.pop(flag.name) for flag in flags})
+        arguments = (_context.obj or {}).get("arguments", ())
+        command(options=evolve(options, rules=_rules(options, arguments)), **values)
+
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    parameters = [
+        *(p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != "options"),
+        *(keyword(flag.name, default=flag.default, annotation=flag.type) for flag in flags),
+        keyword("_context", annotation=typer.Context),
+    ]
+    vars(wrapped)["__signature__"] = inspect.Signature(parameters)
+    wrapped.__annotations__ = {p.name: p.annotation for p in parameters}
+    return wrapped
+
+
+def _rules(options: Options, arguments: Sequence[str]) -> tuple[Rule, ...]:
+    """The stricter rule wins, unless a later one carves a narrower exception out of it."""
+    words = [
+        part for word in arguments for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    pairs = list(pairwise(words))
+    actions: tuple[Action, ...] = ("allow", "ask", "deny")
+    given = [(f"--{action}", text) for action in actions for text in getattr(options, action) or ()]
+    rules: list[Rule] = []
+    for flag, text in sorted(given, key=lambda pair: pairs.index(pair) if pair in pairs else 0):
+        try:
+            rule = Rule.parse(text, actions[("--allow", "--ask", "--deny").index(flag)])
+        except ValueError as error:
+            stop(f"{flag}: {error}")
+        # It goes before the first stricter rule that it is not a narrower case of.
+        stricter = (
+            at
+            for at, other in enumerate(rules)
+            if actions.index(other.action) > actions.index(rule.action) and not _inside(rule, other)
+        )
+        covering = [at + 1 for at, other in enumerate(rules) if _inside(rule, other)]
+        rules.insert(max([next(stricter, len(rules)), *covering]), rule)
+    return tuple(rules)
+
+
+def _inside(rule: Rule, other: Rule) -> bool:
+    same = (rule.tool, rule.pattern) == (other.tool, other.pattern)
+    return not same and matches(other.tool, rule.tool) and matches(other.pattern, rule.pattern)
+
+
+def database(db: str | None) -> str:
+    if db is not None and not db.strip():
+        stop("--db is empty: give a file or a postgresql:// URL")
+    if db and "://" in db and not db.startswith(("postgresql://", "postgres://")):
+        stop(f"--db takes a file or a postgresql:// URL, not {db.partition('://')[0]}://")
+    import platformdirs
+
+    return db or str(platformdirs.user_data_path("effectagent") / "sessions.db")
+
+
+def workspace(folder: Path | None) -> Path:
+    folder = (folder or Path()).expanduser()
+    if not os.path.isdir(folder):
+        stop(f"{folder} is not a folder: name the workspace with --dir")
+    return folder.resolve()
+
+
+@frozen
+class Setup:
+    agent: Agent
+    interpreter: Interpreter
+
+
+def build(options: Options, *, needs_model: bool = True) -> Setup:
+    """Exits with a usage error if the options cannot work."""
+    folder = workspace(options.dir)
+    config = load_config()
+    if isinstance(config, Failure):
+        stop(config.failure())
+    if options.trust and isinstance(agreed := trust(folder), Failure):
+        stop(agreed.failure())
+    aliases, trusted = config.unwrap().aliases, is_trusted(folder)
+    loaded = discover_agents(folder, trusted=trusted)
+    role = None if options.agent is None else _role(options, loaded.agents)
+
+    names = [options.model] if options.model else role.models if role else ()
+    models = [aliases.get(name, name) for name in names]
+    model = next((m for m in models if "/" in m), options.model or "")
+    spares = [aliases.get(name, name) for name in options.fallback or ()]
+    for name in [model, *spares] if needs_model else ():
+        if problem := model_problem(name, options.base_url):
+            stop(problem)
+
+    servers, warnings = load_mcp_config(folder, trusted=trusted)
+    warnings += map(str, loaded.warnings[:_SHOWN_WARNINGS])
+    if len(loaded.warnings) > _SHOWN_WARNINGS:
+        warnings.append("there are more: `effectagent agents` lists them all")
+    for warning in warnings:
+        note(f"warning: {warning}")
+
+    interpreter = defaults(workspace=folder, db=database(options.db)).add(
+        providers(base_url=options.base_url, base_url_for=model or None), mcp_servers(servers)
+    )
+    if spares:
+        interpreter = interpreter.add(fallback(*spares))
+    if options.max_tokens is not None or options.max_cost is not None:
+        interpreter = interpreter.add(budget(tokens=options.max_tokens, dollars=options.max_cost))
+    agent = Agent(
+        model,
+        tools=["*"],
+        subagents=loaded.agents,
+        permissions=options.rules,
+        max_steps=options.max_steps,
+        context_window=options.context_window,
+        aliases=aliases,
+        role=role,
+    )
+    return Setup(agent, interpreter)
+
+
+def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:
+    known = roster(declared)
+    role = known.get(options.agent or "")
+    if role is None:
+        stop(f"no agent is named {options.agent!r}: `effectagent agents` lists them")
+    if role.url:
+        stop(f"{role.name} is remote, so it can only be a subagent: use --subtask")
+    if role.mode == "subagent" and role.path:
+        stop(f"{role.name} has mode: subagent, so it cannot lead a run: use --subtask")
+    return role if options.max_steps is None else evolve(role, max_steps=options.max_steps)

@@ -1,0 +1,80 @@
+"""What a recording holds. The fields of `Exchange` and `Sent` are its stored format."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from attrs import frozen
+
+from effectagent.domain import (
+    Access,
+    Message,
+    ModelInfo,
+    ModelRequest,
+    Reply,
+    RunError,
+    ToolError,
+    ToolSpec,
+)
+from effectagent.services import ToolOutput
+
+FORMAT = 1
+
+
+@frozen
+class Sent:
+    """A request, as its difference from the one before it, so that a tape grows in step."""
+
+    shared: int  # How many of the earlier request's messages it starts with.
+    messages: tuple[Message, ...]
+    model: str
+    system: str | None = None  # None is as before.
+    tools: tuple[ToolSpec, ...] | None = None
+    allow_calls: bool = True
+    temperature: float | None = None
+    top_p: float | None = None
+
+    @classmethod
+    def of(cls, request: ModelRequest, before: ModelRequest | None) -> Sent:
+        shared = 0
+        for new, old in zip(request.messages, before.messages if before else (), strict=False):
+            if new is not old and new != old:
+                break
+            shared += 1
+        return cls(
+            shared,
+            tuple(request.messages[shared:]),
+            request.model,
+            None if before and before.system == request.system else request.system,
+            None if before and before.tools == request.tools else request.tools,
+            request.allow_calls,
+            request.temperature,
+            request.top_p,
+        )
+
+    def after(self, before: ModelRequest | None) -> ModelRequest:
+        before = before or ModelRequest("", "", ())
+        return ModelRequest(
+            self.model,
+            before.system if self.system is None else self.system,
+            (*before.messages[: self.shared], *self.messages),
+            before.tools if self.tools is None else self.tools,
+            self.allow_calls,
+            self.temperature,
+            self.top_p,
+        )
+
+
+@frozen
+class Exchange:
+    """One call and its outcome. `kind` names the field that holds a success."""
+
+    kind: Literal["info", "reply", "accesses", "output", "decision"]
+    at: str  # Which agent made it, and which of its calls it was.
+    request: Sent | None = None
+    info: ModelInfo | None = None
+    reply: Reply | None = None
+    accesses: tuple[Access, ...] | None = None
+    output: ToolOutput | None = None
+    decision: str | None = None
+    error: RunError | ToolError | None = None

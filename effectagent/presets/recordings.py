@@ -1,0 +1,71 @@
+"""Recordings as files: a header, then one line of JSON for each call, written as it ends."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from effectagent.adapters import codec
+from effectagent.kernel import Layer
+
+if TYPE_CHECKING:
+    from effectagent.layers.tape import Exchange
+
+_HEADER = "effectagent_recording"
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+
+
+def record(path: str | os.PathLike[str]) -> Layer:
+    """Write the calls to models, tools and approvals to a new file. Add this layer last."""
+    from effectagent.layers.replays import recording
+    from effectagent.layers.tape import FORMAT
+
+    file, redact = Path(path).absolute(), _redactor()
+    file.write_text(json.dumps({_HEADER: FORMAT}) + "\n", "utf-8")
+
+    def write(exchange: object) -> None:
+        with file.open("a", encoding="utf-8") as lines:
+            lines.write(redact(codec.encode(exchange)) + "\n")
+
+    return recording(write)
+
+
+def replay(path: str | os.PathLike[str]) -> Layer:
+    """Answer those calls from a recording. Raises `ValueError` if the file is not one."""
+    from effectagent.layers.replays import replaying
+
+    return replaying(read_tape(path), _redactor())
+
+
+def read_tape(path: str | os.PathLike[str]) -> list[Exchange]:
+    from effectagent.layers.tape import FORMAT, Exchange
+
+    data = Path(path).read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+        (_, header), *lines = [(n, x) for n, x in enumerate(text.split("\n"), 1) if x.strip()]
+        version = int(json.loads(header)[_HEADER])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ValueError(f"{path} is not a recording: make one with --record") from None
+    if version > FORMAT:
+        raise ValueError(f"{path} has the newer recording format {version}: upgrade effectagent")
+    tape: list[Exchange] = []
+    for number, line in lines:
+        try:
+            tape.append(codec.decode(line.strip(), Exchange))
+        except codec.Undecodable as error:
+            raise ValueError(f"{path} is damaged at line {number}: {error}") from None
+    return tape
+
+
+def _redactor() -> Callable[[str], str]:
+    """Hides the environment's secrets, should a tool or a prompt repeat one."""
+    values = {value for name, value in os.environ.items() if _SECRET.search(name)}
+    secrets = sorted((v for v in values if len(v) >= 8 and not v.isdigit()), key=len, reverse=True)
+    forms = [re.escape(form) for v in secrets for form in (json.dumps(v)[1:-1], v)]
+    pattern = re.compile("|".join(forms) or "(?!)")
+    return lambda text: pattern.sub("[redacted]", text)

@@ -1,0 +1,108 @@
+"""What every `Compaction` must do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.domain import CompactionConfig, ContextOverflow, ModelRequest, Record, View
+from effectagent.kernel import Effect, Interpreter, Layer, service
+from effectagent.presets.agent import Agent
+from effectagent.runtimes.simulation import run_pure
+from effectagent.services import Compaction, Sessions, Store
+from effectagent.testing.models import ScriptedModel, StrictModel, call
+from effectagent.testing.trials import crash_everywhere
+from effectagent.testing.world import doubles
+
+_TASK = "Read every page, and keep to ticket QX-17."
+_WINDOW = 4096
+_compaction = service(Compaction)
+
+
+def page(number: int) -> str:
+    """Read a page."""
+    return f"Page {number}. " + "words and more words " * 60
+
+
+class CompactionContract:
+    """Subclass it as `TestMine`, and give `layer`."""
+
+    def layer(self) -> Layer:
+        """A layer that provides the strategy."""
+        raise NotImplementedError
+
+    def _world(self, pages: int, advertised: int = _WINDOW) -> Interpreter:
+        lines = [["Thinking. " * 40, call("page", number=n)] for n in range(pages)]
+        self.script = ScriptedModel(*lines, "Done.")  # type: ignore[arg-type]
+        self.model = StrictModel(self.script, _WINDOW, advertised=advertised)
+        self.interpreter = doubles(self.model, store=MemoryStore()).add(self.layer())
+        return self.interpreter
+
+    def _do(self, effect: Effect[Any, Any]) -> Any:
+        return run_pure(effect, self.interpreter).unwrap()
+
+    def _finished(self, pages: int, **options: Any) -> View:
+        self._world(pages)
+        self._do(Agent(tools=[page], **options).ask(_TASK, session="s"))
+        view: View = self._do(service(Sessions).view("s"))
+        return view
+
+    def _log(self) -> list[Record]:
+        records: list[Record] = self._do(service(Store).read("s"))
+        return records
+
+    def _turns(self) -> list[ModelRequest]:
+        return [request for request in self.script.requests if request.purpose == "turn"]
+
+    def test_a_long_run_stays_valid_and_inside_the_window(self) -> None:
+        assert self._finished(60).answer == "Done."
+        assert self.model.refusals == []
+
+    def test_the_request_stays_verbatim(self) -> None:
+        assert self._finished(60).compactions
+        assert all(_TASK in [m.text for m in request.messages] for request in self._turns())
+
+    def test_it_does_not_compact_at_every_step(self) -> None:
+        assert self._finished(60).compactions <= 20
+
+    def test_it_recovers_from_a_refusal(self) -> None:
+        self._world(30, advertised=1_000_000)
+        assert self._do(Agent(tools=[page]).ask(_TASK)).text == "Done."
+        assert self.model.refusals
+        assert all(isinstance(refusal, ContextOverflow) for refusal in self.model.refusals)
+
+    def test_the_message_trigger_acts(self) -> None:
+        assert self._finished(6, compaction=CompactionConfig(trigger_messages=8)).compactions
+        assert max(len(request.messages) for request in self._turns()) < 8
+
+    def test_it_never_overflows_when_disabled(self) -> None:
+        view = self._finished(2, compaction=False, context_window=500)
+        assert view.tokens > 500
+        assert self._do(_compaction.is_overflow(view)) is False
+
+    def test_create_only_appends_a_marker(self) -> None:
+        before, log = self._finished(3), self._log()
+        asked = len(self.script.requests)
+        self._do(_compaction.create("s", auto=False, focus="page 2"))
+        after = self._do(service(Sessions).view("s"))
+        assert after.pending and after.history == before.history
+        assert self._log()[: len(log)] == log and len(self.script.requests) == asked
+
+    def test_a_finished_run_stays_finished_and_its_log_whole(self) -> None:
+        before, log = self._finished(3), self._log()
+        after = self._do(Agent(tools=[page]).compact("s"))
+        assert after.tokens < before.tokens
+        assert (after.answer, after.pending) == ("Done.", None)
+        assert self._log()[: len(log)] == log
+
+    def test_a_second_prune_changes_nothing(self) -> None:
+        self._finished(5)
+        self._do(_compaction.prune("s"))
+        log = self._log()
+        assert self._do(_compaction.prune("s")).results == 0
+        assert self._log() == log
+
+    def test_it_survives_a_crash_at_any_point(self) -> None:
+        agent = Agent(tools=[page], compaction=CompactionConfig(trigger_messages=5))
+        outcomes = crash_everywhere(agent, _TASK, lambda: self._world(2))
+        assert {outcome.unwrap().text for outcome in outcomes} == {"Done."}

@@ -1,0 +1,186 @@
+"""Running an agent through faults and crashes, and checking that nothing is lost."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from random import Random
+from typing import Any, TypeAlias
+
+from attrs import Factory, define
+from returns.result import Failure, Result
+
+from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.domain import Answer, CompactionError, ModelError, RunError, StoreError, View
+from effectagent.domain.log import Prompted, Returned
+from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, intercept, provide, service
+from effectagent.presets.agent import Agent
+from effectagent.rules.fold import fold
+from effectagent.rules.replies import result_id
+from effectagent.rules.validity import history_problem
+from effectagent.runtimes.simulation import run_pure
+from effectagent.services import Model, Sessions, Store, Tools
+from effectagent.testing.faults import CANCELLED, Crashed, Fuse
+
+Outcome: TypeAlias = Result[Answer, RunError]
+World: TypeAlias = Callable[[], Interpreter]
+
+_SESSION = "trial"
+_FAULTY_LIVES = 4
+
+
+def simulate(
+    agent: Agent,
+    prompt: str,
+    world: World,
+    *,
+    seeds: Iterable[int] = range(20),
+    faults: Sequence[Layer] = (),
+    crashes: bool = False,
+) -> list[Outcome]:
+    """Run once for each seed, resuming after every fault, and check the invariants.
+
+    Args:
+        world: Makes a fresh interpreter of doubles. Its store is replaced.
+        seeds: Each picks an order of concurrent work, and where the faults strike.
+        crashes: Also kill the process at random calls.
+    """
+    calls = _Trial(agent, prompt, world(), 0).calls(faults) if crashes else 0
+    outcomes = []
+    for seed in seeds:
+        random = Random(seed)
+        fuses = [Fuse(random.randint(1, calls), random.random() < 0.5) for _ in range(2 * crashes)]
+        trial = _Trial(agent, prompt, world(), seed)
+        outcomes.append(trial.run(faults, fuses, f"Reproduce it with seeds=[{seed}]."))
+    return outcomes
+
+
+def crash_everywhere(agent: Agent, prompt: str, world: World, *, seed: int = 0) -> list[Outcome]:
+    """Crash before and after each service call of a run in turn, resume, and check each."""
+    return [
+        _Trial(agent, prompt, world(), seed).run(
+            (), [Fuse(at, after)], f"It was crash({at}, after={after}), with seed={seed}."
+        )
+        for at in range(1, _Trial(agent, prompt, world(), seed).calls(()) + 1)
+        for after in (False, True)
+    ]
+
+
+def _check(condition: object, problem: str) -> None:
+    if not condition:
+        raise _Broken(problem)
+
+
+class _Broken(BaseException):
+    """Not an Exception, so that nothing can turn it into a tool's error result."""
+
+
+@define
+class _Trial:
+    """One session, over as many process lives as it takes."""
+
+    agent: Agent
+    prompt: str
+    world: Interpreter
+    seed: int
+    store: MemoryStore = Factory(MemoryStore)
+    stored: set[tuple[str, str]] = Factory(set)
+    starts: Counter[tuple[str, str]] = Factory(Counter)
+    replies: dict[object, tuple[int, Any]] = Factory(dict)
+    life: int = 0
+
+    def calls(self, faults: Sequence[Layer]) -> int:
+        """How many service calls the first life makes."""
+        counter = Fuse(0, after=False)
+        self.run(faults, [counter], f"It fails with no crash at all, with seeds=[{self.seed}].")
+        return counter.calls
+
+    def run(self, faults: Sequence[Layer], fuses: Sequence[Fuse], hint: str) -> Outcome:
+        try:
+            while True:
+                faulty = self.life < _FAULTY_LIVES
+                layers = [intercept(fuse) for fuse in fuses[self.life : self.life + 1]]
+                outcome = self._live(*layers, *(faults if faulty else ()))
+                self._audit()
+                if outcome is not None and not (faults and faulty and _injected(outcome)):
+                    return outcome
+                self.life += 1
+        except _Broken as broken:
+            raise AssertionError(f"{broken}. {hint}") from None
+        except Exception as bug:
+            bug.__notes__ = [hint]
+            raise
+
+    def _live(self, *faults: Layer) -> Outcome | None:
+        self.store = self.store.reopened()
+        records = run_pure(self.store.read(_SESSION)).value_or([])
+        begun = any(isinstance(record.entry, Prompted) for record in records)
+        work: Effect[Answer, RunError]
+        work = (
+            self.agent.resume(_SESSION) if begun else self.agent.ask(self.prompt, session=_SESSION)
+        )
+        interpreter = Interpreter(
+            intercept(self._watch_model, Model),
+            intercept(self._watch_tools, Tools),
+            intercept(self._watch_store, Store),
+            *faults,
+            self.world,
+            provide(Store).value(self.store),
+        )
+        try:
+            return run_pure(work, interpreter, seed=self.seed * 100 + self.life)
+        except Crashed:
+            return None
+
+    def _watch_model(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        if (request := call.arguments.get("request")) is None:
+            return (yield proceed)
+        problem = history_problem(request.messages)
+        _check(not problem, f"A request is invalid: {problem}")
+        if request.purpose == "turn" and not request.source.depth:
+            texts = (message.text for message in request.messages)
+            _check(self.prompt in texts, "A request has lost the user's task")
+        # A reply that died with its process is given again, or a script would get ahead.
+        key = request.source.session, request.system, tuple(request.messages)
+        life, reply = self.replies.get(key, (self.life, None))
+        if life == self.life:
+            reply = yield proceed
+        self.replies[key] = self.life, reply
+        return reply
+
+    def _watch_tools(self, call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
+        if call.method == "run":
+            context, name = call.arguments["context"], call.arguments["call"].name
+            place = context.view.info.id, result_id(context.key)
+            self.starts[place] += 1
+            _check(place not in self.stored, f"{name} ran again after it had finished, at {place}")
+            once = self.starts[place] == 1 or context.view.briefing.by_name[name].repeatable
+            _check(once, f"{name} is not safe to repeat, but ran twice, at {place}")
+        return proceed
+
+    def _watch_store(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        value = yield proceed
+        if call.method == "append":
+            arguments = call.arguments
+            self.stored |= {(arguments["session"], record.id) for record in arguments["records"]}
+        return value
+
+    def _audit(self) -> None:
+        """The logs hold all that was written, and loading one gives what folding it gives."""
+        found = set()
+        loader = self.world.add(provide(Store).value(self.store))
+        for info in run_pure(self.store.sessions(_SESSION)).unwrap():
+            records = run_pure(self.store.read(info.id)).unwrap()
+            found |= {(info.id, record.id) for record in records}
+            view = run_pure(service(Sessions).view(info.id), loader).unwrap()
+            _check(view == fold(View(info), records), f"{info.id} loads as another state")
+            keys = Counter(r.entry.key for r in records if isinstance(r.entry, Returned))
+            _check(max(keys.values(), default=1) == 1, f"A call of {info.id} has two results")
+        _check(self.stored <= found, f"Stored entries are lost: {sorted(self.stored - found)}")
+
+
+def _injected(outcome: Outcome) -> bool:
+    """Whether a fault can be what ended the run."""
+    error = outcome.failure() if isinstance(outcome, Failure) else None
+    transient = isinstance(error, ModelError) and error.transient
+    return transient or error == CANCELLED or isinstance(error, StoreError | CompactionError)
