@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import posixpath
 import re
@@ -28,7 +29,7 @@ _BATCH = 32  # Files read and searched at once.
 _WIDTH = 500  # Characters shown of a matching line.
 _MAX_LINE = 16 << 20  # A longer line is searched in parts.
 _MAX_UNROLLED = 1_000_000
-_SECONDS = 5.0  # For one search of one piece of a file.
+_SECONDS = 5.0  # For searching one piece of a file.
 
 _files = service(Files)
 
@@ -132,6 +133,10 @@ class _Scan:
 
 class _Search:
     def __init__(self, pattern: Pattern[str]) -> None:
+        import regex
+
+        # Its timeout runs across the iterations, and so bounds the time for all lines together.
+        self._lines = functools.partial(regex.finditer, r"(?!\Z)(.*)\n?", timeout=_SECONDS)
         self._find = functools.partial(pattern.search, timeout=_SECONDS, concurrent=True)
         # One search of a whole piece rules most files out, unless it could see past a line's end.
         self._by_line = bool(re.search(r"\\[AZzG]|\(\?(<?!|>|[a-z]*-)|[*+?}]\+", pattern.pattern))
@@ -150,16 +155,16 @@ class _Search:
             cut = len(text)
         text, scan.rest = text[:cut], text[cut:]
         if text and self._may_match(text):
-            for number, line in enumerate(text.removesuffix("\n").split("\n"), scan.line):
-                if match := self._find(line):
-                    self._add(f"{scan.name}:{number}:{_excerpt(line, match.start())}")
+            for number, line in enumerate(self._lines(text), scan.line):
+                if match := self._find(line[1]):
+                    self._add(f"{scan.name}:{number}:{_excerpt(line[1], match.start())}")
         scan.line += text.count("\n")
         return not last
 
     def _may_match(self, text: str) -> bool:
         if not self._by_line:
             try:
-                return self._find(text, timeout=_SECONDS / 100) is not None
+                return self._find(text, timeout=0.05 + len(text) / 2e6) is not None
             except TimeoutError:  # Such as `[^x]*y`, which is quick only within a line.
                 self._by_line = True
         return True
@@ -184,15 +189,21 @@ class _Search:
 def _search(search: _Search, files: Sequence[Location]) -> Do[None]:
     contents = yield from _files.peek([at.path for at in files], CHUNK)
     heads = list(zip(files, contents, strict=True))
-    while large := (yield from blocking(lambda: search.small(heads))):
-        (at, scan), position, more = large, 0, True
-        while more:
-            position += CHUNK
-            data = yield from catch(ToolError)(_files.read(at.path, position, CHUNK))
-            if isinstance(data, ToolError):
-                search.unread += 1
-                break
-            more = yield from blocking(functools.partial(search.feed, scan, data))
+    try:
+        while large := (yield from blocking(lambda: search.small(heads))):
+            yield from _search_rest(search, *large)
+    finally:
+        heads.clear()  # After a cancellation, this stops the abandoned thread.
+
+
+def _search_rest(search: _Search, at: Location, scan: _Scan) -> Do[None]:
+    for position in itertools.count(CHUNK, CHUNK):
+        data = yield from catch(ToolError)(_files.read(at.path, position, CHUNK))
+        if isinstance(data, ToolError):
+            search.unread += 1
+            return
+        if not (yield from blocking(functools.partial(search.feed, scan, data))):
+            return
 
 
 def _excerpt(line: str, at: int) -> str:

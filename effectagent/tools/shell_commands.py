@@ -45,6 +45,7 @@ class Command:
 class Line:
     parts: list[Command | Redirect] = Factory(list)
     parsed: bool = True  # If not, `parts` may lack some.
+    scripts: set[str] = Factory(set)  # Nested `eval "$(...)"` leads to each of them many times.
 
 
 def analyse(text: str) -> Line:
@@ -54,6 +55,9 @@ def analyse(text: str) -> Line:
 
 
 def _script(text: str, line: Line, depth: int) -> None:
+    if text in line.scripts:
+        return
+    line.scripts.add(text)
     parts: list[Part] = []
     try:
         scan(text, parts)

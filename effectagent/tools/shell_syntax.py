@@ -63,13 +63,13 @@ Part: TypeAlias = tuple[Word, ...] | Redirect
 
 def scan(line: str, found: list[Part]) -> None:
     """Add the parts of `line` to `found`, which keeps the earlier ones if `Unparsed` is raised."""
-    if _SPLIT_TOKEN.search(line):
-        raise Unparsed
     _Scanner(line, found, 0).commands("")
 
 
 class _Scanner:
     def __init__(self, text: str, found: list[Part], depth: int) -> None:
+        if _SPLIT_TOKEN.search(text):
+            raise Unparsed
         self.text, self.found, self.depth, self.at = text, found, depth, 0
         self.heredocs: list[tuple[Word, bool]] = []  # Their bodies start at the next line.
         self.expansions = 0
@@ -285,8 +285,8 @@ class _Scanner:
         start = self.at
         self.descend()
         if self.sees("`"):
-            escape = r'\\([$`\\"])' if in_quotes else r"\\([$`\\])"
-            inner = re.sub(escape, r"\1", self.need(_BACKTICKS)[1].replace("\\\n", ""))
+            escape = r'\\(?:\n|([$`\\"]))' if in_quotes else r"\\(?:\n|([$`\\]))"
+            inner = re.sub(escape, r"\1", self.need(_BACKTICKS)[1])
             _Scanner(inner, self.found, self.depth).commands("")
         elif self.skip("$(("):
             self.arithmetic("$")

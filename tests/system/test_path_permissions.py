@@ -102,6 +102,12 @@ def test_a_relative_pattern_never_matches_the_folders_above_the_workspace(work):
     assert judge(write, work, allow("edit:*/work/*"), path="src/a.py", content="") == "ask"
 
 
+def test_a_pattern_covers_no_more_than_it_says(work):
+    assert judge(write, work, allow("edit:*.md"), path="a.md/run.sh", content="") == "ask"
+    assert judge(write, work, allow("edit:src/**/*.py"), path="src/a.py", content="") == "allow"
+    assert judge(grep, work, deny("read:.*"), pattern="x") == "allow"
+
+
 def test_an_allowed_name_does_not_allow_where_it_leads(work):
     assert judge(write, work, allow("edit:secrets/*"), path="secrets/back", content="") == "ask"
 

@@ -127,6 +127,12 @@ def test_a_bad_regex_is_an_error_and_no_hang(tmp_path, monkeypatch, pattern, cau
     assert cause in output.text
 
 
+def test_a_regex_that_is_a_little_slow_on_every_line_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_SECONDS", 0.3)
+    fill(tmp_path, {"a": ("a" * 20 + "!\n") * 40_000})
+    assert "too slow" in call(grep, tmp_path, pattern="(a|aa)+$").text
+
+
 def test_a_regex_with_several_counts_is_fine(tmp_path):
     fill(tmp_path, {"a": "123e4567-e89b-12d3-a456-426614174000 2026-01-02"})
     uuid = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12} \d{4}-\d{2}-\d{2}"
