@@ -41,7 +41,8 @@ class ChatServer(StandIn):
                 urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
                 messages.append(UserMessage(text, tuple(map(image_at, urls))))
             else:
-                require(messages and not isinstance(messages[-1], AssistantMessage), "two replies")
+                led = messages and not isinstance(messages[-1], AssistantMessage)
+                require(led, "a function call turn must come immediately after a user turn")
                 messages.append(self._assistant(entry))
         functions = [tool["function"] for tool in body.get("tools", ())]
         tools = tuple(ToolSpec(f["name"], f["description"], f["parameters"]) for f in functions)

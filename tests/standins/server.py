@@ -82,7 +82,8 @@ _ids = count(1)
 
 def call(name, **arguments):
     """A reply that calls one tool."""
-    return AssistantMessage("", (ToolCall(f"call_{next(_ids)}", name, json.dumps(arguments)),))
+    written = json.dumps(arguments, ensure_ascii=False)
+    return AssistantMessage("", (ToolCall(f"call_{next(_ids)}", name, written),))
 
 
 def shreds(text):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection
-from difflib import get_close_matches
 from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
@@ -84,6 +83,8 @@ def name_problem(model: str, known: Collection[str]) -> str | None:
     if not (provider and name):
         return f"the model {model!r:.80} must be written PROVIDER/NAME; {choices}"
     if provider not in known:
+        from difflib import get_close_matches
+
         close = get_close_matches(provider, known, n=1)
         hint = f"did you mean {close[0]!r}?" if close else choices
         return f"unknown provider {provider!r:.80}: {hint}"
@@ -156,3 +157,9 @@ def key(provider: str, url: str) -> tuple[str, str]:
         if value := os.environ.get(variable, "").strip():
             return variable, value
     return variables[0], ""
+
+
+def sdk_of(client: object) -> str | None:
+    """The SDK whose async client this is."""
+    bases = (base for base in type(client).__mro__ if base.__name__ == "AsyncAPIClient")
+    return next((base.__module__.partition(".")[0] for base in bases), None)

@@ -6,6 +6,7 @@ time in proportion to the history, and they hide whether a stream was whole.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import os
@@ -40,18 +41,18 @@ def load(module: str) -> Any:
         return importlib.import_module(module)
 
 
-def sdk_of(client: object) -> str | None:
-    """The SDK whose async client this is."""
-    bases = (base for base in type(client).__mro__ if base.__name__ == "AsyncAPIClient")
-    return next((base.__module__.partition(".")[0] for base in bases), None)
-
-
 def parse(text: bytes) -> Any:
     """JSON, or None. Broken UTF-8 and raw newlines in strings are let through."""
     try:
         return json.loads(text.decode("utf-8-sig", "replace"), strict=False)
     except (ValueError, RecursionError):
         return None
+
+
+@functools.cache
+def _certificates(*_variables: str | None) -> Any:
+    """Loading them takes 50 ms, which every short run would pay again."""
+    return load("httpx2").create_ssl_context()
 
 
 def connect(provider: str, base_url: str | None, timeout: float | None) -> Connection:
@@ -82,6 +83,8 @@ def connect(provider: str, base_url: str | None, timeout: float | None) -> Conne
             headers = {name: sdk.Omit() for name in names if name.lower() != "authorization"}
         headers["Authorization"] = f"Bearer {key}" if key else sdk.Omit()
     try:
+        trusted = _certificates(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
+        arguments["http_client"] = sdk.DefaultAsyncHttpxClient(verify=trusted)
         client = (sdk.AsyncAnthropic if preset.api == "messages" else sdk.AsyncOpenAI)(**arguments)
     except Exception as error:  # A proxy or certificate variable that it cannot use.
         problem = f"cannot set up a client for {catalog.shown(url)} ({type(error).__name__})"
@@ -182,6 +185,10 @@ class Connection:
             rest = bytearray(b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop())
             for line in lines:
                 name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+                if not line.strip() and data:
+                    if data.lstrip().startswith(b"{"):
+                        raise self.fault("sent a broken stream", "connection")
+                    data = b""  # A keep-alive.
                 if name not in (b"data", b"error"):
                     if not streamed and name not in (b"", b"event", b"id", b"retry"):
                         others.append(line)

@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 from attrs import frozen
 
-from effectagent.adapters.providers.catalog import PRESETS
-from effectagent.adapters.providers.connection import Connection, load, sdk_of
+from effectagent.adapters.providers.catalog import PRESETS, sdk_of
+from effectagent.adapters.providers.connection import Connection, load
 from effectagent.adapters.providers.wire import count
 from effectagent.domain import Usage
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from attrs import define, evolve, field
 
@@ -36,20 +36,17 @@ from effectagent.domain import (
 
 _OUTPUT_TOKENS = 8192  # When the server does not say what the model can write.
 _MARK = b',"cache_control":{"type":"ephemeral"}}'
-_USER, _ASSISTANT = b'{"role":"user","content":[', b'{"role":"assistant","content":['
+# Each closes the turn before it and opens its own.
+_USER, _ASSISTANT = b']},{"role":"user","content":[', b']},{"role":"assistant","content":['
+
+# Whose turn it is in, its blocks and their digest. For a reply with thinking, also the prefix that
+# it is bound to and the same without it. A plain tuple, which unpacks much faster than a named one.
+_Blocks: TypeAlias = tuple[bytes, bytes, bytes, str, Any]
 
 
-class _Blocks(NamedTuple):
-    opening: bytes
-    blocks: bytes
-    digest: bytes
-    prefix: str = ""  # The digest that its thinking is bound to.
-    bare: Any = None  # The same without the thinking.
-
-
-def _blocks(opening: bytes, blocks: list[Json]) -> _Blocks:
+def _blocks(opening: bytes, blocks: list[Json], prefix: str = "", bare: Any = None) -> _Blocks:
     encoded = joined(blocks)
-    return _Blocks(opening, encoded, blake2b(opening + encoded, digest_size=16).digest())
+    return opening, encoded, blake2b(opening + encoded, digest_size=8).digest(), prefix, bare
 
 
 def _input(call: ToolCall) -> Any:
@@ -97,32 +94,31 @@ class Messages(Dialect[_Blocks]):
                 blocks.append(slot)
         while blocks and blocks[-1]["type"].endswith("thinking"):  # It led to a dropped call.
             blocks.pop()
-        piece = _blocks(_ASSISTANT, blocks)
-        if not data.get("prefix"):
-            return piece
-        bare = self._assistant(evolve(message, reasoning=None))
-        return piece._replace(prefix=data["prefix"], bare=bare)
+        bare = self._assistant(evolve(message, reasoning=None)) if data else None
+        return _blocks(_ASSISTANT, blocks, data.get("prefix", ""), bare)
 
     def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
         tools = self.tools(request)
         system = dumps({"type": "text", "text": request.system}) if request.system.strip() else b""
         prefix = blake2b(tools + system, digest_size=16)
         turns: list[bytes] = []
-        ends: list[int] = []  # Where each user's turn ends.
+        digests: list[bytes] = []  # Of what `prefix` has not taken in yet.
+        ends: list[int] = []  # Where each of the user's turns ends.
         speaker = b""
         for opening, blocks, digest, bound, bare in self.pieces(request):
-            if bound and bound != prefix.hexdigest():
-                _, blocks, digest, _, _ = bare
+            if bound:
+                prefix.update(b"".join(digests))
+                digests.clear()
+                if bound != prefix.hexdigest():
+                    _, blocks, digest, _, _ = bare
             if not blocks:
                 continue
-            prefix.update(digest)
-            if opening is speaker:
-                turns += (b",", blocks)
-                continue
-            if speaker is _USER:
+            digests.append(digest)
+            if opening is not speaker and speaker is _USER:
                 ends.append(len(turns) - 1)
-            turns += (b"]}," + opening if speaker else opening, blocks)
+            turns += (b"," if opening is speaker else opening, blocks)
             speaker = opening
+        prefix.update(b"".join(digests))
         if speaker is _USER:
             ends.append(len(turns) - 1)
         # Nothing follows a summary's request, so caching it would only cost more.
@@ -138,7 +134,10 @@ class Messages(Dialect[_Blocks]):
         if budget := count((options.get("thinking") or {}).get("budget_tokens")):
             options["max_tokens"] = max(options.get("max_tokens", 0), budget + 1024)
         head = tools + (system and b'"system":[%b],' % system) + b'"messages":['
-        body = self.body(head, [b"".join([*turns, b"]}"])] if turns else [], options)
+        if turns:
+            turns[0] = turns[0].removeprefix(b"]},")
+            turns.append(b"]}")
+        body = self.body(head, turns, options, between=b"")
         return body, _MessagesDraft(self.origin, prefix=prefix.hexdigest())
 
 
@@ -167,8 +166,9 @@ class _MessagesDraft(Draft):
         elif kind == "message_stop":
             names = ("input", "output", "cache_read_input", "cache_creation_input")
             self.usage = Usage(*(count(self.counts.get(f"{name}_tokens")) for name in names))
-            # A paused turn is no answer, just as a cut one is none.
-            cut = self.reason in ("max_tokens", "model_context_window_exceeded", "pause_turn")
+            if self.reason == "pause_turn":  # No answer, and a request may not end with it.
+                self.error = "the model paused its turn"
+            cut = self.reason in ("max_tokens", "model_context_window_exceeded")
             self.finish = "length" if cut else "refusal" if self.reason == "refusal" else "stop"
             self.closed = True
         return ""

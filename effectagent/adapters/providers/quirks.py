@@ -6,7 +6,7 @@ Without this, one image or one sampling setting would get every later request of
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from attrs import evolve, frozen
 
@@ -16,6 +16,7 @@ _NOT = (
     r"unsupported|not support|n't support|only supported|unknown|unrecognized|unexpected"
     r"|not permitted|not allowed|deprecated|extra"
 )
+_GO_ON = UserMessage("Continue.")
 
 
 @frozen
@@ -34,23 +35,32 @@ QUIRKS = (
     Quirk("max_tokens", b'"max_tokens":', ("use .max_completion_tokens",)),
     Quirk("temperature", b'"temperature":', ("temperature", _NOT), "takes no temperature"),
     Quirk("top_p", b'"top_p":', ("top_p", _NOT), "takes no top_p"),
-    Quirk(
-        "images",
-        b"base64",
-        ("image|multimodal", f"{_NOT}|no endpoints|not a multi"),
-        "takes no images",
-    ),
-    Quirk("alternation", b'"role":"user"', ("must alternate|successive user",)),
+    Quirk("alternation", b'"role":"user"', ("must alternate|successive user|after a user turn",)),
     Quirk("unsigned calls", b'"tool_calls":', ("thought.signature", "missing")),
     Quirk("unreasoned calls", b'"tool_calls":', ("reasoning_content", "missing|must be passed")),
 )
 
-_STALE = r"signature|encrypted.content|thinking.? block|reasoning_(content|details)|type .reasoning"
+
+def _blind(message: Message) -> Message:
+    if isinstance(message, AssistantMessage) or not message.images:
+        return message
+    note = "[An image was left out: the model's server refused it.]"
+    return evolve(message, text=f"{message.text}\n{note}".lstrip(), images=())
 
 
-def stale(said: str) -> bool:
-    """Whether the server no longer accepts some reasoning data, as after a change of account."""
-    return re.search(_STALE, said) is not None
+def _unreasoned(message: Message) -> Message:
+    if isinstance(message, AssistantMessage) and message.reasoning:
+        return evolve(message, reasoning=None)
+    return message
+
+
+# A refusal that may be about these messages alone, so other sessions give up nothing: what it
+# says, what to change in each message, and what to tell the user.
+AMENDMENTS: tuple[tuple[str, Callable[[Message], Message], str], ...] = (
+    (r"image|multimodal", _blind, "refused an image"),
+    # Reasoning goes stale in ways that we cannot foresee, as with a change of account.
+    (r"signature|encrypted.content|thinking.? block|reasoning_|type .reasoning", _unreasoned, ""),
+)
 
 
 def met(said: str, body: bytes, known: Collection[str]) -> Quirk | None:
@@ -64,24 +74,23 @@ def met(said: str, body: bytes, known: Collection[str]) -> Quirk | None:
 
 def losses(request: ModelRequest, known: Collection[str]) -> list[str]:
     """What this request asks for that will be left out."""
-    asked = {"temperature": request.temperature, "top_p": request.top_p, "images": True}
+    asked = {"temperature": request.temperature, "top_p": request.top_p}
     return [q.warning for q in QUIRKS if q.name in known and asked.get(q.name) is not None]
 
 
 def adapted(request: ModelRequest, known: Collection[str]) -> ModelRequest:
-    """The request with its messages as this server takes them."""
-    if "images" not in known and "alternation" not in known:
+    """The request with no two turns of one speaker in a row, if this server insists."""
+    if "alternation" not in known:
         return request
     messages: list[Message] = []
     for message in request.messages:
-        if "images" in known and not isinstance(message, AssistantMessage) and message.images:
-            note = "[An image was left out: this model takes none.]"
-            message = evolve(message, text=f"{message.text}\n{note}".lstrip(), images=())
-        last = messages[-1] if messages and "alternation" in known else None
+        last = messages[-1] if messages else None
         if isinstance(last, UserMessage) and isinstance(message, UserMessage):
             messages[-1] = UserMessage(
                 f"{last.text}\n\n{message.text}", last.images + message.images
             )
+        elif isinstance(last, AssistantMessage) and isinstance(message, AssistantMessage):
+            messages += (_GO_ON, message)
         else:
             messages.append(message)
     return evolve(request, messages=messages)

@@ -2,102 +2,39 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+import re
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
-from attrs import define, evolve, field, frozen
+from attrs import define, evolve, field
 
 from effectagent.adapters.providers import quirks
-from effectagent.adapters.providers.catalog import PROVIDERS, model_problem, name_problem, split
+from effectagent.adapters.providers.catalog import (
+    model_problem,
+    name_problem,
+    sdk_of,
+    split,
+)
 from effectagent.adapters.providers.chat import Chat
-from effectagent.adapters.providers.connection import Connection, connect, sdk_of
+from effectagent.adapters.providers.connection import Connection, connect
 from effectagent.adapters.providers.discovery import Limits, Listing, discover, listing
 from effectagent.adapters.providers.failures import Fault
+from effectagent.adapters.providers.layer import Config
 from effectagent.adapters.providers.messages import Messages
 from effectagent.adapters.providers.responses import Responses
-from effectagent.adapters.providers.wire import Dialect, Draft, dumps
+from effectagent.adapters.providers.wire import Dialect, Draft
 from effectagent.domain import ModelError, ModelInfo, ModelRequest, Reply, TextDelta, Warned
 from effectagent.domain.messages import clean
 from effectagent.domain.view import DEFAULT_WINDOW
-from effectagent.kernel import Layer, effect, fail, provide
-from effectagent.services import Events, Model
+from effectagent.kernel import effect, fail
+from effectagent.services import Events
 
 T = TypeVar("T")
 
-_OURS = {"model", "messages", "input", "system", "instructions", "tools"}
 _DRAIN_SECONDS = 0.25
-
-
-def providers(
-    *,
-    base_url: str | None = None,
-    base_url_for: str | None = None,
-    clients: Mapping[str, Any] | None = None,
-    settings: Mapping[str, Mapping[str, Any]] | None = None,
-    timeout: float | None = None,
-) -> Layer:
-    """A layer that provides `Model` for names of the form PROVIDER/NAME. It needs `Events`.
-
-    Args:
-        base_url: The server's address, in place of the provider's own.
-        base_url_for: The one provider that `base_url` is for. None means all of them.
-        clients: Async openai or anthropic clients of yours, by provider. They are left open.
-        settings: More fields for the request's body, by provider or by full model name.
-        timeout: Seconds that a server may stay silent. By default 300, or your client's own.
-    """
-    config = _Config(
-        base_url,
-        base_url_for and split(base_url_for)[0],
-        {name.lower(): client for name, client in (clients or {}).items()},
-        {split(name): dict(fields) for name, fields in (settings or {}).items()},
-        timeout,
-    )
-
-    @asynccontextmanager
-    async def open_router(events: Events) -> AsyncIterator[Model]:
-        router = _Router(config, events)
-        try:
-            yield router
-        finally:
-            for connection in router.connections.values():
-                if connection.variable:
-                    await connection.client.close()
-
-    return provide(Model).owning(open_router)
-
-
-@frozen
-class _Config:
-    base_url: str | None = field(repr=False)
-    base_url_for: str | None
-    clients: Mapping[str, Any]
-    settings: Mapping[tuple[str, str], Mapping[str, Any]] = field(repr=False)
-    timeout: float | None
-
-    def __attrs_post_init__(self) -> None:
-        if self.timeout is not None and not 0 < self.timeout < math.inf:
-            raise ValueError(f"timeout must be a number of seconds over 0, not {self.timeout!r}")
-        for name, client in self.clients.items():
-            if sdk_of(client) not in ("openai", "anthropic"):
-                kind = type(client).__name__
-                raise TypeError(f"clients[{name!r}] must be an async SDK client, not {kind}")
-        for (provider, _), fields in self.settings.items():
-            if problem := name_problem(f"{provider}/any", self.known):
-                raise ValueError(f"settings: {problem}")
-            if taken := _OURS & fields.keys():
-                raise ValueError(f"settings for {provider} cannot replace {min(taken)!r}")
-            try:
-                dumps(fields)
-            except (TypeError, ValueError):
-                raise ValueError(f"settings for {provider} must be JSON values") from None
-
-    @property
-    def known(self) -> list[str]:
-        return list(dict.fromkeys([*PROVIDERS, *self.clients]))
 
 
 async def _in_thread(function: Callable[..., T], *args: Any) -> T:
@@ -133,8 +70,8 @@ class _Route:
 
 
 @define
-class _Router:
-    config: _Config
+class Router:
+    config: Config
     events: Events
     connections: dict[str, Connection] = field(factory=dict)
     _routes: dict[str, _Route] = field(factory=dict)
@@ -198,9 +135,9 @@ class _Router:
             for loss in quirks.losses(request, known):
                 if loss not in route.warned:
                     route.warned.add(loss)
-                    message = f"{request.model} {loss}: going on without"
-                    await self.events.emit(Warned(request.source, message))
-            body, draft = dialect.prepare(quirks.adapted(request, known), limits.output)
+                    await self._warn(request, loss)
+            request = quirks.adapted(request, known)
+            body, draft = dialect.prepare(request, limits.output)
             try:
                 reply = await self._exchange(route, request, body, draft)
                 break
@@ -211,7 +148,7 @@ class _Router:
                     raise
                 if quirk := quirks.met(fault.said, body, known):
                     dialect.learn(quirk.name)
-                elif not (quirks.stale(fault.said) and dialect.forget_reasoning(request)):
+                elif not await self._amend(dialect, request, fault.said):
                     raise
         usage = reply.usage
         if limits.shared and limits.window and usage.total >= limits.window - 1:
@@ -219,6 +156,17 @@ class _Router:
         if usage.cost is None and usage.total:
             reply = evolve(reply, usage=evolve(usage, cost=(await route.listing()).cost(usage)))
         return reply
+
+    async def _amend(self, dialect: Dialect[Any], request: ModelRequest, said: str) -> bool:
+        for pattern, change, loss in quirks.AMENDMENTS:
+            if re.search(pattern, said) and dialect.amend(request, change):
+                if loss:
+                    await self._warn(request, loss)
+                return True
+        return False
+
+    async def _warn(self, request: ModelRequest, loss: str) -> None:
+        await self.events.emit(Warned(request.source, f"{request.model} {loss}: going on without"))
 
     async def _exchange(
         self, route: _Route, request: ModelRequest, body: bytes, draft: Draft

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
-from attrs import define, evolve, field
+from attrs import define, field
 
 from effectagent.domain import (
     AssistantMessage,
@@ -22,18 +22,19 @@ from effectagent.domain import (
     ToolCall,
     ToolSpec,
     Usage,
-    UserMessage,
 )
 
 Json: TypeAlias = dict[str, Any]
 Piece = TypeVar("Piece")
+T = TypeVar("T")
+U = TypeVar("U")
 
 OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_LEAST_ROOM = 256  # The room is an estimate, and a refusal is better than a reply of one word.
 
 _encode = json.JSONEncoder(
     ensure_ascii=False, separators=(",", ":"), allow_nan=False, default=dict
 ).encode
-_GO_ON = UserMessage("Continue.")
 
 
 def dumps(value: object) -> bytes:
@@ -165,7 +166,8 @@ class Dialect(ABC, Generic[Piece]):
         self.origin, self.name, self.settings = origin, name, settings
         self.quirks = set(self.never)
         # By identity, as hashing a message would read it. An entry goes when its message does.
-        self._encoded: dict[int, tuple[Any, object]] = {}
+        self._encoded: dict[int, Any] = {}
+        self._watched: dict[int, object] = {}
 
     @abstractmethod
     def encode(self, message: Message) -> Piece: ...
@@ -182,16 +184,14 @@ class Dialect(ABC, Generic[Piece]):
             self.quirks.add(quirk)
             self._encoded.clear()
 
-    def forget_reasoning(self, request: ModelRequest) -> bool:
-        """Send these messages without it from now on. Says whether that changes anything."""
-        changed = False
+    def amend(self, request: ModelRequest, change: Callable[[Message], Message]) -> bool:
+        """Send these messages changed from now on. Says whether that makes a difference."""
+        differs = False
         for message in request.messages:
-            if isinstance(message, AssistantMessage) and message.reasoning:
-                before = self._encoded.get(id(message), (None,))[0]
-                changed |= (
-                    self._keep(message, self.encode(evolve(message, reasoning=None))) != before
-                )
-        return changed
+            if (changed := change(message)) is not message:
+                before = self._encoded.get(id(message))
+                differs |= self._keep(message, self.encode(changed)) != before
+        return differs
 
     def replayed(self, message: AssistantMessage) -> Json:
         """The message's reasoning data, if this very model made it."""
@@ -205,28 +205,24 @@ class Dialect(ABC, Generic[Piece]):
 
     def _keep(self, owner: object, piece: Any) -> Any:
         key = id(owner)
-        self._encoded[key] = piece, weakref.ref(owner, partial(self._encoded.pop, key))
+        self._encoded[key] = piece
+        self._watched[key] = weakref.ref(owner, partial(self._release, key))
         return piece
 
+    def _release(self, key: int, _: object) -> None:
+        self._encoded.pop(key, None)
+        self._watched.pop(key, None)
+
+    def _once(self, values: Iterable[T], encode: Callable[[T], U]) -> list[U]:
+        known = self._encoded
+        return [known[k] if (k := id(v)) in known else self._keep(v, encode(v)) for v in values]
+
     def pieces(self, request: ModelRequest) -> list[Piece]:
-        pieces: list[Piece] = []
-        known, spoke = self._encoded.get, False
-        for message in request.messages:
-            speaks = type(message) is AssistantMessage
-            if speaks and spoke:  # Gemini and many chat templates refuse two replies in a row.
-                pieces.append(self.encode(_GO_ON))
-            spoke, entry = speaks, known(id(message))
-            pieces.append(entry[0] if entry else self._keep(message, self.encode(message)))
-        return pieces
+        return self._once(request.messages, self.encode)
 
     def tools(self, request: ModelRequest) -> bytes:
         """The `tools` field and its comma, or nothing: an empty list is refused."""
-        encoded = [
-            entry[0]
-            if (entry := self._encoded.get(id(spec)))
-            else self._keep(spec, dumps(self.tool(spec)))
-            for spec in request.tools
-        ]
+        encoded = self._once(request.tools, lambda spec: dumps(self.tool(spec)))
         return b'"tools":[%b],' % b",".join(encoded) if encoded else b""
 
     def options(self, request: ModelRequest, **ours: Any) -> Json:
@@ -243,10 +239,12 @@ class Dialect(ABC, Generic[Piece]):
             )
         for name in OUTPUT_LIMITS:  # vLLM and older Claudes refuse a limit that does not fit.
             if request.room is not None and count(fields.get(name)):
-                fields[name] = max(1, min(fields[name], request.room))
+                fields[name] = min(fields[name], max(request.room, _LEAST_ROOM))
         return {name: value for name, value in fields.items() if value is not None}
 
-    def body(self, head: bytes, pieces: list[bytes], options: Json) -> bytes:
-        """`head` ends by opening the array of messages."""
-        tail = b"]," + dumps(options)[1:] if options else b"]}"
-        return b"".join([b'{"model":', dumps(self.name), b",", head, b",".join(pieces), tail])
+    def body(self, head: bytes, pieces: list[bytes], options: Json, between: bytes = b",") -> bytes:
+        """`head` ends by opening the array of messages. The history is copied only once."""
+        pieces = pieces or [b""]
+        pieces[0] = b'{"model":%b,%b%b' % (dumps(self.name), head, pieces[0])
+        pieces[-1] += b"]," + dumps(options)[1:] if options else b"]}"
+        return between.join(pieces)
