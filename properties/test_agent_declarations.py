@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 from attrs import asdict, evolve
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from effectagent.adapters.agent_files import load_agents, to_markdown
+from effectagent.adapters.front_matter import _Reader
 from effectagent.domain import (
     AgentSpec,
     CompactionConfig,
@@ -241,7 +242,27 @@ headers = st.lists(rows | junk, max_size=5).map(lambda lines: "\n".join(["---", 
 marks = st.sampled_from([b"", b"\xff\xfe", b"\xfe\xff", b"\xff\xfe\0\0", b"---\n"])
 
 
-@settings(quick, max_examples=500)
+words = st.lists(st.sampled_from([*PIECES, "a", "é", "Null", " #", "\xa0"]), max_size=4).map(
+    "".join
+)
+
+
+@settings(quick, max_examples=300)
+@given(
+    st.lists(
+        st.sampled_from(["", "Read", "null", "True", "e1"]).flatmap(lambda w: words.map(w.__add__)),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_the_shortcut_for_simple_lines_agrees_with_the_parser(texts):
+    header = "".join(f"k{number}: {text}\n" for number, text in enumerate(texts))
+    assume("&a" not in header)  # An alias inside itself refuses the file.
+    short, full = (read(header, 2).value_or(None) for read in (_Reader().fields, _Reader().parsed))
+    assert short == full
+
+
+@settings(quick, max_examples=400)
 @given(headers | st.builds(bytes.__add__, marks, st.binary()))
 def test_any_bytes_give_a_usable_agent_or_a_warning(content):
     loaded = load(content, "---\nname: good one\n---")

@@ -29,8 +29,12 @@ _PREAMBLE = re.compile(r"(?>[\s\u200b]+|<!--.*?-->)*+(?:(`{3,})[\w-]*\s+)?", re.
 _KEY = re.compile(r"""["']?([A-Za-z_][\w-]*)["']?[^\S\n]*[:：][^\S\n]*""")
 _ODD_INDENT = re.compile(r"^[\t\xa0\u3000][^\S\n]*|(?<=:)\xa0", re.MULTILINE)
 _CURLY = re.compile(r"[“„]([^“”]*)[”“]|‘([^‘]*)’")
-_STRAIGHT = str.maketrans("“”„‘’", '"""\'\'')
+_PLAIN = str.maketrans("“”„‘’\t", '"""\'\' ')
 _BARE_STAR = re.compile(r"((?:^|[-\[{,]) {0,40})\*(?= ?(?:[:,\]]|$))", re.MULTILINE)
+# A line that YAML is sure to read as its own text. Most are, and the parser is slow.
+_SIMPLE = re.compile(
+    r"\n*([A-Za-z][\w-]{0,63}): +(?!(?i:true|false|null) *\n)([A-Za-z][^\n]*)\n(?=[A-Za-z]|\n*\Z)"
+)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -80,6 +84,8 @@ def parse(text: str, is_key: Callable[[str], bool]) -> Result[Document, str]:
         kept, note = above, "there is text above the front matter; move it below"
     fence = _FENCE if opening[0].strip() != "---" else r"-{3,}[^\S\n]*$"
     closing = re.compile(rf"^(?:{opening[1]})?{fence}", re.MULTILINE).search(text, begin)
+    if closing is None and kept:  # A heading and a rule, then.
+        return Success(Document((), _trimmed(text)))
     if closing is None:
         return Failure("the front matter never ends; close it with a --- line")
     header = _ODD_INDENT.sub(_spaces, text[begin : closing.start()])
@@ -106,7 +112,7 @@ def _spaces(found: re.Match[str]) -> str:
 
 def _starts_field(text: str, is_key: Callable[[str], bool]) -> bool:
     found = _KEY.match(text.lstrip())
-    return found is not None and is_key(found[1])
+    return found is not None and found[1][0].islower() and is_key(found[1])  # `Name:` is prose.
 
 
 def _fields(header: str, line: int, is_key: Callable[[str], bool]) -> list[Field]:
@@ -116,7 +122,7 @@ def _fields(header: str, line: int, is_key: Callable[[str], bool]) -> list[Field
         # A dialogue in a description can be valid YAML but for its repeated speakers.
         others = [found.key for found in strict if not is_key(found.key)]
         spoilt = any(found.problem and found.key == "description" for found in strict)
-        glued = any(_starts_field(key, is_key) for key in others)  # As `tools:{bash: false}`.
+        glued = any(_starts_field(key.lower(), is_key) for key in others)  # `tools:{bash: no}`
         if len(others) == len(set(others)) and not spoilt and not glued:
             return strict
     return [reader.alone(*piece) for piece in _pieces(header, line, is_key)]
@@ -178,8 +184,8 @@ class _Reader:
         if not key:
             return Field(key, line, None, text, "is not a list of `key: value` lines")
         prose = key.lower() == "description"
-        if not prose or text.lstrip()[:1] in "\"'|>":
-            mended = _BARE_STAR.sub(r'\1"*"', text.translate(_STRAIGHT))
+        if not prose or ": " not in text or text.lstrip()[:1] in "\"'|>":
+            mended = _BARE_STAR.sub(r'\1"*"', text.translate(_PLAIN))
             for attempt in dict.fromkeys((text, text if prose else mended)):
                 read = self.fields(f"{key}: {attempt}\n", line)
                 match read.value_or(None):
@@ -191,6 +197,18 @@ class _Reader:
         return Field(key, line, _unquoted(text.replace("\\n", "\n").strip()), text, raw=True)
 
     def fields(self, text: str, line: int) -> Result[list[Field], str]:
+        found, at = [], 0
+        while (simple := _SIMPLE.match(text, at)) and _is_plain(value := simple[2].rstrip(" ")):
+            self.spend(1, 0)
+            line += simple[0].count("\n")
+            found.append(Field(simple[1], line - 1, value, value))
+            at = simple.end()
+        if not text[at:].strip("\n"):
+            return Success(found)
+        return self.parsed(text[at:], line).map(lambda rest: found + rest)
+
+    def parsed(self, text: str, line: int) -> Result[list[Field], str]:
+        self.spend(0, 2000)  # Setting up costs as much as several values.
         yaml = YAML(typ="safe", pure=True)
         yaml.Composer = _Composer
         yaml.composer.spend, yaml.composer.warn_double_anchors = self.spend, False
@@ -237,6 +255,10 @@ class _Reader:
                 raise ValueError(f"{_name(key)} is given twice")
             own[_name(key)] = self.value(yaml, item, depth + 1)
         return {**own.pop("<<"), **own} if isinstance(own.get("<<"), dict) else own
+
+
+def _is_plain(value: str) -> bool:
+    return value.isprintable() and ": " not in f"{value} " and " #" not in value
 
 
 def _name(key: Any) -> str:

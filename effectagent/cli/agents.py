@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def agents(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(help="List only these files and folders.", metavar="[PATH]..."),
+        typer.Argument(help="List only these files and folders.", metavar="PATH"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on any warning.")] = False,
@@ -109,7 +109,7 @@ def _show(listed: list[AgentSpec], warnings: tuple[FileWarning, ...]) -> None:
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 10_000  # In a pipe each agent keeps to one line.
+        console.width = 10_000  # In a pipe, nothing is folded.
     console.print(_table(listed) if listed else "No agents.")
     for warning in warnings:
         console.print(f"warning: {line(str(warning), 1000)}", style="yellow", soft_wrap=True)
@@ -120,18 +120,11 @@ def _table(listed: list[AgentSpec]) -> Table:
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in ("Agent", "Compaction", "Source", "Model", "Tools", "File"):
+    for heading in ("Agent", "Compaction", "Source", "File"):
         table.add_column(heading, overflow="fold")
     for spec in listed:
-        tools = _tools(spec)
-        cells = (
-            spec.name,
-            *_compaction(spec),
-            ", ".join(spec.models) or "inherit",
-            "all" if tools is None else line(", ".join(tools), 60) or "none",
-            "built in" if spec.path is None else spec.path.removeprefix(os.getcwd() + os.sep),
-        )
-        table.add_row(*(Text(line(cell, 300)) for cell in cells))
+        file = "built in" if spec.path is None else spec.path.removeprefix(os.getcwd() + os.sep)
+        table.add_row(*map(Text, (line(spec.name, 200), *_compaction(spec), line(file, 300))))
     return table
 
 
@@ -143,5 +136,8 @@ def _compaction(spec: AgentSpec) -> tuple[str, str]:
     source = "declared" if policy.source == "declared" else "inherited"
     if policy.config is None:
         return "disabled", source
-    shown = (f"{key}={line(str(value), 30)}" for key, value in changes(policy.config).items())
-    return " ".join(shown) or "defaults", source
+    shown = (
+        f"{key}: {str(value).lower() if isinstance(value, bool) else line(str(value), 24)}"
+        for key, value in changes(policy.config).items()
+    )
+    return "\n".join(shown) or "defaults", source

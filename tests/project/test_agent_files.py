@@ -47,7 +47,7 @@ def test_every_key_is_read(load):
 
 TYPED = {
     "tabs": lambda text: re.sub(r"(?m)^  ", "\t", text),
-    "tab after colon": lambda text: re.sub(r"(?m)^(tools|compaction): ", "\\1:\t", text),
+    "tab after colon": lambda text: re.sub(r"(?m)^(tools|compaction|  \w+): ", "\\1:\t", text),
     "hard spaces": lambda text: re.sub(r"(?m)^  ", "\xa0\xa0", text),
     "no space after colon": lambda text: re.sub(r"(?m)^(tools|compaction): ", r"\1:", text),
     "spaces after fences": lambda text: re.sub(r"(?m)^---$", "---  ", text, count=2),
@@ -96,8 +96,15 @@ def test_an_odd_file_is_read_with_a_warning(load, content, cause):
     assert cause in warning.message
 
 
-def test_a_rule_in_a_bare_file_is_not_a_fence(load):
-    text = "# Baker\n\n---\n\nRole: bakes\n\n---\n\n```\n---\ntools: []\n---\n```"
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# Baker\n\n---\n\nRole: bakes\n\n---\n\n```\n---\ntools: []\n---\n```",
+        "Name: Baker\n\nBake.\n\n---\n\nWell.",
+        "# Baker\n---\nversion: 2\n\nBake.",
+    ],
+)
+def test_a_rule_in_a_bare_file_is_not_a_fence(load, text):
     agent, warnings = load(text)
     assert (agent.prompt, agent.tools, warnings) == (text, None, ())
 

@@ -72,7 +72,7 @@ def test_the_table_shows_compaction_its_source_and_the_warnings():
     assert rows["absent"][:2] == ["defaults", "inherited"]
     assert rows["defaults"][:2] == ["defaults", "declared"]
     assert rows["disabled"][:2] == ["disabled", "declared"]
-    assert rows["snake-case"] == ["triggerMessages=40", "keepTokens=0", "keepMessages=12"]
+    assert rows["snake-case"] == ["triggerMessages:", "40", "declared"]
     assert "misspelt.md:3: compation: is not a key; did you mean compaction?" in result.stdout
     assert result.exit_code == 0
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from typing import IO, Any
 
 import anyio
@@ -46,18 +46,15 @@ class Connection:
         for logger in map(logging.getLogger, ("mcp", "client")):
             if not logger.handlers:  # Else Python prints the SDK's tracebacks on the terminal.
                 logger.addHandler(logging.NullHandler())
-        with self._scope:
-            async with AsyncExitStack() as stack:
-                try:
-                    transport = await self._transport(stack)
-                    # A result that misses its own schema is still of use to a model.
-                    async with Client(transport, cache=None, validate_tool_results=False) as client:
-                        await self._list(client)
-                        self.client, self.instructions = client, client.instructions or ""
-                        self._settled.set()
+        with ExitStack() as files:
+            try:
+                # Inside the `try`, so that an error in closing is caught like any other.
+                with self._scope:
+                    async with AsyncExitStack() as stack:
+                        await self._open(await self._transport(stack, files), stack)
                         await anyio.sleep_forever()
-                except Exception as error:
-                    self._end(self._explain(error))
+            except Exception as error:
+                self._end(self._explain(error))
 
     async def settled(self) -> None:
         """Wait until it is up or down."""
@@ -88,10 +85,10 @@ class Connection:
         self._settled.set()
         self._scope.cancel()
 
-    async def _transport(self, stack: AsyncExitStack) -> Any:
+    async def _transport(self, stack: AsyncExitStack, files: ExitStack) -> Any:
         server = self.server
         if isinstance(server, StdioServer):
-            self._stderr = stack.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
+            self._stderr = files.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
             parameters = StdioServerParameters(
                 command=server.command, args=[*server.args], env={**server.env}, cwd=server.cwd
             )
@@ -115,7 +112,10 @@ class Connection:
         if response.request.method == "POST":
             self._status = response.status_code
 
-    async def _list(self, client: Client) -> None:
+    async def _open(self, transport: Any, stack: AsyncExitStack) -> None:
+        # A result that misses its own schema is still of use to a model.
+        client = Client(transport, cache=None, validate_tool_results=False)
+        await stack.enter_async_context(client)
         cursor: str | None = None
         seen: set[str | None] = set()
         while client.server_capabilities.tools is not None and cursor not in seen:
@@ -125,6 +125,8 @@ class Connection:
             if len(self.tools) > MAX_TOOLS:
                 raise ValueError(f"it has more tools than the limit, {MAX_TOOLS:,}")
             cursor = page.next_cursor or None
+        self.client, self.instructions = client, client.instructions or ""
+        self._settled.set()
 
     def _explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
