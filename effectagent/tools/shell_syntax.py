@@ -129,7 +129,7 @@ class _Scanner:
 
     def command(self) -> None:
         words: list[Word] = []
-        start = self.at
+        start, leading = self.at, True
         while True:
             if redirect := self.take(_REDIRECT):
                 self.redirect(redirect[1] or "", redirect[2] or redirect[3])
@@ -140,6 +140,9 @@ class _Scanner:
             else:
                 first = self.at == start
                 words.append(self.word())
+                if leading and re.fullmatch(r"\w+\[[^]]*", words[-1].raw):
+                    raise Unparsed  # Here a subscript runs on past blanks.
+                leading = leading and bool(ASSIGNMENT.match(words[-1].raw))
                 if first and self.keyword(words[0].raw):
                     return None
             self.take(_BLANKS)
@@ -169,7 +172,7 @@ class _Scanner:
             self.test()
         elif name == "time":
             return self.skip("-p ") or not self.sees("-")
-        elif name == "coproc" or re.fullmatch(r"\w+\[[^]]*", name):
+        elif name == "coproc":
             raise Unparsed
         else:
             return name in _KEYWORDS or name == "for"
@@ -216,6 +219,8 @@ class _Scanner:
             if re.search(r"[$`(]", target.raw):
                 raise Unparsed
             self.heredocs.append((target, operator == "<<-"))
+        elif operator == ">&" and re.search(r"['\\]", target.raw):
+            raise Unparsed  # Bash expands this target twice.
         elif operator != "<<<":
             self.found.append(Redirect(operator, target))
 
@@ -312,9 +317,10 @@ class _Scanner:
     def arithmetic(self, sign: str = "") -> None:
         start = self.at
         self.enclosed("(", ")")
-        if not self.skip(")"):
-            raise Unparsed
-        if not _INERT.match(text := f"{sign}(({self.text[start : self.at]}"):
+        text = f"{sign}(({self.text[start : self.at]})"
+        if not self.skip(")") or text.count("(") != text.count(")"):
+            raise Unparsed  # To bash it may be a subshell.
+        if not _INERT.match(text):
             self.note(text)
 
     def enclosed(self, opener: str, closer: str) -> None:

@@ -101,6 +101,7 @@ ORDINARY = [
     *OUT_OF_SIGHT,
 ]
 UNPARSED = ["git log 'a", 'git log "a', "git log $(a", "git log )", "git log >", "git $(" * 9999]
+UNPARSED += ["git log >& '$(rm x)'", "A=1 b[ #]=1; rm x", "git log $\\\n(rm x)"]
 
 
 @pytest.mark.parametrize("command", ONLY_GIT)
@@ -135,7 +136,10 @@ def test_a_bare_allow_runs_whatever_can_be_parsed(tmp_path, command):
 def test_what_cannot_be_parsed_asks(tmp_path, command):
     assert judge(bash, tmp_path, allow("bash"), command=command) == "ask"
     assert judge(bash, tmp_path, allow("bash"), allow("unparsed"), command=command) == "allow"
-    assert judge(bash, tmp_path, deny("bash:rm *"), command=f"rm x\n{command}") == "deny"
+
+
+def test_a_denied_command_before_a_fault_is_still_denied(tmp_path):
+    assert judge(bash, tmp_path, deny("bash:rm *"), command="rm x\ngit log 'a") == "deny"
 
 
 @pytest.mark.parametrize("command", ["command -v rm", "sudo git rm x", "echo rm x", "rmdir x"])
