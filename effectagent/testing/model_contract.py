@@ -176,7 +176,7 @@ class ModelContract(ABC):
                 message = evolve(
                     message, calls=tuple(evolve(c, id=c.id * 2) for c in message.calls)
                 )
-            rest: list[Message] = [ToolResult(c.id, c.name, "Seen.") for c in message.calls]
+            rest: Sequence[Message] = [ToolResult(c.id, c.name, "Seen.") for c in message.calls]
             if edit == "calls":
                 message, rest = evolve(message, calls=()), [UserMessage("Again.")]
             first = UserMessage("A summary." if edit == "history" else "Hello.")

@@ -38,7 +38,7 @@ from effectagent.domain import (
     Usage,
     UserMessage,
 )
-from effectagent.kernel import Interpreter, provide, service
+from effectagent.kernel import Interpreter, effect, provide, service
 from effectagent.runtimes.live import open_runtime
 from effectagent.services import Events, Model
 from tests.standins.chat import ChatServer
@@ -93,22 +93,28 @@ async def measure(model, url, size, steps):
             await response.aread()
             return (time.process_time() - start) * 1000
 
+        @effect
         async def send(messages):
             request = ModelRequest(model, "Be careful. " * 300, messages, TOOLS, room=50_000)
             start = time.process_time()
-            reply = (await runtime.run(service(Model).complete(request))).unwrap()
+            reply = await service(Model).complete(request)
             spent = time.process_time() - start
             assert reply.message.text and reply.usage.cost
             return spent * 1000
 
-        await send(history(2))  # Imports and connects.
-        cold = [await send(history(size)) for _ in range(5)]
-        messages, warm, floor, body = history(size), [], [], b" " * 330 * size
-        await send(messages)
-        for step in range(steps):
-            messages += exchange(size + step)
-            warm.append(await send(messages))
-            floor.append(await bare(body))
+        @effect
+        async def run():
+            await send(history(2))  # Imports and connects.
+            cold = [await send(history(size)) for _ in range(5)]
+            messages, warm, floor, body = history(size), [], [], b" " * 330 * size
+            await send(messages)
+            for step in range(steps):
+                messages += exchange(size + step)
+                warm.append(await send(messages))
+                floor.append(await bare(body))
+            return warm, floor, cold
+
+        warm, floor, cold = (await runtime.run(run())).unwrap()
     figures = {"cpu_ms": warm, "sdk_ms": floor, "cold_ms": cold}
     medians = {name: round(statistics.median(times), 2) for name, times in figures.items()}
     return {"model": model, "messages": size} | medians

@@ -166,7 +166,7 @@ class Connection:
         except Exception as error:
             raise self._fault(error, path) from None
         finally:
-            if response is not None:
+            if response is not None and not response.is_closed:
                 with anyio.move_on_after(1, shield=True), suppress(Exception):
                     await response.aclose()
 

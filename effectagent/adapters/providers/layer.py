@@ -78,7 +78,7 @@ class Config:
             if taken := _OURS & fields.keys():
                 raise ValueError(f"settings for {provider} cannot replace {min(taken)!r}")
             try:
-                json.dumps(fields, allow_nan=False, default=dict)
+                _ = json.dumps(fields, allow_nan=False, default=dict)
             except (TypeError, ValueError):
                 raise ValueError(f"settings for {provider} must be JSON values") from None
 

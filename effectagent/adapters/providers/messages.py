@@ -52,7 +52,7 @@ def _blocks(opening: bytes, blocks: list[Json], prefix: str = "", bare: Any = No
 def _input(call: ToolCall) -> Any:
     try:
         value = json.loads(call.arguments)
-        dumps(value)  # 1e999 parses, but cannot be sent.
+        _ = dumps(value)  # 1e999 parses, but cannot be sent.
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
@@ -93,7 +93,7 @@ class Messages(Dialect[_Blocks]):
             elif "type" in slot:
                 blocks.append(slot)
         while blocks and blocks[-1]["type"].endswith("thinking"):  # It led to a dropped call.
-            blocks.pop()
+            del blocks[-1]
         bare = self._assistant(evolve(message, reasoning=None)) if data else None
         return _blocks(_ASSISTANT, blocks, data.get("prefix", ""), bare)
 
@@ -150,7 +150,7 @@ class _MessagesDraft(Draft):
 
     def whole(self, reply: Json) -> str:
         text = "".join([self._start(index, block) for index, block in enumerate(reply["content"])])
-        self.feed({"type": "message_delta", "delta": reply, "usage": reply.get("usage")})
+        text += self.feed({"type": "message_delta", "delta": reply, "usage": reply.get("usage")})
         return text + self.feed({"type": "message_stop"})
 
     def feed(self, event: Json) -> str:

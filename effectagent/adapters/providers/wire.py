@@ -211,7 +211,7 @@ class Dialect(ABC, Generic[Piece]):
 
     def _release(self, key: int, _: object) -> None:
         self._encoded.pop(key, None)
-        self._watched.pop(key, None)
+        _ = self._watched.pop(key, None)
 
     def _once(self, values: Iterable[T], encode: Callable[[T], U]) -> list[U]:
         known = self._encoded
