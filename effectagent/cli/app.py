@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from effectagent.adapters.extras import MissingExtra
 from effectagent.cli import sessions
 from effectagent.cli.agents import agents
 from effectagent.cli.chat import chat
@@ -17,6 +16,7 @@ from effectagent.cli.demo import demo
 from effectagent.cli.output import FAILED, INTERRUPTED, USAGE, line, note
 from effectagent.cli.prompt import prompt
 from effectagent.cli.run import resume, run
+from effectagent.extras import MissingExtra
 from effectagent.layers.replays import Diverged
 
 app = typer.Typer(

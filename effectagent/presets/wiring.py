@@ -10,7 +10,7 @@ from typing import Any
 
 from attrs import frozen
 
-from effectagent.adapters.extras import require
+from effectagent.adapters.a2a import remote_agents
 from effectagent.adapters.files import LocalFiles
 from effectagent.adapters.project import LocalProject
 from effectagent.adapters.providers import providers
@@ -28,6 +28,7 @@ from effectagent.agent.tasks import Subagents
 from effectagent.agent.toolbox import Toolbox
 from effectagent.agent.turns import Turns
 from effectagent.domain import Event, Question
+from effectagent.extras import require
 from effectagent.kernel import (
     Call,
     Do,
@@ -103,6 +104,7 @@ def defaults(
         store(db),
         providers(base_url=base_url),
         retry(),
+        remote_agents(),
         provide(Project).value(LocalProject(folder, discover=workspace is not None)),
         provide(Files).value(LocalFiles(folder)),
         provide(Shell).value(LocalShell(folder)),

@@ -198,7 +198,7 @@ def test_nothing_starts_unasked_and_failures_pass_through_whole(tmp_path):
 
 
 def test_without_the_extra_there_is_one_line(monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.extras.find_spec", lambda _: None)
+    monkeypatch.setattr("effectagent.extras.find_spec", lambda _: None)
     heard = Heard()
     interpreter = Interpreter(mcp_servers({"a": STDIO, "b": STDIO})).provide(Events, heard)
     assert run_sync(mcp.tools(), interpreter).unwrap() == {}

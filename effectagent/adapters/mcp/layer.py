@@ -15,11 +15,11 @@ import anyio
 from anyio.abc import TaskGroup
 from attrs import define, evolve, field
 
-from effectagent.adapters.extras import MissingExtra, require
 from effectagent.adapters.mcp.names import tool_name
 from effectagent.adapters.mcp.results import to_output
 from effectagent.adapters.mcp.servers import HttpServer, Server, StdioServer, describe, redact
 from effectagent.domain import Instructions, Source, ToolError, ToolSpec, Warned
+from effectagent.extras import MissingExtra, require
 from effectagent.kernel import Effect, Layer, blocking, effect, fail, provide, service, succeed
 from effectagent.services import Events, Mcp, Tool, ToolContext, ToolOutput
 

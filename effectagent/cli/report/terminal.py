@@ -58,9 +58,15 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
         yield Text(f"error: {line(report.error, 500)}", "red")
     yield Text()
     yield _table(report)
-    if report.steps:
+    if report.steps and report.model is not None:
         yield Text("\nContext size by step, in tokens", "bold")
-        yield from _chart(report, max(width - _AXIS - 1, 10))
+        room, step = max(width - _AXIS - 1, 10), report.steps[-1]
+        yield from _chart(report, room, 0)
+        if len(report.steps) > 3 * room:  # The whole shows only its peaks.
+            yield from _chart(report, room, len(report.steps) - room)
+        limit = f"╌ trigger {step.trigger:,}" if step.trigger else "no trigger"
+        peak = max(each.tokens for each in report.steps)
+        yield Text(f"{'':{_AXIS}}{limit}, window {step.window:,}, peak {peak:,}", "dim")
     if report.edits:
         yield Text()
     if (earlier := len(report.edits) - _EDITS_LISTED) > 0:
@@ -94,13 +100,13 @@ def _branches(report: Report, own: str, below: str) -> Iterator[tuple[str, Repor
         yield from _branches(child, below + joint, below + trunk)
 
 
-def _chart(report: Report, room: int) -> Iterator[Text]:
-    """Where a column stands for many steps, it shows the largest."""
+def _chart(report: Report, room: int, first: int) -> Iterator[Text]:
+    """The steps after `first`. Where a column stands for many steps, it shows the largest."""
     from rich.text import Text
 
-    count = len(report.steps)
+    count = len(report.steps) - first
     width = room if count > room else count * min(room // count, 4)
-    starts = [column * count // width for column in range(width + 1)]
+    starts = [first + column * count // width for column in range(width + 1)]
     spans = [report.steps[a : max(b, a + 1)] for a, b in pairwise(starts)]
     sizes = [max(step.tokens for step in span) for span in spans]
     triggers = [span[-1].trigger or 0 for span in spans]
@@ -119,11 +125,8 @@ def _chart(report: Report, room: int) -> Iterator[Text]:
 
     marks = [("─", "dim")] * width
     for edit in (*report.prunes, *report.compactions):  # A compaction covers a prune.
-        marks[min(edit.step * width // count, width - 1)] = _MARKS[edit.kind]
+        if edit.step >= first:
+            marks[min((edit.step - first) * width // count, width - 1)] = _MARKS[edit.kind]
     yield Text.assemble((f"{0:>{_AXIS - 2}} └", "dim"), *marks)
-    last = f" {count:,}" if count > 1 else ""
-    yield Text(f"{'step':>{_AXIS - 2}}  1{last:>{width - 1}}", "dim")
-    step = report.steps[-1]
-    limit_text = f"╌ trigger {step.trigger:,}" if step.trigger else "no compaction"
-    legend = f"{limit_text}, window {step.window:,}, peak {max(sizes):,}"
-    yield Text(" " * _AXIS + legend, "dim")
+    left, right = f"{first + 1:,}", f" {first + count:,}" if count > 1 else ""
+    yield Text(f"{'step':>{_AXIS - 2}}  {left}{right.rjust(width - len(left))}".rstrip(), "dim")

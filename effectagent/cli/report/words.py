@@ -36,7 +36,10 @@ def cost(reports: Iterable[Report]) -> str:
     reports = list(reports)
     priced = sum(report.priced for report in reports)
     dollars = f"${priced:,.2f}" if priced >= 1 else f"${priced:.4f}"
-    if any(report.usage.cost is None and report.steps for report in reports):
+    costs = [report.usage.cost for report in reports if report.steps]
+    if not costs:
+        return "-"
+    if None in costs:
         return f"at least {dollars}" if priced else "unknown"
     return dollars
 

@@ -1,0 +1,76 @@
+"""`effectagent serve`: one agent, for other agents to call over A2A."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from effectagent.cli.output import FAILED, line, note, stop
+from effectagent.cli.setup import Options, build, with_options
+from effectagent.domain import Event, Warned
+from effectagent.extras import require
+from effectagent.presets import on_event
+from effectagent.presets.serving import a2a_app
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+
+_TOKEN = "EFFECTAGENT_SERVE_TOKEN"
+
+
+@with_options
+def serve(
+    options: Options,
+    host: Annotated[str, Option(help="Anything but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
+    token: Annotated[
+        str | None,
+        Option(envvar=_TOKEN, help=f"The bearer token. {_TOKEN} keeps it out of `ps`."),
+    ] = None,
+) -> None:
+    """Serve an agent over A2A. What needs approval is refused, so use --allow."""
+    require("a2a")
+    from effectagent.adapters.a2a.guard import is_loopback
+
+    os.environ.pop(_TOKEN, None)  # Or the agent's commands would inherit it.
+    if token is None and not is_loopback(host):
+        stop(f"--host {host} is not loopback, so it needs a bearer token: set {_TOKEN}")
+    if options.on_ask not in (None, "deny"):
+        stop(f"--on-ask {options.on_ask}: a served agent has nobody to ask, so use --allow")
+    setup = build(options)
+    try:
+        interpreter = setup.interpreter.add(on_event(_warn))
+        app = a2a_app(setup.agent, interpreter, token=token and token.strip())
+    except ValueError as error:
+        stop(error)
+    host = host.strip("[]")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
+        stop(f"cannot listen on {host}, port {port}: {error}", FAILED)
+    with listener:
+        address = f"[{host}]" if ":" in host else host
+        name = (setup.agent.role or setup.agent).name
+        note(f"serving {line(name)} at http://{address}:{listener.getsockname()[1]}")
+        _run(app, listener)
+
+
+def _warn(event: Event) -> None:
+    if isinstance(event, Warned):
+        note(f"warning: {line(event.message, 500)}")
+
+
+def _run(app: Starlette, listener: socket.socket) -> None:
+    import uvicorn
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await app.state.stop()  # Or it would wait for every caller's task to finish.
+            await super().shutdown(sockets)
+
+    config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=5)
+    Server(config).run([listener])

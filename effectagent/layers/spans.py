@@ -1,0 +1,274 @@
+"""OpenTelemetry spans, by the GenAI semantic conventions.
+
+A span's parent travels with the handlers, as `locally` scopes them, because only that follows an
+effect under every runtime. OpenTelemetry's own current span is set only while the effect is
+actually running, so that other instrumentation nests, and interleaved work never sees it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from attrs import frozen
+
+from effectagent import domain
+from effectagent.domain import AssistantMessage, Message, Profile, ToolResult, Usage, UserMessage
+from effectagent.domain.log import Configured
+from effectagent.extras import require
+from effectagent.kernel import Call, Do, Effect, Layer, catch, effect, intercept, locally, service
+from effectagent.kernel.calls import Fiber
+from effectagent.kernel.effects import Failed, Program
+from effectagent.kernel.fiber import HANDLERS, fiber
+from effectagent.kernel.interpreter import Provide
+from effectagent.services import Compaction, Events, Loop, Model, Remote, Sessions, Tools
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+    from opentelemetry.trace import Span, Tracer, TracerProvider
+
+Attributes: TypeAlias = Mapping[str, Any]
+_PROVIDERS = {"gemini": "gcp.gemini"}  # Where the conventions' name is not ours.
+
+
+def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = False) -> Layer:
+    """Trace agents, model calls, tools, prunes and compactions.
+
+    Args:
+        tracer_provider: By default, the global one.
+        content: Also record prompts, replies, tool arguments and results, and error messages.
+    """
+    require("otel")
+    from opentelemetry import trace
+
+    spans = _Spans(trace.get_tracer("effectagent", tracer_provider=tracer_provider), content)
+    return intercept(spans.around, Loop, Model, Tools, Compaction, Remote, Events)
+
+
+@frozen
+class _Operation:
+    name: str
+    attributes: Attributes
+    outcome: Callable[[Any], Attributes] = lambda _: {}
+    # Content is made only if it is wanted, since a long history is slow to encode.
+    asked: Callable[[], Attributes] = dict
+    answered: Callable[[Any], Attributes] = lambda _: {}
+    remote: bool = False
+
+
+@frozen(eq=False)
+class _Spans:
+    tracer: Tracer
+    content: bool
+
+    def around(self, call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
+        if call.service is Events:
+            return self._note(*call.args, **call.kwargs).bind(lambda _: proceed)
+        if describe := _OPERATIONS.get((call.service, call.method)):
+            return Program(describe, (), call.arguments).bind(lambda op: self._span(op, proceed))
+        return proceed
+
+    @effect
+    def _span(self, operation: _Operation, work: Effect[Any, Any]) -> Do[Any, Any]:
+        from opentelemetry import trace
+
+        handlers = yield HANDLERS
+        parent = handlers.provided.get(self)
+        span = self.tracer.start_span(
+            operation.name,
+            trace.set_span_in_context(parent) if parent else None,
+            trace.SpanKind.CLIENT if operation.remote else trace.SpanKind.INTERNAL,
+            _known(operation.attributes),
+        )
+        content = self.content and span.is_recording()
+        try:
+            if content:
+                span.set_attributes(operation.asked())
+            running = fiber(locally(work, Provide(self, span)), handlers)
+            value = yield from _within(trace.set_span_in_context(span), running)
+            outcome = _known(operation.outcome(value))
+            span.set_attributes({**outcome, **(operation.answered(value) if content else {})})
+            if "error.type" in outcome:
+                span.set_status(trace.StatusCode.ERROR)
+            return value
+        except BaseException as raised:
+            error = raised.error if isinstance(raised, Failed) else raised
+            if isinstance(error, domain.Paused):
+                span.set_attribute("effectagent.paused", True)
+            elif isinstance(error, Exception):
+                span.set_attribute("error.type", _error_type(error))
+                span.set_status(trace.StatusCode.ERROR, str(error) if content else None)
+            else:
+                span.set_attribute("effectagent.cancelled", True)
+            raise
+        finally:
+            span.end()
+
+    @effect
+    def _note(self, event: domain.Event) -> Do[None]:
+        span: Span | None = (yield HANDLERS).provided.get(self)
+        if span and isinstance(event, domain.Retrying):
+            span.add_event("retry", {"error.type": _error_type(event.error), "n": event.attempt})
+        elif span and isinstance(event, domain.Pruned | domain.Compacted):
+            facts = ("reason", "before", "after")
+            span.set_attributes({f"effectagent.context.{k}": getattr(event, k) for k in facts})
+
+
+def _within(context: Context, running: Fiber) -> Fiber:
+    """Pass a fiber through, with `context` current whenever it runs and never while it waits."""
+    from opentelemetry.context import attach, detach, get_current
+
+    resume: Callable[[Any], Any] = running.send
+    value: Any = None
+    while True:
+        token = attach(context)
+        try:
+            wait = resume(value)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            context = get_current()  # A tool may be inside a span of its own.
+            detach(token)
+        try:
+            resume, value = running.send, (yield wait)
+        except BaseException as raised:
+            resume, value = running.throw, raised
+
+
+def _agent(session: str, opening: Any) -> Do[_Operation]:
+    view = yield from catch(domain.StoreError)(service(Sessions).view(session))
+    profile = Profile(name="")
+    if isinstance(view, domain.View):  # Otherwise the run is about to report the error.
+        entries = opening(view).values() if opening else ()
+        profile = next((e.profile for e in entries if isinstance(e, Configured)), view.profile)
+    return _Operation(
+        f"invoke_agent {profile.name}".strip(),
+        {**_common("invoke_agent", profile.name, session), **_model(profile.model)},
+        lambda answer: _usage(answer.usage),
+        answered=lambda answer: _output(AssistantMessage(answer.text), "stop"),
+    )
+
+
+def _remote(agent: domain.AgentSpec, prompt: str, conversation: str) -> _Operation:
+    return _Operation(
+        f"invoke_agent {agent.name}",
+        {**_common("invoke_agent", agent.name, conversation), "gen_ai.provider.name": "a2a"},
+        asked=lambda: {"gen_ai.input.messages": _json([_message(UserMessage(prompt))])},
+        answered=lambda text: _output(AssistantMessage(text), "stop"),
+        remote=True,
+    )
+
+
+def _chat(request: domain.ModelRequest) -> _Operation:
+    def finish(reply: domain.Reply) -> str:
+        if reply.finish == "stop":
+            return "tool_call" if reply.message.calls else "stop"
+        return "length" if reply.finish == "length" else "content_filter"
+
+    model = _model(request.model)
+    return _Operation(
+        f"chat {model['gen_ai.request.model']}".strip(),
+        {
+            **_common("chat", request.source.agent, request.source.session),
+            **model,
+            "gen_ai.request.temperature": request.temperature,
+            "gen_ai.request.top_p": request.top_p,
+            "effectagent.purpose": request.purpose,
+        },
+        lambda reply: {**_usage(reply.usage), "gen_ai.response.finish_reasons": [finish(reply)]},
+        lambda: {
+            "gen_ai.system_instructions": _json([{"type": "text", "content": request.system}]),
+            "gen_ai.input.messages": _json([_message(each) for each in request.messages]),
+        },
+        lambda reply: _output(reply.message, finish(reply)),
+        remote=True,
+    )
+
+
+def _tool(call: domain.ToolCall, context: Any) -> _Operation:
+    source = context.view.source
+    return _Operation(
+        f"execute_tool {call.name}",
+        {
+            **_common("execute_tool", source.agent, source.session),
+            "gen_ai.tool.name": call.name,
+            "gen_ai.tool.call.id": call.id,
+            "gen_ai.tool.type": "function",
+        },
+        lambda output: {"error.type": "ToolError"} if output.is_error else {},
+        lambda: {"gen_ai.tool.call.arguments": call.arguments},
+        lambda output: {"gen_ai.tool.call.result": output.text},
+    )
+
+
+def _edit(name: str) -> Callable[[str], _Operation]:
+    return lambda session: _Operation(name, {"gen_ai.conversation.id": session})
+
+
+_OPERATIONS: dict[tuple[type, str], Callable[..., Any]] = {
+    (Loop, "run"): _agent,
+    (Remote, "call"): _remote,
+    (Model, "complete"): _chat,
+    (Tools, "run"): _tool,
+    (Compaction, "prune"): _edit("prune"),
+    (Compaction, "process"): _edit("compact"),
+}
+
+
+def _known(attributes: Attributes) -> Attributes:
+    return {key: value for key, value in attributes.items() if value not in (None, "")}
+
+
+def _error_type(error: Exception) -> str:
+    return error.kind if type(error) is domain.ModelError else type(error).__name__
+
+
+def _common(operation: str, agent: str, session: str) -> Attributes:
+    return {
+        "gen_ai.operation.name": operation,
+        "gen_ai.agent.name": agent,
+        "gen_ai.conversation.id": session,
+    }
+
+
+def _model(name: str) -> Attributes:
+    provider, _, model = name.partition("/") if "/" in name else ("", "", name)
+    return {
+        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+        "gen_ai.request.model": model,
+    }
+
+
+def _usage(usage: Usage) -> Attributes:
+    if not usage.total:  # It was not reported.
+        return {}
+    return {
+        "gen_ai.usage.input_tokens": usage.total - usage.output,  # With the cached ones.
+        "gen_ai.usage.output_tokens": usage.output,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write,
+        "effectagent.cost": usage.cost,
+    }
+
+
+def _output(message: AssistantMessage, finish: str) -> Attributes:
+    return {"gen_ai.output.messages": _json([{**_message(message), "finish_reason": finish}])}
+
+
+def _message(message: Message) -> dict[str, Any]:
+    if isinstance(message, ToolResult):
+        part = {"type": "tool_call_response", "id": message.call_id, "response": message.text}
+        return {"role": "tool", "parts": [part]}
+    parts = [{"type": "text", "content": message.text}] if message.text else []
+    if isinstance(message, UserMessage):
+        return {"role": "user", "parts": parts}
+    parts += [
+        {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
+        for call in message.calls
+    ]
+    return {"role": "assistant", "parts": parts}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
