@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 from typing import TYPE_CHECKING, Annotated
@@ -72,5 +73,7 @@ def _run(app: Starlette, listener: socket.socket) -> None:
             await app.state.stop()  # Or it would wait for every caller's task to finish.
             await super().shutdown(sockets)
 
+    # Else Python prints a traceback for each malformed request, which its sender is told of.
+    logging.getLogger("a2a").addHandler(logging.NullHandler())
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=5)
     Server(config).run([listener])

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from importlib.metadata import version
-from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
+from typing import Any, TypeAlias, cast
+from weakref import WeakSet, WeakValueDictionary
 
 from a2a import types
 from a2a.helpers import new_task
@@ -35,6 +35,7 @@ from effectagent.domain import RunError
 
 MAX_RUNNING = 256
 MAX_FINISHED = 1000  # Tasks that can still be fetched. Their sessions stay in the store.
+_log = logging.getLogger("effectagent")
 
 Answering: TypeAlias = Callable[[str, str], Awaitable[Result[str, RunError]]]
 """Takes a prompt and the id of its context."""
@@ -48,8 +49,9 @@ def application(
     token: str | None,
 ) -> Starlette:
     """`resources` are open for the app's lifespan. `app.state.stop()` cancels every task."""
+    executor = _Executor(answer)
     handler = DefaultRequestHandler(
-        _Executor(answer),
+        executor,
         _RecentTasks(),
         _card(name, description, "http://localhost/", token),
         request_context_builder=_NewTasksOnly(),
@@ -64,11 +66,12 @@ def application(
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         async with resources():
             yield
+            await executor.stop()
             await handler.aclose()
 
     routes = [Route(CARD, card), *create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)]
     app = Starlette(routes=routes, middleware=[Middleware(Guard, token)], lifespan=lifespan)
-    app.state.stop = handler.aclose
+    app.state.stop = executor.stop
     return app
 
 
@@ -97,9 +100,15 @@ class _Executor(AgentExecutor):
         self._answer = answer
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._room = asyncio.Semaphore(MAX_RUNNING)
+        self._running: WeakSet[asyncio.Task[Any]] = WeakSet()
+
+    async def stop(self) -> None:
+        cancelled = [task for task in self._running if task.cancel()]
+        await asyncio.gather(*cancelled, return_exceptions=True)
 
     async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
         assert context.message and context.task_id and context.context_id
+        self._running.add(cast("asyncio.Task[Any]", asyncio.current_task()))
         task = new_task(context.task_id, context.context_id, types.TaskState.TASK_STATE_SUBMITTED)
         task.history.append(context.message)
         await event_queue.enqueue_event(task)
@@ -112,9 +121,10 @@ class _Executor(AgentExecutor):
             await updater.cancel()
             raise
         except Exception:  # What a bug says is for the operator, not for the caller.
-            logging.getLogger("effectagent").exception("a served task failed")
+            _log.exception("a served task met a bug")
             result = Failure(RunError("an internal error, which is in the server's log"))
         if isinstance(result, Failure):
+            _log.warning("a served task failed: %r", result.failure().message)
             part = types.Part(text=result.failure().message)
             await updater.failed(updater.new_agent_message([part]))
         else:
