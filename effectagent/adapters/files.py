@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from effectagent.adapters.held import is_held
 from effectagent.domain import ToolError
 from effectagent.kernel import Do, Effect, blocking, effect, fail
 from effectagent.services.system import Kind, Location
@@ -85,7 +86,13 @@ def _open(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0))
 
 
+def _refuse_held(path: str) -> None:
+    if is_held(path):
+        raise OSError(errno.EBUSY, "It belongs to the session database")
+
+
 def _read(path: str, start: int, size: int) -> bytes:
+    _refuse_held(path)
     with open(path, "rb", opener=_open) as file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise OSError(errno.EINVAL, _SPECIAL)
@@ -102,6 +109,7 @@ def _peek(path: str, size: int) -> bytes | None:
 
 
 def _write(path: str, data: bytes, replacing: bytes | None) -> bool:
+    _refuse_held(path)
     before = os.lstat(path) if os.path.lexists(path) else None
     if before and not stat.S_ISREG(before.st_mode):
         raise OSError(errno.EINVAL, _SPECIAL)

@@ -8,12 +8,11 @@ from attrs import frozen
 
 from effectagent.agent.summaries import Summaries
 from effectagent.domain import Compacted, Pruned, RunError, StoreError, View
-from effectagent.domain.events import Reason
 from effectagent.domain.log import Hidden, Marked, Summarized, Unmarked
 from effectagent.kernel import Do, Effect, effect, fail, from_result, succeed
 from effectagent.rules.clipping import prune_plan
 from effectagent.rules.cutting import Cut, plan_cut, too_large
-from effectagent.rules.limits import must_shrink, overflow
+from effectagent.rules.limits import must_shrink, reason_to_shrink
 from effectagent.rules.tokens import estimate
 from effectagent.services import Events, Sessions
 
@@ -35,7 +34,9 @@ class SlidingWindow:
         ids = prune_plan(before.history, before.window, config) if config else ()
         if ids:
             after = yield from self.sessions.append(session, {f"prune{before.length}": Hidden(ids)})
-        pruned = Pruned(before.source, _reason(before), before.tokens, after.tokens, len(ids))
+        pruned = Pruned(
+            before.source, reason_to_shrink(before), before.tokens, after.tokens, len(ids)
+        )
         if ids:
             yield from self.events.emit(pruned)
         return pruned
@@ -57,7 +58,7 @@ class SlidingWindow:
                 summary = yield from self.summarize(view, cut)
                 entry = Summarized(summary, cut.keep, view.length)
                 after = yield from self.sessions.append(session, {f"c{view.length}": entry})
-                event = Compacted(view.source, _reason(view), view.tokens, after.tokens)
+                event = Compacted(view.source, reason_to_shrink(view), view.tokens, after.tokens)
                 yield from self.events.emit(event)
             elif view.pending.overflow:
                 return (yield from fail(too_large(view)))
@@ -78,10 +79,3 @@ class Summarizing(SlidingWindow):
 
     def summarize(self, view: View, cut: Cut) -> Effect[str, RunError]:
         return self.summaries.write(view, cut)
-
-
-def _reason(view: View) -> Reason:
-    if view.pending and (view.pending.overflow or not view.pending.auto):
-        return "refused" if view.pending.overflow else "manual"
-    config = view.profile.compaction.config
-    return overflow(view.tokens, len(view.history), view.window, config) or "manual"

@@ -8,7 +8,7 @@ from attrs import Factory, evolve, frozen
 
 from effectagent.domain import Record, SessionBusy, SessionInfo, StoreError, View
 from effectagent.domain.log import Entry, Hidden, Summarized
-from effectagent.kernel import Clock, Do, Effect, Entropy, attempt, catch, effect, ensuring, fail
+from effectagent.kernel import Clock, Do, Effect, Entropy, attempt, bracket, catch, effect, fail
 from effectagent.kernel.effects import T, Y
 from effectagent.rules.fold import fold, message_of
 from effectagent.rules.tokens import overhead, text_of
@@ -27,7 +27,7 @@ def id_problem(session: str) -> str | None:
 
 def holding(sessions: Sessions, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
     """Do `work` as the session's one writer."""
-    return sessions.claim(session).bind(lambda _: ensuring(work, sessions.release(session)))
+    return bracket(sessions.claim(session), lambda _: work, lambda _: sessions.release(session))
 
 
 @frozen

@@ -18,7 +18,7 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
-from effectagent.domain.log import Started
+from effectagent.domain.log import Ended, Started
 from effectagent.kernel import Do, catch, effect, fail
 from effectagent.rules.profiles import child_id, roster, subagents
 from effectagent.rules.progress import answer_of
@@ -79,6 +79,8 @@ class Subagents:
         """Mirror a remote call in the child's log, so that it too is made at most once."""
         if view.answer is not None:
             return answer_of(view)
+        if view.failure:
+            return (yield from fail(view.failure))
         session, request = view.info.id, view.history[-1]
         mark = f"s{request.id}"
         if (yield from self.store.get(session, mark)):
@@ -87,6 +89,10 @@ class Subagents:
         spec = roster((yield from self.catalog.agents()))[view.profile.name]
         view = yield from self.sessions.append(session, {mark: Started(request.id)})
         call = self.remote.call(spec, request.message.text, session)
-        text = yield from call.alt(lambda error: RunError(error.message))
+        text = yield from catch(ToolError)(call)
+        if isinstance(text, ToolError):
+            error = RunError(text.message)
+            yield from self.sessions.append(session, {f"end{view.length}": Ended(error)})
+            return (yield from fail(error))
         reply = Reply(AssistantMessage(text if text.strip() else "(no text)"))
         return answer_of((yield from self.sessions.append(session, entries_for(view, reply))))

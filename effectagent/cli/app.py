@@ -16,13 +16,15 @@ from effectagent.cli.demo import demo
 from effectagent.cli.output import FAILED, INTERRUPTED, USAGE, line, note
 from effectagent.cli.prompt import prompt
 from effectagent.cli.run import resume, run
+from effectagent.cli.serve import serve
+from effectagent.cli.worker import worker
 from effectagent.extras import MissingExtra
 from effectagent.layers.replays import Diverged
 
 app = typer.Typer(
     name="effectagent", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, run, resume, chat, agents, prompt):
+for command in (demo, run, resume, chat, agents, prompt, serve, worker):
     app.command()(command)
 app.add_typer(sessions.app, name="sessions")
 

@@ -68,6 +68,9 @@ class Options:
     ] = None
     max_tokens: Annotated[int | None, _count("A token budget, subagents included.", 1)] = None
     max_cost: Annotated[float | None, _option("A budget in US dollars.", min=0)] = None
+    timeout: Annotated[
+        float | None, _option("Seconds of silence from a model: 300.", min=0.001)
+    ] = None
     fallback: Annotated[list[str] | None, _option("A model to try if that fails.")] = None
     trust: Annotated[
         bool, _option("Let the workspace's files start MCP servers and send variables.", "--trust")
@@ -178,7 +181,8 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
         note(f"warning: {warning}")
 
     interpreter = defaults(workspace=folder, db=database(options.db)).add(
-        providers(base_url=options.base_url, base_url_for=model or None), mcp_servers(servers)
+        providers(base_url=options.base_url, base_url_for=model or None, timeout=options.timeout),
+        mcp_servers(servers),
     )
     if spares:
         interpreter = interpreter.add(fallback(*spares))

@@ -41,7 +41,7 @@ def _flag(_: object, attribute: Attribute[Any], value: object) -> None:
         raise InvalidSetting(attribute.name, f"must be true or false, not {value!r:.40}")
 
 
-@frozen(init=False)
+@frozen(init=False, kw_only=True)
 class CompactionConfig:
     """When to compact and what to keep. The keys are listed in docs/compaction.md."""
 
@@ -91,18 +91,18 @@ class CompactionConfig:
         if model is not None and not (isinstance(model, str) and model.strip()):
             raise InvalidSetting("model", "must be the name of a model")
         self.__attrs_init__(
-            whole("trigger_tokens", trigger_tokens),
-            whole("trigger_messages", trigger_messages),
-            whole("reserved", reserved),
-            whole("keep_tokens", keep_tokens, -1),
-            20 if keep_messages is None else whole("keep_messages", keep_messages),
-            low,
-            max(8000, low) if high is None else high,
-            float(ratio),
-            summary_prompt,
-            flush_before_compact,
-            offload_before_compact,
-            model,
+            trigger_tokens=whole("trigger_tokens", trigger_tokens),
+            trigger_messages=whole("trigger_messages", trigger_messages),
+            reserved=whole("reserved", reserved),
+            keep_tokens=whole("keep_tokens", keep_tokens, -1),
+            keep_messages=20 if keep_messages is None else whole("keep_messages", keep_messages),
+            keep_tokens_min=low,
+            keep_tokens_max=max(8000, low) if high is None else high,
+            keep_tokens_ratio=float(ratio),
+            summary_prompt=summary_prompt,
+            flush_before_compact=flush_before_compact,
+            offload_before_compact=offload_before_compact,
+            model=model,
         )
 
 

@@ -67,5 +67,8 @@ class Scheduler(Protocol):
     def blocking(self, function: Callable[[], Any]) -> Effect[Any]:
         """Call a function that may block."""
 
+    def sleep(self, seconds: float) -> Effect[None]:
+        """Wait in the runtime's own time. Deadlines use it, so no `Clock` double can rush them."""
+
     def checkpoint(self) -> Effect[None]:
         """Let siblings and cancellation in."""

@@ -155,7 +155,7 @@ def timeout(inner: Effect[T, Y], seconds: float) -> Effect[T, Y | TimedOut]:
 
 @effect
 def _expire(seconds: float) -> Effect[Never, TimedOut]:
-    return sleep(seconds).bind(lambda _: fail(TimedOut(seconds)))
+    return _scheduler.sleep(seconds).bind(lambda _: fail(TimedOut(seconds)))
 
 
 def shield(inner: Effect[T, Y]) -> Effect[T, Y]:
@@ -176,9 +176,18 @@ def ensuring(inner: Effect[T, Y], finalizer: Effect[object], seconds: float = 10
     return _ensuring(inner, finalizer, seconds)
 
 
+def bracket(
+    acquire: Effect[U, X],
+    use: Callable[[U], Effect[T, Y]],
+    release: Callable[[U], Effect[object]],
+) -> Effect[T, X | Y]:
+    """`ensuring`, for something that must first be taken: once it is, it is always released."""
+    return shield(acquire).bind(lambda held: ensuring(use(held), release(held)))
+
+
 @effect
 def _ensuring(inner: Effect[Any, Any], finalizer: Effect[object], seconds: float) -> Do[Any, Any]:
-    finish = shield(race(finalizer, sleep(seconds)))
+    finish = shield(race(finalizer, _scheduler.sleep(seconds)))
     try:
         value = yield inner
     except GeneratorExit:  # Abandoned, not cancelled: no runtime is left to yield to.

@@ -2,5 +2,6 @@
 
 from effectagent.layers.budgets import budget
 from effectagent.layers.retries import fallback, retry
+from effectagent.layers.spans import tracing
 
-__all__ = ["budget", "fallback", "retry"]
+__all__ = ["budget", "fallback", "retry", "tracing"]

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, TypeAlias
+from warnings import warn
 
 from attrs import Attribute, evolve, field, frozen
 from attrs.validators import deep_iterable, instance_of, optional
@@ -220,8 +221,13 @@ class Agent(CompactionSetters):
             for each in member.tools or ():
                 if isinstance(each, Tool) and own.setdefault(each.spec.name, each) != each:
                     raise ValueError(f"two different tools are named {each.spec.name}")
-        # Code beats files.
-        declared = sorted(specs[1:], key=lambda spec: spec.path is not None)
+        declared = sorted(specs[1:], key=lambda spec: spec.path is not None)  # Code beats files.
+        coded: dict[str, AgentSpec] = {}
+        for spec in declared:
+            if spec.path is not None and spec.name in coded:
+                warn(f"{spec.path} is not used: code declares {spec.name!r} too", stacklevel=1)
+            elif spec.path is None and coded.setdefault(spec.name, spec) != spec:
+                raise ValueError(f"two different subagents are named {spec.name!r}")
         return provide(Catalog).value(FixedCatalog(tools | own, tuple(declared), self.aliases))
 
     def _family(self) -> Iterator[Agent | AgentSpec]:

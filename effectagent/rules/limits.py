@@ -53,3 +53,11 @@ def learned_window(view: View, refusal: ContextOverflow) -> int:
     # With no number, step down from what was refused, but never to a window that holds nothing.
     essential = view.briefing.tokens + sum(i.tokens for i in view.history if i.id in view.requests)
     return min(max(view.tokens * 3 // 4, essential * 2), view.window)
+
+
+def reason_to_shrink(view: View) -> Reason:
+    """Why a prune or compaction of this view happens."""
+    if view.pending and (view.pending.overflow or not view.pending.auto):
+        return "refused" if view.pending.overflow else "manual"
+    config = view.profile.compaction.config
+    return overflow(view.tokens, len(view.history), view.window, config) or "manual"

@@ -52,8 +52,9 @@ _ROSTER_TOKENS = 3000
 
 
 def family(model: str) -> str:
-    """Which prompt suits a model, by its id."""
-    return next((name for mark, name in _FAMILIES if re.search(mark, model.lower())), "default")
+    """Which prompt suits a model, by its id. The provider's name plays no part."""
+    id = model.lower().split("/", 1)[-1]
+    return next((name for mark, name in _FAMILIES if re.search(mark, id)), "default")
 
 
 def environment_part(environment: Environment, now: float, model: str) -> str:

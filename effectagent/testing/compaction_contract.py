@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 from effectagent.adapters.stores.memory import MemoryStore
@@ -24,12 +25,12 @@ def page(number: int) -> str:
     return f"Page {number}. " + "words and more words " * 60
 
 
-class CompactionContract:
+class CompactionContract(ABC):
     """Subclass it as `TestMine`, and give `layer`."""
 
+    @abstractmethod
     def layer(self) -> Layer:
         """A layer that provides the strategy."""
-        raise NotImplementedError
 
     def _world(self, pages: int, advertised: int = _WINDOW) -> Interpreter:
         lines = [["Thinking. " * 40, call("page", number=n)] for n in range(pages)]

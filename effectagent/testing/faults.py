@@ -100,20 +100,19 @@ class Fuse:
     at: int
     after: bool
     calls: int = 0
-    blown: bool = False
+    blown: str = ""
 
     def __call__(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         self.calls += 1
         fatal = self.calls == self.at
-        if self.blown or (fatal and not self.after):
-            self.blown = True
-            raise Crashed(f"before {call!r:.200}")
         try:
-            return (yield proceed)
+            if not (self.blown or (fatal and not self.after)):
+                return (yield proceed)
         finally:
-            self.blown = self.blown or fatal
+            if fatal and not self.blown:
+                self.blown = f"{'after' if self.after else 'before'} {call!r:.200}"
             if self.blown:
-                raise Crashed(f"after {call!r:.200}")
+                raise Crashed(self.blown)
 
 
 def crash(at: int, *, after: bool = False) -> Layer:

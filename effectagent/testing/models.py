@@ -22,7 +22,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.kernel import Do, Effect, effect, fail, service, succeed
-from effectagent.kernel.effects import finish
+from effectagent.kernel.effects import Failed, finish
 from effectagent.rules.tokens import estimate, overhead, schema_text, text_of
 from effectagent.rules.validity import history_problem
 from effectagent.services import Events, Model
@@ -118,7 +118,12 @@ class ScriptedModel:
                 f"The model was last sent: {request.messages[-1]!r:.500}"
             )
         self._used[who] += 1
-        return (yield from _perform(script[self._used[who] - 1], request))
+        try:
+            return (yield from _perform(script[self._used[who] - 1], request))
+        except BaseException as stopped:
+            if not isinstance(stopped, Failed):  # Cancelled or crashed: the line was not heard.
+                self._used[who] -= 1
+            raise
 
 
 class StrictModel:

@@ -43,7 +43,7 @@ def no_real_models(monkeypatch: pytest.MonkeyPatch) -> None:
         pytest.fail(f"The test called the real model {getattr(subject, 'model', subject)!r}.")
 
     for method in ("info", "complete"):
-        monkeypatch.setattr(f"effectagent.adapters.providers.router._Router.{method}", refuse)
+        monkeypatch.setattr(f"effectagent.adapters.providers.router.Router.{method}", refuse)
 
 
 @pytest.fixture

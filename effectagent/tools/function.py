@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable, Sequence
 from types import CoroutineType, GeneratorType
@@ -137,6 +138,9 @@ class _Function:
 
     def _arguments(self, text: str) -> dict[str, Any] | ToolError:
         parsed = self.shape.parse(text)
+        if isinstance(parsed, Failure) and "null" in text:  # Many models write it for "not given".
+            given = {key: value for key, value in json.loads(text).items() if value is not None}
+            parsed = self.shape.parse(json.dumps(given)).lash(lambda _: parsed)
         if isinstance(parsed, Failure):
             names = ", ".join(self.shape.schema["properties"]) or "no arguments"
             return ToolError(f"Invalid arguments: {parsed.failure()}. {self.name} takes: {names}.")

@@ -15,6 +15,7 @@ from effectagent.adapters import codec
 from effectagent.adapters.stores import busy, not_found
 from effectagent.adapters.stores.sqlite_file import Database
 from effectagent.domain import Record, SessionInfo, StoreError, View
+from effectagent.domain.messages import clean
 from effectagent.kernel import Do, Effect, effect, sleep
 from effectagent.rules.search import query_terms, searchable, terms
 
@@ -28,7 +29,7 @@ _LOCATE = f"SELECT n << 32, claim, (SELECT entries.n {_LAST}) FROM sessions WHER
 
 def _locate(db: Connection, session: str) -> tuple[int, str | None, int]:
     """The number before the session's first entry, its claim, and its length."""
-    if (row := db.execute(_LOCATE, (session,)).fetchone()) is None:
+    if (row := db.execute(_LOCATE, (clean(session),)).fetchone()) is None:
         raise not_found(session)
     return row[0], row[1], (row[2] or row[0]) - row[0]
 
@@ -71,7 +72,7 @@ class SqliteStore:
         return self._database.transact(find)
 
     def sessions(self, root: str | None = None) -> Effect[list[SessionInfo], StoreError]:
-        test, values = ("root = id", ()) if root is None else ("root = ?", (root,))
+        test, values = ("root = id", ()) if root is None else ("root = ?", (clean(root),))
         query = f"{_DESCRIBE} WHERE {test} ORDER BY n"
         return self._database.transact(lambda db: list(map(_info, db.execute(query, values))))
 
@@ -89,7 +90,7 @@ class SqliteStore:
     def release(self, session: str, claim: str) -> Effect[None, StoreError]:
         def release(db: Connection) -> None:
             query = "UPDATE sessions SET claim = NULL WHERE id = ? AND claim = ?"
-            db.execute(query, (session, claim))
+            db.execute(query, (clean(session), claim))
 
         return self._database.transact(release, write=True)
 
@@ -123,7 +124,7 @@ class SqliteStore:
         def get(db: Connection) -> Record | None:
             base, _, _ = _locate(db, session)
             query = "SELECT id, entry, time, tokens, n FROM entries WHERE n >> 32 = ? AND id = ?"
-            row = db.execute(query, (base >> 32, id)).fetchone()
+            row = db.execute(query, (base >> 32, clean(id))).fetchone()
             return _record(row) if row and row[4] > base + after else None
 
         return self._database.transact(get)
@@ -178,7 +179,7 @@ class SqliteStore:
     def delete(self, session: str) -> Effect[None, StoreError]:
         def delete(db: Connection) -> None:
             query = "DELETE FROM sessions WHERE id = ? RETURNING n, indexed"
-            for n, indexed in db.execute(query, (session,)).fetchall():
+            for n, indexed in db.execute(query, (clean(session),)).fetchall():
                 db.execute("DELETE FROM entries WHERE n >> 32 = ?", (n,))
                 db.execute("DELETE FROM snapshots WHERE session = ?", (n,))
                 if indexed:  # An index with no content cannot drop single rows. It will catch up.

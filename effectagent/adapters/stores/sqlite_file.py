@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from effectagent.adapters.codec import Undecodable
+from effectagent.adapters.held import HELD
 from effectagent.adapters.stores import FORMAT
 from effectagent.domain import StoreError
 from effectagent.kernel import Do, effect, fail, sleep
@@ -93,6 +94,7 @@ class Database:
             connection.close()
             raise
         self._connection = connection
+        HELD.append(str(self.path))
         return connection
 
     def _is_fresh(self, connection: sqlite3.Connection) -> bool:
@@ -136,6 +138,7 @@ class Database:
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
+            HELD.remove(str(self.path))
         if self._writer is not None:
             self._writer[1].close()
             with suppress(OSError):

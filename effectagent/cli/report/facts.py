@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from attrs import asdict, frozen
 
-from effectagent.agent.compaction import _reason
 from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
 from effectagent.domain.events import Reason
 from effectagent.kernel import Do, effect, service
 from effectagent.rules import trigger
 from effectagent.rules.fold import fold
+from effectagent.rules.limits import reason_to_shrink
 from effectagent.rules.tokens import text_of
 from effectagent.services import Store
 
@@ -119,7 +119,7 @@ def _collect(
                     priced += usage.cost or 0
                 case log.Hidden(ids):
                     sizes = before.tokens, view.tokens
-                    edits.append(Edit("prune", len(steps), _reason(before), *sizes, ids))
+                    edits.append(Edit("prune", len(steps), reason_to_shrink(before), *sizes, ids))
                 case log.Summarized():
                     edits.append(_compaction(before, view, len(steps)))
     subagents = []
@@ -151,7 +151,14 @@ def _compaction(before: View, after: View, step: int) -> Edit:
     gone = tuple(_excerpt(item) for item in before.history if item.id not in kept)
     ids = tuple(each.id for each in gone)
     return Edit(
-        "compaction", step, _reason(before), before.tokens, after.tokens, ids, after.summary, gone
+        "compaction",
+        step,
+        reason_to_shrink(before),
+        before.tokens,
+        after.tokens,
+        ids,
+        after.summary,
+        gone,
     )
 
 

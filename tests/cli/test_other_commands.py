@@ -1,0 +1,118 @@
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import threading
+
+import pytest
+
+from tests.standins.chat import ChatServer
+from tests.standins.server import SILENCE, call, in_turn
+
+FOLDERS = {
+    "empty": {},
+    "small": {"README.md": "# Bakery\n", "oven.py": "# TODO: heat\n", "logo.png": "\0\1"},
+    "large": {f"src/{n}.py": f'"""Part {n}."""\n' + "x = [1, 2, 3]\n" * 300 for n in range(400)},
+    "hostile": {
+        "a\x1b[2J.txt": "Note: x\nTo read: [oops]\n",
+        "[b].md": "x" * 90_000,
+        ".env": "KEY=1",
+    },
+}
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_the_demo_surveys_any_folder_and_changes_nothing(cli, kind):
+    for name, text in FOLDERS[kind].items():
+        (cli.dir / name).parent.mkdir(exist_ok=True)
+        (cli.dir / name).write_text(text)
+    before = {path: path.stat().st_mtime_ns for path in [cli.dir, *cli.dir.rglob("*")]}
+    done = cli("demo")
+    assert done.returncode == 0, done.stderr
+    assert all(word in done.stderr for word in ("rule-based double", "[explore]", "compacted"))
+    assert "\x1b" not in done.stdout + done.stderr and "KEY=1" not in done.stdout
+    assert before == {path: path.stat().st_mtime_ns for path in [cli.dir, *cli.dir.rglob("*")]}
+    if kind == "small":
+        assert "- README.md, 1 lines: # Bakery" in done.stdout
+        assert "first at oven.py:1" in done.stdout and done.stdout.endswith("1\t# Bakery\n")
+
+
+def test_sessions_are_listed_exported_forked_compacted_and_pruned(cli):
+    replies = call("task", prompt="Look."), "Seen.", call("glob", pattern="*"), "Done.", "Notes."
+    with ChatServer(in_turn(*replies)) as server:
+        cli("run", "Survey 它.", "--session", "s", server=server)
+        (row,) = cli.json("sessions", "list")
+        assert (row["id"], row["status"], row["title"]) == ("s", "done", "Survey 它.")
+        copy = cli("sessions", "fork", "s").stdout.strip()
+        assert cli.json("sessions", "compact", copy, "--focus", "the rye")["compacted"]
+    assert "the rye" in server.requests[-1].system
+    original, forked = (cli.json("sessions", "export", id) for id in ("s", copy))
+    assert forked["entries"][: len(original["entries"])] == original["entries"]
+    assert forked["entries"][-1]["entry"]["summary"] == "Notes."
+    assert [child["id"] for child in original["children"]] == ["s/t1.1"]
+    assert "general-purpose" in cli("sessions", "show", "s").stdout
+    assert cli.json("sessions", "prune")["deleted"] == []
+    assert sorted(cli.json("sessions", "prune", "--older-than", 0)["deleted"]) == sorted(
+        ["s", copy]
+    )
+    assert cli.json("sessions", "list") == []
+
+
+def test_prompt_prints_each_part_with_its_tokens(cli):
+    (cli.dir / "AGENTS.md").write_text("Use rye.")
+    parts = cli.json("prompt", "--model", "anthropic/claude-x")
+    assert [part["part"] for part in parts] == ["agent", "environment", "instructions", "tools"]
+    assert "Use rye." in parts[2]["text"] and sum(part["tokens"] for part in parts) < 2000
+    assert re.search(r"--- instructions: about \d+ tokens", cli("prompt").stdout)
+
+
+def test_chat_in_a_pipe(cli):
+    with ChatServer(in_turn("One.", "Two.", "Notes.", "Three.")) as server:
+        done = cli(
+            "chat", server=server, input="First\nSecond\n/compact rye\n/context\n/what\nThird\n"
+        )
+    assert done.stdout == "One.\nTwo.\nThree.\n"
+    assert all(text in done.stderr for text in ("compacted", "compacts at", "/compact [FOCUS]"))
+    assert "Notes." in server.requests[-1].messages[0].text
+
+
+def test_chat_on_a_terminal_asks_streams_and_survives_ctrl_c(cli):
+    hanging = threading.Event()
+    replies = in_turn(call("write", path="a", content="x"), "Written.", SILENCE, "Still here.")
+
+    def decide(seen):
+        if seen.messages[-1].text == "Hang":
+            hanging.set()
+        return replies(seen)
+
+    def expect(text):
+        screen = b""
+        while text.encode() not in screen:
+            assert select.select([terminal], [], [], 60)[0], screen
+            screen += os.read(terminal, 1)
+        return screen.decode()
+
+    with ChatServer(decide) as server:
+        line = cli.line("chat", "--dir", cli.dir, server=server)
+        terminal, theirs = pty.openpty()
+        environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        process = subprocess.Popen(line, env=environment, **streams)
+        try:
+            expect("you>"), os.write(terminal, b"Write it\r")
+            assert "context" in expect("wants to: write a")
+            expect("[o]nce"), os.write(terminal, b"o\r")
+            assert "Written." not in expect("Written.")[:-8] + expect("you>")
+            os.write(terminal, b"Hang\r")
+            assert hanging.wait(60)
+            process.send_signal(signal.SIGINT)
+            expect("stopped"), expect("you>"), os.write(terminal, b"Hello\r")
+            expect("Still here."), expect("you>"), os.write(terminal, b"\x04")
+            expect("session ")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(terminal), os.close(theirs)
+    assert (cli.dir / "a").read_text() == "x"

@@ -1,0 +1,192 @@
+import json
+import signal
+import socket
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+
+from effectagent.cli.setup import Options, _rules
+from effectagent.domain import Access, AssistantMessage
+from effectagent.rules import verdict
+from tests.standins.chat import ChatServer
+from tests.standins.server import SILENCE, call, in_turn
+
+
+def test_the_answer_goes_to_stdout_and_progress_to_stderr_as_text(cli):
+    (cli.dir / "a.txt").write_text("rye")
+    answer = "It is \x1b[31m[bold]rye[/bold] 黑麦."
+    with ChatServer(in_turn(call("read", path="a.txt"), answer)) as server:
+        done = cli("run", "-", server=server, input="What is in a.txt?")
+    assert (done.returncode, done.stdout) == (0, "It is [31m[bold]rye[/bold] 黑麦.\n")
+    assert "> read a.txt" in done.stderr and "\x1b" not in done.stderr
+    assert [m.text for m in server.requests[-1].messages][::2] == ["What is in a.txt?", "1\trye"]
+
+
+def test_200_steps_of_ten_windows_with_no_refused_request(cli):
+    for n in range(200):
+        (cli.dir / f"{n}.txt").write_text(f"File {n}: " + "words of no importance\n" * 80)
+    steps = iter(range(200))
+
+    def decide(seen):
+        if not seen.tools:
+            return "Reading files in order."
+        assert "Read them all." in [m.text for m in seen.messages]
+        n = next(steps, None)
+        return "All read." if n is None else call("read", path=f"{n}.txt")
+
+    with ChatServer(decide, window=8192) as server:
+        result = cli.json("run", "Read them all.", server=server)
+    assert server.refusals == [] and 200 * 80 * 23 / 4 > 10 * 8192
+    assert list(result) == ["session", "status", "text", "error", "steps", "compactions", "usage"]
+    assert (result["status"], result["text"], result["steps"]) == ("done", "All read.", 201)
+    assert 0 < result["compactions"] < 50 and result["usage"]["input"] > 10 * 8192
+
+
+def test_the_step_limit_fails_and_resume_needs_no_options(cli):
+    with ChatServer(in_turn(call("glob", pattern="*"), "So far.", "Finished.")) as server:
+        failed = cli.json("run", "Go.", "--max-steps", 1, "--session", "s", server=server, code=1)
+        assert (failed["status"], failed["text"]) == ("failed", "So far.") and "limit" in failed[
+            "error"
+        ]
+        assert cli("resume", "s").stdout == "Finished.\n"
+        assert cli.json("resume", "s")["text"] == "Finished." and len(server.requests) == 3
+
+
+@pytest.mark.parametrize(("answer", "written"), [("once", True), ("no", False)])
+def test_a_pause_is_answered_from_another_process(cli, answer, written):
+    with ChatServer(in_turn(call("write", path="a", content="x"), "Over.")) as server:
+        paused = cli.json("run", "Go.", "--on-ask", "pause", server=server, code=3)
+        assert paused["status"] == "paused" and paused["questions"][0]["call"]["name"] == "write"
+        assert cli.json("sessions", "list")[0]["status"] == "paused"
+        assert cli("resume", paused["session"]).returncode == 3
+        assert cli.json("resume", paused["session"], "--answer", answer)["text"] == "Over."
+    assert (cli.dir / "a").exists() == written
+
+
+def test_with_no_terminal_the_answer_is_no_and_rules_act(cli):
+    commands = ["touch a", "touch a; touch b", "mkdir c"]
+    calls = tuple(call("bash", command=command).calls[0] for command in commands)
+    with ChatServer(in_turn(AssistantMessage("", calls), "Over.")) as server:
+        done = cli("run", "Go.", "--allow", "bash:touch *", "--deny", "bash:touch b", server=server)
+    assert done.returncode == 0 and "not approved: bash mkdir c" in done.stderr
+    assert [path.name for path in cli.dir.iterdir()] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("line", "git", "push", "rm"),
+    [
+        ("--allow bash --deny bash:rm_*", "allow", "allow", "deny"),
+        ("--deny bash:rm_* --allow bash", "allow", "allow", "deny"),
+        ("--deny bash --allow bash:git_*", "allow", "allow", "deny"),
+        ("--allow bash:git_* --deny bash", "deny", "deny", "deny"),
+        ("--deny bash --allow bash", "deny", "deny", "deny"),
+        ("--deny bash --allow bash:git_* --ask bash:git_push_*", "allow", "ask", "deny"),
+    ],
+)
+def test_the_order_of_rule_flags(line, git, push, rm):
+    words = [word.replace("_", " ") for word in line.split()]
+    given = {
+        k: [t for f, t in zip(words[::2], words[1::2], strict=True) if f[2:] == k]
+        for k in ("allow", "ask", "deny")
+    }
+    rules = [_rules(Options(**given), words)]
+    commands = ("git log", "git push", "rm x")
+    assert [verdict(rules, Access("bash", c, "ask")) for c in commands] == [git, push, rm]
+
+
+def test_ctrl_c_exits_130_and_the_session_resumes(cli):
+    asked = threading.Event()
+
+    def decide(seen):
+        first = not asked.is_set()
+        asked.set()
+        return SILENCE if first else "Back."
+
+    with ChatServer(decide) as server:
+        process = cli.start("run", "Go.", "--session", "s", server=server)
+        assert asked.wait(60)
+        cli.refuses("resume", "s", code=1, says="in use by another run")
+        cli.refuses("run", "Me too.", "--session", "s", code=1, says="in use by another run")
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate()
+        assert process.returncode == 130 and "effectagent resume s" in errors
+        assert cli("resume", "s").stdout == "Back.\n"
+    assert [m.text for m in server.requests[-1].messages] == ["Go."]
+
+
+MODEL = ["--model", "compatible/x", "--base-url", "http://127.0.0.1:{port}/v1"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "says"),
+    [
+        (["run", "Go."], 2, "no model is named"),
+        (["run", "Go.", "--model", "antropic/x"], 2, "did you mean 'anthropic'"),
+        (["run", "Go.", "--model", "openai/x", *MODEL[2:]], 1, "OPENAI_API_KEY"),
+        (["run", "Go.", *MODEL], 1, "127.0.0.1"),
+        (["run", "Go.", "--modle", "x"], 2, "--model"),
+        (["run", "Go.", *MODEL, "--max-steps", "-1"], 2, "--max-steps"),
+        (["run", "Go.", *MODEL, "--dir", "nowhere"], 2, "not a folder"),
+        (["run", "Go.", *MODEL, "--agent", "nobody"], 2, "no agent is named"),
+        (["run", "Go.", *MODEL, "--allow", "Bash(git *)"], 2, "TOOL:PATTERN"),
+        (["run", "Go.", *MODEL, "--db", "mysql://x"], 2, "postgresql://"),
+        (["run", "Go.", *MODEL, "--db", "."], 1, "cannot be opened"),
+        (["run", "Go.", "--replay", "none.jsonl"], 2, "No such file"),
+        (["run", " ", *MODEL], 2, "prompt is empty"),
+        (["resume", "nope", *MODEL], 1, "no session 'nope'"),
+        (["sessions", "show", "nope"], 1, "no session 'nope'"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, monkeypatch, arguments, code, says):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with socket.socket() as dead:  # Bound, but not listening.
+        dead.bind(("127.0.0.1", 0))
+        port = dead.getsockname()[1]
+        cli.refuses(*(word.format(port=port) for word in arguments), code=code, says=says)
+
+
+@pytest.mark.parametrize("trouble", ["locked", "damaged", "newer"])
+def test_a_database_in_trouble_is_named_and_left_alone(cli, trouble):
+    with ChatServer() as server:
+        cli("run", "Go.", server=server)
+        with closing(sqlite3.connect(cli.db, isolation_level=None)) as other:
+            if trouble == "damaged":
+                cli.db.write_bytes(b"junk" + cli.db.read_bytes()[4:])
+            elif trouble == "newer":
+                other.executescript("PRAGMA user_version = 99; PRAGMA wal_checkpoint")
+            before = cli.db.read_bytes()
+            if trouble == "locked":
+                other.execute("BEGIN EXCLUSIVE")
+            cli.refuses("run", "Again.", server=server, code=1, says=trouble)
+    assert cli.db.read_bytes() == before
+
+
+def test_tools_keep_off_a_database_in_the_workspace(cli):
+    with ChatServer(in_turn(call("read", path="s.db-shm"), "Over.")) as server:
+        cli("run", "Go.", "--db", "s.db", server=server)
+    assert "session database" in server.requests[-1].messages[-1].text
+
+
+def test_a_run_replays_offline_and_a_changed_prompt_shows_a_diff(cli):
+    (cli.dir / "a.txt").write_text("rye")
+    with ChatServer(in_turn(call("read", path="a.txt"), "Rye.")) as server:
+        cli("run", "Which flour?", "--record", "../run.jsonl", server=server)
+    (cli.dir / "a.txt").unlink()
+    assert cli("run", "Which flour?", "--replay", "../run.jsonl").stdout == "Rye.\n"
+    changed = cli("run", "Which yeast?", "--replay", "../run.jsonl")
+    assert changed.returncode == 1 and "-Which flour?\n+Which yeast?" in changed.stderr
+
+
+def test_a_declared_agent_leads_or_takes_a_subtask(cli):
+    (cli.dir / "subagents").mkdir()
+    (cli.dir / "subagents/baker.md").write_text(
+        "---\ntools: Read\ntemperature: 0.2\n---\nYou bake."
+    )
+    with ChatServer() as server:
+        cli("run", "Go.", "--agent", "baker", server=server)
+        cli("run", "Go.", "--subtask", "baker", server=server)
+    assert [seen.system.startswith("You bake.") for seen in server.requests] == [True, True, False]
+    assert [tool.name for tool in server.requests[0].tools] == ["read", "recall"]
+    assert json.loads(server.requests[0].raw)["temperature"] == 0.2

@@ -1,0 +1,231 @@
+"""The plain entry points: function tools, structured output, streams."""
+
+import enum
+import functools
+import json
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypedDict
+
+import anyio
+import attrs
+import pydantic
+import pytest
+from returns.result import Failure, Success
+
+from effectagent import Agent, ToolError, defaults, tool
+from effectagent.domain import Image, InvalidOutput, TextDelta
+from effectagent.kernel import effect, fail, sleep
+from effectagent.services import Model, ToolContext
+from effectagent.testing import ScriptedModel, call
+from tests.support import Bench, echo
+
+
+class Flour(enum.Enum):
+    RYE = "rye"
+
+
+@dataclass
+class Loaf:
+    title: str
+    grams: int
+
+
+@attrs.define
+class AttrsLoaf:
+    title: str
+    grams: int
+
+
+class DictLoaf(TypedDict):
+    title: str
+    grams: int
+
+
+class Crumb(pydantic.BaseModel):
+    open: bool = True
+
+
+class ModelLoaf(pydantic.BaseModel):
+    title: str
+    grams: int
+    crumb: Crumb = Crumb()
+
+
+@dataclass
+class Tree:
+    kids: list["Tree"]
+
+
+def bake(
+    loaf: Loaf,
+    flour: Flour,
+    heat: Annotated[int, "In °C."],
+    fan: Literal["on", "off"] = "on",
+    extra: ModelLoaf | None = None,
+    tree: Tree | None = None,
+):
+    """Bake a loaf.
+
+    Args:
+        loaf: What to bake.
+    """
+    return {"名": loaf, "flour": flour, "heat": heat, "extra": extra}
+
+
+def test_the_schema_comes_from_hints_and_the_docstring():
+    spec = tool(bake).spec
+    fields = spec.parameters["properties"]
+    assert (spec.name, spec.description) == ("bake", "Bake a loaf.")
+    assert spec.parameters["required"] == ["loaf", "flour", "heat"]
+    assert (
+        fields["loaf"]["description"] == "What to bake." and "title" in fields["loaf"]["properties"]
+    )
+    assert fields["heat"] == {"description": "In °C.", "type": "integer"}
+    assert list(spec.parameters["$defs"]) == ["Tree"] and "Crumb" not in json.dumps(fields)
+
+
+def test_arguments_are_validated_and_results_are_json():
+    loaf = {"title": "a", "grams": 1}
+    good = call("bake", loaf=loaf, flour="rye", heat="200", fan=None, extra=loaf)
+    bad = [
+        call("bake", loaf=loaf, flour="corn", heat=1),
+        call("bake", loaf=loaf, flour="rye", heat=1, extra={}),
+    ]
+    bench = Bench([good, *bad], "Done.")
+    bench.ask(tools=[bake])
+    first, second, third = bench.results()
+    assert first.text.startswith(
+        '{"名":{"title":"a","grams":1},"flour":"rye","heat":200,"extra":{"t'
+    )
+    assert second.is_error and "$.flour" in second.text and third.is_error and "grams" in third.text
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_every_kind_of_function_is_a_tool(backend):
+    def plain():
+        return threading.current_thread() is threading.main_thread()
+
+    async def waits():
+        await anyio.sleep(0)
+        return Success("async")
+
+    def program(context: ToolContext):
+        yield from sleep(0)
+        return context.key
+
+    @effect
+    def failing():
+        return fail(ToolError("typed"))
+
+    class Oven:
+        def __call__(self, n: int = 1):
+            return Failure("cold")
+
+        def photo(self):
+            return Image("image/png", "AAAA")
+
+    tools = [
+        plain,
+        waits,
+        program,
+        failing,
+        Oven(),
+        Oven().photo,
+        functools.partial(echo, text="bound"),
+    ]
+    names = ["plain", "waits", "program", "failing", "Oven", "photo", "echo"]
+    model = ScriptedModel([call(name) for name in names], "Done.")
+    run = functools.partial(Agent(tools=tools).run, interpreter=defaults().provide(Model, model))
+    assert anyio.run(run, "Go.", backend=backend).unwrap().text == "Done."
+    results = model.requests[-1].messages[2:]
+    assert [r.text for r in results] == [
+        "false",
+        "async",
+        "1.3",
+        "typed",
+        "cold",
+        "(no text)",
+        "bound",
+    ]
+    assert [r.is_error for r in results][3:5] == [True, True] and results[5].images
+
+
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (lambda: tool(lambda: 1), "cannot name a tool"),
+        (lambda: tool(lambda *rest: 1, name="a"), "name each argument"),
+        (lambda: Agent(tools=["Read"]), "try read"),
+        (lambda: Agent(tools="read"), "takes a list"),
+        (lambda: Agent(tools=[echo, tool(bake, name="echo")]).ask("a"), "two different tools"),
+        (lambda: Agent(max_steps=-1), "max_steps"),
+        (lambda: Agent(subagents=[Agent(name="general")]), "built in"),
+        (lambda: Agent(permissions=["bash"]), "Rule"),
+        (lambda: Agent(compaction="off"), "CompactionConfig"),
+    ],
+)
+def test_mistakes_are_named_at_once(make, problem):
+    with pytest.raises((TypeError, ValueError), match=problem):
+        make()
+
+
+def test_an_empty_prompt_and_a_missing_model_are_typed_failures():
+    assert "empty" in str(Bench().ask(" ").failure())
+    assert "no model is named" in str(Agent().run_sync("Hi.").failure())
+
+
+@pytest.mark.parametrize("kind", [Loaf, AttrsLoaf, DictLoaf, ModelLoaf])
+def test_structured_output_is_typed_and_repaired(kind):
+    bench = Bench('{"title": "rye"}', 'Sure:\n```json\n{"title": "rye", "grams": 800}\n```')
+    answer = bench.run(Agent().ask("A loaf?", output=kind)).unwrap()
+    assert answer.value == kind(title="rye", grams=800) and answer.steps == 2
+    first, second = bench.requests()
+    assert '"grams"' in first.messages[0].text and "grams" in second.messages[-1].text
+
+
+def test_output_that_stays_invalid_is_a_typed_failure():
+    error = Bench(*["No."] * 4).run(Agent().ask("Numbers?", output=list[int])).failure()
+    assert isinstance(error, InvalidOutput) and error.text == "No."
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_stream_gives_events_then_the_result_and_leaving_it_cancels(backend):
+    stopped = []
+
+    async def hang():
+        try:
+            await anyio.sleep_forever()
+        finally:
+            stopped.append(True)
+
+    agent = Agent(tools=[echo, hang])
+    interpreter = defaults().provide(
+        Model, ScriptedModel(call("echo", text="a"), "Hi.", call("hang"))
+    )
+
+    async def main():
+        async with agent.stream("Go.", interpreter=interpreter) as stream:
+            events = [event async for event in stream]
+        async with agent.stream("Go.", interpreter=interpreter) as second:
+            async for event in second:
+                if type(event).__name__ == "ToolStarted":
+                    break
+        return events, stream.result
+
+    events, result = anyio.run(main, backend=backend)
+    kinds = "StepStarted StepFinished ToolStarted ToolFinished StepStarted TextDelta StepFinished"
+    assert [type(event).__name__ for event in events] == kinds.split()
+    assert [e.text for e in events if isinstance(e, TextDelta)] == [result.unwrap().text]
+    assert stopped == [True]
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, effectagent, effectagent.testing; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    heavy = (
+        "openai anthropic pydantic genai_prices mcp a2a temporalio psycopg pytest hypothesis rich"
+    )
+    assert set(heavy.split()).isdisjoint(loaded)

@@ -1,0 +1,100 @@
+import pytest
+
+from effectagent import Agent, CompactionConfig, allow, defaults, run_pure, tool
+from effectagent.domain import ModelError
+from effectagent.kernel import Clock, Interpreter
+from effectagent.presets import approvals, record, replay
+from effectagent.services import Model
+from effectagent.testing import Diverged, FunctionModel, ManualClock, call, delays
+from tests.support import page
+
+AGENT = Agent(
+    tools=["read", "write", "task", page], compaction=CompactionConfig(trigger_messages=6)
+)
+
+
+def live(folder):
+    def model(request):
+        first, last = request.messages[0].text, request.messages[-1]
+        if request.purpose != "turn":
+            return "Notes."
+        if first == "Part 2.":
+            return ModelError("broken")
+        if request.source.depth:
+            return last.text if len(request.messages) > 1 else call("page", n=int(first[5]), size=1)
+        if len(request.messages) == 1:
+            return [call("task", prompt=f"Part {n}.") for n in range(3)]
+        if getattr(last, "name", "") == "task":
+            return [call("read", path=f"{folder}/a.txt"), call("write", path="b.txt", content="x")]
+        return "Done."
+
+    return FunctionModel(model)
+
+
+@pytest.fixture
+def tape(tmp_path, monkeypatch):
+    monkeypatch.setenv("BAKERY_API_KEY", 'sk-"very"-secret')
+    folder, path = tmp_path / "first", tmp_path / "run.jsonl"
+    folder.mkdir()
+    (folder / "a.txt").write_text('key: sk-"very"-secret')
+    world = defaults(workspace=folder).provide(Model, live(folder)).add(approvals(lambda _: True))
+    answer = run_pure(
+        AGENT.ask(f"Look in {folder}."), Interpreter(delays(), world, record(path)), seed=1
+    )
+    assert answer.unwrap().compactions and (folder / "b.txt").exists()
+    return path
+
+
+def replayed(tape, agent=AGENT, prompt="Look in {}.", seed=0):
+    folder = tape.with_name("another folder with a much longer name")
+    folder.mkdir(exist_ok=True)
+    world = defaults(workspace=folder).provide(Clock, ManualClock(2e9)).add(replay(tape))
+    result = run_pure(agent.ask(prompt.format(folder)), world, seed=seed)
+    assert list(folder.iterdir()) == []
+    return result
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_replay_needs_no_model_and_minds_no_date_folder_or_order(tape, seed):
+    assert replayed(tape, seed=seed).unwrap().text == "Done."
+
+
+def test_a_recording_is_readable_and_holds_no_key(tape):
+    text = tape.read_text()
+    assert text.startswith('{"effectagent_recording": 1}\n') and "key: [redacted]" in text
+    assert "secret" not in text and text.count("Give a subagent a task") == 1
+
+
+def test_a_change_fails_with_a_diff(tape):
+    with pytest.raises(Diverged, match=r"(?s)session 1 turn.*\n-Look in \*\.\n\+Peek in \*\."):
+        replayed(tape, prompt="Peek in {}.")
+    with pytest.raises(Diverged, match=r"\+Be terse\."):
+        replayed(tape, Agent(prompt="Be terse.", tools=AGENT.tools))
+    with pytest.raises(Diverged, match=r"\+tool page: Other"):
+        replayed(
+            tape,
+            Agent(
+                tools=[*AGENT.tools[:3], tool(page, description="Other")], permissions=[allow("*")]
+            ),
+        )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recording_saved_on_windows_replays(tape, encoding):
+    tape.write_bytes(("\r\n" + tape.read_text().replace("\n", "\r\n")).encode(encoding))
+    assert replayed(tape).unwrap().text == "Done."
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda text: "", "not a recording"),
+        (lambda text: "[]", "not a recording"),
+        (lambda text: text.replace(": 1}", ": 2}", 1), "newer recording format 2"),
+        (lambda text: text[:-20], "damaged at line"),
+    ],
+)
+def test_a_bad_file_is_named(tape, change, problem):
+    tape.write_text(change(tape.read_text()))
+    with pytest.raises(ValueError, match=problem):
+        replay(tape)
