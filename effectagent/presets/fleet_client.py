@@ -1,0 +1,207 @@
+"""`Loop.run` on a fleet: open the run in the store, start its workflow, and watch the store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from attrs import evolve
+
+from effectagent.agent import approvals
+from effectagent.agent.sessions import holding
+from effectagent.domain import (
+    Access,
+    Answer,
+    Event,
+    Paused,
+    Question,
+    RunError,
+    SessionBusy,
+    StepFinished,
+    StepStarted,
+    StoreError,
+    TextDelta,
+    ToolFinished,
+    ToolStarted,
+    View,
+    Warned,
+)
+from effectagent.domain.log import Answered, Entry, Prompted, Replied, Returned
+from effectagent.kernel import (
+    Call,
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    attempt,
+    effect,
+    ensuring,
+    fail,
+    intercept,
+    provide,
+    race,
+    service,
+    sleep,
+    succeed,
+)
+from effectagent.kernel.effects import Failed
+from effectagent.presets.fleet_worker import check_store
+from effectagent.rules.fold import fold
+from effectagent.rules.progress import answer_of
+from effectagent.runtimes.temporal.client import ANOTHER_STORE, Workflows
+from effectagent.services import Approval, Events, Loop, Sessions, Store
+from effectagent.services.core import Opening
+
+_POLL_SECONDS = 0.25
+_WARN_SECONDS = 5
+_CANCEL_SECONDS = 8
+_sessions, _workflows, _events = service(Sessions), service(Workflows), service(Events)
+
+
+def dispatching(address: str, lost_after: float) -> Layer:
+    return Interpreter(
+        provide(Workflows).using(lambda: Workflows(address, lost_after)),
+        intercept(_running, Loop),
+        intercept(_waking, Sessions),
+    )
+
+
+def _running(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
+    if call.method != "run":
+        return proceed
+    session = call.arguments["session"]
+    return _run(**call.arguments).alt(lambda error: evolve(error, session=session))
+
+
+def _waking(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+    result = yield proceed
+    entries = call.arguments["entries"].values() if call.method == "append" else ()
+    if entries and all(isinstance(entry, Answered | Prompted) for entry in entries):
+        woken = _workflows.wake(result.info.root)
+        yield from woken.alt(lambda error: StoreError(f"that is stored, but {error}"))
+    return result
+
+
+@effect
+def _run(session: str, opening: Opening | None) -> Do[Answer, RunError]:
+    yield from check_store()
+    follower = _Follower((yield from _open(session, opening)))
+    left: set[Question] = set()
+    while True:
+        before = follower.view
+        paused = yield from _attend(follower)
+        view = yield from _sessions.view(session)
+        if view.answer is not None:
+            return answer_of(view)
+        if view.failure is not None:
+            return (yield from fail(view.failure))
+        if not paused and view.length == before.length:
+            return (yield from fail(RunError(ANOTHER_STORE)))
+        # Otherwise it has questions, or a message came just as it ended.
+        questions = yield from approvals.questions(session)
+        if paused and questions and not (yield from _consult(questions, left)):
+            waits = f"waiting for approval of {'; '.join(map(str, questions))}"
+            return (yield from fail(Paused(waits, tuple(questions))))
+
+
+def _open(session: str, opening: Opening | None) -> Do[View, RunError]:
+    @effect
+    def begin() -> Do[View, StoreError]:
+        view = yield from _sessions.view(session)
+        entries = opening(view) if opening else {}
+        return (yield from _sessions.append(session, entries)) if entries else view
+
+    while (state := (yield from _workflows.state(session))) == "stopping":
+        yield from race(_workflows.ending(session), _sessions.view(session).bind(_explaining))
+    if state == "running":
+        view = yield from _sessions.view(session)
+        if not (opening and opening(view)):
+            return view
+        # The claim is free between activities, so it cannot tell whether a run is under way.
+        if view.status == "open" and not (yield from approvals.questions(session)):
+            advice = "resume with the same options to wait for it, or fork it"
+            return (yield from fail(SessionBusy(f"session {session} is running: {advice}")))
+    return (yield from holding(_sessions, session, begin()))
+
+
+def _attend(follower: _Follower) -> Do[bool, RunError]:
+    """Run the workflow until it ends, or waits for answers, which gives True."""
+    session = follower.view.info.id
+    if follower.view.answer is not None:
+        return False
+    watching = race(follower.until_paused(), _explaining(follower.view))
+    try:
+        yield from _workflows.start(session)
+        outcome = yield from race(_workflows.ending(session), watching)
+    except (Failed, GeneratorExit):  # Losing sight of a run is no reason to stop it.
+        raise
+    except BaseException:
+        stopping = _workflows.cancel(session).bind(lambda _: _workflows.ending(session))
+        yield from ensuring(succeed(None), attempt(stopping), _CANCEL_SECONDS)
+        raise
+    yield from follower.catch_up()
+    if isinstance(outcome, str):
+        return (yield from fail(RunError(outcome)))
+    return outcome is True
+
+
+@effect
+def _explaining(view: View) -> Do[None, RunError]:
+    """Never ends. A run waits for its workers however long that takes, so say why."""
+    said: set[str] = set()
+    while True:
+        yield from sleep(_WARN_SECONDS)
+        obstacle = (yield from attempt(_workflows.obstacle(view.info.id))).value_or(None)
+        if obstacle and obstacle not in said:
+            said.add(obstacle)
+            yield from _events.emit(Warned(view.source, obstacle))
+
+
+def _consult(questions: list[Question], left: set[Question]) -> Do[bool, RunError]:
+    """Whether `Approval` answered any. Those that it leaves go in `left`, not to be asked twice."""
+    granted: set[Access] = set()
+    for question in [question for question in questions if question not in left]:
+        covered = granted.issuperset(question.accesses)
+        decision = "once" if covered else (yield from service(Approval).ask(question))
+        if decision == "pause":
+            left.add(question)
+        else:
+            granted.update(question.accesses if decision == "always" else ())
+            yield from approvals.answer(question, decision)
+    return not left.issuperset(questions)
+
+
+class _Follower:
+    """Reports the replies and results that workers add to a log, as events."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    @effect
+    def catch_up(self) -> Do[None, StoreError]:
+        for record in (yield from service(Store).read(self.view.info.id, self.view.length)):
+            before, self.view = self.view, fold(self.view, [record])
+            for event in _events_of(before, record.entry):
+                yield from _events.emit(event)
+
+    @effect
+    def until_paused(self) -> Do[bool, RunError]:
+        session = self.view.info.id
+        # A query takes a worker's time, so it is made only when the store has a question.
+        asking = self.catch_up().bind(lambda _: approvals.questions(session))
+        paused = asking.bind(lambda qs: _workflows.is_waiting(session) if qs else succeed(None))
+        while not (yield from attempt(paused)).value_or(False):  # The run outlasts an outage.
+            yield from sleep(_POLL_SECONDS)
+        return True
+
+
+def _events_of(view: View, entry: Entry) -> Iterator[Event]:
+    if isinstance(entry, Replied):
+        message = entry.reply.message
+        yield StepStarted(view.source, view.steps + 1, view.tokens, view.window)
+        yield from [TextDelta(view.source, message.text)] if message.text else ()
+        yield StepFinished(view.source, entry.reply)
+        yield from (ToolStarted(view.source, call) for call in message.calls)
+    elif isinstance(entry, Returned):
+        calls = (each.call for each in view.calls if each.key == entry.key)
+        yield from (ToolFinished(view.source, call, entry.result) for call in calls)

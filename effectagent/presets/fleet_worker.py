@@ -1,0 +1,103 @@
+"""What a worker does with a session: the usual `Loop.step`, with subagents run elsewhere.
+
+An attempt may run twice, or live on after it was given up. Each takes a claim of its own, so only
+the latest can append, and a tool that must not repeat runs only after an append.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any, Literal
+
+from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.agent.sessions import LoggedSessions, holding
+from effectagent.domain import Done, Paused, Question, RunError, SessionNotFound, StoreError
+from effectagent.domain.log import Ended
+from effectagent.kernel import (
+    Call,
+    Do,
+    Effect,
+    catch,
+    effect,
+    fail,
+    intercept,
+    locally,
+    provide,
+    service,
+    succeed,
+)
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.rules.progress import answer_of
+from effectagent.runtimes.temporal.workflow import Progress
+from effectagent.services import Approval, Loop, Sessions, Store
+
+_STEPS = 50  # In one activity, since each costs Temporal six events and several writes.
+_loop, _sessions = service(Loop), service(Sessions)
+_log = logging.getLogger("effectagent")
+
+
+@effect
+def check_store() -> Do[None, StoreError]:
+    """Fail unless the store answers, and other processes can share it."""
+    if isinstance((yield from HANDLERS).provided.get(Store), MemoryStore):
+        problem = "workers cannot share a store in memory: give db a postgresql:// URL or a file"
+        yield from fail(StoreError(problem))
+    yield from catch(SessionNotFound)(service(Store).find(""))
+
+
+def advance(session: str, stopping: Callable[[], bool]) -> Effect[Progress, StoreError]:
+    def forcing(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
+        # Temporal has given this tree to us, so whoever holds part of it was given up.
+        unforced = call.method == "claim" and not call.arguments["force"]
+        ours = unforced and f"{call.arguments['session']}/".startswith(f"{session}/")
+        return call.replace(force=True) if ours else proceed
+
+    def deferring(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
+        ours = call.method == "run" and call.arguments["session"].startswith(f"{session}/")
+        return _outcome(call.arguments["session"]) if ours else proceed
+
+    return locally(
+        holding(_sessions, session, _steps(session, stopping)),
+        provide(Sessions).using(LoggedSessions),  # With no claims or views of another attempt.
+        provide(Approval).value(_Pausing()),
+        intercept(forcing, Sessions),
+        intercept(deferring, Loop),
+    )
+
+
+class _Pausing:
+    """The client has the person, or the callback, that answers."""
+
+    def ask(self, question: Question) -> Effect[Literal["pause"]]:
+        return succeed("pause")
+
+
+@effect
+def _outcome(child: str) -> Do[Any, RunError]:
+    view = yield from _sessions.view(child)
+    if view.answer is not None:
+        return answer_of(view)
+    return (yield from fail(view.failure or Paused("waiting for a subagent", children=(child,))))
+
+
+@effect
+def _steps(session: str, stopping: Callable[[], bool]) -> Do[Progress, StoreError]:
+    for _ in range(_STEPS):
+        try:
+            outcome = yield from catch(RunError)(_loop.step(session))
+        except Exception as bug:  # Trying again would only repeat it.
+            _log.exception("session %s raised", session)
+            outcome = RunError(f"a worker raised {type(bug).__name__}: see its log, then resume")
+        if isinstance(outcome, StoreError):
+            return (yield from fail(outcome))
+        if isinstance(outcome, Done | RunError):
+            view = yield from _sessions.view(session)
+            if isinstance(outcome, Paused):
+                return Progress("paused", outcome.children, view.profile.concurrency)
+            if isinstance(outcome, RunError) and view.failure is None:
+                yield from _sessions.append(session, {f"end{view.length}": Ended(outcome)})
+            return Progress("ended")
+        if stopping():
+            break
+    return Progress("going")
