@@ -16,34 +16,37 @@ from effectagent.domain import (
     Skill,
     ToolError,
 )
-from effectagent.kernel import Effect, fail, succeed
+from effectagent.kernel import Effect, effect, fail
 from effectagent.rules.tokens import estimate
 from effectagent.services import Memory, Store, Tool
 
-_NONE = succeed(None)
-
 
 class Unheard:
-    def emit(self, event: Event) -> Effect[None]:
-        return _NONE
+    @effect
+    def emit(self, event: Event) -> None:
+        pass
 
 
 class Nobody:
-    def ask(self, question: Question) -> Effect[Literal["no"]]:
-        return succeed("no")
+    @effect
+    def ask(self, question: Question) -> Literal["no"]:
+        return "no"
 
 
 class WeightedBytes:
-    def estimate(self, text: str) -> Effect[int]:
-        return succeed(estimate(text))
+    @effect
+    def estimate(self, text: str) -> int:
+        return estimate(text)
 
 
 class NoServers:
-    def tools(self) -> Effect[Mapping[str, Tool]]:
-        return succeed({})
+    @effect
+    def tools(self) -> Mapping[str, Tool]:
+        return {}
 
-    def instructions(self) -> Effect[Sequence[Instructions]]:
-        return succeed(())
+    @effect
+    def instructions(self) -> Sequence[Instructions]:
+        return ()
 
 
 class NoRemote:
@@ -52,17 +55,21 @@ class NoRemote:
 
 
 class NoProject:
-    def environment(self) -> Effect[Environment]:
-        return succeed(Environment("/workspace", git=False, platform="unknown"))
+    @effect
+    def environment(self) -> Environment:
+        return Environment("/workspace", git=False, platform="unknown")
 
-    def instructions(self) -> Effect[Sequence[Instructions]]:
-        return succeed(())
+    @effect
+    def instructions(self) -> Sequence[Instructions]:
+        return ()
 
-    def instructions_for(self, path: str) -> Effect[Sequence[Instructions]]:
-        return succeed(())
+    @effect
+    def instructions_for(self, path: str) -> Sequence[Instructions]:
+        return ()
 
-    def skills(self) -> Effect[Sequence[Skill]]:
-        return succeed(())
+    @effect
+    def skills(self) -> Sequence[Skill]:
+        return ()
 
     def skill(self, name: str) -> Effect[str, ToolError]:
         return fail(ToolError(f"No skill is named {name!r}."))
@@ -74,14 +81,17 @@ class FixedCatalog:
     _agents: Sequence[AgentSpec] = ()
     _aliases: Mapping[str, str] = field(factory=dict)
 
-    def tools(self) -> Effect[Mapping[str, Tool]]:
-        return succeed(self._tools)
+    @effect
+    def tools(self) -> Mapping[str, Tool]:
+        return self._tools
 
-    def agents(self) -> Effect[Sequence[AgentSpec]]:
-        return succeed(self._agents)
+    @effect
+    def agents(self) -> Sequence[AgentSpec]:
+        return self._agents
 
-    def aliases(self) -> Effect[Mapping[str, str]]:
-        return succeed(self._aliases)
+    @effect
+    def aliases(self) -> Mapping[str, str]:
+        return self._aliases
 
 
 def memory_in(store: Store) -> Memory:

@@ -6,7 +6,7 @@ it is safe to repeat, and stored as soon as it ends. No call's error touches its
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from attrs import frozen
 
@@ -22,7 +22,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Asked, Granted, Returned, Started
 from effectagent.domain.view import OpenCall
-from effectagent.kernel import Do, Effect, catch, effect, gather, shield
+from effectagent.kernel import Do, attempt, catch, effect, gather, shield
 from effectagent.kernel.effects import Failed
 from effectagent.rules.permissions import is_denied, verdict
 from effectagent.rules.replies import result_id
@@ -43,34 +43,38 @@ class Calls:
     events: Events
 
     @effect
-    def settle(self, view: View) -> Do[Paused | None, RunError]:
-        """Give each open call a result, or say what the rest are waiting for."""
+    def settle(self, view: View, *, fresh: bool) -> Do[Paused | None, RunError]:
+        """Give each open call a result, or say what the rest are waiting for.
+
+        `fresh` says that the reply has only just come, so none of its calls can have run.
+        """
         for batch in _batches(view):
-            pauses: list[Paused] = []
-            runs: list[Effect[Paused | None, RunError]] = []
+            pauses: list[Paused | None] = []
+            allowed = []
             for open_call in batch:  # One at a time, so that a person gets one question at a time.
                 context = ToolContext(view, open_call.key)
-                objection = yield from self._judge(open_call, context)
-                if isinstance(objection, Question):
+                objection: Question | str = INTERRUPTED
+                if fresh or not open_call.started:
+                    objection = yield from self._judge(open_call, context)
+                if not objection:
+                    allowed.append((open_call, context))
+                elif isinstance(objection, Question):
                     pauses.append(Paused("", (objection,)))
-                elif objection:
-                    yield from self._store(view, open_call, ToolOutput(objection, is_error=True))
                 else:
-                    runs.append(self._run(open_call, context))
-            if len(runs) == 1:  # Nearly always, and it needs no join.
-                outcomes = [(yield from runs[0])]
+                    yield from self._store(view, open_call, ToolOutput(objection, is_error=True))
+            if len(allowed) == 1:  # Nearly always, and it needs no join.
+                pauses.append((yield from self._run(*allowed[0])))
             else:
-                outcomes = yield from gather(runs, view.profile.concurrency)
-            if pauses := pauses + [paused for paused in outcomes if paused]:
-                return _merge(view.info.id, pauses)
+                runs = [effect(self._run)(*each) for each in allowed]
+                pauses += yield from gather(runs, view.profile.concurrency)
+            if any(pauses):
+                return _merge(view.info.id, [paused for paused in pauses if paused])
         return None
 
     def _judge(self, open_call: OpenCall, context: ToolContext) -> Do[Question | str, RunError]:
         """Why the call may not run, or the question that it waits on. Empty if it may."""
         view, call = context.view, open_call.call
         rules = view.profile.rules
-        if open_call.started:
-            return INTERRUPTED
         if call.name not in view.briefing.by_name:
             if is_denied(rules, call.name):
                 return f"Permission denied: a rule forbids {call.name}. Do without it."
@@ -112,45 +116,52 @@ class Calls:
             return ""
         return f"Permission denied: `{question}` needs approval, which was not given."
 
-    @effect
     def _run(self, open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunError]:
         view, key, call = context.view, open_call.key, open_call.call
-        if not view.briefing.by_name[call.name].repeatable:
+        if not (open_call.started or view.briefing.by_name[call.name].repeatable):
             yield from self.sessions.append(view.info.id, {f"s{key}": Started(key)})
-        yield from self.events.emit(ToolStarted(view.source, call))
+        yield self.events.emit(ToolStarted(view.source, call))
         try:
-            output = yield from self.tools.run(call, context)  # type: ignore[misc]
+            output: ToolOutput = yield self.tools.run(call, context)  # type: ignore[misc]
         except Failed as failed:
             if isinstance(failed.error, Paused):
                 return failed.error
             if not isinstance(failed.error, ToolError):
                 raise
             output = ToolOutput(failed.error.message, is_error=True)
-        yield from shield(self._store(view, open_call, output))
+        yield from self._store(view, open_call, output)
         return None
 
-    @effect
     def _store(self, view: View, open_call: OpenCall, output: ToolOutput) -> Do[None, RunError]:
         key, call = open_call.key, open_call.call
         text = output.text if output.text.strip() else "(no text)"
         result = ToolResult(call.id, call.name, text, output.is_error, output.images)
         entry = Returned(key, result, output.pins, output.protected, output.usage)
-        yield from self.sessions.append(view.info.id, {result_id(key): entry})
-        yield from self.events.emit(ToolFinished(view.source, call, result))
+        write = self.sessions.append(view.info.id, {result_id(key): entry})
+        try:
+            yield write
+        except (Exception, Failed, GeneratorExit):
+            raise
+        except BaseException:
+            # Cancelled, but the work is done. Writes can be repeated, so only now pay for a shield.
+            yield attempt(shield(write))
+            raise
+        yield self.events.emit(ToolFinished(view.source, call, result))
 
 
-def _batches(view: View) -> Iterator[list[OpenCall]]:
+def _batches(view: View) -> list[list[OpenCall]]:
     """The open calls in order. Neighbours that allow it share a batch."""
-    batch: list[OpenCall] = []
+    batches: list[list[OpenCall]] = []
+    joinable = False
     for open_call in view.calls:
         if open_call.result is None:
             spec = view.briefing.by_name.get(open_call.call.name)
-            if spec is None or spec.concurrent:
-                batch.append(open_call)
-            else:
-                yield from (batch, [open_call])
-                batch = []
-    yield batch
+            concurrent = spec is None or spec.concurrent
+            if not (joinable and concurrent):
+                batches.append([])
+            batches[-1].append(open_call)
+            joinable = concurrent
+    return batches
 
 
 def _merge(session: str, pauses: Sequence[Paused]) -> Paused:

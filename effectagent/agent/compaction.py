@@ -24,8 +24,9 @@ class SlidingWindow:
     sessions: Sessions
     events: Events
 
-    def is_overflow(self, view: View) -> Effect[bool]:
-        return succeed(must_shrink(view) is not None)
+    @effect
+    def is_overflow(self, view: View) -> bool:
+        return must_shrink(view) is not None
 
     @effect
     def prune(self, session: str) -> Do[Pruned, StoreError]:

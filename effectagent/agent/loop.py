@@ -23,7 +23,8 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Ended
 from effectagent.kernel import Do, Effect, effect, fail
-from effectagent.rules.progress import answer_of, dead_end
+from effectagent.kernel.effects import Failed
+from effectagent.rules.progress import answer_of, dead_end, nudge
 from effectagent.services import Compaction, Loop, Sessions
 from effectagent.services.core import Opening
 
@@ -38,7 +39,6 @@ class AgentLoop:
     calls: Calls
     loop: Loop  # Itself, through the interpreter, so that layers see every step.
 
-    @effect
     def _advance(self, session: str) -> Do[Continue | Paused | Done, RunError]:
         view = yield from self.sessions.view(session)
         if view.answer is not None:
@@ -51,35 +51,37 @@ class AgentLoop:
                 return (yield from fail(CompactionError("the compaction strategy stopped the run")))
             return CONTINUE
 
-        view = yield from self.turns.prepare(view)
-        if not view.calls:  # Otherwise a crash or a pause left them open.
+        if not view.briefed or nudge(view):
+            view = yield from self.turns.prepare(view)
+        if view.calls:  # A crash or a pause left them open.
+            return (yield from self.calls.settle(view, fresh=False)) or CONTINUE
+
+        if (yield from self.compaction.is_overflow(view)):
+            yield from self.compaction.prune(session)
+            view = yield from self.sessions.view(session)
             if (yield from self.compaction.is_overflow(view)):
-                yield from self.compaction.prune(session)
-                view = yield from self.sessions.view(session)
-                if (yield from self.compaction.is_overflow(view)):
-                    yield from self.compaction.create(session, auto=True)
-                return CONTINUE
+                yield from self.compaction.create(session, auto=True)
+            return CONTINUE
 
-            replied = yield from self.turns.ask(view)
-            if isinstance(replied, ContextOverflow):
-                yield from self.compaction.create(session, auto=True, overflow=True)
-                return CONTINUE
-            view = replied
-
-        return (yield from self.calls.settle(view)) or CONTINUE
-
-    def step(self, session: str) -> Effect[Continue | Paused | Done, RunError]:
-        return self._advance(session).lash(lambda error: self._end(session, error))
+        replied = yield from self.turns.ask(view)
+        if isinstance(replied, ContextOverflow):
+            yield from self.compaction.create(session, auto=True, overflow=True)
+            return CONTINUE
+        return (yield from self.calls.settle(replied, fresh=True)) or CONTINUE
 
     @effect
-    def _end(self, session: str, error: RunError) -> Do[Done, RunError]:
-        """Put a failure in the log, unless it is the log that fails."""
-        if isinstance(error, RunError):
-            error = evolve(error, session=session).with_traceback(error.__traceback__)
-            if not isinstance(error, StoreError):
-                view = yield from self.sessions.view(session)
-                if view.failure is None:
-                    yield from self.sessions.append(session, {f"end{view.length}": Ended(error)})
+    def step(self, session: str) -> Do[Continue | Paused | Done, RunError]:
+        try:
+            return (yield from self._advance(session))
+        except Failed as failed:
+            error = failed.error
+            if not isinstance(error, RunError):
+                raise
+        error = evolve(error, session=session)
+        if not isinstance(error, StoreError):  # A failure goes in the log, if that still works.
+            view = yield from self.sessions.view(session)
+            if view.failure is None:
+                yield from self.sessions.append(session, {f"end{view.length}": Ended(error)})
         return (yield from fail(error))
 
     def run(self, session: str, opening: Opening | None = None) -> Effect[Answer, RunError]:
@@ -90,7 +92,7 @@ class AgentLoop:
         if opening and (entries := opening((yield from self.sessions.view(session)))):
             yield from self.sessions.append(session, entries)
         while True:
-            outcome = yield from self.loop.step(session)
+            outcome: Continue | Paused | Done = yield self.loop.step(session)
             if isinstance(outcome, Done):
                 return outcome.answer
             if isinstance(outcome, Paused):

@@ -15,6 +15,7 @@ from effectagent.rules.tokens import overhead, text_of
 from effectagent.services import Project, Sessions, Store, Tokens
 
 MAX_ID = 200
+_EDITS = (Hidden, Summarized)
 _PAGE = 1000
 _IDLE_VIEWS = 128
 
@@ -64,10 +65,13 @@ class LoggedSessions:
             if session:
                 return id
 
+    # `view` and `append` run at every step. They use a bare `yield`, which costs half as much as
+    # `yield from` and only leaves the result for us to annotate.
+
     @effect
     def view(self, session: str) -> Do[View, StoreError]:
         view = self._views.get(session) or (yield from self._load(session))
-        while records := (yield from self.store.read(session, view.length, _PAGE)):
+        while records := (yield self.store.read(session, view.length, _PAGE)):
             view = self._catch_up(view, records)
         return view
 
@@ -78,29 +82,28 @@ class LoggedSessions:
     @effect
     def append(self, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
         view = self._views.get(session) or (yield from self.view(session))
-        now = yield from self.clock.now()
+        now: float = yield self.clock.now()
         records = []
         edits = False
         for id, entry in entries.items():
             tokens = 0
             if message := message_of(entry):
-                tokens = overhead(message) + (yield from self.tokens.estimate(text_of(message)))
+                tokens = overhead(message) + (yield self.tokens.estimate(text_of(message)))
             records.append(Record(id, entry, now, tokens))
-            edits = edits or isinstance(entry, (Hidden, Summarized))
-        claim = self._claims.get(session)
-        view = self._catch_up(
-            view, (yield from self.store.append(session, records, view.length, claim))
-        )
+            edits = edits or type(entry) in _EDITS
+        records = yield self.store.append(session, records, view.length, self._claims.get(session))
+        view = self._catch_up(view, records)
         if edits:
             yield from attempt(self.store.save(view))  # Without it, loading is only slower.
         return view
 
     def _catch_up(self, base: View, records: Sequence[Record]) -> View:
         """Fold the records that follow `base`, of which a sibling may have folded some."""
-        known = self._views.get(base.info.id, base)
-        if known.length < base.length:
-            known = base
-        return self._keep(fold(known, records[known.length - base.length :]))
+        known = self._views.get(base.info.id)
+        if known is None or known.length < base.length:
+            known = self._keep(base)
+        view = self._views[base.info.id] = fold(known, records[known.length - base.length :])
+        return view
 
     def _keep(self, view: View) -> View:
         self._views[view.info.id] = view

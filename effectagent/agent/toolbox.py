@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from attrs import evolve, frozen
@@ -35,32 +36,37 @@ class Toolbox:
 
     @effect
     def needs(self, call: ToolCall, context: ToolContext) -> Do[Sequence[Access], ToolError]:
-        tool = yield from self._find(call.name)
+        tool: Tool = (yield self.catalog.tools()).get(call.name) or (yield from self._served(call))
         if tool.needs is None:
-            return (Access(call.name),)
+            return _by_name(call.name)
         accesses: Sequence[Access] = yield from _contained(tool.needs(call.arguments, context))
-        return accesses or (Access(call.name),)
+        return accesses or _by_name(call.name)
 
     @effect
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
-        tool = yield from self._find(call.name)
+        tool: Tool = (yield self.catalog.tools()).get(call.name) or (yield from self._served(call))
         work = tool.run(call.arguments, context)
         if tool.timeout is not None:
             work = timeout(work, tool.timeout)
         # What escapes a subagent is the runtime's business, not the model's.
         return (yield from work if call.name == "task" else _contained(work))
 
-    def _find(self, name: str) -> Do[Tool, ToolError]:
-        tool = (yield from self.catalog.tools()).get(name)
-        tool = tool or (yield from self.mcp.tools()).get(name)
-        return tool or (yield from fail(ToolError(f"The tool {name} is no longer available.")))
+    def _served(self, call: ToolCall) -> Do[Tool, ToolError]:
+        tool = (yield from self.mcp.tools()).get(call.name)
+        return tool or (yield from fail(ToolError(f"The tool {call.name} is no longer there.")))
+
+
+@lru_cache(maxsize=1024)
+def _by_name(tool: str) -> Sequence[Access]:
+    return (Access(tool),)
 
 
 def _contained(work: Effect[T, Any]) -> Do[T, ToolError]:
     """Whatever goes wrong in a tool is told to the model."""
     error: BaseException
     try:
-        return (yield from work)
+        value: T = yield work
+        return value
     except Failed as failed:
         error = failed.error
     except (Exception, SystemExit) as raised:

@@ -67,17 +67,18 @@ class Turns:
         """Call the model and store its reply. A refusal that compacting may cure is returned."""
         profile, session, source = view.profile, view.info.id, view.source
         tokens, window, last = view.tokens, view.window, at_limit(view)
-        yield from self.events.emit(StepStarted(source, view.steps + 1, tokens, window))
+        yield self.events.emit(StepStarted(source, view.steps + 1, tokens, window))
         request = ModelRequest(
             profile.model,
             view.briefing.system,
             view.history.messages,
             view.briefing.tools,
-            allow_calls=not last,
-            temperature=profile.temperature,
-            top_p=profile.top_p,
-            room=max(window - tokens, 1),
-            source=source,
+            not last,
+            profile.temperature,
+            profile.top_p,
+            max(window - tokens, 1),
+            "turn",
+            source,
         )
         reply = yield from _overflow(self.model.complete(request))
         if isinstance(reply, ContextOverflow):
@@ -89,7 +90,7 @@ class Turns:
             problem = f"reached the limit of {profile.max_steps} steps: resume to go on"
             entries[f"end{view.length}"] = Ended(StepLimit(problem, reply.message.text))
         view = yield from self.sessions.append(session, entries)
-        yield from self.events.emit(StepFinished(source, reply))
+        yield self.events.emit(StepFinished(source, reply))
         if reply.finish == "length" and view.answer is not None:
             yield from self.events.emit(Warned(source, "the output limit cut the answer short"))
         return view

@@ -1,4 +1,7 @@
-"""Frozen data: messages, usage, policies, agents, log entries, events and errors."""
+"""Frozen data: messages, usage, policies, agents, log entries, events and errors.
+
+What a log keeps has slots, to be small. What a step makes and drops has none, to be quick to make.
+"""
 
 from effectagent.domain.agents import AgentSpec, Answer, Continue, Done, Profile
 from effectagent.domain.errors import (

@@ -12,49 +12,49 @@ from effectagent.domain.messages import Reply, Source, ToolCall, ToolResult
 Reason: TypeAlias = Literal["tokens", "messages", "refused", "manual"]
 
 
-@frozen
+@frozen(slots=False)
 class Event:
     source: Source
 
 
-@frozen
+@frozen(slots=False)
 class StepStarted(Event):
     step: int
     tokens: int
     window: int
 
 
-@frozen
+@frozen(slots=False)
 class TextDelta(Event):
     """Part of a reply. If `Retrying` comes before `StepFinished`, it is void."""
 
     text: str
 
 
-@frozen
+@frozen(slots=False)
 class StepFinished(Event):
     reply: Reply
 
 
-@frozen
+@frozen(slots=False)
 class ToolStarted(Event):
     call: ToolCall
 
 
-@frozen
+@frozen(slots=False)
 class ToolFinished(Event):
     call: ToolCall
     result: ToolResult
 
 
-@frozen
+@frozen(slots=False)
 class Retrying(Event):
     error: ModelError
     attempt: int
     seconds: float
 
 
-@frozen
+@frozen(slots=False)
 class Pruned(Event):
     reason: Reason
     before: int
@@ -62,13 +62,13 @@ class Pruned(Event):
     results: int
 
 
-@frozen
+@frozen(slots=False)
 class Compacted(Event):
     reason: Reason
     before: int
     after: int
 
 
-@frozen
+@frozen(slots=False)
 class Warned(Event):
     message: str

@@ -96,5 +96,9 @@ class History(_Prefix[Item]):
     def messages(self) -> Sequence[Message]:
         return _Prefix(self._messages, self._length)
 
+    @property
+    def ends_in_reply(self) -> bool:
+        return self._length > 0 and isinstance(self._messages[self._length - 1], AssistantMessage)
+
     def has_call(self, call_id: str) -> bool:
         return self._calls.get(call_id, self._length) < self._length

@@ -80,6 +80,7 @@ class Replied:
     reply: Reply
     seen: int  # How long the log was when the request was built.
     wrap_up: bool = False  # The last word at the step limit, which is no answer.
+    starts: bool = False  # Stands for a `Started` of its first call, which saves a write.
 
 
 @frozen

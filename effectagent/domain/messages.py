@@ -10,13 +10,9 @@ from attrs import field, frozen
 
 def clean(text: str) -> str:
     """Replace lone surrogates, which no store or provider takes."""
-    if not isinstance(text, str):
-        raise TypeError(f"expected text, not {type(text).__name__}")
-    return (
-        text
-        if text.isascii()
-        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    )
+    if str.isascii(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 @frozen
@@ -113,6 +109,7 @@ class ToolSpec:
     concurrent: bool = True  # May run beside other calls.
     repeatable: bool = False  # May run again when a crash left its outcome unknown.
     polling: bool = False  # The same call with the same result is no sign of a stuck model.
+    guarded: bool = False  # Whether a call is allowed depends on its arguments.
 
 
 @frozen
@@ -125,7 +122,7 @@ class Source:
     depth: int = 0
 
 
-@frozen
+@frozen(slots=False)
 class ModelRequest:
     model: str
     system: str

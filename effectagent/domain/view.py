@@ -17,7 +17,7 @@ from effectagent.domain.permissions import Access, Decision, Question
 DEFAULT_WINDOW = 128_000
 
 
-@frozen
+@frozen(slots=False)
 class OpenCall:
     """A call of the latest reply, until all of its siblings have returned too."""
 
@@ -86,8 +86,8 @@ class View:
             return "paused"
         return "open" if self.answer is None else "done"
 
-    def but(self, **changes: Any) -> View:
-        """`evolve` at a fifth of the cost, since every entry makes a new view."""
+    def but(self, changes: dict[str, Any]) -> View:
+        """`evolve` at a tenth of the cost, since every entry makes a new view."""
         changed = object.__new__(View)
-        changed.__dict__.update(self.__dict__, **changes)
+        object.__setattr__(changed, "__dict__", self.__dict__ | changes)
         return changed

@@ -14,6 +14,9 @@ Fiber: TypeAlias = Generator[Any, Any, Any]
 """A running effect. It yields only what its runtime's own waits yield."""
 
 
+_new = object.__new__
+
+
 def service(protocol: Callable[..., T]) -> T:
     """A client for `protocol`: each method returns a `Call` for an interpreter to answer."""
     return cast("T", _client(protocol))
@@ -31,11 +34,13 @@ def _client(protocol: Any) -> SimpleNamespace:
 
 def _method(protocol: type, name: str) -> Callable[..., Call]:
     def method(*args: Any, **kwargs: Any) -> Call:
-        return Call(method, args, kwargs)
+        call = _new(Call)  # The hottest line of the runtime, so it skips `__init__`.
+        call._function, call._args, call._kwargs = method, args, kwargs
+        return call
 
     method.__name__, method.__qualname__ = name, f"{protocol.__name__}.{name}"
-    # Bound, so that the signature has no `self`.
-    vars(method).update(service=protocol, __wrapped__=getattr(protocol, name).__get__(protocol))
+    signature = inspect.signature(getattr(protocol, name).__get__(protocol))  # With no `self`.
+    vars(method).update(service=protocol, __signature__=signature)
     return method
 
 

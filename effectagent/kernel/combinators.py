@@ -9,7 +9,19 @@ from attrs import frozen
 from returns.result import Failure, Result, Success
 
 from effectagent.kernel.calls import Clock, Scheduler, service
-from effectagent.kernel.effects import Do, Effect, Failed, T, U, X, Y, effect, fail, succeed
+from effectagent.kernel.effects import (
+    Do,
+    Effect,
+    Failed,
+    T,
+    U,
+    Wrapper,
+    X,
+    Y,
+    effect,
+    fail,
+    succeed,
+)
 from effectagent.kernel.fiber import HANDLERS, fiber, trim
 
 if TYPE_CHECKING:
@@ -58,10 +70,9 @@ async def _from_future_result(make: Callable[[], FutureResult[Any, Any]]) -> Any
 
 def attempt(inner: Effect[T, Y]) -> Effect[Result[T, Y]]:
     """Give the outcome as a `Result`."""
-    return _attempt(inner)  # Decorated directly, mypy solves the type variables to Never.
+    return Wrapper(_attempt, (inner,), {})
 
 
-@effect
 def _attempt(inner: Effect[Any, Any]) -> Do[Any, Any]:
     try:
         return Success((yield inner))
@@ -79,10 +90,9 @@ class catch(Generic[X]):
     kind: type[X]
 
     def __call__(self, inner: Effect[T, X | Y]) -> Effect[T | X, Y]:
-        return _catch(inner, self.kind)
+        return Wrapper(_catch, (inner, self.kind), {})
 
 
-@effect
 def _catch(inner: Effect[Any, Any], kind: type[Exception]) -> Do[Any, Any]:
     try:
         return (yield inner)
@@ -126,7 +136,7 @@ def _gather(effects: Sequence[Effect[Any, Any]], limit: int | None) -> Do[Any, A
 
 def _join(effects: Sequence[Effect[Any, Any]]) -> Do[None, Any]:
     handlers = yield HANDLERS
-    yield _scheduler.join([fiber(inner, handlers) for inner in effects])
+    yield _scheduler.join([fiber(inner, handlers, branch=True) for inner in effects])
 
 
 def race(first: Effect[T, X], second: Effect[U, Y]) -> Effect[T | U, X | Y]:

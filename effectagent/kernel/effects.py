@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Callable, Coroutine, Generator
+from types import MethodType
 from typing import Any, Generic, Never, ParamSpec, cast, overload
 
-from attrs import frozen
+from attrs import define, frozen
 from typing_extensions import TypeAliasType, TypeVar
 
 A = TypeVar("A", covariant=True)
@@ -40,11 +41,11 @@ class Effect(Generic[A, E]):
 
     def map(self, function: Callable[[A], U]) -> Effect[U, E]:
         """Transform the value."""
-        return Program(_map, (self, function), {})
+        return Wrapper(_map, (self, function), {})
 
     def bind(self, function: Callable[[A], Effect[U, Y]]) -> Effect[U, E | Y]:
         """Go on with an effect made from the value."""
-        return Program(_bind, (self, function), {})
+        return Wrapper(_bind, (self, function), {})
 
     def alt(self, function: Callable[[E], X]) -> Effect[A, X]:
         """Transform the error."""
@@ -52,7 +53,7 @@ class Effect(Generic[A, E]):
 
     def lash(self, function: Callable[[E], Effect[U, Y]]) -> Effect[A | U, Y]:
         """Recover with an effect made from the error."""
-        return Program(_lash, (self, function), {})
+        return Wrapper(_lash, (self, function), {})
 
 
 Do = TypeAliasType("Do", Generator[Effect[Any, E], Any, A], type_params=(A, E))
@@ -66,7 +67,7 @@ class Failed(BaseException):
         self.error = error
 
 
-@frozen
+@define(unsafe_hash=True)  # Private, and a frozen one costs twice as much to make.
 class Succeed(Effect[A]):
     value: A
 
@@ -77,65 +78,79 @@ class Fail(Effect[Never, E]):
 
 
 class _Application(Effect[A, E]):
-    """A function with arguments. They are matched to names only to compare or print them."""
+    """A function with arguments. They are matched to names only to compare or print them.
 
-    __slots__ = ()
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    Not an attrs class: a step makes dozens, and a frozen one costs twice as much to make. It has
+    no public attribute that can be set.
+    """
+
+    __slots__ = ("_args", "_function", "_kwargs")
+
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._function, self._args, self._kwargs = function, args, kwargs
 
     @property
     def arguments(self) -> dict[str, Any]:
         """Every argument by name, defaults included."""
-        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        bound = _signature(self._function).bind(*self._args, **self._kwargs)
         bound.apply_defaults()
         return bound.arguments
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Application):
             return NotImplemented
-        return self.function == other.function and self.arguments == other.arguments
+        return self._function == other._function and self.arguments == other.arguments
 
     def __hash__(self) -> int:
-        return hash(self.function)
+        return hash(self._function)
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{k}={v!r}" for k, v in self.arguments.items() if k != "self")
-        return f"{getattr(self.function, '__qualname__', self.function)}({shown})"
+        return f"{getattr(self._function, '__qualname__', self._function)}({shown})"
 
 
-@frozen(eq=False, repr=False, weakref_slot=False)
+def _signature(function: Any) -> inspect.Signature:
+    return getattr(function, "__signature__", None) or inspect.signature(function)
+
+
 class Program(_Application[A, E]):
     """A function and its arguments. Each run calls it afresh."""
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    __slots__ = ()
 
 
-@frozen(eq=False, repr=False, weakref_slot=False)
+class Wrapper(Program[A, E]):
+    """A program of the kernel's that yields its inner effects straight to the fiber.
+
+    It adds one frame however they nest, so its caller may run it with no trip to the fiber.
+    """
+
+    __slots__ = ()
+
+    def __iter__(self) -> Generator[Effect[Any, E], Any, A]:
+        return self._function(*self._args)  # type: ignore[no-any-return]
+
+
 class Call(_Application[Any, Any]):
-    """One method call on a service, as data."""
+    """One method call on a service, as data. Its function is the client's method."""
 
-    function: Any  # The client's method, which knows its service.
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    __slots__ = ()
 
     @property
     def service(self) -> type:
-        return cast("type", self.function.service)
+        return cast("type", self._function.service)
 
     @property
     def method(self) -> str:
-        return cast("str", self.function.__name__)
+        return cast("str", self._function.__name__)
 
     def replace(self, **changes: Any) -> Call:
         """The same call with some arguments changed."""
-        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        bound = _signature(self._function).bind(*self._args, **self._kwargs)
         if unknown := changes.keys() - bound.signature.parameters.keys():
-            raise TypeError(f"{self.function.__qualname__} takes no {', '.join(sorted(unknown))}")
+            raise TypeError(f"{self._function.__qualname__} takes no {', '.join(sorted(unknown))}")
         bound.arguments.update(changes)
-        return Call(self.function, bound.args, bound.kwargs)
+        return Call(self._function, bound.args, bound.kwargs)
 
 
 @overload
@@ -201,3 +216,11 @@ _DESCRIBE = effect(_map).__code__
 def is_effect_function(function: object) -> bool:
     """Whether `effect` made this function or method."""
     return getattr(function, "__code__", None) is _DESCRIBE
+
+
+def undecorated(function: Any) -> Any:
+    """What `effect` was given. Calling that saves describing work that is about to be run."""
+    if not is_effect_function(function):
+        return function
+    inner = function.__wrapped__
+    return MethodType(inner, function.__self__) if isinstance(function, MethodType) else inner

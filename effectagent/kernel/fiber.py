@@ -8,15 +8,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from types import CoroutineType, GeneratorType, TracebackType
+from functools import partial
+from types import CoroutineType, GeneratorType, TracebackType, coroutine
 from typing import Any, TypeAlias
 
 from attrs import frozen
 
 from effectagent.kernel.calls import Fiber, Scheduler, service
-from effectagent.kernel.effects import Call, Do, Effect, Fail, Failed, Program, Succeed
+from effectagent.kernel.effects import (
+    Call,
+    Do,
+    Effect,
+    Fail,
+    Failed,
+    Program,
+    Succeed,
+    Wrapper,
+    undecorated,
+)
 
-Handler: TypeAlias = Callable[[Call], Any]
+Handler: TypeAlias = Callable[..., Any]
 
 Interceptor: TypeAlias = Callable[[Call, Effect[Any, Any]], Any]
 """Takes a call and the effect that would answer it. Any kind of function that `effect` takes."""
@@ -37,43 +48,62 @@ class Intercept:
 class Handlers(dict[Any, Handler]):
     """An open interpreter: the handler of each service method, linked at its first call."""
 
+    __slots__ = ("fuel", "intercepts", "outer", "provided")
+
     def __init__(
-        self, provided: Mapping[Any, Any], intercepts: Sequence[Intercept] = (), *, fuel: int
+        self,
+        provided: Mapping[Any, Any],
+        intercepts: Sequence[Intercept] = (),
+        outer: Handlers | None = None,
+        *,
+        fuel: int,
     ) -> None:
-        self.provided, self.intercepts = provided, intercepts
+        self.provided, self.intercepts, self.outer = provided, intercepts, outer
         self.fuel = fuel  # Calls between checkpoints.
 
+    def provider(self, protocol: object) -> Any:
+        """The implementation in force, or None."""
+        if protocol in self.provided or self.outer is None:
+            return self.provided.get(protocol)
+        return self.outer.provider(protocol)
+
     def __missing__(self, method: Any) -> Handler:
-        protocol = method.service
-        handler: Handler = _unprovided
+        protocol, name = method.service, method.__name__
+        intercepts, outer = list(self.intercepts), self.outer
         if protocol in self.provided:
-            handler = _dispatch(getattr(self.provided[protocol], method.__name__))
-        for layer in self.intercepts:
+            handler: Handler = undecorated(getattr(self.provided[protocol], name))
+            while outer is not None:  # The outer interceptors wrap this provider too.
+                intercepts[:0], outer = outer.intercepts, outer.outer
+        else:
+            handler = partial(_unprovided, protocol, name) if outer is None else outer[method]
+        for layer in intercepts:
             if protocol in layer.services or not (layer.services or protocol is Scheduler):
-                handler = _wrap(layer.interceptor, handler)
+                handler = _wrap(undecorated(layer.interceptor), method, handler)
         self[method] = handler
         return handler
 
 
-def _unprovided(call: Call) -> None:
-    raise MissingService(f"nothing provides {call.service.__name__}, for its {call.method}()")
+def _unprovided(protocol: type, name: str, /, *_: object, **__: object) -> None:
+    raise MissingService(f"nothing provides {protocol.__name__}, for its {name}()")
 
 
-def _dispatch(function: Callable[..., Any]) -> Handler:
-    return lambda call: function(*call.args, **call.kwargs)
+def _wrap(interceptor: Interceptor, method: Any, inner: Handler) -> Handler:
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        return interceptor(Call(method, args, kwargs), Program(inner, args, kwargs))
 
+    return handler
 
-def _wrap(interceptor: Interceptor, inner: Handler) -> Handler:
-    return lambda call: interceptor(call, Program(inner, (call,), {}))
-
-
-_EFFECT: Any = Effect  # So that checkers do not narrow the one variable that holds every kind.
 
 HANDLERS: Effect[Handlers] = Effect()
 """Gives the handlers in force, with which to start other fibers."""
 
+_FRAMES = frozenset({GeneratorType, CoroutineType})
+_EFFECTS = frozenset({Call, Program, Wrapper, Succeed, Fail, Effect})
+_WORK = _FRAMES | _EFFECTS  # Anything else that a function returns is its value.
 
-def fiber(root: Effect[Any, Any], handlers: Handlers) -> Fiber:
+
+def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -> Fiber:
+    """A `branch` yields None before its first coroutine, since only then does it need a task."""
     stack: list[Any] = []
     top: Any = iter(root)
     value: Any = None
@@ -81,7 +111,10 @@ def fiber(root: Effect[Any, Any], handlers: Handlers) -> Fiber:
     fuel = handlers.fuel
     while True:
         try:
-            op = top.send(value) if error is None else top.throw(error)
+            if error is None:
+                value = top.send(value)
+            else:
+                value, error = top.throw(error), None
         except StopIteration as stop:
             if not stack:
                 return stop.value
@@ -92,32 +125,34 @@ def fiber(root: Effect[Any, Any], handlers: Handlers) -> Fiber:
                 raise
             top, error = stack.pop(), raised
             continue
-        value = error = None
         try:
-            if not isinstance(op, _EFFECT):
-                value = yield op
+            if type(value) is Call and (fuel := fuel - 1) > 0:  # By far the commonest case.
+                value = handlers[value._function](*value._args, **value._kwargs)
+            elif type(value) not in _EFFECTS:
+                value = yield value
                 continue
-            while True:
-                kind = type(op)
-                if kind is Call:
-                    fuel -= 1
-                    if fuel > 0 or op.function.service is Scheduler:
-                        op = handlers[op.function](op)
-                    else:
-                        fuel, op = handlers.fuel, _after_checkpoint(op, handlers)
-                elif kind is Program:
-                    op = op.function(*op.args, **op.kwargs)
-                else:
+            while (kind := type(value)) in _WORK:
+                if kind in _FRAMES:
+                    stack.append(top)
+                    top, value = value, None
+                    if branch and kind is CoroutineType:
+                        branch = False
+                        yield None
                     break
-            if kind is GeneratorType or kind is CoroutineType:
-                stack.append(top)
-                top = op
-            elif kind is Succeed:
-                value = op.value
-            elif kind is Fail:
-                error = Failed(op.error)
-            else:
-                value = handlers if op is HANDLERS else op
+                if kind is Succeed:
+                    value = value.value
+                    break
+                if kind is Program or kind is Wrapper:
+                    value = value._function(*value._args, **value._kwargs)
+                elif kind is Call:
+                    handler = handlers[value._function]
+                    if (fuel := fuel - 1) <= 0 and value._function.service is not Scheduler:
+                        fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
+                    value = handler(*value._args, **value._kwargs)
+                elif kind is Fail:
+                    raise Failed(value.error)
+                else:
+                    value = handlers
         except GeneratorExit:
             for frame in (top, *reversed(stack)):
                 with suppress(RuntimeError):  # It yielded again, with nobody left to answer.
@@ -127,9 +162,25 @@ def fiber(root: Effect[Any, Any], handlers: Handlers) -> Fiber:
             error = raised
 
 
-def _after_checkpoint(call: Call, handlers: Handlers) -> Do[Any, Any]:
+def _after_checkpoint(handler: Handler, /, *args: Any, **kwargs: Any) -> Do[Any, Any]:
     yield service(Scheduler).checkpoint()
-    return (yield Program(handlers[call.function], (call,), {}))
+    return (yield Program(handler, args, kwargs))
+
+
+@coroutine
+def relayed(running: Fiber, through: Callable[[Callable[[Any], Any], Any], Any]) -> Fiber:
+    """Await a fiber, resuming it each time by `through(resume, value)`."""
+    resume: Callable[[Any], Any] = running.send
+    value = None
+    while True:
+        try:
+            wait = through(resume, value)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            resume, value = running.send, (yield wait)
+        except BaseException as error:
+            resume, value = running.throw, error
 
 
 def worst(errors: Sequence[BaseException]) -> BaseException:

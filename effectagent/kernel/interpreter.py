@@ -95,7 +95,7 @@ class Interpreter:
 
     def missing(self) -> list[str]:
         """One line for each service that a layer needs and none provides."""
-        return _missing(_providers(self), {Clock: None, Entropy: None})
+        return _missing(_providers(self), (Clock, Entropy).__contains__)
 
 
 Layer: TypeAlias = Provide | Intercept | Interpreter
@@ -110,12 +110,12 @@ def _providers(interpreter: Interpreter) -> dict[Any, Provide]:
     return winners
 
 
-def _missing(providers: Mapping[Any, Provide], outer: Mapping[Any, Any]) -> list[str]:
+def _missing(providers: Mapping[Any, Provide], around: Callable[[Any], bool]) -> list[str]:
     return [
         f"{layer.service.__name__} needs {getattr(need, '__name__', need)}"
         for layer in providers.values()
         for need in (layer.needs or {}).values()
-        if need not in providers and need not in outer
+        if need not in providers and not around(need)
     ]
 
 
@@ -146,9 +146,9 @@ def _checked(protocol: Any, implementation: T) -> T:
 async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Handlers]:
     """Build the services of `interpreter` on top of `outer`."""
     providers = _providers(interpreter)
-    if missing := _missing(providers, outer.provided):
+    if missing := _missing(providers, lambda need: outer.provider(need) is not None):
         raise MissingService("; ".join(missing))
-    provided = dict(outer.provided)
+    provided = {}
     async with AsyncExitStack() as stack:
         for protocol, layer in providers.items():
             made = layer.source
@@ -161,7 +161,7 @@ async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Han
                 _checked(protocol, made)
             provided[protocol] = made
         intercepts = [layer for layer in interpreter._layers if isinstance(layer, Intercept)]
-        yield Handlers(provided, (*outer.intercepts, *intercepts), fuel=outer.fuel)
+        yield Handlers(provided, intercepts, outer, fuel=outer.fuel)
 
 
 def locally(inner: Effect[T, Y], *layers: Layer) -> Effect[T, Y]:

@@ -20,7 +20,7 @@ from effectagent.extras import require
 from effectagent.kernel import Call, Do, Effect, Layer, catch, effect, intercept, locally, service
 from effectagent.kernel.calls import Fiber
 from effectagent.kernel.effects import Failed, Program
-from effectagent.kernel.fiber import HANDLERS, fiber
+from effectagent.kernel.fiber import HANDLERS, fiber, relayed
 from effectagent.kernel.interpreter import Provide
 from effectagent.services import Compaction, Events, Loop, Model, Remote, Sessions, Tools
 
@@ -64,7 +64,7 @@ class _Spans:
 
     def around(self, call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
         if call.service is Events:
-            return self._note(*call.args, **call.kwargs).bind(lambda _: proceed)
+            return self._note(**call.arguments).bind(lambda _: proceed)
         if describe := _OPERATIONS.get((call.service, call.method)):
             return Program(describe, (), call.arguments).bind(lambda op: self._span(op, proceed))
         return proceed
@@ -74,7 +74,7 @@ class _Spans:
         from opentelemetry import trace
 
         handlers = yield HANDLERS
-        parent = handlers.provided.get(self)
+        parent = handlers.provider(self)
         span = self.tracer.start_span(
             operation.name,
             trace.set_span_in_context(parent) if parent else None,
@@ -107,7 +107,7 @@ class _Spans:
 
     @effect
     def _note(self, event: domain.Event) -> Do[None]:
-        span: Span | None = (yield HANDLERS).provided.get(self)
+        span: Span | None = (yield HANDLERS).provider(self)
         if span and isinstance(event, domain.Retrying):
             span.add_event("retry", {"error.type": _error_type(event.error), "n": event.attempt})
         elif span and isinstance(event, domain.Pruned | domain.Compacted):
@@ -115,25 +115,21 @@ class _Spans:
             span.set_attributes({f"effectagent.context.{k}": getattr(event, k) for k in facts})
 
 
-def _within(context: Context, running: Fiber) -> Fiber:
-    """Pass a fiber through, with `context` current whenever it runs and never while it waits."""
+@effect
+async def _within(context: Context, running: Fiber) -> Any:
+    """Run a fiber with `context` current whenever it runs, and never while it waits."""
     from opentelemetry.context import attach, detach, get_current
 
-    resume: Callable[[Any], Any] = running.send
-    value: Any = None
-    while True:
+    def through(resume: Callable[[Any], Any], value: Any) -> Any:
+        nonlocal context
         token = attach(context)
         try:
-            wait = resume(value)
-        except StopIteration as stop:
-            return stop.value
+            return resume(value)
         finally:
             context = get_current()  # A tool may be inside a span of its own.
             detach(token)
-        try:
-            resume, value = running.send, (yield wait)
-        except BaseException as raised:
-            resume, value = running.throw, raised
+
+    return await relayed(running, through)
 
 
 def _agent(session: str, opening: Any) -> Do[_Operation]:

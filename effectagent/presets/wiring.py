@@ -129,7 +129,7 @@ def on_event(listener: Callable[[Event], object]) -> Layer:
     """Call `listener` with each event. It may be async, and the run waits for it."""
 
     def listening(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        yield Program(listener, call.args or tuple(call.kwargs.values()), {})
+        yield Program(listener, (call.arguments["event"],), {})
         return (yield proceed)
 
     return intercept(listening, Events)

@@ -19,9 +19,11 @@ _FULL_SCALE = 80_000
 _NOTICE_TOKENS = 60
 
 
-def clip_results(results: Sequence[Item], room: int) -> list[Item]:
+def clip_results(results: list[Item], room: int) -> list[Item]:
     """Keep each result of one reply to a quarter of `room`, and all of them to under half."""
     cap, left = room // 4, room * 9 // 20
+    if len(results) == 1 and not _too_large(results[0], cap):
+        return results
     for index, tokens in enumerate(sorted([item.tokens for item in results])):
         if tokens > (share := left // (len(results) - index)):
             cap = min(cap, share)

@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.domain import Item, Message, Record, Source, UserMessage, View, log
+from effectagent.domain import Item, Message, Record, Source, Usage, UserMessage, View, log
 from effectagent.domain.history import History
 from effectagent.domain.messages import NO_USAGE
 from effectagent.domain.view import OpenCall
@@ -24,7 +24,8 @@ Changes = dict[str, Any]
 def fold(view: View, records: Iterable[Record]) -> View:
     for record in records:
         changes = _TRANSITIONS[type(record.entry)](view, record.entry, record)
-        view = view.but(length=view.length + 1, **changes)
+        changes["length"] = view.length + 1
+        view = view.but(changes)
     return view
 
 
@@ -79,14 +80,14 @@ def _nudged(view: View, entry: log.Nudged, record: Record) -> Changes:
     return {**_say(view, UserMessage(entry.text), record), "nudge": entry.text}
 
 
-def _spent(view: View, entry: log.Spent | Any, _: object = None) -> Changes:
-    return {"usage": view.usage + entry.usage, "spent": view.spent + entry.usage}
+def _spent(view: View, usage: Usage) -> Changes:
+    return {} if usage is NO_USAGE else {"usage": view.usage + usage, "spent": view.spent + usage}
 
 
 def _replied(view: View, entry: log.Replied, record: Record) -> Changes:
     message, usage, number = entry.reply.message, entry.reply.usage, view.replies + 1
-    changes = _spent(view, entry.reply)
-    changes.update(replies=number, steps=view.steps + 1, attempts=0, silences=0, nudge="")
+    changes = _spent(view, usage)
+    changes |= {"replies": number, "steps": view.steps + 1, "attempts": 0, "nudge": ""}
     if not (message.calls or message.text.strip()):
         return {**changes, "silences": view.silences + 1}
     history = view.history
@@ -95,50 +96,48 @@ def _replied(view: View, entry: log.Replied, record: Record) -> Changes:
         late = tuple(item for item in history if item.position > entry.seen)
         history = History(history[: len(history) - len(late)])
     item = Item(record.id, message, record.tokens, view.length + 1)
-    if usage.total > usage.output:
+    if usage.input or usage.cache_read or usage.cache_write:
         changes["drift"] = usage.total - view.briefing.tokens - history.tokens - item.tokens
-    if message.calls:
-        calls = tuple([OpenCall(call_key(number, i), c) for i, c in enumerate(message.calls, 1)])
-        changes.update(history=history, reply=item, calls=calls, waiting=late)
-    else:
+    if not message.calls:
         answer = None if late or entry.wrap_up else message.text
-        changes.update(history=history.plus((item, *late)), answer=answer)
+        return {**changes, "silences": 0, "history": history.plus((item, *late)), "answer": answer}
+    calls: list[OpenCall] = []
+    for call in message.calls:
+        calls.append(OpenCall(call_key(number, len(calls) + 1), call, entry.starts and not calls))
+    changes |= {"history": history, "reply": item, "calls": tuple(calls), "waiting": late}
+    changes["silences"] = 0
     return changes
 
 
-def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> tuple[OpenCall, ...]:
-    return tuple([change(call) if call.key == key else call for call in view.calls])
-
-
-def _started(view: View, entry: log.Started, _: Record) -> Changes:
-    return {"calls": _call(view, entry.key, lambda c: OpenCall(c.key, c.call, started=True))}
+def _call(view: View, key: str, **changes: Any) -> Changes:
+    return {"calls": tuple([evolve(c, **changes) if c.key == key else c for c in view.calls])}
 
 
 def _asked(view: View, entry: log.Asked, _: Record) -> Changes:
     question = evolve(entry.question, session=view.info.id)  # It differs in a fork.
-    return {"calls": _call(view, question.key, lambda c: OpenCall(c.key, c.call, False, question))}
-
-
-def _answered(view: View, entry: log.Answered, _: Record) -> Changes:
-    return {"calls": _call(view, entry.key, lambda c: evolve(c, decision=entry.decision))}
+    return _call(view, question.key, question=question, decision=None, started=False)
 
 
 def _returned(view: View, entry: log.Returned, record: Record) -> Changes:
     item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)
-    calls = _call(view, entry.key, lambda c: OpenCall(c.key, c.call, result=item))
-    changes: Changes = {"calls": calls, "usage": view.usage + entry.usage}
+    changes: Changes = {"usage": view.usage + entry.usage}
     if entry.pins:
         changes["pins"] = {**view.pins, **entry.pins}
-    results = [call.result for call in calls if call.result]
-    if view.reply is None or len(results) < len(calls):
+    results, watched = [], []
+    for each in view.calls:
+        if not (result := item if each.key == entry.key else each.result):
+            return changes | _call(view, entry.key, result=item, question=None)
+        results.append(result)
+        spec = view.briefing.by_name.get(each.call.name)
+        if not (spec and spec.polling):
+            watched.append(f"{each.call.name}\0{each.call.arguments}\0{result.message.text}")
+    if view.reply is None:
         return changes
     # In the order of the calls, so that a request never depends on which tool was faster.
     results = clip_results(results, usable(view.window, config_of(view)))
     history = view.history.plus((view.reply, *results, *view.waiting))
-    changes.update(history=history, reply=None, calls=(), waiting=())
-    specs = view.briefing.by_name
-    watched = [c for c in calls if not (c.call.name in specs and specs[c.call.name].polling)]
-    changes["recent"] = (*view.recent[1 - MEMORY :], digest(watched)) if watched else ()
+    recent = (*view.recent[1 - MEMORY :], digest(watched)) if watched else ()
+    changes |= {"history": history, "reply": None, "calls": (), "waiting": (), "recent": recent}
     return changes
 
 
@@ -181,16 +180,16 @@ _TRANSITIONS: dict[type, Callable[[View, Any, Record], Changes]] = {
     log.Prompted: _prompted,
     log.Nudged: _nudged,
     log.Replied: _replied,
-    log.Started: _started,
+    log.Started: lambda view, entry, _: _call(view, entry.key, started=True, question=None),
     log.Returned: _returned,
     log.Asked: _asked,
-    log.Answered: _answered,
+    log.Answered: lambda view, entry, _: _call(view, entry.key, decision=entry.decision),
     log.Granted: lambda view, entry, _: {"grants": view.grants + entry.accesses},
     log.Refused: lambda view, entry, _: {"learned_window": entry.window},
     log.Marked: _marked,
     log.Unmarked: lambda *_: {"pending": None},
     log.Hidden: _hidden,
     log.Summarized: _summarized,
-    log.Spent: _spent,
+    log.Spent: lambda view, entry, _: _spent(view, entry.usage),
     log.Ended: lambda view, entry, _: {"failure": entry.error, "pending": None},
 }

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Sequence
 
 from effectagent.domain import Answer, CompactionError, RunError, Stuck, View
-from effectagent.domain.view import OpenCall
 from effectagent.rules.cutting import MAX_ATTEMPTS
 
 _WARN_AT, _FAIL_AT = 3, 6
@@ -20,12 +19,9 @@ _REPEATING = "You keep repeating the same calls and getting the same results. Tr
 _GO_ON = "Go on with the task."
 
 
-def digest(calls: Sequence[OpenCall]) -> int:
-    """Equal for steps with the same calls and results, in any process."""
-    parts = [
-        f"{c.call.name}\0{c.call.arguments}\0{c.result.message.text}" for c in calls if c.result
-    ]
-    return zlib.crc32("\0".join(sorted(parts)).encode())
+def digest(outcomes: Sequence[str]) -> int:
+    """Equal for steps with the same calls and results, in any order and any process."""
+    return zlib.crc32("\0".join(sorted(outcomes)).encode())
 
 
 def repeats(recent: Sequence[int]) -> int:
@@ -70,7 +66,7 @@ def nudge(view: View) -> str:
     elif repeats(view.recent) >= _WARN_AT:
         text = _REPEATING
     else:
-        text = _GO_ON if view.history[-1].is_reply else ""
+        text = _GO_ON if view.history.ends_in_reply else ""
     return "" if text == view.nudge else text
 
 

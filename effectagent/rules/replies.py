@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 
 from attrs import evolve
 
-from effectagent.domain import Reply, ToolCall, ToolResult, View
+from effectagent.domain import Access, Reply, ToolCall, ToolResult, View
 from effectagent.domain.log import Entry, Replied, Returned
+from effectagent.rules.permissions import verdict
 from effectagent.rules.validity import json_problem
 
 _SAFE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch
@@ -36,24 +36,31 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str,
     calls: dict[str, ToolCall] = {}
     refusals: dict[str, Entry] = {}
     for index, call in enumerate(written, 1):
-        id, arguments = call.id, call.arguments if call.arguments.strip() else "{}"
-        spare = (f"call_{number}_{n}" for n in itertools.count(index))
+        id, spare = call.id, index
         while not _SAFE_ID(id) or id in calls or view.history.has_call(id):
-            id = next(spare)
-        problem = None
-        if reason := json_problem(arguments):
+            id, spare = f"call_{number}_{spare}", spare + 1
+        name, arguments, problem = call.name, call.arguments.strip() and call.arguments, ""
+        if reason := arguments and json_problem(arguments):
             problem = f"Not run: the arguments are {reason}. You sent: {arguments[:200]}"
-            arguments = "{}"
+            arguments = ""
         if reply.finish == "length" and (problem or index == len(written)):
             problem = _CUT_OFF
-        name = call.name if _SAFE_NAME(call.name) else "unknown"
-        if name != call.name:
-            problem = f"There is no tool named {call.name[:100]!r}."
-        if (id, name, arguments) != (call.id, call.name, call.arguments):
-            call = ToolCall(id, name, arguments)
+        if not _SAFE_NAME(name):
+            name, problem = "unknown", f"There is no tool named {name[:100]!r}."
+        if problem or not arguments or id != call.id:
+            call = ToolCall(id, name, arguments or "{}")
         calls[id] = call
         if problem:
             refusals |= refusal(call_key(number, index), call, problem)
     if (mended := tuple(calls.values())) != reply.message.calls:
         reply = evolve(reply, message=evolve(reply.message, calls=mended))
-    return {f"a{number}": Replied(reply, view.length, wrap_up), **refusals}
+    starts = bool(mended) and not refusals and _starts_at_once(view, mended[0].name)
+    return {f"a{number}": Replied(reply, view.length, wrap_up, starts), **refusals}
+
+
+def _starts_at_once(view: View, tool: str) -> bool:
+    """Whether a call needs a mark, and nobody can have to be asked between the two."""
+    spec = view.briefing.by_name.get(tool)
+    if spec is None or spec.repeatable or spec.guarded:
+        return False
+    return not any(view.profile.rules) or verdict(view.profile.rules, Access(tool)) == "allow"

@@ -8,6 +8,7 @@ import time
 import types
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -19,7 +20,7 @@ from returns.result import Result
 from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import T, Y
-from effectagent.kernel.fiber import Handlers, fiber, trim, worst
+from effectagent.kernel.fiber import Handlers, fiber, relayed, trim, worst
 from effectagent.kernel.interpreter import opened
 
 if TYPE_CHECKING:
@@ -56,24 +57,43 @@ class _Live:
         with anyio.CancelScope(shield=True):
             return await _drive(running)
 
-    async def join(self, fibers: Sequence[Fiber]) -> None:
+    def join(self, fibers: Sequence[Fiber]) -> Any:
+        """A task costs as much as a whole step, so a branch gets one only once it has to wait."""
         errors: list[BaseException] = []
-
-        async def branch(running: Fiber) -> None:
+        waiting = []
+        for running in fibers:
+            context = copy_context()
             try:
-                await _drive(running)
+                context.run(next, running)
+                waiting.append(relayed(running, context.run))  # It keeps its context variables.
+            except StopIteration:
+                pass
             except BaseException as error:
-                cancelled = isinstance(error, anyio.get_cancelled_exc_class())
-                if cancelled and anyio.current_effective_deadline() < 0:
-                    raise
                 errors.append(error)
-                group.cancel_scope.cancel()
+                break
+        if errors and not waiting:
+            raise errors[0]
+        return _in_tasks(waiting, errors) if waiting else None
 
-        async with anyio.create_task_group() as group:
-            for running in fibers:
-                group.start_soon(branch, running)
+
+async def _in_tasks(fibers: Sequence[Fiber], errors: list[BaseException]) -> None:
+    async def branch(running: Fiber) -> None:
+        try:
+            await _drive(running)
+        except BaseException as error:
+            cancelled = isinstance(error, anyio.get_cancelled_exc_class())
+            if cancelled and anyio.current_effective_deadline() < 0:
+                raise
+            errors.append(error)
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for running in fibers:
+            group.start_soon(branch, running)
         if errors:
-            raise worst(errors)
+            group.cancel_scope.cancel()
+    if errors:
+        raise worst(errors)
 
 
 _LIVE = _Live()
@@ -90,7 +110,7 @@ class Runtime:
         try:
             # In a task of its own, a native asyncio cancellation arrives as a cancel scope's,
             # which shields hold against.
-            await _LIVE.join([fiber(attempt(effect).map(results.append), self._handlers)])
+            await _in_tasks([fiber(attempt(effect).map(results.append), self._handlers)], [])
         except Exception as bug:
             bug.with_traceback(trim(bug.__traceback__))
             raise

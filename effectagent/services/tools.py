@@ -24,7 +24,7 @@ from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import Effect
 
 
-@frozen
+@frozen(slots=False)
 class ToolContext:
     """Where a call is made. A tool gets it by annotating a parameter with this class."""
 
@@ -32,7 +32,7 @@ class ToolContext:
     key: str  # Unique in the session, and the same if the call runs again.
 
 
-@frozen
+@frozen(slots=False)
 class ToolOutput:
     """What a tool returns when text is not enough."""
 

@@ -31,9 +31,8 @@ class Stepper(Generic[T, Y]):
         services = at if isinstance(at, tuple) else (at,)
 
         def stopping(call: Call, proceed: Effect[Any, Any]) -> Any:
-            if call.service in services or not (
-                services or call.service in (yield HANDLERS).provided
-            ):
+            unprovided = (yield HANDLERS).provider(call.service) is None
+            if call.service in services if services else unprovided:
                 proceed = yield Escape((call, proceed))
             return (yield proceed)
 

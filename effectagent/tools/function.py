@@ -18,6 +18,7 @@ from effectagent.kernel import Do, Effect, blocking, effect, fail
 from effectagent.kernel.effects import Program, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
+_UNFINISHED = (CoroutineType, GeneratorType, Effect)
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
@@ -67,7 +68,13 @@ def _make(
     summary, notes = _read_docstring(inspect.getdoc(target) or "")
     bound = _Function.of(name, function, notes)
     spec = ToolSpec(
-        name, description or summary, bound.shape.schema, concurrent, repeatable, polling
+        name,
+        description or summary,
+        bound.shape.schema,
+        concurrent,
+        repeatable,
+        polling,
+        bool(needs),
     )
     check = None if needs is None else functools.partial(bound.needs, needs)
     return Tool(spec, bound.run, check, timeout, function)
@@ -102,6 +109,7 @@ class _Function:
     name: str
     function: Callable[..., Any]
     shape: Any
+    unpack: Callable[[Any], dict[str, Any]]
     context: str | None  # The parameter that takes the ToolContext.
     blocks: bool
 
@@ -134,18 +142,20 @@ class _Function:
         except TypeError as error:
             raise TypeError(f"tool {name}: a parameter has no JSON form: {error}") from None
         inline = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, is_effect_function)
-        return cls(name, function, shape, context, not any(test(target) for test in inline))
+        blocks = not any(test(target) for test in inline)
+        return cls(name, function, shape, msgspec.structs.asdict, context, blocks)
 
     def _arguments(self, text: str) -> dict[str, Any] | ToolError:
         parsed = self.shape.parse(text)
-        if isinstance(parsed, Failure) and "null" in text:  # Many models write it for "not given".
+        if type(parsed) is Success:
+            return self.unpack(parsed.unwrap())
+        if "null" in text:  # Many models write it for "not given".
             given = {key: value for key, value in json.loads(text).items() if value is not None}
             parsed = self.shape.parse(json.dumps(given)).lash(lambda _: parsed)
         if isinstance(parsed, Failure):
             names = ", ".join(self.shape.schema["properties"]) or "no arguments"
             return ToolError(f"Invalid arguments: {parsed.failure()}. {self.name} takes: {names}.")
-        struct = parsed.unwrap()
-        return {key: getattr(struct, key) for key in struct.__struct_fields__}
+        return self.unpack(parsed.unwrap())
 
     @effect
     def needs(
@@ -169,9 +179,9 @@ class _Function:
             value = yield blocking(functools.partial(self.function, **arguments))
         else:
             value = self.function(**arguments)
-        if isinstance(value, CoroutineType | GeneratorType | Effect):
+        if isinstance(value, _UNFINISHED):
             value = yield finish(value)
-        return _output(value)
+        return ToolOutput(value) if isinstance(value, str) else _output(value)
 
 
 def _output(value: object) -> ToolOutput:

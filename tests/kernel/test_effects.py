@@ -2,6 +2,7 @@ import asyncio
 import gc
 import traceback
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Protocol
 
@@ -105,7 +106,7 @@ def test_calls_are_values():
     assert greeter.greet("a").replace(mark="?") == greeter.greet("a", "?")
     assert succeed(1).map(str) == succeed(1).map(str) != succeed(2).map(str)
     with pytest.raises(AttributeError):
-        greeter.greet("a").args = ()
+        greeter.greet("a").method = "other"
 
 
 def test_a_forgotten_yield_from_is_loud():
@@ -185,6 +186,24 @@ def test_a_failure_cancels_siblings_after_their_finalizers(go):
     failing = sleep(0.001).bind(lambda _: fail(Oops()))
     assert go(gather([slow, failing, do(seen.append, "late")], limit=2)) == Failure(Oops())
     assert seen == ["cleaned"]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_branches_have_their_own_context_variables(backend):
+    name = ContextVar("name", default="parent")
+
+    @effect
+    def branch(own):
+        token = name.set(own)
+        yield from sleep(0.001)
+        seen = name.get()
+        name.reset(token)
+        return seen
+
+    work = gather([branch("a"), do(name.set, "b"), branch("c")]).map(
+        lambda v: (*v[::2], name.get())
+    )
+    assert _on(backend)(work) == Success(("a", "c", "parent"))
 
 
 def test_race_and_timeout(go):

@@ -114,8 +114,9 @@ class MemoryStore:
     def read(
         self, session: str, after: int = 0, limit: int | None = None
     ) -> Effect[list[Record], StoreError]:
-        end = None if limit is None else after + limit
-        return self._with(session, lambda log: log.records[after:end])
+        if (log := self._logs.get(session)) is None:
+            return fail(not_found(session))
+        return succeed(log.records[after : None if limit is None else after + limit])
 
     @effect
     def get(self, session: str, id: str, after: int = 0) -> Effect[Record | None, StoreError]:
