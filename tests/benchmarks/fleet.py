@@ -48,7 +48,7 @@ def cpu(pids):
 async def measure(interpreter, workers, stepping):
     async with open_runtime(interpreter) as runtime:
         (await runtime.run(gather([AGENT.ask("5")] * 10))).unwrap()  # Warm up.
-        for sessions, steps in ((1, 1), (1, 500), (40, 100)):
+        for sessions, steps in ((1, 1), (1, 500), (20, 100)):
             rounds = []
             for _ in range(ROUNDS):
                 began, used = time.perf_counter(), cpu(stepping)

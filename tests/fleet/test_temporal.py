@@ -205,7 +205,7 @@ def test_fifty_sessions_outlive_a_killed_worker(fragile):
     replayed(fragile, *sessions[:10])
 
 
-def test_a_frozen_worker_that_comes_back_changes_nothing(fragile):
+def test_a_frozen_worker_that_comes_back_changes_nothing(fragile, postgres):
     zombie = fragile.start()
 
     async def scenario():
@@ -217,10 +217,13 @@ def test_a_frozen_worker_that_comes_back_changes_nothing(fragile):
 
     anyio.run(scenario)
     before = fragile.logs("s")
+    version = postgres.sql("SELECT xmin::text FROM effectagent_sessions", fragile.db)
     fragile.open_gate()
     os.kill(zombie, signal.SIGCONT)
     until(lambda: fragile.ran("left"))
     assert fragile.stop(zombie, signal.SIGTERM) == 0
+    # Nor did the attempts that reached it while it was frozen take the claim.
+    assert postgres.sql("SELECT xmin::text FROM effectagent_sessions", fragile.db) == version
     assert fragile.logs("s") == before and len(fragile.ran("mark")) == 2
 
 

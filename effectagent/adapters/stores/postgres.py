@@ -47,9 +47,10 @@ WITH new AS (
 INSERT INTO effectagent_entries
 SELECT n, %(length)s::bigint + number, id, entry, time, tokens FROM grown, new
 """
-# BM25, with the constants of SQLite's.
+# BM25, with the constants of SQLite's. The planner has no statistics of a fresh index, so it is
+# left no join that it could make quadratic.
 _SEARCH = """
-WITH totals AS (
+WITH totals AS MATERIALIZED (
     SELECT count(*) AS entries, avg(size)::float AS average
     FROM effectagent_terms WHERE session = %(n)s
 ), hits AS (
@@ -64,8 +65,8 @@ WITH totals AS (
     FROM hits, totals WHERE position > %(after)s GROUP BY position
     ORDER BY lacking, score DESC, position LIMIT %(limit)s
 )
-SELECT id FROM best JOIN effectagent_entries USING (position)
-WHERE session = %(n)s ORDER BY lacking, score DESC, position
+SELECT (SELECT id FROM effectagent_entries WHERE session = %(n)s AND position = best.position)
+FROM best ORDER BY lacking, score DESC, position
 """
 
 

@@ -10,7 +10,9 @@ from datetime import timedelta
 import anyio
 from returns.result import Failure
 from temporalio import activity
+from temporalio.client import AsyncActivityCancelledError
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from effectagent.domain import RunError, SessionNotFound, StoreError
@@ -24,6 +26,7 @@ Advance = Callable[[str, Callable[[], bool]], Effect[Progress, StoreError]]
 
 _BEAT = timedelta(seconds=1)  # A cancellation arrives as the reply to a heartbeat.
 _GRACE = timedelta(seconds=25)
+_QUIET = ApplicationErrorCategory.BENIGN  # Or the SDK logs a traceback.
 _log = logging.getLogger("effectagent")
 
 
@@ -34,6 +37,7 @@ async def serve(
 
     @activity.defn(name=ADVANCE)
     async def advancing(session: str) -> Progress:
+        await _confirm()
         beating = asyncio.create_task(_beat())
         try:
             outcome = await runtime.run(advance(session, activity.is_worker_shutdown))
@@ -48,7 +52,7 @@ async def serve(
             ANOTHER_STORE if hopeless else "a worker cannot use the store: see its log",
             type=type(error).__name__,
             non_retryable=hopeless,
-            category=ApplicationErrorCategory.BENIGN,  # Or the SDK logs it again, with a traceback.
+            category=_QUIET,
         )
 
     client, queue = await connect(address)
@@ -73,6 +77,19 @@ async def serve(
     finally:
         with anyio.CancelScope(shield=True):
             await worker.shutdown()
+
+
+async def _confirm() -> None:
+    """A worker that thaws finds attempts long given up, which must not take a session back."""
+    attempt = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
+    try:
+        await attempt.heartbeat()
+    except AsyncActivityCancelledError:
+        activity.heartbeat()
+        await anyio.sleep_forever()  # Until the SDK hears it too, and cancels this task.
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise ApplicationError("given up", category=_QUIET) from None
 
 
 async def _beat() -> None:
