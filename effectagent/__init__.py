@@ -1,7 +1,8 @@
 """An effect-style runtime for LLM agents.
 
-The public names are those in `__all__` of this module and of `kernel`, `domain`, `rules`,
-`services`, `layers`, `presets` and `testing`. Every other module is private.
+The public names are those in `__all__` of this module and of `kernel`, `domain`, `domain.log`,
+`rules`, `services`, `layers`, `presets`, `testing`, `testing.contracts` and `testing.strategies`.
+Every other module is private.
 """
 
 from effectagent.domain import Answer, CompactionConfig, RunError, ToolError

@@ -200,3 +200,26 @@ class Record:
     entry: Entry
     time: float = 0.0
     tokens: int = 0  # The estimate for the message that the entry adds, made once.
+
+
+__all__ = [
+    "Answered",
+    "Asked",
+    "Began",
+    "Briefed",
+    "Configured",
+    "Ended",
+    "Entry",
+    "Granted",
+    "Hidden",
+    "Marked",
+    "Nudged",
+    "Prompted",
+    "Refused",
+    "Replied",
+    "Returned",
+    "Spent",
+    "Started",
+    "Summarized",
+    "Unmarked",
+]

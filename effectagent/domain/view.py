@@ -31,6 +31,12 @@ class OpenCall:
 
 @frozen(slots=False)
 class View:
+    """A session as it is now. Get one from `Sessions`; never build one.
+
+    Public: `info`, `length`, `source`, `profile`, `history`, `summary`, `pins`, `pending`, `answer`,
+    `failure`, `status`, `steps`, `compactions`, `usage`, `spent`, `tokens` and `window`.
+    """
+
     info: SessionInfo
     length: int = 0  # Entries folded so far.
     source: Source = Source()

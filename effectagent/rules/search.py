@@ -14,14 +14,14 @@ MAX_QUERY_TERMS = 64
 _MAX_TERM = 100
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: words are not set apart by spaces.
 _DENSE = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = re.compile(rf"([{_DENSE}]+)|[^\W{_DENSE}]+")
+_WORD = rf"([{_DENSE}]+)|[^\W{_DENSE}]+"  # Slow to compile, so not done at import.
 _PART = re.compile(r"\d+|[A-Z]+(?![^\W\d_A-Z])|[^\W\d_][^\W\d_A-Z]*")
 
 
 def terms(text: str) -> list[str]:
     """Words, the parts of identifiers, and single characters and pairs in scripts like Chinese."""
     found: list[str] = []
-    for match in _WORD.finditer(unicodedata.normalize("NFKC", text)):
+    for match in re.finditer(_WORD, unicodedata.normalize("NFKC", text)):
         word = match[0]
         if match[1]:
             found += [*word, *(word[i : i + 2] for i in range(len(word) - 1))]

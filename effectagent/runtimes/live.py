@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import random
-import secrets
 import time
 import types
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -41,7 +41,7 @@ class _Live:
     random = staticmethod(random.random)
 
     def token(self) -> str:
-        return secrets.token_hex(6)
+        return os.urandom(6).hex()
 
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from attrs import Factory, evolve, frozen
 
-from effectagent.adapters.mcp.servers import HttpServer, describe, redact
 from effectagent.domain import AgentSpec, StoreError, ToolError
 from effectagent.extras import MissingExtra, require
 from effectagent.kernel import Layer, blocking, catch, effect, fail, provide, service
@@ -16,6 +15,7 @@ from effectagent.services import Remote, Store
 
 if TYPE_CHECKING:
     from effectagent.adapters.a2a.client import Conversation
+    from effectagent.adapters.mcp.servers import HttpServer
 
 _REMEMBERED = 10_000
 _CREDENTIAL = re.compile("auth|cookie|key|secret|token", re.IGNORECASE)
@@ -42,6 +42,7 @@ class _Remote:
             return await fail(ToolError(f"the remote agent {agent.name} was not called: {error}"))
         await blocking(lambda: importlib.import_module("effectagent.adapters.a2a.client"))
         from effectagent.adapters.a2a.client import Conversation, Problem
+        from effectagent.adapters.mcp.servers import redact
 
         # Two people may both name a session "test", but hardly in the same microsecond.
         info = await catch(StoreError)(service(Store).find(conversation))
@@ -61,6 +62,8 @@ class _Remote:
 
 def _server(agent: AgentSpec) -> HttpServer:
     """With variables expanded as for an MCP server. Raises ValueError, showing no value."""
+    from effectagent.adapters.mcp.servers import HttpServer, describe
+
     if not agent.trusted and any(
         "${" in f"{text}" for text in (agent.url, *agent.headers.values())
     ):

@@ -1,0 +1,69 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.standins.messages import MessagesServer
+from tests.standins.server import call, in_turn
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def execute(script):
+    done = subprocess.run(
+        [sys.executable, script], cwd=script.parent, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@each_page
+def test_the_examples_of_a_page_run(page, tmp_path):
+    """Blocks fenced as `py` need a key or a server, so they are only compiled."""
+    for block in blocks(page, "py"):
+        compile(block, page.name, "exec")
+    (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    execute(script)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_readmes_example_runs_against_a_stand_in(tmp_path, monkeypatch):
+    (script := tmp_path / "readme.py").write_text(blocks(PAGES[0], "py")[0])
+    with MessagesServer(in_turn(call("weather", city="Oslo"), "No.")) as server:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.root)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "test")
+        assert execute(script) == "No.\n"
+    assert server.requests[-1].messages[-1].text == "Sunny in Oslo."
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("swap_provider", "script: It is sunny. (2 steps)\nfunction: Sunny in Oslo. (2 steps)\n"),
+        ("custom_interpreter", 'rye\naudit: {"item": "rye", "count": 3}\n9.00, or 13.50.\n'),
+        ("test_pure_core", "passed: test_faults_and_crashes_lose_nothing_and_repeat_nothing\n"),
+    ],
+)
+def test_an_example_runs_outside_the_checkout(name, ending, tmp_path):
+    script = shutil.copy(ROOT / f"docs/examples/{name}.py", tmp_path)
+    assert execute(Path(script)).endswith(ending)
