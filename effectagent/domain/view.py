@@ -33,8 +33,8 @@ class OpenCall:
 class View:
     """A session as it is now. Get one from `Sessions`; never build one.
 
-    Public: `info`, `length`, `source`, `profile`, `history`, `summary`, `pins`, `pending`, `answer`,
-    `failure`, `status`, `steps`, `compactions`, `usage`, `spent`, `tokens` and `window`.
+    Public: `info`, `length`, `source`, `profile`, `history`, `summary`, `pins`, `pending`,
+    `answer`, `failure`, `status`, `steps`, `compactions`, `usage`, `spent`, `tokens`, `window`.
     """
 
     info: SessionInfo

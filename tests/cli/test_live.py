@@ -10,6 +10,7 @@ from effectagent.presets import on_event
 
 URL = os.environ.get("EFFECTAGENT_LIVE_URL", "").removesuffix("/").removesuffix("/v1")
 MODEL = f"compatible/{os.environ.get('EFFECTAGENT_LIVE_MODEL', 'local')}"
+CITIES = "Oslo Lima Rome Cairo Perth Quito Delhi Paris Tokyo Accra Bern Doha"
 pytestmark = [
     pytest.mark.live,
     pytest.mark.timeout(900),
@@ -36,20 +37,7 @@ def test_a_one_tool_agent_compacts_in_2048_tokens_and_goes_on():
     agent = Agent(MODEL, tools=[get_weather], context_window=2048, temperature=0)
     interpreter = defaults(base_url=f"{URL}/v1").add(on_event(Display()))
     compactions = 0
-    for city in [
-        "Oslo",
-        "Lima",
-        "Rome",
-        "Cairo",
-        "Perth",
-        "Quito",
-        "Delhi",
-        "Paris",
-        "Tokyo",
-        "Accra",
-        "Bern",
-        "Doha",
-    ]:
+    for city in CITIES.split():
         compacted = compactions > 0
         prompt = f"What is the weather in {city}?"
         answer = agent.run_sync(prompt, session="s", interpreter=interpreter).unwrap()
