@@ -40,7 +40,7 @@ _log = logging.getLogger("effectagent")
 @effect
 def check_store() -> Do[None, StoreError]:
     """Fail unless the store answers, and other processes can share it."""
-    if isinstance((yield from HANDLERS).provided.get(Store), MemoryStore):
+    if isinstance((yield from HANDLERS).provider(Store), MemoryStore):
         problem = "workers cannot share a store in memory: give db a postgresql:// URL or a file"
         yield from fail(StoreError(problem))
     yield from catch(SessionNotFound)(service(Store).find(""))
