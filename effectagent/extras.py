@@ -8,7 +8,7 @@ _MODULES = {
     "a2a": ("a2a", "uvicorn"),
     "mcp": ("mcp",),
     "otel": ("opentelemetry",),
-    "postgres": ("psycopg", "psycopg_pool"),
+    "postgres": ("psycopg",),
     "temporal": ("temporalio",),
     "testing": ("hypothesis", "pytest"),
 }

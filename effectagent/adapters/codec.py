@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from effectagent.domain import (
@@ -76,10 +77,11 @@ def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, typ
         tag, fields = writer(type(value))  # type: ignore[arg-type]
         return {"type": tag, **fields(value)}
 
+    def read(data: Any, union: Any) -> object:
+        return None if data is None and NoneType in get_args(union) else reader(data["type"])(data)
+
     converter.register_unstructure_hook_func(lambda kind: kind in unions, write)
-    converter.register_structure_hook_func(
-        lambda kind: kind in unions, lambda data, _: data and reader(data["type"])(data)
-    )
+    converter.register_structure_hook_func(lambda kind: kind in unions, read)
 
 
 def to_data(value: object, kind: Any = None) -> Any:

@@ -114,6 +114,9 @@ class LoggedSessions:
 
     @effect
     def claim(self, session: str, *, force: bool = False) -> Do[None, StoreError]:
+        known = self._views.get(session)
+        if known and known.length and known.info != (yield from self.store.find(session)):
+            self._views.pop(session, None)  # Another process deleted it, and used its id again.
         self._claims[session] = yield from self.store.claim(session, force)
 
     @effect

@@ -16,6 +16,7 @@ from attrs import asdict, evolve, frozen
 from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
+from effectagent.adapters.providers.catalog import PROVIDERS, name_problem
 from effectagent.agent.sessions import id_problem
 from effectagent.cli import remembered
 from effectagent.cli.display import Display
@@ -145,6 +146,14 @@ class _Job:
         if sum(x is not None for x in (self.record, self.replay, self.temporal)) > 1:
             stop("give only one of --record, --replay and --temporal")
         options = self.options
+        if self.temporal is not None:
+            if problem := name_problem(options.model or "", PROVIDERS):
+                stop(problem)
+            for name in ("max_cost", "max_tokens", "fallback"):
+                if getattr(options, name) not in (None, []):
+                    stop(f"with --temporal, give --{name.replace('_', '-')} to `worker` instead")
+            if options.base_url:
+                note("warning: with --temporal, only the workers' --base-url counts")
         try:
             if self.replay and not options.model:
                 models = (x.request.model for x in read_tape(self.replay) if x.request)

@@ -134,6 +134,8 @@ MODEL = ["--model", "compatible/x", "--base-url", "http://127.0.0.1:{port}/v1"]
         (["run", "Go.", *MODEL, "--db", "mysql://x"], 2, "postgresql://"),
         (["run", "Go.", *MODEL, "--db", "."], 1, "cannot be opened"),
         (["run", "Go.", "--replay", "none.jsonl"], 2, "No such file"),
+        (["run", "Go.", "--temporal", "127.0.0.1:{port}"], 2, "no model is named"),
+        (["run", "Go.", *MODEL, "--temporal", "127.0.0.1:{port}", "--max-cost", "1"], 2, "worker"),
         (["run", " ", *MODEL], 2, "prompt is empty"),
         (["resume", "nope", *MODEL], 1, "no session 'nope'"),
         (["sessions", "show", "nope"], 1, "no session 'nope'"),

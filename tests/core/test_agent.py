@@ -15,10 +15,10 @@ import pydantic
 import pytest
 from returns.result import Failure, Success
 
-from effectagent import Agent, ToolError, defaults, tool
+from effectagent import Agent, ToolError, defaults, open_runtime, run, tool
 from effectagent.domain import Image, InvalidOutput, TextDelta
-from effectagent.kernel import effect, fail, sleep
-from effectagent.services import Model, ToolContext
+from effectagent.kernel import effect, fail, service, sleep
+from effectagent.services import Model, Sessions, ToolContext
 from effectagent.testing import ScriptedModel, call
 from tests.support import Bench, echo
 
@@ -138,8 +138,8 @@ def test_every_kind_of_function_is_a_tool(backend):
     ]
     names = ["plain", "waits", "program", "failing", "Oven", "photo", "echo"]
     model = ScriptedModel([call(name) for name in names], "Done.")
-    run = functools.partial(Agent(tools=tools).run, interpreter=defaults().provide(Model, model))
-    assert anyio.run(run, "Go.", backend=backend).unwrap().text == "Done."
+    start = functools.partial(Agent(tools=tools).run, interpreter=defaults().provide(Model, model))
+    assert anyio.run(start, "Go.", backend=backend).unwrap().text == "Done."
     results = model.requests[-1].messages[2:]
     assert [r.text for r in results] == [
         "false",
@@ -229,3 +229,18 @@ def test_importing_loads_nothing_heavy():
         "openai anthropic pydantic genai_prices mcp a2a temporalio psycopg pytest hypothesis rich"
     )
     assert set(heavy.split()).isdisjoint(loaded)
+
+
+def test_a_session_that_was_made_anew_elsewhere_is_not_served_from_the_cache():
+    model = ScriptedModel("One.", "Two.", "Three.")
+    interpreter, agent = defaults().provide(Model, model), Agent()
+
+    async def main():
+        async with open_runtime(interpreter) as here:
+            await here.run(agent.ask("Old.", session="s"))
+            await run(service(Sessions).prune(0), interpreter)
+            await run(agent.ask("New.", session="s"), interpreter)
+            await here.run(agent.ask("More.", session="s"))
+
+    anyio.run(main)
+    assert [m.text for m in model.requests[-1].messages] == ["New.", "Two.", "More."]

@@ -97,6 +97,8 @@ def test_a_locked_file_is_named_and_works_afterwards(path):
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "damaged"),
         (lambda path: sql(path, "UPDATE entries SET entry = '{'"), "damaged"),
         (lambda path: sql(path, "UPDATE entries SET entry = '[1]'"), "damaged"),
+        (lambda path: sql(path, "UPDATE entries SET entry = '{}'"), "damaged"),
+        (lambda path: sql(path, "UPDATE entries SET entry = 'null'"), "damaged"),
         (lambda path: sql(path, "PRAGMA user_version = 99"), "newer format 99"),
         (lambda path: (path.unlink(), sql(path, "CREATE TABLE mine (x)")), "another program's"),
     ],
