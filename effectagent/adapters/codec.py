@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Mapping, Sequence
 from types import NoneType
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+import attrs
 
 from effectagent.domain import (
     AssistantMessage,
     Item,
     Message,
+    Profile,
     RunError,
     ToolError,
     ToolResult,
@@ -26,7 +30,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_SNAPSHOT = 1  # Raise it whenever View or the fold changes: older snapshots are then rebuilt.
+# A snapshot with another mark is rebuilt. Raise the number when a field changes its meaning.
+_SNAPSHOT = f"1.{zlib.crc32(repr([field.name for field in attrs.fields(View)]).encode()):x}"
+# Class names are public, so they serve as tags.
 _ENTRIES = {kind.__name__.lower(): kind for kind in get_args(Entry)}
 _MESSAGES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResult}
 _ERRORS = {
@@ -43,8 +49,11 @@ class Undecodable(ValueError):
 @functools.cache
 def _converter() -> Converter:
     from cattrs import Converter
+    from cattrs.gen import make_dict_unstructure_fn
 
     converter = Converter(omit_if_default=True, detailed_validation=False)
+    # In full, so that changing a default changes no stored session.
+    converter.register_unstructure_hook(Profile, make_dict_unstructure_fn(Profile, converter))
     _tagged(converter, (Entry,), _ENTRIES)
     _tagged(converter, (Message,), _MESSAGES)
     _tagged(converter, (RunError, RunError | ToolError, RunError | ToolError | None), _ERRORS)
@@ -130,6 +139,6 @@ def decode_view(text: str) -> View | None:
     """None for a snapshot that is damaged or of another version, since the log can rebuild it."""
     version, _, body = text.partition(":")
     try:
-        return decode(body, View) if version == str(_SNAPSHOT) else None
+        return decode(body, View) if version == _SNAPSHOT else None
     except Undecodable:
         return None

@@ -7,6 +7,7 @@ it is safe to repeat, and stored as soon as it ends. No call's error touches its
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from attrs import frozen
 
@@ -32,6 +33,7 @@ INTERRUPTED = (
     "Interrupted: this call was running when the run stopped, and may or may not have taken "
     "effect. Check before you repeat it."
 )
+Objection: TypeAlias = Question | ToolError | None
 _tool_error = catch(ToolError)
 
 
@@ -53,15 +55,17 @@ class Calls:
             allowed = []
             for open_call in batch:  # One at a time, so that a person gets one question at a time.
                 context = ToolContext(view, open_call.key)
-                objection: Question | str = INTERRUPTED
-                if fresh or not open_call.started:
-                    objection = yield from self._judge(open_call, context)
-                if not objection:
+                objection: Objection = (
+                    ToolError(INTERRUPTED)
+                    if open_call.started and not fresh
+                    else (yield from self._judge(open_call, context))
+                )
+                if objection is None:
                     allowed.append((open_call, context))
                 elif isinstance(objection, Question):
                     pauses.append(Paused("", (objection,)))
                 else:
-                    yield from self._store(view, open_call, ToolOutput(objection, is_error=True))
+                    yield from self._store(view, open_call, _failure(objection))
             if len(allowed) == 1:  # Nearly always, and it needs no join.
                 pauses.append((yield from self._run(*allowed[0])))
             else:
@@ -71,36 +75,36 @@ class Calls:
                 return _merge(view.info.id, [paused for paused in pauses if paused])
         return None
 
-    def _judge(self, open_call: OpenCall, context: ToolContext) -> Do[Question | str, RunError]:
-        """Why the call may not run, or the question that it waits on. Empty if it may."""
+    def _judge(self, open_call: OpenCall, context: ToolContext) -> Do[Objection, RunError]:
+        """Why the call may not run, or the question that it waits on. None if it may."""
         view, call = context.view, open_call.call
         rules = view.profile.rules
         if call.name not in view.briefing.by_name:
             if is_denied(rules, call.name):
-                return f"Permission denied: a rule forbids {call.name}. Do without it."
+                return ToolError(f"Permission denied: a rule forbids {call.name}. Do without it.")
             names = ", ".join(view.briefing.by_name) or "none"
-            return f"There is no tool named {call.name!r}. Your tools: {names}."
+            return ToolError(f"There is no tool named {call.name!r}. Your tools: {names}.")
         accesses = yield from _tool_error(self.tools.needs(call, context))
         if isinstance(accesses, ToolError):
-            return accesses.message or "The call is not valid."
+            return accesses
         doubts = []
         for access in accesses:
             action = verdict(rules, access)
             if action == "deny":
-                return f"Permission denied: a rule forbids `{access}`. Do without it."
+                return ToolError(f"Permission denied: a rule forbids `{access}`. Do without it.")
             if action == "ask":
                 doubts.append(access)
         if doubts:
             grants = (yield from self.sessions.view(view.info.root)).grants
             doubts = [access for access in doubts if access not in grants]
         if not doubts:
-            return ""
+            return None
         question = Question(view.info.id, open_call.key, view.profile.name, call, tuple(doubts))
         return (yield from self._consult(open_call, question, view))
 
     def _consult(
         self, open_call: OpenCall, question: Question, view: View
-    ) -> Do[Question | str, RunError]:
+    ) -> Do[Objection, RunError]:
         # A stored answer holds only for what was asked: a symlink may have moved since.
         asked = open_call.question and set(question.accesses) <= set(open_call.question.accesses)
         decision = (asked and open_call.decision) or (yield from self.approval.ask(question))
@@ -110,11 +114,13 @@ class Calls:
                 yield from self.sessions.append(question.session, entry)
             return question
         if decision == "always":
-            grant = {f"g{question.key}-{question.session}": Granted(question.accesses)}
+            grant = {
+                f"g{question.key}-{view.length}-{question.session}": Granted(question.accesses)
+            }
             yield from self.sessions.append(view.info.root, grant)
         if decision in ("once", "always"):
-            return ""
-        return f"Permission denied: `{question}` needs approval, which was not given."
+            return None
+        return ToolError(f"Permission denied: `{question}` needs approval, which was not given.")
 
     def _run(self, open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunError]:
         view, key, call = context.view, open_call.key, open_call.call
@@ -128,7 +134,7 @@ class Calls:
                 return failed.error
             if not isinstance(failed.error, ToolError):
                 raise
-            output = ToolOutput(failed.error.message, is_error=True)
+            output = _failure(failed.error)
         yield from self._store(view, open_call, output)
         return None
 
@@ -147,6 +153,10 @@ class Calls:
             yield attempt(shield(write))
             raise
         yield self.events.emit(ToolFinished(view.source, call, result))
+
+
+def _failure(error: ToolError) -> ToolOutput:
+    return ToolOutput(error.message, is_error=True)
 
 
 def _batches(view: View) -> list[list[OpenCall]]:

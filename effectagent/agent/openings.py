@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from itertools import takewhile
 
 from attrs import frozen
 
 from effectagent.agent.calls import INTERRUPTED
-from effectagent.domain import AssistantMessage, Profile, Reply, ToolCall, UserMessage, View
-from effectagent.domain.log import Began, Configured, Entry, Nudged, Prompted, Replied
+from effectagent.domain import (
+    AssistantMessage,
+    ModelError,
+    Profile,
+    Reply,
+    ToolCall,
+    UserMessage,
+    View,
+)
+from effectagent.domain.log import Began, Configured, Entry, Hidden, Nudged, Prompted, Replied
 from effectagent.rules.replies import refusal
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
@@ -21,7 +30,8 @@ class Resuming:
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
         entries = configuring(view, self.profile) if view.answer is None else {}
-        return {**entries, f"began{view.length}": Began()} if view.failure else entries
+        anew = view.failure or (view.reopened and view.answer is None)
+        return {**entries, f"began{view.length}": Began()} if anew else entries
 
 
 @frozen
@@ -36,8 +46,10 @@ class Prompting:
         for left in view.calls:  # The user has moved on, so these must not run after all.
             if left.result is None:
                 entries |= refusal(left.key, left.call, INTERRUPTED if left.started else _OVERTAKEN)
+        if self.profile.model == view.profile.model and (ids := _rejected_images(view)):
+            entries[f"hide{view.length}"] = Hidden(ids)
         entries |= configuring(view, self.profile)
-        entries |= {f"began-{self.id}": Began(), self.id: Prompted(self.message)}
+        entries |= {self.id: Prompted(self.message), f"began-{self.id}": Began()}
         if self.subagent is not None:
             text = self.message.text
             arguments = {"description": text[:40], "agent": self.subagent, "prompt": text}
@@ -56,6 +68,14 @@ class Correcting:
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
         return {f"n{view.length}": Nudged(self.text)}
+
+
+def _rejected_images(view: View) -> tuple[str, ...]:
+    """One bad picture would make the provider reject every later request of the session."""
+    if type(view.failure) is not ModelError or view.failure.kind != "invalid":
+        return ()
+    unseen = takewhile(lambda item: not item.is_reply, reversed(view.history))
+    return tuple(item.id for item in unseen if getattr(item.message, "images", ()))
 
 
 def configuring(view: View, profile: Profile) -> dict[str, Entry]:

@@ -14,7 +14,8 @@ from effectagent.agent.turns import Turns
 from effectagent.domain import Answer, InvalidOutput, Profile, RunError, UserMessage, View
 from effectagent.domain.log import Prompted, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
-from effectagent.services import Compaction, Loop, Sessions
+from effectagent.rules.profiles import is_offered, roster
+from effectagent.services import Catalog, Compaction, Loop, Sessions
 
 _REPAIRS = 3
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
@@ -42,6 +43,12 @@ def start(
     profile: Profile, message: UserMessage, session: str | None, subagent: str | None
 ) -> Do[Answer, RunError]:
     yield from _refuse_empty(message)
+    if subagent is not None:
+        spec = roster((yield from service(Catalog).agents())).get(subagent)
+        if spec is None or spec.mode == "primary":
+            yield from fail(RunError(f"no subagent is named {subagent!r}"))
+        if not is_offered(profile, "task"):
+            yield from fail(RunError(f"{profile.name} cannot start a subagent: give it `task`"))
     session = yield from _sessions.create(session, title=message.text)
     id = yield from _message_id((yield from _root(session)))
     return (yield from _loop.run(session, Prompting(profile, id, message, subagent)))
@@ -63,11 +70,11 @@ def send(session: str, text: str) -> Do[None, RunError]:
 
 
 @effect
-def compact(session: str, focus: str, profile: Profile | None = None) -> Do[View, RunError]:
+def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
     @effect
     def work() -> Do[View, RunError]:
         view = yield from _sessions.view(session)
-        if profile and (entries := configuring(view, profile)):
+        if view.info.parent is None and (entries := configuring(view, profile)):
             view = yield from _sessions.append(session, entries)
         yield from service(Turns).brief(view)
         yield from _compaction.create(session, auto=False, focus=focus)

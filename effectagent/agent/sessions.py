@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from attrs import Factory, evolve, frozen
 
 from effectagent.domain import Record, SessionBusy, SessionInfo, StoreError, View
-from effectagent.domain.log import Entry, Hidden, Summarized
+from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, Summarized
 from effectagent.kernel import Clock, Do, Effect, Entropy, attempt, bracket, catch, effect, fail
 from effectagent.kernel.effects import T, Y
 from effectagent.rules.fold import fold, message_of
@@ -16,6 +16,7 @@ from effectagent.services import Project, Sessions, Store, Tokens
 
 MAX_ID = 200
 _EDITS = (Hidden, Summarized)
+_FROM_OUTSIDE = (Prompted, Answered, Granted)  # These need no claim.
 _PAGE = 1000
 _IDLE_VIEWS = 128
 
@@ -40,6 +41,7 @@ class LoggedSessions:
     entropy: Entropy
     _views: dict[str, View] = Factory(dict)
     _claims: dict[str, str] = Factory(dict)
+    _unreleased: dict[str, str] = Factory(dict)
 
     @effect
     def create(
@@ -48,7 +50,6 @@ class LoggedSessions:
         *,
         title: str = "",
         parent: SessionInfo | None = None,
-        labels: Mapping[str, str] | None = None,
     ) -> Do[str, StoreError]:
         if session is not None and parent is None and (problem := id_problem(session)):
             return (yield from fail(StoreError(problem)))
@@ -58,7 +59,7 @@ class LoggedSessions:
         while True:
             id = session or (yield from self.entropy.token())
             root, above = (parent.root, parent.id) if parent else (id, None)
-            info = SessionInfo(id, root, above, title, workspace, now, now, dict(labels or {}))
+            info = SessionInfo(id, root, above, title, workspace, now, now)
             if (yield from self.store.create(info)):
                 self._keep(View(info))
                 return id
@@ -85,13 +86,16 @@ class LoggedSessions:
         now: float = yield self.clock.now()
         records = []
         edits = False
+        claim = None
         for id, entry in entries.items():
             tokens = 0
             if message := message_of(entry):
                 tokens = overhead(message) + (yield self.tokens.estimate(text_of(message)))
             records.append(Record(id, entry, now, tokens))
             edits = edits or type(entry) in _EDITS
-        records = yield self.store.append(session, records, view.length, self._claims.get(session))
+            if type(entry) not in _FROM_OUTSIDE:
+                claim = self._claims.get(session)
+        records = yield self.store.append(session, records, view.length, claim)
         view = self._catch_up(view, records)
         if edits:
             yield from attempt(self.store.save(view))  # Without it, loading is only slower.
@@ -114,6 +118,9 @@ class LoggedSessions:
 
     @effect
     def claim(self, session: str, *, force: bool = False) -> Do[None, StoreError]:
+        if stale := self._unreleased.get(session):
+            yield from self.store.release(session, stale)
+            self._unreleased.pop(session, None)
         known = self._views.get(session)
         if known and known.length and known.info != (yield from self.store.find(session)):
             self._views.pop(session, None)  # Another process deleted it, and used its id again.
@@ -122,24 +129,29 @@ class LoggedSessions:
     @effect
     def release(self, session: str) -> Do[None]:
         if claim := self._claims.pop(session, None):
-            # If this fails, the claim ends with the store's connection.
-            yield from attempt(self.store.release(session, claim))
+            self._unreleased[session] = claim  # Should this fail, the next claim tries again.
+            if not isinstance(
+                (yield from catch(StoreError)(self.store.release(session, claim))), StoreError
+            ):
+                self._unreleased.pop(session, None)
 
     @effect
     def fork(self, session: str) -> Do[str, StoreError]:
         source = yield from self.store.find(session)
         if source.parent is not None:
             return (yield from fail(StoreError(f"{session} is a subagent's: fork {source.root}")))
-        copy = yield from self.create(title=source.title, labels=source.labels)
-        for info in (yield from self.store.sessions(session)):
+        now, copy = (yield from self.clock.now()), session
+        while not (yield from self.store.create(evolve(source, id=copy, root=copy, created=now))):
+            copy = yield from self.entropy.token()
+        # The root's log comes last and at once, so that half a fork is plainly empty.
+        tree = yield from self.store.sessions(session)
+        for info in sorted(tree, key=lambda info: info.parent is None):
             id = copy + info.id.removeprefix(session)
             if info.parent is not None:
                 parent = copy + info.parent.removeprefix(session)
                 yield from self.store.create(evolve(info, id=id, root=copy, parent=parent))
-            length = 0
-            while records := (yield from self.store.read(info.id, length, _PAGE)):
-                length += len(records)
-                yield from self.store.append(id, records, length, None)
+            records = yield from self.store.read(info.id)
+            yield from self.store.append(id, records, len(records), None)
             yield from self.store.save((yield from self.view(id)))
         return copy
 

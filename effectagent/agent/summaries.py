@@ -75,7 +75,7 @@ class Summaries:
             limit = cut.room if chunk == rest else spare * 2 // 3
             if problem := (yield from self._problem(reply, limit)):
                 failures += 1
-                if failures == _TRIES:
+                if failures == _TRIES or getattr(reply, "kind", "") in ("auth", "quota"):
                     return (yield from fail(_failure(problem)))
                 if isinstance(reply, Reply) and reply.finish == "length":
                     most = max(estimate(chunk) // 2, _LEAST_CHUNK)  # Leave it more of the window.

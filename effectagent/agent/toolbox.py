@@ -9,7 +9,8 @@ from typing import Any
 from attrs import evolve, frozen
 
 from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
-from effectagent.kernel import Do, Effect, effect, fail, timeout
+from effectagent.kernel import Do, Effect, effect, fail, service, timeout
+from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import Failed, T
 from effectagent.rules.permissions import verdict
 from effectagent.rules.profiles import is_offered, subagents
@@ -70,6 +71,12 @@ def _contained(work: Effect[T, Any]) -> Do[T, ToolError]:
     except Failed as failed:
         error = failed.error
     except (Exception, SystemExit) as raised:
+        error = raised
+    except GeneratorExit:
+        raise
+    except BaseException as raised:
+        if not (yield from service(Scheduler).is_stray(raised)):
+            raise
         error = raised
     if not isinstance(error, ToolError):
         error = ToolError(f"{type(error).__name__}: {error}")

@@ -55,7 +55,9 @@ class Turns:
             if info.warning and not view.briefing.tokens and not view.profile.depth:
                 yield from self.events.emit(Warned(view.source, info.warning))
         tools = yield from self.tools.offer(view.profile)
-        parts = yield from self.prompt.build(view, tools, view.learned_window or window)
+        parts = yield from self.prompt.build(
+            view, tools, min(view.learned_window or window, window)
+        )
         system = "\n\n".join(parts.values())
         tokens = yield from self.tokens.estimate(f"{system}\n{schema_text(tools)}")
         briefing = Briefing(system, tools, window, tokens + 10 * (1 + len(tools)))
@@ -82,7 +84,7 @@ class Turns:
         )
         reply = yield from _overflow(self.model.complete(request))
         if isinstance(reply, ContextOverflow):
-            refused = Refused(learned_window(view, reply))
+            refused = Refused(learned_window(view, reply), guessed=not reply.limit)
             yield from self.sessions.append(session, {f"refused{view.length}": refused})
             return reply if profile.compaction.config else (yield from fail(reply))
         entries = entries_for(view, reply, wrap_up=last)

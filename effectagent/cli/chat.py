@@ -53,12 +53,11 @@ def chat(
             stop(found.failure(), FAILED)
     setup, display = build(options), Display()
     interpreter = setup.interpreter.add(approval(options.on_ask), on_event(display))
-    labels = remembered.labels(options, setup.agent.model)
 
     async def main() -> None:
         read = _reader()
         async with open_runtime(interpreter) as runtime:
-            talk = _Chat(runtime, setup.agent, display, labels, session, known)
+            talk = _Chat(runtime, setup.agent, display, session, known)
             display.say(f"{setup.agent.model}. /help lists the commands.")
             while (text := await read()) not in (None, "/exit", "/quit"):
                 if text:
@@ -98,7 +97,6 @@ class _Chat:
     runtime: Runtime
     agent: Agent
     display: Display
-    labels: dict[str, str]
     session: str | None
     started: bool
 
@@ -125,7 +123,7 @@ class _Chat:
 
     async def _ask(self, text: str, subagent: str | None = None) -> None:
         if not self.started:
-            opening = service(Sessions).create(self.session, title=text, labels=self.labels)
+            opening = service(Sessions).create(self.session, title=text)
             if (session := await self._run(opening)) is None:
                 return
             self.session, self.started = session, True

@@ -77,10 +77,9 @@ def run(
         cast("Sequence[AgentSpec]", setup.agent.subagents)
     ):
         stop(f"no subagent is named {subtask!r}: `effectagent agents` lists them")
-    labels = remembered.labels(job.options, setup.agent.model)
     job.carry_out(
         setup,
-        _sessions.create(session, title=text, labels=labels),
+        _sessions.create(session, title=text),
         lambda id: setup.agent.ask(text, session=id, images=images, subagent=subtask),
     )
 

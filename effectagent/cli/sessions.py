@@ -47,7 +47,7 @@ def list_(db: Db = None, as_json: Json = False) -> None:
         for info in sorted((yield from _store.sessions()), key=lambda info: -info.updated):
             view = yield from _sessions.view(info.id)
             status = "paused" if (yield from questions(info.id)) else view.status
-            row = asdict(info, filter=lambda field, _: field.name not in ("root", "labels"))
+            row = asdict(info, filter=lambda field, _: field.name != "root")
             found.append(
                 row | {"status": status, "model": view.profile.model, "steps": view.replies}
             )

@@ -20,6 +20,7 @@ from effectagent.adapters.mcp import load_mcp_config, mcp_servers
 from effectagent.adapters.providers import model_problem, providers
 from effectagent.cli.output import note, stop
 from effectagent.domain import AgentSpec, Rule
+from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Action
 from effectagent.domain.policy import MAX_INTEGER
 from effectagent.kernel import Interpreter
@@ -30,6 +31,7 @@ from effectagent.rules.permissions import matches
 from effectagent.rules.profiles import roster
 
 _SHOWN_WARNINGS = 5
+_ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
 
 Db = Annotated[
     str | None,
@@ -101,24 +103,26 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _rules(options: Options, arguments: Sequence[str]) -> tuple[Rule, ...]:
+    """The rule flags, whose order among each other only the raw arguments show."""
+    words = [part for w in arguments for part in (w.split("=", 1) if w[:2] == "--" else [w])]
+    places = {pair: at for at, pair in enumerate(pairwise(words))}
+    given = [(action, text) for action in _ACTIONS for text in getattr(options, action) or ()]
+    given.sort(key=lambda flag: places.get((f"--{flag[0]}", flag[1]), 0))
+    try:
+        return merged((), [Rule.parse(text, action) for action, text in given])
+    except ValueError as error:
+        stop(error)
+
+
+def merged(earlier: Sequence[Rule], later: Sequence[Rule]) -> tuple[Rule, ...]:
     """The stricter rule wins, unless a later one carves a narrower exception out of it."""
-    words = [
-        part for word in arguments for part in (word.split("=", 1) if word[:2] == "--" else [word])
-    ]
-    pairs = list(pairwise(words))
-    actions: tuple[Action, ...] = ("allow", "ask", "deny")
-    given = [(f"--{action}", text) for action in actions for text in getattr(options, action) or ()]
-    rules: list[Rule] = []
-    for flag, text in sorted(given, key=lambda pair: pairs.index(pair) if pair in pairs else 0):
-        try:
-            rule = Rule.parse(text, actions[("--allow", "--ask", "--deny").index(flag)])
-        except ValueError as error:
-            stop(f"{flag}: {error}")
-        # It goes before the first stricter rule that it is not a narrower case of.
+    rules = list(earlier)
+    for rule in later:
+        weight = _ACTIONS.index(rule.action)
         stricter = (
             at
             for at, other in enumerate(rules)
-            if actions.index(other.action) > actions.index(rule.action) and not _inside(rule, other)
+            if _ACTIONS.index(other.action) > weight and not _inside(rule, other)
         )
         covering = [at + 1 for at, other in enumerate(rules) if _inside(rule, other)]
         rules.insert(max([next(stricter, len(rules)), *covering]), rule)
@@ -197,8 +201,23 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
         context_window=options.context_window,
         aliases=aliases,
         role=role,
+        labels=_labels(options, model, folder),
     )
     return Setup(agent, interpreter)
+
+
+def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
+    """What `resume` needs that the log does not hold anyway, unless it may be a secret."""
+    kept = {
+        "dir": folder,
+        "provider": model.partition("/")[0],
+        "base_url": None if set("@?") & set(options.base_url or "") else options.base_url,
+        "agent": options.agent,
+        "on_ask": options.on_ask,
+        "max_tokens": options.max_tokens,
+        "max_cost": options.max_cost,
+    }
+    return {key: clean(str(value)) for key, value in kept.items() if value is not None}
 
 
 def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:

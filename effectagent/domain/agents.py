@@ -90,6 +90,7 @@ class Profile:
     depth: int = 0
     max_depth: int = 1
     remote: bool = False
+    labels: Mapping[str, str] = field(factory=dict, hash=False)  # The caller's own notes.
 
 
 @frozen

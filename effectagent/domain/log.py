@@ -31,7 +31,6 @@ class SessionInfo:
     workspace: str = field(default="", converter=clean)
     created: float = 0.0
     updated: float = field(default=0.0, eq=False)  # Of the last entry. The store fills it in.
-    labels: Mapping[str, str] = field(factory=dict, hash=False)
 
 
 @frozen
@@ -80,7 +79,7 @@ class Replied:
     reply: Reply
     seen: int  # How long the log was when the request was built.
     wrap_up: bool = False  # The last word at the step limit, which is no answer.
-    starts: bool = False  # Stands for a `Started` of its first call, which saves a write.
+    starts: bool = False  # Stands for a `Started` of its only call, which saves a write.
 
 
 @frozen
@@ -124,6 +123,7 @@ class Refused:
     """The provider refused a request as too long, which shows the real window."""
 
     window: int
+    guessed: bool = False  # It gave no number, so this holds for one run only.
 
 
 @frozen
@@ -142,7 +142,7 @@ class Unmarked:
 
 @frozen
 class Hidden:
-    """A prune: the model now sees placeholders for these results."""
+    """The model now sees placeholders for these results, and none of these messages' images."""
 
     ids: tuple[str, ...]
 

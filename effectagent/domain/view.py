@@ -44,6 +44,7 @@ class View:
     briefing: Briefing = field(default=Briefing("", (), DEFAULT_WINDOW, 0), repr=False)
     briefed: bool = False  # The briefing is fresh for this run.
     learned_window: int | None = None
+    guessed_window: int | None = None  # For this run only.
 
     # The history is always valid to send. A reply with calls waits outside it for their results,
     # and so do messages that arrive meanwhile.
@@ -68,6 +69,7 @@ class View:
     # The current run.
     answer: str | None = None
     failure: RunError | None = None
+    reopened: bool = False  # A message has come since this run gave its answer.
     steps: int = 0
     compactions: int = 0
     usage: Usage = NO_USAGE  # With its subagents'.
@@ -82,7 +84,7 @@ class View:
 
     @property
     def window(self) -> int:
-        return self.learned_window or self.briefing.window
+        return self.guessed_window or self.learned_window or self.briefing.window
 
     @property
     def status(self) -> Literal["done", "failed", "paused", "open"]:

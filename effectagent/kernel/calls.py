@@ -75,5 +75,8 @@ class Scheduler(Protocol):
     def sleep(self, seconds: float) -> Effect[None]:
         """Wait in the runtime's own time. Deadlines use it, so no `Clock` double can rush them."""
 
+    def is_stray(self, error: BaseException) -> Effect[bool]:
+        """Whether this is the cancellation of some other task, which merely passes through."""
+
     def checkpoint(self) -> Effect[None]:
         """Let siblings and cancellation in."""

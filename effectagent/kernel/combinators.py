@@ -192,7 +192,7 @@ def bracket(
     release: Callable[[U], Effect[object]],
 ) -> Effect[T, X | Y]:
     """`ensuring`, for something that must first be taken: once it is, it is always released."""
-    return shield(acquire).bind(lambda held: ensuring(use(held), release(held)))
+    return shield(acquire).bind(lambda held: ensuring(succeed(held).bind(use), release(held)))
 
 
 @effect

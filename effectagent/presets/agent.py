@@ -55,6 +55,8 @@ def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
         raise TypeError(f"tools takes a list, such as [{given!r}]")
     tools = tuple(each if isinstance(each, Tool | str) else tool(each) for each in given)
     for name in tools:
+        if isinstance(name, Tool) and name.spec.name in ("task", "recall"):
+            raise ValueError(f"the runtime needs the name {name.spec.name}: give your tool another")
         if isinstance(name, str) and not (name in BUILTIN or "*" in name or "__" in name):
             hint = get_close_matches(name.lower(), BUILTIN, 1) or BUILTIN
             raise ValueError(f"no built-in tool is named {name!r}: try {', '.join(hint)}")
@@ -100,6 +102,7 @@ class Agent(CompactionSetters):
         max_depth: How deep subagents may nest.
         aliases: The models that names like `sonnet` in agent files stand for.
         role: A declaration, usually from a file, to act as. It can only narrow `permissions`.
+        labels: Notes of yours, stored with each run as `View.profile.labels`.
     """
 
     model: str = field(default="", kw_only=False, validator=instance_of(str))
@@ -121,6 +124,7 @@ class Agent(CompactionSetters):
     max_depth: int = field(default=1, validator=_at_least(0))
     aliases: Mapping[str, str] = field(factory=dict, hash=False)
     role: AgentSpec | None = None
+    labels: Mapping[str, str] = field(factory=dict, hash=False)
 
     # Effects, for any interpreter and runtime.
 
@@ -137,17 +141,15 @@ class Agent(CompactionSetters):
 
         Args:
             output: A class that the answer must parse as. It becomes `Answer.value`.
-            subagent: Hand the prompt straight to this subagent; the agent then reports.
+            subagent: Hand the prompt straight to this subagent; the agent then reports. It must
+                have `task`.
         """
         shape = _shape(output)
         if shape:
             schema = json.dumps(shape.schema, ensure_ascii=False)
             prompt += f"\n\nGive your final answer as JSON alone, in this schema:\n{schema}"
         message = UserMessage(prompt, tuple(images))
-        agent = self
-        if subagent is not None and "task" not in self._offered:
-            agent = evolve(self, tools=(*(self.tools or ()), "task"))
-        return agent._running(lambda p: runs.start(p, message, session, subagent), shape)
+        return self._running(lambda p: runs.start(p, message, session, subagent), shape)
 
     def resume(self, session: str, *, output: type[T] | None = None) -> Effect[Answer[T], RunError]:
         """Go on after a pause, a failure or a crash. A finished session just gives its answer."""
@@ -267,6 +269,7 @@ class Agent(CompactionSetters):
             rules=(self.permissions,),
             concurrency=self.concurrency,
             max_depth=self.max_depth,
+            labels=dict(self.labels),
         )
         profiles = service(Profiles)
         own = profiles.resolve(evolve(self._spec, tools=None, permissions=()), caller, child=False)

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from attrs import evolve
 
-from effectagent.domain import CompactionConfig, Item, ToolResult
+from effectagent.domain import CompactionConfig, Item, ToolResult, UserMessage
 from effectagent.rules.limits import usable
 from effectagent.rules.tokens import estimate, fit, overhead, size
 
@@ -19,9 +19,8 @@ _FULL_SCALE = 80_000
 _NOTICE_TOKENS = 60
 
 
-def clip_results(results: list[Item], room: int) -> list[Item]:
-    """Keep each result of one reply to a quarter of `room`, and all of them to under half."""
-    cap, left = room // 4, room * 9 // 20
+def clip_results(results: list[Item], cap: int, left: int) -> list[Item]:
+    """Keep each result to `cap` tokens and all of them to `left`, cutting the largest first."""
     if len(results) == 1 and not _too_large(results[0], cap):
         return results
     for index, tokens in enumerate(sorted([item.tokens for item in results])):
@@ -66,8 +65,10 @@ def _clip(item: Item, cap: int) -> Item:
 
 
 def hide(item: Item) -> Item:
-    """The placeholder of a pruned result."""
+    """The placeholder of a pruned result, or a user's message without its pictures."""
     text = f'[Old output hidden. Get it back with recall(id="{item.id}")]'
+    if isinstance(item.message, UserMessage):
+        text = f"{item.message.text}\n[Its images were left out: the provider rejected them.]"
     message = evolve(cast("ToolResult", item.message), text=text, images=())
     return evolve(item, message=message, tokens=size(message), shown="hidden")
 

@@ -71,23 +71,22 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
         most = min(most, loose // 2) if view.attempts < MAX_ATTEMPTS else 0
     start = _tail_start(items, view, most, spare=limit - fixed - 2 * target)
 
+    if view.answer is not None and start == len(items):
+        requests = []  # Without its answer, a finished request would look like one still to do.
     kept = [item for item in requests if item in items[:start]] + items[start:]
     room = ceiling - fixed - sum(item.tokens for item in items[start:] if item not in requests)
     return Success(Cut(tuple(items[:start]), tuple(item.id for item in kept), target, room - 1))
 
 
 def _active_requests(view: View, items: Sequence[Item]) -> list[Item]:
-    """The latest always. Earlier unanswered ones give way only if they would crowd out work."""
-    if not (requests := [item for item in items if item.id in view.requests]):
-        return []
-    *earlier, latest = requests
-    left = (usable(view.window, config_of(view)) - view.briefing.tokens) * 3 // 4 - latest.tokens
-    kept = []
-    for item in earlier:
-        if item.tokens <= left:
-            kept.append(item)
-            left -= item.tokens
-    return [*kept, latest]
+    """The latest always, and the first if both fit. Those between must leave room for work."""
+    kept = [item for item in items if item.id in view.requests]
+    fixed = view.briefing.tokens + estimate(summary_text("", view)) + 4 * _LEAST_SUMMARY
+    roomy = (usable(view.window, config_of(view)) - fixed) * 3 // 4
+    while len(kept) > 2 and sum(item.tokens for item in kept) > roomy:
+        kept.remove(max(kept[1:-1], key=lambda item: item.tokens))
+    both = len(kept) == 2 and fixed + kept[0].tokens + kept[1].tokens >= view.window
+    return kept[1:] if both else kept
 
 
 def _tail_start(items: Sequence[Item], view: View, most: int, spare: int) -> int:

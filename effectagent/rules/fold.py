@@ -7,13 +7,23 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.domain import Item, Message, Record, Source, Usage, UserMessage, View, log
+from effectagent.domain import (
+    Item,
+    Message,
+    Record,
+    Source,
+    TooLarge,
+    Usage,
+    UserMessage,
+    View,
+    log,
+)
 from effectagent.domain.history import History
 from effectagent.domain.messages import NO_USAGE
 from effectagent.domain.view import OpenCall
 from effectagent.rules.clipping import clip_results, hide
 from effectagent.rules.cutting import summary_text
-from effectagent.rules.limits import config_of, usable
+from effectagent.rules.limits import config_of, result_room
 from effectagent.rules.progress import MEMORY, digest
 from effectagent.rules.replies import call_key
 from effectagent.rules.tokens import estimate
@@ -50,12 +60,15 @@ def _configured(view: View, entry: log.Configured, _: Record) -> Changes:
         "briefed": False,
     }
     same = (new.model, new.context_window) == (old.model, old.context_window)
-    return changes if same else {**changes, "learned_window": None, "drift": 0}
+    return (
+        changes if same else {**changes, "learned_window": None, "guessed_window": None, "drift": 0}
+    )
 
 
 def _began(*_: object) -> Changes:
     counts = dict.fromkeys(("steps", "compactions", "attempts", "silences"), 0)
-    return {**counts, "usage": NO_USAGE, "recent": (), "failure": None, "briefed": False}
+    past = {"failure": None, "guessed_window": None, "briefed": False, "reopened": False}
+    return {**counts, **past, "usage": NO_USAGE, "recent": ()}
 
 
 def _briefed(view: View, entry: log.Briefed, _: Record) -> Changes:
@@ -72,8 +85,15 @@ def _say(view: View, message: Message, record: Record) -> Changes:
 
 
 def _prompted(view: View, entry: log.Prompted, record: Record) -> Changes:
-    earlier = view.requests if view.answer is None else ()
-    return {**_say(view, entry.message, record), "requests": (*earlier, record.id), "nudge": ""}
+    answered = view.answer is not None
+    # A request that proved too large would keep the session from ever fitting again.
+    earlier = () if answered or isinstance(view.failure, TooLarge) else view.requests
+    changes = {
+        "requests": (*earlier, record.id),
+        "nudge": "",
+        "reopened": view.reopened or answered,
+    }
+    return _say(view, entry.message, record) | changes
 
 
 def _nudged(view: View, entry: log.Nudged, record: Record) -> Changes:
@@ -87,7 +107,8 @@ def _spent(view: View, usage: Usage) -> Changes:
 def _replied(view: View, entry: log.Replied, record: Record) -> Changes:
     message, usage, number = entry.reply.message, entry.reply.usage, view.replies + 1
     changes = _spent(view, usage)
-    changes |= {"replies": number, "steps": view.steps + 1, "attempts": 0, "nudge": ""}
+    nudge = view.nudge if entry.wrap_up else ""  # That order stands until it is withdrawn.
+    changes |= {"replies": number, "steps": view.steps + 1, "attempts": 0, "nudge": nudge}
     if not (message.calls or message.text.strip()):
         return {**changes, "silences": view.silences + 1}
     history = view.history
@@ -130,15 +151,24 @@ def _returned(view: View, entry: log.Returned, record: Record) -> Changes:
         results.append(result)
         spec = view.briefing.by_name.get(each.call.name)
         if not (spec and spec.polling):
-            watched.append(f"{each.call.name}\0{each.call.arguments}\0{result.message.text}")
+            text = result.message.text
+            if each.call.name == "task":  # Its id differs every time.
+                text = text.rpartition("\n")[0]
+            watched.append(f"{each.call.name}\0{each.call.arguments}\0{text}")
     if view.reply is None:
         return changes
     # In the order of the calls, so that a request never depends on which tool was faster.
-    results = clip_results(results, usable(view.window, config_of(view)))
+    results = clip_results(results, *result_room(view))
     history = view.history.plus((view.reply, *results, *view.waiting))
     recent = (*view.recent[1 - MEMORY :], digest(watched)) if watched else ()
     changes |= {"history": history, "reply": None, "calls": (), "waiting": (), "recent": recent}
     return changes
+
+
+def _refused(view: View, entry: log.Refused, _: Record) -> Changes:
+    if entry.guessed:
+        return {"guessed_window": entry.window}
+    return {"learned_window": entry.window, "guessed_window": None}
 
 
 def _marked(view: View, entry: log.Marked, _: Record) -> Changes:
@@ -169,7 +199,7 @@ def _summarized(view: View, entry: log.Summarized, record: Record) -> Changes:
         "pending": None,
         "briefed": False,
         "drift": 0,
-        "nudge": view.nudge if kept else "",
+        "nudge": view.nudge if kept and kept[-1].message.text == view.nudge else "",
     }
 
 
@@ -185,7 +215,7 @@ _TRANSITIONS: dict[type, Callable[[View, Any, Record], Changes]] = {
     log.Asked: _asked,
     log.Answered: lambda view, entry, _: _call(view, entry.key, decision=entry.decision),
     log.Granted: lambda view, entry, _: {"grants": view.grants + entry.accesses},
-    log.Refused: lambda view, entry, _: {"learned_window": entry.window},
+    log.Refused: _refused,
     log.Marked: _marked,
     log.Unmarked: lambda *_: {"pending": None},
     log.Hidden: _hidden,

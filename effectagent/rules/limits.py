@@ -6,6 +6,7 @@ from effectagent.domain import CompactionConfig, ContextOverflow, View
 from effectagent.domain.events import Reason
 
 DEFAULTS = CompactionConfig()
+_LEAST_GUESS = 2048
 
 
 def config_of(view: View) -> CompactionConfig:
@@ -22,6 +23,17 @@ def trigger(window: int, config: CompactionConfig) -> int:
     """The size in tokens at which the context must shrink."""
     room = usable(window, config)
     return min(config.trigger_tokens or room, room)
+
+
+def result_room(view: View) -> tuple[int, int]:
+    """The tokens that one result may take, and all those of one reply.
+
+    Under half the trigger is what a compaction can keep, so the model always gets to see them.
+    """
+    config = config_of(view)
+    room = usable(view.window, config)
+    together = min(config.trigger_tokens or room, room) * 9 // 20
+    return min(room // 4, together), together
 
 
 def overflow(
@@ -49,10 +61,10 @@ def must_shrink(view: View) -> Reason | None:
 def learned_window(view: View, refusal: ContextOverflow) -> int:
     """The window that a refusal shows."""
     if refusal.limit:
-        return min(refusal.limit, view.window)
+        return min(refusal.limit, view.learned_window or view.briefing.window)
     # With no number, step down from what was refused, but never to a window that holds nothing.
     essential = view.briefing.tokens + sum(i.tokens for i in view.history if i.id in view.requests)
-    return min(max(view.tokens * 3 // 4, essential * 2), view.window)
+    return min(max(view.tokens * 3 // 4, essential * 2, _LEAST_GUESS), view.window)
 
 
 def reason_to_shrink(view: View) -> Reason:

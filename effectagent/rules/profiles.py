@@ -75,7 +75,7 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
         disallowed_tools=spec.disallowed_tools + (("task",) if unnamed else ()),
         # What an agent is forbidden, its descendants are forbidden too.
         rules=(*above.rules, spec.permissions + forbidden),
-        skills=spec.skills,
+        skills=above.skills if spec.skills is None else spec.skills,
         compaction=resolve_compaction(spec.compaction, above.compaction),
         max_steps=above.max_steps if spec.max_steps is None else spec.max_steps,
         temperature=temperature if spec.temperature is None else spec.temperature,

@@ -66,7 +66,7 @@ def nudge(view: View) -> str:
     elif repeats(view.recent) >= _WARN_AT:
         text = _REPEATING
     else:
-        text = _GO_ON if view.history.ends_in_reply else ""
+        text = _GO_ON if view.history.ends_in_reply or view.nudge == WRAP_UP else ""
     return "" if text == view.nudge else text
 
 

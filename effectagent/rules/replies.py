@@ -54,7 +54,7 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str,
             refusals |= refusal(call_key(number, index), call, problem)
     if (mended := tuple(calls.values())) != reply.message.calls:
         reply = evolve(reply, message=evolve(reply.message, calls=mended))
-    starts = bool(mended) and not refusals and _starts_at_once(view, mended[0].name)
+    starts = len(mended) == 1 and not refusals and _starts_at_once(view, mended[0].name)
     return {f"a{number}": Replied(reply, view.length, wrap_up, starts), **refusals}
 
 

@@ -46,6 +46,9 @@ class _Live:
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
 
+    def is_stray(self, error: BaseException) -> bool:
+        return isinstance(error, anyio.get_cancelled_exc_class()) and not _is_cancelled()
+
     async def checkpoint(self) -> None:
         await anyio.lowlevel.checkpoint()
 
@@ -76,22 +79,30 @@ class _Live:
         return _in_tasks(waiting, errors) if waiting else None
 
 
+def _is_cancelled() -> bool:
+    return anyio.current_effective_deadline() < 0
+
+
 async def _in_tasks(fibers: Sequence[Fiber], errors: list[BaseException]) -> None:
     async def branch(running: Fiber) -> None:
         try:
             await _drive(running)
         except BaseException as error:
-            cancelled = isinstance(error, anyio.get_cancelled_exc_class())
-            if cancelled and anyio.current_effective_deadline() < 0:
+            if isinstance(error, anyio.get_cancelled_exc_class()) and _is_cancelled():
                 raise
             errors.append(error)
             group.cancel_scope.cancel()
 
-    async with anyio.create_task_group() as group:
-        for running in fibers:
-            group.start_soon(branch, running)
-        if errors:
-            group.cancel_scope.cancel()
+    try:
+        async with anyio.create_task_group() as group:
+            for running in fibers:
+                group.start_soon(branch, running)
+            if errors:
+                group.cancel_scope.cancel()
+    except anyio.get_cancelled_exc_class():
+        # An outcome that was reached stands. A cancel scope strikes again at the next wait.
+        if not (errors and _is_cancelled()):
+            raise
     if errors:
         raise worst(errors)
 

@@ -78,6 +78,9 @@ class Simulation:
     def sleep(self, seconds: float) -> Fiber:
         yield _Wait(max(seconds, 0))
 
+    def is_stray(self, error: BaseException) -> bool:
+        return False
+
     def checkpoint(self) -> Fiber:
         yield _Wait()
 

@@ -62,7 +62,6 @@ class Sessions(Protocol):
         *,
         title: str = "",
         parent: SessionInfo | None = None,
-        labels: Mapping[str, str] | None = None,
     ) -> Effect[str, StoreError]:
         """Give the id of a new session. If `session` is named and exists, leave it as it is."""
 

@@ -96,7 +96,7 @@ class StoreContract(ABC):
 
     @_program
     def test_a_session_is_created_once(self) -> Steps:
-        info = SessionInfo("s", "s", None, "Title", "/work", 1.5, 1.5, {"team": "a"})
+        info = SessionInfo("s", "s", None, "Title", "/work", 1.5, 1.5)
         assert (yield from _store.create(info)) is True
         assert (yield from _store.create(SessionInfo("s", "s", title="Other"))) is False
         assert (yield from _store.find("s")) == info

@@ -6,7 +6,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CoroutineType, GeneratorType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints, overload
 
@@ -121,6 +121,11 @@ class _Function:
 
         target = _target(function)
         hints = get_type_hints(target, include_extras=True)
+        streams = get_origin(hints.get("return")) in (Iterator, Iterable)
+        if inspect.isasyncgenfunction(target) or (streams and inspect.isgeneratorfunction(target)):
+            raise TypeError(
+                f"tool {name}: return the whole result, since a tool cannot yield parts"
+            )
         fields: list[Any] = []
         context = None
         for key, parameter in inspect.signature(function).parameters.items():

@@ -6,7 +6,7 @@ from effectagent.domain import StoreError, ToolError, ToolResult, View
 from effectagent.kernel import Do, fail, service
 from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
 from effectagent.rules.fold import message_of
-from effectagent.rules.limits import config_of, usable
+from effectagent.rules.limits import result_room
 from effectagent.rules.search import locate, searchable
 from effectagent.rules.tokens import fit, text_of
 from effectagent.services import Store, ToolContext, ToolOutput
@@ -24,7 +24,7 @@ def recall(
 ) -> Do[ToolOutput, ToolError | StoreError]:
     """Search history that has left your context, or read an entry by id."""
     view = context.view
-    room = usable(view.window, config_of(view)) // 4 - 80  # So that a page is never clipped.
+    room = result_room(view)[0] - 80  # So that a page is never clipped.
     if id:
         return (yield from _page(view, id, max(offset, 0), max(room, 20)))
     if not query.strip():

@@ -13,7 +13,7 @@ from effectagent.domain import (
     ToolError,
 )
 from effectagent.kernel import Do, catch, fail, service
-from effectagent.rules.profiles import GENERAL, roster, task_of
+from effectagent.rules.profiles import GENERAL, child_id, roster, task_of
 from effectagent.services import Catalog, Sessions, Tasks, ToolContext, ToolOutput
 from effectagent.tools.function import tool
 
@@ -38,7 +38,8 @@ def task(
     """Give a subagent a task. It sees only the prompt. Pass task_id to continue one. Agents:"""
     parent = context.view
     earlier = takewhile(lambda other: other.key != context.key, parent.calls)
-    if task_id and task_id in (task_of(other) for other in earlier if not other.result):
+    busy = (child_id(parent.info.id, task_of(each) or "") for each in earlier if not each.result)
+    if task_id and child_id(parent.info.id, task_id) in busy:
         return (yield from fail(ToolError(f"Task {task_id} is busy. Send one prompt at a time.")))
     child = yield from _tasks.create(parent, context.key, agent, prompt, task_id or None)
     outcome = yield from catch(RunError)(_tasks.process(child))

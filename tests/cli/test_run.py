@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from effectagent.cli.setup import Options, _rules
-from effectagent.domain import Access, AssistantMessage
+from effectagent.domain import Access, AssistantMessage, ModelError
 from effectagent.rules import verdict
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
@@ -192,3 +192,24 @@ def test_a_declared_agent_leads_or_takes_a_subtask(cli):
     assert [seen.system.startswith("You bake.") for seen in server.requests] == [True, True, False]
     assert [tool.name for tool in server.requests[0].tools] == ["read", "recall"]
     assert json.loads(server.requests[0].raw)["temperature"] == 0.2
+
+
+def test_resume_keeps_the_options_of_the_last_run_and_its_denials(cli, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    (other / "keep").touch()
+    replies = (
+        "One.",
+        ModelError("no"),
+        call("bash", command="rm keep"),
+        call("glob", pattern="*"),
+        "Two.",
+    )
+    with ChatServer(in_turn(*replies)) as server:
+        cli("run", "One.", "--session", "s", server=server)
+        (other / "subagents").mkdir()
+        (other / "subagents/few.md").write_text("---\ntools: bash, glob\n---\n")
+        options = "--session", "s", "--dir", other, "--agent", "few", "--deny", "bash:rm *"
+        assert cli("run", "Two.", *options).returncode == 1
+        assert cli("resume", "s", "--allow", "bash").stdout == "Two.\n"
+    assert [tool.name for tool in server.requests[-1].tools] == ["glob", "bash", "recall"]
+    assert "keep" in server.requests[-1].messages[-1].text

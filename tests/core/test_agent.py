@@ -1,5 +1,6 @@
 """The plain entry points: function tools, structured output, streams."""
 
+import asyncio
 import enum
 import functools
 import json
@@ -153,6 +154,10 @@ def test_every_kind_of_function_is_a_tool(backend):
     assert [r.is_error for r in results][3:5] == [True, True] and results[5].images
 
 
+async def parts():
+    yield "a"
+
+
 @pytest.mark.parametrize(
     ("make", "problem"),
     [
@@ -161,6 +166,8 @@ def test_every_kind_of_function_is_a_tool(backend):
         (lambda: Agent(tools=["Read"]), "try read"),
         (lambda: Agent(tools="read"), "takes a list"),
         (lambda: Agent(tools=[echo, tool(bake, name="echo")]).ask("a"), "two different tools"),
+        (lambda: Agent(tools=[tool(echo, name="task")]), "needs the name task"),
+        (lambda: tool(parts), "cannot yield parts"),
         (lambda: Agent(max_steps=-1), "max_steps"),
         (lambda: Agent(subagents=[Agent(name="general")]), "built in"),
         (lambda: Agent(permissions=["bash"]), "Rule"),
@@ -244,3 +251,16 @@ def test_a_session_that_was_made_anew_elsewhere_is_not_served_from_the_cache():
 
     anyio.run(main)
     assert [m.text for m in model.requests[-1].messages] == ["New.", "Two.", "More."]
+
+
+def test_another_tasks_cancellation_in_a_tool_is_only_an_error_result():
+    async def wait():
+        other = asyncio.get_running_loop().create_future()
+        other.cancel()
+        await other
+
+    model = ScriptedModel(call("wait"), "Done.")
+    assert (
+        Agent(tools=[wait]).run_sync("Go.", interpreter=defaults().provide(Model, model)).unwrap()
+    )
+    assert model.requests[-1].messages[-1].text.startswith("CancelledError")

@@ -399,3 +399,42 @@ def test_every_built_in_fits_8k_without_compacting_at_every_step():
 def test_a_bad_config_fails_at_construction(keys, key):
     with pytest.raises(ValueError, match=key):
         CompactionConfig(**keys)
+
+
+def test_under_a_low_trigger_the_model_still_sees_a_large_result():
+    bench = Bench(*talk(12), call("page", n=7, size=2000), "Done.")
+    bench.ask(compaction=CompactionConfig(trigger_tokens=8000)).unwrap()
+    assert bench.heard(Compacted) and bench.requests()[-1].messages[-1].text.startswith("Page 7.")
+
+
+def test_a_refusal_with_no_number_shrinks_the_window_for_one_run_only():
+    bench = Bench(*talk(2, 1), ContextOverflow("too large"), "One.", "Two.")
+    assert bench.ask().unwrap().text == "One." and bench.view().window == 2048
+    assert bench.ask("word " * 9000).unwrap().text == "Two."
+
+
+def test_a_short_message_does_not_evict_a_large_task():
+    task = "step " * 4200
+    bench = Bench(ModelError("down"), *talk(9), "Done.", window=8192)
+    bench.ask(task)
+    assert bench.ask("Thanks.").unwrap().compactions
+    assert [m.text for m in bench.requests()[-1].messages[1:3]] == [task, "Thanks."]
+
+
+def test_a_finished_request_is_never_left_looking_unanswered():
+    bench = Bench("It is sent. " * 99, "Noon.")
+    bench.ask("Send the email.")
+    bench.run(bench.agent.compact("s")).unwrap()
+    bench.ask("What time is it?")
+    assert [m.text for m in bench.requests()[-1].messages[1:]] == ["What time is it?"]
+
+
+def test_the_order_to_wrap_up_outlives_a_compaction():
+    bench = Bench(*talk(2), "So far.")
+    bench.ask(max_steps=2, compaction=CompactionConfig(trigger_messages=6, keep_messages=0))
+    assert bench.heard(Compacted) and "step limit" in bench.requests()[-1].messages[-1].text
+
+
+def test_a_summarisers_bad_key_is_not_retried():
+    bench = Bench(*talk(12), summaries=[ModelError("bad key", "auth")], window=6000)
+    assert "bad key" in str(bench.ask().failure())

@@ -10,20 +10,40 @@ from effectagent.domain import (
     BudgetExceeded,
     ContextOverflow,
     Continue,
+    Image,
     ModelError,
     Reply,
     Retrying,
     SessionBusy,
     StepLimit,
+    StoreError,
     Stuck,
     ToolCall,
     Usage,
     UserMessage,
 )
-from effectagent.kernel import Clock, TimedOut, attempt, gather, service, sleep, timeout
+from effectagent.kernel import (
+    Clock,
+    TimedOut,
+    attempt,
+    fail,
+    gather,
+    intercept,
+    service,
+    sleep,
+    timeout,
+)
 from effectagent.layers import budget, fallback
-from effectagent.services import Compaction, Loop
-from effectagent.testing import CutStream, FunctionModel, ScriptedModel, Stepper, Trace, call
+from effectagent.services import Compaction, Loop, Store
+from effectagent.testing import (
+    CutStream,
+    FunctionModel,
+    ScriptedModel,
+    Stepper,
+    Trace,
+    call,
+    delays,
+)
 from tests.support import Bench, echo
 
 
@@ -302,3 +322,49 @@ def test_fallback_tries_each_model_once_but_not_for_overflow():
     assert Bench(down, down, layers=[fallback("b")]).ask(model="a").failure() == down
     bench = Bench(ContextOverflow("long"), layers=[fallback("b")])
     assert bench.ask(compaction=False).failure() == ContextOverflow("long")
+
+
+def test_a_wrap_up_with_no_text_is_withdrawn_on_resume():
+    bench = Bench(call("echo", text="a"), call("echo", text="b"), "Done.")
+    bench.ask(max_steps=1)
+    bench.run(bench.agent.resume("s")).unwrap()
+    assert bench.requests()[-1].messages[-1].text == "Go on with the task."
+
+
+def test_send_and_resume_make_a_new_run():
+    bench = Bench(*"abcd")
+    bench.ask(max_steps=2)
+    for _ in range(3):
+        turn = bench.agent.send("s", "More.").bind(lambda _: bench.agent.resume("s"))
+        assert bench.run(turn).unwrap().steps == 1
+
+
+def test_a_rejected_picture_does_not_wedge_the_session():
+    def model(request):
+        return ModelError("bad image") if request.messages[0].images else "Fine."
+
+    bench = Bench(model=FunctionModel(model))
+    bench.run(Agent().ask("Look.", session="s", images=[Image("image/png", "AAAA")])).failure()
+    assert bench.ask("Never mind.").unwrap().text == "Fine."
+    assert bench.view().history[0].message.text.startswith("Look.\n[Its images were left out")
+
+
+def test_a_failed_release_is_made_good_by_the_next_claim():
+    failures = [fail(StoreError("locked"))]
+    flaky = intercept(
+        lambda c, go: failures.pop() if c.method == "release" and failures else go, Store
+    )
+    turns = gather([Agent().ask(text, session="s") for text in "ab"], limit=1)
+    assert [a.text for a in Bench("One.", "Two.").run(turns, flaky).unwrap()] == ["One.", "Two."]
+
+
+def test_a_message_needs_no_claim_however_the_run_ends():
+    for seed in range(60):
+        agent = Agent()
+        sending = sleep(seed / 10).bind(lambda _, agent=agent: attempt(agent.send("s", "More.")))
+        bench = Bench(*"abc")
+        bench.ask()
+        _, sent = bench.run(
+            gather([agent.ask("Go.", session="s"), sending]), delays(), seed=seed
+        ).unwrap()
+        assert sent == Success(None)

@@ -2,18 +2,20 @@ import pytest
 from attrs import evolve
 
 from effectagent import Agent, CompactionConfig, allow, ask, deny, tool
+from effectagent.adapters.project import LocalProject
 from effectagent.domain import (
     AgentSpec,
     Compacted,
     ModelError,
     Paused,
     StepStarted,
+    Stuck,
     ToolStarted,
     Warned,
 )
 from effectagent.kernel import ensuring, gather, provide, service, sleep, succeed, timeout
 from effectagent.presets import approvals
-from effectagent.services import Approval, Sessions, Store
+from effectagent.services import Approval, Project, Sessions, Store
 from effectagent.testing import FunctionModel, ScriptedApproval, Trace, call
 from tests.support import Bench, echo
 
@@ -84,7 +86,7 @@ def test_explore_only_reads():
 
 
 def test_a_child_can_be_continued_by_its_own_parent_alone():
-    again = [task(prompt="More.", task_id="t1.1"), task(task_id="t1.1"), task(task_id="t9.9")]
+    again = [task(prompt="More.", task_id="t1.1"), task(task_id="s/t1.1"), task(task_id="t9.9")]
     bench = Bench(
         task(), again, "Done.", task(task_id="s/t1.1"), "No.", agents={GENERAL: ["One.", "Two."]}
     )
@@ -137,9 +139,11 @@ def test_children_run_together_under_a_limit_and_are_cancelled_with_the_parent()
 
 def test_a_user_can_start_a_subtask_directly():
     bench = Bench("It is in a.py.", agents={"explore": ["a.py"]})
-    answer = bench.run(Agent(tools=["read"]).ask("Find main.", subagent="explore")).unwrap()
+    answer = bench.run(Agent(tools=["read", "task"]).ask("Find main.", subagent="explore")).unwrap()
     assert [request.source.agent for request in bench.requests()] == ["explore", "main"]
     assert answer.text == "It is in a.py." and bench.model.refusals == []
+    assert "give it `task`" in str(bench.run(Agent().ask("Go.", subagent="explore")).failure())
+    assert "no subagent" in str(bench.run(Agent(tools=["task"]).ask("Go.", subagent="x")).failure())
 
 
 EAGER = CompactionConfig(trigger_messages=5)
@@ -275,7 +279,8 @@ def test_a_fork_is_whole_and_goes_its_own_way():
     script = [task(), "Done.", task(prompt="More.", task_id="t1.1"), "Forked."]
     bench, sessions = Bench(*script, agents={GENERAL: ["One.", "Two."]}), service(Sessions)
     bench.ask(tools=["task"])
-    copy = bench.run(sessions.fork("s")).unwrap()
+    copy = bench.run(sessions.fork("s"), provide(Project).value(LocalProject("."))).unwrap()
+    assert bench.view(copy).info.workspace == bench.view().info.workspace
     assert bench.log(copy) == bench.log("s")
     assert bench.run(bench.agent.ask("Again.", session=copy)).unwrap().text == "Forked."
     answers = [bench.view(id).answer for id in ("s", "s/t1.1", f"{copy}/t1.1")]
@@ -314,3 +319,16 @@ def test_only_its_own_name_denies_recall():
         bench = Bench("Done.")
         bench.ask(permissions=[rule])
         assert offered(bench, "main") == tools
+
+
+def test_the_same_task_over_and_over_is_stuck():
+    bench = Bench(*[task()] * 9, agents={GENERAL: ["Same."] * 9})
+    assert isinstance(bench.ask(tools=["task"]).failure(), Stuck)
+
+
+def test_a_child_inherits_skills_and_keeps_its_profile_when_compacted():
+    bench = Bench(task("explore"), "Done.", agents={"explore": ["Seen."]})
+    bench.ask(tools=["task"], skills=["knead"])
+    profile = bench.view("s/t1.1").profile
+    assert profile.skills == ("knead",)
+    assert bench.run(bench.agent.compact("s/t1.1")).unwrap().profile == profile

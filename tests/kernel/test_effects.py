@@ -234,6 +234,26 @@ def test_what_is_acquired_under_cancellation_is_released(go):
     assert go(timeout(work, 0.001)) == Failure(TimedOut(0.001)) and seen == ["lock"]
 
 
+def test_what_is_acquired_is_released_when_its_use_cannot_be_built(go):
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        go(bracket(succeed("lock"), lambda _: 1 / 0, partial(do, seen.append)))
+    assert seen == ["lock"]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_race_that_was_won_outlasts_a_cancellation(backend):
+    seen = []
+
+    async def main():
+        with anyio.CancelScope() as scope:
+            winner = sleep(0.001).map(lambda _: scope.cancel())
+            await run(timeout(winner, 60).map(seen.append).bind(lambda _: FOREVER))
+
+    anyio.run(main, backend=backend)
+    assert seen == [None]
+
+
 def test_a_finalizer_has_a_deadline(go):
     assert go(ensuring(succeed(1), FOREVER, seconds=0.001)) == Success(1)
 
