@@ -31,7 +31,7 @@ from effectagent.services import Approval, Events, Sessions, ToolContext, ToolOu
 
 INTERRUPTED = (
     "Interrupted: this call was running when the run stopped, and may or may not have taken "
-    "effect. Check before you repeat it."
+    "effect, or may still be running. Check before you repeat it."
 )
 Objection: TypeAlias = Question | ToolError | None
 _tool_error = catch(ToolError)

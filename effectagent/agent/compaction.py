@@ -12,7 +12,7 @@ from effectagent.domain.log import Hidden, Marked, Summarized, Unmarked
 from effectagent.kernel import Do, Effect, effect, fail, from_result, succeed
 from effectagent.rules.clipping import prune_plan
 from effectagent.rules.cutting import Cut, plan_cut, too_large
-from effectagent.rules.limits import must_shrink, reason_to_shrink
+from effectagent.rules.limits import as_counted, must_shrink, reason_to_shrink
 from effectagent.rules.tokens import estimate
 from effectagent.services import Events, Sessions
 
@@ -35,9 +35,8 @@ class SlidingWindow:
         ids = prune_plan(before.history, before.window, config) if config else ()
         if ids:
             after = yield from self.sessions.append(session, {f"prune{before.length}": Hidden(ids)})
-        pruned = Pruned(
-            before.source, reason_to_shrink(before), before.tokens, after.tokens, len(ids)
-        )
+        size = as_counted(after.tokens, before) if ids else before.tokens
+        pruned = Pruned(before.source, reason_to_shrink(before), before.tokens, size, len(ids))
         if ids:
             yield from self.events.emit(pruned)
         return pruned
@@ -59,7 +58,9 @@ class SlidingWindow:
                 summary = yield from self.summarize(view, cut)
                 entry = Summarized(summary, cut.keep, view.length)
                 after = yield from self.sessions.append(session, {f"c{view.length}": entry})
-                event = Compacted(view.source, reason_to_shrink(view), view.tokens, after.tokens)
+                event = Compacted(
+                    view.source, reason_to_shrink(view), view.tokens, as_counted(after.tokens, view)
+                )
                 yield from self.events.emit(event)
             elif view.pending.overflow:
                 return (yield from fail(too_large(view)))

@@ -13,7 +13,7 @@ from effectagent.kernel import Do, Effect, effect, fail, service, timeout
 from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import Failed, T
 from effectagent.rules.permissions import verdict
-from effectagent.rules.profiles import is_offered, subagents
+from effectagent.rules.profiles import EXPLORE, is_offered, subagents
 from effectagent.rules.prompts import roster_text
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
 
@@ -29,6 +29,7 @@ class Toolbox:
         specs = {name: tool.spec for name, tool in tools.items() if is_offered(profile, name)}
         if task := specs.get("task"):
             agents = subagents((yield from self.catalog.agents()))
+            agents = [spec for spec in agents if spec is not EXPLORE or "read" in tools]
             allowed = [
                 a for a in agents if verdict(profile.rules, Access("task", a.name)) != "deny"
             ]

@@ -93,6 +93,7 @@ class Turns:
             entries[f"end{view.length}"] = Ended(StepLimit(problem, reply.message.text))
         view = yield from self.sessions.append(session, entries)
         yield self.events.emit(StepFinished(source, reply))
-        if reply.finish == "length" and view.answer is not None:
-            yield from self.events.emit(Warned(source, "the output limit cut the answer short"))
+        if reply.finish != "stop" and view.answer is not None:
+            cause = "the output limit" if reply.finish == "length" else "a refusal or a filter"
+            yield from self.events.emit(Warned(source, f"{cause} cut the answer short"))
         return view

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -51,6 +52,7 @@ def invoke(arguments: Sequence[str]) -> int:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {line(str(message), 500)}")
     given = list(arguments) or ["--help"]
     try:
         return app(given, "effectagent", standalone_mode=False, obj={"arguments": given}) or 0

@@ -24,7 +24,7 @@ from effectagent.domain import RunError, SessionNotFound, View
 from effectagent.kernel import Effect, service
 from effectagent.presets import on_event
 from effectagent.presets.agent import Agent
-from effectagent.rules.limits import trigger
+from effectagent.rules.limits import as_counted, trigger
 from effectagent.runtimes.live import Runtime, open_runtime
 from effectagent.services import Sessions
 
@@ -144,11 +144,11 @@ class _Chat:
 
 
 def _context(view: View) -> str:
-    config = view.profile.compaction.config
+    config, fixed = view.profile.compaction.config, as_counted(view.briefing.tokens, view)
     return (
         f"{gauge(view.tokens, view.window)}\n"
-        f"system prompt and tools: about {view.briefing.tokens:,} tokens\n"
-        f"{len(view.history)} messages: about {view.history.tokens:,} tokens\n"
+        f"system prompt and tools: about {fixed:,} tokens\n"
+        f"{len(view.history)} messages: about {view.tokens - fixed:,} tokens\n"
         f"{f'compacts at {trigger(view.window, config):,}' if config else 'compaction is off'}\n"
         f"last turn: {totals(view)}"
     )

@@ -29,8 +29,8 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
         "dir": Path(kept.get("dir", view.info.workspace)),
         "agent": kept.get("agent"),
         "on_ask": kept.get("on_ask"),
-        "max_tokens": int(kept["max_tokens"]) if "max_tokens" in kept else None,
-        "max_cost": float(kept["max_cost"]) if "max_cost" in kept else None,
+        "budget_tokens": int(kept["budget_tokens"]) if "budget_tokens" in kept else None,
+        "budget_usd": float(kept["budget_usd"]) if "budget_usd" in kept else None,
     }
     if model.partition("/")[0] == kept.get("provider"):
         stored["base_url"] = kept.get("base_url")

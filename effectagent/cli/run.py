@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import mimetypes
 import shlex
 import sys
@@ -28,6 +29,7 @@ from effectagent.domain import (
     Answer,
     Image,
     Paused,
+    Question,
     RunError,
     SessionNotFound,
     Usage,
@@ -108,8 +110,10 @@ def resume(
 @effect
 def _answered(agent: Agent, session: str, decision: Decision | None) -> Do[Answer, RunError]:
     if decision:
-        for question in (yield from agent.questions(session)):
-            yield from agent.answer(question, decision)
+        if not (questions := (yield from agent.questions(session))):
+            note("warning: no question is waiting, so --answer does nothing")
+        for question in questions:
+            yield from agent.decide(question, decision)
     return (yield from agent.resume(session))
 
 
@@ -148,7 +152,7 @@ class _Job:
         if self.temporal is not None:
             if problem := name_problem(options.model or "", PROVIDERS):
                 stop(problem)
-            for name in ("max_cost", "max_tokens", "fallback"):
+            for name in ("budget_usd", "budget_tokens", "fallback"):
                 if getattr(options, name) not in (None, []):
                     stop(f"with --temporal, give --{name.replace('_', '-')} to `worker` instead")
             if options.base_url:
@@ -213,7 +217,7 @@ class _Job:
                 "usage": asdict(view.usage if view else Usage()),
             }
             if isinstance(error, Paused):
-                summary["questions"] = [asdict(question) for question in error.questions]
+                summary["questions"] = [_described(question) for question in error.questions]
             print_json(summary)
         else:
             display.answer(text)
@@ -227,6 +231,16 @@ class _Job:
         elif not done:
             display.say(f"interrupted. Go on with: {again}")
         raise typer.Exit(0 if done else PAUSED if paused else INTERRUPTED)
+
+
+def _described(question: Question) -> dict[str, Any]:
+    return {
+        "session": question.session,
+        "agent": question.agent,
+        "tool": question.call.name,
+        "arguments": json.loads(question.call.arguments),
+        "text": str(question),
+    }
 
 
 def totals(view: View) -> str:

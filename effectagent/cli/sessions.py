@@ -59,7 +59,7 @@ def list_(db: Db = None, as_json: Json = False) -> None:
     width = max((len(row["id"]) for row in found), default=0)
     for row in found:
         when = f"{datetime.fromtimestamp(row['updated']):%Y-%m-%d %H:%M}"
-        counts = f"{row['status']:6} {row['steps']:5} steps"
+        counts = f"{row['status']:6} {row['steps']:5} step{'s' if row['steps'] != 1 else ' '}"
         print(plain(f"{row['id']:{width}}  {when}  {counts}  {line(row['title'], 60)}"))
     return None if found else note("there are no sessions yet")
 
@@ -76,6 +76,8 @@ def show(
 
     found = _do(report.collect(id), db)
     if html:
+        if html.exists() and html.suffix.lower() not in (".html", ".htm") and html.stat().st_size:
+            stop(f"{html} exists and is no web page: choose another file")
         try:
             html.write_text(report.to_html(found), "utf-8")
         except OSError as error:

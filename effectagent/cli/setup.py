@@ -68,8 +68,8 @@ class Options:
         Literal["prompt", "pause", "deny"] | None,
         _option("When a call needs approval. By default prompt on a terminal, else deny."),
     ] = None
-    max_tokens: Annotated[int | None, _count("A token budget, subagents included.", 1)] = None
-    max_cost: Annotated[float | None, _option("A budget in US dollars.", min=0)] = None
+    budget_tokens: Annotated[int | None, _count("A token budget, subagents included.", 1)] = None
+    budget_usd: Annotated[float | None, _option("A budget in US dollars.", min=0)] = None
     timeout: Annotated[
         float | None, _option("Seconds of silence from a model: 300.", min=0.001)
     ] = None
@@ -147,7 +147,7 @@ def database(db: str | None) -> str:
 def workspace(folder: Path | None) -> Path:
     folder = (folder or Path()).expanduser()
     if not os.path.isdir(folder):
-        stop(f"{folder} is not a folder: name the workspace with --dir")
+        stop(f"{folder} is not a folder: name one that exists as the workspace")
     return folder.resolve()
 
 
@@ -190,8 +190,10 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
     )
     if spares:
         interpreter = interpreter.add(fallback(*spares))
-    if options.max_tokens is not None or options.max_cost is not None:
-        interpreter = interpreter.add(budget(tokens=options.max_tokens, dollars=options.max_cost))
+    if options.budget_tokens is not None or options.budget_usd is not None:
+        interpreter = interpreter.add(
+            budget(tokens=options.budget_tokens, dollars=options.budget_usd)
+        )
     agent = Agent(
         model,
         tools=["*"],
@@ -214,8 +216,8 @@ def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
         "base_url": None if set("@?") & set(options.base_url or "") else options.base_url,
         "agent": options.agent,
         "on_ask": options.on_ask,
-        "max_tokens": options.max_tokens,
-        "max_cost": options.max_cost,
+        "budget_tokens": options.budget_tokens,
+        "budget_usd": options.budget_usd,
     }
     return {key: clean(str(value)) for key, value in kept.items() if value is not None}
 

@@ -68,7 +68,7 @@ def _react(result: ToolResult, queue: list[str]) -> tuple[str, list[str]]:
     if result.is_error or not rows:
         return f"{queue[0]} has no text to read", queue[1:]
     first = next((text.strip() for _, text in rows if re.search(r"\w", text)), "")
-    size = f"{'over ' * partial}{rows[-1][0]} lines"
+    size = f"{'over ' * ('[More follows' in result.text)}{rows[-1][0]} line{'s' * (len(rows) > 1)}"
     return f"{queue[0]}, {size}: {first[:50]}", queue[1:]
 
 

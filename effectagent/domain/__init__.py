@@ -49,8 +49,15 @@ from effectagent.domain.messages import (
     Usage,
     UserMessage,
 )
-from effectagent.domain.permissions import Access, Question, Rule
-from effectagent.domain.policy import CompactionConfig, Custom, Disabled, Inherit, Policy
+from effectagent.domain.permissions import Access, Decision, Question, Rule
+from effectagent.domain.policy import (
+    CompactionConfig,
+    CompactionSetting,
+    Custom,
+    Disabled,
+    Inherit,
+    Policy,
+)
 from effectagent.domain.view import View
 from effectagent.domain.workspace import Environment, Instructions, Skill
 
@@ -63,9 +70,11 @@ __all__ = [
     "Compacted",
     "CompactionConfig",
     "CompactionError",
+    "CompactionSetting",
     "ContextOverflow",
     "Continue",
     "Custom",
+    "Decision",
     "Disabled",
     "Done",
     "Environment",

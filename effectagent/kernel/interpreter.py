@@ -84,7 +84,7 @@ class Interpreter:
     def add(self, *layers: Layer) -> Interpreter:
         return Interpreter(self, *layers)
 
-    def provide(self, service: Callable[..., T], implementation: T | type[T]) -> Interpreter:
+    def provide(self, service: Callable[..., object], implementation: object) -> Interpreter:
         """Short for adding `provide(service).value(...)`, or `.using(...)` for a class."""
         if isinstance(implementation, type):
             return self.add(provide(service).using(implementation))

@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING
 from effectagent.adapters.a2a import remote_agents
 from effectagent.adapters.providers import providers
 from effectagent.agent.compaction import SlidingWindow, Summarizing
+from effectagent.presets.stream import Stream
 from effectagent.presets.wiring import approvals, core, defaults, on_event, store
 
 if TYPE_CHECKING:
-    from effectagent.adapters.agent_files import discover_agents, load_agents, to_markdown
+    from effectagent.adapters.agent_files import (
+        FileWarning,
+        Loaded,
+        discover_agents,
+        load_agents,
+        to_markdown,
+    )
     from effectagent.adapters.codec import decode_entry, encode_entry
     from effectagent.adapters.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
     from effectagent.presets.fleet import temporal, work
@@ -18,7 +25,13 @@ if TYPE_CHECKING:
 
 # Most programs use none of these, so each module loads at first use.
 _LAZY = {
-    "adapters.agent_files": ("discover_agents", "load_agents", "to_markdown"),
+    "adapters.agent_files": (
+        "FileWarning",
+        "Loaded",
+        "discover_agents",
+        "load_agents",
+        "to_markdown",
+    ),
     "adapters.codec": ("decode_entry", "encode_entry"),
     "adapters.mcp": ("HttpServer", "StdioServer", "load_mcp_config", "mcp_servers"),
     "presets.fleet": ("temporal", "work"),
@@ -36,9 +49,12 @@ if not TYPE_CHECKING:  # Or checkers would accept any name.
 
 
 __all__ = [
+    "FileWarning",
     "HttpServer",
+    "Loaded",
     "SlidingWindow",
     "StdioServer",
+    "Stream",
     "Summarizing",
     "a2a_app",
     "approvals",

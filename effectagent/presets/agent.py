@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from warnings import warn
 
 from attrs import Attribute, evolve, field, frozen
-from attrs.validators import deep_iterable, instance_of, optional
+from attrs.validators import instance_of, optional
 from returns.result import Result
 from typing_extensions import TypeVar
 
@@ -64,7 +64,11 @@ def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
 
 
 def _rules(given: Iterable[Rule]) -> tuple[Rule, ...]:
-    return tuple(given)
+    rules = tuple(given)
+    for rule in rules:
+        if not isinstance(rule, Rule):
+            raise TypeError(f"a permission is a Rule, such as allow('bash'), not {rule!r:.60}")
+    return rules
 
 
 def _names(given: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -111,9 +115,7 @@ class Agent(CompactionSetters):
     prompt: str = ""
     tools: tuple[Tool | str, ...] | None = field(default=None, converter=_tools)
     subagents: tuple[Agent | AgentSpec, ...] = field(default=(), converter=_agents)
-    permissions: tuple[Rule, ...] = field(
-        default=(), converter=_rules, validator=deep_iterable(instance_of(Rule))
-    )
+    permissions: tuple[Rule, ...] = field(default=(), converter=_rules)
     skills: tuple[str, ...] | None = field(default=None, converter=_names)
     compaction: CompactionSetting = field(default=Inherit(), converter=setting)
     max_steps: int | None = field(default=None, validator=_at_least(0))
@@ -152,7 +154,10 @@ class Agent(CompactionSetters):
         return self._running(lambda p: runs.start(p, message, session, subagent), shape)
 
     def resume(self, session: str, *, output: type[T] | None = None) -> Effect[Answer[T], RunError]:
-        """Go on after a pause, a failure or a crash. A finished session just gives its answer."""
+        """Go on after a pause, a failure or a crash. A finished session just gives its answer.
+
+        No log can hold a class, so pass `output` again if the run had one.
+        """
         return self._running(lambda profile: runs.resume(profile, session), _shape(output))
 
     def send(self, session: str, text: str) -> Effect[None, RunError]:
@@ -167,7 +172,7 @@ class Agent(CompactionSetters):
         """What a paused session and its subagents are waiting to be told."""
         return approvals.questions(session)
 
-    def answer(self, question: Question, decision: Decision) -> Effect[None, StoreError]:
+    def decide(self, question: Question, decision: Decision) -> Effect[None, StoreError]:
         """Store a decision, from any process. It acts when the session resumes."""
         return approvals.answer(question, decision)
 
@@ -183,7 +188,7 @@ class Agent(CompactionSetters):
         interpreter: Interpreter | None = None,
     ) -> Result[Answer[T], RunError]:
         work = self.ask(prompt, session=session, output=output, images=images)
-        return await live.run(work, interpreter or self._interpreter)
+        return await live.run(work, interpreter or self.interpreter)
 
     def run_sync(
         self,
@@ -195,7 +200,7 @@ class Agent(CompactionSetters):
         interpreter: Interpreter | None = None,
     ) -> Result[Answer[T], RunError]:
         work = self.ask(prompt, session=session, output=output, images=images)
-        return live.run_sync(work, interpreter or self._interpreter)
+        return live.run_sync(work, interpreter or self.interpreter)
 
     def stream(
         self,
@@ -208,7 +213,7 @@ class Agent(CompactionSetters):
     ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
         """`async with` gives the events to iterate, then `result`. Leaving early cancels."""
         work = self.ask(prompt, session=session, output=output, images=images)
-        return streaming(work, interpreter or self._interpreter)
+        return streaming(work, interpreter or self.interpreter)
 
     @cached_property
     def layer(self) -> Layer:
@@ -223,6 +228,8 @@ class Agent(CompactionSetters):
             for each in member.tools or ():
                 if isinstance(each, Tool) and own.setdefault(each.spec.name, each) != each:
                     raise ValueError(f"two different tools are named {each.spec.name}")
+        for member in self._family():
+            _check_rules(member.permissions if isinstance(member, Agent) else (), own)
         declared = sorted(specs[1:], key=lambda spec: spec.path is not None)  # Code beats files.
         coded: dict[str, AgentSpec] = {}
         for spec in declared:
@@ -278,7 +285,8 @@ class Agent(CompactionSetters):
         return own.bind(lambda above: profiles.resolve(role, above, child=False))
 
     @cached_property
-    def _interpreter(self) -> Interpreter:
+    def interpreter(self) -> Interpreter:
+        """What the shortcuts use when given none: `defaults()`, with its sessions in memory."""
         return defaults()
 
     def _running(
@@ -288,6 +296,19 @@ class Agent(CompactionSetters):
         if shape:
             running = running.bind(lambda answer: runs.shaped(answer, shape.find))
         return locally(running, self.layer)
+
+
+def _check_rules(rules: Iterable[Rule], own: Mapping[str, Tool]) -> None:
+    """A rule that can never match would fail open."""
+    known = [*BUILTIN, *own, "outside", "secret", "unparsed"]
+    for rule in rules:
+        if rule.pattern != "*" and rule.tool in own and not own[rule.tool].spec.guarded:
+            problem = f"{rule.tool} does not say what it acts on, so no pattern can match it"
+            raise ValueError(f"{problem}: give it `needs`, or drop {rule.pattern!r}")
+        name = rule.tool.lower()
+        if not (name.startswith("mcp_") or any(matches(name, each.lower()) for each in known)):
+            hint = "".join(f": did you mean {x}?" for x in get_close_matches(name, known, 1))
+            warn(f"a rule names {rule.tool!r}, which is no tool{hint}", stacklevel=1)
 
 
 def _shape(output: Any) -> Any:

@@ -20,11 +20,18 @@ _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
 def record(path: str | os.PathLike[str]) -> Layer:
-    """Write the calls to models, tools and approvals to a new file. Add this layer last."""
+    """Write the calls to models, tools and approvals to a file. Add this layer last.
+
+    It replaces an earlier recording, and raises `ValueError` on any other file.
+    """
     from effectagent.layers.replays import recording
     from effectagent.layers.tape import FORMAT
 
     file, redact = Path(path).absolute(), _redactor()
+    if file.is_file() and file.stat().st_size:
+        with file.open("rb") as old:
+            if _HEADER.encode() not in old.read(100):
+                raise ValueError(f"{path} holds something else than a recording: choose a new file")
     file.write_text(json.dumps({_HEADER: FORMAT}) + "\n", "utf-8")
 
     def write(exchange: object) -> None:

@@ -73,3 +73,8 @@ def reason_to_shrink(view: View) -> Reason:
         return "refused" if view.pending.overflow else "manual"
     config = view.profile.compaction.config
     return overflow(view.tokens, len(view.history), view.window, config) or "manual"
+
+
+def as_counted(estimate: int, view: View) -> int:
+    """An estimate on the scale of `view.tokens`, so that the two can be shown side by side."""
+    return estimate * view.tokens // (view.tokens - view.drift) if view.drift < 0 else estimate

@@ -78,6 +78,8 @@ def _applies(rule: Rule, access: Access) -> bool:
             return False
         if access.guard and rule.action == "allow" and not _lifts(rule.pattern, access.guard):
             return False
+    if not access.target and rule.action != "allow" and rule.tool != "*":
+        return True  # The tool does not say what it acts on, so the pattern may be meant.
     if rule.pattern != "*" and access.family in ("read", "edit"):
         return _covers_path(rule, access)
     # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.

@@ -57,6 +57,12 @@ class Tool:
     timeout: float | None = None
     function: Callable[..., Any] | None = field(default=None, repr=False)  # What it was made from.
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function itself, as a test of it would."""
+        if self.function is None:
+            raise TypeError(f"the tool {self.spec.name} was not made from a function")
+        return self.function(*args, **kwargs)
+
 
 class Tools(Protocol):
     def offer(self, profile: Profile) -> Effect[tuple[ToolSpec, ...]]:

@@ -14,14 +14,18 @@ _FENCE = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
 
 
 def _validate_foreign(kind: Any, value: Any) -> Any:
+    if hasattr(kind, "__fspath__"):
+        return kind(value)
     if not hasattr(kind, "model_validate"):
         raise NotImplementedError
     return kind.model_validate(value)
 
 
 def _describe_foreign(kind: Any) -> dict[str, Any]:
+    if hasattr(kind, "__fspath__"):
+        return {"type": "string"}
     if not hasattr(kind, "model_json_schema"):
-        raise NotImplementedError
+        raise TypeError(f"{getattr(kind, '__name__', kind)} is not data that a model can write")
     return dict(kind.model_json_schema())
 
 

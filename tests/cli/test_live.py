@@ -13,7 +13,7 @@ MODEL = f"compatible/{os.environ.get('EFFECTAGENT_LIVE_MODEL', 'local')}"
 CITIES = "Oslo Lima Rome Cairo Perth Quito Delhi Paris Tokyo Accra Bern Doha"
 pytestmark = [
     pytest.mark.live,
-    pytest.mark.timeout(900),
+    pytest.mark.timeout(1800),
     pytest.mark.skipif(not URL, reason="EFFECTAGENT_LIVE_URL is not set"),
 ]
 

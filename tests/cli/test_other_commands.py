@@ -35,7 +35,7 @@ def test_the_demo_surveys_any_folder_and_changes_nothing(cli, kind):
     assert "\x1b" not in done.stdout + done.stderr and "KEY=1" not in done.stdout
     assert before == {path: path.stat().st_mtime_ns for path in [cli.dir, *cli.dir.rglob("*")]}
     if kind == "small":
-        assert "- README.md, 1 lines: # Bakery" in done.stdout
+        assert "- README.md, 1 line: # Bakery" in done.stdout
         assert "first at oven.py:1" in done.stdout and done.stdout.endswith("1\t# Bakery\n")
 
 

@@ -58,7 +58,7 @@ def test_the_step_limit_fails_and_resume_needs_no_options(cli):
 def test_a_pause_is_answered_from_another_process(cli, answer, written):
     with ChatServer(in_turn(call("write", path="a", content="x"), "Over.")) as server:
         paused = cli.json("run", "Go.", "--on-ask", "pause", server=server, code=3)
-        assert paused["status"] == "paused" and paused["questions"][0]["call"]["name"] == "write"
+        assert paused["status"] == "paused" and paused["questions"][0]["tool"] == "write"
         assert cli.json("sessions", "list")[0]["status"] == "paused"
         assert cli("resume", paused["session"]).returncode == 3
         assert cli.json("resume", paused["session"], "--answer", answer)["text"] == "Over."
@@ -135,7 +135,11 @@ MODEL = ["--model", "compatible/x", "--base-url", "http://127.0.0.1:{port}/v1"]
         (["run", "Go.", *MODEL, "--db", "."], 1, "cannot be opened"),
         (["run", "Go.", "--replay", "none.jsonl"], 2, "No such file"),
         (["run", "Go.", "--temporal", "127.0.0.1:{port}"], 2, "no model is named"),
-        (["run", "Go.", *MODEL, "--temporal", "127.0.0.1:{port}", "--max-cost", "1"], 2, "worker"),
+        (
+            ["run", "Go.", *MODEL, "--temporal", "127.0.0.1:{port}", "--budget-usd", "1"],
+            2,
+            "worker",
+        ),
         (["run", " ", *MODEL], 2, "prompt is empty"),
         (["resume", "nope", *MODEL], 1, "no session 'nope'"),
         (["sessions", "show", "nope"], 1, "no session 'nope'"),

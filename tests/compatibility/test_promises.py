@@ -55,7 +55,7 @@ def test_a_format_1_database_opens_whole_and_goes_on(tmp_path, snapshots):
 
     agent = Agent(tools=[oven, "write"])
     (question,) = do(agent.questions("bakery"))
-    do(agent.answer(question, "once"))
+    do(agent.decide(question, "once"))
     assert do(agent.resume("bakery")).text == "Baked."
     assert "The rye took 47 minutes." in script.requests[-1].messages[-1].text
 

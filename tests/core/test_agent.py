@@ -8,7 +8,10 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
 from typing import Annotated, Literal, TypedDict
+from uuid import UUID
 
 import anyio
 import attrs
@@ -17,7 +20,7 @@ import pytest
 from returns.result import Failure, Success
 
 from effectagent import Agent, ToolError, defaults, open_runtime, run, tool
-from effectagent.domain import Image, InvalidOutput, TextDelta
+from effectagent.domain import AssistantMessage, Image, InvalidOutput, Reply, TextDelta, Warned
 from effectagent.kernel import effect, fail, service, sleep
 from effectagent.services import Model, Sessions, ToolContext
 from effectagent.testing import ScriptedModel, call
@@ -264,3 +267,19 @@ def test_another_tasks_cancellation_in_a_tool_is_only_an_error_result():
         Agent(tools=[wait]).run_sync("Go.", interpreter=defaults().provide(Model, model)).unwrap()
     )
     assert model.requests[-1].messages[-1].text.startswith("CancelledError")
+
+
+def test_a_tool_takes_paths_and_can_still_be_called():
+    @tool
+    def suffix(path: Path, day: date, id: UUID | None = None) -> str:
+        return f"{path.suffix} {day.year}"
+
+    bench = Bench(call("suffix", path="a/b.txt", day="2026-01-02"), "Done.")
+    bench.ask(tools=[suffix])
+    assert bench.results()[0].text == suffix(Path("c.txt"), date(2026, 3, 4)) == ".txt 2026"
+
+
+@pytest.mark.parametrize("finish", ["length", "refusal"])
+def test_an_answer_that_was_cut_short_comes_with_a_warning(finish):
+    bench = Bench(Reply(AssistantMessage("Part"), finish=finish))
+    assert bench.ask().unwrap().text == "Part" and "short" in bench.heard(Warned)[0].message

@@ -438,3 +438,12 @@ def test_the_order_to_wrap_up_outlives_a_compaction():
 def test_a_summarisers_bad_key_is_not_retried():
     bench = Bench(*talk(12), summaries=[ModelError("bad key", "auth")], window=6000)
     assert "bad key" in str(bench.ask().failure())
+
+
+def test_the_sizes_of_an_event_are_on_one_scale():
+    model = StrictModel(ScriptedModel(*talk(3, 20), "Done."), count=lambda text: len(text) // 12)
+    bench = Bench(layers=[provide(Model).value(model)])
+    bench.ask(tools=["*", echo])
+    bench.run(bench.agent.compact("s")).unwrap()
+    (event,) = bench.heard(Compacted)
+    assert event.after < event.before < bench.view().tokens

@@ -249,7 +249,7 @@ def test_a_childs_question_pauses_the_root_until_it_is_answered():
     assert not any(c.result for c in bench.view("s/t1.1").calls) and bench.view().calls[1].result
     assert bench.run(bench.agent.resume("s")).failure() == paused
     assert bench.run(bench.agent.questions("s")).unwrap() == [question] and ran == []
-    bench.run(gather([bench.agent.answer(question, "once"), bench.agent.answer(question, "no")], 1))
+    bench.run(gather([bench.agent.decide(question, "once"), bench.agent.decide(question, "no")], 1))
     assert bench.run(bench.agent.resume("s")).unwrap().text == "Done." and ran == ["a"]
 
 
@@ -258,7 +258,7 @@ def test_a_deny_given_at_resume_reaches_a_paused_child():
         "pause", main=[task(), "Done."], **{GENERAL: [call("deploy", where="a"), "Hm."]}
     )
     paused = bench.ask(tools=[deploy, "task"], permissions=[ask("deploy")]).failure()
-    bench.run(bench.agent.answer(paused.questions[0], "once"))
+    bench.run(bench.agent.decide(paused.questions[0], "once"))
     bench.run(evolve(bench.agent, permissions=[deny("deploy")]).resume("s")).unwrap()
     assert "Permission denied" in bench.results(GENERAL)[0].text
 
@@ -332,3 +332,13 @@ def test_a_child_inherits_skills_and_keeps_its_profile_when_compacted():
     profile = bench.view("s/t1.1").profile
     assert profile.skills == ("knead",)
     assert bench.run(bench.agent.compact("s/t1.1")).unwrap().profile == profile
+
+
+def test_a_rule_that_could_never_match_does_not_fail_open():
+    with pytest.raises(ValueError, match="give it `needs`"):
+        Agent(tools=[deploy], permissions=[deny("deploy:prod*")]).ask("Go.")
+    with pytest.warns(UserWarning, match="did you mean bash"):
+        Agent(permissions=[deny("bsh")]).ask("Go.")
+    bench, _ = asking()
+    bench.ask(tools=[deploy], role=AgentSpec("careful", permissions=(deny("deploy:prod*"),)))
+    assert all("Permission denied" in result.text for result in bench.results())

@@ -235,10 +235,10 @@ def test_an_approval_continues_a_run_after_every_worker_restarts(fragile):
     for pid in list(fragile.workers):
         fragile.stop(pid)
     first, *rest = paused.questions
-    fragile.run(fragile.agent.answer(first, "no")).unwrap()  # While no worker is up.
+    fragile.run(fragile.agent.decide(first, "no")).unwrap()  # While no worker is up.
     fragile.start()
     for question in rest:
-        fragile.run(fragile.agent.answer(question, "once")).unwrap()
+        fragile.run(fragile.agent.decide(question, "once")).unwrap()
     until(lambda: anyio.run(fragile.status, "s") == "COMPLETED")  # With no client.
     assert fragile.logs("s")["s"][0].answer == "Finished askers."
     assert {row[1] for row in fragile.ran("deploy")} == {question.session for question in rest}

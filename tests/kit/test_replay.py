@@ -98,3 +98,11 @@ def test_a_bad_file_is_named(tape, change, problem):
     tape.write_text(change(tape.read_text()))
     with pytest.raises(ValueError, match=problem):
         replay(tape)
+
+
+def test_only_a_recording_is_overwritten(tape):
+    (notes := tape.with_name("notes.txt")).write_text("important")
+    with pytest.raises(ValueError, match="choose a new file"):
+        record(notes)
+    record(tape)
+    assert (notes.read_text(), tape.read_text().count("\n")) == ("important", 1)
