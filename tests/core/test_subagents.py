@@ -341,4 +341,4 @@ def test_a_rule_that_could_never_match_does_not_fail_open():
         Agent(permissions=[deny("bsh")]).ask("Go.")
     bench, _ = asking()
     bench.ask(tools=[deploy], role=AgentSpec("careful", permissions=(deny("deploy:prod*"),)))
-    assert all("Permission denied" in result.text for result in bench.results())
+    assert ["Permission denied" in result.text for result in bench.results("careful")] == [True] * 3
