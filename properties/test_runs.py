@@ -124,3 +124,9 @@ def test_chunks_fit_and_lose_nothing(parts, tokens):
     text = "\n\n[".join(part.text for part in parts)
     pieces = list(chunks(text, tokens))
     assert "".join(pieces) == text and all(estimate(piece) <= tokens for piece in pieces)
+
+
+@given(texts(3000), st.integers(0, 9000))
+def test_an_estimate_is_the_sum_of_its_parts(text, at):
+    assert 0 <= estimate(text[:at]) + estimate(text[at:]) - estimate(text) <= 1
+    assert estimate("7" * at) == at

@@ -45,7 +45,7 @@ class Calls:
     events: Events
 
     @effect
-    def settle(self, view: View, *, fresh: bool) -> Do[Paused | None, RunError]:
+    def settle(self, view: View, fresh: bool = False) -> Do[Paused | None, RunError]:
         """Give each open call a result, or say what the rest are waiting for.
 
         `fresh` says that the reply has only just come, so none of its calls can have run.

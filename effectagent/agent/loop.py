@@ -54,7 +54,7 @@ class AgentLoop:
         if not view.briefed or nudge(view):
             view = yield from self.turns.prepare(view)
         if view.calls:  # A crash or a pause left them open.
-            return (yield from self.calls.settle(view, fresh=False)) or CONTINUE
+            return (yield from self.calls.settle(view)) or CONTINUE
 
         if (yield from self.compaction.is_overflow(view)):
             yield from self.compaction.prune(session)
@@ -67,7 +67,7 @@ class AgentLoop:
         if isinstance(replied, ContextOverflow):
             yield from self.compaction.create(session, auto=True, overflow=True)
             return CONTINUE
-        return (yield from self.calls.settle(replied, fresh=True)) or CONTINUE
+        return (yield from self.calls.settle(replied, True)) or CONTINUE
 
     @effect
     def step(self, session: str) -> Do[Continue | Paused | Done, RunError]:

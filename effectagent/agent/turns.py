@@ -91,9 +91,9 @@ class Turns:
         if last:
             problem = f"reached the limit of {profile.max_steps} steps: resume to go on"
             entries[f"end{view.length}"] = Ended(StepLimit(problem, reply.message.text))
-        view = yield from self.sessions.append(session, entries)
+        after: View = yield self.sessions.append(session, entries)
         yield self.events.emit(StepFinished(source, reply))
-        if reply.finish != "stop" and view.answer is not None:
+        if reply.finish != "stop" and after.answer is not None:
             cause = "the output limit" if reply.finish == "length" else "a refusal or a filter"
             yield from self.events.emit(Warned(source, f"{cause} cut the answer short"))
-        return view
+        return after

@@ -22,6 +22,7 @@ from effectagent.domain.policy import (
 )
 
 T = TypeVar("T", covariant=True, default=str)
+DEFAULT_POLICY = Policy(CompactionConfig(), "defaults")
 
 
 class CompactionSetters:
@@ -82,7 +83,7 @@ class Profile:
     pool: tuple[str, ...] = ()  # What a descendant that names no tools is offered.
     rules: tuple[tuple[Rule, ...], ...] = ((),)  # The caller's, then each narrowing.
     skills: tuple[str, ...] | None = None
-    compaction: Policy = Policy(CompactionConfig(), "defaults")
+    compaction: Policy = DEFAULT_POLICY
     max_steps: int = 500
     temperature: float | None = None
     top_p: float | None = None

@@ -126,8 +126,9 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
             top, error = stack.pop(), raised
             continue
         try:
-            if type(value) is Call and (fuel := fuel - 1) > 0:  # By far the commonest case.
-                value = handlers[value._function](*value._args, **value._kwargs)
+            if type(value) is Call and fuel > 1 and not value._kwargs:  # By far the commonest.
+                fuel -= 1
+                value = handlers[value._function](*value._args)
             elif type(value) not in _EFFECTS:
                 value = yield value
                 continue

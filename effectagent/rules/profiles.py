@@ -10,13 +10,13 @@ from attrs import evolve
 from effectagent.domain import (
     Access,
     AgentSpec,
-    CompactionConfig,
     Custom,
     Disabled,
     Policy,
     Profile,
     Rule,
 )
+from effectagent.domain.agents import DEFAULT_POLICY
 from effectagent.domain.permissions import deny
 from effectagent.domain.policy import CompactionSetting
 from effectagent.domain.view import OpenCall
@@ -43,7 +43,7 @@ def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None
     if isinstance(declared, Custom):
         return Policy(declared.config, "declared")
     if parent is None or parent.source == "defaults":
-        return Policy(CompactionConfig(), "defaults")
+        return DEFAULT_POLICY
     return Policy(parent.config, "parent")
 
 

@@ -7,6 +7,7 @@ byte by its class errs high on prose, code, JSON and Chinese, and about a third 
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Sequence
 
 from effectagent.domain import AssistantMessage, Message, ToolSpec
@@ -14,6 +15,7 @@ from effectagent.domain import AssistantMessage, Message, ToolSpec
 _PER_MESSAGE = 5
 _PER_IMAGE = 1600
 _SCALE = 20
+_BLOCK = 65_520 // _SCALE  # So many bytes that their weights cannot wrap around.
 
 
 def _weight(byte: int) -> float:
@@ -32,7 +34,12 @@ _WEIGHTS = bytes(round(_weight(byte) * _SCALE) for byte in range(256))
 
 def estimate(text: str) -> int:
     """A count of tokens that is seldom too low."""
-    return -(-sum(text.encode(errors="replace").translate(_WEIGHTS)) // _SCALE)
+    weights = text.encode("utf-8", "replace").translate(_WEIGHTS)
+    total = 0
+    for start in range(0, len(weights), _BLOCK):
+        # The low half of an Adler checksum is the sum of the bytes, ten times sooner than `sum`.
+        total += zlib.adler32(weights[start : start + _BLOCK], 0) & 0xFFFF
+    return -(-total // _SCALE)
 
 
 def text_of(message: Message) -> str:
