@@ -5,13 +5,31 @@ The public names are those in `__all__` of this module and of `kernel`, `domain`
 Every other module is private.
 """
 
-from effectagent.domain import Answer, CompactionConfig, RunError, ToolError
-from effectagent.domain.permissions import allow, ask, deny
-from effectagent.presets import defaults
-from effectagent.presets.agent import Agent
-from effectagent.runtimes.live import open_runtime, run, run_sync, to_future_result
-from effectagent.runtimes.simulation import run_pure
-from effectagent.tools.function import tool
+from typing import TYPE_CHECKING
+
+from effectagent.lazy import exports
+
+if TYPE_CHECKING:
+    from effectagent.domain import Answer, CompactionConfig, RunError, ToolError
+    from effectagent.domain.permissions import allow, ask, deny
+    from effectagent.presets.agent import Agent
+    from effectagent.presets.wiring import defaults
+    from effectagent.runtimes.live import open_runtime, run, run_sync, to_future_result
+    from effectagent.runtimes.simulation import run_pure
+    from effectagent.tools.function import tool
+else:
+    __getattr__ = exports(
+        __name__,
+        {
+            "domain": "Answer CompactionConfig RunError ToolError",
+            "domain.permissions": "allow ask deny",
+            "presets.agent": "Agent",
+            "presets.wiring": "defaults",
+            "runtimes.live": "open_runtime run run_sync to_future_result",
+            "runtimes.simulation": "run_pure",
+            "tools.function": "tool",
+        },
+    )
 
 __all__ = [
     "Agent",

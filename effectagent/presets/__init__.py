@@ -1,15 +1,11 @@
 """Ready-made layers to compose into an interpreter, and the loaders of people's files."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
-from effectagent.adapters.a2a import remote_agents
-from effectagent.adapters.providers import providers
-from effectagent.agent.compaction import SlidingWindow, Summarizing
-from effectagent.presets.stream import Stream
-from effectagent.presets.wiring import approvals, core, defaults, on_event, store
+from effectagent.lazy import exports
 
 if TYPE_CHECKING:
+    from effectagent.adapters.a2a import remote_agents
     from effectagent.adapters.agent_files import (
         FileWarning,
         Loaded,
@@ -19,34 +15,30 @@ if TYPE_CHECKING:
     )
     from effectagent.adapters.codec import decode_entry, encode_entry
     from effectagent.adapters.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
+    from effectagent.adapters.providers import providers
+    from effectagent.agent.compaction import SlidingWindow, Summarizing
     from effectagent.presets.fleet import temporal, work
     from effectagent.presets.recordings import record, replay
     from effectagent.presets.serving import a2a_app
-
-# Most programs use none of these, so each module loads at first use.
-_LAZY = {
-    "adapters.agent_files": (
-        "FileWarning",
-        "Loaded",
-        "discover_agents",
-        "load_agents",
-        "to_markdown",
-    ),
-    "adapters.codec": ("decode_entry", "encode_entry"),
-    "adapters.mcp": ("HttpServer", "StdioServer", "load_mcp_config", "mcp_servers"),
-    "presets.fleet": ("temporal", "work"),
-    "presets.recordings": ("record", "replay"),
-    "presets.serving": ("a2a_app",),
-}
-
-if not TYPE_CHECKING:  # Or checkers would accept any name.
-
-    def __getattr__(name: str) -> object:
-        for module, names in _LAZY.items():
-            if name in names:
-                return getattr(import_module(f"effectagent.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
+    from effectagent.presets.stream import Stream
+    from effectagent.presets.wiring import approvals, core, defaults, on_event, store
+else:
+    __getattr__ = exports(
+        __name__,
+        {
+            "adapters.a2a": "remote_agents",
+            "adapters.agent_files": "FileWarning Loaded discover_agents load_agents to_markdown",
+            "adapters.codec": "decode_entry encode_entry",
+            "adapters.mcp": "HttpServer StdioServer load_mcp_config mcp_servers",
+            "adapters.providers": "providers",
+            "agent.compaction": "SlidingWindow Summarizing",
+            "presets.fleet": "temporal work",
+            "presets.recordings": "record replay",
+            "presets.serving": "a2a_app",
+            "presets.stream": "Stream",
+            "presets.wiring": "approvals core defaults on_event store",
+        },
+    )
 
 __all__ = [
     "FileWarning",

@@ -10,11 +10,6 @@ from typing import Any
 
 from attrs import frozen
 
-from effectagent.adapters.a2a import remote_agents
-from effectagent.adapters.files import LocalFiles
-from effectagent.adapters.project import LocalProject
-from effectagent.adapters.providers import providers
-from effectagent.adapters.shell import LocalShell
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.agent import basics
 from effectagent.agent.calls import Calls
@@ -99,6 +94,12 @@ def defaults(
         db: See `store`.
         base_url: Where the models are served, as `compatible/` needs.
     """
+    from effectagent.adapters.a2a import remote_agents
+    from effectagent.adapters.files import LocalFiles
+    from effectagent.adapters.project import LocalProject
+    from effectagent.adapters.providers import providers
+    from effectagent.adapters.shell import LocalShell
+
     folder = os.getcwd() if workspace is None else workspace
     return core().add(
         store(db),

@@ -233,8 +233,10 @@ def test_a_stream_gives_events_then_the_result_and_leaving_it_cancels(backend):
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, effectagent, effectagent.testing; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    code = "from effectagent import *; from effectagent.testing import *; print(*sys.modules)"
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", f"import sys; {code}"], text=True
+    ).split()
     heavy = (
         "openai anthropic pydantic genai_prices mcp a2a temporalio psycopg pytest hypothesis rich"
     )
