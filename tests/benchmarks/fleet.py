@@ -1,6 +1,6 @@
 """Steps a second on Postgres and Temporal: `python -m tests.benchmarks.fleet`.
 
-A step is one model call and one tool call that must not repeat, so three durable appends. The
+A step is one model call and one tool call that must not repeat, so two durable appends. The
 model and the tool take no time. Servers, workers and the client share this machine.
 """
 
