@@ -7,6 +7,7 @@ subagents replay in any order. `task` is not recorded: its child runs again, fro
 from __future__ import annotations
 
 import difflib
+import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -159,7 +160,9 @@ def _diff(recorded: ModelRequest, live: ModelRequest, mask: Callable[[str], str]
 def _show(request: ModelRequest, skip: set[int]) -> str:
     settings = (request.model, request.temperature, request.top_p, request.allow_calls)
     lines = ["model {}, temperature {}, top_p {}, calls {}".format(*settings), request.system]
-    lines += [f"tool {t.name}: {t.description} {t.parameters}" for t in request.tools]
+    for tool in request.tools:
+        schema = json.dumps(tool.parameters, ensure_ascii=False, sort_keys=True)
+        lines.append(f"tool {tool.name}: {tool.description} {schema}")
     messages: Sequence[Message] = request.messages
     for index, message in enumerate(messages):
         if index not in skip:

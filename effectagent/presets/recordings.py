@@ -54,9 +54,10 @@ def read_tape(path: str | os.PathLike[str]) -> list[Exchange]:
     data = Path(path).read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))
-        (_, header), *lines = [(n, x) for n, x in enumerate(text.split("\n"), 1) if x.strip()]
+        numbered = enumerate(re.split(r"\r\n?|\n", text), 1)
+        (_, header), *lines = [(number, line) for number, line in numbered if line.strip()]
         version = int(json.loads(header)[_HEADER])
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise ValueError(f"{path} is not a recording: make one with --record") from None
     if version > FORMAT:
         raise ValueError(f"{path} has the newer recording format {version}: upgrade effectagent")

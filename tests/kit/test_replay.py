@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from effectagent import Agent, CompactionConfig, allow, defaults, run_pure, tool
@@ -85,12 +87,20 @@ def test_a_recording_saved_on_windows_replays(tape, encoding):
     assert replayed(tape).unwrap().text == "Done."
 
 
+@pytest.mark.parametrize("end", ["\n", "\r"])
+def test_a_recording_with_sorted_keys_replays(tape, end):
+    lines = [json.dumps(json.loads(x), sort_keys=True) for x in tape.read_text().splitlines()]
+    tape.write_bytes(end.join(lines).encode())
+    assert replayed(tape).unwrap().text == "Done."
+
+
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
         (lambda text: "", "not a recording"),
         (lambda text: "[]", "not a recording"),
         (lambda text: text.replace(": 1}", ": 2}", 1), "newer recording format 2"),
+        (lambda text: text.replace(": 1}", ": Infinity}", 1), "not a recording"),
         (lambda text: text[:-20], "damaged at line"),
     ],
 )
