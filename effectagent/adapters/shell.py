@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
 
+from effectagent.adapters.keys import provider_keys
 from effectagent.domain import ToolError
 from effectagent.kernel import Effect, effect, fail
 from effectagent.services.system import Exit
 
 _KEPT = 500_000  # Bytes at each end of the output.
 _DRAIN_SECONDS = 0.5  # For what still holds the pipe when bash has ended.
-_PROVIDER_KEY = re.compile(
-    r"(EFFECTAGENT|COMPATIBLE|ANTHROPIC|CLAUDE|OPENAI|AZURE_OPENAI|GEMINI|DEEPSEEK|KIMI|MOONSHOT"
-    r"|OPENROUTER|OLLAMA)_(\w+_)?(KEY|TOKEN)|GOOGLE_API_KEY|AWS_BEARER_TOKEN_BEDROCK"
-)
-_SHORTEST_KEY = 12  # Anything shorter is a placeholder, such as "ollama".
 
 
 class LocalShell:
@@ -36,18 +31,14 @@ class LocalShell:
     async def _run(self, command: str, timeout: float) -> Exit:
         if os.name != "posix":
             await fail(ToolError("The bash tool needs Linux or macOS. On Windows, use WSL."))
-        env = dict(os.environ)
-        keys = [env.pop(name) for name in list(env) if _PROVIDER_KEY.fullmatch(name)]
+        keys = provider_keys()
+        env = {name: value for name, value in os.environ.items() if name not in keys}
         output = _Ends()
         try:
             status = await _execute(command, self._root, env | self._env, timeout, output)
         except (OSError, ValueError) as error:
             await fail(ToolError(f"Cannot start bash: {error}."))
-        text = output.text()
-        for key in keys:  # A command can still come across one, in a profile or under /proc.
-            if len(key) >= _SHORTEST_KEY:
-                text = text.replace(key, "[key]")
-        return Exit(text, status)
+        return Exit(output.text(), status)
 
 
 class _Ends:

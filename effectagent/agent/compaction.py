@@ -11,7 +11,7 @@ from effectagent.domain import Compacted, Pruned, RunError, StoreError, View
 from effectagent.domain.log import Hidden, Marked, Summarized, Unmarked
 from effectagent.kernel import Do, Effect, effect, fail, from_result, succeed
 from effectagent.rules.clipping import prune_plan
-from effectagent.rules.cutting import Cut, plan_cut, too_large
+from effectagent.rules.cutting import Cut, plan_cut, still_refused
 from effectagent.rules.limits import as_counted, must_shrink, reason_to_shrink
 from effectagent.rules.tokens import estimate
 from effectagent.services import Events, Sessions
@@ -63,7 +63,7 @@ class SlidingWindow:
                 )
                 yield from self.events.emit(event)
             elif view.pending.overflow:
-                return (yield from fail(too_large(view)))
+                return (yield from fail(still_refused(view)))
             else:
                 after = yield from self.sessions.append(session, {f"c{view.length}": Unmarked()})
         return "continue" if after.answer is None else "stop"

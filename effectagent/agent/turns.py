@@ -84,7 +84,7 @@ class Turns:
         )
         reply = yield from _overflow(self.model.complete(request))
         if isinstance(reply, ContextOverflow):
-            refused = Refused(learned_window(view, reply), guessed=not reply.limit)
+            refused = Refused(learned_window(view, reply), not reply.limit, reply.message)
             yield from self.sessions.append(session, {f"refused{view.length}": refused})
             return reply if profile.compaction.config else (yield from fail(reply))
         entries = entries_for(view, reply, wrap_up=last)
@@ -93,7 +93,7 @@ class Turns:
             entries[f"end{view.length}"] = Ended(StepLimit(problem, reply.message.text))
         after: View = yield self.sessions.append(session, entries)
         yield self.events.emit(StepFinished(source, reply))
-        if reply.finish != "stop" and after.answer is not None:
+        if reply.finish != "stop" and (after.answer is not None or after.silences):
             cause = "the output limit" if reply.finish == "length" else "a refusal or a filter"
             yield from self.events.emit(Warned(source, f"{cause} cut the answer short"))
         return after

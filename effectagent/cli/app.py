@@ -14,13 +14,12 @@ from effectagent.cli import sessions
 from effectagent.cli.agents import agents
 from effectagent.cli.chat import chat
 from effectagent.cli.demo import demo
-from effectagent.cli.output import FAILED, INTERRUPTED, USAGE, line, note
+from effectagent.cli.output import INTERRUPTED, USAGE, line, note
 from effectagent.cli.prompt import prompt
 from effectagent.cli.run import resume, run
 from effectagent.cli.serve import serve
 from effectagent.cli.worker import worker
 from effectagent.extras import MissingExtra
-from effectagent.layers.replays import Diverged
 
 app = typer.Typer(
     name="effectagent", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -62,8 +61,5 @@ def invoke(arguments: Sequence[str]) -> int:
     except MissingExtra as error:
         note(f"error: {error}")
         return USAGE
-    except Diverged as error:
-        note(f"error: {error}")
-        return FAILED
     except typer.Abort:
         return INTERRUPTED

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -9,6 +11,7 @@ from typing import Annotated, Any
 
 import anyio
 import anyio.to_thread
+import typer
 from attrs import define
 from returns.result import Failure
 from typer import Option
@@ -16,7 +19,7 @@ from typer import Option
 from effectagent.agent.sessions import id_problem
 from effectagent.cli import remembered
 from effectagent.cli.display import Display, gauge
-from effectagent.cli.output import FAILED, line, note, stop
+from effectagent.cli.output import FAILED, INTERRUPTED, line, note, stop
 from effectagent.cli.run import totals
 from effectagent.cli.setup import Options, build, with_options
 from effectagent.cli.terminal import approval, has_terminal, interruptible
@@ -54,18 +57,20 @@ def chat(
     setup, display = build(options), Display()
     interpreter = setup.interpreter.add(approval(options.on_ask), on_event(display))
 
-    async def main() -> None:
-        read = _reader()
+    async def main() -> _Chat:
         async with open_runtime(interpreter) as runtime:
             talk = _Chat(runtime, setup.agent, display, session, known)
             display.say(f"{setup.agent.model}. /help lists the commands.")
-            while (text := await read()) not in (None, "/exit", "/quit"):
-                if text:
-                    await talk.handle(text)
+            await talk.listen(_reader())
             if talk.started:
                 display.say(f"session {talk.session}")
+        return talk
 
-    anyio.run(main)
+    talk = anyio.run(main)
+    if talk.ended:
+        sys.stdout.flush()
+        os._exit(INTERRUPTED)  # All is closed, and an exit would wait for a thread on the pipe.
+    raise typer.Exit(FAILED if talk.failed and not has_terminal() else 0)
 
 
 def _reader() -> Callable[[], Awaitable[str | None]]:
@@ -83,7 +88,7 @@ def _reader() -> Callable[[], Awaitable[str | None]]:
 
     async def from_terminal() -> str | None:
         try:
-            return (await prompt.prompt_async("you> ")).strip()
+            return (await prompt.prompt_async("you> ", handle_sigint=False)).strip()
         except KeyboardInterrupt:
             return ""
         except EOFError:
@@ -99,6 +104,19 @@ class _Chat:
     display: Display
     session: str | None
     started: bool
+    failed: bool = False  # The latest turn did.
+    ended: bool = False  # By a signal.
+
+    async def listen(self, read: Callable[[], Awaitable[str | None]]) -> None:
+        while not self.ended:
+            text = await interruptible(read, self._end)
+            if text in (None, "/exit", "/quit"):
+                return
+            if text:
+                await self.handle(text)
+
+    def _end(self, number: int, *, unless: int | None = None) -> None:
+        self.ended |= number != unless
 
     async def handle(self, text: str) -> None:
         command, _, rest = text.partition(" ")
@@ -134,9 +152,13 @@ class _Chat:
             self.display.answer(answer.text)
 
     async def _run(self, effect: Effect[Any, RunError]) -> Any:
-        result = await interruptible(partial(self.runtime.run, effect))
+        if self.ended:
+            return None
+        heard = partial(self._end, unless=signal.SIGINT)
+        result = await interruptible(partial(self.runtime.run, effect), heard)
+        self.failed = isinstance(result, Failure)
         if result is None:
-            self.display.say("stopped. /resume goes on.")
+            self.display.say("stopped." if self.ended else "stopped. /resume goes on.")
         elif isinstance(result, Failure):
             self.display.answer(getattr(result.failure(), "text", ""))
             self.display.say(f"error: {line(str(result.failure()), 1000)}")

@@ -8,7 +8,9 @@ from typing import Any
 from attrs import evolve
 from returns.result import Result
 
-from effectagent.cli.setup import Options, database, merged
+from effectagent.adapters.providers.catalog import split
+from effectagent.cli.output import stop
+from effectagent.cli.setup import Options, database, merged, model_aliases
 from effectagent.domain import StoreError, View
 from effectagent.kernel import service
 from effectagent.presets import defaults
@@ -23,7 +25,10 @@ def look_up(session: str, db: str | None) -> Result[View, StoreError]:
 def completed(options: Options, view: View, *, same_run: bool) -> Options:
     """Fill in what was not given. Only the same run keeps what was allowed."""
     profile, kept = view.profile, view.profile.labels
-    model = options.model or profile.model
+    # A session must not move to another server unless a flag says so.
+    if options.ambient_model and profile.model:
+        options = evolve(options, model=None)
+    model = model_aliases().get(options.model or "", options.model or profile.model)
     stored: dict[str, Any] = {
         "model": model or None,
         "dir": Path(kept.get("dir", view.info.workspace)),
@@ -32,7 +37,9 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
         "budget_tokens": int(kept["budget_tokens"]) if "budget_tokens" in kept else None,
         "budget_usd": float(kept["budget_usd"]) if "budget_usd" in kept else None,
     }
-    if model.partition("/")[0] == kept.get("provider"):
+    if split(model)[0] == kept.get("provider"):
+        if options.base_url is None and "base_url_withheld" in kept:
+            stop("give --base-url again: it had a password or a query, so it was not stored")
         stored["base_url"] = kept.get("base_url")
     if model == profile.model:
         stored["context_window"] = profile.context_window

@@ -37,6 +37,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.permissions import Decision
 from effectagent.kernel import Do, Effect, effect, service, succeed
+from effectagent.layers.replays import Diverged
 from effectagent.presets import on_event
 from effectagent.presets.agent import Agent
 from effectagent.presets.recordings import read_tape, record, replay
@@ -189,7 +190,13 @@ class _Job:
                 if isinstance(opened, Failure):
                     return self.session, opened, None
                 id = opened.unwrap()
-                result = await interruptible(lambda: runtime.run(work(id)))
+                try:
+                    result = await interruptible(lambda: runtime.run(work(id)))
+                except Diverged as diverged:
+                    problem, _, diff = str(diverged).partition(":\n")
+                    if diff:
+                        note(diff)
+                    result = Failure(RunError(problem))
                 return id, result, (await runtime.run(_sessions.view(id))).value_or(None)
 
         self._report(display, *anyio.run(main))
@@ -222,6 +229,8 @@ class _Job:
         else:
             display.answer(text)
         again = f"effectagent resume {shlex.quote(session or '')}"
+        if db := self.options.db:
+            again += f" --db {'URL' if '://' in db else shlex.quote(db)}"  # It may hold a password.
         if done and view:
             display.say(f"session {session}: {totals(view)}")
         elif paused:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import socket
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ from typer import Option
 
 from effectagent.cli.output import FAILED, line, note, stop
 from effectagent.cli.setup import Options, build, with_options
+from effectagent.cli.terminal import handling
 from effectagent.domain import Event, Warned
 from effectagent.extras import require
 from effectagent.presets import on_event
@@ -76,4 +78,5 @@ def _run(app: Starlette, listener: socket.socket) -> None:
     # Else Python prints a traceback for each malformed request, which its sender is told of.
     logging.getLogger("a2a").addHandler(logging.NullHandler())
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=5)
-    Server(config).run([listener])
+    with handling(signal.default_int_handler):  # uvicorn passes the signal on once it has stopped.
+        Server(config).run([listener])

@@ -3,10 +3,10 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
 import attrs
 import typer
@@ -18,6 +18,7 @@ from effectagent.adapters.agent_files import discover_agents
 from effectagent.adapters.config import is_trusted, load_config, trust
 from effectagent.adapters.mcp import load_mcp_config, mcp_servers
 from effectagent.adapters.providers import model_problem, providers
+from effectagent.adapters.providers.catalog import split
 from effectagent.cli.output import note, stop
 from effectagent.domain import AgentSpec, Rule
 from effectagent.domain.messages import clean
@@ -78,18 +79,21 @@ class Options:
         bool, _option("Let the workspace's files start MCP servers and send variables.", "--trust")
     ] = False
     rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
+    ambient_model: bool = False  # No flag: the model comes from the environment.
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's `options` parameter with the flags of `Options`."""
-    flags = [field for field in attrs.fields(Options) if field.name != "rules"]
+    flags = [field for field in attrs.fields(Options) if get_origin(field.type) is Annotated]
     keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
 
     @functools.wraps(command)
     def wrapped(*, _context: typer.Context, **values: Any) -> None:
         options = Options(**{flag.name: values.pop(flag.name) for flag in flags})
         arguments = (_context.obj or {}).get("arguments", ())
-        command(options=evolve(options, rules=_rules(options, arguments)), **values)
+        ambient = getattr(_context.get_parameter_source("model"), "name", "") == "ENVIRONMENT"
+        options = evolve(options, rules=_rules(options, arguments), ambient_model=ambient)
+        command(options=options, **values)
 
     own = inspect.signature(command, eval_str=True).parameters.values()
     parameters = [
@@ -145,10 +149,17 @@ def database(db: str | None) -> str:
 
 
 def workspace(folder: Path | None) -> Path:
-    folder = (folder or Path()).expanduser()
+    folder = Path(os.path.expanduser(folder or "."))
     if not os.path.isdir(folder):
         stop(f"{folder} is not a folder: name one that exists as the workspace")
     return folder.resolve()
+
+
+def model_aliases() -> Mapping[str, str]:
+    config = load_config()
+    if isinstance(config, Failure):
+        stop(config.failure())
+    return config.unwrap().aliases
 
 
 @frozen
@@ -160,12 +171,10 @@ class Setup:
 def build(options: Options, *, needs_model: bool = True) -> Setup:
     """Exits with a usage error if the options cannot work."""
     folder = workspace(options.dir)
-    config = load_config()
-    if isinstance(config, Failure):
-        stop(config.failure())
+    aliases = model_aliases()
     if options.trust and isinstance(agreed := trust(folder), Failure):
         stop(agreed.failure())
-    aliases, trusted = config.unwrap().aliases, is_trusted(folder)
+    trusted = is_trusted(folder)
     loaded = discover_agents(folder, trusted=trusted)
     role = None if options.agent is None else _role(options, loaded.agents)
 
@@ -173,9 +182,8 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
     models = [aliases.get(name, name) for name in names]
     model = next((m for m in models if "/" in m), options.model or "")
     spares = [aliases.get(name, name) for name in options.fallback or ()]
-    for name in [model, *spares] if needs_model else ():
-        if problem := model_problem(name, options.base_url):
-            stop(problem)
+    if needs_model:
+        _check_models(model, spares, options.base_url)
 
     servers, warnings = load_mcp_config(folder, trusted=trusted)
     warnings += map(str, loaded.warnings[:_SHOWN_WARNINGS])
@@ -208,14 +216,28 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
     return Setup(agent, interpreter)
 
 
+def _check_models(model: str, spares: Sequence[str], base_url: str | None) -> None:
+    if problem := model_problem(model, base_url):
+        stop(problem)
+    for spare in spares:
+        shared = split(spare)[0] == split(model)[0]
+        if problem := model_problem(spare, base_url if shared else None):
+            apart = " (--base-url is for the provider of --model alone)" * bool(
+                base_url and not shared
+            )
+            stop(f"--fallback: {problem}{apart}")
+
+
 def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
     """What `resume` needs that the log does not hold anyway, unless it may be a secret."""
+    secret = bool(set("@?") & set(options.base_url or ""))
     kept = {
         "dir": folder,
-        "provider": model.partition("/")[0],
-        "base_url": None if set("@?") & set(options.base_url or "") else options.base_url,
+        "provider": split(model)[0],
+        "base_url": None if secret else options.base_url,
+        "base_url_withheld": secret or None,
         "agent": options.agent,
-        "on_ask": options.on_ask,
+        "on_ask": None if options.on_ask == "prompt" else options.on_ask,  # A terminal's default.
         "budget_tokens": options.budget_tokens,
         "budget_usd": options.budget_usd,
     }

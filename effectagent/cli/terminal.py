@@ -30,23 +30,26 @@ _ANSWERS: dict[str, Decision] = {
 _PREVIEW_LINES = 30
 
 
-async def interruptible(work: Callable[[], Awaitable[T]]) -> T | None:
-    """None if Ctrl-C cancelled it. A second Ctrl-C does not wait for the cleaning up."""
+async def interruptible(
+    work: Callable[[], Awaitable[T]], heard: Callable[[int], object] = lambda number: None
+) -> T | None:
+    """None if a signal, such as Ctrl-C, cancelled it. A second skips the cleaning up."""
     loop = asyncio.get_running_loop()
     with anyio.CancelScope() as scope:
 
-        def interrupt(*_: object) -> None:
+        def interrupt(number: int, _: object) -> None:
+            heard(number)
             if scope.cancel_called:
                 os._exit(INTERRUPTED)
             loop.call_soon_threadsafe(scope.cancel)
 
-        with _handling(interrupt):
+        with handling(interrupt):
             return await work()
     return None
 
 
 @contextmanager
-def _handling(handler: Callable[..., None]) -> Iterator[None]:
+def handling(handler: Callable[..., None]) -> Iterator[None]:
     numbers = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
     # `nohup` must keep its meaning.
     numbers = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]

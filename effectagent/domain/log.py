@@ -124,6 +124,7 @@ class Refused:
 
     window: int
     guessed: bool = False  # It gave no number, so this holds for one run only.
+    message: str = ""
 
 
 @frozen

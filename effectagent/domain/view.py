@@ -45,6 +45,7 @@ class View:
     briefed: bool = False  # The briefing is fresh for this run.
     learned_window: int | None = None
     guessed_window: int | None = None  # For this run only.
+    refusal: str = ""  # The provider's words, when it last found a request too long.
 
     # The history is always valid to send. A reply with calls waits outside it for their results,
     # and so do messages that arrive meanwhile.

@@ -19,7 +19,7 @@ from effectagent.domain import Message, ModelRequest, RunError, TextDelta, ToolE
 from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, fail, intercept, service
 from effectagent.kernel.effects import Failed
 from effectagent.layers.tape import Exchange, Sent
-from effectagent.services import Approval, Events, Model, Sessions, SystemPrompt, Tools
+from effectagent.services import Approval, Events, Mcp, Model, Sessions, SystemPrompt, Tool, Tools
 
 _KINDS: dict[str, Any] = {
     "info": "info",
@@ -34,6 +34,7 @@ _TEMPORARY = re.compile(
     r"(?:pytest-of-[^/\s]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+|tmp[\w.-]{8,11}(?![\w.-]))"
 )
 _DIFF_LINES = 60
+_MCP = "MCP servers"
 
 
 class Diverged(AssertionError):
@@ -73,6 +74,7 @@ class _Places:
 def recording(write: Callable[[Exchange], object]) -> Layer:
     places = _Places()
     last: dict[str, ModelRequest] = {}
+    listed: set[str] = set()
 
     def keep(call: Call, at: str, **outcome: Any) -> None:
         sent = None
@@ -92,7 +94,18 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
         keep(call, at, **{_KINDS[call.method]: value})
         return value
 
-    return intercept(record, Model, Tools, Approval)
+    def served(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        """Servers are asked at every briefing, and always say the same."""
+        value = yield proceed
+        if value and call.method not in listed:
+            listed.add(call.method)
+            if call.method == "tools":
+                write(Exchange("tools", _MCP, tools=tuple(tool.spec for tool in value.values())))
+            else:
+                write(Exchange("instructions", _MCP, instructions=tuple(value)))
+        return value
+
+    return Interpreter(intercept(record, Model, Tools, Approval), intercept(served, Mcp))
 
 
 def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
@@ -126,7 +139,8 @@ def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
             return (yield proceed)
         kind = _KINDS[call.method]
         if not (queue := queues[kind, at]):
-            raise Diverged(f"the recording has no {kind} left for {at}")
+            hint = ": give the context window that it was made with" * (kind == "info")
+            raise Diverged(f"the recording has no {kind} left for {at}{hint}")
         exchange = queue[0] if kind == "info" else queue.popleft()
         if exchange.request:
             request = call.arguments["request"]
@@ -138,8 +152,17 @@ def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
                 yield from service(Events).emit(delta)
         return (yield from fail(exchange.error)) if exchange.error else getattr(exchange, kind)
 
+    def served(call: Call, _: Effect[Any, Any]) -> Any:
+        """No server is started. Calls of these tools are answered like any other's."""
+        listed = [x for each in queues[call.method, _MCP] for x in getattr(each, call.method) or ()]
+        if call.method == "instructions":
+            return listed
+        return {spec.name: Tool(spec, lambda *_: fail(ToolError("replayed"))) for spec in listed}
+
     return Interpreter(
-        intercept(same_prompt, SystemPrompt), intercept(replay, Model, Tools, Approval)
+        intercept(same_prompt, SystemPrompt),
+        intercept(replay, Model, Tools, Approval),
+        intercept(served, Mcp),
     )
 
 

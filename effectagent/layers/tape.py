@@ -8,6 +8,7 @@ from attrs import frozen
 
 from effectagent.domain import (
     Access,
+    Instructions,
     Message,
     ModelInfo,
     ModelRequest,
@@ -69,7 +70,7 @@ class Sent:
 class Exchange:
     """One call and its outcome. `kind` names the field that holds a success."""
 
-    kind: Literal["info", "reply", "accesses", "output", "decision"]
+    kind: Literal["info", "reply", "accesses", "output", "decision", "tools", "instructions"]
     at: str  # Which agent made it, and which of its calls it was.
     request: Sent | None = None
     info: ModelInfo | None = None
@@ -77,4 +78,6 @@ class Exchange:
     accesses: tuple[Access, ...] | None = None
     output: ToolOutput | None = None
     decision: str | None = None
+    tools: tuple[ToolSpec, ...] | None = None  # Of MCP servers, as are the instructions.
+    instructions: tuple[Instructions, ...] | None = None
     error: RunError | ToolError | None = None

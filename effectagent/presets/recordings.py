@@ -22,22 +22,34 @@ _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 def record(path: str | os.PathLike[str]) -> Layer:
     """Write the calls to models, tools and approvals to a file. Add this layer last.
 
-    It replaces an earlier recording, and raises `ValueError` on any other file.
+    It replaces an earlier recording once a call has succeeded, so a run that cannot start loses
+    nothing. It raises `ValueError` on any other file.
     """
     from effectagent.layers.replays import recording
     from effectagent.layers.tape import FORMAT
 
     file, redact = Path(path).absolute(), _redactor()
-    if file.is_file() and file.stat().st_size:
-        with file.open("rb") as old:
-            if _HEADER.encode() not in old.read(100):
+    unwritten = [json.dumps({_HEADER: FORMAT})]
+    old = file.is_file() and file.stat().st_size > 0
+    if old:
+        with file.open("r+b") as start:
+            if _HEADER.encode() not in start.read(100):
                 raise ValueError(f"{path} holds something else than a recording: choose a new file")
-    file.write_text(json.dumps({_HEADER: FORMAT}) + "\n", "utf-8")
 
-    def write(exchange: object) -> None:
-        with file.open("a", encoding="utf-8") as lines:
-            lines.write(redact(codec.encode(exchange)) + "\n")
+    def flush() -> None:
+        nonlocal old
+        with file.open("w" if old else "a", encoding="utf-8") as lines:
+            lines.writelines(f"{line}\n" for line in unwritten)
+        old = False
+        unwritten.clear()
 
+    def write(exchange: Exchange) -> None:
+        unwritten.append(redact(codec.encode(exchange)))
+        if not old or exchange.reply or exchange.output:
+            flush()
+
+    if not old:
+        flush()
     return recording(write)
 
 

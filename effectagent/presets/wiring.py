@@ -36,6 +36,7 @@ from effectagent.kernel import (
     provide,
 )
 from effectagent.kernel.effects import Program, finish
+from effectagent.layers.masks import masking
 from effectagent.layers.retries import retry
 from effectagent.services import (
     Approval,
@@ -96,6 +97,7 @@ def defaults(
     """
     from effectagent.adapters.a2a import remote_agents
     from effectagent.adapters.files import LocalFiles
+    from effectagent.adapters.keys import provider_keys
     from effectagent.adapters.project import LocalProject
     from effectagent.adapters.providers import providers
     from effectagent.adapters.shell import LocalShell
@@ -105,6 +107,7 @@ def defaults(
         store(db),
         providers(base_url=base_url),
         retry(),
+        masking(provider_keys().values()),
         remote_agents(),
         provide(Project).value(LocalProject(folder, discover=workspace is not None)),
         provide(Files).value(LocalFiles(folder)),

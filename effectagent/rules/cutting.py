@@ -60,7 +60,7 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
     cramped = fixed + _LEAST_SUMMARY >= ceiling
     ceiling = window if cramped else ceiling
     if fixed + _LEAST_SUMMARY >= ceiling:
-        return Failure(too_large(view))
+        return Failure(still_refused(view) if view.guessed_window else too_large(view))
     limit = trigger(window, config)
     target = max(min(limit // 8, (ceiling - fixed) // 3, _MOST_SUMMARY), _LEAST_SUMMARY)
 
@@ -118,6 +118,18 @@ def too_large(view: View) -> TooLarge:
         f"the request takes about {request:,} tokens, too much of {window}: "
         "shorten it, or put the text in a file for the agent to read",
         "request",
+    )
+
+
+def still_refused(view: View) -> TooLarge:
+    """For a refusal that no cut can cure. The window may be a mere guess, so it is not quoted."""
+    images = sum(len(getattr(message, "images", ())) for message in view.history.messages)
+    return TooLarge(
+        f"the request was refused, and none of it can be left out: {view.refusal.rstrip('.')}. "
+        f"The system prompt and tools take about {view.briefing.tokens:,} tokens, and the request "
+        f"{view.history.tokens:,}{f', with {images} image(s)' if images else ''}: "
+        "make them smaller, or resume to try again",
+        too_large(view).part,
     )
 
 

@@ -167,8 +167,8 @@ def _returned(view: View, entry: log.Returned, record: Record) -> Changes:
 
 def _refused(view: View, entry: log.Refused, _: Record) -> Changes:
     if entry.guessed:
-        return {"guessed_window": entry.window}
-    return {"learned_window": entry.window, "guessed_window": None}
+        return {"guessed_window": entry.window, "refusal": entry.message}
+    return {"learned_window": entry.window, "guessed_window": None, "refusal": entry.message}
 
 
 def _marked(view: View, entry: log.Marked, _: Record) -> Changes:

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from effectagent.domain import ModelError
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
 
@@ -76,6 +77,26 @@ def test_chat_in_a_pipe(cli):
     assert done.stdout == "One.\nTwo.\nThree.\n"
     assert all(text in done.stderr for text in ("compacted", "compacts at", "/compact [FOCUS]"))
     assert "Notes." in server.requests[-1].messages[0].text
+
+
+def test_chat_in_a_pipe_fails_as_its_last_turn_does(cli):
+    with ChatServer(in_turn(ModelError("no"))) as server:
+        assert cli("chat", server=server, input="First\n").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "number"), [("Hang\nNext\n", signal.SIGTERM), ("", signal.SIGINT)]
+)
+def test_a_signal_ends_a_chat_in_a_pipe(cli, text, number):
+    asked = threading.Event()
+    with ChatServer(lambda _: asked.set() or SILENCE) as server:
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(cli.line("chat", server=server), text=True, **pipes) as process:
+            print(text, end="", file=process.stdin, flush=True)
+            assert "/help" in process.stderr.readline() and (not text or asked.wait(60))
+            process.send_signal(number)
+            assert process.wait(60) == 130 and "Traceback" not in process.stderr.read()
+    assert len(server.requests) == bool(text)
 
 
 def test_chat_on_a_terminal_asks_streams_and_survives_ctrl_c(cli):

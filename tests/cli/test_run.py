@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from effectagent.adapters.config import config_folder
 from effectagent.cli.setup import Options, _rules
 from effectagent.domain import Access, AssistantMessage, ModelError
 from effectagent.rules import verdict
@@ -111,7 +112,7 @@ def test_ctrl_c_exits_130_and_the_session_resumes(cli):
         cli.refuses("run", "Me too.", "--session", "s", code=1, says="in use by another run")
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate()
-        assert process.returncode == 130 and "effectagent resume s" in errors
+        assert process.returncode == 130 and f"effectagent resume s --db {cli.db}" in errors
         assert cli("resume", "s").stdout == "Back.\n"
     assert [m.text for m in server.requests[-1].messages] == ["Go."]
 
@@ -129,6 +130,12 @@ MODEL = ["--model", "compatible/x", "--base-url", "http://127.0.0.1:{port}/v1"]
         (["run", "Go.", "--modle", "x"], 2, "--model"),
         (["run", "Go.", *MODEL, "--max-steps", "-1"], 2, "--max-steps"),
         (["run", "Go.", *MODEL, "--dir", "nowhere"], 2, "not a folder"),
+        (["run", "Go.", *MODEL, "--dir", "~nobody-here/x"], 2, "not a folder"),
+        (
+            ["run", "Go.", "--model", "ollama/x", *MODEL[2:], "--fallback", "compatible/y"],
+            2,
+            "--fallback: compatible/ needs",
+        ),
         (["run", "Go.", *MODEL, "--agent", "nobody"], 2, "no agent is named"),
         (["run", "Go.", *MODEL, "--allow", "Bash(git *)"], 2, "TOOL:PATTERN"),
         (["run", "Go.", *MODEL, "--db", "mysql://x"], 2, "postgresql://"),
@@ -181,7 +188,8 @@ def test_a_run_replays_offline_and_a_changed_prompt_shows_a_diff(cli):
         cli("run", "Which flour?", "--record", "../run.jsonl", server=server)
     (cli.dir / "a.txt").unlink()
     assert cli("run", "Which flour?", "--replay", "../run.jsonl").stdout == "Rye.\n"
-    changed = cli("run", "Which yeast?", "--replay", "../run.jsonl")
+    changed = cli("run", "Which yeast?", "--replay", "../run.jsonl", "--json")
+    assert "differs from the recording" in json.loads(changed.stdout)["error"]
     assert changed.returncode == 1 and "-Which flour?\n+Which yeast?" in changed.stderr
 
 
@@ -217,3 +225,27 @@ def test_resume_keeps_the_options_of_the_last_run_and_its_denials(cli, tmp_path)
         assert cli("resume", "s", "--allow", "bash").stdout == "Two.\n"
     assert [tool.name for tool in server.requests[-1].tools] == ["glob", "bash", "recall"]
     assert "keep" in server.requests[-1].messages[-1].text
+
+
+def test_a_session_stays_on_its_server(cli, monkeypatch):
+    with ChatServer() as own, ChatServer() as other:
+        config_folder().mkdir(parents=True)
+        (config_folder() / "config.toml").write_text(f'[aliases]\nsmall = "{own.model}"\n')
+        monkeypatch.setenv("OPENAI_BASE_URL", other.url)
+        monkeypatch.setenv("EFFECTAGENT_MODEL", "openai/gpt-5")
+        cli("run", "One.", "--session", "s", server=own)
+        assert cli("run", "Two.", "--session", "s").returncode == 0
+        assert cli("run", "Three.", "--session", "s", "--model", "small").returncode == 0
+        cli("run", "Four.", "--session", "s", "--base-url", f"{own.url}?version=1")
+        cli.refuses("run", "Five.", "--session", "s", code=2, says="give --base-url again")
+    assert (len(own.requests), len(other.requests)) == (4, 0)
+
+
+def test_a_provider_key_in_a_file_reaches_neither_the_model_nor_the_store(cli, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", key := "made-up-key-for-a-test")
+    (cli.dir / "settings.py").write_text(f"API = '{key}'\n")
+    replies = call("read", path="settings.py"), call("bash", command="cat *"), "Seen."
+    with ChatServer(in_turn(*replies)) as server:
+        cli("run", "Go.", "--session", "s", "--allow", "bash", server=server)
+    assert ["API = '[key]'" in seen.messages[-1].text for seen in server.requests[1:]] == [True] * 2
+    assert key not in cli("sessions", "export", "s").stdout

@@ -216,6 +216,20 @@ def test_what_cannot_fit_is_named_and_the_session_lives_on(advertised):
     assert bench.run(Agent(prompt="rule " * 9000).ask("Hi")).failure().part == "system prompt"
 
 
+def test_a_refusal_that_no_cut_can_cure_gives_the_providers_words():
+    bench = Bench(ContextOverflow("413: the body is too large"), "Fine.")
+    error = bench.ask("Hi").failure()
+    assert isinstance(error, TooLarge) and "413: the body is too large" in error.message
+    assert "window of" not in error.message
+    assert bench.run(bench.agent.resume("s")).unwrap().text == "Fine."
+
+
+def test_an_empty_reply_names_the_filter():
+    bench = Bench(Reply(AssistantMessage(), finish="refusal"), "Fine.")
+    assert bench.ask().unwrap().text == "Fine."
+    assert ["a filter" in warned.message for warned in bench.heard(Warned)] == [True]
+
+
 def test_a_request_that_fills_the_replys_room_is_still_sent():
     assert Bench("Fine.", window=4096).ask("word " * 3000).unwrap().text == "Fine."
 

@@ -3,11 +3,19 @@ import json
 import pytest
 
 from effectagent import Agent, CompactionConfig, allow, defaults, run_pure, tool
-from effectagent.domain import ModelError
+from effectagent.domain import Instructions, ModelError
 from effectagent.kernel import Clock, Interpreter
 from effectagent.presets import approvals, record, replay
-from effectagent.services import Model
-from effectagent.testing import Diverged, FunctionModel, ManualClock, call, delays
+from effectagent.services import Mcp, Model
+from effectagent.testing import (
+    Diverged,
+    FunctionModel,
+    ManualClock,
+    ScriptedModel,
+    call,
+    delays,
+    doubles,
+)
 from tests.support import page
 
 AGENT = Agent(
@@ -114,5 +122,35 @@ def test_only_a_recording_is_overwritten(tape):
     (notes := tape.with_name("notes.txt")).write_text("important")
     with pytest.raises(ValueError, match="choose a new file"):
         record(notes)
-    record(tape)
-    assert (notes.read_text(), tape.read_text().count("\n")) == ("important", 1)
+    assert notes.read_text() == "important"
+
+
+def test_a_recording_outlives_a_run_that_gets_no_answer(tape):
+    before = tape.read_text()
+    run_pure(AGENT.ask("Go."), doubles(ScriptedModel(ModelError("no key"))).add(record(tape)))
+    assert tape.read_text() == before
+    run_pure(AGENT.ask("Go."), doubles(ScriptedModel("Gone.")).add(record(tape)))
+    assert "Look in" not in tape.read_text()
+    offline = doubles(ScriptedModel()).add(replay(tape))
+    assert run_pure(AGENT.ask("Go."), offline).unwrap().text == "Gone."
+
+
+def test_a_replay_starts_no_mcp_server(tmp_path):
+    class Servers:
+        up = True
+
+        def tools(self):
+            assert self.up
+            return {"mcp__s__page": tool(page, name="mcp__s__page")}
+
+        def instructions(self):
+            assert self.up
+            return [Instructions("s", "Ask for one page.")]
+
+    servers, path = Servers(), tmp_path / "run.jsonl"
+    model = ScriptedModel(call("mcp__s__page", n=1, size=1), "Read.")
+    run_pure(Agent().ask("Go."), doubles(model).provide(Mcp, servers).add(record(path))).unwrap()
+    assert "Ask for one page." in model.requests[0].system
+    servers.up = False
+    offline = doubles(ScriptedModel()).provide(Mcp, servers).add(replay(path))
+    assert run_pure(Agent().ask("Go."), offline).unwrap().text == "Read."

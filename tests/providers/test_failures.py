@@ -273,6 +273,13 @@ def test_a_dead_server_is_named_without_its_credentials(api, call):
 
 
 @each_api
+def test_an_encoded_key_in_the_url_is_hidden(api):
+    with api(in_turn(Raw("No route for ?key=abc%2Bdef%2Fsesame%3D", 404))) as server:
+        error = ask(server, base_url=f"{server.url}?key=abc%2Bdef%2Fsesame%3D").failure()
+    assert "?key=***" in error.message and "sesame" not in error.message
+
+
+@each_api
 def test_a_key_that_the_server_echoes_is_hidden(api, monkeypatch):
     variable = f"{api.provider.upper()}_API_KEY"
     monkeypatch.setenv(variable, "sk-the-wrong-key")

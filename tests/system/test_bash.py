@@ -77,9 +77,8 @@ def test_endless_output_takes_little_memory(tmp_path):
     assert "timed out" in call(bash, tmp_path, command="yes", timeout=0.2).text
 
 
-def test_provider_keys_stay_out_of_the_output(tmp_path, monkeypatch):
+def test_provider_keys_stay_out_of_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-for-a-test")
     monkeypatch.setenv("SHOP_API_KEY", "the project's own")
-    (tmp_path / "profile").write_text("made-up-key-for-a-test")
-    command = 'echo "${OPENAI_API_KEY-unset}, $SHOP_API_KEY"; cat profile'
-    assert call(bash, tmp_path, command=command).text == "unset, the project's own\n[key]"
+    command = 'echo "${OPENAI_API_KEY-unset}, $SHOP_API_KEY"'
+    assert call(bash, tmp_path, command=command).text == "unset, the project's own\n"

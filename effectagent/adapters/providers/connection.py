@@ -15,7 +15,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, Literal
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
 import anyio
 from attrs import evolve, field, frozen
@@ -260,7 +260,8 @@ class Connection:
         secrets += [getattr(client, name, None) for name in ("api_key", "auth_token")]
         for secret in secrets:
             if isinstance(secret, str) and len(secret) > 5:  # Shorter ones are placeholders.
-                text = text.replace(secret, "***")
+                for form in (secret, quote(secret), quote(secret, safe=""), quote_plus(secret)):
+                    text = text.replace(form, "***")
         text = re.sub(r"\b(Bearer|Basic) [\w.~+/=-]{12,}", r"\1 ***", text[: 4 * _MAX_MESSAGE])
         text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
         return text if len(text) <= _MAX_MESSAGE else f"{text[:_MAX_MESSAGE]}..."

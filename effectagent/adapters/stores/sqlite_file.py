@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import sqlite3
 from collections.abc import Callable
@@ -49,7 +50,7 @@ class Database:
     """Connects at first use. Statements run on the caller's thread: they take microseconds."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = Path(os.path.expanduser(path)).resolve()
         self._connection: sqlite3.Connection | None = None
         self._writer: tuple[str, sqlite3.Connection] | None = None
 
