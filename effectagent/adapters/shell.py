@@ -1,4 +1,4 @@
-"""The real shell. A command has a process group of its own, which ends when the call does."""
+"""The real shell. A command has a session of its own, whose processes end when the call does."""
 
 from __future__ import annotations
 
@@ -105,6 +105,13 @@ async def _execute(
     return status if status is None or status >= 0 else 128 - status
 
 
-def _signal(group: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
+def _signal(session: int, number: int) -> None:
+    """Reach each of its groups, where /proc lists them: `timeout` and `set -m` make new ones."""
+    groups = {session}
+    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
+        with suppress(ProcessLookupError, PermissionError):
+            if name.isdigit() and os.getsid(int(name)) == session:
+                groups.add(os.getpgid(int(name)))
+    for group in groups:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)

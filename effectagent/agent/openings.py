@@ -19,6 +19,8 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Began, Configured, Entry, Hidden, Nudged, Prompted, Replied
+from effectagent.domain.view import OpenCall
+from effectagent.rules.profiles import task_of
 from effectagent.rules.replies import refusal
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
@@ -45,7 +47,7 @@ class Prompting:
         entries: dict[str, Entry] = {}
         for left in view.calls:  # The user has moved on, so these must not run after all.
             if left.result is None:
-                entries |= refusal(left.key, left.call, INTERRUPTED if left.started else _OVERTAKEN)
+                entries |= refusal(left.key, left.call, _abandoned(left))
         if self.profile.model == view.profile.model and (ids := _rejected_images(view)):
             entries[f"hide{view.length}"] = Hidden(ids)
         entries |= configuring(view, self.profile)
@@ -68,6 +70,15 @@ class Correcting:
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
         return {f"n{view.length}": Nudged(self.text)}
+
+
+def _abandoned(left: OpenCall) -> str:
+    if (task := task_of(left)) and not left.question:  # A task is never marked as started.
+        return (
+            f"{_OVERTAKEN} The subagent may have done some or all of the work: "
+            f"check before you repeat it.\n\n[task_id: {task}]"
+        )
+    return INTERRUPTED if left.started else _OVERTAKEN
 
 
 def _rejected_images(view: View) -> tuple[str, ...]:

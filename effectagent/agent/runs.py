@@ -11,11 +11,22 @@ from returns.result import Failure, Result
 from effectagent.agent.openings import Correcting, Prompting, Resuming, configuring
 from effectagent.agent.sessions import holding
 from effectagent.agent.turns import Turns
-from effectagent.domain import Answer, InvalidOutput, Profile, RunError, UserMessage, View
+from effectagent.domain import (
+    Answer,
+    InvalidOutput,
+    Profile,
+    Record,
+    RunError,
+    SessionNotFound,
+    StoreError,
+    Usage,
+    UserMessage,
+    View,
+)
 from effectagent.domain.log import Prompted, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
-from effectagent.rules.profiles import is_offered, roster
-from effectagent.services import Catalog, Compaction, Loop, Sessions
+from effectagent.rules.profiles import child_id, is_offered, roster, task_of
+from effectagent.services import Catalog, Compaction, Loop, Sessions, Store
 
 _REPAIRS = 3
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
@@ -67,6 +78,20 @@ def send(session: str, text: str) -> Do[None, RunError]:
     yield from _refuse_empty(message)
     id = yield from _message_id((yield from _sessions.view(session)))
     yield from _sessions.append(session, {id: Prompted(message)})
+
+
+@effect
+def usage_so_far(session: str) -> Do[Usage, StoreError]:
+    """The run's usage, with that of the subagents that have yet to return theirs."""
+    view = yield from _sessions.view(session)
+    usage = view.usage
+    for waiting in view.calls:
+        if not waiting.result and (task := task_of(waiting)):
+            child = child_id(session, task)
+            begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{waiting.key}"))
+            if isinstance(begun, Record):
+                usage += yield from usage_so_far(child)
+    return usage
 
 
 @effect

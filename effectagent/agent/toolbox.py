@@ -13,7 +13,7 @@ from effectagent.kernel import Do, Effect, effect, fail, service, timeout
 from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import Failed, T
 from effectagent.rules.permissions import verdict
-from effectagent.rules.profiles import EXPLORE, is_offered, subagents
+from effectagent.rules.profiles import EXPLORE, is_offered, subagents, task_access
 from effectagent.rules.prompts import roster_text
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
 
@@ -30,9 +30,7 @@ class Toolbox:
         if task := specs.get("task"):
             agents = subagents((yield from self.catalog.agents()))
             agents = [spec for spec in agents if spec is not EXPLORE or "read" in tools]
-            allowed = [
-                a for a in agents if verdict(profile.rules, Access("task", a.name)) != "deny"
-            ]
+            allowed = [a for a in agents if verdict(profile.rules, task_access(a)) != "deny"]
             specs["task"] = evolve(task, description=task.description + roster_text(allowed))
         return tuple(specs.values())
 

@@ -18,6 +18,7 @@ from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
 from effectagent.adapters.providers.catalog import PROVIDERS, name_problem
+from effectagent.agent.runs import usage_so_far
 from effectagent.agent.sessions import id_problem
 from effectagent.cli import remembered
 from effectagent.cli.display import Display
@@ -118,6 +119,12 @@ def _answered(agent: Agent, session: str, decision: Decision | None) -> Do[Answe
     return (yield from agent.resume(session))
 
 
+@effect
+def _latest(session: str) -> Do[View, RunError]:
+    view = yield from _sessions.view(session)
+    return evolve(view, usage=(yield from usage_so_far(session)))
+
+
 def _image(path: Path) -> Image:
     kind = mimetypes.guess_type(path)[0] or ""
     if not kind.startswith("image/"):
@@ -151,8 +158,6 @@ class _Job:
             stop("give only one of --record, --replay and --temporal")
         options = self.options
         if self.temporal is not None:
-            if problem := name_problem(options.model or "", PROVIDERS):
-                stop(problem)
             for name in ("budget_usd", "budget_tokens", "fallback"):
                 if getattr(options, name) not in (None, []):
                     stop(f"with --temporal, give --{name.replace('_', '-')} to `worker` instead")
@@ -173,6 +178,8 @@ class _Job:
         if self.temporal is not None:
             from effectagent.presets.fleet import temporal
 
+            if problem := name_problem(setup.agent.model, PROVIDERS):
+                stop(problem)
             layers.append(temporal(self.temporal))
         return evolve(setup, interpreter=setup.interpreter.add(*layers))
 
@@ -197,7 +204,7 @@ class _Job:
                     if diff:
                         note(diff)
                     result = Failure(RunError(problem))
-                return id, result, (await runtime.run(_sessions.view(id))).value_or(None)
+                return id, result, (await runtime.run(_latest(id))).value_or(None)
 
         self._report(display, *anyio.run(main))
 
@@ -231,6 +238,8 @@ class _Job:
         again = f"effectagent resume {shlex.quote(session or '')}"
         if db := self.options.db:
             again += f" --db {'URL' if '://' in db else shlex.quote(db)}"  # It may hold a password.
+        if self.temporal:
+            again += f" --temporal {shlex.quote(self.temporal)}"
         if done and view:
             display.say(f"session {session}: {totals(view)}")
         elif paused:

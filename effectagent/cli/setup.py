@@ -28,7 +28,7 @@ from effectagent.kernel import Interpreter
 from effectagent.layers import budget, fallback
 from effectagent.presets import defaults
 from effectagent.presets.agent import Agent
-from effectagent.rules.permissions import matches
+from effectagent.rules.permissions import is_narrower
 from effectagent.rules.profiles import roster
 
 _SHOWN_WARNINGS = 5
@@ -126,16 +126,11 @@ def merged(earlier: Sequence[Rule], later: Sequence[Rule]) -> tuple[Rule, ...]:
         stricter = (
             at
             for at, other in enumerate(rules)
-            if _ACTIONS.index(other.action) > weight and not _inside(rule, other)
+            if _ACTIONS.index(other.action) > weight and not is_narrower(rule, other)
         )
-        covering = [at + 1 for at, other in enumerate(rules) if _inside(rule, other)]
+        covering = [at + 1 for at, other in enumerate(rules) if is_narrower(rule, other)]
         rules.insert(max([next(stricter, len(rules)), *covering]), rule)
     return tuple(rules)
-
-
-def _inside(rule: Rule, other: Rule) -> bool:
-    same = (rule.tool, rule.pattern) == (other.tool, other.pattern)
-    return not same and matches(other.tool, rule.tool) and matches(other.pattern, rule.pattern)
 
 
 def database(db: str | None) -> str:

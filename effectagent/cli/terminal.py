@@ -15,7 +15,7 @@ import anyio
 from attrs import Factory, frozen
 
 from effectagent.cli.output import INTERRUPTED, line, note, plain, stop
-from effectagent.domain import Question
+from effectagent.domain import Access, Question
 from effectagent.domain.permissions import Decision
 from effectagent.kernel import Layer, effect, provide
 from effectagent.presets import approvals
@@ -83,6 +83,7 @@ def _refuse(question: Question) -> Decision:
 @frozen
 class _Prompt:
     _turn: anyio.Lock = Factory(anyio.Lock)  # Subagents may all ask at once.
+    _granted: set[Access] = Factory(set)  # For those whose questions were already waiting.
 
     @effect
     async def ask(self, question: Question) -> Decision:
@@ -90,6 +91,8 @@ class _Prompt:
         from prompt_toolkit.output import create_output
 
         async with self._turn:
+            if self._granted.issuperset(question.accesses):
+                return "once"
             note(_preview(question))
             prompt = PromptSession[str](output=create_output(sys.stderr), interrupt_exception=_Stop)
             while True:
@@ -103,6 +106,7 @@ class _Prompt:
                     signal.raise_signal(signal.SIGINT)
                     await anyio.sleep_forever()
                 if decision := _ANSWERS.get(text.strip().lower()):
+                    self._granted.update(question.accesses if decision == "always" else ())
                     return decision
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from difflib import get_close_matches
@@ -37,7 +39,7 @@ from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.kernel import Effect, Interpreter, Layer, locally, provide, service
 from effectagent.presets.stream import Stream, streaming
 from effectagent.presets.wiring import defaults
-from effectagent.rules.permissions import matches
+from effectagent.rules.permissions import family_of, matches
 from effectagent.rules.profiles import RESERVED
 from effectagent.runtimes import live
 from effectagent.services import Catalog, Tool
@@ -68,7 +70,16 @@ def _rules(given: Iterable[Rule]) -> tuple[Rule, ...]:
     for rule in rules:
         if not isinstance(rule, Rule):
             raise TypeError(f"a permission is a Rule, such as allow('bash'), not {rule!r:.60}")
-    return rules
+    return tuple(form for rule in rules for form in (rule, *_resolved(rule, rules)))
+
+
+def _resolved(rule: Rule, rules: Sequence[Rule]) -> list[Rule]:
+    """Paths are judged after symlinks, so a restriction must also name where its folder leads."""
+    folder = re.match(r"/[^*?{]*(?=/|$)", rule.pattern)
+    if rule.action == "allow" or not (folder and family_of(rule.tool)):
+        return []
+    twin = evolve(rule, pattern=os.path.realpath(folder[0]) + rule.pattern[folder.end() :])
+    return [] if twin in rules else [twin]
 
 
 def _names(given: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -218,7 +229,7 @@ class Agent(CompactionSetters):
     @cached_property
     def layer(self) -> Layer:
         """Provides this agent's tools and subagents. `ask` adds it; a worker needs it added."""
-        specs = [each if isinstance(each, AgentSpec) else each._spec for each in self._family()]
+        specs = [self._declare(each) for each in self._family()]
         role = [self.role] if self.role else []
         wanted = ["recall", *(name for spec in specs + role for name in spec.tools or ())]
         wanted += [*self._offered, *("skill" for spec in specs + role if spec.skills)]
@@ -239,6 +250,13 @@ class Agent(CompactionSetters):
                 raise ValueError(f"two different subagents are named {spec.name!r}")
         return provide(Catalog).value(FixedCatalog(tools | own, tuple(declared), self.aliases))
 
+    def _declare(self, member: Agent | AgentSpec) -> AgentSpec:
+        if isinstance(member, AgentSpec):
+            return member
+        if member.tools is None and member.subagents:  # What is inherited leaves out `task`.
+            return evolve(member._spec, tools=self._pool)
+        return member._spec
+
     def _family(self) -> Iterator[Agent | AgentSpec]:
         yield self
         for each in self.subagents:
@@ -248,6 +266,10 @@ class Agent(CompactionSetters):
     def _offered(self) -> tuple[str, ...]:
         names = [each if isinstance(each, str) else each.spec.name for each in self.tools or ()]
         return (*names, *(["task"] if self.subagents else []))
+
+    @property
+    def _pool(self) -> tuple[str, ...]:
+        return (*self._offered, "mcp__*")
 
     @cached_property
     def _spec(self) -> AgentSpec:
@@ -269,10 +291,9 @@ class Agent(CompactionSetters):
     @cached_property
     def _profile(self) -> Effect[Profile]:
         """The agent as the caller: its own rules come first, so only they can widen."""
-        tools = (*self._offered, "mcp__*")
         caller = Profile(
-            tools=tools,
-            pool=tools,
+            tools=self._pool,
+            pool=self._pool,
             rules=(self.permissions,),
             concurrency=self.concurrency,
             max_depth=self.max_depth,

@@ -11,6 +11,8 @@ from effectagent.domain.permissions import Action
 
 _STRICTNESS = ("allow", "ask", "deny").index
 FAMILIES = {"write": "edit", "grep": "read", "glob": "read"}
+_MAX_CHOICES = 1000
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,6 +32,28 @@ def matches(pattern: str, text: str) -> bool:
     return _compile(pattern).fullmatch(text) is not None
 
 
+@functools.lru_cache(maxsize=256)
+def choices(pattern: str) -> tuple[str, ...]:
+    """The patterns that braces, as in `*.{pem,key}`, stand for. Empty if there are too many."""
+    waiting, found = [pattern], []
+    for _ in range(_MAX_CHOICES):
+        text = waiting.pop()
+        if braces := _BRACES.search(text):
+            before, after = text[: braces.start()], text[braces.end() :]
+            waiting += [before + option + after for option in braces[1].split(",")]
+            continue
+        found.append(text)
+        if not waiting:
+            return tuple(found)
+    return ()
+
+
+def family_of(tool: str) -> str:
+    """`read` or `edit` for a tool that works on paths, and else nothing."""
+    tool = tool.lower()
+    return tool if tool in FAMILIES.values() else FAMILIES.get(tool, "")
+
+
 def _names(rule: Rule, *names: str) -> bool:
     if names[0] == "recall":  # It only shows what the agent has had, so no wildcard covers it.
         return rule.tool.lower() == "recall"
@@ -47,17 +71,21 @@ def _is_absolute(pattern: str) -> bool:
     return pattern.startswith(("/", "~/")) or pattern[1:3] == ":/"
 
 
-def _covers_path(rule: Rule, access: Access) -> bool:
+def _covers_path(pattern: str, action: Action, access: Access) -> bool:
     """A folder covers what it holds. A rule that restricts is read the widest way."""
-    pattern = rule.pattern.removeprefix("./") or "."
+    pattern = pattern.removeprefix("./") or "."
     paths = ["/" if access.target == "." else access.target]  # The workspace is no dotfile.
     # Only then, or `*test*` would match every file of a workspace under /home/test.
     if _is_absolute(pattern):
         paths.append(access.alias)
     if pattern.rstrip("/") == ".":
         return not _is_absolute(access.target)
-    if rule.action != "allow":
-        if pattern.startswith("~/"):  # The home folder is not known here.
+    if action != "allow":
+        if upward := re.match(r"(\.\.(/|$))+", pattern):  # The workspace is not known here.
+            if not _is_absolute(access.target):
+                return False
+            pattern = f"*/{pattern[upward.end() :]}"
+        if pattern.startswith("~/"):  # Nor is the home folder.
             pattern = "*" + pattern[1:]
         if pattern.startswith("*/"):
             paths.append("/" + access.target)
@@ -65,7 +93,7 @@ def _covers_path(rule: Rule, access: Access) -> bool:
         pattern, paths = pattern.lower(), [path.lower() for path in paths]
     for form in {pattern, pattern.replace("**/", "")}:
         # Allowing `*.md` does not allow a folder that is named so.
-        as_is = form.endswith("*") or (rule.action == "allow" and "*" in form.rpartition("/")[2])
+        as_is = form.endswith("*") or (action == "allow" and "*" in form.rpartition("/")[2])
         folder = form if as_is else form.rstrip("/") + "/*"
         if any(matches(form, path) or matches(folder, path + "/") for path in filter(None, paths)):
             return True
@@ -81,7 +109,8 @@ def _applies(rule: Rule, access: Access) -> bool:
     if not access.target and rule.action != "allow" and rule.tool != "*":
         return True  # The tool does not say what it acts on, so the pattern may be meant.
     if rule.pattern != "*" and access.family in ("read", "edit"):
-        return _covers_path(rule, access)
+        patterns = choices(rule.pattern) or ("*",) * (rule.action != "allow")
+        return any(_covers_path(pattern, rule.action, access) for pattern in patterns)
     # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.
     aliased = bool(access.alias) and rule.action != "allow"
     return matches(rule.pattern, access.target) or (aliased and matches(rule.pattern, access.alias))
@@ -99,6 +128,16 @@ def verdict(rules: Sequence[Sequence[Rule]], access: Access) -> Action:
                 result = max(result, rule.action, key=_STRICTNESS) if depth else rule.action
                 break
     return result
+
+
+def is_narrower(rule: Rule, other: Rule) -> bool:
+    """Whether `other` covers all that `rule` does, and more."""
+
+    def covers(wide: Rule, narrow: Rule) -> bool:
+        access = Access(narrow.tool, narrow.pattern, family=family_of(narrow.tool))
+        return _applies(Rule(wide.tool, wide.pattern, "deny"), access)
+
+    return covers(other, rule) and not covers(rule, other)
 
 
 def is_denied(rules: Sequence[Sequence[Rule]], tool: str) -> bool:

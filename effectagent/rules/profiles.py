@@ -103,6 +103,11 @@ def subagents(declared: Iterable[AgentSpec]) -> list[AgentSpec]:
     return [spec for spec in specs.values() if spec.mode != "primary" and not spec.hidden]
 
 
+def task_access(spec: AgentSpec) -> Access:
+    alias = RESERVED[1] if spec is GENERAL else ""
+    return Access("task", spec.name, "ask" if spec.url else "allow", alias=alias)
+
+
 def child_id(parent: str, task: str) -> str:
     """A task's id means something only under its parent, so nobody can reach another's child."""
     return task if task.startswith(f"{parent}/") else f"{parent}/{task}"

@@ -13,8 +13,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-_MAX_CHOICES = 1000
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+from effectagent.rules.permissions import choices
 
 _Names: TypeAlias = tuple[str, ...]  # What is left of a pattern, split at its slashes.
 
@@ -49,18 +48,10 @@ class Glob:
     @classmethod
     def parse(cls, pattern: str) -> Glob | None:
         """None if its braces stand for too many patterns."""
-        waiting, choices = [pattern], set()
-        for _ in range(_MAX_CHOICES):
-            text = waiting.pop()
-            if braces := _BRACES.search(text):
-                before, after = text[: braces.start()], text[braces.end() :]
-                waiting += [before + option + after for option in braces[1].split(",")]
-                continue
-            text = re.sub(r"(?<![^/])\*\*(?=[^/*])", "**/*", text)  # `**.py` means `**/*.py`.
-            choices.add(_split(text + "**" * text.endswith("/")))
-            if not waiting:
-                return cls(frozenset(choices))
-        return None
+        # `**.py` means `**/*.py`.
+        texts = [re.sub(r"(?<![^/])\*\*(?=[^/*])", "**/*", text) for text in choices(pattern)]
+        found = frozenset(_split(text + "**" * text.endswith("/")) for text in texts)
+        return cls(found) if found else None
 
     def enter(self, folder: str) -> Glob:
         return Glob(frozenset(r for names in self.choices for r in _after(names, folder) if r))
@@ -81,7 +72,8 @@ class Ignores:
         for line in reversed(text.split("\n")):
             line = line.rstrip(" ") + " " * (line.endswith(" ") and line.rstrip(" ")[-1:] == "\\")
             pattern = line.removeprefix("!").removesuffix("/")
-            if pattern and not line.startswith("#") and (names := _split(pattern)):
+            idle = line.startswith("#") or pattern.startswith("./")  # Git matches no name with it.
+            if pattern and not idle and (names := _split(pattern)):
                 rules.append((names, not line.startswith("!"), line.endswith("/")))
         return Ignores((*rules, *self.rules))
 

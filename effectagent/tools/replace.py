@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 
 from effectagent.tools.text import encoding_of
 
@@ -29,6 +30,9 @@ def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] |
             raise UnicodeError
     except UnicodeError:
         return f"it is not valid {encoding}, so saving it would change other text."
+    if not encoding.startswith(("utf", "cp1252")) and not _scripts(new) <= _scripts(text):
+        # A wrong guess would write other letters than those that were asked for.
+        return f"it is not Unicode, and new does not suit {encoding}, the guess. Convert it first."
     olds, news = _BREAK.split(old), _BREAK.split(new)
     pattern = re.compile(_ANY_BREAK.join(map(re.escape, olds)))
     first = pattern.search(text)
@@ -45,6 +49,13 @@ def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] |
         return changed.encode(encoding, errors), count
     except UnicodeEncodeError as error:
         return f"it is in {encoding}, which cannot hold {error.object[error.start]!r}."
+
+
+def _scripts(text: str) -> set[str]:
+    """The writing systems of its letters beyond ASCII. Japanese mixes three."""
+    letters = (char for char in set(text) if char.isalpha() and not char.isascii())
+    names = (unicodedata.name(char, "?").split()[0] for char in letters)
+    return {"CJK" if name.startswith(("HIRAGANA", "KATAKANA")) else name for name in names}
 
 
 def _joined(news: list[str], olds: list[str], match: re.Match[str]) -> str:

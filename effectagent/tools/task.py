@@ -13,7 +13,7 @@ from effectagent.domain import (
     ToolError,
 )
 from effectagent.kernel import Do, catch, fail, service
-from effectagent.rules.profiles import GENERAL, child_id, roster, task_of
+from effectagent.rules.profiles import GENERAL, child_id, roster, task_access, task_of
 from effectagent.services import Catalog, Sessions, Tasks, ToolContext, ToolOutput
 from effectagent.tools.function import tool
 
@@ -22,7 +22,7 @@ _tasks = service(Tasks)
 
 def _needs(agent: str) -> Do[list[Access]]:
     spec = roster((yield from service(Catalog).agents())).get(agent)
-    return [Access("task", spec.name, "ask" if spec.url else "allow")] if spec else []
+    return [task_access(spec)] if spec else []
 
 
 # Repeatable, because a second run finds the child of the first and goes on with it.
@@ -38,7 +38,10 @@ def task(
     """Give a subagent a task. It sees only the prompt. Pass task_id to continue one. Agents:"""
     parent = context.view
     earlier = takewhile(lambda other: other.key != context.key, parent.calls)
-    busy = (child_id(parent.info.id, task_of(each) or "") for each in earlier if not each.result)
+    # Those before a call that runs alone have ended.
+    alone = {name for name, spec in parent.briefing.by_name.items() if not spec.concurrent}
+    beside = takewhile(lambda other: other.call.name not in alone, reversed(list(earlier)))
+    busy = (child_id(parent.info.id, task_of(each) or "") for each in beside if not each.result)
     if task_id and child_id(parent.info.id, task_id) in busy:
         return (yield from fail(ToolError(f"Task {task_id} is busy. Send one prompt at a time.")))
     child = yield from _tasks.create(parent, context.key, agent, prompt, task_id or None)

@@ -7,8 +7,9 @@ import subprocess
 import threading
 
 import pytest
+from attrs import evolve
 
-from effectagent.domain import ModelError
+from effectagent.domain import AssistantMessage, ModelError
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
 
@@ -97,6 +98,36 @@ def test_a_signal_ends_a_chat_in_a_pipe(cli, text, number):
             process.send_signal(number)
             assert process.wait(60) == 130 and "Traceback" not in process.stderr.read()
     assert len(server.requests) == bool(text)
+
+
+def test_always_answers_the_subagents_that_were_already_asking(cli):
+    both = threading.Barrier(2, timeout=60)
+    tasks = [evolve(call("task", prompt="Echo.").calls[0], id=id) for id in "ab"]
+
+    def decide(seen):
+        if len(seen.messages) > 1:
+            return "Done."
+        if seen.messages[0].text == "Go.":
+            return AssistantMessage("", tuple(tasks))
+        both.wait()
+        return call("bash", command="echo x >> log")
+
+    with ChatServer(decide) as server:
+        terminal, theirs = pty.openpty()
+        environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        line = cli.line("run", "Go.", "--dir", cli.dir, server=server)
+        process, screen = subprocess.Popen(line, env=environment, **streams), b""
+        try:
+            while b"[o]nce" not in screen:
+                assert select.select([terminal], [], [], 60)[0], screen
+                screen += os.read(terminal, 1024)
+            os.write(terminal, b"a\r")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(terminal), os.close(theirs)
+    assert (cli.dir / "log").read_text() == "x\nx\n"
 
 
 def test_chat_on_a_terminal_asks_streams_and_survives_ctrl_c(cli):

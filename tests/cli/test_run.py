@@ -9,7 +9,7 @@ import pytest
 
 from effectagent.adapters.config import config_folder
 from effectagent.cli.setup import Options, _rules
-from effectagent.domain import Access, AssistantMessage, ModelError
+from effectagent.domain import Access, AssistantMessage, ModelError, Reply, Usage
 from effectagent.rules import verdict
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
@@ -82,6 +82,7 @@ def test_with_no_terminal_the_answer_is_no_and_rules_act(cli):
         ("--deny bash:rm_* --allow bash", "allow", "allow", "deny"),
         ("--deny bash --allow bash:git_*", "allow", "allow", "deny"),
         ("--allow bash:git_* --deny bash", "deny", "deny", "deny"),
+        ("--deny Bash --allow bash:git_*", "allow", "allow", "deny"),
         ("--deny bash --allow bash", "deny", "deny", "deny"),
         ("--deny bash --allow bash:git_* --ask bash:git_push_*", "allow", "ask", "deny"),
     ],
@@ -95,6 +96,29 @@ def test_the_order_of_rule_flags(line, git, push, rm):
     rules = [_rules(Options(**given), words)]
     commands = ("git log", "git push", "rm x")
     assert [verdict(rules, Access("bash", c, "ask")) for c in commands] == [git, push, rm]
+
+
+@pytest.mark.parametrize("rules", [("edit:src", "edit:src/b.py"), ("edit", "write:src/b*")])
+def test_a_later_flag_carves_a_path_out_of_a_denial(rules):
+    words = ["--deny", rules[0], "--allow", rules[1]]
+    given = [_rules(Options(deny=rules[:1], allow=rules[1:]), words)]
+    accesses = [Access("write", path, "ask", "edit") for path in ("src/b.py", "src/c.py")]
+    assert [verdict(given, access) for access in accesses] == ["allow", "deny"]
+
+
+def test_a_denial_holds_through_a_symlinked_workspace(cli):
+    (link := cli.dir.with_name("link")).symlink_to(cli.dir)
+    (cli.dir / "key").write_text("hush")
+    with ChatServer(in_turn(call("read", path="key"), "Over.")) as server:
+        cli("run", "Go.", "--dir", link, "--deny", f"read:{link}/k*", server=server)
+    assert "Permission denied" in server.requests[-1].messages[-1].text
+
+
+def test_usage_counts_a_subagent_that_is_paused(cli):
+    replies = call("task", prompt="Write."), call("write", path="a", content="x")
+    with ChatServer(in_turn(*(Reply(each, Usage(100, 1)) for each in replies))) as server:
+        paused = cli.json("run", "Go.", "--on-ask", "pause", server=server, code=3)
+    assert (paused["usage"]["input"], paused["usage"]["output"]) == (200, 2)
 
 
 def test_ctrl_c_exits_130_and_the_session_resumes(cli):

@@ -342,3 +342,37 @@ def test_a_rule_that_could_never_match_does_not_fail_open():
     bench, _ = asking()
     bench.ask(tools=[deploy], role=AgentSpec("careful", permissions=(deny("deploy:prod*"),)))
     assert ["Permission denied" in result.text for result in bench.results("careful")] == [True] * 3
+
+
+def test_a_rule_knows_the_built_in_subagent_by_both_names():
+    bench = Bench([task(), task("general")], "Done.")
+    bench.ask(tools=["task"], permissions=[deny("task:general")])
+    assert ["Permission denied" in result.text for result in bench.results()] == [True, True]
+
+
+def test_a_subagent_with_subagents_inherits_tools_and_can_delegate():
+    bench = Bench(task("mid"), "Done.", agents={"mid": [task("leaf"), "Mid."], "leaf": ["Leaf."]})
+    bench.ask(max_depth=2, subagents=[Agent(name="mid", subagents=[Agent(name="leaf")])])
+    assert offered(bench, "mid") == {"echo", "page", "task", "recall"}
+    assert bench.results("mid")[0].text.startswith("Leaf.")
+
+
+def test_a_task_that_ended_earlier_in_the_reply_is_not_busy():
+    again = task(prompt="More.", task_id="t1.1")
+    alone = tool(echo, concurrent=False)
+    calls = [task(), call("echo", text="x"), again]
+    bench = Bench(calls, "Done.", agents={GENERAL: ["One.", "Two."]})
+    bench.ask(tools=["task", alone])
+    assert [result.text[:4] for result in bench.results()] == ["One.", "x", "Two."]
+
+
+def test_a_new_prompt_says_that_an_unfinished_task_may_have_acted():
+    main = [task(), task(prompt="Go on.", task_id="t1.1"), "Done."]
+    bench, _ = asking("pause", main=main, **{GENERAL: [call("deploy", where="a"), "Stopped."]})
+    assert isinstance(
+        bench.ask(tools=[deploy, "task"], permissions=[ask("deploy")]).failure(), Paused
+    )
+    assert bench.run(bench.agent.ask("Never mind.", session="s")).unwrap().text == "Done."
+    left, continued = bench.results()
+    assert "may have done" in left.text and left.text.endswith("[task_id: t1.1]")
+    assert continued.text.startswith("Stopped.")

@@ -11,6 +11,8 @@ import pytest
 from a2a import types
 from a2a.helpers import new_data_part, new_text_message, new_url_part
 from a2a.utils.errors import InvalidParamsError
+from google.protobuf.json_format import ParseDict
+from google.protobuf.struct_pb2 import Value
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from effectagent import Agent, ToolError, allow, defaults, run, run_sync
@@ -84,6 +86,19 @@ def test_the_answer_is_found_wherever_a_task_holds_it(where):
 
     with listening(Plain(act)) as url:
         assert ask(url).unwrap() == "whole"
+
+
+def test_artifacts_keep_their_names_their_parts_and_their_integers():
+    async def act(context, queue):
+        updater = await begin(context, queue)
+        for name in ("unit", "e2e"):
+            await updater.add_artifact([types.Part(text="PASS")], name=name)
+        data = types.Part(data=ParseDict({"n": 3}, Value()))
+        await updater.add_artifact([types.Part(text="Totals:"), data])
+        await updater.complete(said(updater, "PASS"))
+
+    with listening(Plain(act)) as url:
+        assert ask(url).unwrap() == 'unit:\nPASS\n\ne2e:\nPASS\n\nTotals:\n{"n": 3}'
 
 
 @pytest.mark.parametrize("tail", ["/", "/.well-known/agent-card.json", "/deep/path", "?a=b"])

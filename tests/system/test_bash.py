@@ -44,6 +44,12 @@ def test_a_timeout_kills_the_group_and_keeps_the_output(tmp_path, backend):
     assert anyio.run(gone, tmp_path)
 
 
+def test_a_child_in_a_group_of_its_own_ends_too(tmp_path):
+    inner = "echo $$ > draft; mv draft pid; exec sleep 600"
+    call(bash, tmp_path, command=f"timeout 600 sh -c '{inner}' & until [ -f pid ]; do :; done")
+    assert anyio.run(gone, tmp_path)
+
+
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_cancelling_kills_the_group(tmp_path, backend):
     async def main():

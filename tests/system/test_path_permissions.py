@@ -132,3 +132,11 @@ def test_an_approved_search_covers_what_was_asked_and_no_more(work):
     assert found(work, path=".env") == [".env"]
     assert found(work, ask("read"), path="src") == ["src/a.py"]
     assert found(work, ask("read:*note"), path="../out") == []
+
+
+def test_rules_with_braces_and_with_two_dots(work):
+    assert judge(read, work, deny("read:*.{py,key}"), path="src/a.py") == "deny"
+    assert judge(write, work, allow("edit:{src,lib}"), path="src/a.py", content="") == "allow"
+    rules = allow("outside"), deny("read:../out"), deny("read:../src")
+    verdicts = [judge(read, work, *rules, path=p) for p in ("../out/note", "../far/b", "src/a.py")]
+    assert verdicts == ["deny", "allow", "allow"]

@@ -44,7 +44,7 @@ def test_ignore_files_hold_below_and_above_the_path(tmp_path):
     names = ["build/a", "src/a.log", "src/keep.log", "src/gen/a", "src/a", ".git/config"]
     fill(tmp_path, dict.fromkeys(names, "hit"))
     rules = {".gitignore": "build/\r\n*.log\r\n!\r\n".encode("utf-16")}
-    fill(tmp_path, {**rules, "src/.gitignore": "\ufeff/gen\n!keep.log\n[z-a]\nbad\\"})
+    fill(tmp_path, {**rules, "src/.gitignore": "\ufeff/gen\n./a\n!keep.log\n[z-a]\nbad\\"})
     for path in (".", "src"):
         assert call(grep, tmp_path, pattern="hit", path=path).text == (
             "src/a:1:hit\nsrc/keep.log:1:hit"

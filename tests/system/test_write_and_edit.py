@@ -113,3 +113,13 @@ def test_concurrent_edits_of_one_file_lose_nothing(tmp_path):
     edits = [calling(edit, path="a", old=letter, new=letter.upper()) for letter in "abcdefgh"]
     run_sync(gather(edits), local(tmp_path)).unwrap()
     assert (tmp_path / "a").read_text() == "ABCDEFGH"
+
+
+@pytest.mark.parametrize("comment", ["Привет", "Здесь лежат настройки нашей программы"])
+def test_a_guessed_encoding_never_writes_other_letters(tmp_path, comment):
+    text = f"# {comment}\nx = 1\n"
+    (tmp_path / "f").write_bytes(text.encode("cp1251"))
+    output = call(edit, tmp_path, path="f", old="x = 1", new="x = 'да'")
+    assert output.is_error == (comment == "Привет")  # Too short to be told from Big5.
+    expected = text if output.is_error else text.replace("1", "'да'")
+    assert (tmp_path / "f").read_bytes().decode("cp1251") == expected

@@ -118,8 +118,10 @@ class Conversation:
             return text_of(reply.parts)
         state, said = reply.status.state, text_of(reply.status.message.parts)
         # An artifact's parts are often the chunks of one stream.
-        texts = [*(text_of(artifact.parts, "") for artifact in reply.artifacts), said]
-        text = "\n\n".join(dict.fromkeys(filter(None, texts)))
+        made = [(each.name, body) for each in reply.artifacts if (body := text_of(each.parts, ""))]
+        texts = [f"{name}:\n{body}" if name and len(made) > 1 else body for name, body in made]
+        repeated = any(said == body for _, body in made)
+        text = "\n\n".join([*texts, said] if said and not repeated else texts)
         if state == TaskState.TASK_STATE_INPUT_REQUIRED:
             self._asking = reply
             return f"{text}\n\n[It needs more input: continue this task to give it.]".lstrip()
