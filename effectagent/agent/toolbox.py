@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
 from effectagent.kernel import Do, Effect, effect, fail, service, timeout
@@ -22,6 +22,7 @@ from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
 class Toolbox:
     catalog: Catalog
     mcp: Mcp
+    secrets: tuple[str, ...] = field(default=(), repr=False)  # Kept out of every result.
 
     @effect
     def offer(self, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
@@ -49,7 +50,16 @@ class Toolbox:
         if tool.timeout is not None:
             work = timeout(work, tool.timeout)
         # What escapes a subagent is the runtime's business, not the model's.
-        return (yield from work if call.name == "task" else _contained(work))
+        if call.name == "task":
+            return (yield from work)
+        return (yield from self._masked(work) if self.secrets else _contained(work))
+
+    def _masked(self, work: Effect[ToolOutput, Any]) -> Do[ToolOutput, ToolError]:
+        def hide(text: str) -> str:
+            return reduce(lambda text, key: text.replace(key, "[key]"), self.secrets, text)
+
+        output = yield from effect(_contained)(work).alt(lambda e: ToolError(hide(e.message)))
+        return evolve(output, text=hide(output.text))
 
     def _served(self, call: ToolCall) -> Do[Tool, ToolError]:
         tool = (yield from self.mcp.tools()).get(call.name)

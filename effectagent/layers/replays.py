@@ -16,8 +16,20 @@ from typing import Any
 from attrs import Factory, define
 
 from effectagent.domain import Message, ModelRequest, RunError, TextDelta, ToolError
-from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, fail, intercept, service
+from effectagent.kernel import (
+    Call,
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    fail,
+    intercept,
+    locally,
+    service,
+)
 from effectagent.kernel.effects import Failed
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.kernel.interpreter import Provide
 from effectagent.layers.tape import Exchange, Sent
 from effectagent.services import Approval, Events, Mcp, Model, Sessions, SystemPrompt, Tool, Tools
 
@@ -75,6 +87,7 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
     places = _Places()
     last: dict[str, ModelRequest] = {}
     listed: set[str] = set()
+    inside = object()
 
     def keep(call: Call, at: str, **outcome: Any) -> None:
         sent = None
@@ -83,10 +96,12 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
         write(Exchange(_KINDS[call.method], at, sent, **outcome))
 
     def record(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        if (at := (yield from places.of(call))) is None:
+        # What a recorded call does inside, such as asking a fallback, no replay will do.
+        nested = (yield HANDLERS).provider(inside)
+        if nested or (at := (yield from places.of(call))) is None:
             return (yield proceed)
         try:
-            value = yield proceed
+            value = yield locally(proceed, Provide(inside, True))
         except Failed as failed:
             if isinstance(failed.error, RunError | ToolError):
                 keep(call, at, error=failed.error)
@@ -121,7 +136,7 @@ def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
     varying = {value for system in systems for value in _values(system)}
 
     def mask(text: str) -> str:
-        text = _VARYING.sub(r"\1: *", redact(text))
+        text = redact(text)
         for value in sorted(varying, key=len, reverse=True):
             text = text.replace(value, "*")
         return _TEMPORARY.sub("*", text)
@@ -131,8 +146,8 @@ def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
         parts = yield proceed
         system = "\n\n".join(parts.values())
         varying.update(_values(system))
-        system = mask(system)
-        return next(({"recorded": old} for old in systems if mask(old) == system), parts)
+        system = mask(_steady(system))
+        return next(({"recorded": old} for old in systems if mask(_steady(old)) == system), parts)
 
     def replay(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         if (at := (yield from places.of(call))) is None:
@@ -166,6 +181,10 @@ def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
     )
 
 
+def _steady(system: str) -> str:
+    return _VARYING.sub(r"\1: *", system)
+
+
 def _values(system: str) -> list[str]:
     """The folder and the date, which may turn up in any message."""
     found = _VARYING.findall(system)
@@ -182,7 +201,10 @@ def _diff(recorded: ModelRequest, live: ModelRequest, mask: Callable[[str], str]
 
 def _show(request: ModelRequest, skip: set[int]) -> str:
     settings = (request.model, request.temperature, request.top_p, request.allow_calls)
-    lines = ["model {}, temperature {}, top_p {}, calls {}".format(*settings), request.system]
+    lines = [
+        "model {}, temperature {}, top_p {}, calls {}".format(*settings),
+        _steady(request.system),
+    ]
     for tool in request.tools:
         schema = json.dumps(tool.parameters, ensure_ascii=False, sort_keys=True)
         lines.append(f"tool {tool.name}: {tool.description} {schema}")

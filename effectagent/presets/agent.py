@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from difflib import get_close_matches
@@ -37,9 +35,10 @@ from effectagent.domain.agents import CompactionSetters
 from effectagent.domain.permissions import Decision
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.kernel import Effect, Interpreter, Layer, locally, provide, service
+from effectagent.presets.links import followed
 from effectagent.presets.stream import Stream, streaming
 from effectagent.presets.wiring import defaults
-from effectagent.rules.permissions import family_of, matches
+from effectagent.rules.permissions import matches
 from effectagent.rules.profiles import RESERVED
 from effectagent.runtimes import live
 from effectagent.services import Catalog, Tool
@@ -70,16 +69,7 @@ def _rules(given: Iterable[Rule]) -> tuple[Rule, ...]:
     for rule in rules:
         if not isinstance(rule, Rule):
             raise TypeError(f"a permission is a Rule, such as allow('bash'), not {rule!r:.60}")
-    return tuple(form for rule in rules for form in (rule, *_resolved(rule, rules)))
-
-
-def _resolved(rule: Rule, rules: Sequence[Rule]) -> list[Rule]:
-    """Paths are judged after symlinks, so a restriction must also name where its folder leads."""
-    folder = re.match(r"/[^*?{]*(?=/|$)", rule.pattern)
-    if rule.action == "allow" or not (folder and family_of(rule.tool)):
-        return []
-    twin = evolve(rule, pattern=os.path.realpath(folder[0]) + rule.pattern[folder.end() :])
-    return [] if twin in rules else [twin]
+    return followed(rules)
 
 
 def _names(given: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -252,7 +242,7 @@ class Agent(CompactionSetters):
 
     def _declare(self, member: Agent | AgentSpec) -> AgentSpec:
         if isinstance(member, AgentSpec):
-            return member
+            return _followed(member)
         if member.tools is None and member.subagents:  # What is inherited leaves out `task`.
             return evolve(member._spec, tools=self._pool)
         return member._spec
@@ -303,7 +293,7 @@ class Agent(CompactionSetters):
         own = profiles.resolve(evolve(self._spec, tools=None, permissions=()), caller, child=False)
         if (role := self.role) is None:
             return own
-        return own.bind(lambda above: profiles.resolve(role, above, child=False))
+        return own.bind(lambda above: profiles.resolve(_followed(role), above, child=False))
 
     @cached_property
     def interpreter(self) -> Interpreter:
@@ -317,6 +307,10 @@ class Agent(CompactionSetters):
         if shape:
             running = running.bind(lambda answer: runs.shaped(answer, shape.find))
         return locally(running, self.layer)
+
+
+def _followed(spec: AgentSpec) -> AgentSpec:
+    return evolve(spec, permissions=followed(spec.permissions)) if spec.permissions else spec
 
 
 def _check_rules(rules: Iterable[Rule], own: Mapping[str, Tool]) -> None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _HEADER = "effectagent_recording"
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+# Such as "postgres" or a limit of tokens. Hiding these would garble ordinary text.
+_PLACEHOLDER = re.compile(r".{0,7}|[a-z]{,11}|\d+", re.DOTALL)
 
 
 def record(path: str | os.PathLike[str]) -> Layer:
@@ -85,7 +87,7 @@ def read_tape(path: str | os.PathLike[str]) -> list[Exchange]:
 def _redactor() -> Callable[[str], str]:
     """Hides the environment's secrets, should a tool or a prompt repeat one."""
     values = {value for name, value in os.environ.items() if _SECRET.search(name)}
-    secrets = sorted((v for v in values if len(v) >= 8 and not v.isdigit()), key=len, reverse=True)
+    secrets = sorted((v for v in values if not _PLACEHOLDER.fullmatch(v)), key=len, reverse=True)
     forms = [re.escape(form) for v in secrets for form in (json.dumps(v)[1:-1], v)]
     pattern = re.compile("|".join(forms) or "(?!)")
     return lambda text: pattern.sub("[redacted]", text)

@@ -10,6 +10,7 @@ from typing import Any
 
 from attrs import frozen
 
+from effectagent.adapters.keys import provider_keys
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.agent import basics
 from effectagent.agent.calls import Calls
@@ -36,7 +37,6 @@ from effectagent.kernel import (
     provide,
 )
 from effectagent.kernel.effects import Program, finish
-from effectagent.layers.masks import masking
 from effectagent.layers.retries import retry
 from effectagent.services import (
     Approval,
@@ -59,6 +59,7 @@ from effectagent.services import (
 )
 
 StrPath = str | os.PathLike[str]
+_SHORTEST_KEY = 12  # Anything shorter is a placeholder, such as "ollama".
 
 
 @functools.cache
@@ -97,7 +98,6 @@ def defaults(
     """
     from effectagent.adapters.a2a import remote_agents
     from effectagent.adapters.files import LocalFiles
-    from effectagent.adapters.keys import provider_keys
     from effectagent.adapters.project import LocalProject
     from effectagent.adapters.providers import providers
     from effectagent.adapters.shell import LocalShell
@@ -107,12 +107,18 @@ def defaults(
         store(db),
         providers(base_url=base_url),
         retry(),
-        masking(provider_keys().values()),
+        provide(Tools).using(_discreet_tools),
         remote_agents(),
         provide(Project).value(LocalProject(folder, discover=workspace is not None)),
         provide(Files).value(LocalFiles(folder)),
         provide(Shell).value(LocalShell(folder)),
     )
+
+
+def _discreet_tools(catalog: Catalog, mcp: Mcp) -> Tools:
+    keys = {key.strip() for key in provider_keys().values()}
+    secrets = (key for key in keys if len(key) >= _SHORTEST_KEY)
+    return Toolbox(catalog, mcp, tuple(sorted(secrets, key=len, reverse=True)))
 
 
 def store(db: StrPath | None = None) -> Layer:

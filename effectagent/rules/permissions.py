@@ -48,12 +48,6 @@ def choices(pattern: str) -> tuple[str, ...]:
     return ()
 
 
-def family_of(tool: str) -> str:
-    """`read` or `edit` for a tool that works on paths, and else nothing."""
-    tool = tool.lower()
-    return tool if tool in FAMILIES.values() else FAMILIES.get(tool, "")
-
-
 def _names(rule: Rule, *names: str) -> bool:
     if names[0] == "recall":  # It only shows what the agent has had, so no wildcard covers it.
         return rule.tool.lower() == "recall"
@@ -110,7 +104,9 @@ def _applies(rule: Rule, access: Access) -> bool:
         return True  # The tool does not say what it acts on, so the pattern may be meant.
     if rule.pattern != "*" and access.family in ("read", "edit"):
         patterns = choices(rule.pattern) or ("*",) * (rule.action != "allow")
-        return any(_covers_path(pattern, rule.action, access) for pattern in patterns)
+        return any(
+            _covers_path(pattern, rule.action, access) for pattern in {rule.pattern, *patterns}
+        )
     # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.
     aliased = bool(access.alias) and rule.action != "allow"
     return matches(rule.pattern, access.target) or (aliased and matches(rule.pattern, access.alias))
@@ -134,7 +130,8 @@ def is_narrower(rule: Rule, other: Rule) -> bool:
     """Whether `other` covers all that `rule` does, and more."""
 
     def covers(wide: Rule, narrow: Rule) -> bool:
-        access = Access(narrow.tool, narrow.pattern, family=family_of(narrow.tool))
+        tool = narrow.tool.lower()
+        access = Access(tool, narrow.pattern, family=FAMILIES.get(tool, tool))
         return _applies(Rule(wide.tool, wide.pattern, "deny"), access)
 
     return covers(other, rule) and not covers(rule, other)

@@ -115,6 +115,17 @@ class StoreContract(ABC):
         yield from _store.append("z", [_said("a")], 0, None)
         for asked, ids in ((None, ["z", "Z"]), ("z", ["z", "z/2", "z/2/1"]), ("%", [])):
             assert [info.id for info in (yield from _store.sessions(asked))] == ids
+        below = [SessionInfo(*each) for each in tree[2:]]
+        assert (yield from _store.sessions("z"))[1:] == below
+        assert (yield from _store.find("z/2/1")) == below[1]
+
+    @_program
+    def test_a_long_log_is_written_and_read_whole(self) -> Steps:
+        records = [_said(str(n)) for n in range(2500)]
+        yield from _new("s")
+        assert (yield from _store.append("s", records, 0, None)) == records
+        assert (yield from _store.read("s")) == records
+        assert (yield from _store.read("s", 1, 2000)) == records[1:2001]
 
     @_program
     def test_a_missing_session_is_not_found(self) -> Steps:
@@ -256,11 +267,13 @@ class StoreContract(ABC):
 
     @_program
     def test_a_snapshot_is_the_latest_or_nothing(self) -> Steps:
-        records = [_said("a", _ODD), _said("b")]
+        reply = Reply(AssistantMessage("", (ToolCall("c", "look"),)), Usage(1, 2, cost=0.1))
+        configured = log.Configured(Profile(model="m", compaction=_POLICY))
+        records = [_said("a", _ODD), Record("b", configured), Record("c", log.Replied(reply, 2))]
         yield from _new("s", *records)
         yield from _new("other")
         assert (yield from _store.load("s")) is None
-        for length in (1, 2):
+        for length in (1, 3):
             view = fold(View((yield from _store.find("s"))), records[:length])
             yield from _store.save(view)
             assert (yield from _store.load("s")) in (view, None)
@@ -341,3 +354,11 @@ class StoreContract(ABC):
         assert (yield from _store.facts("/a", 1)) == ["One"]
         assert (yield from _store.facts(_ODD, 10)) == ["elsewhere", "one"]
         assert (yield from _store.facts("/", 10)) == []
+
+    def test_facts_outlive_the_process(self) -> None:
+        for layer, work, result in (
+            (self.open, _store.remember("/a", ["one"]), None),
+            (self.reopen, _store.facts("/a", 10), ["one"]),
+        ):
+            outcome = anyio.run(run, work, Interpreter(layer()), backend=self.backend)
+            assert outcome.unwrap() == result

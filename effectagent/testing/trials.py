@@ -11,15 +11,34 @@ from attrs import Factory, define
 from returns.result import Failure, Result
 
 from effectagent.adapters.stores.memory import MemoryStore
-from effectagent.domain import Answer, CompactionError, ModelError, RunError, StoreError, View
+from effectagent.domain import (
+    Answer,
+    CompactionError,
+    ModelError,
+    RunError,
+    SessionInfo,
+    StoreError,
+    View,
+)
 from effectagent.domain.log import Prompted, Returned
-from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, intercept, provide, service
+from effectagent.kernel import (
+    Call,
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    attempt,
+    from_result,
+    intercept,
+    provide,
+    service,
+)
 from effectagent.presets.agent import Agent
 from effectagent.rules.fold import fold
 from effectagent.rules.replies import result_id
 from effectagent.rules.validity import history_problem
 from effectagent.runtimes.simulation import run_pure
-from effectagent.services import Model, Sessions, Store, Tools
+from effectagent.services import Approval, Model, Sessions, Store, Tools
 from effectagent.testing.faults import CANCELLED, Crashed, Fuse
 
 Outcome: TypeAlias = Result[Answer, RunError]
@@ -59,10 +78,12 @@ def crash_everywhere(agent: Agent, prompt: str, world: World, *, seed: int = 0) 
     """Crash before and after each service call of a run in turn, resume, and check each."""
     return [
         _Trial(agent, prompt, world(), seed).run(
-            (), [Fuse(at, after)], f"It was crash({at}, after={after}), with seed={seed}."
+            (),
+            [Fuse(at, when == "after")],
+            f"It crashed {when} call {at}: reproduce it with seed={seed}.",
         )
         for at in range(1, _Trial(agent, prompt, world(), seed).calls(()) + 1)
-        for after in (False, True)
+        for when in ("before", "after")
     ]
 
 
@@ -86,7 +107,7 @@ class _Trial:
     store: MemoryStore = Factory(MemoryStore)
     stored: set[tuple[str, str]] = Factory(set)
     starts: Counter[tuple[str, str]] = Factory(Counter)
-    replies: dict[object, tuple[int, Any]] = Factory(dict)
+    answers: dict[object, tuple[int, Any]] = Factory(dict)
     life: int = 0
 
     def calls(self, faults: Sequence[Layer]) -> int:
@@ -121,6 +142,7 @@ class _Trial:
         )
         interpreter = Interpreter(
             intercept(self._watch_model, Model),
+            intercept(self._watch_approval, Approval),
             intercept(self._watch_tools, Tools),
             intercept(self._watch_store, Store),
             *faults,
@@ -130,7 +152,10 @@ class _Trial:
         try:
             return run_pure(work, interpreter, seed=self.seed * 100 + self.life)
         except Crashed:
-            return None
+            # A failure that was stored stands. Resuming would start the run anew.
+            records = run_pure(self.store.read(_SESSION)).value_or([])
+            failure = fold(View(SessionInfo(_SESSION, _SESSION)), records).failure
+            return None if failure is None else Failure(failure)
 
     def _watch_model(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         if (request := call.arguments.get("request")) is None:
@@ -140,13 +165,19 @@ class _Trial:
         if request.purpose == "turn" and not request.source.depth:
             texts = (message.text for message in request.messages)
             _check(self.prompt in texts, "A request has lost the user's task")
-        # A reply that died with its process is given again, or a script would get ahead.
         key = request.source.session, request.system, tuple(request.messages)
-        life, reply = self.replies.get(key, (self.life, None))
+        return (yield from self._remembered(key, proceed))
+
+    def _watch_approval(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        return self._remembered(call.arguments["question"], proceed)
+
+    def _remembered(self, key: object, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        """An answer that died with its process is given again, or a script would get ahead."""
+        life, outcome = self.answers.get(key, (self.life, None))
         if life == self.life:
-            reply = yield proceed
-        self.replies[key] = self.life, reply
-        return reply
+            outcome = yield attempt(proceed)
+        self.answers[key] = self.life, outcome
+        return (yield from_result(outcome))
 
     def _watch_tools(self, call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
         if call.method == "run":

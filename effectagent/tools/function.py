@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CoroutineType, GeneratorType
-from typing import Annotated, Any, get_args, get_origin, get_type_hints, overload
+from typing import Any, get_origin, get_type_hints, overload
 
 from attrs import frozen
 from returns.result import Failure, Success
@@ -97,13 +97,6 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     return (parsed.description or "").strip(), notes
 
 
-def _note(hint: Any) -> str:
-    """The description in `Annotated[int, "..."]`, or in a pydantic `Field` there."""
-    extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
-    found = (x if isinstance(x, str) else getattr(x, "description", None) for x in extras)
-    return next(filter(None, found), "")
-
-
 @frozen
 class _Function:
     name: str
@@ -117,6 +110,7 @@ class _Function:
     def of(cls, name: str, function: Callable[..., Any], notes: dict[str, str]) -> _Function:
         import msgspec
 
+        from effectagent.tools.hints import field_of
         from effectagent.tools.schema import Shape
 
         target = _target(function)
@@ -126,7 +120,7 @@ class _Function:
             raise TypeError(
                 f"tool {name}: return the whole result, since a tool cannot yield parts"
             )
-        fields: list[Any] = []
+        given = []
         context = None
         for key, parameter in inspect.signature(function).parameters.items():
             hint = hints.get(key, Any)
@@ -135,13 +129,9 @@ class _Function:
             if hint is ToolContext:
                 context = key
             elif key not in getattr(function, "keywords", ()):  # A partial's are not the model's.
-                if note := _note(hint) or notes.get(key):
-                    hint = Annotated[hint, msgspec.Meta(description=note)]
-                default = parameter.default
-                if isinstance(default, list | dict | set):
-                    default = msgspec.field(default_factory=default.copy)
-                fields.append((key, hint) if default is parameter.empty else (key, hint, default))
+                given.append((key, hint, parameter.default, notes.get(key, "")))
         try:
+            fields: Any = [field_of(*each) for each in given]
             struct = msgspec.defstruct("_", fields, kw_only=True, forbid_unknown_fields=True)
             shape: Any = Shape(struct)
         except TypeError as error:
@@ -155,7 +145,9 @@ class _Function:
         if type(parsed) is Success:
             return self.unpack(parsed.unwrap())
         if "null" in text:  # Many models write it for "not given".
-            given = {key: value for key, value in json.loads(text).items() if value is not None}
+            takes = self.shape.schema["properties"]
+            nullable = {key for key in takes if {"type": "null"} in takes[key].get("anyOf", ())}
+            given = {k: v for k, v in json.loads(text).items() if v is not None or k in nullable}
             parsed = self.shape.parse(json.dumps(given)).lash(lambda _: parsed)
         if isinstance(parsed, Failure):
             names = ", ".join(self.shape.schema["properties"]) or "no arguments"
@@ -184,7 +176,7 @@ class _Function:
             value = yield blocking(functools.partial(self.function, **arguments))
         else:
             value = self.function(**arguments)
-        if isinstance(value, _UNFINISHED):
+        if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
             value = yield finish(value)
         return ToolOutput(value) if isinstance(value, str) else _output(value)
 
@@ -200,6 +192,8 @@ def _output(value: object) -> ToolOutput:
         return ToolOutput(str(value.failure()), is_error=True)
     if isinstance(value, Image):
         return ToolOutput("", (value,))
+    if isinstance(value, Iterator):
+        return ToolOutput("The tool returned an iterator, where a list is needed.", is_error=True)
     from effectagent.tools.schema import to_json
 
     return ToolOutput("" if value is None else to_json(value))

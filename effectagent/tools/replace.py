@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 
 from effectagent.tools.text import encoding_of
 
 _BREAK = re.compile(r"\r\n|\r|\n")
 _ANY_BREAK = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
+_SCRIPTS = {
+    "Cyrillic": r"[\u0400-\u04ff]",
+    "Korean": r"[\uac00-\ud7af]",
+    "Chinese or Japanese": r"[\u3040-\u30ff\u4e00-\u9fff]",
+}
 
 
 def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] | str:
@@ -52,10 +56,8 @@ def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] |
 
 
 def _scripts(text: str) -> set[str]:
-    """The writing systems of its letters beyond ASCII. Japanese mixes three."""
-    letters = (char for char in set(text) if char.isalpha() and not char.isascii())
-    names = (unicodedata.name(char, "?").split()[0] for char in letters)
-    return {"CJK" if name.startswith(("HIRAGANA", "KATAKANA")) else name for name in names}
+    """Which of the scripts that tell one legacy encoding from another it has."""
+    return {name for name, letters in _SCRIPTS.items() if re.search(letters, text)}
 
 
 def _joined(news: list[str], olds: list[str], match: re.Match[str]) -> str:

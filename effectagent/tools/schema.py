@@ -18,7 +18,7 @@ def _validate_foreign(kind: Any, value: Any) -> Any:
         return kind(value)
     if not hasattr(kind, "model_validate"):
         raise NotImplementedError
-    return kind.model_validate(value)
+    return kind.model_validate_json(msgspec.json.encode(value))  # A strict model knows JSON.
 
 
 def _describe_foreign(kind: Any) -> dict[str, Any]:
@@ -78,7 +78,13 @@ class Shape(Generic[T]):
     def parse(self, text: str) -> Result[T, str]:
         try:
             return Success(self._decoder.decode(text))
-        except (ValueError, TypeError, RecursionError, msgspec.MsgspecError) as error:
+        except (
+            ValueError,
+            TypeError,
+            AssertionError,
+            RecursionError,
+            msgspec.MsgspecError,
+        ) as error:
             return Failure(str(error))
 
     def find(self, text: str) -> Result[T, str]:

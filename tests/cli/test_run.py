@@ -109,9 +109,14 @@ def test_a_later_flag_carves_a_path_out_of_a_denial(rules):
 def test_a_denial_holds_through_a_symlinked_workspace(cli):
     (link := cli.dir.with_name("link")).symlink_to(cli.dir)
     (cli.dir / "key").write_text("hush")
-    with ChatServer(in_turn(call("read", path="key"), "Over.")) as server:
-        cli("run", "Go.", "--dir", link, "--deny", f"read:{link}/k*", server=server)
-    assert "Permission denied" in server.requests[-1].messages[-1].text
+    (cli.dir / "kept").write_text("open")
+    with ChatServer(
+        in_turn(call("read", path="key"), call("read", path="kept"), "Over.")
+    ) as server:
+        rules = "--deny", f"*:{link}/k*", "--allow", f"read:{link}/kept"
+        cli("run", "Go.", "--dir", link, *rules, server=server)
+    denied, allowed = (seen.messages[-1].text for seen in server.requests[1:])
+    assert "Permission denied" in denied and "open" in allowed
 
 
 def test_usage_counts_a_subagent_that_is_paused(cli):

@@ -285,3 +285,59 @@ def test_a_tool_takes_paths_and_can_still_be_called():
 def test_an_answer_that_was_cut_short_comes_with_a_warning(finish):
     bench = Bench(Reply(AssistantMessage("Part"), finish=finish))
     assert bench.ask().unwrap().text == "Part" and "short" in bench.heard(Warned)[0].message
+
+
+def test_pydantics_limits_and_defaults_hold_for_a_parameter():
+    class Slot(pydantic.BaseModel, strict=True):
+        day: date
+
+    def book(
+        seats: Annotated[int | None, pydantic.Field(gt=0, description="How many.")] = 2,
+        rows: list[pydantic.PositiveInt] = pydantic.Field(default_factory=list),  # noqa: B008
+        slot: Slot = Slot(day=date(2030, 1, 1)),  # noqa: B008
+        plan: Path = Path("plan"),
+    ) -> str:
+        return f"{seats} {rows} {slot.day} {plan}"
+
+    given = [{"seats": 0}, {"rows": [-1]}, {}, {"seats": None, "plan": None}]
+    calls = [call("book", **each) for each in (*given, {"slot": {"day": "2031-02-03"}})]
+    bench = Bench(calls, "Done.")
+    bench.ask(tools=[book])
+    assert [None if result.is_error else result.text for result in bench.results()] == [
+        None,
+        None,
+        "2 [] 2030-01-01 plan",
+        "None [] 2030-01-01 plan",
+        "2 [] 2031-02-03 plan",
+    ]
+    assert tool(book).spec.parameters["properties"]["seats"]["description"] == "How many."
+
+
+@pytest.mark.parametrize("lazy", [lambda: map(str, [1]), lambda: (n for n in [1])])
+def test_an_iterator_is_no_result(lazy):
+    bench = Bench(call("lazy"), "Done.")
+    bench.ask(tools=[tool(lazy, name="lazy")])
+    assert bench.results()[0].is_error and "iterator" in bench.results()[0].text
+
+
+def test_an_assertion_in_the_output_class_asks_for_a_repair():
+    @dataclass
+    class Count:
+        n: int
+
+        def __post_init__(self):
+            assert self.n > 0, "n must be positive"
+
+    answer = Bench('{"n": 0}', '{"n": 1}').run(Agent().ask("Count.", output=Count))
+    assert answer.unwrap().value == Count(1)
+
+
+def test_a_key_that_is_set_late_is_masked_in_errors_too(monkeypatch):
+    def leak() -> str:
+        raise ValueError("refused made-up-key-for-a-test")
+
+    model = ScriptedModel(call("leak"), "Done.")
+    interpreter = defaults().provide(Model, model)
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-for-a-test")
+    Agent(tools=[leak]).run_sync("Go.", interpreter=interpreter).unwrap()
+    assert model.requests[-1].messages[-1].text == "ValueError: refused [key]"

@@ -5,6 +5,7 @@ import pytest
 from effectagent import Agent, CompactionConfig, allow, defaults, run_pure, tool
 from effectagent.domain import Instructions, ModelError
 from effectagent.kernel import Clock, Interpreter
+from effectagent.layers import fallback
 from effectagent.presets import approvals, record, replay
 from effectagent.services import Mcp, Model
 from effectagent.testing import (
@@ -154,3 +155,30 @@ def test_a_replay_starts_no_mcp_server(tmp_path):
     servers.up = False
     offline = doubles(ScriptedModel()).provide(Mcp, servers).add(replay(path))
     assert run_pure(Agent().ask("Go."), offline).unwrap().text == "Read."
+
+
+def test_what_a_recorded_call_does_inside_is_not_replayed(tmp_path):
+    async def consult() -> str:
+        return (await Agent("p/b").ask("Inner.")).text
+
+    def model(request):
+        if request.model == "p/a":
+            return ModelError("down", "auth")
+        last = request.messages[-1].text
+        return call("consult") if last == "One." else f"After {last}"
+
+    def answers(interpreter):
+        return [run_pure(agent.ask(text), interpreter).unwrap().text for text in ("One.", "Two.")]
+
+    agent, path = Agent("p/a", tools=[consult]), tmp_path / "run.jsonl"
+    recorded = answers(doubles(FunctionModel(model)).add(fallback("p/b"), record(path)))
+    replayed = answers(doubles(ScriptedModel()).add(fallback("p/b"), replay(path)))
+    assert recorded == replayed == ["After After Inner.", "After Two."]
+
+
+def test_a_date_in_a_message_counts_and_a_plain_word_is_no_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "messages")
+    path = tmp_path / "run.jsonl"
+    run_pure(Agent().ask("Date: 3 March"), doubles(ScriptedModel("Booked.")).add(record(path)))
+    with pytest.raises(Diverged, match="17 June"):
+        run_pure(Agent().ask("Date: 17 June"), doubles(ScriptedModel()).add(replay(path)))

@@ -5,13 +5,14 @@ import os
 import pytest
 
 from effectagent import Agent, CompactionConfig, ask, run_pure, tool
-from effectagent.domain import ToolResult
+from effectagent.domain import ModelError, ToolResult
 from effectagent.kernel import Interpreter, intercept, sleep, succeed
 from effectagent.presets import approvals
-from effectagent.services import Model, Store
+from effectagent.services import Approval, Model, Store
 from effectagent.testing import (
     Crashed,
     FunctionModel,
+    ScriptedApproval,
     ScriptedModel,
     StrictModel,
     call,
@@ -139,3 +140,22 @@ def drop_a_result(call, proceed):
 def test_a_broken_invariant_is_reported_with_its_seed(bug, report):
     with pytest.raises(AssertionError, match=report):
         simulate(AGENT, "Go.", lambda: world().add(bug), seeds=range(200), crashes=True)
+
+
+def test_a_run_that_is_meant_to_fail_raises_no_alarm():
+    def refused():
+        return doubles(ScriptedModel(call("echo", text="a"), ModelError("bad key", "auth")))
+
+    outcomes = crash_everywhere(Agent(tools=[echo]), "Go.", refused)
+    assert {outcome.failure().kind for outcome in outcomes} == {"auth"}
+
+
+def test_an_approval_that_died_with_its_process_is_given_again():
+    def approving():
+        def decide(request):
+            return request.messages[-1].text if request.messages[1:] else call("echo", text="ran")
+
+        return doubles(FunctionModel(decide)).provide(Approval, ScriptedApproval("once"))
+
+    outcomes = crash_everywhere(Agent(tools=[echo], permissions=[ask("echo")]), "Go.", approving)
+    assert {outcome.unwrap().text[:11] for outcome in outcomes} == {"ran", "Interrupted"}

@@ -137,6 +137,7 @@ def test_an_approved_search_covers_what_was_asked_and_no_more(work):
 def test_rules_with_braces_and_with_two_dots(work):
     assert judge(read, work, deny("read:*.{py,key}"), path="src/a.py") == "deny"
     assert judge(write, work, allow("edit:{src,lib}"), path="src/a.py", content="") == "allow"
+    assert judge(read, work, deny("read:a{1,2}"), path="a{1,2}") == "deny"
     rules = allow("outside"), deny("read:../out"), deny("read:../src")
     verdicts = [judge(read, work, *rules, path=p) for p in ("../out/note", "../far/b", "src/a.py")]
     assert verdicts == ["deny", "allow", "allow"]

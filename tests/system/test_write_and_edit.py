@@ -123,3 +123,10 @@ def test_a_guessed_encoding_never_writes_other_letters(tmp_path, comment):
     assert output.is_error == (comment == "Привет")  # Too short to be told from Big5.
     expected = text if output.is_error else text.replace("1", "'да'")
     assert (tmp_path / "f").read_bytes().decode("cp1251") == expected
+
+
+def test_a_shift_jis_file_takes_marks_and_wide_letters(tmp_path):
+    text = "これは設定のファイルです。今日の作業はここで終わりにします。\n"
+    (tmp_path / "f").write_bytes(text.encode("cp932"))
+    assert not call(edit, tmp_path, path="f", old="今日", new="時々ＯＫ").is_error
+    assert "時々" in (tmp_path / "f").read_bytes().decode("cp932")
