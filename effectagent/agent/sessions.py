@@ -160,7 +160,7 @@ class LoggedSessions:
         cutoff = (yield from self.clock.now()) - older_than
         gone = []
         for info in (yield from self.store.sessions()):
-            if info.updated <= cutoff:
+            if max(info.created, info.updated) <= cutoff:  # A fork's entries are older than it.
                 removal = holding(self, info.id, self._remove(info.id, dry_run))
                 if (yield from catch(SessionBusy)(removal)) is True:
                     gone.append(info.id)

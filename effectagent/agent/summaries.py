@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal
 
 from attrs import frozen
@@ -28,6 +29,7 @@ from effectagent.services import Events, Memory, Model, Sessions, Tokens
 _TRIES = 3
 _LEAST_CHUNK = 50
 _MAX_FACTS = 20
+_THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)  # Local models write it as text.
 _FACTS = (
     "From the record that follows, list the facts that will still matter in later, unrelated "
     "sessions: the user's preferences, the project's conventions, decisions taken. Write one short "
@@ -80,7 +82,7 @@ class Summaries:
                 if isinstance(reply, Reply) and reply.finish == "length":
                     most = max(estimate(chunk) // 2, _LEAST_CHUNK)  # Leave it more of the window.
             elif isinstance(reply, Reply):
-                notes, rest, failures = reply.message.text.strip(), rest[len(chunk) :], 0
+                notes, rest, failures = _said(reply), rest[len(chunk) :], 0
         return notes
 
     def _problem(self, reply: Reply | ModelError, limit: int) -> Do[str]:
@@ -88,9 +90,11 @@ class Summaries:
             return reply.message or "the model failed"
         if reply.finish != "stop":
             return "the summary was cut off" if reply.finish == "length" else "the model refused"
-        if not reply.message.text.strip():
+        if reply.message.calls:
+            return "the model called a tool instead"
+        if not _said(reply):
             return "the summary was empty"
-        tokens = yield from self.tokens.estimate(reply.message.text)
+        tokens = yield from self.tokens.estimate(_said(reply))
         return f"the summary took {tokens:,} tokens, of {limit:,} free" if tokens > limit else ""
 
     def _flush(self, view: View, text: str, window: int) -> Do[None]:
@@ -103,7 +107,7 @@ class Summaries:
         room = max(usable(window, DEFAULTS) - estimate(_FACTS) - 20, _LEAST_CHUNK)
         for chunk in chunks(text, room):
             reply = yield from self._ask(view, "memory", _FACTS, chunk, window)
-            lines = reply.message.text.splitlines()[: None if reply.finish == "stop" else -1]
+            lines = _said(reply).splitlines()[: None if reply.finish == "stop" else -1]
             facts = [line.strip().removeprefix("- ").removeprefix("* ") for line in lines]
             facts = [fact for fact in facts if fact.upper().strip(".") not in ("", "NONE")]
             yield from self.memory.remember(view.info.workspace, facts[:_MAX_FACTS])
@@ -125,6 +129,10 @@ class Summaries:
             now = yield from self.sessions.view(view.info.id)
             yield from self.sessions.append(now.info.id, {f"spent{now.length}": Spent(reply.usage)})
         return reply
+
+
+def _said(reply: Reply) -> str:
+    return _THINKING.sub("", reply.message.text).strip()
 
 
 def _instructions(view: View, tokens: int) -> str:

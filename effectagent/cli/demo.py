@@ -7,18 +7,19 @@ import tempfile
 from pathlib import Path
 from typing import Annotated
 
+from attrs import evolve
 from returns.result import Failure
 from typer import Argument, Option
 
 from effectagent.cli.display import Display
 from effectagent.cli.output import FAILED, stop
 from effectagent.cli.setup import database, workspace
-from effectagent.domain import Event, RunError, ToolFinished
-from effectagent.kernel import Do, effect, provide
+from effectagent.domain import CompactionConfig, Event, RunError, ToolCall, ToolFinished
+from effectagent.kernel import Do, effect, provide, service
 from effectagent.presets import defaults, on_event
 from effectagent.presets.agent import Agent
 from effectagent.runtimes.live import run_sync
-from effectagent.services import Model, Project
+from effectagent.services import Model, Project, Sessions
 
 _WINDOW = 6000
 
@@ -34,11 +35,11 @@ def demo(
 
     folder, display = workspace(folder), Display()
     agent = Agent("demo/rules", tools=["read", "glob", "grep", "task"])
-    read: list[str] = []
+    read: list[ToolCall] = []
 
     def watch(event: Event) -> None:
         if isinstance(event, ToolFinished) and event.call.name == "read":
-            read.extend([] if event.result.is_error else [json.loads(event.call.arguments)["path"]])
+            read.extend([] if event.result.is_error else [event.call])
         display(event)
 
     @effect
@@ -47,10 +48,13 @@ def demo(
         display.answer(answer.text)
         if not answer.compactions:
             display.say("\nThat never filled the window, so here is a compaction on request.")
-            yield from agent.compact(answer.session)
-        if read:
-            display.say(f"\nNothing is lost. {read[0]} has left the context, but `recall` has it.")
-            display.answer((yield from agent.ask(FOLLOW_UP + read[0], session=answer.session)).text)
+            thorough = evolve(agent, compaction=CompactionConfig(keep_messages=0))
+            yield from thorough.compact(answer.session)
+        view = yield from service(Sessions).view(answer.session)
+        if read and not view.history.has_call(read[0].id):
+            path = json.loads(read[0].arguments)["path"]
+            display.say(f"\nNothing is lost. {path} has left the context, but `recall` has it.")
+            display.answer((yield from agent.ask(FOLLOW_UP + path, session=answer.session)).text)
         if db:
             display.say(f"\nSee it again: effectagent sessions show {answer.session} --db {db}")
 

@@ -16,7 +16,7 @@ from effectagent.testing.models import Line, call
 
 SURVEY = "Survey this folder."
 FOLLOW_UP = "That is no longer in your context, so look it up: how does this file start? "
-_FILES = 10
+_FILES, _LINES = 10, 120
 _NOTE = re.compile(r"^Note: (.*)$", re.MULTILINE)
 _QUEUE = re.compile(r"^To read: (\[.*\])$", re.MULTILINE)
 
@@ -28,7 +28,8 @@ def survey(request: ModelRequest) -> Line:
     if request.source.depth:
         return _explore(request)
     if last.text.startswith(FOLLOW_UP):
-        return call("recall", query=f"read {last.text.removeprefix(FOLLOW_UP)}")
+        made = call("read", path=last.text.removeprefix(FOLLOW_UP), limit=_LINES)
+        return call("recall", query=made.arguments)
     if isinstance(last, ToolResult) and last.name == "recall":
         return _look_up(last)
     said = "\n".join(m.text for m in request.messages if not isinstance(m, ToolResult))
@@ -43,11 +44,15 @@ def survey(request: ModelRequest) -> Line:
         prompt = "Count the TODO and FIXME markers."
         step = call("task", description="Find open work", agent="explore", prompt=prompt)
     elif queue:
-        step = call("read", path=queue[0], limit=120)
+        step = call("read", path=queue[0], limit=_LINES)
     else:
         notes = dict.fromkeys([*_NOTE.findall(said), note])
         return "Survey:\n" + "\n".join(f"- {each}" for each in notes if each)
-    return [f"Note: {note}\n" * bool(note), f"To read: {json.dumps(queue)}", step]
+    return [
+        f"Note: {note}\n" * bool(note),
+        f"To read: {json.dumps(queue, ensure_ascii=False)}",
+        step,
+    ]
 
 
 def _react(result: ToolResult, queue: list[str]) -> tuple[str, list[str]]:

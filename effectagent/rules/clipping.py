@@ -9,7 +9,7 @@ from attrs import evolve
 
 from effectagent.domain import CompactionConfig, Item, ToolResult, UserMessage
 from effectagent.rules.limits import usable
-from effectagent.rules.tokens import estimate, fit, overhead, size
+from effectagent.rules.tokens import PER_IMAGE, estimate, fit, overhead, size
 
 MAX_LINES = 2000
 MAX_BYTES = 50 * 1024
@@ -23,11 +23,25 @@ def clip_results(results: list[Item], cap: int, left: int) -> list[Item]:
     """Keep each result to `cap` tokens and all of them to `left`, cutting the largest first."""
     if len(results) == 1 and not _too_large(results[0], cap):
         return results
-    for index, tokens in enumerate(sorted([item.tokens for item in results])):
+    rooms = []  # Pictures cannot be cut, so the first that fit get room of their own.
+    for item in results:
+        fits = _pictures(item) <= left - _NOTICE_TOKENS * len(results)
+        rooms.append(_pictures(item) * fits)
+        left -= rooms[-1]
+    for index, tokens in enumerate(sorted([item.tokens - _pictures(item) for item in results])):
         if tokens > (share := left // (len(results) - index)):
             cap = min(cap, share)
         left -= min(tokens, cap)
-    return [_clip(item, cap) if _too_large(item, cap) else item for item in results]
+    return [
+        _clip(item, cap + room, bool(room))
+        if room < _pictures(item) or _too_large(item, cap + room)
+        else item
+        for item, room in zip(results, rooms, strict=True)
+    ]
+
+
+def _pictures(item: Item) -> int:
+    return PER_IMAGE * len(cast("ToolResult", item.message).images)
 
 
 def _too_large(item: Item, cap: int) -> bool:
@@ -39,12 +53,12 @@ def _too_large(item: Item, cap: int) -> bool:
     )
 
 
-def _clip(item: Item, cap: int) -> Item:
+def _clip(item: Item, cap: int, pictures: bool) -> Item:
     message = cast("ToolResult", item.message)
     text = message.text
     # The item may have been measured by another estimator than ours.
     scale = (item.tokens - overhead(message)) / max(estimate(text), 1) or 1
-    if overhead(message) > cap:
+    if not pictures:
         message = evolve(message, images=())
     half = max(int((cap - overhead(message)) / scale) - _NOTICE_TOKENS, 0) // 2
     bounds: dict[str, Any] = {"lines": MAX_LINES // 2 - 5, "size": MAX_BYTES // 2 - 200}
@@ -56,7 +70,7 @@ def _clip(item: Item, cap: int) -> Item:
     images = len(cast("ToolResult", item.message).images) - len(message.images)
     notice = (
         f"[{end - head:,} characters{f' and {images} images' if images else ''} left out. "
-        f'Read on with recall(id="{item.id}", offset={head})]'
+        f'Read on with recall(id="{item.id}", offset={0 if images else head})]'
     )
     parts = text[:head].removesuffix("\n"), notice, text[end:]
     message = evolve(message, text="\n".join(filter(None, parts)))

@@ -65,11 +65,16 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
     target = max(min(limit // 8, (ceiling - fixed) // 3, _MOST_SUMMARY), _LEAST_SUMMARY)
 
     most = 0 if cramped else min((limit - 1) // 2, ceiling - fixed - 2 * target)
-    if view.pending and (view.pending.overflow or not view.pending.auto):
+    if forced := view.pending and (view.pending.overflow or not view.pending.auto):
         # The trigger said nothing of this size, so make sure that something goes.
         loose = sum(item.tokens for item in items if item not in requests)
         most = min(most, loose // 2) if view.attempts < MAX_ATTEMPTS else 0
-    start = _tail_start(items, view, most, spare=limit - fixed - 2 * target)
+    spare = min(most, limit - fixed - 2 * target)
+    if view.drift > 0:  # The provider counts more than we estimate.
+        spare = spare * (view.tokens - view.drift) // view.tokens
+    if fixed >= limit and not (cramped or forced):
+        most = ceiling - fixed - 2 * target  # No cut gets under the trigger anyway.
+    start = _tail_start(items, view, spare, most)
 
     if view.answer is not None and start == len(items):
         requests = []  # Without its answer, a finished request would look like one still to do.
@@ -89,18 +94,18 @@ def _active_requests(view: View, items: Sequence[Item]) -> list[Item]:
     return kept[1:] if both else kept
 
 
-def _tail_start(items: Sequence[Item], view: View, most: int, spare: int) -> int:
+def _tail_start(items: Sequence[Item], view: View, spare: int, most: int) -> int:
     config = config_of(view)
     count = (config.trigger_messages - 1) // 2 if config.trigger_messages else len(items)
     if config.keep_tokens == 0:
         if not config.keep_messages:
             return len(items)
-        start = cut_point(items, min(most, spare), min(count, config.keep_messages))
+        start = cut_point(items, spare, min(count, config.keep_messages))
     else:
-        start = cut_point(items, min(most, spare, tail_tokens(view.window, config)), count)
+        start = cut_point(items, min(spare, tail_tokens(view.window, config)), count)
     # Results that the model has not yet seen are worth a longer tail than was asked for.
     last = next((i for i in reversed(range(len(items))) if items[i].is_reply), len(items))
-    return last if cut_point(items, most, count) <= last < start else start
+    return last if cut_point(items, most, len(items)) <= last < start else start
 
 
 def too_large(view: View) -> TooLarge:

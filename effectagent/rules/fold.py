@@ -65,16 +65,19 @@ def _configured(view: View, entry: log.Configured, _: Record) -> Changes:
     )
 
 
-def _began(*_: object) -> Changes:
+def _began(view: View, *_: object) -> Changes:
     counts = dict.fromkeys(("steps", "compactions", "attempts", "silences"), 0)
     past = {"failure": None, "guessed_window": None, "briefed": False, "reopened": False}
+    if isinstance(view.failure, TooLarge):  # The server may have been given more room since.
+        past["learned_window"] = None
     return {**counts, **past, "usage": NO_USAGE, "recent": ()}
 
 
 def _briefed(view: View, entry: log.Briefed, _: Record) -> Changes:
     if entry.briefing is None:
         return {"briefed": True}
-    return {"briefed": True, "briefing": entry.briefing, "drift": 0}
+    learned = view.learned_window if entry.briefing.window == view.briefing.window else None
+    return {"briefed": True, "briefing": entry.briefing, "drift": 0, "learned_window": learned}
 
 
 def _say(view: View, message: Message, record: Record) -> Changes:
@@ -175,6 +178,12 @@ def _marked(view: View, entry: log.Marked, _: Record) -> Changes:
     return {"pending": entry, "attempts": view.attempts + entry.auto}
 
 
+def _unmarked(view: View, *_: object) -> Changes:
+    # With nothing to drop, the provider must judge: its count may include unsent reasoning.
+    automatic = view.pending is not None and view.pending.auto
+    return {"pending": None, "drift": min(view.drift, 0) if automatic else view.drift}
+
+
 def _hidden(view: View, entry: log.Hidden, _: Record) -> Changes:
     ids = set(entry.ids)
     return {"history": History(hide(i) if i.id in ids else i for i in view.history), "drift": 0}
@@ -217,7 +226,7 @@ _TRANSITIONS: dict[type, Callable[[View, Any, Record], Changes]] = {
     log.Granted: lambda view, entry, _: {"grants": view.grants + entry.accesses},
     log.Refused: _refused,
     log.Marked: _marked,
-    log.Unmarked: lambda *_: {"pending": None},
+    log.Unmarked: _unmarked,
     log.Hidden: _hidden,
     log.Summarized: _summarized,
     log.Spent: lambda view, entry, _: _spent(view, entry.usage),

@@ -28,11 +28,13 @@ def trigger(window: int, config: CompactionConfig) -> int:
 def result_room(view: View) -> tuple[int, int]:
     """The tokens that one result may take, and all those of one reply.
 
-    Under half the trigger is what a compaction can keep, so the model always gets to see them.
+    A compaction can keep under half the trigger, so with their reply they should stay below that.
     """
     config = config_of(view)
     room = usable(view.window, config)
-    together = min(config.trigger_tokens or room, room) * 9 // 20
+    half = min(config.trigger_tokens or room, room) // 2
+    beside = half - 1 - view.reply.tokens if view.reply else half
+    together = min(half * 9 // 10, max(beside, half // 2))
     return min(room // 4, together), together
 
 

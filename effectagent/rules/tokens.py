@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from effectagent.domain import AssistantMessage, Message, ToolSpec
 
 _PER_MESSAGE = 5
-_PER_IMAGE = 1600
+PER_IMAGE = 1600
 _SCALE = 20
 _BLOCK = 65_520 // _SCALE  # So many bytes that their weights cannot wrap around.
 
@@ -55,7 +55,7 @@ def overhead(message: Message) -> int:
     if isinstance(message, AssistantMessage):
         reasoning = len(message.reasoning.data) // 6 if message.reasoning else 0
         return _PER_MESSAGE * (1 + 2 * len(message.calls)) + reasoning
-    return _PER_MESSAGE + _PER_IMAGE * len(message.images)
+    return _PER_MESSAGE + PER_IMAGE * len(message.images)
 
 
 def size(message: Message) -> int:

@@ -9,6 +9,7 @@ from effectagent.domain import (
     Compacted,
     CompactionError,
     ContextOverflow,
+    Image,
     ModelError,
     Pruned,
     Reply,
@@ -23,7 +24,7 @@ from effectagent.rules import PRUNE_MINIMUM, PRUNE_PROTECT, estimate
 from effectagent.rules.prompts import PROMPTS
 from effectagent.rules.tokens import schema_text, size
 from effectagent.services import Compaction, Model, Tokens, ToolOutput
-from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call
+from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call, doubles
 from effectagent.testing.contracts import CompactionContract
 from tests.support import Bench, echo, page
 
@@ -175,10 +176,14 @@ BAD = [
     Reply(AssistantMessage("Half a"), finish="length"),
     ModelError("no"),
     "word " * 9000,
+    ["Let me look.", call("echo", text="x")],
+    "<think>Hmm.</think>",
 ]
 
 
-@pytest.mark.parametrize("bad", BAD, ids=["empty", "blank", "cut", "failed", "huge"])
+@pytest.mark.parametrize(
+    "bad", BAD, ids=["empty", "blank", "cut", "failed", "huge", "call", "thought"]
+)
 def test_a_bad_summary_is_never_committed(bad):
     bench = Bench(*talk(12), "Done.", summaries=[bad] * 4 + ["Sound."] * 9, window=6000)
     assert isinstance(bench.ask(TASK).failure(), CompactionError)
@@ -461,3 +466,66 @@ def test_the_sizes_of_an_event_are_on_one_scale():
     bench.run(bench.agent.compact("s")).unwrap()
     (event,) = bench.heard(Compacted)
     assert event.after < event.before < bench.view().tokens
+
+
+@pytest.mark.parametrize("output", [5300, 7100])
+def test_reasoning_that_is_never_sent_back_does_not_wedge_a_short_history(output):
+    model = ScriptedModel(Reply(AssistantMessage("42"), Usage(1000, output)), "Because.")
+    agent, interpreter = Agent(context_window=8192), doubles(model)
+    answers = [run_pure(agent.ask(text, session="s"), interpreter) for text in ("Sum?", "Why?")]
+    assert [answer.unwrap().text for answer in answers] == ["42", "Because."]
+    assert [m.text for m in model.requests[-1].messages] == ["Sum?", "42", "Why?"]
+
+
+@pytest.mark.parametrize("factor", [1.5, 3, 6])
+def test_a_provider_that_counts_more_than_the_estimate_does_not_wedge(factor):
+    script = iter([*talk(20, words=40), "Done."])
+
+    def model(request):
+        if request.purpose != "turn":
+            return "Notes."
+        *said, last = [line] if isinstance(line := next(script), str) else line
+        message = AssistantMessage(said[0], (last,)) if said else AssistantMessage(last)
+        return Reply(message, Usage(int(factor * (300 + sum(map(size, request.messages)))), 10))
+
+    result = run_pure(
+        Agent(tools=[echo], context_window=4096).ask("Go."), doubles(FunctionModel(model))
+    )
+    assert result.unwrap().text == "Done." and result.unwrap().compactions
+
+
+@pytest.mark.parametrize(
+    ("words", "keys"),
+    [(110, {}), (1, {"trigger_messages": 6}), (1, {"trigger_tokens": 250})],
+)
+def test_the_model_sees_every_result_before_it_is_summarised(words, keys):
+    def reply(n):
+        return [
+            "thinking it over " * words,
+            *(call("page", n=3 * n + k, size=900) for k in range(3)),
+        ]
+
+    bench = Bench(*map(reply, range(6)), "Done.", window=8192)
+    assert bench.ask(compaction=CompactionConfig(**keys)).unwrap().compactions
+    assert all(isinstance(request.messages[-1], ToolResult) for request in bench.requests()[1:])
+
+
+@pytest.mark.parametrize(("window", "count", "shown"), [(8192, 1, 1), (32_000, 7, 6)])
+def test_the_pictures_that_fit_are_shown_and_recall_gives_the_rest(window, count, shown):
+    def photo(n: int) -> Image:
+        return Image("image/png", "iVBORw0KGgo=")
+
+    photos = [call("photo", n=n) for n in range(count)]
+    bench = Bench(photos, call("recall", id=f"t1.{count}", offset=0), "Done.", window=window)
+    bench.ask(tools=[photo]).unwrap()
+    results = bench.requests()[1].messages[2:]
+    assert [len(result.images) for result in results] == [1] * shown + [0] * (count - shown)
+    assert all(f'recall(id="t1.{count}", offset=0)' in result.text for result in results[shown:])
+    assert len(bench.results()[-1].images) == 1
+
+
+def test_a_learned_window_gives_way_to_a_server_that_has_grown():
+    bench = Bench("Fine.", window=4096, advertised=100_000)
+    assert isinstance(bench.ask("word " * 9000).failure(), TooLarge)
+    grown = provide(Model).value(StrictModel(bench.script, 100_000))
+    assert bench.run(bench.agent.resume("s"), grown).unwrap().text == "Fine."

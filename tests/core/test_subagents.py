@@ -376,3 +376,10 @@ def test_a_new_prompt_says_that_an_unfinished_task_may_have_acted():
     left, continued = bench.results()
     assert "may have done" in left.text and left.text.endswith("[task_id: t1.1]")
     assert continued.text.startswith("Stopped.")
+
+
+def test_prune_spares_a_new_fork_of_an_old_session():
+    bench, sessions = Bench("Done."), service(Sessions)
+    bench.ask()
+    forked = sleep(61).bind(lambda _: sessions.fork("s"))
+    assert bench.run(forked.bind(lambda _: sessions.prune(60))).unwrap() == ["s"]
