@@ -17,12 +17,10 @@ _DRAIN_SECONDS = 0.5  # For what still holds the pipe when bash has ended.
 
 
 class LocalShell:
-    """`Shell` on this machine, in `root`. `env` adds to the environment of each command."""
+    """`Shell` on this machine, in `root`."""
 
-    def __init__(
-        self, root: str | os.PathLike[str] = ".", env: Mapping[str, str] | None = None
-    ) -> None:
-        self._root, self._env = os.path.abspath(root), dict(env or {})
+    def __init__(self, root: str | os.PathLike[str] = ".") -> None:
+        self._root = os.path.abspath(root)
 
     def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
         return self._run(command, timeout)
@@ -35,7 +33,7 @@ class LocalShell:
         env = {name: value for name, value in os.environ.items() if name not in keys}
         output = _Ends()
         try:
-            status = await _execute(command, self._root, env | self._env, timeout, output)
+            status = await _execute(command, self._root, env, timeout, output)
         except (OSError, ValueError) as error:
             await fail(ToolError(f"Cannot start bash: {error}."))
         return Exit(output.text(), status)

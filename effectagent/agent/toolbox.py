@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 from attrs import evolve, field, frozen
@@ -52,14 +52,19 @@ class Toolbox:
         # What escapes a subagent is the runtime's business, not the model's.
         if call.name == "task":
             return (yield from work)
-        return (yield from self._masked(work) if self.secrets else _contained(work))
+        try:
+            output = yield from _contained(work)
+        except Failed as failed:
+            if (text := self._masked(str(failed.error))) == str(failed.error):
+                raise
+            return (yield from fail(ToolError(text)))
+        text = self._masked(output.text)
+        return output if text == output.text else evolve(output, text=text)
 
-    def _masked(self, work: Effect[ToolOutput, Any]) -> Do[ToolOutput, ToolError]:
-        def hide(text: str) -> str:
-            return reduce(lambda text, key: text.replace(key, "[key]"), self.secrets, text)
-
-        output = yield from effect(_contained)(work).alt(lambda e: ToolError(hide(e.message)))
-        return evolve(output, text=hide(output.text))
+    def _masked(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "[key]")
+        return text
 
     def _served(self, call: ToolCall) -> Do[Tool, ToolError]:
         tool = (yield from self.mcp.tools()).get(call.name)
