@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from effectagent import Agent, CompactionConfig, allow, ask, run, run_pure
 from effectagent.domain import AgentSpec, AssistantMessage, ModelError, Reply, Usage
 from effectagent.extras import MissingExtra
-from effectagent.kernel import Do, gather, sleep, succeed, timeout
+from effectagent.kernel import Do, effect, gather, race, sleep, succeed
 from effectagent.layers.spans import tracing
 from effectagent.services import Approval, Remote
 from effectagent.testing import FunctionModel, ScriptedApproval, ScriptedModel, call, doubles
@@ -180,13 +180,23 @@ def test_a_remote_agent_is_a_client_span(traces):
 
 @pytest.mark.parametrize("runtime", ["asyncio", "trio", "seed 0"])
 def test_cancellation_ends_every_span_and_is_no_error(traces, runtime):
+    begun = []
+
     def stall() -> Do[str]:
         """Stall."""
+        begun.append(True)
         yield from sleep(1e6)
         return ""
 
-    work = timeout(Agent(tools=[stall]).ask("x"), 0.5)
-    assert RUNTIMES[runtime](work, traces.over(ScriptedModel(call("stall")))).failure()
+    @effect
+    def interrupt():
+        while not begun:
+            yield from sleep(0.01)
+        return "interrupted"
+
+    work = race(Agent(tools=[stall]).ask("x"), interrupt())
+    layers = traces.over(ScriptedModel(call("stall")))
+    assert RUNTIMES[runtime](work, layers).unwrap() == "interrupted"
     assert traces.spans[-1].name == "invoke_agent main"
     assert traces.spans[-1].attributes["effectagent.cancelled"]
     assert all(span.status.is_ok for span in traces.spans)

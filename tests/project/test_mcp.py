@@ -17,6 +17,7 @@ from effectagent.runtimes.live import open_runtime, run_sync
 from effectagent.runtimes.simulation import run_pure
 from effectagent.services import Events, Mcp
 from tests.project.support import Heard
+from tests.timing import limits
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))
 STDIO = StdioServer(sys.executable, [SERVER], {"TOKEN": "sk-right"})
@@ -104,14 +105,22 @@ async def test_a_real_server_on_each_transport(transport, url, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-async def test_a_server_that_hangs_or_dies_costs_one_call(monkeypatch):
+async def test_a_server_that_hangs_costs_one_call():
+    for seconds in limits(0.5):
+        async with connected({"oven": STDIO}, timeout=seconds) as client:
+            before, hung, after = [await client.call(name) for name in ("pid", "hang", "pid")]
+        if "timed out" not in f"{before} {after}":
+            break
+    assert f"timed out after {seconds:g} s" in hung
+    assert before.text == after.text
+
+
+async def test_a_server_that_dies_costs_one_call(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-ours")
-    async with connected({"oven": STDIO}, timeout=2) as client:
+    async with connected({"oven": STDIO}) as client:
         assert (await client.call("env", "OPENAI_API_KEY")).text == "None"
         assert (await client.call("env", "TOKEN")).text == "sk-right"
         first = (await client.call("pid")).text
-        assert "timed out after 2 s" in await client.call("hang")
-        assert (await client.call("pid")).text == first
         assert "out of flour" in await client.call("die")
         second = (await client.call("pid")).text
         assert second != first
@@ -166,11 +175,12 @@ async def test_servers_start_together_and_silent_ones_are_ended(tmp_path):
     async with connected({"a": script(meet, a, b), "b": script(meet, b, a)}) as client:
         assert await client.run(mcp.tools()) == {}
     assert [warning.endswith("met") for warning in client.warnings] == [True, True]
-    async with connected({"deaf": script(deaf, pid)}, start_timeout=0.3) as client:
-        assert await client.run(mcp.tools()) == {}
-        while not (pid.exists() and pid.read_text()):
-            await anyio.sleep(0.01)
-    assert "did not start in 0.3 s" in client.warnings[0]
+    for seconds in limits(0.3):
+        async with connected({"deaf": script(deaf, pid)}, start_timeout=seconds) as client:
+            assert await client.run(mcp.tools()) == {}
+        if pid.exists() and pid.read_text():
+            break
+    assert f"did not start in {seconds:g} s" in client.warnings[0]
     assert not is_alive(pid.read_text())
 
 

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 import time
 from email.utils import formatdate
 
@@ -10,13 +11,14 @@ import pytest
 from effectagent.adapters.providers import connection
 from effectagent.adapters.providers.failures import refusal
 from effectagent.domain import AssistantMessage, ContextOverflow, ModelError, Reply, UserMessage
-from effectagent.kernel import TimedOut, attempt, timeout
+from effectagent.kernel import attempt, blocking, race
 from effectagent.runtimes.live import run_sync
 from tests.providers.support import ask, complete, each_api, info, play, wired
 from tests.standins.chat import ChatServer, chunk
 from tests.standins.messages import MessagesServer
 from tests.standins.responses import ResponsesServer
 from tests.standins.server import SILENCE, Raw, in_turn
+from tests.timing import limits
 
 OVERFLOWS = {
     "prompt is too long: 213462 tokens > 200000 maximum": 200_000,
@@ -239,23 +241,29 @@ def test_a_reply_has_a_size_limit(monkeypatch):
 @each_api
 @pytest.mark.parametrize("when", ["at once", "midway"])
 def test_a_silent_server_times_out(api, when):
-    with api() as server:
-        server.decide = in_turn(
-            SILENCE if when == "at once" else Raw([": hi\n", server.stopping.wait])
-        )
-        assert ask(server, timeout=0.1).failure().kind == "timeout"
+    for seconds in limits(0.1):
+        with api() as server:
+            server.decide = in_turn(
+                SILENCE if when == "at once" else Raw([": hi\n", server.stopping.wait])
+            )
+            error = ask(server, timeout=seconds).failure()
+        if server.requests:
+            break
+    assert error.kind == "timeout"
 
 
 @each_api
 def test_a_cancelled_request_leaves_the_adapter_usable(api):
+    midway = threading.Event()
+
     def program():
         yield from complete(server)
-        assert isinstance((yield from attempt(timeout(complete(server), 0.2))).failure(), TimedOut)
+        assert (yield from race(complete(server), blocking(midway.wait))) is True
         server.decide = in_turn("Again.")
         return (yield from complete(server))
 
     with api() as server:
-        server.decide = in_turn("Hi.", Raw([": hi\n", server.stopping.wait]))
+        server.decide = in_turn("Hi.", Raw([": hi\n", midway.set, server.stopping.wait]))
         assert play(server, program).message.text == "Again."
 
 

@@ -49,7 +49,9 @@ def looking(_):
 
 
 @each_api
-def test_each_request_extends_the_last_over_one_connection(api):
+def test_each_request_extends_the_last_over_one_connection(api, monkeypatch):
+    monkeypatch.setattr("effectagent.adapters.providers.router._DRAIN_SECONDS", 60)
+
     def program():
         history = [HELLO]
         for number in range(6):
@@ -65,7 +67,7 @@ def test_each_request_extends_the_last_over_one_connection(api):
     assert bodies[-1].count(REASONING[api]) == 5
     assert "汉".encode() in bodies[-1]
     assert server.refusals == []
-    assert len(server.connections) <= 2  # One more if the machine stalls while it drains.
+    assert len(server.connections) <= 2  # One more if a stall outlasts the keep-alive.
 
 
 @pytest.mark.parametrize("kind", [Chat, Responses, Messages])

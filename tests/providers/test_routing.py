@@ -21,6 +21,7 @@ from tests.standins.chat import ChatServer, chunk
 from tests.standins.messages import MessagesServer
 from tests.standins.responses import ResponsesServer
 from tests.standins.server import SILENCE, Raw, Seen, in_turn
+from tests.timing import limits
 
 URL = "http://localhost:8080/v1"
 
@@ -297,14 +298,24 @@ def test_else_the_window_comes_from_the_price_table():
         Raw({"data": [7, {"id": "stand-in", "max_model_len": "big", "context_length": -1}]}),
         Raw({"data": [{"id": "another", "max_model_len": 9}], "default_generation_settings": 3}),
         Raw("{", drop=True),
-        SILENCE,
     ],
 )
 def test_else_it_is_a_guess_with_a_warning(junk):
     with ChatServer(routes={"/props": junk, "/v1/models": junk}) as server:
-        found = info(server, timeout=0.2).unwrap()
+        found = info(server).unwrap()
     assert found.window == 128_000
     assert "--context-window" in found.warning
+
+
+def test_silence_about_the_window_gives_the_guess_too():
+    routes = {"/props": SILENCE, "/v1/models": SILENCE}
+    for seconds in limits(0.2):
+        with ChatServer(routes=routes) as server:
+            found = info(server, timeout=seconds)
+        if set(server.gets) == set(routes):
+            break
+    assert found.unwrap().window == 128_000
+    assert "--context-window" in found.unwrap().warning
 
 
 def test_ollama_always_warns():

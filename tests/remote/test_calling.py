@@ -22,6 +22,7 @@ from effectagent.kernel import blocking, gather, race, service
 from effectagent.services import Model, Remote, Store
 from effectagent.testing import MemoryStore, ScriptedModel, call
 from tests.remote.support import WAIT, Plain, begin, echo, listening, never, said
+from tests.timing import limits
 
 KEY = "s3cret-key-0123456789"
 HEADERS = {"Authorization": "Bearer ${FAR_KEY}"}
@@ -163,8 +164,15 @@ def test_a_server_that_takes_only_its_own_contexts():
     assert ours != theirs == again
 
 
+@pytest.fixture
+def unhurried(monkeypatch):
+    """A stall must not use up the time that a cancelled call has to tell the server."""
+    monkeypatch.setattr("effectagent.adapters.a2a.client._GRACE", WAIT)
+
+
 @backends
 @pytest.mark.parametrize("delay", [0, 0.2], ids=["polling", "before the id is known"])
+@pytest.mark.usefixtures("unhurried")
 def test_cancelling_cancels_the_remote_task(backend, delay):
     async def act(context, queue):
         await asyncio.sleep(delay)
@@ -179,11 +187,15 @@ def test_cancelling_cancels_the_remote_task(backend, delay):
         assert plain.cancelled.wait(WAIT)
 
 
+@pytest.mark.usefixtures("unhurried")
 def test_a_timeout_cancels_the_remote_task():
-    with listening(plain := Plain(never)) as url:
-        result = run_sync(calling(url), defaults().add(remote_agents(timeout=1.5)))
-        assert "timed out after 1.5 s" in result.failure().message
-        assert plain.cancelled.is_set() == plain.started.is_set()
+    for seconds in limits(0.5):
+        with listening(plain := Plain(never)) as url:
+            result = run_sync(calling(url), defaults().add(remote_agents(timeout=seconds)))
+        if plain.started.is_set():
+            break
+    assert f"timed out after {seconds:g} s" in result.failure().message
+    assert plain.cancelled.is_set()
     with pytest.raises(ValueError, match="more than 0"):
         remote_agents(timeout=0)
 

@@ -7,6 +7,7 @@ import pytest
 from effectagent.runtimes.live import run
 from effectagent.tools.bash import bash
 from tests.system.harness import call, calling, local
+from tests.timing import limits
 
 STUBBORN = "(trap '' TERM; echo $BASHPID > draft; mv draft pid; exec sleep 600) &"
 
@@ -36,11 +37,14 @@ def test_a_missing_workspace_is_an_error(tmp_path):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_timeout_kills_the_group_and_keeps_the_output(tmp_path, backend):
-    work = calling(bash, command=f"echo begun; {STUBBORN} sleep 600", timeout=1.5)
-    output = anyio.run(run, work, local(tmp_path), backend=backend).unwrap()
+    for seconds in limits(0.5):
+        work = calling(bash, command=f"echo begun; {STUBBORN} sleep 600", timeout=seconds)
+        output = anyio.run(run, work, local(tmp_path), backend=backend).unwrap()
+        if (tmp_path / "pid").exists():
+            break
     assert output.is_error
     assert output.text.startswith("begun\n")
-    assert "timed out after 1.5 s" in output.text
+    assert f"timed out after {seconds:g} s" in output.text
     assert anyio.run(gone, tmp_path)
 
 
