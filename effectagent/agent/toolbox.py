@@ -12,10 +12,13 @@ from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, T
 from effectagent.kernel import Do, Effect, effect, fail, service, timeout
 from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import Failed, T
-from effectagent.rules.permissions import verdict
+from effectagent.rules.permissions import FAMILIES, verdict
 from effectagent.rules.profiles import EXPLORE, is_offered, subagents, task_access
 from effectagent.rules.prompts import roster_text
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
+
+_MASK = "[hidden-api-key]"
+_UNWRITABLE = f"{_MASK} stands for a key, which writing it would destroy. Edit around it."
 
 
 @frozen
@@ -46,6 +49,8 @@ class Toolbox:
     @effect
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
         tool: Tool = (yield self.catalog.tools()).get(call.name) or (yield from self._served(call))
+        if _MASK in call.arguments and FAMILIES.get(call.name, call.name) == "edit":
+            return (yield from fail(ToolError(_UNWRITABLE)))
         work = tool.run(call.arguments, context)
         if tool.timeout is not None:
             work = timeout(work, tool.timeout)
@@ -63,7 +68,7 @@ class Toolbox:
 
     def _masked(self, text: str) -> str:
         for secret in self.secrets:
-            text = text.replace(secret, "[key]")
+            text = text.replace(secret, _MASK)
         return text
 
     def _served(self, call: ToolCall) -> Do[Tool, ToolError]:

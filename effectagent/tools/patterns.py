@@ -16,11 +16,22 @@ from attrs import frozen
 from effectagent.rules.permissions import choices
 
 _Names: TypeAlias = tuple[str, ...]  # What is left of a pattern, split at its slashes.
+_CLASSES = {
+    "[:alnum:]": "0-9A-Za-z",
+    "[:alpha:]": "A-Za-z",
+    "[:blank:]": " \t",
+    "[:digit:]": "0-9",
+    "[:lower:]": "a-z",
+    "[:space:]": " \t-\r",
+    "[:upper:]": "A-Z",
+    "[:xdigit:]": "0-9A-Fa-f",
+}
 
 
 def _split(pattern: str) -> _Names:
     """A pattern with no `/` matches at any depth."""
     pattern = re.sub(r"\\(.)|\[\^", _respell, pattern)
+    pattern = re.sub(r"\[:\w+:\]", lambda found: _CLASSES.get(found[0], found[0]), pattern)
     names = [name for name in pattern.split("/") if name not in ("", ".")]
     return tuple(names if "/" in pattern else ["**", *names])
 

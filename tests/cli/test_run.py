@@ -270,11 +270,25 @@ def test_a_session_stays_on_its_server(cli, monkeypatch):
     assert (len(own.requests), len(other.requests)) == (4, 0)
 
 
+HIDDEN = "API = '[hidden-api-key]'"
+
+
 def test_a_provider_key_in_a_file_reaches_neither_the_model_nor_the_store(cli, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", key := "made-up-key-for-a-test")
     (cli.dir / "settings.py").write_text(f"API = '{key}'\n")
     replies = call("read", path="settings.py"), call("bash", command="cat *"), "Seen."
     with ChatServer(in_turn(*replies)) as server:
         cli("run", "Go.", "--session", "s", "--allow", "bash", server=server)
-    assert ["API = '[key]'" in seen.messages[-1].text for seen in server.requests[1:]] == [True] * 2
+    assert [HIDDEN in seen.messages[-1].text for seen in server.requests[1:]] == [True] * 2
     assert key not in cli("sessions", "export", "s").stdout
+
+
+def test_writing_back_what_was_read_destroys_no_key(cli, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", key := "made-up-key-for-a-test")
+    (cli.dir / "settings.py").write_text(f"API = '{key}'\nDEBUG = 0\n")
+    whole = call("write", path="settings.py", content=f"{HIDDEN}\nDEBUG = 1\n")
+    around = call("edit", path="settings.py", old="DEBUG = 0", new="DEBUG = 1")
+    with ChatServer(in_turn(whole, around, "Done.")) as server:
+        cli("run", "Go.", "--allow", "edit", server=server)
+    assert "Edit around it" in server.requests[1].messages[-1].text
+    assert (cli.dir / "settings.py").read_text() == f"API = '{key}'\nDEBUG = 1\n"

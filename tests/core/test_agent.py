@@ -340,4 +340,4 @@ def test_a_key_that_is_set_late_is_masked_in_errors_too(monkeypatch):
     interpreter = defaults().provide(Model, model)
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-for-a-test")
     Agent(tools=[leak]).run_sync("Go.", interpreter=interpreter).unwrap()
-    assert model.requests[-1].messages[-1].text == "ValueError: refused [key]"
+    assert model.requests[-1].messages[-1].text == "ValueError: refused [hidden-api-key]"

@@ -62,6 +62,7 @@ def test_glob_sees_what_git_sees(tmp_path, seed):
     subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
     lines = ["*", "*.o", "y.c  ", "/x.o", "a", "a/", "/b", "b/*", "a/**", "**/b", "a/**/y.c", "*/"]
     lines += ["*/x.o", "?.c", "a/*/", "b/**/", "[^x].*", "\\x.o", "\\*", "y.c\\ ", "#a", "**", "/"]
+    lines += ["[[:lower:]].o", "[![:digit:]x].*", "y.[[:upper:][:xdigit:]]"]
     for name in [".git/info/exclude", *(folder + ".gitignore" for folder in folders[:3])]:
         chosen = [rng.choice(["", "!"]) + line for line in rng.sample(lines, rng.randrange(4))]
         fill(tmp_path, {name: "\n".join(chosen)})
