@@ -23,7 +23,7 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
-from effectagent.domain.log import Prompted, Unmarked
+from effectagent.domain.log import Ended, Prompted, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
 from effectagent.rules.profiles import child_id, is_offered, roster, task_of
 from effectagent.services import Catalog, Compaction, Loop, Sessions, Store
@@ -120,7 +120,10 @@ def shaped(answer: Answer, parse: Callable[[str], Result[Any, str]]) -> Do[Answe
     while isinstance(parsed := parse(answer.text), Failure):
         if repairs == _REPAIRS:
             problem = f"the answer is still invalid after {repairs} repairs: {parsed.failure()}"
-            return (yield from fail(InvalidOutput(problem, answer.text, session=answer.session)))
+            error = InvalidOutput(problem, answer.text, session=answer.session)
+            view = yield from _sessions.view(answer.session)
+            yield from _sessions.append(answer.session, {f"end{view.length}": Ended(error)})
+            return (yield from fail(error))
         repairs += 1
         request = f"That is not valid: {parsed.failure()}. Answer with the corrected JSON alone."
         answer = yield from _loop.run(answer.session, Correcting(request))

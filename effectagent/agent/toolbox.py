@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from attrs import evolve, field, frozen
 
 from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
-from effectagent.kernel import Do, Effect, effect, fail, service, timeout
+from effectagent.kernel import Do, Effect, TimedOut, effect, fail, service, timeout
 from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import Failed, T
 from effectagent.rules.permissions import FAMILIES, verdict
@@ -43,8 +43,8 @@ class Toolbox:
         tool: Tool = (yield self.catalog.tools()).get(call.name) or (yield from self._served(call))
         if tool.needs is None:
             return _by_name(call.name)
-        accesses: Sequence[Access] = yield from _contained(tool.needs(call.arguments, context))
-        return accesses or _by_name(call.name)
+        checking = tool.needs(call.arguments, context)
+        return (yield from _contained(checking.map(partial(_named, call.name))))
 
     @effect
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
@@ -53,7 +53,7 @@ class Toolbox:
             return (yield from fail(ToolError(_UNWRITABLE)))
         work = tool.run(call.arguments, context)
         if tool.timeout is not None:
-            work = timeout(work, tool.timeout)
+            work = timeout(work, tool.timeout).alt(_unsettled)
         # What escapes a subagent is the runtime's business, not the model's.
         if call.name == "task":
             return (yield from work)
@@ -76,9 +76,25 @@ class Toolbox:
         return tool or (yield from fail(ToolError(f"The tool {call.name} is no longer there.")))
 
 
+def _unsettled(error: Exception) -> Exception:
+    """A thread cannot be stopped, and neither can what a tool has set off elsewhere."""
+    caution = "It may have taken effect, or may still be running. Check before you repeat it."
+    return ToolError(f"The call {error}. {caution}") if isinstance(error, TimedOut) else error
+
+
 @lru_cache(maxsize=1024)
 def _by_name(tool: str) -> Sequence[Access]:
     return (Access(tool),)
+
+
+def _named(tool: str, given: Access | Iterable[Access] | None) -> Sequence[Access]:
+    """Whatever else a tool says that it does, the rules that name the tool apply."""
+    accesses = [given] if isinstance(given, Access) else list(given or ())
+    if not all(isinstance(each, Access) for each in accesses):
+        raise TypeError(f"the `needs` of {tool} must give a list of Access, not {given!r:.60}")
+    if any(each.tool == tool for each in accesses):
+        return accesses
+    return [*accesses, *(Access(tool, each.target) for each in accesses)] or _by_name(tool)
 
 
 def _contained(work: Effect[T, Any]) -> Do[T, ToolError]:

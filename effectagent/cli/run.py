@@ -37,14 +37,15 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.permissions import Decision
-from effectagent.kernel import Do, Effect, effect, service, succeed
+from effectagent.kernel import Do, Effect, effect, fail, service, succeed
 from effectagent.layers.replays import Diverged
 from effectagent.presets import on_event
 from effectagent.presets.agent import Agent
 from effectagent.presets.recordings import read_tape, record, replay
 from effectagent.rules.profiles import roster
 from effectagent.runtimes.live import open_runtime
-from effectagent.services import Sessions
+from effectagent.services import Sessions, Store
+from effectagent.tools import BUILTIN
 
 Record = Annotated[Path | None, Option("--record", help="Record the run to this file.")]
 Replay = Annotated[Path | None, Option("--replay", help="Replay a recording, offline.")]
@@ -106,7 +107,20 @@ def resume(
         stop(f"--session names {session}, but the session to resume is {id}")
     job = _Job(options, id, as_json, record, replay, temporal).remembering(id, same_run=True)
     setup = job.build()
-    job.carry_out(setup, succeed(id), lambda _: _answered(setup.agent, id, answer))
+    opening = succeed(id) if temporal else _within_reach(id)
+    job.carry_out(setup, opening, lambda _: _answered(setup.agent, id, answer))
+
+
+@effect
+def _within_reach(session: str) -> Do[str, RunError]:
+    """Going on without a program's own tools would turn its waiting calls into errors."""
+    for info in (yield from service(Store).sessions(session)):
+        view = yield from _sessions.view(info.id)
+        own = [n for n in view.briefing.by_name if n not in BUILTIN and not n.startswith("mcp__")]
+        if own and view.answer is None:
+            problem = f"session {session} uses {own[0]}, a tool from a program's own code"
+            return (yield from fail(RunError(f"{problem}: resume it from that program")))
+    return session
 
 
 @effect

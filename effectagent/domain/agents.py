@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, Literal, Self, cast
 
 from attrs import evolve, field, frozen
-from attrs.validators import in_, min_len
+from attrs.validators import in_, instance_of, min_len, optional
 from typing_extensions import TypeVar
 
 from effectagent.domain.messages import Usage, clean
@@ -23,6 +23,7 @@ from effectagent.domain.policy import (
 
 T = TypeVar("T", covariant=True, default=str)
 DEFAULT_POLICY = Policy(CompactionConfig(), "defaults")
+is_number = optional(instance_of((int, float)))
 
 
 class CompactionSetters:
@@ -59,8 +60,8 @@ class AgentSpec(CompactionSetters):
     permissions: tuple[Rule, ...] = field(default=(), kw_only=True)
     skills: tuple[str, ...] | None = field(default=None, kw_only=True)
     max_steps: int | None = field(default=None, kw_only=True)
-    temperature: float | None = field(default=None, kw_only=True)
-    top_p: float | None = field(default=None, kw_only=True)
+    temperature: float | None = field(default=None, kw_only=True, validator=is_number)
+    top_p: float | None = field(default=None, kw_only=True, validator=is_number)
     context_window: int | None = field(default=None, kw_only=True)
     hidden: bool = field(default=False, kw_only=True)  # Callable by name, but not advertised.
     compaction: CompactionSetting = field(default=Inherit(), kw_only=True, converter=setting)

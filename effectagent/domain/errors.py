@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from attrs import field, frozen
 
@@ -10,8 +10,18 @@ from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Question
 
 
+class _Value(Exception):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An exception would copy and pickle only its positional arguments."""
+        return _blank, (type(self),), self.__getstate__()
+
+
+def _blank(kind: type[Exception]) -> Exception:
+    return kind.__new__(kind)
+
+
 @frozen(auto_exc=False)
-class RunError(Exception):
+class RunError(_Value):
     """Why a run gave no answer. Its session is whole, and can be resumed."""
 
     message: str = field(converter=clean)
@@ -99,7 +109,7 @@ class Paused(RunError):
 
 
 @frozen(auto_exc=False)
-class ToolError(Exception):
+class ToolError(_Value):
     """Goes to the model as an error result, so say what to do differently."""
 
     message: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -15,10 +16,14 @@ def clean(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def _base64(data: str | bytes) -> str:
+    return b64encode(data).decode() if isinstance(data, bytes) else data
+
+
 @frozen
 class Image:
     media_type: str
-    data: str = field(repr=False)  # base64
+    data: str = field(repr=False, converter=_base64)  # The file's bytes, or their base64.
 
 
 @frozen

@@ -11,6 +11,11 @@ from effectagent.domain.messages import ToolCall, clean
 
 Action: TypeAlias = Literal["allow", "ask", "deny"]
 Decision: TypeAlias = Literal["once", "always", "no"]
+_is_action = in_(("allow", "ask", "deny"))
+
+
+def _text(value: object) -> str:
+    return clean(str(value))
 
 
 @frozen
@@ -19,7 +24,7 @@ class Rule:
 
     tool: str = field(validator=min_len(1))
     pattern: str
-    action: Action = field(validator=in_(("allow", "ask", "deny")))
+    action: Action = field(validator=_is_action)
 
     @classmethod
     def parse(cls, text: str, action: Action) -> Rule:
@@ -50,8 +55,8 @@ class Access:
     """One thing that a tool call would do. A call runs only if all of them are allowed."""
 
     tool: str
-    target: str = field(default="", converter=clean)  # A path, a command, or a subagent.
-    default: Action = "allow"  # When no rule of the caller matches.
+    target: str = field(default="", converter=_text)  # A path, a command, or a subagent.
+    default: Action = field(default="allow", validator=_is_action)  # If no rule of the caller's.
     family: str = ""  # Another name that rules know it by: `edit` covers `write`.
     guard: Literal["", "outside", "secret", "unparsed"] = ""  # A blanket allow does not lift it.
     alias: str = field(default="", converter=clean)  # Another spelling of the target.

@@ -66,6 +66,7 @@ class View:
     grants: tuple[Access, ...] = ()
     replies: int = 0
     spent: Usage = NO_USAGE  # By this session alone, over all its runs.
+    unreported: int = 0  # An estimate of the tokens of replies that came with no usage.
 
     # The current run.
     answer: str | None = None

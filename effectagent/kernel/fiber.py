@@ -84,7 +84,9 @@ class Handlers(dict[Any, Handler]):
 
 
 def _unprovided(protocol: type, name: str, /, *_: object, **__: object) -> None:
-    raise MissingService(f"nothing provides {protocol.__name__}, for its {name}()")
+    raise MissingService(
+        f"nothing provides {protocol.__name__}, for its {name}(): pass an interpreter that does"
+    )
 
 
 def _wrap(interceptor: Interceptor, method: Any, inner: Handler) -> Handler:
@@ -114,11 +116,14 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
             if error is None:
                 value = top.send(value)
             else:
-                value, error = top.throw(error), None
+                try:
+                    value = top.throw(error)
+                finally:
+                    error = None  # Its traceback holds this frame, which would make a cycle.
         except StopIteration as stop:
             if not stack:
                 return stop.value
-            top, value, error = stack.pop(), stop.value, None
+            top, value = stack.pop(), stop.value
             continue
         except BaseException as raised:
             if not stack:

@@ -145,6 +145,8 @@ def _checked(protocol: Any, implementation: T) -> T:
 @asynccontextmanager
 async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Handlers]:
     """Build the services of `interpreter` on top of `outer`."""
+    if not isinstance(interpreter, Interpreter):
+        raise TypeError(f"{interpreter!r:.60} is not an Interpreter: add layers to one")
     providers = _providers(interpreter)
     if missing := _missing(providers, lambda need: outer.provider(need) is not None):
         raise MissingService("; ".join(missing))

@@ -14,27 +14,30 @@ def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
 
     The sums come from the logs, so they hold across restarts and machines. Calls that are under
     way finish, so the total can end above the limit by one call for each running agent.
+    Replies that report no usage are estimated, and priced like the rest.
     """
 
     def checking(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         request = call.arguments.get("request")
         if request is not None and request.source.root:
-            spent = Usage()
+            spent, unreported = Usage(), 0
             for info in (yield from service(Store).sessions(request.source.root)):
-                spent += (yield from service(Sessions).view(info.id)).spent
-            if problem := exceeded(spent):
+                view = yield from service(Sessions).view(info.id)
+                spent, unreported = spent + view.spent, unreported + view.unreported
+            if problem := exceeded(spent, spent.total + unreported):
                 return (yield from fail(BudgetExceeded(problem)))
         return (yield proceed)
 
-    def exceeded(spent: Usage) -> str:
-        if tokens is not None and spent.total >= tokens:
-            return f"spent {spent.total:,} tokens of a budget of {tokens:,}: raise it to go on"
+    def exceeded(spent: Usage, total: int) -> str:
+        if tokens is not None and total >= tokens:
+            return f"spent {total:,} tokens of a budget of {tokens:,}: raise it to go on"
         if dollars is None:
             return ""
-        if spent.cost is None and spent.total:
+        if spent.cost is None and total:
             return "the model's price is unknown, so no money budget can hold: set one in tokens"
-        if (spent.cost or 0) >= dollars:
-            return f"spent ${spent.cost or 0:.4f} of a budget of ${dollars:g}: raise it to go on"
+        cost = (spent.cost or 0) * (total / spent.total if spent.total else 1)
+        if cost >= dollars:
+            return f"spent ${cost:.4f} of a budget of ${dollars:g}: raise it to go on"
         return ""
 
     return intercept(checking, Model)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from warnings import warn
 
 from attrs import Attribute, evolve, field, frozen
-from attrs.validators import instance_of, optional
+from attrs.validators import deep_mapping, instance_of, optional
 from returns.result import Result
 from typing_extensions import TypeVar
 
@@ -31,7 +31,7 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
-from effectagent.domain.agents import CompactionSetters
+from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.permissions import Decision
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.kernel import Effect, Interpreter, Layer, locally, provide, service
@@ -47,6 +47,7 @@ from effectagent.tools.function import tool
 
 T = TypeVar("T", default=str)
 ToolLike: TypeAlias = Tool | Callable[..., Any] | str
+_is_texts = deep_mapping(instance_of(str), instance_of(str))
 
 
 def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
@@ -120,14 +121,14 @@ class Agent(CompactionSetters):
     skills: tuple[str, ...] | None = field(default=None, converter=_names)
     compaction: CompactionSetting = field(default=Inherit(), converter=setting)
     max_steps: int | None = field(default=None, validator=_at_least(0))
-    temperature: float | None = None
-    top_p: float | None = None
+    temperature: float | None = field(default=None, validator=is_number)
+    top_p: float | None = field(default=None, validator=is_number)
     context_window: int | None = field(default=None, validator=_at_least(1))
     concurrency: int = field(default=8, validator=_at_least(1))
     max_depth: int = field(default=1, validator=_at_least(0))
-    aliases: Mapping[str, str] = field(factory=dict, hash=False)
+    aliases: Mapping[str, str] = field(factory=dict, hash=False, validator=_is_texts)
     role: AgentSpec | None = None
-    labels: Mapping[str, str] = field(factory=dict, hash=False)
+    labels: Mapping[str, str] = field(factory=dict, hash=False, validator=_is_texts)
 
     # Effects, for any interpreter and runtime.
 
@@ -147,6 +148,12 @@ class Agent(CompactionSetters):
             subagent: Hand the prompt straight to this subagent; the agent then reports. It must
                 have `task`.
         """
+        for name, value in {
+            "prompt": prompt,
+            "session": "" if session is None else session,
+        }.items():
+            if not isinstance(value, str):
+                raise TypeError(f"{name} must be a str, not {value!r:.60}")
         shape = _shape(output)
         if shape:
             schema = json.dumps(shape.schema, ensure_ascii=False)
@@ -230,6 +237,8 @@ class Agent(CompactionSetters):
                 if isinstance(each, Tool) and own.setdefault(each.spec.name, each) != each:
                     raise ValueError(f"two different tools are named {each.spec.name}")
         for member in self._family():
+            if isinstance(member, Agent) and (taken := own.keys() & _named(member.tools)):
+                raise ValueError(f"two different tools are named {min(taken)}: one is built in")
             _check_rules(member.permissions if isinstance(member, Agent) else (), own)
         declared = sorted(specs[1:], key=lambda spec: spec.path is not None)  # Code beats files.
         coded: dict[str, AgentSpec] = {}
@@ -307,6 +316,10 @@ class Agent(CompactionSetters):
         if shape:
             running = running.bind(lambda answer: runs.shaped(answer, shape.find))
         return locally(running, self.layer)
+
+
+def _named(tools: Iterable[Tool | str] | None) -> set[str]:
+    return {each for each in tools or () if isinstance(each, str) and each in BUILTIN}
 
 
 def _followed(spec: AgentSpec) -> AgentSpec:

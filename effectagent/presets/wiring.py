@@ -123,13 +123,15 @@ def _discreet_tools(catalog: Catalog, mcp: Mcp) -> Tools:
 
 def store(db: StrPath | None = None) -> Layer:
     """A SQLite file, a `postgresql://` URL, or with None, memory that lasts as the layer does."""
-    if db is None:
+    if db is None or db == ":memory:":
         return provide(Store).value(MemoryStore())
     if isinstance(db, str) and db.startswith(("postgresql://", "postgres://")):
         require("postgres")
         from effectagent.adapters.stores.postgres import open_postgres
 
         return provide(Store).owning(lambda: open_postgres(db))  # A partial's repr shows the URL.
+    if isinstance(db, str) and "://" in db:
+        raise ValueError(f"db is a file or a postgresql:// URL, not {db.partition('://')[0]}://")
     from effectagent.adapters.stores.sqlite import open_sqlite
 
     return provide(Store).owning(functools.partial(open_sqlite, os.fspath(db)))

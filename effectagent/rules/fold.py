@@ -111,6 +111,8 @@ def _replied(view: View, entry: log.Replied, record: Record) -> Changes:
     message, usage, number = entry.reply.message, entry.reply.usage, view.replies + 1
     changes = _spent(view, usage)
     nudge = view.nudge if entry.wrap_up else ""  # That order stands until it is withdrawn.
+    if view.briefed and not usage.total:  # Before its briefing, a reply is not the model's.
+        changes["unreported"] = view.unreported + view.tokens + record.tokens
     changes |= {"replies": number, "steps": view.steps + 1, "attempts": 0, "nudge": nudge}
     if not (message.calls or message.text.strip()):
         return {**changes, "silences": view.silences + 1}

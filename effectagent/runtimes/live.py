@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from returns.future import FutureResult
 
 _FUEL = 256
+_THREADS = 512  # anyio's 40 are soon all taken by slow tools, or by people asked for approval.
 _CLOSING_SECONDS = 10
 _EMPTY = Interpreter()
 
@@ -39,6 +40,9 @@ def _drive(running: Fiber) -> Fiber:
 class _Live:
     now = staticmethod(time.time)
     random = staticmethod(random.random)
+
+    def __init__(self) -> None:
+        self._threads = anyio.CapacityLimiter(_THREADS)
 
     def token(self) -> str:
         return os.urandom(6).hex()
@@ -54,7 +58,9 @@ class _Live:
 
     async def blocking(self, function: Callable[[], T]) -> T:
         # A thread cannot be stopped, and a timeout or Ctrl-C must not wait for it.
-        return await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(
+            function, abandon_on_cancel=True, limiter=self._threads
+        )
 
     async def shield(self, running: Fiber) -> Any:
         with anyio.CancelScope(shield=True):
@@ -75,7 +81,7 @@ class _Live:
                 errors.append(error)
                 break
         if errors and not waiting:
-            raise errors[0]
+            raise errors.pop()  # Left there, it would make a cycle with this frame.
         return _in_tasks(waiting, errors) if waiting else None
 
 
@@ -107,9 +113,6 @@ async def _in_tasks(fibers: Sequence[Fiber], errors: list[BaseException]) -> Non
         raise worst(errors)
 
 
-_LIVE = _Live()
-
-
 @frozen
 class Runtime:
     """An open interpreter. Its resources are shared by all that it runs."""
@@ -131,7 +134,7 @@ class Runtime:
 @asynccontextmanager
 async def open_runtime(interpreter: Interpreter = _EMPTY) -> AsyncIterator[Runtime]:
     """Open the interpreter's resources once, for any number of runs."""
-    base = Handlers(dict.fromkeys((Scheduler, Clock, Entropy), _LIVE), fuel=_FUEL)
+    base = Handlers(dict.fromkeys((Scheduler, Clock, Entropy), _Live()), fuel=_FUEL)
     error: BaseException | None = None
     with anyio.CancelScope() as scope:
         async with opened(interpreter, base) as handlers:

@@ -20,6 +20,7 @@ from effectagent.services import Tool, ToolContext, ToolOutput
 
 _UNFINISHED = (CoroutineType, GeneratorType, Effect)
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_SECTION = re.compile(r"^([ \t]|[:@]\w|---)", re.MULTILINE).search
 
 
 @overload
@@ -94,7 +95,10 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
 
     parsed = docstring_parser.parse(text)
     notes = {param.arg_name: param.description or "" for param in parsed.params}
-    return (parsed.description or "").strip(), notes
+    summary = (parsed.description or "").strip()
+    # The parser drops prose that follows a section.
+    later = [part for part in text.split("\n\n") if part not in summary and not _SECTION(part)]
+    return "\n\n".join([summary, *later]).strip(), notes
 
 
 @frozen
@@ -163,7 +167,8 @@ class _Function:
             return fail(arguments)
         arguments[self.context or "context"] = context
         wanted = inspect.signature(check).parameters
-        return Program(check, (), {key: arguments[key] for key in wanted if key in arguments})
+        every = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+        return Program(check, (), {k: v for k, v in arguments.items() if every or k in wanted})
 
     @effect
     def run(self, text: str, context: ToolContext) -> Do[ToolOutput, Any]:
@@ -172,12 +177,12 @@ class _Function:
             return (yield from fail(arguments))
         if self.context:
             arguments[self.context] = context
-        if self.blocks:
-            value = yield blocking(functools.partial(self.function, **arguments))
+        if not self.blocks:
+            value = yield Program(self.function, (), arguments)
         else:
-            value = self.function(**arguments)
-        if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
-            value = yield finish(value)
+            value = yield blocking(functools.partial(self.function, **arguments))
+            if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
+                value = yield finish(value)
         return ToolOutput(value) if isinstance(value, str) else _output(value)
 
 

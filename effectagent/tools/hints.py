@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -21,7 +21,7 @@ def field_of(name: str, hint: Any, default: Any, note: str) -> tuple[Any, ...]:
         default = Parameter.empty if given.is_required() else default
     extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
     notes = (x if isinstance(x, str) else getattr(x, "description", None) for x in extras)
-    hint = _limited(hint)
+    hint = limited(hint)
     if note := next(filter(None, notes), note):
         hint = Annotated[hint, msgspec.Meta(description=note)]
     return (name, hint) if default is Parameter.empty else (name, hint, _default(default))
@@ -37,20 +37,45 @@ def _default(value: Any) -> Any:
     return value
 
 
-def _limited(hint: Any, around: Mapping[str, Any] | None = None) -> Any:
+def limited(hint: Any, around: Mapping[str, Any] | None = None) -> Any:
     """msgspec passes over the limits of other libraries, so give it them as its own."""
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:
         own = [extra for extra in parts[1:] if isinstance(extra, msgspec.Meta)]
-        inner = _limited(
+        inner = limited(
             parts[0], {**_limits(x for x in parts[1:] if x not in own), **(around or {})}
         )
         return Annotated[inner, *own] if own else inner
     if origin in _UNIONS:
-        return Union[*(part if part is NoneType else _limited(part, around) for part in parts)]
+        return Union[*(part if part is NoneType else limited(part, around) for part in parts)]
     if parts and origin in (list, set, frozenset, tuple, dict, Sequence, Mapping):
-        hint = origin[*map(_limited, parts)]
+        hint = origin[*map(limited, parts)]
     return Annotated[hint, msgspec.Meta(**around)] if around else hint
+
+
+def refuse_unchecked(hint: Any, seen: frozenset[type] = frozenset()) -> None:
+    """Inside a class, msgspec would pass over other libraries' limits in silence."""
+    for part in get_args(hint)[: 1 if get_origin(hint) is Annotated else None]:
+        refuse_unchecked(part, seen)
+    if not isinstance(hint, type) or hint in seen or hasattr(hint, "model_validate"):
+        return
+    try:
+        fields = get_type_hints(hint, include_extras=True)
+    except NameError:  # msgspec says so, if it matters.
+        return
+    for name, inner in fields.items():
+        if _has_foreign_limits(inner):
+            problem = f"the limits on {hint.__name__}.{name} would not be checked"
+            raise TypeError(f"{problem}: use msgspec.Meta there, or a pydantic model")
+        refuse_unchecked(inner, seen | {hint})
+
+
+def _has_foreign_limits(hint: Any) -> bool:
+    parts = get_args(hint)
+    if get_origin(hint) is Annotated:
+        foreign = (extra for extra in parts[1:] if not isinstance(extra, msgspec.Meta))
+        return bool(_limits(foreign)) or _has_foreign_limits(parts[0])
+    return any(map(_has_foreign_limits, parts))
 
 
 def _limits(extras: Iterable[Any]) -> dict[str, Any]:

@@ -9,8 +9,12 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from returns.result import Failure, Result, Success
 
+from effectagent.tools.hints import limited, refuse_unchecked
+
 T = TypeVar("T")
 _FENCE = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+# Prose has brackets of its own, as in "see [1]", so a list that could be those must stand apart.
+_BARE = re.compile(r'(?ms)(?:^|:)[ \t`]*(\[.*\])[ \t`.\r]*$|(\[\s*[{"].*\]|\{.*\})')
 
 
 def _validate_foreign(kind: Any, value: Any) -> Any:
@@ -30,6 +34,8 @@ def _describe_foreign(kind: Any) -> dict[str, Any]:
 
 
 def _dump_foreign(value: Any) -> Any:
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # Such as a database row.
+        return dict(value)
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
 
 
@@ -69,6 +75,8 @@ class Shape(Generic[T]):
     """A type as a model sees it: a schema to follow, and a parser that says what is wrong."""
 
     def __init__(self, kind: Any) -> None:
+        refuse_unchecked(kind)
+        kind = limited(kind)
         self.schema: Mapping[str, Any] = _flatten(
             msgspec.json.schema(kind, schema_hook=_describe_foreign)
         )
@@ -89,13 +97,20 @@ class Shape(Generic[T]):
 
     def find(self, text: str) -> Result[T, str]:
         """Parse a model's answer, which may wrap its JSON in a code fence or in prose."""
-        whole = self.parse(text)
-        start = min((at for at in map(text.find, "{[") if at >= 0), default=0)
-        inner = [*_FENCE.findall(text)[::-1], text[start : max(map(text.rfind, "}]")) + 1]]
-        results = [whole, *(self.parse(part) for part in inner if part.strip())]
-        return next(
-            (r for r in results if isinstance(r, Success)), results[min(1, len(results) - 1)]
-        )
+        answer = text.rpartition("</think>")[2]
+        *fenced, rest = _FENCE.split(answer)
+        bare = _BARE.search(rest)
+        # The last JSON is the answer. An earlier one is a draft, however well it fits.
+        found = [text, answer, *([bare[1] or bare[2]] if bare else []), *fenced[::-2]]
+        return self.parse(next(filter(_is_json, found), found[min(2, len(found) - 1)]))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return False
+    return True
 
 
 def to_json(value: object) -> str:

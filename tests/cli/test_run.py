@@ -7,12 +7,16 @@ from contextlib import closing
 
 import pytest
 
+from effectagent import Agent, ask, run_sync, testing
 from effectagent.adapters.config import config_folder
 from effectagent.cli.setup import Options, _rules
 from effectagent.domain import Access, AssistantMessage, ModelError, Reply, Usage
+from effectagent.presets import approvals, store
 from effectagent.rules import verdict
+from effectagent.testing import ScriptedModel, doubles
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
+from tests.support import echo
 
 
 def test_the_answer_goes_to_stdout_and_progress_to_stderr_as_text(cli):
@@ -292,3 +296,16 @@ def test_writing_back_what_was_read_destroys_no_key(cli, monkeypatch):
         cli("run", "Go.", "--allow", "edit", server=server)
     assert "Edit around it" in server.requests[1].messages[-1].text
     assert (cli.dir / "settings.py").read_text() == f"API = '{key}'\nDEBUG = 1\n"
+
+
+def test_resume_leaves_a_session_to_the_program_whose_tools_it_needs(cli):
+    agent = Agent(tools=[echo], permissions=[ask("echo")])
+    model = ScriptedModel(testing.call("echo", text="rye"), "Said.")
+    own = doubles(model).add(store(cli.db), approvals(lambda _: "pause"))
+    (question,) = run_sync(agent.ask("Go.", session="s"), own).failure().questions
+    with ChatServer() as server:
+        options = {"server": server, "code": 1, "says": "uses echo"}
+        cli.refuses("resume", "s", "--answer", "once", "--dir", cli.dir, **options)
+    run_sync(agent.decide(question, "once"), own).unwrap()
+    run_sync(agent.resume("s"), own).unwrap()
+    assert model.requests[-1].messages[-1].text == "rye"

@@ -1,9 +1,12 @@
 """The plain entry points: function tools, structured output, streams."""
 
 import asyncio
+import copy
 import enum
 import functools
+import gc
 import json
+import pickle
 import subprocess
 import sys
 import threading
@@ -20,10 +23,20 @@ import pytest
 from returns.result import Failure, Success
 
 from effectagent import Agent, ToolError, defaults, open_runtime, run, tool
-from effectagent.domain import AssistantMessage, Image, InvalidOutput, Reply, TextDelta, Warned
+from effectagent.domain import (
+    Access,
+    AssistantMessage,
+    ContextOverflow,
+    Image,
+    Reply,
+    TextDelta,
+    Warned,
+)
 from effectagent.kernel import effect, fail, service, sleep
+from effectagent.kernel.effects import Failed
+from effectagent.layers import budget
 from effectagent.services import Model, Sessions, ToolContext
-from effectagent.testing import ScriptedModel, call
+from effectagent.testing import ScriptedModel, call, doubles
 from tests.support import Bench, echo
 
 
@@ -161,6 +174,9 @@ async def parts():
     yield "a"
 
 
+READER = Agent(name="reader", tools=[tool(echo, name="read")])
+
+
 @pytest.mark.parametrize(
     ("make", "problem"),
     [
@@ -172,6 +188,13 @@ async def parts():
         (lambda: Agent(tools=[tool(echo, name="task")]), "needs the name task"),
         (lambda: tool(parts), "cannot yield parts"),
         (lambda: Agent(max_steps=-1), "max_steps"),
+        (lambda: Agent(temperature="hot"), "temperature"),
+        (lambda: Agent(labels={"ticket": 7}), "labels"),
+        (lambda: Agent().ask("a", session=42), "session must be a str"),
+        (lambda: Agent().run_sync("a", interpreter=budget(tokens=1)), "not an Interpreter"),
+        (lambda: defaults(db="sqlite:///a.db"), "not sqlite://"),
+        (lambda: Access("drop", default="pause"), "default"),
+        (lambda: Agent(tools=["read"], subagents=[READER]).ask("a"), "one is built in"),
         (lambda: Agent(subagents=[Agent(name="general")]), "built in"),
         (lambda: Agent(permissions=["bash"]), "Rule"),
         (lambda: Agent(compaction="off"), "CompactionConfig"),
@@ -194,11 +217,6 @@ def test_structured_output_is_typed_and_repaired(kind):
     assert answer.value == kind(title="rye", grams=800) and answer.steps == 2
     first, second = bench.requests()
     assert '"grams"' in first.messages[0].text and "grams" in second.messages[-1].text
-
-
-def test_output_that_stays_invalid_is_a_typed_failure():
-    error = Bench(*["No."] * 4).run(Agent().ask("Numbers?", output=list[int])).failure()
-    assert isinstance(error, InvalidOutput) and error.text == "No."
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
@@ -341,3 +359,28 @@ def test_a_key_that_is_set_late_is_masked_in_errors_too(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-for-a-test")
     Agent(tools=[leak]).run_sync("Go.", interpreter=interpreter).unwrap()
     assert model.requests[-1].messages[-1].text == "ValueError: refused [hidden-api-key]"
+
+
+@pytest.mark.parametrize(
+    "error", [ContextOverflow("long", limit=9, session="s"), ToolError(message="no")]
+)
+def test_a_failure_can_be_copied_and_sent_to_another_process(error):
+    for copied in (pickle.loads(pickle.dumps(Failure(error))).failure(), copy.deepcopy(error)):
+        assert repr(copied) == repr(error)
+
+
+def test_a_run_leaves_no_frames_to_the_garbage_collector():
+    async def runs():
+        async with open_runtime(doubles(ScriptedModel(*["Hi."] * 3))) as runtime:
+            gc.collect()
+            for _ in range(3):
+                (await runtime.run(Agent().ask("Go."))).unwrap()
+            return [o for o in gc.get_objects() if isinstance(o, Failed)]
+
+    gc.disable()
+    try:
+        gc.collect()
+        before = [o for o in gc.get_objects() if isinstance(o, Failed)]
+        assert len(anyio.run(runs)) <= len(before)
+    finally:
+        gc.enable()

@@ -4,7 +4,7 @@ import sys
 import pytest
 from returns.result import Success
 
-from effectagent import Agent, CompactionConfig, tool
+from effectagent import Agent, CompactionConfig, run_pure, tool
 from effectagent.domain import (
     AssistantMessage,
     BudgetExceeded,
@@ -43,8 +43,9 @@ from effectagent.testing import (
     Trace,
     call,
     delays,
+    doubles,
 )
-from tests.support import Bench, echo
+from tests.support import Bench, echo, page
 
 
 def nap(seconds: float):
@@ -312,6 +313,19 @@ def test_a_budget_covers_subagents_and_summaries():
     bench = Bench(call("page", n=1), call("page", n=2), layers=[budget(dollars=1)])
     config = CompactionConfig(trigger_messages=3)
     assert "price is unknown" in str(bench.ask(compaction=config).failure())
+
+
+def test_a_budget_holds_when_no_usage_is_reported():
+    def calls_made(limit, *first):
+        model = ScriptedModel(*first, *(call("page", n=n) for n in range(40)))
+        result = run_pure(Agent(tools=[page]).ask("Go."), doubles(model).add(limit))
+        assert isinstance(result.failure(), BudgetExceeded)
+        return len(model.requests)
+
+    priced = Reply(AssistantMessage("", (call("page", n=99),)), Usage(500, 0, cost=0.005))
+    assert 2 < calls_made(budget(tokens=5000)) < 6
+    assert 2 < calls_made(budget(dollars=0.05), priced) < 6
+    assert calls_made(budget(dollars=1)) == 1
 
 
 def test_fallback_tries_each_model_once_but_not_for_overflow():

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
+from temporalio.client import WorkflowHandle, WorkflowQueryFailedError
 from temporalio.worker import Replayer
 
 from effectagent import allow, defaults, open_runtime, run, run_sync
@@ -225,6 +226,20 @@ def test_a_frozen_worker_that_comes_back_changes_nothing(fragile, postgres):
     # Nor did the attempts that reached it while it was frozen take the claim.
     assert postgres.sql("SELECT xmin::text FROM effectagent_sessions", fragile.db) == version
     assert fragile.logs("s") == before and len(fragile.ran("mark")) == 2
+
+
+def test_a_query_that_fails_is_made_again(fragile, monkeypatch):
+    query, failures = WorkflowHandle.query, [WorkflowQueryFailedError("potential deadlock")]
+
+    async def stalling(*args, **kwargs):
+        if failures:
+            raise failures.pop()
+        return await query(*args, **kwargs)
+
+    monkeypatch.setattr(WorkflowHandle, "query", stalling)
+    fragile.start()
+    paused = fragile.run(fragile.agent.ask("askers", session="s"), PAUSE).failure()
+    assert isinstance(paused, Paused) and not failures
 
 
 def test_an_approval_continues_a_run_after_every_worker_restarts(fragile):

@@ -79,7 +79,8 @@ def name_problem(model: str, known: Collection[str]) -> str | None:
     provider, name = split(model)
     choices = f"the providers are {', '.join(known)}"
     if not model.strip():
-        return f"no model is named: give --model PROVIDER/NAME or set EFFECTAGENT_MODEL; {choices}"
+        how = "give PROVIDER/NAME, which the CLI takes from --model or EFFECTAGENT_MODEL"
+        return f"no model is named: {how}; {choices}"
     if not (provider and name):
         return f"the model {model!r:.80} must be written PROVIDER/NAME; {choices}"
     if provider not in known:

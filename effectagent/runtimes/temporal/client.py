@@ -15,7 +15,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.envconfig import ClientConfig
-from temporalio.exceptions import ApplicationError, CancelledError, TerminatedError
+from temporalio.exceptions import ApplicationError, CancelledError, TemporalError, TerminatedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from effectagent.domain import RunError
@@ -153,6 +153,8 @@ class Workflows:
                     return None
                 problem = f"Temporal at {self.address} failed ({error.message})"
                 failure = RunError(f"{problem}: resume when it is back")
+            except TemporalError as error:  # Such as a query to a worker that has stalled.
+                failure = RunError(f"Temporal at {self.address} failed ({error}): resume to go on")
             return await fail(failure)
 
         return calling()

@@ -1,0 +1,93 @@
+"""Finding the structured answer in what a model wrote."""
+
+from dataclasses import dataclass
+from typing import Annotated, TypedDict
+
+import msgspec
+import pytest
+from pydantic import BaseModel, Field
+
+from effectagent import Agent, tool
+from effectagent.domain import InvalidOutput
+from tests.support import Bench
+
+
+@dataclass
+class Ticket:
+    queue: str
+
+
+def fenced(text):
+    return f"```json\n{text}\n```"
+
+
+OLD, NEW = '{"queue": "old"}', '{"queue": "new"}'
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        (Ticket, f"It is {NEW}, I think.", Ticket("new")),
+        (Ticket, f"<think>{fenced(OLD)} No.</think>\n{NEW}", Ticket("new")),
+        (Ticket, f"{fenced(OLD)}\nOr rather: {NEW}", Ticket("new")),
+        (Ticket, f"{fenced(OLD)}\n{fenced(NEW)}\nFill in {{name}} later.", Ticket("new")),
+        (Ticket, f"{fenced(NEW)}\n```\nmake all\n```", Ticket("new")),
+        (Ticket, '{"queue": "</think>"}', Ticket("</think>")),
+        (list[Ticket], f"See [1]. Here: [{NEW}].", [Ticket("new")]),
+        (list[Ticket], f"They are [{OLD}, {NEW}] today.", [Ticket("old"), Ticket("new")]),
+        (list[int], "Found these\r\n[1,\r\n2]\r\nAnything else?", [1, 2]),
+        (int, "<think>Is it [3]?</think> 4", 4),
+    ],
+)
+def test_the_last_json_is_the_answer(kind, text, value):
+    assert Bench(text).run(Agent().ask("?", output=kind)).unwrap().value == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (list[int], "No."),
+        (list[int], "I found none, see note [1]."),
+        (list[str], "To do:\n- [ ] reset the password"),
+        (Ticket, fenced(OLD) + fenced('{"queue": null}')),
+        (Ticket, f"<think>{OLD}</think> I cannot say."),
+        (Annotated[int, Field(le=5)], "6"),
+    ],
+)
+def test_output_that_stays_invalid_fails_the_run_until_it_is_resumed(kind, text):
+    bench = Bench(*[text] * 4)
+    error = bench.run(Agent().ask("?", session="s", output=kind)).failure()
+    assert isinstance(error, InvalidOutput) and error.text == text
+    assert bench.view().status == "failed"
+
+
+def test_a_resumed_run_gets_more_repairs():
+    bench = Bench(*["No."] * 4, NEW)
+    bench.run(Agent().ask("?", session="s", output=Ticket)).failure()
+    assert bench.run(Agent().resume("s", output=Ticket)).unwrap().value == Ticket("new")
+    assert bench.view().status == "done"
+
+
+def test_limits_that_would_go_unchecked_are_refused():
+    class Unchecked(TypedDict):
+        amounts: list[Annotated[float, Field(le=100)]]
+
+    @dataclass
+    class Order:
+        refund: Unchecked | None
+
+    class Model(BaseModel):
+        amount: Annotated[float, Field(le=100)]
+
+    @dataclass
+    class Checked:
+        model: Model
+        count: Annotated[int, msgspec.Meta(ge=0), Field(description="How many.")]
+
+    def pay(order: Order): ...
+
+    for make in (lambda: tool(pay), lambda: Agent().ask("?", output=list[Order])):
+        with pytest.raises(TypeError, match=r"Unchecked\.amounts"):
+            make()
+    bench = Bench(*(f'{{"model": {{"amount": {n}}}, "count": 1}}' for n in (101, 100)))
+    assert bench.run(Agent().ask("?", output=Checked)).unwrap().value.model.amount == 100
