@@ -23,7 +23,7 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's.
 _JUNK = {".git", ".venv", "__MACOSX", "__pycache__", "node_modules"}
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     for marks, name in _MARKS:
         if data.startswith(marks):
             return name
@@ -51,7 +51,7 @@ def read_text(
         if len(data) > limit:
             size = f"{limit // 10**6} MB" if limit >= 10**6 else f"{limit // 1000} KB"
             raise ValueError(f"it is too large, over the limit of {size}")
-        encoding = _encoding(data)
+        encoding = encoding_of(data)
         try:
             text, guessed = data.decode(encoding), False
         except UnicodeDecodeError:

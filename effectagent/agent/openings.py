@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from itertools import takewhile
 
@@ -24,6 +25,7 @@ from effectagent.rules.profiles import task_of
 from effectagent.rules.replies import refusal
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
+_FILTERED = re.compile(r"content.{0,20}(policy|filter|risk)|usage polic|high risk", re.IGNORECASE)
 
 
 @frozen
@@ -48,7 +50,7 @@ class Prompting:
         for left in view.calls:  # The user has moved on, so these must not run after all.
             if left.result is None:
                 entries |= refusal(left.key, left.call, _abandoned(left))
-        if self.profile.model == view.profile.model and (ids := _rejected_images(view)):
+        if self.profile.model == view.profile.model and (ids := _rejected(view)):
             entries[f"hide{view.length}"] = Hidden(ids)
         entries |= configuring(view, self.profile)
         entries |= {self.id: Prompted(self.message), f"began-{self.id}": Began()}
@@ -81,11 +83,13 @@ def _abandoned(left: OpenCall) -> str:
     return INTERRUPTED if left.started else _OVERTAKEN
 
 
-def _rejected_images(view: View) -> tuple[str, ...]:
-    """One bad picture would make the provider reject every later request of the session."""
+def _rejected(view: View) -> tuple[str, ...]:
+    """One bad picture or filtered text would make the provider reject every later request."""
     if type(view.failure) is not ModelError or view.failure.kind != "invalid":
         return ()
-    unseen = takewhile(lambda item: not item.is_reply, reversed(view.history))
+    unseen = takewhile(lambda item: item.position and not item.is_reply, reversed(view.history))
+    if _FILTERED.search(view.failure.message):
+        return tuple(item.id for item in unseen)
     return tuple(item.id for item in unseen if getattr(item.message, "images", ()))
 
 

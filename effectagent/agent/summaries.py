@@ -56,13 +56,16 @@ class Summaries:
         if config.flush_before_compact:
             yield from self._flush(view, rest, window)
 
-        notes, failures, most = "", 0, window
+        notes, wrote_for, failures, most = "", window, 0, window
         while rest:
             room = usable(window, DEFAULTS)
             system = _instructions(view, min(cut.target, room // 4) >> failures)
             earlier = f"{transcript((), notes)}\n\n" if notes else ""
             copies = config.summary_prompt.count("{messages}")
             spare = (room - estimate(system + config.summary_prompt) - 20) // copies
+            if notes and estimate(notes) > spare * 2 // 3 and window < wrote_for:
+                notes, rest = "", earlier + rest  # They suit a window that proved smaller.
+                continue
             if (budget := min(most, spare - estimate(earlier))) < _LEAST_CHUNK:
                 return (yield from fail(_failure("its model's window has no room for the history")))
             chunk = next(chunks(rest, budget))
@@ -71,7 +74,8 @@ class Summaries:
             if isinstance(reply, BudgetExceeded):
                 return (yield from fail(reply))
             if isinstance(reply, ContextOverflow):
-                window, most = min(window, reply.limit or window), estimate(chunk) // 2
+                shown = reply.limit or estimate(system + prompt)
+                window, most = min(window, shown), estimate(chunk) // 2
                 continue
             # Notes on the way must leave room for the next chunk.
             limit = cut.room if chunk == rest else spare * 2 // 3
@@ -82,7 +86,7 @@ class Summaries:
                 if isinstance(reply, Reply) and reply.finish == "length":
                     most = max(estimate(chunk) // 2, _LEAST_CHUNK)  # Leave it more of the window.
             elif isinstance(reply, Reply):
-                notes, rest, failures = _said(reply), rest[len(chunk) :], 0
+                notes, wrote_for, rest, failures = _said(reply), window, rest[len(chunk) :], 0
         return notes
 
     def _problem(self, reply: Reply | ModelError, limit: int) -> Do[str]:

@@ -15,7 +15,7 @@ from effectagent.adapters.agent_files.loading import default_name
 from effectagent.adapters.agent_files.tool_names import BUILT_IN
 from effectagent.cli.output import FAILED, line, print_json, stop
 from effectagent.domain import AgentSpec, Custom, Disabled
-from effectagent.rules.permissions import matches
+from effectagent.rules.permissions import FAMILIES, matches
 from effectagent.rules.profiles import resolve_compaction, roster
 
 if TYPE_CHECKING:
@@ -91,7 +91,8 @@ def _tools(spec: AgentSpec) -> list[str] | None:
     """What the agent is offered of the tools that the CLI has. None is all."""
 
     def allowed(name: str) -> bool:
-        return not any(matches(pattern, name) for pattern in spec.disallowed_tools)
+        names = name, FAMILIES.get(name, name)  # To forbid `edit` is to forbid `write`.
+        return not any(matches(p, each) for p in spec.disallowed_tools for each in names)
 
     if spec.tools is None and all(map(allowed, BUILT_IN)):
         return None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ from effectagent.cli import sessions
 from effectagent.cli.agents import agents
 from effectagent.cli.chat import chat
 from effectagent.cli.demo import demo
-from effectagent.cli.output import INTERRUPTED, USAGE, line, note
+from effectagent.cli.output import FAILED, INTERRUPTED, USAGE, line, note
 from effectagent.cli.prompt import prompt
 from effectagent.cli.run import resume, run
 from effectagent.cli.serve import serve
@@ -48,13 +50,24 @@ def _root(
 
 def invoke(arguments: Sequence[str]) -> int:
     """Run a command line, and give its exit code."""
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    for name in ("stdin", "stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:  # The caller closed it.
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {line(str(message), 500)}")
     given = list(arguments) or ["--help"]
     try:
-        return app(given, "effectagent", standalone_mode=False, obj={"arguments": given}) or 0
+        code = app(given, "effectagent", standalone_mode=False, obj={"arguments": given})
+        sys.stdout.flush()
+        return code or 0
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or the flush at exit would fail again.
+        if error.errno == errno.ENOSPC:
+            note("error: no space is left for the output. `sessions list` shows what is stored.")
+        return FAILED
     except typer.TyperException as error:
         note(f"error: {line(error.format_message(), 500).rstrip('.')}. See --help.")
         return error.exit_code

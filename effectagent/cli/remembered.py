@@ -28,6 +28,8 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
     # A session must not move to another server unless a flag says so.
     if options.ambient_model and profile.model:
         options = evolve(options, model=None)
+    if options.model is None:  # Only a newly named agent's own model beats the remembered one.
+        options = evolve(options, ambient_model=options.agent not in (None, kept.get("agent")))
     model = model_aliases().get(options.model or "", options.model or profile.model)
     stored: dict[str, Any] = {
         "model": model or None,
@@ -41,7 +43,7 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
         if options.base_url is None and "base_url_withheld" in kept:
             stop("give --base-url again: it had a password or a query, so it was not stored")
         stored["base_url"] = kept.get("base_url")
-    if model == profile.model:
+    if model == profile.model and not options.ambient_model:
         stored["context_window"] = profile.context_window
     if same_run:
         stored["max_steps"] = profile.max_steps

@@ -18,6 +18,7 @@ from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
 from effectagent.adapters.providers.catalog import PROVIDERS, name_problem
+from effectagent.adapters.text import encoding_of
 from effectagent.agent.runs import usage_so_far
 from effectagent.agent.sessions import id_problem
 from effectagent.cli import remembered
@@ -68,7 +69,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Give the agent a task."""
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt
+    text = _piped() if prompt == "-" else prompt
     images = [_image(path) for path in image or ()]
     if not text.strip():
         stop("the prompt is empty: say what the agent should do")
@@ -137,6 +138,11 @@ def _answered(agent: Agent, session: str, decision: Decision | None) -> Do[Answe
 def _latest(session: str) -> Do[View, RunError]:
     view = yield from _sessions.view(session)
     return evolve(view, usage=(yield from usage_so_far(session)))
+
+
+def _piped() -> str:
+    data = sys.stdin.buffer.read()
+    return data.decode(encoding_of(data), "replace").removeprefix("\ufeff")
 
 
 def _image(path: Path) -> Image:

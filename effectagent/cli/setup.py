@@ -248,4 +248,10 @@ def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:
         stop(f"{role.name} is remote, so it can only be a subagent: use --subtask")
     if role.mode == "subagent" and role.path:
         stop(f"{role.name} has mode: subagent, so it cannot lead a run: use --subtask")
-    return role if options.max_steps is None else evolve(role, max_steps=options.max_steps)
+    models = () if options.model and not options.ambient_model else None
+    flags: dict[str, Any] = {
+        "max_steps": options.max_steps,
+        "context_window": options.context_window,
+        "models": models,
+    }
+    return evolve(role, **{key: value for key, value in flags.items() if value is not None})

@@ -79,10 +79,12 @@ def _clip(item: Item, cap: int, pictures: bool) -> Item:
 
 
 def hide(item: Item) -> Item:
-    """The placeholder of a pruned result, or a user's message without its pictures."""
+    """The placeholder of a pruned result, or of a rejected prompt: first its pictures, then all."""
     text = f'[Old output hidden. Get it back with recall(id="{item.id}")]'
     if isinstance(item.message, UserMessage):
-        text = f"{item.message.text}\n[Its images were left out: the provider rejected them.]"
+        text = "[A message was left out: the provider rejected it.]"
+        if item.message.images:
+            text = f"{item.message.text}\n[Its images were left out: the provider rejected them.]"
     message = evolve(cast("ToolResult", item.message), text=text, images=())
     return evolve(item, message=message, tokens=size(message), shown="hidden")
 

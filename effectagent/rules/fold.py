@@ -188,7 +188,13 @@ def _unmarked(view: View, *_: object) -> Changes:
 
 def _hidden(view: View, entry: log.Hidden, _: Record) -> Changes:
     ids = set(entry.ids)
-    return {"history": History(hide(i) if i.id in ids else i for i in view.history), "drift": 0}
+    history = History(hide(i) if i.id in ids else i for i in view.history)
+    return {"history": history, "pins": _lasting(view), "drift": 0}
+
+
+def _lasting(view: View) -> dict[str, str]:
+    """An empty pin marks something as in sight, which it may be no longer."""
+    return {name: text for name, text in view.pins.items() if text}
 
 
 def _summarized(view: View, entry: log.Summarized, record: Record) -> Changes:
@@ -204,7 +210,7 @@ def _summarized(view: View, entry: log.Summarized, record: Record) -> Changes:
         "history": History((summary, *kept)),
         "summary": entry.summary,
         "requests": tuple(id for id in view.requests if id in visible),
-        "pins": {name: text for name, text in view.pins.items() if text},
+        "pins": _lasting(view),
         "compactions": view.compactions + 1,
         "floor": floor,
         "pending": None,

@@ -39,7 +39,7 @@ class ToolOutput:
     text: str
     images: tuple[Image, ...] = ()
     is_error: bool = False
-    # Notes by name that every summary repeats verbatim. An empty one lasts until the next summary.
+    # Notes by name that every summary repeats verbatim. An empty one ends at a summary or prune.
     pins: Mapping[str, str] = field(factory=dict, hash=False)
     protected: bool = False  # Never pruned.
     usage: Usage = NO_USAGE  # Spent on the run's behalf.

@@ -1,18 +1,22 @@
 import json
+import shlex
 import signal
 import socket
 import sqlite3
+import subprocess
 import threading
 from contextlib import closing
 
 import pytest
 
-from effectagent import Agent, ask, run_sync, testing
+from effectagent import Agent, ask, defaults, run_sync, testing
 from effectagent.adapters.config import config_folder
 from effectagent.cli.setup import Options, _rules
 from effectagent.domain import Access, AssistantMessage, ModelError, Reply, Usage
+from effectagent.kernel import service
 from effectagent.presets import approvals, store
 from effectagent.rules import verdict
+from effectagent.services import Sessions
 from effectagent.testing import ScriptedModel, doubles
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
@@ -309,3 +313,34 @@ def test_resume_leaves_a_session_to_the_program_whose_tools_it_needs(cli):
     run_sync(agent.decide(question, "once"), own).unwrap()
     run_sync(agent.resume("s"), own).unwrap()
     assert model.requests[-1].messages[-1].text == "rye"
+
+
+def test_flags_beat_the_agent_file_which_beats_the_environment(cli, monkeypatch):
+    (cli.dir / "subagents").mkdir()
+    (cli.dir / "subagents/r.md").write_text("---\nmodel: ollama/big\ncontextWindow: 9000\n---\nR.")
+    with ChatServer(lambda _: "Flag.") as flag, ChatServer(lambda _: "File.") as file:
+        monkeypatch.setenv("OLLAMA_HOST", file.url.removesuffix("/v1"))
+        monkeypatch.setenv("EFFECTAGENT_MODEL", "ollama/ambient")
+        options = "--agent", "r", "--context-window", 4096, "--session", "s"
+        assert cli.json("run", "One.", *options, server=flag)["text"] == "Flag."
+        assert cli.json("run", "Two.", "--session", "s")["text"] == "Flag."
+        assert cli.json("run", "Three.", "--agent", "r")["text"] == "File."
+    assert file.requests[-1].body["model"] == "big"
+    assert run_sync(service(Sessions).view("s"), defaults(db=cli.db)).unwrap().window == 4096
+
+
+def test_standard_streams_that_are_closed_full_or_utf_16(cli):
+    (cli.dir / "task").write_text("Pâté?", "utf-16")
+    with ChatServer(lambda _: "Yes.") as server:
+
+        def redirected(how):
+            line = f"{shlex.join(cli.line('run', '-', server=server))} {how}"
+            done = subprocess.run(["bash", "-c", line], cwd=cli.dir, capture_output=True, text=True)
+            assert "Traceback" not in done.stderr and "Exception" not in done.stderr
+            return done.returncode, done.stdout + done.stderr
+
+        assert redirected("<task 2>&-") == (0, "Yes.\n")
+        assert server.requests[0].messages[0].text == "Pâté?"
+        assert redirected("<&-")[0] == 2
+        code, said = redirected("<task >/dev/full")
+        assert code == 1 and "no space is left" in said

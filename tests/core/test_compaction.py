@@ -529,3 +529,27 @@ def test_a_learned_window_gives_way_to_a_server_that_has_grown():
     assert isinstance(bench.ask("word " * 9000).failure(), TooLarge)
     grown = provide(Model).value(StrictModel(bench.script, 100_000))
     assert bench.run(bench.agent.resume("s"), grown).unwrap().text == "Fine."
+
+
+@pytest.mark.parametrize("window", [3000, 4096, 8192])
+def test_a_summariser_that_refuses_with_no_number_gets_shorter_notes(window):
+    script = iter([[call("page", n=n, size=2000) for n in range(3)], "Done."])
+
+    def model(request):
+        if estimate(request.system) + sum(map(size, request.messages)) > window:
+            return ContextOverflow("Your input exceeds the context window of this model.")
+        if request.purpose == "turn":
+            return next(script)
+        return "parse_config " * int(re.search(r"\d+", request.system)[0])
+
+    assert Bench(model=FunctionModel(model)).ask(TASK).unwrap().text == "Done."
+
+
+def test_what_a_tool_marks_as_in_sight_is_unmarked_by_a_prune():
+    def look(n: int) -> ToolOutput:
+        return ToolOutput(page(n, 400), pins={"seen": "", "note": "Kept."} if n == 0 else {})
+
+    bench = Bench(*(call("look", n=n) for n in range(12)), "Done.", window=32_000)
+    bench.ask(tools=[look]).unwrap()
+    assert bench.heard(Pruned) and not bench.heard(Compacted)
+    assert bench.view().pins == {"note": "Kept."}

@@ -363,6 +363,19 @@ def test_a_rejected_picture_does_not_wedge_the_session():
     assert bench.view().history[0].message.text.startswith("Look.\n[Its images were left out")
 
 
+@pytest.mark.parametrize("said", ["Content Exists Risk", "against our content management policy"])
+def test_filtered_text_does_not_wedge_the_session_and_other_errors_keep_the_task(said):
+    def model(request):
+        return ModelError(said) if "BAD" in str(request.messages) else "Fine."
+
+    bench = Bench(model=FunctionModel(model))
+    bench.ask("BAD").failure()
+    assert bench.ask("Never mind.").unwrap().text == "Fine."
+    bench = Bench(ModelError("content must be a string"), "Fine.")
+    bench.ask("Bake.").failure()
+    assert bench.ask("Go on.").unwrap() and bench.requests()[-1].messages[0].text == "Bake."
+
+
 def test_a_failed_release_is_made_good_by_the_next_claim():
     failures = [fail(StoreError("locked"))]
     flaky = intercept(

@@ -133,3 +133,23 @@ def test_a_misspelt_restriction_warns_and_still_holds(load):
 def test_skills_that_cannot_be_read_are_none(load):
     profile, (_,) = load("skills: {rye: 1}")
     assert profile.skills == ()
+
+
+@pytest.mark.parametrize(
+    ("header", "says", "tools"),
+    [
+        ("disallowedTools: Wirte", "did you mean write?", without("write")),
+        ("tools: {bsah: false}", "did you mean bash?", without("bash")),
+        ("permission: {eidt: deny}", "did you mean edit?", without("write", "edit")),
+        ("permission:\nbash: deny\nedit: deny", "indent it under permission", ""),
+        ("tools:\nWrite: false", "indent it under tools", ""),
+    ],
+)
+def test_a_slip_in_what_is_forbidden_warns_and_still_holds(load, header, says, tools):
+    profile, (warning,) = load(header)
+    assert says in str(warning) and offered(profile) == tools
+
+
+def test_other_products_tools_are_no_slips(load):
+    profile, warnings = load("disallowedTools: WebFetch, BashOutput, TodoRead, reader, credit")
+    assert not warnings and offered(profile) == OURS

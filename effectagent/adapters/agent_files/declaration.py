@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any, TypeAlias
 
-from effectagent.adapters.agent_files import compaction, keys, restrictions
+from attrs import evolve
+
+from effectagent.adapters.agent_files import compaction, keys, restrictions, tool_names
 from effectagent.adapters.agent_files.restrictions import Restriction
 from effectagent.adapters.front_matter import Field, parse
 from effectagent.domain import AgentSpec, Rule
@@ -20,6 +23,7 @@ Note: TypeAlias = Callable[[int, str, str], None]
 MAX_NAME = 200
 _MODES = ("primary", "subagent", "all")
 _RESTRICTIONS = ("tools", "permission", "permissionMode", "disallowedTools")  # Later rules win.
+_ENTRIES = {*tool_names.BUILT_IN, "outside", "webfetch", "*", "allow", "ask", "deny"}
 _BURIED = re.compile(r"^[ -]*(tools|disallowedTools|permissions?|compaction) *[:=]", re.MULTILINE)
 
 
@@ -112,8 +116,9 @@ def declare(text: str, default_name: str, note: Note) -> AgentSpec | None:
         return None
     if "skills" in failed:
         values["skills"] = ()
-    parts: list[Restriction] = [values.pop(key) for key in _RESTRICTIONS if key in values]
-    closed = _buried(document.fields, fields, note) or bool(failed & set(_RESTRICTIONS))
+    parts = [_mended(values.pop(k), fields[k][0], note) for k in _RESTRICTIONS if k in values]
+    misplaced = _buried(document.fields, fields, note) | _unindented(document.fields, note)
+    closed = misplaced or bool(failed & set(_RESTRICTIONS))
     return AgentSpec(
         " ".join(_words(fields.get("name"), note).split())[:MAX_NAME] or default_name,
         _words(fields.get("description"), note),
@@ -163,6 +168,32 @@ def _read(fields: dict[str, list[Field]], note: Note) -> tuple[dict[str, Any], s
             where = ".".join(filter(None, (found.key, error.key)))
             note(found.lines.get(error.key, found.line), where, f"{error.problem}; {outcome}")
     return values, failed
+
+
+def _mended(part: Restriction, found: Field, note: Note) -> Restriction:
+    """A slip in the name of a forbidden tool must not leave that tool allowed."""
+    limits = [rule for rule in part.rules if rule.action != "allow"]
+    names = (*part.disallowed, *(rule.tool for rule in limits))
+    slips = {name: ours for name in names if (ours := tool_names.meant(name))}
+    for name, ours in slips.items():
+        note(found.line, found.key, f"{name} is not a tool; did you mean {ours}?")
+    return Restriction(
+        part.tools,
+        part.disallowed + tuple(slips[name] for name in part.disallowed if name in slips),
+        part.rules + tuple(evolve(r, tool=slips[r.tool]) for r in limits if r.tool in slips),
+    )
+
+
+def _unindented(found: Iterable[Field], note: Note) -> bool:
+    """Whether an empty restriction is followed by what was meant to go in it."""
+    for above, one in pairwise(found):
+        key = keys.ours(above.key)
+        empty = key in _RESTRICTIONS and above.value is None and not above.problem
+        entry = {one.key.lower(), *tool_names.translate(one.key)} & _ENTRIES
+        if empty and entry and not keys.is_known(one.key):
+            note(one.line, one.key, f"has no effect here; indent it under {key}; {_CLOSED}")
+            return True
+    return False
 
 
 def _words(found: list[Field] | None, note: Note) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
 import re
 
 from effectagent.adapters.mcp.names import tool_name
@@ -62,6 +64,17 @@ def translate_key(name: str) -> tuple[str, ...]:
     if found == (name,) and re.search(r".[_*]", name) and not name.startswith("mcp__"):
         return (name, "mcp__" + re.sub(r"_(?!\*)", "_*", name))
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def meant(name: str) -> str | None:
+    """The built-in tool that this unknown name narrowly misses."""
+    folded = _fold(name[:80])
+    if folded in _GRANTS or "*" in name:
+        return None
+    alike = [known for known in BUILT_IN if known[0] == folded[:1]]
+    swapped = [known for known in alike if sorted(known) == sorted(folded)]
+    return next(iter(swapped or difflib.get_close_matches(folded, alike, 1, 0.85)), None)
 
 
 def _fold(name: str) -> str:
