@@ -23,10 +23,13 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's.
 _JUNK = {".git", ".venv", "__MACOSX", "__pycache__", "node_modules"}
 
 
-def encoding_of(data: bytes) -> str:
-    for marks, name in _MARKS:
-        if data.startswith(marks):
-            return name
+def marked_encoding(data: bytes) -> str | None:
+    return next((name for marks, name in _MARKS if data.startswith(marks)), None)
+
+
+def _encoding(data: bytes) -> str:
+    if marked := marked_encoding(data):
+        return marked
     # With no mark, UTF-16 shows by the zero half of each ASCII character.
     even, odd = data[0::2].count(0), data[1::2].count(0)
     if min(even, odd) * 4 < max(even, odd) > len(data) // 16:
@@ -51,7 +54,7 @@ def read_text(
         if len(data) > limit:
             size = f"{limit // 10**6} MB" if limit >= 10**6 else f"{limit // 1000} KB"
             raise ValueError(f"it is too large, over the limit of {size}")
-        encoding = encoding_of(data)
+        encoding = _encoding(data)
         try:
             text, guessed = data.decode(encoding), False
         except UnicodeDecodeError:

@@ -25,7 +25,10 @@ from effectagent.rules.profiles import task_of
 from effectagent.rules.replies import refusal
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
-_FILTERED = re.compile(r"content.{0,20}(policy|filter|risk)|usage polic|high risk", re.IGNORECASE)
+# A filter on the model's output says nothing against what it was sent.
+_FILTERED = re.compile(
+    r"(?is)(?!.*output).*(content.{0,20}(policy|filter|risk)|usage polic|high risk)"
+)
 
 
 @frozen
@@ -88,7 +91,7 @@ def _rejected(view: View) -> tuple[str, ...]:
     if type(view.failure) is not ModelError or view.failure.kind != "invalid":
         return ()
     unseen = takewhile(lambda item: item.position and not item.is_reply, reversed(view.history))
-    if _FILTERED.search(view.failure.message):
+    if _FILTERED.match(view.failure.message):
         return tuple(item.id for item in unseen)
     return tuple(item.id for item in unseen if getattr(item.message, "images", ()))
 

@@ -12,7 +12,7 @@ from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, T
 from effectagent.kernel import Do, Effect, TimedOut, effect, fail, service, timeout
 from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import Failed, T
-from effectagent.rules.permissions import FAMILIES, verdict
+from effectagent.rules.permissions import verdict
 from effectagent.rules.profiles import EXPLORE, is_offered, subagents, task_access
 from effectagent.rules.prompts import roster_text
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
@@ -49,7 +49,7 @@ class Toolbox:
     @effect
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
         tool: Tool = (yield self.catalog.tools()).get(call.name) or (yield from self._served(call))
-        if _MASK in call.arguments and FAMILIES.get(call.name, call.name) == "edit":
+        if _MASK in call.arguments and call.name in ("write", "edit", "bash"):
             return (yield from fail(ToolError(_UNWRITABLE)))
         work = tool.run(call.arguments, context)
         if tool.timeout is not None:

@@ -10,7 +10,7 @@ from returns.result import Result
 
 from effectagent.adapters.providers.catalog import split
 from effectagent.cli.output import stop
-from effectagent.cli.setup import Options, database, merged, model_aliases
+from effectagent.cli.setup import OVERRIDES, Options, database, merged, model_aliases
 from effectagent.domain import StoreError, View
 from effectagent.kernel import service
 from effectagent.presets import defaults
@@ -26,10 +26,11 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
     """Fill in what was not given. Only the same run keeps what was allowed."""
     profile, kept = view.profile, view.profile.labels
     # A session must not move to another server unless a flag says so.
-    if options.ambient_model and profile.model:
-        options = evolve(options, model=None)
-    if options.model is None:  # Only a newly named agent's own model beats the remembered one.
-        options = evolve(options, ambient_model=options.agent not in (None, kept.get("agent")))
+    if "model" in options.ambient and profile.model:
+        options = evolve(options, model=None, ambient=frozenset())
+    if options.agent not in (None, kept.get("agent")):  # Its file beats what is only remembered.
+        unset = {key for key in OVERRIDES if getattr(options, key) is None}
+        options = evolve(options, ambient=options.ambient | unset)
     model = model_aliases().get(options.model or "", options.model or profile.model)
     stored: dict[str, Any] = {
         "model": model or None,
@@ -43,7 +44,7 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
         if options.base_url is None and "base_url_withheld" in kept:
             stop("give --base-url again: it had a password or a query, so it was not stored")
         stored["base_url"] = kept.get("base_url")
-    if model == profile.model and not options.ambient_model:
+    if model == profile.model:
         stored["context_window"] = profile.context_window
     if same_run:
         stored["max_steps"] = profile.max_steps

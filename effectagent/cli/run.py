@@ -18,7 +18,7 @@ from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
 from effectagent.adapters.providers.catalog import PROVIDERS, name_problem
-from effectagent.adapters.text import encoding_of
+from effectagent.adapters.text import marked_encoding
 from effectagent.agent.runs import usage_so_far
 from effectagent.agent.sessions import id_problem
 from effectagent.cli import remembered
@@ -142,7 +142,7 @@ def _latest(session: str) -> Do[View, RunError]:
 
 def _piped() -> str:
     data = sys.stdin.buffer.read()
-    return data.decode(encoding_of(data), "replace").removeprefix("\ufeff")
+    return data.decode(marked_encoding(data) or "utf-8-sig", "replace")
 
 
 def _image(path: Path) -> Image:
@@ -185,8 +185,9 @@ class _Job:
                 note("warning: with --temporal, only the workers' --base-url counts")
         try:
             if self.replay and not options.model:
-                models = (x.request.model for x in read_tape(self.replay) if x.request)
-                options = evolve(options, model=next(models, None))
+                own = (x.request for x in read_tape(self.replay) if "/" not in x.at)  # No child's.
+                models = (request.model for request in own if request)
+                options = evolve(options, model=next(models, None), ambient=frozenset({"model"}))
             setup = build(options, needs_model=not (self.replay or self.temporal))
             layers = [approval(options.on_ask)]
             layers += [replay(self.replay)] if self.replay else []

@@ -79,7 +79,10 @@ class Options:
         bool, _option("Let the workspace's files start MCP servers and send variables.", "--trust")
     ] = False
     rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
-    ambient_model: bool = False  # No flag: the model comes from the environment.
+    ambient: frozenset[str] = frozenset()  # No flag: the options whose value no flag gave.
+
+
+OVERRIDES = frozenset({"model", "context_window", "max_steps"})  # As flags, they beat `--agent`.
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -91,8 +94,9 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     def wrapped(*, _context: typer.Context, **values: Any) -> None:
         options = Options(**{flag.name: values.pop(flag.name) for flag in flags})
         arguments = (_context.obj or {}).get("arguments", ())
-        ambient = getattr(_context.get_parameter_source("model"), "name", "") == "ENVIRONMENT"
-        options = evolve(options, rules=_rules(options, arguments), ambient_model=ambient)
+        source = getattr(_context.get_parameter_source("model"), "name", "")
+        ambient = frozenset(["model"] if source == "ENVIRONMENT" else [])
+        options = evolve(options, rules=_rules(options, arguments), ambient=ambient)
         command(options=options, **values)
 
     own = inspect.signature(command, eval_str=True).parameters.values()
@@ -248,10 +252,7 @@ def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:
         stop(f"{role.name} is remote, so it can only be a subagent: use --subtask")
     if role.mode == "subagent" and role.path:
         stop(f"{role.name} has mode: subagent, so it cannot lead a run: use --subtask")
-    models = () if options.model and not options.ambient_model else None
-    flags: dict[str, Any] = {
-        "max_steps": options.max_steps,
-        "context_window": options.context_window,
-        "models": models,
-    }
-    return evolve(role, **{key: value for key, value in flags.items() if value is not None})
+    given = {key: getattr(options, key) for key in OVERRIDES - options.ambient}
+    if (model := given.pop("model", None)) and role.models and model not in role.models[:1]:
+        role = evolve(role, models=(), context_window=None)  # The window was that model's.
+    return evolve(role, **{key: value for key, value in given.items() if value is not None})

@@ -182,7 +182,8 @@ def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
 
 
 def _steady(system: str) -> str:
-    return _VARYING.sub(r"\1: *", system)
+    # Instructions may come from above the working folder, wherever the checkout is.
+    return re.sub(r"(?m)^(Instructions from )/.*/", r"\1*/", _VARYING.sub(r"\1: *", system))
 
 
 def _values(system: str) -> list[str]:

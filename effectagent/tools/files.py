@@ -5,10 +5,14 @@ from __future__ import annotations
 import base64
 import functools
 import re
+from collections.abc import Mapping
 from typing import Annotated
 
-from effectagent.domain import Image, ToolError
+from effectagent.domain import Image, ToolError, View
 from effectagent.kernel import Do, blocking, effect, fail, service
+from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
+from effectagent.rules.limits import result_room
+from effectagent.rules.tokens import estimate
 from effectagent.services import Project, ToolContext, ToolOutput
 from effectagent.services.system import Files, Location
 from effectagent.tools.function import tool
@@ -18,6 +22,7 @@ from effectagent.tools.text import Decoder
 
 CHUNK = 1 << 20
 MAX_TEXT = 1_000_000  # Characters in one result.
+_LEAST_PAGE = 200
 _MAX_IMAGE = 3_750_000  # Providers take 5 MB of base64.
 _MAX_EDIT = 50 << 20
 _IMAGES = {
@@ -53,6 +58,7 @@ def read(
     if min(offset, limit, column) < 0:
         yield from fail(ToolError("offset, limit and column cannot be negative."))
     at = yield from existing(path)
+    notes = yield from _instructions(at, context)
     images: tuple[Image, ...] = ()
     if at.kind == "folder":
         text = yield from _listing(at, context, max(offset, 1), limit)
@@ -62,8 +68,8 @@ def read(
         if kind:
             text, images = f"{shown(at)} ({kind})", ((yield from _image(at, kind)),)
         else:
-            text = yield from _lines(at, data, _Page(max(offset, 1), limit, max(column, 1)))
-    notes = yield from _instructions(at, context)
+            page = _Page(max(offset, 1), limit, max(column, 1), _room(notes, context.view))
+            text = yield from _lines(at, data, page)
     return ToolOutput(text + "".join(notes.values()), images, pins=dict.fromkeys(notes, ""))
 
 
@@ -76,6 +82,16 @@ def _instructions(at: Location, context: ToolContext) -> Do[dict[str, str], Tool
             if permitted("read", at, context)(origin):
                 notes[key] = f"\n\nInstructions from {shown(origin)}:\n{found.text}"
     return notes
+
+
+def _room(notes: Mapping[str, str], view: View) -> int:
+    """The characters that a page may take. It is the page that gives way to instructions."""
+    if not (text := "".join(notes.values())):
+        return MAX_TEXT
+    one, together = result_room(view)
+    tokens = min(one, together // max(len(view.calls), 1)) - estimate(text) - 100
+    lines = MAX_LINES - text.count("\n") - 10
+    return max(min(tokens, (MAX_BYTES - len(text.encode())) // 4, lines * 3), _LEAST_PAGE)
 
 
 def _listing(at: Location, context: ToolContext, offset: int, limit: int) -> Do[str, ToolError]:
@@ -102,12 +118,12 @@ def _image(at: Location, kind: str) -> Do[Image, ToolError]:
 class _Page:
     """Collects the wanted lines from text that arrives in pieces."""
 
-    def __init__(self, offset: int, limit: int, column: int) -> None:
+    def __init__(self, offset: int, limit: int, column: int, room: int) -> None:
         self.offset, self._end, self._from = offset, limit and offset + limit, column
         self.line, self.column = 1, 1  # Of the next character.
         self.parts: list[str] = []
         self._numbered = 0
-        self._room = MAX_TEXT
+        self._room = room
 
     def add(self, text: str) -> bool:
         """False if some of `text` is beyond the page."""

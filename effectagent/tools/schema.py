@@ -13,6 +13,8 @@ from effectagent.tools.hints import limited, refuse_unchecked
 
 T = TypeVar("T")
 _FENCE = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+_THINKING = re.compile(r"(?ms)\A(\s*<think>.*?|.*?^)</think>")
+_ALONE = re.compile(r"(?ms)^[\[{].*[\]}]\s*\Z")
 # Prose has brackets of its own, as in "see [1]", so a list that could be those must stand apart.
 _BARE = re.compile(r'(?ms)(?:^|:)[ \t`]*(\[.*\])[ \t`.\r]*$|(\[\s*[{"].*\]|\{.*\})')
 
@@ -97,11 +99,11 @@ class Shape(Generic[T]):
 
     def find(self, text: str) -> Result[T, str]:
         """Parse a model's answer, which may wrap its JSON in a code fence or in prose."""
-        answer = text.rpartition("</think>")[2]
+        answer = _THINKING.sub("", text)
         *fenced, rest = _FENCE.split(answer)
-        bare = _BARE.search(rest)
+        bare = (_ALONE if fenced else _BARE).search(rest)
         # The last JSON is the answer. An earlier one is a draft, however well it fits.
-        found = [text, answer, *([bare[1] or bare[2]] if bare else []), *fenced[::-2]]
+        found = [text, answer, *([bare[bare.lastindex or 0]] if bare else []), *fenced[::-2]]
         return self.parse(next(filter(_is_json, found), found[min(2, len(found) - 1)]))
 
 

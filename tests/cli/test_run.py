@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 import signal
 import socket
 import sqlite3
@@ -21,6 +22,7 @@ from effectagent.testing import ScriptedModel, doubles
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
 from tests.support import echo
+from tests.system.harness import fill
 
 
 def test_the_answer_goes_to_stdout_and_progress_to_stderr_as_text(cli):
@@ -296,8 +298,9 @@ def test_writing_back_what_was_read_destroys_no_key(cli, monkeypatch):
     (cli.dir / "settings.py").write_text(f"API = '{key}'\nDEBUG = 0\n")
     whole = call("write", path="settings.py", content=f"{HIDDEN}\nDEBUG = 1\n")
     around = call("edit", path="settings.py", old="DEBUG = 0", new="DEBUG = 1")
-    with ChatServer(in_turn(whole, around, "Done.")) as server:
-        cli("run", "Go.", "--allow", "edit", server=server)
+    shell = call("bash", command=f'echo "{HIDDEN}" > settings.py')
+    with ChatServer(in_turn(whole, shell, around, "Done.")) as server:
+        cli("run", "Go.", "--allow", "*", server=server)
     assert "Edit around it" in server.requests[1].messages[-1].text
     assert (cli.dir / "settings.py").read_text() == f"API = '{key}'\nDEBUG = 1\n"
 
@@ -316,6 +319,9 @@ def test_resume_leaves_a_session_to_the_program_whose_tools_it_needs(cli):
 
 
 def test_flags_beat_the_agent_file_which_beats_the_environment(cli, monkeypatch):
+    def window(session):
+        return run_sync(service(Sessions).view(session), defaults(db=cli.db)).unwrap().window
+
     (cli.dir / "subagents").mkdir()
     (cli.dir / "subagents/r.md").write_text("---\nmodel: ollama/big\ncontextWindow: 9000\n---\nR.")
     with ChatServer(lambda _: "Flag.") as flag, ChatServer(lambda _: "File.") as file:
@@ -325,8 +331,28 @@ def test_flags_beat_the_agent_file_which_beats_the_environment(cli, monkeypatch)
         assert cli.json("run", "One.", *options, server=flag)["text"] == "Flag."
         assert cli.json("run", "Two.", "--session", "s")["text"] == "Flag."
         assert cli.json("run", "Three.", "--agent", "r")["text"] == "File."
-    assert file.requests[-1].body["model"] == "big"
-    assert run_sync(service(Sessions).view("s"), defaults(db=cli.db)).unwrap().window == 4096
+        assert window("s") == 4096 and file.requests[-1].body["model"] == "big"
+        cli.json("run", "Four.", "--session", "s", "--agent", "explore")
+        assert window("s") == 4096
+        cli.json("run", "Five.", "--session", "t", "--agent", "r", server=flag)
+        assert window("t") == flag.window
+
+
+def test_a_replay_minds_the_models_of_agent_files_and_not_where_the_checkout_is(cli):
+    def declare(model):
+        text = f"---\nmodel: compatible/{model}\n---\nR."
+        fill(cli.dir, {"one/.git/HEAD": "", "one/AGENTS.md": "Rye.", "one/in/subagents/r.md": text})
+
+    declare("child")
+    with ChatServer(lambda _: "Said.") as server:
+        child = "run", "Go.", "--subtask", "r", "--dir"
+        cli.json(*child, "one/in", "--record", "child.jsonl", server=server)
+        lead = "run", "Go.", "--agent", "r", "--dir", "one/in"
+        cli.json(*lead, "--record", "lead.jsonl", "--base-url", server.url)
+    shutil.copytree(cli.dir / "one", cli.dir / "two")
+    assert cli.json(*child, "two/in", "--replay", "child.jsonl")["text"] == "Said."
+    declare("changed")
+    assert "compatible/changed" in cli.json(*lead, "--replay", "lead.jsonl", code=1)["error"]
 
 
 def test_standard_streams_that_are_closed_full_or_utf_16(cli):

@@ -364,14 +364,18 @@ def test_a_rejected_picture_does_not_wedge_the_session():
 
 
 @pytest.mark.parametrize("said", ["Content Exists Risk", "against our content management policy"])
-def test_filtered_text_does_not_wedge_the_session_and_other_errors_keep_the_task(said):
+def test_filtered_text_does_not_wedge_the_session(said):
     def model(request):
         return ModelError(said) if "BAD" in str(request.messages) else "Fine."
 
     bench = Bench(model=FunctionModel(model))
     bench.ask("BAD").failure()
     assert bench.ask("Never mind.").unwrap().text == "Fine."
-    bench = Bench(ModelError("content must be a string"), "Fine.")
+
+
+@pytest.mark.parametrize("said", ["content must be text", "Output blocked by content filtering"])
+def test_other_rejections_keep_the_task(said):
+    bench = Bench(ModelError(said), "Fine.")
     bench.ask("Bake.").failure()
     assert bench.ask("Go on.").unwrap() and bench.requests()[-1].messages[0].text == "Bake."
 

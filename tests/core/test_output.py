@@ -29,7 +29,12 @@ OLD, NEW = '{"queue": "old"}', '{"queue": "new"}'
     [
         (Ticket, f"It is {NEW}, I think.", Ticket("new")),
         (Ticket, f"<think>{fenced(OLD)} No.</think>\n{NEW}", Ticket("new")),
-        (Ticket, f"{fenced(OLD)}\nOr rather: {NEW}", Ticket("new")),
+        (Ticket, f"{fenced(OLD)}\nOr rather:\n{NEW}\n", Ticket("new")),
+        (Ticket, f"Perhaps {OLD}?\n</think>\nIt is {NEW}.", Ticket("new")),
+        (Ticket, fenced(NEW) + "\nSet `cache = {}` too.", Ticket("new")),
+        (list[int], fenced("[2, 3]") + "\nSource: [1]", [2, 3]),
+        (list[int], fenced("[2, 3]") + "\n[1] A table of primes.", [2, 3]),
+        (Ticket, fenced('{"queue": "</think>"}'), Ticket("</think>")),
         (Ticket, f"{fenced(OLD)}\n{fenced(NEW)}\nFill in {{name}} later.", Ticket("new")),
         (Ticket, f"{fenced(NEW)}\n```\nmake all\n```", Ticket("new")),
         (Ticket, '{"queue": "</think>"}', Ticket("</think>")),

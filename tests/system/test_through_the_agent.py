@@ -102,6 +102,18 @@ def test_deeper_instructions_arrive_with_the_first_read_there(work):
     assert run(work, reads[1], rules=[deny("read:*.md")])[0].text == "1\t1"
 
 
+@pytest.mark.parametrize(("window", "count"), [(16_000, 100), (32_000, 300), (200_000, 600)])
+def test_a_long_file_gives_way_to_the_instructions_that_come_with_it(work, window, count):
+    rules = "".join(f"Rule {n}: always do the thing properly.\n" for n in range(count))
+    fill(work, {"lib/AGENTS.md": rules, "lib/a": "value = compute(thing)\n" * 5000})
+    model = ScriptedModel(call("read", path="lib/a"), "Done.")
+    agent = Agent("test/model", tools=["read"], context_window=window)
+    agent.run_sync("Go.", interpreter=defaults(workspace=work).provide(Model, model)).unwrap()
+    text = results(model)[0].text
+    assert f"Instructions from lib/AGENTS.md:\n{rules.strip()}" in text
+    assert text.startswith("1\tvalue") and "Continue with offset=" in text
+
+
 def test_a_line_too_long_for_the_window_is_still_reachable(work):
     fill(work, {"min.js": "x" * 3_000_000 + "needle"})
     whole, end = run(work, call("read", path="min.js"), call("read", path="min.js", column=3000001))
