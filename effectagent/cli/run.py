@@ -38,7 +38,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.permissions import Decision
-from effectagent.kernel import Do, Effect, effect, fail, service, succeed
+from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
 from effectagent.layers.replays import Diverged
 from effectagent.presets import on_event
 from effectagent.presets.agent import Agent
@@ -109,7 +109,7 @@ def resume(
     job = _Job(options, id, as_json, record, replay, temporal).remembering(id, same_run=True)
     setup = job.build()
     opening = succeed(id) if temporal else _within_reach(id)
-    job.carry_out(setup, opening, lambda _: _answered(setup.agent, id, answer))
+    job.carry_out(setup, opening, lambda _: _answered(setup.agent, id, answer, bool(temporal)))
 
 
 @effect
@@ -125,10 +125,14 @@ def _within_reach(session: str) -> Do[str, RunError]:
 
 
 @effect
-def _answered(agent: Agent, session: str, decision: Decision | None) -> Do[Answer, RunError]:
+def _answered(
+    agent: Agent, session: str, decision: Decision | None, fleet: bool
+) -> Do[Answer, RunError]:
     if decision:
         if not (questions := (yield from agent.questions(session))):
             note("warning: no question is waiting, so --answer does nothing")
+        elif fleet:  # An answer wakes the workers at once, so new options must be in force first.
+            yield from catch(Paused)(locally(agent.resume(session), approval("pause")))
         for question in questions:
             yield from agent.decide(question, decision)
     return (yield from agent.resume(session))
@@ -168,6 +172,10 @@ class _Job:
         found = remembered.look_up(session, self.options.db)
         if not isinstance(found, Failure):
             options = remembered.completed(self.options, found.unwrap(), same_run=same_run)
+            if self.temporal:
+                given = {key: getattr(self.options, key) for key in ("budget_usd", "budget_tokens")}
+                if options != (options := evolve(options, **given)):
+                    note("warning: with --temporal, only the workers' budget counts")
             return evolve(self, options=options)
         if same_run or not isinstance(found.failure(), SessionNotFound):
             self._report(Display(self.as_json), session, found, None)
@@ -202,6 +210,9 @@ class _Job:
             if problem := name_problem(setup.agent.model, PROVIDERS):
                 stop(problem)
             layers.append(temporal(self.temporal))
+            from effectagent.runtimes.temporal.client import silence_sdk  # The extra is there.
+
+            silence_sdk()
         return evolve(setup, interpreter=setup.interpreter.add(*layers))
 
     def carry_out(

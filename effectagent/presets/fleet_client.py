@@ -118,7 +118,7 @@ def _open(session: str, opening: Opening | None) -> Do[View, RunError]:
         if not (opening and opening(view)):
             return view
         # The claim is free between activities, so it cannot tell whether a run is under way.
-        if view.status == "open" and not (yield from approvals.questions(session)):
+        if view.status in ("open", "paused"):
             advice = "resume with the same options to wait for it, or fork it"
             return (yield from fail(SessionBusy(f"session {session} is running: {advice}")))
     return (yield from holding(_sessions, session, begin()))

@@ -75,6 +75,20 @@ def test_a_paused_run_goes_on_with_an_answer(cli):
     assert (code, json.loads(out)["steps"]) == (0, 2) and (cli.home / "approved").exists()
 
 
+def test_a_rule_that_comes_with_an_answer_is_in_force_before_it(cli):
+    assert cli("run", "touch forbidden", *MODEL, "--on-ask", "pause", "--session", "ruled")[0] == 3
+    code, out, _ = cli("resume", "ruled", "--answer", "once", "--deny", "bash:touch *")
+    assert code == 0 and "a rule forbids" in out and not (cli.home / "forbidden").exists()
+
+
+def test_a_session_that_had_a_budget_can_move_to_the_workers(cli):
+    with ChatServer(lambda _: "Here.") as server:
+        options = *MODEL, "--base-url", server.url, "--budget-tokens", "99999"
+        assert Commands(cli.home, *cli.shared[:2])("run", "ls", *options, "--session", "b")[0] == 0
+    code, _, err = cli("run", "Again.", "--session", "b")
+    assert code == 0 and "only the workers' budget" in err
+
+
 def test_ctrl_c_stops_the_workers_tool_and_the_session_resumes(cli):
     command = "echo ran >> runs; sleep 600"
     running = cli.start("run", command, *MODEL, "--allow", "bash", "--session", "cut")

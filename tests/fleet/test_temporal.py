@@ -149,6 +149,38 @@ def test_a_running_session_takes_messages_and_watchers_but_no_second_run(fleet):
     anyio.run(scenario)
 
 
+def test_a_question_beside_running_work_admits_no_second_run(fleet):
+    async def scenario():
+        work = fleet.agent.ask("asker and holder", session="mixed")
+        async with meanwhile(fleet, work, PAUSE) as running, open_runtime(fleet.client) as other:
+            await fleet.seen("hold")
+            while not (await other.run(fleet.agent.questions("mixed"))).unwrap():
+                await anyio.sleep(0.05)
+            second = await other.run(fleet.agent.ask("short", session="mixed"))
+            fleet.open_gate()
+            assert isinstance(second.failure(), SessionBusy)
+            assert isinstance((await running).failure(), Paused)
+
+    anyio.run(scenario)
+
+
+def test_a_waiting_workflow_neither_robs_a_local_run_nor_blocks_a_later_one(fleet):
+    fleet.run(fleet.agent.ask("ask, then hold", session="moved"), PAUSE).failure()
+    here = defaults(db=fleet.db).add(MODEL, approvals(lambda _: "once"))
+
+    async def scenario():
+        local = asyncio.create_task(run(fleet.agent.resume("moved"), here))
+        await fleet.seen("hold")
+        robber = await run(fleet.agent.resume("moved"), fleet.client)
+        local.cancel()
+        await asyncio.wait([local])
+        assert isinstance(robber.failure(), SessionBusy)
+
+    anyio.run(scenario)
+    fleet.open_gate()
+    fleet.run(fleet.agent.ask("More.", session="moved")).unwrap()
+
+
 def test_cancelling_the_client_stops_the_tree_and_it_resumes(fleet):
     agent = make_agent(fleet.folder, concurrency=2)
 

@@ -40,6 +40,8 @@ PLANS = {
     "holders": [[task("held")] * 3],
     "asking": [MARK, DEPLOY, MARK],
     "askers": [[task("asking"), task("asking"), task("short"), DEPLOY], MARK],
+    "asker and holder": [[task("asking"), task("held")]],
+    "ask, then hold": [DEPLOY, HOLD],
     "deep": [task("askers")],
     "refused": [MARK, ModelError("no credit", "quota")],
     "buggy": [MARK, "raise"],

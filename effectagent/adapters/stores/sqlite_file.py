@@ -41,7 +41,7 @@ _ADVICE = {
     sqlite3.SQLITE_IOERR: "cannot be written or read: check that the disk is not full, then resume",
     sqlite3.SQLITE_NOTADB: "is damaged or no database: restore it, or choose another file",
     sqlite3.SQLITE_CORRUPT: "is damaged: restore it, or choose another file",
-    sqlite3.SQLITE_READONLY: "is read-only: make it writable, or choose another file",
+    sqlite3.SQLITE_READONLY: "is read-only: make it writable, with its folder, -shm and -wal",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened: check the path and its permissions",
 }
 

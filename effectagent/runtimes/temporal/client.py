@@ -6,7 +6,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import anyio
 from attrs import define
@@ -16,6 +16,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, Describe
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError, CancelledError, TemporalError, TerminatedError
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from effectagent.domain import RunError
@@ -23,11 +24,20 @@ from effectagent.kernel import Effect, effect, fail
 from effectagent.kernel.effects import T
 from effectagent.runtimes.temporal.workflow import Job, SessionWorkflow
 
+State: TypeAlias = Literal["idle", "running", "stopping"]
+
 ANOTHER_STORE = "a worker's store lacks this run: give the workers and the client the same database"
 _ADDRESS = re.compile(r"([\w.-]+|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?(?:/([\w.-]{1,100}))?")
 _CONNECT_SECONDS = 10
 _PATIENCE = timedelta(seconds=30)
 _ENDINGS: dict[type, str] = {CancelledError: "was cancelled", TerminatedError: "was terminated"}
+
+
+def silence_sdk() -> None:
+    """Its core logs to standard output, where a command prints its answer."""
+    Runtime.set_default(
+        Runtime(telemetry=TelemetryConfig(logging=None)), error_if_already_set=False
+    )
 
 
 async def connect(address: str) -> tuple[Client, str]:
@@ -63,13 +73,20 @@ class Workflows:
     lost_after: float
     _connection: tuple[Client, str] | None = None
 
-    def state(self, session: str) -> Effect[Literal["absent", "running", "stopping"], RunError]:
-        async def state(client: Client, queue: str) -> Literal["running", "stopping"] | None:
-            described = await self._handle(session).describe(rpc_timeout=_PATIENCE)
-            stopping = described.raw_description.workflow_extended_info.cancel_requested
-            return None if described.close_time else "stopping" if stopping else "running"
+    def state(self, session: str) -> Effect[State, RunError]:
+        """A workflow that only waits for answers is idle, like one that does not exist."""
 
-        return self._call(state).map(lambda found: found or "absent")
+        async def state(client: Client, queue: str) -> State:
+            described = await self._handle(session).describe(rpc_timeout=_PATIENCE)
+            raw = described.raw_description
+            if described.close_time:
+                return "idle"
+            if raw.workflow_extended_info.cancel_requested:
+                return "stopping"
+            work = raw.pending_activities or raw.pending_children
+            return "running" if work or raw.HasField("pending_workflow_task") else "idle"
+
+        return self._call(state).map(lambda found: found or "idle")
 
     def start(self, session: str) -> Effect[object, RunError]:
         """Start the workflow, or wake the one that is running."""
