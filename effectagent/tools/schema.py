@@ -12,11 +12,15 @@ from returns.result import Failure, Result, Success
 from effectagent.tools.hints import limited, refuse_unchecked
 
 T = TypeVar("T")
-_FENCE = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+_FENCE = re.compile(r"```(?:json)?[^\S\n]*\n(.*?)```", re.DOTALL | re.IGNORECASE)
 _THINKING = re.compile(r"(?ms)\A(\s*<think>.*?|.*?^)</think>")
-_ALONE = re.compile(r"(?ms)^[\[{].*[\]}]\s*\Z")
-# Prose has brackets of its own, as in "see [1]", so a list that could be those must stand apart.
-_BARE = re.compile(r'(?ms)(?:^|:)[ \t`]*(\[.*\])[ \t`.\r]*$|(\[\s*[{"].*\]|\{.*\})')
+# Each tries only its first opening bracket: a model that loops can write a million of them.
+_ALONE = (re.compile(r"(?ms)(?>.*?^(?=[\[{]))(.*[\]}])\s*\Z"),)
+_BARE = (  # Prose has brackets too, as in "see [1]", so a list like those must stand apart.
+    re.compile(r"(?ms)(?>.*?(?:^|:)[ \t`]*(?=\[))(.*\])[ \t`.\r]*$"),
+    re.compile(r'(?s)(?>.*?(?=\[\s*[{"]))(.*\])'),
+    re.compile(r"(?s)(?>.*?(?=\{))(.*\})"),
+)
 
 
 def _validate_foreign(kind: Any, value: Any) -> Any:
@@ -101,9 +105,10 @@ class Shape(Generic[T]):
         """Parse a model's answer, which may wrap its JSON in a code fence or in prose."""
         answer = _THINKING.sub("", text)
         *fenced, rest = _FENCE.split(answer)
-        bare = (_ALONE if fenced else _BARE).search(rest)
+        spans = filter(None, (way.match(rest) for way in (_ALONE if fenced else _BARE)))
+        bare = [span[1] for span in sorted(spans, key=lambda span: span.start(1))]
         # The last JSON is the answer. An earlier one is a draft, however well it fits.
-        found = [text, answer, *([bare[bare.lastindex or 0]] if bare else []), *fenced[::-2]]
+        found = [text, answer, *bare[:1], *fenced[::-2]]
         return self.parse(next(filter(_is_json, found), found[min(2, len(found) - 1)]))
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from effectagent import Agent, tool
 from effectagent.domain import InvalidOutput
+from effectagent.tools.schema import Shape
 from tests.support import Bench
 
 
@@ -64,6 +65,12 @@ def test_output_that_stays_invalid_fails_the_run_until_it_is_resumed(kind, text)
     error = bench.run(Agent().ask("?", session="s", output=kind)).failure()
     assert isinstance(error, InvalidOutput) and error.text == text
     assert bench.view().status == "failed"
+
+
+@pytest.mark.parametrize("start", ["", "```", fenced(OLD[:-1]) + "\n"])
+@pytest.mark.parametrize("loop", ["\n", "{\n", "[1] x\n", '[{"a": '])
+def test_a_model_that_loops_gets_a_verdict(start, loop):
+    assert Shape(Ticket).find(start + loop * 500_000).failure()
 
 
 def test_a_resumed_run_gets_more_repairs():
