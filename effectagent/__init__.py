@@ -12,7 +12,7 @@ from effectagent.lazy import exports
 if TYPE_CHECKING:
     from effectagent.domain import Answer, CompactionConfig, RunError, ToolError
     from effectagent.domain.permissions import allow, ask, deny
-    from effectagent.presets.agent import Agent
+    from effectagent.facade.agent import Agent
     from effectagent.presets.wiring import defaults
     from effectagent.runtimes.live import open_runtime, run, run_sync, to_future_result
     from effectagent.runtimes.simulation import run_pure
@@ -23,7 +23,7 @@ else:
         {
             "domain": "Answer CompactionConfig RunError ToolError",
             "domain.permissions": "allow ask deny",
-            "presets.agent": "Agent",
+            "facade.agent": "Agent",
             "presets.wiring": "defaults",
             "runtimes.live": "open_runtime run run_sync to_future_result",
             "runtimes.simulation": "run_pure",

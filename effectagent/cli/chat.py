@@ -24,9 +24,9 @@ from effectagent.cli.run import totals
 from effectagent.cli.setup import Options, build, with_options
 from effectagent.cli.terminal import approval, has_terminal, interruptible
 from effectagent.domain import RunError, SessionNotFound, View
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Effect, service
 from effectagent.presets import on_event
-from effectagent.presets.agent import Agent
 from effectagent.rules.limits import as_counted, trigger
 from effectagent.runtimes.live import Runtime, open_runtime
 from effectagent.services import Sessions

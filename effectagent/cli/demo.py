@@ -15,9 +15,9 @@ from effectagent.cli.display import Display
 from effectagent.cli.output import FAILED, stop
 from effectagent.cli.setup import database, workspace
 from effectagent.domain import CompactionConfig, Event, RunError, ToolCall, ToolFinished
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Do, effect, provide, service
 from effectagent.presets import defaults, on_event
-from effectagent.presets.agent import Agent
 from effectagent.runtimes.live import run_sync
 from effectagent.services import Model, Project, Sessions
 

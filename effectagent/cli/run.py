@@ -38,10 +38,10 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.permissions import Decision
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
 from effectagent.layers.replays import Diverged
 from effectagent.presets import on_event
-from effectagent.presets.agent import Agent
 from effectagent.presets.recordings import read_tape, record, replay
 from effectagent.rules.profiles import roster
 from effectagent.runtimes.live import open_runtime
@@ -205,7 +205,7 @@ class _Job:
         except ValueError as error:
             stop(error)
         if self.temporal is not None:
-            from effectagent.presets.fleet import temporal
+            from effectagent.fleet import temporal
 
             if problem := name_problem(setup.agent.model, PROVIDERS):
                 stop(problem)

@@ -16,7 +16,7 @@ from effectagent.cli.terminal import handling
 from effectagent.domain import Event, Warned
 from effectagent.extras import require
 from effectagent.presets import on_event
-from effectagent.presets.serving import a2a_app
+from effectagent.serving.a2a import a2a_app
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette

@@ -24,10 +24,10 @@ from effectagent.domain import AgentSpec, Rule
 from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Action
 from effectagent.domain.policy import MAX_INTEGER
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Interpreter
 from effectagent.layers import budget, fallback
 from effectagent.presets import defaults
-from effectagent.presets.agent import Agent
 from effectagent.rules.permissions import is_narrower
 from effectagent.rules.profiles import roster
 

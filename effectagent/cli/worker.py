@@ -11,7 +11,7 @@ from typer import Option
 from effectagent.cli.output import FAILED, note, stop
 from effectagent.cli.setup import Options, build, with_options
 from effectagent.cli.terminal import interruptible
-from effectagent.presets.fleet import work
+from effectagent.fleet import work
 
 # These reach a worker through each session's log.
 _CLIENTS = ("agent", "context_window", "max_steps", "allow", "ask", "deny", "on_ask")

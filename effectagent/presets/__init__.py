@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from effectagent.adapters.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
     from effectagent.adapters.providers import providers
     from effectagent.agent.compaction import SlidingWindow, Summarizing
-    from effectagent.presets.fleet import temporal, work
+    from effectagent.facade.stream import Stream
+    from effectagent.fleet import temporal, work
     from effectagent.presets.recordings import record, replay
-    from effectagent.presets.serving import a2a_app
-    from effectagent.presets.stream import Stream
     from effectagent.presets.wiring import approvals, core, defaults, on_event, store
+    from effectagent.serving.a2a import a2a_app
 else:
     __getattr__ = exports(
         __name__,
@@ -32,10 +32,10 @@ else:
             "adapters.mcp": "HttpServer StdioServer load_mcp_config mcp_servers",
             "adapters.providers": "providers",
             "agent.compaction": "SlidingWindow Summarizing",
-            "presets.fleet": "temporal work",
+            "fleet": "temporal work",
             "presets.recordings": "record replay",
-            "presets.serving": "a2a_app",
-            "presets.stream": "Stream",
+            "serving.a2a": "a2a_app",
+            "facade.stream": "Stream",
             "presets.wiring": "approvals core defaults on_event store",
         },
     )

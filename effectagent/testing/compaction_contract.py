@@ -7,8 +7,8 @@ from typing import Any
 
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.domain import CompactionConfig, ContextOverflow, ModelRequest, Record, View
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Effect, Interpreter, Layer, service
-from effectagent.presets.agent import Agent
 from effectagent.runtimes.simulation import run_pure
 from effectagent.services import Compaction, Sessions, Store
 from effectagent.testing.models import ScriptedModel, StrictModel, call

@@ -21,6 +21,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Prompted, Returned
+from effectagent.facade.agent import Agent
 from effectagent.kernel import (
     Call,
     Do,
@@ -33,7 +34,6 @@ from effectagent.kernel import (
     provide,
     service,
 )
-from effectagent.presets.agent import Agent
 from effectagent.rules.fold import fold
 from effectagent.rules.replies import result_id
 from effectagent.rules.validity import history_problem

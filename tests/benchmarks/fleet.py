@@ -13,8 +13,8 @@ import time
 import anyio
 
 from effectagent import Agent, defaults, open_runtime
+from effectagent.fleet import temporal, work
 from effectagent.kernel import gather, provide
-from effectagent.presets.fleet import temporal, work
 from effectagent.services import Model
 from effectagent.testing import FunctionModel, call
 from tests.servers import Postgres, Temporal

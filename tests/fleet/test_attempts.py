@@ -6,9 +6,9 @@ import pytest
 from effectagent import Agent, defaults, open_runtime, run, run_sync
 from effectagent.agent.openings import Prompting
 from effectagent.domain import Profile, SessionBusy, UserMessage
+from effectagent.fleet import temporal, work
+from effectagent.fleet.worker import advance
 from effectagent.kernel import service
-from effectagent.presets.fleet import temporal, work
-from effectagent.presets.fleet_worker import advance
 from effectagent.services import Sessions
 from effectagent.testing import ScriptedModel, call, doubles
 from tests.servers import free_port

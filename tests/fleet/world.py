@@ -14,8 +14,8 @@ from effectagent import Agent, CompactionConfig, ask, defaults, run_sync
 from effectagent.cli.terminal import interruptible
 from effectagent.domain import ModelError, SessionInfo, View
 from effectagent.domain.log import Returned
+from effectagent.fleet import temporal, work
 from effectagent.kernel import effect, provide, service
-from effectagent.presets.fleet import temporal, work
 from effectagent.rules import history_problem
 from effectagent.rules.fold import fold
 from effectagent.services import Model, Sessions, Store, ToolContext

@@ -311,7 +311,7 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
 
 def test_the_sdks_are_not_imported_until_used():
     code = (
-        "import sys, effectagent, effectagent.presets.serving, effectagent.layers.spans;"
+        "import sys, effectagent, effectagent.serving.a2a, effectagent.layers.spans;"
         "import effectagent.cli.serve;"
         "effectagent.run_sync(effectagent.kernel.succeed(1), effectagent.defaults());"
         "print({'a2a', 'httpx2', 'starlette', 'uvicorn', 'opentelemetry'} & set(sys.modules))"

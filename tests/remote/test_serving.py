@@ -18,8 +18,8 @@ from effectagent import Agent, ask, run_sync
 from effectagent.domain import ModelError
 from effectagent.kernel import service
 from effectagent.presets import approvals
-from effectagent.presets.serving import a2a_app
 from effectagent.services import Store
+from effectagent.serving.a2a import a2a_app
 from effectagent.testing import FunctionModel, ScriptedModel, call, doubles
 from tests.remote.support import WAIT, listening
 

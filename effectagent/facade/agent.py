@@ -34,9 +34,9 @@ from effectagent.domain import (
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.permissions import Decision
 from effectagent.domain.policy import CompactionSetting, setting, whole
+from effectagent.facade.links import followed
+from effectagent.facade.stream import Stream, streaming
 from effectagent.kernel import Effect, Interpreter, Layer, locally, provide, service
-from effectagent.presets.links import followed
-from effectagent.presets.stream import Stream, streaming
 from effectagent.presets.wiring import defaults
 from effectagent.rules.permissions import matches
 from effectagent.rules.profiles import RESERVED

@@ -27,6 +27,7 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.domain.log import Answered, Entry, Prompted, Replied, Returned
+from effectagent.fleet.worker import check_store
 from effectagent.kernel import (
     Call,
     Do,
@@ -45,7 +46,6 @@ from effectagent.kernel import (
     succeed,
 )
 from effectagent.kernel.effects import Failed
-from effectagent.presets.fleet_worker import check_store
 from effectagent.rules.fold import fold
 from effectagent.rules.progress import answer_of
 from effectagent.runtimes.temporal.client import ANOTHER_STORE, Workflows

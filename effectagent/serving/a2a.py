@@ -19,7 +19,7 @@ from effectagent.services import Approval, Project
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
-    from effectagent.presets.agent import Agent
+    from effectagent.facade.agent import Agent
 
 
 def a2a_app(

@@ -8,8 +8,8 @@ from returns.result import Failure, Result, Success
 
 from effectagent.domain import RunError
 from effectagent.extras import require
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Interpreter, Layer
-from effectagent.presets.agent import Agent
 from effectagent.runtimes.live import open_runtime
 
 __all__ = ["temporal", "work"]
@@ -25,7 +25,7 @@ def temporal(address: str, *, lost_after: float = 20) -> Layer:
         lost_after: Seconds that a worker may be silent before another takes its sessions over.
     """
     require("temporal")
-    from effectagent.presets.fleet_client import dispatching
+    from effectagent.fleet.client import dispatching
 
     if not _LOST_AFTER[0] <= lost_after <= _LOST_AFTER[1]:
         raise ValueError("lost_after must be from {} to {} seconds".format(*_LOST_AFTER))
@@ -48,7 +48,7 @@ async def work(
         ready: Called once the store and Temporal have answered.
     """
     require("temporal")
-    from effectagent.presets.fleet_worker import advance, check_store
+    from effectagent.fleet.worker import advance, check_store
     from effectagent.runtimes.temporal.worker import serve
 
     if slots < 1:

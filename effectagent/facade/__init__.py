@@ -1,0 +1,1 @@
+"""`Agent`: the plain way to declare an agent and to run it."""

@@ -1,0 +1,1 @@
+"""An agent behind a protocol, for other programs to call."""
