@@ -22,6 +22,8 @@ def _base64(data: str | bytes) -> str:
 
 @frozen
 class Image:
+    """A picture or, with the media type `application/pdf`, a document."""
+
     media_type: str
     data: str = field(repr=False, converter=_base64)  # The file's bytes, or their base64.
 
@@ -99,9 +101,12 @@ NO_USAGE = Usage()
 
 @frozen
 class Reply:
+    """A model's whole answer to one request. `reason` is what its provider said of an odd end."""
+
     message: AssistantMessage
     usage: Usage = NO_USAGE
     finish: Literal["stop", "length", "refusal"] = "stop"
+    reason: str = field(default="", converter=clean)
 
 
 @frozen
@@ -139,9 +144,15 @@ class ModelRequest:
     room: int | None = None  # Tokens that the window has left for the reply.
     purpose: Literal["turn", "summary", "memory"] = "turn"
     source: Source = Source()
+    # The JSON Schema of the final answer. A model that cannot be held to one ignores it.
+    output_schema: Mapping[str, Any] | None = field(default=None, hash=False)
 
 
 @frozen
 class ModelInfo:
+    """What is known of a model before it is called."""
+
     window: int  # The most input tokens that the model takes.
     warning: str = ""  # Why that may be wrong.
+    max_tools: int | None = None  # The most tools that one request may offer, if there is a limit.
+    structured_output: bool = False  # Whether it can be held to `ModelRequest.output_schema`.
