@@ -10,6 +10,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def _own_home(tmp_path_factory, monkeypatch):
     """No test reads or writes the settings and sessions of whoever runs it."""
     home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("CLAUDE_CONFIG_DIR", raising=False)
+    monkeypatch.delenv("OPENCODE_CONFIG", raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("XDG_DATA_HOME", str(home / "data"))
     for name in ("EFFECTAGENT_MODEL", "EFFECTAGENT_DB", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):

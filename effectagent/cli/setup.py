@@ -15,10 +15,11 @@ from returns.result import Failure
 from typer import Option
 
 from effectagent.adapters.agent_files import discover_agents
-from effectagent.adapters.config import is_trusted, load_config, trust
+from effectagent.adapters.config import load_config
 from effectagent.adapters.mcp import load_mcp_config, mcp_servers
 from effectagent.adapters.providers import model_problem, providers
 from effectagent.adapters.providers.catalog import split
+from effectagent.adapters.trust import is_trusted, trust
 from effectagent.cli.output import note, stop
 from effectagent.domain import AgentSpec, Rule
 from effectagent.domain.messages import clean
