@@ -17,8 +17,9 @@ from effectagent.kernel.combinators import (
     timeout,
 )
 from effectagent.kernel.effects import Call, Do, Effect, effect, fail, succeed
-from effectagent.kernel.fiber import MissingService
+from effectagent.kernel.hooks import around
 from effectagent.kernel.interpreter import Interpreter, Layer, intercept, locally, provide
+from effectagent.kernel.mistakes import MissingService
 
 __all__ = [
     "Call",
@@ -30,6 +31,7 @@ __all__ = [
     "Layer",
     "MissingService",
     "TimedOut",
+    "around",
     "attempt",
     "blocking",
     "bracket",

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Generator, Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol, TypeAlias, cast
 
-from effectagent.kernel.effects import Call, Effect, T
+from effectagent.kernel.effects import Call, Effect, T, succeed
 
 Fiber: TypeAlias = Generator[Any, Any, Any]
 """A running effect. It yields only what its runtime's own waits yield."""
-
-
-_new = object.__new__
 
 
 def service(protocol: Callable[..., T]) -> T:
@@ -28,19 +26,29 @@ def methods(protocol: Any) -> tuple[str, ...]:
 
 
 @functools.cache
+def has_default(method: Any) -> bool:
+    """Whether a Protocol's method has a body: more than a docstring, `...` or a refusal to run."""
+    steps = dis.get_instructions(inspect.unwrap(method))
+    used = (step.argval for step in steps if step.opname.startswith(("LOAD_", "RETURN_CONST")))
+    first = next((value for value in used if value is not None), None)
+    return first not in (None, "NotImplementedError") and not hasattr(
+        method, "__isabstractmethod__"
+    )
+
+
+@functools.cache
 def _client(protocol: Any) -> SimpleNamespace:
     return SimpleNamespace(**{name: _method(protocol, name) for name in methods(protocol)})
 
 
 def _method(protocol: type, name: str) -> Callable[..., Call]:
     def method(*args: Any, **kwargs: Any) -> Call:
-        call = _new(Call)  # The hottest line of the runtime, so it skips `__init__`.
-        call._function, call._args, call._kwargs = method, args, kwargs
-        return call
+        return Call(method, args, kwargs)
 
+    declared = getattr(protocol, name)
     method.__name__, method.__qualname__ = name, f"{protocol.__name__}.{name}"
-    signature = inspect.signature(getattr(protocol, name).__get__(protocol))  # With no `self`.
-    vars(method).update(service=protocol, __signature__=signature)
+    signature = inspect.signature(declared.__get__(protocol))  # With no `self`.
+    vars(method).update(service=protocol, declared=declared, __signature__=signature)
     return method
 
 
@@ -77,6 +85,10 @@ class Scheduler(Protocol):
 
     def is_stray(self, error: BaseException) -> Effect[bool]:
         """Whether this is the cancellation of some other task, which merely passes through."""
+
+    def lacks(self, error: BaseException) -> Effect[bool]:
+        """Whether this error says that the work needs an event loop, which this runtime lacks."""
+        return succeed(False)
 
     def checkpoint(self) -> Effect[None]:
         """Let siblings and cancellation in."""

@@ -13,9 +13,9 @@ from effectagent.kernel.effects import (
     Do,
     Effect,
     Failed,
+    Program,
     T,
     U,
-    Wrapper,
     X,
     Y,
     effect,
@@ -70,7 +70,7 @@ async def _from_future_result(make: Callable[[], FutureResult[Any, Any]]) -> Any
 
 def attempt(inner: Effect[T, Y]) -> Effect[Result[T, Y]]:
     """Give the outcome as a `Result`."""
-    return Wrapper(_attempt, (inner,), {})
+    return Program(_attempt, (inner,), {})
 
 
 def _attempt(inner: Effect[Any, Any]) -> Do[Any, Any]:
@@ -90,7 +90,7 @@ class catch(Generic[X]):
     kind: type[X]
 
     def __call__(self, inner: Effect[T, X | Y]) -> Effect[T | X, Y]:
-        return Wrapper(_catch, (inner, self.kind), {})
+        return Program(_catch, (inner, self.kind), {})
 
 
 def _catch(inner: Effect[Any, Any], kind: type[Exception]) -> Do[Any, Any]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Generator
-from types import MethodType
 from typing import Any, Generic, Never, ParamSpec, cast, overload
 
 from attrs import define, frozen
@@ -41,11 +40,11 @@ class Effect(Generic[A, E]):
 
     def map(self, function: Callable[[A], U]) -> Effect[U, E]:
         """Transform the value."""
-        return Wrapper(_map, (self, function), {})
+        return Program(_map, (self, function), {})
 
     def bind(self, function: Callable[[A], Effect[U, Y]]) -> Effect[U, E | Y]:
         """Go on with an effect made from the value."""
-        return Wrapper(_bind, (self, function), {})
+        return Program(_bind, (self, function), {})
 
     def alt(self, function: Callable[[E], X]) -> Effect[A, X]:
         """Transform the error."""
@@ -53,7 +52,7 @@ class Effect(Generic[A, E]):
 
     def lash(self, function: Callable[[E], Effect[U, Y]]) -> Effect[A | U, Y]:
         """Recover with an effect made from the error."""
-        return Wrapper(_lash, (self, function), {})
+        return Program(_lash, (self, function), {})
 
 
 Do = TypeAliasType("Do", Generator[Effect[Any, E], Any, A], type_params=(A, E))
@@ -119,18 +118,6 @@ class Program(_Application[A, E]):
     __slots__ = ()
 
 
-class Wrapper(Program[A, E]):
-    """A program of the kernel's that yields its inner effects straight to the fiber.
-
-    It adds one frame however they nest, so its caller may run it with no trip to the fiber.
-    """
-
-    __slots__ = ()
-
-    def __iter__(self) -> Generator[Effect[Any, E], Any, A]:
-        return self._function(*self._args)  # type: ignore[no-any-return]
-
-
 class Call(_Application[Any, Any]):
     """One method call on a service, as data. Its function is the client's method."""
 
@@ -138,14 +125,20 @@ class Call(_Application[Any, Any]):
 
     @property
     def service(self) -> type:
+        """The Protocol that is called."""
         return cast("type", self._function.service)
 
     @property
     def method(self) -> str:
+        """The name of the method."""
         return cast("str", self._function.__name__)
 
+    def matches(self, method: Callable[..., Effect[Any, Any]]) -> bool:
+        """Whether this is a call of `method`, as in `call.matches(Tools.run)`."""
+        return self._function.declared is method
+
     def replace(self, **changes: Any) -> Call:
-        """The same call with some arguments changed."""
+        """The same call with some arguments changed. Running it passes every layer again."""
         bound = _signature(self._function).bind(*self._args, **self._kwargs)
         if unknown := changes.keys() - bound.signature.parameters.keys():
             raise TypeError(f"{self._function.__qualname__} takes no {', '.join(sorted(unknown))}")
@@ -216,11 +209,3 @@ _DESCRIBE = effect(_map).__code__
 def is_effect_function(function: object) -> bool:
     """Whether `effect` made this function or method."""
     return getattr(function, "__code__", None) is _DESCRIBE
-
-
-def undecorated(function: Any) -> Any:
-    """What `effect` was given. Calling that saves describing work that is about to be run."""
-    if not is_effect_function(function):
-        return function
-    inner = function.__wrapped__
-    return MethodType(inner, function.__self__) if isinstance(function, MethodType) else inner

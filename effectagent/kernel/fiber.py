@@ -6,101 +6,21 @@ effect belongs to the runtime (a future, a trap, a simulated wait) and passes th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CoroutineType, GeneratorType, TracebackType, coroutine
-from typing import Any, TypeAlias
-
-from attrs import frozen
+from typing import Any
 
 from effectagent.kernel.calls import Fiber, Scheduler, service
-from effectagent.kernel.effects import (
-    Call,
-    Do,
-    Effect,
-    Fail,
-    Failed,
-    Program,
-    Succeed,
-    Wrapper,
-    undecorated,
-)
-
-Handler: TypeAlias = Callable[..., Any]
-
-Interceptor: TypeAlias = Callable[[Call, Effect[Any, Any]], Any]
-"""Takes a call and the effect that would answer it. Any kind of function that `effect` takes."""
-
-
-class MissingService(LookupError):
-    """The interpreter lacks a service that something needs."""
-
-
-@frozen
-class Intercept:
-    """A layer that wraps calls to `services`, or to all of them if none is named."""
-
-    interceptor: Interceptor
-    services: tuple[Any, ...] = ()
-
-
-class Handlers(dict[Any, Handler]):
-    """An open interpreter: the handler of each service method, linked at its first call."""
-
-    __slots__ = ("fuel", "intercepts", "outer", "provided")
-
-    def __init__(
-        self,
-        provided: Mapping[Any, Any],
-        intercepts: Sequence[Intercept] = (),
-        outer: Handlers | None = None,
-        *,
-        fuel: int,
-    ) -> None:
-        self.provided, self.intercepts, self.outer = provided, intercepts, outer
-        self.fuel = fuel  # Calls between checkpoints.
-
-    def provider(self, protocol: object) -> Any:
-        """The implementation in force, or None."""
-        if protocol in self.provided or self.outer is None:
-            return self.provided.get(protocol)
-        return self.outer.provider(protocol)
-
-    def __missing__(self, method: Any) -> Handler:
-        protocol, name = method.service, method.__name__
-        intercepts, outer = list(self.intercepts), self.outer
-        if protocol in self.provided:
-            handler: Handler = undecorated(getattr(self.provided[protocol], name))
-            while outer is not None:  # The outer interceptors wrap this provider too.
-                intercepts[:0], outer = outer.intercepts, outer.outer
-        else:
-            handler = partial(_unprovided, protocol, name) if outer is None else outer[method]
-        for layer in intercepts:
-            if protocol in layer.services or not (layer.services or protocol is Scheduler):
-                handler = _wrap(undecorated(layer.interceptor), method, handler)
-        self[method] = handler
-        return handler
-
-
-def _unprovided(protocol: type, name: str, /, *_: object, **__: object) -> None:
-    raise MissingService(
-        f"nothing provides {protocol.__name__}, for its {name}(): pass an interpreter that does"
-    )
-
-
-def _wrap(interceptor: Interceptor, method: Any, inner: Handler) -> Handler:
-    def handler(*args: Any, **kwargs: Any) -> Any:
-        return interceptor(Call(method, args, kwargs), Program(inner, args, kwargs))
-
-    return handler
-
+from effectagent.kernel.effects import Call, Do, Effect, Fail, Failed, Program, Succeed
+from effectagent.kernel.handlers import Handler, Handlers, check_depth
 
 HANDLERS: Effect[Handlers] = Effect()
 """Gives the handlers in force, with which to start other fibers."""
 
 _FRAMES = frozenset({GeneratorType, CoroutineType})
-_EFFECTS = frozenset({Call, Program, Wrapper, Succeed, Fail, Effect})
+_EFFECTS = frozenset({Call, Program, Succeed, Fail, Effect})
 _WORK = _FRAMES | _EFFECTS  # Anything else that a function returns is its value.
 
 
@@ -131,34 +51,33 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
             top, error = stack.pop(), raised
             continue
         try:
-            if type(value) is Call and fuel > 1 and not value._kwargs:  # By far the commonest.
-                fuel -= 1
-                value = handlers[value._function](*value._args)
-            elif type(value) not in _EFFECTS:
+            if (kind := type(value)) not in _EFFECTS:
                 value = yield value
                 continue
-            while (kind := type(value)) in _WORK:
-                if kind in _FRAMES:
+            while kind in _WORK:
+                if kind is Call:
+                    handler = handlers[value._function]
+                    if (fuel := fuel - 1) <= 0 and value._function.service is not Scheduler:
+                        fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
+                        check_depth(stack)
+                    value = handler(*value._args, **value._kwargs)
+                elif kind is Program:
+                    value = value._function(*value._args, **value._kwargs)
+                elif kind in _FRAMES:
                     stack.append(top)
                     top, value = value, None
                     if branch and kind is CoroutineType:
                         branch = False
                         yield None
                     break
-                if kind is Succeed:
+                elif kind is Succeed:
                     value = value.value
                     break
-                if kind is Program or kind is Wrapper:
-                    value = value._function(*value._args, **value._kwargs)
-                elif kind is Call:
-                    handler = handlers[value._function]
-                    if (fuel := fuel - 1) <= 0 and value._function.service is not Scheduler:
-                        fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
-                    value = handler(*value._args, **value._kwargs)
                 elif kind is Fail:
                     raise Failed(value.error)
                 else:
                     value = handlers
+                kind = type(value)
         except GeneratorExit:
             for frame in (top, *reversed(stack)):
                 with suppress(RuntimeError):  # It yielded again, with nobody left to answer.

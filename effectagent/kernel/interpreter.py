@@ -1,7 +1,7 @@
 """Layers, and the interpreter that composes them.
 
-A later provider replaces an earlier one. A later interceptor wraps the earlier ones, and all of
-them wrap the provider, wherever it stands. Services bind late, so they may need each other.
+A later provider replaces an earlier one. A later hook or interceptor wraps the earlier ones, and
+all of them wrap the provider, wherever it stands. Services bind late, so they may need each other.
 """
 
 from __future__ import annotations
@@ -19,16 +19,11 @@ from typing import Any, Generic, TypeAlias, get_type_hints
 
 from attrs import frozen
 
-from effectagent.kernel.calls import Clock, Entropy, methods, service
+from effectagent.kernel.calls import Clock, Entropy, has_default, methods, service
 from effectagent.kernel.effects import Do, Effect, T, Y, effect
-from effectagent.kernel.fiber import (
-    HANDLERS,
-    Handlers,
-    Intercept,
-    Interceptor,
-    MissingService,
-    fiber,
-)
+from effectagent.kernel.fiber import HANDLERS, fiber
+from effectagent.kernel.handlers import Handlers, Hook, Intercept, Interceptor
+from effectagent.kernel.mistakes import MissingService
 
 
 @frozen
@@ -63,7 +58,11 @@ class provide(Generic[T]):
 
 
 def intercept(interceptor: Interceptor, *services: Callable[..., object]) -> Layer:
-    """A layer that wraps calls to `services`, or to every service if none is named."""
+    """A layer that wraps every call to `services`, or to every service if none is named.
+
+    Use it for work that is the same for all calls, such as logging. To wrap one method, use
+    `around`, which type checkers can follow.
+    """
     return Intercept(interceptor, services)
 
 
@@ -71,13 +70,13 @@ def intercept(interceptor: Interceptor, *services: Callable[..., object]) -> Lay
 class Interpreter:
     """An immutable stack of layers, and itself a layer."""
 
-    _layers: tuple[Provide | Intercept, ...]
+    _layers: tuple[Provide | Intercept | Hook, ...]
 
     def __init__(self, *layers: Layer) -> None:
-        flat: list[Provide | Intercept] = []
+        flat: list[Provide | Intercept | Hook] = []
         for layer in layers:
-            if not isinstance(layer, Interpreter | Provide | Intercept):
-                raise TypeError(f"{layer!r} is not a layer: make one with provide or intercept")
+            if not isinstance(layer, Interpreter | Provide | Intercept | Hook):
+                raise TypeError(f"{layer!r} is not a layer: make one with provide or around")
             flat += layer._layers if isinstance(layer, Interpreter) else [layer]
         object.__setattr__(self, "_layers", tuple(flat))
 
@@ -98,7 +97,7 @@ class Interpreter:
         return _missing(_providers(self), (Clock, Entropy).__contains__)
 
 
-Layer: TypeAlias = Provide | Intercept | Interpreter
+Layer: TypeAlias = Provide | Intercept | Hook | Interpreter
 
 
 def _providers(interpreter: Interpreter) -> dict[Any, Provide]:
@@ -136,7 +135,8 @@ def _needs(factory: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _checked(protocol: Any, implementation: T) -> T:
-    if lacking := [name for name in methods(protocol) if not hasattr(implementation, name)]:
+    absent = [name for name in methods(protocol) if not hasattr(implementation, name)]
+    if lacking := [name for name in absent if not has_default(getattr(protocol, name))]:
         kind = type(implementation).__name__
         raise TypeError(f"{kind} is no {protocol.__name__}: it lacks {', '.join(lacking)}")
     return implementation
@@ -150,7 +150,7 @@ async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Han
     providers = _providers(interpreter)
     if missing := _missing(providers, lambda need: outer.provider(need) is not None):
         raise MissingService("; ".join(missing))
-    provided = {}
+    provided = dict(outer.provided)
     async with AsyncExitStack() as stack:
         for protocol, layer in providers.items():
             made = layer.source
@@ -162,8 +162,8 @@ async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Han
                     made = stack.enter_context(made)
                 _checked(protocol, made)
             provided[protocol] = made
-        intercepts = [layer for layer in interpreter._layers if isinstance(layer, Intercept)]
-        yield Handlers(provided, intercepts, outer, fuel=outer.fuel)
+        wrappers = [layer for layer in interpreter._layers if not isinstance(layer, Provide)]
+        yield Handlers(provided, [*outer.wrappers, *wrappers], fuel=outer.fuel)
 
 
 def locally(inner: Effect[T, Y], *layers: Layer) -> Effect[T, Y]:

@@ -20,7 +20,8 @@ from returns.result import Result
 from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import T, Y
-from effectagent.kernel.fiber import Handlers, fiber, relayed, trim, worst
+from effectagent.kernel.fiber import fiber, relayed, trim, worst
+from effectagent.kernel.handlers import Handlers
 from effectagent.kernel.interpreter import opened
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+import re
 from collections.abc import Callable, Generator, Sequence
 from random import Random
 from typing import Any, cast
@@ -19,11 +20,13 @@ from returns.result import Result
 from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, locally
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import T, Y
-from effectagent.kernel.fiber import Handlers, fiber, trim, worst
+from effectagent.kernel.fiber import fiber, trim, worst
+from effectagent.kernel.handlers import Handlers
 
 EPOCH = 1_767_225_600.0  # 2026-01-01, UTC
 _MAX_WAITS = 5_000_000
 _EMPTY = Interpreter()
+_NO_LOOP = re.compile(r"(no|not currently) .*event loop|async context", re.IGNORECASE)
 
 
 class Interrupted(BaseException):
@@ -80,6 +83,15 @@ class Simulation:
 
     def is_stray(self, error: BaseException) -> bool:
         return False
+
+    def lacks(self, error: BaseException) -> bool:
+        # asyncio, anyio, sniffio and trio each say so with a RuntimeError in their own words.
+        cause = error.__cause__ or error.__context__
+        if isinstance(error, RuntimeError) and _NO_LOOP.search(str(error)):
+            error.add_note("run_pure has no event loop: provide a double, or use run_sync.")
+            return True
+        inner = [*getattr(error, "exceptions", ()), *filter(None, [cause])]
+        return any(map(self.lacks, inner))
 
     def checkpoint(self) -> Fiber:
         yield _Wait()

@@ -5,12 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic
 
+from attrs import frozen
 from returns.result import Result
 
 from effectagent.kernel import Call, Effect, Interpreter, Layer, fail, intercept, succeed
-from effectagent.kernel.effects import T, Y
+from effectagent.kernel.effects import T, U, X, Y
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.runtimes.simulation import Escape, Simulation
+
+
+@frozen
+class Expected(Generic[U, X]):
+    """A call that a `Stepper` waits on. Type checkers hold its outcome to the method's own."""
+
+    call: Call
+    _resume: Callable[[Effect[Any, Any]], None]
+
+    def answer(self, value: U) -> None:
+        """Let the call give `value`, and run to the next stop."""
+        self._resume(succeed(value))
+
+    def fail(self, error: X) -> None:
+        """Let the call fail with `error`, and run to the next stop."""
+        self._resume(fail(error))
 
 
 class Stepper(Generic[T, Y]):
@@ -56,6 +73,12 @@ class Stepper(Generic[T, Y]):
         if self._result is None:
             raise AssertionError(f"the program has not ended: it waits on {self._call!r}")
         return self._result
+
+    def expect(self, method: Callable[..., Effect[U, X]]) -> Expected[U, X]:
+        """Assert that the program waits on `method`, as in `expect(Model.complete).answer(...)`."""
+        if not self.call.matches(method):
+            raise AssertionError(f"expected {method.__qualname__}, but it waits on {self.call!r}")
+        return Expected(self.call, self._resume)
 
     def answer(self, value: object = None) -> None:
         """Let the call give `value`, and run to the next stop."""

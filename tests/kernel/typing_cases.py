@@ -5,7 +5,19 @@ from typing import Never, Protocol, assert_type
 from returns.result import Result
 
 from effectagent import Agent, Answer, RunError, run_sync
-from effectagent.kernel import Do, Effect, TimedOut, catch, effect, fail, provide, succeed, timeout
+from effectagent.kernel import (
+    Do,
+    Effect,
+    TimedOut,
+    around,
+    catch,
+    effect,
+    fail,
+    provide,
+    succeed,
+    timeout,
+)
+from effectagent.testing import Stepper
 
 
 class Gone(Exception): ...
@@ -75,3 +87,61 @@ layers = [
     provide(Pantry).using(WrongValue),  # rejected
     provide(Pantry).value(WrongError()),  # rejected
 ]
+
+
+def plain(inner: Pantry, name: str) -> int:
+    return len(name)
+
+
+def passing(inner: Pantry, name: str) -> Effect[int, Gone]:
+    return inner.take(name.upper())
+
+
+def program(inner: Pantry, name: str) -> Do[int, Gone]:
+    return 2 * (yield from inner.take(name))
+
+
+async def awaiting(inner: Pantry, name: str) -> int:
+    return await inner.take(name)
+
+
+def wrong_name(inner: Pantry, loaf: str) -> int:
+    return 1
+
+
+def wrong_argument(inner: Pantry, name: bytes) -> int:
+    return 1
+
+
+def wrong_result(inner: Pantry, name: str) -> str:
+    return name
+
+
+def wrong_error(inner: Pantry, name: str) -> Do[int, Rotten]:
+    return (yield from fail(Rotten()))
+
+
+def wrong_service(inner: Right, name: str) -> int:
+    return 1
+
+
+hooks = [
+    around(Pantry.take)(plain),
+    around(Pantry.take)(passing),
+    around(Pantry.take)(program),
+    around(Pantry.take)(awaiting),
+    around(Pantry.takes)(plain),  # rejected
+    around(Pantry.take)(wrong_name),  # rejected
+    around(Pantry.take)(wrong_argument),  # rejected
+    around(Pantry.take)(wrong_result),  # rejected
+    around(Pantry.take)(wrong_error),  # rejected
+    around(Pantry.take)(wrong_service),  # rejected
+]
+
+
+def matching(stepper: Stepper[int]) -> None:
+    stepper.expect(Pantry.take).answer(3)
+    stepper.expect(Pantry.take).fail(Gone())
+    stepper.expect(Pantry.take).answer("three")  # rejected
+    stepper.expect(Pantry.take).fail(Rotten())  # rejected
+    _a = stepper.call.matches(Pantry.takes)  # rejected

@@ -1,0 +1,138 @@
+"""An open interpreter: what answers each method of each service.
+
+A method is linked once, at its first call. Its handler is the provider's method, or else the
+Protocol's default, inside every layer that wraps that method. The service's other methods do not
+pass through those layers at all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+from attrs import frozen
+
+from effectagent.kernel.calls import Scheduler, service
+from effectagent.kernel.effects import Call, Do, Effect, Program
+from effectagent.kernel.mistakes import MissingService, mistake
+
+MAX_NESTING = 10_000
+
+Handler: TypeAlias = Callable[..., Any]
+
+Interceptor: TypeAlias = Callable[[Call, Effect[Any, Any]], Any]
+"""Takes a call and the effect that would answer it. Any kind of function that `effect` takes."""
+
+
+@frozen
+class Intercept:
+    """A layer that wraps calls to `services`, or to all of them if none is named."""
+
+    interceptor: Interceptor
+    services: tuple[Any, ...] = ()
+
+
+@frozen
+class Hook:
+    """A layer that wraps one method. A `guard` stands inside all others, next to the provider."""
+
+    method: Any
+    function: Callable[..., Any]
+    guard: bool = False
+
+
+class Handlers(dict[Any, Handler]):
+    """Maps the methods of services' clients to their handlers."""
+
+    __slots__ = ("fuel", "provided", "wrappers")
+
+    def __init__(
+        self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook] = (), *, fuel: int
+    ) -> None:
+        self.provided = provided
+        self.wrappers = sorted(wrappers, key=lambda layer: not getattr(layer, "guard", False))
+        self.fuel = fuel  # Calls between checkpoints.
+
+    def provider(self, protocol: object) -> Any:
+        """The implementation in force, or None."""
+        return self.provided.get(protocol)
+
+    def __missing__(self, method: Any) -> Handler:
+        handler = self[method] = self._link(method, len(self.wrappers))
+        return handler
+
+    def _link(self, method: Any, depth: int) -> Handler:
+        """The handler of `method` inside the first `depth` wrappers."""
+        protocol, handler = method.service, self._provided(method)
+        # `Store` is also the `Memory`. A hook on a method that they share must run only once.
+        forwards = getattr(handler, "declared", None) is method.declared
+        for index, layer in enumerate(self.wrappers[:depth]):
+            if isinstance(layer, Intercept):
+                if protocol in layer.services or not (layer.services or protocol is Scheduler):
+                    handler = _intercepted(layer.interceptor, method, handler)
+            elif layer.method is method.declared and not forwards:
+                inner = _Inner(self, protocol, index, **{method.__name__: _inward(handler)})
+                handler = partial(layer.function, inner)
+                if not layer.guard:
+                    handler = partial(_layered, method, handler)
+        return handler
+
+    def _provided(self, method: Any) -> Handler:
+        protocol, name = method.service, method.__name__
+        if protocol not in self.provided:
+            return partial(_unprovided, protocol, name)
+        own: Handler | None = getattr(self.provided[protocol], name, None)
+        return partial(method.declared, service(protocol)) if own is None else own
+
+
+class _Inner(SimpleNamespace):
+    """What a hook is given: the service as the layers inside that hook make it."""
+
+    def __init__(self, handlers: Handlers, protocol: type, depth: int, /, **linked: Any) -> None:
+        super().__init__(**linked)
+        self.__link = lambda name: handlers._link(getattr(service(protocol), name), depth)
+
+    def __getattr__(self, name: str) -> Any:
+        method = vars(self)[name] = _inward(self.__link(name))
+        return method
+
+
+def _inward(handler: Handler) -> Callable[..., Effect[Any, Any]]:
+    return lambda *args, **kwargs: Program(handler, args, kwargs)
+
+
+def _intercepted(interceptor: Interceptor, method: Any, inner: Handler) -> Handler:
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        return _layered(
+            method, interceptor, Call(method, args, kwargs), Program(inner, args, kwargs)
+        )
+
+    return handler
+
+
+def _layered(method: Any, function: Handler, /, *args: Any, **kwargs: Any) -> Do[Any, Any]:
+    """A layer's turn at a call. It always takes a frame, so that `check_depth` can count them."""
+    return (yield from Program(function, args, kwargs))
+
+
+def check_depth(stack: Sequence[Any]) -> None:
+    """Stop a layer that keeps making the call that it wraps."""
+    if len(stack) <= MAX_NESTING:
+        return
+    turns = [frame for frame in stack if getattr(frame, "gi_code", None) is _layered.__code__]
+    if len(turns) > MAX_NESTING:
+        name = turns[-1].gi_frame.f_locals["method"].__qualname__
+        problem = (
+            f"layers have entered {name} {MAX_NESTING:,} times without returning. A call that a "
+            "layer makes, such as `call.replace(...)`, passes that same layer again: wrap the "
+            "method with `around`, and call `inner`"
+        )
+        raise mistake(RecursionError(problem))
+
+
+def _unprovided(protocol: type, name: str, /, *_: object, **__: object) -> None:
+    raise MissingService(
+        f"nothing provides {protocol.__name__}, for its {name}(): pass an interpreter that does"
+    )

@@ -1,0 +1,63 @@
+"""Typed hooks, the main way to wrap a service."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, TypeVar
+
+import typing_extensions
+
+from effectagent.kernel.calls import Scheduler
+from effectagent.kernel.effects import Do, Effect, P, T, X
+from effectagent.kernel.handlers import Hook
+from effectagent.kernel.interpreter import Layer
+
+S = TypeVar("S")
+
+
+class around(Generic[S, P, T, X]):
+    """Make a layer from a function that wraps one method of one service.
+
+    ```python
+    @around(Tools.run)
+    def dry_run(inner: Tools, call: ToolCall, context: ToolContext) -> ToolOutput:
+        return ToolOutput(f"Would have run {call.name}.")
+    ```
+
+    The hook has the method's own signature, with `inner` in the place of `self`. `inner` is the
+    service as the earlier layers make it, so calling it never comes back to this hook. The hook
+    may be a plain function, an `async def` or a generator program.
+    """
+
+    def __init__(self, method: Callable[Concatenate[S, P], Effect[T, X]]) -> None:
+        protocols = [
+            *typing.Protocol.__subclasses__(),
+            *typing_extensions.Protocol.__subclasses__(),
+        ]
+        name = getattr(method, "__name__", "")
+        if not any(vars(each).get(name) is method for each in protocols if each is not Scheduler):
+            shown = getattr(method, "__qualname__", method)
+            raise TypeError(f"around takes a Protocol's method, such as Tools.run, not {shown!r}")
+        self._method = method
+
+    def __call__(
+        self,
+        hook: Callable[Concatenate[S, P], T | Effect[T, X] | Do[T, X] | Coroutine[Any, Any, T]],
+    ) -> Layer:
+        declared = inspect.signature(self._method).parameters.values()
+        positional = [p for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        named = {p.name: p for p in declared if p.kind is p.KEYWORD_ONLY}
+        try:
+            inspect.signature(hook).bind(*positional, **named)
+        except TypeError as error:
+            names = ", ".join(["inner", *(p.name for p in list(declared)[1:])])
+            method = self._method.__qualname__
+            raise TypeError(f"a hook around {method} takes ({names}): {error}") from None
+        return Hook(self._method, hook)
+
+
+def guard(method: Callable[..., Effect[Any, Any]], hook: Callable[..., Any]) -> Layer:
+    """A hook that stands next to the provider, so that it sees what every other layer has done."""
+    return Hook(method, hook, guard=True)
