@@ -52,3 +52,13 @@ def load_config() -> Result[Config, str]:
                 f'{path}: the alias {name!r} must be "PROVIDER/NAME", and in quotes if it has a dot'
             )
     return Success(Config(aliases))
+
+
+def claude_folder() -> Path:
+    """Where Claude Code keeps the user's own files."""
+    return Path(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+
+
+def opencode_folder() -> Path:
+    """Where opencode keeps the user's own files, which is the same on every platform."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CONFIG_HOME") or "~/.config"), "opencode")

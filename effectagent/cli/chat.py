@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
@@ -16,8 +17,9 @@ from attrs import define
 from returns.result import Failure
 from typer import Option
 
+from effectagent.adapters.commands import called, find
 from effectagent.agent.sessions import id_problem
-from effectagent.cli import remembered
+from effectagent.cli import commands, remembered
 from effectagent.cli.display import Display, gauge
 from effectagent.cli.output import FAILED, INTERRUPTED, line, note, stop
 from effectagent.cli.run import totals
@@ -59,7 +61,7 @@ def chat(
 
     async def main() -> _Chat:
         async with open_runtime(interpreter) as runtime:
-            talk = _Chat(runtime, setup.agent, display, session, known)
+            talk = _Chat(runtime, setup.agent, setup.folder, display, session, known)
             display.say(f"{setup.agent.model}. /help lists the commands.")
             await talk.listen(_reader())
             if talk.started:
@@ -101,6 +103,7 @@ def _reader() -> Callable[[], Awaitable[str | None]]:
 class _Chat:
     runtime: Runtime
     agent: Agent
+    folder: Path
     display: Display
     session: str | None
     started: bool
@@ -121,12 +124,17 @@ class _Chat:
     async def handle(self, text: str) -> None:
         command, _, rest = text.partition(" ")
         session = self.session or ""
-        if not (command.startswith("/") and command[1:].isalpha()):  # A path is no command.
+        if not called(text):  # A path is no command.
             await self._ask(text)
         elif command == "/task" and len(words := rest.split(None, 1)) == 2:
             await self._ask(words[1], words[0])
         elif command not in ("/compact", "/context", "/resume"):
-            note(_HELP)
+            if find(await self._run(commands.available(self.folder)) or {}, text.split()[0][1:]):
+                await self._ask(text)
+            elif command[1:].isalpha():
+                note(_HELP)
+            else:
+                await self._ask(text)
         elif not self.started:
             note("nothing has been said yet")
         elif command == "/resume":
@@ -145,7 +153,8 @@ class _Chat:
             if (session := await self._run(opening)) is None:
                 return
             self.session, self.started = session, True
-        self._show(await self._run(self.agent.ask(text, session=self.session, subagent=subagent)))
+        work = commands.ask(self.agent, self.folder, text, session=self.session, subagent=subagent)
+        self._show(await self._run(work))
 
     def _show(self, answer: Any) -> None:
         if answer:

@@ -21,7 +21,7 @@ from effectagent.adapters.providers.catalog import PROVIDERS, name_problem
 from effectagent.adapters.text import marked_encoding
 from effectagent.agent.runs import usage_so_far
 from effectagent.agent.sessions import id_problem
-from effectagent.cli import remembered
+from effectagent.cli import commands, remembered
 from effectagent.cli.display import Display
 from effectagent.cli.output import FAILED, INTERRUPTED, PAUSED, line, note, print_json, stop
 from effectagent.cli.setup import Json, Options, Setup, build, with_options
@@ -86,7 +86,9 @@ def run(
     job.carry_out(
         setup,
         _sessions.create(session, title=text),
-        lambda id: setup.agent.ask(text, session=id, images=images, subagent=subtask),
+        lambda id: commands.ask(
+            setup.agent, setup.folder, text, session=id, images=images, subagent=subtask
+        ),
     )
 
 

@@ -166,6 +166,7 @@ def model_aliases() -> Mapping[str, str]:
 class Setup:
     agent: Agent
     interpreter: Interpreter
+    folder: Path
 
 
 def build(options: Options, *, needs_model: bool = True) -> Setup:
@@ -213,7 +214,7 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
         role=role,
         labels=_labels(options, model, folder),
     )
-    return Setup(agent, interpreter)
+    return Setup(agent, interpreter, folder)
 
 
 def _check_models(model: str, spares: Sequence[str], base_url: str | None) -> None:

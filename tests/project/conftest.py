@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from effectagent.adapters.config import config_folder
@@ -15,3 +17,9 @@ def user(tmp_path, monkeypatch):
 def repo(tmp_path):
     (tmp_path / "repo" / ".git").mkdir(parents=True)
     return tmp_path / "repo"
+
+
+@pytest.fixture
+def home():
+    """The home folder that the tests stand in for the real one, empty."""
+    return Path.home()

@@ -1,0 +1,51 @@
+"""The slash commands that `run`, `chat` and editors share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+from effectagent.adapters.commands import Command, called, discover_commands, find
+from effectagent.domain import Answer, Image, RunError, Source, Warned
+from effectagent.facade.agent import Agent
+from effectagent.kernel import Do, blocking, effect, service
+from effectagent.services import Events
+
+_events = service(Events)
+
+
+@effect
+def available(folder: Path) -> Do[Mapping[str, Command]]:
+    """Every command by name. The files are read each time, so a new one works at once."""
+    return (yield from blocking(lambda: discover_commands(folder, lambda *_: None)))
+
+
+@effect
+def ask(
+    agent: Agent,
+    folder: Path,
+    text: str,
+    *,
+    session: str | None,
+    images: Sequence[Image] = (),
+    subagent: str | None = None,
+) -> Do[Answer, RunError]:
+    """`Agent.ask`, with a command replaced by its prompt. Any other text goes as it is."""
+    warnings: Sequence[str] = ()
+    if call := called(text):
+        name, arguments = call
+        commands = yield from available(folder)
+        if command := find(commands, name):
+            text = yield from command.expand(arguments)
+            subagent, warnings = subagent or command.subagent, command.warnings
+        else:
+            warnings = [f"{unknown(name, commands)}, so it is sent as it is"]
+    for warning in warnings:
+        yield from _events.emit(Warned(Source(), warning))
+    return (yield from agent.ask(text, session=session, images=images, subagent=subagent))
+
+
+def unknown(name: str, commands: Mapping[str, Command]) -> str:
+    near = "".join(f" (did you mean /{each}?)" for each in get_close_matches(name, commands, 1))
+    return f"no command is named /{name}{near}"
