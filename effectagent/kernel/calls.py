@@ -31,9 +31,8 @@ def has_default(method: Any) -> bool:
     steps = dis.get_instructions(inspect.unwrap(method))
     used = (step.argval for step in steps if step.opname.startswith(("LOAD_", "RETURN_CONST")))
     first = next((value for value in used if value is not None), None)
-    return first not in (None, "NotImplementedError") and not hasattr(
-        method, "__isabstractmethod__"
-    )
+    abstract = first == "NotImplementedError" or hasattr(method, "__isabstractmethod__")
+    return first is not None and not abstract
 
 
 @functools.cache

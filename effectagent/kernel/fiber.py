@@ -19,10 +19,6 @@ from effectagent.kernel.handlers import Handler, Handlers, check_depth
 HANDLERS: Effect[Handlers] = Effect()
 """Gives the handlers in force, with which to start other fibers."""
 
-_FRAMES = frozenset({GeneratorType, CoroutineType})
-_EFFECTS = frozenset({Call, Program, Succeed, Fail, Effect})
-_WORK = _FRAMES | _EFFECTS  # Anything else that a function returns is its value.
-
 
 def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -> Fiber:
     """A `branch` yields None before its first coroutine, since only then does it need a task."""
@@ -51,33 +47,33 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
             top, error = stack.pop(), raised
             continue
         try:
-            if (kind := type(value)) not in _EFFECTS:
+            if not issubclass(type(value), Effect):
                 value = yield value
                 continue
-            while kind in _WORK:
-                if kind is Call:
+            while True:  # Until the effect has become a value, or a frame to run.
+                if (kind := type(value)) is Call:
                     handler = handlers[value._function]
                     if (fuel := fuel - 1) <= 0 and value._function.service is not Scheduler:
                         fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
                         check_depth(stack)
                     value = handler(*value._args, **value._kwargs)
-                elif kind is Program:
+                elif isinstance(value, Program):
                     value = value._function(*value._args, **value._kwargs)
-                elif kind in _FRAMES:
+                elif kind is GeneratorType or kind is CoroutineType:
                     stack.append(top)
                     top, value = value, None
                     if branch and kind is CoroutineType:
                         branch = False
                         yield None
                     break
-                elif kind is Succeed:
-                    value = value.value
-                    break
                 elif kind is Fail:
                     raise Failed(value.error)
                 else:
-                    value = handlers
-                kind = type(value)
+                    if kind is Succeed:
+                        value = value.value
+                    elif value is HANDLERS:
+                        value = handlers
+                    break
         except GeneratorExit:
             for frame in (top, *reversed(stack)):
                 with suppress(RuntimeError):  # It yielded again, with nobody left to answer.

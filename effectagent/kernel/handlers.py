@@ -9,13 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from attrs import frozen
 
 from effectagent.kernel.calls import Scheduler, service
-from effectagent.kernel.effects import Call, Do, Effect, Program
+from effectagent.kernel.effects import Call, Do, Effect, Program, effect
 from effectagent.kernel.mistakes import MissingService, mistake
 
 MAX_NESTING = 10_000
@@ -60,10 +59,10 @@ class Handlers(dict[Any, Handler]):
         return self.provided.get(protocol)
 
     def __missing__(self, method: Any) -> Handler:
-        handler = self[method] = self._link(method, len(self.wrappers))
+        handler = self[method] = self.link(method, len(self.wrappers))
         return handler
 
-    def _link(self, method: Any, depth: int) -> Handler:
+    def link(self, method: Any, depth: int) -> Handler:
         """The handler of `method` inside the first `depth` wrappers."""
         protocol, handler = method.service, self._provided(method)
         # `Store` is also the `Memory`. A hook on a method that they share must run only once.
@@ -73,8 +72,7 @@ class Handlers(dict[Any, Handler]):
                 if protocol in layer.services or not (layer.services or protocol is Scheduler):
                     handler = _intercepted(layer.interceptor, method, handler)
             elif layer.method is method.declared and not forwards:
-                inner = _Inner(self, protocol, index, **{method.__name__: _inward(handler)})
-                handler = partial(layer.function, inner)
+                handler = partial(layer.function, _Inner(self, protocol, index))
                 if not layer.guard:
                     handler = partial(_layered, method, handler)
         return handler
@@ -87,20 +85,16 @@ class Handlers(dict[Any, Handler]):
         return partial(method.declared, service(protocol)) if own is None else own
 
 
-class _Inner(SimpleNamespace):
+class _Inner:
     """What a hook is given: the service as the layers inside that hook make it."""
 
-    def __init__(self, handlers: Handlers, protocol: type, depth: int, /, **linked: Any) -> None:
-        super().__init__(**linked)
-        self.__link = lambda name: handlers._link(getattr(service(protocol), name), depth)
+    def __init__(self, handlers: Handlers, protocol: type, depth: int) -> None:
+        self._handlers, self._protocol, self._depth = handlers, protocol, depth
 
-    def __getattr__(self, name: str) -> Any:
-        method = vars(self)[name] = _inward(self.__link(name))
+    def __getattr__(self, name: str) -> Callable[..., Effect[Any, Any]]:
+        handler = self._handlers.link(getattr(service(self._protocol), name), self._depth)
+        method = vars(self)[name] = effect(handler)
         return method
-
-
-def _inward(handler: Handler) -> Callable[..., Effect[Any, Any]]:
-    return lambda *args, **kwargs: Program(handler, args, kwargs)
 
 
 def _intercepted(interceptor: Interceptor, method: Any, inner: Handler) -> Handler:

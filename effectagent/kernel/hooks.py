@@ -32,10 +32,8 @@ class around(Generic[S, P, T, X]):
     """
 
     def __init__(self, method: Callable[Concatenate[S, P], Effect[T, X]]) -> None:
-        protocols = [
-            *typing.Protocol.__subclasses__(),
-            *typing_extensions.Protocol.__subclasses__(),
-        ]
+        bases: tuple[Any, ...] = (typing.Protocol, typing_extensions.Protocol)
+        protocols = [each for base in bases for each in base.__subclasses__()]
         name = getattr(method, "__name__", "")
         if not any(vars(each).get(name) is method for each in protocols if each is not Scheduler):
             shown = getattr(method, "__qualname__", method)

@@ -54,17 +54,16 @@ def flags(path, command):
 
 
 def current():
-    lines, seen = set(flags("$ effectagent", typer.main.get_command(app))), set()
+    lines = set(flags("$ effectagent", typer.main.get_command(app)))
     for path in ["effectagent", *(f"effectagent.{name}" for name in MODULES.split())]:
         module = importlib.import_module(path)
         for export in module.__all__:
             name, value = f"{path}.{export}".removeprefix("effectagent."), getattr(module, export)
             lines.add(name)
-            if id(value) not in seen and inspect.isclass(value):
+            if inspect.isclass(value):
                 lines.update(members(name, value))
-            elif id(value) not in seen and inspect.isfunction(value):
+            elif inspect.isfunction(value):
                 lines.update(parameters(name, value))
-            seen.add(id(value))
     return lines
 
 
