@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from effectagent.domain import Answer, CompactionConfig, RunError, ToolError
     from effectagent.domain.permissions import allow, ask, deny
     from effectagent.facade.agent import Agent
+    from effectagent.facade.operation import Operation
     from effectagent.presets.wiring import defaults
-    from effectagent.runtimes.live import open_runtime, run, run_sync, to_future_result
+    from effectagent.runtimes.live import Runtime, open_runtime, run, run_sync, to_future_result
     from effectagent.runtimes.simulation import run_pure
     from effectagent.tools.function import tool
 else:
@@ -24,8 +25,9 @@ else:
             "domain": "Answer CompactionConfig RunError ToolError",
             "domain.permissions": "allow ask deny",
             "facade.agent": "Agent",
+            "facade.operation": "Operation",
             "presets.wiring": "defaults",
-            "runtimes.live": "open_runtime run run_sync to_future_result",
+            "runtimes.live": "Runtime open_runtime run run_sync to_future_result",
             "runtimes.simulation": "run_pure",
             "tools.function": "tool",
         },
@@ -35,7 +37,9 @@ __all__ = [
     "Agent",
     "Answer",
     "CompactionConfig",
+    "Operation",
     "RunError",
+    "Runtime",
     "ToolError",
     "allow",
     "ask",

@@ -1,10 +1,8 @@
-"""`Agent`: a declaration with its code, and the plain ways to run one."""
+"""`Agent`: a declaration with its code. Its operations come from the classes that it extends."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -12,40 +10,28 @@ from warnings import warn
 
 from attrs import Attribute, evolve, field, frozen
 from attrs.validators import deep_mapping, instance_of, optional
-from returns.result import Result
-from typing_extensions import TypeVar
 
-from effectagent.agent import approvals, runs
 from effectagent.agent.basics import FixedCatalog
 from effectagent.agent.profiles import Profiles
 from effectagent.domain import (
     AgentSpec,
-    Answer,
-    Image,
     Inherit,
     Profile,
-    Question,
     Rule,
-    RunError,
-    StoreError,
-    UserMessage,
-    View,
 )
 from effectagent.domain.agents import CompactionSetters, is_number
-from effectagent.domain.permissions import Decision
 from effectagent.domain.policy import CompactionSetting, setting, whole
+from effectagent.facade.answering import Answering
 from effectagent.facade.links import followed
-from effectagent.facade.stream import Stream, streaming
-from effectagent.kernel import Effect, Interpreter, Layer, locally, provide, service
+from effectagent.facade.running import Running
+from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.presets.wiring import defaults
 from effectagent.rules.permissions import matches
 from effectagent.rules.profiles import RESERVED
-from effectagent.runtimes import live
 from effectagent.services import Catalog, Tool
 from effectagent.tools import BUILTIN, builtin
 from effectagent.tools.function import tool
 
-T = TypeVar("T", default=str)
 ToolLike: TypeAlias = Tool | Callable[..., Any] | str
 _is_texts = deep_mapping(instance_of(str), instance_of(str))
 
@@ -92,8 +78,11 @@ def _at_least(least: int) -> Callable[[Any, Attribute[Any], Any], object]:
 
 
 @frozen(kw_only=True)
-class Agent(CompactionSetters):
+class Agent(Running, Answering, CompactionSetters):
     """An agent. The same class declares subagents, which inherit what they leave out.
+
+    Methods such as `ask`, `resume` and `decide` give an `Operation`, which you can await, run from
+    sync code, or use as an effect.
 
     Args:
         model: PROVIDER/NAME.
@@ -129,99 +118,6 @@ class Agent(CompactionSetters):
     aliases: Mapping[str, str] = field(factory=dict, hash=False, validator=_is_texts)
     role: AgentSpec | None = None
     labels: Mapping[str, str] = field(factory=dict, hash=False, validator=_is_texts)
-
-    # Effects, for any interpreter and runtime.
-
-    def ask(
-        self,
-        prompt: str,
-        *,
-        session: str | None = None,
-        output: type[T] | None = None,
-        images: Sequence[Image] = (),
-        subagent: str | None = None,
-    ) -> Effect[Answer[T], RunError]:
-        """Run on `prompt`, in a new session or in `session`.
-
-        Args:
-            output: A class that the answer must parse as. It becomes `Answer.value`.
-            subagent: Hand the prompt straight to this subagent; the agent then reports. It must
-                have `task`.
-        """
-        for name, value in {
-            "prompt": prompt,
-            "session": "" if session is None else session,
-        }.items():
-            if not isinstance(value, str):
-                raise TypeError(f"{name} must be a str, not {value!r:.60}")
-        shape = _shape(output)
-        if shape:
-            schema = json.dumps(shape.schema, ensure_ascii=False)
-            prompt += f"\n\nGive your final answer as JSON alone, in this schema:\n{schema}"
-        message = UserMessage(prompt, tuple(images))
-        return self._running(lambda p: runs.start(p, message, session, subagent), shape)
-
-    def resume(self, session: str, *, output: type[T] | None = None) -> Effect[Answer[T], RunError]:
-        """Go on after a pause, a failure or a crash. A finished session just gives its answer.
-
-        No log can hold a class, so pass `output` again if the run had one.
-        """
-        return self._running(lambda profile: runs.resume(profile, session), _shape(output))
-
-    def send(self, session: str, text: str) -> Effect[None, RunError]:
-        """Store a message at once. A run that is under way sees it at its next step."""
-        return runs.send(session, text)
-
-    def compact(self, session: str, focus: str = "") -> Effect[View, RunError]:
-        """Compact now, telling the summariser what matters most."""
-        return self._running(lambda profile: runs.compact(session, focus, profile))
-
-    def questions(self, session: str) -> Effect[list[Question], StoreError]:
-        """What a paused session and its subagents are waiting to be told."""
-        return approvals.questions(session)
-
-    def decide(self, question: Question, decision: Decision) -> Effect[None, StoreError]:
-        """Store a decision, from any process. It acts when the session resumes."""
-        return approvals.answer(question, decision)
-
-    # Shortcuts that run `ask`. With no interpreter, they share one that this agent keeps.
-
-    async def run(
-        self,
-        prompt: str,
-        *,
-        session: str | None = None,
-        output: type[T] | None = None,
-        images: Sequence[Image] = (),
-        interpreter: Interpreter | None = None,
-    ) -> Result[Answer[T], RunError]:
-        work = self.ask(prompt, session=session, output=output, images=images)
-        return await live.run(work, interpreter or self.interpreter)
-
-    def run_sync(
-        self,
-        prompt: str,
-        *,
-        session: str | None = None,
-        output: type[T] | None = None,
-        images: Sequence[Image] = (),
-        interpreter: Interpreter | None = None,
-    ) -> Result[Answer[T], RunError]:
-        work = self.ask(prompt, session=session, output=output, images=images)
-        return live.run_sync(work, interpreter or self.interpreter)
-
-    def stream(
-        self,
-        prompt: str,
-        *,
-        session: str | None = None,
-        output: type[T] | None = None,
-        images: Sequence[Image] = (),
-        interpreter: Interpreter | None = None,
-    ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
-        """`async with` gives the events to iterate, then `result`. Leaving early cancels."""
-        work = self.ask(prompt, session=session, output=output, images=images)
-        return streaming(work, interpreter or self.interpreter)
 
     @cached_property
     def layer(self) -> Layer:
@@ -306,16 +202,8 @@ class Agent(CompactionSetters):
 
     @cached_property
     def interpreter(self) -> Interpreter:
-        """What the shortcuts use when given none: `defaults()`, with its sessions in memory."""
+        """What an operation runs on when given none: `defaults()`, with its sessions in memory."""
         return defaults()
-
-    def _running(
-        self, work: Callable[[Profile], Effect[Any, RunError]], shape: Any = None
-    ) -> Effect[Any, RunError]:
-        running = self._profile.bind(work)
-        if shape:
-            running = running.bind(lambda answer: runs.shaped(answer, shape.find))
-        return locally(running, self.layer)
 
 
 def _named(tools: Iterable[Tool | str] | None) -> set[str]:
@@ -337,11 +225,3 @@ def _check_rules(rules: Iterable[Rule], own: Mapping[str, Tool]) -> None:
         if not (name.startswith("mcp_") or any(matches(name, each.lower()) for each in known)):
             hint = "".join(f": did you mean {x}?" for x in get_close_matches(name, known, 1))
             warn(f"a rule names {rule.tool!r}, which is no tool{hint}", stacklevel=1)
-
-
-def _shape(output: Any) -> Any:
-    if output is None or output is str:
-        return None
-    from effectagent.tools.schema import Shape
-
-    return Shape(output)

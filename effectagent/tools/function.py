@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CoroutineType, GeneratorType
-from typing import Any, get_origin, get_type_hints, overload
+from typing import Any, Generic, ParamSpec, TypeVar, get_origin, get_type_hints, overload
 
 from attrs import frozen
 from returns.result import Failure, Success
@@ -19,12 +19,29 @@ from effectagent.kernel.effects import Program, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
 _UNFINISHED = (CoroutineType, GeneratorType, Effect)
+_KEPT = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _SECTION = re.compile(r"^([ \t]|[:@]\w|---)", re.MULTILINE).search
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@frozen(slots=False)
+class FunctionTool(Tool, Generic[P, R]):
+    """A tool that still is its function: it has the same signature, name and docstring."""
+
+    def __attrs_post_init__(self) -> None:
+        target = self.function
+        kept = {key: getattr(target, key) for key in _KEPT if hasattr(target, key)}
+        vars(self).update(kept, __wrapped__=target)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = super().__call__(*args, **kwargs)
+        return result
 
 
 @overload
-def tool(function: Callable[..., Any], /, **options: Any) -> Tool: ...
+def tool(function: Callable[P, R], /, **options: Any) -> FunctionTool[P, R]: ...
 @overload
 def tool(
     *,
@@ -35,7 +52,7 @@ def tool(
     polling: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
-) -> Callable[[Callable[..., Any]], Tool]: ...
+) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a tool, with its schema from the function's hints and docstring.
 
@@ -78,7 +95,7 @@ def _make(
         bool(needs),
     )
     check = None if needs is None else functools.partial(bound.needs, needs)
-    return Tool(spec, bound.run, check, timeout, function)
+    return FunctionTool(spec, bound.run, check, timeout, function)
 
 
 def _target(function: Any) -> Any:
