@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from attrs import asdict
 
-from effectagent.adapters.agent_files import FileWarning, Loaded, discover_agents, load_agents
+from effectagent.adapters.agent_files import FileWarning, Loaded
 from effectagent.adapters.agent_files.compaction import changes, unstructure
-from effectagent.adapters.agent_files.loading import default_name
+from effectagent.adapters.agent_files.loading import agents_at, default_name, every_agent
 from effectagent.adapters.agent_files.tool_names import BUILT_IN
+from effectagent.adapters.findings import Findings
 from effectagent.cli.output import FAILED, line, print_json, stop
 from effectagent.domain import AgentSpec, Custom, Disabled
 from effectagent.rules.permissions import FAMILIES, matches
@@ -37,13 +38,16 @@ def agents(
             stop(f"no such file or folder: {path}")
     if not os.path.isdir(folder):
         stop(f"--dir is not a folder: {folder}")
-    loaded = load_agents(*paths) if paths else discover_agents(folder)
+    findings = Findings()
+    loaded = agents_at(paths, False, findings) if paths else every_agent(folder, False, findings)
     in_use = {spec.name: spec for spec in roster(loaded.agents).values()}
     listed = list(loaded.agents if paths else in_use.values())
     if as_json:
         print_json(_objects(listed, loaded))
     else:
         _show(listed, loaded.warnings)
+        for finding in findings.found:
+            print(f"note: {line(str(finding), 1000)}")
     if strict and loaded.warnings:
         raise typer.Exit(FAILED)
 

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any, TypeAlias
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from effectagent.adapters.agent_files import compaction, keys, restrictions, tool_names
 from effectagent.adapters.agent_files.restrictions import Restriction
 from effectagent.adapters.front_matter import Field, parse
-from effectagent.domain import AgentSpec, Rule
+from effectagent.domain import AgentSpec
 from effectagent.domain.policy import InvalidSetting, whole
+from effectagent.rules.plan import PLAN
 
 Note: TypeAlias = Callable[[int, str, str], None]
 
@@ -50,7 +51,7 @@ def _number(most: float) -> Callable[[Any], float]:
     return check
 
 
-def _hidden(value: object) -> object:
+def _switch(value: object) -> object:
     if not isinstance(compaction.flag(value), bool):
         raise InvalidSetting("", f"must be true or false, not {value!r:.40}")
     return compaction.flag(value)
@@ -74,7 +75,13 @@ def _headers(value: object) -> dict[str, str]:
 
 
 def _permission_mode(value: object) -> Restriction:
-    return Restriction(rules=(Rule("edit", "*", "deny"),) if value == "plan" else ())
+    return Restriction(rules=PLAN if str(value).strip().lower() == "plan" else ())
+
+
+def _prompt(value: object) -> str:
+    if not isinstance(value, str) or "{file:" in value:
+        raise InvalidSetting("", "must be the prompt itself; put it below the front matter")
+    return value.strip()
 
 
 # Each key's argument of AgentSpec, its reader, and what becomes of the agent if that fails.
@@ -87,7 +94,9 @@ _READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "temperature": ("temperature", _number(2), _IGNORED),
     "top_p": ("top_p", _number(1), _IGNORED),
     "contextWindow": ("context_window", lambda value: whole("", value, 1), _IGNORED),
-    "hidden": ("hidden", _hidden, _IGNORED),
+    "hidden": ("hidden", _switch, _IGNORED),
+    "disable": ("disable", _switch, "the agent is not loaded"),
+    "prompt": ("prompt", _prompt, _IGNORED),
     "compaction": ("compaction", compaction.structure, "the agent inherits its compaction"),
     "url": ("url", _url, "the agent is not loaded"),
     "headers": ("headers", _headers, "none is sent"),
@@ -98,7 +107,14 @@ _READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
 }
 
 
-def declare(text: str, default_name: str, note: Note) -> AgentSpec | None:
+@frozen
+class Declaration:
+    spec: AgentSpec
+    disabled: bool
+    unused: tuple[str, ...]  # Other products' keys that guard nothing, such as `color`.
+
+
+def declare(text: str, default_name: str, note: Note) -> Declaration | None:
     """The agent that `text` declares, if any. Each warning goes to `note`."""
     parsed = parse(text, keys.is_known)
     document = parsed.value_or(None)
@@ -111,23 +127,30 @@ def declare(text: str, default_name: str, note: Note) -> AgentSpec | None:
     if "url" in fields and "compaction" in fields:
         found = fields.pop("compaction")[0]
         note(found.line, found.key, "has no effect on a remote agent; remove it")
+    for found in fields.get("permissionMode", ())[:1]:
+        if not found.problem and found.words.lower() not in ("plan", "default"):
+            note(found.line, found.key, f"only plan has an effect, not {found.words!r:.40}")
     values, failed = _read(fields, note)
-    if "url" in failed:
+    if failed & {"url", "disable"}:
         return None
     if "skills" in failed:
         values["skills"] = ()
     parts = [_mended(values.pop(k), fields[k][0], note) for k in _RESTRICTIONS if k in values]
     misplaced = _buried(document.fields, fields, note) | _unindented(document.fields, note)
     closed = misplaced or bool(failed & set(_RESTRICTIONS))
-    return AgentSpec(
+    disabled, opening = values.pop("disable", False), values.pop("prompt", "")
+    spec = AgentSpec(
         " ".join(_words(fields.get("name"), note).split())[:MAX_NAME] or default_name,
         _words(fields.get("description"), note),
-        document.body,
+        "\n\n".join(filter(None, (opening, document.body))),
         tools=() if closed else next((part.tools for part in parts), None),
         disallowed_tools=tuple(name for part in parts for name in part.disallowed),
         permissions=tuple(rule for part in parts for rule in part.rules),
         **values,
     )
+    others = (one.key for one in document.fields if one.key and not keys.ours(one.key))
+    unused = (key for key in others if not (keys.advice(key) or keys.meant(key)))
+    return Declaration(spec, disabled, tuple(unused))
 
 
 def _ours(found: Iterable[Field], note: Note) -> dict[str, list[Field]]:
@@ -142,9 +165,12 @@ def _ours(found: Iterable[Field], note: Note) -> dict[str, list[Field]]:
             note(one.line, "", f"the front matter {one.problem}")
         elif one.key in compaction.KEYS and one.key != "reserved":
             note(one.line, one.key, "has no effect here; indent it under compaction")
+        elif advice := keys.advice(one.key):
+            if one.value or one.problem or one.value == []:  # `agents: []` forbids them all.
+                note(one.line, one.key, f"has no effect here; {advice}")
         elif key := keys.meant(one.key):
             note(one.line, one.key, f"is not a key; did you mean {key}?")
-            if key in _RESTRICTIONS:  # A slip must not lift a restriction.
+            if key in (*_RESTRICTIONS, "disable"):  # A slip must not lift a restriction.
                 slips[key] = [one]
     return slips | fields
 

@@ -8,20 +8,37 @@ import re
 from collections.abc import Iterable
 
 _OURS = """name description mode model tools disallowedTools permission permissionMode skills steps
-temperature top_p contextWindow hidden compaction url headers"""
+temperature top_p contextWindow hidden compaction url headers disable prompt"""
 _SYNONYMS = {
     "permissions": "permission",
     "maxiters": "steps",
     "maxturns": "steps",
     "maxsteps": "steps",
     "allowedtools": "tools",
+    "disabled": "disable",
+    "disabledtools": "disallowedTools",
+    "deniedtools": "disallowedTools",
+    "excludetools": "disallowedTools",
 }
 # These end an unquoted description, and some would pass for slips.
 _THEIRS = """color colour tags category version author license icon emoji priority type target
 metadata hooks memory background isolation effort mcpServers initialPrompt argument-hint handoffs
-agents infer user-invocable user-invokable disable-model-invocation disable disabled variant
+agents infer user-invocable user-invokable disable-model-invocation variant
 reasoningEffort options workspace displayName capabilities maxTokens top_k toolset toolsets
 completion composition temperament modes stops heading uri urls"""
+# Other products' keys that limit an agent, and what to do about each.
+_UNHONOURED = {
+    "hooks": "move them to .claude/settings.json, whose hooks run for every agent",
+    "isolation": "the agent works in the workspace itself",
+    "agents": "write tools: Agent(NAME) to limit whom it may call",
+    "disable-model-invocation": "write mode: primary, so that no agent can call it",
+    "sandbox": "pass --sandbox",
+    "sandbox_mode": "pass --sandbox",
+    "readonly": "write permissionMode: plan",
+    "allow": "indent it under permission",
+    "ask": "indent it under permission",
+    "deny": "indent it under permission",
+}
 
 
 def _fold(key: str) -> str:
@@ -30,6 +47,12 @@ def _fold(key: str) -> str:
 
 _BY_FOLD = {_fold(key): key for key in _OURS.split()} | _SYNONYMS
 _FOREIGN = set(map(_fold, _THEIRS.split()))
+_ADVICE = {_fold(key): advice for key, advice in _UNHONOURED.items()}
+
+
+def advice(key: str) -> str | None:
+    """What to do about a key whose loss would lift a guard. None for any other."""
+    return _ADVICE.get(_fold(key))
 
 
 def ours(key: str) -> str | None:

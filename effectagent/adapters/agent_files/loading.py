@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from attrs import evolve, frozen
 
-from effectagent.adapters.config import config_folder
+from effectagent.adapters.config import claude_folder, config_folder, opencode_folder
+from effectagent.adapters.findings import Findings
 from effectagent.adapters.text import Warn, lineage, read_text, real, walk
 from effectagent.domain import AgentSpec
 from effectagent.domain.messages import clean
-from effectagent.rules.profiles import RESERVED
+from effectagent.rules.profiles import EXPLORE, RESERVED
+
+if TYPE_CHECKING:
+    from effectagent.adapters.agent_files.declaration import Declaration
 
 _PROJECT_FOLDERS = (
     "subagents",
@@ -55,14 +60,29 @@ class _Place:
 
 def load_agents(*paths: str | os.PathLike[str], trusted: bool = False) -> Loaded:
     """The agents in these files and folders. Only `trusted` ones may read the environment."""
+    return agents_at(paths, trusted, Findings())
+
+
+def agents_at(paths: Sequence[str | os.PathLike[str]], trusted: bool, findings: Findings) -> Loaded:
+    """`load_agents`, with what is left out but is no warning told to `findings`."""
     missing = [clean(os.fspath(path)) for path in paths if not os.path.lexists(path)]
-    loaded = _load(_Place(Path(path), trusted) for path in paths if os.path.lexists(path))
+    loaded = _load([_Place(Path(p), trusted) for p in paths if os.path.lexists(p)], findings)
     absent = (FileWarning(path, 1, "", "not read: no such file or folder") for path in missing)
     return evolve(loaded, warnings=(*absent, *loaded.warnings))
 
 
 def discover_agents(folder: str | os.PathLike[str], *, trusted: bool = False) -> Loaded:
     """The agents of a project, from `folder` up to its repository's root, and then the user's."""
+    return _load(_places(folder, trusted, ()), Findings())
+
+
+def every_agent(folder: str | os.PathLike[str], trusted: bool, findings: Findings) -> Loaded:
+    """`discover_agents`, and then those that the user keeps for Claude Code and opencode."""
+    more = claude_folder() / "agents", opencode_folder() / "agent", opencode_folder() / "agents"
+    return _load(_places(folder, trusted, more), findings)
+
+
+def _places(folder: str | os.PathLike[str], trusted: bool, more: Iterable[Path]) -> list[_Place]:
     levels = lineage(real(folder))
     places = [
         *(
@@ -71,15 +91,17 @@ def discover_agents(folder: str | os.PathLike[str], *, trusted: bool = False) ->
             for name in _PROJECT_FOLDERS
         ),
         *(_Place(config_folder() / name, True) for name in _USER_FOLDERS),
+        *(_Place(path, True) for path in more),
     ]
-    return _load(place for place in places if os.path.isdir(place.path))
+    return [place for place in places if os.path.isdir(place.path)]
 
 
 def default_name(file: str) -> str:
     return _ENDING.sub("", os.path.basename(file)) or file
 
 
-def _load(places: Iterable[_Place]) -> Loaded:
+def _load(places: Iterable[_Place], findings: Findings) -> Loaded:
+    off: set[str] = set()  # Switching an agent off also hides one of its name further away.
     agents: list[AgentSpec] = []
     warnings: list[FileWarning] = []
     first: dict[str, AgentSpec] = {}
@@ -94,9 +116,18 @@ def _load(places: Iterable[_Place]) -> Loaded:
                 continue
             seen.add(target)
             text = read_text(path, warn, within=place.within)
-            spec = None if text is None else _declare(text, clean(str(path)), warnings)
-            if spec is None:
+            declared = None if text is None else _declare(text, clean(str(path)), warnings)
+            if declared is None:
                 continue
+            spec = evolve(declared.spec, path=clean(str(path)))
+            if declared.disabled or spec.name in off:
+                off.add(spec.name)
+                findings.left_out(path, f"the agent {spec.name} is disabled")
+                if spec.name in (*RESERVED, EXPLORE.name):
+                    warn(path, f"{spec.name!r} is built in; use --deny task:{spec.name} instead")
+                continue
+            if declared.unused:
+                findings.left_out(path, f"keys that do nothing here: {', '.join(declared.unused)}")
             agents.append(evolve(spec, trusted=place.trusted))
             if spec.name in RESERVED:
                 warn(path, f"not used: {spec.name!r} is built in; choose another name")
@@ -117,12 +148,11 @@ def _files(place: _Place, warn: Warn) -> Iterator[Path]:
     return (path for path in found if not _README.fullmatch(path.name))
 
 
-def _declare(text: str, file: str, warnings: list[FileWarning]) -> AgentSpec | None:
+def _declare(text: str, file: str, warnings: list[FileWarning]) -> Declaration | None:
     # Imported here, so that a project with no agent files never pays for YAML.
     from effectagent.adapters.agent_files.declaration import declare
 
     def note(line: int, key: str, message: str) -> None:
         warnings.append(FileWarning(file, line, key[:80], message))
 
-    spec = declare(text, default_name(file), note)
-    return spec and evolve(spec, path=file)
+    return declare(text, default_name(file), note)

@@ -1,0 +1,42 @@
+"""What became of each thing in people's files, so that nothing is dropped in silence."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from attrs import Factory, define, field, frozen
+
+from effectagent.domain.messages import clean
+
+
+@frozen
+class Finding:
+    """A `warning` is shown on every run. What is merely `left out` guards nothing."""
+
+    status: Literal["applies", "left out", "warning"]
+    file: str = field(converter=lambda path: clean(str(path)))
+    text: str = field(converter=clean)
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.text}"
+
+
+@define
+class Findings:
+    """Collects them. Each method can stand as a reader's `warn` function."""
+
+    found: list[Finding] = Factory(list)
+
+    def applies(self, path: Path, text: str) -> None:
+        self.found.append(Finding("applies", path, text))
+
+    def left_out(self, path: Path, text: str) -> None:
+        self.found.append(Finding("left out", path, text))
+
+    def warn(self, path: Path, text: str) -> None:
+        self.found.append(Finding("warning", path, text))
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(str(each) for each in self.found if each.status == "warning"))
