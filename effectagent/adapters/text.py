@@ -5,36 +5,19 @@ Nothing here raises. Trouble goes to a `warn` function, with the file that it co
 
 from __future__ import annotations
 
-import codecs
 import os
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
+from effectagent.rules.text import decode, is_unicode
+
 Warn: TypeAlias = Callable[[Path, str], None]
 
 MAX_BYTES = 1_000_000
 MAX_FOLDERS = 20_000
-_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _JUNK = {".git", ".venv", "__MACOSX", "__pycache__", "node_modules"}
-
-
-def marked_encoding(data: bytes) -> str | None:
-    return next((name for marks, name in _MARKS if data.startswith(marks)), None)
-
-
-def _encoding(data: bytes) -> str:
-    if marked := marked_encoding(data):
-        return marked
-    # With no mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if min(even, odd) * 4 < max(even, odd) > len(data) // 16:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
 
 
 def read_text(
@@ -54,20 +37,15 @@ def read_text(
         if len(data) > limit:
             size = f"{limit // 10**6} MB" if limit >= 10**6 else f"{limit // 1000} KB"
             raise ValueError(f"it is too large, over the limit of {size}")
-        encoding = _encoding(data)
-        try:
-            text, guessed = data.decode(encoding), False
-        except UnicodeDecodeError:
-            text = data.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
-            guessed = True
-        text = text.lstrip("\ufeff").rstrip("\0\x1a")
-        if "\0" in text:
+        found = decode(data)
+        text = found.text.lstrip("\ufeff").rstrip("\0\x1a") if found else ""
+        if found is None or "\0" in text:
             raise ValueError("it is binary, not text")
     except (OSError, ValueError) as error:
         warn(path, f"not read: {getattr(error, 'strerror', None) or error}")
         return None
-    if guessed:
-        warn(path, f"not valid {encoding.upper()}, so some letters may be wrong; save it as UTF-8")
+    if not is_unicode(found.encoding):
+        warn(path, f"read as {found.encoding}, so some letters may be wrong; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

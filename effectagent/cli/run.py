@@ -18,7 +18,6 @@ from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
 from effectagent.adapters.providers.catalog import PROVIDERS, name_problem
-from effectagent.adapters.text import marked_encoding
 from effectagent.agent.runs import usage_so_far
 from effectagent.agent.sessions import id_problem
 from effectagent.cli import commands, remembered
@@ -44,6 +43,7 @@ from effectagent.layers.replays import Diverged
 from effectagent.presets import on_event
 from effectagent.presets.recordings import read_tape, record, replay
 from effectagent.rules.profiles import roster
+from effectagent.rules.text import decode
 from effectagent.runtimes.live import open_runtime
 from effectagent.services import Sessions, Store
 from effectagent.tools import BUILTIN
@@ -147,8 +147,8 @@ def _latest(session: str) -> Do[View, RunError]:
 
 
 def _piped() -> str:
-    data = sys.stdin.buffer.read()
-    return data.decode(marked_encoding(data) or "utf-8-sig", "replace")
+    found = decode(sys.stdin.buffer.read())
+    return found.text if found else stop("standard input is binary, not text")
 
 
 def _image(path: Path) -> Image:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from effectagent.domain import Access, Rule
 from effectagent.domain.permissions import Action
@@ -15,21 +16,14 @@ _MAX_CHOICES = 1000
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
-@functools.lru_cache(maxsize=1024)
-def _compile(pattern: str) -> re.Pattern[str]:
-    first, *rest = (re.escape(part).replace(r"\?", ".") for part in pattern.split("*"))
-    # Atomic groups, so that many stars cannot make matching slow.
-    middle = "".join(f"(?>.*?{part})" for part in rest[:-1])
-    return re.compile(first + middle + (f".*{rest[-1]}" if rest else ""), re.DOTALL)
-
-
 def matches(pattern: str, text: str) -> bool:
     """`*` is any text and `?` any character. `git *` also matches a bare `git`."""
     if pattern == "*" or pattern == text:
         return True
     if pattern.endswith(" *"):
         text += " "
-    return _compile(pattern).fullmatch(text) is not None
+    # In a rule `[` is only a bracket, as in `[ -f x ]` or `pages/[id].tsx`.
+    return fnmatchcase(text, pattern.replace("[", "[[]"))
 
 
 @functools.lru_cache(maxsize=256)

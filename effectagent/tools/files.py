@@ -12,6 +12,7 @@ from effectagent.domain import Image, ToolError, View
 from effectagent.kernel import Do, blocking, effect, fail, service
 from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
 from effectagent.rules.limits import result_room
+from effectagent.rules.text import is_unicode
 from effectagent.rules.tokens import estimate
 from effectagent.services import Project, ToolContext, ToolOutput
 from effectagent.services.system import Files, Location
@@ -163,7 +164,8 @@ def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
         last = len(data) < CHUNK
         text = decoder.feed(data, last)
         if text is None:
-            return (yield from fail(ToolError(f"{shown(at)} is a binary file, not text.")))
+            problem = f"{shown(at)} is a binary file, or damaged text."
+            return (yield from fail(ToolError(problem)))
         if not page.add(text):
             column = f", column={page.column}" if page.column > 1 else ""
             notes = f"\n[More follows. Continue with offset={page.line}{column}.]"
@@ -176,7 +178,7 @@ def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
         if count := page.line - (page.column == 1):
             yield from fail(ToolError(f"offset is past the end: the last line is {count}."))
         return "[The file is empty.]"
-    if not decoder.encoding.startswith("utf"):
+    if not is_unicode(decoder.encoding):
         notes = f"\n[Not Unicode: read as {decoder.encoding}, which is a guess.]{notes}"
     return "".join(page.parts).removesuffix("\n") + notes
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from effectagent.tools.text import encoding_of
+from effectagent.rules.text import Decoded
+from effectagent.tools.text import BOM, document
 
 _BREAK = re.compile(r"\r\n|\r|\n")
 _ANY_BREAK = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
@@ -24,16 +25,12 @@ def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] |
         return "old is empty. To create or overwrite a file, use write."
     if old == new:
         return "old and new are the same."
-    encoding = encoding_of(data)
+    found = document(data)
+    if found is None:
+        return "it is a binary file, or damaged text."
+    text, encoding = found.text, _codec(found, data)
     if encoding is None:
-        return "it is a binary file."
-    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    try:
-        text = data.decode(encoding, errors)
-        if text.encode(encoding, errors) != data:
-            raise UnicodeError
-    except UnicodeError:
-        return f"it is not valid {encoding}, so saving it would change other text."
+        return f"saving it as {found.encoding} would change other text. Convert it to UTF-8 first."
     if not encoding.startswith(("utf", "cp1252")) and not _scripts(new) <= _scripts(text):
         # A wrong guess would write other letters than those that were asked for.
         return f"it is not Unicode, and new does not suit {encoding}, the guess. Convert it first."
@@ -50,9 +47,17 @@ def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] |
         )
     changed, count = pattern.subn(lambda match: _joined(news, olds, match), text)
     try:
-        return changed.encode(encoding, errors), count
+        return (BOM * found.marked + changed).encode(encoding), count
     except UnicodeEncodeError as error:
         return f"it is in {encoding}, which cannot hold {error.object[error.start]!r}."
+
+
+def _codec(found: Decoded, data: bytes) -> str | None:
+    """The codec that writes the text back as the very same bytes, if there is one."""
+    name = "utf_8" if found.encoding == "ascii" else found.encoding
+    orders = ("_le", "_be") if name in ("utf_16", "utf_32") else ("",)
+    whole = BOM * found.marked + found.text
+    return next((name + o for o in orders if whole.encode(name + o, "replace") == data), None)
 
 
 def _scripts(text: str) -> set[str]:

@@ -1,6 +1,7 @@
 import pytest
 
 from effectagent.domain.permissions import allow, ask, deny
+from effectagent.rules.permissions import matches
 from effectagent.tools.files import edit, read, write
 from effectagent.tools.search import glob, grep
 from tests.system.harness import call, fill, judge
@@ -141,3 +142,19 @@ def test_rules_with_braces_and_with_two_dots(work):
     rules = allow("outside"), deny("read:../out"), deny("read:../src")
     verdicts = [judge(read, work, *rules, path=p) for p in ("../out/note", "../far/b", "src/a.py")]
     assert verdicts == ["deny", "allow", "allow"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "matched"),
+    [
+        ("[ -f x ]", "f", False),
+        ("[ -f * ]", "[ -f x ]", True),
+        ("pages/[id]/*", "pages/[id]/a.tsx", True),
+        ("pages/[id]/*", "pages/i/a.tsx", False),
+        ("[!a]", "b", False),
+        ("a?c", "a\nc", True),
+        ("a?c", "ac", False),
+    ],
+)
+def test_only_a_star_and_a_question_mark_are_wildcards(pattern, text, matched):
+    assert matches(pattern, text) == matched

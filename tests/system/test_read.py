@@ -52,9 +52,40 @@ def test_older_encodings_are_guessed_and_say_so(tmp_path, encoding, text):
     assert "guess" in note
 
 
-def test_one_bad_byte_does_not_garble_the_rest(tmp_path):
-    fill(tmp_path, {"a": "Größe ü".encode() + b"\xff"})
-    assert call(read, tmp_path, path="a").text == "1\tGröße ü\ufffd"
+@pytest.mark.parametrize("lines", [1, 40])
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1252", "Die Größe der Datei ist für den Empfänger zu groß."),
+        ("cp1252", "Crème brûlée;4,50 €;à emporter"),
+        ("cp1252", "It’s done – really, and “quoted” too."),
+        ("cp1251", "# Здесь лежат настройки нашей программы"),
+        ("cp1253", "Το αρχείο δεν βρέθηκε στον φάκελο που δώσατε, δοκιμάστε ξανά."),
+        ("cp1256", "لم يتم العثور على الملف في المجلد المطلوب، حاول مرة أخرى."),
+        ("cp932", "// 設定ファイルを読み込みます。"),
+        ("cp949", "파일을 찾을 수 없습니다. 다시 시도하십시오."),
+    ],
+)
+def test_ordinary_text_reads_rightly_in_a_code_page_and_in_unicode(tmp_path, encoding, line, lines):
+    for saved in (encoding, "utf-8", "utf-16"):
+        fill(tmp_path, {"a": (f"{line}\r\n" * lines).encode(saved)})
+        assert call(read, tmp_path, path="a", limit=1).text.split("\n")[0] == f"1\t{line}"
+
+
+@pytest.mark.parametrize("text", ["*", "{}", "```", "é", "🎉🎉", "\x1b[31mred\x1b[0m", "a — b"])
+def test_a_tiny_file_is_not_taken_for_another_encoding(tmp_path, text):
+    fill(tmp_path, {"a": f"{text}\n"})
+    assert call(read, tmp_path, path="a").text == f"1\t{text}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp932"])
+@pytest.mark.parametrize("shift", range(3))
+def test_a_character_may_lie_across_two_pieces(tmp_path, monkeypatch, encoding, shift):
+    monkeypatch.setattr(files, "CHUNK", 1024)
+    lines = ["x" * shift, *["これは日本語で書かれた普通の文です。"] * 90]
+    fill(tmp_path, {"a": "\n".join(lines).encode(encoding)})
+    found = call(read, tmp_path, path="a").text.split("\n")[: len(lines)]
+    assert [line.partition("\t")[2] for line in found] == lines
 
 
 def test_an_encoding_that_shows_only_late_in_the_file(tmp_path):

@@ -70,8 +70,7 @@ def test_edit_keeps_the_encoding_and_line_ends(tmp_path, encoding, end):
         (b"a\r\nb\r\n", "\nb", "", b"a\r\n"),
         (b"a\r\nb\r\n", "a\r\nb", "c\r\nd", b"c\r\nd\r\n"),
         (b"a.*b", ".*", r"\1\g<0>", rb"a\1\g<0>b"),
-        ("üöä x".encode() + b"\xff", "x", "é", "üöä é".encode() + b"\xff"),
-        (b"\x81\xe9 x", "x", "y", b"\x81\xe9 y"),
+        ("\ufeffé x".encode("utf-16-be"), "x", "y", "\ufeffé y".encode("utf-16-be")),
     ],
 )
 def test_edit_changes_no_other_byte(tmp_path, before, old, new, after):
@@ -91,7 +90,9 @@ def test_edit_changes_no_other_byte(tmp_path, before, old, new, after):
         (b"x", "x", "x", "same"),
         (b"x\0\0\0\1", "x", "y", "binary"),
         (b"caf\xe9", "caf", "日", "cannot hold"),
-        ("xy".encode("utf-16")[:-1], "x", "z", "not valid"),
+        ("xy".encode("utf-16")[:-1], "x", "z", "damaged"),
+        # This code page has two codes for one sign, and Python writes the other.
+        ("これは設定のファイルです。x".encode("cp932") + b"\x87\x90", "x", "y", "other text"),
     ],
 )
 def test_a_refused_edit_says_why_and_changes_nothing(tmp_path, before, old, new, cause):
