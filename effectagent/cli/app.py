@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from effectagent.cli import sessions
+from effectagent.cli import mcp, sessions
 from effectagent.cli.agents import agents
 from effectagent.cli.chat import chat
 from effectagent.cli.demo import demo
@@ -29,6 +29,7 @@ app = typer.Typer(
 for command in (demo, run, resume, chat, agents, prompt, serve, worker):
     app.command()(command)
 app.add_typer(sessions.app, name="sessions")
+app.add_typer(mcp.app, name="mcp")
 
 
 def _version(wanted: bool) -> None:

@@ -1,28 +1,28 @@
-import json
 import os
 import re
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import anyio
+import anyio.lowlevel
 import pytest
 
 from effectagent.adapters.mcp import HttpServer, StdioServer, mcp_servers
 from effectagent.domain import Instructions, ToolError
-from effectagent.kernel import Interpreter, fail, gather, locally, service
-from effectagent.runtimes.live import open_runtime, run_sync
+from effectagent.kernel import Interpreter, fail, gather, locally
+from effectagent.runtimes.live import run_sync
 from effectagent.runtimes.simulation import run_pure
-from effectagent.services import Events, Mcp
+from effectagent.services import Events
+from tests.project.mcp_support import connected, mcp
 from tests.project.support import Heard
 from tests.timing import limits
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))
 STDIO = StdioServer(sys.executable, [SERVER], {"TOKEN": "sk-right"})
 KEY = {"Key": "Bearer sk-right"}
-mcp = service(Mcp)
 pytestmark = pytest.mark.anyio
 
 
@@ -44,26 +44,6 @@ def serving():
 def url():
     with serving() as address:
         yield address
-
-
-class Client(Heard):
-    async def run(self, effect):
-        return (await self.runtime.run(effect)).unwrap()
-
-    async def call(self, name, text=None, *, raw=None):
-        """The output, or the error's message."""
-        tool = (await self.run(mcp.tools()))[f"mcp__oven__{name}"]
-        arguments = raw or ("" if text is None else json.dumps({"text": text}))
-        result = await self.runtime.run(tool.run(arguments, None))
-        return result.alt(str).value_or(None) or result.failure().message
-
-
-@asynccontextmanager
-async def connected(servers, **options):
-    client = Client()
-    interpreter = Interpreter(mcp_servers(servers, **options)).provide(Events, client)
-    async with open_runtime(interpreter) as client.runtime:
-        yield client
 
 
 def is_alive(pid):
@@ -105,6 +85,7 @@ async def test_a_real_server_on_each_transport(transport, url, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_a_server_that_hangs_costs_one_call():
     for seconds in limits(0.5):
         async with connected({"oven": STDIO}, timeout=seconds) as client:
@@ -115,6 +96,7 @@ async def test_a_server_that_hangs_costs_one_call():
     assert before.text == after.text
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_server_that_dies_costs_one_call(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-ours")
     async with connected({"oven": STDIO}) as client:
@@ -163,6 +145,7 @@ async def test_servers_that_cannot_start_warn_once_and_show_no_secret(url, capfd
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_servers_start_together_and_silent_ones_are_ended(tmp_path):
     # Each leaves only once the other has started.
     meet = (
@@ -184,20 +167,29 @@ async def test_servers_start_together_and_silent_ones_are_ended(tmp_path):
     assert not is_alive(pid.read_text())
 
 
-async def test_cancelling_a_run_ends_a_server_that_is_starting(tmp_path):
-    pid = tmp_path / "pid"
-    mute = "import os, sys; print(os.getpid(), file=open(sys.argv[1], 'w')); sys.stdin.read()"
+@pytest.mark.parametrize("turns", [0, 1, 2, 3, 50])
+async def test_cancelling_a_run_ends_a_server_that_is_starting(turns, monkeypatch):
+    """The cancellation comes this many turns of the event loop after the process was made."""
+    pids, spawn = [], subprocess.Popen.__init__
+
+    def noted(process, arguments, *more, **options):
+        spawn(process, arguments, *more, **options)
+        if "-Sc" in arguments:
+            pids.append(process.pid)
 
     async def start():
-        async with connected({"mute": script(mute, pid)}) as client:
+        async with connected({"mute": script("import sys; sys.stdin.read()")}) as client:
             await client.run(mcp.tools())
 
+    monkeypatch.setattr(subprocess.Popen, "__init__", noted)
     async with anyio.create_task_group() as group:
         group.start_soon(start)
-        while not (pid.exists() and pid.read_text()):
-            await anyio.sleep(0.01)
+        while not pids:
+            await anyio.lowlevel.checkpoint()
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
         group.cancel_scope.cancel()
-    assert not is_alive(pid.read_text())
+    assert [is_alive(pid) for pid in pids] == [False]
 
 
 def test_nothing_starts_unasked_and_failures_pass_through_whole(tmp_path):

@@ -3,146 +3,218 @@
 from __future__ import annotations
 
 import logging
-import os
-import tempfile
-from contextlib import AsyncExitStack, ExitStack
-from typing import IO, Any
+import shlex
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from typing import Any, TypeVar
 
 import anyio
 import httpx2
 from attrs import define, field
-from mcp import Client, StdioServerParameters
-from mcp.client.sse import sse_client
-from mcp.client.stdio import stdio_client
-from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from mcp.types import CallToolResult, Tool
+from mcp import Client
+from mcp.client import MCPMessage, NotificationFilter, SendNext
+from mcp.client.oauth import AuthorizationRequiredError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.types import REQUEST_TIMEOUT
 
-from effectagent.adapters.mcp.servers import Server, StdioServer, redact
+from effectagent.adapters.mcp.listing import Listing, read_listing
+from effectagent.adapters.mcp.oauth import Logins, can_log_in
+from effectagent.adapters.mcp.servers import HttpServer, Server, StdioServer, redact
+from effectagent.adapters.mcp.transports import Transport
+from effectagent.adapters.mcp.wire import mend_result, mend_tools
 from effectagent.domain import ToolError
 
-MAX_TOOLS = 1000
-_MAX_EVENT = 64_000_000  # Bytes. The SDK's own limit is less than a screenshot can be.
+T = TypeVar("T")
+
+_CHANGES = ("notifications/tools/list_changed", "notifications/resources/list_changed")
+_PROBE_SECONDS = 3
+_RELISTEN_SECONDS = 5
 
 
-@define
+@define(eq=False)
 class Connection:
     """Up once `client` is set. After `problem` is set it is down for good."""
 
+    name: str
     server: Server
-    seconds: float  # To start in.
+    seconds: float  # To start in, and to list its tools in.
+    logins: Logins
+    on_change: Callable[[], object] = lambda: None  # The server says that its list has changed.
+    auth: httpx2.Auth | None = None  # By default, the stored login if there is one.
+    legacy: bool = False  # It is known to need `initialize` before all else.
     client: Client | None = None
-    tools: list[Tool] = field(factory=list)
+    listing: Listing = Listing()
     instructions: str = ""
     problem: str = ""
+    warnings: list[str] = field(factory=list)
+    _stale: bool = False
+    _probed: bool = False
+    _lock: anyio.Lock = field(factory=anyio.Lock)
+    _transport: Transport = field(factory=Transport)
     _settled: anyio.Event = field(factory=anyio.Event)
     _scope: anyio.CancelScope = field(factory=anyio.CancelScope)
     _born: float = field(factory=anyio.current_time)
-    _stderr: IO[str] | None = None
-    _status: int = 200
 
     async def hold(self) -> None:
         """Connect, and stay so until cancelled."""
         for logger in map(logging.getLogger, ("mcp", "client")):
             if not logger.handlers:  # Else Python prints the SDK's tracebacks on the terminal.
                 logger.addHandler(logging.NullHandler())
-        with ExitStack() as files:
-            try:
-                # Inside the `try`, so that an error in closing is caught like any other.
-                with self._scope:
-                    async with AsyncExitStack() as stack:
-                        await self._open(await self._transport(stack, files), stack)
-                        await anyio.sleep_forever()
-            except Exception as error:
-                self._end(self._explain(error))
+        try:
+            # Inside the `try`, so that an error in closing is caught like any other.
+            with self._scope:
+                async with AsyncExitStack() as stack:
+                    client = await self._greet(stack)
+                    group = await stack.enter_async_context(anyio.create_task_group())
+                    group.start_soon(self._listen, client, listening := anyio.Event())
+                    with anyio.move_on_after(_PROBE_SECONDS):
+                        await listening.wait()
+                    self._stale = False
+                    self.listing = await read_listing(client)
+                    self.client, self.instructions = client, client.instructions or ""
+                    self._settled.set()
+                    await anyio.sleep_forever()
+        except Exception as error:
+            self.end(self._explain(error))
 
     async def settled(self) -> None:
         """Wait until it is up or down."""
         with anyio.CancelScope(deadline=self._born + self.seconds):
             await self._settled.wait()
         if not self._settled.is_set():
-            self._end(f"it did not start in {self.seconds:g} s{self._last_words()}")
+            self.end(f"it did not start in {self.seconds:g} s{self._last_words()}")
 
-    async def call(self, name: str, arguments: Any, seconds: float) -> CallToolResult | ToolError:
+    async def refresh(self) -> None:
+        """List again, if the server has said that there is news."""
+        if not (self._stale or self._lock.locked()):
+            return
+        async with self._lock:
+            if not (self._stale and self.client):
+                return
+            self._stale = False
+            try:
+                with anyio.fail_after(self.seconds):
+                    self.listing = await read_listing(self.client)
+            except Exception as error:
+                self.warnings.append(f"its new tools could not be listed: {self._explain(error)}")
+            except BaseException:
+                self._stale = True  # This run was cancelled, so the next one must do it.
+                raise
+
+    async def request(self, send: Callable[[Client], Awaitable[T]]) -> T | ToolError:
+        """What `send` gets from the server, or why it got nothing."""
         await self.settled()
         if self.client is None:
             return ToolError(f"The MCP server is down: {self.problem}.")
         try:
-            with anyio.move_on_after(seconds):
-                return await self.client.call_tool(name, arguments)
+            return await send(self.client)
         except (ConnectionClosedError, SessionNotFoundError) as error:
-            self._end(self._explain(error))
+            self.end(self._explain(error))
             return ToolError(
                 f"The MCP server was lost: {self.problem}. The call may or may not have run. "
                 "Another call will connect afresh."
             )
         except Exception as error:
+            if self._needs_login(error):  # A new connection will use the new login.
+                self.end(self._explain(error))
             return ToolError(f"The MCP server failed the call: {self._explain(error)}")
-        return ToolError(f"The MCP server timed out after {seconds:g} s. The call may have run.")
 
-    def _end(self, problem: str) -> None:
+    def end(self, problem: str) -> None:
         self.client, self.problem = None, self.problem or problem
         self._settled.set()
         self._scope.cancel()
 
-    async def _transport(self, stack: AsyncExitStack, files: ExitStack) -> Any:
+    def redact(self, text: str) -> str:
+        return redact(self.server, text, self.logins.secrets)
+
+    async def _greet(self, stack: AsyncExitStack) -> Client:
+        self.auth = self.auth or await self.logins.stored(self.server)
+        try:
+            return await stack.enter_async_context(self._client())
+        except Exception:
+            if self.legacy or isinstance(self.server, HttpServer):
+                raise
+        # Many older programs exit at `server/discover`, or at any method that they do not know.
+        self.legacy = True
+        return await stack.enter_async_context(self._client())
+
+    def _client(self) -> Client:
         server = self.server
         if isinstance(server, StdioServer):
-            self._stderr = files.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
-            parameters = StdioServerParameters(
-                command=server.command, args=[*server.args], env={**server.env}, cwd=server.cwd
-            )
-            return stdio_client(parameters, self._stderr)
-        if server.sse:
-            return sse_client(
-                server.url, {**server.headers}, self.seconds, max_sse_event_size=_MAX_EVENT
-            )
-        # Calls have their own deadlines.
-        hooks: Any = {"response": [self._note]}
-        http = httpx2.AsyncClient(headers={**server.headers}, timeout=None, event_hooks=hooks)
-        return streamable_http_client(
-            server.url,
-            http_client=await stack.enter_async_context(http),
-            max_sse_event_size=_MAX_EVENT,
-            keep_open_on_network_error=True,
+            streams, legacy = self._transport.stdio(server), self.legacy
+        else:
+            streams, legacy = self._transport.http(server, self.auth), server.sse
+        return Client(
+            streams,
+            mode="legacy" if legacy else "auto",
+            middleware=[self._mend, NotificationFilter(self._notice)],
+            cache=None,
+            validate_tool_results=False,  # A result that misses its schema is still of use.
         )
 
-    async def _note(self, response: httpx2.Response) -> None:
-        """The SDK reports a refusal without its status, which is what tells a user the cause."""
-        if response.request.method == "POST":
-            self._status = response.status_code
+    async def _mend(self, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
+        if message.method == "server/discover" and isinstance(self.server, StdioServer):
+            return await self._probe(message, send)
+        result = await send(message)
+        if message.method == "tools/list":
+            result, problems = mend_tools(result)
+            self.warnings += problems
+        return mend_result(result) if message.method == "tools/call" else result
 
-    async def _open(self, transport: Any, stack: AsyncExitStack) -> None:
-        # A result that misses its own schema is still of use to a model.
-        client = Client(transport, cache=None, validate_tool_results=False)
-        await stack.enter_async_context(client)
-        cursor: str | None = None
-        seen: set[str | None] = set()
-        while client.server_capabilities.tools is not None and cursor not in seen:
-            seen.add(cursor)
-            page = await client.list_tools(cursor=cursor)
-            self.tools += page.tools
-            if len(self.tools) > MAX_TOOLS:
-                raise ValueError(f"it has more tools than the limit, {MAX_TOOLS:,}")
-            cursor = page.next_cursor or None
-        self.client, self.instructions = client, client.instructions or ""
-        self._settled.set()
+    async def _probe(self, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
+        """A program that has crashed may not exit until its next line of input.
+
+        The SDK would wait 10 seconds to send one. It asks again if the program was only slow.
+        """
+        seconds, self._probed = None if self._probed else _PROBE_SECONDS, True
+        with anyio.move_on_after(seconds):
+            return await send(message)
+        raise MCPError(REQUEST_TIMEOUT, "server/discover got no answer")
+
+    def _notice(self, message: MCPMessage[Any]) -> MCPMessage[Any]:
+        """Notifications pass here in order, so a change is known before the result after it."""
+        if message.method in _CHANGES:
+            self._changed()
+        return message
+
+    def _changed(self) -> None:
+        self._stale = True
+        self.on_change()
+
+    async def _listen(self, client: Client, listening: anyio.Event) -> None:
+        """Since the protocol of 2026, a server tells of changes only to a client that listens."""
+        able = client.server_capabilities
+        tools = bool(able.tools and able.tools.list_changed)
+        resources = bool(able.resources and able.resources.list_changed)
+        while client.session.discover_result and (tools or resources):
+            stream = client.listen(tools_list_changed=tools, resources_list_changed=resources)
+            with suppress(Exception):  # The tools still work without it.
+                async with stream as events:
+                    if listening.is_set():  # A change may have come while the stream was down.
+                        self._changed()
+                    listening.set()
+                    async for _ in events:
+                        pass  # `_notice` has seen it.
+            listening.set()
+            await anyio.sleep(_RELISTEN_SECONDS)
+        listening.set()
+
+    def _needs_login(self, error: BaseException) -> bool:
+        refused = isinstance(error, AuthorizationRequiredError) or self._transport.status == 401
+        return refused and can_log_in(self.server)
 
     def _explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         text = str(error) or type(error).__name__
-        if self._status >= 400:
-            text += f" (HTTP {self._status})"
-        text = " ".join(redact(self.server, text).split())[:1000]
+        if self._transport.status >= 400:
+            text += f" (HTTP {self._transport.status})"
+        text = " ".join(self.redact(text).split())[:1000]
+        if self._needs_login(error):
+            text += f"; to log in, run `effectagent mcp login {shlex.quote(self.name)}`"
         return text + (self._last_words() if isinstance(error, ConnectionClosedError) else "")
 
     def _last_words(self) -> str:
-        """The end of what the program wrote to stderr, which usually says why it stopped."""
-        if self._stderr is None or self._stderr.closed:
-            return ""
-        file = self._stderr.fileno()
-        os.lseek(file, max(0, os.fstat(file).st_size - 20_000), os.SEEK_SET)
-        tail = redact(self.server, os.read(file, 20_000).decode(errors="replace"))
+        tail = self.redact(self._transport.last_words())
         words = " ".join("".join(c if c.isprintable() else " " for c in tail).split())
         return f"; it last wrote: {words[-300:]}" if words else ""

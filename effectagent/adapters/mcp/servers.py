@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -47,14 +47,14 @@ class HttpServer:
 Server: TypeAlias = StdioServer | HttpServer
 
 
-def redact(server: Server, text: str) -> str:
-    """`text` without anything from the server's description that could be a key."""
+def redact(server: Server, text: str, tokens: Iterable[str] = ()) -> str:
+    """`text` without `tokens`, or anything from the server's description that could be a key."""
     if isinstance(server, StdioServer):
         values, line = [*server.env.values()], " ".join(server.args)
     else:
         values, line = [*server.headers.values(), server.url], server.url
         values += re.findall(r"=([^&]+)", server.url)
-    values += [*server.secrets, *map("".join, _CREDENTIAL.findall(line))]
+    values += [*tokens, *server.secrets, *map("".join, _CREDENTIAL.findall(line))]
     values += [value.rpartition(" ")[2] for value in values]  # The token after `Bearer`.
     for value in sorted(values, key=len, reverse=True):
         if len(value) >= 6:

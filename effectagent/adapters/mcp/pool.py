@@ -1,0 +1,123 @@
+"""The servers of one interpreter: it starts them, keeps them up, and says what they offer."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from anyio.abc import TaskGroup
+from attrs import define, field
+
+from effectagent.adapters.mcp.servers import Server
+from effectagent.domain import Instructions, Source, Warned
+from effectagent.extras import MissingExtra, require
+from effectagent.kernel import blocking, effect, service
+from effectagent.services import Events, Tool
+
+if TYPE_CHECKING:
+    from effectagent.adapters.mcp.connection import Connection
+    from effectagent.adapters.mcp.listing import Listing
+    from effectagent.adapters.mcp.oauth import Logins
+
+MAX_INSTRUCTIONS = 32_000  # Characters, for each server.
+
+
+@define(eq=False)
+class Pool:
+    """The `Mcp` service. The SDK is imported at its first call."""
+
+    servers: Mapping[str, Server]
+    timeout: float
+    start_timeout: float
+    group: TaskGroup
+    changes: int = 0  # How often a server has said that its list has changed.
+    logins: Logins | None = None
+    _started: bool = False
+    _connections: dict[str, Connection] = field(factory=dict)
+    # A server that is lost keeps its listing, so that a call can start it again.
+    _listings: dict[str, tuple[Listing, str]] = field(factory=dict)
+    _tools: Mapping[str, Tool] = field(factory=dict)
+    _instructions: Sequence[Instructions] = ()
+    _said: set[str] = field(factory=set)
+
+    @effect
+    async def tools(self) -> Mapping[str, Tool]:
+        await self._update()
+        return self._tools
+
+    @effect
+    async def instructions(self) -> Sequence[Instructions]:
+        await self._update()
+        return self._instructions
+
+    def connection(self, name: str) -> Connection:
+        """The server's connection, made afresh if the last one was lost."""
+        from effectagent.adapters.mcp.connection import Connection
+        from effectagent.adapters.mcp.oauth import Logins
+
+        last = self._connections.get(name)
+        if last is None or last.problem:
+            self.logins = self.logins or Logins()
+            self._connections[name] = Connection(
+                name,
+                self.servers[name],
+                self.start_timeout,
+                self.logins,
+                self._count_change,
+                legacy=bool(last and last.legacy and name in self._listings),
+            )
+            self.group.start_soon(self._connections[name].hold)
+        return self._connections[name]
+
+    def _count_change(self) -> None:
+        self.changes += 1
+
+    async def _update(self) -> None:
+        """Safe to cancel, and to call from many sessions at once."""
+        if not self._started:
+            await self._start()
+        for connection in [*self._connections.values()]:
+            await connection.refresh()
+        listings = self._listings | {
+            name: (connection.listing, connection.instructions)
+            for name, connection in self._connections.items()
+            if connection.client
+        }
+        if listings != self._listings:
+            self._listings = listings
+            self._gather()
+        for name, connection in [*self._connections.items()]:
+            while connection.warnings:
+                warning = connection.redact(connection.warnings.pop(0))
+                await self._warn(f"The MCP server {name!r}: {warning}")
+
+    async def _start(self) -> None:
+        try:
+            require("mcp")
+        except MissingExtra as error:
+            await self._warn(f"No MCP server was started: {error}")
+            return
+        await blocking(lambda: importlib.import_module("effectagent.adapters.mcp.tools"))
+        for connection in [self._connections.get(n) or self.connection(n) for n in self.servers]:
+            await connection.settled()
+            if problem := connection.problem:
+                await self._warn(f"The MCP server {connection.name!r} is not available: {problem}")
+        self._started = True
+
+    def _gather(self) -> None:
+        from effectagent.adapters.mcp.tools import tools_of
+
+        tools: dict[str, Tool] = {}
+        instructions = []
+        for name, (listing, text) in sorted(self._listings.items()):
+            own = tools_of(self, name, listing, tools)
+            tools |= own
+            if text := text.strip():
+                instructions.append(Instructions(name, text[:MAX_INSTRUCTIONS], tuple(own)))
+        self._tools, self._instructions = tools, tuple(instructions)
+
+    async def _warn(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            await service(Events).emit(Warned(Source(), warning))
