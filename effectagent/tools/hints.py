@@ -47,10 +47,29 @@ def limited(hint: Any, around: Mapping[str, Any] | None = None) -> Any:
         )
         return Annotated[inner, *own] if own else inner
     if origin in _UNIONS:
-        return Union[*(part if part is NoneType else limited(part, around) for part in parts)]
+        union = _union([limited(part, around) for part in parts if part is not NoneType])
+        return Union[union, None] if NoneType in parts else union  # noqa: UP007
     if parts and origin in (list, set, frozenset, tuple, dict, Sequence, Mapping):
         hint = origin[*map(limited, parts)]
     return Annotated[hint, msgspec.Meta(**around)] if around else hint
+
+
+class Choice(type):
+    """Stands for a union whose members msgspec cannot tell apart, such as two dataclasses."""
+
+    members: Sequence[Any]
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return True  # msgspec asks this of what our hook has decoded.
+
+
+def _union(members: Sequence[Any]) -> Any:
+    union = Union[*members]
+    try:
+        msgspec.inspect.type_info(union)
+    except TypeError:
+        return Choice("Choice", (), {"members": members})
+    return union
 
 
 def refuse_unchecked(hint: Any, seen: frozenset[type] = frozenset()) -> None:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 from returns.result import Failure, Result, Success
 
-from effectagent.tools.hints import limited, refuse_unchecked
+from effectagent.rules.thinking import without_thinking
+from effectagent.tools.hints import Choice, limited, refuse_unchecked
 
 T = TypeVar("T")
 _FENCE = re.compile(r"```(?:json)?[^\S\n]*\n(.*?)```", re.DOTALL | re.IGNORECASE)
-_THINKING = re.compile(r"(?ms)\A(\s*<think>.*?|.*?^)</think>")
 # Each tries only its first opening bracket: a model that loops can write a million of them.
 _ALONE = (re.compile(r"(?ms)(?>.*?^(?=[\[{]))(.*[\]}])\s*\Z"),)
 _BARE = (  # Prose has brackets too, as in "see [1]", so a list like those must stand apart.
@@ -24,6 +25,8 @@ _BARE = (  # Prose has brackets too, as in "see [1]", so a list like those must 
 
 
 def _validate_foreign(kind: Any, value: Any) -> Any:
+    if isinstance(kind, Choice):
+        return _options(kind).choose(value)
     if hasattr(kind, "__fspath__"):
         return kind(value)
     if not hasattr(kind, "model_validate"):
@@ -32,6 +35,8 @@ def _validate_foreign(kind: Any, value: Any) -> Any:
 
 
 def _describe_foreign(kind: Any) -> dict[str, Any]:
+    if isinstance(kind, Choice):
+        return _options(kind).schema()
     if hasattr(kind, "__fspath__"):
         return {"type": "string"}
     if not hasattr(kind, "model_json_schema"):
@@ -103,13 +108,83 @@ class Shape(Generic[T]):
 
     def find(self, text: str) -> Result[T, str]:
         """Parse a model's answer, which may wrap its JSON in a code fence or in prose."""
-        answer = _THINKING.sub("", text)
+        answer = without_thinking(text)
         *fenced, rest = _FENCE.split(answer)
         spans = filter(None, (way.match(rest) for way in (_ALONE if fenced else _BARE)))
         bare = [span[1] for span in sorted(spans, key=lambda span: span.start(1))]
         # The last JSON is the answer. An earlier one is a draft, however well it fits.
         found = [text, answer, *bare[:1], *fenced[::-2]]
         return self.parse(next(filter(_is_json, found), found[min(2, len(found) - 1)]))
+
+
+class _Options:
+    """The members of a union. A model names the class that it means in a field that we add."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        self._shapes = [(_name(member), Shape[Any](member)) for member in members]
+        classes = [s.schema["properties"] for _, s in self._shapes if "properties" in s.schema]
+        self._tag = "type"
+        while any(self._tag in fields for fields in classes):
+            self._tag += "_"
+        # Classes that each have a `Literal` field of one name need no help from us.
+        marks = [
+            {k for k, v in fields.items() if v.keys() & {"enum", "const"}} for fields in classes
+        ]
+        differ = (len({repr(fields[key]) for fields in classes}) for key in _common(marks))
+        self._tagged = len(classes) > 1 and len(classes) not in differ
+
+    def schema(self) -> dict[str, Any]:
+        return {"anyOf": [self._described(name, shape.schema) for name, shape in self._shapes]}
+
+    def _described(self, name: str, schema: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not (self._tagged and "properties" in schema):
+            return schema
+        properties = {self._tag: {"type": "string", "enum": [name]}, **schema["properties"]}
+        required = [self._tag, *schema.get("required", ())]
+        return {**schema, "properties": properties, "required": required}
+
+    def choose(self, value: Any) -> Any:
+        """The member that is named, or else the one that has a place for most of the fields."""
+        shapes = self._shapes
+        if self._tagged and isinstance(value, dict) and self._tag in value:
+            named, value = value[self._tag], {k: v for k, v in value.items() if k != self._tag}
+            if not (shapes := [(name, shape) for name, shape in shapes if name == named]):
+                names = " or ".join(name for name, _ in self._shapes)
+                raise ValueError(f"`{self._tag}` must be {names}, not {named!r:.60}")
+        text = to_json(value)
+        tried = [(name, shape, shape.parse(text)) for name, shape in shapes]
+        fits = [
+            (_fit(shape, value, r.unwrap()), n, r) for n, shape, r in tried if type(r) is Success
+        ]
+        if not fits:
+            raise ValueError("; ".join(f"as {name}: {r.failure()}" for name, _, r in tried))
+        best = [each for each in fits if each[0] == max(fit for fit, _, _ in fits)]
+        if len(best) > 1 and self._tagged and isinstance(value, dict):
+            names = " or ".join(name for _, name, _ in best)
+            raise ValueError(f"this could be {names}: say which in `{self._tag}`")
+        return best[0][2].unwrap()
+
+
+@functools.lru_cache(maxsize=256)
+def _options(choice: Choice) -> _Options:
+    return _Options(choice.members)
+
+
+def _common(sets: Sequence[set[str]]) -> set[str]:
+    return set.intersection(*sets) if sets else set()
+
+
+def _name(kind: Any) -> str:
+    if get_origin(kind) is Annotated:
+        return _name(get_args(kind)[0])
+    return str(kind) if get_args(kind) else getattr(kind, "__name__", str(kind))
+
+
+def _fit(shape: Shape[Any], given: Any, parsed: Any) -> int:
+    """How much of what was given a member keeps as it is."""
+    if isinstance(given, dict):
+        return len(given.keys() & shape.schema.get("properties", ()))
+    return type(parsed) is type(given)
 
 
 def _is_json(text: str) -> bool:

@@ -1,7 +1,7 @@
 """Finding the structured answer in what a model wrote."""
 
 from dataclasses import dataclass
-from typing import Annotated, TypedDict
+from typing import Annotated, Literal, TypedDict
 
 import msgspec
 import pytest
@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from effectagent import Agent, tool
 from effectagent.domain import InvalidOutput
+from effectagent.testing import call
 from effectagent.tools.schema import Shape
 from tests.support import Bench
 
@@ -103,3 +104,74 @@ def test_limits_that_would_go_unchecked_are_refused():
             make()
     bench = Bench(*(f'{{"model": {{"amount": {n}}}, "count": 1}}' for n in (101, 100)))
     assert bench.run(Agent().ask("?", output=Checked)).unwrap().value.model.amount == 100
+
+
+@dataclass
+class Granted:
+    reason: str
+
+
+@dataclass
+class Declined:
+    reason: str
+
+
+class Escalated(BaseModel):
+    reason: str
+    team: str
+
+
+class Cat(TypedDict):
+    kind: Literal["cat"]
+
+
+class Dog(TypedDict):
+    kind: Literal["dog"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        (Ticket | Granted, NEW, Ticket("new")),
+        (Granted | Declined, '{"type": "Declined", "reason": "late"}', Declined("late")),
+        (Granted | Escalated, '{"reason": "a", "team": "b"}', Escalated(reason="a", team="b")),
+        (Escalated | int | str, '"5"', "5"),
+        (Ticket | Granted | None, "null", None),
+        (list[Ticket | Granted], f'[{NEW}, {{"reason": "a"}}]', [Ticket("new"), Granted("a")]),
+        (Cat | Dog, '{"kind": "dog"}', {"kind": "dog"}),
+    ],
+)
+def test_a_union_gives_the_class_that_was_meant(kind, text, value):
+    assert Bench(text).run(Agent().ask("?", output=kind)).unwrap().value == value
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('{"reason": "a"}', "could be Granted or Declined: say which in `type`"),
+        ('{"type": "Lost", "reason": "a"}', "`type` must be Granted or Declined"),
+        ('{"type": "Granted"}', "as Granted: Object missing required field `reason`"),
+    ],
+)
+def test_a_union_is_never_guessed(text, problem):
+    assert problem in Shape(Granted | Declined).parse(text).failure()
+
+
+def test_a_schema_names_the_classes_unless_they_name_themselves():
+    def fields(kind):
+        return [option["properties"] for option in Shape(kind).schema["anyOf"]]
+
+    assert [each["type"]["enum"] for each in fields(Granted | Declined)] == [
+        ["Granted"],
+        ["Declined"],
+    ]
+    assert [list(each) for each in fields(Cat | Dog)] == [["kind"], ["kind"]]
+
+
+def test_a_tools_parameter_may_be_a_union():
+    def close(outcome: Granted | Declined, also: Ticket | Escalated | None = None) -> str:
+        return repr((outcome, also))
+
+    bench = Bench(call("close", outcome={"type": "Declined", "reason": "late"}), "Done.")
+    bench.run(Agent(tools=[close]).ask("?")).unwrap()
+    assert bench.results()[0].text == repr((Declined("late"), None))
