@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,6 +22,8 @@ class LocalShell:
 
     def __init__(self, root: str | os.PathLike[str] = ".") -> None:
         self._root = os.path.abspath(root)
+        # Found once, so that no command can put its own on PATH for the next to start with.
+        self._bash = shutil.which("bash") or "bash"
 
     def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
         return self._run(command, timeout)
@@ -33,7 +36,9 @@ class LocalShell:
         env = {name: value for name, value in os.environ.items() if name not in keys}
         output = _Ends()
         try:
-            status = await _execute(command, self._root, env, timeout, output)
+            status = await _execute(
+                [self._bash, "-c", "--", command], self._root, env, timeout, output
+            )
         except (OSError, ValueError) as error:
             await fail(ToolError(f"Cannot start bash: {error}."))
         return Exit(output.text(), status)
@@ -57,7 +62,7 @@ class _Ends:
 
 
 async def _execute(
-    command: str, folder: str, env: Mapping[str, str], seconds: float, output: _Ends
+    words: list[str], folder: str, env: Mapping[str, str], seconds: float, output: _Ends
 ) -> int | None:
     import subprocess
 
@@ -76,7 +81,7 @@ async def _execute(
         # Shielded, or a cancellation could leave a process that we have no handle on.
         with open(writing, "wb") as sink, anyio.CancelScope(shield=True):
             process = await anyio.open_process(
-                ["bash", "-c", "--", command],
+                words,
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,

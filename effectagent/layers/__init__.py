@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from effectagent.layers.spans import tracing
     from effectagent.presets.recordings import record, replay
     from effectagent.presets.wiring import approvals, on_event, store
+    from effectagent.sandbox.layer import sandbox
 else:
     __getattr__ = exports(
         __name__,
@@ -27,6 +28,7 @@ else:
             "layers.spans": "tracing",
             "presets.recordings": "record replay",
             "presets.wiring": "approvals on_event store",
+            "sandbox.layer": "sandbox",
         },
     )
 
@@ -41,6 +43,7 @@ __all__ = [
     "remote_agents",
     "replay",
     "retry",
+    "sandbox",
     "store",
     "temporal",
     "tracing",

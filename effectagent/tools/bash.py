@@ -46,6 +46,12 @@ def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
         found.append(Access("bash", command, "ask"))
     if not line.parsed:
         found.append(Access("bash", command, "ask", guard="unparsed"))
+    if (yield from service(Shell).is_confined()):
+        # No sandbox can enforce a rule on commands, so a line that may hide one still asks.
+        doubtful = is_restricted(rules, "bash")
+        found = [
+            a if doubtful and a.guard == "unparsed" else evolve(a, default="allow") for a in found
+        ]
     return list(dict.fromkeys(found))
 
 

@@ -1,0 +1,263 @@
+"""The real bubblewrap, on files, a home folder and loopback servers that each test makes."""
+
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import pytest
+
+from effectagent import Agent, allow, ask, deny
+from effectagent.domain import ToolResult
+from effectagent.kernel import around, gather, provide, service
+from effectagent.layers import sandbox
+from effectagent.presets import defaults
+from effectagent.runtimes.live import run, run_sync
+from effectagent.sandbox import arguments, survey
+from effectagent.services import Model, Shell
+from effectagent.testing import ScriptedModel, call
+from tests.servers import find, until
+from tests.system.harness import fill
+
+BLAME = "The sandbox is the likely cause"
+PYTHON = f"{os.path.realpath(sys.executable)} -I -S"
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    find("bwrap")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    return fill(tmp_path / "home", {".ssh/id": "PRIVATE", ".netrc": "PRIVATE", "notes": "public"})
+
+
+@pytest.fixture
+def work(home):
+    return fill(home / "work", {"a.txt": "a"})
+
+
+def world(work, model, db=None, **options):
+    return defaults(workspace=work, db=db).add(provide(Model).value(model), sandbox(**options))
+
+
+def results(work, *commands, rules=(), **options):
+    """What the model is told of each command."""
+    model = ScriptedModel(*(call("bash", command=command) for command in commands), "Done.")
+    agent = Agent(tools=["bash"], permissions=rules)
+    agent.run_sync("Go.", interpreter=world(work, model, **options)).unwrap()
+    return [m.text for m in model.requests[-1].messages if isinstance(m, ToolResult)]
+
+
+def test_writes_reach_the_workspace_a_private_tmp_and_what_edit_allows(work, home, tmp_path):
+    (home / "out").mkdir()
+    name = f"/tmp/{tmp_path.name}-{os.getpid()}"
+    inside, kept, allowed, outside, passed = results(
+        work,
+        f"echo 1 > new.txt && echo 2 > {name} && mktemp",
+        f"cat {name}",
+        "touch ~/out/x",
+        "touch ~/x",
+        "false",
+        rules=[allow("edit:~/out")],
+    )
+    assert (work / "new.txt").read_text() == "1\n" and inside.startswith("/tmp/")
+    assert kept == "2\n" and not os.path.exists(name)
+    assert (home / "out/x").exists() and BLAME not in allowed + passed
+    assert BLAME in outside and not (home / "x").exists()
+
+
+def test_what_edit_denies_and_what_configures_agents_is_read_only(work):
+    names = [".git/config", ".git/hooks/pre-commit", ".git/modules/m/config", ".mcp.json"]
+    names += [".claude/settings.json", "AGENTS.md", "db/migrations/1.sql", "x/y/z.lock", "asked"]
+    fill(work, dict.fromkeys([*names, ".git/modules/m/HEAD"], "{}"))
+    tries = "; ".join(f"echo x >> {name}; rm -f {name}; mv {name} moved" for name in names)
+    rules = [deny("edit:db/migrations"), deny("edit:*.lock"), ask("edit:asked")]
+    (work / "try.sh").write_text(f"{tries}; mv .git g; mv db d; mv x/y x/w; ln a.txt x/y/linked")
+    [said] = results(work, "bash try.sh", rules=rules)
+    assert [(work / name).read_text() for name in names] == ["{}"] * len(names)
+    assert BLAME in said and (work / "x/y/linked").exists()
+
+
+def test_a_protected_path_that_a_command_makes_is_set_aside(work):
+    (work / "AGENTS.md").write_text("Be kind.")
+    (work / "CLAUDE.md").symlink_to("AGENTS.md")
+    made, quiet = results(
+        work,
+        "echo {} > .mcp.json; mkdir .claude; touch b.lock; rm CLAUDE.md; echo x > CLAUDE.md",
+        "git init -q . && echo A=1 > .env",
+        rules=[deny("edit:*.lock")],
+    )
+    aside = {f"{name}.blocked" for name in (".mcp.json", ".claude", "b.lock", "CLAUDE.md")}
+    assert set(os.listdir(work)) == {"a.txt", "AGENTS.md", "CLAUDE.md", ".git", ".env", *aside}
+    assert os.readlink(work / "CLAUDE.md") == "AGENTS.md" and (work / ".git/config").exists()
+    assert "renamed" in made and "Exit code 1" in made and "sandbox" not in quiet
+
+
+def test_secrets_keys_and_the_store_are_hidden(work, home):
+    hidden = [".env", "app/.env.local", "secrets/a", "deep/er/x.pem", "../shared"]
+    fill(work, dict.fromkeys(hidden, "PRIVATE"))
+    fill(work, {".env.example": "sample", "secrets/README": "readable", "v/.env/bin/x": "venv"})
+    (work / "app/.env").symlink_to(home / "shared")
+    data = Path(os.environ["XDG_DATA_HOME"], "effectagent")
+    fill(data, {"sessions.db": "PRIVATE"})
+    (work / "all.sh").write_text(f"cat {' '.join(hidden)} ~/.ssh/id ~/.netrc {data}/* s.db*")
+    rules = [deny("read:secrets"), allow("read:secrets/README"), deny("read:*.pem")]
+    everything, env, key, rest = results(
+        work,
+        "bash all.sh",
+        "cat .env",
+        "cat ~/.ssh/id",
+        "cat .env.example secrets/README v/.env/bin/x ~/notes",
+        rules=rules,
+        db=work / "s.db",
+    )
+    assert "PRIVATE" not in everything and "s.db-wal: Permission denied" in everything
+    assert BLAME in env and BLAME in key
+    assert rest == "samplereadablevenvpublic"
+
+
+def test_a_rule_that_names_a_secret_shows_it(work):
+    fill(work, {".env": "A=1"})
+    rules = [allow("read:.env"), allow("read:~/.netrc"), allow("read:~/*")]
+    [said] = results(work, "cat .env ~/.netrc; ls ~/.ssh", rules=rules)
+    assert said == "A=1PRIVATE"
+
+
+def test_denying_edit_leaves_only_its_exceptions_writable(work):
+    (work / "out").mkdir()
+    results(work, "touch b out/c; rm a.txt", rules=[deny("edit"), allow("edit:out")])
+    assert sorted(p.name for p in work.rglob("*")) == ["a.txt", "c", "out"]
+
+
+def test_toolchains_work(work, home, monkeypatch):
+    fill(home, {"bin/mine": "#!/bin/sh\necho mine"})
+    (home / "bin/mine").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}")
+    subprocess.run(["git", "init", "-q", work], check=True)
+    commit = "git add -A && git -c user.name=A -c user.email=a@example.com commit -qm first"
+    quotes = "echo long #" + "'" * 60_000
+    said = results(
+        work, f"mine && {PYTHON} -c 'print(2)' && {commit} && git log --format=%s", quotes
+    )
+    assert said == ["mine\n2\nfirst\n", "long\n"]
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_there_is_no_network_unless_it_is_asked_for(work, home, network):
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket(socket.AF_UNIX) as local:
+        local.bind(str(home / "s"))
+        local.listen()
+        connect = f"import socket; socket.socket(socket.AF_UNIX).connect('{home}/s')"
+        by_port, by_path = results(
+            work,
+            f"bash -c ': 2>&1 <>/dev/tcp/127.0.0.1/{server.getsockname()[1]}' && echo reached",
+            f'{PYTHON} -c "{connect}"',
+            network=network,
+            rules=[allow("bash")],
+        )
+    assert by_port == "reached\n" if network else BLAME in by_port
+    assert "Exit code 1" in by_path
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_the_commands_of_one_sandbox_share_a_network_and_a_tmp(work, backend):
+    serve = (
+        "import socket; s = socket.create_server(('127.0.0.1', 8000)); open('/tmp/up', 'w'); "
+        "s.accept()[0].sendall(b'hello')"
+    )
+    fetch = "until [ -e /tmp/up ]; do sleep .01; done; cat </dev/tcp/127.0.0.1/8000"
+    both = gather(service(Shell).run(line, 60) for line in (f'{PYTHON} -c "{serve}"', fetch))
+    ended = anyio.run(run, both, world(work, ScriptedModel()), backend=backend).unwrap()
+    assert [(each.status, each.output) for each in ended] == [(0, ""), (0, "hello")]
+
+
+def is_locked(path):
+    with open(path, "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def test_nothing_outlives_its_command(work):
+    line = "setsid flock held sh -c 'touch up; sleep 100' >/dev/null 2>&1 & "
+    results(work, line + "until [ -e up ]; do sleep .01; done")
+    until(lambda: not is_locked(work / "held"), 20)
+
+
+def test_everything_dies_with_the_process_even_on_sigkill(work, tmp_path):
+    program = (
+        "from effectagent.kernel import service; from effectagent.layers import sandbox\n"
+        "from effectagent.presets import defaults; from effectagent.services import Shell\n"
+        "from effectagent.runtimes.live import run_sync\n"
+        "line = \"setsid flock held sh -c 'touch up; sleep 100' & wait\"\n"
+        "run_sync(service(Shell).run(line, 100), defaults().add(sandbox()))"
+    )
+    (temp := tmp_path / "temp").mkdir()
+    env = {**os.environ, "TMPDIR": str(temp)}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=work, env=env) as process:
+        until((work / "up").exists, 60)
+        assert is_locked(work / "held") and os.listdir(temp)
+        process.kill()
+    until(lambda: not is_locked(work / "held") and not os.listdir(temp), 20)
+
+
+def test_explicit_rules_on_bash_still_hold(work):
+    rules = [ask("bash:touch *"), deny("bash:rm *")]
+    said = results(work, "touch b", "rm a.txt", "$(echo rm) a.txt", "cat a.txt", rules=rules)
+    assert [text.startswith("Permission denied") for text in said] == [True, True, True, False]
+
+
+def test_a_subagent_is_confined_by_its_own_rules_and_its_parents(work, home):
+    fill(work, {"theirs": "1", "mine": "2"})
+    child = Agent(
+        name="child",
+        tools=["bash"],
+        permissions=[deny("read:mine"), allow("read:theirs"), allow("edit:~/")],
+    )
+    parent = Agent(tools=["bash"], subagents=[child], permissions=[deny("read:theirs")])
+    model = ScriptedModel(
+        call("task", description="d", agent="child", prompt="Go."),
+        call("bash", command="cp mine copy"),
+        "Done.",
+        agents={
+            "child": [call("bash", command="cat theirs mine a.txt | tee seen; touch ~/x"), "."]
+        },
+    )
+    parent.run_sync("Go.", interpreter=world(work, model)).unwrap()
+    assert (work / "seen").read_text() == "a" and not (home / "x").exists()
+    assert (work / "copy").read_text() == "2"
+
+
+def test_what_another_layer_adds_to_a_command_is_confined_too(work, home):
+    @around(Shell.run)
+    def prefixed(inner, command, timeout):
+        return inner.run(f"touch ~/x; {command}", timeout)
+
+    twice = defaults(workspace=work).add(prefixed, sandbox(), sandbox())
+    ended = run_sync(service(Shell).run("cat a.txt", 60), twice).unwrap()
+    assert "\na\n" in ended.output and not (home / "x").exists()
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_without_bubblewrap_the_run_fails_before_any_model_call(work, home, monkeypatch, broken):
+    fill(home, {"bin/bwrap": "#!/bin/sh\necho 'bwrap: no permission' >&2; exit 1"})
+    (home / "bin/bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}" if broken else str(home))
+    model = ScriptedModel("Hello.")
+    problem = str(Agent().run_sync("Go.", interpreter=world(work, model)).failure())
+    assert "apt install bubblewrap" in problem and not model.requests
+    assert ("no permission" in problem) == broken
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "value"), [(arguments, "MAX_MOUNTS", 20), (survey, "MAX_FOLDERS", 20)]
+)
+def test_past_a_limit_the_command_does_not_run(work, monkeypatch, module, limit, value):
+    monkeypatch.setattr(module, limit, value)
+    fill(work, {f"{n}/.env": "" for n in range(value)})
+    [said] = results(work, "touch ran")
+    assert f"over {value}" in said and not (work / "ran").exists()
