@@ -35,7 +35,7 @@ from effectagent.sandbox.box import Box, Launch, Unavailable
 from effectagent.sandbox.policy import Policy, Reach
 from effectagent.sandbox.survey import TooMuch
 from effectagent.services import Files, Loop, Shell, ToolContext, ToolOutput, Tools
-from effectagent.services.system import Exit
+from effectagent.services.system import Confinement, Exit
 
 _REFUSED = re.compile(r"(?i)read-only file system|\bEROFS\b|resource busy|\bEBUSY\b")
 _DENIED = re.compile(r"(?i)permission denied|not permitted|\bEACCES\b|\bEPERM\b|no new privileges")
@@ -71,10 +71,10 @@ def sandbox(*, network: bool = False) -> Layer:
     return Interpreter(
         provide(Boxes).owning(opened),
         provide(Caller).value(_Ruled(((),))),
+        provide(Confinement).value(_Confining()),
         _checking,
         _naming_the_caller,
         _expecting,
-        _vouching,
         # Next to the shell, so that whatever another layer adds to a command is confined too.
         guard(Shell.run, _running),
     )
@@ -106,6 +106,11 @@ class _Ruled:
         return succeed(self._rules)
 
 
+class _Confining:
+    def is_confined(self) -> Effect[bool]:
+        return succeed(True)
+
+
 class _Confined(str):
     """A line that a second sandbox layer need not wrap again. No model can write one."""
 
@@ -135,11 +140,6 @@ def _expecting(
 ) -> Do[bool, ToolError]:
     (yield from service(Boxes).box()).expect(path)
     return (yield from inner.write(path, data, replacing))
-
-
-@around(Shell.is_confined)
-def _vouching(inner: Shell) -> bool:
-    return True
 
 
 def _running(inner: Shell, command: str, timeout: float) -> Effect[Exit, ToolError]:

@@ -8,7 +8,7 @@ from typing import Literal, Protocol, TypeAlias
 from attrs import frozen
 
 from effectagent.domain import ToolError
-from effectagent.kernel import Effect, succeed
+from effectagent.kernel import Effect
 
 Kind: TypeAlias = Literal["file", "folder", "link", "special", "missing"]
 
@@ -57,6 +57,9 @@ class Shell(Protocol):
     def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
         """Run a line of bash in the workspace, with no input, for at most so many seconds."""
 
+
+class Confinement(Protocol):
+    """Only the sandbox provides this."""
+
     def is_confined(self) -> Effect[bool]:
         """Whether a sandbox holds commands to the rules on files, so that they need no approval."""
-        return succeed(False)

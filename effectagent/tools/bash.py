@@ -10,10 +10,10 @@ from typing import Annotated
 from attrs import evolve
 
 from effectagent.domain import Access, Rule, ToolError
-from effectagent.kernel import Do, blocking, catch, fail, service
+from effectagent.kernel import Do, MissingService, blocking, catch, fail, service
 from effectagent.rules.permissions import is_restricted
 from effectagent.services import ToolContext, ToolOutput
-from effectagent.services.system import Files, Shell
+from effectagent.services.system import Confinement, Files, Shell
 from effectagent.tools.function import tool
 from effectagent.tools.paths import accesses
 from effectagent.tools.shell_commands import Command, analyse
@@ -46,13 +46,20 @@ def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
         found.append(Access("bash", command, "ask"))
     if not line.parsed:
         found.append(Access("bash", command, "ask", guard="unparsed"))
-    if (yield from service(Shell).is_confined()):
+    if (yield from _is_confined()):
         # No sandbox can enforce a rule on commands, so a line that may hide one still asks.
         doubtful = is_restricted(rules, "bash")
         found = [
             a if doubtful and a.guard == "unparsed" else evolve(a, default="allow") for a in found
         ]
     return list(dict.fromkeys(found))
+
+
+def _is_confined() -> Do[bool]:
+    try:
+        return (yield from service(Confinement).is_confined())
+    except MissingService:
+        return False
 
 
 def _after(command: Command, folders: list[str] | None) -> list[str] | None:
