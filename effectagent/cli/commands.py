@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from effectagent.adapters.commands import Command, called, discover_commands, find
+from effectagent.adapters.mcp.layer import mcp_commands
 from effectagent.domain import Answer, Image, RunError, Source, Warned
 from effectagent.facade.agent import Agent
 from effectagent.kernel import Do, blocking, effect, service
@@ -18,7 +19,8 @@ _events = service(Events)
 @effect
 def available(folder: Path) -> Do[Mapping[str, Command]]:
     """Every command by name. The files are read each time, so a new one works at once."""
-    return (yield from blocking(lambda: discover_commands(folder, lambda *_: None)))
+    files = yield from blocking(lambda: discover_commands(folder, lambda *_: None))
+    return {**(yield from mcp_commands()), **files}
 
 
 @effect

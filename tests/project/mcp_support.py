@@ -1,9 +1,13 @@
 """A runtime with MCP servers, and no agent."""
 
 import json
+import os
+import shutil
 from contextlib import asynccontextmanager
 
-from effectagent.adapters.mcp import mcp_servers
+import pytest
+
+from effectagent.adapters.mcp import StdioServer, mcp_servers
 from effectagent.kernel import Interpreter, service
 from effectagent.runtimes.live import open_runtime
 from effectagent.services import Events, Mcp
@@ -30,3 +34,11 @@ async def connected(servers, **options):
     interpreter = Interpreter(mcp_servers(servers, **options)).provide(Events, client)
     async with open_runtime(interpreter) as client.runtime:
         yield client
+
+
+def everything():
+    """npm's reference server."""
+    if not shutil.which("mcp-server-everything"):
+        reason = "needs npm install -g @modelcontextprotocol/server-everything"
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    return StdioServer("mcp-server-everything")

@@ -31,6 +31,10 @@ _PROBE_SECONDS = 3
 _RELISTEN_SECONDS = 5
 
 
+def timed_out(seconds: float) -> ToolError:
+    return ToolError(f"The MCP server timed out after {seconds:g} s. The call may have run.")
+
+
 @define(eq=False)
 class Connection:
     """Up once `client` is set. After `problem` is set it is down for good."""
@@ -118,6 +122,13 @@ class Connection:
             if self._needs_login(error):  # A new connection will use the new login.
                 self.end(self._explain(error))
             return ToolError(f"The MCP server failed the call: {self._explain(error)}")
+
+    async def within(self, seconds: float, send: Callable[[Client], Awaitable[T]]) -> T | ToolError:
+        """`request`, with a time limit that starts once the server is up."""
+        await self.settled()
+        with anyio.move_on_after(seconds):
+            return await self.request(send)
+        return timed_out(seconds)
 
     def end(self, problem: str) -> None:
         self.client, self.problem = None, self.problem or problem

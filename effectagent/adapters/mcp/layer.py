@@ -4,15 +4,24 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
+from effectagent.adapters.commands import Command
 from effectagent.adapters.mcp.pool import Pool
 from effectagent.adapters.mcp.servers import HttpServer, Server, StdioServer, describe
 from effectagent.domain import Instructions
-from effectagent.kernel import Effect, Layer, provide, succeed
+from effectagent.kernel import Do, Effect, Interpreter, Layer, effect, provide, service, succeed
+from effectagent.kernel.fiber import HANDLERS
 from effectagent.services import Mcp, Tool
+
+
+class Servers(Mcp, Protocol):
+    """`Mcp`, and what only real servers have."""
+
+    def commands(self) -> Effect[Mapping[str, Command]]:
+        """Their prompts, by name."""
 
 
 def mcp_servers(
@@ -31,10 +40,10 @@ def mcp_servers(
         raise ValueError("timeout and start_timeout must be more than 0 seconds")
     described = {name: _described(name, server) for name, server in sorted(servers.items())}
     if not described:
-        return provide(Mcp).value(_NoServers())
+        return Interpreter(provide(Servers).value(_NoServers()), provide(Mcp).value(_NoServers()))
 
     @asynccontextmanager
-    async def opened() -> AsyncIterator[Mcp]:
+    async def opened() -> AsyncIterator[Servers]:
         stack = AsyncExitStack()
         group = await stack.enter_async_context(anyio.create_task_group())
         try:
@@ -43,7 +52,14 @@ def mcp_servers(
             group.cancel_scope.cancel()
             await stack.aclose()
 
-    return provide(Mcp).owning(opened)
+    return Interpreter(provide(Servers).owning(opened), provide(Mcp).value(service(Servers)))
+
+
+@effect
+def mcp_commands() -> Do[Mapping[str, Command]]:
+    """The prompts of the interpreter's MCP servers, if it has any."""
+    has_servers = (yield HANDLERS).provider(Servers) is not None
+    return (yield from service(Servers).commands()) if has_servers else {}
 
 
 def _described(name: str, server: object) -> Server:
@@ -59,3 +75,6 @@ class _NoServers:
 
     def instructions(self) -> Effect[Sequence[Instructions]]:
         return succeed(())
+
+    def commands(self) -> Effect[Mapping[str, Command]]:
+        return succeed({})

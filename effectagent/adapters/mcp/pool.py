@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from anyio.abc import TaskGroup
 from attrs import define, field
 
+from effectagent.adapters.commands import Command
 from effectagent.adapters.mcp.servers import Server
-from effectagent.domain import Instructions, Source, Warned
+from effectagent.domain import Instructions, Source, ToolError, Warned
 from effectagent.extras import MissingExtra, require
 from effectagent.kernel import blocking, effect, service
 from effectagent.services import Events, Tool
@@ -25,7 +26,7 @@ MAX_INSTRUCTIONS = 32_000  # Characters, for each server.
 
 @define(eq=False)
 class Pool:
-    """The `Mcp` service. The SDK is imported at its first call."""
+    """The `Servers` service. The SDK is imported at its first call."""
 
     servers: Mapping[str, Server]
     timeout: float
@@ -50,6 +51,19 @@ class Pool:
     async def instructions(self) -> Sequence[Instructions]:
         await self._update()
         return self._instructions
+
+    @effect
+    async def commands(self) -> Mapping[str, Command]:
+        await self._update()
+        found: dict[str, Command] = {}
+        for server in [*self._listings]:
+            from effectagent.adapters.mcp.prompts import commands_of
+
+            if isinstance(commands := await commands_of(self, server), ToolError):
+                await self._warn(f"The prompts of {server!r} were not listed. {commands.message}")
+            else:
+                found |= {command.name: command for command in commands}
+        return found
 
     def connection(self, name: str) -> Connection:
         """The server's connection, made afresh if the last one was lost."""

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import anyio
 import msgspec
 from attrs import evolve
 from mcp import Client, types
@@ -73,12 +72,7 @@ async def _call(pool: Pool, server: str, send: _Send, text: str, _: ToolContext)
     except (msgspec.DecodeError, RecursionError) as error:
         return await fail(ToolError(f"Invalid arguments: {error}. Send a JSON object."))
     connection: Connection = pool.connection(server)
-    await connection.settled()
-    output: ToolOutput | ToolError = ToolError(
-        f"The MCP server timed out after {pool.timeout:g} s. The call may have run."
-    )
-    with anyio.move_on_after(pool.timeout):
-        output = await connection.request(lambda client: send(client, arguments))
+    output = await connection.within(pool.timeout, lambda client: send(client, arguments))
     if isinstance(output, ToolError):
         return await fail(output)
     if output.is_error:  # Servers like to quote the key that they were refused with.
