@@ -10,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from effectagent.adapters.agent_files import load_agents, to_markdown
+from effectagent.adapters.agent_files.declaration import declare
 from effectagent.adapters.front_matter import _Reader
 from effectagent.domain import (
     AgentSpec,
@@ -21,6 +22,7 @@ from effectagent.domain import (
     Profile,
     Rule,
 )
+from effectagent.rules.idle import idle_pattern
 from effectagent.rules.profiles import GENERAL, resolve, resolve_compaction, roster
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -222,8 +224,9 @@ specs = st.builds(
 def test_a_round_trip_through_yaml(spec, remote):
     if remote:
         spec = evolve(spec, url="https://bakery.example/a2a", compaction=Inherit())
-    loaded = load(to_markdown(spec))
-    assert (loaded.agents, loaded.warnings) == ((spec,), ())
+    assume(not any(map(idle_pattern, spec.permissions)))
+    # From the text, since the encoding of a few random characters is anybody's guess.
+    assert declare(to_markdown(spec), "", lambda *note: pytest.fail(str(note))).spec == spec
 
 
 KEYS = "name description mode model tools disallowedTools permission skills steps temperature"

@@ -15,6 +15,7 @@ from returns.result import Failure
 from typer import Option
 
 from effectagent.adapters.agent_files import discover_agents
+from effectagent.adapters.agent_files.spelling import parse_rule
 from effectagent.adapters.config import load_config
 from effectagent.adapters.mcp import load_mcp_config, mcp_servers
 from effectagent.adapters.providers import model_problem, providers
@@ -118,7 +119,7 @@ def _rules(options: Options, arguments: Sequence[str]) -> tuple[Rule, ...]:
     given = [(action, text) for action in _ACTIONS for text in getattr(options, action) or ()]
     given.sort(key=lambda flag: places.get((f"--{flag[0]}", flag[1]), 0))
     try:
-        return merged((), [Rule.parse(text, action) for action, text in given])
+        return merged((), [rule for action, text in given for rule in parse_rule(text, action)])
     except ValueError as error:
         stop(error)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal, TypeAlias
 
 from attrs import field, frozen
@@ -12,6 +13,8 @@ from effectagent.domain.messages import ToolCall, clean
 Action: TypeAlias = Literal["allow", "ask", "deny"]
 Decision: TypeAlias = Literal["once", "always", "no"]
 _is_action = in_(("allow", "ask", "deny"))
+_RULE = re.compile(r"(?P<tool>[^\s:(),]+)(?:\((?P<scope>.*)\)|\s*:(?P<pattern>.*))?", re.DOTALL)
+_ON_PATHS = re.compile("read|write|edit|multiedit|glob|grep|outside", re.IGNORECASE).fullmatch
 
 
 def _text(value: object) -> str:
@@ -28,11 +31,38 @@ class Rule:
 
     @classmethod
     def parse(cls, text: str, action: Action) -> Rule:
-        """From `bash` or `bash:git *`."""
-        tool, _, pattern = text.partition(":")
-        if not tool.strip() or any(mark in tool.strip() for mark in " (),"):
-            raise ValueError(f"{text!r} is not a rule: write TOOL or TOOL:PATTERN, as 'bash:git *'")
-        return cls(tool.strip(), pattern.strip() or "*", action)
+        """From `bash`, `bash:git *`, or Claude Code's `Bash(git:*)`."""
+        tool, pattern, bracketed = split_rule(text)
+        patterns = scope_patterns(tool, pattern) if bracketed else [pattern]
+        if len(patterns) == 1:
+            return cls(tool, patterns[0], action)
+        if not _ON_PATHS(tool):
+            raise ValueError(f"{text!r} names several things: write one rule for each")
+        return cls(tool, "{" + ",".join(patterns) + "}", action)
+
+
+def split_rule(text: str) -> tuple[str, str, bool]:
+    """A rule's tool, its pattern, and whether the pattern stood in brackets."""
+    found = _RULE.fullmatch(text.strip())
+    if found is None or (found["scope"] is not None and not found["scope"].strip()):
+        problem = "write TOOL, TOOL:PATTERN or Tool(PATTERN), as 'bash:git *'"
+        raise ValueError(f"{text!r:.200} is not a rule: {problem}")
+    pattern = (found["scope"] or found["pattern"] or "").strip() or "*"
+    return found["tool"], pattern, found["scope"] is not None
+
+
+def scope_patterns(tool: str, scope: str) -> list[str]:
+    """The patterns that the brackets of Claude Code's `Tool(scope)` stand for."""
+    patterns = []
+    comma = "," if tool.lower() in ("task", "agent") else r"(?<=\*),(?![^{}]*\})"
+    for part in re.split(comma, scope):
+        pattern = re.sub(r":\*$", " *", part.strip())
+        if pattern.startswith("/") and _ON_PATHS(tool):
+            # There `//` starts an absolute path, and `/` one in the project. People mix them up.
+            patterns += [pattern[1:]] if pattern.startswith("//") else ["." + pattern, pattern]
+        else:
+            patterns.append(pattern)
+    return patterns
 
 
 def allow(rule: str) -> Rule:

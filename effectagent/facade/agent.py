@@ -22,7 +22,7 @@ from effectagent.domain import (
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.facade.answering import Answering
-from effectagent.facade.links import followed
+from effectagent.facade.rules import check, followed, settled, translated
 from effectagent.facade.running import Running
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.presets.wiring import defaults
@@ -127,15 +127,12 @@ class Agent(Running, Answering, CompactionSetters):
         wanted = ["recall", *(name for spec in specs + role for name in spec.tools or ())]
         wanted += [*self._offered, *("skill" for spec in specs + role if spec.skills)]
         tools = {n: builtin(n) for n in BUILTIN if any(matches(w, n) for w in wanted)}
-        own: dict[str, Tool] = {}
-        for member in self._family():
-            for each in member.tools or ():
-                if isinstance(each, Tool) and own.setdefault(each.spec.name, each) != each:
-                    raise ValueError(f"two different tools are named {each.spec.name}")
+        own = self._own
         for member in self._family():
             if isinstance(member, Agent) and (taken := own.keys() & _named(member.tools)):
                 raise ValueError(f"two different tools are named {min(taken)}: one is built in")
-            _check_rules(member.permissions if isinstance(member, Agent) else (), own)
+            if isinstance(member, Agent) or member.path is None:  # A file's reader checks its own.
+                check(member.permissions, own)
         declared = sorted(specs[1:], key=lambda spec: spec.path is not None)  # Code beats files.
         coded: dict[str, AgentSpec] = {}
         for spec in declared:
@@ -147,10 +144,20 @@ class Agent(Running, Answering, CompactionSetters):
 
     def _declare(self, member: Agent | AgentSpec) -> AgentSpec:
         if isinstance(member, AgentSpec):
-            return _followed(member)
+            return settled(member, self._own)
+        spec = evolve(member._spec, permissions=translated(member.permissions, self._own))
         if member.tools is None and member.subagents:  # What is inherited leaves out `task`.
-            return evolve(member._spec, tools=self._pool)
-        return member._spec
+            return evolve(spec, tools=self._pool)
+        return spec
+
+    @cached_property
+    def _own(self) -> dict[str, Tool]:
+        own: dict[str, Tool] = {}
+        for member in self._family():
+            for each in member.tools or ():
+                if isinstance(each, Tool) and own.setdefault(each.spec.name, each) != each:
+                    raise ValueError(f"two different tools are named {each.spec.name}")
+        return own
 
     def _family(self) -> Iterator[Agent | AgentSpec]:
         yield self
@@ -189,7 +196,7 @@ class Agent(Running, Answering, CompactionSetters):
         caller = Profile(
             tools=self._pool,
             pool=self._pool,
-            rules=(self.permissions,),
+            rules=(translated(self.permissions, self._own),),
             concurrency=self.concurrency,
             max_depth=self.max_depth,
             labels=dict(self.labels),
@@ -198,7 +205,9 @@ class Agent(Running, Answering, CompactionSetters):
         own = profiles.resolve(evolve(self._spec, tools=None, permissions=()), caller, child=False)
         if (role := self.role) is None:
             return own
-        return own.bind(lambda above: profiles.resolve(_followed(role), above, child=False))
+        return own.bind(
+            lambda above: profiles.resolve(settled(role, self._own), above, child=False)
+        )
 
     @cached_property
     def interpreter(self) -> Interpreter:
@@ -208,20 +217,3 @@ class Agent(Running, Answering, CompactionSetters):
 
 def _named(tools: Iterable[Tool | str] | None) -> set[str]:
     return {each for each in tools or () if isinstance(each, str) and each in BUILTIN}
-
-
-def _followed(spec: AgentSpec) -> AgentSpec:
-    return evolve(spec, permissions=followed(spec.permissions)) if spec.permissions else spec
-
-
-def _check_rules(rules: Iterable[Rule], own: Mapping[str, Tool]) -> None:
-    """A rule that can never match would fail open."""
-    known = [*BUILTIN, *own, "outside", "secret", "unparsed"]
-    for rule in rules:
-        if rule.pattern != "*" and rule.tool in own and not own[rule.tool].spec.guarded:
-            problem = f"{rule.tool} does not say what it acts on, so no pattern can match it"
-            raise ValueError(f"{problem}: give it `needs`, or drop {rule.pattern!r}")
-        name = rule.tool.lower()
-        if not (name.startswith("mcp_") or any(matches(name, each.lower()) for each in known)):
-            hint = "".join(f": did you mean {x}?" for x in get_close_matches(name, known, 1))
-            warn(f"a rule names {rule.tool!r}, which is no tool{hint}", stacklevel=1)

@@ -12,6 +12,7 @@ from effectagent.domain.permissions import Action
 
 _STRICTNESS = ("allow", "ask", "deny").index
 FAMILIES = {"write": "edit", "grep": "read", "glob": "read"}
+PATH_TOOLS = ("read", "write", "edit", "glob", "grep", "outside")
 _MAX_CHOICES = 1000
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
@@ -60,8 +61,13 @@ def _is_absolute(pattern: str) -> bool:
 
 
 def _covers_path(pattern: str, action: Action, access: Access) -> bool:
-    """A folder covers what it holds. A rule that restricts is read the widest way."""
-    pattern = pattern.removeprefix("./") or "."
+    """A folder covers what it holds. A rule that restricts is read the widest way.
+
+    So, as in an ignore file, a restriction with no slash covers that name at any depth.
+    """
+    anywhere = action != "allow" and "/" not in pattern.rstrip("/") and pattern.strip("./~")
+    pattern = f"*/{pattern}" if anywhere else pattern.removeprefix("./") or "."
+    pattern += "/" * (pattern == "~")
     paths = ["/" if access.target == "." else access.target]  # The workspace is no dotfile.
     # Only then, or `*test*` would match every file of a workspace under /home/test.
     if _is_absolute(pattern):
@@ -76,7 +82,7 @@ def _covers_path(pattern: str, action: Action, access: Access) -> bool:
         if pattern.startswith("~/"):  # Nor is the home folder.
             pattern = "*" + pattern[1:]
         if pattern.startswith("*/"):
-            paths.append("/" + access.target)
+            paths.append("/" + paths[0])
         # Many file systems ignore case.
         pattern, paths = pattern.lower(), [path.lower() for path in paths]
     for form in {pattern, pattern.replace("**/", "")}:
@@ -101,9 +107,15 @@ def _applies(rule: Rule, access: Access) -> bool:
         return any(
             _covers_path(pattern, rule.action, access) for pattern in {rule.pattern, *patterns}
         )
-    # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.
-    aliased = bool(access.alias) and rule.action != "allow"
-    return matches(rule.pattern, access.target) or (aliased and matches(rule.pattern, access.alias))
+    patterns, targets = [rule.pattern], [access.target]
+    if access.tool == "bash" and rule.pattern.endswith(":*"):  # Claude Code's way to write ` *`.
+        patterns.append(rule.pattern[:-2] + " *")
+    if rule.action != "allow":
+        # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.
+        targets += filter(None, [access.alias])
+        if access.tool == "bash":  # And `rm` denies `rm x`, but `git` does not allow `git push`.
+            patterns.append(rule.pattern + " *")
+    return any(matches(pattern, target) for pattern in patterns for target in targets)
 
 
 def verdict(rules: Sequence[Sequence[Rule]], access: Access) -> Action:

@@ -176,7 +176,7 @@ MODEL = ["--model", "compatible/x", "--base-url", "http://127.0.0.1:{port}/v1"]
             "--fallback: compatible/ needs",
         ),
         (["run", "Go.", *MODEL, "--agent", "nobody"], 2, "no agent is named"),
-        (["run", "Go.", *MODEL, "--allow", "Bash(git *)"], 2, "TOOL:PATTERN"),
+        (["run", "Go.", *MODEL, "--allow", "Bash(git *"], 2, "TOOL:PATTERN"),
         (["run", "Go.", *MODEL, "--db", "mysql://x"], 2, "postgresql://"),
         (["run", "Go.", *MODEL, "--db", "."], 1, "cannot be opened"),
         (["run", "Go.", "--replay", "none.jsonl"], 2, "No such file"),

@@ -17,6 +17,7 @@ from effectagent.adapters.agent_files.restrictions import Restriction
 from effectagent.adapters.front_matter import Field, parse
 from effectagent.domain import AgentSpec
 from effectagent.domain.policy import InvalidSetting, whole
+from effectagent.rules.idle import idle_pattern
 from effectagent.rules.plan import PLAN
 
 Note: TypeAlias = Callable[[int, str, str], None]
@@ -203,6 +204,8 @@ def _mended(part: Restriction, found: Field, note: Note) -> Restriction:
     slips = {name: ours for name in names if (ours := tool_names.meant(name))}
     for name, ours in slips.items():
         note(found.line, found.key, f"{name} is not a tool; did you mean {ours}?")
+    for warning in dict.fromkeys(filter(None, map(idle_pattern, part.rules))):
+        note(found.line, found.key, warning)
     return Restriction(
         part.tools,
         part.disallowed + tuple(slips[name] for name in part.disallowed if name in slips),

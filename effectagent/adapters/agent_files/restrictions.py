@@ -8,20 +8,22 @@ from typing import Any
 
 from attrs import frozen
 
+from effectagent.adapters.agent_files import spelling
 from effectagent.adapters.agent_files.compaction import flag
 from effectagent.adapters.agent_files.keys import nearest
 from effectagent.adapters.agent_files.tool_names import translate, translate_key
 from effectagent.domain import Rule
-from effectagent.domain.permissions import Action
+from effectagent.domain.permissions import Action, split_rule
 from effectagent.domain.policy import InvalidSetting
 from effectagent.rules.permissions import FAMILIES
 
 _ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
-_PATH_TOOLS = ("read", "write", "edit", "glob", "grep", "outside")
 _EVERYTHING = ("*", "all", "all tools", "inherit")
 _QUOTES = "\"'`“”‘’ "
 # A name, perhaps with a scope that has one level of brackets in it, and then a separator.
 _ENTRY = re.compile(r"([^(),;，、\n]*+)(?:\(((?:[^()]|\([^()]*+\))*+)\))?[ \"'`”’]*+[,;，、\n]?")
+# Our own `bash:git *`, which runs to the next comma that is not in braces.
+_OUR_RULE = re.compile(r"((?:[\w*-]*+[ ])*+)([\w*-]++):(?=\S)((?:\{[^{}]*+\}|[^,\n])*+)[,\n]?")
 _NEGATION = re.compile(r"(?:^|\s)(?:except|excluding|but|not|no|without)\s", re.IGNORECASE)
 
 
@@ -43,6 +45,12 @@ def _entries(value: object) -> list[tuple[str, str]]:
     by_space = isinstance(value, str) and "," not in re.sub(r"\([^()]*\)", "", text)
     found, at = [], 0
     while at < len(text):
+        if ours := _OUR_RULE.match(text, at):
+            if ours[1].strip() and not by_space:
+                raise InvalidSetting("", f"cannot be read from {ours[0].strip()!r:.60}")
+            found += [*((word, "") for word in ours[1].split()), (ours[2], ours[3].strip())]
+            at = ours.end()
+            continue
         entry = _ENTRY.match(text, at)
         if entry is None or entry.end() == at or _NEGATION.search(entry[1]):
             raise InvalidSetting("", f"cannot be read from {text[at : at + 40].strip()!r}")
@@ -64,26 +72,6 @@ def names(value: object) -> tuple[str, ...]:
     return tuple(filter(None, (item.strip(_QUOTES + "\n") for item in items)))
 
 
-def _rules(tools: tuple[str, ...], pattern: str, action: Action) -> Iterator[Rule]:
-    for tool in tools:
-        spellings = [pattern]
-        if tool in _PATH_TOOLS:
-            path = re.sub(r"^\$HOME(?=/|$)", "~", pattern).removeprefix("./")
-            spellings = [path, path.replace("**/", "")]  # `**/` also stands for no folder.
-        yield from (Rule(tool, spelling, action) for spelling in dict.fromkeys(spellings))
-
-
-def _scoped(name: str, scope: str, action: Action) -> Iterator[Rule]:
-    """Rules for Claude Code's `Tool(scope)`."""
-    tools = translate(name)
-    for part in re.split("," if "task" in tools else r"(?<=\*),", scope or "*"):
-        pattern = re.sub(r":\*$", " *", part.strip())
-        if pattern.startswith("/") and set(tools) & set(_PATH_TOOLS):
-            # There `//` starts an absolute path, and `/` one in the project. People mix them up.
-            yield from _rules(tools, pattern[1:], action)
-        yield from _rules(tools, pattern, action)
-
-
 def tools(value: object) -> Restriction:
     value = flag(value)
     if isinstance(value, bool):
@@ -100,7 +88,7 @@ def tools(value: object) -> Restriction:
     offered = dict.fromkeys(tool for found, _ in granted for tool in found)
     partial = [tool for tool in offered if tool not in whole]
     rules = [Rule(tool, "*", "deny") for tool in partial]
-    rules += [rule for entry in entries if entry[1] for rule in _scoped(*entry, "allow")]
+    rules += [rule for entry in entries if entry[1] for rule in spelling.scoped(*entry, "allow")]
     # A rule for `edit` covers `write`, which may have been given whole.
     rules += [Rule(tool, "*", "allow") for tool in whole if FAMILIES.get(tool) in partial]
     return Restriction(tuple(offered), (), tuple(rules) if partial else ())
@@ -114,6 +102,8 @@ def _switches(switches: dict[str, Any]) -> Restriction:
         on = flag(switches[name])
         if not isinstance(on, bool):
             raise InvalidSetting(name, "must be true or false; put other rules under permission")
+        if re.search(r"[(:]", name):
+            raise InvalidSetting(name, "is not a tool; put a rule with a pattern under permission")
         state |= dict.fromkeys(translate_key(name), on)
     listed = None if state.pop("*", True) else tuple(name for name in state if state[name])
     return Restriction(listed, tuple(name for name in state if name and not state[name]))
@@ -122,7 +112,9 @@ def _switches(switches: dict[str, Any]) -> Restriction:
 def disallowed_tools(value: object) -> Restriction:
     entries = _entries(value)
     whole = (t for name, scope in entries if scope in ("", "*") for t in translate(name))
-    rules = (r for entry in entries if entry[1] not in ("", "*") for r in _scoped(*entry, "deny"))
+    rules = (
+        r for entry in entries if entry[1] not in ("", "*") for r in spelling.scoped(*entry, "deny")
+    )
     return Restriction(None, tuple(dict.fromkeys(whole)), tuple(rules))
 
 
@@ -139,14 +131,24 @@ def _permission(value: object) -> Iterator[Rule]:
     elif value.keys() <= set(_ACTIONS):  # Claude Code's lists, where the strictest wins.
         for action in _ACTIONS:
             for entry in _entries([] if value.get(action) is None else value[action]):
-                yield from _scoped(*entry, action)
+                yield from spelling.scoped(*entry, action)
     else:
         for name, setting in value.items():
             if not re.fullmatch(r"[^\s():,]+", name):
-                raise InvalidSetting(name, 'is not a tool; write bash: {"git *": allow}')
+                yield from _keyed(name, setting)
+                continue
             patterns = setting if isinstance(setting, dict) else {"*": setting}
             for pattern, written in patterns.items():
-                yield from _rules(translate_key(name), pattern, _action(name, written))
+                yield from spelling.rules(translate_key(name), pattern, _action(name, written))
+
+
+def _keyed(key: str, setting: object) -> Iterator[Rule]:
+    """A whole rule as the key, as in `"Bash(rm:*)": deny`."""
+    try:
+        name, pattern, _ = split_rule(key)
+    except ValueError:
+        raise InvalidSetting(key, 'is not a tool; write bash: {"git *": allow}') from None
+    return spelling.scoped(name, pattern, _action(key, setting))
 
 
 def _listed(item: object) -> Iterator[Rule]:
@@ -154,7 +156,7 @@ def _listed(item: object) -> Iterator[Rule]:
         case {"action": str(name), "effect": action, **rest} if name:
             pattern = rest.pop("resource", "*")
             if isinstance(pattern, str) and not rest:
-                return _rules(translate_key(name), pattern, _action("", action))
+                return spelling.rules(translate_key(name), pattern, _action("", action))
         case {"tool": str(name), "action": action, **rest} if name:
             pattern = rest.pop("pattern", "*")
             if isinstance(pattern, str) and not rest:
