@@ -40,6 +40,9 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
         "budget_tokens": int(kept["budget_tokens"]) if "budget_tokens" in kept else None,
         "budget_usd": float(kept["budget_usd"]) if "budget_usd" in kept else None,
     }
+    if "sandbox" in kept and options.sandbox is None:
+        stored["sandbox"] = True
+        stored["sandbox_network"] = (same_run and kept["sandbox"] == "network") or None
     if split(model)[0] == kept.get("provider"):
         if options.base_url is None and "base_url_withheld" in kept:
             stop("give --base-url again: it had a password or a query, so it was not stored")

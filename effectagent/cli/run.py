@@ -191,6 +191,8 @@ class _Job:
             for name in ("budget_usd", "budget_tokens", "fallback"):
                 if getattr(options, name) not in (None, []):
                     stop(f"with --temporal, give --{name.replace('_', '-')} to `worker` instead")
+            if options.sandbox or options.sandbox_network:
+                stop("with --temporal, give --sandbox to `worker`, and --no-sandbox here")
             if options.base_url:
                 note("warning: with --temporal, only the workers' --base-url counts")
         try:

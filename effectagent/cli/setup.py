@@ -27,7 +27,7 @@ from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Action
 from effectagent.domain.policy import MAX_INTEGER
 from effectagent.facade.agent import Agent
-from effectagent.kernel import Interpreter
+from effectagent.kernel import Interpreter, Layer
 from effectagent.layers import budget, fallback
 from effectagent.presets import defaults
 from effectagent.rules.permissions import is_narrower
@@ -80,6 +80,13 @@ class Options:
     trust: Annotated[
         bool, _option("Let the workspace's files start MCP servers and send variables.", "--trust")
     ] = False
+    sandbox: Annotated[
+        bool | None,
+        _option("Confine commands, which then need no approval.", "--sandbox/--no-sandbox"),
+    ] = None
+    sandbox_network: Annotated[
+        bool | None, _option("The sandbox, but with the network.", "--sandbox-network")
+    ] = None
     rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
     ambient: frozenset[str] = frozenset()  # No flag: the options whose value no flag gave.
 
@@ -198,6 +205,7 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
         providers(base_url=options.base_url, base_url_for=model or None, timeout=options.timeout),
         mcp_servers(servers),
     )
+    interpreter = interpreter.add(*_sandbox(options))
     if spares:
         interpreter = interpreter.add(fallback(*spares))
     if options.budget_tokens is not None or options.budget_usd is not None:
@@ -216,6 +224,16 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
         labels=_labels(options, model, folder),
     )
     return Setup(agent, interpreter, folder)
+
+
+def _sandbox(options: Options) -> list[Layer]:
+    if options.sandbox is False and options.sandbox_network:
+        stop("give only one of --no-sandbox and --sandbox-network")
+    if not (options.sandbox or options.sandbox_network):
+        return []
+    from effectagent.layers import sandbox
+
+    return [sandbox(network=bool(options.sandbox_network))]
 
 
 def _check_models(model: str, spares: Sequence[str], base_url: str | None) -> None:
@@ -240,6 +258,7 @@ def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
         "base_url_withheld": secret or None,
         "agent": options.agent,
         "on_ask": None if options.on_ask == "prompt" else options.on_ask,  # A terminal's default.
+        "sandbox": "network" if options.sandbox_network else "on" if options.sandbox else None,
         "budget_tokens": options.budget_tokens,
         "budget_usd": options.budget_usd,
     }
