@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from attrs import Factory, define, field, frozen
 
 from effectagent.domain.messages import clean
+
+Status: TypeAlias = Literal["applies", "left out", "warning"]
+
+
+def _shown(path: Path | str) -> str:
+    return clean(str(path))
 
 
 @frozen
 class Finding:
     """A `warning` is shown on every run. What is merely `left out` guards nothing."""
 
-    status: Literal["applies", "left out", "warning"]
-    file: str = field(converter=lambda path: clean(str(path)))
+    status: Status
+    file: str = field(converter=_shown)
     text: str = field(converter=clean)
 
     def __str__(self) -> str:

@@ -1,19 +1,22 @@
-"""Which repositories the user has agreed to let start programs and send variables."""
+"""Which repositories the user has agreed to let start programs, allow calls and send variables."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from returns.result import Failure, Result, Success
 
 from effectagent.adapters.agent_files import discover_agents
 from effectagent.adapters.config import config_folder
+from effectagent.adapters.findings import Findings
+from effectagent.adapters.settings import read_guards
 from effectagent.adapters.text import lineage, read_text, real
 
 
 def is_trusted(folder: str | os.PathLike[str]) -> bool:
-    """Whether the user agreed to all that the folder's files would now start or send."""
+    """Whether the user agreed to the folder's MCP servers and remote agents, as they are now."""
     try:
         agreed = _record(real(folder)).read_bytes().split()
     except OSError:
@@ -21,13 +24,28 @@ def is_trusted(folder: str | os.PathLike[str]) -> bool:
     return _powers(real(folder)) <= set(agreed)
 
 
+def agreements(folder: str | os.PathLike[str]) -> Callable[[object], bool]:
+    """Tells whether the user agreed to one allow rule or hook. A new one costs no other."""
+    try:
+        agreed = set(_record(real(folder)).read_bytes().split())
+    except OSError:
+        agreed = set()
+    return lambda power: _digest(power).encode() in agreed
+
+
 def trust(folder: str | os.PathLike[str]) -> Result[None, str]:
-    """Agree to what the folder's files would start or send, as they are now."""
-    record = _record(real(folder))
+    """Agree to what the folder's files would start, allow or send, as they are now."""
+    record, powers = _record(real(folder)), _powers(real(folder))
+
+    def agree(power: object) -> bool:
+        powers.add(_digest(power).encode())
+        return True
+
+    read_guards(folder, agree, Findings())
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         # A torn write holds fewer digests, so it can only trust less.
-        record.write_bytes(b"\n".join(sorted(_powers(real(folder)))))
+        record.write_bytes(b"\n".join(sorted(powers)))
     except OSError as error:
         return Failure(f"cannot remember the trust in {record.parent}: {error.strerror}")
     return Success(None)

@@ -16,6 +16,7 @@ from effectagent.cli import mcp, sessions
 from effectagent.cli.agents import agents
 from effectagent.cli.chat import chat
 from effectagent.cli.demo import demo
+from effectagent.cli.doctor import doctor
 from effectagent.cli.output import FAILED, INTERRUPTED, USAGE, line, note
 from effectagent.cli.prompt import prompt
 from effectagent.cli.run import resume, run
@@ -26,7 +27,7 @@ from effectagent.extras import MissingExtra
 app = typer.Typer(
     name="effectagent", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, run, resume, chat, agents, prompt, serve, worker):
+for command in (demo, run, resume, chat, agents, doctor, prompt, serve, worker):
     app.command()(command)
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(mcp.app, name="mcp")

@@ -11,29 +11,27 @@ from typing import Annotated, Any, Literal, get_origin
 import attrs
 import typer
 from attrs import evolve, frozen
-from returns.result import Failure
 from typer import Option
 
-from effectagent.adapters.agent_files import discover_agents
 from effectagent.adapters.agent_files.spelling import parse_rule
-from effectagent.adapters.config import load_config
-from effectagent.adapters.mcp import load_mcp_config, mcp_servers
+from effectagent.adapters.config import Config
+from effectagent.adapters.mcp import mcp_servers
 from effectagent.adapters.providers import model_problem, providers
 from effectagent.adapters.providers.catalog import split
-from effectagent.adapters.trust import is_trusted, trust
 from effectagent.cli.output import note, stop
+from effectagent.cli.project import read_project, user_config
 from effectagent.domain import AgentSpec, Rule
 from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Action
 from effectagent.domain.policy import MAX_INTEGER
 from effectagent.facade.agent import Agent
+from effectagent.facade.settings import obeying
 from effectagent.kernel import Interpreter, Layer
 from effectagent.layers import budget, fallback
 from effectagent.presets import defaults
 from effectagent.rules.permissions import is_narrower
 from effectagent.rules.profiles import roster
 
-_SHOWN_WARNINGS = 5
 _ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
 
 Db = Annotated[
@@ -78,7 +76,8 @@ class Options:
     ] = None
     fallback: Annotated[list[str] | None, _option("A model to try if that fails.")] = None
     trust: Annotated[
-        bool, _option("Let the workspace's files start MCP servers and send variables.", "--trust")
+        bool,
+        _option("Let the workspace's files run hooks and servers, and allow calls.", "--trust"),
     ] = False
     sandbox: Annotated[
         bool | None,
@@ -164,10 +163,17 @@ def workspace(folder: Path | None) -> Path:
 
 
 def model_aliases() -> Mapping[str, str]:
-    config = load_config()
-    if isinstance(config, Failure):
-        stop(config.failure())
-    return config.unwrap().aliases
+    return user_config().aliases
+
+
+def _defaulted(options: Options, config: Config) -> Options:
+    """config.toml gives what no flag does. Its rules stand before those of the flags."""
+    rules = [rule for text, action in config.rules for rule in parse_rule(text, action)]
+    later = [rule for rule in options.rules if rule not in rules]  # A session remembers both.
+    options = evolve(options, rules=merged(merged((), rules), later)) if rules else options
+    if config.model and not options.model:
+        options = evolve(options, model=config.model, ambient=options.ambient | {"model"})
+    return evolve(options, sandbox=True) if config.sandbox and options.sandbox is None else options
 
 
 @frozen
@@ -180,11 +186,10 @@ class Setup:
 def build(options: Options, *, needs_model: bool = True) -> Setup:
     """Exits with a usage error if the options cannot work."""
     folder = workspace(options.dir)
-    aliases = model_aliases()
-    if options.trust and isinstance(agreed := trust(folder), Failure):
-        stop(agreed.failure())
-    trusted = is_trusted(folder)
-    loaded = discover_agents(folder, trusted=trusted)
+    config = user_config()
+    options, aliases = _defaulted(options, config), config.aliases
+    found = read_project(folder, agree=options.trust)
+    loaded = found.loaded
     role = None if options.agent is None else _role(options, loaded.agents)
 
     names = [options.model] if options.model else role.models if role else ()
@@ -194,16 +199,13 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
     if needs_model:
         _check_models(model, spares, options.base_url)
 
-    servers, warnings = load_mcp_config(folder, trusted=trusted)
-    warnings += map(str, loaded.warnings[:_SHOWN_WARNINGS])
-    if len(loaded.warnings) > _SHOWN_WARNINGS:
-        warnings.append("there are more: `effectagent agents` lists them all")
-    for warning in warnings:
+    for warning in found.warnings(sandboxed=bool(options.sandbox or options.sandbox_network)):
         note(f"warning: {warning}")
 
     interpreter = defaults(workspace=folder, db=database(options.db)).add(
         providers(base_url=options.base_url, base_url_for=model or None, timeout=options.timeout),
-        mcp_servers(servers),
+        mcp_servers(found.servers),
+        obeying(found.guards, folder),
     )
     interpreter = interpreter.add(*_sandbox(options))
     if spares:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from effectagent.adapters.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
     from effectagent.adapters.providers import providers
     from effectagent.agent.compaction import SlidingWindow, Summarizing
+    from effectagent.facade.settings import Settings, load_settings
     from effectagent.facade.stream import Stream
     from effectagent.fleet import temporal, work
     from effectagent.presets.recordings import record, replay
@@ -35,6 +36,7 @@ else:
             "fleet": "temporal work",
             "presets.recordings": "record replay",
             "serving.a2a": "a2a_app",
+            "facade.settings": "Settings load_settings",
             "facade.stream": "Stream",
             "presets.wiring": "approvals core defaults on_event store",
         },
@@ -44,6 +46,7 @@ __all__ = [
     "FileWarning",
     "HttpServer",
     "Loaded",
+    "Settings",
     "SlidingWindow",
     "StdioServer",
     "Stream",
@@ -57,6 +60,7 @@ __all__ = [
     "encode_entry",
     "load_agents",
     "load_mcp_config",
+    "load_settings",
     "mcp_servers",
     "on_event",
     "providers",

@@ -12,15 +12,12 @@ from typing import Any, TypeAlias
 from attrs import field, frozen
 
 from effectagent.adapters.config import config_folder
-from effectagent.adapters.text import Warn, lineage, read_text, real
+from effectagent.adapters.jsonc import read_json
+from effectagent.adapters.text import Warn, lineage, real
 from effectagent.domain.messages import clean
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^{}]*))?\}")
 _CREDENTIAL = re.compile(r"(?i)(?:key|token|secret|password)[= ]([^\s&]+)|://[^\s:/]*:([^\s@]+)@")
-# Editors allow comments and trailing commas. Strings match too, so that nothing in one changes.
-_NOT_JSON = re.compile(
-    r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[}\]])', re.DOTALL
-)
 
 
 @frozen
@@ -148,16 +145,7 @@ def _is_off(entry: object) -> bool:
 
 
 def _entries(path: Path, within: Path | None, warn: Warn) -> dict[str, Any]:
-    text = read_text(path, warn, within=within) or ""
-    plain = text
-    for _ in range(2):  # A comma shows as trailing only once the comment after it has gone.
-        plain = _NOT_JSON.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), plain)
-    try:
-        data = json.loads((plain.strip() and plain.replace("\xa0", " ")) or "{}")
-    except (ValueError, RecursionError) as error:
-        hint = "; use straight quotes" if set(text) & set("“”") else ""
-        warn(path, f"not read: it is not valid JSON: {error}{hint}")
-        return {}
+    data = read_json(path, warn, within=within)
     if isinstance(data, dict):
         data = next((data[key] for key in data if key.lower() in ("mcpservers", "servers")), data)
     if not isinstance(data, dict):

@@ -1,0 +1,1 @@
+"""Claude Code's command hooks: programs that are told of a prompt, a tool call or a stop."""

@@ -1,0 +1,58 @@
+"""All that the command line reads from a workspace and from its user's folders."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from attrs import frozen
+from returns.result import Failure
+
+from effectagent.adapters.agent_files import Loaded
+from effectagent.adapters.agent_files.loading import every_agent
+from effectagent.adapters.config import Config, load_config
+from effectagent.adapters.findings import Findings
+from effectagent.adapters.mcp import load_mcp_config
+from effectagent.adapters.mcp.servers import Server
+from effectagent.adapters.settings import read_guards
+from effectagent.adapters.settings.source import Guards
+from effectagent.adapters.trust import agreements, is_trusted, trust
+from effectagent.cli.output import stop
+from effectagent.facade.settings import unconfined
+
+_SHOWN_WARNINGS = 5  # Of agent files, which people download by the hundred.
+
+
+@frozen
+class Found:
+    loaded: Loaded
+    guards: Guards
+    servers: dict[str, Server]
+    server_warnings: list[str]
+    findings: Findings
+
+    def warnings(self, *, sandboxed: bool) -> list[str]:
+        """What every run says."""
+        of_agents = [str(each) for each in self.loaded.warnings[:_SHOWN_WARNINGS]]
+        if len(self.loaded.warnings) > _SHOWN_WARNINGS:
+            of_agents.append("there are more: `effectagent agents` lists them all")
+        of_sandbox = [] if sandboxed else unconfined(self.guards)
+        return [*self.findings.warnings, *of_sandbox, *self.server_warnings, *of_agents]
+
+
+def user_config() -> Config:
+    """Exits with a usage error if config.toml is faulty."""
+    config = load_config()
+    if isinstance(config, Failure):
+        stop(config.failure())
+    return config.unwrap()
+
+
+def read_project(folder: Path, *, agree: bool) -> Found:
+    """With `agree`, the user first trusts the files as they are now."""
+    if agree and isinstance(agreed := trust(folder), Failure):
+        stop(agreed.failure())
+    trusted, findings = is_trusted(folder), Findings()
+    guards = read_guards(folder, agreements(folder), findings)
+    servers, warnings = load_mcp_config(folder, trusted=trusted)
+    servers = {name: each for name, each in servers.items() if name not in guards.servers_off}
+    return Found(every_agent(folder, trusted, findings), guards, servers, warnings, findings)
