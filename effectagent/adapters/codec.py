@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from types import NoneType
@@ -18,12 +20,15 @@ from effectagent.domain import (
     RunError,
     ToolError,
     ToolResult,
+    ToolSpec,
     UserMessage,
     View,
     errors,
 )
 from effectagent.domain.history import History
-from effectagent.domain.log import Entry
+from effectagent.domain.log import Entry, Own, Unknown
+from effectagent.domain.view import OpenCall, Progress, Sizing, Turn
+from effectagent.rules.profiles import TASK
 
 if TYPE_CHECKING:
     from cattrs import Converter
@@ -31,9 +36,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # A snapshot with another mark is rebuilt. Raise the number when a field changes its meaning.
-_SNAPSHOT = f"1.{zlib.crc32(repr([field.name for field in attrs.fields(View)]).encode()):x}"
+_PARTS = (View, Turn, OpenCall, Sizing, Progress, Item)
+_SNAPSHOT = f"2.{zlib.crc32(repr([list(attrs.fields_dict(part)) for part in _PARTS]).encode()):x}"
 # Class names are public, so they serve as tags.
-_ENTRIES = {kind.__name__.lower(): kind for kind in get_args(Entry)}
+_ENTRIES = {kind.__name__.lower(): kind for kind in (*get_args(Entry), Unknown) if kind is not Own}
+_OWN: dict[
+    str, type
+] = {}  # Users' classes that were written here, which may be local to a function.
 _MESSAGES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResult}
 _ERRORS = {
     name: kind
@@ -54,6 +63,11 @@ def _converter() -> Converter:
     converter = Converter(omit_if_default=True, detailed_validation=False)
     # In full, so that changing a default changes no stored session.
     converter.register_unstructure_hook(Profile, make_dict_unstructure_fn(Profile, converter))
+    read_spec = converter.get_structure_hook(ToolSpec)
+    # Format 1 had no traits, and only the built-in tool could have this name.
+    converter.register_structure_hook(
+        ToolSpec, lambda data, _: read_spec({"delegates": data["name"] == TASK, **data}, ToolSpec)
+    )
     _tagged(converter, (Entry,), _ENTRIES)
     _tagged(converter, (Message,), _MESSAGES)
     _tagged(converter, (RunError, RunError | ToolError, RunError | ToolError | None), _ERRORS)
@@ -68,7 +82,7 @@ def _converter() -> Converter:
 def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, type]) -> None:
     from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
 
-    tags = {kind: tag for tag, kind in kinds.items()}
+    tags, known = {kind: tag for tag, kind in kinds.items()}, tuple(kinds.values())
 
     @functools.cache
     def writer(actual: type) -> tuple[str, Any]:
@@ -83,14 +97,49 @@ def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, typ
     def write(value: object) -> dict[str, Any] | None:
         if value is None:
             return None
+        if kinds is _ENTRIES and not isinstance(value, known):
+            value = _as_unknown(value)
         tag, fields = writer(type(value))  # type: ignore[arg-type]
         return {"type": tag, **fields(value)}
 
     def read(data: Any, union: Any) -> object:
-        return None if data is None and NoneType in get_args(union) else reader(data["type"])(data)
+        if data is None and NoneType in get_args(union):
+            return None
+        value = reader(data["type"])(data)
+        return _as_own(value) if type(value) is Unknown else value
 
     converter.register_unstructure_hook_func(lambda kind: kind in unions, write)
     converter.register_structure_hook_func(lambda kind: kind in unions, read)
+
+
+@functools.cache
+def _own_converter() -> Converter:
+    from cattrs.preconf.json import make_converter
+
+    return make_converter(forbid_extra_keys=True)
+
+
+def _as_unknown(entry: object) -> Unknown:
+    from msgspec import to_builtins
+
+    name = f"{type(entry).__module__}:{type(entry).__qualname__}"
+    _OWN[name] = type(entry)
+    return Unknown(name, to_builtins(_own_converter().unstructure(entry)))
+
+
+def _as_own(entry: Unknown) -> object:
+    """A stored name never makes us import anything, and a class that has changed loses no data."""
+    module, _, path = entry.kind.partition(":")
+    kind: Any = sys.modules.get(module)
+    for name in path.split("."):
+        kind = getattr(kind, name, None)
+    kind = _OWN.get(entry.kind, kind)
+    if not (isinstance(kind, type) and (attrs.has(kind) or dataclasses.is_dataclass(kind))):
+        return entry
+    try:
+        return _own_converter().structure(entry.data, kind)
+    except Exception:
+        return entry
 
 
 def to_data(value: object, kind: Any = None) -> Any:

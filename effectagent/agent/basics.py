@@ -16,15 +16,27 @@ from effectagent.domain import (
     Skill,
     ToolError,
 )
-from effectagent.kernel import Effect, effect, fail
+from effectagent.kernel import Effect, effect, fail, succeed
 from effectagent.rules.tokens import estimate
 from effectagent.services import Memory, Store, Tool
 
+_NOTHING = succeed(None)
+
+
+def unheard(event: Event) -> Effect[None]:
+    return _NOTHING
+
 
 class Unheard:
-    @effect
-    def emit(self, event: Event) -> None:
-        pass
+    emit = staticmethod(unheard)
+
+
+class FixedSecrets:
+    def __init__(self, secrets: Sequence[str] = ()) -> None:
+        self._known = succeed(secrets)
+
+    def known(self) -> Effect[Sequence[str]]:
+        return self._known
 
 
 class Nobody:

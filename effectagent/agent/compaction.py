@@ -4,80 +4,107 @@ from __future__ import annotations
 
 from typing import Literal
 
-from attrs import frozen
+from attrs import define
 
 from effectagent.agent.summaries import Summaries
-from effectagent.domain import Compacted, Pruned, RunError, StoreError, View
+from effectagent.domain import Pruned, RunError, StoreError, View
+from effectagent.domain.errors import BadCompaction
 from effectagent.domain.log import Hidden, Marked, Summarized, Unmarked
-from effectagent.kernel import Do, Effect, effect, fail, from_result, succeed
+from effectagent.kernel import Do, Effect, effect, fail, from_result, service, succeed
 from effectagent.rules.clipping import prune_plan
 from effectagent.rules.cutting import Cut, plan_cut, still_refused
-from effectagent.rules.limits import as_counted, must_shrink, reason_to_shrink
+from effectagent.rules.events import pruned
+from effectagent.rules.guarantees import unsound_summary
+from effectagent.rules.limits import must_shrink
 from effectagent.rules.tokens import estimate
-from effectagent.services import Events, Sessions
+from effectagent.services import Events, Sessions, Tokens
+
+_SESSIONS, _EVENTS, _SUMMARIES = service(Sessions), service(Events), service(Summaries)
 
 
-@frozen
+@define(slots=False, init=False, eq=False)
 class SlidingWindow:
-    """Drops the oldest messages with no model call. Override `summarize` to say more of them."""
+    """A `Compaction` that drops the oldest messages, with no model call.
+
+    A subclass may override any method alone, and may keep state. Override `summarize` to say more
+    of what was dropped.
+    """
 
     sessions: Sessions
     events: Events
 
+    def __init__(self, sessions: Sessions = _SESSIONS, events: Events = _EVENTS) -> None:
+        vars(self).update(sessions=sessions, events=events)  # A subclass may be frozen.
+
     @effect
     def is_overflow(self, view: View) -> bool:
+        """Whether the context has reached a trigger of the agent's `CompactionConfig`."""
         return must_shrink(view) is not None
 
     @effect
     def prune(self, session: str) -> Do[Pruned, StoreError]:
+        """Hide old tool output, if that gains enough."""
         before = after = yield from self.sessions.view(session)
         config = before.profile.compaction.config
         ids = prune_plan(before.history, before.window, config) if config else ()
         if ids:
             after = yield from self.sessions.append(session, {f"prune{before.length}": Hidden(ids)})
-        size = as_counted(after.tokens, before) if ids else before.tokens
-        pruned = Pruned(before.source, reason_to_shrink(before), before.tokens, size, len(ids))
-        if ids:
-            yield from self.events.emit(pruned)
-        return pruned
+        return pruned(before, after, len(ids))
 
     @effect
     def create(
         self, session: str, *, auto: bool, overflow: bool = False, focus: str = ""
     ) -> Do[None, StoreError]:
+        """Store the marker that a compaction is due."""
         view = yield from self.sessions.view(session)
         marker = Marked(auto, overflow, focus)
         yield from self.sessions.append(session, {f"mark{view.length}": marker})
 
     @effect
     def process(self, session: str) -> Do[Literal["continue", "stop"], RunError]:
+        """Cut the history, and put what `summarize` gives in the place of the older part."""
         view = after = yield from self.sessions.view(session)
         if view.pending:
             cut = yield from from_result(plan_cut(view))
+            entry: Summarized | Unmarked = Unmarked()
             if cut.drops or estimate(view.summary) > cut.room:
-                summary = yield from self.summarize(view, cut)
-                entry = Summarized(summary, cut.keep, view.length)
-                after = yield from self.sessions.append(session, {f"c{view.length}": entry})
-                event = Compacted(
-                    view.source, reason_to_shrink(view), view.tokens, as_counted(after.tokens, view)
-                )
-                yield from self.events.emit(event)
+                entry = Summarized((yield from self._summary(view, cut)), cut.keep, view.length)
             elif view.pending.overflow:
                 return (yield from fail(still_refused(view)))
-            else:
-                after = yield from self.sessions.append(session, {f"c{view.length}": Unmarked()})
+            after = yield from self.sessions.append(session, {f"c{view.length}": entry})
         return "continue" if after.answer is None else "stop"
 
     def summarize(self, view: View, cut: Cut) -> Effect[str, RunError]:
-        """The text that replaces `view.summary` and `cut.head`, in at most `cut.room` tokens."""
+        """The text that replaces `view.summary` and `cut.head`, in at most `cut.room` tokens.
+
+        An override may be plain, `async` or a program. Decorate it with `effect` for type checkers.
+        """
         return succeed("The oldest messages were dropped.")
 
+    def _summary(self, view: View, cut: Cut) -> Do[str, RunError]:
+        text: object = yield from effect(self.summarize)(view, cut)
+        if not isinstance(text, str):
+            return (yield from fail(BadCompaction(*unsound_summary(f"is {text!r:.60}, not text"))))
+        if (tokens := (yield from service(Tokens).estimate(text))) > cut.room:
+            problem = f"takes {tokens:,} tokens, of {cut.room:,} free"
+            return (yield from fail(BadCompaction(*unsound_summary(problem))))
+        return text
 
-@frozen
-class Summarizing(SlidingWindow):
-    """Has a model summarise what goes."""
+
+@define(slots=False, init=False, eq=False)
+class Summarizing(SlidingWindow):  # type: ignore[override]
+    """The default `Compaction`, which has a model summarise what goes."""
 
     summaries: Summaries
 
+    def __init__(
+        self,
+        sessions: Sessions = _SESSIONS,
+        events: Events = _EVENTS,
+        summaries: Summaries = _SUMMARIES,
+    ) -> None:
+        vars(self).update(sessions=sessions, events=events, summaries=summaries)
+
     def summarize(self, view: View, cut: Cut) -> Effect[str, RunError]:
+        """Ask the model for a summary."""
         return self.summaries.write(view, cut)

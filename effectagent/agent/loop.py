@@ -8,12 +8,10 @@ from __future__ import annotations
 
 from attrs import evolve, frozen
 
-from effectagent.agent.calls import Calls
+from effectagent.agent import calls, room, turns
 from effectagent.agent.sessions import holding
-from effectagent.agent.turns import Turns
 from effectagent.domain import (
     Answer,
-    CompactionError,
     ContextOverflow,
     Continue,
     Done,
@@ -24,9 +22,8 @@ from effectagent.domain import (
 from effectagent.domain.log import Ended
 from effectagent.kernel import Do, Effect, effect, fail
 from effectagent.kernel.effects import Failed
-from effectagent.rules.progress import answer_of, dead_end, nudge
-from effectagent.services import Compaction, Loop, Sessions
-from effectagent.services.core import Opening
+from effectagent.rules.progress import answer_of, dead_end
+from effectagent.services import Compaction, Loop, Model, Opening, Sessions, Tools
 
 CONTINUE = Continue()
 
@@ -34,9 +31,9 @@ CONTINUE = Continue()
 @frozen
 class AgentLoop:
     sessions: Sessions
+    model: Model
+    tools: Tools
     compaction: Compaction
-    turns: Turns
-    calls: Calls
     loop: Loop  # Itself, through the interpreter, so that layers see every step.
 
     def _advance(self, session: str) -> Do[Continue | Paused | Done, RunError]:
@@ -45,29 +42,25 @@ class AgentLoop:
             return Done(answer_of(view))
         if error := dead_end(view):
             return (yield from fail(error))
-
         if view.pending and not view.calls:
-            if (yield from self.compaction.process(session)) == "stop":
-                return (yield from fail(CompactionError("the compaction strategy stopped the run")))
+            yield from room.compact(self.compaction, view)
             return CONTINUE
 
-        if not view.briefed or nudge(view):
-            view = yield from self.turns.prepare(view)
+        view = yield from turns.prepare(self.model, view)
         if view.calls:  # A crash or a pause left them open.
-            return (yield from self.calls.settle(view)) or CONTINUE
+            return (yield from calls.settle(self.tools, view)) or CONTINUE
 
         if (yield from self.compaction.is_overflow(view)):
-            yield from self.compaction.prune(session)
-            view = yield from self.sessions.view(session)
-            if (yield from self.compaction.is_overflow(view)):
-                yield from self.compaction.create(session, auto=True)
-            return CONTINUE
+            view = yield from room.shrink(self.compaction, view)
+            if view.pending:
+                return CONTINUE
+            view = yield from turns.prepare(self.model, view)
 
-        replied = yield from self.turns.ask(view)
+        replied = yield from turns.ask(self.model, view)
         if isinstance(replied, ContextOverflow):
-            yield from self.compaction.create(session, auto=True, overflow=True)
+            yield from room.recover(self.compaction, session, replied)
             return CONTINUE
-        return (yield from self.calls.settle(replied, True)) or CONTINUE
+        return (yield from calls.settle(self.tools, replied, fresh=True)) or CONTINUE
 
     @effect
     def step(self, session: str) -> Do[Continue | Paused | Done, RunError]:
@@ -92,7 +85,7 @@ class AgentLoop:
         if opening and (entries := opening((yield from self.sessions.view(session)))):
             yield from self.sessions.append(session, entries)
         while True:
-            outcome: Continue | Paused | Done = yield self.loop.step(session)
+            outcome = yield from self.loop.step(session)
             if isinstance(outcome, Done):
                 return outcome.answer
             if isinstance(outcome, Paused):

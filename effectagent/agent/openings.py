@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from attrs import frozen
 
-from effectagent.agent.calls import INTERRUPTED
+from effectagent.agent.calls import INTERRUPTED, was_cut_off
 from effectagent.domain import (
     AssistantMessage,
     ModelError,
@@ -19,9 +19,18 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
-from effectagent.domain.log import Began, Configured, Entry, Hidden, Nudged, Prompted, Replied
+from effectagent.domain.log import (
+    Began,
+    Configured,
+    Entry,
+    Hidden,
+    Nudged,
+    Prompted,
+    Replied,
+    Sound,
+)
 from effectagent.domain.view import OpenCall
-from effectagent.rules.profiles import task_of
+from effectagent.rules.profiles import TASK, task_of
 from effectagent.rules.replies import refusal
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
@@ -49,7 +58,7 @@ class Prompting:
     subagent: str | None = None  # Hand the prompt straight to it.
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        entries: dict[str, Entry] = {}
+        entries = Sound()
         for left in view.calls:  # The user has moved on, so these must not run after all.
             if left.result is None:
                 entries |= refusal(left.key, left.call, _abandoned(left))
@@ -61,7 +70,7 @@ class Prompting:
             text = self.message.text
             arguments = {"description": text[:40], "agent": self.subagent, "prompt": text}
             number = view.replies + 1
-            call = ToolCall(f"task_{number}", "task", json.dumps(arguments, ensure_ascii=False))
+            call = ToolCall(f"task_{number}", TASK, json.dumps(arguments, ensure_ascii=False))
             reply = Reply(AssistantMessage("", (call,)))
             entries[f"a{number}"] = Replied(reply, view.length + len(entries))
         return entries
@@ -78,12 +87,12 @@ class Correcting:
 
 
 def _abandoned(left: OpenCall) -> str:
-    if (task := task_of(left)) and not left.question:  # A task is never marked as started.
+    if (task := task_of(left)) and not left.question:
         return (
             f"{_OVERTAKEN} The subagent may have done some or all of the work: "
             f"check before you repeat it.\n\n[task_id: {task}]"
         )
-    return INTERRUPTED if left.started else _OVERTAKEN
+    return INTERRUPTED if was_cut_off(left) else _OVERTAKEN
 
 
 def _rejected(view: View) -> tuple[str, ...]:

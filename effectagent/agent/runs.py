@@ -8,9 +8,9 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure, Result
 
+from effectagent.agent import room, turns
 from effectagent.agent.openings import Correcting, Prompting, Resuming, configuring
 from effectagent.agent.sessions import holding
-from effectagent.agent.turns import Turns
 from effectagent.domain import (
     Answer,
     InvalidOutput,
@@ -23,10 +23,10 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
-from effectagent.domain.log import Ended, Prompted, Unmarked
+from effectagent.domain.log import Ended, Prompted, Sound, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
-from effectagent.rules.profiles import child_id, is_offered, roster, task_of
-from effectagent.services import Catalog, Compaction, Loop, Sessions, Store
+from effectagent.rules.profiles import TASK, child_id, is_offered, roster, task_of
+from effectagent.services import Catalog, Compaction, Loop, Model, Sessions, Store
 
 _REPAIRS = 3
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
@@ -58,7 +58,7 @@ def start(
         spec = roster((yield from service(Catalog).agents())).get(subagent)
         if spec is None or spec.mode == "primary":
             yield from fail(RunError(f"no subagent is named {subagent!r}"))
-        if not is_offered(profile, "task"):
+        if not is_offered(profile, TASK) or profile.depth >= profile.max_depth:
             yield from fail(RunError(f"{profile.name} cannot start a subagent: give it `task`"))
     session = yield from _sessions.create(session, title=message.text)
     id = yield from _message_id((yield from _root(session)))
@@ -77,7 +77,7 @@ def send(session: str, text: str) -> Do[None, RunError]:
     message = UserMessage(text)
     yield from _refuse_empty(message)
     id = yield from _message_id((yield from _sessions.view(session)))
-    yield from _sessions.append(session, {id: Prompted(message)})
+    yield from _sessions.append(session, Sound({id: Prompted(message)}))
 
 
 @effect
@@ -101,9 +101,10 @@ def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
         view = yield from _sessions.view(session)
         if view.info.parent is None and (entries := configuring(view, profile)):
             view = yield from _sessions.append(session, entries)
-        yield from service(Turns).brief(view)
+        yield from turns.brief(service(Model), view)
         yield from _compaction.create(session, auto=False, focus=focus)
-        outcome = yield from catch(RunError)(_compaction.process(session))
+        view = yield from _sessions.view(session)
+        outcome = yield from catch(RunError)(effect(room.process)(_compaction, view))
         view = yield from _sessions.view(session)
         if isinstance(outcome, RunError):  # Or the next run would have to try it again first.
             yield from _sessions.append(session, {f"unmark{view.length}": Unmarked()})

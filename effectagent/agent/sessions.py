@@ -6,19 +6,34 @@ from collections.abc import Mapping, Sequence
 
 from attrs import Factory, evolve, frozen
 
-from effectagent.domain import Record, SessionBusy, SessionInfo, StoreError, View
+from effectagent.agent.basics import unheard
+from effectagent.domain import Event, Record, SessionBusy, SessionInfo, StoreError, View
 from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, Summarized
-from effectagent.kernel import Clock, Do, Effect, Entropy, attempt, bracket, catch, effect, fail
+from effectagent.kernel import (
+    Clock,
+    Do,
+    Effect,
+    Entropy,
+    attempt,
+    bracket,
+    catch,
+    effect,
+    fail,
+    service,
+)
 from effectagent.kernel.effects import T, Y
-from effectagent.rules.fold import fold, message_of
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.rules.events import events_of
+from effectagent.rules.fold import apply, fold, message_of
 from effectagent.rules.tokens import overhead, text_of
-from effectagent.services import Project, Sessions, Store, Tokens
+from effectagent.services import Events, Project, Sessions, Store, Tokens
 
 MAX_ID = 200
-_EDITS = (Hidden, Summarized)
-_FROM_OUTSIDE = (Prompted, Answered, Granted)  # These need no claim.
+_EDITS = {Hidden, Summarized}
+_FROM_OUTSIDE = {Prompted, Answered, Granted}  # These need no claim.
 _PAGE = 1000
 _IDLE_VIEWS = 128
+_events, _tokens = service(Events), service(Tokens)
 
 
 def id_problem(session: str) -> str | None:
@@ -32,10 +47,27 @@ def holding(sessions: Sessions, session: str, work: Effect[T, Y]) -> Effect[T, Y
     return bracket(sessions.claim(session), lambda _: work, lambda _: sessions.release(session))
 
 
+def is_heard() -> Do[bool]:
+    """Whether any service or layer takes events. They are made only if one does."""
+    return (yield from HANDLERS)[_events.emit] is not unheard
+
+
+def records_of(entries: Mapping[str, Entry], now: float) -> Do[list[Record]]:
+    records = []
+    for id, entry in entries.items():
+        tokens = 0
+        if message := message_of(entry):
+            tokens = overhead(message) + (yield from _tokens.estimate(text_of(message)))
+        records.append(Record(id, entry, now, tokens))
+    return records
+
+
 @frozen
 class LoggedSessions:
     store: Store
-    tokens: Tokens
+    sessions: (
+        Sessions  # Itself, through the interpreter, so that each method can be replaced alone.
+    )
     project: Project
     clock: Clock
     entropy: Entropy
@@ -66,13 +98,10 @@ class LoggedSessions:
             if session:
                 return id
 
-    # `view` and `append` run at every step. They use a bare `yield`, which costs half as much as
-    # `yield from` and only leaves the result for us to annotate.
-
     @effect
     def view(self, session: str) -> Do[View, StoreError]:
         view = self._views.get(session) or (yield from self._load(session))
-        while records := (yield self.store.read(session, view.length, _PAGE)):
+        while records := (yield from self.store.read(session, view.length, _PAGE)):
             view = self._catch_up(view, records)
         return view
 
@@ -83,22 +112,20 @@ class LoggedSessions:
     @effect
     def append(self, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
         view = self._views.get(session) or (yield from self.view(session))
-        now: float = yield self.clock.now()
-        records = []
-        edits = False
-        claim = None
-        for id, entry in entries.items():
-            tokens = 0
-            if message := message_of(entry):
-                tokens = overhead(message) + (yield self.tokens.estimate(text_of(message)))
-            records.append(Record(id, entry, now, tokens))
-            edits = edits or type(entry) in _EDITS
-            if type(entry) not in _FROM_OUTSIDE:
-                claim = self._claims.get(session)
-        records = yield self.store.append(session, records, view.length, claim)
-        view = self._catch_up(view, records)
-        if edits:
+        records = yield from records_of(entries, (yield from self.clock.now()))
+        kinds = set(map(type, entries.values()))
+        claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
+        heard = yield from is_heard()
+        events: list[Event] = []
+        for record in (yield from self.store.append(session, records, view.length, claim)):
+            before, view = view, apply(view, record)
+            if heard and record.id in entries:  # Other writers report their own.
+                events += events_of(before, record, view)
+        view = self._catch_up(view, ())
+        if kinds & _EDITS:
             yield from attempt(self.store.save(view))  # Without it, loading is only slower.
+        for event in events:
+            yield from _events.emit(event)
         return view
 
     def _catch_up(self, base: View, records: Sequence[Record]) -> View:
@@ -161,14 +188,14 @@ class LoggedSessions:
         gone = []
         for info in (yield from self.store.sessions()):
             if max(info.created, info.updated) <= cutoff:  # A fork's entries are older than it.
-                removal = holding(self, info.id, self._remove(info.id, dry_run))
+                removal = holding(self.sessions, info.id, self._remove(info.id, dry_run))
                 if (yield from catch(SessionBusy)(removal)) is True:
                     gone.append(info.id)
         return gone
 
     @effect
     def _remove(self, root: str, dry_run: bool) -> Do[bool, StoreError]:
-        if (yield from self.view(root)).status != "done":
+        if (yield from self.sessions.view(root)).status != "done":
             return False
         if not dry_run:
             # The root goes last, so that an interrupted prune leaves nothing unreachable.

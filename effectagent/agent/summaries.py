@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Literal
 
 from attrs import frozen
@@ -23,13 +22,13 @@ from effectagent.domain.log import Spent
 from effectagent.kernel import Do, catch, effect, fail
 from effectagent.rules.cutting import Cut, chunks, transcript
 from effectagent.rules.limits import DEFAULTS, config_of, usable
+from effectagent.rules.thinking import without_thinking
 from effectagent.rules.tokens import estimate
 from effectagent.services import Events, Memory, Model, Sessions, Tokens
 
 _TRIES = 3
 _LEAST_CHUNK = 50
 _MAX_FACTS = 20
-_THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)  # Local models write it as text.
 _FACTS = (
     "From the record that follows, list the facts that will still matter in later, unrelated "
     "sessions: the user's preferences, the project's conventions, decisions taken. Write one short "
@@ -136,7 +135,7 @@ class Summaries:
 
 
 def _said(reply: Reply) -> str:
-    return _THINKING.sub("", reply.message.text).strip()
+    return without_thinking(reply.message.text).strip()
 
 
 def _instructions(view: View, tokens: int) -> str:

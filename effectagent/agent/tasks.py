@@ -20,6 +20,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Ended, Started
 from effectagent.kernel import Do, catch, effect, fail
+from effectagent.kernel.mistakes import mistake
 from effectagent.rules.profiles import child_id, roster, subagents
 from effectagent.rules.progress import answer_of
 from effectagent.rules.replies import entries_for, result_id
@@ -70,9 +71,13 @@ class Subagents:
     @effect
     def process(self, child: str) -> Do[Answer, RunError]:
         view = yield from self.sessions.view(child)
-        if not view.profile.remote:
+        if view.profile.remote:
+            return (yield from holding(self.sessions, child, self._call(view)))
+        try:
             return (yield from self.loop.run(child))
-        return (yield from holding(self.sessions, child, self._call(view)))
+        except Exception as bug:  # It would have ended a run of its own, so it is no tool's error.
+            mistake(bug)
+            raise
 
     @effect
     def _call(self, view: View) -> Do[Answer, RunError]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
 from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Question
+
+Guarantee: TypeAlias = Literal["valid request", "active request", "sound summary", "progress"]
 
 
 class _Value(Exception):
@@ -81,6 +83,18 @@ class TooLarge(CompactionError):
     """Something that no compaction can shrink does not fit the window."""
 
     part: Literal["system prompt", "request"] = "request"
+
+
+@frozen(auto_exc=False)
+class GuaranteeBroken(RunError):
+    """A service or a layer did something that the loop does not allow. `guarantee` says what."""
+
+    guarantee: Guarantee = "valid request"
+
+
+@frozen(auto_exc=False)
+class BadCompaction(GuaranteeBroken, CompactionError):
+    """A compaction would have broken a guarantee. Callers may catch it as either kind."""
 
 
 @frozen(auto_exc=False)

@@ -1,24 +1,40 @@
-"""What a run reports as it goes. `source` tells a subagent's events from its parent's."""
+"""What a run reports as it goes.
+
+A lasting event follows from the log, so any process can read it later, and it has a `position`.
+A live event is heard only by listeners in the running process, and its `position` is 0.
+"""
 
 from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
-from effectagent.domain.errors import ModelError
+from effectagent.domain.agents import Answer
+from effectagent.domain.errors import ModelError, RunError
 from effectagent.domain.messages import Reply, Source, ToolCall, ToolResult
+from effectagent.domain.permissions import Question
 
-Reason: TypeAlias = Literal["tokens", "messages", "refused", "manual"]
+Reason: TypeAlias = Literal["tokens", "messages", "refused", "manual", "strategy"]
 
 
 @frozen(slots=False)
 class Event:
+    """The base of all events.
+
+    Attributes:
+        source: Which agent it comes from. This tells a subagent's events from its parent's.
+        position: The place in that agent's log of the entry that it follows from, counted from 1.
+    """
+
     source: Source
+    position: int = field(default=0, kw_only=True, eq=False)
 
 
 @frozen(slots=False)
 class StepStarted(Event):
+    """Live: a request of `tokens` is about to go to a model whose window is `window`."""
+
     step: int
     tokens: int
     window: int
@@ -26,29 +42,66 @@ class StepStarted(Event):
 
 @frozen(slots=False)
 class TextDelta(Event):
-    """Part of a reply. If `Retrying` comes before `StepFinished`, it is void."""
+    """Live: part of a reply. If `Retrying` comes before `StepFinished`, it is void."""
+
+    text: str
+
+
+@frozen(slots=False)
+class ReasoningDelta(Event):
+    """Live: part of what the model thinks before it replies. `Retrying` voids it too."""
 
     text: str
 
 
 @frozen(slots=False)
 class StepFinished(Event):
+    """The model's reply is stored."""
+
     reply: Reply
 
 
 @frozen(slots=False)
 class ToolStarted(Event):
+    """A call is about to run. One that is refused does not start, but it does finish."""
+
     call: ToolCall
 
 
 @frozen(slots=False)
 class ToolFinished(Event):
+    """A call's result is stored. Every call gets exactly one."""
+
     call: ToolCall
     result: ToolResult
 
 
 @frozen(slots=False)
+class QuestionAsked(Event):
+    """A call waits for a person. The calls beside it may still be running."""
+
+    question: Question
+
+
+@frozen(slots=False)
+class RunPaused(Event):
+    """The run has stopped until its `questions`, which may be its subagents', are answered."""
+
+    questions: tuple[Question, ...]
+
+
+@frozen(slots=False)
+class RunEnded(Event):
+    """The run is over, with either an `answer` or an `error`."""
+
+    answer: Answer | None = None
+    error: RunError | None = None
+
+
+@frozen(slots=False)
 class Retrying(Event):
+    """Live: a model call failed, and is made again in `seconds`."""
+
     error: ModelError
     attempt: int
     seconds: float
@@ -56,6 +109,8 @@ class Retrying(Event):
 
 @frozen(slots=False)
 class Pruned(Event):
+    """Old tool output was hidden. `before` and `after` are the context's size in tokens."""
+
     reason: Reason
     before: int
     after: int
@@ -64,6 +119,8 @@ class Pruned(Event):
 
 @frozen(slots=False)
 class Compacted(Event):
+    """Old messages were replaced by a summary. The sizes are in tokens."""
+
     reason: Reason
     before: int
     after: int
@@ -71,4 +128,6 @@ class Compacted(Event):
 
 @frozen(slots=False)
 class Warned(Event):
+    """Something that the user should know, though the run goes on. Most warnings are live."""
+
     message: str

@@ -61,6 +61,12 @@ class _Prefix(Sequence[T]):
         return repr(list(self))
 
 
+class Messages(_Prefix[Message]):
+    """The messages of a history. The log vouches that they are valid to send."""
+
+    __slots__ = ()
+
+
 class History(_Prefix[Item]):
     """Versions share their lists. Growing any but the newest version copies it first."""
 
@@ -94,7 +100,7 @@ class History(_Prefix[Item]):
 
     @property
     def messages(self) -> Sequence[Message]:
-        return _Prefix(self._messages, self._length)
+        return Messages(self._messages, self._length)
 
     @property
     def ends_in_reply(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import field, frozen
 
@@ -31,6 +31,7 @@ class SessionInfo:
     workspace: str = field(default="", converter=clean)
     created: float = 0.0
     updated: float = field(default=0.0, eq=False)  # Of the last entry. The store fills it in.
+    owner: str | None = None  # Whose it is. A subagent's session has its root's owner.
 
 
 @frozen
@@ -84,7 +85,7 @@ class Replied:
 
 @frozen
 class Started:
-    """A call that must not be repeated is about to run."""
+    """A call is about to run."""
 
     key: str
 
@@ -109,6 +110,14 @@ class Asked:
 class Answered:
     key: str
     decision: Decision
+
+
+@frozen
+class Suspended:
+    """The run has stopped until these questions, which may be its subagents', are answered."""
+
+    session: str  # Its id at the time, so that a fork can tell the questions as its own.
+    questions: tuple[Question, ...]
 
 
 @frozen
@@ -171,6 +180,24 @@ class Ended:
     error: RunError
 
 
+class Own:
+    """The base for entries of your own, which are attrs classes or dataclasses.
+
+    Every store and export keeps them, and the model never sees them. One is stored under the name
+    of its module and class. A program that has not imported that class reads it as `Unknown`.
+    """
+
+    __slots__ = ()
+
+
+@frozen
+class Unknown(Own):
+    """An entry of someone's own that this program has no class for. It is kept as it is."""
+
+    kind: str
+    data: Mapping[str, Any] = field(hash=False)
+
+
 Entry: TypeAlias = (
     Configured
     | Began
@@ -190,7 +217,13 @@ Entry: TypeAlias = (
     | Summarized
     | Spent
     | Ended
+    | Suspended
+    | Own
 )
+
+
+class Sound(dict[str, Entry]):
+    """Entries that the loop has made valid, so that no guard need fold them on trial."""
 
 
 @frozen
@@ -215,6 +248,7 @@ __all__ = [
     "Hidden",
     "Marked",
     "Nudged",
+    "Own",
     "Prompted",
     "Refused",
     "Replied",
@@ -222,5 +256,7 @@ __all__ = [
     "Spent",
     "Started",
     "Summarized",
+    "Suspended",
+    "Unknown",
     "Unmarked",
 ]

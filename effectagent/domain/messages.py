@@ -120,6 +120,8 @@ class ToolSpec:
     repeatable: bool = False  # May run again when a crash left its outcome unknown.
     polling: bool = False  # The same call with the same result is no sign of a stuck model.
     guarded: bool = False  # Whether a call is allowed depends on its arguments.
+    read_only: bool = False  # Changes nothing outside the session.
+    delegates: bool = False  # Hands its work to a subagent, whose pauses are the run's own.
 
 
 @frozen

@@ -1,9 +1,13 @@
-"""The state of a session: a fold of its log. It is derived, so it is no part of the format."""
+"""The state of a session: a fold of its log. It is derived, so it is no part of the format.
+
+The history is always valid to send. A reply with calls waits outside it, in the open turn, until
+all its calls have results, and so do messages that arrive meanwhile.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 from attrs import Factory, field, frozen
 
@@ -11,7 +15,7 @@ from effectagent.domain.agents import Profile
 from effectagent.domain.errors import RunError
 from effectagent.domain.history import History, Item
 from effectagent.domain.log import Briefing, Marked, SessionInfo
-from effectagent.domain.messages import NO_USAGE, Source, ToolCall, Usage
+from effectagent.domain.messages import NO_USAGE, Source, ToolCall, ToolSpec, Usage
 from effectagent.domain.permissions import Access, Decision, Question
 
 DEFAULT_WINDOW = 128_000
@@ -23,10 +27,42 @@ class OpenCall:
 
     key: str
     call: ToolCall
+    spec: ToolSpec | None = field(default=None, repr=False)  # None if no such tool was offered.
     started: bool = False
     question: Question | None = None
     decision: Decision | None = None
+    approved: tuple[Access, ...] = ()  # In answer to its earlier questions.
     result: Item | None = None
+
+
+@frozen(slots=False)
+class Turn:
+    """A reply whose calls do not all have results yet."""
+
+    reply: Item | None = field(default=None, repr=False)
+    calls: tuple[OpenCall, ...] = ()
+    waiting: tuple[Item, ...] = ()  # Messages that have arrived since.
+    paused: tuple[Question, ...] = ()  # What the run has stopped for, its subagents' included.
+
+
+@frozen(slots=False)
+class Sizing:
+    """What the provider has taught us about the window, and about our estimates."""
+
+    drift: int = 0  # What it last counted, less what we had estimated.
+    learned: int | None = None  # The window that a refusal named.
+    guessed: int | None = None  # The window after a refusal with no number, for this run only.
+    refusal: str = ""  # Its words, when it last found a request too long.
+
+
+@frozen(slots=False)
+class Progress:
+    """Whether the current run is getting anywhere."""
+
+    recent: tuple[int, ...] = field(default=(), repr=False)  # A digest of each recent step.
+    attempts: int = 0  # Automatic compactions since the last reply.
+    silences: int = 0  # Empty replies in a row.
+    nudge: str = ""  # What the runtime has told the model since its last reply.
 
 
 @frozen(slots=False)
@@ -43,26 +79,19 @@ class View:
     profile: Profile = Profile()
     briefing: Briefing = field(default=Briefing("", (), DEFAULT_WINDOW, 0), repr=False)
     briefed: bool = False  # The briefing is fresh for this run.
-    learned_window: int | None = None
-    guessed_window: int | None = None  # For this run only.
-    refusal: str = ""  # The provider's words, when it last found a request too long.
-
-    # The history is always valid to send. A reply with calls waits outside it for their results,
-    # and so do messages that arrive meanwhile.
     history: History = field(default=Factory(History), repr=False)
-    reply: Item | None = field(default=None, repr=False)
-    calls: tuple[OpenCall, ...] = ()
-    waiting: tuple[Item, ...] = ()
-    drift: int = 0  # What the provider last counted, less what we had estimated.
+    turn: Turn = Turn()
+    sizing: Sizing = Sizing()
+    progress: Progress = Progress()
 
     # What a compaction carries over.
     requests: tuple[str, ...] = ()  # Ids of the user's messages since the last answer.
     summary: str = field(default="", repr=False)
     pins: Mapping[str, str] = field(factory=dict, hash=False, repr=False)
     pending: Marked | None = None
-    attempts: int = 0  # Automatic compactions since the last reply.
     floor: int = 0  # `recall` reaches no entry up to here.
 
+    # The whole session.
     grants: tuple[Access, ...] = ()
     replies: int = 0
     spent: Usage = NO_USAGE  # By this session alone, over all its runs.
@@ -75,29 +104,61 @@ class View:
     steps: int = 0
     compactions: int = 0
     usage: Usage = NO_USAGE  # With its subagents'.
-    silences: int = 0  # Empty replies in a row.
-    recent: tuple[int, ...] = field(default=(), repr=False)  # A digest of each recent step.
-    nudge: str = ""  # What the runtime has told the model since its last reply.
+
+    @property
+    def calls(self) -> tuple[OpenCall, ...]:
+        return self.turn.calls
 
     @property
     def tokens(self) -> int:
         """The size of the next request: the last reported usage, and estimates for the rest."""
-        return self.briefing.tokens + self.history.tokens + self.drift
+        return self.briefing.tokens + self.history.tokens + self.sizing.drift
 
     @property
     def window(self) -> int:
-        return self.guessed_window or self.learned_window or self.briefing.window
+        """The most tokens that a request may take, as far as is known."""
+        return self.sizing.guessed or self.sizing.learned or self.briefing.window
 
     @property
     def status(self) -> Literal["done", "failed", "paused", "open"]:
+        """Whether the latest run has answered, has failed, waits for a person, or can go on."""
         if self.failure is not None:
             return "failed"
         if any(c.question and not (c.decision or c.result) for c in self.calls):
             return "paused"
         return "open" if self.answer is None else "done"
 
-    def but(self, changes: dict[str, Any]) -> View:
+    def but(self, changes: Changes) -> View:
         """`evolve` at a tenth of the cost, since every entry makes a new view."""
         changed = object.__new__(View)
         object.__setattr__(changed, "__dict__", self.__dict__ | changes)
         return changed
+
+
+class Changes(TypedDict, total=False):
+    """What one entry changes in a `View`. A test holds these keys to the view's fields."""
+
+    length: int
+    source: Source
+    profile: Profile
+    briefing: Briefing
+    briefed: bool
+    history: History
+    turn: Turn
+    sizing: Sizing
+    progress: Progress
+    requests: tuple[str, ...]
+    summary: str
+    pins: Mapping[str, str]
+    pending: Marked | None
+    floor: int
+    grants: tuple[Access, ...]
+    replies: int
+    spent: Usage
+    unreported: int
+    answer: str | None
+    failure: RunError | None
+    reopened: bool
+    steps: int
+    compactions: int
+    usage: Usage

@@ -82,8 +82,8 @@ class Scheduler(Protocol):
     def sleep(self, seconds: float) -> Effect[None]:
         """Wait in the runtime's own time. Deadlines use it, so no `Clock` double can rush them."""
 
-    def is_stray(self, error: BaseException) -> Effect[bool]:
-        """Whether this is the cancellation of some other task, which merely passes through."""
+    def is_cancellation(self, error: BaseException) -> Effect[bool]:
+        """Whether this cancels the running task. Another task's cancellation does not."""
 
     def lacks(self, error: BaseException) -> Effect[bool]:
         """Whether this error says that the work needs an event loop, which this runtime lacks."""

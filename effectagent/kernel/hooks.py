@@ -44,16 +44,32 @@ class around(Generic[S, P, T, X]):
         self,
         hook: Callable[Concatenate[S, P], T | Effect[T, X] | Do[T, X] | Coroutine[Any, Any, T]],
     ) -> Layer:
-        declared = inspect.signature(self._method).parameters.values()
-        positional = [p for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        named = {p.name: p for p in declared if p.kind is p.KEYWORD_ONLY}
-        try:
-            inspect.signature(hook).bind(*positional, **named)
-        except TypeError as error:
-            names = ", ".join(["inner", *(p.name for p in list(declared)[1:])])
-            method = self._method.__qualname__
-            raise TypeError(f"a hook around {method} takes ({names}): {error}") from None
-        return Hook(self._method, hook)
+        signature = inspect.signature(self._method)
+        declared = list(signature.parameters.values())
+        if problem := _refusal(hook, declared):
+            names = ", ".join(["inner", *(p.name for p in declared[1:])])
+            raise TypeError(f"a hook around {self._method.__qualname__} takes ({names}): {problem}")
+        if not _refusal(hook, [p for p in declared if p.default is p.empty]):
+            return Hook(self._method, hook)
+
+        def with_defaults(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return hook(*bound.args, **bound.kwargs)
+
+        return Hook(self._method, with_defaults)
+
+
+def _refusal(hook: Callable[..., Any], given: list[inspect.Parameter]) -> str:
+    """Why the hook cannot be called with these arguments, if it cannot."""
+    named = {p.name: p for p in given if p.kind is p.KEYWORD_ONLY}
+    try:
+        inspect.signature(hook).bind(
+            *(p for p in given if p.kind <= p.POSITIONAL_OR_KEYWORD), **named
+        )
+    except TypeError as error:
+        return str(error)
+    return ""
 
 
 def guard(method: Callable[..., Effect[Any, Any]], hook: Callable[..., Any]) -> Layer:

@@ -52,6 +52,8 @@ _MCP = "MCP servers"
 class Diverged(AssertionError):
     """The run no longer does what was recorded."""
 
+    _is_mistake = True  # So that no tool's error result stands in for it.
+
 
 @define
 class _Places:

@@ -10,11 +10,12 @@ from typing import Any
 
 from attrs import frozen
 
+from effectagent.adapters.bugs import LoggedBugs
 from effectagent.adapters.keys import provider_keys
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.agent import basics
-from effectagent.agent.calls import Calls
 from effectagent.agent.compaction import Summarizing
+from effectagent.agent.guards import GUARDS
 from effectagent.agent.loop import AgentLoop
 from effectagent.agent.profiles import Profiles
 from effectagent.agent.prompt import Prompter
@@ -22,18 +23,15 @@ from effectagent.agent.sessions import LoggedSessions
 from effectagent.agent.summaries import Summaries
 from effectagent.agent.tasks import Subagents
 from effectagent.agent.toolbox import Toolbox
-from effectagent.agent.turns import Turns
 from effectagent.domain import Event, Question
 from effectagent.extras import require
 from effectagent.kernel import (
-    Call,
     Do,
-    Effect,
     Interpreter,
     Layer,
+    around,
     blocking,
     effect,
-    intercept,
     provide,
 )
 from effectagent.kernel.effects import Program, finish
@@ -57,6 +55,7 @@ from effectagent.services import (
     Tokens,
     Tools,
 )
+from effectagent.services.internal import Bugs, Secrets
 
 StrPath = str | os.PathLike[str]
 _SHORTEST_KEY = 12  # Anything shorter is a placeholder, such as "ollama".
@@ -80,8 +79,11 @@ def core() -> Interpreter:
         provide(Project).value(basics.NoProject()),
         provide(Mcp).value(basics.NoServers()),
         provide(Remote).value(basics.NoRemote()),
+        provide(Secrets).value(basics.FixedSecrets()),
+        provide(Bugs).using(LoggedBugs),
         # Parts of the above. They are services so that their needs are checked like any other's.
-        *(provide(part).using(part) for part in (Turns, Calls, Summaries, Profiles)),
+        *(provide(part).using(part) for part in (Summaries, Profiles)),
+        GUARDS,
     )
 
 
@@ -107,7 +109,7 @@ def defaults(
         store(db),
         providers(base_url=base_url),
         retry(),
-        provide(Tools).using(_discreet_tools),
+        provide(Secrets).using(_provider_keys),
         remote_agents(),
         provide(Project).value(LocalProject(folder, discover=workspace is not None)),
         provide(Files).value(LocalFiles(folder)),
@@ -115,10 +117,9 @@ def defaults(
     )
 
 
-def _discreet_tools(catalog: Catalog, mcp: Mcp) -> Tools:
+def _provider_keys() -> Secrets:
     keys = {key.strip() for key in provider_keys().values()}
-    secrets = (key for key in keys if len(key) >= _SHORTEST_KEY)
-    return Toolbox(catalog, mcp, tuple(sorted(secrets, key=len, reverse=True)))
+    return basics.FixedSecrets([key for key in keys if len(key) >= _SHORTEST_KEY])
 
 
 def store(db: StrPath | None = None) -> Layer:
@@ -140,11 +141,12 @@ def store(db: StrPath | None = None) -> Layer:
 def on_event(listener: Callable[[Event], object]) -> Layer:
     """Call `listener` with each event. It may be async, and the run waits for it."""
 
-    def listening(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        yield Program(listener, (call.arguments["event"],), {})
-        return (yield proceed)
+    @around(Events.emit)
+    def listening(inner: Events, event: Event) -> Do[None]:
+        yield from Program[object](listener, (event,), {})
+        yield from inner.emit(event)
 
-    return intercept(listening, Events)
+    return listening
 
 
 def approvals(decide: Callable[[Question], Any]) -> Layer:

@@ -80,6 +80,8 @@ def _clip(item: Item, cap: int, pictures: bool) -> Item:
 
 def hide(item: Item) -> Item:
     """The placeholder of a pruned result, or of a rejected prompt: first its pictures, then all."""
+    if item.is_reply:
+        return item
     text = f'[Old output hidden. Get it back with recall(id="{item.id}")]'
     if isinstance(item.message, UserMessage):
         text = "[A message was left out: the provider rejected it.]"

@@ -8,7 +8,7 @@ from attrs import frozen
 from returns.result import Failure, Result, Success
 
 from effectagent.domain import CompactionConfig, Item, TooLarge, ToolResult, View
-from effectagent.rules.limits import config_of, trigger, usable
+from effectagent.rules.limits import config_of, reason_to_shrink, trigger, usable
 from effectagent.rules.tokens import estimate, fit, text_of
 
 MAX_ATTEMPTS = 3
@@ -52,7 +52,7 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
     """Split the history, or say what it is that no split can make fit."""
     config, window = config_of(view), view.window
     items = view.history[bool(view.summary) :]
-    requests = _active_requests(view, items)
+    requests = active_requests(view)
     fixed = view.briefing.tokens + sum(item.tokens for item in requests)
     fixed += estimate(summary_text("", view)) + 10
     # The reply's room is given up only for a request that would not fit otherwise.
@@ -60,21 +60,25 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
     cramped = fixed + _LEAST_SUMMARY >= ceiling
     ceiling = window if cramped else ceiling
     if fixed + _LEAST_SUMMARY >= ceiling:
-        return Failure(still_refused(view) if view.guessed_window else too_large(view))
+        return Failure(still_refused(view) if view.sizing.guessed else too_large(view))
     limit = trigger(window, config)
     target = max(min(limit // 8, (ceiling - fixed) // 3, _MOST_SUMMARY), _LEAST_SUMMARY)
 
+    loose = sum(item.tokens for item in items if item not in requests)
     most = 0 if cramped else min((limit - 1) // 2, ceiling - fixed - 2 * target)
     if forced := view.pending and (view.pending.overflow or not view.pending.auto):
         # The trigger said nothing of this size, so make sure that something goes.
-        loose = sum(item.tokens for item in items if item not in requests)
-        most = min(most, loose // 2) if view.attempts < MAX_ATTEMPTS else 0
+        most = min(most, loose // 2) if view.progress.attempts < MAX_ATTEMPTS else 0
     spare = min(most, limit - fixed - 2 * target)
-    if view.drift > 0:  # The provider counts more than we estimate.
-        spare = spare * (view.tokens - view.drift) // view.tokens
+    count = (config.trigger_messages - 1) // 2 if config.trigger_messages else len(items)
+    if reason_to_shrink(view) == "strategy":  # Its measure is unknown, so halve by both of ours.
+        target = max(min(target, loose // 4), _LEAST_SUMMARY)
+        spare, count = min(spare, loose // 2), min(count, len(items) // 2 - 1)
+    if view.sizing.drift > 0:  # The provider counts more than we estimate.
+        spare = spare * (view.tokens - view.sizing.drift) // view.tokens
     if fixed >= limit and not (cramped or forced):
         most = ceiling - fixed - 2 * target  # No cut gets under the trigger anyway.
-    start = _tail_start(items, view, spare, most)
+    start = _tail_start(items, view, spare, count, most)
 
     if view.answer is not None and start == len(items):
         requests = []  # Without its answer, a finished request would look like one still to do.
@@ -83,9 +87,10 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
     return Success(Cut(tuple(items[:start]), tuple(item.id for item in kept), target, room - 1))
 
 
-def _active_requests(view: View, items: Sequence[Item]) -> list[Item]:
+def active_requests(view: View, seen: int | None = None) -> list[Item]:
     """The latest always, and the first if both fit. Those between must leave room for work."""
-    kept = [item for item in items if item.id in view.requests]
+    seen = view.length if seen is None else seen
+    kept = [item for item in view.history if item.id in view.requests and item.position <= seen]
     fixed = view.briefing.tokens + estimate(summary_text("", view)) + 4 * _LEAST_SUMMARY
     roomy = (usable(view.window, config_of(view)) - fixed) * 3 // 4
     while len(kept) > 2 and sum(item.tokens for item in kept) > roomy:
@@ -94,9 +99,8 @@ def _active_requests(view: View, items: Sequence[Item]) -> list[Item]:
     return kept[1:] if both else kept
 
 
-def _tail_start(items: Sequence[Item], view: View, spare: int, most: int) -> int:
+def _tail_start(items: Sequence[Item], view: View, spare: int, count: int, most: int) -> int:
     config = config_of(view)
-    count = (config.trigger_messages - 1) // 2 if config.trigger_messages else len(items)
     if config.keep_tokens == 0:
         if not config.keep_messages:
             return len(items)
@@ -128,9 +132,10 @@ def too_large(view: View) -> TooLarge:
 
 def still_refused(view: View) -> TooLarge:
     """For a refusal that no cut can cure. The window may be a mere guess, so it is not quoted."""
+    refusal = view.sizing.refusal.rstrip(".")
     images = sum(len(getattr(message, "images", ())) for message in view.history.messages)
     return TooLarge(
-        f"the request was refused, and none of it can be left out: {view.refusal.rstrip('.')}. "
+        f"the request was refused, and none of it can be left out: {refusal}. "
         f"The system prompt and tools take about {view.briefing.tokens:,} tokens, and the request "
         f"{view.history.tokens:,}{f', with {images} image(s)' if images else ''}: "
         "make them smaller, or resume to try again",

@@ -1,15 +1,21 @@
-"""What each entry does to a view. Apart from a prune or a summary, it costs constant time."""
+"""What each entry does to a view.
+
+The fold is total: no entry makes it raise, and one of an unknown type changes only the length.
+Apart from a prune or a summary, an entry costs constant time.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import singledispatch
 
 from attrs import evolve
 
 from effectagent.domain import (
+    Access,
     Item,
     Message,
+    Question,
     Record,
     Source,
     TooLarge,
@@ -20,7 +26,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.history import History
 from effectagent.domain.messages import NO_USAGE
-from effectagent.domain.view import OpenCall
+from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
 from effectagent.rules.clipping import clip_results, hide
 from effectagent.rules.cutting import summary_text
 from effectagent.rules.limits import config_of, result_room
@@ -28,15 +34,19 @@ from effectagent.rules.progress import MEMORY, digest
 from effectagent.rules.replies import call_key
 from effectagent.rules.tokens import estimate
 
-Changes = dict[str, Any]
+_NO_TURN = Turn()
 
 
 def fold(view: View, records: Iterable[Record]) -> View:
     for record in records:
-        changes = _TRANSITIONS[type(record.entry)](view, record.entry, record)
-        changes["length"] = view.length + 1
-        view = view.but(changes)
+        view = apply(view, record)
     return view
+
+
+def apply(view: View, record: Record) -> View:
+    changes = _transition.dispatch(type(record.entry))(record.entry, view, record)
+    changes["length"] = view.length + 1
+    return view.but(changes)
 
 
 def message_of(entry: log.Entry) -> Message | None:
@@ -52,144 +62,240 @@ def message_of(entry: log.Entry) -> Message | None:
     return UserMessage(entry.summary) if isinstance(entry, log.Summarized) else None
 
 
-def _configured(view: View, entry: log.Configured, _: Record) -> Changes:
+@singledispatch
+def _transition(entry: object, view: View, record: Record) -> Changes:
+    return {}
+
+
+# The start and the end of a run.
+
+
+@_transition.register
+def _configured(entry: log.Configured, view: View, _: Record) -> Changes:
     new, old = entry.profile, view.profile
-    changes = {
+    same = (new.model, new.context_window) == (old.model, old.context_window)
+    return {
         "profile": new,
         "source": Source(view.info.id, view.info.root, new.name, new.depth),
         "briefed": False,
+        "sizing": view.sizing if same else Sizing(),
     }
-    same = (new.model, new.context_window) == (old.model, old.context_window)
-    return (
-        changes if same else {**changes, "learned_window": None, "guessed_window": None, "drift": 0}
-    )
 
 
-def _began(view: View, *_: object) -> Changes:
-    counts = dict.fromkeys(("steps", "compactions", "attempts", "silences"), 0)
-    past = {"failure": None, "guessed_window": None, "briefed": False, "reopened": False}
-    if isinstance(view.failure, TooLarge):  # The server may have been given more room since.
-        past["learned_window"] = None
-    return {**counts, **past, "usage": NO_USAGE, "recent": ()}
+@_transition.register
+def _began(entry: log.Began, view: View, _: Record) -> Changes:
+    # After `TooLarge`, the server may have been given more room.
+    learned = None if isinstance(view.failure, TooLarge) else view.sizing.learned
+    return {
+        "steps": 0,
+        "compactions": 0,
+        "usage": NO_USAGE,
+        "failure": None,
+        "briefed": False,
+        "reopened": False,
+        "turn": evolve(view.turn, paused=()),
+        "sizing": evolve(view.sizing, learned=learned, guessed=None),
+        "progress": Progress(nudge=view.progress.nudge),
+    }
 
 
-def _briefed(view: View, entry: log.Briefed, _: Record) -> Changes:
-    if entry.briefing is None:
+@_transition.register
+def _briefed(entry: log.Briefed, view: View, _: Record) -> Changes:
+    if (briefing := entry.briefing) is None:
         return {"briefed": True}
-    learned = view.learned_window if entry.briefing.window == view.briefing.window else None
-    return {"briefed": True, "briefing": entry.briefing, "drift": 0, "learned_window": learned}
+    learned = view.sizing.learned if briefing.window == view.briefing.window else None
+    calls = tuple(evolve(c, spec=briefing.by_name.get(c.call.name)) for c in view.calls)
+    return {
+        "briefed": True,
+        "briefing": briefing,
+        "turn": evolve(view.turn, calls=calls),
+        "sizing": evolve(view.sizing, drift=0, learned=learned),
+    }
 
 
-def _say(view: View, message: Message, record: Record) -> Changes:
-    item = Item(record.id, message, record.tokens, view.length + 1)
-    if view.calls:
-        return {"waiting": (*view.waiting, item), "answer": None}
-    return {"history": view.history.plus((item,)), "answer": None}
+@_transition.register
+def _ended(entry: log.Ended, view: View, _: Record) -> Changes:
+    return {"failure": entry.error, "pending": None}
 
 
-def _prompted(view: View, entry: log.Prompted, record: Record) -> Changes:
+# Messages.
+
+
+def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
+    item, turn = Item(record.id, message, record.tokens, view.length + 1), view.turn
+    changes: Changes = {"answer": None, "progress": evolve(view.progress, nudge=nudge)}
+    if turn.calls:
+        return changes | {"turn": evolve(turn, waiting=(*turn.waiting, item), paused=())}
+    return changes | {"history": view.history.plus((item,))}
+
+
+@_transition.register
+def _prompted(entry: log.Prompted, view: View, record: Record) -> Changes:
     answered = view.answer is not None
     # A request that proved too large would keep the session from ever fitting again.
     earlier = () if answered or isinstance(view.failure, TooLarge) else view.requests
-    changes = {
-        "requests": (*earlier, record.id),
-        "nudge": "",
-        "reopened": view.reopened or answered,
-    }
-    return _say(view, entry.message, record) | changes
+    changes: Changes = {"requests": (*earlier, record.id), "reopened": view.reopened or answered}
+    return changes | _say(view, entry.message, record, "")
 
 
-def _nudged(view: View, entry: log.Nudged, record: Record) -> Changes:
-    return {**_say(view, UserMessage(entry.text), record), "nudge": entry.text}
+@_transition.register
+def _nudged(entry: log.Nudged, view: View, record: Record) -> Changes:
+    return _say(view, UserMessage(entry.text), record, entry.text)
 
 
-def _spent(view: View, usage: Usage) -> Changes:
+def _paid(view: View, usage: Usage) -> Changes:
     return {} if usage is NO_USAGE else {"usage": view.usage + usage, "spent": view.spent + usage}
 
 
-def _replied(view: View, entry: log.Replied, record: Record) -> Changes:
+@_transition.register
+def _spent(entry: log.Spent, view: View, _: Record) -> Changes:
+    return _paid(view, entry.usage)
+
+
+@_transition.register
+def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     message, usage, number = entry.reply.message, entry.reply.usage, view.replies + 1
-    changes = _spent(view, usage)
-    nudge = view.nudge if entry.wrap_up else ""  # That order stands until it is withdrawn.
+    silent, progress = not (message.calls or message.text.strip()), view.progress
+    changes = _paid(view, usage)
+    changes["replies"], changes["steps"] = number, view.steps + 1
+    if silent or progress.attempts or progress.silences or progress.nudge:
+        nudge = progress.nudge if entry.wrap_up else ""  # That order stands until it is withdrawn.
+        changes["progress"] = Progress(progress.recent, 0, silent * (progress.silences + 1), nudge)
     if view.briefed and not usage.total:  # Before its briefing, a reply is not the model's.
         changes["unreported"] = view.unreported + view.tokens + record.tokens
-    changes |= {"replies": number, "steps": view.steps + 1, "attempts": 0, "nudge": nudge}
-    if not (message.calls or message.text.strip()):
-        return {**changes, "silences": view.silences + 1}
+    if silent:
+        return changes
+
     history = view.history
     late: tuple[Item, ...] = ()
-    if view.length > entry.seen:  # What arrived during the call comes after its reply.
+    if history and history[-1].position > entry.seen:  # It came during the call, so after it.
         late = tuple(item for item in history if item.position > entry.seen)
         history = History(history[: len(history) - len(late)])
     item = Item(record.id, message, record.tokens, view.length + 1)
     if usage.input or usage.cache_read or usage.cache_write:
-        changes["drift"] = usage.total - view.briefing.tokens - history.tokens - item.tokens
+        drift, old = usage.total - view.briefing.tokens - history.tokens - item.tokens, view.sizing
+        changes["sizing"] = Sizing(drift, old.learned, old.guessed, old.refusal)
     if not message.calls:
         answer = None if late or entry.wrap_up else message.text
-        return {**changes, "silences": 0, "history": history.plus((item, *late)), "answer": answer}
-    calls: list[OpenCall] = []
-    for call in message.calls:
-        calls.append(OpenCall(call_key(number, len(calls) + 1), call, entry.starts and not calls))
-    changes |= {"history": history, "reply": item, "calls": tuple(calls), "waiting": late}
-    changes["silences"] = 0
-    return changes
+        return changes | {"history": history.plus((item, *late)), "answer": answer}
+    specs = view.briefing.by_name
+    calls = [
+        OpenCall(call_key(number, index), call, specs.get(call.name), entry.starts and index == 1)
+        for index, call in enumerate(message.calls, 1)
+    ]
+    return changes | {"history": history, "turn": Turn(item, tuple(calls), late)}
 
 
-def _call(view: View, key: str, **changes: Any) -> Changes:
-    return {"calls": tuple([evolve(c, **changes) if c.key == key else c for c in view.calls])}
+# The calls of the open turn.
 
 
-def _asked(view: View, entry: log.Asked, _: Record) -> Changes:
+def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> Changes:
+    turn = view.turn
+    calls = tuple([change(each) if each.key == key else each for each in turn.calls])
+    return {"turn": Turn(turn.reply, calls, turn.waiting)}
+
+
+def _approved(call: OpenCall) -> tuple[Access, ...]:
+    if call.question and call.decision in ("once", "always"):
+        return call.approved + call.question.accesses
+    return call.approved
+
+
+@_transition.register
+def _started(entry: log.Started, view: View, _: Record) -> Changes:
+    return _call(
+        view, entry.key, lambda c: OpenCall(c.key, c.call, c.spec, True, approved=_approved(c))
+    )
+
+
+@_transition.register
+def _asked(entry: log.Asked, view: View, _: Record) -> Changes:
     question = evolve(entry.question, session=view.info.id)  # It differs in a fork.
-    return _call(view, question.key, question=question, decision=None, started=False)
+    return _call(
+        view,
+        question.key,
+        lambda c: OpenCall(c.key, c.call, c.spec, False, question, None, _approved(c)),
+    )
 
 
-def _returned(view: View, entry: log.Returned, record: Record) -> Changes:
+@_transition.register
+def _answered(entry: log.Answered, view: View, _: Record) -> Changes:
+    return _call(view, entry.key, lambda call: evolve(call, decision=entry.decision))
+
+
+@_transition.register
+def _granted(entry: log.Granted, view: View, _: Record) -> Changes:
+    return {"grants": view.grants + entry.accesses}
+
+
+@_transition.register
+def _suspended(entry: log.Suspended, view: View, _: Record) -> Changes:
+    def placed(question: Question) -> Question:
+        if not f"{question.session}/".startswith(f"{entry.session}/"):
+            return question
+        return evolve(question, session=view.info.id + question.session[len(entry.session) :])
+
+    return {"turn": evolve(view.turn, paused=tuple(map(placed, entry.questions)))}
+
+
+@_transition.register
+def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)
-    changes: Changes = {"usage": view.usage + entry.usage}
+    turn, progress = view.turn, view.progress
+    changes: Changes = {} if entry.usage is NO_USAGE else {"usage": view.usage + entry.usage}
     if entry.pins:
         changes["pins"] = {**view.pins, **entry.pins}
     results, watched = [], []
-    for each in view.calls:
+    for each in turn.calls:
         if not (result := item if each.key == entry.key else each.result):
-            return changes | _call(view, entry.key, result=item, question=None)
+            return changes | _call(view, entry.key, lambda c: evolve(c, result=item, question=None))
         results.append(result)
-        spec = view.briefing.by_name.get(each.call.name)
-        if not (spec and spec.polling):
+        if not (each.spec and each.spec.polling):
             text = result.message.text
-            if each.call.name == "task":  # Its id differs every time.
+            if each.spec and each.spec.delegates:  # The last line is an id, which always differs.
                 text = text.rpartition("\n")[0]
             watched.append(f"{each.call.name}\0{each.call.arguments}\0{text}")
-    if view.reply is None:
+    if turn.reply is None:
         return changes
     # In the order of the calls, so that a request never depends on which tool was faster.
     results = clip_results(results, *result_room(view))
-    history = view.history.plus((view.reply, *results, *view.waiting))
-    recent = (*view.recent[1 - MEMORY :], digest(watched)) if watched else ()
-    changes |= {"history": history, "reply": None, "calls": (), "waiting": (), "recent": recent}
-    return changes
+    recent = (*progress.recent[1 - MEMORY :], digest(watched)) if watched else ()
+    return changes | {
+        "history": view.history.plus((turn.reply, *results, *turn.waiting)),
+        "turn": _NO_TURN,
+        "progress": Progress(recent, progress.attempts, progress.silences, progress.nudge),
+    }
 
 
-def _refused(view: View, entry: log.Refused, _: Record) -> Changes:
-    if entry.guessed:
-        return {"guessed_window": entry.window, "refusal": entry.message}
-    return {"learned_window": entry.window, "guessed_window": None, "refusal": entry.message}
+# Making room.
 
 
-def _marked(view: View, entry: log.Marked, _: Record) -> Changes:
-    return {"pending": entry, "attempts": view.attempts + entry.auto}
+@_transition.register
+def _refused(entry: log.Refused, view: View, _: Record) -> Changes:
+    old, window = view.sizing, entry.window
+    learned, guessed = (old.learned, window) if entry.guessed else (window, None)
+    return {"sizing": Sizing(old.drift, learned, guessed, entry.message)}
 
 
-def _unmarked(view: View, *_: object) -> Changes:
-    # With nothing to drop, the provider must judge: its count may include unsent reasoning.
-    automatic = view.pending is not None and view.pending.auto
-    return {"pending": None, "drift": min(view.drift, 0) if automatic else view.drift}
+@_transition.register
+def _marked(entry: log.Marked, view: View, _: Record) -> Changes:
+    attempts = view.progress.attempts + entry.auto
+    return {"pending": entry, "progress": evolve(view.progress, attempts=attempts)}
 
 
-def _hidden(view: View, entry: log.Hidden, _: Record) -> Changes:
+@_transition.register
+def _unmarked(entry: log.Unmarked, view: View, _: Record) -> Changes:
+    if view.pending and view.pending.auto:
+        # With nothing to drop, the provider must judge: its count may include unsent reasoning.
+        return {"pending": None, "sizing": evolve(view.sizing, drift=min(view.sizing.drift, 0))}
+    return {"pending": None}
+
+
+@_transition.register
+def _hidden(entry: log.Hidden, view: View, _: Record) -> Changes:
     ids = set(entry.ids)
-    history = History(hide(i) if i.id in ids else i for i in view.history)
-    return {"history": history, "pins": _lasting(view), "drift": 0}
+    history = History(hide(item) if item.id in ids else item for item in view.history)
+    return {"history": history, "pins": _lasting(view), "sizing": evolve(view.sizing, drift=0)}
 
 
 def _lasting(view: View) -> dict[str, str]:
@@ -197,12 +303,13 @@ def _lasting(view: View) -> dict[str, str]:
     return {name: text for name, text in view.pins.items() if text}
 
 
-def _summarized(view: View, entry: log.Summarized, record: Record) -> Changes:
-    keep = set(entry.keep)
+@_transition.register
+def _summarized(entry: log.Summarized, view: View, record: Record) -> Changes:
+    keep, nudge = set(entry.keep), view.progress.nudge
     kept = [item for item in view.history if item.id in keep or item.position > entry.seen]
     tokens = record.tokens + estimate(summary_text("", view))
     summary = Item(record.id, UserMessage(summary_text(entry.summary, view)), tokens)
-    visible = {item.id for item in (*kept, *view.waiting)}
+    visible = {item.id for item in (*kept, *view.turn.waiting)}
     floor = view.floor
     if not config_of(view).offload_before_compact:
         floor = max([floor, *(i.position for i in view.history if i.id not in visible)])
@@ -215,28 +322,8 @@ def _summarized(view: View, entry: log.Summarized, record: Record) -> Changes:
         "floor": floor,
         "pending": None,
         "briefed": False,
-        "drift": 0,
-        "nudge": view.nudge if kept and kept[-1].message.text == view.nudge else "",
+        "sizing": evolve(view.sizing, drift=0),
+        "progress": evolve(
+            view.progress, nudge=nudge if kept and kept[-1].message.text == nudge else ""
+        ),
     }
-
-
-_TRANSITIONS: dict[type, Callable[[View, Any, Record], Changes]] = {
-    log.Configured: _configured,
-    log.Began: _began,
-    log.Briefed: _briefed,
-    log.Prompted: _prompted,
-    log.Nudged: _nudged,
-    log.Replied: _replied,
-    log.Started: lambda view, entry, _: _call(view, entry.key, started=True, question=None),
-    log.Returned: _returned,
-    log.Asked: _asked,
-    log.Answered: lambda view, entry, _: _call(view, entry.key, decision=entry.decision),
-    log.Granted: lambda view, entry, _: {"grants": view.grants + entry.accesses},
-    log.Refused: _refused,
-    log.Marked: _marked,
-    log.Unmarked: _unmarked,
-    log.Hidden: _hidden,
-    log.Summarized: _summarized,
-    log.Spent: lambda view, entry, _: _spent(view, entry.usage),
-    log.Ended: lambda view, entry, _: {"failure": entry.error, "pending": None},
-}

@@ -33,7 +33,7 @@ def result_room(view: View) -> tuple[int, int]:
     config = config_of(view)
     room = usable(view.window, config)
     half = min(config.trigger_tokens or room, room) // 2
-    beside = half - 1 - view.reply.tokens if view.reply else half
+    beside = half - 1 - view.turn.reply.tokens if view.turn.reply else half
     together = min(half * 9 // 10, max(beside, half // 2))
     return min(room // 4, together), together
 
@@ -55,7 +55,7 @@ def must_shrink(view: View) -> Reason | None:
     reason = overflow(view.tokens, len(view.history), view.window, config)
     if reason is None or config is None:
         return None
-    just_compacted = view.attempts > 0 and view.tokens < usable(view.window, config)
+    just_compacted = view.progress.attempts > 0 and view.tokens < usable(view.window, config)
     bare = len(view.history) - bool(view.summary) <= 1 and view.tokens < view.window
     return None if just_compacted or bare else reason
 
@@ -63,7 +63,7 @@ def must_shrink(view: View) -> Reason | None:
 def learned_window(view: View, refusal: ContextOverflow) -> int:
     """The window that a refusal shows."""
     if refusal.limit:
-        return min(refusal.limit, view.learned_window or view.briefing.window)
+        return min(refusal.limit, view.sizing.learned or view.briefing.window)
     # With no number, step down from what was refused, but never to a window that holds nothing.
     essential = view.briefing.tokens + sum(i.tokens for i in view.history if i.id in view.requests)
     return min(max(view.tokens * 3 // 4, essential * 2, _LEAST_GUESS), view.window)
@@ -74,9 +74,14 @@ def reason_to_shrink(view: View) -> Reason:
     if view.pending and (view.pending.overflow or not view.pending.auto):
         return "refused" if view.pending.overflow else "manual"
     config = view.profile.compaction.config
-    return overflow(view.tokens, len(view.history), view.window, config) or "manual"
+    reason = overflow(view.tokens, len(view.history), view.window, config)
+    return reason or ("strategy" if view.pending else "manual")
 
 
 def as_counted(estimate: int, view: View) -> int:
     """An estimate on the scale of `view.tokens`, so that the two can be shown side by side."""
-    return estimate * view.tokens // (view.tokens - view.drift) if view.drift < 0 else estimate
+    return (
+        estimate * view.tokens // (view.tokens - view.sizing.drift)
+        if view.sizing.drift < 0
+        else estimate
+    )

@@ -23,6 +23,7 @@ from effectagent.domain.view import OpenCall
 from effectagent.rules.permissions import is_denied, matches, verdict
 from effectagent.rules.replies import result_id
 
+TASK = "task"  # The name of the built-in tool that delegates.
 GENERAL = AgentSpec("general-purpose", "Takes on any task of several steps.", mode="subagent")
 EXPLORE = AgentSpec(
     "explore",
@@ -72,7 +73,7 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
         model=model,
         context_window=spec.context_window or (above.context_window if same else None),
         tools=above.pool if spec.tools is None else spec.tools,
-        disallowed_tools=spec.disallowed_tools + (("task",) if unnamed else ()),
+        disallowed_tools=spec.disallowed_tools + ((TASK,) if unnamed else ()),
         # What an agent is forbidden, its descendants are forbidden too.
         rules=(*above.rules, spec.permissions + forbidden),
         skills=above.skills if spec.skills is None else spec.skills,
@@ -86,8 +87,6 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
 
 
 def is_offered(profile: Profile, tool: str) -> bool:
-    if tool == "task" and profile.depth >= profile.max_depth:
-        return False
     # `recall` is how the model reads what was clipped, so no list leaves it out.
     listed = tool == "recall" or (tool == "skill" and bool(profile.skills))
     return (
@@ -105,7 +104,7 @@ def subagents(declared: Iterable[AgentSpec]) -> list[AgentSpec]:
 
 def task_access(spec: AgentSpec) -> Access:
     alias = RESERVED[1] if spec is GENERAL else ""
-    return Access("task", spec.name, "ask" if spec.url else "allow", alias=alias)
+    return Access(TASK, spec.name, "ask" if spec.url else "allow", alias=alias)
 
 
 def child_id(parent: str, task: str) -> str:
@@ -115,7 +114,7 @@ def child_id(parent: str, task: str) -> str:
 
 def task_of(open_call: OpenCall) -> str | None:
     """The id of the task that a call starts or continues."""
-    if open_call.call.name != "task":
+    if not (open_call.spec and open_call.spec.delegates):
         return None
     return str(json.loads(open_call.call.arguments).get("task_id") or result_id(open_call.key))
 

@@ -45,14 +45,14 @@ def dead_end(view: View) -> RunError | None:
     """Why the run cannot go on, if it cannot."""
     if view.failure is not None:
         return view.failure
-    if view.attempts > MAX_ATTEMPTS:
+    if view.progress.attempts > MAX_ATTEMPTS:
         return CompactionError(
             f"the context still does not fit after {MAX_ATTEMPTS} compactions in a row: "
             "check the model's real window, and give it as the context window"
         )
-    if view.silences >= _MAX_SILENCES:
+    if view.progress.silences >= _MAX_SILENCES:
         return Stuck(f"the model gave {_MAX_SILENCES} empty replies in a row")
-    if repeats(view.recent) >= _FAIL_AT:
+    if repeats(view.progress.recent) >= _FAIL_AT:
         return Stuck(f"the model repeated the same calls with the same results {_FAIL_AT} times")
     return None
 
@@ -61,13 +61,13 @@ def nudge(view: View) -> str:
     """What the model must be told before its next reply, and has not been."""
     if at_limit(view):
         text = WRAP_UP
-    elif view.silences:
+    elif view.progress.silences:
         text = _SILENT
-    elif repeats(view.recent) >= _WARN_AT:
+    elif repeats(view.progress.recent) >= _WARN_AT:
         text = _REPEATING
     else:
-        text = _GO_ON if view.history.ends_in_reply or view.nudge == WRAP_UP else ""
-    return "" if text == view.nudge else text
+        text = _GO_ON if view.history.ends_in_reply or view.progress.nudge == WRAP_UP else ""
+    return "" if text == view.progress.nudge else text
 
 
 def answer_of(view: View) -> Answer:

@@ -7,7 +7,7 @@ import re
 from attrs import evolve
 
 from effectagent.domain import Access, Reply, ToolCall, ToolResult, View
-from effectagent.domain.log import Entry, Replied, Returned
+from effectagent.domain.log import Entry, Replied, Returned, Sound
 from effectagent.rules.permissions import verdict
 from effectagent.rules.validity import json_problem
 
@@ -55,12 +55,12 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str,
     if (mended := tuple(calls.values())) != reply.message.calls:
         reply = evolve(reply, message=evolve(reply.message, calls=mended))
     starts = len(mended) == 1 and not refusals and _starts_at_once(view, mended[0].name)
-    return {f"a{number}": Replied(reply, view.length, wrap_up, starts), **refusals}
+    return Sound({f"a{number}": Replied(reply, view.length, wrap_up, starts), **refusals})
 
 
 def _starts_at_once(view: View, tool: str) -> bool:
-    """Whether a call needs a mark, and nobody can have to be asked between the two."""
+    """Whether the call can be marked with its reply, since nobody has to be asked first."""
     spec = view.briefing.by_name.get(tool)
-    if spec is None or spec.repeatable or spec.guarded:
+    if spec is None or spec.guarded:
         return False
     return not any(view.profile.rules) or verdict(view.profile.rules, Access(tool)) == "allow"

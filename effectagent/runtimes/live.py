@@ -51,8 +51,8 @@ class _Live:
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
 
-    def is_stray(self, error: BaseException) -> bool:
-        return isinstance(error, anyio.get_cancelled_exc_class()) and not _is_cancelled()
+    def is_cancellation(self, error: BaseException) -> bool:
+        return isinstance(error, anyio.get_cancelled_exc_class()) and _is_cancelled()
 
     async def checkpoint(self) -> None:
         await anyio.lowlevel.checkpoint()

@@ -81,8 +81,8 @@ class Simulation:
     def sleep(self, seconds: float) -> Fiber:
         yield _Wait(max(seconds, 0))
 
-    def is_stray(self, error: BaseException) -> bool:
-        return False
+    def is_cancellation(self, error: BaseException) -> bool:
+        return isinstance(error, Interrupted)
 
     def lacks(self, error: BaseException) -> bool:
         # asyncio, anyio, sniffio and trio each say so with a RuntimeError in their own words.

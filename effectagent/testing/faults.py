@@ -94,6 +94,8 @@ def cancellation(within: float) -> Layer:
 class Crashed(BaseException):
     """The process is dead: no later call has any effect, not even a finalizer's."""
 
+    _is_mistake = True  # So that no tool's error result stands in for it.
+
 
 @define
 class Fuse:

@@ -93,7 +93,9 @@ def _check(condition: object, problem: str) -> None:
 
 
 class _Broken(BaseException):
-    """Not an Exception, so that nothing can turn it into a tool's error result."""
+    """An invariant does not hold. Nothing may turn this into a tool's error result."""
+
+    _is_mistake = True
 
 
 @define

@@ -50,6 +50,7 @@ def tool(
     concurrent: bool = True,
     repeatable: bool = False,
     polling: bool = False,
+    read_only: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
@@ -62,6 +63,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         concurrent: It may run beside other calls.
         repeatable: It may run again when a crash left its outcome unknown.
         polling: Calling it over and over with the same result is expected.
+        read_only: It changes nothing outside the session.
         timeout: Seconds after which the model gets an error result.
         needs: Gives the `Access` values of a call, from those arguments that it names.
     """
@@ -76,6 +78,7 @@ def _make(
     concurrent: bool = True,
     repeatable: bool = False,
     polling: bool = False,
+    read_only: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
 ) -> Tool:
@@ -93,6 +96,7 @@ def _make(
         repeatable,
         polling,
         bool(needs),
+        read_only,
     )
     check = None if needs is None else functools.partial(bound.needs, needs)
     return FunctionTool(spec, bound.run, check, timeout, function)
@@ -195,11 +199,14 @@ class _Function:
         if self.context:
             arguments[self.context] = context
         if not self.blocks:
-            value = yield Program(self.function, (), arguments)
+            value = yield from Program[Any, Any](self.function, (), arguments)
         else:
-            value = yield blocking(functools.partial(self.function, **arguments))
+            try:
+                value = yield from blocking(functools.partial(self.function, **arguments))
+            except SystemExit as exit:  # As in any thread, it ends that thread and no more.
+                return (yield from fail(ToolError(f"SystemExit: {exit}")))
             if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
-                value = yield finish(value)
+                value = yield from finish(value)
         return ToolOutput(value) if isinstance(value, str) else _output(value)
 
 

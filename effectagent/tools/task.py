@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from itertools import takewhile
 
+from attrs import evolve
+
 from effectagent.domain import (
     Access,
     Paused,
@@ -13,7 +15,7 @@ from effectagent.domain import (
     ToolError,
 )
 from effectagent.kernel import Do, catch, fail, service
-from effectagent.rules.profiles import GENERAL, child_id, roster, task_access, task_of
+from effectagent.rules.profiles import GENERAL, TASK, child_id, roster, task_access, task_of
 from effectagent.services import Catalog, Sessions, Tasks, ToolContext, ToolOutput
 from effectagent.tools.function import tool
 
@@ -25,9 +27,7 @@ def _needs(agent: str) -> Do[list[Access]]:
     return [task_access(spec)] if spec else []
 
 
-# Repeatable, because a second run finds the child of the first and goes on with it.
-@tool(repeatable=True, needs=_needs)
-def task(
+def _delegate(
     context: ToolContext,
     *,
     description: str = "",
@@ -54,3 +54,8 @@ def task(
     said = f"\n{outcome.text}" if isinstance(outcome, StepLimit) else ""
     usage = (yield from service(Sessions).view(child)).usage
     return ToolOutput(f"The subagent failed: {outcome}{said}{footer}", is_error=True, usage=usage)
+
+
+# Repeatable, because a second run finds the child of the first and goes on with it.
+_plain = tool(_delegate, name=TASK, repeatable=True, needs=_needs)
+task = evolve(_plain, spec=evolve(_plain.spec, delegates=True))

@@ -4,12 +4,10 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
 from effectagent import Agent, CompactionConfig, ask, run_pure
-from effectagent.domain.log import Entry
 from effectagent.kernel import service
 from effectagent.presets import approvals, replay, store
 from effectagent.presets.recordings import read_tape
@@ -47,7 +45,10 @@ def test_a_format_1_database_opens_whole_and_goes_on(tmp_path, snapshots):
 
     root, child = do(service(Store).sessions("bakery"))
     entries = [record.entry for record in do(service(Store).read(root.id))]
-    assert {type(entry) for entry in entries} == set(get_args(Entry))
+    assert " ".join(sorted({type(entry).__name__ for entry in entries})) == (
+        "Answered Asked Began Briefed Configured Ended Granted Hidden Marked Nudged Prompted "
+        "Refused Replied Returned Spent Started Summarized Unmarked"
+    )
     assert do(service(Sessions).view(child.id)).answer == "The starter is lively."
     assert do(service(Store).facts("/workspace", 9)) == ["The baker likes rye."]
     view = do(service(Sessions).view("bakery"))

@@ -245,7 +245,7 @@ def test_a_stream_gives_events_then_the_result_and_leaving_it_cancels(backend):
 
     events, result = anyio.run(main, backend=backend)
     kinds = "StepStarted StepFinished ToolStarted ToolFinished StepStarted TextDelta StepFinished"
-    assert [type(event).__name__ for event in events] == kinds.split()
+    assert [type(event).__name__ for event in events] == [*kinds.split(), "RunEnded"]
     assert [e.text for e in events if isinstance(e, TextDelta)] == [result.unwrap().text]
     assert stopped == [True]
 

@@ -49,7 +49,9 @@ class Traces:
 @pytest.fixture
 def traces(caplog):
     yield Traces()
-    assert not caplog.get_records("call")  # The SDK logs a bad attribute or a failed detach.
+    assert [
+        r for r in caplog.get_records("call") if r.name != "effectagent"
+    ] == []  # The SDK logs a bad attribute or a failed detach.
     assert trace.get_current_span() is trace.INVALID_SPAN
 
 

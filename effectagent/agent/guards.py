@@ -1,0 +1,83 @@
+"""The guarantees that must hold after every layer has had its say.
+
+Each guard stands next to the provider of its service, inside all hooks and interceptors, and stays
+when the provider is replaced. On the loop's own, unchanged calls it only checks who made them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from effectagent.agent.containment import masked
+from effectagent.agent.judging import judge_rewritten
+from effectagent.agent.sessions import records_of
+from effectagent.domain import (
+    GuaranteeBroken,
+    ModelRequest,
+    Paused,
+    Question,
+    Reply,
+    RunError,
+    StoreError,
+    ToolCall,
+    ToolError,
+    View,
+)
+from effectagent.domain.errors import BadCompaction
+from effectagent.domain.history import Messages
+from effectagent.domain.log import Entry, Hidden, Sound, Summarized
+from effectagent.kernel import Do, Effect, Interpreter, fail
+from effectagent.kernel.hooks import guard
+from effectagent.rules import guarantees
+from effectagent.services import Model, Sessions, ToolContext, ToolOutput, Tools
+
+
+def _valid_request(inner: Model, request: ModelRequest) -> Effect[Reply, RunError]:
+    rewritten = request.source.session and not isinstance(request.messages, Messages)
+    if rewritten and (problem := guarantees.request_problem(request.messages)):
+        return fail(GuaranteeBroken(*guarantees.invalid_request(problem)))
+    return inner.complete(request)
+
+
+def _allowed_call(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Do[ToolOutput, ToolError | RunError]:
+    # The loop has judged the call that is open under this key, and no other.
+    view = context.view
+    if view.calls and not any(c.call is call and c.key == context.key for c in view.calls):
+        objection = yield from judge_rewritten(call, context)
+        if isinstance(objection, Question):
+            return (yield from fail(Paused("", (objection,))))
+        if objection:
+            return (yield from fail(objection))
+    return (yield from masked(inner.run(call, context)))
+
+
+def _sound_entries(
+    inner: Sessions, session: str, entries: Mapping[str, Entry]
+) -> Effect[View, RunError] | Do[View, RunError]:
+    if isinstance(entries, Sound):
+        return inner.append(session, entries)
+    return _checked_append(inner, session, entries)
+
+
+def _checked_append(
+    inner: Sessions, session: str, entries: Mapping[str, Entry]
+) -> Do[View, RunError]:
+    if problem := guarantees.unstorable(entries):
+        return (yield from fail(StoreError(problem)))
+    if any(map(guarantees.touches_conversation, entries.values())):
+        view = yield from inner.view(session)
+        records = yield from records_of(entries, 0)
+        known = {item.id for item in (*view.history, *view.turn.waiting, view.turn.reply) if item}
+        if broken := guarantees.broken_by(view, [r for r in records if r.id not in known]):
+            edits = any(isinstance(entry, Hidden | Summarized) for entry in entries.values())
+            return (yield from fail((BadCompaction if edits else GuaranteeBroken)(*broken)))
+    return (yield from inner.append(session, entries))
+
+
+GUARDS = Interpreter(
+    guard(Model.complete, _valid_request),
+    guard(Tools.run, _allowed_call),
+    guard(Sessions.append, _sound_entries),
+)

@@ -1,0 +1,68 @@
+"""The one source of lasting events: each follows from one record of the log.
+
+So a listener in the running process and a reader of the store hear the same events.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from effectagent.domain import (
+    Compacted,
+    Event,
+    Pruned,
+    QuestionAsked,
+    Record,
+    RunEnded,
+    RunPaused,
+    StepFinished,
+    ToolFinished,
+    ToolStarted,
+    View,
+    Warned,
+    log,
+)
+from effectagent.rules.limits import as_counted, reason_to_shrink
+from effectagent.rules.progress import answer_of
+
+
+def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
+    """The events of a record, given the views on either side of it."""
+    entry, source, at = record.entry, after.source, after.length
+    match entry:
+        case log.Replied(reply=reply):
+            yield StepFinished(source, reply, position=at)
+            if entry.starts and reply.message.calls:
+                yield ToolStarted(source, reply.message.calls[0], position=at)
+            if reply.finish != "stop" and (after.answer is not None or after.progress.silences):
+                cause = "the output limit" if reply.finish == "length" else "a refusal or a filter"
+                yield Warned(source, f"{cause} cut the answer short", position=at)
+        case log.Returned(key=key, result=result):
+            for each in before.calls:
+                if each.key == key:
+                    yield ToolFinished(source, each.call, result, position=at)
+        case log.Started(key=key):
+            for each in before.calls:
+                if each.key == key and not each.started:
+                    yield ToolStarted(source, each.call, position=at)
+        case log.Asked(question=asked):
+            for each in after.calls:
+                if each.key == asked.key and each.question:
+                    yield QuestionAsked(source, each.question, position=at)
+        case log.Suspended():
+            yield RunPaused(source, after.turn.paused, position=at)
+        case log.Hidden(ids=ids) if before.failure is None:  # Otherwise the provider rejected them.
+            yield pruned(before, after, len(ids))
+        case log.Summarized():
+            size = as_counted(after.tokens, before)
+            yield Compacted(source, reason_to_shrink(before), before.tokens, size, position=at)
+        case log.Ended(error=error):
+            yield RunEnded(source, error=error, position=at)
+    if before.answer is None and after.answer is not None:
+        yield RunEnded(source, answer_of(after), position=at)
+
+
+def pruned(before: View, after: View, count: int) -> Pruned:
+    size = as_counted(after.tokens, before) if count else before.tokens
+    reason = reason_to_shrink(before)
+    return Pruned(before.source, reason, before.tokens, size, count, position=after.length)

@@ -1,0 +1,13 @@
+"""Keeping keys and tokens out of text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+MASK = "[hidden-api-key]"
+
+
+def mask(text: str, secrets: Sequence[str]) -> str:
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
