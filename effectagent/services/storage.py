@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from effectagent.domain import Record, SessionInfo, StoreError, View
-from effectagent.kernel import Effect
+from effectagent.kernel import Do, Effect, effect
 
 
 class Memory(Protocol):
-    """Facts that outlast a session."""
+    """Facts that outlast a session.
+
+    `workspace` is a key: the session's folder, with its owner in front if it has one.
+    """
 
     def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
         """Add facts. One that is already there stays where it is."""
@@ -69,4 +72,23 @@ class Store(Memory, Protocol):
         """The latest snapshot. It is only a cache, so None is always a correct answer."""
 
     def delete(self, session: str) -> Effect[None, StoreError]:
-        """Remove one session with all its records."""
+        """Remove a session, its subagents' sessions, and all that is kept of them.
+
+        `Agent.delete` names the subagents' sessions too, so a store may remove just the one.
+        """
+
+    @effect
+    def newest(
+        self, owner: str | None, limit: int, before: tuple[float, str] | None = None
+    ) -> Do[list[SessionInfo], StoreError]:
+        """Sessions without a parent, by falling `(created, id)`, from just below `before`.
+
+        They are those of `owner`, or with None, those of everybody. This method is optional:
+        the default reads the whole list, so give a large store its own, over an index.
+        """
+        found = [
+            info
+            for info in (yield from self.sessions())
+            if owner in (None, info.owner) and (before is None or (info.created, info.id) < before)
+        ]
+        return sorted(found, key=lambda info: (info.created, info.id), reverse=True)[:limit]

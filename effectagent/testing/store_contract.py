@@ -120,6 +120,16 @@ class StoreContract(ABC):
         assert (yield from _store.find("z/2/1")) == below[1]
 
     @_program
+    def test_the_newest_sessions_come_in_pages(self) -> Steps:
+        for id, created in (("b", 1.0), ("d", 0.1 + 0.2), ("a", 2.0), ("c", 1.0)):
+            yield from _store.create(SessionInfo(id, id, created=created))
+        yield from _store.create(SessionInfo("a/1", "a", "a", created=3.0))
+        pages = [_store.newest(None, 2, at) for at in (None, (1.0, "c"), (0.1 + 0.2, "d"))]
+        ids = [[info.id for info in page] for page in (yield from gather(pages))]
+        assert ids == [["a", "c"], ["b", "d"], []]
+        assert (yield from _store.newest("nobody", 2)) == []
+
+    @_program
     def test_a_long_log_is_written_and_read_whole(self) -> Steps:
         records = [_said(str(n)) for n in range(2500)]
         yield from _new("s")

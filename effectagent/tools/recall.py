@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from effectagent.domain import StoreError, ToolError, ToolResult, View
-from effectagent.kernel import Do, fail, service
+from effectagent.kernel import Do, blocking, fail, service
 from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
 from effectagent.rules.fold import message_of
 from effectagent.rules.limits import result_room
@@ -40,7 +40,7 @@ def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolErr
     text = text_of(message)
     if offset and offset >= len(text):
         return (yield from fail(ToolError(f"Entry {id} has only {len(text)} characters.")))
-    rest = text[offset:]
+    rest = text[offset : offset + MAX_BYTES]
     end = fit(rest, room, lines=MAX_LINES - 2, size=MAX_BYTES - 200)
     more = f'\n[More: recall(id="{id}", offset={offset + end})]' if end < len(rest) else ""
     return ToolOutput(rest[:end] + more, () if offset else getattr(message, "images", ()))
@@ -54,7 +54,7 @@ def _search(view: View, query: str, room: int) -> Do[str, StoreError]:
     for id in [id for id in ids if id not in visible][:_CANDIDATES]:
         if record := (yield from _store.get(session, id)):
             text = searchable(record.entry)
-            exact, at = locate(text, query)
+            exact, at = yield from _locate(text, query)
             start = max(at - min(_AROUND, room // 4), 0)
             message = message_of(record.entry)
             origin = f" from {message.name}" if isinstance(message, ToolResult) else ""
@@ -62,3 +62,11 @@ def _search(view: View, query: str, room: int) -> Do[str, StoreError]:
             hits.append((not exact, f'[id="{id}" offset={start}{origin}]\n{excerpt}'))
     found = "\n\n".join(text for _, text in sorted(hits, key=lambda hit: hit[0])[:_HITS])
     return found[: fit(found, room)] or "Nothing that has left your context matches."
+
+
+def _locate(text: str, query: str) -> Do[tuple[bool, int]]:
+    """A huge text is searched a window at a time, with the event loop free in between."""
+    progress = locate(text, query)
+    while (found := (yield from blocking(lambda: next(progress)))) is None:
+        pass
+    return found

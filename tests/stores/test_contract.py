@@ -18,7 +18,7 @@ class OnBothLoops(StoreContract):
         return store(self.db)
 
 
-class TestMemory(OnBothLoops):
+class TestMemory(StoreContract):
     def setup_method(self):
         self.store = MemoryStore()
 
@@ -38,5 +38,5 @@ class TestSqlite(OnBothLoops):
 @pytest.mark.postgres
 class TestPostgres(OnBothLoops):
     @pytest.fixture(autouse=True)
-    def _database(self, postgres):
-        self.db = postgres.database()
+    def _database(self, url):
+        self.db = url

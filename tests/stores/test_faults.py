@@ -1,5 +1,7 @@
 """What goes wrong with real databases: each gives one clear line, and loses nothing."""
 
+import os
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -10,19 +12,16 @@ from contextlib import closing
 import anyio
 import pytest
 
-from effectagent import open_runtime, run_sync
-from effectagent.domain import Record, SessionBusy, SessionInfo, StoreError
+from effectagent import open_runtime
+from effectagent.domain import Record, SessionBusy
 from effectagent.domain.log import Began
-from effectagent.kernel import Interpreter, gather, provide, service
+from effectagent.kernel import Interpreter, provide, service
 from effectagent.kernel.calls import Clock
 from effectagent.presets import store
-from effectagent.services import Store
 from effectagent.testing import ManualClock
 from tests.servers import PASSWORD, free_port
+from tests.stores.support import FILL, RECORD, STORE, on, problem, sql
 
-STORE = service(Store)
-RECORD = Record("a", Began())
-FILL = STORE.create(SessionInfo("s", "s")).bind(lambda _: STORE.append("s", [RECORD], 0, None))
 HOLDER = """
 import sys
 from effectagent import run_sync
@@ -32,33 +31,6 @@ from effectagent.services import Store
 hold = service(Store).claim("s").map(lambda claim: (print(claim, flush=True), input()))
 run_sync(hold, Interpreter(store(sys.argv[1])))
 """
-
-
-def on(db, program, *layers):
-    return run_sync(program, Interpreter(store(db), *layers))
-
-
-def problem(db, program=FILL, *layers):
-    error = on(db, program, *layers).failure()
-    assert type(error) is StoreError and "\n" not in error.message
-    return error.message
-
-
-def sql(path, statement):
-    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
-        connection.execute(statement)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "sessions.db"
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
-def db(request, path):
-    return (
-        str(path) if request.param == "sqlite" else request.getfixturevalue("postgres").database()
-    )
 
 
 def test_a_killed_writers_claim_is_taken_over(db):
@@ -82,12 +54,39 @@ def test_many_writers_may_meet_an_empty_database(db):
     assert len(on(db, STORE.read("s")).unwrap()) == 13
 
 
-def test_a_locked_file_is_named_and_works_afterwards(path):
+class SlowClock(ManualClock):
+    """Every pause takes a second longer than it should, as on a loop that is far too busy."""
+
+    def sleep(self, seconds):
+        return super().sleep(seconds + 1)
+
+
+@pytest.mark.parametrize("kind", [ManualClock, SlowClock])
+@pytest.mark.parametrize(("work", "seconds"), [(FILL, 5), (STORE.append("s", [], 0, None), 30)])
+def test_a_lock_is_waited_for_by_the_clock_and_then_named(path, kind, work, seconds):
     on(path, FILL).unwrap()
+    timed = provide(Clock).value(kind())
+    began = on(path, service(Clock).now(), timed).unwrap()
     with closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
-        assert "locked" in problem(path, FILL, provide(Clock).value(ManualClock()))
-    assert on(path, FILL).unwrap() == [RECORD]
+        assert "locked" in problem(path, work, timed)
+        assert on(path, STORE.read("s")).unwrap() == [RECORD]
+    assert seconds <= on(path, service(Clock).now(), timed).unwrap() - began + 1e-3 < seconds + 1.3
+    assert on(path, work).unwrap() == [RECORD]
+
+
+def test_a_claim_that_a_lock_kept_from_ending_ends_with_the_next(path):
+    async def scenario():
+        layers = Interpreter(store(path), provide(Clock).value(ManualClock()))
+        async with open_runtime(layers) as runtime:
+            claim = (await runtime.run(FILL.bind(lambda _: STORE.claim("s")))).unwrap()
+            with closing(sqlite3.connect(path, isolation_level=None)) as other:
+                other.execute("BEGIN IMMEDIATE")
+                assert (await runtime.run(STORE.release("s", claim))).failure()
+            (await runtime.run(STORE.release("another", "claim"))).unwrap()
+            assert (await runtime.run(STORE.claim("s"))).unwrap()
+
+    anyio.run(scenario)
 
 
 @pytest.mark.parametrize(
@@ -112,8 +111,51 @@ def test_a_file_that_cannot_be_used_is_left_as_it_is(path, spoil, words):
     assert path.read_bytes() == before
 
 
-def test_a_folder_is_no_file(tmp_path):
-    assert "cannot be opened" in problem(tmp_path)
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda path: path.mkdir(), "it is a folder"),
+        (lambda path: os.mkfifo(path), "it is a FIFO"),
+        (lambda path: path.symlink_to(os.devnull), "it is a device"),
+        (lambda path: path.symlink_to(path), "too many levels of symbolic links"),
+        (lambda path: path.symlink_to(path / "below"), "too many levels of symbolic links"),
+        (lambda path: path.symlink_to(f"{__file__}/below"), "not a directory"),
+        (lambda path: path.symlink_to("x" * 300), "name too long"),
+    ],
+)
+def test_a_path_that_is_no_file_is_named_for_what_it_is(path, make, words):
+    make(path)
+    assert words in problem(path)
+
+
+def test_a_link_to_a_file_that_is_yet_to_be_made_works(path):
+    path.symlink_to("new/real.db")
+    assert on(path, FILL).unwrap() == on(path.parent / "new/real.db", STORE.read("s")).unwrap()
+
+
+ON_A_SMALL_DISK = """
+import os, sys
+from effectagent.domain import Record, UserMessage, log
+from tests.stores.support import FILL, STORE, on
+big = STORE.append("s", [Record("b", log.Prompted(UserMessage("x" * 600_000)))], 1, None)
+for n, free in enumerate((0, 4096, 16384, 40960, 400_000)):
+    db, ballast = f"{sys.argv[1]}/{n}.db", f"{sys.argv[1]}/ballast"
+    disk = os.statvfs(sys.argv[1])
+    with open(ballast, "wb") as file:
+        file.write(bytes(disk.f_bavail * disk.f_frsize - free))
+    print(on(db, FILL.bind(lambda _: big)).failure())
+    os.remove(ballast)
+    assert on(db, FILL.bind(lambda _: big)).unwrap()
+    os.remove(db)
+"""
+
+
+def test_a_full_disk_is_named_and_the_file_works_once_there_is_room(tmp_path):
+    disk = ["bwrap", "--dev-bind", "/", "/", "--size", "2097152", "--tmpfs", str(tmp_path)]
+    if not shutil.which("bwrap") or subprocess.run([*disk, "true"]).returncode:
+        pytest.skip("a small disk needs bubblewrap")
+    said = subprocess.check_output([*disk, sys.executable, "-c", ON_A_SMALL_DISK, tmp_path])
+    assert [b"the disk is full" in line for line in said.splitlines()] == [True] * 5, said
 
 
 def test_a_damaged_snapshot_is_no_snapshot(path):
@@ -154,34 +196,9 @@ class TestPostgres:
         assert '"absent" does not exist' in problem(postgres.url("absent"))
         assert "UTF8" in problem(postgres.database("TEMPLATE template0 ENCODING 'LATIN1'"))
 
-    def test_a_damaged_or_newer_database_is_refused(self, postgres):
-        on(url := postgres.database(), FILL).unwrap()
+    def test_a_damaged_or_newer_database_is_refused(self, postgres, url):
+        on(url, FILL).unwrap()
         postgres.sql("UPDATE effectagent_entries SET entry = '{'", url)
         assert "damaged" in problem(url, STORE.read("s"))
         postgres.sql("UPDATE effectagent_format SET version = 99", url)
         assert "newer format 99" in problem(url)
-
-    def test_a_pool_is_lazy_and_bounded_and_outlasts_restarts(self, postgres, caplog):
-        url = postgres.database()
-        connections = (
-            "SELECT count(*) FROM pg_stat_activity "
-            "WHERE application_name = 'effectagent' AND datname = current_database()"
-        )
-
-        async def scenario():
-            async with open_runtime(Interpreter(store(url))) as runtime:
-                assert postgres.sql(connections, url) == [(0,)]
-                (await runtime.run(gather([FILL] * 100))).unwrap()
-                assert postgres.sql(connections, url) <= [(8,)]
-                claim = (await runtime.run(STORE.claim("s"))).unwrap()
-                write = STORE.append("s", [Record("b", Began())], 1, claim)
-                postgres.stop()
-                assert postgres.start()
-                assert len((await runtime.run(write)).unwrap()) == 1
-                postgres.stop()
-                assert "refused" in (await runtime.run(write)).failure().message
-                assert postgres.start()
-                assert len((await runtime.run(write)).unwrap()) == 1
-
-        anyio.run(scenario)
-        assert not caplog.records

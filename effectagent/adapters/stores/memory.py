@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from attrs import Factory, define, evolve
 
-from effectagent.adapters.stores import busy, not_found
+from effectagent.adapters.stores import busy, index, not_found
 from effectagent.domain import Record, SessionInfo, StoreError, View
-from effectagent.kernel import Effect, effect, fail, succeed
+from effectagent.kernel import Effect, blocking, effect, fail, succeed
 from effectagent.kernel.effects import T
-from effectagent.rules.search import query_terms, searchable, terms
+from effectagent.rules.search import Match
+from effectagent.services import Store
 
 
 @define
@@ -22,45 +21,42 @@ class _Log:
     records: list[Record] = Factory(list)
     positions: dict[str, int] = Factory(dict)
     snapshot: View | None = None
-    # Built at the first search: for each term, how often each position has it.
-    postings: dict[str, dict[int, int]] = Factory(dict)
-    lengths: list[int] = Factory(list)
+    rows: dict[int, dict[int, index.Row]] = Factory(dict)  # By position, and then by piece.
+    indexed: int = 0
 
     def described(self) -> SessionInfo:
         return evolve(self.info, updated=self.records[-1].time) if self.records else self.info
 
-    def search(self, query: str, after: int, limit: int) -> list[str]:
-        for record in self.records[len(self.lengths) :]:
-            found = terms(searchable(record.entry))
-            self.lengths.append(len(found))
-            for term, count in Counter(found).items():
-                self.postings.setdefault(term, {})[len(self.lengths)] = count
-        wanted = query_terms(query)
-        average = sum(self.lengths) / max(len(self.lengths), 1)
-        scores: dict[int, float] = {}
-        matched: Counter[int] = Counter()
-        for term in wanted:  # BM25, with the constants of SQLite's.
-            places = self.postings.get(term, {})
-            rarity = math.log(1 + (len(self.lengths) - len(places) + 0.5) / (len(places) + 0.5))
-            for at, count in places.items():
-                if at > after:
-                    norm = count + 1.2 * (0.25 + 0.75 * self.lengths[at - 1] / average)
-                    scores[at] = scores.get(at, 0) + rarity * count / norm
-                    matched[at] += 1
-        best = sorted(scores, key=lambda at: (matched[at] < len(wanted), -scores[at]))
-        return [self.records[at - 1].id for at in best[:limit]]
+    @effect
+    def unindexed(self) -> tuple[int, list[Record]]:
+        return self.indexed, self.records[self.indexed :]
+
+    @effect
+    def add(self, rows: Sequence[index.Row]) -> None:
+        for row in rows:
+            self.rows.setdefault(row.position, {})[row.remaining] = row
+            if not row.remaining:
+                self.indexed = max(self.indexed, row.position)
+
+    def scan(self, low: int, high: int, wanted: Sequence[str]) -> Effect[list[Match]]:
+        entries = (self.rows.get(position, {}) for position in range(low + 1, high + 1))
+        rows = [(row.id, row.size, row.terms) for entry in entries for row in entry.values()]
+        return blocking(lambda: index.matches(rows, wanted))
 
 
 @define
-class MemoryStore:
+class MemoryStore(Store):
+    """A `Store` in this process's memory, for tests and for runs that need not last."""
+
     _logs: dict[str, _Log] = Factory(dict)
     _facts: dict[str, dict[str, None]] = Factory(dict)
     _claims: dict[str, str] = Factory(dict)
     _serials: itertools.count[int] = Factory(itertools.count)
+    _trees: dict[str, dict[str, _Log]] = Factory(dict)
 
     def reopened(self) -> MemoryStore:
         """The same data as a new process would find it: every earlier writer is dead."""
-        return MemoryStore(self._logs, self._facts, {}, self._serials)
+        return MemoryStore(self._logs, self._facts, {}, self._serials, self._trees)
 
     def _with(self, session: str, use: Callable[[_Log], T]) -> Effect[T, StoreError]:
         log = self._logs.get(session)
@@ -69,7 +65,10 @@ class MemoryStore:
     @effect
     def create(self, info: SessionInfo) -> bool:
         log = _Log(info)
-        return self._logs.setdefault(info.id, log) is log
+        if self._logs.setdefault(info.id, log) is not log:
+            return False
+        self._trees.setdefault(info.root, {})[info.id] = log
+        return True
 
     @effect
     def find(self, session: str) -> Effect[SessionInfo, StoreError]:
@@ -77,10 +76,9 @@ class MemoryStore:
 
     @effect
     def sessions(self, root: str | None = None) -> list[SessionInfo]:
-        logs = self._logs.values()
         if root is None:
-            return [log.described() for log in logs if log.info.parent is None]
-        return [log.described() for log in logs if log.info.root == root]
+            return [log.described() for log in self._logs.values() if log.info.parent is None]
+        return [log.described() for log in self._trees.get(root, {}).values()]
 
     @effect
     def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
@@ -130,7 +128,8 @@ class MemoryStore:
     def search(
         self, session: str, query: str, after: int, limit: int
     ) -> Effect[list[str], StoreError]:
-        return self._with(session, lambda log: log.search(query, after, limit))
+        log = self._logs.get(session)
+        return fail(not_found(session)) if log is None else index.search(log, query, after, limit)
 
     @effect
     def save(self, view: View) -> Effect[None, StoreError]:
@@ -142,8 +141,14 @@ class MemoryStore:
 
     @effect
     def delete(self, session: str) -> None:
-        self._logs.pop(session, None)
-        self._claims.pop(session, None)
+        if (top := self._logs.get(session)) is None:
+            return
+        for id in list(self._trees[top.info.root]):
+            if session in (id, top.info.root) or id.startswith(f"{session}/"):
+                del self._logs[id], self._trees[top.info.root][id]
+                self._claims.pop(id, None)
+        if not self._trees[top.info.root]:
+            del self._trees[top.info.root]
 
     @effect
     def remember(self, workspace: str, facts: Sequence[str]) -> None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import secrets
-from collections import Counter
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
@@ -13,14 +12,13 @@ from typing import Any
 from attrs import evolve, frozen
 
 from effectagent.adapters import codec
-from effectagent.adapters.stores import busy, not_found
-from effectagent.adapters.stores.postgres_pool import Connection, Pool
+from effectagent.adapters.stores import busy, index, not_found
+from effectagent.adapters.stores.postgres_claims import Claims
+from effectagent.adapters.stores.postgres_pool import Connection, Pool, escape
 from effectagent.domain import Record, SessionInfo, StoreError, View
-from effectagent.domain.messages import clean
-from effectagent.kernel import Do, Effect, effect, shield
-from effectagent.rules.search import query_terms, searchable, terms
+from effectagent.kernel import Effect, effect, shield
+from effectagent.rules.search import Match
 
-_INDEX_BATCH = 200
 _DESCRIBE = "SELECT info, updated FROM effectagent_sessions"
 # No row means no session, and a row of nulls no entry.
 _ENTRIES = """
@@ -34,8 +32,9 @@ _GET = _ENTRIES.format("AND id = %s")
 # Adds nothing unless the log is as long as expected, the claim holds, and every id is new.
 _APPEND = """
 WITH new AS (
-    SELECT * FROM json_to_recordset(%(rows)s::json)
-    AS (number integer, id text, entry text, time double precision, tokens integer)
+    SELECT * FROM unnest(
+        %(ids)b::text[], %(entries)b::text[], %(times)b::float[], %(tokens)b::integer[]
+    ) WITH ORDINALITY AS new (id, entry, time, tokens, number)
 ), grown AS (
     UPDATE effectagent_sessions s SET length = length + %(count)s, updated = %(time)s
     WHERE id = %(session)s AND length = %(length)s::bigint
@@ -47,54 +46,40 @@ WITH new AS (
 INSERT INTO effectagent_entries
 SELECT n, %(length)s::bigint + number, id, entry, time, tokens FROM grown, new
 """
-# BM25, with the constants of SQLite's. The planner has no statistics of a fresh index, so it is
-# left no join that it could make quadratic.
-_SEARCH = """
-WITH totals AS MATERIALIZED (
-    SELECT count(*) AS entries, avg(size)::float AS average
-    FROM effectagent_terms WHERE session = %(n)s
-), hits AS (
-    SELECT position, size, (counts -> term)::float AS times,
-        count(*) OVER (PARTITION BY term) AS places
-    FROM effectagent_terms, unnest(%(terms)s::text[]) term
-    WHERE session = %(n)s AND counts ?| %(terms)s::text[] AND counts ? term
-), best AS (
-    SELECT position, count(*) < cardinality(%(terms)s::text[]) AS lacking, sum(
-        ln(1 + (entries - places + 0.5) / (places + 0.5)::float)
-        * times / (times + 1.2 * (0.25 + 0.75 * size / average))) AS score
-    FROM hits, totals WHERE position > %(after)s GROUP BY position
-    ORDER BY lacking, score DESC, position LIMIT %(limit)s
-)
-SELECT (SELECT id FROM effectagent_entries WHERE session = %(n)s AND position = best.position)
-FROM best ORDER BY lacking, score DESC, position
+_DELETE = """
+DELETE FROM effectagent_sessions
+WHERE root = (SELECT root FROM effectagent_sessions WHERE id = %(id)s)
+AND (%(id)s IN (id, root) OR starts_with(id, %(id)s || '/'))
+"""
+# The entries that start within so many bytes. `octet_length` does not read a large value.
+_UNINDEXED = """
+SELECT id, entry, time, tokens FROM (
+    SELECT *, sum(octet_length(entry)) OVER (ORDER BY position) - octet_length(entry) AS start
+    FROM effectagent_entries WHERE session = %(n)s AND position BETWEEN %(next)s AND %(next)s + 999
+) sized WHERE start < %(bytes)s ORDER BY position
 """
 
 
-def _escape(text: str) -> str:
-    """As inside a JSON string, since Postgres text cannot hold NUL."""
-    return json.dumps(clean(text), ensure_ascii=False)[1:-1]
-
-
 def _unescape(text: str) -> str:
-    return codec.decode(f'"{text}"', str)
+    return codec.decode(f'"{text}"', str) if "\\" in text else text
 
 
 def _locate(db: Connection, session: str, lock: str = "") -> Any:
     """The session's number, claim and length."""
     query = f"SELECT n, claim, length FROM effectagent_sessions WHERE id = %s {lock}"
-    if (row := db.one(query, (_escape(session),))) is None:
+    if (row := db.one(query, (escape(session),))) is None:
         raise not_found(session)
     return row
 
 
 def _records(db: Connection, query: str, session: str, after: int, value: object) -> list[Record]:
-    if not (rows := db.execute(query, (after, value, _escape(session))).fetchall()):
+    if not (rows := db.execute(query, (after, value, escape(session))).fetchall()):
         raise not_found(session)
-    return [
-        Record(_unescape(id), codec.decode_entry(entry), time, tokens)
-        for id, entry, time, tokens, position in rows
-        if position
-    ]
+    return [_record(*row) for *row, position in rows if position]
+
+
+def _record(id: str, entry: str, time: float, tokens: int) -> Record:
+    return Record(_unescape(id), codec.decode_entry(entry), time, tokens)
 
 
 def _insert(
@@ -102,13 +87,17 @@ def _insert(
 ) -> bool:
     if not records or len({record.id for record in records}) < len(records):
         return False
-    rows = [
-        {"number": number, "id": _escape(r.id), "time": r.time, "tokens": r.tokens}
-        | {"entry": codec.encode_entry(r.entry)}
-        for number, r in enumerate(records, 1)
-    ]
-    values = {"rows": json.dumps(rows, ensure_ascii=False), "count": len(rows), "length": length}
-    values |= {"session": _escape(session), "claim": claim, "time": records[-1].time}
+    values = {
+        "ids": [escape(record.id) for record in records],
+        "entries": [codec.encode_entry(record.entry) for record in records],
+        "times": [float(record.time) for record in records],
+        "tokens": [record.tokens for record in records],
+        "count": len(records),
+        "length": length,
+        "session": escape(session),
+        "claim": claim,
+        "time": records[-1].time,
+    }
     return db.execute(_APPEND, values).rowcount > 0
 
 
@@ -119,54 +108,65 @@ def _info(row: Any) -> SessionInfo:
 
 @contextmanager
 def open_postgres(url: str) -> Iterator[PostgresStore]:
-    with closing(Pool(url)) as pool:
-        yield PostgresStore(pool)
+    with closing(Pool(url)) as pool, closing(Claims(pool)) as claims:
+        yield PostgresStore(pool, claims)
 
 
 @frozen
 class PostgresStore:
     _pool: Pool
+    _claims: Claims
 
+    @effect
     def create(self, info: SessionInfo) -> Effect[bool, StoreError]:
         query = (
-            "INSERT INTO effectagent_sessions (id, root, info) VALUES (%s, %s, %s) "
-            "ON CONFLICT DO NOTHING"
+            "INSERT INTO effectagent_sessions (id, root, info, owner, created) "
+            "VALUES (%s, %s, %s, %s, %s) ON CONFLICT DO NOTHING"
         )
-        row = _escape(info.id), _escape(info.root), codec.encode(info)
-        return self._pool.run(lambda db: db.execute(query, row).rowcount == 1)
+        id, text = escape(info.id), codec.encode(info)
+        row = id, escape(info.root), text, info.owner and escape(info.owner), info.created
+        tries = itertools.count()
+
+        def create(db: Connection) -> bool:
+            again = next(tries) > 0  # The first try may have worked, with its answer lost.
+            if db.execute(query, row).rowcount:
+                return True
+            ours = "SELECT FROM effectagent_sessions WHERE id = %s AND info = %s"
+            return again and db.one(ours, (id, text)) is not None
+
+        return self._pool.run(create)
 
     def find(self, session: str) -> Effect[SessionInfo, StoreError]:
         def find(db: Connection) -> SessionInfo:
-            if (row := db.one(f"{_DESCRIBE} WHERE id = %s", (_escape(session),))) is None:
+            if (row := db.one(f"{_DESCRIBE} WHERE id = %s", (escape(session),))) is None:
                 raise not_found(session)
             return _info(row)
 
         return self._pool.run(find)
 
     def sessions(self, root: str | None = None) -> Effect[list[SessionInfo], StoreError]:
-        test, values = ("root = id", ()) if root is None else ("root = %s", (_escape(root),))
+        test, values = ("root = id", ()) if root is None else ("root = %s", (escape(root),))
         query = f"{_DESCRIBE} WHERE {test} ORDER BY n"
         return self._pool.run(lambda db: list(map(_info, db.execute(query, values))))
 
-    def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
-        def claim(db: Connection) -> str:
-            n, held, _ = _locate(db, session)
-            if held and not force and db.is_alive(int(held.partition(":")[0])):
-                raise busy(session)
-            claim = f"{db.writer}:{secrets.token_hex(4)}"
-            query = (
-                "UPDATE effectagent_sessions SET claim = %s "
-                "WHERE n = %s AND (%s OR claim IS NULL OR claim = %s)"
-            )
-            if not db.execute(query, (claim, n, force, held)).rowcount:
-                raise busy(session)
-            return claim
+    def newest(
+        self, owner: str | None, limit: int, before: tuple[float, str] | None = None
+    ) -> Effect[list[SessionInfo], StoreError]:
+        created, id = before or (math.inf, "")
+        whose = "" if owner is None else "AND owner = %(owner)s"
+        query = (
+            f"{_DESCRIBE} WHERE root = id {whose} AND (created, id) < (%(created)s, %(id)s) "
+            "ORDER BY created DESC, id DESC LIMIT %(n)s"
+        )
+        values = {"owner": escape(owner or ""), "created": created, "id": escape(id), "n": limit}
+        return self._pool.run(lambda db: list(map(_info, db.execute(query, values))))
 
-        return shield(self._pool.run(claim))  # Abandoned, it would leave a claim that nobody ends.
+    def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
+        # Abandoned, it would leave a claim that nobody ends.
+        return shield(self._claims.take(session, force))
 
     def release(self, session: str, claim: str) -> Effect[None, StoreError]:
-        query = "UPDATE effectagent_sessions SET claim = NULL WHERE id = %s AND claim = %s"
-        return self._execute(query, _escape(session), claim)
+        return self._claims.end(session, claim)
 
     def append(
         self, session: str, records: Sequence[Record], after: int, claim: str | None
@@ -176,11 +176,18 @@ class PostgresStore:
                 return list(records)
             with db.transaction():
                 n, held, length = _locate(db, session, "FOR NO KEY UPDATE")
+                if claim is not None and length < after:  # As after a failover to a late replica.
+                    raise StoreError(f"the database has lost the end of {session}: resume it")
                 if claim is not None and claim != held:
-                    raise busy(session)
+                    # Someone took us for dead. If they have left, and wrote nothing, we go on.
+                    if held or length > after or not self._claims.was_cut_off(claim, n):
+                        raise busy(session)
+                    db.execute(
+                        "UPDATE effectagent_sessions SET claim = %s WHERE n = %s", (claim, n)
+                    )
                 new: dict[str, Record] = {}
                 for record in records:
-                    new.setdefault(_escape(record.id), record)
+                    new.setdefault(escape(record.id), record)
                 query = "SELECT id FROM effectagent_entries WHERE session = %s AND id = ANY(%s)"
                 for (id,) in db.execute(query, (n, list(new))):
                     del new[id]
@@ -195,34 +202,15 @@ class PostgresStore:
         return self._pool.run(lambda db: _records(db, _READ, session, after, limit))
 
     def get(self, session: str, id: str, after: int = 0) -> Effect[Record | None, StoreError]:
-        found = self._pool.run(lambda db: _records(db, _GET, session, after, _escape(id)))
+        found = self._pool.run(lambda db: _records(db, _GET, session, after, escape(id)))
         return found.map(lambda records: records[0] if records else None)
 
-    @effect
-    def search(self, session: str, query: str, after: int, limit: int) -> Do[list[str], StoreError]:
-        def index(db: Connection) -> bool:
-            n, _, _ = _locate(db, session)
-            last = "SELECT coalesce(max(position), 0) FROM effectagent_terms WHERE session = %s"
-            (done,) = db.one(last, (n,))
-            records = _records(db, _READ, session, done, _INDEX_BATCH)
-            counts = [Counter(terms(searchable(record.entry))) for record in records]
-            db.cursor().executemany(
-                "INSERT INTO effectagent_terms VALUES (%s, %s, %s, %s) ON CONFLICT DO NOTHING",
-                [
-                    (n, position, found.total(), json.dumps(found, ensure_ascii=False))
-                    for position, found in enumerate(counts, done + 1)
-                ],
-            )
-            return len(records) == _INDEX_BATCH
-
-        def search(db: Connection) -> list[str]:
-            values = {"n": _locate(db, session)[0], "terms": query_terms(query)}
-            rows = db.execute(_SEARCH, values | {"after": after, "limit": limit})
-            return [_unescape(id) for (id,) in rows]
-
-        while (yield from self._pool.run(index)):
-            pass
-        return (yield from self._pool.run(search))
+    def search(
+        self, session: str, query: str, after: int, limit: int
+    ) -> Effect[list[str], StoreError]:
+        return self._pool.run(lambda db: _locate(db, session)[0]).bind(
+            lambda n: index.search(_Index(self._pool, n), query, after, limit)
+        )
 
     def save(self, view: View) -> Effect[None, StoreError]:
         def save(db: Connection) -> None:
@@ -243,14 +231,14 @@ class PostgresStore:
         return self._pool.run(load)
 
     def delete(self, session: str) -> Effect[None, StoreError]:
-        return self._execute("DELETE FROM effectagent_sessions WHERE id = %s", _escape(session))
+        return self._pool.run(lambda db: db.execute(_DELETE, {"id": escape(session)}).close())
 
     def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
         # Unique by digest, since an index refuses a long value. One fact a transaction, since two
         # writers with the same facts in another order would deadlock.
         def remember(db: Connection) -> None:
             for fact in facts:
-                row = _escape(workspace), _escape(fact)
+                row = escape(workspace), escape(fact)
                 db.execute(
                     "INSERT INTO effectagent_facts (workspace, fact, digest) VALUES (%s, %s, %s) "
                     "ON CONFLICT DO NOTHING",
@@ -261,8 +249,45 @@ class PostgresStore:
 
     def facts(self, workspace: str, limit: int) -> Effect[list[str], StoreError]:
         query = "SELECT fact FROM effectagent_facts WHERE workspace = %s ORDER BY n DESC LIMIT %s"
-        values = _escape(workspace), limit
+        values = escape(workspace), limit
         return self._pool.run(lambda db: [_unescape(fact) for (fact,) in db.execute(query, values)])
 
-    def _execute(self, query: str, *values: object) -> Effect[None, StoreError]:
-        return self._pool.run(lambda db: db.execute(query, values).close())
+
+@frozen
+class _Index:
+    """It names its session by number, since an id can be deleted and used again meanwhile."""
+
+    pool: Pool
+    n: int
+
+    def unindexed(self) -> Effect[tuple[int, list[Record]], StoreError]:
+        def unindexed(db: Connection) -> tuple[int, list[Record]]:
+            query = (
+                "SELECT max(position) FROM effectagent_terms WHERE session = %s AND remaining = 0"
+            )
+            done = db.one(query, (self.n,))[0] or 0
+            values = {"n": self.n, "next": done + 1, "bytes": index.READ_BYTES}
+            return done, [_record(*row) for row in db.execute(_UNINDEXED, values)]
+
+        return self.pool.run(unindexed)
+
+    def add(self, rows: Sequence[index.Row]) -> Effect[None, StoreError]:
+        query = """
+        INSERT INTO effectagent_terms SELECT n, new.* FROM effectagent_sessions, unnest(
+            %b::integer[], %b::integer[], %b::text[], %b::integer[], %b::text[]) new
+        WHERE n = %s ON CONFLICT DO NOTHING
+        """
+        columns = zip(*(row._replace(id=escape(row.id)) for row in rows), strict=True)
+        values = (*map(list, columns), self.n)
+        return self.pool.run(lambda db: db.execute(query, values).close())
+
+    def scan(self, low: int, high: int, wanted: Sequence[str]) -> Effect[list[Match], StoreError]:
+        def scan(db: Connection) -> list[Match]:
+            query = (
+                "SELECT id, size, terms FROM effectagent_terms "
+                "WHERE session = %s AND position > %s AND position <= %s ORDER BY position"
+            )
+            rows = db.execute(query, (self.n, low, high))
+            return index.matches(((_unescape(id), n, terms) for id, n, terms in rows), wanted)
+
+        return self.pool.run(scan)

@@ -1,7 +1,4 @@
-"""Connections to Postgres, and telling a live writer from a dead one.
-
-Every connection of a writer holds a shared advisory lock on the writer's number. The server drops
-those when the process dies, so no claim needs a lease.
+"""Connections to Postgres, which outlast a restart of the server.
 
 psycopg_pool is not used: it connects in the background, where a wrong password becomes a log line
 and, for the caller, a timeout with no cause.
@@ -9,10 +6,10 @@ and, for the caller, a timeout with no cause.
 
 from __future__ import annotations
 
+import json
 import os
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -23,13 +20,15 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from effectagent.adapters.codec import Undecodable
-from effectagent.adapters.stores import FORMAT
+from effectagent.adapters.stores.postgres_schema import prepare
+from effectagent.adapters.stores.waiting import Unavailable, patiently
 from effectagent.domain import StoreError
+from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, effect, fail
 from effectagent.kernel.effects import T
 
-_SIZE = 8
-_SCHEMA_LOCK = 0x45464147
+OUTAGE_SECONDS = 30
+_THREADS = 7  # With the one that keeps claims alive, that makes 8 connections.
 _DEFAULTS = {
     "fallback_application_name": "effectagent",
     "keepalives_idle": 10,
@@ -41,28 +40,8 @@ _DEFAULTS = {
 _SETTINGS = """
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 4;
 SET lock_timeout = '20s'; SET idle_in_transaction_session_timeout = '15s';
-SET default_transaction_isolation = 'read committed'
-"""
-_SCHEMA = f"""
-CREATE TABLE effectagent_format AS SELECT {FORMAT} AS version;
-CREATE TABLE effectagent_sessions (
-    n bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text NOT NULL UNIQUE, root text NOT NULL,
-    info text NOT NULL, claim text, length integer NOT NULL DEFAULT 0, updated double precision);
-CREATE INDEX ON effectagent_sessions (root);
-CREATE TABLE effectagent_entries (
-    session bigint REFERENCES effectagent_sessions ON DELETE CASCADE, position integer,
-    id text NOT NULL, entry text NOT NULL, time double precision NOT NULL, tokens integer NOT NULL,
-    PRIMARY KEY (session, position), UNIQUE (id, session));
-CREATE TABLE effectagent_terms (
-    session bigint REFERENCES effectagent_sessions ON DELETE CASCADE, position integer,
-    size integer NOT NULL, counts jsonb NOT NULL, PRIMARY KEY (session, position));
-CREATE TABLE effectagent_snapshots (
-    session bigint PRIMARY KEY REFERENCES effectagent_sessions ON DELETE CASCADE,
-    view text NOT NULL);
-CREATE TABLE effectagent_facts (
-    n bigint GENERATED ALWAYS AS IDENTITY, workspace text NOT NULL, fact text NOT NULL,
-    digest bytea PRIMARY KEY);
-CREATE INDEX ON effectagent_facts USING hash (workspace);
+SET default_transaction_isolation = 'read committed';
+SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'
 """
 _MALFORMED = (
     "the Postgres URL is not valid: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
@@ -70,20 +49,16 @@ _MALFORMED = (
 )
 
 
+def escape(text: str) -> str:
+    """As inside a JSON string, since Postgres text cannot hold NUL."""
+    return json.dumps(clean(text), ensure_ascii=False)[1:-1]
+
+
 class Connection(psycopg.Connection[Any]):
-    writer: int
+    outages: int  # How many its pool had seen when it was made.
 
     def one(self, query: str, values: Any = None) -> Any:
         return self.execute(query, values).fetchone()
-
-    def is_alive(self, writer: int) -> bool:
-        if writer == self.writer:
-            return True
-        for _ in range(10):  # The server takes a moment to clear up after a process that ended.
-            if self.one("SELECT pg_try_advisory_xact_lock(%s)", (writer,))[0]:
-                return False
-            time.sleep(0.05)
-        return True
 
 
 Work: TypeAlias = Callable[[Connection], T]
@@ -93,60 +68,70 @@ class Pool:
     """Connects at first use. Statements run in threads, so it serves asyncio and trio alike."""
 
     def __init__(self, url: str) -> None:
+        self.writer = secrets.randbits(63)  # Each connection holds an advisory lock on this.
+        self.outages = 0
         self._url = url
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
-        self._writer = secrets.randbits(63)
+        self._reached = self._closed = False
         # Its own, or tools that block would hold up the writes.
-        self._threads = anyio.CapacityLimiter(_SIZE)
+        self._threads = anyio.CapacityLimiter(_THREADS)
 
     def run(self, work: Work[T]) -> Effect[T, StoreError]:
         """Run `work`, which must be safe to repeat. It may raise a `StoreError` to fail with it."""
-        return self._run(work)
+        return patiently(self._run(work), OUTAGE_SECONDS)
 
     @effect
     async def _run(self, work: Work[Any]) -> Any:
+        failure: StoreError | Unavailable
         try:
             return await anyio.to_thread.run_sync(
-                self._use, work, abandon_on_cancel=True, limiter=self._threads
+                self.use, work, abandon_on_cancel=True, limiter=self._threads
             )
-        except StoreError as error:
+        except (StoreError, Unavailable) as error:
             failure = error
         except Undecodable:
             failure = StoreError(f"{self._name} is damaged: restore it, or choose another")
         except (psycopg.Error, UnicodeError) as error:
-            reason = str(error).strip().partition("\n")[0].rpartition("failed: ")[2]
-            reason = " ".join(reason.removeprefix("FATAL:").split())
-            failure = StoreError(f"{self._name} cannot be used: {reason}")
+            failure = StoreError(self._explained(error))
         return await fail(failure)
 
-    def _use(self, work: Work[T]) -> T:
+    def use(self, work: Work[T]) -> T:
+        """Try `work` on this thread. It raises `Unavailable` if the server has gone away."""
         with self._lock:
             kept = self._idle.pop() if self._idle else None
         connection = kept or self._connect()
         try:
             return work(connection)
-        except psycopg.Error:
+        except psycopg.Error as error:
             if not connection.broken:
                 raise
-            if connection.writer == self._writer:
-                self.close()  # The rest have most likely gone with it.
+            self._drop_all(connection.outages)  # The rest have most likely gone with it.
             if kept is None:
-                raise
+                raise Unavailable(self._explained(error)) from None
         finally:
             with self._lock:
-                if connection.writer == self._writer and not connection.closed:
+                if connection.outages == self.outages and not (connection.closed or self._closed):
                     self._idle.append(connection)
                 else:
                     connection.close()
-        return self._use(work)  # It had died while idle, as in a restart of the server.
+        return self.use(work)  # It may have died long ago, with the server back since.
+
+    def _drop_all(self, outages: int) -> None:
+        with self._lock:
+            if outages == self.outages:
+                self.outages += 1
+                while self._idle:
+                    self._idle.pop().close()
 
     def close(self) -> None:
         """End this writer. Connections in use close as they come back."""
-        with self._lock:
-            self._writer = secrets.randbits(63)
-            while self._idle:
-                self._idle.pop().close()
+        self._closed = True
+        self._drop_all(self.outages)
+
+    def _explained(self, error: Exception) -> str:
+        reason = str(error).strip().partition("\n")[0].rpartition("failed: ")[2]
+        return f"{self._name} cannot be used: {' '.join(reason.removeprefix('FATAL:').split())}"
 
     @cached_property
     def _options(self) -> dict[str, Any]:
@@ -169,29 +154,26 @@ class Pool:
         return f"the Postgres database at {place}"
 
     def _connect(self) -> Connection:
-        connection = Connection.connect(autocommit=True, **self._options)
+        outages = self.outages
         try:
-            connection.writer = self._writer
-            connection.execute(f"{_SETTINGS}; SELECT pg_advisory_lock_shared({connection.writer})")
-            self._prepare(connection)
-        except BaseException:
-            connection.close()
+            connection = Connection.connect(autocommit=True, **self._options)
+        except psycopg.OperationalError as error:
+            # A server that has never answered is more likely a mistake, which should show at once.
+            if self._reached or "the database system is" in str(error):
+                raise Unavailable(self._explained(error)) from None
             raise
+        try:
+            connection.outages = outages
+            connection.execute(f"{_SETTINGS}; SELECT pg_advisory_lock_shared({self.writer})")
+            encoding = connection.info.parameter_status("server_encoding")
+            if encoding not in ("UTF8", "SQL_ASCII"):
+                raise StoreError(f"{self._name} is in {encoding}: create one in UTF8")
+            prepare(connection, self._name)
+        except BaseException as error:
+            broken = connection.broken
+            connection.close()
+            if broken and isinstance(error, psycopg.Error):
+                raise Unavailable(self._explained(error)) from None
+            raise
+        self._reached = True
         return connection
-
-    def _prepare(self, db: Connection) -> None:
-        if (encoding := db.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
-            raise StoreError(f"{self._name} is in {encoding}: create one in UTF8")
-        missing = "SELECT to_regclass('effectagent_format') IS NULL"
-        if db.one(missing)[0]:
-            # Not a transaction's lock: only a later transaction is sure to see new tables.
-            db.execute("SELECT pg_advisory_lock(%s)", (_SCHEMA_LOCK,))
-            if db.one(missing)[0]:
-                db.execute(_SCHEMA)  # Statements sent together are one transaction.
-            db.execute("SELECT pg_advisory_unlock(%s)", (_SCHEMA_LOCK,))
-        (version,) = db.one("SELECT coalesce(max(version), 0) FROM effectagent_format")
-        if version > FORMAT:
-            raise StoreError(
-                f"{self._name} has the newer format {version}, and this version "
-                f"reads format {FORMAT}: upgrade effectagent"
-            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -9,22 +10,29 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from effectagent.adapters import codec
-from effectagent.adapters.stores import busy, not_found
-from effectagent.adapters.stores.sqlite_file import Database
+from effectagent.adapters.stores import HEAVY_TOKENS, busy, index, not_found
+from effectagent.adapters.stores.sqlite_file import RUN_SECONDS, Database
 from effectagent.domain import Record, SessionInfo, StoreError, View
 from effectagent.domain.messages import clean
-from effectagent.kernel import Do, Effect, effect, sleep
-from effectagent.rules.search import query_terms, searchable, terms
+from effectagent.kernel import Do, Effect, effect, succeed
+from effectagent.rules.search import Match
 
 _SPAN = 1 << 32
-_INDEX_BATCH = 200
 _OWN = f"entries.n BETWEEN sessions.n << 32 AND (sessions.n << 32) + {_SPAN - 1}"
 _LAST = f"FROM entries WHERE {_OWN} ORDER BY entries.n DESC LIMIT 1"
 _DESCRIBE = f"SELECT info, (SELECT time {_LAST}) FROM sessions"
 _LOCATE = f"SELECT n << 32, claim, (SELECT entries.n {_LAST}) FROM sessions WHERE id = ?"
+_DELETE = """
+DELETE FROM sessions WHERE root = (SELECT root FROM sessions WHERE id = :id)
+AND (:id IN (id, root) OR instr(id, :id || '/') = 1) RETURNING n
+"""
+
+
+def _range(base: int) -> tuple[int, int]:
+    return base, base + _SPAN - 1
 
 
 def _locate(db: Connection, session: str) -> tuple[int, str | None, int]:
@@ -38,6 +46,13 @@ def _read(db: Connection, base: int, after: int, limit: int | None = None) -> li
     query = "SELECT id, entry, time, tokens FROM entries WHERE n > ? AND n < ? ORDER BY n LIMIT ?"
     rows = db.execute(query, (base + after, base + _SPAN, -1 if limit is None else limit))
     return [_record(row) for row in rows]
+
+
+def _is_heavy(db: Connection, base: int, after: int, limit: int | None) -> bool:
+    """Whether these entries would hold up the loop. One with no text still costs something."""
+    query = "SELECT total(tokens + 300) FROM entries WHERE n > ? AND n <= ?"
+    end = base + min(_SPAN - 1, _SPAN if limit is None else after + limit)
+    return bool(db.execute(query, (base + after, end)).fetchone()[0] > HEAVY_TOKENS)
 
 
 def _record(row: Any) -> Record:
@@ -58,22 +73,38 @@ def open_sqlite(path: str | Path) -> Iterator[SqliteStore]:
 @frozen
 class SqliteStore:
     _database: Database
+    _unreleased: dict[str, str] = Factory(dict)  # Claims that a lock kept us from ending.
 
     def create(self, info: SessionInfo) -> Effect[bool, StoreError]:
-        query = "INSERT OR IGNORE INTO sessions (id, root, info) VALUES (?, ?, ?)"
-        row = info.id, info.root, codec.encode(info)
+        query = "INSERT OR IGNORE INTO sessions (id, root, owner, created, info) VALUES (?,?,?,?,?)"
+        row = info.id, info.root, info.owner, info.created, codec.encode(info)
         return self._database.transact(lambda db: db.execute(query, row).rowcount == 1, write=True)
 
     def find(self, session: str) -> Effect[SessionInfo, StoreError]:
         def find(db: Connection) -> SessionInfo:
-            _locate(db, session)
-            return _info(db.execute(f"{_DESCRIBE} WHERE id = ?", (session,)).fetchone())
+            row = db.execute(f"{_DESCRIBE} WHERE id = ?", (clean(session),)).fetchone()
+            if row is None:
+                raise not_found(session)
+            return _info(row)
 
         return self._database.transact(find)
 
     def sessions(self, root: str | None = None) -> Effect[list[SessionInfo], StoreError]:
         test, values = ("root = id", ()) if root is None else ("root = ?", (clean(root),))
         query = f"{_DESCRIBE} WHERE {test} ORDER BY n"
+        run = self._database.aside if root is None else self._database.transact
+        return run(lambda db: list(map(_info, db.execute(query, values))))
+
+    def newest(
+        self, owner: str | None, limit: int, before: tuple[float, str] | None = None
+    ) -> Effect[list[SessionInfo], StoreError]:
+        created, id = before or (math.inf, "")
+        whose = "" if owner is None else "AND owner = :owner"
+        query = (
+            f"{_DESCRIBE} WHERE root = id {whose} AND (created, id) < (:created, :id) "
+            "ORDER BY created DESC, id DESC LIMIT :limit"
+        )
+        values = {"owner": clean(owner or ""), "created": created, "id": clean(id), "limit": limit}
         return self._database.transact(lambda db: list(map(_info, db.execute(query, values))))
 
     def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
@@ -89,10 +120,16 @@ class SqliteStore:
 
     def release(self, session: str, claim: str) -> Effect[None, StoreError]:
         def release(db: Connection) -> None:
-            query = "UPDATE sessions SET claim = NULL WHERE id = ? AND claim = ?"
-            db.execute(query, (clean(session), claim))
+            query = "UPDATE sessions SET claim = NULL WHERE claim = ? AND id = ?"
+            db.executemany(query, self._unreleased.items())
+            db.commit()
+            self._unreleased.clear()
 
-        return self._database.transact(release, write=True)
+        def begin(_: None) -> Effect[None, StoreError]:
+            self._unreleased[claim] = clean(session)
+            return self._database.transact(release, write=True)
+
+        return succeed(None).bind(begin)
 
     def append(
         self, session: str, records: Sequence[Record], after: int, claim: str | None
@@ -109,16 +146,25 @@ class SqliteStore:
             alone = length == after and end - length == len(records)
             return list(records) if alone else _read(db, base, after)
 
-        return self._database.transact(append, write=True)
+        heavy = sum([record.tokens + 300 for record in records]) > HEAVY_TOKENS
+        run = self._database.aside if heavy else self._database.transact
+        return run(append, write=True, seconds=RUN_SECONDS)
 
+    @effect
     def read(
         self, session: str, after: int = 0, limit: int | None = None
-    ) -> Effect[list[Record], StoreError]:
+    ) -> Do[list[Record], StoreError]:
         def read(db: Connection) -> list[Record]:
-            base, _, length = _locate(db, session)
-            return _read(db, base, after, limit) if length > after else []
+            return _read(db, _locate(db, session)[0], after, limit)
 
-        return self._database.transact(read)
+        def read_if_light(db: Connection) -> list[Record] | None:
+            base, _, length = _locate(db, session)
+            if length <= after:
+                return []
+            return None if _is_heavy(db, base, after, limit) else _read(db, base, after, limit)
+
+        records = yield from self._database.transact(read_if_light)
+        return (yield from self._database.aside(read)) if records is None else records
 
     def get(self, session: str, id: str, after: int = 0) -> Effect[Record | None, StoreError]:
         def get(db: Connection) -> Record | None:
@@ -127,39 +173,14 @@ class SqliteStore:
             row = db.execute(query, (base >> 32, clean(id))).fetchone()
             return _record(row) if row and row[4] > base + after else None
 
-        return self._database.transact(get)
+        return self._database.aside(get)
 
-    @effect
-    def search(self, session: str, query: str, after: int, limit: int) -> Do[list[str], StoreError]:
-        def index(db: Connection) -> bool:
-            base, _, _ = _locate(db, session)
-            (done,) = db.execute("SELECT indexed FROM sessions WHERE id = ?", (session,)).fetchone()
-            records = _read(db, base, done, _INDEX_BATCH)
-            texts = enumerate((" ".join(terms(searchable(r.entry))) for r in records), done + 1)
-            rows = [(base + position, text) for position, text in texts if text]
-            db.executemany("INSERT INTO search (rowid, terms) VALUES (?, ?)", rows)
-            db.execute(
-                "UPDATE sessions SET indexed = ? WHERE id = ?", (done + len(records), session)
-            )
-            return len(records) == _INDEX_BATCH
-
-        def search(db: Connection) -> list[str]:
-            base, _, _ = _locate(db, session)
-            quoted = [f'"{term}"' for term in query_terms(query)]  # No term holds a quote.
-            statement = (
-                "SELECT id FROM search JOIN entries ON n = search.rowid WHERE search MATCH ? "
-                "AND search.rowid > ? AND search.rowid < ? ORDER BY bm25(search) LIMIT ?"
-            )
-            found: dict[str, None] = {}
-            for match in dict.fromkeys((" AND ".join(quoted), " OR ".join(quoted))):
-                if match and len(found) < limit:
-                    rows = db.execute(statement, (match, base + after, base + _SPAN, limit))
-                    found |= dict.fromkeys(id for (id,) in rows)
-            return list(found)[:limit]
-
-        while (yield from self._database.transact(index, write=True)):
-            yield from sleep(0)
-        return (yield from self._database.transact(search))
+    def search(
+        self, session: str, query: str, after: int, limit: int
+    ) -> Effect[list[str], StoreError]:
+        return self._database.transact(lambda db: _locate(db, session)[0]).bind(
+            lambda base: index.search(_Index(self._database, base), query, after, limit)
+        )
 
     def save(self, view: View) -> Effect[None, StoreError]:
         def save(db: Connection) -> None:
@@ -178,15 +199,13 @@ class SqliteStore:
 
     def delete(self, session: str) -> Effect[None, StoreError]:
         def delete(db: Connection) -> None:
-            query = "DELETE FROM sessions WHERE id = ? RETURNING n, indexed"
-            for n, indexed in db.execute(query, (clean(session),)).fetchall():
+            for (n,) in db.execute(_DELETE, {"id": clean(session)}).fetchall():
                 db.execute("DELETE FROM entries WHERE n >> 32 = ?", (n,))
+                db.execute("DELETE FROM terms WHERE n BETWEEN ? AND ?", _range(n << 32))
                 db.execute("DELETE FROM snapshots WHERE session = ?", (n,))
-                if indexed:  # An index with no content cannot drop single rows. It will catch up.
-                    db.execute("INSERT INTO search (search) VALUES ('delete-all')")
-                    db.execute("UPDATE sessions SET indexed = 0")
 
-        return self._database.transact(delete, write=True)
+        deleted = self._database.aside(delete, write=True)
+        return deleted.bind(lambda _: self._database.flush("TRUNCATE"))  # The WAL has copies.
 
     def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
         def remember(db: Connection) -> None:
@@ -200,3 +219,40 @@ class SqliteStore:
         return self._database.transact(
             lambda db: [fact for (fact,) in db.execute(query, (workspace, limit))]
         )
+
+
+@frozen
+class _Index:
+    """It names its session by number, since an id can be deleted and used again meanwhile."""
+
+    database: Database
+    base: int
+
+    def unindexed(self) -> Effect[tuple[int, list[Record]], StoreError]:
+        def unindexed(db: Connection) -> tuple[int, list[Record]]:
+            query = "SELECT max(n) FROM terms WHERE n BETWEEN ? AND ? AND remaining = 0"
+            done = db.execute(query, _range(self.base)).fetchone()[0] or self.base
+            records: list[Record] = []
+            size = 0
+            query = "SELECT id, entry, time, tokens FROM entries WHERE n = ?"
+            while size < index.READ_BYTES:
+                if not (row := db.execute(query, (done + len(records) + 1,)).fetchone()):
+                    break
+                records.append(_record(row))
+                size += len(row[1])
+            return done - self.base, records
+
+        return self.database.aside(unindexed)
+
+    def add(self, rows: Sequence[index.Row]) -> Effect[None, StoreError]:
+        def add(db: Connection) -> None:
+            if db.execute("SELECT 1 FROM sessions WHERE n = ?", (self.base >> 32,)).fetchone():
+                values = [(self.base + position, *rest) for position, *rest in rows]
+                db.executemany("INSERT OR IGNORE INTO terms VALUES (?,?,?,?,?)", values)
+
+        return self.database.transact(add, write=True, seconds=RUN_SECONDS)
+
+    def scan(self, low: int, high: int, wanted: Sequence[str]) -> Effect[list[Match], StoreError]:
+        query = "SELECT id, size, terms FROM terms WHERE n > ? AND n <= ? ORDER BY n"
+        span = self.base + low, self.base + high
+        return self.database.aside(lambda db: index.matches(db.execute(query, span), wanted))

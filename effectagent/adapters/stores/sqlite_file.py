@@ -1,96 +1,150 @@
-"""Opening a SQLite database safely, and telling a live writer from a dead one."""
+"""Using a SQLite file without holding up the event loop, and telling a live writer from a dead one.
+
+Nothing here lets SQLite wait for a lock, since it would wait on the calling thread. A small
+transaction runs on that thread, where it takes microseconds. A large one runs in another.
+"""
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
+import shutil
 import sqlite3
+import stat
+import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from effectagent.adapters.codec import Undecodable
 from effectagent.adapters.held import HELD
 from effectagent.adapters.stores import FORMAT
+from effectagent.adapters.stores.sqlite_schema import format_of, migrate
+from effectagent.adapters.stores.waiting import Unavailable, patiently
 from effectagent.domain import StoreError
-from effectagent.kernel import Do, effect, fail, sleep
+from effectagent.kernel import Do, Effect, attempt, blocking, effect, fail, succeed
 from effectagent.kernel.effects import T
 
-_APPLICATION = 0x45464147
-_LOCK_SECONDS = 5
-_POLL_SECONDS = 0.01
-_SCHEMA = (
-    """CREATE TABLE sessions (n INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE,
-        root TEXT NOT NULL, info TEXT NOT NULL, claim TEXT, indexed INTEGER NOT NULL DEFAULT 0)""",
-    "CREATE INDEX trees ON sessions (root)",
-    # An entry's n is its session's n shifted left by 32 bits, plus its position.
-    """CREATE TABLE entries (n INTEGER PRIMARY KEY, id TEXT NOT NULL, time REAL NOT NULL,
-        tokens INTEGER NOT NULL, entry TEXT NOT NULL)""",
-    "CREATE UNIQUE INDEX ids ON entries (n >> 32, id)",
-    "CREATE TABLE snapshots (session INTEGER PRIMARY KEY, view TEXT NOT NULL)",
-    """CREATE TABLE facts (n INTEGER PRIMARY KEY, workspace TEXT NOT NULL, fact TEXT NOT NULL,
-        UNIQUE (workspace, fact))""",
-    """CREATE VIRTUAL TABLE search USING fts5 (terms, content='',
-        tokenize="ascii tokenchars '_'")""",
-    f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {FORMAT}",
-)
+LOCK_SECONDS = 5
+RUN_SECONDS = 30  # For the writes of a run that is under way, which has work to lose.
+_SPARE_CONNECTIONS = 4
+_WRITES_A_FLUSH = 300  # About the 1,000 pages after which SQLite itself would flush.
+_MOST_PAGES = 10_000  # In the WAL, should a flush never find the lock free.
+_LEAST_SPACE = 1 << 16
+_FULL = "cannot grow, the disk is full: free some space, then try again"
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "is locked by another program: close that, and try again",
-    sqlite3.SQLITE_FULL: "cannot grow, the disk is full: free some space, then resume",
+    sqlite3.SQLITE_FULL: _FULL,
     sqlite3.SQLITE_IOERR: "cannot be written or read: check that the disk is not full, then resume",
     sqlite3.SQLITE_NOTADB: "is damaged or no database: restore it, or choose another file",
     sqlite3.SQLITE_CORRUPT: "is damaged: restore it, or choose another file",
     sqlite3.SQLITE_READONLY: "is read-only: make it writable, with its folder, -shm and -wal",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened: check the path and its permissions",
 }
+_KINDS = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
+_FAULTS = (StoreError, sqlite3.Error, OSError, Undecodable, UnicodeError)
+
+Work: TypeAlias = Callable[[sqlite3.Connection], T]
 
 
 class Database:
-    """Connects at first use. Statements run on the caller's thread: they take microseconds."""
+    """Connects at first use. Work may raise a `StoreError` to fail with it, and may run again."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(os.path.expanduser(path)).resolve()
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
         self._connection: sqlite3.Connection | None = None
+        self._spare: list[sqlite3.Connection] = []  # For threads.
+        self._sharing = threading.Lock()
         self._writer: tuple[str, sqlite3.Connection] | None = None
+        self._writes = 0
+
+    def transact(
+        self, work: Work[T], *, write: bool = False, seconds: float = LOCK_SECONDS
+    ) -> Effect[T, StoreError]:
+        """Run `work` in one transaction, on this thread."""
+        return self._transact(work, write, seconds)
 
     @effect
-    def transact(
-        self, work: Callable[[sqlite3.Connection], T], *, write: bool = False
-    ) -> Do[T, StoreError]:
-        """Run `work` in one transaction. It may raise a `StoreError` to fail with it."""
-        waited = 0.0
-        while True:
-            try:
-                connection = self._connection or self._connect()
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                    return work(connection)
-            except StoreError as error:
-                return (yield from fail(error))
-            except (sqlite3.Error, OSError, Undecodable, UnicodeError) as error:
-                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                if code != sqlite3.SQLITE_BUSY or waited >= _LOCK_SECONDS:
-                    code = sqlite3.SQLITE_CORRUPT if isinstance(error, Undecodable) else code
-                    advice = _ADVICE.get(code, f"cannot be used: {error}")
-                    return (yield from fail(StoreError(f"the database {self.path} {advice}")))
-            waited += 2 * _POLL_SECONDS
-            yield from sleep(_POLL_SECONDS)  # Not SQLite's own wait, which would stall the loop.
+    def _transact(self, work: Work[Any], write: bool, seconds: float) -> Effect[Any, StoreError]:
+        try:
+            result = _run(self._connection or self._connect(), work, write)
+        except _FAULTS as error:
+            if not isinstance(failure := self._explained(error), Unavailable):
+                return fail(failure)
+            return patiently(self._attempt(work, write), seconds)
+        self._writes += write
+        if self._writes < _WRITES_A_FLUSH:
+            return succeed(result)
+        self._writes = 0
+        return self.flush("FULL").map(lambda _: result)
+
+    @effect
+    def _attempt(self, work: Work[Any], write: bool) -> Effect[Any, StoreError | Unavailable]:
+        try:
+            return succeed(_run(self._connection or self._connect(), work, write))
+        except _FAULTS as error:
+            return fail(self._explained(error))
+
+    def aside(
+        self, work: Work[T], *, write: bool = False, seconds: float = LOCK_SECONDS
+    ) -> Effect[T, StoreError]:
+        """`transact` in another thread, for work that may take long."""
+        return patiently(self._aside(lambda db: _run(db, work, write)), seconds)
+
+    def flush(self, mode: str) -> Effect[None]:
+        """Move the WAL into the file, unless someone is using it. That waits for the disk."""
+        flushing = self._aside(lambda db: db.execute(f"PRAGMA wal_checkpoint({mode})").fetchall())
+        return attempt(flushing).map(lambda _: None)
+
+    @effect
+    def _aside(self, work: Work[Any]) -> Do[Any, StoreError | Unavailable]:
+        try:
+            if self._connection is None:
+                self._connect()
+            return (yield from blocking(lambda: self._with_spare(work)))
+        except _FAULTS as error:
+            return (yield from fail(self._explained(error)))
+
+    def _with_spare(self, work: Work[T]) -> T:
+        with self._sharing:
+            kept = self._spare.pop() if self._spare else None
+        connection = kept or _configured(_open(self.path))
+        try:
+            return work(connection)
+        finally:
+            with self._sharing:  # A cancelled thread may end after `close`.
+                if keep := self._connection is not None and len(self._spare) < _SPARE_CONNECTIONS:
+                    self._spare.append(connection)
+            if not keep:
+                connection.close()
+
+    def _explained(self, error: Exception) -> StoreError | Unavailable:
+        if isinstance(error, StoreError):
+            return error
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if isinstance(error, Undecodable):
+            advice = _ADVICE[sqlite3.SQLITE_CORRUPT]
+        elif isinstance(error, OSError):
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            advice = _FULL if full else f"cannot be opened: {(error.strerror or '').lower()}"
+        elif code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and _is_full(self.path.parent):
+            advice = _FULL
+        else:
+            advice = _ADVICE.get(code, f"cannot be used: {error}")
+        kind = Unavailable if code == sqlite3.SQLITE_BUSY else StoreError
+        return kind(f"the database {self.path} {advice}")
 
     def _connect(self) -> sqlite3.Connection:
-        if not self.path.exists():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.touch(0o600)  # Conversations are private.
-        connection = sqlite3.connect(self.path, timeout=_POLL_SECONDS, isolation_level=None)
+        self._make_file()
+        connection = _open(self.path)
         try:
-            fresh = self._is_fresh(connection)  # Before anything is written to a stranger's file.
+            version = format_of(connection, self.path)  # Before a stranger's file is written to.
             connection.execute("PRAGMA journal_mode = WAL")
-            connection.execute("PRAGMA synchronous = NORMAL")
-            if fresh:
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE")
-                    for statement in _SCHEMA if self._is_fresh(connection) else ():
-                        connection.execute(statement)
+            _configured(connection).execute(f"PRAGMA wal_autocheckpoint = {_MOST_PAGES}")
+            if version < FORMAT:
+                migrate(connection, self.path)
         except BaseException:
             connection.close()
             raise
@@ -98,19 +152,16 @@ class Database:
         HELD.append(str(self.path))
         return connection
 
-    def _is_fresh(self, connection: sqlite3.Connection) -> bool:
-        application, version, tables = connection.execute(
-            "SELECT a.*, v.*, (SELECT count(*) FROM sqlite_master) "
-            "FROM pragma_application_id a, pragma_user_version v"
-        ).fetchone()
-        if tables and application != _APPLICATION:
-            raise StoreError(f"{self.path} is another program's database: choose another file")
-        if version > FORMAT:
-            raise StoreError(
-                f"the database {self.path} has the newer format {version}, and this version "
-                f"reads format {FORMAT}: upgrade effectagent"
-            )
-        return not tables
+    def _make_file(self) -> None:
+        try:
+            mode = self.path.stat().st_mode
+        except FileNotFoundError:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            return self.path.touch(0o600)  # Conversations are private.
+        if not stat.S_ISREG(mode):
+            kind = _KINDS.get(stat.S_IFMT(mode), "a device")
+            raise StoreError(f"the database {self.path} cannot be opened: it is {kind}, not a file")
+        return None
 
     # A writer keeps a small database of its own locked. The system drops that lock when the
     # process dies, so no claim needs a lease, and SQLite makes it portable.
@@ -137,18 +188,47 @@ class Database:
         return self.path.with_name(f"{self.path.name}-writer-{writer}")
 
     def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
+        with self._sharing:
+            connection, self._connection = self._connection, None
+            while self._spare:
+                self._spare.pop().close()
+        if connection is not None:
+            connection.close()
             HELD.remove(str(self.path))
         if self._writer is not None:
             self._writer[1].close()
             with suppress(OSError):
                 self._mark(self._writer[0]).unlink()
-        self._connection = self._writer = None
+        self._writer = None
+
+
+def _run(connection: sqlite3.Connection, work: Work[T], write: bool) -> T:
+    with connection:
+        connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        return work(connection)
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+
+
+def _configured(connection: sqlite3.Connection) -> sqlite3.Connection:
+    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA secure_delete = ON")  # What is deleted leaves the file too.
+    return connection
+
+
+def _is_full(folder: Path) -> bool:
+    """SQLite reports a full disk as some other error, if it meets it while opening a file."""
+    with suppress(OSError):
+        disk = os.statvfs(folder) if hasattr(os, "statvfs") else None
+        no_inodes = disk is not None and disk.f_files > 0 and disk.f_favail == 0
+        return no_inodes or shutil.disk_usage(folder).free < _LEAST_SPACE
+    return False
 
 
 def _lock(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=0, isolation_level=None)
+    connection = _open(path)
     try:
         connection.execute("PRAGMA journal_mode = OFF")
         connection.execute("BEGIN EXCLUSIVE")

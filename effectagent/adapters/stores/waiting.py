@@ -1,0 +1,38 @@
+"""Waiting for a database that is locked or away, with the event loop free and a limit in time."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+from effectagent.domain import StoreError
+from effectagent.kernel import Clock, Do, Effect, catch, effect, fail, service, sleep
+from effectagent.kernel.effects import T
+
+_FIRST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.2
+
+
+class Unavailable(Exception):
+    """The database may well answer later. The message is for the case that it never does."""
+
+
+def patiently(work: Effect[T, StoreError | Unavailable], seconds: float) -> Effect[T, StoreError]:
+    """Run `work` again and again, for as long as the database is unavailable, up to `seconds`."""
+    return _patiently(work, seconds)
+
+
+@effect
+def _patiently(work: Effect[Any, StoreError | Unavailable], seconds: float) -> Do[Any, StoreError]:
+    began: float | None = None
+    waited, pause = 0.0, _FIRST_PAUSE
+    while isinstance(outcome := (yield from catch(Unavailable)(work)), Unavailable):
+        now = yield from service(Clock).now()
+        began = now if began is None else began
+        if (waited := max(waited, now - began)) >= seconds:  # A clock may be set back.
+            return (yield from fail(StoreError(f"{outcome} (waited {seconds:g} s)")))
+        # The pauses differ, or all the sessions that wait would wake in one turn of the loop.
+        nap = pause * random.uniform(0.5, 1)
+        yield from sleep(nap)
+        waited, pause = waited + nap, min(2 * pause, _LONGEST_PAUSE)
+    return outcome

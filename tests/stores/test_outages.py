@@ -1,0 +1,160 @@
+"""Postgres restarts and drops connections. Runs go on, and keep their sessions to themselves."""
+
+import anyio
+import psycopg
+import pytest
+from anyio.to_thread import run_sync as aside
+
+from effectagent import Agent, open_runtime
+from effectagent.adapters.stores import postgres_claims
+from effectagent.adapters.stores.postgres_pool import Connection
+from effectagent.domain import Record, SessionBusy, SessionInfo
+from effectagent.domain.log import Began
+from effectagent.kernel import Clock, Interpreter, gather, provide
+from effectagent.presets import core, store
+from effectagent.services import Model
+from effectagent.testing import FunctionModel, ManualClock, call
+from tests.servers import until
+from tests.stores.support import FILL, STORE, on
+
+pytestmark = pytest.mark.postgres
+OURS = "FROM pg_stat_activity WHERE application_name = 'effectagent'"
+DROP = f"SELECT pg_terminate_backend(pid, 10000) {OURS}"
+
+
+def write(id, after, claim):
+    return STORE.append("s", [Record(id, Began())], after, claim)
+
+
+def holding(url, scenario, *layers):
+    """Run `scenario(run, claim)` while this process holds session `s`."""
+
+    async def main():
+        async with open_runtime(Interpreter(store(url), *layers)) as runtime:
+            claim = (await runtime.run(FILL.bind(lambda _: STORE.claim("s")))).unwrap()
+            await scenario(runtime.run, claim)
+
+    anyio.run(main)
+
+
+def test_runs_outlast_a_restart_with_every_result(postgres, url, caplog):
+    paid = []
+
+    async def scenario():
+        down = anyio.Event()
+
+        async def pay(who: str) -> str:
+            """Pay."""
+            paid.append(who)
+            await down.wait()
+            return f"paid {who}"
+
+        def reply(request):
+            last = request.messages[-1].text
+            return last if last.startswith("paid") else call("pay", who=last)
+
+        async def restart():
+            await aside(until, lambda: len(paid) == 20)
+            assert postgres.sql(f"SELECT count(*) {OURS}") <= [(8,)]
+            await aside(postgres.stop)
+            down.set()
+            assert await aside(postgres.start)
+
+        agent = Agent("test/model", tools=[pay])
+        interpreter = core().add(store(url), provide(Model).value(FunctionModel(reply)))
+        async with open_runtime(interpreter) as runtime, anyio.create_task_group() as group:
+            group.start_soon(restart)
+            return await runtime.run(gather(agent.ask(str(n)) for n in range(20)))
+
+    answers = anyio.run(scenario).unwrap()
+    assert [answer.text for answer in answers] == [f"paid {n}" for n in range(20)]
+    assert len(paid) == 20 and not caplog.records
+
+
+def test_a_server_that_stays_away_is_named_and_its_claims_end_later(postgres, url):
+    async def scenario(run, claim):
+        postgres.stop()
+        try:
+            message = (await run(write("b", 1, claim))).failure().message
+            assert (await run(STORE.release("s", claim))).failure()
+        finally:
+            assert postgres.start()
+        assert "refused" in message and "waited 30 s" in message
+        until(lambda: postgres.sql("SELECT claim FROM effectagent_sessions", url) == [(None,)])
+
+    holding(url, scenario, provide(Clock).value(ManualClock()))
+
+
+def test_idle_session_timeout_frees_no_claim(postgres, url, monkeypatch):
+    monkeypatch.setattr(postgres_claims, "BEAT_SECONDS", 1000)
+    url += "%20-cidle_session_timeout%3D50"
+
+    async def scenario(run, claim):
+        with psycopg.connect(url, autocommit=True) as idle:  # It shows that the time has passed.
+            there = f"SELECT FROM pg_stat_activity WHERE pid = {idle.info.backend_pid}"
+            until(lambda: not postgres.sql(there))
+        assert isinstance((await aside(on, url, STORE.claim("s"))).failure(), SessionBusy)
+        assert (await run(write("b", 1, claim))).unwrap()
+
+    holding(url, scenario)
+
+
+def test_an_idle_writer_that_is_cut_off_comes_back_by_itself(postgres, url, monkeypatch):
+    monkeypatch.setattr(postgres_claims, "GRACE_SECONDS", 60)
+
+    async def scenario(run, claim):
+        postgres.sql(DROP)
+        assert isinstance((await aside(on, url, STORE.claim("s"))).failure(), SessionBusy)
+        assert (await run(write("b", 1, claim))).unwrap()
+
+    holding(url, scenario)
+
+
+@pytest.mark.parametrize("rival", ["left", "wrote", "stays"])
+def test_a_writer_taken_for_dead_goes_on_only_if_nobody_wrote(postgres, url, monkeypatch, rival):
+    monkeypatch.setattr(postgres_claims, "BEAT_SECONDS", 1000)
+
+    def take_over():
+        claim = on(url, STORE.claim("s")).unwrap()
+        if rival == "wrote":
+            on(url, write("theirs", 1, claim)).unwrap()
+        if rival != "stays":
+            on(url, STORE.release("s", claim)).unwrap()
+
+    async def scenario(run, claim):
+        postgres.sql(DROP)
+        await aside(take_over)
+        outcome = await run(write("ours", 1, claim))
+        if rival == "left":
+            assert [record.id for record in outcome.unwrap()] == ["ours"]
+            assert isinstance((await aside(on, url, STORE.claim("s"))).failure(), SessionBusy)
+        else:
+            assert isinstance(outcome.failure(), SessionBusy)
+
+    holding(url, scenario)
+
+
+def test_a_log_that_lost_its_end_is_not_written_to(url):
+    async def scenario(run, claim):
+        assert "lost the end" in (await run(write("c", 2, claim))).failure().message
+
+    holding(url, scenario)
+
+
+def test_a_write_whose_answer_is_lost_counts_once(url, monkeypatch):
+    execute, lost = Connection.execute, set()
+
+    def losing(db, query, values=None):
+        cursor = execute(db, query, values)
+        if values and cursor.statusmessage in ("INSERT 0 1", "UPDATE 1") and query not in lost:
+            lost.add(query)
+            execute(db, "SELECT pg_terminate_backend(pg_backend_pid())")
+        return cursor
+
+    async def scenario(run, claim):
+        assert [record.id for record in (await run(write("b", 1, claim))).unwrap()] == ["b"]
+
+    monkeypatch.setattr(Connection, "execute", losing)
+    assert on(url, STORE.create(SessionInfo("s", "s"))).unwrap() is True
+    holding(url, scenario)
+    assert len(lost) == 3
