@@ -103,10 +103,8 @@ def _applies(rule: Rule, access: Access) -> bool:
     if not access.target and rule.action != "allow" and rule.tool != "*":
         return True  # The tool does not say what it acts on, so the pattern may be meant.
     if rule.pattern != "*" and access.family in ("read", "edit"):
-        patterns = choices(rule.pattern) or ("*",) * (rule.action != "allow")
-        return any(
-            _covers_path(pattern, rule.action, access) for pattern in {rule.pattern, *patterns}
-        )
+        paths = choices(rule.pattern) or ("*",) * (rule.action != "allow")
+        return any(_covers_path(pattern, rule.action, access) for pattern in {rule.pattern, *paths})
     patterns, targets = [rule.pattern], [access.target]
     if access.tool == "bash" and rule.pattern.endswith(":*"):  # Claude Code's way to write ` *`.
         patterns.append(rule.pattern[:-2] + " *")
@@ -164,3 +162,19 @@ def is_restricted(rules: Sequence[Sequence[Rule]], tool: str) -> bool:
         for own in rules
         for rule in own
     )
+
+
+def could_be_restricted(rules: Sequence[Sequence[Rule]], start: str) -> bool:
+    """Whether the rest of a command that begins with `start` could bring it under a restriction.
+
+    So `git $action` could be a denied `git push`, but `git log $range` could not.
+    """
+    for own in rules:
+        for rule in own:
+            if rule.action != "allow" and _names(rule, "bash"):
+                pattern = re.sub(r":\*$", " *", rule.pattern)
+                head = re.split(r"[*?]", pattern)[0]
+                near = head and (head.startswith(f"{start} ") or f"{start} ".startswith(head))
+                if near and not _applies(rule, Access("bash", start)):  # Else it is judged already.
+                    return True
+    return False

@@ -11,7 +11,7 @@ from attrs import evolve
 
 from effectagent.domain import Access, Rule, ToolError
 from effectagent.kernel import Do, MissingService, blocking, catch, fail, service
-from effectagent.rules.permissions import is_restricted
+from effectagent.rules.permissions import could_be_restricted, is_restricted
 from effectagent.services import ToolContext, ToolOutput
 from effectagent.services.system import Confinement, Files, Shell
 from effectagent.tools.function import tool
@@ -39,7 +39,8 @@ def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
             found += yield from _redirection(part, folders, rules)
             continue
         found.append(Access("bash", part.text, "ask", alias=" ".join(part.plain)))
-        if part.hidden and is_restricted(rules, "bash"):
+        unsure = part.sure is not None and could_be_restricted(rules, part.sure)
+        if unsure or (part.hidden and is_restricted(rules, "bash")):
             found.append(Access("bash", part.text, "ask", guard="unparsed"))
         folders = _after(part, folders)
     if not (found and line.parsed):

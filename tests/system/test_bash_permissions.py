@@ -177,3 +177,19 @@ def test_a_redirection_can_be_allowed_by_pattern(tmp_path):
 def test_a_command_that_cannot_start_is_refused_before_anyone_is_asked(tmp_path, command):
     needs = bash.needs(json.dumps({"command": command}), context())
     assert run_sync(needs, local(tmp_path)).failure().message.startswith("The command is")
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("git $action origin", "ask"),
+        ("echo push | xargs git", "ask"),
+        ("git log $range *.py", "allow"),
+        ("ls | xargs git add", "allow"),
+        ("source $HOME/.cargo/env && bash build.sh $1", "allow"),
+    ],
+)
+def test_an_argument_out_of_sight_asks_only_if_it_could_make_a_denied_command(
+    tmp_path, command, expected
+):
+    assert judge(bash, tmp_path, allow("bash"), deny("bash:git push"), command=command) == expected
