@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.lowlevel
-import anyio.to_thread
 from attrs import frozen
 from returns.result import Result
 
@@ -23,6 +22,7 @@ from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import fiber, relayed, trim, worst
 from effectagent.kernel.handlers import Handlers
 from effectagent.kernel.interpreter import opened
+from effectagent.runtimes.threads import in_thread
 
 if TYPE_CHECKING:
     from returns.future import FutureResult
@@ -59,9 +59,7 @@ class _Live:
 
     async def blocking(self, function: Callable[[], T]) -> T:
         # A thread cannot be stopped, and a timeout or Ctrl-C must not wait for it.
-        return await anyio.to_thread.run_sync(
-            function, abandon_on_cancel=True, limiter=self._threads
-        )
+        return await in_thread(function, self._threads)
 
     async def shield(self, running: Fiber) -> Any:
         with anyio.CancelScope(shield=True):
