@@ -8,6 +8,7 @@ from attrs import evolve
 
 from effectagent.domain import Access, Reply, ToolCall, ToolResult, View
 from effectagent.domain.log import Entry, Replied, Returned, Sound
+from effectagent.rules.mending import mend
 from effectagent.rules.permissions import verdict
 from effectagent.rules.validity import json_problem
 
@@ -36,6 +37,7 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str,
     calls: dict[str, ToolCall] = {}
     refusals: dict[str, Entry] = {}
     for index, call in enumerate(written, 1):
+        call = mend(call, view.briefing.by_name)
         id, spare = call.id, index
         while not _SAFE_ID(id) or id in calls or view.history.has_call(id):
             id, spare = f"call_{number}_{spare}", spare + 1

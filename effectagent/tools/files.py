@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import base64
 import functools
+import posixpath
 import re
 from collections.abc import Mapping
 from typing import Annotated
 
 from effectagent.domain import Image, ToolError, View
-from effectagent.kernel import Do, blocking, effect, fail, service
+from effectagent.kernel import Do, blocking, catch, effect, fail, service
 from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
 from effectagent.rules.limits import result_room
 from effectagent.rules.text import is_unicode
@@ -17,7 +18,8 @@ from effectagent.rules.tokens import estimate
 from effectagent.services import Project, ToolContext, ToolOutput
 from effectagent.services.system import Files, Location
 from effectagent.tools.function import tool
-from effectagent.tools.paths import child, needs, permitted, shown
+from effectagent.tools.nearest import nearest_name
+from effectagent.tools.paths import child, may_quote, needs, permitted, shown
 from effectagent.tools.replace import replace
 from effectagent.tools.text import Decoder
 
@@ -26,6 +28,7 @@ MAX_TEXT = 1_000_000  # Characters in one result.
 _LEAST_PAGE = 200
 _MAX_IMAGE = 3_750_000  # Providers take 5 MB of base64.
 _MAX_EDIT = 50 << 20
+_MISSING_NAMES = 8  # At the end of a path, for which a suggestion is still looked for.
 _IMAGES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -34,20 +37,54 @@ _IMAGES = {
 }
 
 _files = service(Files)
+_or_error = catch(ToolError)
 
 
 @effect
-def existing(path: str) -> Do[Location, ToolError]:
+def existing(path: str, context: ToolContext) -> Do[Location, ToolError]:
     """Locate a file or a folder."""
     at = yield from _files.locate(path)
     if at.kind == "missing":
-        yield from fail(ToolError(f"{shown(at)} does not exist. Look for it with glob."))
+        hint = yield from _meant(at, context)
+        yield from fail(
+            ToolError(f"{shown(at)} does not exist. {hint or 'Look for it with glob.'}")
+        )
     if at.kind == "special":
         yield from fail(ToolError(f"{shown(at)} is a pipe, socket or device, not a file."))
     return at
 
 
-@tool(repeatable=True, needs=needs("read"))
+def _meant(at: Location, context: ToolContext) -> Do[str]:
+    """Suggests a path that differs from a missing one in its first missing name."""
+    folder, name, rest = *posixpath.split(at.named), ""
+    for _ in range(_MISSING_NAMES):
+        above = yield from _or_error(_files.locate(folder))
+        if not (isinstance(above, Location) and above.kind == "missing"):
+            break
+        folder, name, rest = *posixpath.split(folder), f"/{name}{rest}"
+    if isinstance(above, ToolError):
+        return ""
+    names = yield from _or_error(_files.entries(above.path))
+    if isinstance(names, ToolError):
+        return ""
+    near = yield from blocking(lambda: nearest_name(name, names))
+    meant = near and (yield from _or_error(_files.locate(posixpath.join(folder, near[0] + rest))))
+    if (
+        near
+        and isinstance(meant, Location)
+        and meant.kind != "missing"
+        and may_quote(meant, context)
+    ):
+        return f"Did you mean {shown(meant)}?{near[1]}"
+    return ""
+
+
+def _seen(at: Location) -> dict[str, str]:
+    """The pin which says that the model knows a file. It ends when that may leave the context."""
+    return {f"seen:{at.path}": ""}
+
+
+@tool(read_only=True, repeatable=True, needs=needs("read"))
 def read(
     context: ToolContext,
     path: str,
@@ -58,7 +95,7 @@ def read(
     """Read a text file as numbered lines, or an image or folder."""
     if min(offset, limit, column) < 0:
         yield from fail(ToolError("offset, limit and column cannot be negative."))
-    at = yield from existing(path)
+    at = yield from existing(path, context)
     notes = yield from _instructions(at, context)
     images: tuple[Image, ...] = ()
     if at.kind == "folder":
@@ -71,7 +108,8 @@ def read(
         else:
             page = _Page(max(offset, 1), limit, max(column, 1), _room(notes, context.view))
             text = yield from _lines(at, data, page)
-    return ToolOutput(text + "".join(notes.values()), images, pins=dict.fromkeys(notes, ""))
+    pins = dict.fromkeys(notes, "") | _seen(at)
+    return ToolOutput(text + "".join(notes.values()), images, pins=pins)
 
 
 def _instructions(at: Location, context: ToolContext) -> Do[dict[str, str], ToolError]:
@@ -184,25 +222,31 @@ def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
 
 
 @tool(concurrent=False, needs=needs("write"))
-def write(path: str, content: str) -> Do[str, ToolError]:
+def write(context: ToolContext, path: str, content: str) -> Do[ToolOutput, ToolError]:
     """Create or overwrite a file."""
     at = yield from _files.locate(path)
     if at.kind == "folder" or path.endswith("/"):
         yield from fail(ToolError(f"{shown(at)} names a folder. Give the path of a file."))
     data = content.encode()
     yield from _files.write(at.path, data)
-    return f"{'Created' if at.kind == 'missing' else 'Overwrote'} {shown(at)} ({len(data)} bytes)."
+    text = f"{'Created' if at.kind == 'missing' else 'Overwrote'} {shown(at)} ({len(data)} bytes)."
+    if at.kind != "missing" and not _seen(at).keys() <= context.view.pins.keys():
+        text += " You had not read this file, or not lately, and what it held is gone."
+    return ToolOutput(text, pins=_seen(at))
 
 
 @tool(concurrent=False, needs=needs("edit"))
-def edit(path: str, old: str, new: str, all: bool = False) -> Do[str, ToolError]:
+def edit(
+    context: ToolContext, path: str, old: str, new: str, all: bool = False
+) -> Do[str, ToolError]:
     """Replace exact text in a file. It must occur once, unless all is set."""
-    at = yield from existing(path)
+    at = yield from existing(path, context)
+    hints = may_quote(at, context)
     for _ in range(20):  # Another writer may get in between the read and the write.
         before = yield from _files.read(at.path, 0, _MAX_EDIT + 1)
         if len(before) > _MAX_EDIT:
             yield from fail(ToolError(f"{shown(at)} is over 50 MB, too large to edit."))
-        outcome = yield from blocking(functools.partial(replace, before, old, new, all))
+        outcome = yield from blocking(functools.partial(replace, before, old, new, all, hints))
         if isinstance(outcome, str):
             return (yield from fail(ToolError(f"{shown(at)} is unchanged: {outcome}")))
         after, count = outcome

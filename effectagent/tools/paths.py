@@ -63,6 +63,12 @@ def needs(tool: str) -> Callable[[str], Effect[list[Access], ToolError]]:
     return lambda path: service(Files).locate(path).map(lambda at: accesses(tool, at))
 
 
+def may_quote(at: Location, context: ToolContext) -> bool:
+    """Whether an error about a call that was allowed may show what `read` would show of `at`."""
+    verdicts = {(verdict(context.view.profile.rules, a), a.guard) for a in accesses("read", at)}
+    return all(each[0] == "allow" or each == ("ask", "outside") for each in verdicts)
+
+
 def permitted(tool: str, start: Location, context: ToolContext) -> Callable[[Location], bool]:
     """Which files a running call on `start` may show, with no further question.
 

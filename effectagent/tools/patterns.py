@@ -9,6 +9,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import TypeAlias
 
 from attrs import frozen
@@ -16,6 +17,8 @@ from attrs import frozen
 from effectagent.rules.permissions import choices
 
 _Names: TypeAlias = tuple[str, ...]  # What is left of a pattern, split at its slashes.
+_MAX_CHARACTERS = 20_000
+_MAX_NAMES = 2_000  # In all that a glob's braces stand for.
 _CLASSES = {
     "[:alnum:]": "0-9A-Za-z",
     "[:alpha:]": "A-Za-z",
@@ -33,7 +36,8 @@ def _split(pattern: str) -> _Names:
     pattern = re.sub(r"\\(.)|\[\^", _respell, pattern)
     pattern = re.sub(r"\[:\w+:\]", lambda found: _CLASSES.get(found[0], found[0]), pattern)
     names = [name for name in pattern.split("/") if name not in ("", ".")]
-    return tuple(names if "/" in pattern else ["**", *names])
+    names = names if "/" in pattern else ["**", *names]
+    return tuple(name for before, name in pairwise(["", *names]) if not before == name == "**")
 
 
 def _respell(match: re.Match[str]) -> str:
@@ -58,11 +62,13 @@ class Glob:
 
     @classmethod
     def parse(cls, pattern: str) -> Glob | None:
-        """None if its braces stand for too many patterns."""
+        """None if it is too long, or its braces stand for too much."""
+        if len(pattern) > _MAX_CHARACTERS:
+            return None
         # `**.py` means `**/*.py`.
         texts = [re.sub(r"(?<![^/])\*\*(?=[^/*])", "**/*", text) for text in choices(pattern)]
         found = frozenset(_split(text + "**" * text.endswith("/")) for text in texts)
-        return cls(found) if found else None
+        return cls(found) if found and sum(map(len, found)) <= _MAX_NAMES else None
 
     def enter(self, folder: str) -> Glob:
         return Glob(frozenset(r for names in self.choices for r in _after(names, folder) if r))

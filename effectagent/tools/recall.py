@@ -18,7 +18,7 @@ _AROUND = 200
 _store = service(Store)
 
 
-@tool(repeatable=True)
+@tool(read_only=True, repeatable=True)
 def recall(
     context: ToolContext, query: str = "", id: str = "", offset: int = 0
 ) -> Do[ToolOutput, ToolError | StoreError]:

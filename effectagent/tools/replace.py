@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from effectagent.rules.text import Decoded
+from effectagent.tools.nearest import nearest_text
 from effectagent.tools.text import BOM, document
 
 _BREAK = re.compile(r"\r\n|\r|\n")
@@ -16,10 +17,11 @@ _SCRIPTS = {
 }
 
 
-def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] | str:
+def replace(data: bytes, old: str, new: str, every: bool, hints: bool) -> tuple[bytes, int] | str:
     """The new bytes and the number of replacements, or why there are none.
 
     A line end in `old` matches any kind, since `read` shows them all as `\\n`.
+    With `hints`, a refusal may quote the file.
     """
     if not old:
         return "old is empty. To create or overwrite a file, use write."
@@ -38,7 +40,10 @@ def replace(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int] |
     pattern = re.compile(_ANY_BREAK.join(map(re.escape, olds)))
     first = pattern.search(text)
     if first is None:
-        return "old was not found. Copy it exactly, with its indentation and no line numbers."
+        hint = nearest_text(text, old) if hints else ""
+        return (
+            f"old was not found. Copy it exactly, with its indentation and no line numbers.{hint}"
+        )
     if not every and (second := pattern.search(text, first.start() + 1)):
         one, two = (len(_BREAK.findall(text, 0, m.start())) + 1 for m in (first, second))
         return (

@@ -7,12 +7,13 @@ import itertools
 import math
 import posixpath
 import re
+from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from effectagent.domain import Access, ToolError
-from effectagent.kernel import Do, Effect, blocking, catch, fail, service
-from effectagent.services import ToolContext
+from effectagent.kernel import Do, Effect, TimedOut, blocking, catch, effect, fail, service, timeout
+from effectagent.services import ToolContext, ToolOutput
 from effectagent.services.system import Files, Location
 from effectagent.tools.files import CHUNK, MAX_TEXT, existing
 from effectagent.tools.function import tool
@@ -29,7 +30,9 @@ _BATCH = 32  # Files read and searched at once.
 _WIDTH = 500  # Characters shown of a matching line.
 _MAX_LINE = 16 << 20  # A longer line is searched in parts.
 _MAX_UNROLLED = 1_000_000
-_SECONDS = 5.0  # For searching one piece of a file.
+_SECONDS = 10.0  # For a whole call.
+_MAX_CONTEXT = 100
+_RECURSION = re.compile(r"\(\?(R|[-+]?\d|&|P[>&])")
 
 _files = service(Files)
 
@@ -51,6 +54,7 @@ def _grep_needs(glob: str, path: str) -> Effect[list[Access], ToolError]:
     return needs("grep")(_rebase(glob, path)[1])
 
 
+@effect
 def _find(
     name: str, pattern: str, path: str, context: ToolContext
 ) -> Do[tuple[list[Location], list[str]], ToolError]:
@@ -58,8 +62,8 @@ def _find(
     pattern, path = _rebase(pattern or "**", path)
     wanted = Glob.parse(pattern)
     if wanted is None:
-        return (yield from fail(ToolError("The glob has too many alternatives. Make it simpler.")))
-    start = yield from existing(path)
+        return (yield from fail(ToolError("The glob is too large. Make it simpler.")))
+    start = yield from existing(path, context)
     if start.kind == "folder":
         found = yield from walk(start, wanted)
     else:
@@ -74,39 +78,70 @@ def _find(
     return files, notes
 
 
-@tool(repeatable=True, needs=_glob_needs)
+@tool(read_only=True, repeatable=True, needs=_glob_needs)
 def glob(context: ToolContext, pattern: str, path: str = ".") -> Do[str, ToolError]:
     """List files that match a pattern such as src/**/*.py."""
-    files, notes = yield from _find("glob", pattern, path, context)
+    found = yield from catch(TimedOut)(timeout(_find("glob", pattern, path, context), _SECONDS))
+    if isinstance(found, TimedOut):
+        problem = f"Stopped after {_SECONDS:g} s. Narrow the path, or make the glob simpler."
+        return (yield from fail(ToolError(problem)))
+    files, notes = found
     if len(files) > _MAX_RESULTS:
         notes.append(f"[{len(files) - _MAX_RESULTS:,} more files match. Narrow the pattern.]")
     return "\n".join([*([shown(at) for at in files[:_MAX_RESULTS]] or ["No files match."]), *notes])
 
 
-@tool(repeatable=True, needs=_grep_needs)
-def grep(context: ToolContext, pattern: str, path: str = ".", glob: str = "") -> Do[str, ToolError]:
+@tool(read_only=True, repeatable=True, needs=_grep_needs)
+def grep(
+    call: ToolContext,
+    pattern: str,
+    path: str = ".",
+    glob: str = "",
+    ignore_case: bool = False,
+    context: Annotated[int, "lines around"] = 0,
+) -> Do[ToolOutput, ToolError]:
     """Search files for a regex. Gives path:line:text."""
-    search = _Search((yield from _compile(pattern)))
+    if not 0 <= context <= _MAX_CONTEXT:
+        yield from fail(ToolError(f"context must be from 0 to {_MAX_CONTEXT} lines."))
+    search = _Search((yield from _compile(pattern, ignore_case)), context)
+    notes = yield from catch(TimedOut)(timeout(_grep(search, glob, path, call), _SECONDS))
+    if isinstance(notes, TimedOut):
+        note = (
+            f"[Stopped after {_SECONDS:g} s: the search is too slow. Narrow the path or the glob, "
+            "and avoid nested repeats such as (a+)+.]"
+        )
+        return ToolOutput("\n".join([*search.found, note]), is_error=True)
+    if search.unread:
+        notes.append(f"[Files that could not be read: {search.unread}.]")
+    return ToolOutput("\n".join([*(search.found or ["No matches."]), *notes]))
+
+
+@effect
+def _grep(
+    search: _Search, glob: str, path: str, context: ToolContext
+) -> Do[list[str], ToolError | TimedOut]:
+    """Fills `search`, and gives notes on what it left out."""
     files, notes = yield from _find("grep", glob, path, context)
     try:
         for index in range(0, len(files), _BATCH):
             yield from _search(search, files[index : index + _BATCH])
     except _Full:
-        notes.append(f"[Stopped after {len(search.found):,} matches. Narrow the search.]")
-    except TimeoutError:
-        yield from fail(ToolError("The regex is too slow. Avoid nested repeats such as (a+)+."))
-    if search.unread:
-        notes.append(f"[Files that could not be read: {search.unread}.]")
-    return "\n".join([*(search.found or ["No matches."]), *notes])
+        notes.append(f"[Stopped after {search.matches:,} matches. Narrow the search.]")
+    except (TimeoutError, MemoryError):
+        yield from fail(TimedOut(_SECONDS))
+    return notes
 
 
-def _compile(pattern: str) -> Do[Pattern[str], ToolError]:
+def _compile(pattern: str, ignore_case: bool) -> Do[Pattern[str], ToolError]:
     import regex  # Unlike `re`, it can be given a timeout, and lets other threads run.
 
+    # A pattern that calls itself can take all memory well within the time limit.
+    if _RECURSION.search("".join(re.sub(r"\\.", "_", pattern).split())):
+        yield from fail(ToolError("A regex may not call itself or its groups, as (?R) does."))
     try:
         if _unrolled(pattern) > _MAX_UNROLLED:
             yield from fail(ToolError("The regex's counted repeats are too large. Use + or *."))
-        return regex.compile(pattern, regex.MULTILINE)
+        return regex.compile(pattern, regex.MULTILINE | (regex.IGNORECASE if ignore_case else 0))
     except (regex.error, ValueError, KeyError, OverflowError, RecursionError) as error:
         problem = f"Invalid regex: {error}. Put \\ before a character to match it literally."
     return (yield from fail(ToolError(problem)))
@@ -126,13 +161,15 @@ class _Full(Exception):
 class _Scan:
     """How far the search of one file has come."""
 
-    def __init__(self, at: Location) -> None:
+    def __init__(self, at: Location, around: int) -> None:
         self.name, self.decoder = shown(at), Decoder()
         self.line, self.rest = 1, ""
+        self.before: deque[str] = deque(maxlen=around)  # Lines to show if a match comes next.
+        self.until = 0  # The last line to show after the latest match.
 
 
 class _Search:
-    def __init__(self, pattern: Pattern[str]) -> None:
+    def __init__(self, pattern: Pattern[str], around: int) -> None:
         import regex
 
         # Its timeout runs across the iterations, and so bounds the time for all lines together.
@@ -141,7 +178,8 @@ class _Search:
         # One search of a whole piece rules most files out, unless it could see past a line's end.
         self._by_line = bool(re.search(r"\\[AZzG]|\(\?(<?!|>|[a-z]*-)|[*+?}]\+", pattern.pattern))
         self.found: list[str] = []
-        self.unread = self._size = 0
+        self.unread = self.matches = self._size = 0
+        self._around = around
 
     def feed(self, scan: _Scan, data: bytes) -> bool:
         """Search the next piece of a file. Gives whether there is more of it to search."""
@@ -154,12 +192,23 @@ class _Search:
         if not cut and len(text) > _MAX_LINE:
             cut = len(text)
         text, scan.rest = text[:cut], text[cut:]
-        if text and self._may_match(text):
+        # A piece with no match may still hold the context of one in the piece beside it.
+        beside = self._around and not (last and scan.line == 1)
+        if text and (beside or self._may_match(text)):
             for number, line in enumerate(self._lines(text), scan.line):
-                if match := self._find(line[1]):
-                    self._add(f"{scan.name}:{number}:{_excerpt(line[1], match.start())}")
+                self._look(scan, number, line[1])
         scan.line += text.count("\n")
         return not last
+
+    def _look(self, scan: _Scan, number: int, line: str) -> None:
+        if match := self._find(line):
+            while scan.before:
+                self._add(scan.before.popleft())
+            self._add(f"{scan.name}:{number}:{_excerpt(line, match.start())}")
+            scan.until, self.matches = number + self._around, self.matches + 1
+        elif self._around:
+            keep = self._add if number <= scan.until else scan.before.append
+            keep(f"{scan.name}-{number}-{_excerpt(line, 0)}")
 
     def _may_match(self, text: str) -> bool:
         if not self._by_line:
@@ -181,7 +230,7 @@ class _Search:
             at, data = heads.pop(0)
             if data is None:
                 self.unread += 1
-            elif self.feed(scan := _Scan(at), data):
+            elif self.feed(scan := _Scan(at, self._around), data):
                 return at, scan
         return None
 

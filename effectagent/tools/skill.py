@@ -11,7 +11,7 @@ from effectagent.tools.function import tool
 _project = service(Project)
 
 
-@tool(repeatable=True, needs=lambda name: [Access("skill", name)])
+@tool(read_only=True, repeatable=True, needs=lambda name: [Access("skill", name)])
 def skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
     """Load a skill's instructions."""
     skills = yield from _project.skills()

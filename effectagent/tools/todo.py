@@ -19,7 +19,7 @@ class Todo(TypedDict):
     status: Literal["pending", "active", "done"]
 
 
-@tool(repeatable=True, concurrent=False)
+@tool(read_only=True, repeatable=True, concurrent=False)
 @effect
 def todo(context: ToolContext, items: list[Todo]) -> ToolOutput:
     """Replace your to-do list. Use it for long tasks."""

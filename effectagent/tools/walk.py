@@ -7,13 +7,14 @@ import posixpath
 from attrs import evolve
 
 from effectagent.domain import ToolError
-from effectagent.kernel import Do, catch, effect, service
+from effectagent.kernel import Do, catch, effect, service, sleep
 from effectagent.services.system import Files, Location
 from effectagent.tools.paths import child, within
 from effectagent.tools.patterns import Glob, Ignores
 from effectagent.tools.text import Decoder
 
 MAX_FILES = 200_000
+_AT_ONCE = 200
 
 _files = service(Files)
 _or_error = catch(ToolError)
@@ -34,7 +35,9 @@ def walk(start: Location, pattern: Glob) -> Do[list[Location], ToolError]:
             # The rules of an outer repository do not reach into an inner one.
             ignores = yield from _add(Ignores() if ".git" in entries else ignores, folder.path)
         ignores_folder, ignores_file = ignores.test(True), ignores.test(False)
-        for name, kind in entries.items():
+        for count, (name, kind) in enumerate(entries.items(), 1):
+            if not count % _AT_ONCE:
+                yield from sleep(0)  # Other sessions get their turn, and so does the time limit.
             if name == ".git" or kind == "special":
                 continue
             if kind == "folder":

@@ -144,3 +144,47 @@ def test_a_glob_cannot_take_for_ever(tmp_path):
     fill(tmp_path, {"a" * 200: "", ".gitignore": "*a" * 30 + "*b"})
     assert call(glob, tmp_path, pattern="*a" * 30 + "*b").text == "No files match."
     assert "simpler" in call(glob, tmp_path, pattern="{a,b}" * 40).text
+
+
+def test_grep_can_ignore_case_and_show_context(tmp_path):
+    fill(tmp_path, {"a": "1\n2\nHit\n4\nhit\n6\n7\n8\nHIT", "b": "x\n"})
+    assert call(grep, tmp_path, pattern="hit", context=1).text == "a-4-4\na:5:hit\na-6-6"
+    found = call(grep, tmp_path, pattern="hit", ignore_case=True, context=1).text
+    assert found.split() == ["a-2-2", "a:3:Hit", "a-4-4", "a:5:hit", "a-6-6", "a-8-8", "a:9:HIT"]
+    assert not call(grep, tmp_path, pattern="hit", context=100).is_error
+    assert call(grep, tmp_path, pattern="hit", context=101).is_error
+
+
+def test_context_may_lie_in_the_piece_before_or_after(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "CHUNK", 4)
+    fill(tmp_path, {"a": "one\ntwo\nhit\nend\nfar\n"})
+    assert call(grep, tmp_path, pattern="hit", context=1).text == "a-2-two\na:3:hit\na-4-end"
+
+
+def test_one_time_limit_covers_all_files_and_keeps_what_was_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_SECONDS", 0.5)
+    fill(tmp_path, {"a": "aa", **{f"f{n}": ("a" * 22 + "!\n") * 4 for n in range(400)}})
+    output = call(grep, tmp_path, pattern="(a|aa)+$")
+    assert output.is_error
+    assert output.text.startswith("a:1:aa\n[Stopped after 0.5 s")
+
+
+def test_a_glob_has_the_same_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_SECONDS", 0)
+    fill(tmp_path, {f"{n}/a": "" for n in range(50)})
+    assert "Stopped after 0 s" in call(glob, tmp_path, pattern="*").text
+
+
+@pytest.mark.parametrize("pattern", ["(?R)", "(a(?1)?)", "(?P<n>(?&n))", "(?x)(? 0)"])
+def test_a_regex_may_not_call_itself(tmp_path, pattern):
+    fill(tmp_path, {"a": "f(R)"})
+    assert "call itself" in call(grep, tmp_path, pattern=pattern).text
+    assert call(grep, tmp_path, pattern=r"\(?R").text == "a:1:f(R)"
+
+
+def test_a_huge_glob_is_quick_or_refused(tmp_path):
+    fill(tmp_path, {"a/b/c/d/e.py": ""})
+    assert call(glob, tmp_path, pattern="**/" * 3000 + "*.py").text == "a/b/c/d/e.py"
+    assert call(glob, tmp_path, pattern="**/*/" * 999 + "x/x").text == "No files match."
+    assert "simpler" in call(glob, tmp_path, pattern="**/*/" * 1000 + "x").text
+    assert "simpler" in call(glob, tmp_path, pattern="x" * 20_001).text

@@ -1,0 +1,156 @@
+"""Forgiving a model's habits in a call, where there is only one thing that it can have meant.
+
+A call is mended before it is stored, so the rules, the user and the tool all see the same one.
+Whatever has no single reading is left as it is, and gets the usual error.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+from attrs import evolve
+
+from effectagent.domain import ToolCall, ToolSpec
+
+_Schema: TypeAlias = Mapping[str, Any]
+
+_MAX_NAME = 300
+_MAX_DEPTH = 32
+_KINDS: dict[type, str] = {list: "array", dict: "object"}
+_NAMESPACE = re.compile(r"\A(?:functions?|tools?|default_api)[.:]")
+_TRAILER = re.compile(r"(?:<\|.*|:\d+|\(\s*\))\Z", re.DOTALL)
+_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+# What models learnt to call our parameters in other products.
+_SPELLINGS = {
+    "path": "file_path filename file",
+    "old": "old_string old_str old_text",
+    "new": "new_string new_str new_text",
+    "all": "replace_all",
+    "content": "contents file_text",
+    "command": "cmd",
+    "agent": "subagent_type",
+    "glob": "include",
+    "ignore_case": "-i case_insensitive",
+    "context": "-C -A -B context_lines",
+    "name": "skill",
+}
+
+
+def _fold(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+_OURS = {_fold(other): ours for ours, others in _SPELLINGS.items() for other in others.split()}
+
+
+def mend(call: ToolCall, specs: Mapping[str, ToolSpec]) -> ToolCall:
+    """The call that the model meant. It is `call` itself if that needs no mending."""
+    name = call.name if call.name in specs else _name(call.name, specs)
+    if name is None:
+        return call
+    arguments = _arguments(call.arguments, specs[name].parameters)
+    if name == call.name and arguments is call.arguments:
+        return call
+    return evolve(call, name=name, arguments=arguments)
+
+
+def _name(written: str, specs: Mapping[str, ToolSpec]) -> str | None:
+    if len(written) > _MAX_NAME:
+        return None
+    bare = _NAMESPACE.sub("", _TRAILER.sub("", written.strip()).strip())
+    half = bare[: len(bare) // 2]
+    for text in (bare, half) if half * 2 == bare else (bare,):  # A stream may repeat the name.
+        for key in (str, str.lower, _fold):
+            if found := [name for name in specs if key(name) == key(text)]:
+                return found[0] if len(found) == 1 else None
+    return None
+
+
+def _arguments(text: str, schema: _Schema) -> str:
+    written = value = _loaded(text)
+    if written is None and (fenced := _FENCE.fullmatch(text.strip())):
+        value = _loaded(fenced[1])
+    if isinstance(value, str):  # It was encoded twice.
+        value = _loaded(value)
+    if not isinstance(value, dict):
+        return text
+    flat = value is written and "[" not in text and text.count("{") == 1
+    if (
+        flat
+        and isinstance(takes := schema.get("properties"), dict)
+        and value.keys() <= takes.keys()
+    ):
+        return text  # As nearly every call is.
+    mended = _fitted(value, schema, schema, 0)
+    return text if mended == written else json.dumps(mended, ensure_ascii=False)
+
+
+def _loaded(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _fitted(value: Any, schema: object, root: _Schema, depth: int) -> Any:
+    """`value`, brought nearer to what the schema asks for."""
+    nested = value.lstrip()[:1] in ("[", "{") if isinstance(value, str) else type(value) in _KINDS
+    if not nested or depth > _MAX_DEPTH:
+        return value
+    options = list(_options(schema, root, set()))
+    if isinstance(value, str):
+        inner = None if any(_admits(option, "string") for option in options) else _loaded(value)
+        if inner is None or not any(_admits(option, _KINDS[type(inner)]) for option in options):
+            return value
+        value = inner
+    fitting = [option for option in options if _admits(option, _KINDS[type(value)])]
+    if len(fitting) != 1:
+        return value
+    if isinstance(value, list):
+        return [_fitted(item, fitting[0].get("items"), root, depth + 1) for item in value]
+    takes = fitting[0].get("properties")
+    if not isinstance(takes, Mapping):
+        return value
+    if fitting[0].get("additionalProperties") in (None, False):  # Else any key may be meant.
+        value = _renamed(value, takes)
+    return {key: _fitted(item, takes.get(key), root, depth + 1) for key, item in value.items()}
+
+
+def _options(schema: object, root: _Schema, seen: set[str]) -> Iterator[_Schema]:
+    """The plain schemas that `schema` is a choice between. One that we cannot read admits all."""
+    if not isinstance(schema, Mapping):
+        yield {}
+    elif isinstance(reference := schema.get("$ref"), str):
+        if reference not in seen and len(seen) < _MAX_DEPTH:
+            seen.add(reference)
+            target: Any = root
+            for key in reference.split("/")[1:]:
+                target = target.get(key) if isinstance(target, Mapping) else None
+            yield from _options(target if reference.startswith("#") else None, root, seen)
+        else:
+            yield {}
+    elif isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
+        for choice in choices:
+            yield from _options(choice, root, seen)
+    else:
+        yield schema
+
+
+def _admits(schema: _Schema, kind: str) -> bool:
+    kinds = schema.get("type", kind)
+    return kinds == kind or (isinstance(kinds, list) and kind in kinds)
+
+
+def _renamed(given: dict[str, Any], takes: _Schema) -> dict[str, Any]:
+    mended = {key: value for key, value in given.items() if key in takes}
+    for key, value in given.items():
+        if key in takes or (key == "description" and "command" in takes):
+            continue  # Other products' shell tools take a description, which changes nothing.
+        meant = [name for name in takes if _fold(name) == _fold(key)]
+        meant = meant or [name for name in takes if name == _OURS.get(_fold(key))]
+        if len(meant) != 1 or mended.setdefault(meant[0], value) != value:
+            mended[key] = value
+    return mended
