@@ -1,7 +1,6 @@
 """Our client, against a plain a2a-sdk server over HTTP."""
 
 import asyncio
-import itertools
 import socket
 import subprocess
 import sys
@@ -200,11 +199,49 @@ def test_a_timeout_cancels_the_remote_task():
         remote_agents(timeout=0)
 
 
-def test_a_few_failed_polls_lose_nothing():
-    numbers = itertools.count()
-    flaky = Plain(echo, front=lambda _: Response("", 502) if next(numbers) in (2, 3) else None)
-    with listening(flaky) as url:
+def _rpc_error(code):
+    error = {"code": code, "message": "Not now."}
+    return JSONResponse({"jsonrpc": "2.0", "id": 1, "error": error})
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that the client would have slept between its polls."""
+
+    class Quick:
+        def __getattr__(self, name):
+            return getattr(anyio, name)
+
+        async def sleep(self, seconds):
+            asked.append(seconds)
+            await anyio.sleep(0.001)
+
+    asked = []
+    monkeypatch.setattr("effectagent.adapters.a2a.client.anyio", Quick())
+    return asked
+
+
+def _failing_polls(failures, act=echo):
+    script = iter([None, None, *failures])  # The card and the message come first.
+    return Plain(act, front=lambda _: next(script, None))
+
+
+def test_failed_polls_lose_nothing(waits):
+    failures = [Response("", 502), Response("<html>"), JSONResponse({"result": 7})]
+    failures += map(_rpc_error, (-32603, -32001, -32000))
+    failures += [Response("", 429)] * 12 + [Response("", 429, {"retry-after": "7"})]
+    failures += [Response("", 503, {"retry-after": "9999"})]
+    with listening(flaky := _failing_polls(failures)) as url:
         assert ask(url).unwrap() == "echo: hi"
+    assert not flaky.cancelled.is_set()
+    assert [seconds for seconds in waits if seconds > 2] == [7, 60]
+
+
+@pytest.mark.usefixtures("unhurried", "waits")
+def test_ten_failed_polls_in_a_row_end_the_task():
+    with listening(broken := _failing_polls([_rpc_error(-32603)] * 10, never)) as url:
+        assert "Not now." in problem(url)
+        assert broken.cancelled.wait(WAIT)
 
 
 @pytest.mark.parametrize(

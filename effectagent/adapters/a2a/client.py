@@ -6,6 +6,7 @@ the task's id comes at once, which is what a cancellation needs.
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +14,6 @@ from contextlib import suppress
 import anyio
 import httpx2
 from a2a.client import Client, ClientCallContext
-from a2a.client.errors import A2AClientError
 from a2a.helpers import new_text_message
 from a2a.types import (
     CancelTaskRequest,
@@ -32,7 +32,8 @@ from effectagent.adapters.a2a.parts import text_of
 __all__ = ["Conversation", "Problem"]
 
 _GRACE = 2  # Seconds that a cancelled call may take to learn its task's id, and to cancel it.
-_MISSED_POLLS = 5
+_MISSED_POLLS = 10  # In a row. A server that only asks us to slow down has missed none.
+_LONGEST_WAIT = 60  # Seconds, whatever a Retry-After says.
 _UNDER_WAY = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
 _ENDINGS = {
     TaskState.TASK_STATE_FAILED: "failed",
@@ -69,16 +70,22 @@ class Conversation:
 
         try:
             reply = await self._deliver(client, prompt, asking.id if asking else None)
-            delay, missed = 0.02, 0
+            delay, missed, asked = 0.02, 0, 0.0
             while isinstance(reply, Task) and is_pending(reply):
-                await anyio.sleep(delay)
+                await anyio.sleep(max(delay, asked))
                 delay = min(delay * 1.5, 2)
                 try:
                     request, call = GetTaskRequest(id=reply.id), ClientCallContext(timeout=PATIENCE)
-                    reply = self._reply = await client.get_task(request, context=call)
-                    missed = 0
-                except A2AClientError:
-                    if (missed := missed + 1) == _MISSED_POLLS:
+                    task = await client.get_task(request, context=call)
+                    if not task.id:  # The SDK reads any stray JSON as an empty task.
+                        raise ValueError("it is not a task")
+                    reply = self._reply = task
+                    missed, asked = 0, 0
+                except Problem:
+                    raise
+                except Exception as error:  # The task goes on, whatever became of this poll.
+                    status, asked = _status_and_wait(error)
+                    if (missed := missed + (status != 429)) == _MISSED_POLLS:
                         raise
             return reply
         finally:
@@ -130,6 +137,15 @@ class Conversation:
             raise Problem(f"{ending}: {said}" if said else ending)
         spoken = (m for m in reversed(reply.history) if m.role == Role.ROLE_AGENT)
         return text or text_of(next(spoken, Message()).parts)
+
+
+def _status_and_wait(error: BaseException) -> tuple[int | None, float]:
+    """The HTTP status of a failed poll, and the seconds that the server asked us to wait."""
+    if not isinstance(cause := error.__cause__, httpx2.HTTPStatusError):
+        return None, 0
+    asked = cause.response.headers.get("retry-after", "")
+    seconds = float(asked) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked) else 0
+    return cause.response.status_code, min(seconds, _LONGEST_WAIT)
 
 
 def _explain(error: BaseException) -> str:
