@@ -16,6 +16,7 @@ from effectagent.domain import (
 from effectagent.domain.log import Briefed, Briefing, Ended, Nudged, Refused, Sound
 from effectagent.kernel import Do, fail, service
 from effectagent.kernel.effects import Failed
+from effectagent.rules.endings import as_overflow
 from effectagent.rules.guarantees import conversation_problem, invalid_request
 from effectagent.rules.limits import learned_window
 from effectagent.rules.progress import at_limit, nudge
@@ -85,7 +86,7 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
     try:
         reply = yield from model.complete(request)
     except Failed as failed:
-        if not isinstance(refusal := failed.error, ContextOverflow):
+        if (refusal := as_overflow(failed.error, view)) is None:
             raise
         refused = Refused(learned_window(view, refusal), not refusal.limit, refusal.message)
         yield from _sessions.append(session, {f"refused{view.length}": refused})

@@ -39,11 +39,12 @@ class ModelError(RunError):
         "invalid", "auth", "quota", "rate_limit", "server", "connection", "unreachable", "timeout"
     ] = "invalid"
     retry_after: float | None = None
+    final: bool = field(default=False, kw_only=True)  # Trying again is no use, whatever the kind.
 
     @property
     def transient(self) -> bool:
         """Whether the same request may succeed later."""
-        return self.kind not in ("invalid", "auth", "quota")
+        return not self.final and self.kind not in ("invalid", "auth", "quota")
 
 
 @frozen(auto_exc=False)
@@ -51,6 +52,13 @@ class ContextOverflow(ModelError):
     """The provider refused the request as too long."""
 
     limit: int | None = field(default=None, kw_only=True)
+
+
+@frozen(auto_exc=False)
+class ModelRefused(ModelError):
+    """The model declined, or the provider's filter stopped it. None of its calls was run."""
+
+    text: str = field(default="", kw_only=True)  # What it had written by then.
 
 
 @frozen(auto_exc=False)

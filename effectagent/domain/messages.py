@@ -101,11 +101,16 @@ NO_USAGE = Usage()
 
 @frozen
 class Reply:
-    """A model's whole answer to one request. `reason` is what its provider said of an odd end."""
+    """A model's whole answer to one request.
+
+    Its calls run only if `finish` is "stop". "length" means that it was cut short, "refusal" that
+    the model or a filter stopped it, and "malformed" that its call could not be read.
+    `reason` is what the provider said of such an ending, or of one that is not known.
+    """
 
     message: AssistantMessage
     usage: Usage = NO_USAGE
-    finish: Literal["stop", "length", "refusal"] = "stop"
+    finish: Literal["stop", "length", "refusal", "malformed"] = "stop"
     reason: str = field(default="", converter=clean)
 
 
@@ -156,5 +161,7 @@ class ModelInfo:
 
     window: int  # The most input tokens that the model takes.
     warning: str = ""  # Why that may be wrong.
-    max_tools: int | None = None  # The most tools that one request may offer, if there is a limit.
-    structured_output: bool = False  # Whether it can be held to `ModelRequest.output_schema`.
+    # The most tools that one request may offer, if there is a limit.
+    max_tools: int | None = field(default=None, eq=False)
+    # Whether it can be held to `ModelRequest.output_schema`, also when it has tools.
+    structured_output: bool = field(default=False, eq=False)

@@ -22,6 +22,7 @@ from effectagent.domain import (
     Warned,
     log,
 )
+from effectagent.rules.endings import warning_for
 from effectagent.rules.limits import as_counted, reason_to_shrink
 from effectagent.rules.progress import answer_of
 
@@ -34,9 +35,9 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             yield StepFinished(source, reply, position=at)
             if entry.starts and reply.message.calls:
                 yield ToolStarted(source, reply.message.calls[0], position=at)
-            if reply.finish != "stop" and (after.answer is not None or after.progress.silences):
-                cause = "the output limit" if reply.finish == "length" else "a refusal or a filter"
-                yield Warned(source, f"{cause} cut the answer short", position=at)
+            odd = reply.finish != "stop" or reply.reason
+            if odd and (after.answer is not None or after.progress.silences):
+                yield Warned(source, warning_for(reply), position=at)
         case log.Returned(key=key, result=result):
             for each in before.calls:
                 if each.key == key:

@@ -161,7 +161,8 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     if silent or progress.attempts or progress.silences or progress.nudge:
         nudge = progress.nudge if entry.wrap_up else ""  # That order stands until it is withdrawn.
         changes["progress"] = Progress(progress.recent, 0, silent * (progress.silences + 1), nudge)
-    if view.briefed and not usage.total:  # Before its briefing, a reply is not the model's.
+    # Before its briefing, a reply is not the model's. One that a server rejects comes with no bill.
+    if view.briefed and not usage.total and entry.reply.finish != "malformed":
         changes["unreported"] = view.unreported + view.tokens + record.tokens
     if silent:
         return changes

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from effectagent.domain import Answer, CompactionError, RunError, Stuck, View
 from effectagent.rules.cutting import MAX_ATTEMPTS
+from effectagent.rules.endings import MALFORMED
 
 _WARN_AT, _FAIL_AT = 3, 6
 _LONGEST_CYCLE = 4
@@ -51,6 +52,8 @@ def dead_end(view: View) -> RunError | None:
             "check the model's real window, and give it as the context window"
         )
     if view.progress.silences >= _MAX_SILENCES:
+        if view.progress.nudge.startswith(MALFORMED):
+            return Stuck(f"the model's tool call could not be read, after {_MAX_SILENCES} tries")
         return Stuck(f"the model gave {_MAX_SILENCES} empty replies in a row")
     if repeats(view.progress.recent) >= _FAIL_AT:
         return Stuck(f"the model repeated the same calls with the same results {_FAIL_AT} times")
@@ -62,7 +65,7 @@ def nudge(view: View) -> str:
     if at_limit(view):
         text = WRAP_UP
     elif view.progress.silences:
-        text = _SILENT
+        text = "" if view.progress.nudge.startswith(MALFORMED) else _SILENT
     elif repeats(view.progress.recent) >= _WARN_AT:
         text = _REPEATING
     else:

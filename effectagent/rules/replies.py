@@ -7,14 +7,15 @@ import re
 from attrs import evolve
 
 from effectagent.domain import Access, Reply, ToolCall, ToolResult, View
-from effectagent.domain.log import Entry, Replied, Returned, Sound
+from effectagent.domain.log import Ended, Entry, Nudged, Replied, Returned, Sound
+from effectagent.rules.endings import as_read, correction, failure_of
 from effectagent.rules.mending import mend
 from effectagent.rules.permissions import verdict
 from effectagent.rules.validity import json_problem
 
 _SAFE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch
 _SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
-_CUT_OFF = "Not run: your reply hit the output limit inside this call. Send it in smaller parts."
+_CUT_OFF = "Not run: your reply hit the output limit, or was cut short. Send it in smaller parts."
 
 
 def call_key(reply: int, index: int) -> str:
@@ -33,6 +34,13 @@ def refusal(key: str, call: ToolCall, text: str) -> dict[str, Entry]:
 def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str, Entry]:
     """The reply with unique ids and valid arguments, and a result for each call beyond repair."""
     number = view.replies + 1
+    if reply.finish != "stop" or not reply.message.calls:
+        failure, reply = failure_of(reply), as_read(reply, view.briefing.by_name)
+        stored = {f"a{number}": Replied(reply, view.length, wrap_up)}
+        if failure:
+            return {**stored, f"end{view.length}": Ended(evolve(failure, session=view.info.id))}
+        if reply.finish == "malformed" and not wrap_up:
+            return Sound({**stored, f"n{view.length}": Nudged(correction(reply))})
     written = () if wrap_up else reply.message.calls
     calls: dict[str, ToolCall] = {}
     refusals: dict[str, Entry] = {}
@@ -45,7 +53,7 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str,
         if reason := arguments and json_problem(arguments):
             problem = f"Not run: the arguments are {reason}. You sent: {arguments[:200]}"
             arguments = ""
-        if reply.finish == "length" and (problem or index == len(written)):
+        if reply.finish == "length":  # Even a whole call may be half of what was meant.
             problem = _CUT_OFF
         if not _SAFE_NAME(name):
             name, problem = "unknown", f"There is no tool named {name[:100]!r}."

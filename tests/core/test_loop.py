@@ -147,12 +147,12 @@ def test_results_are_stored_as_they_end_and_sent_in_the_order_of_the_calls():
     assert [r.text for r in bench.results()] == ["woke at 602", "woke at 601"]
 
 
-def test_a_call_cut_by_the_output_limit_is_not_run():
+def test_no_call_of_a_reply_cut_by_the_output_limit_is_run():
     calls = (call("echo", text="whole"), ToolCall("b", "echo", '{"text": "cu'))
     bench = Bench(Reply(AssistantMessage("", calls), finish="length"), "Done.")
     bench.ask()
     whole, cut = bench.results()
-    assert whole.text == "whole" and cut.is_error and "output limit" in cut.text
+    assert whole.is_error and cut.is_error and "output limit" in cut.text
     assert json.loads(bench.requests()[-1].messages[1].calls[1].arguments) == {}
 
 

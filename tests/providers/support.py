@@ -1,5 +1,10 @@
 """Running the providers' layer against a stand-in."""
 
+import base64
+import json
+import struct
+import zlib
+
 import pytest
 from attrs import define, field
 
@@ -60,3 +65,15 @@ def step(server, history, **fields):
     message = (yield from complete(server, *history, **fields)).message
     results = [ToolResult(made.id, made.name, f"Seen by {made.id}.") for made in message.calls]
     history += [message, *(results or [UserMessage("Go on.")])]
+
+
+def aws_frame(event):
+    """An event in the binary framing of Bedrock's streams."""
+    fields = {b":message-type": b"event", b":event-type": b"chunk"}
+    headers = b"".join(
+        struct.pack(f">B{len(k)}sBH", len(k), k, 7, len(v)) + v for k, v in fields.items()
+    )
+    body = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+    prelude = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
+    frame = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + body
+    return frame + struct.pack(">I", zlib.crc32(frame))

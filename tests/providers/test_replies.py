@@ -8,6 +8,7 @@ import pytest
 from effectagent.domain import (
     AssistantMessage,
     Reply,
+    TextDelta,
     ToolCall,
     Usage,
 )
@@ -55,7 +56,7 @@ def test_a_server_that_ignores_stream_gives_the_same_reply(api):
         with api(in_turn(reply), streams=streams, thinks=True) as server:
             replies.append(ask(server, heard=heard).unwrap())
     assert replies[0] == replies[1]
-    assert "".join(event.text for event in heard.events) == "So.So."
+    assert "".join(e.text for e in heard.events if isinstance(e, TextDelta)) == "So.So."
 
 
 @pytest.mark.parametrize("ending", ["\n\n", "\r\n\r\n", "\r\r", "\n"])

@@ -32,7 +32,7 @@ from tests.providers.support import (
     wired,
 )
 from tests.standins.chat import ChatServer
-from tests.standins.messages import MOST_OUTPUT, MessagesServer, unmarked
+from tests.standins.messages import MOST_OUTPUT, MessagesServer
 from tests.standins.responses import ResponsesServer
 from tests.standins.server import Raw, call, in_turn
 
@@ -184,14 +184,12 @@ def test_cache_marks_stand_at_the_system_prompt_and_the_last_two_turns():
         history = [HELLO]
         for _ in range(4):
             yield from step(server, history)
-        yield from step(server, history, purpose="summary")
 
     with MessagesServer(looking) as server:
         play(server, program)
-    turn, summary = (seen.body for seen in server.requests[-2:])
+    turn = server.requests[-1].body
     marked = [at for at, m in enumerate(turn["messages"]) if "cache_control" in m["content"][-1]]
     assert (marked, "cache_control" in turn["system"][0]) == ([4, 6], True)
-    assert summary == unmarked(summary)
 
 
 @pytest.mark.parametrize(

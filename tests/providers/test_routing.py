@@ -1,11 +1,7 @@
 """Names, addresses, keys, clients and settings; windows and prices."""
 
-import base64
-import json
-import struct
 import subprocess
 import sys
-import zlib
 
 import anthropic
 import anyio
@@ -16,7 +12,7 @@ from effectagent.adapters.providers import PROVIDERS, catalog, model_problem, pr
 from effectagent.domain import AssistantMessage, ModelInfo, Reply, Usage
 from effectagent.kernel import gather
 from effectagent.runtimes.live import run, run_sync
-from tests.providers.support import MODEL, ask, complete, each_api, info, wired
+from tests.providers.support import MODEL, ask, aws_frame, complete, each_api, info, wired
 from tests.standins.chat import ChatServer, chunk
 from tests.standins.messages import MessagesServer
 from tests.standins.responses import ResponsesServer
@@ -36,6 +32,7 @@ URL = "http://localhost:8080/v1"
         ("antropic/x", None, "did you mean 'anthropic'?"),
         ("acme/x", None, "the providers are compatible, openai"),
         ("compatible/x", None, "--base-url"),
+        ("azure/x", None, "AZURE_OPENAI_ENDPOINT"),
         *(
             ("openai/x", url, "not a valid http(s) URL")
             for url in (
@@ -54,7 +51,9 @@ def test_a_bad_name_or_url_says_what_to_do(name, url, words):
 
 
 def test_good_names_have_no_problem():
-    assert [model_problem(f"{name.title()}/org/x", URL) for name in PROVIDERS] == [None] * 8
+    assert [model_problem(f"{name.title()}/org/x", URL) for name in PROVIDERS] == [None] * len(
+        PROVIDERS
+    )
     assert model_problem("ollama/x", None) is None
 
 
@@ -65,7 +64,9 @@ def test_an_unknown_provider_is_invalid(call):
     assert (error.kind, error.message) == ("invalid", model_problem("opnai/x", None))
 
 
-@pytest.mark.parametrize("provider", ["ollama", "gemini", "deepseek", "kimi", "openrouter"])
+@pytest.mark.parametrize(
+    "provider", ["ollama", "gemini", "deepseek", "kimi", "openrouter", "mistral", "groq", "xai"]
+)
 def test_a_preset_sends_its_own_key_and_the_whole_name(provider, monkeypatch):
     monkeypatch.setenv(catalog.PRESETS[provider].keys[0], " its-own\r\n")
     monkeypatch.setenv("OPENAI_ORG_ID", "private")
@@ -77,7 +78,7 @@ def test_a_preset_sends_its_own_key_and_the_whole_name(provider, monkeypatch):
 
 
 @pytest.mark.parametrize("call", [ask, info])
-@pytest.mark.parametrize("provider", [p for p in PROVIDERS if p not in ("compatible", "ollama")])
+@pytest.mark.parametrize("provider", [p for p in PROVIDERS if catalog.PRESETS[p].needs_key])
 def test_a_missing_key_names_its_variable(provider, call, monkeypatch):
     variable = catalog.PRESETS[provider].keys[0]
     monkeypatch.setenv(variable, "")
@@ -186,17 +187,6 @@ def test_an_azure_client_routes_by_deployment():
     assert server.requests[0].headers["api-key"] == "k"
 
 
-def _aws_frame(event):
-    fields = {b":message-type": b"event", b":event-type": b"chunk"}
-    headers = b"".join(
-        struct.pack(f">B{len(k)}sBH", len(k), k, 7, len(v)) + v for k, v in fields.items()
-    )
-    body = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
-    prelude = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
-    frame = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + body
-    return frame + struct.pack(">I", zlib.crc32(frame))
-
-
 def test_a_bedrock_client_streams_in_its_own_framing():
     pytest.importorskip("botocore")
     with MessagesServer() as server:
@@ -204,7 +194,7 @@ def test_a_bedrock_client_streams_in_its_own_framing():
         kind = {"content-type": "application/vnd.amazon.eventstream"}
         paths = []
         server.respond = lambda _, path, *__: (
-            paths.append(path) or Raw([*map(_aws_frame, events)], 200, kind)
+            paths.append(path) or Raw([*map(aws_frame, events)], 200, kind)
         )
         client = anthropic.AsyncAnthropicBedrock(api_key="k", aws_region="r", base_url=server.root)
         reply = _through(client, server, "bedrock/claude").unwrap()

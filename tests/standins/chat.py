@@ -1,6 +1,7 @@
 """A strict stand-in for Chat Completions."""
 
 import re
+from itertools import pairwise
 
 from attrs import evolve
 
@@ -16,10 +17,28 @@ def image_at(url):
     return Image(*found.groups())
 
 
+def document_at(url):
+    found = re.fullmatch(r"data:(application/pdf);base64,([\w+/=]+)", url)
+    require(found, "a file must be a PDF in a data URL")
+    return Image(*found.groups())
+
+
+def file_in(part):
+    require(part.get("filename", "").endswith(".pdf"), "a file needs a filename")
+    return document_at(part["file_data"])
+
+
+def _text(content):
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part["type"] == "text")
+    return content or ""
+
+
 class ChatServer(StandIn):
     """If it thinks, it does so as DeepSeek and as Gemini at once."""
 
     provider, endpoint = "compatible", "/v1/chat/completions"
+    counts_unasked = False
 
     def reserved(self, seen):
         return seen.body.get("max_tokens", 0)  # As vLLM.
@@ -31,15 +50,15 @@ class ChatServer(StandIn):
             role, content = entry["role"], entry.get("content")
             if role == "system":
                 require(at == 0 and content, "the system message must be first, and not empty")
-                system = content
+                system = _text(content)
             elif role == "tool":
-                require(isinstance(content, str), "a tool message holds only text")
-                messages.append(ToolResult(entry["tool_call_id"], "", content))
+                plain = isinstance(content, str) or all(p["type"] == "text" for p in content)
+                require(plain, "a tool message holds only text")
+                messages.append(ToolResult(entry["tool_call_id"], "", _text(content)))
             elif role == "user":
-                parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-                text = "".join(part["text"] for part in parts if part["type"] == "text")
-                urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
-                messages.append(UserMessage(text, tuple(map(image_at, urls))))
+                parts = [] if isinstance(content, str) else content
+                media = (self.medium(part) for part in parts if part["type"] != "text")
+                messages.append(UserMessage(_text(content), tuple(media)))
             else:
                 led = messages and not isinstance(messages[-1], AssistantMessage)
                 require(led, "a function call turn must come immediately after a user turn")
@@ -49,6 +68,11 @@ class ChatServer(StandIn):
         allowed = body.get("tool_choice") != "none"
         sampling = body.get("temperature"), body.get("top_p")
         return Seen(body["model"], system, messages, tools, allowed, *sampling)
+
+    def medium(self, part):
+        return (
+            file_in(part["file"]) if part["type"] == "file" else image_at(part["image_url"]["url"])
+        )
 
     def _assistant(self, entry):
         calls = entry.get("tool_calls", ())
@@ -61,7 +85,7 @@ class ChatServer(StandIn):
             require("reasoning_content" in entry, "reasoning_content is missing in a tool call")
             require("extra_content" in calls[0], "Function call is missing a thought_signature")
         made = (ToolCall(c["id"], c["function"]["name"], c["function"]["arguments"]) for c in calls)
-        return AssistantMessage(entry.get("content") or "", tuple(made))
+        return AssistantMessage(_text(entry.get("content")), tuple(made))
 
     def whole(self, reply, seen):
         usage, message = reply.usage, {"role": "assistant", "content": reply.message.text or None}
@@ -103,9 +127,31 @@ class ChatServer(StandIn):
         # The arguments of parallel calls arrive interleaved.
         events += [chunk(tool_calls=[part]) for _, part in sorted(later, key=lambda pair: pair[0])]
         events.append(chunk(whole["choices"][0]["finish_reason"]))
-        if seen.body.get("stream_options", {}).get("include_usage"):
+        if self.counts_unasked or seen.body.get("stream_options", {}).get("include_usage"):
             events.append({"choices": [], "usage": whole["usage"]})
         return [*events, "data: [DONE]\n\n"]
+
+
+class MistralServer(ChatServer):
+    """Refuses fields that it does not know, most call ids, and a user's turn after a result."""
+
+    provider, counts_unasked = "mistral", True
+
+    def understand(self, body):
+        require("stream_options" not in body, "body.stream_options: Extra inputs are not permitted")
+        for before, entry in pairwise(body["messages"]):
+            roles = before["role"], entry["role"]
+            require(roles != ("tool", "user"), "Unexpected role 'user' after role 'tool'")
+            for id in (made["id"] for made in entry.get("tool_calls", ())):
+                problem = f"Tool call id was {id} but must be a-z, A-Z, 0-9, with a length of 9."
+                require(re.fullmatch("[a-zA-Z0-9]{9}", id), problem)
+        return super().understand(body)
+
+    def medium(self, part):
+        if part["type"] == "document_url":
+            return document_at(part["document_url"])
+        require(part["type"] == "image_url", f"Input tag '{part['type']}' is not expected")
+        return super().medium(part)
 
 
 def chunk(finish=None, **delta):

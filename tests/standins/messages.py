@@ -41,7 +41,10 @@ def _content(blocks):
         return blocks, ()
     texts = [block["text"] for block in blocks if block["type"] == "text"]
     require(all(text.strip() for text in texts), "text content blocks must be non-empty")
-    sources = [block["source"] for block in blocks if block["type"] == "image"]
+    sources = [block["source"] for block in blocks if "source" in block]
+    for block in (block for block in blocks if "source" in block):
+        right = "document" if block["source"]["media_type"] == "application/pdf" else "image"
+        require(block["type"] == right, "source.media_type does not suit the block")
     return "".join(texts), tuple(Image(s["media_type"], s["data"]) for s in sources)
 
 
@@ -81,7 +84,7 @@ class MessagesServer(StandIn):
                 text, images = _content(block["content"])
                 failed = block.get("is_error", False)
                 messages.append(ToolResult(block["tool_use_id"], "", text, failed, images))
-            elif block["type"] == "image" and messages and isinstance(messages[-1], UserMessage):
+            elif "source" in block and messages and isinstance(messages[-1], UserMessage):
                 last = messages.pop()
                 messages.append(UserMessage(last.text, last.images + _content([block])[1]))
             else:

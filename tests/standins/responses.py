@@ -3,7 +3,7 @@
 from attrs import evolve
 
 from effectagent.domain import AssistantMessage, ToolCall, ToolResult, ToolSpec, UserMessage
-from tests.standins.chat import image_at
+from tests.standins.chat import file_in, image_at
 from tests.standins.server import Seen, StandIn, require, shreds
 
 _REASONS = {"length": "max_output_tokens", "refusal": "content_filter"}
@@ -12,9 +12,10 @@ _REASONS = {"length": "max_output_tokens", "refusal": "content_filter"}
 def _content(content, kind="input_text"):
     if isinstance(content, str):
         return content, ()
-    require(all(part["type"] in (kind, "input_image") for part in content), "wrong content type")
+    readers = {"input_image": lambda part: image_at(part["image_url"]), "input_file": file_in}
+    require(all(part["type"] in (kind, *readers) for part in content), "wrong content type")
     text = "".join(part["text"] for part in content if part["type"] == kind)
-    return text, tuple(image_at(part["image_url"]) for part in content if part["type"] != kind)
+    return text, tuple(readers[part["type"]](part) for part in content if part["type"] != kind)
 
 
 class ResponsesServer(StandIn):
@@ -32,7 +33,9 @@ class ResponsesServer(StandIn):
             if item.get("id") in self.followers.values():
                 paired = self.followers.get(before.get("id")) == item["id"]
                 require(paired, f"{item['id']} was provided without its required reasoning item")
-            if kind == "reasoning":
+            if kind == "reasoning" and "content" in item:  # As open models give it.
+                require("summary" in item, "summary is required")
+            elif kind == "reasoning":
                 require(item["id"] in self.followers, "The encrypted content could not be verified")
                 require(item.get("encrypted_content") == f"sealed-{item['id']}", "item not found")
                 require("summary" in item, "summary is required")

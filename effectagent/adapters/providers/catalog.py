@@ -1,62 +1,13 @@
-"""The providers that we know, and how a model's name leads to an address and a key."""
+"""How a model's name leads to a provider, an address and a key."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Collection
-from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
-from attrs import frozen
-
-Api: TypeAlias = Literal["chat", "responses", "messages"]
-
-
-@frozen
-class Preset:
-    api: Api
-    url: str = ""
-    keys: tuple[str, ...] = ()  # The variables that may hold its key.
-    url_variable: str = ""
-    prices: str | None = None  # Its id in the price table.
-    needs_key: bool = True
-
-
-PRESETS = {
-    "compatible": Preset("chat", "", ("COMPATIBLE_API_KEY",), "OPENAI_BASE_URL", needs_key=False),
-    "openai": Preset(
-        "responses", "https://api.openai.com/v1", ("OPENAI_API_KEY",), "OPENAI_BASE_URL", "openai"
-    ),
-    "anthropic": Preset(
-        "messages",
-        "https://api.anthropic.com",
-        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
-        "ANTHROPIC_BASE_URL",
-        "anthropic",
-    ),
-    "ollama": Preset(
-        "chat", "http://127.0.0.1:11434/v1", ("OLLAMA_API_KEY",), "OLLAMA_HOST", needs_key=False
-    ),
-    "gemini": Preset(
-        "chat",
-        "https://generativelanguage.googleapis.com/v1beta/openai",
-        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
-        prices="google",
-    ),
-    "deepseek": Preset(
-        "chat", "https://api.deepseek.com/v1", ("DEEPSEEK_API_KEY",), prices="deepseek"
-    ),
-    "kimi": Preset(
-        "chat",
-        "https://api.moonshot.ai/v1",
-        ("MOONSHOT_API_KEY", "KIMI_API_KEY"),
-        prices="moonshotai",
-    ),
-    "openrouter": Preset(
-        "chat", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",), prices="openrouter"
-    ),
-}
+from effectagent.adapters.providers.presets import PRESETS, Preset
 
 PROVIDERS = tuple(PRESETS)
 
@@ -95,7 +46,8 @@ def name_problem(model: str, known: Collection[str]) -> str | None:
 def _url_problem(provider: str, base_url: str | None) -> str | None:
     url = _chosen_url(provider, base_url)
     if not url:
-        return "compatible/ needs its server's address: give --base-url or set OPENAI_BASE_URL"
+        how = f"give --base-url or set {PRESETS[provider].url_variable}"
+        return None if PRESETS[provider].cloud else f"{provider}/ needs its server's address: {how}"
     try:
         parts = urlsplit(url)
         sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -123,11 +75,26 @@ def address(provider: str, base_url: str | None) -> str:
     """The base URL in the form that the provider's SDK wants."""
     parts = urlsplit(_chosen_url(provider, base_url))
     path, exact = _ENDPOINT.subn("", parts.path.rstrip("/"))
-    if PRESETS[provider].api == "messages":
+    if provider == "vertex":
+        path = path or (parts.netloc and "/v1")
+    elif PRESETS[provider].api == "messages":
         path = path.removesuffix("/v1")
+    elif provider == "azure" and (not path or "/openai/" in f"{path}/"):
+        # The portal shows the older addresses, which name a deployment and a version.
+        path = f"{path}/".partition("/openai/")[0].rstrip("/") + "/openai/v1"
+        parts = parts._replace(query=re.sub(r"(^|&)api-version=[^&]*", "", parts.query).lstrip("&"))
     elif not (path or exact):
         path = "/v1"
     return parts._replace(path=path, fragment="").geturl()
+
+
+def habits(provider: str, url: str) -> Preset:
+    """The row that tells how this server behaves. Under any other name, its host may tell."""
+    if provider in PRESETS and provider != "compatible":
+        return PRESETS[provider]
+    host = urlsplit(url).netloc
+    hosted = (preset for preset in PRESETS.values() if urlsplit(preset.url).netloc == host)
+    return next(hosted, PRESETS["compatible"])
 
 
 def shown(url: str) -> str:

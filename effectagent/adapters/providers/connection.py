@@ -6,16 +6,14 @@ time in proportion to the history, and they hide whether a stream was whole.
 
 from __future__ import annotations
 
-import functools
 import importlib
 import json
-import os
 import re
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, Literal
-from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
+from urllib.parse import quote, quote_plus, unquote, urlsplit
 
 import anyio
 from attrs import evolve, field, frozen
@@ -24,8 +22,7 @@ from effectagent.adapters.providers import catalog
 from effectagent.adapters.providers.failures import Fault, refusal
 from effectagent.domain import ContextOverflow, ModelError
 
-SILENCE_SECONDS = 300.0
-_CONNECT_SECONDS = 10.0
+CONNECT_SECONDS = 10.0
 _DISCOVERY_SECONDS = 10.0
 _MAX_REPLY = 256 << 20
 _MAX_MESSAGE = 500
@@ -47,51 +44,6 @@ def parse(text: bytes) -> Any:
         return json.loads(text.decode("utf-8-sig", "replace"), strict=False)
     except (ValueError, RecursionError):
         return None
-
-
-@functools.cache
-def _certificates(*_variables: str | None) -> Any:
-    """Loading them takes 50 ms, which every short run would pay again."""
-    return load("httpx2").create_ssl_context()
-
-
-def connect(provider: str, base_url: str | None, timeout: float | None) -> Connection:
-    """Make a client of our own. This blocks, for as long as the SDK takes to import."""
-    preset, url = catalog.PRESETS[provider], catalog.address(provider, base_url)
-    variable, key = catalog.key(provider, url)
-    if preset.needs_key and not key:
-        keyless = "" if url == preset.url else " (to anything, if your server checks none)"
-        raise Fault(ModelError(f"{provider}/ needs a key: set {variable}{keyless}", "auth"))
-    if not (key.isascii() and key.isprintable()):
-        raise Fault(
-            ModelError(f"{variable} holds characters that no key has: set it again", "auth")
-        )
-    sdk = load("anthropic" if preset.api == "messages" else "openai")
-    parts = urlsplit(url)
-    query = dict(parse_qsl(parts.query))
-    arguments: dict[str, Any] = {
-        "auth_token" if variable.endswith("TOKEN") else "api_key": key or "none",
-        "base_url": parts._replace(query="").geturl(),
-        "default_query": query,
-        "timeout": sdk.Timeout(SILENCE_SECONDS, connect=_CONNECT_SECONDS),
-    }
-    headers: dict[str, Any] = {}
-    if preset.api != "messages":
-        if not catalog.takes_openai_key(provider, url):  # The SDK would send these to anyone.
-            ambient = re.findall(r"(?m)^\s*([^:\s]+)\s*:", os.getenv("OPENAI_CUSTOM_HEADERS", ""))
-            names = ["OpenAI-Organization", "OpenAI-Project", *ambient]
-            headers = {name: sdk.Omit() for name in names if name.lower() != "authorization"}
-        headers["Authorization"] = f"Bearer {key}" if key else sdk.Omit()
-    try:
-        trusted = _certificates(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
-        arguments["http_client"] = sdk.DefaultAsyncHttpxClient(verify=trusted)
-        client = (sdk.AsyncAnthropic if preset.api == "messages" else sdk.AsyncOpenAI)(**arguments)
-    except Exception as error:  # A proxy or certificate variable that it cannot use.
-        problem = f"cannot set up a client for {catalog.shown(url)} ({type(error).__name__})"
-        raise Fault(
-            ModelError(f"{problem}: check the URL, HTTPS_PROXY and SSL_CERT_FILE")
-        ) from None
-    return Connection(client, timeout, variable, key, headers)
 
 
 @frozen
@@ -116,7 +68,7 @@ class Connection:
 
         options: dict[str, Any] = {"max_retries": 0, "headers": {**self.headers, **headers}}
         if timeout is not None:
-            options["timeout"] = httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
+            options["timeout"] = httpx2.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
         return options
 
     async def get(self, path: str, headers: Mapping[str, Any] | None = None) -> Any:
@@ -139,13 +91,15 @@ class Connection:
                 raise fault from None
         return None
 
-    async def post(self, path: str, body: bytes) -> AsyncGenerator[Any, None]:
+    async def post(
+        self, path: str, body: bytes, headers: Mapping[str, str]
+    ) -> AsyncGenerator[Any, None]:
         """The events of a reply. One that was not streamed comes as `{"whole": reply}`."""
         import httpx2
 
         response = None
         payload = {"content": body} if self.plain else {"body": json.loads(body)}
-        options = self._options(self.timeout, {})
+        options = self._options(self.timeout, headers)
         try:
             response = await self.client.post(
                 path, cast_to=httpx2.Response, stream=True, options=options, **payload
@@ -211,7 +165,7 @@ class Connection:
     def fault(
         self, problem: str, kind: Literal["invalid", "server", "connection", "timeout"]
     ) -> Fault:
-        return Fault(ModelError(self._line(f"{self.url} {problem}"), kind))
+        return Fault(ModelError(self.line(f"{self.url} {problem}"), kind))
 
     def refused(self, status: int, body: Any, headers: Mapping[str, str], path: str = "") -> Fault:
         """The server's own words, with where they come from and what to do."""
@@ -228,9 +182,10 @@ class Connection:
         if isinstance(error, ContextOverflow):
             what = "refused the request as too long"
         where = self.url + (path if status in (404, 405) else "")
-        words = self._line(error.message)
+        words = fault.words = self.line(error.message)
         message = f"{where} {what}{words and ': '}{words}{advice and f' ({advice})'}"
-        return Fault(evolve(error, message=message), fault.said)
+        fault.error = evolve(error, message=message)
+        return fault
 
     def _fault(self, error: BaseException, path: str) -> Fault:
         if hasattr(error, "status_code") and (response := getattr(error, "response", None)):
@@ -242,9 +197,14 @@ class Connection:
             chain.append(cause)
         names = {base.__name__ for link in chain for base in type(link).__mro__}
         reason = next(filter(None, map(str, reversed(chain))), type(chain[-1]).__name__)
+        if names & {"GoogleAuthError", "NoCredentialsError", "TokenRetrievalError", "SSOError"} or (
+            "resolve credentials" in reason
+        ):
+            problem = f"found no credentials for {self.url}: {reason}"
+            return Fault(ModelError(self.line(problem), "auth"))
         if names & {"ConnectError", "ConnectTimeout", "ProxyError"}:
             advice = "check the URL and that the server is running"
-            message = f"cannot reach {self.url}: {advice} ({self._line(reason)})"
+            message = f"cannot reach {self.url}: {advice} ({self.line(reason)})"
             return Fault(ModelError(message, "unreachable"))
         if names & {"TimeoutException", "APITimeoutError"}:
             return self.fault("timed out: it sent nothing for too long", "timeout")
@@ -252,12 +212,13 @@ class Connection:
             return self.fault(f"dropped the connection ({reason})", "connection")
         return self.fault(f"could not be called: {type(error).__name__}: {error}", "invalid")
 
-    def _line(self, text: str) -> str:
+    def line(self, text: str) -> str:
         """One short line, safe for a terminal and a log: servers echo keys."""
         client = self.client
         parts = urlsplit(str(client.base_url))
         secrets = [self.key, unquote(parts.password or ""), *client.default_query.values()]
-        secrets += [getattr(client, name, None) for name in ("api_key", "auth_token")]
+        names = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
+        secrets += [getattr(client, name, None) for name in names]
         for secret in secrets:
             if isinstance(secret, str) and len(secret) > 5:  # Shorter ones are placeholders.
                 for form in (secret, quote(secret), quote(secret, safe=""), quote_plus(secret)):

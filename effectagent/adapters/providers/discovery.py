@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 from attrs import frozen
 
-from effectagent.adapters.providers.catalog import PRESETS, sdk_of
+from effectagent.adapters.providers.catalog import sdk_of
 from effectagent.adapters.providers.connection import Connection, load
+from effectagent.adapters.providers.presets import PRESETS
 from effectagent.adapters.providers.wire import count
 from effectagent.domain import Usage
 
@@ -51,7 +52,7 @@ def _listed(entries: Any, key: str, *names: str) -> Limits:
 
 async def discover(connection: Connection, provider: str, name: str) -> Limits:
     """Ask the server. One that has no such route, or answers with junk, just tells us nothing."""
-    if not connection.plain:
+    if not connection.plain or provider == "azure":  # Azure lists models, not deployments.
         return Limits()
     url, get = connection.url, connection.get
     root = str(connection.client.base_url).rstrip("/").removesuffix("/v1")

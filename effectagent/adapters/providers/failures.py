@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from effectagent.domain import ContextOverflow, ModelError
+from attrs import evolve
+
+from effectagent.domain import ContextOverflow, ModelError, ModelRefused
 
 _OVERFLOW = (
     r"context_length_exceeded|exceed_context_size_error|prompt is too long|input is too long"
@@ -19,6 +21,11 @@ _OVERFLOW = (
     r"|greater than the context length|longer than the model.s context length"
     r"|exceeded model token limit|context window exceeds limit|range of input length should be"
     r"|exceed context limit|context size has been exceeded|request_too_large"
+    r"|(prompt|input) exceeds (the )?max(imum)? length|prompt too long|prompt ?超长"
+    r"|context.(window|length|limit).(is |was )?exceeded|exceed(s|ed) (the )?(model.s )?"
+    r"(max(imum)? )?(context (length|size|window)|allowed input length)|max_prompt_tokens_exceeded"
+    r"|prompt token count of \d+ exceeds|but the configured context size is|token limit exceeded"
+    r"|max_new_tokens. must be <=|too many (input |total text )?(tokens|bytes)(?!,? (please|per))"
 )
 
 # Where the limit stands in each wording, as #. It is often not the first number.
@@ -31,6 +38,8 @@ _LIMITS = (
     r"model token limit\W{1,3}#",
     r"window exceeds limit\W{1,3}(?!2013\b)#",  # 2013 is MiniMax's error code.
     r"should be \[\d+, ?#",
+    r"exceeds the limit of #",
+    r"must be <= #",
     r"\d(?: tokens)? ?> ?#",
     r"(?:limit|maximum|max)(?: is| of)?[ :(=]{1,3}# tokens",
 )
@@ -38,20 +47,45 @@ _NUMBER = r"(\d{1,3}(?:,\d{3}){1,2}|\d{3,9})\b"
 
 _QUOTA = (
     r"insufficient.(quota|balance|credits)|credit balance is too low|billing_(error|hard_limit)"
-    r"|exceeded_current_quota"
+    r"|exceeded_current_quota|usage_limit_reached|usage_not_included|spending limit"
 )
 _RATE = r"rate.?limit|too many requests|tokens per min|throttl|resource_exhausted"
 _AUTH = r"authentication_error|permission_error|invalid.api.key|api key not valid"
 # Inside a 200 stream these are all that tells a bad request from a bad moment.
-_INVALID = r"invalid_request|invalid_prompt|invalid_image|not_found_error|badrequest"
-_INCURABLE = r"failed to parse tool call arguments|image input is not supported"  # llama.cpp's 500s
+_INVALID = (
+    r"invalid.(request|prompt|argument|value)|not_found|badrequest|validationexception"
+    r"|data_residency|\b(invalid|unsupported|empty)_\w*image|\bimage_(too|file|parse)|_download_image"
+)
+_POLICY = (
+    r"\b\w+_policy(_violation)?\b|content.filter|content management policy|usage polic"
+    r"|data_inspection_failed|moderation|responsibleai"
+)
+# Local servers answer these with a 500, though the same request always fails.
+_INCURABLE = (
+    r"failed to parse tool call arguments|image input is not supported|with a length of 9"
+    r"|roles must alternate|after role .tool|json schema conversion failed"
+)
+# The server could not read what the model wrote. Groq has codes for it, and Ollama has words.
+_MALFORMED = (
+    r"tool_use_failed|output_parse_failed|json_validate_failed|tool call validation failed"
+    r"|failed to call a function|error parsing tool call|malformed_function_call"
+    r"|invalid sequence as part of tooluse"
+)
+_ALLOWANCE = r"limit:? (\d[\d,]{0,14})\W+(?:used:? [\d,]+\W+)?requested:? ~?(\d[\d,]{0,14})"
 
 
 class Fault(Exception):
     """Carries an error to the router, with all that the server said, in lower case."""
 
-    def __init__(self, error: ModelError, said: str = "") -> None:
+    def __init__(self, error: ModelError, said: str = "", excess: int = 0) -> None:
         self.error, self.said = error, said
+        self.excess = excess  # The tokens by which the request is over a limit for a minute.
+        self.words = error.message  # The server's own, with no address or advice.
+
+    @property
+    def malformed(self) -> bool:
+        """Whether the request was sound, and the model's reply was not."""
+        return type(self.error) is ModelError and re.search(_MALFORMED, self.said) is not None
 
 
 def _inner(body: Any) -> Mapping[str, Any]:
@@ -105,25 +139,57 @@ def refusal(status: int, body: Any, headers: Mapping[str, str]) -> Fault:
     message = _message(error)
     labels = (error.get(name) or "" for name in ("type", "code", "status", "param"))
     said = " ".join([*map(str, labels), *message[:10_000].split()]).lower()
-    if status == 200 and re.fullmatch(r"[45]\d\d", str(error.get("code"))):
-        status = int(error["code"])
-    wait = _wait(headers, said)
+    for name in ("code", "status_code"):
+        if status == 200 and re.fullmatch(r"[45]\d\d", str(error.get(name))):
+            status = int(error[name])
+    if fault := _over_allowance(message, said):
+        return fault
+    found = _classified(status, error, message, said, _wait(headers, said))
+    retry = headers.get("x-should-retry", "").strip().lower()
+    if retry == "false" and found.transient:
+        found = evolve(found, final=True)
+    elif retry == "true" and type(found) is ModelError and found.kind == "invalid":
+        found = ModelError(message, "server", _wait(headers, said))
+    return Fault(found, said)
 
+
+def _over_allowance(message: str, said: str) -> Fault | None:
+    """A request over a whole minute's tokens can never pass, so waiting is no use."""
+    found = re.search(_ALLOWANCE, said)
+    if not (found and re.search(r"tokens.per.(min|hour|day)|tpm\b", said)):
+        return None
+    limit, requested = (int(number.replace(",", "")) for number in found.groups())
+    if requested <= limit:
+        return None
+    if not limit:
+        return Fault(ModelError(message, "quota"), said)
+    if re.search(r"output tokens per|\botpm\b", said):  # A shorter prompt would not help.
+        return Fault(ModelError(message, "rate_limit", final=True), said, requested - limit)
+    return Fault(ContextOverflow(message, limit=limit), said, requested - limit)
+
+
+def _classified(
+    status: int, error: Mapping[str, Any], message: str, said: str, wait: float | None
+) -> ModelError:
     def says(pattern: str) -> bool:
         return re.search(pattern, said) is not None
 
+    if error.get("failed_generation") is not None or says(r"^\S* ?tool_use_failed"):
+        return ModelError(message)  # It may quote the model, and so say anything.
     # Gemini words its per-minute limits as a spent quota, but says when to come back.
     if status == 402 or says(_QUOTA) or (says("exceeded your current quota") and wait is None):
-        return Fault(ModelError(message, "quota"), said)
+        return ModelError(message, "quota")
     if status == 429 or says(_RATE):
-        return Fault(ModelError(message, "rate_limit", wait), said)
-    if status == 413 or says(_OVERFLOW):
-        return Fault(ContextOverflow(message, limit=_limit(error, said)), said)
+        return ModelError(message, "rate_limit", wait)
+    if status == 413 or says(_OVERFLOW) or str(error.get("code")) == "1261":  # That is Z.ai's.
+        return ContextOverflow(message, limit=_limit(error, said))
+    if status in (200, 400, 403) and says(_POLICY):
+        return ModelRefused(message)
     if status in (401, 403) or says(_AUTH):
-        return Fault(ModelError(message, "auth"), said)
+        return ModelError(message, "auth")
     if status == 408:
-        return Fault(ModelError(message, "timeout", wait), said)
-    passing = status == 409 or status >= 500 or (status == 200 and not says(_INVALID))
-    if passing and not says(_INCURABLE):
-        return Fault(ModelError(message, "server", wait), said)
-    return Fault(ModelError(message, "invalid"), said)
+        return ModelError(message, "timeout", wait)
+    passing = status in (409, 424, 498) or status >= 500 or (status == 200 and not says(_INVALID))
+    if passing and status not in (501, 505) and not says(_INCURABLE):
+        return ModelError(message, "server", wait)
+    return ModelError(message, "invalid")

@@ -7,19 +7,21 @@ keeps a digest of that prefix, and its thinking is left out of any request that 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any, TypeAlias
 
 from attrs import define, evolve, field
 
+from effectagent.adapters.providers import schemas
+from effectagent.adapters.providers.dialect import Dialect, marks_before, output_limit
+from effectagent.adapters.providers.draft import Draft, Part, cost
 from effectagent.adapters.providers.wire import (
-    Dialect,
-    Draft,
     Json,
-    Part,
     count,
     dumps,
     filled,
+    is_document,
     joined,
     safe_name,
     text_or_json,
@@ -62,9 +64,12 @@ class Messages(Dialect[_Blocks]):
     path = "/v1/messages"
     never = ("temperature", "top_p")
 
-    def tool(self, spec: ToolSpec) -> Json:
-        schema = {"type": "object", **spec.parameters}
+    def tool(self, spec: ToolSpec, schema: Json) -> Json:
         return {"name": spec.name, "description": spec.description, "input_schema": schema}
+
+    def output(self, schema: Mapping[str, Any]) -> Json:
+        form = {"type": "json_schema", "schema": schemas.closed(schema)}
+        return {"output_config": {"format": form}}
 
     def encode(self, message: Message) -> _Blocks:
         if isinstance(message, AssistantMessage):
@@ -74,7 +79,7 @@ class Messages(Dialect[_Blocks]):
         )
         for image in message.images:
             source = {"type": "base64", "media_type": image.media_type, "data": image.data}
-            blocks.append({"type": "image", "source": source})
+            blocks.append({"type": "document" if is_document(image) else "image", "source": source})
         if isinstance(message, ToolResult):
             result: Json = {"type": "tool_result", "tool_use_id": message.call_id}
             result["content"] = blocks if message.images else message.text
@@ -105,7 +110,9 @@ class Messages(Dialect[_Blocks]):
         digests: list[bytes] = []  # Of what `prefix` has not taken in yet.
         ends: list[int] = []  # Where each of the user's turns ends.
         speaker = b""
-        for opening, blocks, digest, bound, bare in self.pieces(request):
+        pieces, worth = self.pieces(request), marks_before(request)
+        last = pieces[worth] if worth < len(pieces) else None  # A summary's instruction.
+        for opening, blocks, digest, bound, bare in pieces:
             if bound:
                 prefix.update(b"".join(digests))
                 digests.clear()
@@ -121,8 +128,9 @@ class Messages(Dialect[_Blocks]):
         prefix.update(b"".join(digests))
         if speaker is _USER:
             ends.append(len(turns) - 1)
-        # Nothing follows a summary's request, so caching it would only cost more.
-        if request.purpose == "turn" and "cache_control" not in self.quirks:
+            if last and last[1]:  # The mark goes before it, if that is in the same turn.
+                ends[-1:] = [len(turns) - 3] if turns[-2] == b"," else []
+        if worth and "cache_control" not in self.quirks:
             system = system and system[:-1] + _MARK
             for end in ends[-2:]:  # The last request's end is read, and this one's written.
                 turns[end] = turns[end][:-1] + _MARK
@@ -138,7 +146,9 @@ class Messages(Dialect[_Blocks]):
             turns[0] = turns[0].removeprefix(b"]},")
             turns.append(b"]}")
         body = self.body(head, turns, options, between=b"")
-        return body, _MessagesDraft(self.origin, prefix=prefix.hexdigest())
+        return body, _MessagesDraft(
+            self.origin, most=output_limit(options), prefix=prefix.hexdigest()
+        )
 
 
 @define
@@ -161,15 +171,17 @@ class _MessagesDraft(Draft):
             return self._start(event.get("index"), event["content_block"])
         if kind in ("message_start", "message_delta"):
             usage = event.get("message", event).get("usage") or {}
-            self.counts |= {name: value for name, value in usage.items() if value}
-            self.reason = event.get("delta", {}).get("stop_reason") or self.reason
+            self.counts |= {name: value for name, value in usage.items() if value or name == "cost"}
+            delta = event.get("delta") or {}
+            self.reason = delta.get("stop_reason") or self.reason
+            if details := delta.get("stop_details") or event.get("stop_details"):
+                told = (details.get(name) for name in ("category", "explanation"))
+                self.details = ": ".join(str(words) for words in told if words)
         elif kind == "message_stop":
             names = ("input", "output", "cache_read_input", "cache_creation_input")
-            self.usage = Usage(*(count(self.counts.get(f"{name}_tokens")) for name in names))
-            if self.reason == "pause_turn":  # No answer, and a request may not end with it.
-                self.error = "the model paused its turn"
-            cut = self.reason in ("max_tokens", "model_context_window_exceeded")
-            self.finish = "length" if cut else "refusal" if self.reason == "refusal" else "stop"
+            fresh, output, read, written = (count(self.counts.get(f"{n}_tokens")) for n in names)
+            self.usage = Usage(fresh, output, read, written, cost(self.counts))
+            self.ending = str(self.reason or "stop")
             self.closed = True
         return ""
 
@@ -184,6 +196,7 @@ class _MessagesDraft(Draft):
         elif block["type"] in ("thinking", "redacted_thinking"):
             self.blocks[index] = self.add("reasoning")
             self.blocks[index].extra = block
+            self.think(block.get("thinking"))
         return ""
 
     def _delta(self, part: Part | None, delta: Json) -> str:
@@ -192,6 +205,7 @@ class _MessagesDraft(Draft):
         if part.kind == "reasoning":
             for name in delta.keys() & {"thinking", "signature"}:
                 part.extra[name] = (part.extra.get(name) or "") + delta[name]
+            self.think(delta.get("thinking"))
             return ""
         text: str = "" + (delta.get("text") or "")  # Raises unless it is text.
         part.chunks.append(text or delta.get("partial_json") or "")

@@ -6,11 +6,13 @@ Without this, one image or one sampling setting would get every later request of
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from attrs import evolve, frozen
 
-from effectagent.domain import AssistantMessage, Message, ModelRequest, UserMessage
+from effectagent.adapters.providers.wire import is_document
+from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec, UserMessage
 
 _NOT = (
     r"unsupported|not support|n't support|only supported|unknown|unrecognized|unexpected"
@@ -38,14 +40,28 @@ QUIRKS = (
     Quirk("alternation", b'"role":"user"', ("must alternate|successive user|after a user turn",)),
     Quirk("unsigned calls", b'"tool_calls":', ("thought.signature", "missing")),
     Quirk("unreasoned calls", b'"tool_calls":', ("reasoning_content", "missing|must be passed")),
+    Quirk("reasoning fields", b',"reasoning', (r"messages.{0,60}\breasoning(_content)?\b", _NOT)),
+    Quirk("prompt_cache_key", b'"prompt_cache_key":', ("prompt_cache_key",)),
+    Quirk("short ids", b'"tool_calls":', ("tool.call.id", "length of 9|9 char")),
+    Quirk("answered results", b'"role":"tool"', ("role .user. after role .tool",)),
+    Quirk(
+        "narrow schemas",
+        b'"tools":',
+        (r"flavored json schema|schema conversion|invalid.{0,20}schema|grammar",),
+    ),
 )
 
 
-def _blind(message: Message) -> Message:
-    if isinstance(message, AssistantMessage) or not message.images:
+def _without(documents: bool, message: Message) -> Message:
+    """The message with a note in place of its documents, or of its pictures."""
+    if isinstance(message, AssistantMessage):
         return message
-    note = "[An image was left out: the model's server refused it.]"
-    return evolve(message, text=f"{message.text}\n{note}".lstrip(), images=())
+    kept = tuple(image for image in message.images if is_document(image) != documents)
+    if len(kept) == len(message.images):
+        return message
+    what = "A document" if documents else "An image"
+    note = f"[{what} was left out: the model's server refused it.]"
+    return evolve(message, text=f"{message.text}\n{note}".lstrip(), images=kept)
 
 
 def _unreasoned(message: Message) -> Message:
@@ -54,12 +70,21 @@ def _unreasoned(message: Message) -> Message:
     return message
 
 
+_NO_DOCUMENTS = partial(_without, True)
+_NO_MEDIA = r"image|multimodal|content.? must be a string"
+
 # A refusal that may be about these messages alone, so other sessions give up nothing: what it
 # says, what to change in each message, and what to tell the user.
 AMENDMENTS: tuple[tuple[str, Callable[[Message], Message], str], ...] = (
-    (r"image|multimodal", _blind, "refused an image"),
+    (r"pdf|\bdocument(_url)?\b|(\b|input_)file(\b|_data)", _NO_DOCUMENTS, "refused a document"),
+    (_NO_MEDIA, partial(_without, False), "refused an image"),
+    (_NO_MEDIA, _NO_DOCUMENTS, "refused a document"),
     # Reasoning goes stale in ways that we cannot foresee, as with a change of account.
-    (r"signature|encrypted.content|thinking.? block|reasoning_|type .reasoning", _unreasoned, ""),
+    (
+        r"signature|encrypted.content|thinking.? block|reasoning_|type .reasoning|thinkchunk",
+        _unreasoned,
+        "",
+    ),
 )
 
 
@@ -70,6 +95,23 @@ def met(said: str, body: bytes, known: Collection[str]) -> Quirk | None:
         if told and quirk.name not in known and quirk.sent in body:
             return quirk
     return None
+
+
+def about_output(said: str) -> bool:
+    """Whether a refusal is about the schema of the answer."""
+    words = r"(response|text|output).(format|config)|json.(schema|mode)|structured.output|grammar"
+    return re.search(words, said) is not None
+
+
+def blamed(said: str, tools: Sequence[ToolSpec]) -> list[ToolSpec]:
+    """The tools whose definitions a refusal names, by their place or by their name."""
+    if not re.search(r"schema|parameters|propert", said):
+        return []
+    places = re.findall(r"function_declarations\[(\d{1,4})\]", said)
+    places = places or re.findall(r"\btools(?:\[|\.|', )(\d{1,4})\b", said)
+    names = re.findall(r"(?:function|tool) ['\"`]?([\w-]+)['\"`]?:", said)
+    by_name = [spec for spec in tools if spec.name.lower() in names]
+    return by_name or [spec for at, spec in enumerate(tools) if str(at) in places]
 
 
 def losses(request: ModelRequest, known: Collection[str]) -> list[str]:

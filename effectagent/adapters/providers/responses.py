@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from attrs import define, field
 
+from effectagent.adapters.providers import schemas
+from effectagent.adapters.providers.dialect import Dialect, output_limit
+from effectagent.adapters.providers.draft import Draft, Part, cost, meaning_of
 from effectagent.adapters.providers.wire import (
-    Dialect,
-    Draft,
     Json,
-    Part,
+    as_file,
     count,
     data_url,
     dumps,
     filled,
+    is_document,
     joined,
     safe_name,
     text_or_json,
@@ -31,22 +34,36 @@ from effectagent.domain import (
 from effectagent.rules.validity import json_problem
 
 _GAP = "\n\n"  # Between the messages of one reply.
+_SHREDS = {
+    "response.function_call_arguments.delta": "arguments",
+    "response.reasoning_summary_text.delta": "summary",
+    "response.reasoning_text.delta": "reasoning",
+    "response.reasoning.delta": "reasoning",
+}
 
 
 class Responses(Dialect[bytes]):
     path = "/responses"
 
-    def tool(self, spec: ToolSpec) -> Json:
+    def tool(self, spec: ToolSpec, schema: Json) -> Json:
         # Strict mode is the default here, and would make every optional parameter required.
         function = {"name": spec.name, "description": spec.description, "strict": False}
-        return {"type": "function", **function, "parameters": spec.parameters}
+        return {"type": "function", **function, "parameters": schema}
+
+    def output(self, schema: Mapping[str, Any]) -> Json:
+        return {"text": {"format": {"type": "json_schema", **schemas.named(schema)}}}
 
     def encode(self, message: Message) -> bytes:
         if isinstance(message, AssistantMessage):
             return joined(self._items(message))
         parts = [{"type": "input_text", "text": message.text}] if message.text.strip() else []
         for image in message.images:
-            parts.append({"type": "input_image", "image_url": data_url(image), "detail": "auto"})
+            if is_document(image):
+                parts.append({"type": "input_file", **as_file(image)})
+            else:
+                parts.append(
+                    {"type": "input_image", "image_url": data_url(image), "detail": "auto"}
+                )
         content = parts if message.images else message.text
         if isinstance(message, ToolResult):
             return dumps(
@@ -92,17 +109,17 @@ class Responses(Dialect[bytes]):
         system = b'"instructions":%b,' % dumps(request.system) if request.system else b""
         head = system + self.tools(request) + b'"input":['
         body = self.body(head, list(filter(None, self.pieces(request))), options)
-        return body, _ResponsesDraft(self.origin, most=count(options.get("max_output_tokens")))
+        return body, _ResponsesDraft(self.origin, most=output_limit(options))
 
 
 @define
 class _ResponsesDraft(Draft):
     """Deltas give the text as it comes. All else is taken from finished items."""
 
-    most: int = 0
-    streamed: dict[Any, Part] = field(factory=dict)  # Messages that are not finished, by id.
+    # Some gateways change an item's id at every event, so these go by its place in the output.
+    streamed: dict[Any, Part] = field(factory=dict)  # Messages that are not finished.
+    shreds: dict[tuple[str, Any], list[str]] = field(factory=dict)  # Other deltas, by their kind.
     done: list[Json] = field(factory=list)
-    refused: bool = False
 
     def whole(self, reply: Json) -> str:
         if "output" not in reply or reply.get("status") in ("queued", "in_progress"):
@@ -110,15 +127,22 @@ class _ResponsesDraft(Draft):
         return self._end(reply)
 
     def feed(self, event: Json) -> str:
-        kind = event.get("type")
+        kind, key = event.get("type"), event.get("output_index")
+        if key is None:
+            key = event.get("item_id") or (event.get("item") or {}).get("id")
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             self.refused |= kind == "response.refusal.delta"
-            key = event.get("item_id")
             if key not in self.streamed:
                 self.streamed[key] = self.add("text")
             return self._say(self.streamed[key], event["delta"])
+        if kind in _SHREDS:
+            self.shreds.setdefault((_SHREDS[kind], key), []).append(event["delta"])
+            if _SHREDS[kind] != "arguments":
+                self.think(event["delta"])
+        if kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
+            self.think(_GAP)
         if kind == "response.output_item.done":
-            return self._item(event["item"])
+            return self._item(event["item"], key)
         if kind in ("response.completed", "response.incomplete", "response.failed"):
             return self._end({"status": kind.removeprefix("response.")} | event["response"])
         if kind == "error":
@@ -132,25 +156,30 @@ class _ResponsesDraft(Draft):
             part.chunks.append(text)
         return "" + text  # Raises unless it is text.
 
-    def _item(self, item: Json) -> str:
+    def _reasoning(self, item: Json, key: Any) -> None:
+        """A summary alone does not go back: the server would look for an item it never stored."""
+        if all(kind == "arguments" for kind, _ in self.shreds):  # None of it was streamed.
+            parts = item.get("content") or item.get("summary") or ()
+            self.think(_GAP.join(part.get("text") or "" for part in parts))
+        kept = {name: value for name, value in item.items() if value and name != "status"}
+        if text := "".join(self.shreds.get(("reasoning", key), ())):
+            kept.setdefault("content", [{"type": "reasoning_text", "text": text}])
+        if kept.keys() & {"encrypted_content", "content"}:
+            self.add("reasoning").extra = kept | {"summary": item.get("summary") or []}
+
+    def _item(self, item: Json, key: Any) -> str:
         self.done.append(item)
         kind, kept = item.get("type"), {k: item[k] for k in ("id", "phase") if item.get(k)}
-        if kind == "reasoning" and item.get("encrypted_content"):
-            self.add("reasoning").extra = {
-                "type": kind,
-                **kept,
-                "summary": item.get("summary") or [],
-                "encrypted_content": item["encrypted_content"],
-            }
+        if kind == "reasoning":
+            self._reasoning(item, key)
         elif kind == "function_call":
             part = self.add("call")
             part.id, part.name, part.extra = item.get("call_id") or "", item.get("name") or "", kept
-            part.chunks.append(text_or_json(item.get("arguments")))
+            arguments = text_or_json(item.get("arguments"))
+            part.chunks += [arguments] if arguments else self.shreds.get(("arguments", key), ())
         elif kind == "message":
-            # llama.cpp leaves out ids, so fall back on the oldest one that is open.
-            key = (
-                item.get("id") if item.get("id") in self.streamed else next(iter(self.streamed), 0)
-            )
+            if key not in self.streamed:  # llama.cpp leaves out places and ids.
+                key = next(iter(self.streamed), None)
             part = self.streamed.pop(key) if self.streamed else self.add("text")
             self.parts.sort(key=lambda other: other is part)  # It follows the items before it.
             part.extra, contents = kept, item.get("content") or ()
@@ -166,12 +195,12 @@ class _ResponsesDraft(Draft):
         if response.get("error") or response.get("status") in ("failed", "cancelled"):
             self.error = response.get("error") or f"the response is {response['status']}"
             return ""
-        items = response.get("output") or []
+        items = list(enumerate(response.get("output") or []))
         for kind in {item.get("type") for item in self.done}:  # What no event has given yet.
             seen = sum(item.get("type") == kind for item in self.done)
-            given = [item for item in items if item.get("type") == kind][:seen]
-            items = [item for item in items if not any(item is other for other in given)]
-        text = "".join([self._item(item) for item in items])
+            given = [at for at, item in items if item.get("type") == kind][:seen]
+            items = [(at, item) for at, item in items if at not in given]
+        text = "".join([self._item(item, at) for at, item in items])
         usage = response.get("usage") or {}
         details = usage.get("input_tokens_details") or {}
         read, written = (
@@ -179,13 +208,14 @@ class _ResponsesDraft(Draft):
             count(details.get("cache_write_tokens")),
         )
         fresh = max(0, count(usage.get("input_tokens")) - read - written)
-        self.usage = Usage(fresh, count(usage.get("output_tokens")), read, written)
+        self.usage = Usage(fresh, count(usage.get("output_tokens")), read, written, cost(usage))
         reason = (response.get("incomplete_details") or {}).get("reason")
-        if self.refused or reason == "content_filter":
-            self.finish = "refusal"
+        statuses = [response.get("status"), *(item.get("status") for item in self.done)]
+        if "incomplete" in statuses:  # Whatever the reason, it is not whole.
+            known = reason and meaning_of(reason) in ("length", "full", "refusal")
+            self.ending, self.details = (reason, "") if known else ("length", reason or "")
         else:  # llama.cpp says "completed" even at the limit.
-            cut = response.get("status") == "incomplete" or 0 < self.most <= self.usage.output
-            self.finish = "length" if cut else "stop"
+            self.ending = "length" if 0 < self.most <= self.usage.output else "stop"
         self.closed = True
         return text
 

@@ -13,20 +13,33 @@ from attrs import define, evolve, field
 
 from effectagent.adapters.providers import quirks
 from effectagent.adapters.providers.catalog import (
+    habits,
     model_problem,
     name_problem,
     sdk_of,
     split,
 )
 from effectagent.adapters.providers.chat import Chat
-from effectagent.adapters.providers.connection import Connection, connect
+from effectagent.adapters.providers.clients import connect
+from effectagent.adapters.providers.config import Config
+from effectagent.adapters.providers.connection import Connection
+from effectagent.adapters.providers.dialect import LEAST_ROOM, Dialect
 from effectagent.adapters.providers.discovery import Limits, Listing, discover, listing
+from effectagent.adapters.providers.draft import Draft
 from effectagent.adapters.providers.failures import Fault
-from effectagent.adapters.providers.layer import Config
 from effectagent.adapters.providers.messages import Messages
 from effectagent.adapters.providers.responses import Responses
-from effectagent.adapters.providers.wire import Dialect, Draft
-from effectagent.domain import ModelError, ModelInfo, ModelRequest, Reply, TextDelta, Warned
+from effectagent.domain import (
+    AssistantMessage,
+    ContextOverflow,
+    ModelError,
+    ModelInfo,
+    ModelRequest,
+    ReasoningDelta,
+    Reply,
+    TextDelta,
+    Warned,
+)
 from effectagent.domain.messages import clean
 from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.kernel import effect, fail
@@ -89,7 +102,13 @@ class Router:
             if route.provider == "ollama":
                 warning = "Ollama silently cuts what exceeds its window, often 4,096 tokens"
             advice = f"assuming {window or DEFAULT_WINDOW:,}; give --context-window to be sure"
-            return ModelInfo(window or DEFAULT_WINDOW, warning and f"{warning}: {advice}")
+            known = route.dialect.habits
+            return ModelInfo(
+                window or DEFAULT_WINDOW,
+                warning and f"{warning}: {advice}",
+                known.max_tools,
+                known.output == "always",
+            )
         return await fail(error)
 
     @effect
@@ -110,12 +129,16 @@ class Router:
             if provider not in self.connections:
                 self.connections[provider] = await self._connect(provider, model)
         connection = self.connections[provider]
-        kind: type[Dialect[Any]] = Responses if provider == "openai" else Chat
+        known = habits(provider, connection.url)
+        # An OpenAI client of the user's speaks Responses only under the name `openai`.
+        ours = provider not in config.clients and provider != "compatible"
+        responses = provider == "openai" or (ours and known.api == "responses")
+        kind: type[Dialect[Any]] = Responses if responses else Chat
         if sdk_of(connection.client) == "anthropic":
-            kind = Messages
+            kind, known = Messages, known if known.api == "messages" else habits("anthropic", "")
         settings = {**config.settings.get((provider, ""), {})}
         settings.update(config.settings.get((provider, name), {}))
-        route = _Route(provider, connection, kind(f"{provider}/{name}", name, settings))
+        route = _Route(provider, connection, kind(f"{provider}/{name}", name, settings, known))
         return self._routes.setdefault(model, route)
 
     async def _connect(self, provider: str, model: str) -> Connection:
@@ -130,25 +153,26 @@ class Router:
     async def _complete(self, route: _Route, request: ModelRequest) -> Reply:
         dialect = route.dialect
         limits = Limits() if isinstance(dialect, Chat) else await route.limits()
+        if request.purpose == "summary":  # Another `tool_choice` than the turns' spoils the cache.
+            request = evolve(request, allow_calls=True)
         while True:  # Each further round has given something up, so this ends.
             known = set(dialect.quirks)
-            for loss in quirks.losses(request, known):
-                if loss not in route.warned:
-                    route.warned.add(loss)
-                    await self._warn(request, loss)
-            request = quirks.adapted(request, known)
+            request = await self._fitted(route, request)
             body, draft = dialect.prepare(request, limits.output)
             try:
                 reply = await self._exchange(route, request, body, draft)
                 break
             except Fault as fault:
-                if type(fault.error) is not ModelError or fault.error.kind != "invalid":
+                if fault.malformed:
+                    reply = Reply(AssistantMessage(), draft.usage, "malformed", fault.words)
+                    break
+                if any(any(part.chunks) for part in draft.parts):  # Its text has been shown.
                     raise
-                if any(part.text for part in draft.parts):  # Its text has been shown.
-                    raise
-                if quirk := quirks.met(fault.said, body, known):
-                    dialect.learn(quirk.name)
-                elif not await self._amend(dialect, request, fault.said):
+                room = draft.most - fault.excess
+                # An allowance counts the reply's limit too, so a lower one may be all it takes.
+                if fault.excess and LEAST_ROOM <= room < (request.room or draft.most):
+                    request = evolve(request, room=room)
+                elif not await self._gave_way(dialect, request, fault, body, known):
                     raise
         usage = reply.usage
         if limits.shared and limits.window and usage.total >= limits.window - 1:
@@ -157,7 +181,40 @@ class Router:
             reply = evolve(reply, usage=evolve(usage, cost=(await route.listing()).cost(usage)))
         return reply
 
-    async def _amend(self, dialect: Dialect[Any], request: ModelRequest, said: str) -> bool:
+    async def _fitted(self, route: _Route, request: ModelRequest) -> ModelRequest:
+        """The request without what this model is known not to take. Each loss is told once."""
+        known, unfit = set(route.dialect.quirks), route.dialect.unfit(request.tools)
+        losses = [f"cannot be given the tool {name}, as {why}" for name, why in unfit.items()]
+        for loss in losses + quirks.losses(request, known):
+            if loss not in route.warned:
+                route.warned.add(loss)
+                await self._warn(request, loss)
+        if unfit:
+            request = evolve(request, tools=tuple(t for t in request.tools if t.name not in unfit))
+        return quirks.adapted(request, known)
+
+    async def _gave_way(
+        self,
+        dialect: Dialect[Any],
+        request: ModelRequest,
+        fault: Fault,
+        body: bytes,
+        known: set[str],
+    ) -> bool:
+        """Give up the part of a request that a refusal is about, if it can do without it."""
+        error, said = fault.error, fault.said
+        if error.kind != "invalid" or isinstance(error, ContextOverflow):
+            return False
+        if tools := quirks.blamed(said, request.tools):
+            for spec in tools:
+                dialect.refuse_tool(spec, body)
+            return True
+        if quirks.about_output(said) and dialect.refuse_output(request):
+            await self._warn(request, "refused to be held to the answer's schema")
+            return True
+        if quirk := quirks.met(said, body, known):
+            dialect.learn(quirk.name)
+            return True
         for pattern, change, loss in quirks.AMENDMENTS:
             if re.search(pattern, said) and dialect.amend(request, change):
                 if loss:
@@ -171,16 +228,22 @@ class Router:
     async def _exchange(
         self, route: _Route, request: ModelRequest, body: bytes, draft: Draft
     ) -> Reply:
-        connection = route.connection
-        async with aclosing(connection.post(route.dialect.path, body)) as events:
+        connection, dialect = route.connection, route.dialect
+        async with aclosing(
+            connection.post(dialect.path, body, dialect.headers(request))
+        ) as events:
             try:
                 async for event in events:
-                    if text := _read(connection, draft.take, event):
+                    text = _read(connection, draft.take, event)
+                    if draft.thoughts:
+                        thought, draft.thoughts = clean("".join(draft.thoughts)), []
+                        await self.events.emit(ReasoningDelta(request.source, thought))
+                    if text:
                         await self.events.emit(TextDelta(request.source, clean(text)))
                     if draft.error or draft.closed:
                         break
             except Fault:
-                if draft.finish is None:  # Else only the usage is lost.
+                if draft.ending is None:  # Else only the usage is lost.
                     raise
             if draft.error:
                 raise connection.refused(200, draft.error, {})
@@ -188,9 +251,11 @@ class Router:
             with anyio.move_on_after(_DRAIN_SECONDS), suppress(Fault):
                 async for _ in events:
                     pass
-        if draft.finish is None:
+        if draft.ending is None:
             raise connection.fault("ended its reply before it was complete", "connection")
-        return _read(connection, draft.reply)
+        if (reply := _read(connection, draft.reply)) is None:
+            raise connection.refused(200, draft.error, {})
+        return evolve(reply, reason=connection.line(reply.reason)) if reply.reason else reply
 
 
 def _read(connection: Connection, step: Callable[..., T], *args: Any) -> T:
