@@ -52,6 +52,12 @@ def test_settings_are_read_however_they_were_saved(repo, way):
     assert first == second and first[0].pattern == "é/**" and findings.warnings == []
 
 
+def test_a_no_break_space_in_a_rule_lifts_nothing(run, repo):
+    put(repo / ".claude/settings.json", claude(deny=["Bash(touch\xa0made:*)"]))
+    run(TOUCH, flags=["--allow", "bash"])
+    assert not (repo / "made").exists()
+
+
 def test_a_limit_holds_for_subagents_and_from_a_folder_below(run, repo):
     put(repo / ".claude/settings.json", claude(deny=["Read(./secrets/key.txt)"]))
     ran = run(("task", {"prompt": "Look."}), ("read", {"path": "key.txt"}), "No.", at="secrets")
@@ -106,11 +112,14 @@ def test_a_rule_that_leaves_the_file_leaves_the_session(run, repo):
         ('{"hooks": {"SessionStart": [{"hooks": []}]}}', "SessionStart hooks are not run"),
         ('{"hooks": {"Stop": [{"hooks": [{"type": "prompt"}]}]}}', "only command"),
         ('{"hooks": {"PreToolUse": [{"matcher": "(", "command": "x"}]}}', "hook is not run"),
+        ('{"hooks": {"PreToolUse": [{"matcher": "Bash(rm:*)", "command": "x"}]}}', "matches no"),
+        ('{"hooks": {"Stop": [{"command": "x", "timeout": "long"}]}}', "600 seconds is used"),
+        (claude(deny=["Bash(curl * | sh)"]), "can never match"),
     ],
 )
 def test_a_guard_that_is_not_obeyed_warns(run, repo, text, says):
     put(repo / ".claude/settings.json", text)
-    (warning,) = run().warnings
+    warning = run().warnings[0]
     assert "settings.json" in warning and says in warning
 
 

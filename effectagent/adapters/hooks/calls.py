@@ -10,7 +10,10 @@ _PATH = {"path": "file_path"}
 _THEIRS: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
     "read": (("Read",), _PATH),
     "write": (("Write",), _PATH),
-    "edit": (("Edit",), _PATH | {"old": "old_string", "new": "new_string", "all": "replace_all"}),
+    "edit": (
+        ("Edit", "MultiEdit"),
+        _PATH | {"old": "old_string", "new": "new_string", "all": "replace_all"},
+    ),
     "bash": (("Bash",), {"background": "run_in_background"}),
     "glob": (("Glob",), {}),
     "grep": (("Grep",), {}),
@@ -18,6 +21,7 @@ _THEIRS: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
     "todo": (("TodoWrite",), {"items": "todos"}),
     "skill": (("Skill",), {"name": "skill"}),
 }
+THEIR_TOOLS = ("recall", *(name for names, _ in _THEIRS.values() for name in names))
 
 
 def their_names(tool: str) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from attrs import frozen
 
+from effectagent.adapters.hooks.calls import THEIR_TOOLS
 from effectagent.domain import Rule
 
 EVENTS = ("PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop")
@@ -59,7 +60,7 @@ def declared(
             # People leave out the inner list, and put the command beside its matcher.
             for entry in _listed(table.get("hooks", group)):
                 try:
-                    yield _hook(event, table.get("matcher") or "", entry, folder, rules)
+                    yield _hook(event, table.get("matcher") or "", entry, folder, rules, warn)
                 except (ValueError, re.error) as error:
                     warn(f"a {event} hook is not run: {error}")
 
@@ -69,7 +70,12 @@ def _listed(value: object) -> list[Any]:
 
 
 def _hook(
-    event: str, matcher: Any, entry: Any, folder: Path, rules: Callable[[str], tuple[Rule, ...]]
+    event: str,
+    matcher: Any,
+    entry: Any,
+    folder: Path,
+    rules: Callable[[str], tuple[Rule, ...]],
+    warn: Callable[[str], None],
 ) -> CommandHook:
     if not isinstance(entry, dict):
         raise ValueError('it must be as {"type": "command", "command": "..."}')
@@ -77,11 +83,9 @@ def _hook(
         raise ValueError(f"its type is {kind!r:.40}, and only command is supported")
     if entry.get("shell", "bash") != "bash":
         raise ValueError("its shell is not bash")
-    command, timeout = entry.get("command"), entry.get("timeout", DEFAULT_TIMEOUT)
+    command = entry.get("command")
     if not isinstance(command, str) or not command.strip() or "\0" in command:
         raise ValueError("it has no command")
-    if type(timeout) not in (int, float) or not timeout > 0:
-        raise ValueError("its timeout must be a number of seconds")
     if "args" in entry:  # Then the command is a program's name, and no shell reads either.
         words = (str(word) for word in (command, *_listed(entry["args"])))
         command = shlex.join(w.replace("${CLAUDE_PROJECT_DIR}", str(folder)) for w in words)
@@ -90,6 +94,16 @@ def _hook(
     for_tools = event.endswith("ToolUse")
     only_if = rules(entry["if"]) if for_tools and entry.get("if") else ()
     matcher = matcher.strip() if for_tools else ""
-    hook = CommandHook(event, command, folder, matcher, only_if, min(timeout, MAX_TIMEOUT))
-    hook.is_for("")  # A bad expression fails here, and not at the first call.
+    hook = CommandHook(event, command, folder, matcher, only_if, _seconds(entry, warn))
+    if not any(map(hook.is_for, THEIR_TOOLS)) and not re.search("(?i)mcp|web|notebook", matcher):
+        warn(f"{hook} matches no built-in or MCP tool: write a matcher such as Edit|Write")
     return hook
+
+
+def _seconds(entry: dict[str, Any], warn: Callable[[str], None]) -> float:
+    """A bad timeout must not cost the hook, which may be a guard."""
+    written = str(entry.get("timeout") or DEFAULT_TIMEOUT)
+    if re.fullmatch(r"\d+(\.\d+)?", written):
+        return min(float(written), MAX_TIMEOUT)
+    warn(f"the timeout {written!r:.40} is not a number, so {DEFAULT_TIMEOUT:g} seconds is used")
+    return DEFAULT_TIMEOUT

@@ -90,12 +90,14 @@ class Source:
             self.warn(f"left out: {named}{more}. Read the file, and pass --trust to agree")
 
     def _mended(self, shown: str, rules: Iterable[Rule]) -> Iterator[Rule]:
-        """A slip in the name of a forbidden tool must not leave that tool allowed."""
+        """A slip in a rule must not leave allowed what it was meant to forbid."""
         for rule in rules:
             if rule.action != "allow" and (ours := tool_names.meant(rule.tool)):
                 self.warn(f"{shown}: {rule.tool} is not a tool, so it is taken for {ours}")
                 rule = evolve(rule, tool=ours)
             yield rule
+            if "\xa0" in rule.pattern:  # It was pasted from a web page.
+                yield evolve(rule, pattern=rule.pattern.replace("\xa0", " "))
 
     def _placed(self, rule: Rule) -> Iterator[Rule]:
         """A rule's path starts at the workspace, but the file may lie in a folder above that."""
