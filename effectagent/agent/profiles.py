@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from attrs import Factory, evolve, frozen
 
 from effectagent.domain import AgentSpec, Custom, ModelError, Profile, Source, Warned
-from effectagent.kernel import Do, catch, effect
+from effectagent.kernel import Do, Effect, catch, effect
 from effectagent.rules.profiles import resolve
 from effectagent.services import Catalog, Events, Model
 
 
+class Profiles(Protocol):
+    def resolve(self, spec: AgentSpec, above: Profile, *, child: bool) -> Effect[Profile]:
+        """The profile of `spec` under `above`, which is its parent's or the caller's."""
+
+
 @frozen
-class Profiles:
+class Resolver:
     catalog: Catalog
     model: Model
     events: Events

@@ -12,6 +12,7 @@ from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, T
 from effectagent.kernel import Do, TimedOut, effect, fail, timeout
 from effectagent.rules.masking import MASK
 from effectagent.rules.permissions import verdict
+from effectagent.rules.plan import MUTATING
 from effectagent.rules.profiles import EXPLORE, is_offered, subagents, task_access
 from effectagent.rules.prompts import roster_text
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
@@ -40,9 +41,12 @@ class Toolbox:
 
     @effect
     def needs(self, call: ToolCall, context: ToolContext) -> Do[Sequence[Access], ToolError]:
-        tool = yield from self._find(call.name)
+        own = (yield from self.catalog.tools()).get(call.name)
+        tool = own or (yield from self._find(call.name))
         if tool.needs is None:
-            return by_name(call.name)
+            if own or tool.spec.read_only:
+                return by_name(call.name)
+            return [Access(call.name, family=MUTATING)]  # So that plan mode can deny it.
         given = yield from contained(tool.needs(call.arguments, context), call.name)
         accesses = given if isinstance(given, ToolError) else named(call.name, given)
         return (yield from fail(accesses)) if isinstance(accesses, ToolError) else accesses

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from attrs import evolve, frozen
 
@@ -17,10 +15,12 @@ from effectagent.adapters.settings import read_guards
 from effectagent.adapters.settings.source import Guards
 from effectagent.adapters.text import real
 from effectagent.agent.profiles import Profiles
-from effectagent.domain import AgentSpec, Profile
+from effectagent.domain import Access, AgentSpec, Profile, Source, ToolSpec, Warned
 from effectagent.facade.rules import followed
-from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, intercept, provide
-from effectagent.services import Project
+from effectagent.kernel import Do, Effect, Interpreter, Layer, around, provide, service
+from effectagent.rules.permissions import is_denied, verdict
+from effectagent.rules.plan import MUTATING
+from effectagent.services import Events, Mcp, Project, Tools
 
 
 @frozen
@@ -60,21 +60,49 @@ def unconfined(guards: Guards) -> list[str]:
 def obeying(guards: Guards, folder: Path) -> Layer:
     return Interpreter(
         provide(Project).value(LocalProject(folder, thorough=True)),
-        intercept(_ruling(guards), Profiles),
+        _ruling(guards),
+        _naming_writers(),
         command_hooks(() if guards.hooks_off else guards.hooks, str(folder)),
     )
 
 
-def _ruling(guards: Guards) -> Callable[[Call, Effect[Any, Any]], Do[Profile, Any]]:
+def _ruling(guards: Guards) -> Layer:
     """Put the files' rules in the main agent's profile, which its subagents inherit."""
     granted, limits = followed(guards.granted), tuple(map(followed, guards.limits))
 
-    def resolving(call: Call, proceed: Effect[Any, Any]) -> Do[Profile, Any]:
-        profile: Profile = yield from proceed
-        if len(call.arguments["above"].rules) > 1:  # It has them already, from above.
-            return profile
-        own, *narrowing = profile.rules
-        first = (*(rule for rule in granted if rule not in own), *own)
-        return evolve(profile, rules=(first, *limits, *narrowing))
+    @around(Profiles.resolve)
+    def ruling(inner: Profiles, spec: AgentSpec, above: Profile, *, child: bool) -> Effect[Profile]:
+        if len(above.rules) == 1:  # It is the caller's. Any other has them already.
+            own = above.rules[0]
+            first = (*(rule for rule in granted if rule not in own), *own)
+            above = evolve(above, rules=(first, *limits))
+        return inner.resolve(spec, above, child=child)
 
-    return resolving
+    return ruling
+
+
+def _naming_writers() -> Layer:
+    """Whoever denies `edit` means that no file changes, but MCP tools are not covered by that."""
+    warned: set[str] = set()
+
+    @around(Tools.offer)
+    def naming(inner: Tools, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
+        offered = yield from inner.offer(profile)
+        if is_denied(profile.rules, "edit"):
+            served = yield from service(Mcp).tools()
+            names = [
+                spec.name
+                for spec in offered
+                if spec.name in served and not spec.read_only and spec.name not in warned
+                if verdict(profile.rules, Access(spec.name, family=MUTATING)) == "allow"
+            ]
+            if names:
+                warned.update(names)
+                problem = (
+                    f"edit is denied, but MCP tools that are not marked read-only may still change "
+                    f"files, unless you pass --deny {MUTATING}: {', '.join(names)}"
+                )
+                yield from service(Events).emit(Warned(Source(), problem))
+        return offered
+
+    return naming

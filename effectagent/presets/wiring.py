@@ -17,7 +17,7 @@ from effectagent.agent import basics
 from effectagent.agent.compaction import Summarizing
 from effectagent.agent.guards import GUARDS
 from effectagent.agent.loop import AgentLoop
-from effectagent.agent.profiles import Profiles
+from effectagent.agent.profiles import Profiles, Resolver
 from effectagent.agent.prompt import Prompter
 from effectagent.agent.sessions import LoggedSessions
 from effectagent.agent.summaries import Summaries
@@ -82,7 +82,8 @@ def core() -> Interpreter:
         provide(Secrets).value(basics.FixedSecrets()),
         provide(Bugs).using(LoggedBugs),
         # Parts of the above. They are services so that their needs are checked like any other's.
-        *(provide(part).using(part) for part in (Summaries, Profiles)),
+        provide(Summaries).using(Summaries),
+        provide(Profiles).using(Resolver),
         GUARDS,
     )
 

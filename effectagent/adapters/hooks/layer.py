@@ -28,7 +28,7 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.log import Entry, Nudged, Prompted
+from effectagent.domain.log import Ended, Entry, Nudged, Prompted
 from effectagent.kernel import Do, Interpreter, Layer, around, fail, gather, service
 from effectagent.rules.permissions import verdict
 from effectagent.rules.plan import is_planning
@@ -37,6 +37,7 @@ from effectagent.services.core import Opening
 
 MAX_STOPS = 8  # How often in a row Stop hooks may send the agent back to work.
 _REMEMBERED = 1000
+_ASKING = "hook"  # The name under which a hook's `ask` meets the rules.
 
 
 def command_hooks(hooks: Sequence[CommandHook], workspace: str) -> Layer:
@@ -68,7 +69,7 @@ class _Runner:
     workspace: str
     # Only a cache from `needs` to `run`. Without its entry, the hooks run again.
     _checked: dict[tuple[str, str], _Checked] = Factory(dict)
-    _running: set[tuple[str, str]] = Factory(set)
+    _running: dict[tuple[str, str], _Checked | None] = Factory(dict)
     _stopped: dict[str, str] = Factory(dict)  # Why, by root session, until that run has ended.
 
     def needs(
@@ -76,6 +77,9 @@ class _Runner:
     ) -> Do[Sequence[Access], ToolError]:
         place = context.view.info.id, context.key
         if place in self._running:  # A rewritten call is being judged once more.
+            judged = self._running[place]
+            if judged and call in (judged.asked, judged.call):
+                return judged.accesses
             return (yield from inner.needs(call, context))
         checked = self._checked[place] = yield from self._check(inner, call, context)
         if len(self._checked) > _REMEMBERED:  # A call that the rules deny never comes for its own.
@@ -86,14 +90,16 @@ class _Runner:
         self, inner: Tools, call: ToolCall, context: ToolContext
     ) -> Do[ToolOutput, ToolError | RunError]:
         place = context.view.info.id, context.key
-        checked = self._checked.pop(place, None)
-        if checked is None or checked.asked != call:
-            checked = yield from self._check(inner, call, context)
-        self._running.add(place)
+        checked = judged = self._checked.pop(place, None)
+        if checked is None or checked.asked != call:  # Another layer has changed the call.
+            checked, judged = (yield from self._check(inner, call, context)), None
+            if doubts := [each for each in checked.accesses if each.tool == _ASKING]:
+                yield from fail(ToolError(f"Permission denied: a {doubts[0]}"))
+        self._running[place] = judged
         try:
             output = yield from inner.run(checked.call, context)
         finally:
-            self._running.discard(place)
+            self._running.pop(place, None)
         notes = list(checked.notes)
         if not output.is_error:
             after = yield from self._for_tool("PostToolUse", checked, context, output)
@@ -119,7 +125,7 @@ class _Runner:
             accesses = yield from inner.needs(call, context)
         if reasons := [each.reason for each in outcomes if each.decision == "ask"]:
             doubt = f"asks about {call.name} {call.arguments}: {' '.join(reasons)}"
-            accesses = [*accesses, Access("hook", doubt, "ask")]
+            accesses = [*accesses, Access(_ASKING, doubt, "ask")]
         elif any(each.decision == "allow" for each in outcomes):
             # This skips the usual question. Rules still hold, and so do the guards on secrets.
             accesses = [a if a.guard else evolve(a, default="allow") for a in accesses]
@@ -147,15 +153,17 @@ class _Runner:
 
     def step(self, inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
         if self._stopped:
-            root = (yield from service(Sessions).view(session)).info.root
-            yield from self._obey_stop(root, session)
+            view = yield from service(Sessions).view(session)
+            if error := self._stopping(view):
+                yield from service(Sessions).append(session, {f"end{view.length}": Ended(error)})
+                yield from fail(error)
         return (yield from inner.step(session))
 
-    def _obey_stop(self, root: str, session: str) -> Do[None, RunError]:
-        if why := self._stopped.get(root):
-            if session == root:
-                del self._stopped[root]
-            yield from fail(RunError(f"a hook stopped the run: {why}", session=session))
+    def _stopping(self, view: View) -> RunError | None:
+        """Each subagent ends first, and the main agent last."""
+        info = view.info
+        why = self._stopped.get(info.root) if info.parent else self._stopped.pop(info.root, None)
+        return RunError(f"a hook stopped the run: {why}", session=info.id) if why else None
 
     def loop(
         self, inner: Loop, session: str, opening: Opening | None = None
@@ -188,7 +196,8 @@ class _Runner:
     def _submitted(self, entry: Prompted, view: View) -> Do[Sequence[str], RunError]:
         jobs = self._all("UserPromptSubmit", {"prompt": entry.message.text})
         outcomes = yield from self._fire(jobs, view)
-        yield from self._obey_stop(view.info.id, view.info.id)
+        if error := self._stopping(view):
+            yield from fail(error)
         if reasons := "\n".join(each.reason for each in outcomes if each.decision == "deny"):
             yield from fail(RunError(f"a hook blocked the prompt: {reasons}", session=view.info.id))
         return _contexts(outcomes)
