@@ -8,7 +8,7 @@ from attrs import Factory, evolve, frozen
 
 from effectagent.agent.basics import unheard
 from effectagent.domain import Event, Record, SessionBusy, SessionInfo, StoreError, View
-from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, Summarized
+from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, Rewound, Summarized
 from effectagent.kernel import (
     Clock,
     Do,
@@ -24,12 +24,12 @@ from effectagent.kernel import (
 from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules.events import events_of
-from effectagent.rules.fold import apply, fold, message_of
+from effectagent.rules.fold import apply, fold, has_rewind, message_of, resolved
 from effectagent.rules.tokens import overhead, text_of
 from effectagent.services import Events, Project, Sessions, Store, Tokens
 
 MAX_ID = 200
-_EDITS = {Hidden, Summarized}
+_EDITS = {Hidden, Rewound, Summarized}
 _FROM_OUTSIDE = {Prompted, Answered, Granted}  # These need no claim.
 _PAGE = 1000
 _IDLE_VIEWS = 128
@@ -50,6 +50,14 @@ def holding(sessions: Sessions, session: str, work: Effect[T, Y]) -> Effect[T, Y
 def is_heard() -> Do[bool]:
     """Whether any service or layer takes events. They are made only if one does."""
     return (yield from HANDLERS)[_events.emit] is not unheard
+
+
+def foldable(view: View, records: Sequence[Record]) -> Do[Sequence[Record], StoreError]:
+    """The records that follow `view`, with any rewind among them resolved from the log's start."""
+    if not has_rewind(records):
+        return records
+    whole = yield from service(Store).read(view.info.id, 0, view.length + len(records))
+    return resolved(View(view.info), whole)[view.length :]
 
 
 def records_of(entries: Mapping[str, Entry], now: float) -> Do[list[Record]]:
@@ -102,7 +110,7 @@ class LoggedSessions:
     def view(self, session: str) -> Do[View, StoreError]:
         view = self._views.get(session) or (yield from self._load(session))
         while records := (yield from self.store.read(session, view.length, _PAGE)):
-            view = self._catch_up(view, records)
+            view = self._catch_up(view, (yield from foldable(view, records)))
         return view
 
     def _load(self, session: str) -> Do[View, StoreError]:
@@ -117,7 +125,8 @@ class LoggedSessions:
         claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
         heard = yield from is_heard()
         events: list[Event] = []
-        for record in (yield from self.store.append(session, records, view.length, claim)):
+        stored = yield from self.store.append(session, records, view.length, claim)
+        for record in (yield from foldable(view, stored)) if has_rewind(stored) else stored:
             before, view = view, apply(view, record)
             if heard and record.id in entries:  # Other writers report their own.
                 events += events_of(before, record, view)

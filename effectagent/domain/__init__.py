@@ -4,6 +4,7 @@ What a log keeps has slots, to be small. What a step makes and drops has none, t
 """
 
 from effectagent.domain.agents import AgentSpec, Answer, Continue, Done, Profile
+from effectagent.domain.checkpoints import Rewind, RewindError
 from effectagent.domain.errors import (
     BudgetExceeded,
     CompactionError,
@@ -31,6 +32,7 @@ from effectagent.domain.events import (
     Retrying,
     RunEnded,
     RunPaused,
+    SessionRewound,
     StepFinished,
     StepStarted,
     TextDelta,
@@ -107,6 +109,8 @@ __all__ = [
     "Record",
     "Reply",
     "Retrying",
+    "Rewind",
+    "RewindError",
     "Rule",
     "RunEnded",
     "RunError",
@@ -114,6 +118,7 @@ __all__ = [
     "SessionBusy",
     "SessionInfo",
     "SessionNotFound",
+    "SessionRewound",
     "Skill",
     "Source",
     "StepFinished",

@@ -127,6 +127,13 @@ class Compacted(Event):
 
 
 @frozen(slots=False)
+class SessionRewound(Event):
+    """The session is again as it was at position `to`. A redo names a position that was rewound."""
+
+    to: int
+
+
+@frozen(slots=False)
 class Warned(Event):
     """Something that the user should know, though the run goes on. Most warnings are live."""
 

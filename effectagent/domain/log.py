@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from attrs import field, frozen
 
 from effectagent.domain.agents import Profile
+from effectagent.domain.checkpoints import Snapshot
 from effectagent.domain.errors import RunError
 from effectagent.domain.messages import (
     NO_USAGE,
@@ -180,6 +181,32 @@ class Ended:
     error: RunError
 
 
+@frozen
+class Checkpointed:
+    """The workspace just before a call that may write, or, if `done`, just after it."""
+
+    call: str  # The same in both of its marks.
+    snapshot: Snapshot
+    done: bool
+
+
+@frozen
+class Restoring:
+    """A rewind is about to take the workspace from `snapshot` to these states of its paths."""
+
+    snapshot: Snapshot
+    planned: Mapping[str, str] = field(hash=False)
+    redo: bool = False
+
+
+@frozen
+class Rewound:
+    """The session is again as it was after `to` entries. What it has spent stays spent."""
+
+    to: int
+    redo: bool = False  # It takes an earlier rewind back.
+
+
 class Own:
     """The base for entries of your own, which are attrs classes or dataclasses.
 
@@ -218,6 +245,9 @@ Entry: TypeAlias = (
     | Spent
     | Ended
     | Suspended
+    | Checkpointed
+    | Restoring
+    | Rewound
     | Own
 )
 
@@ -253,6 +283,7 @@ __all__ = [
     "Refused",
     "Replied",
     "Returned",
+    "Rewound",
     "Spent",
     "Started",
     "Summarized",

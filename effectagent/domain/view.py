@@ -93,6 +93,7 @@ class View:
 
     # The whole session.
     grants: tuple[Access, ...] = ()
+    rewound: frozenset[str] = frozenset()  # Ids of the messages that rewinds have taken back.
     replies: int = 0
     spent: Usage = NO_USAGE  # By this session alone, over all its runs.
     unreported: int = 0  # An estimate of the tokens of replies that came with no usage.
@@ -153,6 +154,7 @@ class Changes(TypedDict, total=False):
     pending: Marked | None
     floor: int
     grants: tuple[Access, ...]
+    rewound: frozenset[str]
     replies: int
     spent: Usage
     unreported: int

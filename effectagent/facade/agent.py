@@ -22,6 +22,7 @@ from effectagent.domain import (
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.facade.answering import Answering
+from effectagent.facade.rewinding import Rewinding
 from effectagent.facade.rules import check, followed, settled, translated
 from effectagent.facade.running import Running
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
@@ -78,7 +79,7 @@ def _at_least(least: int) -> Callable[[Any, Attribute[Any], Any], object]:
 
 
 @frozen(kw_only=True)
-class Agent(Running, Answering, CompactionSetters):
+class Agent(Running, Answering, Rewinding, CompactionSetters):
     """An agent. The same class declares subagents, which inherit what they leave out.
 
     Methods such as `ask`, `resume` and `decide` give an `Operation`, which you can await, run from

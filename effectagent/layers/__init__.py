@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from effectagent.layers.budgets import budget
     from effectagent.layers.retries import fallback, retry
     from effectagent.layers.spans import tracing
+    from effectagent.presets.checkpoints import checkpoints
     from effectagent.presets.recordings import record, replay
     from effectagent.presets.wiring import approvals, on_event, store
     from effectagent.sandbox.layer import sandbox
@@ -26,6 +27,7 @@ else:
             "layers.budgets": "budget",
             "layers.retries": "fallback retry",
             "layers.spans": "tracing",
+            "presets.checkpoints": "checkpoints",
             "presets.recordings": "record replay",
             "presets.wiring": "approvals on_event store",
             "sandbox.layer": "sandbox",
@@ -35,6 +37,7 @@ else:
 __all__ = [
     "approvals",
     "budget",
+    "checkpoints",
     "fallback",
     "mcp_servers",
     "on_event",

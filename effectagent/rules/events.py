@@ -15,6 +15,7 @@ from effectagent.domain import (
     Record,
     RunEnded,
     RunPaused,
+    SessionRewound,
     StepFinished,
     ToolFinished,
     ToolStarted,
@@ -57,6 +58,9 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
         case log.Summarized():
             size = as_counted(after.tokens, before)
             yield Compacted(source, reason_to_shrink(before), before.tokens, size, position=at)
+        case log.Rewound(to=to):
+            yield SessionRewound(source, to, position=at)
+            return  # An answer that is back in force is no new end.
         case log.Ended(error=error):
             yield RunEnded(source, error=error, position=at)
     if before.answer is None and after.answer is not None:

@@ -1,15 +1,17 @@
 """What each entry does to a view.
 
 The fold is total: no entry makes it raise, and one of an unknown type changes only the length.
-Apart from a prune or a summary, an entry costs constant time.
+Apart from a prune, a summary or a rewind, an entry costs constant time. A rewind alone depends on
+more than the view before it, so whoever folds part of a log takes its records from `resolved`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import singledispatch
+from typing import cast
 
-from attrs import evolve
+from attrs import evolve, field, frozen
 
 from effectagent.domain import (
     Access,
@@ -38,7 +40,8 @@ _NO_TURN = Turn()
 
 
 def fold(view: View, records: Iterable[Record]) -> View:
-    for record in records:
+    """The view after these records. A rewind among them needs the log from its start."""
+    for record in records if view.length else resolved(view, list(records)):
         view = apply(view, record)
     return view
 
@@ -116,6 +119,48 @@ def _briefed(entry: log.Briefed, view: View, _: Record) -> Changes:
 @_transition.register
 def _ended(entry: log.Ended, view: View, _: Record) -> Changes:
     return {"failure": entry.error, "pending": None}
+
+
+# Rewinding.
+
+_LASTING = ("info", "replies", "spent", "unreported")  # No rewind takes back an id or a cost.
+
+
+@frozen
+class _Resolved(log.Rewound):
+    """A rewind with the view that it leads to, which only the start of the log can give."""
+
+    past: View = field(kw_only=True, repr=False)
+
+
+def has_rewind(records: Iterable[Record]) -> bool:
+    return any(type(record.entry) is log.Rewound for record in records)
+
+
+def resolved(start: View, records: Sequence[Record]) -> Sequence[Record]:
+    """A log from its start, with each rewind made ready to be folded on its own."""
+    if not has_rewind(records):
+        return records
+    wanted = {record.entry.to for record in records if isinstance(record.entry, log.Rewound)}
+    view, views, ready = start, {0: start}, []
+    for record in records:
+        if isinstance(entry := record.entry, log.Rewound):
+            past = views.get(entry.to, view)
+            since = records[past.length : view.length]
+            gone = past.rewound | {each.id for each in since if message_of(each.entry)}
+            past = past.but({"rewound": gone})
+            record = evolve(record, entry=_Resolved(entry.to, entry.redo, past=past))
+        ready.append(record)
+        if (view := apply(view, record)).length in wanted:
+            views[view.length] = view
+    return ready
+
+
+@_transition.register
+def _rewound(entry: log.Rewound, view: View, _: Record) -> Changes:
+    if not isinstance(entry, _Resolved):
+        raise ValueError("this log has a rewind in it, so fold it from its start")
+    return cast("Changes", {k: v for k, v in vars(entry.past).items() if k not in _LASTING})
 
 
 # Messages.

@@ -35,7 +35,7 @@ def recall(
 def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolError | StoreError]:
     record = yield from _store.get(view.info.id, id, view.floor)
     message = record and message_of(record.entry)
-    if not message:
+    if not message or id in view.rewound:
         return (yield from fail(ToolError(f"No entry {id!r} is kept. Search with a query.")))
     text = text_of(message)
     if offset and offset >= len(text):
@@ -48,10 +48,10 @@ def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolErr
 
 def _search(view: View, query: str, room: int) -> Do[str, StoreError]:
     session = view.info.id
-    visible = {item.id for item in view.history if item.shown == "whole"}
-    ids = yield from _store.search(session, query, view.floor, _CANDIDATES + len(visible))
+    unwanted = {item.id for item in view.history if item.shown == "whole"} | view.rewound
+    ids = yield from _store.search(session, query, view.floor, _CANDIDATES + len(unwanted))
     hits = []
-    for id in [id for id in ids if id not in visible][:_CANDIDATES]:
+    for id in [id for id in ids if id not in unwanted][:_CANDIDATES]:
         if record := (yield from _store.get(session, id)):
             text = searchable(record.entry)
             exact, at = yield from _locate(text, query)

@@ -1,0 +1,132 @@
+"""Running git on our own repository, untouched by the user's settings."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from attrs import define
+
+_SETTINGS = {
+    "core.bare": "false",
+    "core.fileMode": "true",
+    "core.fsmonitor": "false",
+    "core.ignoreCase": "false",
+    "core.precomposeUnicode": "false",
+    "core.protectHFS": "false",
+    "core.protectNTFS": "false",
+    "core.quotePath": "false",
+    "core.symlinks": "true",
+}
+# Whatever the workspace's own attributes say, a file is stored as it is.
+_ATTRIBUTES = "* -text -eol -crlf -filter -ident -working-tree-encoding\n"
+
+
+class GitFailed(Exception):
+    """Git, or a limit of ours, says no."""
+
+
+def joined(paths: Iterable[str]) -> bytes:
+    return os.fsencode("".join(f"{path}\0" for path in paths))
+
+
+def parted(output: bytes) -> list[str]:
+    return os.fsdecode(output).split("\0")[:-1]
+
+
+@define
+class Git:
+    program: str
+    folder: Path
+    _held: tuple[int, ...] = ()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One thread of one process at a time. A git that outlives us keeps the lock."""
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(f"{self.folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._held = (lock.fileno(),)
+            try:
+                yield
+            finally:
+                self._held = ()
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def create(self) -> None:
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        for stale in self.folder.glob("*.lock"):  # We hold the real lock, so its git is dead.
+            stale.unlink()
+        if not (attributes := self.folder / "info/attributes").exists():
+            self.run("init", "--quiet", "--bare", "--template=")
+            attributes.parent.mkdir(exist_ok=True)
+            attributes.with_suffix(".new").write_text(_ATTRIBUTES)
+            attributes.with_suffix(".new").rename(attributes)
+
+    def stamp(self) -> int:
+        """A time, in nanoseconds, before which every change to the workspace is in the index."""
+        with suppress(OSError, ValueError):
+            return int((self.folder / "stamp").read_bytes())
+        return 0
+
+    def set_stamp(self, stamp: int) -> None:
+        (self.folder / "stamp").write_text(str(stamp))
+
+    def outdate(self) -> None:
+        """Tell every scanner, in any process, not to trust what it remembers."""
+        self.set_stamp(self.stamp() - 1)
+
+    def start(
+        self, *words: str, tree: str | None = None, env: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[bytes]:
+        own = {
+            "GIT_DIR": str(self.folder),
+            "GIT_CONFIG_GLOBAL": os.devnull,
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_DEFAULT_REF_FORMAT": "files",
+            **({"GIT_WORK_TREE": tree} if tree else {}),
+            **(env or {}),
+        }
+        settings = [word for pair in _SETTINGS.items() for word in ("-c", "=".join(pair))]
+        return self._spawn([*settings, *words], tree or "/", own)
+
+    def run(
+        self,
+        *words: str,
+        feed: bytes = b"",
+        tree: str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> bytes:
+        return finished(self.start(*words, tree=tree, env=env), feed)
+
+    def ask_theirs(self, workspace: str, *words: str) -> bytes:
+        """A question that changes nothing, to the user's repository. No answer if there is none."""
+        with suppress(GitFailed):
+            quiet = ["-c", "core.fsmonitor=false", "--no-optional-locks"]
+            return finished(self._spawn([*quiet, *words], workspace, {}))
+        return b""
+
+    def _spawn(self, words: list[str], cwd: str, own: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        return subprocess.Popen(
+            [self.program, *words],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=cwd,
+            env={**env, **own},
+            pass_fds=self._held,
+            start_new_session=True,  # Ctrl-C is when a checkpoint matters most.
+        )
+
+
+def finished(process: subprocess.Popen[bytes], feed: bytes = b"", *, fine: int = 0) -> bytes:
+    output, errors = process.communicate(feed)
+    if process.returncode not in (0, fine):
+        rows = errors.decode(errors="replace").splitlines()
+        raise GitFailed(f"git says: {'; '.join(rows[-2:]) or f'exit code {process.returncode}'}")
+    return output

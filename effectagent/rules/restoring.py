@@ -1,0 +1,183 @@
+"""Which files a rewind puts back, and which it may not touch.
+
+Snapshots are taken around every call that may write. What differs across a call is the run's
+doing, and what differs between calls is the user's. A path is restored only if the run changed it,
+and it is a conflict if the user changed it afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from attrs import Factory, define, evolve, frozen
+
+from effectagent.domain import Record
+from effectagent.domain.checkpoints import LEFT_OUT, NOTHING, Change, Node, Snapshot, is_folder
+from effectagent.domain.log import Checkpointed, Restoring
+
+Nodes: TypeAlias = Mapping[str, Node]
+Author: TypeAlias = Literal["run", "user", "either"]
+_NEW_FOLDER = "folder 755"
+
+
+@frozen
+class Span:
+    """A stretch of time in which the run could change files. With no `after`, it lasts till now."""
+
+    before: Snapshot
+    after: Snapshot | None = None
+    author: Author = "run"
+    planned: Mapping[str, Node] | None = None  # A rewind is known to have changed nothing else.
+
+
+def spans(records: Sequence[Record]) -> list[Span]:
+    """One for each group of calls that overlapped, and one for each restoring of files."""
+    marks = [r.entry for r in records if isinstance(r.entry, Checkpointed | Restoring)]
+    ended = {mark.call for mark in marks if isinstance(mark, Checkpointed) and mark.done}
+    found: list[Span] = []
+    group: list[Snapshot] = []
+    running: set[str] = set()
+    cut_short = False
+    for mark in marks:
+        if mark.snapshot.id:
+            group.append(mark.snapshot)
+            if found and found[-1].after is None:
+                found[-1] = evolve(found[-1], after=mark.snapshot)
+        if isinstance(mark, Restoring):
+            found.append(Span(mark.snapshot, planned=mark.planned))
+        elif mark.done:
+            running.discard(mark.call)
+            cut_short |= not mark.snapshot.id
+        elif mark.call in ended:
+            running.add(mark.call)
+        else:
+            cut_short = True
+        if not running:
+            if group and isinstance(mark, Checkpointed):
+                first, *_, last = sorted(group * 2, key=lambda snapshot: snapshot.order)
+                found += [Span(first, last)] if first.id != last.id else []
+                # Nobody saw the call end, so what changed next may be its doing or the user's.
+                found += [Span(last, author="either")] if cut_short else []
+            group, cut_short = [], False
+    return found
+
+
+def plan_key(path: str) -> str:
+    """A file's name may be any bytes, and the log holds only text."""
+    return ascii(path)[1:-1]
+
+
+def _above(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _node(nodes: Nodes, path: str) -> Node:
+    if path in nodes:
+        return nodes[path]
+    return LEFT_OUT if any(nodes.get(up) == LEFT_OUT for up in _above(path)) else NOTHING
+
+
+@frozen
+class Plan:
+    changes: Mapping[str, Change]  # Those of the conflicts included, as `force` would make them.
+    conflicts: tuple[str, ...]
+    left_out: tuple[str, ...]
+
+
+@define
+class Trails:
+    """The states that each touched path has passed through, and who brought it to each.
+
+    A path that returns to an earlier state forgets the detour. So rewinds, which are changes like
+    any other, cancel what they took back.
+    """
+
+    _steps: dict[str, list[tuple[Node, Author]]] = Factory(dict)
+    _lost: set[str] = Factory(set)  # The run changed these, but they are left out on one side.
+
+    @property
+    def paths(self) -> list[str]:
+        return sorted(path for path, steps in self._steps.items() if len(steps) > 1)
+
+    def add(self, span: Span, before: Nodes, after: Nodes) -> None:
+        for path in {path for path, _ in before.items() ^ after.items()}:
+            old, new = _node(before, path), _node(after, path)
+            if span.planned is not None:
+                wanted = span.planned.get(plan_key(path))
+                halfway = wanted is not None and (not new or (is_folder(new) and is_folder(wanted)))
+                if new != wanted and not halfway:
+                    continue
+            if LEFT_OUT in (old, new):
+                self._lost |= {path} if LEFT_OUT in (before.get(path), after.get(path)) else set()
+                continue
+            self._step(path, old, "user")
+            self._step(path, new, span.author)
+
+    def _step(self, path: str, node: Node, author: Author) -> None:
+        steps = self._steps.setdefault(path, [])
+        known = next((at for at, (state, _) in enumerate(steps) if state == node), None)
+        steps[:] = [*steps, (node, author)] if known is None else steps[: known + 1]
+
+    def _since_touched(self, path: str) -> Sequence[tuple[Node, Author]]:
+        """The state before the run's first change, and each one since."""
+        steps = self._steps[path]
+        first = next((at for at, (_, author) in enumerate(steps) if author != "user"), None)
+        return () if first is None else steps[first - 1 :]
+
+    def changes(self) -> dict[str, Change]:
+        """All that the run did, taken together."""
+        trails = ((path, self._since_touched(path)) for path in self.paths)
+        return {path: (steps[0][0], steps[-1][0]) for path, steps in trails if steps}
+
+    def plan(self, now: Nodes) -> Plan:
+        wanted: dict[str, Node] = {}
+        conflicts = set()
+        left_out = self._lost | {path for path, node in now.items() if node == LEFT_OUT}
+        for path in self.paths:
+            self._step(path, node := _node(now, path), "user")
+            if not (steps := self._since_touched(path)):
+                continue
+            if node != LEFT_OUT:
+                wanted[path] = steps[0][0]
+            elif path in self._lost:
+                continue
+            if any(author != "run" for _, author in steps[1:]):
+                conflicts.add(path)
+        conflicts |= _make_room(wanted, now) | _spare_contents(wanted, now)
+        changes = {p: (now.get(p, NOTHING), node) for p, node in sorted(wanted.items())}
+        return Plan(
+            {path: change for path, change in changes.items() if change[0] != change[1]},
+            tuple(sorted(conflicts)),
+            tuple(sorted(left_out - {".git"})),
+        )
+
+
+def _make_room(wanted: dict[str, Node], now: Nodes) -> set[str]:
+    """Give each restored path its folders. The conflicts are the files that are in the way."""
+    conflicts = set()
+    for folder in {up for path, node in wanted.items() if node for up in _above(path)}:
+        present = now.get(folder, NOTHING)
+        if not is_folder(node := wanted.get(folder, present)):
+            conflicts |= {folder} if node else set()
+            wanted[folder] = present if is_folder(present) else _NEW_FOLDER
+    return conflicts
+
+
+def _spare_contents(wanted: dict[str, Node], now: Nodes) -> set[str]:
+    """Keep a folder that holds more than the run put there. If a file was there, it conflicts."""
+    going = {p for p, node in wanted.items() if is_folder(now.get(p, "")) and not is_folder(node)}
+    staying: dict[str, list[str]] = {}
+    for path in now if going else ():
+        if wanted.get(path) != NOTHING:
+            for folder in going.intersection(_above(path)):
+                staying.setdefault(folder, []).append(path)
+    conflicts = {folder for folder in staying if wanted[folder]}
+    for folder in staying:
+        replaceable = folder in conflicts and all(now[path] != LEFT_OUT for path in staying[folder])
+        if not replaceable:
+            del wanted[folder]
+    for folder in conflicts & wanted.keys():
+        wanted |= {path: NOTHING for path in now if path.startswith(f"{folder}/")}
+    return conflicts

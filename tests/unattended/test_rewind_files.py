@@ -1,0 +1,225 @@
+"""Rewinding with the real git, on real folders."""
+
+import os
+import subprocess
+
+import pytest
+
+from effectagent import Agent, allow, run_pure
+from effectagent.adapters.checkpoints import restoring, scanning
+from effectagent.agent import rewinding
+from effectagent.domain import Warned
+from effectagent.kernel import service
+from effectagent.layers import checkpoints
+from effectagent.services import Sessions, Store
+from effectagent.testing import call
+from tests.system.harness import fill
+from tests.unattended.desk import Desk, tree
+
+
+@pytest.fixture
+def desk(tmp_path):
+    desk = Desk(tmp_path)
+    fill(desk.work, {"a.txt": "one\n", "src/b.txt": "two\n"})
+    return desk
+
+
+def git(folder, *words):
+    who = ["-c", "user.name=A", "-c", "user.email=a@example.com"]
+    return subprocess.run(["git", *who, *words], cwd=folder, check=True, capture_output=True).stdout
+
+
+def test_every_kind_of_change_is_undone_and_redone(desk):
+    fill(desk.work, {".gitattributes": "* text=auto eol=lf ident", "dos": b"$Id$\r\n", "x/y": ""})
+    start = tree(desk.work)
+    desk.turn(
+        call("edit", path="a.txt", old="one", new="uno"),
+        "rm -r src dos x; touch src; chmod 600 a.txt; ln -s /etc x; mkdir -p empty/er",
+        r"printf z > $'\xff\n:(odd)'; printf z > ':!*'",
+    )
+    end = tree(desk.work)
+    done = desk.rewind(1).unwrap()
+    assert tree(desk.work) == start and {"a.txt", "src/b.txt", "empty/er"} < set(done.restored)
+    assert (done.turns, done.prompt, done.warnings) == (0, "Turn 1.", ())
+    assert desk.redo().unwrap().turns == 1 and tree(desk.work) == end
+
+
+def test_a_subagents_changes_and_a_python_tools_are_undone(desk):
+    def scribble() -> None:
+        """Write a file."""
+        (desk.work / "scribbled").touch()
+
+    start = tree(desk.work)
+    desk.agent = Agent(tools=["*", scribble], permissions=[allow("bash")])
+    task = call("task", description="d", agent="general-purpose", prompt="Go.")
+    child = {"general-purpose": [call("bash", command="rm a.txt"), "Done."]}
+    desk.turn(task, call("scribble"), agents=child)
+    assert desk.rewind().unwrap().restored == ("a.txt", "scribbled") and tree(desk.work) == start
+
+
+def test_the_users_own_repository_is_never_touched_and_its_rules_count(desk, monkeypatch):
+    fill(desk.work, {".gitignore": "*.log\n", "kept.log": "1", "inner/c": "1"})
+    git(desk.work, "init", "-q")
+    git(desk.work / "inner", "init", "-q")
+    git(desk.work, "add", "-f", "a.txt", "kept.log")
+    fill(desk.work, {".git/info/exclude": "private\n"})
+    monkeypatch.setenv("GIT_INDEX_FILE", str(desk.work / ".git/index"))  # As inside a git hook.
+    start = tree(desk.work)
+    desk.turn("echo 2 | tee a.txt kept.log inner/c new.log private")
+    done = desk.rewind().unwrap()
+    assert done.left_out == ("inner/.git", "new.log", "private")
+    assert {p: n for p, n in tree(desk.work).items() if p not in done.left_out[1:]} == start
+
+
+def test_a_workspace_below_a_repositorys_root_follows_its_ignore_rules(tmp_path):
+    git(tmp_path, "init", "-q")
+    fill(tmp_path, {".gitignore": "/work/out\n"})
+    desk = Desk(tmp_path)
+    desk.turn("touch out in")
+    done = desk.rewind().unwrap()
+    assert (done.restored, done.left_out) == (("in",), ("out",))
+
+
+def test_what_the_run_did_not_touch_is_left_alone(desk):
+    desk.turn("echo 2 > a.txt; mkdir new; touch new/ours")
+    fill(desk.work, {"src/b.txt": "mine", "new/mine": "mine"})
+    desk.turn("echo 3 > a.txt")
+    fill(desk.work, {"later": "mine"})
+    assert desk.rewind(1).unwrap().restored == ("a.txt", "new/ours")
+    assert [(desk.work / n).read_text() for n in ("src/b.txt", "new/mine", "later")] == ["mine"] * 3
+
+
+@pytest.mark.parametrize("between_turns", [False, True])
+def test_a_file_that_the_user_changed_since_stops_it_unless_forced(desk, between_turns):
+    start = tree(desk.work)
+    desk.turn("echo 2 | tee a.txt src/b.txt")
+    fill(desk.work, {"a.txt": "mine\n"})
+    desk.turn("echo 3 >> a.txt" if between_turns else "true")
+    mine, length = tree(desk.work), desk.view().length
+    error = desk.rewind(1).failure()
+    assert error.conflicts == ("a.txt",) and "a.txt" in str(error)
+    assert tree(desk.work) == mine and desk.view().length == length
+    assert desk.rewind(1, force=True).unwrap() and tree(desk.work) == start
+    assert desk.redo().unwrap() and tree(desk.work) == mine
+
+
+def test_nothing_is_written_through_a_symlink_that_took_a_folders_place(desk, tmp_path):
+    desk.turn("echo 2 > src/b.txt")
+    (desk.work / "src").rename(tmp_path / "elsewhere")
+    (desk.work / "src").symlink_to(tmp_path / "elsewhere")
+    assert desk.rewind().failure().conflicts == ("src", "src/b.txt")
+    desk.rewind(force=True).unwrap()
+    assert (tmp_path / "elsewhere/b.txt").read_text() == "2\n"
+    assert (desk.work / "src/b.txt").read_text() == "two\n"
+
+
+def test_a_change_of_the_ignore_rules_never_costs_a_file(desk):
+    fill(desk.work, {".gitignore": "data\n", "data/precious": "1"})
+    start = tree(desk.work)
+    desk.turn("echo a.txt > .gitignore; echo 2 > a.txt", "touch c")
+    desk.rewind().unwrap()
+    assert tree(desk.work) == start
+
+
+def test_very_large_files_are_left_out_and_named(desk, monkeypatch):
+    monkeypatch.setattr(scanning, "MAX_FILE_BYTES", 10)
+    fill(desk.work, {"shrinks": "x" * 11, "fits": "x" * 10})
+    desk.turn("echo > shrinks; rm fits; seq 10 | tee a.txt made")
+    done = desk.rewind().unwrap()
+    assert (done.restored, done.left_out) == (("fits",), ("a.txt", "made", "shrinks"))
+    assert {"a.txt", "made", "shrinks"} < set(os.listdir(desk.work))
+
+
+def test_the_stores_are_left_out_even_inside_the_workspace(tmp_path):
+    desk = Desk(tmp_path, db=tmp_path / "work/s.db", kept=tmp_path / "work/kept")
+    desk.turn("touch new")
+    assert desk.rewind().unwrap().restored == ("new",)
+
+
+def test_keep_files_rewinds_the_conversation_alone(desk):
+    desk.turn("rm a.txt")
+    assert desk.rewind(keep_files=True).unwrap().restored == () and not desk.view().history
+    assert desk.redo().unwrap().turns == 1 and not (desk.work / "a.txt").exists()
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("finish", [True, False])
+def test_a_rewind_that_was_killed_half_way_can_be_finished_or_undone(desk, monkeypatch, finish):
+    start = tree(desk.work)
+    desk.turn("echo 2 | tee a.txt new; rm -r src; touch src")
+    end, make = tree(desk.work), restoring._make
+
+    def dying(whole, *rest):
+        if whole.endswith("b.txt"):
+            fill(desk.work, {f"src/{scanning.DRAFT}": "half"})
+            raise Killed
+        make(whole, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(restoring, "_make", dying)
+        desk.rewind(1)
+    assert tree(desk.work) not in (start, end)
+    mine = {"mine": tree(fill(desk.work, {"mine": "mine"}))["mine"]}
+    assert (desk.rewind(1) if finish else desk.redo()).unwrap().turns == (0 if finish else 1)
+    assert tree(desk.work) == (start if finish else end) | mine
+
+
+def test_read_only_steps_take_no_checkpoint(desk):
+    desk.turn(call("read", path="a.txt"), call("grep", pattern="one"), call("glob", pattern="*"))
+    assert not desk.kept.exists() and desk.rewind().unwrap().warnings == ()
+
+
+@pytest.mark.parametrize("cause", ["git", "MAX_PATHS", "MAX_BYTES"])
+def test_a_checkpoint_that_cannot_be_taken_warns_once_and_the_run_goes_on(desk, monkeypatch, cause):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "" if cause == "git" else os.environ["PATH"])
+        desk.layer = checkpoints(desk.kept)
+    if cause != "git":
+        monkeypatch.setattr(scanning, cause, {"MAX_PATHS": 3, "MAX_BYTES": 7}[cause])
+    desk.turn("touch c", "touch d")
+    [warning] = [event.message for event in desk.events if isinstance(event, Warned)]
+    assert ("need git" if cause == "git" else "has over") in warning and (desk.work / "d").exists()
+    assert "could not be taken" in desk.rewind().unwrap().warnings[0]
+
+
+def test_it_says_when_files_are_not_covered(desk):
+    desk.turn("touch c")
+    assert "checkpoints()" in str(run_pure(desk.agent.rewind("s"), desk.world).failure())
+    desk.layer = desk.world.__class__()
+    desk.turn("touch d")
+    assert "no checkpoint was taken" in desk.rewind().unwrap().warnings[0]
+
+
+def test_the_diff_shows_what_the_run_changed_from_a_turn_on(desk):
+    desk.turn("echo uno > a.txt")
+    fill(desk.work, {"mine": "mine"})
+    desk.turn("rm src/b.txt")
+    whole, last = (desk.run(rewinding.diff("s", turn)).unwrap()[0] for turn in (None, 2))
+    assert "--- a/a.txt\n+++ b/a.txt\n@@ -1 +1 @@\n-one\n+uno\n" in whole and "mine" not in whole
+    assert "-two" in last and "a.txt" not in last and whole.endswith(last)
+
+
+def test_pruning_frees_checkpoints_but_not_those_of_a_fork(desk):
+    def objects():
+        return len(list(desk.kept.glob("*/objects/??/*")))
+
+    desk.turn("echo 2 > a.txt")
+    copy = desk.run(service(Sessions).fork("s")).unwrap()
+    desk.turn("echo 3 > c", "rm c")
+    before = objects()
+    desk.run(service(Store).delete("s")).unwrap()
+    assert 0 < objects() < before
+    assert desk.run(desk.agent.rewind(copy)).unwrap().restored == ("a.txt",)
+    desk.run(desk.agent.redo(copy)).unwrap()
+    assert desk.run(service(Sessions).prune(-1e9)).unwrap() == [copy] and not objects()
+
+
+def test_two_processes_may_share_a_workspace(desk):
+    one, other = desk.layer, checkpoints(desk.kept)
+    start = tree(desk.work)
+    for desk.layer, line in ((one, "touch c"), (other, "rm c a.txt"), (one, "touch d")):
+        desk.turn(line)
+    assert desk.rewind(1).unwrap().restored == ("a.txt", "d") and tree(desk.work) == start
