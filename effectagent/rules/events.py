@@ -37,7 +37,8 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             if entry.starts and reply.message.calls:
                 yield ToolStarted(source, reply.message.calls[0], position=at)
             odd = reply.finish != "stop" or reply.reason
-            if odd and (after.answer is not None or after.progress.silences):
+            asks_again = after.progress.silences and reply.finish != "refusal"
+            if odd and (after.answer is not None or asks_again):
                 yield Warned(source, warning_for(reply), position=at)
         case log.Returned(key=key, result=result):
             for each in before.calls:

@@ -74,9 +74,9 @@ def test_a_refusal_with_no_text_fails_with_its_reason(streams):
     ending = {"stop_reason": "refusal", "stop_details": details}
     events = [{"type": "message_delta", "delta": ending}, {"type": "message_stop"}]
     with MessagesServer(in_turn(Raw(events if streams else {"content": [], **ending}))) as server:
-        error = Bakery(server).result.failure()
+        error = (run := Bakery(server)).result.failure()
     assert (type(error), len(server.requests)) == (ModelRefused, 1)
-    assert error.message.endswith("cyber: It could do harm.")
+    assert (error.message.endswith("cyber: It could do harm."), run.heard.warnings) == (True, [])
 
 
 @each_api

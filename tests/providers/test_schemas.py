@@ -48,6 +48,7 @@ ODD = [
     ({"allOf": [having(["a"], a=TEXT), having(b=TEXT)]}, {"a": "x", "b": "y"}),
     (having(a=TEXT, b=TEXT) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": "x"}),
     (having(a={"type": "object", "anyOf": [having(b=TEXT), {"required": ["c"]}]}), {"a": {"c": 1}}),
+    ({"anyOf": [having(a=TEXT, b={"$ref": "#/anyOf/0/properties/a"})]}, {"b": "x"}),
     (having(a={"allOf": [{"$ref": "#/properties/b"}]}, b=NUMBER), {"a": 1}),
     (having(a={"type": "array", "items": {"$ref": "#"}}), {"a": [{"a": [{"a": []}]}]}),
 ]

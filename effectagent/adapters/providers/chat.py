@@ -190,12 +190,14 @@ class _ChatDraft(Draft):
         choice = reply["choices"][0]
         calls = enumerate(choice["message"].get("tool_calls") or ())
         delta = choice["message"] | {"tool_calls": [c | {"index": i} for i, c in calls]}
-        return self.feed(reply | {"choices": [choice | {"delta": delta}]}) + self.feed(DONE)
+        self.closed, self.ending = True, "stop"
+        return self.feed(reply | {"choices": [choice | {"delta": delta}]})
 
     def feed(self, event: Json) -> str:
         if event is DONE:
-            # With no word for its end, a call that has no arguments yet may have been cut.
-            cut = any(part.kind == "call" and not part.text for part in self.parts)
+            # With no word for its end and no usage, a call that has no arguments yet was cut.
+            last = self.parts[-1]
+            cut = last.kind == "call" and not last.text and not self.usage.total
             self.closed, self.ending = True, self.ending or ("incomplete" if cut else "stop")
             return ""
         choice, groq = (event.get("choices") or [{}])[0], event.get("x_groq") or {}

@@ -114,18 +114,16 @@ class Dialect(ABC, Generic[Piece]):
 
     def _tool(self, spec: ToolSpec) -> bytes | str:
         """The tool in the fullest form that has not been refused, or why it has none."""
-        forms = (
-            [schemas.narrow] if "narrow schemas" in self.quirks else [schemas.plain, schemas.narrow]
-        )
-        try:
-            for form in forms:
+        why = "the server refused its definition"
+        for form in (schemas.plain, schemas.narrow)["narrow schemas" in self.quirks :]:
+            try:
                 if (encoded := dumps(self.tool(spec, form(spec.parameters)))) not in self._refused:
                     return encoded
-        except schemas.Unfit as unfit:
-            return f"its schema {unfit}"
-        except (TypeError, ValueError, RecursionError):
-            return "its schema is not JSON"
-        return "the server refused its definition"
+            except schemas.Unfit as unfit:
+                why = f"its schema {unfit}"
+            except (TypeError, ValueError, RecursionError):
+                why = "its schema is not JSON"
+        return why
 
     def unfit(self, tools: Sequence[ToolSpec]) -> dict[str, str]:
         """The names of the tools that cannot be sent, and why."""

@@ -156,7 +156,7 @@ def refusal(status: int, body: Any, headers: Mapping[str, str]) -> Fault:
 def _over_allowance(message: str, said: str) -> Fault | None:
     """A request over a whole minute's tokens can never pass, so waiting is no use."""
     found = re.search(_ALLOWANCE, said)
-    if not (found and re.search(r"tokens.per.(min|hour|day)|tpm\b", said)):
+    if not (found and re.search(r"tokens.per.(min|hour|day)|tpm\b|^tokens ", said)):
         return None
     limit, requested = (int(number.replace(",", "")) for number in found.groups())
     if requested <= limit:

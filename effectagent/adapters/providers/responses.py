@@ -210,7 +210,8 @@ class _ResponsesDraft(Draft):
         fresh = max(0, count(usage.get("input_tokens")) - read - written)
         self.usage = Usage(fresh, count(usage.get("output_tokens")), read, written, cost(usage))
         reason = (response.get("incomplete_details") or {}).get("reason")
-        statuses = [response.get("status"), *(item.get("status") for item in self.done)]
+        made = [item for item in self.done if item.get("type") in ("function_call", "message")]
+        statuses = [each.get("status") for each in (response, *made)]
         if "incomplete" in statuses:  # Whatever the reason, it is not whole.
             known = reason and meaning_of(reason) in ("length", "full", "refusal")
             self.ending, self.details = (reason, "") if known else ("length", reason or "")

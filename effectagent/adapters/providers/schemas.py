@@ -37,18 +37,13 @@ class Unfit(ValueError):
 
 def plain(schema: object) -> Json:
     """The schema as an object with properties, with what no provider takes mended."""
-    whole = _mended(schema, schema, 0)
-    root = _flattened(whole, whole, 0)
-    if "object" not in _types(root) and "type" in root:
-        raise Unfit("does not describe an object")
-    rest = {name: root[name] for name in root if name not in ("type", "enum", "const", "not")}
-    return {"type": "object", **rest, "properties": root.get("properties", {})}
+    root = _object(schema)
+    return _mended(root, root, 0)  # Mending may have moved what a reference points to.
 
 
 def narrow(schema: object) -> Json:
     """The schema in the few keywords that every provider knows. The others become words."""
-    root = plain(schema)
-    return _narrowed(root, root, (), count(), 0)
+    return _narrowed(_object(schema), schema, (), count(), 0)
 
 
 def closed(schema: object) -> Json:
@@ -78,6 +73,14 @@ def _all_required(node: Json) -> bool:
     properties = node.get("properties", {})
     inner = [*properties.values(), *node.get("anyOf", ()), *filter(None, [node.get("items")])]
     return properties.keys() <= set(node.get("required", ())) and all(map(_all_required, inner))
+
+
+def _object(schema: object) -> Json:
+    root = _flattened(_mended(schema, schema, 0), schema, 0)
+    if "object" not in _types(root) and "type" in root:
+        raise Unfit("does not describe an object")
+    rest = {name: root[name] for name in root if name not in ("type", "enum", "const", "not")}
+    return {"type": "object", **rest, "properties": root.get("properties", {})}
 
 
 def _types(node: Json) -> list[Any]:
@@ -162,7 +165,7 @@ def _mended(given: Any, root: Any, depth: int) -> Json:
     return _each(node, lambda part: _mended(part, root, depth + 1))
 
 
-def _flattened(node: Json, root: Json, depth: int) -> Json:
+def _flattened(node: Json, root: Any, depth: int) -> Json:
     """One object in place of a reference or a union, which may not stand at the top."""
     if depth > MAX_DEPTH // 8:
         raise Unfit("is a union or a reference that does not end")
@@ -213,7 +216,7 @@ def _type_of(value: object) -> str:
 
 
 def _narrowed(
-    node: Json, root: Json, open: tuple[str, ...], made: Iterator[int], depth: int
+    node: Json, root: Any, open: tuple[str, ...], made: Iterator[int], depth: int
 ) -> Json:
     """`open` holds the references that are being written out, and `made` counts the parts."""
     if next(made) >= MAX_PARTS or depth > MAX_DEPTH:
@@ -249,8 +252,9 @@ def _narrowed(
     told = {k: v for k, v in node.items() if k not in ("type", "description") and not _NOISE(k)}
     if isinstance(told.get("additionalProperties"), bool):
         del told["additionalProperties"]
-    words = [node.get("description"), told and json.dumps(told, ensure_ascii=False, default=dict)]
-    described = {"description": " ".join(filter(None, words))} if any(words) else {}
+    words = [node.get("description", "")]
+    words += [json.dumps(told, ensure_ascii=False, default=dict)] if told else []
+    described = {"description": " ".join(words).lstrip()} if any(words) else {}
     if options:  # Kimi refuses a type beside a union, so it moves into each member.
         shape |= {"type": kinds} if kinds else {}
         return {"anyOf": [inner(_joined(shape, option)) for option in options], **described}
