@@ -19,7 +19,7 @@ from typer import Option
 
 from effectagent.adapters.commands import called, find
 from effectagent.agent.sessions import id_problem
-from effectagent.cli import commands, remembered
+from effectagent.cli import commands, remembered, undo
 from effectagent.cli.display import Display, gauge
 from effectagent.cli.output import FAILED, INTERRUPTED, line, note, stop
 from effectagent.cli.run import totals
@@ -37,6 +37,8 @@ _HELP = """\
 /compact [FOCUS]    summarise the history now
 /context            show what fills the window
 /task AGENT PROMPT  give a task to a subagent
+/undo [--force]     take back the last turn, with its changes to files
+/redo [--force]     bring it back
 /resume             go on after Ctrl-C or an error
 /exit               leave, as Ctrl-D does. Ctrl-C stops only the turn"""
 
@@ -128,7 +130,7 @@ class _Chat:
             await self._ask(text)
         elif command == "/task" and len(words := rest.split(None, 1)) == 2:
             await self._ask(words[1], words[0])
-        elif command not in ("/compact", "/context", "/resume"):
+        elif command not in ("/compact", "/context", "/resume", "/undo", "/redo"):
             if find(await self._run(commands.available(self.folder)) or {}, text.split()[0][1:]):
                 await self._ask(text)
             elif command[1:].isalpha():
@@ -139,6 +141,8 @@ class _Chat:
             note("nothing has been said yet")
         elif command == "/resume":
             self._show(await self._run(self.agent.resume(session)))
+        elif command in ("/undo", "/redo"):
+            await self._move(command, rest.strip())
         elif command == "/compact":
             before = await self._run(service(Sessions).view(session))
             after = await self._run(self.agent.compact(session, rest.strip()))
@@ -146,6 +150,13 @@ class _Chat:
                 note("there is nothing to compact")
         elif view := await self._run(service(Sessions).view(session)):
             note(_context(view))
+
+    async def _move(self, command: str, flag: str) -> None:
+        move = self.agent.rewind if command == "/undo" else self.agent.redo
+        if flag not in ("", "--force"):
+            note(f"{command} takes only --force")
+        elif done := await self._run(undo.advised(move(self.session or "", force=bool(flag)))):
+            note("\n".join(undo.told(done)))
 
     async def _ask(self, text: str, subagent: str | None = None) -> None:
         if not self.started:

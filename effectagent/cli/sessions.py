@@ -13,21 +13,24 @@ from typer import Argument, Option
 
 from effectagent.adapters import codec
 from effectagent.adapters.stores import FORMAT
+from effectagent.agent import rewinding
 from effectagent.agent.approvals import questions
-from effectagent.cli import remembered
+from effectagent.cli import remembered, undo
 from effectagent.cli.display import Display
 from effectagent.cli.output import FAILED, line, note, plain, print_json, stop
 from effectagent.cli.setup import Db, Json, Options, build, database, with_options
-from effectagent.domain import Record, RunError, StoreError
+from effectagent.domain import Event, Record, Rewind, RunError, StoreError, Warned
 from effectagent.kernel import Do, Effect, Interpreter, effect, service
 from effectagent.kernel.effects import T
+from effectagent.layers import checkpoints
 from effectagent.presets import defaults, on_event
 from effectagent.rules.limits import as_counted
 from effectagent.runtimes.live import run_sync
 from effectagent.services import Sessions, Store
 
-app = typer.Typer(help="List, show, export, fork, compact and prune stored sessions.")
+app = typer.Typer(help="List, show, export, fork, rewind, compact and prune stored sessions.")
 Id = Annotated[str, Argument(help="The session.", metavar="ID")]
+Force = Annotated[bool, Option("--force", help="Overwrite files that have changed since.")]
 _store, _sessions = service(Store), service(Sessions)
 _DAY = 86_400
 
@@ -36,6 +39,19 @@ def _do(work: Effect[T, RunError], where: str | Interpreter | None) -> T:
     interpreter = where if isinstance(where, Interpreter) else defaults(db=database(where))
     result = run_sync(work, interpreter)
     return stop(result.failure(), FAILED) if isinstance(result, Failure) else result.unwrap()
+
+
+def _with_files(db: str | None) -> Interpreter:
+    return defaults(db=database(db)).add(checkpoints(), on_event(_warn))
+
+
+def _warn(event: Event) -> None:
+    if isinstance(event, Warned):
+        note(f"warning: {event.message}")
+
+
+def _turn(help: str) -> Any:
+    return Option(metavar="N", min=1, help=f"{help} The first is 1.", show_default=False)
 
 
 @app.command("list")
@@ -109,10 +125,56 @@ def export(id: Id, db: Db = None, as_json: Json = False) -> None:
 
 
 @app.command()
-def fork(id: Id, db: Db = None, as_json: Json = False) -> None:
-    """Copy a session, and print the copy's id."""
-    copy = _do(_sessions.fork(id), db)
+def fork(
+    id: Id,
+    turn: Annotated[int | None, _turn("Branch just before this prompt.")] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a session, and print the copy's id. The files stay as they are."""
+    copy = _do(_sessions.fork(id) if turn is None else rewinding.fork(id, turn), _with_files(db))
     print_json({"session": copy}) if as_json else print(copy)
+
+
+@app.command()
+def rewind(
+    id: Id,
+    turn: Annotated[int, _turn("Go back to just before this prompt.")],
+    keep_files: Annotated[bool, Option("--keep-files", help="Leave the files alone.")] = False,
+    force: Force = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Take the conversation and the files back to an earlier turn."""
+    _move(rewinding.rewind(id, turn, keep_files=keep_files, force=force), db, as_json)
+
+
+@app.command()
+def redo(id: Id, force: Force = False, db: Db = None, as_json: Json = False) -> None:
+    """Take back the latest rewind."""
+    _move(rewinding.redo(id, force=force), db, as_json)
+
+
+def _move(work: Effect[Rewind, RunError], db: str | None, as_json: bool) -> None:
+    done = _do(undo.advised(work), _with_files(db))
+    print_json(asdict(done)) if as_json else print("\n".join(undo.told(done)))
+
+
+@app.command()
+def diff(
+    id: Id,
+    turn: Annotated[int | None, _turn("Only what changed from this prompt on.")] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a session has changed in the files."""
+    text, warnings = _do(rewinding.diff(id, turn), _with_files(db))
+    if as_json:
+        return print_json({"session": id, "diff": text, "warnings": warnings})
+    for warning in warnings:
+        note(f"warning: {warning}")
+    print("\r\n".join(map(plain, text.split("\r\n"))), end="")  # So that it still applies.
+    return None if text else note("no file has changed")
 
 
 @app.command()
@@ -123,7 +185,7 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Delete finished sessions that have long been idle. Unfinished ones always stay."""
-    gone = _do(_sessions.prune(older_than * _DAY, dry_run=dry_run), db)
+    gone = _do(_sessions.prune(older_than * _DAY, dry_run=dry_run), _with_files(db))
     if as_json:
         return print_json({"deleted": gone, "dry_run": dry_run})
     for session in gone:

@@ -27,7 +27,7 @@ from effectagent.domain.policy import MAX_INTEGER
 from effectagent.facade.agent import Agent
 from effectagent.facade.settings import obeying
 from effectagent.kernel import Interpreter, Layer
-from effectagent.layers import budget, fallback
+from effectagent.layers import budget, checkpoints, fallback
 from effectagent.presets import defaults
 from effectagent.rules.permissions import is_narrower
 from effectagent.rules.profiles import roster
@@ -207,7 +207,8 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
         mcp_servers(found.servers),
         obeying(found.guards, folder),
     )
-    interpreter = interpreter.add(*_sandbox(options))
+    # After the hooks, so that a checkpoint covers what they change too.
+    interpreter = interpreter.add(*_sandbox(options), checkpoints())
     if spares:
         interpreter = interpreter.add(fallback(*spares))
     if options.budget_tokens is not None or options.budget_usd is not None:

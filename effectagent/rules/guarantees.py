@@ -29,6 +29,8 @@ def unstorable(entries: Mapping[str, log.Entry]) -> str | None:
     for id, entry in entries.items():
         if not (attrs.has(type(entry)) or dataclasses.is_dataclass(type(entry))):
             return f"an entry is an attrs class or a dataclass, not {entry!r:.60}"
+        if isinstance(entry, log.Rewound):  # In the middle of a run, it could drop the request.
+            return "a rewind cannot be appended by hand: use `Agent.rewind`"
         if _RESERVED(id) and not isinstance(entry, log.Replied | log.Returned):
             return f"ids such as {id!r} are kept for replies and results: choose another"
     return None

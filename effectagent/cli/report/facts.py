@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from attrs import asdict, frozen
 
+from effectagent.agent.sessions import foldable
 from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
 from effectagent.domain.events import Reason
 from effectagent.kernel import Do, effect, service
@@ -41,12 +42,12 @@ class Excerpt:
 
 @frozen
 class Edit:
-    kind: Literal["prune", "compaction"]
+    kind: Literal["prune", "compaction", "rewind"]
     step: int  # How many steps came before it.
     reason: Reason
     before: int
     after: int
-    ids: tuple[str, ...]  # Of the entries that it hid or replaced.
+    ids: tuple[str, ...]  # Of the entries that it hid, replaced or took back.
     summary: str = ""
     replaced: tuple[Excerpt, ...] = ()
 
@@ -109,7 +110,7 @@ def _collect(
     steps: list[Step] = []
     edits: list[Edit] = []
     while records := (yield from _store.read(info.id, view.length, _PAGE)):
-        for record in records:
+        for record in (yield from foldable(view, records)):
             before, view = view, fold(view, (record,))
             match record.entry:
                 case log.Replied(reply):
@@ -122,6 +123,12 @@ def _collect(
                     edits.append(Edit("prune", len(steps), reason_to_shrink(before), *sizes, ids))
                 case log.Summarized():
                     edits.append(_compaction(before, view, len(steps)))
+                case log.Rewound():
+                    sizes, ids = (
+                        (before.tokens, view.tokens),
+                        tuple(sorted(view.rewound - before.rewound)),
+                    )
+                    edits.append(Edit("rewind", len(steps), "manual", *sizes, ids))
     subagents = []
     for child in below.get(info.id, ()):
         subagents.append((yield from _collect(child, below)))

@@ -127,8 +127,8 @@ def _story(report: Report, anchor: str, share: int) -> Iterator[str]:
 
 def _edit(edit: Edit, id: str, share: int, unfolded: str) -> str:
     heading = words.describe(edit).capitalize()
-    if edit.kind == "prune":
-        return f'<p class="prune" id="{id}">{heading}</p>'
+    if edit.kind != "compaction":
+        return f'<p class="{edit.kind}" id="{id}">{heading}</p>'
     # A link to an id inside `details` unfolds it.
     return (
         f'<details{unfolded}><summary class="compaction">{heading}</summary>'

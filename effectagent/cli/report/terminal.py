@@ -21,7 +21,7 @@ _EDITS_LISTED = 10
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█╌│├└─…", "....####-|+`-~")
 _COLOURS = {"done": "green", "failed": "red", "paused": "yellow", "open": "cyan"}
-_MARKS = {"prune": ("p", "yellow"), "compaction": ("C", "magenta")}
+_MARKS = {"prune": ("p", "yellow"), "compaction": ("C", "magenta"), "rewind": ("R", "blue")}
 
 
 def render(report: Report) -> None:

@@ -57,6 +57,9 @@ def plural(count: int, noun: str) -> str:
 
 
 def describe(edit: Edit) -> str:
+    if edit.kind == "rewind":
+        what = f"took back {plural(len(edit.ids), 'message')}" if edit.ids else "undid a rewind"
+        return f"rewind after step {edit.step:,}: {edit.before:,} to {edit.after:,} tokens, {what}"
     verb, noun = ("hid", "result") if edit.kind == "prune" else ("replaced", "message")
     return (
         f"{edit.kind} after step {edit.step:,}: {edit.before:,} to {edit.after:,} tokens, "
