@@ -61,6 +61,9 @@ def test_the_readmes_example_runs_against_a_stand_in(tmp_path, monkeypatch):
     [
         ("swap_provider", "script: It is sunny. (2 steps)\nfunction: Sunny in Oslo. (2 steps)\n"),
         ("custom_interpreter", 'rye\naudit: {"item": "rye", "count": 3}\n9.00, or 13.50.\n'),
+        ("redact", "Did [e-mail] place order 7? Order 7 is from [e-mail].\n"),
+        ("cache", "['Rye, mostly.', 'Rye, mostly.'] from 1 model call\n"),
+        ("trigger", "The book is done. (2 compactions)\n"),
         ("test_pure_core", "passed: test_faults_and_crashes_lose_nothing_and_repeat_nothing\n"),
     ],
 )

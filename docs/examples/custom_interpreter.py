@@ -1,12 +1,13 @@
 """An interpreter built from parts: a service of your own, a cache and an audit. Needs no key."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
-from effectagent import Agent, ToolError, run_sync
-from effectagent.kernel import Call, Do, Effect, effect, fail, intercept, provide, service
+from effectagent import Agent, RunError, ToolError, run_sync
+from effectagent.domain import ToolCall
+from effectagent.kernel import Do, Effect, around, effect, fail, provide, service
 from effectagent.layers import budget, retry
 from effectagent.presets import SlidingWindow, core, store
-from effectagent.services import Compaction, Model, Tools
+from effectagent.services import Compaction, Model, ToolContext, ToolOutput, Tools
 from effectagent.testing import ScriptedModel, call
 
 
@@ -29,19 +30,22 @@ def quote(item: str, count: int) -> Do[str, ToolError]:
     return f"{count * price:.2f}"
 
 
-seen: dict[Call, Any] = {}
+seen: dict[str, float] = {}
 
 
-def cache(request: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-    if request not in seen:  # Calls are values, so they can be keys.
-        seen[request] = yield from proceed
-    return seen[request]
+@around(Prices.of)
+def cache(inner: Prices, item: str) -> Do[float, ToolError]:
+    if item not in seen:
+        seen[item] = yield from inner.of(item)
+    return seen[item]
 
 
-def audit(request: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-    if request.method == "run":
-        print(f"audit: {request.arguments['call'].arguments}")
-    return proceed
+@around(Tools.run)
+def audit(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Effect[ToolOutput, ToolError | RunError]:
+    print(f"audit: {call.arguments}")
+    return inner.run(call, context)
 
 
 print("core() alone lacks:", "; ".join(core().missing()[:2]), "...")
@@ -54,8 +58,8 @@ interpreter = core().add(
     store(),  # Or store("sessions.db").
     provide(Prices).using(PriceList),
     provide(Compaction).using(SlidingWindow),  # A later provider replaces an earlier one.
-    intercept(cache, Prices),
-    intercept(audit, Tools),
+    cache,
+    audit,
     retry(),
     budget(tokens=100_000),
 )

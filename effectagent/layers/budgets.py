@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from effectagent.domain import BudgetExceeded, Usage
-from effectagent.kernel import Call, Do, Effect, Layer, fail, intercept, service
+from effectagent.domain import BudgetExceeded, ModelError, ModelRequest, Reply, Usage
+from effectagent.kernel import Do, Layer, around, fail, service
 from effectagent.services import Model, Sessions, Store
 
 
@@ -17,16 +17,13 @@ def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
     Replies that report no usage are estimated, and priced like the rest.
     """
 
-    def checking(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        request = call.arguments.get("request")
-        if request is not None and request.source.root:
-            spent, unreported = Usage(), 0
-            for info in (yield from service(Store).sessions(request.source.root)):
-                view = yield from service(Sessions).view(info.id)
-                spent, unreported = spent + view.spent, unreported + view.unreported
-            if problem := exceeded(spent, spent.total + unreported):
+    @around(Model.complete)
+    def checking(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
+        if request.source.root:
+            spent, total = yield from _spent(request.source.root)
+            if problem := exceeded(spent, total):
                 return (yield from fail(BudgetExceeded(problem)))
-        return (yield proceed)
+        return (yield from inner.complete(request))
 
     def exceeded(spent: Usage, total: int) -> str:
         if tokens is not None and total >= tokens:
@@ -40,4 +37,13 @@ def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
             return f"spent ${cost:.4f} of a budget of ${dollars:g}: raise it to go on"
         return ""
 
-    return intercept(checking, Model)
+    return checking
+
+
+def _spent(root: str) -> Do[tuple[Usage, int], Any]:
+    """The tree's usage, and its tokens with an estimate for the replies that reported none."""
+    spent, unreported = Usage(), 0
+    for info in (yield from service(Store).sessions(root)):
+        view = yield from service(Sessions).view(info.id)
+        spent, unreported = spent + view.spent, unreported + view.unreported
+    return spent, spent.total + unreported

@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 from attrs import evolve
 
-from effectagent.domain import BudgetExceeded, ContextOverflow, ModelError, Retrying, Source, Warned
-from effectagent.kernel import (
-    Call,
-    Do,
-    Effect,
-    Entropy,
-    Layer,
-    effect,
-    fail,
-    intercept,
-    service,
-    sleep,
+from effectagent.domain import (
+    BudgetExceeded,
+    ContextOverflow,
+    ModelError,
+    ModelInfo,
+    ModelRequest,
+    Reply,
+    Retrying,
+    Source,
+    Warned,
 )
-from effectagent.kernel.effects import Failed
+from effectagent.kernel import Do, Effect, Entropy, Interpreter, Layer, around, service, sleep
+from effectagent.kernel.effects import Failed, T
 from effectagent.services import Events, Model
 
-_events = service(Events)
+_events, _model = service(Events), service(Model)
 
 
 def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
     """Retry transient model errors, doubling a jittered `delay`. No wait exceeds `cap` seconds."""
 
-    def retrying(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+    def retrying(work: Effect[T, ModelError], source: Source) -> Do[T, ModelError]:
         attempt = 0
         while True:
             try:
-                return (yield proceed)
+                return (yield from work)
             except Failed as failed:
                 error = failed.error
                 if not (isinstance(error, ModelError) and error.transient and attempt < times):
@@ -42,37 +41,51 @@ def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
             backoff = delay * 2**attempt * jitter / (5 if error.kind == "unreachable" else 1)
             seconds = min(backoff if error.retry_after is None else error.retry_after, cap)
             attempt += 1
-            yield from _events.emit(Retrying(_source(call), error, attempt, seconds))
+            yield from _events.emit(Retrying(source, error, attempt, seconds))
             yield from sleep(seconds)
 
-    return intercept(retrying, Model)
+    @around(Model.info)
+    def info(inner: Model, model: str) -> Do[ModelInfo, ModelError]:
+        return retrying(inner.info(model), Source())
+
+    @around(Model.complete)
+    def complete(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
+        return retrying(inner.complete(request), request.source)
+
+    return Interpreter(info, complete)
 
 
 def fallback(*models: str) -> Layer:
     """When a model fails, for any reason but size or budget, ask each of these in turn."""
-
-    def falling_back(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-        return proceed.lash(lambda error: _next(call, error))
-
-    @effect
-    def _next(call: Call, error: Exception) -> Do[Any, Any]:
-        request = call.arguments.get("request")
-        failing = request.model if request else call.arguments["model"]
-        rest = models[models.index(failing) + 1 :] if failing in models else models
-        hopeless = isinstance(error, ContextOverflow | BudgetExceeded)
-        if not rest or hopeless or not isinstance(error, ModelError):
-            return (yield from fail(error))
-        yield from _events.emit(
-            Warned(_source(call), f"{failing} failed, trying {rest[0]}: {error}")
-        )
-        if request is None:
-            return (yield call.replace(model=rest[0]))
-        return (yield call.replace(request=evolve(request, model=rest[0])))
-
     models = tuple(dict.fromkeys(models))
-    return intercept(falling_back, Model)
 
+    def falling_back(
+        work: Effect[T, ModelError],
+        failing: str,
+        source: Source,
+        ask: Callable[[str], Effect[T, ModelError]],
+    ) -> Do[T, ModelError]:
+        rest = models[models.index(failing) + 1 :] if failing in models else models
+        try:
+            return (yield from work)
+        except Failed as failed:
+            error = failed.error
+            hopeless = isinstance(error, ContextOverflow | BudgetExceeded)
+            if not rest or hopeless or not isinstance(error, ModelError):
+                raise
+        yield from _events.emit(Warned(source, f"{failing} failed, trying {rest[0]}: {error}"))
+        # A new call, so that the layers outside this one see which model is asked.
+        return (yield from ask(rest[0]))
 
-def _source(call: Call) -> Source:
-    request = call.arguments.get("request")
-    return Source() if request is None else request.source
+    @around(Model.info)
+    def info(inner: Model, model: str) -> Do[ModelInfo, ModelError]:
+        return falling_back(inner.info(model), model, Source(), _model.info)
+
+    @around(Model.complete)
+    def complete(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
+        def ask(model: str) -> Effect[Reply, ModelError]:
+            return _model.complete(evolve(request, model=model))
+
+        return falling_back(inner.complete(request), request.model, request.source, ask)
+
+    return Interpreter(info, complete)

@@ -9,20 +9,62 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from attrs import frozen
 
-from effectagent import domain
-from effectagent.domain import AssistantMessage, Message, Profile, ToolResult, Usage, UserMessage
+from effectagent.domain import (
+    AgentSpec,
+    Answer,
+    AssistantMessage,
+    Compacted,
+    Event,
+    Message,
+    ModelError,
+    ModelRequest,
+    Paused,
+    Profile,
+    Pruned,
+    Reply,
+    Retrying,
+    RunError,
+    StoreError,
+    ToolCall,
+    ToolError,
+    ToolResult,
+    Usage,
+    UserMessage,
+    View,
+)
 from effectagent.domain.log import Configured
 from effectagent.extras import require
-from effectagent.kernel import Call, Do, Effect, Layer, catch, effect, intercept, locally, service
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    around,
+    catch,
+    effect,
+    locally,
+    service,
+)
 from effectagent.kernel.calls import Fiber
-from effectagent.kernel.effects import Failed, Program
+from effectagent.kernel.effects import Failed, T, Y
 from effectagent.kernel.fiber import HANDLERS, fiber, relayed
 from effectagent.kernel.interpreter import Provide
-from effectagent.services import Compaction, Events, Loop, Model, Remote, Sessions, Tools
+from effectagent.services import (
+    Compaction,
+    Events,
+    Loop,
+    Model,
+    Opening,
+    Remote,
+    Sessions,
+    ToolContext,
+    ToolOutput,
+    Tools,
+)
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -43,7 +85,44 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
     from opentelemetry import trace
 
     spans = _Spans(trace.get_tracer("effectagent", tracer_provider=tracer_provider), content)
-    return intercept(spans.around, Loop, Model, Tools, Compaction, Remote, Events)
+
+    @around(Loop.run)
+    def run(inner: Loop, session: str, opening: Opening | None = None) -> Do[Answer, RunError]:
+        operation = yield from _agent(session, opening)
+        return (yield from spans.span(operation, inner.run(session, opening)))
+
+    @around(Remote.call)
+    def remote(
+        inner: Remote, agent: AgentSpec, prompt: str, conversation: str
+    ) -> Effect[str, ToolError]:
+        return spans.span(
+            _remote(agent, prompt, conversation), inner.call(agent, prompt, conversation)
+        )
+
+    @around(Model.complete)
+    def complete(inner: Model, request: ModelRequest) -> Effect[Reply, ModelError]:
+        return spans.span(_chat(request), inner.complete(request))
+
+    @around(Tools.run)
+    def tool(
+        inner: Tools, call: ToolCall, context: ToolContext
+    ) -> Effect[ToolOutput, ToolError | RunError]:
+        return spans.span(_tool(call, context), inner.run(call, context))
+
+    @around(Compaction.prune)
+    def prune(inner: Compaction, session: str) -> Effect[Pruned, StoreError]:
+        return spans.span(_edit("prune", session), inner.prune(session))
+
+    @around(Compaction.process)
+    def compact(inner: Compaction, session: str) -> Effect[Literal["continue", "stop"], RunError]:
+        return spans.span(_edit("compact", session), inner.process(session))
+
+    @around(Events.emit)
+    def emit(inner: Events, event: Event) -> Do[None]:
+        yield from spans.note(event)
+        yield from inner.emit(event)
+
+    return Interpreter(run, remote, complete, tool, prune, compact, emit)
 
 
 @frozen
@@ -62,18 +141,14 @@ class _Spans:
     tracer: Tracer
     content: bool
 
-    def around(self, call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-        if call.service is Events:
-            return self._note(**call.arguments).bind(lambda _: proceed)
-        if describe := _OPERATIONS.get((call.service, call.method)):
-            return Program(describe, (), call.arguments).bind(lambda op: self._span(op, proceed))
-        return proceed
+    def span(self, operation: _Operation, work: Effect[T, Y]) -> Effect[T, Y]:
+        return self._span(operation, work)
 
     @effect
     def _span(self, operation: _Operation, work: Effect[Any, Any]) -> Do[Any, Any]:
         from opentelemetry import trace
 
-        handlers = yield HANDLERS
+        handlers = yield from HANDLERS
         parent = handlers.provider(self)
         span = self.tracer.start_span(
             operation.name,
@@ -94,7 +169,7 @@ class _Spans:
             return value
         except BaseException as raised:
             error = raised.error if isinstance(raised, Failed) else raised
-            if isinstance(error, domain.Paused):
+            if isinstance(error, Paused):
                 span.set_attribute("effectagent.paused", True)
             elif isinstance(error, Exception):
                 span.set_attribute("error.type", _error_type(error))
@@ -105,12 +180,11 @@ class _Spans:
         finally:
             span.end()
 
-    @effect
-    def _note(self, event: domain.Event) -> Do[None]:
-        span: Span | None = (yield HANDLERS).provider(self)
-        if span and isinstance(event, domain.Retrying):
+    def note(self, event: Event) -> Do[None]:
+        span: Span | None = (yield from HANDLERS).provider(self)
+        if span and isinstance(event, Retrying):
             span.add_event("retry", {"error.type": _error_type(event.error), "n": event.attempt})
-        elif span and isinstance(event, domain.Pruned | domain.Compacted):
+        elif span and isinstance(event, Pruned | Compacted):
             facts = ("reason", "before", "after")
             span.set_attributes({f"effectagent.context.{k}": getattr(event, k) for k in facts})
 
@@ -132,10 +206,10 @@ async def _within(context: Context, running: Fiber) -> Any:
     return await relayed(running, through)
 
 
-def _agent(session: str, opening: Any) -> Do[_Operation]:
-    view = yield from catch(domain.StoreError)(service(Sessions).view(session))
+def _agent(session: str, opening: Opening | None) -> Do[_Operation]:
+    view = yield from catch(StoreError)(service(Sessions).view(session))
     profile = Profile(name="")
-    if isinstance(view, domain.View):  # Otherwise the run is about to report the error.
+    if isinstance(view, View):  # Otherwise the run is about to report the error.
         entries = opening(view).values() if opening else ()
         profile = next((e.profile for e in entries if isinstance(e, Configured)), view.profile)
     return _Operation(
@@ -146,7 +220,7 @@ def _agent(session: str, opening: Any) -> Do[_Operation]:
     )
 
 
-def _remote(agent: domain.AgentSpec, prompt: str, conversation: str) -> _Operation:
+def _remote(agent: AgentSpec, prompt: str, conversation: str) -> _Operation:
     return _Operation(
         f"invoke_agent {agent.name}",
         {**_common("invoke_agent", agent.name, conversation), "gen_ai.provider.name": "a2a"},
@@ -156,8 +230,8 @@ def _remote(agent: domain.AgentSpec, prompt: str, conversation: str) -> _Operati
     )
 
 
-def _chat(request: domain.ModelRequest) -> _Operation:
-    def finish(reply: domain.Reply) -> str:
+def _chat(request: ModelRequest) -> _Operation:
+    def finish(reply: Reply) -> str:
         if reply.finish == "stop":
             return "tool_call" if reply.message.calls else "stop"
         return "length" if reply.finish == "length" else "content_filter"
@@ -182,7 +256,7 @@ def _chat(request: domain.ModelRequest) -> _Operation:
     )
 
 
-def _tool(call: domain.ToolCall, context: Any) -> _Operation:
+def _tool(call: ToolCall, context: ToolContext) -> _Operation:
     source = context.view.source
     return _Operation(
         f"execute_tool {call.name}",
@@ -198,18 +272,8 @@ def _tool(call: domain.ToolCall, context: Any) -> _Operation:
     )
 
 
-def _edit(name: str) -> Callable[[str], _Operation]:
-    return lambda session: _Operation(name, {"gen_ai.conversation.id": session})
-
-
-_OPERATIONS: dict[tuple[type, str], Callable[..., Any]] = {
-    (Loop, "run"): _agent,
-    (Remote, "call"): _remote,
-    (Model, "complete"): _chat,
-    (Tools, "run"): _tool,
-    (Compaction, "prune"): _edit("prune"),
-    (Compaction, "process"): _edit("compact"),
-}
+def _edit(name: str, session: str) -> _Operation:
+    return _Operation(name, {"gen_ai.conversation.id": session})
 
 
 def _known(attributes: Attributes) -> Attributes:
@@ -217,7 +281,7 @@ def _known(attributes: Attributes) -> Attributes:
 
 
 def _error_type(error: Exception) -> str:
-    return error.kind if type(error) is domain.ModelError else type(error).__name__
+    return error.kind if type(error) is ModelError else type(error).__name__
 
 
 def _common(operation: str, agent: str, session: str) -> Attributes:

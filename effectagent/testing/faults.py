@@ -2,69 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Never
 
 from attrs import define
 
-from effectagent.domain import ModelError, RunError, StoreError, TextDelta
+from effectagent.domain import (
+    Answer,
+    ModelError,
+    ModelRequest,
+    Record,
+    Reply,
+    RunError,
+    StoreError,
+    TextDelta,
+)
 from effectagent.kernel import (
     Call,
     Do,
     Effect,
     Entropy,
     Layer,
+    around,
     fail,
     intercept,
     race,
     service,
     sleep,
 )
-from effectagent.services import Events, Loop, Model, Store, Tools
+from effectagent.services import Events, Loop, Model, Opening, Store, Tools
 
 CANCELLED = RunError("the run was cancelled")
 _random = service(Entropy).random()
-Fault = Callable[[Call, Effect[Any, Any]], Effect[Any, Any]]
 
 
-def _sometimes(chance: float, protocol: Any, method: str, fault: Fault) -> Layer:
-    def faulty(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        strikes = call.method == method and (yield from _random) < chance
-        return (yield fault(call, proceed) if strikes else proceed)
+def _model_fault(
+    chance: float, fault: Callable[[ModelRequest], Effect[Never, ModelError]]
+) -> Layer:
+    @around(Model.complete)
+    def faulty(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
+        strikes = (yield from _random) < chance
+        return (yield from fault(request) if strikes else inner.complete(request))
 
-    return intercept(faulty, protocol)
+    return faulty
 
 
 def rate_limits(chance: float) -> Layer:
     """That share of model calls gets a 429."""
     error = ModelError("simulated rate limit", "rate_limit", retry_after=2)
-    return _sometimes(chance, Model, "complete", lambda *_: fail(error))
+    return _model_fault(chance, lambda _: fail(error))
 
 
 def timeouts(chance: float) -> Layer:
     """That share of model calls hangs for a minute, and then fails."""
     error = ModelError("simulated timeout", "timeout")
-    return _sometimes(chance, Model, "complete", lambda *_: sleep(60).bind(lambda _: fail(error)))
+    return _model_fault(chance, lambda _: sleep(60).bind(lambda _: fail(error)))
 
 
 def cut_streams(chance: float) -> Layer:
     """That share of model calls drops after some text."""
 
-    def cut(call: Call, _: object) -> Effect[Any, Any]:
-        started = service(Events).emit(TextDelta(call.arguments["request"].source, "Half a"))
+    def cut(request: ModelRequest) -> Effect[Never, ModelError]:
+        started = service(Events).emit(TextDelta(request.source, "Half a"))
         return started.bind(lambda _: fail(ModelError("simulated cut stream", "connection")))
 
-    return _sometimes(chance, Model, "complete", cut)
+    return _model_fault(chance, cut)
 
 
 def failed_writes(chance: float) -> Layer:
     """That share of appends reports failure. Half of those were written all the same."""
 
-    def lose(_: object, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-        attempted = _random.bind(lambda luck: proceed if luck < 0.5 else sleep(0))
-        return attempted.bind(lambda _: fail(StoreError("simulated failed write")))
+    @around(Store.append)
+    def losing(
+        inner: Store, session: str, records: Sequence[Record], after: int, claim: str | None
+    ) -> Do[list[Record], StoreError]:
+        write = inner.append(session, records, after, claim)
+        if (yield from _random) >= chance:
+            return (yield from write)
+        yield from write if (yield from _random) < 0.5 else sleep(0)
+        return (yield from fail(StoreError("simulated failed write")))
 
-    return _sometimes(chance, Store, "append", lose)
+    return losing
 
 
 def delays(seconds: float = 1) -> Layer:
@@ -72,9 +90,9 @@ def delays(seconds: float = 1) -> Layer:
     wait = _random.bind(lambda share: sleep(share * seconds / 2))
 
     def slow(_: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        yield wait
-        value = yield proceed
-        yield wait
+        yield from wait
+        value = yield from proceed
+        yield from wait
         return value
 
     return intercept(slow, Model, Tools, Store)
@@ -84,11 +102,14 @@ def cancellation(within: float) -> Layer:
     """Cancel the run at a random moment in its first so many seconds. Combine with `delays`."""
     expire = _random.bind(lambda share: sleep(share * within)).bind(lambda _: fail(CANCELLED))
 
-    def cancelling(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-        users = call.method == "run" and call.arguments["opening"] is not None  # Not a subagent's.
-        return race(proceed, expire) if users else proceed
+    @around(Loop.run)
+    def cancelling(
+        inner: Loop, session: str, opening: Opening | None = None
+    ) -> Effect[Answer, RunError]:
+        run = inner.run(session, opening)
+        return run if opening is None else race(run, expire)  # A subagent's run has no opening.
 
-    return intercept(cancelling, Loop)
+    return cancelling
 
 
 class Crashed(BaseException):
@@ -109,7 +130,7 @@ class Fuse:
         fatal = self.calls == self.at
         try:
             if not (self.blown or (fatal and not self.after)):
-                return (yield proceed)
+                return (yield from proceed)
         finally:
             if fatal and not self.blown:
                 self.blown = f"{'after' if self.after else 'before'} {call!r:.200}"

@@ -161,7 +161,7 @@ class _Trial:
 
     def _watch_model(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         if (request := call.arguments.get("request")) is None:
-            return (yield proceed)
+            return (yield from proceed)
         problem = history_problem(request.messages)
         _check(not problem, f"A request is invalid: {problem}")
         if request.purpose == "turn" and not request.source.depth:
@@ -177,7 +177,7 @@ class _Trial:
         """An answer that died with its process is given again, or a script would get ahead."""
         life, outcome = self.answers.get(key, (self.life, None))
         if life == self.life:
-            outcome = yield attempt(proceed)
+            outcome = yield from attempt(proceed)
         self.answers[key] = self.life, outcome
         return (yield from_result(outcome))
 
@@ -192,7 +192,7 @@ class _Trial:
         return proceed
 
     def _watch_store(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        value = yield proceed
+        value = yield from proceed
         if call.method == "append":
             arguments = call.arguments
             self.stored |= {(arguments["session"], record.id) for record in arguments["records"]}
