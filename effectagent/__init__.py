@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from effectagent.domain import Answer, CompactionConfig, RunError, ToolError
     from effectagent.domain.permissions import allow, ask, deny
     from effectagent.facade.agent import Agent
+    from effectagent.facade.launches import StartedRun
     from effectagent.facade.operation import Operation
+    from effectagent.facade.runtime import Runtime, open_runtime
     from effectagent.presets.wiring import defaults
-    from effectagent.runtimes.live import Runtime, open_runtime, run, run_sync, to_future_result
+    from effectagent.runtimes.live import run, run_sync, to_future_result
     from effectagent.runtimes.simulation import run_pure
     from effectagent.tools.function import tool
 else:
@@ -27,7 +29,9 @@ else:
             "facade.agent": "Agent",
             "facade.operation": "Operation",
             "presets.wiring": "defaults",
-            "runtimes.live": "Runtime open_runtime run run_sync to_future_result",
+            "facade.launches": "StartedRun",
+            "facade.runtime": "Runtime open_runtime",
+            "runtimes.live": "run run_sync to_future_result",
             "runtimes.simulation": "run_pure",
             "tools.function": "tool",
         },
@@ -40,6 +44,7 @@ __all__ = [
     "Operation",
     "RunError",
     "Runtime",
+    "StartedRun",
     "ToolError",
     "allow",
     "ask",

@@ -77,6 +77,11 @@ class SessionNotFound(StoreError):
 
 
 @frozen(auto_exc=False)
+class InvalidCursor(StoreError):
+    """The cursor does not come from an event of this session."""
+
+
+@frozen(auto_exc=False)
 class SessionBusy(StoreError):
     """Another writer holds the session."""
 

@@ -25,10 +25,12 @@ class Event:
     Attributes:
         source: Which agent it comes from. This tells a subagent's events from its parent's.
         position: The place in that agent's log of the entry that it follows from, counted from 1.
+        cursor: Set by `Runtime.events`. Pass it there as `after` to go on from this event.
     """
 
     source: Source
     position: int = field(default=0, kw_only=True, eq=False)
+    cursor: str = field(default="", kw_only=True, eq=False)
 
 
 @frozen(slots=False)
@@ -66,6 +68,16 @@ class ToolStarted(Event):
     """A call is about to run. One that is refused does not start, but it does finish."""
 
     call: ToolCall
+
+
+@frozen(slots=False)
+class ToolProgress(Event):
+    """Live: a running tool says how far it has come. It has `done` of `total`, if it counts."""
+
+    call: ToolCall
+    text: str = ""
+    done: float | None = None
+    total: float | None = None
 
 
 @frozen(slots=False)

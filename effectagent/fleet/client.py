@@ -17,16 +17,14 @@ from effectagent.domain import (
     Question,
     RunError,
     SessionBusy,
-    StepFinished,
     StepStarted,
     StoreError,
     TextDelta,
-    ToolFinished,
-    ToolStarted,
     View,
     Warned,
 )
-from effectagent.domain.log import Answered, Entry, Prompted, Replied, Returned
+from effectagent.domain.log import Answered, Entry, Prompted, Replied
+from effectagent.facade.launches import Starter
 from effectagent.fleet.worker import check_store
 from effectagent.kernel import (
     Call,
@@ -46,7 +44,9 @@ from effectagent.kernel import (
     succeed,
 )
 from effectagent.kernel.effects import Failed
-from effectagent.rules.fold import fold
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.rules.events import events_of
+from effectagent.rules.fold import apply
 from effectagent.rules.progress import answer_of
 from effectagent.runtimes.temporal.client import ANOTHER_STORE, Workflows
 from effectagent.services import Approval, Events, Loop, Sessions, Store
@@ -130,12 +130,17 @@ def _attend(follower: _Follower) -> Do[bool, RunError]:
     if follower.view.answer is not None:
         return False
     watching = race(follower.until_paused(), _explaining(follower.view))
+    starter: Starter | None = (yield from HANDLERS).provider(Starter)
     try:
         yield from _workflows.start(session)
+        if starter:
+            yield from starter.under_way()
         outcome = yield from race(_workflows.ending(session), watching)
     except (Failed, GeneratorExit):  # Losing sight of a run is no reason to stop it.
         raise
     except BaseException:
+        if starter and not starter.is_cancelled():  # A started run outlives this process.
+            raise
         stopping = _workflows.cancel(session).bind(lambda _: _workflows.ending(session))
         yield from ensuring(succeed(None), attempt(stopping), _CANCEL_SECONDS)
         raise
@@ -172,7 +177,7 @@ def _consult(questions: list[Question], left: set[Question]) -> Do[bool, RunErro
 
 
 class _Follower:
-    """Reports the replies and results that workers add to a log, as events."""
+    """Tells this process's listeners of what workers add to the main agent's log."""
 
     def __init__(self, view: View) -> None:
         self.view = view
@@ -180,8 +185,9 @@ class _Follower:
     @effect
     def catch_up(self) -> Do[None, StoreError]:
         for record in (yield from service(Store).read(self.view.info.id, self.view.length)):
-            before, self.view = self.view, fold(self.view, [record])
-            for event in _events_of(before, record.entry):
+            before, self.view = self.view, apply(self.view, record)
+            lasting = events_of(before, record, self.view)
+            for event in (*_as_if_live(before, record.entry), *lasting):
                 yield from _events.emit(event)
 
     @effect
@@ -195,13 +201,9 @@ class _Follower:
         return True
 
 
-def _events_of(view: View, entry: Entry) -> Iterator[Event]:
+def _as_if_live(before: View, entry: Entry) -> Iterator[Event]:
+    """Live events stay on the worker, so a listener here gets each reply as one piece of text."""
     if isinstance(entry, Replied):
-        message = entry.reply.message
-        yield StepStarted(view.source, view.steps + 1, view.tokens, view.window)
-        yield from [TextDelta(view.source, message.text)] if message.text else ()
-        yield StepFinished(view.source, entry.reply)
-        yield from (ToolStarted(view.source, call) for call in message.calls)
-    elif isinstance(entry, Returned):
-        calls = (each.call for each in view.calls if each.key == entry.key)
-        yield from (ToolFinished(view.source, call, entry.result) for call in calls)
+        yield StepStarted(before.source, before.steps + 1, before.tokens, before.window)
+        if text := entry.reply.message.text:
+            yield TextDelta(before.source, text)

@@ -79,6 +79,9 @@ class Scheduler(Protocol):
     def blocking(self, function: Callable[[], Any]) -> Effect[Any]:
         """Call a function that may block."""
 
+    def from_thread(self, fiber: Fiber) -> None:
+        """Run the fiber to its end. A function under `blocking` calls this on the provider."""
+
     def sleep(self, seconds: float) -> Effect[None]:
         """Wait in the runtime's own time. Deadlines use it, so no `Clock` double can rush them."""
 

@@ -12,6 +12,7 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 import anyio
+import anyio.from_thread
 import anyio.lowlevel
 from attrs import frozen
 from returns.result import Result
@@ -44,6 +45,7 @@ class _Live:
 
     def __init__(self) -> None:
         self._threads = anyio.CapacityLimiter(_THREADS)
+        self._loop = anyio.lowlevel.current_token()
 
     def token(self) -> str:
         return os.urandom(6).hex()
@@ -60,6 +62,12 @@ class _Live:
     async def blocking(self, function: Callable[[], T]) -> T:
         # A thread cannot be stopped, and a timeout or Ctrl-C must not wait for it.
         return await in_thread(function, self._threads)
+
+    def from_thread(self, running: Fiber) -> None:
+        async def drive() -> None:
+            await _drive(running)
+
+        anyio.from_thread.run(drive, token=self._loop)
 
     async def shield(self, running: Fiber) -> Any:
         with anyio.CancelScope(shield=True):

@@ -100,6 +100,10 @@ class Simulation:
         yield _Wait()
         return function()
 
+    def from_thread(self, running: Fiber) -> None:
+        for _ in running:  # A blocking function takes no virtual time, so its waits are skipped.
+            pass
+
     def join(self, fibers: Sequence[Fiber]) -> Fiber:
         yield _Wait(fibers=fibers)
 

@@ -16,6 +16,7 @@ from returns.result import Failure, Success
 from effectagent.domain import Access, Image, ToolError, ToolSpec
 from effectagent.kernel import Do, Effect, blocking, effect, fail
 from effectagent.kernel.effects import Program, finish, is_effect_function
+from effectagent.kernel.threads import calling_back
 from effectagent.services import Tool, ToolContext, ToolOutput
 
 _UNFINISHED = (CoroutineType, GeneratorType, Effect)
@@ -202,7 +203,8 @@ class _Function:
             value = yield from Program[Any, Any](self.function, (), arguments)
         else:
             try:
-                value = yield from blocking(functools.partial(self.function, **arguments))
+                call = functools.partial(self.function, **arguments)
+                value = yield from (calling_back(call) if self.context else blocking(call))
             except SystemExit as exit:  # As in any thread, it ends that thread and no more.
                 return (yield from fail(ToolError(f"SystemExit: {exit}")))
             if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":

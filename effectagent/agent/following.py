@@ -1,0 +1,241 @@
+"""Reading the lasting events of a session and its subagents from the store, as one sequence.
+
+A reader that goes on from any event's cursor gets exactly the events that had not come yet. Three
+rules make that so, however far behind the reader is:
+
+1. A record is given only after its session's subagents were read to their end. So a subagent's
+   events come before the result of its task.
+2. A subagent's log is read no further than the prompts of the calls that the reader has seen.
+3. A subagent leaves the cursor only right after its `RunEnded`. If it gets another prompt, reading
+   goes on from the last `RunEnded` before that prompt.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from attrs import Factory, define, evolve
+
+from effectagent.domain import (
+    Event,
+    InvalidCursor,
+    Record,
+    RunEnded,
+    SessionNotFound,
+    StoreError,
+    View,
+)
+from effectagent.domain.log import Prompted
+from effectagent.kernel import Do, blocking, catch, effect, fail, service
+from effectagent.rules.cursors import Mark, read_cursor, write_cursor
+from effectagent.rules.events import events_of
+from effectagent.rules.fold import apply
+from effectagent.rules.profiles import child_id, task_of
+from effectagent.services import Sessions, Store
+
+PAGE = 200
+_FROM_CALL = re.compile(r"u(\d+)\.\d+").fullmatch
+_store = service(Store)
+_missing = catch(SessionNotFound)
+
+
+@define
+class _Log:
+    """One session, as far as it has been read."""
+
+    view: View
+    given: int = 0  # Events of the next record that the reader has had already.
+    ended: bool = False  # Nothing has happened since its last `RunEnded`.
+    children: dict[str, _Log] = Factory(dict)
+
+    def tree(self) -> Iterator[_Log]:
+        yield self
+        for child in self.children.values():
+            yield from child.tree()
+
+    def take(self, record: Record) -> Sequence[Event]:
+        """Move past a record, and give its events."""
+        before, self.view = self.view, apply(self.view, record)
+        events = tuple(events_of(before, record, self.view))
+        if events or isinstance(record.entry, Prompted):
+            self.ended = any(isinstance(event, RunEnded) for event in events)
+        return events
+
+    def skip(self, records: Sequence[Record]) -> None:
+        for record in records:
+            self.take(record)
+
+
+@define
+class Follower:
+    """A place in a session's events. Get one from `after` or from `at_end`."""
+
+    _root: _Log
+
+    @property
+    def views(self) -> dict[str, View]:
+        """The session and its unfinished subagents at this place, with the session first."""
+        return {log.view.info.id: log.view for log in self._root.tree()}
+
+    @property
+    def cursor(self) -> str:
+        marks = {log.view.info.id: Mark(log.view.length, log.given) for log in self._root.tree()}
+        return write_cursor(self._root.view.info, marks)
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether the run has ended here, or has stopped for answers of which none has come."""
+        root = self._root.view
+        if root.answer is not None or root.failure is not None:
+            return True
+        calls = [call for view in self.views.values() for call in view.calls]
+        waiting = [call.question for call in calls if not (call.decision or call.result)]
+        return bool(root.turn.paused) and all(each in waiting for each in root.turn.paused)
+
+    @effect
+    def read(self) -> Do[list[Event], StoreError]:
+        """About a page of the next events, each with its cursor. None come once it is up to date.
+
+        After a failure the follower is spent, since it may have moved past events.
+        """
+        events: list[Event] = []
+        yield from self._drain(self._root, None, events)
+        info = self._root.view.info
+        if events and (yield from _store.find(info.id)).created != info.created:
+            return (yield from fail(SessionNotFound(f"session {info.id} was deleted")))
+        return events
+
+    def _drain(self, log: _Log, replies: int | None, events: list[Event]) -> Do[None, StoreError]:
+        """Read a log to its end, or until a page of events is there. Its parent had `replies`."""
+        while True:
+            records = yield from _store.read(log.view.info.id, log.view.length, PAGE)
+            drained: set[tuple[str, int]] = set()
+            for record in (*records, None):
+                yield from self._drain_children(log, drained, events)
+                if len(events) >= PAGE:
+                    return
+                if record is not None:
+                    if replies is not None and _prompted_by(record) > replies:
+                        return
+                    events += self._give(log, record)
+            if len(records) < PAGE:
+                return
+
+    def _drain_children(
+        self, log: _Log, drained: set[tuple[str, int]], events: list[Event]
+    ) -> Do[None, StoreError]:
+        """Each is read once for a page of its parent, and again when a new call names it."""
+        called, replies = _called(log.view), log.view.replies
+        for id in {**log.children, **called}:
+            visit = id, replies if id in called else 0
+            if visit in drained or len(events) >= PAGE:
+                continue
+            drained.add(visit)
+            if child := log.children.get(id) or (yield from _prompted(id, called[id], log.view)):
+                log.children[id] = child
+                yield from self._drain(child, replies, events)
+
+    def _give(self, log: _Log, record: Record) -> list[Event]:
+        before, given = log.view, log.given
+        events, after = log.take(record), log.view
+        stamped = []
+        for count, event in enumerate(events[given:-1], given + 1):
+            log.view, log.given = before, count
+            stamped.append(evolve(event, cursor=self.cursor))
+        log.view, log.given = after, 0
+        if log.children:
+            called = _called(after)
+            log.children = {
+                id: child
+                for id, child in log.children.items()
+                if id in called or not child.ended or child.children
+            }
+        return stamped + [evolve(event, cursor=self.cursor) for event in events[given:][-1:]]
+
+
+@effect
+def after(session: str, cursor: str | None, owner: str | None = None) -> Do[Follower, StoreError]:
+    """A follower just past the event that had this cursor, or with none, at the very start."""
+    info = yield from _store.find(session)
+    if owner is not None and info.owner != owner:
+        return (yield from fail(SessionNotFound(f"there is no session {session!r}")))
+    if not cursor:
+        return Follower(_Log(View(info)))
+    foreign = fail(InvalidCursor(f"{cursor!r:.80} is not a cursor of session {session}"))
+    logs: dict[str | None, _Log] = {}
+    for id, mark in (read_cursor(info, cursor) or (yield from foreign)).items():
+        found = yield from _missing(_store.find(id))
+        if isinstance(found, SessionNotFound) or not (id == session or found.parent in logs):
+            return (yield from foreign)
+        log = logs[id] = yield from _wound(View(found), mark)
+        if log.view.length < mark.records:
+            return (yield from foreign)
+        if id != session:
+            logs[found.parent].children[id] = log
+    return Follower(logs[session])
+
+
+def _wound(start: View, mark: Mark) -> Do[_Log, StoreError]:
+    """The log at a mark. It starts from the snapshot, unless that lies beyond the mark."""
+    snapshot = yield from _store.load(start.info.id)
+    log = _Log(snapshot if snapshot and snapshot.length <= mark.records else start, mark.events)
+    # A store in memory shares its snapshot's lists with the writer, so no thread may touch those.
+    shared = log.view is snapshot
+    while (left := min(mark.records - log.view.length, PAGE)) > 0:
+        if not (records := (yield from _store.read(start.info.id, log.view.length, left))):
+            break
+        yield from (effect(log.skip)(records) if shared else blocking(partial(log.skip, records)))
+    return log
+
+
+@effect
+def at_end(session: str) -> Do[Follower, StoreError]:
+    """A follower that has had everything so far."""
+
+    def load(id: str) -> Do[_Log, StoreError]:
+        log = _Log((yield from service(Sessions).view(id)))
+        for below in _called(log.view):
+            child = yield from _missing(effect(load)(below))
+            if isinstance(child, _Log) and child.view.info.parent == id:
+                log.children[below] = child
+        return log
+
+    return Follower((yield from load(session)))
+
+
+def _called(view: View) -> dict[str, list[str]]:
+    """The subagents that open calls wait for, each with the keys of those calls."""
+    found: dict[str, list[str]] = {}
+    for call in view.calls:
+        if call.result is None and (task := task_of(call)):
+            found.setdefault(child_id(view.info.id, task), []).append(call.key)
+    return found
+
+
+def _prompted_by(record: Record) -> int:
+    """The number of the parent's reply that gave this prompt, or 0 for any other record."""
+    return int(found[1]) if (found := _FROM_CALL(record.id)) else 0
+
+
+def _prompted(id: str, keys: Sequence[str], parent: View) -> Do[_Log | None, StoreError]:
+    """A subagent's log where its work for these calls starts, or None if it has no prompt yet."""
+    for key in keys:
+        if isinstance((yield from _missing(_store.get(id, f"u{key}"))), Record):
+            break
+    else:
+        return None
+    if (info := (yield from _store.find(id))).parent != parent.info.id:
+        return None
+    log = _Log(View(info))
+    start: View | None = log.view
+    while records := (yield from _store.read(id, log.view.length, PAGE)):
+        for record in records:
+            if (reply := _prompted_by(record)) >= parent.replies:
+                return _Log(start or log.view)
+            if any(isinstance(event, RunEnded) for event in log.take(record)):
+                start = log.view
+            elif reply:  # Should that run never end, it was abandoned before this reader began.
+                start = None
+    return None
