@@ -7,7 +7,8 @@ import pytest
 
 from effectagent import Agent, CompactionConfig, ask, run_pure
 from effectagent.agent import following
-from effectagent.domain import ModelError, Paused, RunEnded, ToolFinished, View
+from effectagent.agent.sessions import foldable
+from effectagent.domain import ModelError, Paused, RunEnded, SessionRewound, ToolFinished, View
 from effectagent.kernel import attempt, effect, gather, provide, service, sleep
 from effectagent.presets import approvals, core, store
 from effectagent.rules.events import events_of
@@ -73,6 +74,8 @@ def converse(random, state):
                 yield from AGENT.decide(question, "once")
             outcome = yield from attempt(AGENT.resume("s"))
         else:  # It abandons whatever was waiting.
+            if random.random() < 0.3:
+                yield from AGENT.rewind("s", keep_files=True)
             outcome = yield from attempt(AGENT.ask("Next", session="s"))
     state["over"] = True
 
@@ -91,15 +94,20 @@ def fickle_reader(random, state, patience):
         yield from sleep(random.random() * patience)
 
 
+def is_told(event):
+    return not (isinstance(event, SessionRewound) and event.source.depth)
+
+
 @effect
 def stored():
     found = {}
     for info in (yield from service(Store).sessions("s")):
         view, events = View(info), []
-        for record in (yield from service(Store).read(info.id)):
+        records = yield from service(Store).read(info.id)
+        for record in (yield from foldable(view, records)):
             before, view = view, fold(view, [record])
             events += events_of(before, record, view)
-        found[info.id] = [(event.position, event) for event in events]
+        found[info.id] = [(event.position, event) for event in events if is_told(event)]
     return {session: events for session, events in found.items() if events}
 
 

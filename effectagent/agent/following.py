@@ -18,6 +18,7 @@ from functools import partial
 
 from attrs import Factory, define, evolve
 
+from effectagent.agent.sessions import foldable
 from effectagent.domain import (
     Event,
     InvalidCursor,
@@ -27,7 +28,7 @@ from effectagent.domain import (
     StoreError,
     View,
 )
-from effectagent.domain.log import Prompted
+from effectagent.domain.log import Prompted, Rewound
 from effectagent.kernel import Do, blocking, catch, effect, fail, service
 from effectagent.rules.cursors import Mark, read_cursor, write_cursor
 from effectagent.rules.events import events_of
@@ -58,6 +59,8 @@ class _Log:
     def take(self, record: Record) -> Sequence[Event]:
         """Move past a record, and give its events."""
         before, self.view = self.view, apply(self.view, record)
+        if isinstance(record.entry, Rewound) and before.info.parent is not None:
+            return ()  # The root's own rewind speaks for the whole tree.
         events = tuple(events_of(before, record, self.view))
         if events or isinstance(record.entry, Prompted):
             self.ended = any(isinstance(event, RunEnded) for event in events)
@@ -110,7 +113,7 @@ class Follower:
     def _drain(self, log: _Log, replies: int | None, events: list[Event]) -> Do[None, StoreError]:
         """Read a log to its end, or until a page of events is there. Its parent had `replies`."""
         while True:
-            records = yield from _store.read(log.view.info.id, log.view.length, PAGE)
+            records = yield from _page(log.view, PAGE)
             drained: set[tuple[str, int]] = set()
             for record in (*records, None):
                 yield from self._drain_children(log, drained, events)
@@ -184,7 +187,7 @@ def _wound(start: View, mark: Mark) -> Do[_Log, StoreError]:
     # A store in memory shares its snapshot's lists with the writer, so no thread may touch those.
     shared = log.view is snapshot
     while (left := min(mark.records - log.view.length, PAGE)) > 0:
-        if not (records := (yield from _store.read(start.info.id, log.view.length, left))):
+        if not (records := (yield from _page(log.view, left))):
             break
         yield from (effect(log.skip)(records) if shared else blocking(partial(log.skip, records)))
     return log
@@ -203,6 +206,11 @@ def at_end(session: str) -> Do[Follower, StoreError]:
         return log
 
     return Follower((yield from load(session)))
+
+
+def _page(view: View, size: int) -> Do[Sequence[Record], StoreError]:
+    records = yield from _store.read(view.info.id, view.length, size)
+    return (yield from foldable(view, records))
 
 
 def _called(view: View) -> dict[str, list[str]]:
@@ -230,7 +238,7 @@ def _prompted(id: str, keys: Sequence[str], parent: View) -> Do[_Log | None, Sto
         return None
     log = _Log(View(info))
     start: View | None = log.view
-    while records := (yield from _store.read(id, log.view.length, PAGE)):
+    while records := (yield from _page(log.view, PAGE)):
         for record in records:
             if (reply := _prompted_by(record)) >= parent.replies:
                 return _Log(start or log.view)
