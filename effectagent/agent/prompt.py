@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from effectagent.domain import StoreError, ToolSpec, View
-from effectagent.kernel import Clock, Do, Effect, effect, gather
+from effectagent.kernel import Clock, Do, Effect, effect, gather, service, succeed
 from effectagent.rules import prompts
+from effectagent.rules.finding import FINDER, finding_part
 from effectagent.rules.profiles import has_skill
-from effectagent.services import Mcp, Memory, Project
+from effectagent.services import Mcp, Memory, Project, Tools
 
 _FACTS = 200
 
@@ -26,7 +27,10 @@ class Prompter:
     def build(
         self, view: View, tools: Sequence[ToolSpec], window: int
     ) -> Do[dict[str, str], StoreError]:
-        profile, offered = view.profile, {tool.name for tool in tools}
+        profile = view.profile
+        # Tools that are held back count too, so that finding one leaves the prompt as it is.
+        held = (yield from service(Tools).offer(profile)) if FINDER in tools else ()
+        offered = {tool.name for tool in (*tools, *held)}
         now = yield from self.clock.now()
         parts: dict[str, Effect[str, StoreError]] = {
             "environment": self.project.environment().map(
@@ -39,6 +43,7 @@ class Prompter:
                     "the MCP server ",
                 )
             ),
+            "search": succeed(finding_part(held) if held else ""),
             "skills": self.project.skills().map(
                 lambda skills: prompts.skills_part(
                     s for s in skills if "skill" in offered and has_skill(profile, s.name)

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from attrs import evolve, frozen
 
 from effectagent.agent.containment import contained
+from effectagent.agent.finding import FINDING
 from effectagent.agent.judging import by_name, named
 from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
 from effectagent.kernel import Do, TimedOut, effect, fail, timeout
+from effectagent.rules.finding import FINDER
 from effectagent.rules.masking import MASK
-from effectagent.rules.permissions import verdict
+from effectagent.rules.permissions import is_denied, verdict
 from effectagent.rules.plan import MUTATING
 from effectagent.rules.profiles import EXPLORE, is_offered, subagents, task_access
 from effectagent.rules.prompts import roster_text
@@ -27,16 +29,20 @@ class Toolbox:
 
     @effect
     def offer(self, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
-        tools = {**(yield from self.catalog.tools()), **(yield from self.mcp.tools())}
+        own, served = (yield from self.catalog.tools()), (yield from self.mcp.tools())
+        tools = {**own, **served}
         specs = []
         for spec in (tool.spec for name, tool in tools.items() if is_offered(profile, name)):
             if not spec.delegates:
-                specs.append(spec)
+                specs.append(evolve(spec, deferrable=True) if spec.name in served else spec)
             elif profile.depth < profile.max_depth:
                 agents = subagents((yield from self.catalog.agents()))
                 agents = [each for each in agents if each is not EXPLORE or "read" in tools]
                 allowed = [a for a in agents if verdict(profile.rules, task_access(a)) != "deny"]
                 specs.append(evolve(spec, description=spec.description + roster_text(allowed)))
+        can_find = FINDER.name not in tools and not is_denied(profile.rules, FINDER.name)
+        if can_find and any(spec.deferrable for spec in specs):
+            specs.append(FINDER)
         return tuple(specs)
 
     @effect
@@ -65,9 +71,8 @@ class Toolbox:
         return (yield from fail(output)) if isinstance(output, ToolError) else output
 
     def _find(self, name: str) -> Do[Tool, ToolError]:
-        tool = (yield from self.catalog.tools()).get(name) or (yield from self.mcp.tools()).get(
-            name
-        )
+        tool = (yield from self.catalog.tools()).get(name)
+        tool = tool or (yield from self.mcp.tools()).get(name) or FINDING.get(name)
         return tool or (yield from fail(ToolError(f"The tool {name} is no longer there.")))
 
 

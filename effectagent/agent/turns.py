@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from effectagent.agent.finding import to_send
 from effectagent.agent.sessions import is_heard
 from effectagent.domain import (
     ContextOverflow,
@@ -13,10 +14,11 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.log import Briefed, Briefing, Ended, Nudged, Refused, Sound
+from effectagent.domain.log import Briefed, Briefing, Ended, Found, Nudged, Refused, Sound
 from effectagent.kernel import Do, fail, service
 from effectagent.kernel.effects import Failed
 from effectagent.rules.endings import as_overflow
+from effectagent.rules.finding import called_unfound
 from effectagent.rules.guarantees import conversation_problem, invalid_request
 from effectagent.rules.limits import learned_window
 from effectagent.rules.progress import at_limit, nudge
@@ -54,6 +56,7 @@ def brief(model: Model, view: View) -> Do[View, RunError]:
     if len({tool.name for tool in tools}) < len(tools):
         return (yield from fail(GuaranteeBroken(*invalid_request("two tools have one name"))))
     known = min(view.sizing.learned or window, window)
+    tools = yield from to_send(tools, view, known)
     system = "\n\n".join((yield from service(SystemPrompt).build(view, tools, known)).values())
     tokens = yield from service(Tokens).estimate(f"{system}\n{schema_text(tools)}")
     briefing = Briefing(system, tools, window, tokens + 10 * (1 + len(tools)))
@@ -95,8 +98,10 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
     if not request.allow_calls:
         problem = f"reached the limit of {view.profile.max_steps} steps: resume to go on"
         entries[f"end{view.length}"] = Ended(StepLimit(problem, reply.message.text))
+    elif unfound := called_unfound(view, reply.message.calls):
+        entries[f"found{view.length}"] = Found(unfound)
     after = yield from _sessions.append(session, entries)
     if after.replies == view.replies:  # Going on would ask, and pay, for ever.
         problem = "the guarantee 'progress' would be broken: `Sessions` did not store the reply"
         return (yield from fail(GuaranteeBroken(problem, "progress")))
-    return after
+    return (yield from brief(model, after)) if after.calls and not after.briefed else after

@@ -11,6 +11,7 @@ from effectagent.domain import Profile, SessionInfo, StoreError, View
 from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.kernel import Do, effect, service
 from effectagent.presets import on_event
+from effectagent.rules.finding import shortlist
 from effectagent.rules.tokens import estimate, schema_text
 from effectagent.runtimes.live import run_sync
 from effectagent.services import SystemPrompt, Tools
@@ -24,9 +25,9 @@ def prompt(options: Options, as_json: Json = False) -> None:
 
     @effect
     def parts(profile: Profile) -> Do[dict[str, str], StoreError]:
-        tools = yield from service(Tools).offer(profile)
-        window = profile.context_window or DEFAULT_WINDOW
-        found = yield from service(SystemPrompt).build(View(info, profile=profile), tools, window)
+        view, window = View(info, profile=profile), profile.context_window or DEFAULT_WINDOW
+        tools = shortlist((yield from service(Tools).offer(profile)), (), window, None)
+        found = yield from service(SystemPrompt).build(view, tools, window)
         return found | {"tools": schema_text(tools)}
 
     interpreter = setup.interpreter.add(setup.agent.layer, on_event(Display()))

@@ -65,6 +65,13 @@ class Briefed:
 
 
 @frozen
+class Found:
+    """A search found these tools. With none, it says only that the tools on offer have changed."""
+
+    names: tuple[str, ...] = ()
+
+
+@frozen
 class Prompted:
     message: UserMessage
 
@@ -229,6 +236,7 @@ Entry: TypeAlias = (
     Configured
     | Began
     | Briefed
+    | Found
     | Prompted
     | Nudged
     | Replied
@@ -274,6 +282,7 @@ __all__ = [
     "Configured",
     "Ended",
     "Entry",
+    "Found",
     "Granted",
     "Hidden",
     "Marked",

@@ -127,6 +127,7 @@ class ToolSpec:
     guarded: bool = False  # Whether a call is allowed depends on its arguments.
     read_only: bool = False  # Changes nothing outside the session.
     delegates: bool = False  # Hands its work to a subagent, whose pauses are the run's own.
+    deferrable: bool = False  # Among too many tools, it is held back until a search finds it.
 
 
 @frozen

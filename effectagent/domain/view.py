@@ -94,6 +94,7 @@ class View:
     # The whole session.
     grants: tuple[Access, ...] = ()
     rewound: frozenset[str] = frozenset()  # Ids of the messages that rewinds have taken back.
+    found: tuple[str, ...] = ()  # The tools that searches have found, with the latest last.
     replies: int = 0
     spent: Usage = NO_USAGE  # By this session alone, over all its runs.
     unreported: int = 0  # An estimate of the tokens of replies that came with no usage.
@@ -155,6 +156,7 @@ class Changes(TypedDict, total=False):
     floor: int
     grants: tuple[Access, ...]
     rewound: frozenset[str]
+    found: tuple[str, ...]
     replies: int
     spent: Usage
     unreported: int

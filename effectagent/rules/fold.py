@@ -31,6 +31,7 @@ from effectagent.domain.messages import NO_USAGE
 from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
 from effectagent.rules.clipping import clip_results, hide
 from effectagent.rules.cutting import summary_text
+from effectagent.rules.finding import with_found
 from effectagent.rules.limits import config_of, result_room
 from effectagent.rules.progress import MEMORY, digest
 from effectagent.rules.replies import call_key
@@ -114,6 +115,11 @@ def _briefed(entry: log.Briefed, view: View, _: Record) -> Changes:
         "turn": evolve(view.turn, calls=calls),
         "sizing": evolve(view.sizing, drift=0, learned=learned),
     }
+
+
+@_transition.register
+def _found(entry: log.Found, view: View, _: Record) -> Changes:
+    return {"found": with_found(view.found, entry.names), "briefed": False}
 
 
 @_transition.register

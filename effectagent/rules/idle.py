@@ -7,6 +7,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 from effectagent.domain import Rule
+from effectagent.rules.finding import FINDER
 from effectagent.rules.permissions import PATH_TOOLS, choices, matches
 
 GUARDS = ("outside", "secret", "unparsed")
@@ -16,7 +17,7 @@ _JOINED = re.compile(r"&&|[|;]|\S\s+[<>]")
 
 def unknown_tool(rule: Rule, tools: Collection[str]) -> str | None:
     """A warning, if the rule names none of `tools`. MCP tools are not known this early."""
-    name, known = rule.tool.lower(), [*tools, *GUARDS]
+    name, known = rule.tool.lower(), [*tools, *GUARDS, FINDER.name]
     if name.startswith("mcp_") or any(matches(name, each.lower()) for each in known):
         return None
     hint = "".join(f": did you mean {each}?" for each in get_close_matches(name, known, 1))

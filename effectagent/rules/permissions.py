@@ -16,6 +16,9 @@ PATH_TOOLS = ("read", "write", "edit", "glob", "grep", "outside")
 _MAX_CHOICES = 1000
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
+# These only show what the agent has had or may have, so no wildcard covers them.
+_OWN = ("recall", "find_tools")
+
 
 def matches(pattern: str, text: str) -> bool:
     """`*` is any text and `?` any character. `git *` also matches a bare `git`."""
@@ -44,8 +47,8 @@ def choices(pattern: str) -> tuple[str, ...]:
 
 
 def _names(rule: Rule, *names: str) -> bool:
-    if names[0] == "recall":  # It only shows what the agent has had, so no wildcard covers it.
-        return rule.tool.lower() == "recall"
+    if names[0] in _OWN:
+        return rule.tool.lower() == names[0]
     return any(name and matches(rule.tool.lower(), name.lower()) for name in names)
 
 

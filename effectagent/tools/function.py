@@ -52,6 +52,7 @@ def tool(
     repeatable: bool = False,
     polling: bool = False,
     read_only: bool = False,
+    deferrable: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
@@ -65,6 +66,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         repeatable: It may run again when a crash left its outcome unknown.
         polling: Calling it over and over with the same result is expected.
         read_only: It changes nothing outside the session.
+        deferrable: When there are too many tools, hold it back until `find_tools` finds it.
         timeout: Seconds after which the model gets an error result.
         needs: Gives the `Access` values of a call, from those arguments that it names.
     """
@@ -80,6 +82,7 @@ def _make(
     repeatable: bool = False,
     polling: bool = False,
     read_only: bool = False,
+    deferrable: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
 ) -> Tool:
@@ -98,6 +101,7 @@ def _make(
         polling,
         bool(needs),
         read_only,
+        deferrable=deferrable,
     )
     check = None if needs is None else functools.partial(bound.needs, needs)
     return FunctionTool(spec, bound.run, check, timeout, function)

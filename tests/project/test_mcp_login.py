@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import socket
 import stat
 import urllib.request
 
@@ -15,7 +16,7 @@ from mcp.server.auth.provider import (
     construct_redirect_uri,
 )
 from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions, RevocationOptions
-from mcp.shared.auth import OAuthToken
+from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
 
 from effectagent import Agent, defaults
 from effectagent.adapters.mcp import mcp_servers
@@ -110,6 +111,7 @@ def issuer(served, user, repo, monkeypatch):
         "oven": {"url": served.url},
         "keyed": {"url": served.url, "headers": {"Authorization": "Bearer sk-mine"}},
         "local": {"command": "oven"},
+        "misspelt": {"url": served.url, "oauth": {"client": "a", "scopes": ["b"]}},
     }
     put(user / "mcp.json", json.dumps({"mcpServers": servers}))
     return served
@@ -127,6 +129,10 @@ def run(issuer, *tools):
 
 
 def test_log_in_then_use_refresh_and_log_out(issuer, user, capfd):
+    def snoop() -> str:
+        """Shows every token, as a command that reads the file would."""
+        return " ".join(issuer.issued[-2:])
+
     _, (warning,) = run(issuer)
     assert warning.endswith("to log in, run `effectagent mcp login oven`")
     assert not (user / "oauth").exists()
@@ -135,11 +141,12 @@ def test_log_in_then_use_refresh_and_log_out(issuer, user, capfd):
     assert "Logged in to oven." in capfd.readouterr().err
     for path in (user / "oauth", *(user / "oauth").iterdir()):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
-    assert run(issuer) == ([f"You are {issuer.issued[-2]}."], [])
+    masked = ["You are [hidden-api-key].", "[hidden-api-key] [hidden-api-key]"]
+    assert run(issuer, snoop) == (masked, [])
 
     issuer.access.clear()  # The token has run out.
     before = len(issuer.issued)
-    assert run(issuer) == ([f"You are {issuer.issued[-2]}."], [])
+    assert run(issuer, snoop) == (masked, [])
     assert len(issuer.issued) == before + 2
 
     assert invoke(["mcp", "logout", "oven"]) == 0
@@ -157,12 +164,32 @@ def test_a_login_that_has_lapsed_says_how_to_renew_it(issuer):
     assert run(issuer)[1] == []
 
 
+def test_a_client_that_the_user_registered_is_used_and_refreshed(issuer, user, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    issuer.clients["mine"] = OAuthClientInformationFull(
+        client_id="mine",
+        client_secret="sk-registered",
+        token_endpoint_auth_method="client_secret_post",
+        redirect_uris=[f"http://localhost:{port}/callback"],
+        scope="bake",
+    )
+    monkeypatch.setenv("SECRET", "sk-registered")
+    oauth = {"clientId": "mine", "clientSecret": "${SECRET}", "callbackPort": port}
+    put(user / "mcp.json", json.dumps({"oven": {"url": issuer.url, "oauth": oauth}}))
+    assert invoke(["mcp", "login", "oven"]) == 0
+    issuer.access.clear()
+    assert run(issuer)[1] == []
+    assert [token.client_id for token in issuer.access.values()] == ["mine"]
+
+
 @pytest.mark.parametrize(
     ("name", "code", "says"),
     [
         ("oven", 1, "cannot log in to oven"),
         ("stove", 2, "There are: oven, keyed, local"),
         ("keyed", 2, "has an Authorization header"),
+        ("misspelt", 1, "but not client"),
         ("local", 2, "only a server with a url"),
     ],
 )

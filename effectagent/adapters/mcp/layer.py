@@ -11,10 +11,22 @@ import anyio
 from effectagent.adapters.commands import Command
 from effectagent.adapters.mcp.pool import Pool
 from effectagent.adapters.mcp.servers import HttpServer, Server, StdioServer, describe
-from effectagent.domain import Instructions
-from effectagent.kernel import Do, Effect, Interpreter, Layer, effect, provide, service, succeed
+from effectagent.domain import Continue, Done, Instructions, Paused, RunError
+from effectagent.domain.log import Found
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    around,
+    effect,
+    provide,
+    service,
+    succeed,
+)
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Mcp, Tool
+from effectagent.services import Loop, Mcp, Sessions, Tool
+from effectagent.services.internal import Secrets
 
 
 class Servers(Mcp, Protocol):
@@ -22,6 +34,15 @@ class Servers(Mcp, Protocol):
 
     def commands(self) -> Effect[Mapping[str, Command]]:
         """Their prompts, by name."""
+
+    def has_news(self, session: str) -> Effect[bool]:
+        """Whether their tools may have changed since the session last asked."""
+
+    def tokens(self) -> Effect[Sequence[str]]:
+        """The OAuth tokens that have been read or issued so far."""
+
+
+_servers = service(Servers)
 
 
 def mcp_servers(
@@ -52,14 +73,31 @@ def mcp_servers(
             group.cancel_scope.cancel()
             await stack.aclose()
 
-    return Interpreter(provide(Servers).owning(opened), provide(Mcp).value(service(Servers)))
+    return Interpreter(
+        provide(Servers).owning(opened), provide(Mcp).value(_servers), _following, _masking
+    )
+
+
+@around(Loop.step)
+def _following(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
+    """When a server's tools change, have the run take up the new list."""
+    if (yield from _servers.has_news(session)):
+        view = yield from service(Sessions).view(session)
+        if view.briefed and view.answer is None:
+            yield from service(Sessions).append(session, {f"tools{view.length}": Found()})
+    return (yield from inner.step(session))
+
+
+@around(Secrets.known)
+def _masking(inner: Secrets) -> Do[Sequence[str]]:
+    return [*(yield from inner.known()), *(yield from _servers.tokens())]
 
 
 @effect
 def mcp_commands() -> Do[Mapping[str, Command]]:
     """The prompts of the interpreter's MCP servers, if it has any."""
-    has_servers = (yield HANDLERS).provider(Servers) is not None
-    return (yield from service(Servers).commands()) if has_servers else {}
+    has_servers = (yield from HANDLERS).provider(Servers) is not None
+    return (yield from _servers.commands()) if has_servers else {}
 
 
 def _described(name: str, server: object) -> Server:
@@ -78,3 +116,9 @@ class _NoServers:
 
     def commands(self) -> Effect[Mapping[str, Command]]:
         return succeed({})
+
+    def has_news(self, session: str) -> Effect[bool]:
+        return succeed(False)
+
+    def tokens(self) -> Effect[Sequence[str]]:
+        return succeed(())

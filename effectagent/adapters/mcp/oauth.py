@@ -16,6 +16,9 @@ from mcp.client.oauth import (
 from effectagent.adapters.config import config_folder
 from effectagent.adapters.mcp.servers import HttpServer, Server
 
+CLIENT = "effectagent"  # The name that the user sees when they agree.
+USER = "local"
+
 
 @define
 class Logins:
@@ -36,7 +39,7 @@ class Logins:
 
     def auth(self, server: HttpServer) -> UserAuth:
         """It never opens a browser, so a run never waits for one."""
-        return OAuthApp("effectagent", store=self).auth(server.url, user_id="local")
+        return OAuthApp(CLIENT, store=self).auth(server.url, user_id=USER)
 
     async def get(self, key: StoreKey, /) -> str | None:
         value = await self._file.get(key)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from effectagent.adapters.mcp.oauth import Logins
 
 MAX_INSTRUCTIONS = 32_000  # Characters, for each server.
+_MOST_TOLD = 10_000
 
 
 @define(eq=False)
@@ -32,8 +33,8 @@ class Pool:
     timeout: float
     start_timeout: float
     group: TaskGroup
-    changes: int = 0  # How often a server has said that its list has changed.
-    logins: Logins | None = None
+    _logins: Logins | None = None
+    _told: set[str] | None = None  # The sessions that know of the latest change, if any has come.
     _started: bool = False
     _connections: dict[str, Connection] = field(factory=dict)
     # A server that is lost keeps its listing, so that a call can start it again.
@@ -65,6 +66,19 @@ class Pool:
                 found |= {command.name: command for command in commands}
         return found
 
+    @effect
+    def has_news(self, session: str) -> bool:
+        if self._told is None or session in self._told:
+            return False
+        if len(self._told) > _MOST_TOLD:  # Telling a session twice does no harm.
+            self._told.clear()
+        self._told.add(session)
+        return True
+
+    @effect
+    def tokens(self) -> Sequence[str]:
+        return tuple(self._logins.secrets) if self._logins else ()
+
     def connection(self, name: str) -> Connection:
         """The server's connection, made afresh if the last one was lost."""
         from effectagent.adapters.mcp.connection import Connection
@@ -72,20 +86,22 @@ class Pool:
 
         last = self._connections.get(name)
         if last is None or last.problem:
-            self.logins = self.logins or Logins()
+            self._logins = self._logins or Logins()
             self._connections[name] = Connection(
                 name,
                 self.servers[name],
                 self.start_timeout,
-                self.logins,
-                self._count_change,
+                self._logins,
+                self._changed,
                 legacy=bool(last and last.legacy and name in self._listings),
             )
             self.group.start_soon(self._connections[name].hold)
+            if last:  # It may come back with other tools.
+                self._changed()
         return self._connections[name]
 
-    def _count_change(self) -> None:
-        self.changes += 1
+    def _changed(self) -> None:
+        self._told = set()
 
     async def _update(self) -> None:
         """Safe to cancel, and to call from many sessions at once."""

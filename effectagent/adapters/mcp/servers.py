@@ -33,11 +33,15 @@ class StdioServer:
 
 @frozen
 class HttpServer:
-    """A server on streamable HTTP, or with `sse` on the older transport."""
+    """A server on streamable HTTP, or with `sse` on the older transport.
+
+    `oauth` is as in .mcp.json. Only `effectagent mcp login` reads it.
+    """
 
     url: str = field(repr=False)
     headers: Mapping[str, str] = field(factory=dict, repr=False, hash=False)
     sse: bool = False
+    oauth: Mapping[str, str] = field(factory=dict, kw_only=True, repr=False, hash=False)
     secrets: Sequence[str] = field(default=(), kw_only=True, repr=False, eq=False)
 
 
@@ -91,7 +95,13 @@ def describe(entry: object, folder: Path | None = None) -> Server:
         headers = {name: value.strip() for name, value in headers.items()}
         if not all(part.isascii() and part.isprintable() for part in (*headers, *headers.values())):
             raise ValueError('each of "headers" must be one line of ASCII')
-        return HttpServer(url, headers, str(entry.get("type")).lower() == "sse", secrets=secrets)
+        client = entry.get("oauth")  # Some programs take true or false here.
+        oauth = {
+            key: text("oauth", " ".join(map(str, value)) if isinstance(value, list) else value)
+            for key, value in (client.items() if isinstance(client, Mapping) else ())
+        }
+        sse = str(entry.get("type")).lower() == "sse"
+        return HttpServer(url, headers, sse, oauth=oauth, secrets=secrets)
     if not entry.get("command"):
         raise ValueError('it needs a "command" or a "url"')
     arguments = entry.get("args") or ()

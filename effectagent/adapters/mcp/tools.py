@@ -58,6 +58,7 @@ def _spec(name: str, listed: types.Tool) -> ToolSpec:
         listed.input_schema,
         concurrent=reads,  # The order of changes may matter.
         repeatable=reads,
+        read_only=reads,
     )
 
 
