@@ -47,6 +47,13 @@ def holding(sessions: Sessions, session: str, work: Effect[T, Y]) -> Effect[T, Y
     return bracket(sessions.claim(session), lambda _: work, lambda _: sessions.release(session))
 
 
+@effect
+def delete_tree(store: Store, root: str) -> Do[None, StoreError]:
+    """The root goes last, so that an interruption leaves nothing unreachable."""
+    for info in sorted((yield from store.sessions(root)), key=lambda info: info.parent is None):
+        yield from store.delete(info.id)
+
+
 def is_heard() -> Do[bool]:
     """Whether any service or layer takes events. They are made only if one does."""
     return (yield from HANDLERS)[_events.emit] is not unheard
@@ -99,15 +106,32 @@ class LoggedSessions:
         while True:
             id = session or (yield from self.entropy.token())
             root, above = (parent.root, parent.id) if parent else (id, None)
-            info = SessionInfo(id, root, above, title, workspace, now, now)
+            owner = parent.owner if parent else None
+            info = SessionInfo(id, root, above, title, workspace, now, now, owner)
             if (yield from self.store.create(info)):
+                if session and not parent:
+                    yield from self._clear_below(info)
                 self._keep(View(info))
                 return id
             if session:
                 return id
 
+    def _clear_below(self, new: SessionInfo) -> Do[None, StoreError]:
+        """Some stores delete a root alone, and a new one must not inherit its subagents."""
+        for info in (yield from self.store.sessions(new.id)):
+            if info.parent is not None and info.created <= new.created:
+                yield from self.store.delete(info.id)
+
+    def _check_cache(self, session: str) -> Do[None, StoreError]:
+        """Unless we hold a session, it may have been deleted, and its id used again."""
+        known = self._views.get(session)
+        if known and known.info != (yield from self.store.find(session)):
+            self._views.pop(session, None)
+
     @effect
     def view(self, session: str) -> Do[View, StoreError]:
+        if session not in self._claims:
+            yield from self._check_cache(session)
         view = self._views.get(session) or (yield from self._load(session))
         while records := (yield from self.store.read(session, view.length, _PAGE)):
             view = self._catch_up(view, (yield from foldable(view, records)))
@@ -157,9 +181,7 @@ class LoggedSessions:
         if stale := self._unreleased.get(session):
             yield from self.store.release(session, stale)
             self._unreleased.pop(session, None)
-        known = self._views.get(session)
-        if known and known.length and known.info != (yield from self.store.find(session)):
-            self._views.pop(session, None)  # Another process deleted it, and used its id again.
+        yield from self._check_cache(session)
         self._claims[session] = yield from self.store.claim(session, force)
 
     @effect
@@ -207,9 +229,5 @@ class LoggedSessions:
         if (yield from self.sessions.view(root)).status != "done":
             return False
         if not dry_run:
-            # The root goes last, so that an interrupted prune leaves nothing unreachable.
-            tree = yield from self.store.sessions(root)
-            for info in sorted(tree, key=lambda info: info.parent is None):
-                yield from self.store.delete(info.id)
-                self._views.pop(info.id, None)
+            yield from delete_tree(self.store, root)
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from effectagent.agent import rewinding
+from effectagent.agent.owners import as_owner
 from effectagent.domain import Rewind, RunError
 from effectagent.facade.operation import Operation, Operations
 
@@ -17,6 +18,7 @@ class Rewinding(Operations):
         *,
         keep_files: bool = False,
         force: bool = False,
+        owner: str | None = None,
     ) -> Operation[Rewind, RunError]:
         """Go back to just before a prompt. The `checkpoints` layer takes the files back too.
 
@@ -30,8 +32,11 @@ class Rewinding(Operations):
         """
         if turn is not None and type(turn) is not int:
             raise TypeError(f"turn is a whole number, not {turn!r:.60}")
-        return self._operation(rewinding.rewind(session, turn, keep_files=keep_files, force=force))
+        work = rewinding.rewind(session, turn, keep_files=keep_files, force=force)
+        return self._operation(as_owner(owner, session, work))
 
-    def redo(self, session: str, *, force: bool = False) -> Operation[Rewind, RunError]:
+    def redo(
+        self, session: str, *, force: bool = False, owner: str | None = None
+    ) -> Operation[Rewind, RunError]:
         """Take back the latest rewind, unless the conversation has gone on since."""
-        return self._operation(rewinding.redo(session, force=force))
+        return self._operation(as_owner(owner, session, rewinding.redo(session, force=force)))

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from effectagent.domain import SessionBusy, SessionNotFound, StoreError
+from effectagent.domain import SessionBusy, StoreError
+from effectagent.rules.owners import not_found as not_found
 
 FORMAT = 2
 # A text of this many tokens takes milliseconds to store or to load, which the loop cannot spare.
 HEAVY_TOKENS = 100_000
-
-
-def not_found(session: str) -> SessionNotFound:
-    return SessionNotFound(f"there is no session {session!r}: `sessions list` shows the ids")
 
 
 def busy(session: str) -> SessionBusy:

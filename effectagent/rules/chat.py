@@ -1,0 +1,35 @@
+"""A log as chat history. Compaction only changes what the model sees, so it plays no part here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attrs import evolve
+
+from effectagent.domain import Record, log
+from effectagent.domain.chat import ChatMessage
+from effectagent.rules.rewinding import in_force
+
+
+def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
+    """The conversation in a whole log, with its calls and results if `tools` is set."""
+    messages: list[ChatMessage] = []
+    prompted_at, ends_in_answer = 0, False
+    for position, record in in_force(records):
+        entry = record.entry
+        if isinstance(entry, log.Prompted):
+            messages.append(ChatMessage(record.id, record.time, entry.message))
+            prompted_at, ends_in_answer = position, False
+        elif isinstance(entry, log.Replied):
+            message = entry.reply.message
+            final = not (message.calls or entry.wrap_up or prompted_at > entry.seen)
+            message = message if tools else evolve(message, calls=())
+            if said := bool(message.text.strip() or message.calls):
+                messages.append(ChatMessage(record.id, record.time, message))
+            ends_in_answer = said and final
+        elif isinstance(entry, log.Returned) and tools:
+            messages.append(ChatMessage(record.id, record.time, entry.result))
+        elif isinstance(entry, log.Nudged) and ends_in_answer:
+            messages.pop()  # The runtime sent that answer back, so nobody was given it.
+            ends_in_answer = False
+    return messages
