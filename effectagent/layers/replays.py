@@ -16,6 +16,7 @@ from typing import Any
 from attrs import Factory, define
 
 from effectagent.domain import Message, ModelRequest, RunError, TextDelta, ToolError
+from effectagent.domain.finder import FINDER
 from effectagent.kernel import (
     Call,
     Do,
@@ -75,7 +76,10 @@ class _Places:
             return self._name(info.id, info.root, question.key)
         if call.method == "offer" or arguments["call"].name == "task":
             return None
-        info = arguments["context"].view.info
+        view = arguments["context"].view
+        if view.briefing.by_name.get(arguments["call"].name) == FINDER:
+            return None  # A search runs again, since it loads what it finds.
+        info = view.info
         return self._name(
             info.id, info.root, f"{arguments['context'].key} {arguments['call'].name}"
         )

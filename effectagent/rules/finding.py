@@ -10,16 +10,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from effectagent.domain import ToolCall, ToolSpec, View
+from effectagent.domain.finder import FINDER as FINDER
 from effectagent.rules.tokens import estimate, schema_text
 
-FINDER = ToolSpec(
-    "find_tools",
-    "Search the tools that are not loaded yet, and load the best matches so that you can call "
-    "them. Say in a few words what you want to do, or give a tool's name.",
-    {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
-    repeatable=True,
-    read_only=True,
-)
 MAX_MATCHES = 5  # Of one search.
 FEW = 64  # Every provider takes this many tools, so none need be asked for its limit.
 _REMEMBERED = 1000  # Names of found tools, for each session.

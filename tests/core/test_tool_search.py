@@ -2,9 +2,10 @@
 
 import pytest
 
-from effectagent import Agent, ask, deny
+from effectagent import Agent, ask, deny, run_pure
 from effectagent.domain import ModelInfo, ToolSpec
 from effectagent.kernel import around, provide, succeed
+from effectagent.presets import record, replay
 from effectagent.rules.tokens import estimate, schema_text
 from effectagent.services import Mcp, Model, Tool, ToolOutput
 from effectagent.testing import ScriptedModel, call, crash_everywhere, doubles
@@ -98,6 +99,13 @@ def test_a_found_tool_outlasts_a_crash_anywhere():
     outcomes = crash_everywhere(Agent(), "Go.", world)
     assert {outcome.unwrap().text for outcome in outcomes} == {"Done."}
     assert all(REIMBURSE in names(model.requests[-1]) for model in models)
+
+
+def test_a_run_that_searched_replays(tmp_path):
+    run = bench(FIND, call(REIMBURSE), "Done.", layers=[record(tmp_path / "run.jsonl")])
+    run.ask().unwrap()
+    replaying = doubles(ScriptedModel()).add(replay(tmp_path / "run.jsonl"))
+    assert run_pure(run.agent.ask("Go."), replaying).unwrap().text == "Done."
 
 
 def test_the_rules_hold():
