@@ -14,7 +14,7 @@ from attrs import Factory, define, evolve, frozen
 
 from effectagent.domain import Record
 from effectagent.domain.checkpoints import LEFT_OUT, NOTHING, Change, Node, Snapshot, is_folder
-from effectagent.domain.log import Checkpointed, Restoring
+from effectagent.domain.log import Checkpointed, Prompted, Replied, Restoring
 
 Nodes: TypeAlias = Mapping[str, Node]
 Author: TypeAlias = Literal["run", "user", "either"]
@@ -33,13 +33,17 @@ class Span:
 
 def spans(records: Sequence[Record]) -> list[Span]:
     """One for each group of calls that overlapped, and one for each restoring of files."""
-    marks = [r.entry for r in records if isinstance(r.entry, Checkpointed | Restoring)]
-    ended = {mark.call for mark in marks if isinstance(mark, Checkpointed) and mark.done}
+    entries = [record.entry for record in records]
+    ended = {mark.call for mark in entries if isinstance(mark, Checkpointed) and mark.done}
     found: list[Span] = []
     group: list[Snapshot] = []
     running: set[str] = set()
     cut_short = False
-    for mark in marks:
+    for mark in entries:
+        if isinstance(mark, Prompted | Replied | Restoring):  # No earlier call is still running.
+            cut_short = False
+        if not isinstance(mark, Checkpointed | Restoring):
+            continue
         if mark.snapshot.id:
             group.append(mark.snapshot)
             if found and found[-1].after is None:
@@ -59,7 +63,7 @@ def spans(records: Sequence[Record]) -> list[Span]:
                 found += [Span(first, last)] if first.id != last.id else []
                 # Nobody saw the call end, so what changed next may be its doing or the user's.
                 found += [Span(last, author="either")] if cut_short else []
-            group, cut_short = [], False
+            group = []
     return found
 
 

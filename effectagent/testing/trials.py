@@ -40,6 +40,7 @@ from effectagent.rules.validity import history_problem
 from effectagent.runtimes.simulation import run_pure
 from effectagent.services import Approval, Model, Sessions, Store, Tools
 from effectagent.testing.faults import CANCELLED, Crashed, Fuse
+from effectagent.testing.rewinds import RoundTrip
 
 Outcome: TypeAlias = Result[Answer, RunError]
 World: TypeAlias = Callable[[], Interpreter]
@@ -56,6 +57,7 @@ def simulate(
     seeds: Iterable[int] = range(20),
     faults: Sequence[Layer] = (),
     crashes: bool = False,
+    rewind: bool = False,
 ) -> list[Outcome]:
     """Run once for each seed, resuming after every fault, and check the invariants.
 
@@ -63,26 +65,33 @@ def simulate(
         world: Makes a fresh interpreter of doubles. Its store is replaced.
         seeds: Each picks an order of concurrent work, and where the faults strike.
         crashes: Also kill the process at random calls.
+        rewind: Take checkpoints, and when the run has ended, rewind it and redo it. The
+            conversation and the `MemoryFiles` must come back exactly, each time.
     """
-    calls = _Trial(agent, prompt, world(), 0).calls(faults) if crashes else 0
+    calls = _Trial(agent, prompt, world(), 0, rewind).calls(faults) if crashes else 0
     outcomes = []
     for seed in seeds:
         random = Random(seed)
         fuses = [Fuse(random.randint(1, calls), random.random() < 0.5) for _ in range(2 * crashes)]
-        trial = _Trial(agent, prompt, world(), seed)
+        trial = _Trial(agent, prompt, world(), seed, rewind)
         outcomes.append(trial.run(faults, fuses, f"Reproduce it with seeds=[{seed}]."))
     return outcomes
 
 
-def crash_everywhere(agent: Agent, prompt: str, world: World, *, seed: int = 0) -> list[Outcome]:
-    """Crash before and after each service call of a run in turn, resume, and check each."""
+def crash_everywhere(
+    agent: Agent, prompt: str, world: World, *, seed: int = 0, rewind: bool = False
+) -> list[Outcome]:
+    """Crash before and after each service call of a run in turn, resume, and check each.
+
+    With `rewind`, the calls of a rewind and a redo follow, as in `simulate`.
+    """
     return [
-        _Trial(agent, prompt, world(), seed).run(
+        _Trial(agent, prompt, world(), seed, rewind).run(
             (),
             [Fuse(at, when == "after")],
             f"It crashed {when} call {at}: reproduce it with seed={seed}.",
         )
-        for at in range(1, _Trial(agent, prompt, world(), seed).calls(()) + 1)
+        for at in range(1, _Trial(agent, prompt, world(), seed, rewind).calls(()) + 1)
         for when in ("before", "after")
     ]
 
@@ -106,6 +115,7 @@ class _Trial:
     prompt: str
     world: Interpreter
     seed: int
+    rewind: bool
     store: MemoryStore = Factory(MemoryStore)
     stored: set[tuple[str, str]] = Factory(set)
     starts: Counter[tuple[str, str]] = Factory(Counter)
@@ -119,13 +129,22 @@ class _Trial:
         return counter.calls
 
     def run(self, faults: Sequence[Layer], fuses: Sequence[Fuse], hint: str) -> Outcome:
+        trip = RoundTrip(self.world) if self.rewind else None
+        self.world = self.world.add(trip.layer) if trip else self.world
+        outcome = None
         try:
             while True:
                 faulty = self.life < _FAULTY_LIVES
                 layers = [intercept(fuse) for fuse in fuses[self.life : self.life + 1]]
-                outcome = self._live(*layers, *(faults if faulty else ()))
+                layers += faults if faulty else ()
+                self.store = self.store.reopened()
+                if outcome is None:
+                    outcome = self._live(*layers)
+                    if outcome is not None and faults and faulty and _injected(outcome):
+                        outcome = None
+                over = outcome is not None and (not trip or self._travel(trip, layers))
                 self._audit()
-                if outcome is not None and not (faults and faulty and _injected(outcome)):
+                if over and outcome is not None:
                     return outcome
                 self.life += 1
         except _Broken as broken:
@@ -134,15 +153,41 @@ class _Trial:
             bug.__notes__ = [hint]
             raise
 
+    def _travel(self, trip: RoundTrip, faults: Sequence[Layer]) -> bool:
+        """Go on with the rewind and the redo. False if this life ends before they do."""
+        while True:
+            self.store = self.store.reopened()  # A fault may have kept a claim from its release.
+            records = run_pure(self.store.read(_SESSION)).unwrap()
+            work = trip.next(self.agent, _SESSION, records)
+            if work is None or isinstance(work, str):
+                _check(work is None, str(work))
+                return True
+            try:
+                moved = run_pure(work, self._watched(faults), seed=self.seed * 100 + self.life)
+            except Crashed:
+                return False
+            if isinstance(moved, Failure):
+                injected = faults and isinstance(moved.failure(), StoreError)
+                _check(injected, f"A rewind or a redo failed: {moved.failure()}")
+                return False
+
     def _live(self, *faults: Layer) -> Outcome | None:
-        self.store = self.store.reopened()
         records = run_pure(self.store.read(_SESSION)).value_or([])
         begun = any(isinstance(record.entry, Prompted) for record in records)
         work: Effect[Answer, RunError]
         work = (
             self.agent.resume(_SESSION) if begun else self.agent.ask(self.prompt, session=_SESSION)
         )
-        interpreter = Interpreter(
+        try:
+            return run_pure(work, self._watched(faults), seed=self.seed * 100 + self.life)
+        except Crashed:
+            # A failure that was stored stands. Resuming would start the run anew.
+            records = run_pure(self.store.read(_SESSION)).value_or([])
+            failure = fold(View(SessionInfo(_SESSION, _SESSION)), records).failure
+            return None if failure is None else Failure(failure)
+
+    def _watched(self, faults: Sequence[Layer]) -> Interpreter:
+        return Interpreter(
             intercept(self._watch_model, Model),
             intercept(self._watch_approval, Approval),
             intercept(self._watch_tools, Tools),
@@ -151,13 +196,6 @@ class _Trial:
             self.world,
             provide(Store).value(self.store),
         )
-        try:
-            return run_pure(work, interpreter, seed=self.seed * 100 + self.life)
-        except Crashed:
-            # A failure that was stored stands. Resuming would start the run anew.
-            records = run_pure(self.store.read(_SESSION)).value_or([])
-            failure = fold(View(SessionInfo(_SESSION, _SESSION)), records).failure
-            return None if failure is None else Failure(failure)
 
     def _watch_model(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         if (request := call.arguments.get("request")) is None:
