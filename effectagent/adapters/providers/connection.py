@@ -128,8 +128,11 @@ class Connection:
         """Go by what the body holds, since imitators get its content type wrong."""
         size, rest, data, streamed = 0, bytearray(), b"", False
         others: list[bytes] = []
+        half = False
         while True:
             chunk = await anext(chunks, None)
+            if chunk:  # A CRLF that is cut in two is one line end, not a blank line as well.
+                chunk, half = chunk.removeprefix(b"\n" * half), chunk.endswith(b"\r")
             rest += b"\n" if chunk is None else chunk
             if (size := size + len(chunk or b"")) > _MAX_REPLY:
                 raise self.fault(f"sent a reply of over {_MAX_REPLY >> 20} MB", "invalid")
