@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -32,8 +32,12 @@ def ask(
     session: str | None,
     images: Sequence[Image] = (),
     subagent: str | None = None,
+    attached: str = "",
 ) -> Do[Answer, RunError]:
-    """`Agent.ask`, with a command replaced by its prompt. Any other text goes as it is."""
+    """`Agent.ask`, with a command replaced by its prompt. Any other text goes as it is.
+
+    `attached` follows the prompt, and is never taken for a command's arguments.
+    """
     warnings: Sequence[str] = ()
     if call := called(text):
         name, arguments = call
@@ -45,9 +49,10 @@ def ask(
             warnings = [f"{unknown(name, commands)}, so it is sent as it is"]
     for warning in warnings:
         yield from _events.emit(Warned(Source(), warning))
+    text += attached and f"\n\n{attached}"
     return (yield from agent.ask(text, session=session, images=images, subagent=subagent))
 
 
-def unknown(name: str, commands: Mapping[str, Command]) -> str:
+def unknown(name: str, commands: Iterable[str]) -> str:
     near = "".join(f" (did you mean /{each}?)" for each in get_close_matches(name, commands, 1))
     return f"no command is named /{name}{near}"

@@ -9,6 +9,7 @@ from returns.result import Failure
 
 from effectagent.adapters.agent_files import Loaded
 from effectagent.adapters.agent_files.loading import every_agent
+from effectagent.adapters.allowed import read_allowed
 from effectagent.adapters.config import Config, load_config
 from effectagent.adapters.findings import Findings
 from effectagent.adapters.mcp import load_mcp_config
@@ -53,6 +54,7 @@ def read_project(folder: Path, *, agree: bool) -> Found:
         stop(agreed.failure())
     trusted, findings = is_trusted(folder), Findings()
     guards = read_guards(folder, agreements(folder), findings)
+    guards.granted += read_allowed(folder, findings)
     servers, warnings = load_mcp_config(folder, trusted=trusted)
     servers = {name: each for name, each in servers.items() if name not in guards.servers_off}
     return Found(every_agent(folder, trusted, findings), guards, servers, warnings, findings)

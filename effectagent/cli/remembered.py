@@ -3,19 +3,41 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from attrs import evolve
-from returns.result import Result
+from returns.result import Failure, Result
+from typer import Option
 
 from effectagent.adapters.providers.catalog import split
-from effectagent.cli.output import stop
-from effectagent.cli.setup import OVERRIDES, Options, database, merged, model_aliases
+from effectagent.agent.sessions import id_problem
+from effectagent.cli.output import FAILED, stop
+from effectagent.cli.setup import OVERRIDES, Options, database, merged, model_aliases, workspace
 from effectagent.domain import StoreError, View
 from effectagent.kernel import service
 from effectagent.presets import defaults
 from effectagent.runtimes.live import run_sync
-from effectagent.services import Sessions
+from effectagent.services import Sessions, Store
+
+Continue = Annotated[bool, Option("--continue", help="Go on with the workspace's latest session.")]
+
+
+def chosen(session: str | None, latest: bool, options: Options) -> str | None:
+    """The session that `--session` or `--continue` names. Exits if they cannot."""
+    if session is not None and latest:
+        stop("give only one of --session and --continue")
+    if session is not None and (problem := id_problem(session)):
+        stop(f"--session: {problem}")
+    if not latest:
+        return session
+    folder = workspace(options.dir)
+    found = run_sync(service(Store).sessions(), defaults(db=database(options.db)))
+    if isinstance(found, Failure):
+        stop(found.failure(), FAILED)
+    here = [info for info in found.unwrap() if info.workspace == str(folder) and not info.owner]
+    if not here:
+        stop(f"--continue: there is no session for {folder} yet")
+    return max(here, key=lambda info: info.updated).id
 
 
 def look_up(session: str, db: str | None) -> Result[View, StoreError]:

@@ -6,23 +6,21 @@ import base64
 import json
 import mimetypes
 import shlex
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import anyio
 import typer
-from attrs import asdict, evolve, frozen
+from attrs import Factory, asdict, evolve, frozen
 from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
 from effectagent.adapters.providers.catalog import PROVIDERS, name_problem
 from effectagent.agent.runs import usage_so_far
-from effectagent.agent.sessions import id_problem
-from effectagent.cli import commands, remembered
+from effectagent.cli import commands, piped, remembered
 from effectagent.cli.display import Display
-from effectagent.cli.output import FAILED, INTERRUPTED, PAUSED, line, note, print_json, stop
+from effectagent.cli.output import FAILED, INTERRUPTED, PAUSED, line, note, print_json, stop, warned
 from effectagent.cli.setup import Json, Options, Setup, build, with_options
 from effectagent.cli.terminal import approval, interruptible
 from effectagent.domain import (
@@ -33,6 +31,7 @@ from effectagent.domain import (
     Question,
     RunError,
     SessionNotFound,
+    ToolFinished,
     Usage,
     View,
 )
@@ -43,7 +42,6 @@ from effectagent.layers.replays import Diverged
 from effectagent.presets import on_event
 from effectagent.presets.recordings import read_tape, record, replay
 from effectagent.rules.profiles import roster
-from effectagent.rules.text import decode
 from effectagent.runtimes.live import open_runtime
 from effectagent.services import Sessions, Store
 from effectagent.tools import BUILTIN
@@ -61,6 +59,8 @@ def run(
     prompt: Annotated[str, Argument(help="The task. With -, it is read from standard input.")],
     options: Options,
     session: Annotated[str | None, Option(metavar="ID", help="Start or add to this one.")] = None,
+    latest: remembered.Continue = False,
+    stdin: Annotated[bool, Option("--stdin", help="Send standard input after the prompt.")] = False,
     subtask: Annotated[str | None, Option(metavar="NAME", help="Give it to a subagent.")] = None,
     image: Annotated[list[Path] | None, Option(help="Attach a picture. Repeatable.")] = None,
     record: Record = None,
@@ -69,14 +69,18 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Give the agent a task."""
-    text = _piped() if prompt == "-" else prompt
+    text = piped.read() if prompt == "-" else prompt
+    attached = piped.read() if stdin and prompt != "-" else ""
+    if stdin and prompt != "-" and not attached.strip():
+        note("warning: standard input is empty, so only the prompt is sent")
     images = [_image(path) for path in image or ()]
     if not text.strip():
         stop("the prompt is empty: say what the agent should do")
-    job = _Job(options, session, as_json, record, replay, temporal)
+    session = remembered.chosen(session, latest, options)
+    job = _Job(
+        options, session, as_json, record, replay, temporal, unread=not stdin and prompt != "-"
+    )
     if session is not None:
-        if problem := id_problem(session):
-            stop(f"--session: {problem}")
         job = job.remembering(session, same_run=False)
     setup = job.build()
     if subtask is not None and subtask not in roster(
@@ -87,7 +91,13 @@ def run(
         setup,
         _sessions.create(session, title=text),
         lambda id: commands.ask(
-            setup.agent, setup.folder, text, session=id, images=images, subagent=subtask
+            setup.agent,
+            setup.folder,
+            text,
+            session=id,
+            images=images,
+            subagent=subtask,
+            attached=attached,
         ),
     )
 
@@ -146,11 +156,6 @@ def _latest(session: str) -> Do[View, RunError]:
     return evolve(view, usage=(yield from usage_so_far(session)))
 
 
-def _piped() -> str:
-    found = decode(sys.stdin.buffer.read())
-    return found.text if found else stop("standard input is binary, not text")
-
-
 def _image(path: Path) -> Image:
     kind = mimetypes.guess_type(path)[0] or ""
     if not kind.startswith("image/"):
@@ -169,6 +174,8 @@ class _Job:
     record: Path | None
     replay: Path | None
     temporal: str | None
+    unread: bool = False  # Standard input is, though the user may think that it is sent.
+    display: Display = Factory(lambda self: Display(self.as_json), takes_self=True)
 
     def remembering(self, session: str, *, same_run: bool) -> _Job:
         found = remembered.look_up(session, self.options.db)
@@ -180,7 +187,7 @@ class _Job:
                     note("warning: with --temporal, only the workers' budget counts")
             return evolve(self, options=options)
         if same_run or not isinstance(found.failure(), SessionNotFound):
-            self._report(Display(self.as_json), session, found, None)
+            self._report(session, found, None)
         return self
 
     def build(self) -> Setup:
@@ -201,7 +208,7 @@ class _Job:
                 models = (request.model for request in own if request)
                 options = evolve(options, model=next(models, None), ambient=frozenset({"model"}))
             setup = build(options, needs_model=not (self.replay or self.temporal))
-            layers = [approval(options.on_ask)]
+            layers = [approval(options.on_ask, self.display, setup.folder)]
             layers += [replay(self.replay)] if self.replay else []
             layers += [record(self.record)] if self.record else []
         except OSError as error:
@@ -225,10 +232,10 @@ class _Job:
         opening: Effect[str, RunError],
         work: Callable[[str], Effect[Answer, RunError]],
     ) -> None:
-        display = Display(self.as_json)
+        warned_of_input = self.unread and piped.warn_if_waiting()
 
         async def main() -> tuple[str | None, Result[Any, RunError] | None, View | None]:
-            async with open_runtime(setup.interpreter.add(on_event(display))) as runtime:
+            async with open_runtime(setup.interpreter.add(on_event(self.display))) as runtime:
                 opened = await runtime.run(opening)
                 if isinstance(opened, Failure):
                     return self.session, opened, None
@@ -242,16 +249,19 @@ class _Job:
                     result = Failure(RunError(problem))
                 return id, result, (await runtime.run(_latest(id))).value_or(None)
 
-        self._report(display, *anyio.run(main))
+        outcome = anyio.run(main)
+        if self.unread and not warned_of_input:  # What writes to the pipe may have been slow.
+            piped.warn_if_waiting()
+        self._report(*outcome)
 
     def _report(
         self,
-        display: Display,
         session: str | None,
         result: Result[Any, RunError] | None,
         view: View | None,
     ) -> None:
         """Print the outcome, and exit with its code. No result means Ctrl-C."""
+        display = self.display
         error = result.failure() if isinstance(result, Failure) else None
         done, paused = isinstance(result, Success), isinstance(error, Paused)
         text = result.unwrap().text if result and done else getattr(error, "text", "")
@@ -265,6 +275,8 @@ class _Job:
                 "steps": view.steps if view else 0,
                 "compactions": view.compactions if view else 0,
                 "usage": asdict(view.usage if view else Usage()),
+                "warnings": list(dict.fromkeys(warned)),
+                "denied": [_refused(event) for event in display.denied],
             }
             if isinstance(error, Paused):
                 summary["questions"] = [_described(question) for question in error.questions]
@@ -294,6 +306,16 @@ def _described(question: Question) -> dict[str, Any]:
         "tool": question.call.name,
         "arguments": json.loads(question.call.arguments),
         "text": str(question),
+    }
+
+
+def _refused(event: ToolFinished) -> dict[str, Any]:
+    return {
+        "session": event.source.session,
+        "agent": event.source.agent,
+        "tool": event.call.name,
+        "arguments": json.loads(event.call.arguments),
+        "text": event.result.text,
     }
 
 

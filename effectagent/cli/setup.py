@@ -181,6 +181,7 @@ class Setup:
     agent: Agent
     interpreter: Interpreter
     folder: Path
+    provider: str = ""  # The one that `--base-url` is for.
 
 
 def build(options: Options, *, needs_model: bool = True) -> Setup:
@@ -226,7 +227,22 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
         role=role,
         labels=_labels(options, model, folder),
     )
-    return Setup(agent, interpreter, folder)
+    return Setup(agent, interpreter, folder, split(model)[0])
+
+
+def with_model(setup: Setup, options: Options, name: str) -> Setup | str:
+    """The same set-up with another model, or why there is none."""
+    agent, model = setup.agent, setup.agent.aliases.get(name, name)
+    if split(model)[0] != setup.provider:
+        options = evolve(options, base_url=None)
+    if problem := model_problem(model, options.base_url):
+        return problem
+    role = agent.role and evolve(agent.role, models=(), context_window=None)
+    where = ("provider", "base_url", "base_url_withheld")
+    labels = {key: text for key, text in agent.labels.items() if key not in where}
+    labels |= {k: v for k, v in _labels(options, model, setup.folder).items() if k in where}
+    agent = evolve(agent, model=model, context_window=None, role=role, labels=labels)
+    return evolve(setup, agent=agent)
 
 
 def _sandbox(options: Options) -> list[Layer]:

@@ -50,7 +50,7 @@ def test_200_steps_of_ten_windows_with_no_refused_request(cli):
     with ChatServer(decide, window=8192) as server:
         result = cli.json("run", "Read them all.", server=server)
     assert server.refusals == [] and 200 * 80 * 23 / 4 > 10 * 8192
-    assert list(result) == ["session", "status", "text", "error", "steps", "compactions", "usage"]
+    assert " ".join(result) == "session status text error steps compactions usage warnings denied"
     assert (result["status"], result["text"], result["steps"]) == ("done", "All read.", 201)
     assert 0 < result["compactions"] < 50 and result["usage"]["input"] > 10 * 8192
 
