@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 _MODULES = {
     "a2a": ("a2a", "uvicorn"),
+    "acp": ("acp",),
     "mcp": ("mcp",),
     "otel": ("opentelemetry",),
     "postgres": ("psycopg",),

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from effectagent.cli import mcp, sessions
+from effectagent.cli.acp import acp
 from effectagent.cli.agents import agents
 from effectagent.cli.chat import chat
 from effectagent.cli.demo import demo
@@ -27,7 +28,7 @@ from effectagent.extras import MissingExtra
 app = typer.Typer(
     name="effectagent", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, run, resume, chat, agents, doctor, prompt, serve, worker):
+for command in (demo, run, resume, chat, acp, agents, doctor, prompt, serve, worker):
     app.command()(command)
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(mcp.app, name="mcp")

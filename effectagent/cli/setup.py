@@ -16,6 +16,7 @@ from typer import Option
 from effectagent.adapters.agent_files.spelling import parse_rule
 from effectagent.adapters.config import Config
 from effectagent.adapters.mcp import mcp_servers
+from effectagent.adapters.mcp.servers import Server
 from effectagent.adapters.providers import model_problem, providers
 from effectagent.adapters.providers.catalog import split
 from effectagent.cli.output import note, stop
@@ -184,8 +185,10 @@ class Setup:
     provider: str = ""  # The one that `--base-url` is for.
 
 
-def build(options: Options, *, needs_model: bool = True) -> Setup:
-    """Exits with a usage error if the options cannot work."""
+def build(
+    options: Options, *, needs_model: bool = True, servers: Mapping[str, Server] | None = None
+) -> Setup:
+    """Exits with a usage error if the options cannot work. `servers` join the project's own."""
     folder = workspace(options.dir)
     config = user_config()
     options, aliases = _defaulted(options, config), config.aliases
@@ -205,7 +208,7 @@ def build(options: Options, *, needs_model: bool = True) -> Setup:
 
     interpreter = defaults(workspace=folder, db=database(options.db)).add(
         providers(base_url=options.base_url, base_url_for=model or None, timeout=options.timeout),
-        mcp_servers(found.servers),
+        mcp_servers({**found.servers, **(servers or {})}),
         obeying(found.guards, folder),
     )
     # After the hooks, so that a checkpoint covers what they change too.

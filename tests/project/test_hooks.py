@@ -79,6 +79,13 @@ def test_a_hook_hears_claude_codes_names_once_also_from_a_subagent(run, repo, ho
     assert (edited["agent_type"], edited["session_id"]) == ("general-purpose", task["session_id"])
 
 
+def test_a_hook_hears_the_real_call_however_the_model_spelt_it(run, repo, hook):
+    hook("PreToolUse", LOG, "Write")
+    run(("Write", {"filePath": "a.txt", "content": "x"}), flags=OPEN)
+    assert (repo / "a.txt").exists()
+    assert heard(repo)[0]["tool_input"]["file_path"] == str(repo / "a.txt")
+
+
 @pytest.mark.parametrize(
     ("matcher", "more", "blocked"),
     [
