@@ -118,12 +118,16 @@ def _sound(name: str, value: Any) -> bool:
     """Whether a keyword's value has the shape that the keyword takes."""
     if name in _MAPS:
         return isinstance(value, Mapping)
-    if name in (*_UNIONS, "prefixItems", "enum"):
-        return isinstance(value, list | tuple) and bool(value)
+    if name in (*_UNIONS, "prefixItems", "enum") and not (
+        value and isinstance(value, list | tuple)
+    ):
+        return False
+    if name in (*_UNIONS, "prefixItems", "items"):
+        return value is not None
     if name in ("description", "title", "format", "$ref"):
         return isinstance(value, str)
-    if name in ("items", "additionalProperties"):
-        return value is not None
+    if name == "additionalProperties":
+        return isinstance(value, bool | Mapping)
     if name.startswith(("min", "max", "exclusiveM")) and type(value) not in (int, float):
         return False
     try:
