@@ -86,11 +86,12 @@ def test_a_pdf_goes_out_as_a_document_from_the_user_and_from_a_tool(api):
     assert (media, server.refusals) == ([PDF, PICTURE, PDF], [])
 
 
-def test_a_refused_pdf_is_left_out_and_the_picture_beside_it_stays():
+@pytest.mark.parametrize(
+    "words", ["unknown variant `file`, expected `image_url`", "unsupported content[].type"]
+)
+def test_a_refused_pdf_is_left_out_and_the_picture_beside_it_stays(words):
     heard = Heard()
-    with ChatServer(
-        in_turn(ModelError("unknown variant `file`, expected `image_url`"), "Hi.")
-    ) as server:
+    with ChatServer(in_turn(ModelError(words), "Hi.")) as server:
         [message] = send(server, UserMessage("Read.", (PDF, PICTURE)), heard=heard).messages
     assert (message.images, "A document was left out" in message.text) == ((PICTURE,), True)
     assert "refused a document" in heard.warnings[0]

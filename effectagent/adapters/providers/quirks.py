@@ -72,15 +72,14 @@ def _unreasoned(message: Message) -> Message:
 
 _NO_DOCUMENTS = partial(_without, True)
 _NO_MEDIA = r"image|multimodal|content.? must be a string"
+_NO_FILES = (
+    r"pdf|\bdocument(_url)?\b|(?<!image.)(\b|input_)file(\b|_data)|content(\S*\.| part )type"
+)
 
 # A refusal that may be about these messages alone, so other sessions give up nothing: what it
 # says, what to change in each message, and what to tell the user.
 AMENDMENTS: tuple[tuple[str, Callable[[Message], Message], str], ...] = (
-    (
-        r"pdf|\bdocument(_url)?\b|(?<!image.)(\b|input_)file(\b|_data)",
-        _NO_DOCUMENTS,
-        "refused a document",
-    ),
+    (_NO_FILES, _NO_DOCUMENTS, "refused a document"),
     (_NO_MEDIA, partial(_without, False), "refused an image"),
     (_NO_MEDIA, _NO_DOCUMENTS, "refused a document"),
     # Reasoning goes stale in ways that we cannot foresee, as with a change of account.
