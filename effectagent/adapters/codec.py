@@ -8,16 +8,20 @@ import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from types import NoneType
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import attrs
 
 from effectagent.domain import (
+    Approve,
     AssistantMessage,
     Item,
     Message,
     Profile,
+    Refuse,
+    Ruling,
     RunError,
+    Supply,
     ToolError,
     ToolResult,
     ToolSpec,
@@ -43,6 +47,8 @@ _ENTRIES = {kind.__name__.lower(): kind for kind in (*get_args(Entry), Unknown) 
 _OWN: dict[
     str, type
 ] = {}  # Users' classes that were written here, which may be local to a function.
+_RULINGS = (Ruling, Ruling | Literal["pause"] | None)
+_ANSWERS = {"approve": Approve, "refuse": Refuse, "supply": Supply}
 _MESSAGES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResult}
 _ERRORS = {
     name: kind
@@ -68,6 +74,8 @@ def _converter() -> Converter:
     converter.register_structure_hook(
         ToolSpec, lambda data, _: read_spec({"delegates": data["name"] == TASK, **data}, ToolSpec)
     )
+    converter.register_unstructure_hook_func(lambda kind: kind in _RULINGS, _write_ruling)
+    converter.register_structure_hook_func(lambda kind: kind in _RULINGS, _read_ruling)
     _tagged(converter, (Entry,), _ENTRIES)
     _tagged(converter, (Message,), _MESSAGES)
     _tagged(converter, (RunError, RunError | ToolError, RunError | ToolError | None), _ERRORS)
@@ -77,6 +85,18 @@ def _converter() -> Converter:
         History, lambda data, _: History(converter.structure(data, list[Item]))
     )
     return converter
+
+
+def _write_ruling(ruling: Any) -> Any:
+    """Those of format 1 are plain strings, and stay so."""
+    tag = next((tag for tag, kind in _ANSWERS.items() if isinstance(ruling, kind)), None)
+    return {"type": tag, **attrs.asdict(ruling)} if tag else ruling
+
+
+def _read_ruling(data: Any, _: object) -> Any:
+    if data in ("once", "always", "no", "pause", None):
+        return data
+    return _ANSWERS[data["type"]](**{key: value for key, value in data.items() if key != "type"})
 
 
 def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, type]) -> None:

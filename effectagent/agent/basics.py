@@ -41,8 +41,8 @@ class FixedSecrets:
 
 class Nobody:
     @effect
-    def ask(self, question: Question) -> Literal["no"]:
-        return "no"
+    def ask(self, question: Question) -> Literal["no", "pause"]:
+        return "no" if question.schema is None else "pause"
 
 
 class WeightedBytes:

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from effectagent.agent import approvals
 from effectagent.agent.containment import contained, is_output, without_keys
-from effectagent.agent.judging import Objection, judge
+from effectagent.agent.judging import call_at, judge
 from effectagent.domain import Paused, Question, RunError, ToolError, ToolResult, View
+from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Returned, Sound, Started, Suspended
 from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, attempt, effect, gather, service, shield
 from effectagent.kernel.effects import Failed
+from effectagent.rules.questions import waiting_for
 from effectagent.rules.replies import result_id
 from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
 
@@ -36,17 +39,19 @@ def settle(tools: Tools, view: View, *, fresh: bool = False) -> Do[Paused | None
         allowed = []
         for open_call in batch:  # One at a time, so that a person gets one question at a time.
             context = ToolContext(view, open_call.key)
-            objection: Objection = (
+            judged = (
                 ToolError(INTERRUPTED)
                 if not fresh and was_cut_off(open_call)
                 else (yield from judge(open_call, context))
             )
-            if objection is None:
+            if judged is context:
                 allowed.append((open_call, context))
-            elif isinstance(objection, Question):
-                pauses.append(Paused("", (objection,)))
+            elif isinstance(judged, ToolContext):
+                allowed.append((call_at(judged.view, open_call.key) or open_call, judged))
+            elif isinstance(judged, Question):
+                pauses.append(Paused("", (judged,)))
             else:
-                yield from _store(view, open_call, _failure(objection))
+                yield from _store(view, open_call, _failure(judged))
         if len(allowed) == 1:  # Nearly always, and it needs no join.
             pauses.append((yield from _run(tools, *allowed[0])))
         else:
@@ -69,6 +74,8 @@ def _run(tools: Tools, open_call: OpenCall, context: ToolContext) -> Do[Paused |
     try:
         output = yield from contained(tools.run(call, context), call.name, RunError)
     except Failed as failed:
+        if isinstance(failed.error, Waiting):
+            return Paused("", ((yield from approvals.post(failed.error.questions[0], view)),))
         if isinstance(failed.error, Paused):
             return failed.error
         raise
@@ -118,10 +125,12 @@ def _batches(view: View) -> list[list[OpenCall]]:
     return batches
 
 
-def _suspend(session: str, pauses: Sequence[Paused]) -> Do[Paused, RunError]:
+def _suspend(session: str, pauses: Sequence[Paused]) -> Do[Paused | None, RunError]:
     questions = tuple(question for paused in pauses for question in paused.questions)
     children = tuple(child for paused in pauses for child in paused.children)
     if questions and (view := (yield from _sessions.view(session))).turn.paused != questions:
         yield from _sessions.append(session, {f"pause{view.length}": Suspended(session, questions)})
-    waits = f"approval of {'; '.join(map(str, questions))}" if questions else "subagents"
-    return Paused(f"waiting for {waits}", questions, children, session=session)
+    for question in questions:  # Whoever answered it while other calls ran could not resume.
+        if (yield from approvals.is_answered(question)):
+            return None
+    return Paused(waiting_for(questions), questions, children, session=session)

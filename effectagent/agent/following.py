@@ -94,7 +94,7 @@ class Follower:
         if root.answer is not None or root.failure is not None:
             return True
         calls = [call for view in self.views.values() for call in view.calls]
-        waiting = [call.question for call in calls if not (call.decision or call.result)]
+        waiting = [call.question for call in calls if call.question]
         return bool(root.turn.paused) and all(each in waiting for each in root.turn.paused)
 
     @effect

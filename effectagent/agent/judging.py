@@ -9,13 +9,16 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from attrs import evolve
+
+from effectagent.agent import approvals
 from effectagent.agent.containment import contained
 from effectagent.domain import Access, Question, RunError, ToolCall, ToolError, View
-from effectagent.domain.log import Asked, Granted
 from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, service
 from effectagent.rules.permissions import FAMILIES, is_denied, verdict
-from effectagent.services import Approval, Sessions, ToolContext, Tools
+from effectagent.rules.questions import denial, is_approved, is_granted, refusal_of
+from effectagent.services import Sessions, ToolContext, Tools
 
 Objection: TypeAlias = Question | ToolError | None
 """Why a call may not run, or the question that it waits on. None if it may run."""
@@ -23,8 +26,10 @@ Objection: TypeAlias = Question | ToolError | None
 _tools, _sessions = service(Tools), service(Sessions)
 
 
-def judge(open_call: OpenCall, context: ToolContext) -> Do[Objection, RunError]:
-    """Judge a call as the model made it."""
+def judge(
+    open_call: OpenCall, context: ToolContext
+) -> Do[ToolContext | Question | ToolError, RunError]:
+    """Judge an open call. If it may run, give the context whose view holds it as it will run."""
     view, call = context.view, open_call.call
     if open_call.spec is None and not is_denied(view.profile.rules, call.name):
         names = ", ".join(view.briefing.by_name) or "none"
@@ -32,7 +37,22 @@ def judge(open_call: OpenCall, context: ToolContext) -> Do[Objection, RunError]:
     doubts = yield from _doubts(call, context)
     if isinstance(doubts, ToolError):
         return doubts
-    return (yield from _consult(open_call, call, doubts, view)) if doubts else None
+    if not (doubts or open_call.asked):
+        return context
+
+    outcome = yield from _consult(call, doubts, context)
+    if not isinstance(outcome, View):
+        return outcome
+    latest = call_at(outcome, context.key) or open_call
+    if latest.call != call:  # A person has edited it.
+        return (yield from judge(latest, evolve(context, view=outcome)))
+    if latest.question and latest.question.schema is not None:  # Running it would only ask again.
+        outcome = yield from approvals.consult(latest.question, outcome)
+    return evolve(context, view=outcome) if isinstance(outcome, View) else outcome
+
+
+def call_at(view: View, key: str) -> OpenCall | None:
+    return next((each for each in view.calls if each.key == key), None)
 
 
 def judge_rewritten(call: ToolCall, context: ToolContext) -> Do[Objection, RunError]:
@@ -40,15 +60,19 @@ def judge_rewritten(call: ToolCall, context: ToolContext) -> Do[Objection, RunEr
     doubts = yield from _doubts(call, context)
     if isinstance(doubts, ToolError):
         return doubts
-    original = next((each for each in context.view.calls if each.key == context.key), None)
+    original = call_at(context.view, context.key)
     if original:  # What was approved for it need not be approved again.
         approved = yield from _doubts(original.call, context)
         doubts = [
             each for each in doubts if isinstance(approved, ToolError) or each not in approved
         ]
-    return (
-        yield from _consult(original or OpenCall(context.key, call), call, doubts, context.view)
-    )
+    outcome = yield from _consult(call, doubts, context)
+    if not isinstance(outcome, View):
+        return outcome
+    latest = call_at(outcome, context.key)
+    if original and latest and latest.call != original.call:
+        return ToolError(denial(doubts))
+    return None
 
 
 def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError, RunError]:
@@ -89,25 +113,36 @@ def by_name(tool: str) -> Sequence[Access]:
 
 
 def _consult(
-    open_call: OpenCall, call: ToolCall, doubts: Sequence[Access], view: View
-) -> Do[Objection, RunError]:
-    settled = open_call.approved + (yield from _sessions.view(view.info.root)).grants
-    if not (accesses := tuple(access for access in doubts if access not in settled)):
-        return None
-    question = Question(view.info.id, open_call.key, view.profile.name, call, accesses)
-    # A stored answer holds only for what was asked: a symlink may have moved since.
-    asked = open_call.question and set(accesses) <= set(open_call.question.accesses)
-    decision = (asked and open_call.decision) or (yield from service(Approval).ask(question))
-    if decision == "pause":
-        # A mark that the call has started, made since this view, has closed the stored question.
-        now = yield from _sessions.view(question.session)
-        if not (asked and any(each.key == question.key and each.question for each in now.calls)):
-            entry = {f"q{question.key}-{now.length}": Asked(question)}
-            yield from _sessions.append(question.session, entry)
-        return question
-    if decision == "always":
-        grant = {f"g{question.key}-{view.length}-{question.session}": Granted(accesses)}
-        yield from _sessions.append(view.info.root, grant)
-    if decision in ("once", "always"):
-        return None
-    return ToolError(f"Permission denied: `{question}` needs approval, which was not given.")
+    call: ToolCall, doubts: Sequence[Access], context: ToolContext
+) -> Do[View | Question | ToolError, RunError]:
+    """Have a person settle what is still in doubt. A view says that they approved or edited it."""
+    view = yield from _sessions.view(context.view.info.id)
+    left = yield from _unsettled(call, doubts, context, view)
+    if isinstance(left, ToolError) or not left:
+        return left if isinstance(left, ToolError) else view
+    question = Question(view.info.id, context.key, view.profile.name, call, left)
+    outcome = yield from approvals.consult(question, view)
+    if isinstance(outcome, Question):
+        return (yield from approvals.post(outcome, view))
+    left = yield from _unsettled(call, doubts, context, outcome)
+    return left if isinstance(left, ToolError) else ToolError(denial(left)) if left else outcome
+
+
+def _unsettled(
+    call: ToolCall, doubts: Sequence[Access], context: ToolContext, view: View
+) -> Do[tuple[Access, ...] | ToolError, RunError]:
+    """The doubts that neither an answer in `view` nor a grant has lifted."""
+    judged = call_at(context.view, context.key) or OpenCall(context.key, call)
+    latest = call_at(view, context.key) or judged
+    for given in latest.answers:  # A crash may have come between an answer and its grant.
+        yield from approvals.grant(given.question, given.ruling, view.info.root)
+    if refusal := refusal_of(latest, call):
+        return ToolError(refusal)
+    if latest.call != judged.call:  # It is edited, so these doubts are about another call.
+        return ()
+    grants = (yield from _sessions.view(view.info.root)).grants
+    return tuple(
+        access
+        for access in doubts
+        if not (is_approved(latest, call, access) or is_granted(grants, call, access))
+    )

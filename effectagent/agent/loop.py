@@ -42,6 +42,8 @@ class AgentLoop:
             return Done(answer_of(view))
         if error := dead_end(view):
             return (yield from fail(error))
+        if view.draft is not None:
+            return (yield from turns.review(view))
         if view.pending and not view.calls:
             yield from room.compact(self.compaction, view)
             return CONTINUE

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from itertools import takewhile
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from effectagent.agent.calls import INTERRUPTED, was_cut_off
 from effectagent.domain import (
@@ -27,13 +27,17 @@ from effectagent.domain.log import (
     Nudged,
     Prompted,
     Replied,
+    SetAside,
     Sound,
+    TakenUp,
 )
 from effectagent.domain.view import OpenCall
 from effectagent.rules.profiles import TASK, task_of
+from effectagent.rules.questions import aside_note
 from effectagent.rules.replies import refusal
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
+_BACK = "Now back to the calls that were waiting."
 # A filter on the model's output says nothing against what it was sent.
 _FILTERED = re.compile(
     r"(?is)(?!.*output).*(content.{0,20}(policy|filter|risk)|usage polic|high risk)"
@@ -43,9 +47,14 @@ _FILTERED = re.compile(
 @frozen
 class Resuming:
     profile: Profile
+    take: str | None = None  # A call that was set aside, and is now to go on.
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        entries = configuring(view, self.profile) if view.answer is None else {}
+        profile = keeping_tools(view, self.profile)
+        if self.take and (view.answer is not None or view.calls):
+            entries = _setting_aside(view) | _taking_up(view, self.take)
+            return entries | configuring(view, profile) | {f"began{view.length}": Began()}
+        entries = configuring(view, profile) if view.answer is None else {}
         anew = view.failure or (view.reopened and view.answer is None)
         return {**entries, f"began{view.length}": Began()} if anew else entries
 
@@ -56,15 +65,14 @@ class Prompting:
     id: str
     message: UserMessage
     subagent: str | None = None  # Hand the prompt straight to it.
+    aside: bool = False  # Leave the open calls waiting.
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        entries = Sound()
-        for left in view.calls:  # The user has moved on, so these must not run after all.
-            if left.result is None:
-                entries |= refusal(left.key, left.call, _abandoned(left))
+        entries = Sound(_setting_aside(view) if self.aside else _closing(view))
         if self.profile.model == view.profile.model and (ids := _rejected(view)):
             entries[f"hide{view.length}"] = Hidden(ids)
-        entries |= configuring(view, self.profile)
+        waits = self.aside and (view.calls or view.parked)
+        entries |= configuring(view, keeping_tools(view, self.profile) if waits else self.profile)
         entries |= {self.id: Prompted(self.message), f"began-{self.id}": Began()}
         if self.subagent is not None:
             text = self.message.text
@@ -80,10 +88,39 @@ class Prompting:
 class Correcting:
     """Sends a finished run back to work, with its request still the active one."""
 
+    profile: Profile
     text: str
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        return {f"n{view.length}": Nudged(self.text)}
+        return configuring(view, self.profile) | {f"n{view.length}": Nudged(self.text)}
+
+
+def keeping_tools(view: View, profile: Profile) -> Profile:
+    """The external tools that a run was given stay with it, since its calls may wait on them."""
+    given = {each.spec.name: each for each in (*view.profile.external, *profile.external)}
+    return evolve(profile, external=tuple(given.values()))
+
+
+def _setting_aside(view: View) -> dict[str, Entry]:
+    if not view.calls:
+        return {}
+    return {f"aside{view.length}": SetAside(), f"n{view.length}": Nudged(aside_note(view.turn))}
+
+
+def _taking_up(view: View, key: str) -> dict[str, Entry]:
+    return {f"n{view.length}-{key}": Nudged(_BACK), f"up{view.length}-{key}": TakenUp(key)}
+
+
+def _closing(view: View) -> dict[str, Entry]:
+    """The user has moved on, so the calls that are left must not run after all."""
+    entries: dict[str, Entry] = {}
+    for turn in (view.turn, *view.parked):
+        if turn is not view.turn:
+            entries |= _taking_up(view, turn.calls[0].key)
+        for left in turn.calls:
+            if left.result is None:
+                entries |= refusal(left.key, left.call, _abandoned(left))
+    return entries
 
 
 def _abandoned(left: OpenCall) -> str:

@@ -7,8 +7,9 @@ from typing import Protocol
 
 from attrs import Factory, evolve, frozen
 
+from effectagent.agent.functions import Functions
 from effectagent.domain import AgentSpec, Custom, ModelError, Profile, Source, Warned
-from effectagent.kernel import Do, Effect, catch, effect
+from effectagent.kernel import Do, Effect, catch, effect, service
 from effectagent.rules.profiles import resolve
 from effectagent.services import Catalog, Events, Model
 
@@ -32,6 +33,9 @@ class Resolver:
             summariser = yield from self._choose(spec, [setting.config.model], above)
             spec = evolve(spec, compaction=Custom(evolve(setting.config, model=summariser)))
         model = (yield from self._choose(spec, spec.models, above)) if spec.models else None
+        if child:  # What the caller asked of one run holds for the agent that it asked.
+            check = yield from service(Functions).check_for(spec.name)
+            above = evolve(above, check=check, external=())
         return resolve(spec, above, model, child=child)
 
     def _choose(self, spec: AgentSpec, names: Sequence[str], above: Profile) -> Do[str | None]:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from attrs import evolve
-from returns.result import Failure, Result
+from returns.result import Failure
 
-from effectagent.agent import room, turns
+from effectagent.agent import approvals, room, turns
+from effectagent.agent.functions import Parser
 from effectagent.agent.openings import Correcting, Prompting, Resuming, configuring
 from effectagent.agent.sessions import holding
 from effectagent.domain import (
     Answer,
     InvalidOutput,
+    Paused,
     Profile,
     Record,
     RunError,
@@ -23,12 +24,12 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
-from effectagent.domain.log import Ended, Prompted, Sound, Unmarked
+from effectagent.domain.agents import Check
+from effectagent.domain.log import Prompted, Sound, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
 from effectagent.rules.profiles import TASK, child_id, is_offered, roster, task_of
 from effectagent.services import Catalog, Compaction, Loop, Model, Sessions, Store
 
-_REPAIRS = 3
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
 
 
@@ -51,7 +52,11 @@ def _refuse_empty(message: UserMessage) -> Do[None, RunError]:
 
 @effect
 def start(
-    profile: Profile, message: UserMessage, session: str | None, subagent: str | None
+    profile: Profile,
+    message: UserMessage,
+    session: str | None,
+    subagent: str | None,
+    aside: bool = False,
 ) -> Do[Answer, RunError]:
     yield from _refuse_empty(message)
     if subagent is not None:
@@ -62,22 +67,57 @@ def start(
             yield from fail(RunError(f"{profile.name} cannot start a subagent: give it `task`"))
     session = yield from _sessions.create(session, title=message.text)
     id = yield from _message_id((yield from _root(session)))
-    return (yield from _loop.run(session, Prompting(profile, id, message, subagent)))
+    return (yield from _loop.run(session, Prompting(profile, id, message, subagent, aside)))
 
 
 @effect
 def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
-    yield from _root(session)
-    return (yield from _loop.run(session, Resuming(profile)))
+    view = yield from _root(session)
+    if problem := _unchecked(view, profile):
+        return (yield from fail(RunError(problem, session=session)))
+    if not view.parked:
+        return (yield from _loop.run(session, Resuming(profile)))
+    # Taking up a turn that still waits lets `Approval` and new rules have their say.
+    first = view.parked[0].calls[0].key if view.answer is not None else None
+    take = (yield from _ready(view)) or first
+    while True:
+        outcome = yield from catch(Paused)(_loop.run(session, Resuming(profile, take)))
+        if not (take := (yield from _ready((yield from _sessions.view(session))))):
+            return (yield from fail(outcome)) if isinstance(outcome, Paused) else outcome
+
+
+def _ready(view: View) -> Do[str | None, StoreError]:
+    """A call of a turn that was set aside and has all its answers, unless the open one can move."""
+    if view.calls and not (yield from approvals.questions_of(view.info.id, view.calls)):
+        return None
+    for turn in view.parked:
+        if not (yield from approvals.questions_of(view.info.id, turn.calls)):
+            return turn.calls[0].key
+    return None
+
+
+def _unchecked(view: View, profile: Profile) -> str | None:
+    """Why going on under `profile` would skip a check that an unfinished run was started with."""
+    checks = [turn.check for turn in view.parked]
+    checks += [view.profile.check] if view.answer is None and not view.reopened else []
+    given = profile.check or Check()
+    for check in filter(None, checks):
+        if check.schema is not None and given.schema is None:
+            return "this run was asked for structured output: pass the same output= to resume"
+        if check.validated and not given.validated:
+            return "this run's answer must be validated: resume it with an agent that has validate="
+    return None
 
 
 @effect
-def send(session: str, text: str) -> Do[None, RunError]:
-    """Store a message at once. A run that is under way, in any process, sees it next step."""
+def send(session: str, text: str) -> Do[bool, RunError]:
+    """Store a message at once, and say whether an unfinished run will see it."""
     message = UserMessage(text)
     yield from _refuse_empty(message)
     id = yield from _message_id((yield from _sessions.view(session)))
-    yield from _sessions.append(session, Sound({id: Prompted(message)}))
+    # The view from the append itself, so that a run which ends meanwhile is judged rightly.
+    view = yield from _sessions.append(session, Sound({id: Prompted(message)}))
+    return bool(view.source.session) and view.failure is None and not view.reopened
 
 
 @effect
@@ -99,7 +139,8 @@ def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
     @effect
     def work() -> Do[View, RunError]:
         view = yield from _sessions.view(session)
-        if view.info.parent is None and (entries := configuring(view, profile)):
+        kept = evolve(profile, check=view.profile.check, external=view.profile.external)
+        if view.info.parent is None and (entries := configuring(view, kept)):
             view = yield from _sessions.append(session, entries)
         yield from turns.brief(service(Model), view)
         yield from _compaction.create(session, auto=False, focus=focus)
@@ -115,17 +156,13 @@ def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
 
 
 @effect
-def shaped(answer: Answer, parse: Callable[[str], Result[Any, str]]) -> Do[Answer[Any], RunError]:
-    """Parse the answer, sending it back for repair while it is invalid."""
-    repairs = 0
-    while isinstance(parsed := parse(answer.text), Failure):
-        if repairs == _REPAIRS:
-            problem = f"the answer is still invalid after {repairs} repairs: {parsed.failure()}"
-            error = InvalidOutput(problem, answer.text, session=answer.session)
-            view = yield from _sessions.view(answer.session)
-            yield from _sessions.append(answer.session, {f"end{view.length}": Ended(error)})
-            return (yield from fail(error))
-        repairs += 1
+def shaped(answer: Answer, profile: Profile, parse: Parser) -> Do[Answer[Any], RunError]:
+    """Give the answer its value. Only one that a run gave without this `output` can be invalid."""
+    if isinstance(parsed := parse(answer.text), Failure):
         request = f"That is not valid: {parsed.failure()}. Answer with the corrected JSON alone."
-        answer = yield from _loop.run(answer.session, Correcting(request))
+        answer = yield from _loop.run(answer.session, Correcting(profile, request))
+        parsed = parse(answer.text)
+    if isinstance(parsed, Failure):
+        problem = f"the answer is invalid: {parsed.failure()}"
+        return (yield from fail(InvalidOutput(problem, answer.text, session=answer.session)))
     return evolve(answer, value=parsed.unwrap())

@@ -10,6 +10,7 @@ from effectagent.agent.containment import contained
 from effectagent.agent.finding import FINDING
 from effectagent.agent.judging import by_name, named
 from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
+from effectagent.domain.errors import Waiting
 from effectagent.kernel import Do, TimedOut, effect, fail, timeout
 from effectagent.rules.finding import FINDER
 from effectagent.rules.masking import MASK
@@ -18,6 +19,7 @@ from effectagent.rules.plan import MUTATING
 from effectagent.rules.profiles import EXPLORE, is_offered, subagents, task_access
 from effectagent.rules.prompts import roster_text
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
+from effectagent.services.questions import waiting_tool
 
 _UNWRITABLE = f"{MASK} stands for a key, which writing it would destroy. Edit around it."
 
@@ -43,13 +45,23 @@ class Toolbox:
         can_find = FINDER.name not in tools and not is_denied(profile.rules, FINDER.name)
         if can_find and any(spec.deferrable for spec in specs):
             specs.append(FINDER)
-        return tuple(specs)
+        given = (each.spec for each in profile.external if each.spec.name not in tools)
+        return (*specs, *(spec for spec in given if not is_denied(profile.rules, spec.name)))
 
     @effect
     def needs(self, call: ToolCall, context: ToolContext) -> Do[Sequence[Access], ToolError]:
         own = (yield from self.catalog.tools()).get(call.name)
-        tool = own or (yield from self._find(call.name))
+        tool = own or (yield from self._find(call.name, context))
         if tool.needs is None:
+            # Nobody should be asked about a call that could not run.
+            rules = context.view.profile.rules
+            if (
+                tool.check
+                and any(rules)
+                and verdict(rules, by_name(call.name)[0]) == "ask"
+                and (problem := tool.check(call.arguments))
+            ):
+                return (yield from fail(ToolError(problem)))
             if own or tool.spec.read_only:
                 return by_name(call.name)
             return [Access(call.name, family=MUTATING)]  # So that plan mode can deny it.
@@ -59,20 +71,23 @@ class Toolbox:
 
     @effect
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
-        tool = yield from self._find(call.name)
+        tool = yield from self._find(call.name, context)
         if MASK in call.arguments and call.name in ("write", "edit", "bash"):
             return (yield from fail(ToolError(_UNWRITABLE)))
         work = tool.run(call.arguments, context)
         if tool.timeout is not None:
             work = timeout(work, tool.timeout).alt(_unsettled)
         # A subagent's pause, or a failure of the store under it, is the runtime's business.
-        kept = RunError if tool.spec.delegates else None
+        kept = RunError if tool.spec.delegates else Waiting
         output = yield from contained(work, call.name, kept)
         return (yield from fail(output)) if isinstance(output, ToolError) else output
 
-    def _find(self, name: str) -> Do[Tool, ToolError]:
+    def _find(self, name: str, context: ToolContext) -> Do[Tool, ToolError]:
         tool = (yield from self.catalog.tools()).get(name)
         tool = tool or (yield from self.mcp.tools()).get(name) or FINDING.get(name)
+        for given in () if tool else context.view.profile.external:
+            if given.spec.name == name:
+                return waiting_tool(given)
         return tool or (yield from fail(ToolError(f"The tool {name} is no longer there.")))
 
 

@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from attrs import evolve
+
 from effectagent.agent.finding import to_send
+from effectagent.agent.functions import Functions
 from effectagent.agent.sessions import is_heard
 from effectagent.domain import (
     ContextOverflow,
+    Continue,
     GuaranteeBroken,
     ModelRequest,
+    Paused,
     RunError,
     StepLimit,
     StepStarted,
+    ToolSpec,
     View,
     Warned,
 )
 from effectagent.domain.log import Briefed, Briefing, Ended, Found, Nudged, Refused, Sound
-from effectagent.kernel import Do, fail, service
+from effectagent.kernel import Do, Effect, fail, service
 from effectagent.kernel.effects import Failed
 from effectagent.rules.endings import as_overflow
 from effectagent.rules.finding import called_unfound
 from effectagent.rules.guarantees import conversation_problem, invalid_request
 from effectagent.rules.limits import learned_window
 from effectagent.rules.progress import at_limit, nudge
+from effectagent.rules.prompts import answer_part
 from effectagent.rules.replies import entries_for
 from effectagent.rules.tokens import schema_text
 from effectagent.services import Events, Model, Sessions, SystemPrompt, Tokens, Tools
 
-_sessions, _events = service(Sessions), service(Events)
+_sessions, _events, _functions = service(Sessions), service(Events), service(Functions)
 
 
 def prepare(model: Model, view: View) -> Do[View, RunError]:
@@ -57,11 +66,27 @@ def brief(model: Model, view: View) -> Do[View, RunError]:
         return (yield from fail(GuaranteeBroken(*invalid_request("two tools have one name"))))
     known = min(view.sizing.learned or window, window)
     tools = yield from to_send(tools, view, known)
-    system = "\n\n".join((yield from service(SystemPrompt).build(view, tools, known)).values())
+    system = yield from _system(view, tools, known)
     tokens = yield from service(Tokens).estimate(f"{system}\n{schema_text(tools)}")
     briefing = Briefing(system, tools, window, tokens + 10 * (1 + len(tools)))
     entry = Briefed(None if briefing == view.briefing else briefing)
     return (yield from _sessions.append(view.info.id, {f"brief{view.length}": entry}))
+
+
+def _system(view: View, tools: Sequence[ToolSpec], window: int) -> Do[str, RunError]:
+    """The agent's prompt and the form of its answer hold whichever `SystemPrompt` is in use."""
+    profile = view.profile
+    if (prompt := (yield from _functions.prompt(view))) != profile.prompt:
+        view = view.but({"profile": evolve(profile, prompt=prompt)})
+    parts = list((yield from service(SystemPrompt).build(view, tools, window)).values())
+    if profile.check and profile.check.schema is not None:
+        parts.append(answer_part(profile.check.schema))
+    return "\n\n".join(parts)
+
+
+def review(view: View) -> Effect[Continue | Paused, RunError]:
+    """Check a reply that is not yet the answer."""
+    return _functions.review(view)
 
 
 def request_for(view: View) -> ModelRequest:
@@ -78,6 +103,7 @@ def request_for(view: View) -> ModelRequest:
         max(view.window - view.tokens, 1),
         "turn",
         view.source,
+        output_schema=profile.check.schema if profile.check else None,
     )
 
 

@@ -10,11 +10,14 @@ from effectagent.domain.errors import (
     CompactionError,
     ContextOverflow,
     GuaranteeBroken,
+    InvalidAnswer,
     InvalidCursor,
     InvalidOutput,
     ModelError,
     ModelRefused,
     Paused,
+    QuestionClosed,
+    Retry,
     RunError,
     SessionBusy,
     SessionNotFound,
@@ -59,7 +62,7 @@ from effectagent.domain.messages import (
     Usage,
     UserMessage,
 )
-from effectagent.domain.permissions import Access, Decision, Question, Rule
+from effectagent.domain.permissions import Access, Decision, Rule
 from effectagent.domain.policy import (
     CompactionConfig,
     CompactionSetting,
@@ -68,6 +71,7 @@ from effectagent.domain.policy import (
     Inherit,
     Policy,
 )
+from effectagent.domain.questions import Approve, Question, Refuse, Ruling, Supply
 from effectagent.domain.view import View
 from effectagent.domain.workspace import Environment, Instructions, Skill
 
@@ -75,6 +79,7 @@ __all__ = [
     "Access",
     "AgentSpec",
     "Answer",
+    "Approve",
     "AssistantMessage",
     "BudgetExceeded",
     "Compacted",
@@ -93,6 +98,7 @@ __all__ = [
     "Image",
     "Inherit",
     "Instructions",
+    "InvalidAnswer",
     "InvalidCursor",
     "InvalidOutput",
     "Item",
@@ -107,14 +113,18 @@ __all__ = [
     "Pruned",
     "Question",
     "QuestionAsked",
+    "QuestionClosed",
     "Reasoning",
     "ReasoningDelta",
     "Record",
+    "Refuse",
     "Reply",
+    "Retry",
     "Retrying",
     "Rewind",
     "RewindError",
     "Rule",
+    "Ruling",
     "RunEnded",
     "RunError",
     "RunPaused",
@@ -129,6 +139,7 @@ __all__ = [
     "StepStarted",
     "StoreError",
     "Stuck",
+    "Supply",
     "TextDelta",
     "TooLarge",
     "ToolCall",

@@ -9,7 +9,7 @@ from attrs import evolve, field, frozen
 from attrs.validators import in_, instance_of, min_len, optional
 from typing_extensions import TypeVar
 
-from effectagent.domain.messages import Usage, clean
+from effectagent.domain.messages import ToolSpec, Usage, clean
 from effectagent.domain.permissions import Rule
 from effectagent.domain.policy import (
     CompactionConfig,
@@ -71,6 +71,23 @@ class AgentSpec(CompactionSetters):
     trusted: bool = field(default=True, kw_only=True, eq=False)  # May read the environment.
 
 
+@frozen
+class Check:
+    """What a reply must pass before it is the run's answer."""
+
+    schema: Mapping[str, Any] | None = field(default=None, hash=False)  # Of the run's `output`.
+    validated: bool = False  # The agent has validators.
+    retries: int = 3
+
+
+@frozen
+class External:
+    """An external tool that one run was given. It has no code, so the log holds all of it."""
+
+    spec: ToolSpec
+    result: Mapping[str, Any] = field(factory=dict, hash=False)  # JSON Schema
+
+
 @frozen(kw_only=True)
 class Profile:
     """A declaration resolved against its parent. The log holds it, so any process can step."""
@@ -93,6 +110,8 @@ class Profile:
     max_depth: int = 1
     remote: bool = False
     labels: Mapping[str, str] = field(factory=dict, hash=False)  # The caller's own notes.
+    check: Check | None = None
+    external: tuple[External, ...] = ()
 
 
 @frozen

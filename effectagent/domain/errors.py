@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from attrs import field, frozen
 
 from effectagent.domain.messages import clean
-from effectagent.domain.permissions import Question
+from effectagent.domain.questions import Question
 
 Guarantee: TypeAlias = Literal["valid request", "active request", "sound summary", "progress"]
 
@@ -87,6 +87,16 @@ class SessionBusy(StoreError):
 
 
 @frozen(auto_exc=False)
+class QuestionClosed(StoreError):
+    """The answer does not count: the question has another, or its run has moved on."""
+
+
+@frozen(auto_exc=False)
+class InvalidAnswer(StoreError):
+    """The answer does not fit its question. Nothing is stored, and the question stays open."""
+
+
+@frozen(auto_exc=False)
 class CompactionError(RunError):
     """The context could not be made smaller. The history is as it was."""
 
@@ -136,6 +146,11 @@ class Paused(RunError):
 
 
 @frozen(auto_exc=False)
+class Waiting(Paused):
+    """A running tool has a question of its own, and stops until it is answered."""
+
+
+@frozen(auto_exc=False)
 class ToolError(_Value):
     """Goes to the model as an error result, so say what to do differently."""
 
@@ -143,3 +158,8 @@ class ToolError(_Value):
 
     def __str__(self) -> str:
         return self.message
+
+
+@frozen(auto_exc=False)
+class Retry(ToolError):
+    """Raise it in a validator to send the answer back. The model is told the message."""

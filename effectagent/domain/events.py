@@ -13,7 +13,7 @@ from attrs import field, frozen
 from effectagent.domain.agents import Answer
 from effectagent.domain.errors import ModelError, RunError
 from effectagent.domain.messages import Reply, Source, ToolCall, ToolResult
-from effectagent.domain.permissions import Question
+from effectagent.domain.questions import Question
 
 Reason: TypeAlias = Literal["tokens", "messages", "refused", "manual", "strategy"]
 

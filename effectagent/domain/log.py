@@ -20,7 +20,8 @@ from effectagent.domain.messages import (
     UserMessage,
     clean,
 )
-from effectagent.domain.permissions import Access, Decision, Question
+from effectagent.domain.permissions import Access, Rule
+from effectagent.domain.questions import Question, Ruling
 
 
 @frozen
@@ -116,8 +117,29 @@ class Asked:
 
 @frozen
 class Answered:
+    """A person's answer. It counts only if its question is still open."""
+
     key: str
-    decision: Decision
+    decision: Ruling
+    number: int = 0  # The question's.
+    question: Question | None = None  # For one that was answered at once, and so has no `Asked`.
+
+
+@frozen
+class SetAside:
+    """The open calls wait out of the model's sight, so that it can answer a new message."""
+
+
+@frozen
+class TakenUp:
+    """The calls that were set aside with this one are open again."""
+
+    key: str
+
+
+@frozen
+class Accepted:
+    """The last reply has passed its checks, so it is the run's answer."""
 
 
 @frozen
@@ -133,6 +155,7 @@ class Granted:
     """Someone said "always". Kept in the root session, for its whole tree."""
 
     accesses: tuple[Access, ...]
+    rules: tuple[Rule, ...] = ()  # From `Approve.allow`.
 
 
 @frozen
@@ -253,6 +276,9 @@ Entry: TypeAlias = (
     | Spent
     | Ended
     | Suspended
+    | SetAside
+    | TakenUp
+    | Accepted
     | Checkpointed
     | Restoring
     | Rewound
@@ -275,6 +301,7 @@ class Record:
 
 
 __all__ = [
+    "Accepted",
     "Answered",
     "Asked",
     "Began",
@@ -293,10 +320,12 @@ __all__ = [
     "Replied",
     "Returned",
     "Rewound",
+    "SetAside",
     "Spent",
     "Started",
     "Summarized",
     "Suspended",
+    "TakenUp",
     "Unknown",
     "Unmarked",
 ]

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from attrs import field, frozen
 from attrs.validators import in_, min_len
 
-from effectagent.domain.messages import ToolCall, clean
+from effectagent.domain.messages import clean
 
 Action: TypeAlias = Literal["allow", "ask", "deny"]
 Decision: TypeAlias = Literal["once", "always", "no"]
@@ -93,17 +93,3 @@ class Access:
 
     def __str__(self) -> str:
         return f"{self.tool} {self.target}".strip()
-
-
-@frozen
-class Question:
-    """A call that waits for a person's approval."""
-
-    session: str
-    key: str  # The call's place in its session.
-    agent: str
-    call: ToolCall
-    accesses: tuple[Access, ...]
-
-    def __str__(self) -> str:
-        return "; ".join(dict.fromkeys(map(str, self.accesses)))

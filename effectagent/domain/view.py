@@ -11,14 +11,22 @@ from typing import Literal, TypedDict
 
 from attrs import Factory, field, frozen
 
-from effectagent.domain.agents import Profile
+from effectagent.domain.agents import Check, Profile
 from effectagent.domain.errors import RunError
 from effectagent.domain.history import History, Item
-from effectagent.domain.log import Briefing, Marked, SessionInfo
+from effectagent.domain.log import Briefing, Granted, Marked, SessionInfo
 from effectagent.domain.messages import NO_USAGE, Source, ToolCall, ToolSpec, Usage
-from effectagent.domain.permissions import Access, Decision, Question
+from effectagent.domain.questions import Question, Ruling
 
 DEFAULT_WINDOW = 128_000
+
+
+@frozen
+class Given:
+    """A question and its answer."""
+
+    question: Question
+    ruling: Ruling
 
 
 @frozen(slots=False)
@@ -29,9 +37,9 @@ class OpenCall:
     call: ToolCall
     spec: ToolSpec | None = field(default=None, repr=False)  # None if no such tool was offered.
     started: bool = False
-    question: Question | None = None
-    decision: Decision | None = None
-    approved: tuple[Access, ...] = ()  # In answer to its earlier questions.
+    question: Question | None = None  # The one that waits for an answer.
+    asked: int = 0  # How many questions it has had.
+    answers: tuple[Given, ...] = ()
     result: Item | None = None
 
 
@@ -43,6 +51,7 @@ class Turn:
     calls: tuple[OpenCall, ...] = ()
     waiting: tuple[Item, ...] = ()  # Messages that have arrived since.
     paused: tuple[Question, ...] = ()  # What the run has stopped for, its subagents' included.
+    check: Check | None = None  # Of its run, while it is set aside.
 
 
 @frozen(slots=False)
@@ -63,6 +72,7 @@ class Progress:
     attempts: int = 0  # Automatic compactions since the last reply.
     silences: int = 0  # Empty replies in a row.
     nudge: str = ""  # What the runtime has told the model since its last reply.
+    repairs: int = 0  # Drafts that were sent back.
 
 
 @frozen(slots=False)
@@ -81,6 +91,7 @@ class View:
     briefed: bool = False  # The briefing is fresh for this run.
     history: History = field(default=Factory(History), repr=False)
     turn: Turn = Turn()
+    parked: tuple[Turn, ...] = ()  # Turns that are set aside, the oldest first.
     sizing: Sizing = Sizing()
     progress: Progress = Progress()
 
@@ -92,7 +103,7 @@ class View:
     floor: int = 0  # `recall` reaches no entry up to here.
 
     # The whole session.
-    grants: tuple[Access, ...] = ()
+    grants: tuple[Granted, ...] = ()
     rewound: frozenset[str] = frozenset()  # Ids of the messages that rewinds have taken back.
     found: tuple[str, ...] = ()  # The tools that searches have found, with the latest last.
     replies: int = 0
@@ -100,6 +111,7 @@ class View:
     unreported: int = 0  # An estimate of the tokens of replies that came with no usage.
 
     # The current run.
+    draft: str | None = None  # A reply that is the answer once it has passed `profile.check`.
     answer: str | None = None
     failure: RunError | None = None
     reopened: bool = False  # A message has come since this run gave its answer.
@@ -126,7 +138,7 @@ class View:
         """Whether the latest run has answered, has failed, waits for a person, or can go on."""
         if self.failure is not None:
             return "failed"
-        if any(c.question and not (c.decision or c.result) for c in self.calls):
+        if any(c.question for c in self.calls) or (self.parked and self.answer is not None):
             return "paused"
         return "open" if self.answer is None else "done"
 
@@ -147,6 +159,7 @@ class Changes(TypedDict, total=False):
     briefed: bool
     history: History
     turn: Turn
+    parked: tuple[Turn, ...]
     sizing: Sizing
     progress: Progress
     requests: tuple[str, ...]
@@ -154,12 +167,13 @@ class Changes(TypedDict, total=False):
     pins: Mapping[str, str]
     pending: Marked | None
     floor: int
-    grants: tuple[Access, ...]
+    grants: tuple[Granted, ...]
     rewound: frozenset[str]
     found: tuple[str, ...]
     replies: int
     spent: Usage
     unreported: int
+    draft: str | None
     answer: str | None
     failure: RunError | None
     reopened: bool

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ from attrs import Attribute, evolve, field, frozen
 from attrs.validators import deep_mapping, instance_of, optional
 
 from effectagent.agent.basics import FixedCatalog
+from effectagent.agent.functions import INJECTING, Functions
 from effectagent.agent.profiles import Profiles
 from effectagent.domain import (
     AgentSpec,
@@ -22,18 +23,20 @@ from effectagent.domain import (
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.facade.answering import Answering
+from effectagent.facade.functions import check_deps, own_functions
 from effectagent.facade.rewinding import Rewinding
 from effectagent.facade.rules import check, followed, settled, translated
-from effectagent.facade.running import Running
+from effectagent.facade.running import D, Running
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.presets.wiring import defaults
 from effectagent.rules.permissions import matches
 from effectagent.rules.profiles import RESERVED
-from effectagent.services import Catalog, Tool
+from effectagent.services import Catalog, Tool, ToolContext
 from effectagent.tools import BUILTIN, builtin
 from effectagent.tools.function import tool
 
 ToolLike: TypeAlias = Tool | Callable[..., Any] | str
+Validator: TypeAlias = Callable[[ToolContext[D], Any], object] | Callable[[Any], object]
 _is_texts = deep_mapping(instance_of(str), instance_of(str))
 
 
@@ -42,6 +45,7 @@ def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
         return None
     if isinstance(given, str):
         raise TypeError(f"tools takes a list, such as [{given!r}]")
+    given = (_ask_user() if each == "ask_user" else each for each in given)
     tools = tuple(each if isinstance(each, Tool | str) else tool(each) for each in given)
     for name in tools:
         if isinstance(name, Tool) and name.spec.name in ("task", "recall"):
@@ -50,6 +54,13 @@ def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
             hint = get_close_matches(name.lower(), BUILTIN, 1) or BUILTIN
             raise ValueError(f"no built-in tool is named {name!r}: try {', '.join(hint)}")
     return tools
+
+
+def _ask_user() -> Tool:
+    """It is no built-in that `*` matches, since a run that calls it needs someone to answer."""
+    from effectagent.tools.ask_user import ask_user
+
+    return ask_user
 
 
 def _rules(given: Iterable[Rule]) -> tuple[Rule, ...]:
@@ -79,7 +90,7 @@ def _at_least(least: int) -> Callable[[Any, Attribute[Any], Any], object]:
 
 
 @frozen(kw_only=True)
-class Agent(Running, Answering, Rewinding, CompactionSetters):
+class Agent(Running[D], Answering, Rewinding, CompactionSetters):
     """An agent. The same class declares subagents, which inherit what they leave out.
 
     Methods such as `ask`, `resume` and `decide` give an `Operation`, which you can await, run from
@@ -87,7 +98,12 @@ class Agent(Running, Answering, Rewinding, CompactionSetters):
 
     Args:
         model: PROVIDER/NAME.
-        prompt: Replaces the default opening of the system prompt.
+        prompt: Replaces the default opening of the system prompt. It may be a function, plain or
+            async, that takes a `ToolContext`.
+        deps: The class of the dependencies that each run is given.
+        validate: A function, or several, that takes a `ToolContext` and the answer's value. It
+            raises `Retry` to send the answer back, and may be async.
+        output_retries: How many times one run may send an invalid answer back.
         tools: Functions, `Tool` values, and names or globs of built-in and MCP tools.
         subagents: Gives the agent `task`, with these and the built-in subagents.
         permissions: Rules, of which the last match wins. A subagent's can only narrow.
@@ -104,7 +120,10 @@ class Agent(Running, Answering, Rewinding, CompactionSetters):
     model: str = field(default="", kw_only=False, validator=instance_of(str))
     name: str = "main"
     description: str = ""
-    prompt: str = ""
+    prompt: str | Callable[[ToolContext[D]], str | Awaitable[str] | Effect[str, Any]] = ""
+    deps: type[D] | None = None
+    validate: Validator[D] | Sequence[Validator[D]] = field(default=(), hash=False)
+    output_retries: int = field(default=3, validator=_at_least(0))
     tools: tuple[Tool | str, ...] | None = field(default=None, converter=_tools)
     subagents: tuple[Agent | AgentSpec, ...] = field(default=(), converter=_agents)
     permissions: tuple[Rule, ...] = field(default=(), converter=_rules)
@@ -141,7 +160,23 @@ class Agent(Running, Answering, Rewinding, CompactionSetters):
                 warn(f"{spec.path} is not used: code declares {spec.name!r} too", stacklevel=1)
             elif spec.path is None and coded.setdefault(spec.name, spec) != spec:
                 raise ValueError(f"two different subagents are named {spec.name!r}")
-        return provide(Catalog).value(FixedCatalog(tools | own, tuple(declared), self.aliases))
+        return Interpreter(
+            provide(Catalog).value(FixedCatalog(tools | own, tuple(declared), self.aliases)),
+            provide(Functions).value(self._functions),
+            *([] if self.deps is None else [INJECTING]),
+        )
+
+    @cached_property
+    def _functions(self) -> Functions:
+        _, *below = (each for each in self._family() if isinstance(each, Agent))
+        wanted = {f"the subagent {each.name}": each.deps for each in below}
+        wanted |= {f"the tool {name}": getattr(t, "_deps", None) for name, t in self._own.items()}
+        for who, kind in wanted.items():
+            check_deps(self.deps, kind, who)
+        own = own_functions(self.prompt, self.validate, self.output_retries)
+        subagents = {a.name: own_functions(a.prompt, a.validate, a.output_retries) for a in below}
+        root = evolve(own, prompt=None) if self.role else own  # A role brings its own prompt.
+        return Functions(root, subagents, self.deps is not None)
 
     def _declare(self, member: Agent | AgentSpec) -> AgentSpec:
         if isinstance(member, AgentSpec):
@@ -179,7 +214,7 @@ class Agent(Running, Answering, Rewinding, CompactionSetters):
         return AgentSpec(
             self.name,
             self.description,
-            self.prompt,
+            "" if callable(self.prompt) else self.prompt,
             models=(self.model,) if self.model else (),
             tools=None if self.tools is None else self._offered,
             permissions=self.permissions,

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from effectagent.agent import approvals, runs
-from effectagent.domain import Question, RunError, StoreError
-from effectagent.domain.permissions import Decision
+from effectagent.domain import InvalidAnswer, Question, Ruling, RunError, StoreError, Supply
 from effectagent.facade.operation import Operation, Operations
+from effectagent.kernel import Do, effect, fail, locally, service
+from effectagent.rules.questions import edited
+from effectagent.services import Catalog
+from effectagent.tools.external import ExternalTool
 
 
 class Answering(Operations):
@@ -15,10 +18,31 @@ class Answering(Operations):
         """What a paused session and its subagents are waiting to be told."""
         return self._operation(approvals.questions(session))
 
-    def decide(self, question: Question, decision: Decision) -> Operation[None, StoreError]:
-        """Store a decision, from any process. It acts when the session resumes."""
-        return self._operation(approvals.answer(question, decision))
+    def decide(self, question: Question, decision: Ruling) -> Operation[None, StoreError]:
+        """Store an answer to a question, from any process. It acts when the session resumes.
 
-    def send(self, session: str, text: str) -> Operation[None, RunError]:
-        """Store a message at once. A run that is under way sees it at its next step."""
+        The first answer stands, and giving the same one again succeeds. Any other fails with
+        `QuestionClosed`. One that does not fit the question fails with `InvalidAnswer`.
+        """
+        vetted = locally(_vetted(question, decision), self.layer)
+        return self._operation(vetted.bind(lambda _: approvals.answer(question, decision)))
+
+    def send(self, session: str, text: str) -> Operation[bool, RunError]:
+        """Store a message at once, and say whether an unfinished run will see it.
+
+        After False the message is still stored, and `resume` has it answered.
+        """
         return self._operation(runs.send(session, text))
+
+
+@effect
+def _vetted(question: Question, decision: Ruling) -> Do[None, InvalidAnswer]:
+    """Check now what the tool would find wrong later, while the person can still mend it."""
+    tool = (yield from service(Catalog).tools()).get(question.call.name)
+    problem = None
+    if tool and tool.check and (call := edited(question.call, decision)):
+        problem = tool.check(call.arguments)
+    elif isinstance(tool, ExternalTool) and isinstance(decision, Supply):
+        problem = tool.problem(decision.value)
+    if problem:
+        yield from fail(InvalidAnswer(problem, session=question.session))

@@ -2,45 +2,75 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 
+from attrs import evolve
 from returns.result import Result
 from typing_extensions import TypeVar
 
 from effectagent.agent import runs
+from effectagent.agent.functions import Functions, depending_on
 from effectagent.domain import Answer, Image, Profile, RunError, UserMessage, View
+from effectagent.domain.agents import External
+from effectagent.facade.files import File, attached
 from effectagent.facade.operation import Operation, Operations
 from effectagent.facade.stream import Stream, streaming
-from effectagent.kernel import Effect, Interpreter, locally
+from effectagent.kernel import Effect, Interpreter, fail, locally, provide
+from effectagent.services import Tool
+from effectagent.tools import BUILTIN
+from effectagent.tools.external import ExternalTool
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 T = TypeVar("T", default=str)
+D = TypeVar("D", default=Any)
+_TEXT: Any = None
 
 
-class Options(TypedDict, total=False):
+class Options(TypedDict, Generic[D], total=False):
     """The other arguments of `ask`, which its shortcuts pass on."""
 
+    deps: D | None
+    files: Sequence[File]
+    tools: Sequence[Tool]
+    aside: bool
     subagent: str | None
 
 
-class Running(Operations):
+class Running(Operations, Generic[D]):
     __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def _functions(self) -> Functions: ...
+        @property
+        def _own(self) -> dict[str, Tool]: ...
 
     def ask(
         self,
         prompt: str,
         *,
         session: str | None = None,
-        output: type[T] | None = None,
+        output: TypeForm[T] = _TEXT,
         images: Sequence[Image] = (),
+        deps: D | None = None,
+        files: Sequence[File] = (),
+        tools: Sequence[Tool] = (),
+        aside: bool = False,
         subagent: str | None = None,
     ) -> Operation[Answer[T], RunError]:
         """Run on `prompt`, in a new session or in `session`.
 
         Args:
-            output: A class that the answer must parse as. It becomes `Answer.value`.
+            output: A class or a union that the answer must parse as. It becomes `Answer.value`.
+            deps: What this run's tools, prompts and validators get as `context.deps`.
+            files: Pictures and PDFs, each a `Path` or an `Image`.
+            tools: Tools made with `external`, for this run only.
+            aside: Leave the session's open questions waiting. Without it, they are closed.
             subagent: Hand the prompt straight to this subagent; the agent then reports. It must
                 have `task`.
         """
@@ -50,35 +80,43 @@ class Running(Operations):
         }.items():
             if not isinstance(value, str):
                 raise TypeError(f"{name} must be a str, not {value!r:.60}")
-        shape = _shape(output)
-        if shape:
-            schema = json.dumps(shape.schema, ensure_ascii=False)
-            prompt += f"\n\nGive your final answer as JSON alone, in this schema:\n{schema}"
-        message = UserMessage(prompt, tuple(images))
-        return self._running(lambda p: runs.start(p, message, session, subagent), shape)
+        message = attached(files).map(lambda more: UserMessage(prompt, (*images, *more)))
+
+        def starting(profile: Profile) -> Effect[Answer, RunError]:
+            return message.bind(lambda said: runs.start(profile, said, session, subagent, aside))
+
+        return self._running(starting, output, deps, tools)
 
     def resume(
-        self, session: str, *, output: type[T] | None = None
+        self,
+        session: str,
+        *,
+        output: TypeForm[T] = _TEXT,
+        deps: D | None = None,
+        tools: Sequence[Tool] = (),
     ) -> Operation[Answer[T], RunError]:
         """Go on after a pause, a failure or a crash. A finished session just gives its answer.
 
-        No log can hold a class, so pass `output` again if the run had one.
+        No log holds a class or the dependencies, so pass `output` and `deps` again. Without them
+        it fails, and changes nothing. The run keeps its external tools, and `tools` adds to them.
         """
-        return self._running(lambda profile: runs.resume(profile, session), _shape(output))
+        return self._running(lambda profile: runs.resume(profile, session), output, deps, tools)
 
-    def compact(self, session: str, focus: str = "") -> Operation[View, RunError]:
+    def compact(
+        self, session: str, focus: str = "", *, deps: D | None = None
+    ) -> Operation[View, RunError]:
         """Compact now, telling the summariser what matters most."""
-        return self._running(lambda profile: runs.compact(session, focus, profile))
+        return self._running(lambda profile: runs.compact(session, focus, profile), deps=deps)
 
     async def run(
         self,
         prompt: str,
         *,
         session: str | None = None,
-        output: type[T] | None = None,
+        output: TypeForm[T] = _TEXT,
         images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[D]],
     ) -> Result[Answer[T], RunError]:
         """Short for `ask(...).run(interpreter)`."""
         work = self.ask(prompt, session=session, output=output, images=images, **options)
@@ -89,10 +127,10 @@ class Running(Operations):
         prompt: str,
         *,
         session: str | None = None,
-        output: type[T] | None = None,
+        output: TypeForm[T] = _TEXT,
         images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[D]],
     ) -> Result[Answer[T], RunError]:
         """Short for `ask(...).run_sync(interpreter)`."""
         work = self.ask(prompt, session=session, output=output, images=images, **options)
@@ -103,22 +141,52 @@ class Running(Operations):
         prompt: str,
         *,
         session: str | None = None,
-        output: type[T] | None = None,
+        output: TypeForm[T] = _TEXT,
         images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[D]],
     ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
         """`async with` gives the events to iterate, then `result`. Leaving early cancels."""
         work = self.ask(prompt, session=session, output=output, images=images, **options)
         return streaming(work, interpreter or self.interpreter)
 
     def _running(
-        self, work: Callable[[Profile], Effect[Any, RunError]], shape: Any = None
+        self,
+        work: Callable[[Profile], Effect[Any, RunError]],
+        output: object = None,
+        deps: object = None,
+        tools: Sequence[Tool] = (),
     ) -> Operation[Any, RunError]:
-        running = self._profile.bind(work)
+        """Do `work` with the agent's profile and code, and with what this one run was given."""
+        layers, functions, shape = [self.layer], self._functions, _shape(output)
+        if deps is not None and not functions.has_deps:
+            raise TypeError(f"declare the agent with deps={type(deps).__name__} to pass it deps")
+        if deps is None and functions.has_deps:
+            return self._operation(fail(RunError("this agent has dependencies: pass it deps=")))
+        if deps is not None:
+            layers.append(depending_on(deps))
         if shape:
-            running = running.bind(lambda answer: runs.shaped(answer, shape.find))
-        return self._operation(locally(running, self.layer))
+            layers.append(provide(Functions).value(evolve(functions, parse=shape.find)))
+        check, external = functions.root.check(shape and shape.schema), self._external(tools)
+
+        def running(profile: Profile) -> Effect[Any, RunError]:
+            profile = evolve(profile, check=check, external=external)
+            if not shape:
+                return work(profile)
+            return work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
+
+        return self._operation(locally(self._profile.bind(running), *layers))
+
+    def _external(self, tools: Sequence[Tool]) -> tuple[External, ...]:
+        found: dict[str, External] = {}
+        for each in tools:
+            if not isinstance(each, ExternalTool):
+                raise TypeError(f"one run takes only tools made with `external`, not {each!r:.60}")
+            name = each.spec.name
+            if name in found or name in self._own or name in BUILTIN or name.startswith("mcp__"):
+                raise ValueError(f"two different tools are named {name}")
+            found[name] = each.described()
+        return tuple(found.values())
 
 
 def _shape(output: Any) -> Any:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from returns.result import Failure, Result, Success
 
-from effectagent.domain import RunError
+from effectagent.domain import RunError, View
 from effectagent.extras import require
 from effectagent.facade.agent import Agent
+from effectagent.facade.running import D
 from effectagent.kernel import Interpreter, Layer
 from effectagent.runtimes.live import open_runtime
 
@@ -33,10 +35,11 @@ def temporal(address: str, *, lost_after: float = 20) -> Layer:
 
 
 async def work(
-    agent: Agent,
+    agent: Agent[D],
     interpreter: Interpreter,
     address: str,
     *,
+    deps: Callable[[View], D | Awaitable[D]] | None = None,
     slots: int = 100,
     ready: Callable[[], object] = lambda: None,
 ) -> Result[None, RunError]:
@@ -44,6 +47,8 @@ async def work(
 
     Args:
         agent: Supplies tools and subagents. The model, rules and limits are each client's.
+        deps: Makes the dependencies for a session, since a client's never leave its process. It
+            may be async, and can tell sessions apart by `view.info.owner` or their labels.
         slots: How many sessions it steps at once.
         ready: Called once the store and Temporal have answered.
     """
@@ -53,11 +58,13 @@ async def work(
 
     if slots < 1:
         raise ValueError(f"slots must be at least 1, not {slots}")
+    if (agent.deps is None) != (deps is None):
+        raise TypeError("a worker takes deps= if its agent declares deps=, and only then")
     async with open_runtime(interpreter.add(agent.layer)) as runtime:
         if isinstance(checked := await runtime.run(check_store()), Failure):
             return checked
         try:
-            await serve(runtime, advance, address, slots, ready)
+            await serve(runtime, partial(advance, deps=deps), address, slots, ready)
         except RunError as error:
             return Failure(error)
     return Success(None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from attrs import evolve
@@ -10,11 +11,11 @@ from attrs import evolve
 from effectagent.agent import approvals
 from effectagent.agent.sessions import holding
 from effectagent.domain import (
-    Access,
     Answer,
     Event,
     Paused,
     Question,
+    QuestionClosed,
     RunError,
     SessionBusy,
     StepStarted,
@@ -33,6 +34,7 @@ from effectagent.kernel import (
     Interpreter,
     Layer,
     attempt,
+    catch,
     effect,
     ensuring,
     fail,
@@ -48,8 +50,9 @@ from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules.events import events_of
 from effectagent.rules.fold import apply
 from effectagent.rules.progress import answer_of
+from effectagent.rules.questions import is_granted, waiting_for
 from effectagent.runtimes.temporal.client import ANOTHER_STORE, Workflows
-from effectagent.services import Approval, Events, Loop, Sessions, Store
+from effectagent.services import Events, Loop, Sessions, Store
 from effectagent.services.core import Opening
 
 _POLL_SECONDS = 0.25
@@ -95,13 +98,24 @@ def _run(session: str, opening: Opening | None) -> Do[Answer, RunError]:
             return answer_of(view)
         if view.failure is not None:
             return (yield from fail(view.failure))
+        if view.draft is not None:  # No worker has the class of the output, so check it here.
+            checked = yield from holding(_sessions, session, service(Loop).step(session))
+            if isinstance(checked, Paused):
+                return (yield from fail(checked))
+            follower.view = yield from _sessions.view(session)
+            continue
         if not paused and view.length == before.length:
             return (yield from fail(RunError(ANOTHER_STORE)))
         # Otherwise it has questions, or a message came just as it ended.
-        questions = yield from approvals.questions(session)
-        if paused and questions and not (yield from _consult(questions, left)):
-            waits = f"waiting for approval of {'; '.join(map(str, questions))}"
-            return (yield from fail(Paused(waits, tuple(questions))))
+        questions = yield from _sessions.view(session).bind(_open_questions)
+        if paused and questions and not (yield from _consult(session, questions, left)):
+            return (yield from fail(Paused(waiting_for(questions), tuple(questions))))
+
+
+@effect
+def _open_questions(view: View) -> Do[list[Question], StoreError]:
+    """Those that the run waits on, which leaves out any that were set aside."""
+    return (yield from approvals.questions_of(view.info.id, view.calls))
 
 
 def _open(session: str, opening: Opening | None) -> Do[View, RunError]:
@@ -162,17 +176,16 @@ def _explaining(view: View) -> Do[None, RunError]:
             yield from _events.emit(Warned(view.source, obstacle))
 
 
-def _consult(questions: list[Question], left: set[Question]) -> Do[bool, RunError]:
+def _consult(session: str, questions: list[Question], left: set[Question]) -> Do[bool, RunError]:
     """Whether `Approval` answered any. Those that it leaves go in `left`, not to be asked twice."""
-    granted: set[Access] = set()
     for question in [question for question in questions if question not in left]:
-        covered = granted.issuperset(question.accesses)
-        decision = "once" if covered else (yield from service(Approval).ask(question))
-        if decision == "pause":
-            left.add(question)
+        granted = partial(is_granted, (yield from _sessions.view(session)).grants, question.call)
+        covered = question.schema is None and all(map(granted, question.accesses))
+        if ruling := "once" if covered else (yield from approvals.ruling_on(question)):
+            # Someone else may have answered, or a worker gone on under an earlier "always".
+            yield from catch(QuestionClosed)(approvals.answer(question, ruling))
         else:
-            granted.update(question.accesses if decision == "always" else ())
-            yield from approvals.answer(question, decision)
+            left.add(question)
     return not left.issuperset(questions)
 
 

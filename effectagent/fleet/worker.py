@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.agent.functions import depending_on, invoke
 from effectagent.agent.sessions import LoggedSessions, holding
-from effectagent.domain import Done, Paused, Question, RunError, SessionNotFound, StoreError
+from effectagent.domain import Done, Paused, Question, RunError, SessionNotFound, StoreError, View
 from effectagent.domain.log import Ended
 from effectagent.kernel import (
     Call,
     Do,
     Effect,
+    Layer,
     catch,
     effect,
     fail,
@@ -32,6 +34,7 @@ from effectagent.rules.progress import answer_of
 from effectagent.runtimes.temporal.workflow import Progress
 from effectagent.services import Approval, Loop, Sessions, Store
 
+MakeDeps: TypeAlias = Callable[[View], object]
 _STEPS = 50  # In one activity, since each costs Temporal six events and several writes.
 _loop, _sessions = service(Loop), service(Sessions)
 _log = logging.getLogger("effectagent")
@@ -46,7 +49,9 @@ def check_store() -> Do[None, StoreError]:
     yield from catch(SessionNotFound)(service(Store).find(""))
 
 
-def advance(session: str, stopping: Callable[[], bool]) -> Effect[Progress, StoreError]:
+def advance(
+    session: str, stopping: Callable[[], bool], deps: MakeDeps | None = None
+) -> Effect[Progress, StoreError]:
     def forcing(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
         # Temporal has given this tree to us, so whoever holds part of it was given up.
         unforced = call.method == "claim" and not call.arguments["force"]
@@ -58,7 +63,7 @@ def advance(session: str, stopping: Callable[[], bool]) -> Effect[Progress, Stor
         return _outcome(call.arguments["session"]) if ours else proceed
 
     return locally(
-        holding(_sessions, session, _steps(session, stopping)),
+        holding(_sessions, session, _steps(session, stopping, deps)),
         provide(Sessions).using(LoggedSessions),  # With no claims or views of another attempt.
         provide(Approval).value(_Pausing()),
         intercept(forcing, Sessions),
@@ -81,11 +86,23 @@ def _outcome(child: str) -> Do[Any, RunError]:
     return (yield from fail(view.failure or Paused("waiting for a subagent", children=(child,))))
 
 
+def _given(session: str, deps: MakeDeps | None) -> Do[list[Layer], StoreError]:
+    """The dependencies, which are made once for all the steps of this activity."""
+    if deps is None:
+        return []
+    return [depending_on((yield from invoke(deps, (yield from _sessions.view(session)))))]
+
+
 @effect
-def _steps(session: str, stopping: Callable[[], bool]) -> Do[Progress, StoreError]:
+def _steps(
+    session: str, stopping: Callable[[], bool], deps: MakeDeps | None
+) -> Do[Progress, StoreError]:
+    given: list[Layer] = []
     for _ in range(_STEPS):
         try:
-            outcome = yield from catch(RunError)(_loop.step(session))
+            given = given or (yield from _given(session, deps))
+            step = locally(_loop.step(session), *given) if given else _loop.step(session)
+            outcome = yield from catch(RunError)(step)
         except Exception as bug:  # Trying again would only repeat it.
             _log.exception("session %s raised", session)
             outcome = RunError(f"a worker raised {type(bug).__name__}: see its log, then resume")
@@ -93,6 +110,8 @@ def _steps(session: str, stopping: Callable[[], bool]) -> Do[Progress, StoreErro
             return (yield from fail(outcome))
         if isinstance(outcome, Done | RunError):
             view = yield from _sessions.view(session)
+            if isinstance(outcome, Paused) and view.draft is not None:
+                return Progress("ended")  # The client checks the answer, and starts us again.
             if isinstance(outcome, Paused):
                 return Progress("paused", outcome.children, view.profile.concurrency)
             if isinstance(outcome, RunError) and view.failure is None:

@@ -13,6 +13,7 @@ from effectagent.domain import (
     ModelInfo,
     ModelRequest,
     Reply,
+    Ruling,
     RunError,
     ToolError,
     ToolSpec,
@@ -77,7 +78,7 @@ class Exchange:
     reply: Reply | None = None
     accesses: tuple[Access, ...] | None = None
     output: ToolOutput | None = None
-    decision: str | None = None
+    decision: Ruling | Literal["pause"] | None = None
     tools: tuple[ToolSpec, ...] | None = None  # Of MCP servers, as are the instructions.
     instructions: tuple[Instructions, ...] | None = None
     error: RunError | ToolError | None = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,9 @@ from effectagent.adapters.bugs import LoggedBugs
 from effectagent.adapters.keys import provider_keys
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.agent import basics
+from effectagent.agent.approvals import LoggedQuestions, is_ruling
 from effectagent.agent.compaction import Summarizing
+from effectagent.agent.functions import Functions, invoke
 from effectagent.agent.guards import GUARDS
 from effectagent.agent.loop import AgentLoop
 from effectagent.agent.profiles import Profiles, Resolver
@@ -30,11 +31,10 @@ from effectagent.kernel import (
     Interpreter,
     Layer,
     around,
-    blocking,
     effect,
     provide,
 )
-from effectagent.kernel.effects import Program, finish
+from effectagent.kernel.effects import Program
 from effectagent.layers.retries import retry
 from effectagent.services import (
     Approval,
@@ -56,6 +56,7 @@ from effectagent.services import (
     Tools,
 )
 from effectagent.services.internal import Bugs, Secrets
+from effectagent.services.questions import Questions
 
 StrPath = str | os.PathLike[str]
 _SHORTEST_KEY = 12  # Anything shorter is a placeholder, such as "ollama".
@@ -75,6 +76,8 @@ def core() -> Interpreter:
         provide(Tokens).value(basics.WeightedBytes()),
         provide(Events).value(basics.Unheard()),
         provide(Approval).value(basics.Nobody()),
+        provide(Questions).value(LoggedQuestions()),
+        provide(Functions).value(Functions()),
         provide(Catalog).value(basics.FixedCatalog()),
         provide(Project).value(basics.NoProject()),
         provide(Mcp).value(basics.NoServers()),
@@ -151,7 +154,11 @@ def on_event(listener: Callable[[Event], object]) -> Layer:
 
 
 def approvals(decide: Callable[[Question], Any]) -> Layer:
-    """Let `decide` answer: "once" or True, "always", "no" or False, or "pause". It may be async."""
+    """Let `decide` answer each question. It may be async.
+
+    It gives "once" or True, "always", "no" or False, an `Approve`, a `Refuse` or a `Supply`. With
+    "pause", the run stops until someone calls `Agent.decide`.
+    """
     return provide(Approval).value(_Callback(decide))
 
 
@@ -161,12 +168,10 @@ class _Callback:
 
     @effect
     def ask(self, question: Question) -> Do[Any, Any]:
-        if inspect.iscoroutinefunction(self.decide):
-            decision = yield finish(self.decide(question))
-        else:  # It may well wait for a person.
-            decision = yield finish((yield blocking(lambda: self.decide(question))))
+        decision = yield from invoke(self.decide, question)
         if decision is None or isinstance(decision, bool):
             return "once" if decision else "no"
-        if decision not in ("once", "always", "no", "pause"):
-            raise ValueError(f"an approval is 'once', 'always', 'no' or 'pause', not {decision!r}")
+        if not (is_ruling(decision) or decision == "pause"):
+            kinds = "'once', 'always', 'no', 'pause', Approve, Refuse or Supply"
+            raise ValueError(f"an approval is {kinds}, not {decision!r}")
         return decision

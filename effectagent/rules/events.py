@@ -38,7 +38,7 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
                 yield ToolStarted(source, reply.message.calls[0], position=at)
             odd = reply.finish != "stop" or reply.reason
             asks_again = after.progress.silences and reply.finish != "refusal"
-            if odd and (after.answer is not None or asks_again):
+            if odd and (after.answer is not None or after.draft is not None or asks_again):
                 yield Warned(source, warning_for(reply), position=at)
         case log.Returned(key=key, result=result):
             for each in before.calls:
@@ -46,7 +46,9 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
                     yield ToolFinished(source, each.call, result, position=at)
         case log.Started(key=key):
             for each in before.calls:
-                if each.key == key and not each.started:
+                # One that was given a value is only going on.
+                resumed = any(given.question.schema is not None for given in each.answers)
+                if each.key == key and not (each.started or resumed):
                     yield ToolStarted(source, each.call, position=at)
         case log.Asked(question=asked):
             for each in after.calls:

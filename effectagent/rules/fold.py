@@ -14,7 +14,6 @@ from typing import cast
 from attrs import evolve, field, frozen
 
 from effectagent.domain import (
-    Access,
     Item,
     Message,
     Question,
@@ -34,6 +33,7 @@ from effectagent.rules.cutting import summary_text
 from effectagent.rules.finding import with_found
 from effectagent.rules.limits import config_of, result_room
 from effectagent.rules.progress import MEMORY, digest
+from effectagent.rules.questions import edit_note, with_answer
 from effectagent.rules.replies import call_key
 from effectagent.rules.tokens import estimate
 
@@ -174,7 +174,9 @@ def _rewound(entry: log.Rewound, view: View, _: Record) -> Changes:
 
 def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
     item, turn = Item(record.id, message, record.tokens, view.length + 1), view.turn
-    changes: Changes = {"answer": None, "progress": evolve(view.progress, nudge=nudge)}
+    repairs = view.progress.repairs + bool(nudge and view.draft is not None)
+    progress = evolve(view.progress, nudge=nudge, repairs=repairs)
+    changes: Changes = {"answer": None, "draft": None, "progress": progress}
     if turn.calls:
         return changes | {"turn": evolve(turn, waiting=(*turn.waiting, item), paused=())}
     return changes | {"history": view.history.plus((item,))}
@@ -184,7 +186,8 @@ def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
 def _prompted(entry: log.Prompted, view: View, record: Record) -> Changes:
     answered = view.answer is not None
     # A request that proved too large would keep the session from ever fitting again.
-    earlier = () if answered or isinstance(view.failure, TooLarge) else view.requests
+    over = (answered and not view.parked) or isinstance(view.failure, TooLarge)
+    earlier = () if over else view.requests
     changes: Changes = {"requests": (*earlier, record.id), "reopened": view.reopened or answered}
     return changes | _say(view, entry.message, record, "")
 
@@ -211,7 +214,8 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     changes["replies"], changes["steps"] = number, view.steps + 1
     if silent or progress.attempts or progress.silences or progress.nudge:
         nudge = progress.nudge if entry.wrap_up else ""  # That order stands until it is withdrawn.
-        changes["progress"] = Progress(progress.recent, 0, silent * (progress.silences + 1), nudge)
+        silences = silent * (progress.silences + 1)
+        changes["progress"] = Progress(progress.recent, 0, silences, nudge, progress.repairs)
     # Before its briefing, a reply is not the model's. One that a server rejects comes with no bill.
     if view.briefed and not usage.total and entry.reply.finish != "malformed":
         changes["unreported"] = view.unreported + view.tokens + record.tokens
@@ -229,13 +233,20 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
         changes["sizing"] = Sizing(drift, old.learned, old.guessed, old.refusal)
     if not message.calls:
         answer = None if late or entry.wrap_up else message.text
-        return changes | {"history": history.plus((item, *late)), "answer": answer}
+        changes["draft" if view.profile.check else "answer"] = answer
+        return changes | {"history": history.plus((item, *late))}
     specs = view.briefing.by_name
     calls = [
         OpenCall(call_key(number, index), call, specs.get(call.name), entry.starts and index == 1)
         for index, call in enumerate(message.calls, 1)
     ]
     return changes | {"history": history, "turn": Turn(item, tuple(calls), late)}
+
+
+@_transition.register
+def _accepted(entry: log.Accepted, view: View, _: Record) -> Changes:
+    # A message that came during the check has withdrawn the draft.
+    return {} if view.draft is None else {"answer": view.draft, "draft": None}
 
 
 # The calls of the open turn.
@@ -247,37 +258,58 @@ def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> Chang
     return {"turn": Turn(turn.reply, calls, turn.waiting)}
 
 
-def _approved(call: OpenCall) -> tuple[Access, ...]:
-    if call.question and call.decision in ("once", "always"):
-        return call.approved + call.question.accesses
-    return call.approved
-
-
 @_transition.register
 def _started(entry: log.Started, view: View, _: Record) -> Changes:
     return _call(
-        view, entry.key, lambda c: OpenCall(c.key, c.call, c.spec, True, approved=_approved(c))
+        view, entry.key, lambda c: OpenCall(c.key, c.call, c.spec, True, None, c.asked, c.answers)
     )
 
 
 @_transition.register
 def _asked(entry: log.Asked, view: View, _: Record) -> Changes:
     question = evolve(entry.question, session=view.info.id)  # It differs in a fork.
+    asked = question.number + 1
     return _call(
-        view,
-        question.key,
-        lambda c: OpenCall(c.key, c.call, c.spec, False, question, None, _approved(c)),
+        view, question.key, lambda c: evolve(c, started=False, question=question, asked=asked)
     )
 
 
 @_transition.register
 def _answered(entry: log.Answered, view: View, _: Record) -> Changes:
-    return _call(view, entry.key, lambda call: evolve(call, decision=entry.decision))
+    def told(turn: Turn) -> Turn:
+        calls = (
+            with_answer(c, entry, view.info.id) if c.key == entry.key else c for c in turn.calls
+        )
+        return evolve(turn, calls=tuple(calls), paused=())
+
+    return {"turn": told(view.turn), "parked": tuple(map(told, view.parked))}
 
 
 @_transition.register
 def _granted(entry: log.Granted, view: View, _: Record) -> Changes:
-    return {"grants": view.grants + entry.accesses}
+    return {"grants": (*view.grants, entry)}
+
+
+@_transition.register
+def _set_aside(entry: log.SetAside, view: View, _: Record) -> Changes:
+    if not (turn := view.turn).calls:
+        return {}
+    parked = (*view.parked, Turn(turn.reply, turn.calls, check=view.profile.check))
+    return {"turn": _NO_TURN, "parked": parked, "history": view.history.plus(turn.waiting)}
+
+
+@_transition.register
+def _taken_up(entry: log.TakenUp, view: View, _: Record) -> Changes:
+    turn = next((t for t in view.parked if any(c.key == entry.key for c in t.calls)), None)
+    if turn is None or view.calls:
+        return {}
+
+    def moved(item: Item | None) -> Item | None:  # The history is in the order of its positions.
+        return item and evolve(item, position=view.length + 1)
+
+    calls = tuple(evolve(each, result=moved(each.result)) for each in turn.calls)
+    others = tuple(each for each in view.parked if each is not turn)
+    return {"turn": Turn(moved(turn.reply), calls), "parked": others, "answer": None}
 
 
 @_transition.register
@@ -297,6 +329,10 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     changes: Changes = {} if entry.usage is NO_USAGE else {"usage": view.usage + entry.usage}
     if entry.pins:
         changes["pins"] = {**view.pins, **entry.pins}
+    for each in turn.calls:
+        if each.answers and each.key == entry.key and (note := edit_note(each)):
+            noted = evolve(entry.result, text=note + entry.result.text)
+            item = evolve(item, message=noted, tokens=item.tokens + estimate(note))
     results, watched = [], []
     for each in turn.calls:
         if not (result := item if each.key == entry.key else each.result):
@@ -315,7 +351,9 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     return changes | {
         "history": view.history.plus((turn.reply, *results, *turn.waiting)),
         "turn": _NO_TURN,
-        "progress": Progress(recent, progress.attempts, progress.silences, progress.nudge),
+        "progress": Progress(
+            recent, progress.attempts, progress.silences, progress.nudge, progress.repairs
+        ),
     }
 
 

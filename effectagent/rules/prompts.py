@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 
 from effectagent.domain import AgentSpec, Environment, Instructions, Skill
@@ -65,6 +66,11 @@ def environment_part(environment: Environment, now: float, model: str) -> str:
         f"Date: {datetime.fromtimestamp(now, UTC).date()}\n"
         f"Model: {model}"
     )
+
+
+def answer_part(schema: Mapping[str, object]) -> str:
+    text = json.dumps(schema, ensure_ascii=False)
+    return f"Give your final answer as JSON alone, in this schema:\n{text}"
 
 
 def instructions_part(found: Iterable[Instructions], label: str = "") -> str:

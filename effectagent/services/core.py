@@ -18,6 +18,7 @@ from effectagent.domain import (
     Pruned,
     Question,
     Reply,
+    Ruling,
     RunError,
     SessionInfo,
     StoreError,
@@ -26,7 +27,6 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Entry
-from effectagent.domain.permissions import Decision
 from effectagent.kernel import Effect
 
 
@@ -49,8 +49,11 @@ class Events(Protocol):
 
 
 class Approval(Protocol):
-    def ask(self, question: Question) -> Effect[Decision | Literal["pause"]]:
-        """Answer for the user, or pause the run until someone does."""
+    def ask(self, question: Question) -> Effect[Ruling | Literal["pause"]]:
+        """Answer for the user, or pause the run until someone does.
+
+        A question with a `schema` takes `Supply` or a refusal. A mere yes leaves it open.
+        """
 
 
 class Sessions(Protocol):

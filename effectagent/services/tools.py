@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 from attrs import field, frozen
+from typing_extensions import TypeVar
 
 from effectagent.domain import (
     Access,
@@ -16,37 +17,27 @@ from effectagent.domain import (
     RunError,
     ToolCall,
     ToolError,
-    ToolProgress,
     ToolSpec,
     Usage,
     View,
 )
 from effectagent.domain.messages import NO_USAGE
-from effectagent.kernel import Effect, service, succeed
-from effectagent.kernel.threads import at_once
-from effectagent.services.core import Events
+from effectagent.kernel import Effect
+
+Deps = TypeVar("Deps", covariant=True, default=Any)
+_NO_DEPS: Any = None
 
 
 @frozen(slots=False)
-class ToolContext:
-    """Where a call is made. A tool gets it by annotating a parameter with this class."""
+class ToolContext(Generic[Deps]):
+    """Where a call is made, and with what. A tool gets it by annotating a parameter with it.
+
+    Write `ToolContext[MyDeps]` to give `deps` a type. Prompt functions and validators get one too.
+    """
 
     view: View = field(repr=False)
     key: str  # Unique in the session, and the same if the call runs again.
-
-    def progress(
-        self, text: str = "", done: float | None = None, total: float | None = None
-    ) -> Effect[None]:
-        """Tell whoever watches the run how far this call has come, as a `ToolProgress` event.
-
-        An `async` tool awaits this, and a plain function just calls it. It is not stored, and the
-        model does not see it.
-        """
-        for each in self.view.calls:
-            if each.key == self.key:
-                event = ToolProgress(self.view.source, each.call, text, done, total)
-                return at_once(service(Events).emit(event))
-        return succeed(None)
+    deps: Deps = field(default=_NO_DEPS, repr=False, eq=False)  # What the run was given.
 
 
 @frozen(slots=False)
@@ -73,6 +64,8 @@ class Tool:
     )
     timeout: float | None = None
     function: Callable[..., Any] | None = field(default=None, repr=False)  # What it was made from.
+    # Says what is wrong with the arguments, if anything is, before a person is asked about them.
+    check: Callable[[str], str | None] | None = field(default=None, repr=False, eq=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the function itself, as a test of it would."""

@@ -8,8 +8,7 @@ from typing import Literal
 from attrs import define
 
 from effectagent.adapters.stores.memory import MemoryStore
-from effectagent.domain import Question
-from effectagent.domain.permissions import Decision
+from effectagent.domain import Question, Ruling
 from effectagent.kernel import Interpreter, effect, provide
 from effectagent.layers import retry
 from effectagent.presets import core
@@ -36,12 +35,12 @@ class ManualClock:
 class ScriptedApproval:
     """Gives these decisions in turn, then "no", and keeps the `questions`."""
 
-    def __init__(self, *decisions: Decision | Literal["pause"]) -> None:
+    def __init__(self, *decisions: Ruling | Literal["pause"]) -> None:
         self.questions: list[Question] = []
         self._decisions = iter(decisions)
 
     @effect
-    def ask(self, question: Question) -> Decision | Literal["pause"]:
+    def ask(self, question: Question) -> Ruling | Literal["pause"]:
         self.questions.append(question)
         return next(self._decisions, "no")
 

@@ -8,9 +8,9 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CoroutineType, GeneratorType
-from typing import Any, Generic, ParamSpec, TypeVar, get_origin, get_type_hints, overload
+from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin, get_type_hints, overload
 
-from attrs import frozen
+from attrs import field, frozen
 from returns.result import Failure, Success
 
 from effectagent.domain import Access, Image, ToolError, ToolSpec
@@ -30,6 +30,8 @@ R = TypeVar("R")
 @frozen(slots=False)
 class FunctionTool(Tool, Generic[P, R]):
     """A tool that still is its function: it has the same signature, name and docstring."""
+
+    _deps: Any = field(default=None, eq=False, repr=False)  # The class in its `ToolContext[...]`.
 
     def __attrs_post_init__(self) -> None:
         target = self.function
@@ -86,10 +88,9 @@ def _make(
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
 ) -> Tool:
-    target = _target(function)
+    target = target_of(function)
     name = name or getattr(target, "__qualname__", "").removesuffix(".__call__").rpartition(".")[2]
-    if not _NAME.fullmatch(name):
-        raise ValueError(f"{name!r} cannot name a tool: pass name=, of letters, digits, _ and -")
+    check_name(name)
     summary, notes = _read_docstring(inspect.getdoc(target) or "")
     bound = _Function.of(name, function, notes)
     spec = ToolSpec(
@@ -104,10 +105,16 @@ def _make(
         deferrable=deferrable,
     )
     check = None if needs is None else functools.partial(bound.needs, needs)
-    return FunctionTool(spec, bound.run, check, timeout, function)
+    return FunctionTool(spec, bound.run, check, timeout, function, bound.problem, bound.deps)
 
 
-def _target(function: Any) -> Any:
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot name a tool: pass name=, of letters, digits, _ and -")
+    return name
+
+
+def target_of(function: Any) -> Any:
     """The function that holds the hints and the docstring."""
     while isinstance(function, functools.partial):
         function = function.func
@@ -135,6 +142,7 @@ class _Function:
     unpack: Callable[[Any], dict[str, Any]]
     context: str | None  # The parameter that takes the ToolContext.
     blocks: bool
+    deps: Any
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any], notes: dict[str, str]) -> _Function:
@@ -143,7 +151,7 @@ class _Function:
         from effectagent.tools.hints import field_of
         from effectagent.tools.schema import Shape
 
-        target = _target(function)
+        target = target_of(function)
         hints = get_type_hints(target, include_extras=True)
         streams = get_origin(hints.get("return")) in (Iterator, Iterable)
         if inspect.isasyncgenfunction(target) or (streams and inspect.isgeneratorfunction(target)):
@@ -151,13 +159,13 @@ class _Function:
                 f"tool {name}: return the whole result, since a tool cannot yield parts"
             )
         given = []
-        context = None
+        context = deps = None
         for key, parameter in inspect.signature(function).parameters.items():
             hint = hints.get(key, Any)
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"tool {name}: a model cannot pass {parameter}; name each argument")
-            if hint is ToolContext:
-                context = key
+            if ToolContext in (hint, get_origin(hint)):
+                context, deps = key, next(iter(get_args(hint)), None)
             elif key not in getattr(function, "keywords", ()):  # A partial's are not the model's.
                 given.append((key, hint, parameter.default, notes.get(key, "")))
         try:
@@ -168,7 +176,11 @@ class _Function:
             raise TypeError(f"tool {name}: a parameter has no JSON form: {error}") from None
         inline = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, is_effect_function)
         blocks = not any(test(target) for test in inline)
-        return cls(name, function, shape, msgspec.structs.asdict, context, blocks)
+        return cls(name, function, shape, msgspec.structs.asdict, context, blocks, deps)
+
+    def problem(self, text: str) -> str | None:
+        arguments = self._arguments(text)
+        return arguments.message if isinstance(arguments, ToolError) else None
 
     def _arguments(self, text: str) -> dict[str, Any] | ToolError:
         parsed = self.shape.parse(text)

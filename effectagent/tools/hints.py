@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -64,7 +64,7 @@ class Choice(type):
 
 
 def _union(members: Sequence[Any]) -> Any:
-    union = Union[*members]
+    union = cast("Any", Union)[tuple(members)]
     try:
         msgspec.inspect.type_info(union)
     except TypeError:

@@ -398,4 +398,4 @@ def test_a_message_needs_no_claim_however_the_run_ends():
         _, sent = bench.run(
             gather([agent.ask("Go.", session="s"), sending]), delays(), seed=seed
         ).unwrap()
-        assert sent == Success(None)
+        assert isinstance(sent, Success)

@@ -1,0 +1,174 @@
+"""An agent's own functions, which no log can hold: its prompt, its validators, its dependencies."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Protocol
+
+from attrs import evolve, field, frozen
+from returns.result import Failure, Result
+
+from effectagent.domain import (
+    Continue,
+    InvalidOutput,
+    Paused,
+    RunError,
+    ToolCall,
+    ToolError,
+    View,
+)
+from effectagent.domain.agents import Check
+from effectagent.domain.log import Accepted, Nudged, Sound
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    around,
+    blocking,
+    catch,
+    effect,
+    fail,
+    provide,
+    service,
+    succeed,
+)
+from effectagent.kernel.effects import finish
+from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
+
+Parser = Callable[[str], Result[Any, str]]
+_sessions = service(Sessions)
+
+
+class Dependencies(Protocol):
+    def get(self) -> Effect[Any]:
+        """What the caller gave this run."""
+
+
+@frozen
+class _Given:
+    _value: object = field(repr=False)
+
+    def get(self) -> Effect[Any]:
+        return succeed(self._value)
+
+
+def depending_on(value: object) -> Layer:
+    return provide(Dependencies).value(_Given(value))
+
+
+@around(Tools.needs)
+def _needs_with_deps(inner: Tools, call: ToolCall, context: ToolContext) -> Do[Any, ToolError]:
+    deps = yield from service(Dependencies).get()
+    return (yield from inner.needs(call, evolve(context, deps=deps)))
+
+
+@around(Tools.run)
+def _run_with_deps(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Do[ToolOutput, ToolError | RunError]:
+    deps = yield from service(Dependencies).get()
+    return (yield from inner.run(call, evolve(context, deps=deps)))
+
+
+INJECTING = Interpreter(_needs_with_deps, _run_with_deps)
+"""Puts the run's dependencies in the context of each tool call."""
+
+
+@effect
+def invoke(function: Callable[..., Any], *arguments: Any) -> Do[Any, Any]:
+    """Call a user's function of any kind. A plain one may block, so it gets a thread."""
+    work = partial(function, *arguments)
+    returned = work() if inspect.iscoroutinefunction(function) else (yield from blocking(work))
+    return (yield from finish(returned))
+
+
+@frozen
+class Own:
+    """The functions of one agent."""
+
+    prompt: Callable[..., Any] | None = None
+    validators: tuple[Callable[..., Any], ...] = ()
+    retries: int = 3
+
+    def check(self, schema: Mapping[str, Any] | None = None) -> Check | None:
+        if schema is None and not self.validators:
+            return None
+        return Check(schema, bool(self.validators), self.retries)
+
+
+@frozen
+class Functions:
+    """Those of the agent that was asked, and of its subagents by name."""
+
+    root: Own = Own()
+    subagents: Mapping[str, Own] = field(factory=dict, hash=False)
+    has_deps: bool = False
+    parse: Parser | None = None  # For the `output` of this run.
+
+    @effect
+    def check_for(self, subagent: str) -> Check | None:
+        return self.subagents.get(subagent, Own()).check()
+
+    @effect
+    def prompt(self, view: View) -> Do[str, RunError]:
+        if (function := self._of(view).prompt) is None:
+            return view.profile.prompt
+        text = yield from self._call(function, view)
+        if not isinstance(text, str):
+            raise TypeError(f"the prompt of {view.profile.name} gave {text!r:.60}, which is no str")
+        return text
+
+    @effect
+    def review(self, view: View) -> Do[Continue | Paused, RunError]:
+        """Accept the draft as the answer, or send it back with what is wrong."""
+        session, check, draft = view.info.id, view.profile.check or Check(), view.draft or ""
+        parse = self.parse if check.schema is not None else None
+        lacks_class = check.schema is not None and parse is None
+        if lacks_class or (check.validated and not self._of(view).validators):
+            problem = f"only the program that asked {view.profile.name} can check its answer"
+            if view.profile.depth:
+                return (yield from fail(RunError(problem)))
+            return Paused(problem, session=session)
+
+        parsed = parse(draft) if parse else None
+        if isinstance(parsed, Failure):
+            problem, advice = parsed.failure(), "Answer with the corrected JSON alone."
+        elif found := (yield from self._objection(view, parsed.unwrap() if parsed else draft)):
+            problem, advice = found.rstrip("."), "Answer again."
+        else:
+            yield from _sessions.append(session, Sound({f"ok{view.length}": Accepted()}))
+            return Continue()
+        if (repairs := view.progress.repairs) >= check.retries:
+            problem = f"the answer is still invalid after {repairs} repairs: {problem}"
+            return (yield from fail(InvalidOutput(problem, draft)))
+        request = Nudged(f"That is not valid: {problem}. {advice}")
+        yield from _sessions.append(session, Sound({f"n{view.length}": request}))
+        return Continue()
+
+    def _objection(self, view: View, value: object) -> Do[str | None, RunError]:
+        for validator in self._of(view).validators:
+            try:
+                said = yield from catch(ToolError)(self._call(validator, view, value))
+            except ToolError as raised:
+                said = raised
+            if said is False or isinstance(said, ToolError):
+                return (said and said.message) or "a check of the answer failed"
+            if not (said is None or said is True or said is value):
+                # It may be meant as an objection or as a new value, and neither may be dropped.
+                raise TypeError(f"a validator gave {said!r:.60}: return None, or raise Retry")
+        return None
+
+    def _of(self, view: View) -> Own:
+        return self.subagents.get(view.profile.name, Own()) if view.profile.depth else self.root
+
+    def _call(self, function: Callable[..., Any], view: View, *rest: object) -> Effect[Any, Any]:
+        """The context comes first, for a function that has a parameter for it."""
+        parameters = inspect.signature(function).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+        if len(required) <= len(rest):
+            return invoke(function, *rest)
+        deps = service(Dependencies).get() if self.has_deps else succeed(None)
+        return deps.bind(lambda given: invoke(function, ToolContext(view, "", given), *rest))
