@@ -216,7 +216,7 @@ def test_structured_output_is_typed_and_repaired(kind):
     answer = bench.run(Agent().ask("A loaf?", output=kind)).unwrap()
     assert answer.value == kind(title="rye", grams=800) and answer.steps == 2
     first, second = bench.requests()
-    assert '"grams"' in first.messages[0].text and "grams" in second.messages[-1].text
+    assert '"grams"' in first.system and "grams" in second.messages[-1].text
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])

@@ -186,7 +186,7 @@ def deploy(where: str) -> str:
 
 def asking(*decisions, **scripts):
     approval = ScriptedApproval(*decisions)
-    script = scripts.pop("main", None) or [*(call("deploy", where=w) for w in "abc"), "Done."]
+    script = scripts.pop("main", None) or [*(call("deploy", where=w) for w in "aab"), "Done."]
     return Bench(*script, agents=scripts, layers=[provide(Approval).value(approval)]), approval
 
 
@@ -198,7 +198,7 @@ def test_with_nobody_to_ask_the_answer_is_no():
 
 @pytest.mark.parametrize(
     ("decision", "questions", "errors"),
-    [("once", 3, [False, True, True]), ("always", 1, [False] * 3), ("no", 3, [True] * 3)],
+    [("once", 3, [False, True, True]), ("always", 2, [False, False, True]), ("no", 3, [True] * 3)],
 )
 def test_decisions(decision, questions, errors):
     bench, approval = asking(decision)
@@ -217,7 +217,7 @@ def test_a_callback_may_be_async_and_give_a_bool():
 
 
 def test_a_remembered_approval_reaches_children_but_never_beats_a_deny():
-    work = [call("deploy", where="b"), "Tried."]
+    work = [call("deploy", where="a"), "Tried."]
     main = [call("deploy", where="a"), task("free"), task("bound"), "Done."]
     bench, approval = asking("always", main=main, free=work, bound=work)
     children = [Agent(name="free"), Agent(name="bound", permissions=[deny("deploy")])]
