@@ -89,7 +89,7 @@ def _preview(question: Question, diff: list[str] | None, limit: int | None) -> b
         rows = visible(text).split("\n")
         shown = rows if name == "command" else cut(rows)  # A cut could hide what matters most.
         said = any(access.target == text for access in question.accesses)
-        if not (said or (diff is not None and name in ("old", "new", "content"))):
+        if not (said or (diff is not None and name in changes.TEXTS)):
             note(f"  {line(name)}: " + "\n    ".join(shown))
             whole &= shown is rows
     note_diff(cut(diff or []))

@@ -12,6 +12,7 @@ from effectagent.domain import ToolCall, ToolError
 from effectagent.kernel import Do, blocking, catch, effect, service
 from effectagent.services.system import Files
 
+TEXTS = ("old", "new", "content")  # The arguments that a diff stands for.
 _CONTEXT = 3
 _MAX_COMPARED = 4_000  # Lines. More are shown as all removed and all added, which is quick.
 _MAX_BYTES = 5 << 20

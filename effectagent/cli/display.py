@@ -28,6 +28,7 @@ from effectagent.domain import (
     ToolCall,
     ToolFinished,
     ToolProgress,
+    ToolResult,
     ToolStarted,
     Warned,
 )
@@ -60,6 +61,11 @@ def describe(call: ToolCall) -> str:
     values = () if _is_plan(arguments) else arguments.values()
     shown = (v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
     return line(f"{call.name} {' '.join(shown)}")
+
+
+def is_denial(result: ToolResult) -> bool:
+    """Whether a rule, a hook or a person kept the call from running."""
+    return result.is_error and _DENIED(result.text) is not None
 
 
 def _is_plan(arguments: dict[str, Any]) -> bool:
@@ -148,7 +154,7 @@ class Display:
         arguments, indent = json.loads(call.arguments), "  " * (event.source.depth + 1)
         seen = call in self.previewed
         self.previewed.discard(call)
-        if denied := failed and _DENIED(text):
+        if denied := is_denial(event.result):
             self.denied.append(event)
         rows = []
         if "command" in arguments and not denied:

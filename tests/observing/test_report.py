@@ -13,7 +13,7 @@ from html.parser import HTMLParser
 import pytest
 from attrs import evolve
 
-from effectagent import Agent, CompactionConfig, run_pure, run_sync
+from effectagent import Agent, CompactionConfig, allow, deny, run_pure, run_sync
 from effectagent.cli.app import invoke
 from effectagent.cli.report import collect, render, to_data, to_html
 from effectagent.domain import (
@@ -27,9 +27,17 @@ from effectagent.domain import (
     Usage,
 )
 from effectagent.kernel import service
-from effectagent.presets import on_event, store
-from effectagent.services import Sessions
-from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call, doubles
+from effectagent.presets import approvals, on_event, store
+from effectagent.services import Exit, Sessions
+from effectagent.testing import (
+    FunctionModel,
+    MemoryFiles,
+    ScriptedModel,
+    ScriptedShell,
+    StrictModel,
+    call,
+    doubles,
+)
 
 HOSTILE = '</pre></title><script>alert(1)</script><img src=x onerror="a">[red]\x1b[2J\u202e&amp;{x}'
 
@@ -240,3 +248,22 @@ def test_the_command_writes_a_page_that_a_browser_shows(tmp_path, capsys):
     assert "<h1>你好 &lt;/pre&gt;" in dom
     assert '<polyline class="size"' in dom
     assert "<script" not in dom
+
+
+def test_the_page_shows_each_call_folded_with_its_diff_output_or_failure():
+    model = ScriptedModel(
+        ["I will fix it.", call("edit", path="a", old="one", new=HOSTILE)],
+        call("bash", command="make"),
+        call("read", path="b"),
+        call("write", path="c", content="x"),
+    )
+    shell = ScriptedShell({"make": Exit("start " + "x" * 20_000 + " the cause", 2)})
+    rules = [allow("edit:a"), allow("bash"), deny("read:b")]
+    world = doubles(model, files=MemoryFiles({"a": "one"}), shell=shell)
+    agent = Agent(tools=["*"], permissions=rules)
+    page = to_html(reported(agent, world.add(approvals(lambda _: "pause"))))
+    assert "4 calls, 1 failed, 1 denied, 1 unfinished" in page and "I will fix it." in page
+    assert "<details><summary><code>edit a</code></summary>" in page
+    assert "<del>-one</del><ins>+&lt;/pre&gt;&lt;/title&gt;&lt;script&gt;" in page
+    assert "<script" not in page and "\x1b" not in page
+    assert re.search(r"start x{4000,5000}\n\[… left out …]\nx{4000,5000} the cause", page)

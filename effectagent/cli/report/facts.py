@@ -8,6 +8,7 @@ from typing import Any, Literal
 from attrs import asdict, frozen
 
 from effectagent.agent.sessions import foldable
+from effectagent.cli.report.actions import Action, actions_of, unfinished
 from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
 from effectagent.domain.events import Reason
 from effectagent.kernel import Do, effect, service
@@ -67,6 +68,8 @@ class Report:
     steps: tuple[Step, ...]
     edits: tuple[Edit, ...]
     subagents: tuple[Report, ...]
+    actions: tuple[Action, ...] = ()
+    rewound: frozenset[str] = frozenset()  # The ids of the entries that were taken back.
 
     def tree(self, depth: int = 0) -> Iterator[tuple[int, Report]]:
         """This session and all below it, each with its depth."""
@@ -109,9 +112,11 @@ def _collect(
     view, priced = View(info), 0.0
     steps: list[Step] = []
     edits: list[Edit] = []
+    actions: list[Action] = []
     while records := (yield from _store.read(info.id, view.length, _PAGE)):
         for record in (yield from foldable(view, records)):
             before, view = view, fold(view, (record,))
+            actions += actions_of(before, record)
             match record.entry:
                 case log.Replied(reply):
                     steps.append(_step(before, reply.usage))
@@ -144,6 +149,8 @@ def _collect(
         tuple(steps),
         tuple(edits),
         tuple(subagents),
+        (*actions, *unfinished(view)),
+        view.rewound,
     )
 
 

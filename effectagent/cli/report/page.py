@@ -6,18 +6,22 @@ Whatever a user, a model or a tool wrote goes through `_text`.
 from __future__ import annotations
 
 import html
+from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.resources import files
 
 from effectagent.cli.output import plain
 from effectagent.cli.report import words
+from effectagent.cli.report.actions import Action, shortened
 from effectagent.cli.report.chart import READABLE, chart
 from effectagent.cli.report.facts import Edit, Excerpt, Report
 
-_BUDGET = 3_000_000  # Characters of replaced messages on a page, shared out evenly.
+_BUDGET = 3_000_000  # Characters of replaced messages and calls on a page, shared out evenly.
 _SHORTEST_EXCERPT = 60
 _OPEN_UP_TO = 10  # Compactions, beyond which they start folded.
+_TROUBLES = ("failed", "denied", "unfinished")
+_DIFF_TAGS = {"+": "ins", "-": "del"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LEGEND = (
     '<p class="legend"><span class="size">context</span><span class="cached">read from cache</span>'
@@ -34,6 +38,7 @@ def to_html(report: Report) -> str:
     """The whole page. Save it as UTF-8."""
     sessions = [each for _, each in report.tree()]
     excerpts = sum(len(edit.replaced) for each in sessions for edit in each.edits)
+    excerpts += 2 * sum(len(each.actions) for each in sessions)  # Most have two texts.
     share = max(_BUDGET // max(excerpts, 1), _SHORTEST_EXCERPT)
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     title = _text(report.info.title or report.info.id)
@@ -114,6 +119,7 @@ def _table(report: Report) -> Iterator[str]:
 
 
 def _story(report: Report, anchor: str, share: int) -> Iterator[str]:
+    yield from _actions(report, share)
     if report.edits:
         yield '<h2>What left the context</h2><div class="edits">'
         unfolded = " open" * (len(report.compactions) <= _OPEN_UP_TO)
@@ -123,6 +129,35 @@ def _story(report: Report, anchor: str, share: int) -> Iterator[str]:
     if report.error or report.text:
         yield f"<h2>{'Error' if report.error else 'Answer'}</h2>"
         yield f'<pre class="prose">{_text(report.error or report.text)}</pre>'
+
+
+def _actions(report: Report, share: int) -> Iterator[str]:
+    counts = Counter(action.kind for action in report.actions)
+    if not (calls := counts.total() - counts["prompt"] - counts["remark"]):
+        return
+    troubles = (f", {counts[kind]:,} {kind}" for kind in _TROUBLES if counts[kind])
+    yield f'<h2>What it did <span class="quiet">{words.plural(calls, "call")}{"".join(troubles)}'
+    yield '</span></h2><div class="actions">'
+    for action in report.actions:
+        yield _action(action, action.id in report.rewound, share)
+    yield "</div>"
+
+
+def _action(action: Action, rewound: bool, share: int) -> str:
+    mark = ' <span class="status quiet">rewound</span>' * rewound
+    if action.kind in ("prompt", "remark"):
+        return f'<p class="{action.kind}">{_text(action.title)}{mark}</p>'
+    if action.kind != "done":
+        mark = f' <span class="status {action.kind}">{action.kind}</span>{mark}'
+    rows = shortened(action.diff, share).split("\n") if action.diff else []
+    tags = (_DIFF_TAGS.get(row[:1], "span") for row in rows)
+    diff = "".join(f"<{tag}>{_text(row)}</{tag}>" for tag, row in zip(tags, rows, strict=True))
+    arguments, output = (
+        _text(shortened(text, share)) for text in (action.arguments, action.output)
+    )
+    parts = zip(("arguments", "diff", "output"), (arguments, diff, output), strict=True)
+    body = "".join(f'<pre class="{name}">{text}</pre>' for name, text in parts if text)
+    return f"<details><summary><code>{_text(action.title)}</code>{mark}</summary>{body}</details>"
 
 
 def _edit(edit: Edit, id: str, share: int, unfolded: str) -> str:
