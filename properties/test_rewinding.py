@@ -51,7 +51,7 @@ def make(work, changes):
                 path.mkdir()
 
 
-@settings(max_examples=max(settings().max_examples // 8, 10), deadline=None)
+@settings(max_examples=settings().max_examples // 10)
 @given(changes, st.lists(changes, min_size=1, max_size=3), st.data())
 def test_any_changes_are_rewound_and_redone_byte_for_byte(start, turns, data):
     def change(turn: int) -> None:

@@ -31,19 +31,22 @@ def arguments(policy: Policy, survey: Survey, temp: str, needed: Iterable[str]) 
         "/run": ["--tmpfs", "/run"],
         "/tmp": ["--bind", temp, "/tmp"],
     }
+    # Only a rule that lets commands write to the machine's own brings one of those back whole.
+    private = tuple(f"{top}/" for top in ("/run", "/tmp") if survey.reach.get(top) != Reach.WRITE)
     visible = [path for path, reach in survey.reach.items() if reach and path != "/"]
     for path in (*needed, *visible):
         # All of /tmp/NAME comes back, so that no mount point lies where a command could swap it.
         shown = "/".join(path.split("/")[:3]) if path.startswith("/tmp/") else path
-        if shown.startswith(("/tmp/", "/run/")) and survey.at(shown):
+        if shown.startswith(private) and survey.at(shown):
             mounts[shown] = ["--ro-bind-try", shown, shown]
     pins, sealed = set(), []
     for path, reach in sorted(survey.reach.items())[1:]:
         above = next(up for up in _ancestors(path) if up in mounts or up == "/")
+        out_of_sight = above != "/" and mounts[above][1:] != [above, above]
+        if f"{path}/" in private or (out_of_sight and not reach and path != policy.workspace):
+            continue
         if reach:
             mounts[path] = ["--bind" if reach is Reach.WRITE else "--ro-bind", path, path]
-        elif above != "/" and mounts[above][1:] != [above, above]:  # It is out of sight already.
-            continue
         elif path in survey.folders:
             mounts[path] = ["--tmpfs", path]
             sealed += ["--remount-ro", path]

@@ -15,7 +15,7 @@ from glob import escape, glob
 from attrs import Factory, define, frozen
 
 from effectagent.adapters.config import config_folder
-from effectagent.adapters.held import HELD, is_held
+from effectagent.adapters.held import CHECKPOINTS, HELD, is_held
 from effectagent.sandbox.policy import AGENT_FILES, GIT_FILES, Policy, Reach
 from effectagent.tools.paths import within
 
@@ -200,6 +200,7 @@ def _ours() -> Iterator[str]:
 
     yield str(platformdirs.user_data_path("effectagent"))
     yield from (str(config_folder() / name) for name in ("mcp.json", "oauth"))
+    yield from list(CHECKPOINTS)
     for database in list(HELD):
         yield from filter(is_held, glob(f"{escape(database)}*"))
 

@@ -19,6 +19,7 @@ from effectagent.kernel import service
 from effectagent.presets import approvals
 from effectagent.services import Sessions
 from effectagent.testing import (
+    MemoryFiles,
     ScriptedModel,
     call,
     cancellation,
@@ -151,7 +152,7 @@ def test_a_session_that_is_running_cannot_be_rewound():
     assert isinstance(bench.run(by_hand).failure(), StoreError)
 
 
-WRITER = Agent(tools=["write", "task"], permissions=[allow("edit")])
+WRITER = Agent(tools=["write"], subagents=[Agent(name="other")], permissions=[allow("edit")])
 
 
 def world():
@@ -163,26 +164,30 @@ def world():
     return doubles(ScriptedModel(both, "Done.", agents=children), files={"a": "old", "c": "mine"})
 
 
-def writer():
-    return evolve(WRITER, subagents=[Agent(name="other")])
-
-
 def test_a_crash_anywhere_in_a_run_its_rewind_or_its_redo_loses_nothing():
-    def small():
-        writes = [call("write", path=path, content="new") for path in "ab"]
-        return doubles(ScriptedModel(writes, "Done."), files={"a": "old", "b": "old"})
+    worlds = []
 
-    outcomes = crash_everywhere(WRITER, "Go.", small, rewind=True)
+    def scribble() -> None:
+        """Change two files."""
+        worlds[-1].contents.update(dict.fromkeys(worlds[-1].contents, b"new"))
+
+    def small():
+        worlds.append(MemoryFiles({"a": "old", "b": "old"}))
+        return doubles(ScriptedModel(call("scribble"), "Done."), files=worlds[-1])
+
+    outcomes = crash_everywhere(Agent(tools=[scribble]), "Go.", small, rewind=True)
     assert {outcome.unwrap().text for outcome in outcomes} == {"Done."}
 
 
 def test_parallel_subagents_are_rewound_through_faults_and_crashes():
     faults = [delays(), failed_writes(0.03), cancellation(30)]
-    outcomes = simulate(writer(), "Go.", world, faults=faults, crashes=True, rewind=True)
+    outcomes = simulate(
+        WRITER, "Go.", world, seeds=range(10), faults=faults, crashes=True, rewind=True
+    )
     assert {outcome.unwrap().text for outcome in outcomes} == {"Done."}
 
 
 def test_the_simulation_notices_a_rewind_that_restores_nothing(monkeypatch):
     monkeypatch.setattr(rewinds.MemoryCheckpoints, "restore", lambda *_: None)
     with pytest.raises(AssertionError, match="left something behind"):
-        simulate(writer(), "Go.", world, seeds=[0], rewind=True)
+        simulate(WRITER, "Go.", world, seeds=[0], rewind=True)

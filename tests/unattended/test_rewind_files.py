@@ -9,10 +9,10 @@ from effectagent import Agent, allow, run_pure
 from effectagent.adapters.checkpoints import restoring, scanning
 from effectagent.agent import rewinding
 from effectagent.domain import Warned
-from effectagent.kernel import service
+from effectagent.kernel import Interpreter, effect, provide, race, service, sleep
 from effectagent.layers import checkpoints
-from effectagent.services import Sessions, Store
-from effectagent.testing import call
+from effectagent.services import Model, Sessions, Store
+from effectagent.testing import ScriptedModel, call
 from tests.system.harness import fill
 from tests.unattended.desk import Desk, tree
 
@@ -185,10 +185,28 @@ def test_a_checkpoint_that_cannot_be_taken_warns_once_and_the_run_goes_on(desk, 
     assert "could not be taken" in desk.rewind().unwrap().warnings[0]
 
 
+def test_a_git_that_hangs_is_given_up(desk, monkeypatch):
+    os.mkfifo(desk.work / ".gitignore")
+    monkeypatch.setattr("effectagent.adapters.checkpoints.git.MAX_SECONDS", 0.3)
+    desk.turn("touch c")
+    assert "is stuck" in next(e.message for e in desk.events if isinstance(e, Warned))
+
+
+def test_a_call_that_is_cancelled_is_undone_without_force(desk):
+    @effect
+    def interrupt():
+        while (desk.work / "a.txt").exists():
+            yield from sleep(0.01)
+
+    model = provide(Model).value(ScriptedModel(call("bash", command="rm a.txt; sleep 100")))
+    desk.run(race(desk.agent.ask("Go.", session="s"), interrupt()), model).unwrap()
+    assert desk.rewind().unwrap().restored == ("a.txt",)
+
+
 def test_it_says_when_files_are_not_covered(desk):
     desk.turn("touch c")
     assert "checkpoints()" in str(run_pure(desk.agent.rewind("s"), desk.world).failure())
-    desk.layer = desk.world.__class__()
+    desk.layer = Interpreter()
     desk.turn("touch d")
     assert "no checkpoint was taken" in desk.rewind().unwrap().warnings[0]
 

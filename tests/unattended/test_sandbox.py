@@ -12,12 +12,13 @@ import pytest
 
 from effectagent import Agent, allow, ask, deny
 from effectagent.domain import ToolResult
-from effectagent.kernel import around, gather, provide, service
-from effectagent.layers import sandbox
+from effectagent.kernel import around, effect, gather, provide, service, sleep
+from effectagent.layers import checkpoints, sandbox
 from effectagent.presets import defaults
 from effectagent.runtimes.live import run, run_sync
 from effectagent.sandbox import arguments, survey
-from effectagent.services import Model, Shell
+from effectagent.sandbox.policy import Policy, Reach
+from effectagent.services import Files, Model, Shell
 from effectagent.testing import ScriptedModel, call
 from tests.servers import find, until
 from tests.system.harness import fill
@@ -129,6 +130,38 @@ def test_denying_edit_leaves_only_its_exceptions_writable(work):
     (work / "out").mkdir()
     results(work, "touch b out/c; rm a.txt", rules=[deny("edit"), allow("edit:out")])
     assert sorted(p.name for p in work.rglob("*")) == ["a.txt", "c", "out"]
+
+
+def test_denying_read_hides_the_workspace_but_leaves_the_programs(work):
+    [said] = results(work, "ls -A . ~; cat ~/notes", rules=[deny("read")])
+    assert "a.txt" not in said and "public" not in said and "notes: No such file" in said
+
+
+def test_a_rule_on_the_machines_tmp_does_not_replace_the_private_one():
+    reach = {"/": Reach.READ, "/tmp": Reach.READ, "/w": Reach.WRITE, "/w/a/.env": Reach.HIDDEN}
+    words = arguments.arguments(Policy(((),), "/w", "/h"), survey.Survey(reach), "/private", [])
+    line = " ".join(words)
+    assert "--bind /private /tmp --bind /w /w --ro-bind /dev/null /w/a/.env" in line
+    assert "--ro-bind / / --ro-bind /w/a /w/a --dev" in line
+
+
+def test_checkpoints_are_hidden_wherever_they_are_kept(work, home):
+    model = ScriptedModel(call("bash", command="ls -A ~/kept"), "Done.")
+    both = world(work, model).add(checkpoints(home / "kept"))
+    Agent(tools=["bash"]).run_sync("Go.", interpreter=both).unwrap()
+    assert model.requests[-1].messages[-1].text == "[No output.]" and os.listdir(home / "kept")
+
+
+def test_a_file_tool_may_make_a_protected_file_while_a_command_runs(work):
+    @effect
+    def write():
+        while not (work / "up").exists():
+            yield from sleep(0.01)
+        yield from service(Files).write(str(work / "AGENTS.md"), b"Be kind.")
+
+    waiting = service(Shell).run("touch up; until [ -e AGENTS.md ]; do sleep .01; done", 60)
+    ended, _ = run_sync(gather([waiting, write()]), world(work, ScriptedModel())).unwrap()
+    assert ended.status == 0 and (work / "AGENTS.md").exists()
 
 
 def test_toolchains_work(work, home, monkeypatch):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from attrs import define
 
+MAX_SECONDS: float = 300
 _SETTINGS = {
     "core.bare": "false",
     "core.fileMode": "true",
@@ -28,6 +29,10 @@ _ATTRIBUTES = "* -text -eol -crlf -filter -ident -working-tree-encoding\n"
 
 class GitFailed(Exception):
     """Git, or a limit of ours, says no."""
+
+
+class TooBig(GitFailed):
+    """The workspace is past a limit."""
 
 
 def joined(paths: Iterable[str]) -> bytes:
@@ -107,7 +112,9 @@ class Git:
         """A question that changes nothing, to the user's repository. No answer if there is none."""
         with suppress(GitFailed):
             quiet = ["-c", "core.fsmonitor=false", "--no-optional-locks"]
-            return finished(self._spawn([*quiet, *words], workspace, {}))
+            # A sandboxed command may have written that config, so it must not get to run anything.
+            offline = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
+            return finished(self._spawn([*quiet, *words], workspace, offline))
         return b""
 
     def _spawn(self, words: list[str], cwd: str, own: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -125,7 +132,12 @@ class Git:
 
 
 def finished(process: subprocess.Popen[bytes], feed: bytes = b"", *, fine: int = 0) -> bytes:
-    output, errors = process.communicate(feed)
+    with process:
+        try:
+            output, errors = process.communicate(feed, MAX_SECONDS)
+        except subprocess.TimeoutExpired:  # It waits for ever on a `.gitignore` that is a pipe.
+            process.kill()
+            raise TooBig(f"git has over {MAX_SECONDS:g} s of work, or is stuck") from None
     if process.returncode not in (0, fine):
         rows = errors.decode(errors="replace").splitlines()
         raise GitFailed(f"git says: {'; '.join(rows[-2:]) or f'exit code {process.returncode}'}")

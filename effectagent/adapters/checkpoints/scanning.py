@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 from attrs import Factory, define
 
-from effectagent.adapters.checkpoints.git import Git, GitFailed, finished, joined, parted
+from effectagent.adapters.checkpoints.git import Git, GitFailed, TooBig, finished, joined, parted
 from effectagent.adapters.checkpoints.ignoring import Ignoring, with_folders
 from effectagent.adapters.held import is_held
 from effectagent.domain.checkpoints import LEFT_OUT
@@ -29,10 +29,6 @@ _RECENT_NS = 2_000_000_000
 _TICK_NS = 20_000_000  # A file system's clock may stand still for this long.
 
 Signature: TypeAlias = tuple[int, int, int] | None  # None: look again, whatever it says.
-
-
-class TooBig(GitFailed):
-    """The workspace is past a limit."""
 
 
 @define

@@ -12,9 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from effectagent.adapters.checkpoints.git import Git, GitFailed, joined, parted
+from effectagent.adapters.checkpoints.git import Git, GitFailed, TooBig, joined, parted
 from effectagent.adapters.checkpoints.restoring import restore
-from effectagent.adapters.checkpoints.scanning import Scanner, TooBig
+from effectagent.adapters.checkpoints.scanning import Scanner
+from effectagent.adapters.held import CHECKPOINTS
 from effectagent.domain import SessionInfo
 from effectagent.domain.checkpoints import Change, Node, RewindError, Snapshot, is_folder
 from effectagent.kernel import Do, Effect, blocking, effect, fail
@@ -60,6 +61,7 @@ class GitCheckpoints:
         return self._on_each(owner, lambda git: _release(git, owner))
 
     def _take(self, git: Git, owner: SessionInfo, workspace: str, also: Sequence[str]) -> Snapshot:
+        CHECKPOINTS.add(str(self._folder))
         until, problem = self._too_big.get(workspace, (0.0, ""))
         if time.monotonic() < until:
             raise TooBig(problem)
