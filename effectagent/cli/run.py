@@ -21,6 +21,7 @@ from effectagent.agent.runs import usage_so_far
 from effectagent.cli import commands, piped, remembered
 from effectagent.cli.display import Display
 from effectagent.cli.output import FAILED, INTERRUPTED, PAUSED, line, note, print_json, stop, warned
+from effectagent.cli.project import user_config
 from effectagent.cli.setup import Json, Options, Setup, build, with_options
 from effectagent.cli.terminal import approval, interruptible
 from effectagent.domain import (
@@ -198,7 +199,8 @@ class _Job:
             for name in ("budget_usd", "budget_tokens", "fallback"):
                 if getattr(options, name) not in (None, []):
                     stop(f"with --temporal, give --{name.replace('_', '-')} to `worker` instead")
-            if options.sandbox or options.sandbox_network:
+            wanted = user_config().sandbox if options.sandbox is None else options.sandbox
+            if wanted or options.sandbox_network:
                 stop("with --temporal, give --sandbox to `worker`, and --no-sandbox here")
             if options.base_url:
                 note("warning: with --temporal, only the workers' --base-url counts")

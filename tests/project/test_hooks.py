@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from effectagent import Agent, defaults
-from effectagent.adapters.hooks.layer import MAX_STOPS
+from effectagent.adapters.hooks.around_runs import MAX_STOPS
 from effectagent.adapters.hooks.running import MAX_TEXT
 from effectagent.kernel import provide
 from effectagent.presets import load_settings
@@ -169,6 +169,17 @@ def test_a_hook_blocks_a_prompt_or_adds_to_it(run, hook):
     (request,) = run(prompt="Hello", flags=flags).requests
     sent = " ".join(message.text for message in request.messages)
     assert "Hello" in sent and "On main" in sent and "hunter2" not in sent
+
+
+def test_a_message_that_is_sent_to_a_running_session_meets_the_hook_too(repo, hook):
+    hook("UserPromptSubmit", f"{LOG}; ! grep -q hunter2 heard || exit 2")
+    model = provide(Model).value(ScriptedModel("Done."))
+    interpreter = defaults().add(model, load_settings(repo, trusted=True).layer)
+    agent = Agent("a/b")
+    agent.run_sync("Go.", session="s", interpreter=interpreter).unwrap()
+    agent.send("s", "Fine.").run_sync(interpreter).unwrap()
+    assert "blocked" in str(agent.send("s", "hunter2").run_sync(interpreter).failure())
+    assert [each["prompt"] for each in heard(repo)] == ["Go.", "Fine.", "hunter2"]
 
 
 def test_a_stop_hook_sends_the_agent_back_to_work(run, hook):
