@@ -12,7 +12,7 @@ import anyio
 import pytest
 from acp import RequestError, schema
 
-from effectagent import allow
+from effectagent import ToolContext, allow, tool
 from effectagent.cli.acp.buffers import MAX_BUFFER
 from effectagent.cli.acp.server import serve
 from effectagent.cli.setup import Options
@@ -23,8 +23,9 @@ from effectagent.domain import (
     Reply,
     ToolResult,
 )
-from effectagent.kernel import provide, service
-from effectagent.services import Events, Model
+from effectagent.kernel import around, provide, service
+from effectagent.services import Events, Mcp, Model
+from effectagent.services.questions import Questions
 from effectagent.testing import FunctionModel, call
 from tests.cli.harness import COMMAND
 from tests.project.support import put
@@ -66,6 +67,10 @@ class Editor:
     async def write_text_file(self, session_id, path, content, **_):
         self.buffers[path] = content
 
+    async def create_elicitation(self, message, mode, **_):
+        self.questions.append((message, list(mode.requested_schema.properties)))
+        return schema.AcceptElicitationResponse(action="accept", content={"size": "large"})
+
     def of(self, kind):
         return [each for each in self.updates if each.session_update == kind]
 
@@ -75,9 +80,9 @@ class Editor:
     def statuses(self):
         return [each.status for each in self.updates if "tool_call" in each.session_update]
 
-    async def open(self, link, folder, servers=(), **fs):
+    async def open(self, link, folder, servers=(), forms=None, **fs):
         self.link = link
-        can = schema.ClientCapabilities(fs=schema.FileSystemCapabilities(**fs))
+        can = schema.ClientCapabilities(fs=schema.FileSystemCapabilities(**fs), elicitation=forms)
         await link.initialize(protocol_version=1, client_capabilities=can)
         opened = await link.new_session(cwd=str(folder), mcp_servers=list(servers))
         self.session = opened.session_id
@@ -109,7 +114,7 @@ def connect(work, monkeypatch):
         monkeypatch.setattr("effectagent.cli.setup.providers", lambda **_: layer)
         ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
         serving = asyncio.create_task(serve(options, *ours[::-1]))
-        link = acp.connect_to_agent(editor, *theirs[::-1])
+        link = acp.connect_to_agent(editor, *theirs[::-1], use_unstable_protocol=True)
         try:
             await editor.open(link, work, **more)
             yield editor
@@ -159,6 +164,24 @@ async def test_a_question_shows_the_diff_and_each_answer_holds(connect, work):
     assert first.tool_call_id == editor.of("tool_call")[0].tool_call_id
     assert childs.title == "[general-purpose] bash ls"
     assert editor.text() == "Done."  # A subagent's words are its parent's to report.
+
+
+@pytest.mark.parametrize(("forms", "answer"), [({"form": {}}, "large"), (None, "in your reply")])
+async def test_a_tools_own_question_is_a_form_if_the_editor_has_them(
+    connect, monkeypatch, forms, answer
+):
+    @tool
+    def order(context: ToolContext):
+        """Orders a loaf."""
+        wanted = {"type": "object", "properties": {"size": {"type": "string"}}}
+        return repr((yield from service(Questions).ask(context, "Which size?", wanted, 0)))
+
+    served = around(Mcp.tools)(lambda inner: {"order": order})
+    monkeypatch.setattr("effectagent.cli.acp.server.buffers", lambda *_: served)
+    async with connect(call("order"), forms=forms) as editor:
+        assert await editor.say("Go.") == "end_turn"
+    assert answer in results(editor)[0]
+    assert editor.questions == ([("Which size?", ["size"])] if forms else [])
 
 
 async def test_tools_read_and_edit_the_unsaved_buffer(connect, work):

@@ -28,6 +28,7 @@ from typer import Exit
 from effectagent.cli import remembered
 from effectagent.cli.acp.buffers import buffers
 from effectagent.cli.acp.prompts import FAILED, INVALID, NOT_FOUND, message_of, servers_of
+from effectagent.cli.acp.questions import EditorApproval
 from effectagent.cli.acp.session import Session
 from effectagent.cli.acp.updates import Updates
 from effectagent.cli.output import line, stop
@@ -75,6 +76,7 @@ class Server:
     tasks: TaskGroup
     client: acp.Client = cast("acp.Client", None)
     files: schema.FileSystemCapabilities = Factory(schema.FileSystemCapabilities)
+    has_forms: bool = False
     sessions: dict[str, Session] = Factory(dict)
 
     def on_connect(self, conn: acp.Client) -> None:
@@ -86,7 +88,9 @@ class Server:
         client_capabilities: schema.ClientCapabilities | None = None,
         **_: Any,
     ) -> schema.InitializeResponse:
-        self.files = (client_capabilities and client_capabilities.fs) or self.files
+        can = client_capabilities or schema.ClientCapabilities()
+        self.files = can.fs or self.files
+        self.has_forms = can.elicitation is not None and can.elicitation.form is not None
         return schema.InitializeResponse(
             protocol_version=acp.PROTOCOL_VERSION,
             agent_info=schema.Implementation(name="effectagent", version=version("effectagent")),
@@ -196,8 +200,9 @@ class Server:
             setup = build(options, servers=servers_of(servers, str(options.dir)))
         updates = Updates(self.client, id, setup.folder)
         session = Session(setup, updates, warnings)
+        editor = EditorApproval(updates, self.has_forms, session.cancel)
         asking = (
-            approval(on_ask) if on_ask in ("deny", "pause") else provide(Approval).value(session)
+            approval(on_ask) if on_ask in ("deny", "pause") else provide(Approval).value(editor)
         )
         interpreter = setup.interpreter.add(
             asking, buffers(self.client, id, setup.folder, self.files), on_event(updates.__call__)

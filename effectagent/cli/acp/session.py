@@ -1,9 +1,9 @@
-"""One of an editor's sessions: its turns, its questions, and its past."""
+"""One of an editor's sessions: its turns, its commands, and its past."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import anyio
 from acp import RequestError, schema
@@ -14,21 +14,18 @@ from effectagent.adapters.commands import called
 from effectagent.cli import commands
 from effectagent.cli.acp.prompts import FAILED, INVALID
 from effectagent.cli.acp.updates import Updates
-from effectagent.cli.output import line, plain
+from effectagent.cli.output import line
 from effectagent.cli.setup import Setup
 from effectagent.domain import (
     ModelRefused,
     Paused,
-    Question,
     RunError,
     SessionNotFound,
-    Source,
     StepLimit,
     UserMessage,
     View,
 )
 from effectagent.domain.log import Prompted
-from effectagent.domain.permissions import Decision
 from effectagent.kernel import Effect, effect, service
 from effectagent.kernel.effects import T
 from effectagent.rules.events import events_of
@@ -42,17 +39,12 @@ _BUILT_IN = {
     "compact": ("Summarise the history now.", "what to keep"),
     "resume": ("Go on after a stop or an error.", ""),
 }
-_OPTIONS: dict[Decision, tuple[str, schema.PermissionOptionKind]] = {
-    "once": ("Allow", "allow_once"),
-    "always": ("Allow for this session", "allow_always"),
-    "no": ("Refuse", "reject_once"),
-}
 _ENDINGS: dict[str, schema.StopReason] = {"length": "max_tokens", "refusal": "refusal"}
 
 
 @define
 class Session:
-    """It is also the `Approval` service, since its questions go to the editor."""
+    """A session that is open in the editor."""
 
     setup: Setup
     updates: Updates
@@ -116,34 +108,6 @@ class Session:
             raise RequestError(FAILED, line(str(error), 2000))
         await self.updates.remark(f"Paused, {error}" if isinstance(error, Paused) else str(error))
         return "end_turn" if isinstance(error, Paused) else "refusal"
-
-    @effect
-    async def ask(self, question: Question) -> Decision | Literal["pause"]:
-        source = Source(question.session, agent=question.agent)
-        shown = await self.updates.shown(source, question.call)
-        call = schema.ToolCallUpdate(
-            tool_call_id=shown.id,
-            # All that is being approved, since a cut could hide the part that matters.
-            title=plain(shown.whose(str(question))),
-            kind=shown.kind,
-            raw_input=shown.arguments,
-            **await self.updates.preview(shown),
-        )
-        options = [
-            schema.PermissionOption(option_id=decision, name=name, kind=kind)
-            for decision, (name, kind) in _OPTIONS.items()
-        ]
-        try:
-            reply = await self.updates.client.request_permission(
-                session_id=self.updates.session, tool_call=call, options=options
-            )
-        except (RequestError, ValueError) as error:  # ValueError is for a reply that is malformed.
-            await self.updates.remark(f"The editor could not ask, so the call is refused: {error}")
-            return "no"
-        if isinstance(reply.outcome, schema.AllowedOutcome):
-            return next((each for each in _OPTIONS if each == reply.outcome.option_id), "no")
-        self.cancel()  # The protocol gives this outcome only when the turn is being cancelled.
-        return "no"
 
     async def announce_commands(self) -> None:
         found = (await self._run(commands.available(self.setup.folder))).unwrap()
