@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from effectagent.agent.rewinding import listed
 from effectagent.cli.output import line
@@ -22,9 +23,19 @@ def told(done: Rewind) -> Iterator[str]:
         line(f"restored: {listed(done.restored)}", _WIDEST) if done.restored else "no file changed"
     )
     if done.left_out:
-        yield line(f"left out, as ignored or very large: {listed(done.left_out)}", _WIDEST)
+        yield line(
+            f"left out, as ignored or very large: {listed(_grouped(done.left_out))}", _WIDEST
+        )
     for warning in done.warnings:
         yield line(f"warning: {warning}", _WIDEST)
+
+
+def _grouped(paths: Sequence[str]) -> list[str]:
+    """A `__pycache__` in every folder must not crowd out the one file that matters."""
+    names = [path.rpartition("/")[2] for path in paths]
+    counts = Counter(names)
+    pairs = zip(paths, names, strict=True)
+    return list(dict.fromkeys(f"**/{name}" if counts[name] > 2 else path for path, name in pairs))
 
 
 @effect

@@ -27,6 +27,7 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     desk = Desk(tmp_path, tmp_path / "s.db", tmp_path / "data/effectagent/checkpoints")
     fill(desk.work, {"a": "0\n", ".gitignore": "*.log", "x.log": ""})
+    fill(desk.work, {f"{folder}/y.log": "" for folder in "cde"})
     desk.turn("echo 1 > a")
     desk.turn(call("write", path="b", content="\x1b[2J2\r\n"))
     return desk
@@ -45,7 +46,7 @@ def test_rewind_redo_diff_fork_show_and_prune(desk, tmp_path, capsys):
     assert sessions("rewind", "s", "--turn", 1, "--force").splitlines() == [
         "back before turn 1: Turn 1.",
         "restored: a, b",
-        "left out, as ignored or very large: x.log",
+        "left out, as ignored or very large: **/y.log, x.log",
     ]
     assert "took back 8 messages" in sessions("show", "s")
     assert "restored: a, b" in sessions("redo", "s") and (desk.work / "a").read_text() == "mine"
