@@ -46,8 +46,10 @@ def questions_of(session: str, calls: Iterable[OpenCall]) -> Do[list[Question], 
         if waiting.question:
             found.append(waiting.question)
         elif not waiting.result and (task := task_of(waiting)):
-            below = yield from catch(SessionNotFound)(questions(child_id(session, task)))
-            found += [] if isinstance(below, SessionNotFound) else below
+            child = yield from catch(SessionNotFound)(_sessions.view(child_id(session, task)))
+            # The model wrote that id, which may be that of a stranger's session.
+            if not isinstance(child, SessionNotFound) and child.info.parent == session:
+                found += yield from questions(child.info.id)
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure
 
-from effectagent.agent import approvals, room, turns
+from effectagent.agent import approvals, owners, room, turns
 from effectagent.agent.functions import Parser
 from effectagent.agent.openings import Correcting, Prompting, Resuming, configuring
 from effectagent.agent.sessions import holding
@@ -57,6 +57,7 @@ def start(
     session: str | None,
     subagent: str | None,
     aside: bool = False,
+    owner: str | None = None,
 ) -> Do[Answer, RunError]:
     yield from _refuse_empty(message)
     if subagent is not None:
@@ -65,7 +66,7 @@ def start(
             yield from fail(RunError(f"no subagent is named {subagent!r}"))
         if not is_offered(profile, TASK) or profile.depth >= profile.max_depth:
             yield from fail(RunError(f"{profile.name} cannot start a subagent: give it `task`"))
-    session = yield from _sessions.create(session, title=message.text)
+    session = yield from owners.enter(session, owner, message.text)
     id = yield from _message_id((yield from _root(session)))
     return (yield from _loop.run(session, Prompting(profile, id, message, subagent, aside)))
 

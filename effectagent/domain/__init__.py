@@ -4,6 +4,7 @@ What a log keeps has slots, to be small. What a step makes and drops has none, t
 """
 
 from effectagent.domain.agents import AgentSpec, Answer, Continue, Done, Profile
+from effectagent.domain.chat import ChatMessage, SessionPage
 from effectagent.domain.checkpoints import Rewind, RewindError
 from effectagent.domain.errors import (
     BudgetExceeded,
@@ -82,6 +83,7 @@ __all__ = [
     "Approve",
     "AssistantMessage",
     "BudgetExceeded",
+    "ChatMessage",
     "Compacted",
     "CompactionConfig",
     "CompactionError",
@@ -131,6 +133,7 @@ __all__ = [
     "SessionBusy",
     "SessionInfo",
     "SessionNotFound",
+    "SessionPage",
     "SessionRewound",
     "Skill",
     "Source",

@@ -23,6 +23,7 @@ from effectagent.domain import (
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.facade.answering import Answering
+from effectagent.facade.browsing import Browsing
 from effectagent.facade.functions import check_deps, own_functions
 from effectagent.facade.rewinding import Rewinding
 from effectagent.facade.rules import check, followed, settled, translated
@@ -90,7 +91,7 @@ def _at_least(least: int) -> Callable[[Any, Attribute[Any], Any], object]:
 
 
 @frozen(kw_only=True)
-class Agent(Running[D], Answering, Rewinding, CompactionSetters):
+class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
     """An agent. The same class declares subagents, which inherit what they leave out.
 
     Methods such as `ask`, `resume` and `decide` give an `Operation`, which you can await, run from

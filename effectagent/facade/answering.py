@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from effectagent.agent import approvals, runs
+from effectagent.agent.owners import as_owner
 from effectagent.domain import InvalidAnswer, Question, Ruling, RunError, StoreError, Supply
 from effectagent.facade.operation import Operation, Operations
 from effectagent.kernel import Do, effect, fail, locally, service
@@ -14,25 +15,32 @@ from effectagent.tools.external import ExternalTool
 class Answering(Operations):
     __slots__ = ()
 
-    def questions(self, session: str) -> Operation[list[Question], StoreError]:
+    def questions(
+        self, session: str, *, owner: str | None = None
+    ) -> Operation[list[Question], StoreError]:
         """What a paused session and its subagents are waiting to be told."""
-        return self._operation(approvals.questions(session))
+        return self._operation(as_owner(owner, session, approvals.questions(session)))
 
-    def decide(self, question: Question, decision: Ruling) -> Operation[None, StoreError]:
+    def decide(
+        self, question: Question, decision: Ruling, *, owner: str | None = None
+    ) -> Operation[None, StoreError]:
         """Store an answer to a question, from any process. It acts when the session resumes.
 
         The first answer stands, and giving the same one again succeeds. Any other fails with
         `QuestionClosed`. One that does not fit the question fails with `InvalidAnswer`.
         """
         vetted = locally(_vetted(question, decision), self.layer)
-        return self._operation(vetted.bind(lambda _: approvals.answer(question, decision)))
+        answering = vetted.bind(lambda _: approvals.answer(question, decision))
+        return self._operation(as_owner(owner, question.session, answering))
 
-    def send(self, session: str, text: str) -> Operation[bool, RunError]:
+    def send(
+        self, session: str, text: str, *, owner: str | None = None
+    ) -> Operation[bool, RunError]:
         """Store a message at once, and say whether an unfinished run will see it.
 
         After False the message is still stored, and `resume` has it answered.
         """
-        return self._operation(runs.send(session, text))
+        return self._operation(as_owner(owner, session, runs.send(session, text)))
 
 
 @effect

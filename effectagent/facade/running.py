@@ -12,12 +12,14 @@ from typing_extensions import TypeVar
 
 from effectagent.agent import runs
 from effectagent.agent.functions import Functions, depending_on
+from effectagent.agent.owners import as_owner
 from effectagent.domain import Answer, Image, Profile, RunError, UserMessage, View
 from effectagent.domain.agents import External
 from effectagent.facade.files import File, attached
 from effectagent.facade.operation import Operation, Operations
 from effectagent.facade.stream import Stream, streaming
 from effectagent.kernel import Effect, Interpreter, fail, locally, provide
+from effectagent.rules.owners import check_owner
 from effectagent.services import Tool
 from effectagent.tools import BUILTIN
 from effectagent.tools.external import ExternalTool
@@ -38,6 +40,7 @@ class Options(TypedDict, Generic[D], total=False):
     tools: Sequence[Tool]
     aside: bool
     subagent: str | None
+    owner: str | None
 
 
 class Running(Operations, Generic[D]):
@@ -62,6 +65,7 @@ class Running(Operations, Generic[D]):
         tools: Sequence[Tool] = (),
         aside: bool = False,
         subagent: str | None = None,
+        owner: str | None = None,
     ) -> Operation[Answer[T], RunError]:
         """Run on `prompt`, in a new session or in `session`.
 
@@ -73,6 +77,9 @@ class Running(Operations, Generic[D]):
             aside: Leave the session's open questions waiting. Without it, they are closed.
             subagent: Hand the prompt straight to this subagent; the agent then reports. It must
                 have `task`.
+            owner: Whose session it is. A new session keeps it, and a session that is not this
+                owner's fails with `SessionNotFound`. Every operation takes it, and one that is
+                given none may name any session.
         """
         for name, value in {
             "prompt": prompt,
@@ -80,10 +87,13 @@ class Running(Operations, Generic[D]):
         }.items():
             if not isinstance(value, str):
                 raise TypeError(f"{name} must be a str, not {value!r:.60}")
+        check_owner(owner)
         message = attached(files).map(lambda more: UserMessage(prompt, (*images, *more)))
 
         def starting(profile: Profile) -> Effect[Answer, RunError]:
-            return message.bind(lambda said: runs.start(profile, said, session, subagent, aside))
+            return message.bind(
+                lambda said: runs.start(profile, said, session, subagent, aside, owner)
+            )
 
         return self._running(starting, output, deps, tools)
 
@@ -94,19 +104,22 @@ class Running(Operations, Generic[D]):
         output: TypeForm[T] = _TEXT,
         deps: D | None = None,
         tools: Sequence[Tool] = (),
+        owner: str | None = None,
     ) -> Operation[Answer[T], RunError]:
         """Go on after a pause, a failure or a crash. A finished session just gives its answer.
 
         No log holds a class or the dependencies, so pass `output` and `deps` again. Without them
         it fails, and changes nothing. The run keeps its external tools, and `tools` adds to them.
         """
-        return self._running(lambda profile: runs.resume(profile, session), output, deps, tools)
+        resuming = self._running(lambda profile: runs.resume(profile, session), output, deps, tools)
+        return self._operation(as_owner(owner, session, resuming))
 
     def compact(
-        self, session: str, focus: str = "", *, deps: D | None = None
+        self, session: str, focus: str = "", *, deps: D | None = None, owner: str | None = None
     ) -> Operation[View, RunError]:
         """Compact now, telling the summariser what matters most."""
-        return self._running(lambda profile: runs.compact(session, focus, profile), deps=deps)
+        work = self._running(lambda profile: runs.compact(session, focus, profile), deps=deps)
+        return self._operation(as_owner(owner, session, work))
 
     async def run(
         self,
@@ -156,6 +169,7 @@ class Running(Operations, Generic[D]):
         output: object = None,
         deps: object = None,
         tools: Sequence[Tool] = (),
+        owner: str | None = None,
     ) -> Operation[Any, RunError]:
         """Do `work` with the agent's profile and code, and with what this one run was given."""
         layers, functions, shape = [self.layer], self._functions, _shape(output)

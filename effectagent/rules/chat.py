@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from effectagent.domain import Record, log
+from effectagent.domain import InvalidOutput, Record, log
 from effectagent.domain.chat import ChatMessage
 from effectagent.rules.rewinding import in_force
 
@@ -29,7 +29,15 @@ def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
             ends_in_answer = said and final
         elif isinstance(entry, log.Returned) and tools:
             messages.append(ChatMessage(record.id, record.time, entry.result))
-        elif isinstance(entry, log.Nudged) and ends_in_answer:
-            messages.pop()  # The runtime sent that answer back, so nobody was given it.
+        elif ends_in_answer and _sends_back(entry, records[position : position + 1]):
+            messages.pop()  # Nobody was given that answer.
             ends_in_answer = False
     return messages
+
+
+def _sends_back(entry: log.Entry, following: Sequence[Record]) -> bool:
+    if isinstance(entry, log.Ended):
+        return isinstance(entry.error, InvalidOutput)
+    # A nudge that only leads back to an earlier question finds no fault with the answer.
+    returns = any(isinstance(record.entry, log.TakenUp) for record in following)
+    return isinstance(entry, log.Nudged) and not returns

@@ -178,8 +178,15 @@ def test_a_damaged_snapshot_is_no_snapshot(path):
 )
 def test_a_bad_url_or_no_server_shows_no_password(url, caplog, capfd):
     url = url.format(free_port())
-    assert "hunter2" not in problem(url) + repr(store(url))
+    assert "hunter2" not in problem(url, FILL, provide(Clock).value(ManualClock())) + repr(
+        store(url)
+    )
     assert not caplog.records and capfd.readouterr() == ("", "")
+
+
+def test_a_server_that_never_answered_is_waited_for_only_briefly():
+    url = f"postgresql://127.0.0.1:{free_port()}/db"
+    assert "refused (waited 2 s)" in problem(url, FILL, provide(Clock).value(ManualClock()))
 
 
 def test_a_silent_server_times_out():

@@ -28,6 +28,9 @@ from effectagent.kernel import Effect, effect, fail
 from effectagent.kernel.effects import T
 
 OUTAGE_SECONDS = 30
+FIRST_SECONDS = 2  # A server that has never answered is more likely a mistake than an outage.
+_REACHED: set[str] = set()  # By any pool of this process, since a run may open one of its own.
+_RESTARTING = "refused", "server closed the connection", "No such file", "terminating connection"
 _THREADS = 7  # With the one that keeps claims alive, that makes 8 connections.
 _DEFAULTS = {
     "fallback_application_name": "effectagent",
@@ -73,7 +76,7 @@ class Pool:
         self._url = url
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
-        self._reached = self._closed = False
+        self._closed = False
         # Its own, or tools that block would hold up the writes.
         self._threads = anyio.CapacityLimiter(_THREADS)
 
@@ -158,10 +161,12 @@ class Pool:
         try:
             connection = Connection.connect(autocommit=True, **self._options)
         except psycopg.OperationalError as error:
-            # A server that has never answered is more likely a mistake, which should show at once.
-            if self._reached or "the database system is" in str(error):
-                raise Unavailable(self._explained(error)) from None
-            raise
+            away = Unavailable(self._explained(error))
+            if self._url not in _REACHED and "the database system is" not in str(error):
+                if not any(sign in str(error) for sign in _RESTARTING):
+                    raise
+                away.seconds = FIRST_SECONDS
+            raise away from None
         try:
             connection.outages = outages
             connection.execute(f"{_SETTINGS}; SELECT pg_advisory_lock_shared({self.writer})")
@@ -175,5 +180,5 @@ class Pool:
             if broken and isinstance(error, psycopg.Error):
                 raise Unavailable(self._explained(error)) from None
             raise
-        self._reached = True
+        _REACHED.add(self._url)
         return connection

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from typing import Any
 
@@ -16,6 +17,8 @@ _LONGEST_PAUSE = 0.2
 class Unavailable(Exception):
     """The database may well answer later. The message is for the case that it never does."""
 
+    seconds = math.inf  # A shorter limit than the caller's, if there is less reason to hope.
+
 
 def patiently(work: Effect[T, StoreError | Unavailable], seconds: float) -> Effect[T, StoreError]:
     """Run `work` again and again, for as long as the database is unavailable, up to `seconds`."""
@@ -29,8 +32,9 @@ def _patiently(work: Effect[Any, StoreError | Unavailable], seconds: float) -> D
     while isinstance(outcome := (yield from catch(Unavailable)(work)), Unavailable):
         now = yield from service(Clock).now()
         began = now if began is None else began
-        if (waited := max(waited, now - began)) >= seconds:  # A clock may be set back.
-            return (yield from fail(StoreError(f"{outcome} (waited {seconds:g} s)")))
+        waited = max(waited, now - began)  # A clock may be set back.
+        if waited >= (limit := min(seconds, outcome.seconds)):
+            return (yield from fail(StoreError(f"{outcome} (waited {limit:g} s)")))
         # The pauses differ, or all the sessions that wait would wake in one turn of the loop.
         nap = pause * random.uniform(0.5, 1)
         yield from sleep(nap)
