@@ -31,12 +31,17 @@ class Prompter:
         # Tools that are held back count too, so that finding one leaves the prompt as it is.
         held = (yield from service(Tools).offer(profile)) if FINDER in tools else ()
         offered = {tool.name for tool in (*tools, *held)}
+        local = any(tool.local for tool in (*tools, *held))
         now = yield from self.clock.now()
         parts: dict[str, Effect[str, StoreError]] = {
             "environment": self.project.environment().map(
-                lambda environment: prompts.environment_part(environment, now, profile.model)
+                lambda environment: prompts.environment_part(environment, now, profile.model, local)
             ),
-            "instructions": self.project.instructions().map(prompts.instructions_part),
+            "instructions": self.project.instructions().map(
+                lambda found: prompts.instructions_part(
+                    found if local else prompts.without_folders(found)
+                )
+            ),
             "mcp": self.mcp.instructions().map(
                 lambda servers: prompts.instructions_part(
                     (s for s in servers if not s.tools or offered.intersection(s.tools)),

@@ -128,6 +128,7 @@ class ToolSpec:
     read_only: bool = False  # Changes nothing outside the session.
     delegates: bool = False  # Hands its work to a subagent, whose pauses are the run's own.
     deferrable: bool = False  # Among too many tools, it is held back until a search finds it.
+    local: bool = False  # Works in the workspace, so the model must be told where that is.
 
 
 @frozen

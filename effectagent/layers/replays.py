@@ -13,9 +13,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 
-from effectagent.domain import Message, ModelRequest, RunError, TextDelta, ToolError
+from effectagent.domain import Message, ModelRequest, RunError, TextDelta, ToolError, UserMessage
 from effectagent.domain.finder import FINDER
 from effectagent.kernel import (
     Call,
@@ -42,6 +42,9 @@ _KINDS: dict[str, Any] = {
     "ask": "decision",
 }
 _VARYING = re.compile(r"^(Working folder|Date|Platform|Git repository): (.*)$", re.MULTILINE)
+# Earlier versions told every agent its folder, and put an answer's schema in the user's message.
+_FOLDER = re.compile(r"^(Working folder|Git repository): .*\n", re.MULTILINE)
+_SCHEMA = re.compile(r"\n\nGive your final answer as JSON alone, in this schema:\n.*\Z")
 _TEMPORARY = re.compile(
     r"(?:/private)?(?:/var/folders/[^/\s]+/[^/\s]+/T|/tmp)/"
     r"(?:pytest-of-[^/\s]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+|tmp[\w.-]{8,11}(?![\w.-]))"
@@ -189,7 +192,8 @@ def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
 
 def _steady(system: str) -> str:
     # Instructions may come from above the working folder, wherever the checkout is.
-    return re.sub(r"(?m)^(Instructions from )/.*/", r"\1*/", _VARYING.sub(r"\1: *", system))
+    system = re.sub(r"(?m)^(Instructions from )(/.*/)?", r"\1*/", _FOLDER.sub("", system))
+    return _VARYING.sub(r"\1: *", system)
 
 
 def _values(system: str) -> list[str]:
@@ -198,7 +202,19 @@ def _values(system: str) -> list[str]:
     return [value for key, value in found if key in ("Working folder", "Date") and len(value) > 4]
 
 
+def _as_today(recorded: ModelRequest, live: ModelRequest) -> ModelRequest:
+    """Move an answer's schema from where an earlier version put it to the system prompt."""
+    system, messages = recorded.system, []
+    for message in recorded.messages:
+        if isinstance(message, UserMessage) and (found := _SCHEMA.search(message.text)):
+            message = evolve(message, text=message.text[: found.start()])
+            system = recorded.system + found[0] if live.output_schema is not None else system
+        messages.append(message)
+    return evolve(recorded, system=system, messages=messages)
+
+
 def _diff(recorded: ModelRequest, live: ModelRequest, mask: Callable[[str], str]) -> str:
+    recorded = _as_today(recorded, live)
     pairs = enumerate(zip(recorded.messages, live.messages, strict=False))
     same = {index for index, (old, new) in pairs if old == new}
     old, new = (mask(_show(request, same)).splitlines() for request in (recorded, live))

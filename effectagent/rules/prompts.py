@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 
+from attrs import evolve
+
 from effectagent.domain import AgentSpec, Environment, Instructions, Skill
 from effectagent.rules.tokens import estimate
 
@@ -58,10 +60,12 @@ def family(model: str) -> str:
     return next((name for mark, name in _FAMILIES if re.search(mark, id)), "default")
 
 
-def environment_part(environment: Environment, now: float, model: str) -> str:
+def environment_part(environment: Environment, now: float, model: str, local: bool) -> str:
+    """Only an agent with `local` tools needs the folder, which is otherwise a server's secret."""
+    git = "yes" if environment.git else "no"
+    folder = f"Working folder: {environment.folder}\nGit repository: {git}\n" if local else ""
     return (
-        f"Working folder: {environment.folder}\n"
-        f"Git repository: {'yes' if environment.git else 'no'}\n"
+        f"{folder}"
         f"Platform: {environment.platform}\n"
         f"Date: {datetime.fromtimestamp(now, UTC).date()}\n"
         f"Model: {model}"
@@ -71,6 +75,10 @@ def environment_part(environment: Environment, now: float, model: str) -> str:
 def answer_part(schema: Mapping[str, object]) -> str:
     text = json.dumps(schema, ensure_ascii=False)
     return f"Give your final answer as JSON alone, in this schema:\n{text}"
+
+
+def without_folders(found: Iterable[Instructions]) -> list[Instructions]:
+    return [evolve(each, origin=re.split(r"[/\\]", each.origin)[-1]) for each in found]
 
 
 def instructions_part(found: Iterable[Instructions], label: str = "") -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from random import Random
 from typing import Any, TypeAlias
 
@@ -15,6 +16,9 @@ from effectagent.domain import (
     Answer,
     CompactionError,
     ModelError,
+    Paused,
+    Question,
+    Ruling,
     RunError,
     SessionInfo,
     StoreError,
@@ -29,6 +33,8 @@ from effectagent.kernel import (
     Interpreter,
     Layer,
     attempt,
+    effect,
+    fail,
     from_result,
     intercept,
     provide,
@@ -44,6 +50,7 @@ from effectagent.testing.rewinds import RoundTrip
 
 Outcome: TypeAlias = Result[Answer, RunError]
 World: TypeAlias = Callable[[], Interpreter]
+Decide: TypeAlias = Callable[[Question], Ruling]
 
 _SESSION = "trial"
 _FAULTY_LIVES = 4
@@ -58,6 +65,9 @@ def simulate(
     faults: Sequence[Layer] = (),
     crashes: bool = False,
     rewind: bool = False,
+    deps: object = None,
+    output: Any = None,
+    decide: Decide | None = None,
 ) -> list[Outcome]:
     """Run once for each seed, resuming after every fault, and check the invariants.
 
@@ -67,31 +77,44 @@ def simulate(
         crashes: Also kill the process at random calls.
         rewind: Take checkpoints, and when the run has ended, rewind it and redo it. The
             conversation and the `MemoryFiles` must come back exactly, each time.
+        deps: Given to each run, as is `output`.
+        decide: Answers the questions of a run that has paused, which is then resumed.
     """
-    calls = _Trial(agent, prompt, world(), 0, rewind).calls(faults) if crashes else 0
+    trial = partial(_Trial, agent, prompt, rewind=rewind, deps=deps, output=output, decide=decide)
+    calls = trial(world(), 0).calls(faults) if crashes else 0
     outcomes = []
     for seed in seeds:
         random = Random(seed)
         fuses = [Fuse(random.randint(1, calls), random.random() < 0.5) for _ in range(2 * crashes)]
-        trial = _Trial(agent, prompt, world(), seed, rewind)
+        trial = trial(world(), seed)
         outcomes.append(trial.run(faults, fuses, f"Reproduce it with seeds=[{seed}]."))
     return outcomes
 
 
 def crash_everywhere(
-    agent: Agent, prompt: str, world: World, *, seed: int = 0, rewind: bool = False
+    agent: Agent,
+    prompt: str,
+    world: World,
+    *,
+    seed: int = 0,
+    rewind: bool = False,
+    deps: object = None,
+    output: Any = None,
+    decide: Decide | None = None,
 ) -> list[Outcome]:
     """Crash before and after each service call of a run in turn, resume, and check each.
 
-    With `rewind`, the calls of a rewind and a redo follow, as in `simulate`.
+    With `rewind`, the calls of a rewind and a redo follow, as in `simulate`. `deps`, `output`
+    and `decide` are as there too.
     """
+    trial = partial(_Trial, agent, prompt, rewind=rewind, deps=deps, output=output, decide=decide)
     return [
-        _Trial(agent, prompt, world(), seed, rewind).run(
+        trial(world(), seed).run(
             (),
             [Fuse(at, when == "after")],
             f"It crashed {when} call {at}: reproduce it with seed={seed}.",
         )
-        for at in range(1, _Trial(agent, prompt, world(), seed, rewind).calls(()) + 1)
+        for at in range(1, trial(world(), seed).calls(()) + 1)
         for when in ("before", "after")
     ]
 
@@ -116,9 +139,12 @@ class _Trial:
     world: Interpreter
     seed: int
     rewind: bool
+    deps: object
+    output: Any
+    decide: Decide | None
     store: MemoryStore = Factory(MemoryStore)
     stored: set[tuple[str, str]] = Factory(set)
-    starts: Counter[tuple[str, str]] = Factory(Counter)
+    starts: Counter[object] = Factory(Counter)
     answers: dict[object, tuple[int, Any]] = Factory(dict)
     life: int = 0
 
@@ -175,9 +201,11 @@ class _Trial:
         records = run_pure(self.store.read(_SESSION)).value_or([])
         begun = any(isinstance(record.entry, Prompted) for record in records)
         work: Effect[Answer, RunError]
-        work = (
-            self.agent.resume(_SESSION) if begun else self.agent.ask(self.prompt, session=_SESSION)
-        )
+        if begun:
+            work = self._resuming()
+        else:
+            work = self.agent.ask(self.prompt, session=_SESSION, deps=self.deps, output=self.output)
+        work = work.lash(self._deciding) if self.decide else work
         try:
             return run_pure(work, self._watched(faults), seed=self.seed * 100 + self.life)
         except Crashed:
@@ -185,6 +213,20 @@ class _Trial:
             records = run_pure(self.store.read(_SESSION)).value_or([])
             failure = fold(View(SessionInfo(_SESSION, _SESSION)), records).failure
             return None if failure is None else Failure(failure)
+
+    def _resuming(self) -> Effect[Answer, RunError]:
+        return self.agent.resume(_SESSION, deps=self.deps, output=self.output)
+
+    @effect
+    def _deciding(self, error: RunError) -> Do[Answer, RunError]:
+        if not (self.decide and isinstance(error, Paused) and error.questions):
+            return (yield from fail(error))
+        for question in error.questions:
+            ruling = yield from self._remembered(
+                ("decide", question), effect(self.decide)(question)
+            )
+            yield from self.agent.decide(question, ruling)
+        return (yield from self._resuming().lash(self._deciding))
 
     def _watched(self, faults: Sequence[Layer]) -> Interpreter:
         return Interpreter(
@@ -223,9 +265,12 @@ class _Trial:
         if call.method == "run":
             context, name = call.arguments["context"], call.arguments["call"].name
             place = context.view.info.id, result_id(context.key)
-            self.starts[place] += 1
+            # A call that paused to ask for a value runs again for each one that it is given.
+            answers = (a for c in context.view.calls if c.key == context.key for a in c.answers)
+            turn = place, sum(each.question.schema is not None for each in answers)
+            self.starts[turn] += 1
             _check(place not in self.stored, f"{name} ran again after it had finished, at {place}")
-            once = self.starts[place] == 1 or context.view.briefing.by_name[name].repeatable
+            once = self.starts[turn] == 1 or context.view.briefing.by_name[name].repeatable
             _check(once, f"{name} is not safe to repeat, but ran twice, at {place}")
         return proceed
 

@@ -99,7 +99,7 @@ def _redirection(
     return found
 
 
-@tool(concurrent=False, needs=_needs)
+@tool(local=True, concurrent=False, needs=_needs)
 def bash(command: str, timeout: Annotated[float, "seconds"] = 120) -> Do[ToolOutput, ToolError]:
     """Run a command in a new shell in the workspace. Background jobs end with it."""
     if not timeout > 0:

@@ -84,7 +84,7 @@ def _seen(at: Location) -> dict[str, str]:
     return {f"seen:{at.path}": ""}
 
 
-@tool(read_only=True, repeatable=True, needs=needs("read"))
+@tool(local=True, read_only=True, repeatable=True, needs=needs("read"))
 def read(
     context: ToolContext,
     path: str,
@@ -221,7 +221,7 @@ def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
     return "".join(page.parts).removesuffix("\n") + notes
 
 
-@tool(concurrent=False, needs=needs("write"))
+@tool(local=True, concurrent=False, needs=needs("write"))
 def write(context: ToolContext, path: str, content: str) -> Do[ToolOutput, ToolError]:
     """Create or overwrite a file."""
     at = yield from _files.locate(path)
@@ -235,7 +235,7 @@ def write(context: ToolContext, path: str, content: str) -> Do[ToolOutput, ToolE
     return ToolOutput(text, pins=_seen(at))
 
 
-@tool(concurrent=False, needs=needs("edit"))
+@tool(local=True, concurrent=False, needs=needs("edit"))
 def edit(
     context: ToolContext, path: str, old: str, new: str, all: bool = False
 ) -> Do[str, ToolError]:

@@ -54,6 +54,7 @@ def tool(
     repeatable: bool = False,
     polling: bool = False,
     read_only: bool = False,
+    local: bool = False,
     deferrable: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
@@ -69,6 +70,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         polling: Calling it over and over with the same result is expected.
         read_only: It changes nothing outside the session.
         deferrable: When there are too many tools, hold it back until `find_tools` finds it.
+        local: It works on the workspace's files, so the model is told which folder that is.
         timeout: Seconds after which the model gets an error result.
         needs: Gives the `Access` values of a call, from those arguments that it names.
     """
@@ -84,6 +86,7 @@ def _make(
     repeatable: bool = False,
     polling: bool = False,
     read_only: bool = False,
+    local: bool = False,
     deferrable: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
@@ -102,6 +105,7 @@ def _make(
         polling,
         bool(needs),
         read_only,
+        local=local,
         deferrable=deferrable,
     )
     check = None if needs is None else functools.partial(bound.needs, needs)

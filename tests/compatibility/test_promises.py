@@ -78,3 +78,9 @@ def test_a_format_1_recording_replays():
     interpreter = doubles(ScriptedModel()).add(approvals(lambda _: "no"), replay(tape))
     answer = run_pure(recorded_agent().ask("Bake two loaves."), interpreter).unwrap()
     assert (answer.text, answer.compactions) == ("Both are baked.", 1)
+
+
+def test_a_format_1_recording_of_a_structured_answer_replays():
+    interpreter = doubles(ScriptedModel()).add(replay(HERE / "recording-v1-output.jsonl"))
+    work = Agent("bakery/model", prompt="You bake.").ask("How many loaves?", output=list[int])
+    assert run_pure(work, interpreter).unwrap().value == [2]

@@ -69,7 +69,7 @@ def test_the_four_parts_load_together_and_join_in_order(seconds):
     )
     bench = Bench("Hi.", "Hi.", layers=WORLD)
     bench.ask()
-    work = Agent("claude-x", tools=["skill"]).ask("Go.", session="s")
+    work = Agent("claude-x", tools=["skill", "read"]).ask("Go.", session="s")
     ended = bench.run(work.bind(lambda _: service(Clock).now()), slow, seed=1).unwrap()
     # Opening the session looks at the environment once, before the prompt does.
     assert ended - EPOCH == 4 + seconds[0]
@@ -93,7 +93,7 @@ def test_what_is_denied_or_not_listed_is_left_out():
     )
     system = bench.requests()[0].system
     assert (
-        system.startswith("Mine.\n\nWorking") and "Preheat" not in system and "shape" not in system
+        system.startswith("Mine.\n\nPlatform") and "Preheat" not in system and "shape" not in system
     )
     assert [(r.text[:13], r.is_error) for r in bench.results()] == [
         ("How to knead.", False),

@@ -4,7 +4,7 @@ from typing import Never, Protocol, assert_type
 
 from returns.result import Result
 
-from effectagent import Agent, Answer, RunError, run_sync
+from effectagent import Agent, Answer, RunError, ToolContext, run_sync, tool
 from effectagent.kernel import (
     Do,
     Effect,
@@ -145,3 +145,32 @@ def matching(stepper: Stepper[int]) -> None:
     stepper.expect(Pantry.take).answer("three")  # rejected
     stepper.expect(Pantry.take).fail(Rotten())  # rejected
     _a = stepper.call.matches(Pantry.takes)  # rejected
+
+
+class Shop:
+    name = "shop"
+
+
+class Farm: ...
+
+
+@tool
+def price(context: ToolContext[Shop], loaf: str) -> int:
+    return len(context.deps.name + loaf)
+
+
+def farmed(context: ToolContext[Farm], answer: str) -> None: ...
+
+
+async def dependencies(context: ToolContext[Shop]) -> None:
+    agent = Agent(deps=Shop, tools=[price], prompt=lambda given: given.deps.name)
+    _a = assert_type(await agent.ask("hi", deps=Shop()), Answer[str])
+    _b = assert_type((await agent.resume("s", output=Shop | Farm)).value, Shop | Farm)
+    _c = assert_type(price(context, "rye"), int)
+    _d = price(context, 3)  # rejected
+    _e = context.deps.acres  # rejected
+    _f = agent.ask("hi", deps=Farm())  # rejected
+    _g = agent.resume("s", deps=Farm())  # rejected
+    _h = agent.run_sync("hi", deps=Farm())  # rejected
+    _i = Agent(deps=Shop, validate=farmed)  # rejected
+    _j = Agent(deps=Shop, prompt=lambda given: given.deps.acres)  # rejected
