@@ -14,6 +14,7 @@ from acp import RequestError, schema
 
 from effectagent import ToolContext, allow, tool
 from effectagent.cli.acp.buffers import MAX_BUFFER
+from effectagent.cli.acp.calls import MAX_SHOWN, Shown
 from effectagent.cli.acp.server import serve
 from effectagent.cli.setup import Options
 from effectagent.domain import (
@@ -207,6 +208,12 @@ async def test_a_buffer_never_costs_a_file_its_bytes_or_the_user_their_typing(co
     assert marked.read_bytes() == b"\xef\xbb\xbf1\r\ntwo\r\n"
     assert typed.read_text() == "one" and "unsaved changes" in results(editor)[1]
     assert large.read_text().startswith("1\nx\n")
+
+
+def test_a_long_result_is_shown_by_its_ends(work):
+    result = ToolResult("", "bash", "a" + "x" * (MAX_SHOWN - 1) + "z")
+    text = Shown("", call("bash"), work).outcome(result)[0].content.text
+    assert text.startswith("```\na") and text.endswith("z\n```") and "[...]" in text
 
 
 async def test_cancel_ends_the_turn_and_the_session_goes_on(connect, work):

@@ -7,7 +7,7 @@ import pytest
 
 from effectagent import Agent, defaults
 from effectagent.adapters.hooks.around_runs import MAX_STOPS
-from effectagent.adapters.hooks.running import MAX_TEXT
+from effectagent.adapters.hooks.running import MAX_OUTPUT, MAX_TEXT
 from effectagent.kernel import provide
 from effectagent.presets import load_settings
 from effectagent.services import Model
@@ -134,6 +134,7 @@ def test_a_rewritten_call_is_judged_and_run_as_rewritten(run, repo, hook):
         ("./missing.sh", {}, "exited 127"),
         ("sleep 60", {"timeout": 0.05}, "stopped after 0.05 s"),
         ("echo '{\"decision\": '", {}, "invalid JSON"),
+        (f"printf '{{%{MAX_OUTPUT}s}}'", {}, "invalid JSON"),
         (says(systemMessage="Careful"), {}, "Careful"),
     ],
 )
