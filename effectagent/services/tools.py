@@ -17,12 +17,15 @@ from effectagent.domain import (
     RunError,
     ToolCall,
     ToolError,
+    ToolProgress,
     ToolSpec,
     Usage,
     View,
 )
 from effectagent.domain.messages import NO_USAGE
-from effectagent.kernel import Effect
+from effectagent.kernel import Effect, service, succeed
+from effectagent.kernel.threads import at_once
+from effectagent.services.core import Events
 
 Deps = TypeVar("Deps", covariant=True, default=Any)
 _NO_DEPS: Any = None
@@ -38,6 +41,20 @@ class ToolContext(Generic[Deps]):
     view: View = field(repr=False)
     key: str  # Unique in the session, and the same if the call runs again.
     deps: Deps = field(default=_NO_DEPS, repr=False, eq=False)  # What the run was given.
+
+    def progress(
+        self, text: str = "", done: float | None = None, total: float | None = None
+    ) -> Effect[None]:
+        """Tell whoever watches the run how far this call has come, as a `ToolProgress` event.
+
+        An `async` tool awaits this, and a plain function just calls it. It is not stored, and the
+        model does not see it.
+        """
+        for each in self.view.calls:
+            if each.key == self.key:
+                event = ToolProgress(self.view.source, each.call, text, done, total)
+                return at_once(service(Events).emit(event))
+        return succeed(None)
 
 
 @frozen(slots=False)
