@@ -15,8 +15,9 @@ from mcp import Client
 from mcp.client import MCPMessage, NotificationFilter, SendNext
 from mcp.client.oauth import AuthorizationRequiredError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
-from mcp.types import REQUEST_TIMEOUT
+from mcp.types import INVALID_REQUEST, REQUEST_TIMEOUT, ElicitRequestParams, ElicitResult, ErrorData
 
+from effectagent.adapters.mcp.exchange import Exchange, asker
 from effectagent.adapters.mcp.listing import Listing, read_listing
 from effectagent.adapters.mcp.oauth import Logins, can_log_in
 from effectagent.adapters.mcp.servers import HttpServer, Server, StdioServer, redact
@@ -51,6 +52,7 @@ class Connection:
     instructions: str = ""
     problem: str = ""
     warnings: list[str] = field(factory=list)
+    exchanges: list[Exchange] = field(factory=list)  # The calls that are open.
     _stale: bool = False
     _probed: bool = False
     _lock: anyio.Lock = field(factory=anyio.Lock)
@@ -159,6 +161,7 @@ class Connection:
             streams,
             mode="legacy" if legacy else "auto",
             middleware=[self._mend, NotificationFilter(self._notice)],
+            elicitation_callback=self._elicit,
             cache=None,
             validate_tool_results=False,  # A result that misses its schema is still of use.
         )
@@ -181,6 +184,11 @@ class Connection:
         with anyio.move_on_after(seconds):
             return await send(message)
         raise MCPError(REQUEST_TIMEOUT, "server/discover got no answer")
+
+    async def _elicit(self, context: Any, params: ElicitRequestParams) -> ElicitResult | ErrorData:
+        if exchange := asker(self.exchanges, may_guess=not context.session.discover_result):
+            return await exchange.ask(params)
+        return ErrorData(code=INVALID_REQUEST, message="The client cannot tell whom to ask.")
 
     def _notice(self, message: MCPMessage[Any]) -> MCPMessage[Any]:
         """Notifications pass here in order, so a change is known before the result after it."""

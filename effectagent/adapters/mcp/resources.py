@@ -24,7 +24,7 @@ def _tool(name: str, description: str, **parameters: Any) -> Tool:
     )
 
 
-async def _list(client: Client, arguments: Mapping[str, Any]) -> ToolOutput:
+async def _list(client: Client, arguments: Mapping[str, Any], _: object) -> ToolOutput:
     cursor = arguments.get("cursor") or None
     page = await client.list_resources(cursor=cursor)
     items: list[tuple[str, Any]] = [(item.uri, item) for item in page.resources]
@@ -38,7 +38,7 @@ async def _list(client: Client, arguments: Mapping[str, Any]) -> ToolOutput:
     return joined(lines)
 
 
-async def _read(client: Client, arguments: Mapping[str, Any]) -> ToolOutput:
+async def _read(client: Client, arguments: Mapping[str, Any], _: object) -> ToolOutput:
     if not isinstance(uri := arguments.get("uri"), str):
         return ToolOutput("Invalid arguments: `uri` must be text.", is_error=True)
     return joined([to_part(item) for item in (await client.read_resource(uri)).contents])

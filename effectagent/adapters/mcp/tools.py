@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Callable, Container
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-from attrs import evolve
 from mcp import Client, types
+from mcp.shared.dispatcher import ProgressFnT
 
-from effectagent.adapters.mcp.connection import Connection
+from effectagent.adapters.mcp.calls import Send, call
 from effectagent.adapters.mcp.listing import Listing
 from effectagent.adapters.mcp.names import tool_name
 from effectagent.adapters.mcp.resources import RESOURCE_TOOLS
 from effectagent.adapters.mcp.results import to_output
-from effectagent.domain import ToolError, ToolSpec
-from effectagent.kernel import effect, fail
-from effectagent.services import Tool, ToolContext, ToolOutput
+from effectagent.domain import ToolSpec
+from effectagent.services import Tool, ToolOutput
 
 if TYPE_CHECKING:
     from effectagent.adapters.mcp.pool import Pool
 
 MAX_DESCRIPTION = 8000  # Characters, for each tool.
 
-_Send = Callable[[Client, dict[str, Any]], Awaitable[ToolOutput]]
-
 
 def tools_of(pool: Pool, server: str, listing: Listing, taken: Container[str]) -> dict[str, Tool]:
     """By our names for them, none of which is in `taken`."""
     theirs = sorted({tool.name: tool for tool in listing.tools}.items())
-    sends: list[tuple[types.Tool, _Send]] = [(tool, partial(_send, n)) for n, tool in theirs]
+    sends: list[tuple[types.Tool, Send]] = [(tool, partial(_send, n)) for n, tool in theirs]
     if listing.has_resources:
         sends += RESOURCE_TOOLS
     tools: dict[str, Tool] = {}
     for listed, send in sends:
         name = _unique(server, listed.name, lambda name: name in taken or name in tools)
-        tools[name] = Tool(_spec(name, listed), partial(_call, pool, server, send))
+        tools[name] = Tool(_spec(name, listed), partial(call, pool, server, send))
     return tools
 
 
@@ -62,20 +58,7 @@ def _spec(name: str, listed: types.Tool) -> ToolSpec:
     )
 
 
-async def _send(name: str, client: Client, arguments: dict[str, Any]) -> ToolOutput:
-    return to_output(await client.call_tool(name, arguments))
-
-
-@effect
-async def _call(pool: Pool, server: str, send: _Send, text: str, _: ToolContext) -> ToolOutput:
-    try:
-        arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        return await fail(ToolError(f"Invalid arguments: {error}. Send a JSON object."))
-    connection: Connection = pool.connection(server)
-    output = await connection.within(pool.timeout, lambda client: send(client, arguments))
-    if isinstance(output, ToolError):
-        return await fail(output)
-    if output.is_error:  # Servers like to quote the key that they were refused with.
-        return evolve(output, text=connection.redact(output.text))
-    return output
+async def _send(
+    name: str, client: Client, arguments: dict[str, Any], report: ProgressFnT
+) -> ToolOutput:
+    return to_output(await client.call_tool(name, arguments, progress_callback=report))

@@ -1,0 +1,127 @@
+"""A call in flight, during which the server may report progress and ask the user things.
+
+The SDK calls back in tasks of its own, where no effect can run. So a call runs in a task too, and
+leaves what happens here for the tool's program to pick up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+from attrs import define, field
+from mcp import types
+
+from effectagent.domain import Refuse, Supply, ToolError
+from effectagent.services import ToolContext, ToolOutput
+
+HELD_SECONDS = 300  # How long a call stays open at the server while its run is paused.
+
+_YES_OR_NO: Mapping[str, Any] = {"type": "object", "properties": {}}
+_current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
+
+
+@define(eq=False)
+class Elicitation:
+    """One question from the server."""
+
+    params: types.ElicitRequestParams
+    number: int  # Among those of its call.
+    result: types.ElicitResult = field(factory=lambda: types.ElicitResult(action="cancel"))
+    settled: anyio.Event = field(factory=anyio.Event)
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.params, types.ElicitRequestURLParams):
+            return f"{self.params.message}\nTo agree, open this address yourself: {self.params.url}"
+        return self.params.message
+
+    @property
+    def schema(self) -> Mapping[str, Any]:
+        return getattr(self.params, "requested_schema", _YES_OR_NO)
+
+    def settle(self, answer: Supply | Refuse) -> None:
+        """Raises ValueError if the protocol cannot carry the value."""
+        said: dict[str, object] = {"action": "accept" if isinstance(answer, Supply) else "decline"}
+        if isinstance(answer, Supply) and isinstance(self.params, types.ElicitRequestFormParams):
+            said["content"] = answer.value
+        self.result = types.ElicitResult.model_validate(said)
+        self.settled.set()
+
+
+@define(eq=False)
+class Exchange:
+    context: ToolContext
+    questions: list[Elicitation] = field(factory=list)  # Those that have no answer yet.
+    progress: tuple[float, float | None, str | None] | None = None  # Only the latest is kept.
+    outcome: ToolOutput | ToolError | None = None
+    _asked: int = 0
+    _news: anyio.Semaphore = field(factory=lambda: anyio.Semaphore(0))
+    _scope: anyio.CancelScope = field(factory=anyio.CancelScope)
+
+    async def run(
+        self, send: Callable[[], Awaitable[ToolOutput | ToolError]], open_ones: list[Exchange]
+    ) -> None:
+        """Make the call, and stay among `open_ones` until closed."""
+        _current.set(self)
+        open_ones.append(self)
+        try:
+            with self._scope:
+                self.outcome = await send()
+                self._news.release()
+                await anyio.sleep_forever()
+        finally:
+            open_ones.remove(self)
+            for question in self.questions:
+                question.settled.set()
+
+    async def wait(self) -> None:
+        """Until something has happened."""
+        await self._news.acquire()
+
+    def close(self) -> None:
+        self._scope.cancel()
+
+    def hold(self) -> None:
+        """Keep the call open for a while, in case its run is resumed in this process."""
+        self._scope.deadline = anyio.current_time() + HELD_SECONDS
+
+    def resume(self, context: ToolContext) -> bool:
+        """Take the call up again, if it is this one and the server has not given up on it."""
+        if self._scope.cancel_called or self._scope.deadline == math.inf:
+            return False
+        if (context.view.info.id, context.key) != (self.context.view.info.id, self.context.key):
+            return False
+        if isinstance(self.outcome, ToolError) or (self.outcome and self.outcome.is_error):
+            self.close()
+            return False
+        self._scope.deadline = math.inf
+        return True
+
+    async def report(self, progress: float, total: float | None, message: str | None) -> None:
+        self.progress = progress, total, message
+        self._news.release()
+
+    async def ask(self, params: types.ElicitRequestParams) -> types.ElicitResult:
+        self.questions.append(question := Elicitation(params, self._asked))
+        self._asked += 1
+        self._news.release()
+        await question.settled.wait()
+        return question.result
+
+
+def asker(open_ones: Collection[Exchange], *, may_guess: bool) -> Exchange | None:
+    """The call that the question now being asked belongs to.
+
+    Older protocols do not say which that is. A guess must never show it to another user.
+    """
+    if (current := _current.get()) in open_ones:
+        return current
+    running = [each for each in open_ones if each.outcome is None]
+    candidates = [each for each in running if not each.questions] or running
+    if may_guess and len({each.context.view.info.root for each in candidates}) == 1:
+        return candidates[0]
+    return None
