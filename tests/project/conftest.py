@@ -6,7 +6,7 @@ import pytest
 from effectagent.adapters.config import config_folder
 from effectagent.cli.app import invoke
 from effectagent.domain import ToolResult
-from effectagent.kernel import provide
+from effectagent.kernel import Interpreter, provide
 from effectagent.services import Model
 from effectagent.testing import FunctionModel, call
 
@@ -45,6 +45,7 @@ def run(repo, monkeypatch, capsys):
 
         layer = provide(Model).value(FunctionModel(reply))
         monkeypatch.setattr("effectagent.cli.setup.providers", lambda **_: layer)
+        monkeypatch.setattr("effectagent.cli.setup.checkpoints", Interpreter)  # They start git.
         flags = [*flags, "--dir", str(repo / at), *(["--model", model] if model else [])]
         code = invoke(["run", prompt, *flags])
         errors = capsys.readouterr().err
