@@ -18,7 +18,7 @@ from effectagent.cli.agents import agents
 from effectagent.cli.chat import chat
 from effectagent.cli.demo import demo
 from effectagent.cli.doctor import doctor
-from effectagent.cli.output import FAILED, INTERRUPTED, USAGE, line, note
+from effectagent.cli.output import FAILED, INTERRUPTED, USAGE, line, note, warned
 from effectagent.cli.prompt import prompt
 from effectagent.cli.run import resume, run
 from effectagent.cli.serve import serve
@@ -59,6 +59,7 @@ def invoke(arguments: Sequence[str]) -> int:
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {line(str(message), 500)}")
+    warned.clear()
     given = list(arguments) or ["--help"]
     try:
         code = app(given, "effectagent", standalone_mode=False, obj={"arguments": given})

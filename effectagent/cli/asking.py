@@ -10,14 +10,17 @@ from pathlib import Path
 import anyio
 from attrs import Factory, frozen
 
-from effectagent.cli import changes
+from effectagent.adapters.allowed import add_allowed
+from effectagent.cli import changes, forms, suggestions
 from effectagent.cli.display import Display
 from effectagent.cli.output import DIM, YELLOW, line, note, note_diff, visible
-from effectagent.domain import Access, Question
-from effectagent.domain.permissions import Decision
+from effectagent.domain import Approve, Question, Refuse, Ruling
+from effectagent.domain.log import Granted
 from effectagent.kernel import effect
+from effectagent.rules.questions import grant_of, is_granted, is_yes
 
-_ANSWERS: dict[str, Decision] = {
+# These count only alone, so that "yes, but not in src" approves nothing.
+_WORDS: dict[str, Ruling] = {
     **dict.fromkeys(("o", "once", "y", "yes"), "once"),
     **dict.fromkeys(("a", "always"), "always"),
     **dict.fromkeys(("n", "no", ""), "no"),
@@ -30,33 +33,68 @@ class Asker:
     display: Display
     folder: Path
     _turn: anyio.Lock = Factory(anyio.Lock)  # Subagents may all ask at once.
-    _granted: set[Access] = Factory(set)  # For those whose questions were already waiting.
+    _grants: list[Granted] = Factory(list)  # For those whose questions were already waiting.
+    _lasting: list[Granted] = Factory(list)  # The project's file is read only at the start.
 
     @effect
-    async def ask(self, question: Question) -> Decision:
+    async def ask(self, question: Question) -> Ruling:
+        earlier = len(self._grants)
         async with self._turn:
-            if self._granted.issuperset(question.accesses):
+            if question.schema is not None:
+                with self.display.quiet():
+                    return await forms.fill(question, _read)
+            grants = [*self._lasting, *self._grants[earlier:]]
+            if all(is_granted(grants, question.call, each) for each in question.accesses):
                 return "once"
             diff = await changes.foreseen(question.call)
             with self.display.quiet():
-                if not _preview(question, diff, _PREVIEW_LINES):
-                    note("  [d] shows it whole", DIM)
-                while True:
-                    text = (await _read("Allow? [o]nce, [a]lways, [n]o: ")).lower()
-                    if text == "d":
-                        _preview(question, diff, None)
-                    elif decision := _ANSWERS.get(text):
-                        self._granted.update(question.accesses if decision == "always" else ())
-                        self.display.previewed.update([question.call] if diff else [])
-                        return decision
+                ruling = await self._approval(question, diff)
+            self._grants.extend(filter(None, [grant_of(question, ruling)]))
+            if diff and is_yes(ruling):
+                self.display.previewed.add(question.call)
+            return ruling
+
+    async def _approval(self, question: Question, diff: list[str] | None) -> Ruling:
+        whole, rules = _preview(question, diff, _PREVIEW_LINES), suggestions.suggested(question)
+        offered = " and ".join(f"`{rule}`" for rule in rules) or "a pattern"
+        # "Whatever the other arguments are" would be read as the command's own arguments.
+        always = f"exactly `{question}`" if "command" in question.arguments else question.always
+        note(f"  a: for this session, {line(always, 200)}", DIM)
+        note(f"  s, p: {visible(offered)} for this session or project, or as in: s PATTERN", DIM)
+        note("  n REASON: tell it why" + "    d: show it whole" * (not whole), DIM)
+        while True:
+            text = await _read("Allow? [o]nce, [a]lways, [s]ession, [p]roject, [n]o: ") or ""
+            word, _, rest = text.partition(" ")
+            word, rest = word.lower().rstrip(",.:"), rest.strip()
+            if not rest and word in _WORDS:
+                return _WORDS[word]
+            if word in ("n", "no"):
+                return Refuse(rest)
+            if word in ("d", "diff"):
+                _preview(question, diff, None)
+            elif word not in ("s", "session", "p", "project"):
+                note("Answer with one of the letters. To refuse with a reason, start with n.", DIM)
+            elif chosen := (suggestions.stated(question, rest) if rest else rules):
+                ruling = Approve(allow=chosen)
+                return self._keep(question, ruling) if word[0] == "p" else ruling
+            else:
+                note(f"Write a pattern that matches this call after the {word[0]}.", DIM)
+
+    def _keep(self, question: Question, ruling: Approve) -> Approve:
+        self._lasting.extend(filter(None, [grant_of(question, ruling)]))
+        try:
+            note(f"kept in {add_allowed(self.folder, ruling.allow)}", DIM)
+        except OSError as error:
+            note(f"warning: it is allowed only for now: {error.filename}: {error.strerror}", YELLOW)
+        return ruling
 
 
 class _Stop(Exception):
     pass
 
 
-async def _read(label: str) -> str:
-    """One line, typed from now on. Ctrl-D gives an empty one."""
+async def _read(label: str) -> str | None:
+    """One line, typed from now on. Ctrl-D gives None."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
@@ -72,7 +110,7 @@ async def _read(label: str) -> str:
     except _Stop:  # The prompt read Ctrl-C as a key.
         signal.raise_signal(signal.SIGINT)
         await anyio.sleep_forever()
-    return ""
+    return None
 
 
 def _preview(question: Question, diff: list[str] | None, limit: int | None) -> bool:

@@ -75,5 +75,8 @@ def approval(
 
 
 def _refuse(question: Question) -> Decision:
-    note(f"not approved: {line(str(question))} (--allow permits it, --on-ask pause waits)")
+    if question.schema is None:
+        note(f"not approved: {line(str(question))} (--allow permits it, --on-ask pause waits)")
+    else:
+        note(f"warning: nobody answered: {line(str(question))} (--on-ask pause waits)")
     return "no"

@@ -1,0 +1,258 @@
+"""What a person sees and types. All but the first test run in this process."""
+
+import io
+import json
+import os
+import pty
+import select
+import stat
+import subprocess
+import sys
+import threading
+
+import pytest
+from prompt_toolkit.completion import CompleteEvent
+from prompt_toolkit.document import Document
+
+from effectagent import Agent, allow, run_sync
+from effectagent.adapters import allowed
+from effectagent.adapters.findings import Findings
+from effectagent.cli import asking, changes, keyboard, piped
+from effectagent.cli.app import invoke
+from effectagent.cli.display import Display
+from effectagent.cli.markdown import Blocks, render
+from effectagent.domain import AssistantMessage, Question, Refuse, Reply, Supply, ToolCall
+from effectagent.kernel import provide
+from effectagent.presets import on_event
+from effectagent.services import Approval, Exit
+from effectagent.testing import MemoryFiles, ScriptedModel, ScriptedShell, call, doubles
+from tests.standins import server as standin
+from tests.standins.chat import ChatServer
+
+
+def test_keys_typed_before_a_question_are_a_message_and_no_answer(cli):
+    (cli.dir / "keep.txt").touch()
+    thinking, typed = threading.Event(), threading.Event()
+
+    def decide(seen):
+        if len(seen.messages) > 1:
+            return f"Heard {seen.messages[-1].text}"
+        thinking.set()
+        typed.wait(60)
+        return standin.call("bash", command="rm keep.txt")
+
+    def expect(text):
+        screen = b""
+        while text.encode() not in screen:
+            assert select.select([terminal], [], [], 60)[0], screen
+            screen += os.read(terminal, 1)
+
+    with ChatServer(decide) as server:
+        terminal, theirs = pty.openpty()
+        environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        line = cli.line("chat", "--dir", cli.dir, server=server)
+        process = subprocess.Popen(line, env=environment, **streams)
+        try:
+            # The first prompt reads `once` ahead, and the terminal itself holds the rest.
+            expect("you>"), os.write(terminal, b"Tidy up\ronce\r")
+            assert thinking.wait(60)
+            os.write(terminal, b"yes\ralw"), expect("alw"), typed.set()
+            expect("[o]nce"), os.write(terminal, b"n I need it\r")
+            expect("Heard once"), expect("Heard yes"), expect("alw")
+            os.write(terminal, b"ays\r"), expect("Heard always"), expect("you>")
+            os.write(terminal, b"\x04"), expect("session ")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(terminal), os.close(theirs)
+    assert (cli.dir / "keep.txt").exists()
+    assert server.requests[1].messages[-1].text.endswith("I need it")
+
+
+@pytest.fixture
+def typing(monkeypatch):
+    """Answers for the questions to come, all of which must be used."""
+    answers = []
+
+    async def read(label):
+        return answers.pop(0)
+
+    monkeypatch.setattr(asking, "_read", read)
+    yield answers.extend
+    assert not answers
+
+
+def watched(folder, *calls, rules=(), files=None, shell=lambda _: "ran"):
+    display, shell = Display(), ScriptedShell(shell)
+    world = doubles(ScriptedModel(*calls, "Done."), files=MemoryFiles(files or {}), shell=shell)
+    asker = provide(Approval).using(lambda: asking.Asker(display, folder))
+    work = Agent(tools=["*"], permissions=rules).ask("Go.")
+    run_sync(work, world.add(asker, on_event(display))).unwrap()
+    return shell.commands
+
+
+@pytest.mark.parametrize(
+    ("answers", "ran"),
+    [
+        (["yes, but not there", "", "n", None], []),
+        (["a", "n", "n"], ["git log -1"]),
+        (["s", "n"], ["git log -1", "git log -2"]),
+        (["s ls *", "s git *"], ["git log -1", "git log -2", "git push"]),
+        (["S Bash(git:*)"], ["git log -1", "git log -2", "git push"]),
+    ],
+)
+def test_an_answer_covers_what_it_says(tmp_path, typing, answers, ran):
+    typing(answers)
+    calls = [call("bash", command=text) for text in ("git log -1", "git log -2", "git push")]
+    assert watched(tmp_path, *calls) == ran
+
+
+def test_a_pattern_for_the_project_lasts_and_is_for_that_project_alone(tmp_path, typing, capsys):
+    typing(["p"])
+    watched(tmp_path, call("bash", command="pytest -q | tail -5"))
+    assert "`bash:pytest *` and `bash:tail *`" in capsys.readouterr().err
+    kept = allowed.read_allowed(tmp_path, Findings())
+    assert kept == [allow("bash:pytest *"), allow("bash:tail *")]
+    assert allowed.read_allowed(tmp_path / "other", Findings()) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_projects_file_can_be_edited(tmp_path, encoding):
+    path, findings = allowed.add_allowed(tmp_path, []), Findings()
+    path.write_bytes("# Mine\r\n\r\n Bash(make:*) \r\nno rule\r\n".encode(encoding))
+    allowed.add_allowed(tmp_path, ["edit:src/*"])
+    assert allowed.read_allowed(tmp_path, findings) == [allow("bash:make *"), allow("edit:src/*")]
+    assert ["'no rule' is not a rule" in text for text in findings.warnings] == [True]
+
+
+def test_an_approval_shows_the_diff_and_all_of_it_on_request(tmp_path, typing, capsys):
+    typing(["d", "o", "n"])
+    new = "one\n" + "".join(f"line {n}\n" for n in range(40))
+    calls = call("write", path="a", content=new), call("bash", command="rm x\x1b[2K\rls")
+    watched(tmp_path, *calls, files={"a": "one\ntwo\n"})
+    shown = capsys.readouterr().err
+    assert (shown.count("   one\n  -two\n  +line 0\n"), shown.count("+line 39")) == (2, 1)
+    assert "13 more lines" in shown and r"rm x\x1b[2K\rls" in shown
+
+
+def test_a_huge_diff_is_still_true():
+    old, new = ("\n".join(["same"] * 9 + [f"{c}{n}" for n in range(2001)]) for c in "ab")
+    found = changes.diff(old, new)
+    assert found[0] == "@@ line 7" and {"-a0", "-a2000", "+b0", "+b2000"} <= set(found)
+
+
+def test_output_diffs_and_the_to_do_list_are_shown(tmp_path, capsys):
+    numbers = "\n".join(f"\x1b[1mline {n}" for n in range(100))
+    shell = {"good": numbers, "bad": Exit(numbers.replace("line", "fault"), 2)}
+    calls = [call("bash", command=name) for name in shell]
+    calls += [call("edit", path="a", old="x", new="y")]
+    calls += [call("todo", items=[{"text": "Bake", "status": "active"}])]
+    watched(tmp_path, *calls, rules=[allow("*")], files={"a": "x"}, shell=shell)
+    shown = capsys.readouterr().err
+    assert (shown.count("│ line"), shown.count("│ fault"), "[1m" in shown) == (5, 19, False)
+    assert all(text in shown for text in ("line 99", "Exit code 2", "  -x\n  +y\n", "[>] Bake"))
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        (["", "x", "3", "spelt", "rye", "", ""], Supply({"n": 3, "kind": "rye", "warm": True})),
+        (["3", "/no not today"], Refuse("not today")),
+    ],
+)
+def test_a_form_is_filled_in_field_by_field(tmp_path, typing, answers, expected):
+    typing(answers)
+    fields = {"n": {"type": "integer"}, "kind": {"enum": ["rye"]}, "note": {"type": "string"}}
+    fields["warm"] = {"type": "boolean", "default": True}
+    schema = {"properties": fields, "required": ["n", "kind"]}
+    question = Question("s", "1.1", "main", ToolCall("1", "order"), (), "Which?", schema)
+    assert run_sync(asking.Asker(Display(), tmp_path).ask(question)).unwrap() == expected
+
+
+def test_markdown_is_drawn_but_text_stays_text():
+    drawn = render(
+        "**Bold** List<String> __init__.py &#27;[2J \x1b[2J\n[a](b) [red]", io.StringIO()
+    )
+    assert drawn == "Bold List<String> __init__.py &#27;[2J [2J\na (b) [red]"
+
+
+@pytest.mark.parametrize("size", [1, 7, 999])
+def test_a_streamed_reply_is_cut_only_between_blocks(size):
+    parts = ["One\n", "````\n```\n\ncode\n````\n", "- a\n\n  more\n", "End"]
+    text, blocks = "\n".join(parts), Blocks()
+    found = [b for at in range(0, len(text), size) for b in blocks.feed(text[at : at + size])]
+    assert [*found, blocks.rest] == parts
+
+
+def test_completion_and_history(tmp_path):
+    (tmp_path / "notes.md").touch()
+    completions = keyboard.Completions(tmp_path, {"/task": ["explore"]})
+    completions.commands = {"cost": "", "clear": ""}
+    for typed, wanted in (("/co", "/cost"), ("/task e", "explore"), ("Read no", "tes.md")):
+        found = completions.get_completions(Document(typed), CompleteEvent())
+        assert [each.text for each in found] == [wanted]
+    keyboard.history(tmp_path).append_string("Bake")
+    kept = keyboard.history(tmp_path)
+    assert list(kept.load_history_strings()) == ["Bake"]
+    assert stat.S_IMODE(os.stat(kept.filename).st_mode) == 0o600
+
+
+@pytest.fixture
+def command(cli, monkeypatch, capsys):
+    """Runs a command with that much waiting in a pipe. Gives its code, stdout and stderr."""
+
+    def command(server, *arguments, waiting=b""):
+        ours, theirs = os.pipe()
+        os.write(theirs, waiting), os.close(theirs)
+        with open(ours) as pipe:
+            monkeypatch.setattr(sys, "stdin", pipe)
+            code = invoke(cli.line(*arguments, "--dir", cli.dir, server=server)[3:])
+            command.unread = pipe.buffer.read()
+        return code, *capsys.readouterr()
+
+    monkeypatch.setattr("warnings.showwarning", None)  # `invoke` replaces it.
+    return command
+
+
+def test_piped_input_is_sent_with_the_flag_and_warned_of_without(command, monkeypatch):
+    with ChatServer() as server:
+        command(server, "run", "Review this", "--stdin", waiting="+ pâté\n".encode("utf-16"))
+        assert server.requests[-1].messages[0].text == "Review this\n\n+ pâté\n"
+        _, out, _ = command(server, "run", "Review this", "--json", waiting=b"next line\n")
+        assert ["--stdin" in text for text in json.loads(out)["warnings"]] == [True]
+        assert command.unread == b"next line\n"
+        assert json.loads(command(server, "run", "Go.", "--json")[1])["warnings"] == []
+        assert "binary" in command(server, "run", "Go.", "--stdin", waiting=bytes(99))[2]
+        monkeypatch.setattr(piped, "_MAX_BYTES", 3)
+        assert command(server, "run", "Go.", "--stdin", waiting=b"four")[0] == 2
+
+
+def test_json_says_what_was_denied_and_what_was_cut_off(command):
+    cut = Reply(AssistantMessage("It was"), finish="length")
+    with ChatServer(standin.in_turn(standin.call("write", path="a", content="x"), cut)) as server:
+        result = json.loads(command(server, "run", "Go.", "--json")[1])
+    [denied] = result["denied"]
+    assert (denied["tool"], denied["arguments"]) == ("write", {"path": "a", "content": "x"})
+    assert ["cut the answer short" in text for text in result["warnings"]] == [True]
+
+
+def test_clear_model_cost_and_continue(command, cli):
+    with ChatServer(lambda seen: f"{seen.model} saw {len(seen.messages)}") as server:
+        assert command(server, "chat", "--continue")[0] == 2
+        lines = b"One\n/model nope\n/model compatible/y\nTwo\n/cost\n/clear\nThree\n"
+        _, out, err = command(server, "chat", waiting=lines)
+        assert out.splitlines()[1:] == ["y saw 3", "y saw 1"]
+        assert "PROVIDER/NAME" in err and "tokens in this session" in err
+        _, out, err = command(None, "chat", "--continue", waiting=b"Four\n")
+        assert out == "y saw 3\n" and "you: Three\ny saw 1\n" in err
+        assert command(None, "run", "Five", "--continue")[1] == "y saw 5\n"
+
+
+def test_a_run_obeys_what_was_allowed_for_the_project(command, cli):
+    allowed.add_allowed(cli.dir, ["edit:a"])
+    with ChatServer(
+        standin.in_turn(standin.call("write", path="a", content="x"), "Done.")
+    ) as server:
+        command(server, "run", "Go.")
+    assert (cli.dir / "a").read_text() == "x"
