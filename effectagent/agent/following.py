@@ -18,6 +18,7 @@ from functools import partial
 
 from attrs import Factory, define, evolve
 
+from effectagent.agent.owners import owned
 from effectagent.agent.sessions import foldable
 from effectagent.domain import (
     Event,
@@ -161,9 +162,7 @@ class Follower:
 @effect
 def after(session: str, cursor: str | None, owner: str | None = None) -> Do[Follower, StoreError]:
     """A follower just past the event that had this cursor, or with none, at the very start."""
-    info = yield from _store.find(session)
-    if owner is not None and info.owner != owner:
-        return (yield from fail(SessionNotFound(f"there is no session {session!r}")))
+    info = yield from owned(session, owner)
     if not cursor:
         return Follower(_Log(View(info)))
     foreign = fail(InvalidCursor(f"{cursor!r:.80} is not a cursor of session {session}"))

@@ -10,6 +10,7 @@ from effectagent.domain import StoreError, ToolSpec, View
 from effectagent.kernel import Clock, Do, Effect, effect, gather, service, succeed
 from effectagent.rules import prompts
 from effectagent.rules.finding import FINDER, finding_part
+from effectagent.rules.owners import memory_key
 from effectagent.rules.profiles import has_skill
 from effectagent.services import Mcp, Memory, Project, Tools
 
@@ -54,7 +55,7 @@ class Prompter:
                     s for s in skills if "skill" in offered and has_skill(profile, s.name)
                 )
             ),
-            "memory": self.memory.facts(view.info.workspace, _FACTS).map(
+            "memory": self.memory.facts(memory_key(view.info), _FACTS).map(
                 lambda facts: prompts.memory_part(facts, window)
             ),
         }

@@ -18,6 +18,7 @@ from effectagent.domain import (
     QuestionClosed,
     RunError,
     SessionBusy,
+    SessionNotFound,
     StepStarted,
     StoreError,
     TextDelta,
@@ -33,6 +34,7 @@ from effectagent.kernel import (
     Effect,
     Interpreter,
     Layer,
+    around,
     attempt,
     catch,
     effect,
@@ -45,7 +47,7 @@ from effectagent.kernel import (
     sleep,
     succeed,
 )
-from effectagent.kernel.effects import Failed
+from effectagent.kernel.effects import Failed, T
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules.events import events_of
 from effectagent.rules.fold import apply
@@ -66,6 +68,7 @@ def dispatching(address: str, lost_after: float) -> Layer:
         provide(Workflows).using(lambda: Workflows(address, lost_after)),
         intercept(_running, Loop),
         intercept(_waking, Sessions),
+        _deleting,
     )
 
 
@@ -83,6 +86,23 @@ def _waking(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         woken = _workflows.wake(result.info.root)
         yield from woken.alt(lambda error: StoreError(f"that is stored, but {error}"))
     return result
+
+
+@around(Store.delete)
+def _deleting(inner: Store, session: str) -> Do[None, StoreError]:
+    """A claim cannot tell whether a workflow is at work, and one that waits would wait for ever."""
+
+    def ask(work: Effect[T, RunError]) -> Effect[T, StoreError]:
+        return work.alt(lambda error: StoreError(f"{session} is not deleted: {error}"))
+
+    info = yield from catch(SessionNotFound)(inner.find(session))
+    if not isinstance(info, SessionNotFound):
+        if (yield from ask(_workflows.state(info.root))) != "idle":
+            root = yield from _sessions.view(info.root)
+            if root.answer is None and root.failure is None:
+                yield from fail(SessionBusy(f"session {info.root} is running: wait, or cancel it"))
+        yield from ask(_workflows.terminate(session))
+    yield from inner.delete(session)
 
 
 @effect

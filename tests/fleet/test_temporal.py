@@ -131,6 +131,13 @@ def test_a_pause_ends_by_a_new_rule_or_a_new_prompt(fleet):
     assert [row[1] for row in fleet.ran("deploy")] == [first.session]
 
 
+def test_deleting_a_paused_session_ends_its_workflow(fleet):
+    fleet.run(fleet.agent.ask("asking", session="gone", owner="ann"), PAUSE).failure()
+    fleet.run(fleet.agent.delete("gone", owner="ann")).unwrap()
+    assert anyio.run(fleet.status, "gone") == "TERMINATED"
+    assert fleet.run(fleet.agent.ask("short", session="gone", owner="bob")).unwrap()
+
+
 def test_a_running_session_takes_messages_and_watchers_but_no_second_run(fleet):
     async def scenario():
         async with (
@@ -138,6 +145,7 @@ def test_a_running_session_takes_messages_and_watchers_but_no_second_run(fleet):
             open_runtime(fleet.client) as other,
         ):
             await fleet.seen("hold", 3)
+            assert isinstance((await other.run(fleet.agent.delete("open"))).failure(), SessionBusy)
             second = await other.run(fleet.agent.ask("short", session="open"))
             assert isinstance(second.failure(), SessionBusy)
             (await other.run(fleet.agent.send("open", "And this."))).unwrap()

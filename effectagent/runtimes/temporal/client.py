@@ -108,6 +108,10 @@ class Workflows:
     def cancel(self, session: str) -> Effect[None, RunError]:
         return self._call(lambda *_: self._handle(session).cancel(rpc_timeout=_PATIENCE))
 
+    def terminate(self, session: str) -> Effect[None, RunError]:
+        """End the workflow at once, with no need of a worker."""
+        return self._call(lambda *_: self._handle(session).terminate(rpc_timeout=_PATIENCE))
+
     def is_waiting(self, session: str) -> Effect[bool | None, RunError]:
         query = SessionWorkflow.waiting
         return self._call(lambda *_: self._handle(session).query(query, rpc_timeout=_PATIENCE))
