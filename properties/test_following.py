@@ -73,6 +73,11 @@ def converse(random, state):
             for question in error.questions:
                 yield from AGENT.decide(question, "once")
             outcome = yield from attempt(AGENT.resume("s"))
+        elif isinstance(error, Paused) and random.random() < 0.5:
+            yield from attempt(AGENT.ask("By the way", session="s", aside=True))
+            for question in error.questions:
+                yield from attempt(AGENT.decide(question, "once"))
+            outcome = yield from attempt(AGENT.resume("s"))
         else:  # It abandons whatever was waiting.
             if random.random() < 0.3:
                 yield from AGENT.rewind("s", keep_files=True)
@@ -92,6 +97,13 @@ def fickle_reader(random, state, patience):
         elif over:
             return heard
         yield from sleep(random.random() * patience)
+
+
+def rest_after(cursor):
+    follower, found = (yield from following.after("s", cursor)), []
+    while events := (yield from follower.read()):
+        found += events
+    return found
 
 
 def is_told(event):
@@ -121,7 +133,11 @@ def test_no_gap_and_no_repeat(seed, monkeypatch):
         yield from service(Sessions).create("s")
         readers = [fickle_reader(random, state, patience) for patience in (1, 30)]
         _, *heard = yield from gather([converse(random, state), *readers])
-        return heard, (yield from stored())
+        whole = yield from rest_after(None)
+        for done in random.sample(range(len(whole)), min(3, len(whole))):
+            rest = yield from rest_after(whole[done].cursor)
+            assert [each.cursor for each in rest] == [each.cursor for each in whole[done + 1 :]]
+        return [*heard, whole], (yield from stored())
 
     world = core().add(store(), unruly(random), approvals(effect(lambda _: "pause")))
     readers, expected = run_pure(trial(), world, seed=seed).unwrap()

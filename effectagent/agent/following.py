@@ -3,8 +3,8 @@
 A reader that goes on from any event's cursor gets exactly the events that had not come yet. Three
 rules make that so, however far behind the reader is:
 
-1. A record is given only after its session's subagents were read to their end. So a subagent's
-   events come before the result of its task.
+1. The result of a task is given only after its subagent was read to the end. Otherwise, records'
+   times decide between a parent and a child, so a wrong clock can only change the order.
 2. A subagent's log is read no further than the prompts of the calls that the reader has seen.
 3. A subagent leaves the cursor only right after its `RunEnded`. If it gets another prompt, reading
    goes on from the last `RunEnded` before that prompt.
@@ -12,7 +12,9 @@ rules make that so, however far behind the reader is:
 
 from __future__ import annotations
 
+import math
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -29,12 +31,15 @@ from effectagent.domain import (
     StoreError,
     View,
 )
-from effectagent.domain.log import Prompted, Rewound
+from effectagent.domain.log import Prompted, Returned, Rewound
+from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, blocking, catch, effect, fail, service
 from effectagent.rules.cursors import Mark, read_cursor, write_cursor
 from effectagent.rules.events import events_of
 from effectagent.rules.fold import apply
+from effectagent.rules.owners import not_found
 from effectagent.rules.profiles import child_id, task_of
+from effectagent.rules.questions import unfinished
 from effectagent.services import Sessions, Store
 
 PAGE = 200
@@ -51,6 +56,7 @@ class _Log:
     given: int = 0  # Events of the next record that the reader has had already.
     ended: bool = False  # Nothing has happened since its last `RunEnded`.
     children: dict[str, _Log] = Factory(dict)
+    unread: deque[Record] = Factory(deque)  # The rest of the page.
 
     def tree(self) -> Iterator[_Log]:
         yield self
@@ -105,41 +111,61 @@ class Follower:
         After a failure the follower is spent, since it may have moved past events.
         """
         events: list[Event] = []
-        yield from self._drain(self._root, None, events)
+        yield from self._drain(self._root, math.inf, math.inf, events)
         info = self._root.view.info
         if events and (yield from _store.find(info.id)).created != info.created:
-            return (yield from fail(SessionNotFound(f"session {info.id} was deleted")))
+            return (yield from fail(not_found(info.id)))
         return events
 
-    def _drain(self, log: _Log, replies: int | None, events: list[Event]) -> Do[None, StoreError]:
-        """Read a log to its end, or until a page of events is there. Its parent had `replies`."""
+    def _drain(
+        self, log: _Log, replies: float, until: float, events: list[Event]
+    ) -> Do[None, StoreError]:
+        """Give a log's records up to the time `until`. Its parent has had so many `replies`."""
+        drained: set[tuple[str, int]] = set()
+        complete = False
         while True:
-            records = yield from _page(log.view, PAGE)
-            drained: set[tuple[str, int]] = set()
-            for record in (*records, None):
-                yield from self._drain_children(log, drained, events)
-                if len(events) >= PAGE:
-                    return
-                if record is not None:
-                    if replies is not None and _prompted_by(record) > replies:
-                        return
-                    events += self._give(log, record)
-            if len(records) < PAGE:
+            if not (log.unread or complete):
+                log.unread += yield from _page(log.view, PAGE)
+                complete = len(log.unread) < PAGE
+                drained.clear()
+            record = log.unread[0] if log.unread else None
+            if record and (record.time > until or _prompted_by(record) > replies):
+                record = None
+            yield from self._drain_children(log, record, until, drained, events)
+            if record is None or len(events) >= PAGE:
                 return
+            events += self._give(log, log.unread.popleft())
 
     def _drain_children(
-        self, log: _Log, drained: set[tuple[str, int]], events: list[Event]
+        self,
+        log: _Log,
+        coming: Record | None,
+        until: float,
+        drained: set[tuple[str, int]],
+        events: list[Event],
     ) -> Do[None, StoreError]:
-        """Each is read once for a page of its parent, and again when a new call names it."""
-        called, replies = _called(log.view), log.view.replies
+        """Give what a log's subagents did before its `coming` record.
+
+        One that was read to its end is in `drained`, and needs no second look until the parent's
+        next page, or until a new call names it.
+        """
+        called, view, entry = _called(log.view), log.view, coming and coming.entry
         for id in {**log.children, **called}:
-            visit = id, replies if id in called else 0
+            visit, calls = (id, view.replies if id in called else 0), called.get(id, [])
             if visit in drained or len(events) >= PAGE:
                 continue
-            drained.add(visit)
-            if child := log.children.get(id) or (yield from _prompted(id, called[id], log.view)):
-                log.children[id] = child
-                yield from self._drain(child, replies, events)
+            # In a log of format 1, a task was not marked as started.
+            returning = isinstance(entry, Returned) and any(c.key == entry.key for c in calls)
+            child = log.children.get(id)
+            if child is None and (returning or any(call.started for call in calls)):
+                child = yield from _prompted(id, calls, view)
+            if child is None:
+                continue
+            log.children[id] = child
+            limit = math.inf if returning else coming.time if coming else until
+            yield from self._drain(child, view.replies, limit, events)
+            if not any(each.unread for each in child.tree()):
+                drained.add(visit)
 
     def _give(self, log: _Log, record: Record) -> list[Event]:
         before, given = log.view, log.given
@@ -212,12 +238,12 @@ def _page(view: View, size: int) -> Do[Sequence[Record], StoreError]:
     return (yield from foldable(view, records))
 
 
-def _called(view: View) -> dict[str, list[str]]:
-    """The subagents that open calls wait for, each with the keys of those calls."""
-    found: dict[str, list[str]] = {}
-    for call in view.calls:
-        if call.result is None and (task := task_of(call)):
-            found.setdefault(child_id(view.info.id, task), []).append(call.key)
+def _called(view: View) -> dict[str, list[OpenCall]]:
+    """The subagents that open calls wait for, each with those calls."""
+    found: dict[str, list[OpenCall]] = {}
+    for call in unfinished(view):
+        if task := task_of(call):
+            found.setdefault(child_id(view.info.id, task), []).append(call)
     return found
 
 
@@ -226,9 +252,9 @@ def _prompted_by(record: Record) -> int:
     return int(found[1]) if (found := _FROM_CALL(record.id)) else 0
 
 
-def _prompted(id: str, keys: Sequence[str], parent: View) -> Do[_Log | None, StoreError]:
+def _prompted(id: str, calls: Sequence[OpenCall], parent: View) -> Do[_Log | None, StoreError]:
     """A subagent's log where its work for these calls starts, or None if it has no prompt yet."""
-    for key in keys:
+    for key in (call.key for call in calls):
         if isinstance((yield from _missing(_store.get(id, f"u{key}"))), Record):
             break
     else:
@@ -239,10 +265,10 @@ def _prompted(id: str, keys: Sequence[str], parent: View) -> Do[_Log | None, Sto
     start: View | None = log.view
     while records := (yield from _page(log.view, PAGE)):
         for record in records:
-            if (reply := _prompted_by(record)) >= parent.replies:
+            if record.id == f"u{key}":
                 return _Log(start or log.view)
             if any(isinstance(event, RunEnded) for event in log.take(record)):
                 start = log.view
-            elif reply:  # Should that run never end, it was abandoned before this reader began.
+            elif _prompted_by(record):  # If that run has no end, it was dropped before we began.
                 start = None
     return None
