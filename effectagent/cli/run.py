@@ -7,6 +7,7 @@ import json
 import mimetypes
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -20,6 +21,7 @@ from effectagent.adapters.providers.catalog import PROVIDERS, name_problem
 from effectagent.agent.runs import usage_so_far
 from effectagent.cli import commands, piped, remembered
 from effectagent.cli.display import Display
+from effectagent.cli.events import Events, printing
 from effectagent.cli.output import FAILED, INTERRUPTED, PAUSED, line, note, print_json, stop, warned
 from effectagent.cli.project import user_config
 from effectagent.cli.setup import Json, Options, Setup, build, with_options
@@ -68,6 +70,7 @@ def run(
     replay: Replay = None,
     temporal: Temporal = None,
     as_json: Json = False,
+    events: Events = False,
 ) -> None:
     """Give the agent a task."""
     text = piped.read() if prompt == "-" else prompt
@@ -78,9 +81,8 @@ def run(
     if not text.strip():
         stop("the prompt is empty: say what the agent should do")
     session = remembered.chosen(session, latest, options)
-    job = _Job(
-        options, session, as_json, record, replay, temporal, unread=not stdin and prompt != "-"
-    )
+    unread = not stdin and prompt != "-"
+    job = _Job(options, session, as_json, record, replay, temporal, events, unread)
     if session is not None:
         job = job.remembering(session, same_run=False)
     setup = job.build()
@@ -115,11 +117,13 @@ def resume(
     replay: Replay = None,
     temporal: Temporal = None,
     as_json: Json = False,
+    events: Events = False,
 ) -> None:
     """Go on with a session that was paused, interrupted or failed."""
     if session not in (None, id):
         stop(f"--session names {session}, but the session to resume is {id}")
-    job = _Job(options, id, as_json, record, replay, temporal).remembering(id, same_run=True)
+    job = _Job(options, id, as_json, record, replay, temporal, events)
+    job = job.remembering(id, same_run=True)
     setup = job.build()
     opening = succeed(id) if temporal else _within_reach(id)
     job.carry_out(setup, opening, lambda _: _answered(setup.agent, id, answer, bool(temporal)))
@@ -175,8 +179,9 @@ class _Job:
     record: Path | None
     replay: Path | None
     temporal: str | None
+    events: bool
     unread: bool = False  # Standard input is, though the user may think that it is sent.
-    display: Display = Factory(lambda self: Display(self.as_json), takes_self=True)
+    display: Display = Factory(lambda self: Display(self.as_json or self.events), takes_self=True)
 
     def remembering(self, session: str, *, same_run: bool) -> _Job:
         found = remembered.look_up(session, self.options.db)
@@ -243,7 +248,8 @@ class _Job:
                     return self.session, opened, None
                 id = opened.unwrap()
                 try:
-                    result = await interruptible(lambda: runtime.run(work(id)))
+                    running = partial(interruptible, lambda: runtime.run(work(id)))
+                    result = await (printing(runtime, id, running) if self.events else running())
                 except Diverged as diverged:
                     problem, _, diff = str(diverged).partition(":\n")
                     if diff:
@@ -283,7 +289,7 @@ class _Job:
             if isinstance(error, Paused):
                 summary["questions"] = [_described(question) for question in error.questions]
             print_json(summary)
-        else:
+        elif not self.events:
             display.answer(text)
         again = f"effectagent resume {shlex.quote(session or '')}"
         if db := self.options.db:

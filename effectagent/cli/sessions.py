@@ -17,6 +17,7 @@ from effectagent.agent import rewinding
 from effectagent.agent.approvals import questions
 from effectagent.cli import remembered, undo
 from effectagent.cli.display import Display
+from effectagent.cli.events import events
 from effectagent.cli.output import FAILED, line, note, plain, print_json, stop
 from effectagent.cli.setup import Db, Json, Options, build, database, with_options
 from effectagent.domain import Event, Record, Rewind, RunError, StoreError, Warned
@@ -104,6 +105,9 @@ def show(
         print_json(report.to_data(found))
     elif not html:
         report.render(found)
+
+
+app.command()(events)
 
 
 @app.command()

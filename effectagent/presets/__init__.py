@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         to_markdown,
     )
     from effectagent.adapters.codec import decode_entry, encode_entry
+    from effectagent.adapters.event_json import encode_event
     from effectagent.adapters.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
     from effectagent.adapters.providers import providers
     from effectagent.agent.compaction import SlidingWindow, Summarizing
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from effectagent.presets.recordings import record, replay
     from effectagent.presets.wiring import approvals, core, defaults, on_event, store
     from effectagent.serving.a2a import a2a_app
+    from effectagent.serving.ag_ui import ag_ui_app
 else:
     __getattr__ = exports(
         __name__,
@@ -30,12 +32,14 @@ else:
             "adapters.a2a": "remote_agents",
             "adapters.agent_files": "FileWarning Loaded discover_agents load_agents to_markdown",
             "adapters.codec": "decode_entry encode_entry",
+            "adapters.event_json": "encode_event",
             "adapters.mcp": "HttpServer StdioServer load_mcp_config mcp_servers",
             "adapters.providers": "providers",
             "agent.compaction": "SlidingWindow Summarizing",
             "fleet": "temporal work",
             "presets.recordings": "record replay",
             "serving.a2a": "a2a_app",
+            "serving.ag_ui": "ag_ui_app",
             "facade.settings": "Settings load_settings",
             "facade.stream": "Stream",
             "presets.wiring": "approvals core defaults on_event store",
@@ -52,12 +56,14 @@ __all__ = [
     "Stream",
     "Summarizing",
     "a2a_app",
+    "ag_ui_app",
     "approvals",
     "core",
     "decode_entry",
     "defaults",
     "discover_agents",
     "encode_entry",
+    "encode_event",
     "load_agents",
     "load_mcp_config",
     "load_settings",
