@@ -1,4 +1,4 @@
-"""`effectagent serve`: one agent, for other agents to call over A2A."""
+"""`effectagent serve`: one agent, for other agents over A2A and for front ends over AG-UI."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from effectagent.domain import Event, Warned
 from effectagent.extras import require
 from effectagent.presets import on_event
 from effectagent.serving.a2a import a2a_app
+from effectagent.serving.ag_ui import add_route
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
@@ -34,9 +35,13 @@ def serve(
         Option(envvar=_TOKEN, help=f"The bearer token. {_TOKEN} keeps it out of `ps`."),
     ] = None,
 ) -> None:
-    """Serve an agent over A2A. What needs approval is refused, so use --allow."""
+    """Serve an agent over A2A, and over AG-UI at /ag-ui.
+
+    Over A2A, what needs approval is refused, so use --allow. Over AG-UI the caller is asked,
+    unless you give --on-ask deny.
+    """
     require("a2a")
-    from effectagent.adapters.a2a.guard import is_loopback
+    from effectagent.adapters.guard import is_loopback
 
     os.environ.pop(_TOKEN, None)  # Or the agent's commands would inherit it.
     if token is None and not is_loopback(host):
@@ -49,6 +54,7 @@ def serve(
         app = a2a_app(setup.agent, interpreter, token=token and token.strip())
     except ValueError as error:
         stop(error)
+    add_route(app, setup.agent, setup.folder, asks=options.on_ask is None)
     host = host.strip("[]")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -11,9 +11,10 @@ from returns.result import Result
 from effectagent.agent.basics import Nobody
 from effectagent.domain import RunError
 from effectagent.extras import require
+from effectagent.facade.runtime import Runtime, open_runtime
 from effectagent.kernel import Do, Interpreter, effect, provide, service
 from effectagent.presets.wiring import defaults
-from effectagent.runtimes.live import Runtime, open_runtime, run
+from effectagent.runtimes.live import run
 from effectagent.services import Approval, Project
 
 if TYPE_CHECKING:
@@ -34,8 +35,6 @@ def a2a_app(
     require("a2a")
     from effectagent.adapters.a2a.server import application
 
-    if token is not None and not (token and all("!" <= c <= "~" for c in token)):
-        raise ValueError("the token must be ASCII with no spaces, and not empty")
     who = agent.role or agent
     layers = (interpreter or defaults()).add(provide(Approval).value(Nobody()))
     shared: list[Runtime] = []
@@ -52,7 +51,9 @@ def a2a_app(
         # An app that is mounted in another gets no lifespan.
         return await (shared[0].run(work) if shared else run(work, layers))
 
-    return application(who.name, who.description or who.name, answer, resources, token)
+    app = application(who.name, who.description or who.name, answer, resources, token)
+    app.state.runtimes = shared  # For other routes of the same server.
+    return app
 
 
 @effect

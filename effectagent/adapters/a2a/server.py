@@ -29,8 +29,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from effectagent.adapters.a2a.guard import CARD, Guard
 from effectagent.adapters.a2a.parts import text_of
+from effectagent.adapters.guard import CARD, Guard, check_token
 from effectagent.domain import RunError
 
 MAX_RUNNING = 256
@@ -49,6 +49,7 @@ def application(
     token: str | None,
 ) -> Starlette:
     """`resources` are open for the app's lifespan. `app.state.stop()` cancels every task."""
+    check_token(token)
     executor = _Executor(answer)
     handler = DefaultRequestHandler(
         executor,

@@ -24,10 +24,16 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def check_token(token: str | None) -> None:
+    if token is not None and not (token and all("!" <= c <= "~" for c in token)):
+        raise ValueError("the token must be ASCII with no spaces, and not empty")
+
+
 @frozen
 class Guard:
     app: ASGIApp
     token: str | None = field(repr=False)
+    vouched: bool = False  # The app checks its callers itself, so they may come from anywhere.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         size = 0
@@ -48,7 +54,7 @@ class Guard:
             # A web page's request has an Origin, or after DNS rebinding, a foreign Host.
             host = re.sub(r":\d+$", "", headers.get("host", ""))
             nearby = request.client is None or is_loopback(request.client.host)
-            if nearby and is_loopback(host) and "origin" not in headers:
+            if self.vouched or (nearby and is_loopback(host) and "origin" not in headers):
                 return None
             return PlainTextResponse("With no token, only local programs are served.", 403)
         scheme, _, given = headers.get("authorization", "").partition(" ")

@@ -1,0 +1,187 @@
+"""Our events as AG-UI's. Whatever one of them opens, such as a message, a later one closes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+from uuid import uuid4
+
+from ag_ui import core as ui
+from attrs import Factory, define
+
+from effectagent.domain import (
+    AssistantMessage,
+    Event,
+    ReasoningDelta,
+    Retrying,
+    RunEnded,
+    RunPaused,
+    Source,
+    StepFinished,
+    StepStarted,
+    TextDelta,
+    ToolFinished,
+    ToolProgress,
+    Warned,
+)
+
+Told = Iterator[ui.BaseEvent]
+
+
+def call_id(root: str, session: str, id: str) -> str:
+    """A call's id is unique only in its own session, so a subagent's gets that session's path."""
+    return id if session == root else f"{session.removeprefix(root)[1:]}/{id}"
+
+
+def result_id(call: str) -> str:
+    return f"result-{call}"
+
+
+@define
+class _Speaker:
+    """What is open of one agent's reply."""
+
+    run: str | None = None  # A subagent's id for this piece of its work.
+    message: str = ""
+    text: str = ""  # What has been sent of that message.
+    reasoning: str = ""
+
+    @property
+    def tag(self) -> dict[str, Any]:
+        return {"subagent_run_id": self.run}
+
+    def think(self, text: str) -> Told:
+        if not self.reasoning:
+            self.reasoning = uuid4().hex
+            yield ui.ReasoningStartEvent(message_id=self.reasoning, **self.tag)
+            yield ui.ReasoningMessageStartEvent(message_id=self.reasoning, **self.tag)
+        yield ui.ReasoningMessageContentEvent(message_id=self.reasoning, delta=text, **self.tag)
+
+    def say(self, id: str, text: str) -> Told:
+        yield from self._stop_thinking()
+        if not self.message:
+            self.message = id
+            yield ui.TextMessageStartEvent(message_id=id, role="assistant", **self.tag)
+        self.text += text
+        yield ui.TextMessageContentEvent(message_id=self.message, delta=text, **self.tag)
+
+    def close(self) -> Told:
+        yield from self._stop_thinking()
+        if self.message:
+            yield ui.TextMessageEndEvent(message_id=self.message, **self.tag)
+        self.message = self.text = ""
+
+    def _stop_thinking(self) -> Told:
+        if self.reasoning:
+            yield ui.ReasoningMessageEndEvent(message_id=self.reasoning, **self.tag)
+            yield ui.ReasoningEndEvent(message_id=self.reasoning, **self.tag)
+        self.reasoning = ""
+
+
+@define
+class Teller:
+    """Tells one request's events."""
+
+    _session: str
+    _replies: int  # Of the main agent so far. A reply's id is its number, as in the log.
+    _supplied: Collection[str]  # Calls whose results the client has itself.
+    marred: bool = False  # Text was sent that is no part of the conversation after all.
+    _answered: bool = False
+    _speakers: dict[str, _Speaker] = Factory(dict)
+
+    def tell(self, event: Event) -> Told:
+        source = event.source
+        if source.session not in self._speakers:
+            yield from self._introduce(source)
+        speaker = self._speakers[source.session]
+        match event:
+            case StepStarted() | Retrying():
+                yield from self._void(speaker)
+            case ReasoningDelta() if event.text:
+                yield from speaker.think(event.text)
+            case TextDelta() if event.text:
+                yield from speaker.say(self._message_id(speaker), event.text)
+            case StepFinished():
+                yield from self._reply(speaker, source, event.reply.message)
+            case ToolProgress():
+                id = call_id(self._session, source.session, event.call.id)
+                content = {
+                    "toolCallId": id,
+                    "text": event.text,
+                    "done": event.done,
+                    "total": event.total,
+                }
+                yield ui.ActivitySnapshotEvent(
+                    message_id=f"progress-{id}",
+                    activity_type="tool_progress",
+                    content=content,
+                    **speaker.tag,
+                )
+            case ToolFinished():
+                id = call_id(self._session, source.session, event.call.id)
+                if id not in self._supplied:
+                    yield ui.ToolCallResultEvent(
+                        message_id=result_id(id),
+                        tool_call_id=id,
+                        content=event.result.text,
+                        **speaker.tag,
+                    )
+            case Warned():
+                yield ui.CustomEvent(name="warning", value=event.message, **speaker.tag)
+            case RunEnded() | RunPaused() if speaker.run:
+                yield from self._dismiss(source.session, event)
+
+    def finish(self) -> Told:
+        """Close all that is still open, with subagents before their parents."""
+        for session in reversed(list(self._speakers)):
+            yield from self._dismiss(session, None)
+
+    def _introduce(self, source: Source) -> Told:
+        if source.session == self._session:
+            self._speakers[source.session] = _Speaker()
+            return
+        parent = self._speakers.get(source.session.rpartition("/")[0])
+        run = uuid4().hex
+        self._speakers[source.session] = _Speaker(run)
+        yield ui.SubagentStartedEvent(
+            subagent_run_id=run, name=source.agent, parent_subagent_run_id=parent and parent.run
+        )
+
+    def _dismiss(self, session: str, last: Event | None) -> Told:
+        speaker = self._speakers.pop(session)
+        yield from self._void(speaker)
+        if speaker.run is None:
+            return
+        if not isinstance(last, RunEnded):
+            waiting = ui.SubagentFinishedSuspendedOutcome()
+            yield ui.SubagentFinishedEvent(subagent_run_id=speaker.run, outcome=waiting)
+        elif last.error:
+            yield ui.SubagentErrorEvent(subagent_run_id=speaker.run, message=str(last.error))
+        else:
+            yield ui.SubagentFinishedEvent(subagent_run_id=speaker.run)
+
+    def _void(self, speaker: _Speaker) -> Told:
+        """AG-UI cannot take text back, so a snapshot of the messages must follow."""
+        self.marred = self.marred or bool(speaker.text)
+        yield from speaker.close()
+
+    def _message_id(self, speaker: _Speaker) -> str:
+        if speaker.message:
+            return speaker.message
+        return uuid4().hex if speaker.run or self.marred else f"a{self._replies + 1}"
+
+    def _reply(self, speaker: _Speaker, source: Source, message: AssistantMessage) -> Told:
+        if not message.text.startswith(speaker.text):
+            yield from self._void(speaker)
+        id = self._message_id(speaker)
+        if rest := message.text.removeprefix(speaker.text):
+            yield from speaker.say(id, rest)
+        yield from speaker.close()
+        if speaker.run is None:  # An answer that another reply follows may have been sent back.
+            self.marred, self._answered = self.marred or self._answered, not message.calls
+            self._replies += 1
+        for call in message.calls:
+            named = {"tool_call_id": call_id(self._session, source.session, call.id), **speaker.tag}
+            yield ui.ToolCallStartEvent(tool_call_name=call.name, parent_message_id=id, **named)
+            yield ui.ToolCallArgsEvent(delta=call.arguments, **named)
+            yield ui.ToolCallEndEvent(**named)
