@@ -192,5 +192,7 @@ class Launch(Generic[T]):
 
 def _has_stopped(view: View) -> bool:
     """Whether the last run has ended or paused, even if its questions were answered since."""
-    asked = view.turn.paused or any(call.question for call in view.calls)
+    asked = view.turn.paused or any(
+        call.question or (call.answers and not call.result) for call in view.calls
+    )
     return bool(asked) or view.status != "open"
