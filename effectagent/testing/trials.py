@@ -86,8 +86,8 @@ def simulate(
     for seed in seeds:
         random = Random(seed)
         fuses = [Fuse(random.randint(1, calls), random.random() < 0.5) for _ in range(2 * crashes)]
-        trial = trial(world(), seed)
-        outcomes.append(trial.run(faults, fuses, f"Reproduce it with seeds=[{seed}]."))
+        hint = f"Reproduce it with seeds=[{seed}]."
+        outcomes.append(trial(world(), seed).run(faults, fuses, hint))
     return outcomes
 
 
