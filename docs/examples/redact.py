@@ -56,7 +56,7 @@ def customer(order: int) -> str:
 model = ScriptedModel(call("customer", order=7), "It is the same person.")
 interpreter = doubles(model).add(redaction)
 ask = Agent(tools=[customer]).ask("Did buyer@example.com place order 7?", session="s")
-run_pure(ask, interpreter).unwrap()
+assert run_pure(ask, interpreter).unwrap().text == "It is the same person."
 
 stored = run_pure(service(Store).read("s"), interpreter).unwrap()
 info = run_pure(service(Store).find("s"), interpreter).unwrap()

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", default=str)
 D = TypeVar("D", default=Any)
-_TEXT: Any = None
 
 
 class Options(TypedDict, Generic[D], total=False):
@@ -58,7 +57,7 @@ class Running(Operations, Generic[D]):
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = _TEXT,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         images: Sequence[Image] = (),
         deps: D | None = None,
         files: Sequence[File] = (),
@@ -101,7 +100,7 @@ class Running(Operations, Generic[D]):
         self,
         session: str,
         *,
-        output: TypeForm[T] = _TEXT,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         deps: D | None = None,
         tools: Sequence[Tool] = (),
         owner: str | None = None,
@@ -126,7 +125,7 @@ class Running(Operations, Generic[D]):
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = _TEXT,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
@@ -140,7 +139,7 @@ class Running(Operations, Generic[D]):
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = _TEXT,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
@@ -154,7 +153,7 @@ class Running(Operations, Generic[D]):
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = _TEXT,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],

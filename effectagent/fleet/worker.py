@@ -8,22 +8,30 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.agent.functions import depending_on, invoke
 from effectagent.agent.sessions import LoggedSessions, holding
-from effectagent.domain import Done, Paused, Question, RunError, SessionNotFound, StoreError, View
+from effectagent.domain import (
+    Answer,
+    Done,
+    Paused,
+    Question,
+    RunError,
+    SessionNotFound,
+    StoreError,
+    View,
+)
 from effectagent.domain.log import Ended
 from effectagent.kernel import (
-    Call,
     Do,
     Effect,
     Layer,
+    around,
     catch,
     effect,
     fail,
-    intercept,
     locally,
     provide,
     service,
@@ -32,7 +40,7 @@ from effectagent.kernel import (
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules.progress import answer_of
 from effectagent.runtimes.temporal.workflow import Progress
-from effectagent.services import Approval, Loop, Sessions, Store
+from effectagent.services import Approval, Loop, Opening, Sessions, Store
 
 MakeDeps: TypeAlias = Callable[[View], object]
 _STEPS = 50  # In one activity, since each costs Temporal six events and several writes.
@@ -52,22 +60,25 @@ def check_store() -> Do[None, StoreError]:
 def advance(
     session: str, stopping: Callable[[], bool], deps: MakeDeps | None = None
 ) -> Effect[Progress, StoreError]:
-    def forcing(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-        # Temporal has given this tree to us, so whoever holds part of it was given up.
-        unforced = call.method == "claim" and not call.arguments["force"]
-        ours = unforced and f"{call.arguments['session']}/".startswith(f"{session}/")
-        return call.replace(force=True) if ours else proceed
+    tree = f"{session}/"
 
-    def deferring(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-        ours = call.method == "run" and call.arguments["session"].startswith(f"{session}/")
-        return _outcome(call.arguments["session"]) if ours else proceed
+    @around(Sessions.claim)
+    def forcing(inner: Sessions, session: str, *, force: bool = False) -> Effect[None, StoreError]:
+        # Temporal has given this tree to us, so whoever holds part of it was given up.
+        return inner.claim(session, force=force or f"{session}/".startswith(tree))
+
+    @around(Loop.run)
+    def deferring(
+        inner: Loop, session: str, opening: Opening | None = None
+    ) -> Effect[Answer, RunError]:
+        return _outcome(session) if session.startswith(tree) else inner.run(session, opening)
 
     return locally(
         holding(_sessions, session, _steps(session, stopping, deps)),
         provide(Sessions).using(LoggedSessions),  # With no claims or views of another attempt.
         provide(Approval).value(_Pausing()),
-        intercept(forcing, Sessions),
-        intercept(deferring, Loop),
+        forcing,
+        deferring,
     )
 
 
@@ -79,7 +90,7 @@ class _Pausing:
 
 
 @effect
-def _outcome(child: str) -> Do[Any, RunError]:
+def _outcome(child: str) -> Do[Answer, RunError]:
     view = yield from _sessions.view(child)
     if view.answer is not None:
         return answer_of(view)

@@ -72,6 +72,7 @@ if TYPE_CHECKING:
 
 Attributes: TypeAlias = Mapping[str, Any]
 _PROVIDERS = {"gemini": "gcp.gemini"}  # Where the conventions' name is not ours.
+_FINISHES = {"refusal": "content_filter", "malformed": "error"}
 
 
 def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = False) -> Layer:
@@ -232,9 +233,15 @@ def _remote(agent: AgentSpec, prompt: str, conversation: str) -> _Operation:
 
 def _chat(request: ModelRequest) -> _Operation:
     def finish(reply: Reply) -> str:
-        if reply.finish == "stop":
-            return "tool_call" if reply.message.calls else "stop"
-        return "length" if reply.finish == "length" else "content_filter"
+        calling = reply.finish == "stop" and reply.message.calls
+        return "tool_call" if calling else _FINISHES.get(reply.finish, reply.finish)
+
+    def outcome(reply: Reply) -> Attributes:
+        return {
+            **_usage(reply.usage),
+            "gen_ai.response.finish_reasons": [finish(reply)],
+            "error.type": "malformed" if reply.finish == "malformed" else None,
+        }
 
     model = _model(request.model)
     return _Operation(
@@ -246,7 +253,7 @@ def _chat(request: ModelRequest) -> _Operation:
             "gen_ai.request.top_p": request.top_p,
             "effectagent.purpose": request.purpose,
         },
-        lambda reply: {**_usage(reply.usage), "gen_ai.response.finish_reasons": [finish(reply)]},
+        outcome,
         lambda: {
             "gen_ai.system_instructions": _json([{"type": "text", "content": request.system}]),
             "gen_ai.input.messages": _json([_message(each) for each in request.messages]),

@@ -1,4 +1,4 @@
-"""What no service and no layer may do to a session. docs/interpreters.md lists the guarantees."""
+"""What no service and no layer may do to a session. docs/guarantees.md lists the guarantees."""
 
 from __future__ import annotations
 

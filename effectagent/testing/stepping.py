@@ -48,10 +48,10 @@ class Stepper(Generic[T, Y]):
         services = at if isinstance(at, tuple) else (at,)
 
         def stopping(call: Call, proceed: Effect[Any, Any]) -> Any:
-            unprovided = (yield HANDLERS).provider(call.service) is None
+            unprovided = (yield from HANDLERS).provider(call.service) is None
             if call.service in services if services else unprovided:
                 proceed = yield Escape((call, proceed))
-            return (yield proceed)
+            return (yield from proceed)
 
         self._result: Result[T, Y] | None = None
         self._steps = Simulation(None).drive(effect, interpreter.add(intercept(stopping)))

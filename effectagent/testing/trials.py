@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from random import Random
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from attrs import Factory, define
 from returns.result import Failure, Result
@@ -16,22 +16,27 @@ from effectagent.domain import (
     Answer,
     CompactionError,
     ModelError,
+    ModelRequest,
     Paused,
     Question,
+    Record,
+    Reply,
     Ruling,
     RunError,
     SessionInfo,
     StoreError,
+    ToolCall,
+    ToolError,
     View,
 )
 from effectagent.domain.log import Prompted, Returned
 from effectagent.facade.agent import Agent
 from effectagent.kernel import (
-    Call,
     Do,
     Effect,
     Interpreter,
     Layer,
+    around,
     attempt,
     effect,
     fail,
@@ -40,11 +45,12 @@ from effectagent.kernel import (
     provide,
     service,
 )
+from effectagent.kernel.effects import T, Y
 from effectagent.rules.fold import fold
 from effectagent.rules.replies import result_id
 from effectagent.rules.validity import history_problem
 from effectagent.runtimes.simulation import run_pure
-from effectagent.services import Approval, Model, Sessions, Store, Tools
+from effectagent.services import Approval, Model, Sessions, Store, ToolContext, ToolOutput, Tools
 from effectagent.testing.faults import CANCELLED, Crashed, Fuse
 from effectagent.testing.rewinds import RoundTrip
 
@@ -230,56 +236,54 @@ class _Trial:
 
     def _watched(self, faults: Sequence[Layer]) -> Interpreter:
         return Interpreter(
-            intercept(self._watch_model, Model),
-            intercept(self._watch_approval, Approval),
-            intercept(self._watch_tools, Tools),
-            intercept(self._watch_store, Store),
+            around(Model.complete)(self._watch_model),
+            around(Approval.ask)(self._watch_approval),
+            around(Tools.run)(self._watch_tools),
+            around(Store.append)(self._watch_store),
             *faults,
             self.world,
             provide(Store).value(self.store),
         )
 
-    def _watch_model(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        if (request := call.arguments.get("request")) is None:
-            return (yield from proceed)
+    def _watch_model(self, inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
         problem = history_problem(request.messages)
         _check(not problem, f"A request is invalid: {problem}")
         if request.purpose == "turn" and not request.source.depth:
             texts = (message.text for message in request.messages)
             _check(self.prompt in texts, "A request has lost the user's task")
         key = request.source.session, request.system, tuple(request.messages)
-        return (yield from self._remembered(key, proceed))
+        return (yield from self._remembered(key, inner.complete(request)))
 
-    def _watch_approval(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        return self._remembered(call.arguments["question"], proceed)
+    def _watch_approval(self, inner: Approval, question: Question) -> Do[Ruling | Literal["pause"]]:
+        return self._remembered(question, inner.ask(question))
 
-    def _remembered(self, key: object, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+    def _remembered(self, key: object, asking: Effect[T, Y]) -> Do[T, Y]:
         """An answer that died with its process is given again, or a script would get ahead."""
         life, outcome = self.answers.get(key, (self.life, None))
         if life == self.life:
-            outcome = yield from attempt(proceed)
+            outcome = yield from attempt(asking)
         self.answers[key] = self.life, outcome
         return (yield from_result(outcome))
 
-    def _watch_tools(self, call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-        if call.method == "run":
-            context, name = call.arguments["context"], call.arguments["call"].name
-            place = context.view.info.id, result_id(context.key)
-            # A call that paused to ask for a value runs again for each one that it is given.
-            answers = (a for c in context.view.calls if c.key == context.key for a in c.answers)
-            turn = place, sum(each.question.schema is not None for each in answers)
-            self.starts[turn] += 1
-            _check(place not in self.stored, f"{name} ran again after it had finished, at {place}")
-            once = self.starts[turn] == 1 or context.view.briefing.by_name[name].repeatable
-            _check(once, f"{name} is not safe to repeat, but ran twice, at {place}")
-        return proceed
+    def _watch_tools(
+        self, inner: Tools, call: ToolCall, context: ToolContext
+    ) -> Effect[ToolOutput, ToolError | RunError]:
+        name, place = call.name, (context.view.info.id, result_id(context.key))
+        # A call that paused to ask for a value runs again for each one that it is given.
+        answers = (a for c in context.view.calls if c.key == context.key for a in c.answers)
+        turn = place, sum(each.question.schema is not None for each in answers)
+        self.starts[turn] += 1
+        _check(place not in self.stored, f"{name} ran again after it had finished, at {place}")
+        once = self.starts[turn] == 1 or context.view.briefing.by_name[name].repeatable
+        _check(once, f"{name} is not safe to repeat, but ran twice, at {place}")
+        return inner.run(call, context)
 
-    def _watch_store(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        value = yield from proceed
-        if call.method == "append":
-            arguments = call.arguments
-            self.stored |= {(arguments["session"], record.id) for record in arguments["records"]}
-        return value
+    def _watch_store(
+        self, inner: Store, session: str, records: Sequence[Record], after: int, claim: str | None
+    ) -> Do[list[Record], StoreError]:
+        stored = yield from inner.append(session, records, after, claim)
+        self.stored |= {(session, record.id) for record in records}
+        return stored
 
     def _audit(self) -> None:
         """The logs hold all that was written, and loading one gives what folding it gives."""

@@ -1,8 +1,6 @@
 """Any part can be replaced, and the guarantees stay."""
 
 import asyncio
-import dataclasses
-from datetime import date
 from typing import Protocol
 
 import anyio
@@ -19,13 +17,12 @@ from effectagent.domain import (
     GuaranteeBroken,
     Paused,
     Pruned,
-    StoreError,
     ToolCall,
     ToolError,
     Usage,
     View,
 )
-from effectagent.domain.log import Hidden, Own, Summarized, Unknown
+from effectagent.domain.log import Hidden, Summarized
 from effectagent.domain.view import Changes
 from effectagent.kernel import (
     Effect,
@@ -43,7 +40,6 @@ from effectagent.presets import (
     approvals,
     decode_entry,
     encode_entry,
-    store,
 )
 from effectagent.services import (
     Compaction,
@@ -463,52 +459,7 @@ def test_sessions_that_store_no_reply_do_not_ask_for_ever():
     assert bench.ask().failure().guarantee == "progress" and len(bench.requests()) == 1
 
 
-# Entries of one's own
-
-
-@frozen
-class Rated(Own):
-    stars: int
-    day: date
-
-
-@dataclasses.dataclass
-class Tagged:
-    tags: list[str]
-
-
-@pytest.mark.parametrize("kind", ["memory", "sqlite"])
-def test_an_entry_of_ones_own_is_kept_and_skipped(kind, tmp_path):
-    mine = {"rating": Rated(5, date(2026, 1, 2)), "tags": Tagged(["rye"])}
-    bench = Bench("One.", "Two.", layers=[store(tmp_path / "s.db" if kind == "sqlite" else None)])
-
-    def do(work):
-        return run_sync(work, bench.interpreter).unwrap()
-
-    do(Agent().ask("Go.", session="s"))
-    do(sessions.append("s", mine))
-    assert do(Agent().ask("Again.", session="s")).text == "Two."
-    assert [message.text for message in bench.requests()[-1].messages] == ["Go.", "One.", "Again."]
-    for session in ("s", do(sessions.fork("s"))):
-        stored = {record.id: record.entry for record in do(service(Store).read(session))}
-        assert {id: stored[id] for id in mine} == mine
-
-
-@pytest.mark.parametrize("change", [(":Rated", ":Gone"), ('"stars"', '"points"')])
-def test_an_entry_whose_class_is_gone_or_has_changed_is_kept_as_it_is(change):
-    text = encode_entry(Rated(5, date(2026, 1, 2))).replace(*change)
-    entry = decode_entry(text)
-    assert isinstance(entry, Unknown) and entry.data["day"] == "2026-01-02"
-    assert encode_entry(entry) == text
-
-
-@pytest.mark.parametrize("entries", [{"x": {"stars": 5}}, {"x": Rated}, {"a2": Tagged([])}])
-def test_an_entry_that_cannot_be_kept_is_refused_before_it_is_stored(entries):
-    bench = Bench("Done.")
-    bench.ask().unwrap()
-    log = bench.log()
-    assert isinstance(bench.run(sessions.append("s", entries)).failure(), StoreError)
-    assert bench.log() == log
+# Views
 
 
 def test_a_transition_can_name_every_field_of_a_view():

@@ -158,6 +158,15 @@ def test_errors_are_marked_and_content_is_there_only_if_asked(traces, content):
         ]
 
 
+def test_a_malformed_reply_is_an_error_though_the_run_goes_on(traces):
+    model = ScriptedModel(Reply(AssistantMessage(), finish="malformed"), "Done.")
+    assert run_pure(Agent("m").ask("Go."), traces.over(model)).unwrap().text == "Done."
+    bad, good = traces.named("chat m")
+    assert (bad.status.status_code, bad.attributes["error.type"]) == (ERROR, "malformed")
+    assert bad.attributes["gen_ai.response.finish_reasons"] == ("error",)
+    assert good.status.is_ok and "error.type" not in good.attributes
+
+
 def test_a_compaction_holds_its_model_call(traces):
     model = ScriptedModel(*(call("fragile", text=f"{n}" * 400) for n in range(3)), "done")
     agent = Agent("p/m", tools=[fragile], compaction=CompactionConfig(trigger_messages=7))

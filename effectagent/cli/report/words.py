@@ -13,6 +13,7 @@ _REASONS = {
     "messages": "the message trigger",
     "refused": "the provider refused the request",
     "manual": "asked for",
+    "strategy": "the strategy's own trigger",
 }
 
 
