@@ -212,3 +212,11 @@ def test_the_library_reads_none_of_it_unless_asked(repo, home, hook):
     assert outcome() == [False, False, False]
     assert outcome(load_settings(repo).layer) == [True, False, True]
     assert outcome(load_settings(repo, trusted=True).layer) == [True, True, True]
+
+
+@pytest.mark.parametrize(("seconds", "warnings"), [(86_400, 0), (86_401, 1)])
+def test_a_hooks_timeout_is_lowered_aloud(run, hook, seconds, warnings):
+    hook("Stop", "true", timeout=seconds)
+    assert ["86,400 seconds" in warning for warning in run(flags=OPEN).warnings] == [
+        True
+    ] * warnings

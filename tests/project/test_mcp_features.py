@@ -282,3 +282,23 @@ async def test_npms_server_has_it_all(repo):
     assert structured.count("temperature") == 1
     assert {event.total for event in run.heard(ToolProgress)} == {2}
     assert run.heard(Warned) == []
+
+
+async def test_a_servers_words_are_cut():
+    server = MCPServer("oven", instructions="§" * 32_001, log_level=None)
+
+    @server.tool(name="t" * 54, description="d" * 8001)
+    async def chatter(ctx: Context) -> str:
+        await ctx.report_progress(1, 2, "p" * 4001)
+        return "Said."
+
+    with listening(lambda _: server.streamable_http_app()) as url:
+        servers = {"oven": HttpServer(f"{url}/mcp")}
+        async with connected(servers) as client:
+            (tool,) = (await client.run(mcp.tools())).values()
+            (instructions,) = await client.run(mcp.instructions())
+        run = bench(servers, call(tool.spec.name))
+        await AGENT.ask("Go.").run(run.interpreter)
+    assert (len(tool.spec.name), tool.spec.description) == (64, "d" * 8000)
+    assert instructions.text == "§" * 32_000
+    assert [event.text for event in run.heard(ToolProgress)] == ["p" * 4000]

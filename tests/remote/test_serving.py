@@ -232,3 +232,22 @@ def test_bad_requests_get_errors():
         for body in (b"", b"{", b"[1]", b"\xff", b"[" * 100_000):
             assert "error" in http.post("/", content=body).json()
         assert "too large" in http.post("/", content=b" " * 16_000_001).text
+
+
+async def test_a_served_agents_runs_wait_for_room(monkeypatch):
+    monkeypatch.setattr("effectagent.adapters.a2a.server.MAX_RUNNING", 1)
+    heard, going = [], threading.Event()
+
+    async def slowly(request):
+        heard.append("began")
+        await anyio.to_thread.run_sync(going.wait, WAIT)
+        heard.append("ended")
+        return "Done."
+
+    with serving(doubles(FunctionModel(slowly))) as url:
+        async with connect(url, polling=True) as poller, connect(url) as client:
+            for text in ("one", "two"):
+                await send(poller, text)
+            going.set()
+            assert answer(await send(client, "three")) == "Done."
+    assert heard == ["began", "ended"] * 3

@@ -104,6 +104,8 @@ def _seconds(entry: dict[str, Any], warn: Callable[[str], None]) -> float:
     """A bad timeout must not cost the hook, which may be a guard."""
     written = str(entry.get("timeout") or DEFAULT_TIMEOUT)
     if re.fullmatch(r"\d+(\.\d+)?", written):
+        if float(written) > MAX_TIMEOUT:
+            warn(f"the timeout {written:.40} is too long, so {MAX_TIMEOUT:,} seconds is used")
         return min(float(written), MAX_TIMEOUT)
     warn(f"the timeout {written!r:.40} is not a number, so {DEFAULT_TIMEOUT:g} seconds is used")
     return DEFAULT_TIMEOUT
