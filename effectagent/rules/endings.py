@@ -16,6 +16,7 @@ from effectagent.domain import (
     Reply,
     View,
 )
+from effectagent.rules.thinking import without_thinking
 
 MALFORMED = "Your last reply held a tool call that could not be read, so nothing was run: "
 _AGAIN = "Make the call through the tool interface. To only show such text, use a code block."
@@ -29,12 +30,15 @@ _MARKUP = re.compile(
     r"|\bto=functions\.([\w-]{1,80})"  # gpt-oss
     r"|<\|?(?:\w{1,20}:)?(?:tool_calls?|tool-use|function_call|toolcall)\|?>\s{0,80}"  # Hermes, GLM
     r"(?:[\[{]|call:|([\w.-]{1,80}))"
+    r"|\A\s{0,80}\[([\w.]{1,80})\((?:\w{1,80}=|\)\])"  # Llama 4, as a list of Python calls
+    r"|\bprint\(default_api\.(\w{1,80})\("  # Gemini
     r"|\[TOOL_CALLS\] ?[\w\[]"  # Mistral
     r"|<\|python_tag\|>\S|<\|tool_calls?_(?:section_begin|begin|start)\|>"  # Llama, Kimi, LFM
     r"|<[|\uff5c]{1,2}(?:DSML[|\uff5c]|tool\u2581calls?\u2581begin)",  # DeepSeek
     re.IGNORECASE,
 )
 _QUOTED = re.compile(r"```.*?(?:```|\Z)|~~~.*?(?:~~~|\Z)|`[^`\n]*`", re.DOTALL)
+_TOOL_CODE = re.compile(r"```tool_code([^`]*)```")
 
 
 def _is_bare_call(text: str, tools: Collection[str]) -> bool:
@@ -54,6 +58,10 @@ def holds_markup(text: str, tools: Collection[str]) -> bool:
     """Whether the text tries to call a tool. Markup that is quoted as code does not."""
     if not tools:
         return False
+    # A call that it only thought of is none, if an answer follows.
+    text = without_thinking(text).strip() or text
+    if "```tool_code" in text:  # Gemini's fence for a call, which quotes nothing.
+        text = _TOOL_CODE.sub(r"\1", text)
     if _MARKUP.search(text):
         names = {name.lower() for name in tools}
         for found in _MARKUP.finditer(_QUOTED.sub(" ", text)):
@@ -67,7 +75,8 @@ def failure_of(reply: Reply) -> ModelRefused | None:
     message = reply.message
     if reply.finish != "refusal" or (message.text.strip() and not message.calls):
         return None
-    problem = f"the model refused, or a filter stopped it: {reply.reason or 'it gave no reason'}"
+    reason = reply.reason or " ".join(message.text.split())[:_LONGEST_REASON] or "it gave no reason"
+    problem = f"the model refused, or a filter stopped it: {reason}"
     return ModelRefused(problem, text=message.text)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from effectagent.domain import ToolCall, ToolSpec, View
 from effectagent.domain.finder import FINDER as FINDER
+from effectagent.rules.mending import mend
 from effectagent.rules.tokens import estimate, schema_text
 
 MAX_MATCHES = 5  # Of one search.
@@ -60,7 +61,8 @@ def called_unfound(view: View, calls: Iterable[ToolCall]) -> tuple[str, ...]:
     loaded = view.briefing.by_name
     if loaded.get(FINDER.name) != FINDER:
         return ()
-    return tuple({call.name: None for call in calls if call.name not in loaded})
+    names = (mend(call, loaded).name for call in calls if call.name not in loaded)
+    return tuple(dict.fromkeys(name for name in names if name not in loaded))
 
 
 def finding_part(offered: Iterable[ToolSpec]) -> str:

@@ -19,9 +19,11 @@ _Schema: TypeAlias = Mapping[str, Any]
 
 _MAX_NAME = 300
 _MAX_DEPTH = 32
+_MAX_COPIES = 4
 _KINDS: dict[type, str] = {list: "array", dict: "object"}
 _NAMESPACE = re.compile(r"\A(?:functions?|tools?|default_api)[.:]")
 _TRAILER = re.compile(r"(?:<\|.*|:\d+|\(\s*\))\Z", re.DOTALL)
+_HALF = re.compile(r"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..)\\u[dD][c-fC-F]")
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 # What models learnt to call our parameters in other products.
 _SPELLINGS = {
@@ -49,34 +51,37 @@ _OURS = {_fold(other): ours for ours, others in _SPELLINGS.items() for other in 
 def mend(call: ToolCall, specs: Mapping[str, ToolSpec]) -> ToolCall:
     """The call that the model meant. It is `call` itself if that needs no mending."""
     name = call.name if call.name in specs else _name(call.name, specs)
-    if name is None:
-        return call
-    arguments = _arguments(call.arguments, specs[name].parameters)
+    # A tool that is held back for a search has no schema here yet.
+    arguments = _arguments(call.arguments, specs[name].parameters if name in specs else {})
     if name == call.name and arguments is call.arguments:
         return call
     return evolve(call, name=name, arguments=arguments)
 
 
-def _name(written: str, specs: Mapping[str, ToolSpec]) -> str | None:
+def _name(written: str, specs: Mapping[str, ToolSpec]) -> str:
     if len(written) > _MAX_NAME:
-        return None
+        return written
     bare = _NAMESPACE.sub("", _TRAILER.sub("", written.strip()).strip())
     half = bare[: len(bare) // 2]
     for text in (bare, half) if half * 2 == bare else (bare,):  # A stream may repeat the name.
         for key in (str, str.lower, _fold):
             if found := [name for name in specs if key(name) == key(text)]:
-                return found[0] if len(found) == 1 else None
-    return None
+                return found[0] if len(found) == 1 else bare
+    return bare
 
 
 def _arguments(text: str, schema: _Schema) -> str:
     written = value = _loaded(text)
     if written is None and (fenced := _FENCE.fullmatch(text.strip())):
         value = _loaded(fenced[1])
+    if value is None:
+        value = _repeated(text)
     if isinstance(value, str):  # It was encoded twice.
         value = _loaded(value)
     if not isinstance(value, dict):
         return text
+    if _HALF.search(text):  # Half an emoji is no JSON to a strict reader. `ToolCall` replaces it.
+        written = None
     flat = value is written and "[" not in text and text.count("{") == 1
     if (
         flat
@@ -93,6 +98,21 @@ def _loaded(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return None
+
+
+def _repeated(text: str) -> Any:
+    """The one object in `{}{"a": 1}` or `{"a": 1}{"a": 1}`, as some gateways stream arguments."""
+    values, rest, decoder = [], text.strip(), json.JSONDecoder()
+    try:
+        while rest and len(values) < _MAX_COPIES:
+            value, end = decoder.raw_decode(rest)
+            values.append(value)
+            rest = rest[end:].lstrip()
+    except (ValueError, RecursionError):
+        return None
+    meant = [value for value in values if value != {}] or values
+    alike = len({json.dumps(value, sort_keys=True) for value in meant}) == 1
+    return meant[0] if alike and not rest else None
 
 
 def _fitted(value: Any, schema: object, root: _Schema, depth: int) -> Any:

@@ -123,8 +123,9 @@ def test_the_rules_hold():
     assert "needs approval" in run.results()[-1].text
 
 
-def test_a_tool_whose_name_is_known_needs_no_search():
-    run = bench([call(REIMBURSE), call("mcp__shop__invented")], "Done.")
+@pytest.mark.parametrize("name", [REIMBURSE, f"functions.{REIMBURSE}<|channel|>commentary"])
+def test_a_tool_whose_name_is_known_needs_no_search(name):
+    run = bench([call(name), call("mcp__shop__invented")], "Done.")
     run.ask().unwrap()
     assert [result.is_error for result in run.results()] == [False, True]
     assert names(run.requests()[-1])[-2:] == ["find_tools", REIMBURSE]

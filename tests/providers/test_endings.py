@@ -79,6 +79,19 @@ def test_a_refusal_with_no_text_fails_with_its_reason(streams):
     assert (error.message.endswith("cyber: It could do harm."), run.heard.warnings) == (True, [])
 
 
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [
+        (chunk("tool_calls", refusal="I will\nnot."), "I will not."),
+        (chunk("content_filter"), "content_filter"),
+    ],
+)
+def test_a_refusal_with_no_details_gives_the_words_that_it_has(ending, reason):
+    with ChatServer(in_turn(Raw([A_CALL, ending, DONE]))) as server:
+        error = (run := Bakery(server)).result.failure()
+    assert (error.message.endswith(f"stopped it: {reason}"), run.ran) == (True, [])
+
+
 @each_api
 def test_no_call_of_a_reply_that_was_cut_short_runs(api):
     with api(in_turn(Reply(TWO_CALLS, finish="length"), "Fine.")) as server:
@@ -331,6 +344,10 @@ def test_markup_is_never_run_nor_an_answer(api):
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.stock:0",
         "<\uff5cDSML\uff5ctool_calls>",
         "<|tool_call>call:stock{}",
+        '[stock(item="rye"), stock()]',
+        '```tool_code\nprint(default_api.stock(item="rye"))\n```',
+        '<think>Shall I?</think>\n{"name": "stock", "arguments": {}}',
+        f"<think>I will look. {MARKUP}</think>",
         '{"name": "stock", "parameters": {"item": "rye"}}',
         '```json\n[{"name": "stock", "arguments": {}}]\n```',
     ],
@@ -347,6 +364,9 @@ def test_each_familys_markup_is_recognised_unless_it_is_quoted(text):
         f"Qwen writes `{MARKUP}`.",
         "The parser looks for a <tool_call> tag, or for [TOOL_CALLS].",
         '<function name="main"> is an element of the report.',
+        f"<think>I could write {MARKUP}, but I know it.</think> There are three.",
+        "[stock(s)](https://example.com) are low.",
+        "[round(x=1)]",
         '{"name": "stock", "count": 3}',
         '{"name": ["stock"], "arguments": {}}',
     ],

@@ -288,6 +288,42 @@ def test_a_response_is_put_together_by_place_when_its_ids_change_at_every_event(
     assert (server.requests[1].messages[1], thought(heard)) == (made, "Hm, yes.")
 
 
+_BEGUN = {"type": "function_call", "call_id": "c", "name": "look", "status": "in_progress"}
+_WHOLE = {"type": "function_call", "arguments": '{"at":"x"}'}
+
+
+@pytest.mark.parametrize(
+    ("rest", "finish"),
+    [
+        (
+            [
+                _event("function_call_arguments.delta", 0, item_id="e1", delta='{"at":'),
+                _event("function_call_arguments.delta", 0, item_id="e2", delta='"x"}'),
+            ],
+            "stop",
+        ),
+        ([_event("function_call_arguments.done", 0, arguments='{"at":"x"}')], "stop"),
+        ([_event("output_item.done", 0, item=_WHOLE)], "stop"),
+        ([_event("output_item.done", 7, item=_BEGUN | _WHOLE)], "stop"),
+        (
+            [
+                _event("function_call_arguments.delta", 0, delta='{"at":"x"}'),
+                _event("output_item.done", 1, item={"type": "message"}),
+            ],
+            "stop",
+        ),
+        ([], "length"),
+    ],
+)
+def test_a_call_that_no_event_gives_whole_is_put_together(rest, finish):
+    end = {"type": "response.completed", "response": {"output": []}}
+    events = [_event("output_item.added", 0, item=_BEGUN), *rest, end]
+    with ResponsesServer(in_turn(Raw(events))) as server:
+        reply = ask(server).unwrap()
+    made = ToolCall("c", "look", '{"at":"x"}' if rest else "{}")
+    assert (reply.message.calls, reply.finish) == ((made,), finish)
+
+
 @pytest.mark.parametrize("streamed", [True, False])
 def test_a_summary_of_reasoning_is_shown_and_does_not_go_back_alone(streamed):
     item = {"type": "reasoning", "id": "rs", "summary": [{"text": "One."}, {"text": "Two."}]}
@@ -379,5 +415,5 @@ def test_every_presets_key_is_kept_from_commands_and_masked(monkeypatch):
 def test_a_providers_habits_follow_its_host_and_tell_its_count_of_tools():
     assert catalog.habits("compatible", "https://api.mistral.ai/v1") is PRESETS["mistral"]
     with ChatServer() as server:
-        counts = [info(server, f"{name}/x").unwrap().max_tools for name in ("groq", "compatible")]
-    assert counts == [128, None]
+        counts = [info(server, f"{name}/x").unwrap().max_tools for name in ("xai", "compatible")]
+    assert counts == [200, 128]

@@ -33,6 +33,7 @@ ODD = [
     ({"type": "object", "properties": []}, {}),
     ({"properties": {"a": TEXT}, "required": ["a", "a"]}, {"a": "x"}),
     (having(a={"type": "array"}), {"a": [1, "x"]}),
+    (having(a={"type": "array", "items": {"description": "Any."}}), {"a": [{}, True]}),
     (having(a={"type": ["array", "null"], "items": None}), {"a": None}),
     (having(a={"anyOf": [{"type": "array", "items": {"type": "array"}}, TEXT]}), {"a": [[1]]}),
     (having(a={"type": "array", "items": [TEXT, NUMBER]}), {"a": ["x", 1]}),
@@ -89,6 +90,7 @@ def test_each_odd_schema_goes_out_in_a_form_that_takes_what_it_took(api, model):
             assert "items" in node or "array" not in node.get("type", "")
             if model:
                 assert node.keys() <= NARROW
+                assert node.get("items", TEXT).keys() & {"type", "anyOf"}
                 assert isinstance(node.get("type", ""), str)
                 assert not {"type", "anyOf"} <= node.keys()
                 assert all(isinstance(value, str) for value in node.get("enum", ()))

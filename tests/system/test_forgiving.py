@@ -80,6 +80,24 @@ def test_wrapped_arguments_are_unwrapped(text):
     assert mend(ToolCall("1", "read", text), SPECS).arguments == '{"path": "a"}'
 
 
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ('{}{"path": "a"}', {"path": "a"}),
+        ('{"path": "a"}\n{"path":"a"}{}', {"path": "a"}),
+        ("{}{}", {}),
+        ('{"path": "a"}{"path": "b"}', None),
+        ('{"limit": 1}{"limit": true}', None),
+        ('{"path": "a"}{"pa', None),
+        (r'{"path": "a\ud83d \ude00"}', {"path": "a\ufffd \ufffd"}),
+        (r'{"path": "a\ud83d\ude00"}', None),
+    ],
+)
+def test_arguments_that_a_stream_repeated_or_cut_in_an_emoji_are_mended(text, meant):
+    mended = mend(written := ToolCall("1", "read", text), SPECS)
+    assert mended is written if meant is None else json.loads(mended.arguments) == meant
+
+
 def results(*calls, rules=()):
     model = ScriptedModel(*calls, "Done.")
     agent = Agent(tools=["*"], permissions=[allow("*"), *rules])

@@ -30,7 +30,7 @@ _FINISHES: dict[str, Literal["stop", "refusal", "malformed"]] = {
     "malformed": "malformed",
 }
 # These say no more than `Reply.finish` does.
-_PLAIN_WORDS = ("length", "max_tokens", "max_output_tokens", "refusal", "content_filter")
+_PLAIN_WORDS = ("length", "max_tokens", "max_output_tokens", "refusal")
 
 
 def meaning_of(ending: str) -> str:
@@ -139,5 +139,6 @@ class Draft(ABC):
         data = self.replay()
         reasoning = Reasoning(self.origin, dumps(data).decode()) if data else None
         message = AssistantMessage(text, tuple(calls), reasoning)
-        reason = self.details or ("" if word in _PLAIN_WORDS or meaning == "stop" else word)
+        plain = word in _PLAIN_WORDS or meaning_of(word) == "stop"
+        reason = self.details or ("" if plain else word)
         return Reply(message, self.usage, _FINISHES.get(meaning, "length"), reason)

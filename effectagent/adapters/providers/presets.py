@@ -26,7 +26,14 @@ class Preset:
 
 
 PRESETS = {
-    "compatible": Preset("chat", "", ("COMPATIBLE_API_KEY",), "OPENAI_BASE_URL", needs_key=False),
+    "compatible": Preset(
+        "chat",
+        "",
+        ("COMPATIBLE_API_KEY",),
+        "OPENAI_BASE_URL",
+        needs_key=False,
+        max_tools=128,  # It may be a gateway to OpenAI.
+    ),
     "openai": Preset(
         "responses",
         "https://api.openai.com/v1",

@@ -119,6 +119,7 @@ class _ResponsesDraft(Draft):
     # Some gateways change an item's id at every event, so these go by its place in the output.
     streamed: dict[Any, Part] = field(factory=dict)  # Messages that are not finished.
     shreds: dict[tuple[str, Any], list[str]] = field(factory=dict)  # Other deltas, by their kind.
+    begun: dict[Any, Json] = field(factory=dict)  # Items that are not finished.
     done: list[Json] = field(factory=list)
 
     def whole(self, reply: Json) -> str:
@@ -141,6 +142,10 @@ class _ResponsesDraft(Draft):
                 self.think(event["delta"])
         if kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
             self.think(_GAP)
+        if kind == "response.function_call_arguments.done" and event.get("arguments"):
+            self.shreds["arguments", key] = [text_or_json(event["arguments"])]
+        if kind == "response.output_item.added" and event.get("item"):
+            self.begun[key] = event["item"]
         if kind == "response.output_item.done":
             return self._item(event["item"], key)
         if kind in ("response.completed", "response.incomplete", "response.failed"):
@@ -168,6 +173,8 @@ class _ResponsesDraft(Draft):
             self.add("reasoning").extra = kept | {"summary": item.get("summary") or []}
 
     def _item(self, item: Json, key: Any) -> str:
+        begun = self.begun.pop(key, {})
+        item = {name: begun[name] for name in ("call_id", "name") if name in begun} | item
         self.done.append(item)
         kind, kept = item.get("type"), {k: item[k] for k in ("id", "phase") if item.get(k)}
         if kind == "reasoning":
@@ -191,12 +198,26 @@ class _ResponsesDraft(Draft):
                 return self._say(part, "".join(texts))
         return ""
 
+    def _as_streamed(self, item: Json, key: Any) -> Json:
+        """An item that no event finished. A call whose arguments never came may have been cut."""
+        if item.get("type") != "function_call":
+            return item
+        arguments = "".join(self.shreds.get(("arguments", key), ())) or item.get("arguments")
+        return item | {"arguments": arguments, "status": "completed" if arguments else "incomplete"}
+
     def _end(self, response: Json) -> str:
         if response.get("error") or response.get("status") in ("failed", "cancelled"):
             self.error = response.get("error") or f"the response is {response['status']}"
             return ""
         items = list(enumerate(response.get("output") or []))
-        for kind in {item.get("type") for item in self.done}:  # What no event has given yet.
+        finished = {item.get("type") for item in self.done}
+        if not items:  # Some gateways begin a call, and neither finish nor repeat it.
+            items = [
+                (key, self._as_streamed(item, key))
+                for key, item in self.begun.items()
+                if item.get("type") not in (*finished, "message")
+            ]
+        for kind in finished:  # What no event has given yet.
             seen = sum(item.get("type") == kind for item in self.done)
             given = [at for at, item in items if item.get("type") == kind][:seen]
             items = [(at, item) for at, item in items if at not in given]

@@ -1,7 +1,7 @@
 """Bringing a JSON Schema into a form that a provider takes.
 
-One schema that a provider dislikes gets the whole request refused. The forms here only ever ask
-less of a call than the schema did, and the tool still checks its own arguments.
+One schema that a provider dislikes gets the whole request refused. The forms here ask no more
+of a call than the schema did, but for `_ANY_ITEM`, and the tool still checks its own arguments.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ _TYPES |= {"null": "null", "dict": "object", "list": "array", "str": "string", "
 _TYPES |= {"float": "number", "bool": "boolean"}
 # The keywords of the narrow form, with the type that each belongs to.
 _NARROW = {"properties": "object", "required": "object", "items": "array", "enum": "string"}
+# Gemini takes `"items": {}` for no items. An array among these would need items of its own.
+_ANY_ITEM = {"anyOf": [{"type": kind} for kind in ("string", "number", "boolean", "object")]}
 # Keywords that would tell a model nothing as words.
 _NOISE = re.compile(r"\$.*|x-.*|title|definitions|discriminator|prefixItems").fullmatch
 
@@ -267,6 +269,7 @@ def _narrowed(
     shape = {name: value for name, value in shape.items() if _NARROW[name] in kinds}
     if "required" in shape:
         shape["required"] = [n for n in shape["required"] if n in shape.get("properties", {})]
-    if kinds == ["array"]:
-        shape.setdefault("items", {})
-    return ({"type": kinds[0]} if kinds else {}) | described | _each(shape, inner)
+    shape = _each(shape, inner)
+    if kinds == ["array"] and not shape.get("items", {}).keys() & {"type", "anyOf"}:
+        shape["items"] = _ANY_ITEM | shape.get("items", {})
+    return ({"type": kinds[0]} if kinds else {}) | described | shape
