@@ -19,13 +19,14 @@ from effectagent.domain import (
     RunError,
     SessionBusy,
     SessionNotFound,
+    StepFinished,
     StepStarted,
     StoreError,
     TextDelta,
     View,
     Warned,
 )
-from effectagent.domain.log import Answered, Entry, Prompted, Replied
+from effectagent.domain.log import Answered, Prompted
 from effectagent.facade.launches import Starter
 from effectagent.fleet.worker import check_store
 from effectagent.kernel import (
@@ -219,9 +220,9 @@ class _Follower:
     def catch_up(self) -> Do[None, StoreError]:
         for record in (yield from service(Store).read(self.view.info.id, self.view.length)):
             before, self.view = self.view, apply(self.view, record)
-            lasting = events_of(before, record, self.view)
-            for event in (*_as_if_live(before, record.entry), *lasting):
-                yield from _events.emit(event)
+            for lasting in events_of(before, record, self.view):
+                for event in (*_as_if_live(before, lasting), lasting):
+                    yield from _events.emit(event)
 
     @effect
     def until_paused(self) -> Do[bool, RunError]:
@@ -234,9 +235,9 @@ class _Follower:
         return True
 
 
-def _as_if_live(before: View, entry: Entry) -> Iterator[Event]:
+def _as_if_live(before: View, lasting: Event) -> Iterator[Event]:
     """Live events stay on the worker, so a listener here gets each reply as one piece of text."""
-    if isinstance(entry, Replied):
+    if isinstance(lasting, StepFinished):
         yield StepStarted(before.source, before.steps + 1, before.tokens, before.window)
-        if text := entry.reply.message.text:
+        if text := lasting.reply.message.text:
             yield TextDelta(before.source, text)
