@@ -115,10 +115,7 @@ class Verdict:
 @app.post("/chats/{chat}/resume", status_code=202)
 async def resume(chat: str, verdicts: list[Verdict], shop: Caller, rt: Running) -> str:
     """Store the verdicts, and go on. With none, it takes up a run that a crash has cut off."""
-    waiting = {q.id: q for q in (await rt.run(agent.questions(chat, owner=shop.name))).unwrap()}
     for verdict in verdicts:
-        if (question := waiting.get(verdict.question)) is None:
-            raise HTTPException(409, "That question is not waiting for an answer.")
         ruling = Approve(verdict.arguments) if verdict.approve else Refuse(verdict.reason)
-        (await rt.run(agent.decide(question, ruling, owner=shop.name))).unwrap()
+        (await rt.run(agent.decide(verdict.question, ruling, owner=shop.name))).unwrap()
     return (await rt.start(agent.resume(chat, owner=shop.name, deps=shop))).unwrap().cursor

@@ -5,11 +5,13 @@ The first answer to an open question stands, whoever gives it and from whichever
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from attrs import evolve
 
+from effectagent.agent.owners import owned
 from effectagent.domain import (
     Approve,
     InvalidAnswer,
@@ -31,6 +33,7 @@ from effectagent.rules.profiles import child_id, task_of
 from effectagent.rules.questions import grant_of, misfit, plainest, standing, unfinished
 from effectagent.services import Approval, Sessions, Store, ToolContext
 
+_ID = re.compile(r"(.+):([\w.]+):(\d+)", re.DOTALL | re.ASCII).fullmatch
 _sessions, _store = service(Sessions), service(Store)
 
 
@@ -51,6 +54,20 @@ def questions_of(session: str, calls: Iterable[OpenCall]) -> Do[list[Question], 
             if not isinstance(child, SessionNotFound) and child.info.parent == session:
                 found += yield from questions(child.info.id)
     return found
+
+
+@effect
+def named(id: str, owner: str | None) -> Do[Question, StoreError]:
+    """The question that has this `Question.id`, whether or not it still waits."""
+    if parts := _ID(id):
+        session = (yield from owned(parts[1], owner)).id
+        for each in unfinished((yield from _sessions.view(session))):
+            if each.question and each.question.id == id:
+                return each.question
+        record = yield from _store.get(session, f"q{parts[2]}#{parts[3]}")
+        if record and isinstance(record.entry, Asked):
+            return evolve(record.entry.question, session=session)  # It differs in a fork.
+    return (yield from fail(QuestionClosed(f"no question has the id {id!r:.80}")))
 
 
 @effect

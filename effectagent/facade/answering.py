@@ -7,6 +7,7 @@ from effectagent.agent.owners import as_owner
 from effectagent.domain import InvalidAnswer, Question, Ruling, RunError, StoreError, Supply
 from effectagent.facade.operation import Operation, Operations
 from effectagent.kernel import Do, effect, fail, locally, service
+from effectagent.rules.owners import check_owner
 from effectagent.rules.questions import edited
 from effectagent.services import Catalog
 from effectagent.tools.external import ExternalTool
@@ -22,13 +23,20 @@ class Answering(Operations):
         return self._operation(as_owner(owner, session, approvals.questions(session)))
 
     def decide(
-        self, question: Question, decision: Ruling, *, owner: str | None = None
+        self, question: Question | str, decision: Ruling, *, owner: str | None = None
     ) -> Operation[None, StoreError]:
         """Store an answer to a question, from any process. It acts when the session resumes.
 
         The first answer stands, and giving the same one again succeeds. Any other fails with
         `QuestionClosed`. One that does not fit the question fails with `InvalidAnswer`.
+
+        Args:
+            question: A `Question`, or its `id`.
         """
+        if isinstance(question, str):
+            check_owner(owner)
+            found = approvals.named(question, owner)
+            return self._operation(found.bind(lambda it: self.decide(it, decision)))
         vetted = locally(_vetted(question, decision), self.layer)
         answering = vetted.bind(lambda _: approvals.answer(question, decision))
         return self._operation(as_owner(owner, question.session, answering))

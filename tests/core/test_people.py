@@ -23,6 +23,7 @@ from effectagent.domain import (
     Paused,
     QuestionAsked,
     QuestionClosed,
+    SessionNotFound,
     ToolStarted,
 )
 from effectagent.kernel import attempt, gather, service, sleep
@@ -89,6 +90,22 @@ def test_the_first_answer_stands_and_only_it_succeeds():
         assert desk.decide(question, Approve()) == Success(None)
         assert isinstance(desk.decide(question, "no").failure(), QuestionClosed)
         assert desk.resume().unwrap().text == "Done."
+    assert desk.paid == [("A", 5)]
+
+
+@pytest.mark.parametrize("line", [FIVE, call("task", agent="clerk", prompt="Pay.")])
+def test_a_question_may_be_named_by_its_id(line):
+    desk = Desk(line, "Done.", agents={"clerk": [FIVE, "Paid."]})
+    id = desk.pause(owner="ann").id
+    theirs = desk.run(desk.agent.decide(id, "no", owner="bob"))
+    assert isinstance(theirs.failure(), SessionNotFound)
+    for unknown in "", "s", f"{id}1", "s:9.9:0":
+        assert isinstance(desk.decide(unknown, "no").failure(), QuestionClosed)
+    assert isinstance(desk.decide(id, Approve({})).failure(), InvalidAnswer)
+    for _ in range(2):  # Before the refund is paid, and after.
+        assert desk.run(desk.agent.decide(id, "once", owner="ann")) == Success(None)
+        assert isinstance(desk.decide(id, "no").failure(), QuestionClosed)
+        desk.resume().unwrap()
     assert desk.paid == [("A", 5)]
 
 
