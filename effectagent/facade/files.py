@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import mimetypes
 import os
 from collections.abc import Sequence
@@ -32,7 +33,11 @@ def _attached(files: Sequence[File]) -> Do[list[Image], RunError]:
         if isinstance(read, str):
             return (yield from fail(RunError(f"cannot attach {file}: {read}")))
         media_type = read.media_type.partition(";")[0].strip().lower()
-        if problem := _problem(media_type, len(read.data.rstrip("=")) * 3 // 4):
+        try:
+            problem = _problem(media_type, len(base64.b64decode(read.data, validate=True)))
+        except ValueError:
+            problem = "its data is text that is not plain base64"
+        if problem:
             return (yield from fail(RunError(f"cannot attach {file}: {problem}")))
         found.append(Image(media_type, read.data))
     return found

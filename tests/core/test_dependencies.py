@@ -175,6 +175,8 @@ def test_files_go_with_the_prompt(tmp_path):
     assert bench.requests()[0].messages[0].images == expected
     with pytest.raises(TypeError, match="list of Path"):
         Agent().ask("?", files=[str(path)])
+    address = Image("image/png", "data:image/png;base64,cG5n")
+    assert "base64" in bench.run(Agent().ask("?", files=[address])).failure().message
 
 
 @pytest.mark.parametrize(
