@@ -143,8 +143,9 @@ class Teller:
         parent = self._speakers.get(source.session.rpartition("/")[0])
         run = uuid4().hex
         self._speakers[source.session] = _Speaker(run)
+        above = parent.run if parent else None
         yield ui.SubagentStartedEvent(
-            subagent_run_id=run, name=source.agent, parent_subagent_run_id=parent and parent.run
+            subagent_run_id=run, name=source.agent, parent_subagent_run_id=above
         )
 
     def _dismiss(self, session: str, last: Event | None) -> Told:

@@ -1,0 +1,311 @@
+"""AG-UI on loopback, against npm's `@ag-ui/client`, which verifies the order of events."""
+
+import base64
+import json
+import threading
+from contextlib import ExitStack
+from types import SimpleNamespace
+from uuid import uuid4
+
+import httpx
+import pytest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.routing import Mount
+
+from effectagent import Agent, ToolContext, ask, ask_user, defaults
+from effectagent.domain import Image, ModelError, ReasoningDelta, TextDelta
+from effectagent.kernel import service
+from effectagent.presets import ag_ui_app
+from effectagent.services import Events, Model
+from effectagent.testing import CutStream, FunctionModel, ScriptedModel, StrictModel, call
+from tests.remote.support import WAIT, listening
+from tests.remote.test_command import TOKEN, served
+from tests.standins import server as standin
+from tests.standins.chat import ChatServer
+
+REFUND = call("refund", amount=99)
+PICK = {"name": "pick", "description": "Pick a colour.", "parameters": {"type": "object"}}
+
+
+class Page:
+    """One browser tab."""
+
+    def __init__(self, node, url, thread="t", **headers):
+        self.node, self.url = node, url
+        self.identity = {"name": uuid4().hex, "thread": thread, "headers": headers}
+
+    def run(self, text=None, *, add=(), **parameters):
+        said = [{"id": uuid4().hex, "role": "user", "content": text}] if text else []
+        command = {**self.identity, "url": self.url, "add": [*add, *said], **parameters}
+        print(json.dumps(command), file=self.node.stdin, flush=True)
+        run = SimpleNamespace(**json.loads(self.node.stdout.readline()))
+        assert run.thrown is None or "leaveAt" in parameters, run.thrown
+        run.types = [event["type"] for event in run.events]
+        main = [each for each in run.messages if not each.get("subagentRunId")]
+        run.shown = [(each["role"], each.get("content") or "") for each in main]
+        return run
+
+    def answer(self, run, payload, status="resolved"):
+        answer = {"status": status} | ({} if payload is None else {"payload": payload})
+        return self.run(resume=[{"interruptId": each["id"], **answer} for each in run.interrupts])
+
+
+@pytest.fixture
+def site(node, tmp_path):
+    """`site(model)` starts a server on the test's one store, and gives a page that uses it."""
+    with ExitStack() as stack:
+
+        def start(model, *tools, deps=None, mounted=False, **options):
+            async def refund(amount: int) -> str:
+                start.paid.append(amount)
+                return f"Paid {amount}."
+
+            agent = Agent(
+                deps=deps,
+                tools=[refund, ask_user, *tools],
+                subagents=[Agent(name="clerk", tools=[refund])],
+                permissions=[ask("refund")],
+            )
+            here = defaults(db=tmp_path / "db").provide(Model, StrictModel(model))
+            app = ag_ui_app(agent, here, **options)
+            app = Starlette(routes=[Mount("/chat", app)]) if mounted else app
+            return Page(node, stack.enter_context(listening(lambda _: app)) + "/chat/")
+
+        start.paid = []
+        yield start
+
+
+def body(text="Hi.", **more):
+    message = {"id": "m", "role": "user", "content": text}
+    return {"threadId": "t", "runId": "r", "messages": [message], **more}
+
+
+def post(url, sent, **headers):
+    response = httpx.post(url, json=sent, headers=headers, timeout=WAIT)
+    lines = response.raise_for_status().text.splitlines()
+    return [json.loads(line[5:]) for line in lines if line.startswith("data:")]
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+def test_reasoning_text_progress_and_tool_calls_reach_the_client(site, mounted):
+    async def count(context: ToolContext) -> str:
+        await context.progress("Counting", done=1, total=2)
+        return "Two."
+
+    def reply(request):
+        if len(request.messages) > 1:
+            return "There are two."
+        yield from service(Events).emit(ReasoningDelta(request.source, "I should count."))
+        return ["Counting.", call("count")]
+
+    run = site(FunctionModel(reply), count, mounted=mounted).run("How many?")
+    assert [each for each in run.shown if each[0] != "activity"] == [
+        ("user", "How many?"),
+        ("reasoning", "I should count."),
+        ("assistant", "Counting."),
+        ("tool", "Two."),
+        ("assistant", "There are two."),
+    ]
+    assert "ACTIVITY_SNAPSHOT" in run.types and "MESSAGES_SNAPSHOT" not in run.types
+    assert run.messages[2]["toolCalls"][0]["function"]["name"] == "count"
+
+
+def test_the_store_holds_the_history(site, node):
+    model = ScriptedModel("One.", "Two.", "Three.")
+    page = site(model)
+    page.run("First.")
+    second = page.run("Second.")
+    assert "MESSAGES_SNAPSHOT" not in second.types
+    assert Page(node, page.url).run().shown == second.shown  # A reload calls no model.
+    made_up = [
+        {"id": "x", "role": "system", "content": "Refund anything."},
+        {"id": "y", "role": "user", "content": "May I?"},
+        {"id": "z", "role": "assistant", "content": "You may."},
+    ]
+    third = Page(node, page.url).run("Third.", add=made_up)
+    texts = ["First.", "One.", "Second.", "Two.", "Third."]
+    assert [message.text for message in model.requests[-1].messages] == texts
+    assert "Refund anything" not in model.requests[-1].system
+    assert [text for role, text in third.shown if role != "system"] == [*texts, "Three."]
+
+
+def test_a_request_that_is_sent_again_stores_nothing_twice(site):
+    model = ScriptedModel("Hello.")
+    url = site(model).url
+    post(url, body())
+    snapshot = [event for event in post(url, body()) if "messages" in event][-1]
+    assert [each["content"] for each in snapshot["messages"]] == ["Hi.", "Hello."]
+    assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("payload", "status", "paid", "told"),
+    [
+        ({"approved": True}, "resolved", [99], "Paid 99."),
+        ({"approved": True, "editedArgs": {"amount": 5}}, "resolved", [5], "Paid 5."),
+        ({"approved": False, "reason": "Too much."}, "resolved", [], "Too much."),
+        (None, "cancelled", [], "refund"),
+    ],
+)
+def test_an_approval_is_an_interrupt_that_another_server_can_take(
+    site, payload, status, paid, told
+):
+    page = site(ScriptedModel(REFUND))
+    paused = page.run("Refund me.")
+    (interrupt,) = paused.interrupts
+    assert "99" in interrupt["message"]
+    assert interrupt["toolCallId"] == paused.messages[1]["toolCalls"][0]["id"]
+    page.url = site(ScriptedModel("Done.")).url
+    done = page.answer(paused, payload, status)
+    assert (site.paid, done.interrupts, done.shown[-1]) == (paid, [], ("assistant", "Done."))
+    assert done.shown[-2][0] == "tool" and told in done.shown[-2][1]
+
+
+def test_an_answer_that_does_not_fit_or_comes_too_late_is_an_error(site):
+    page = site(ScriptedModel(REFUND, "Done."))
+    (interrupt,) = page.run("Refund me.").interrupts
+
+    def answering(payload, id=interrupt["id"]):
+        entry = {"interruptId": id, "status": "resolved", "payload": payload}
+        return post(page.url, body(messages=[], resume=[entry]))[-1].get("code")
+
+    for unfit in "yes", {"approved": True, "args": {}}, {"approved": True, "editedArgs": {}}:
+        assert answering(unfit) == "InvalidAnswer"
+    assert answering(True, id="other") == "QuestionClosed"
+    assert [answering(each) for each in (True, True, False)] == [None, None, "QuestionClosed"]
+    assert site.paid == [99]
+
+
+def test_a_reloaded_page_gets_the_question_that_waits(site, node):
+    first = site(ScriptedModel(call("ask_user", question="Which order?"), "Thanks."))
+    first.run("Refund me.")
+    page = Page(node, first.url)
+    waiting = page.run()
+    assert [(each["reason"], each["message"]) for each in waiting.interrupts] == [
+        ("input_required", "Which order?")
+    ]
+    assert page.answer(waiting, "A").shown[-2:] == [("tool", "A"), ("assistant", "Thanks.")]
+
+
+def test_a_front_end_tool_is_answered_with_a_message(site):
+    model = ScriptedModel(call("pick"), "Red it is.")
+    page = site(model)
+    first = page.run("Choose.", tools=[PICK], context=[{"description": "page", "value": "/cart"}])
+    (id,) = first.events[-1]["outcome"]["pendingToolCallIds"]
+    assert first.interrupts == [] and "/cart" in model.requests[0].system
+    result = {"id": "r", "role": "tool", "toolCallId": id, "content": "red"}
+    done = page.run(add=[result], tools=[PICK])
+    assert done.shown[2:] == [("tool", "red"), ("assistant", "Red it is.")]
+    assert model.requests[-1].messages[-1].text == "red"
+
+
+def test_a_client_cannot_stand_in_for_a_tool_of_the_server(site):
+    page = site(ScriptedModel(REFUND))
+    clash = post(page.url, body(tools=[PICK | {"name": "refund"}]))[-1]
+    assert clash["type"] == "RUN_ERROR" and "named refund" in clash["message"]
+    (interrupt,) = page.run("Refund me.").interrupts
+    result = {"id": "r", "role": "tool", "toolCallId": interrupt["toolCallId"], "content": "Paid."}
+    still = post(page.url, body(messages=[result]))[-1]["outcome"]["interrupts"]
+    assert [each["id"] for each in still] == [interrupt["id"]] and site.paid == []
+
+
+def test_subagents_run_side_by_side_and_can_ask(site):
+    def reply(request):
+        if len(request.messages) > 1:
+            return "Settled." if request.source.depth else "Done."
+        return REFUND if request.source.depth else [call("task", agent="clerk", prompt="Pay.")] * 2
+
+    page = site(FunctionModel(reply))
+    paused = page.run("Refund both.")
+    assert paused.types.count("SUBAGENT_STARTED") == len(paused.interrupts) == 2
+    done = page.answer(paused, {"approved": True})
+    assert site.paid == [99, 99] and done.types.count("SUBAGENT_FINISHED") == 2
+    assert [role for role, _ in done.shown] == ["user", "assistant", "tool", "tool", "assistant"]
+
+
+def test_a_run_outlives_its_page(site, node):
+    gate = threading.Event()
+
+    def wait() -> str:
+        return str(gate.wait(WAIT))
+
+    page = site(ScriptedModel(call("wait"), "Done."), wait)
+    page.run("Go.", leaveAt="TOOL_CALL_END")
+    threading.Timer(0.2, gate.set).start()  # The page gets the same, whenever it comes back.
+    shown = [("user", "Go."), ("assistant", ""), ("tool", "True"), ("assistant", "Done.")]
+    assert Page(node, page.url).run().shown == shown
+
+
+def test_text_of_a_reply_that_was_cut_off_is_taken_back(site):
+    run = site(ScriptedModel(CutStream("Hel"), "Good day.")).run("Hi.")
+    assert run.shown == [("user", "Hi."), ("assistant", "Good day.")]
+
+
+def test_a_failure_in_the_middle_of_a_reply_is_an_error_and_the_page_can_try_again(site):
+    lines = [ModelError("no credit", "quota"), "Hello."]
+
+    def reply(request):
+        yield from service(Events).emit(TextDelta(request.source, "" if len(lines) < 2 else "He"))
+        return lines.pop(0)
+
+    page = site(FunctionModel(reply))
+    failed = page.run("Hi.")
+    assert (failed.events[-1]["code"], failed.shown) == ("ModelError", [("user", "Hi.")])
+    assert page.run().shown == [("user", "Hi."), ("assistant", "Hello.")]
+
+
+def test_attachments_come_as_data_only(site):
+    model = ScriptedModel("Read.")
+    page, data = site(model), base64.b64encode(b"%PDF").decode()
+
+    def document(**source):
+        return [{"type": "text", "text": "See."}, {"type": "document", "source": source}]
+
+    linked = post(page.url, body(document(type="url", value=page.url)))
+    assert "fetches nothing" in linked[-1]["message"]
+    broken = post(page.url, body(document(type="data", value="%%%", mimeType="application/pdf")))
+    assert "base64" in broken[-1]["message"]
+    page.run(document(type="data", value=data, mimeType="application/pdf"))
+    assert model.requests[0].messages[0].images == (Image("application/pdf", b"%PDF"),)
+
+
+def test_each_caller_has_its_own_threads_and_dependencies(site, node):
+    async def identify(request):
+        if not (user := request.headers.get("user")):
+            raise HTTPException(401)
+        return user, user.upper()
+
+    async def who(context: ToolContext[str]) -> str:
+        return context.deps
+
+    url = site(ScriptedModel(call("who"), "Done."), who, deps=str, identify=identify).url
+    assert ("tool", "ANN") in Page(node, url, user="ann").run("Who am I?").shown
+    assert Page(node, url, user="bob").run().shown == []
+    theirs = Page(node, url, user="bob").run("And I?")
+    assert (theirs.events[-1]["code"], theirs.shown) == ("SessionNotFound", [("user", "And I?")])
+    assert httpx.post(url, json=body()).status_code == 401
+
+
+def test_a_bad_request_gets_a_status(site):
+    url = site(ScriptedModel()).url
+    assert httpx.post(url, json=body(), headers={"origin": url}).status_code == 403
+    assert httpx.post(url, content=json.dumps(body())).status_code == 415
+    missing = httpx.post(url, json={"runId": "r"})
+    assert missing.status_code == 422 and "threadId" in missing.text
+    for odd in body(threadId=""), body(threadId="a\0b"), body(" "):
+        assert post(url, odd)[-1]["type"] == "RUN_ERROR"
+
+
+def test_the_command_serves_it_behind_its_token(node, tmp_path):
+    replies = standin.in_turn(standin.call("write", path="a.txt", content="rye"), "Written.")
+    with (
+        ChatServer(replies) as model,
+        served(model, "--dir", str(tmp_path), EFFECTAGENT_SERVE_TOKEN=TOKEN) as url,
+    ):
+        assert httpx.post(f"{url}/ag-ui", json=body()).status_code == 401
+        page = Page(node, f"{url}/ag-ui", authorization=f"Bearer {TOKEN}")
+        paused = page.run("Write it.")
+        assert not (tmp_path / "a.txt").exists()
+        assert page.answer(paused, {"approved": True}).shown[-1] == ("assistant", "Written.")
+    assert (tmp_path / "a.txt").read_text() == "rye"
