@@ -29,6 +29,7 @@ from effectagent.domain import (
     View,
     errors,
 )
+from effectagent.domain.carried import Carried
 from effectagent.domain.history import History
 from effectagent.domain.log import Entry, Own, Unknown
 from effectagent.domain.view import OpenCall, Progress, Sizing, Turn
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # A snapshot with another mark is rebuilt. Raise the number when a field changes its meaning.
-_PARTS = (View, Turn, OpenCall, Sizing, Progress, Item)
+_PARTS = (View, Turn, OpenCall, Sizing, Progress, Item, Carried)
 _SNAPSHOT = f"2.{zlib.crc32(repr([list(attrs.fields_dict(part)) for part in _PARTS]).encode()):x}"
 # Class names are public, so they serve as tags.
 _ENTRIES = {kind.__name__.lower(): kind for kind in (*get_args(Entry), Unknown) if kind is not Own}

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from attrs import define
 
 from effectagent.agent.summaries import Summaries
 from effectagent.domain import Pruned, RunError, StoreError, View
+from effectagent.domain.carried import Notes
 from effectagent.domain.errors import BadCompaction
 from effectagent.domain.log import Hidden, Marked, Summarized, Unmarked
-from effectagent.kernel import Do, Effect, effect, fail, from_result, service, succeed
-from effectagent.rules.clipping import prune_plan
+from effectagent.kernel import Do, Effect, blocking, effect, fail, from_result, service, succeed
+from effectagent.rules.clipping import is_summary_better, prune_plan
 from effectagent.rules.cutting import Cut, plan_cut, still_refused
 from effectagent.rules.events import pruned
 from effectagent.rules.guarantees import unsound_summary
-from effectagent.rules.limits import must_shrink
+from effectagent.rules.limits import budgets, must_shrink
+from effectagent.rules.notes import notes_on
 from effectagent.rules.tokens import estimate
 from effectagent.services import Events, Sessions, Tokens
 
@@ -43,13 +47,15 @@ class SlidingWindow:
 
     @effect
     def prune(self, session: str) -> Do[Pruned, StoreError]:
-        """Hide old tool output, if that gains enough."""
+        """Hide old tool output and long arguments, if that gains enough."""
         before = after = yield from self.sessions.view(session)
         config = before.profile.compaction.config
         ids = prune_plan(before.history, before.window, config) if config else ()
-        if ids:
-            after = yield from self.sessions.append(session, {f"prune{before.length}": Hidden(ids)})
-        return pruned(before, after, len(ids))
+        if ids and not is_summary_better(before, ids):
+            room = budgets(before, before.requests).notes
+            entry = Hidden(ids, (yield from _notes(before, ids, room, pruning=True)))
+            after = yield from self.sessions.append(session, {f"prune{before.length}": entry})
+        return pruned(before, after)
 
     @effect
     def create(
@@ -68,7 +74,10 @@ class SlidingWindow:
             cut = yield from from_result(plan_cut(view))
             entry: Summarized | Unmarked = Unmarked()
             if cut.drops or estimate(view.summary) > cut.room:
-                entry = Summarized((yield from self._summary(view, cut)), cut.keep, view.length)
+                summary = yield from self._summary(view, cut)
+                gone = [item.id for item in view.history if item.id not in cut.keep]
+                notes = yield from _notes(view, gone, cut.notes, pruning=False)
+                entry = Summarized(summary, cut.keep, view.length, notes)
             elif view.pending.overflow:
                 return (yield from fail(still_refused(view)))
             after = yield from self.sessions.append(session, {f"c{view.length}": entry})
@@ -108,3 +117,8 @@ class Summarizing(SlidingWindow):  # type: ignore[override]
     def summarize(self, view: View, cut: Cut) -> Effect[str, RunError]:
         """Ask the model for a summary."""
         return self.summaries.write(view, cut)
+
+
+def _notes(view: View, ids: Sequence[str], budget: int, *, pruning: bool) -> Effect[Notes]:
+    """Ranking the names of a large window takes a while, so other sessions go on meanwhile."""
+    return blocking(partial(notes_on, view, ids, budget, pruning=pruning))

@@ -16,6 +16,7 @@ from effectagent.agent.containment import contained
 from effectagent.domain import Access, Question, RunError, ToolCall, ToolError, View
 from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, service
+from effectagent.rules.clipping import copies_stand_in
 from effectagent.rules.permissions import FAMILIES, is_denied, verdict
 from effectagent.rules.questions import denial, is_approved, is_granted, refusal_of
 from effectagent.services import Sessions, ToolContext, Tools
@@ -34,6 +35,8 @@ def judge(
     if open_call.spec is None and not is_denied(view.profile.rules, call.name):
         names = ", ".join(view.briefing.by_name) or "none"
         return ToolError(f"There is no tool named {call.name!r}. Your tools: {names}.")
+    if copies_stand_in(call.arguments):
+        return ToolError("An argument is only a note on hidden text. Give the real text instead.")
     doubts = yield from _doubts(call, context)
     if isinstance(doubts, ToolError):
         return doubts

@@ -28,7 +28,7 @@ from effectagent.kernel.effects import Failed
 from effectagent.rules.endings import as_overflow
 from effectagent.rules.finding import called_unfound
 from effectagent.rules.guarantees import conversation_problem, invalid_request
-from effectagent.rules.limits import learned_window
+from effectagent.rules.limits import learned_window, trigger_warning
 from effectagent.rules.progress import at_limit, nudge
 from effectagent.rules.prompts import answer_part
 from effectagent.rules.replies import entries_for
@@ -70,7 +70,10 @@ def brief(model: Model, view: View) -> Do[View, RunError]:
     tokens = yield from service(Tokens).estimate(f"{system}\n{schema_text(tools)}")
     briefing = Briefing(system, tools, window, tokens + 10 * (1 + len(tools)))
     entry = Briefed(None if briefing == view.briefing else briefing)
-    return (yield from _sessions.append(view.info.id, {f"brief{view.length}": entry}))
+    after = yield from _sessions.append(view.info.id, {f"brief{view.length}": entry})
+    if (warning := trigger_warning(after)) and not trigger_warning(view):
+        yield from _events.emit(Warned(view.source, warning))
+    return after
 
 
 def _system(view: View, tools: Sequence[ToolSpec], window: int) -> Do[str, RunError]:
@@ -117,7 +120,10 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
     except Failed as failed:
         if (refusal := as_overflow(failed.error, view)) is None:
             raise
-        refused = Refused(learned_window(view, refusal), not refusal.limit, refusal.message)
+        borrowed = refusal.model not in ("", request.model)
+        refused = Refused(
+            learned_window(view, refusal), not refusal.limit, refusal.message, borrowed
+        )
         yield from _sessions.append(session, {f"refused{view.length}": refused})
         return refusal if view.profile.compaction.config else (yield from fail(refusal))
     entries = entries_for(view, reply, wrap_up=not request.allow_calls)

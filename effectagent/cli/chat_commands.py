@@ -14,7 +14,7 @@ from effectagent.cli.display import gauge
 from effectagent.cli.output import line, note
 from effectagent.cli.run import totals
 from effectagent.cli.setup import with_model
-from effectagent.rules.limits import as_counted, trigger
+from effectagent.rules.limits import trigger
 
 
 @frozen
@@ -69,7 +69,7 @@ async def _compact(chat: Conversation, focus: str) -> None:
 
 async def _context(chat: Conversation, _: str) -> None:
     if view := await chat.view():
-        config, fixed = view.profile.compaction.config, as_counted(view.briefing.tokens, view)
+        config, fixed = view.profile.compaction.config, min(view.briefing.tokens, view.tokens)
         limit = f"compacts at {trigger(view.window, config):,}" if config else "compaction is off"
         note(
             f"{gauge(view.tokens, view.window)}\n"

@@ -25,7 +25,6 @@ from effectagent.kernel import Do, Effect, Interpreter, effect, service
 from effectagent.kernel.effects import T
 from effectagent.layers import checkpoints
 from effectagent.presets import defaults, on_event
-from effectagent.rules.limits import as_counted
 from effectagent.runtimes.live import run_sync
 from effectagent.services import Sessions, Store
 
@@ -212,7 +211,7 @@ def compact(
     after = _do(setup.agent.compact(id, focus), setup.interpreter.add(on_event(Display())))
     compacted = after.compactions > before.compactions
     if as_json:
-        sizes = {"before": before.tokens, "after": as_counted(after.tokens, before)}
+        sizes = {"before": before.tokens, "after": after.tokens}
         print_json({"session": id, "compacted": compacted, **sizes})
     elif not compacted:
         note("there is nothing to compact")

@@ -24,7 +24,9 @@ _QUEUE = re.compile(r"^To read: (\[.*\])$", re.MULTILINE)
 def survey(request: ModelRequest) -> Line:
     last = request.messages[-1]
     if request.purpose != "turn":
-        return _summarise(last.text)
+        return _summarise(
+            "\n".join(m.text for m in request.messages if not isinstance(m, ToolResult))
+        )
     if request.source.depth:
         return _explore(request)
     if last.text.startswith(FOLLOW_UP):

@@ -52,6 +52,7 @@ class ContextOverflow(ModelError):
     """The provider refused the request as too long."""
 
     limit: int | None = field(default=None, kw_only=True)
+    model: str = field(default="", kw_only=True, eq=False)  # Set if a fallback model refused.
 
 
 @frozen(auto_exc=False)

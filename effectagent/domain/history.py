@@ -22,7 +22,7 @@ class Item:
     tokens: int
     position: int = 0  # Of the entry in the log, from 1.
     shown: Literal["whole", "clipped", "hidden"] = "whole"
-    protected: bool = False  # Never pruned.
+    protected: bool = False  # Never pruned: the user's own words, or loaded instructions.
 
     @property
     def is_reply(self) -> bool:

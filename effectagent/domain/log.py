@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from attrs import field, frozen
 
 from effectagent.domain.agents import Profile
+from effectagent.domain.carried import Notes
 from effectagent.domain.checkpoints import Snapshot
 from effectagent.domain.errors import RunError
 from effectagent.domain.messages import (
@@ -165,6 +166,7 @@ class Refused:
     window: int
     guessed: bool = False  # It gave no number, so this holds for one run only.
     message: str = ""
+    borrowed: bool = False  # The window is a fallback model's, so this holds until the next reply.
 
 
 @frozen
@@ -183,9 +185,10 @@ class Unmarked:
 
 @frozen
 class Hidden:
-    """The model now sees placeholders for these results, and none of these messages' images."""
+    """The model now sees placeholders for these results, long arguments or rejected prompts."""
 
     ids: tuple[str, ...]
+    notes: Notes | None = field(default=None, repr=False)
 
 
 @frozen
@@ -195,6 +198,7 @@ class Summarized:
     summary: str = field(converter=clean)
     keep: tuple[str, ...]
     seen: int
+    notes: Notes | None = field(default=None, repr=False)
 
 
 @frozen

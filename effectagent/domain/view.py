@@ -12,6 +12,7 @@ from typing import Literal, TypedDict
 from attrs import Factory, field, frozen
 
 from effectagent.domain.agents import Check, Profile
+from effectagent.domain.carried import Carried
 from effectagent.domain.errors import RunError
 from effectagent.domain.history import History, Item
 from effectagent.domain.log import Briefing, Granted, Marked, SessionInfo
@@ -62,6 +63,8 @@ class Sizing:
     learned: int | None = None  # The window that a refusal named.
     guessed: int | None = None  # The window after a refusal with no number, for this run only.
     refusal: str = ""  # Its words, when it last found a request too long.
+    borrowed: int | None = None  # The window of a fallback model, until the next reply.
+    compacted: int = 0  # The size of the context just after the last summary.
 
 
 @frozen(slots=False)
@@ -99,6 +102,7 @@ class View:
     requests: tuple[str, ...] = ()  # Ids of the user's messages since the last answer.
     summary: str = field(default="", repr=False)
     pins: Mapping[str, str] = field(factory=dict, hash=False, repr=False)
+    carried: Carried = field(default=Carried(), repr=False)
     pending: Marked | None = None
     floor: int = 0  # `recall` reaches no entry up to here.
 
@@ -131,7 +135,8 @@ class View:
     @property
     def window(self) -> int:
         """The most tokens that a request may take, as far as is known."""
-        return self.sizing.guessed or self.sizing.learned or self.briefing.window
+        sizing = self.sizing
+        return sizing.borrowed or sizing.guessed or sizing.learned or self.briefing.window
 
     @property
     def status(self) -> Literal["done", "failed", "paused", "open"]:
@@ -165,6 +170,7 @@ class Changes(TypedDict, total=False):
     requests: tuple[str, ...]
     summary: str
     pins: Mapping[str, str]
+    carried: Carried
     pending: Marked | None
     floor: int
     grants: tuple[Granted, ...]

@@ -17,7 +17,19 @@ from effectagent.domain import (
     Source,
     Warned,
 )
-from effectagent.kernel import Do, Effect, Entropy, Interpreter, Layer, around, service, sleep
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Entropy,
+    Interpreter,
+    Layer,
+    around,
+    catch,
+    effect,
+    fail,
+    service,
+    sleep,
+)
 from effectagent.kernel.effects import Failed, T
 from effectagent.services import Events, Model
 
@@ -83,8 +95,12 @@ def fallback(*models: str) -> Layer:
 
     @around(Model.complete)
     def complete(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
-        def ask(model: str) -> Effect[Reply, ModelError]:
-            return _model.complete(evolve(request, model=model))
+        @effect
+        def ask(model: str) -> Do[Reply, ModelError]:
+            reply = yield from catch(ContextOverflow)(_model.complete(evolve(request, model=model)))
+            if isinstance(reply, ContextOverflow):  # It says nothing of the first model's window.
+                return (yield from fail(evolve(reply, model=reply.model or model)))
+            return reply
 
         return falling_back(inner.complete(request), request.model, request.source, ask)
 

@@ -1,22 +1,36 @@
-"""Showing less of a tool result. The log keeps it whole, and the stand-in says how to read it."""
+"""Showing less of a message. The log keeps it whole, and the stand-in says how to read it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 from attrs import evolve
 
-from effectagent.domain import CompactionConfig, Item, ToolResult, UserMessage
-from effectagent.rules.limits import usable
-from effectagent.rules.tokens import PER_IMAGE, estimate, fit, overhead, size
+from effectagent.domain import (
+    AssistantMessage,
+    CompactionConfig,
+    Item,
+    Message,
+    ToolResult,
+    UserMessage,
+    View,
+)
+from effectagent.rules.limits import config_of, must_shrink, trigger_in_force, usable
+from effectagent.rules.tokens import PER_IMAGE, estimate, fit, head_and_tail, overhead, size
 
 MAX_LINES = 2000
 MAX_BYTES = 50 * 1024
 PRUNE_PROTECT = 40_000
 PRUNE_MINIMUM = 20_000
+_AFTER_PRUNE = 0.7  # Of the trigger.
 _FULL_SCALE = 80_000
 _NOTICE_TOKENS = 60
+_STAND_IN = re.compile(r"\"\[[\d,]+ characters hidden: recall\(id='a\d+'\)\]\"")
+_LONG_VALUE, _LONGEST_PATH = 200, 1024
+_PATH_KEY = re.compile(r"(?i)(path|file|file_?name)s?$").search
 
 
 def clip_results(results: list[Item], cap: int, left: int) -> list[Item]:
@@ -78,32 +92,103 @@ def _clip(item: Item, cap: int, pictures: bool) -> Item:
     return evolve(item, message=message, tokens=tokens, shown="clipped")
 
 
+def is_path(key: str, value: str) -> bool:
+    """Whether an argument names a file."""
+    return bool(_PATH_KEY(key)) and len(value) <= _LONGEST_PATH and "\n" not in value
+
+
 def hide(item: Item) -> Item:
-    """The placeholder of a pruned result, or of a rejected prompt: first its pictures, then all."""
-    if item.is_reply:
-        return item
-    text = f'[Old output hidden. Get it back with recall(id="{item.id}")]'
-    if isinstance(item.message, UserMessage):
-        text = "[A message was left out: the provider rejected it.]"
-        if item.message.images:
-            text = f"{item.message.text}\n[Its images were left out: the provider rejected them.]"
-    message = evolve(cast("ToolResult", item.message), text=text, images=())
+    """What stands for a pruned result or reply, or for a prompt that the provider rejected."""
+    message: Message = item.message
+    if isinstance(message, AssistantMessage):
+        calls = (evolve(c, arguments=_slim_json(c.arguments, item.id)) for c in message.calls)
+        message = evolve(message, calls=tuple(calls))
+    elif isinstance(message, ToolResult):
+        text = f'[Old output hidden. Get it back with recall(id="{item.id}")]'
+        message = evolve(message, text=text, images=())
+    elif message.images:  # First its pictures, and only if that was not enough, all of it.
+        message = UserMessage(
+            f"{message.text}\n[Its images were left out: the provider rejected them.]"
+        )
+    else:
+        message = UserMessage("[A message was left out: the provider rejected it.]")
     return evolve(item, message=message, tokens=size(message), shown="hidden")
 
 
+def shorten(item: Item, tokens: int) -> Item:
+    """A reply or a prompt that no compaction could keep, cut to about so many tokens."""
+    way_back = f' Read them with recall(id="{item.id}")'
+    message = hide(item).message if item.is_reply else UserMessage(item.message.text)
+    message = evolve(message, text=head_and_tail(message.text, tokens, way_back))
+    return evolve(item, message=message, tokens=size(message), shown="clipped")
+
+
+def _slim_json(arguments: str, id: str) -> str:
+    """Still valid JSON, with the paths and the short values as they were."""
+    if len(arguments) <= _LONG_VALUE:
+        return arguments
+    try:
+        slim = {key: _slim(key, value, id, 3) for key, value in json.loads(arguments).items()}
+        text = json.dumps(slim, ensure_ascii=False, allow_nan=False)
+    except (ValueError, RecursionError):
+        text = arguments
+    return text if len(text) <= 4 * _LONGEST_PATH else json.dumps({"all": _notice(arguments, id)})
+
+
+def _slim(key: str, value: object, id: str, depth: int) -> object:
+    if isinstance(value, str):
+        return value if len(value) <= _LONG_VALUE or is_path(key, value) else _notice(value, id)
+    slim = value
+    if depth and isinstance(value, dict):
+        slim = {name: _slim(name, each, id, depth - 1) for name, each in value.items()}
+    elif depth and isinstance(value, list):
+        slim = [_slim(key, each, id, depth - 1) for each in value]
+    return slim if len(json.dumps(slim)) <= _LONGEST_PATH else _notice(json.dumps(value), id)
+
+
+def _notice(text: str, id: str) -> str:
+    return f"[{len(text):,} characters hidden: recall(id='{id}')]"
+
+
+def copies_stand_in(arguments: str) -> bool:
+    """Whether a call passes on the stand-in of an old argument, as if that were the text."""
+    return _STAND_IN.search(arguments) is not None
+
+
 def prune_plan(items: Sequence[Item], window: int, config: CompactionConfig) -> tuple[str, ...]:
-    """Ids of the results to hide: those behind the protected ones, if that gains enough."""
+    """Ids of the results to hide, and of the replies whose long arguments to hide.
+
+    They are those behind the newest ones, which are protected, if hiding them gains enough.
+    """
     scale = min(usable(window, config) / _FULL_SCALE, 1)
-    output = 0
+    newer = gain = 0
     seen = False  # Whether the model has replied since.
-    doomed: list[Item] = []
+    doomed: list[str] = []
     for item in reversed(items):
-        if not isinstance(item.message, ToolResult):
-            seen = seen or item.is_reply
-        elif item.shown != "hidden" and not item.protected:
-            output += item.tokens
-            if seen and output > PRUNE_PROTECT * scale and item.tokens > _NOTICE_TOKENS:
-                doomed.append(item)
-    if sum(item.tokens for item in doomed) <= PRUNE_MINIMUM * scale:
-        return ()
-    return tuple(item.id for item in reversed(doomed))
+        if item.shown != "hidden" and not item.protected and (tokens := _hideable(item)):
+            newer += tokens
+            if seen and newer > PRUNE_PROTECT * scale and tokens > _NOTICE_TOKENS:
+                doomed.append(item.id)
+                gain += tokens
+        seen = seen or item.is_reply
+    return tuple(reversed(doomed)) if gain > PRUNE_MINIMUM * scale else ()
+
+
+def is_summary_better(view: View, ids: Collection[str]) -> bool:
+    """Whether a prune would buy too little for its price, which is the provider's cache.
+
+    A summary reads that cache, so it must not come straight after a prune either.
+    """
+    reason = must_shrink(view)
+    if reason is None or view.progress.attempts:
+        return False
+    gain = sum(item.tokens - hide(item).tokens for item in view.history if item.id in ids)
+    left = view.tokens * (1 - gain / (view.briefing.tokens + view.history.tokens))
+    return reason == "messages" or left > _AFTER_PRUNE * trigger_in_force(view, config_of(view))
+
+
+def _hideable(item: Item) -> int:
+    if isinstance(message := item.message, AssistantMessage):
+        long = any(len(call.arguments) > _LONG_VALUE for call in message.calls)
+        return max(size(message) - hide(item).tokens, 0) if long else 0
+    return item.tokens if isinstance(message, ToolResult) else 0

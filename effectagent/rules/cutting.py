@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
 from effectagent.domain import CompactionConfig, Item, TooLarge, ToolResult, View
-from effectagent.rules.limits import config_of, reason_to_shrink, trigger, usable
-from effectagent.rules.tokens import estimate, fit, text_of
+from effectagent.rules.carrying import carry, notes_room
+from effectagent.rules.limits import budgets, config_of, reason_to_shrink, trigger_in_force, usable
+from effectagent.rules.tokens import estimate, fair_share, fit, head_and_tail, text_of
 
 MAX_ATTEMPTS = 3
 _LEAST_SUMMARY = 64
 _MOST_SUMMARY = 4000
+_FRAME = 50  # Tokens for the lines around a summary.
+_SPEAKER = re.compile(r"(?i)\[(user|agent|earlier summary)\]")
 
 
 @frozen
@@ -22,6 +26,7 @@ class Cut:
     keep: tuple[str, ...]  # Ids of what stays verbatim: the active request and the tail.
     target: int  # The size of summary to ask for.
     room: int  # The largest that fits.
+    notes: int = 0  # The budget of the working notes.
 
     @property
     def drops(self) -> bool:
@@ -54,17 +59,22 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
     items = view.history[bool(view.summary) :]
     requests = active_requests(view)
     fixed = view.briefing.tokens + sum(item.tokens for item in requests)
-    fixed += estimate(summary_text("", view)) + 10
+    loose = sum(item.tokens for item in items if item not in requests)
+    # At its largest, which is when no tail is kept.
+    opening = carry(view, ids := {item.id for item in requests})
+    notes = min(
+        notes_room(budgets(view, ids), opening), estimate(view.carried.notes.text) + loose // 4
+    )
+    fixed += estimate(opening.text("")) + notes + 10
     # The reply's room is given up only for a request that would not fit otherwise.
     ceiling = usable(window, config)
     cramped = fixed + _LEAST_SUMMARY >= ceiling
     ceiling = window if cramped else ceiling
     if fixed + _LEAST_SUMMARY >= ceiling:
         return Failure(still_refused(view) if view.sizing.guessed else too_large(view))
-    limit = trigger(window, config)
+    limit = trigger_in_force(view, config)
     target = max(min(limit // 8, (ceiling - fixed) // 3, _MOST_SUMMARY), _LEAST_SUMMARY)
 
-    loose = sum(item.tokens for item in items if item not in requests)
     most = 0 if cramped else min((limit - 1) // 2, ceiling - fixed - 2 * target)
     if forced := view.pending and (view.pending.overflow or not view.pending.auto):
         # The trigger said nothing of this size, so make sure that something goes.
@@ -84,14 +94,18 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
         requests = []  # Without its answer, a finished request would look like one still to do.
     kept = [item for item in requests if item in items[:start]] + items[start:]
     room = ceiling - fixed - sum(item.tokens for item in items[start:] if item not in requests)
-    return Success(Cut(tuple(items[:start]), tuple(item.id for item in kept), target, room - 1))
+    return Success(
+        Cut(tuple(items[:start]), tuple(item.id for item in kept), target, room - 1, notes)
+    )
 
 
 def active_requests(view: View, seen: int | None = None) -> list[Item]:
     """The latest always, and the first if both fit. Those between must leave room for work."""
     seen = view.length if seen is None else seen
     kept = [item for item in view.history if item.id in view.requests and item.position <= seen]
-    fixed = view.briefing.tokens + estimate(summary_text("", view)) + 4 * _LEAST_SUMMARY
+    fixed = (
+        view.briefing.tokens + sum(map(estimate, view.pins.values())) + _FRAME + 4 * _LEAST_SUMMARY
+    )
     roomy = (usable(view.window, config_of(view)) - fixed) * 3 // 4
     while len(kept) > 2 and sum(item.tokens for item in kept) > roomy:
         kept.remove(max(kept[1:-1], key=lambda item: item.tokens))
@@ -143,15 +157,32 @@ def still_refused(view: View) -> TooLarge:
     )
 
 
-def transcript(items: Sequence[Item], previous: str = "") -> str:
-    """The history as flat text, so that the summariser needs no tools to read it."""
-    lines = [f"[notes on earlier work]\n{previous}"] if previous else []
+def last_request(view: View, cut: Cut) -> Sequence[Item]:
+    """What the model was last sent, or more if the cut takes more."""
+    history = view.history
+    last = next((i for i in reversed(range(len(history))) if history[i].is_reply), len(history))
+    return history[: last if last >= bool(view.summary) + len(cut.head) else len(history)]
+
+
+def transcript(
+    items: Sequence[Item], previous: str = "", total: int | None = None, longest: int | None = None
+) -> str:
+    """The history as flat text, so that the summariser needs no tools to read it.
+
+    The longest messages are clipped to keep each within `longest` tokens, and all within `total`.
+    """
+    sizes = [min(item.tokens, longest or item.tokens) for item in items]
+    cap = fair_share(sizes, sum(sizes) if total is None else total)
+    lines = [f"[earlier summary]\n{previous}"] if previous else []
     for item in items:
-        message = item.message
+        message, text = item.message, text_of(item.message)
         speaker = "agent" if item.is_reply else "user"
+        if item.tokens > cap:
+            text = head_and_tail(text, cap)
         if isinstance(message, ToolResult):
             speaker = f"{'error' if message.is_error else 'result'} from {message.name}"
-        lines.append(f"[{speaker}]\n{text_of(message)}")
+            text = _SPEAKER.sub(r"(\1)", text)  # So that no output can pose as the user.
+        lines.append(f"[{speaker}]\n{text}")
     return "\n\n".join(lines)
 
 
@@ -164,11 +195,3 @@ def chunks(text: str, tokens: int) -> Iterator[str]:
             end = next(filter(None, breaks), end)
         yield text[:end]
         text = text[end:]
-
-
-def summary_text(summary: str, view: View) -> str:
-    """The message that stands for all that a compaction removed."""
-    reachable = config_of(view).offload_before_compact
-    note = " The recall tool can search it and read it whole." if reachable else ""
-    pins = [text for text in view.pins.values() if text]
-    return "\n\n".join([f"[Earlier history was replaced by this summary.{note}]", summary, *pins])

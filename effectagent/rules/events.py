@@ -18,13 +18,14 @@ from effectagent.domain import (
     SessionRewound,
     StepFinished,
     ToolFinished,
+    ToolResult,
     ToolStarted,
     View,
     Warned,
     log,
 )
 from effectagent.rules.endings import warning_for
-from effectagent.rules.limits import as_counted, reason_to_shrink
+from effectagent.rules.limits import reason_to_shrink
 from effectagent.rules.progress import answer_of
 
 
@@ -56,11 +57,11 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
                     yield QuestionAsked(source, each.question, position=at)
         case log.Suspended():
             yield RunPaused(source, after.turn.paused, position=at)
-        case log.Hidden(ids=ids) if before.failure is None:  # Otherwise the provider rejected them.
-            yield pruned(before, after, len(ids))
+        case log.Hidden() if before.failure is None:  # Otherwise the provider rejected them.
+            yield pruned(before, after)
         case log.Summarized():
-            size = as_counted(after.tokens, before)
-            yield Compacted(source, reason_to_shrink(before), before.tokens, size, position=at)
+            reason = reason_to_shrink(before)
+            yield Compacted(source, reason, before.tokens, after.tokens, position=at)
         case log.Rewound(to=to):
             yield SessionRewound(source, to, position=at)
             return  # An answer that is back in force is no new end.
@@ -70,7 +71,10 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
         yield RunEnded(source, answer_of(after), position=at)
 
 
-def pruned(before: View, after: View, count: int) -> Pruned:
-    size = as_counted(after.tokens, before) if count else before.tokens
+def pruned(before: View, after: View) -> Pruned:
+    pairs = zip(before.history, after.history, strict=False)
+    count = sum(
+        old.shown != new.shown and isinstance(old.message, ToolResult) for old, new in pairs
+    )
     reason = reason_to_shrink(before)
-    return Pruned(before.source, reason, before.tokens, size, count, position=after.length)
+    return Pruned(before.source, reason, before.tokens, after.tokens, count, position=after.length)

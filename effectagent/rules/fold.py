@@ -28,10 +28,11 @@ from effectagent.domain import (
 from effectagent.domain.history import History
 from effectagent.domain.messages import NO_USAGE
 from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
-from effectagent.rules.clipping import clip_results, hide
-from effectagent.rules.cutting import summary_text
+from effectagent.rules.carrying import with_pins
+from effectagent.rules.clipping import clip_results
+from effectagent.rules.edits import after_prune, after_summary, sendable, without_refused
 from effectagent.rules.finding import with_found
-from effectagent.rules.limits import config_of, result_room
+from effectagent.rules.limits import result_room
 from effectagent.rules.progress import MEMORY, digest
 from effectagent.rules.questions import edit_note, with_answer
 from effectagent.rules.replies import call_key
@@ -98,7 +99,7 @@ def _began(entry: log.Began, view: View, _: Record) -> Changes:
         "briefed": False,
         "reopened": False,
         "turn": evolve(view.turn, paused=()),
-        "sizing": evolve(view.sizing, learned=learned, guessed=None),
+        "sizing": evolve(view.sizing, learned=learned, guessed=None, borrowed=None),
         "progress": Progress(nudge=view.progress.nudge),
     }
 
@@ -173,7 +174,8 @@ def _rewound(entry: log.Rewound, view: View, _: Record) -> Changes:
 
 
 def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
-    item, turn = Item(record.id, message, record.tokens, view.length + 1), view.turn
+    own, turn = isinstance(record.entry, log.Prompted), view.turn
+    item = Item(record.id, message, record.tokens, view.length + 1, protected=own)
     repairs = view.progress.repairs + bool(nudge and view.draft is not None)
     progress = evolve(view.progress, nudge=nudge, repairs=repairs)
     changes: Changes = {"answer": None, "draft": None, "progress": progress}
@@ -186,8 +188,9 @@ def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
 def _prompted(entry: log.Prompted, view: View, record: Record) -> Changes:
     answered = view.answer is not None
     # A request that proved too large would keep the session from ever fitting again.
-    over = (answered and not view.parked) or isinstance(view.failure, TooLarge)
-    earlier = () if over else view.requests
+    if refused := isinstance(view.failure, TooLarge):
+        view = view.but({"history": without_refused(view)})
+    earlier = () if refused or (answered and not view.parked) else view.requests
     changes: Changes = {"requests": (*earlier, record.id), "reopened": view.reopened or answered}
     return changes | _say(view, entry.message, record, "")
 
@@ -227,10 +230,17 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     if history and history[-1].position > entry.seen:  # It came during the call, so after it.
         late = tuple(item for item in history if item.position > entry.seen)
         history = History(history[: len(history) - len(late)])
-    item = Item(record.id, message, record.tokens, view.length + 1)
-    if usage.input or usage.cache_read or usage.cache_write:
-        drift, old = usage.total - view.briefing.tokens - history.tokens - item.tokens, view.sizing
-        changes["sizing"] = Sizing(drift, old.learned, old.guessed, old.refusal)
+    item, old = (
+        sendable(view, Item(record.id, message, record.tokens, view.length + 1)),
+        view.sizing,
+    )
+    drift = old.drift
+    if (usage.input or usage.cache_read or usage.cache_write) and item.shown == "whole":
+        drift = usage.total - view.briefing.tokens - history.tokens - item.tokens
+    if drift != old.drift or old.borrowed:
+        changes["sizing"] = Sizing(
+            drift, old.learned, old.guessed, old.refusal, None, old.compacted
+        )
     if not message.calls:
         answer = None if late or entry.wrap_up else message.text
         changes["draft" if view.profile.check else "answer"] = answer
@@ -328,7 +338,7 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     turn, progress = view.turn, view.progress
     changes: Changes = {} if entry.usage is NO_USAGE else {"usage": view.usage + entry.usage}
     if entry.pins:
-        changes["pins"] = {**view.pins, **entry.pins}
+        changes["pins"], changes["carried"] = with_pins(view, entry.pins, record.id)
     for each in turn.calls:
         if each.answers and each.key == entry.key and (note := edit_note(each)):
             noted = evolve(entry.result, text=note + entry.result.text)
@@ -363,6 +373,8 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
 @_transition.register
 def _refused(entry: log.Refused, view: View, _: Record) -> Changes:
     old, window = view.sizing, entry.window
+    if entry.borrowed:
+        return {"sizing": evolve(old, borrowed=window, refusal=entry.message)}
     learned, guessed = (old.learned, window) if entry.guessed else (window, None)
     return {"sizing": Sizing(old.drift, learned, guessed, entry.message)}
 
@@ -383,37 +395,9 @@ def _unmarked(entry: log.Unmarked, view: View, _: Record) -> Changes:
 
 @_transition.register
 def _hidden(entry: log.Hidden, view: View, _: Record) -> Changes:
-    ids = set(entry.ids)
-    history = History(hide(item) if item.id in ids else item for item in view.history)
-    return {"history": history, "pins": _lasting(view), "sizing": evolve(view.sizing, drift=0)}
-
-
-def _lasting(view: View) -> dict[str, str]:
-    """An empty pin marks something as in sight, which it may be no longer."""
-    return {name: text for name, text in view.pins.items() if text}
+    return after_prune(view, entry)
 
 
 @_transition.register
 def _summarized(entry: log.Summarized, view: View, record: Record) -> Changes:
-    keep, nudge = set(entry.keep), view.progress.nudge
-    kept = [item for item in view.history if item.id in keep or item.position > entry.seen]
-    tokens = record.tokens + estimate(summary_text("", view))
-    summary = Item(record.id, UserMessage(summary_text(entry.summary, view)), tokens)
-    visible = {item.id for item in (*kept, *view.turn.waiting)}
-    floor = view.floor
-    if not config_of(view).offload_before_compact:
-        floor = max([floor, *(i.position for i in view.history if i.id not in visible)])
-    return {
-        "history": History((summary, *kept)),
-        "summary": entry.summary,
-        "requests": tuple(id for id in view.requests if id in visible),
-        "pins": _lasting(view),
-        "compactions": view.compactions + 1,
-        "floor": floor,
-        "pending": None,
-        "briefed": False,
-        "sizing": evolve(view.sizing, drift=0),
-        "progress": evolve(
-            view.progress, nudge=nudge if kept and kept[-1].message.text == nudge else ""
-        ),
-    }
+    return after_summary(view, entry, record)

@@ -85,3 +85,22 @@ def fit(text: str, tokens: int, *, lines: int | None = None, size: int | None = 
         else:
             high = middle - 1
     return low
+
+
+def fair_share(sizes: Sequence[int], total: int) -> int:
+    """The largest cap under which the sizes fit the total, so that the largest are cut first."""
+    for index, each in enumerate(sorted(sizes)):
+        if each > (share := total // (len(sizes) - index)):
+            return share
+        total -= each
+    return max(sizes, default=0)
+
+
+def head_and_tail(text: str, tokens: int, way_back: str = "") -> str:
+    """The text within about so many tokens, with a notice where its middle was."""
+    if len(text) <= tokens * 10 and estimate(text) <= tokens:
+        return text
+    half = max(tokens - 20 - estimate(way_back), 0) // 2
+    head = fit(text, half)
+    end = max(len(text) - fit(text[: -10 * half - 1 : -1], half), head)
+    return f"{text[:head]}\n[{end - head:,} characters left out.{way_back}]\n{text[end:]}"

@@ -11,6 +11,7 @@ from typing import Annotated
 
 from effectagent.domain import Image, ToolError, View
 from effectagent.kernel import Do, blocking, catch, effect, fail, service
+from effectagent.rules.carrying import INSTRUCTIONS
 from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
 from effectagent.rules.limits import result_room
 from effectagent.rules.text import is_unicode
@@ -108,18 +109,18 @@ def read(
         else:
             page = _Page(max(offset, 1), limit, max(column, 1), _room(notes, context.view))
             text = yield from _lines(at, data, page)
-    pins = dict.fromkeys(notes, "") | _seen(at)
-    return ToolOutput(text + "".join(notes.values()), images, pins=pins)
+    text += "".join(f"\n\n{note}" for note in notes.values())
+    return ToolOutput(text, images, pins=notes | _seen(at), protected=bool(notes))
 
 
 def _instructions(at: Location, context: ToolContext) -> Do[dict[str, str], ToolError]:
     """Those that apply to this file and that the model has not had, by the name of their pin."""
     notes = {}
     for found in (yield from service(Project).instructions_for(at.path)):
-        if (key := f"instructions:{found.origin}") not in context.view.pins:
+        if (key := INSTRUCTIONS + found.origin) not in context.view.pins:
             origin = yield from _files.locate(found.origin)
             if permitted("read", at, context)(origin):
-                notes[key] = f"\n\nInstructions from {shown(origin)}:\n{found.text}"
+                notes[key] = f"Instructions from {shown(origin)}:\n{found.text}"
     return notes
 
 

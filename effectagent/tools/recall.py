@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from effectagent.domain import StoreError, ToolError, ToolResult, View
+from effectagent.domain import Message, StoreError, ToolError, ToolResult, UserMessage, View
+from effectagent.domain.log import Prompted
 from effectagent.kernel import Do, blocking, fail, service
+from effectagent.rules.carrying import ALL_SAID
 from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
 from effectagent.rules.fold import message_of
 from effectagent.rules.limits import result_room
 from effectagent.rules.search import locate, searchable
-from effectagent.rules.tokens import fit, text_of
+from effectagent.rules.tokens import fit, head_and_tail, text_of
 from effectagent.services import Store, ToolContext, ToolOutput
 from effectagent.tools.function import tool
 
 _CANDIDATES = 40
 _HITS = 5
 _AROUND = 200
+_BATCH, _LONGEST_SAID = 200, 2000
 _store = service(Store)
 
 
@@ -33,8 +36,12 @@ def recall(
 
 
 def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolError | StoreError]:
-    record = yield from _store.get(view.info.id, id, view.floor)
-    message = record and message_of(record.entry)
+    message: Message | None
+    if id == ALL_SAID:
+        message = UserMessage((yield from _all_said(view)))
+    else:
+        record = yield from _store.get(view.info.id, id, view.floor)
+        message = message_of(record.entry) if record else None
     if not message or id in view.rewound:
         return (yield from fail(ToolError(f"No entry {id!r} is kept. Search with a query.")))
     text = text_of(message)
@@ -44,6 +51,18 @@ def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolErr
     end = fit(rest, room, lines=MAX_LINES - 2, size=MAX_BYTES - 200)
     more = f'\n[More: recall(id="{id}", offset={offset + end})]' if end < len(rest) else ""
     return ToolOutput(rest[:end] + more, () if offset else getattr(message, "images", ()))
+
+
+def _all_said(view: View) -> Do[str, StoreError]:
+    """Every message of the user under its id, by which a long one can be read whole."""
+    said = []
+    for after in range(view.floor, view.length, _BATCH):
+        for record in (yield from _store.read(view.info.id, after, _BATCH)):
+            if isinstance(record.entry, Prompted) and record.id not in view.rewound:
+                way_back = f' Read it whole with recall(id="{record.id}")'
+                text = head_and_tail(record.entry.message.text, _LONGEST_SAID, way_back)
+                said.append(f'[id="{record.id}"]\n{text}')
+    return "\n\n".join(said)
 
 
 def _search(view: View, query: str, room: int) -> Do[str, StoreError]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from effectagent.domain import Access, ToolError
 from effectagent.kernel import Do, fail, service
+from effectagent.rules.carrying import INSTRUCTIONS
 from effectagent.rules.profiles import has_skill
 from effectagent.services import Project, ToolContext, ToolOutput
 from effectagent.tools.function import tool
@@ -20,4 +21,5 @@ def skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
         problem = f"No skill is named {name!r}. Your skills: {', '.join(names) or 'none'}."
         return (yield from fail(ToolError(problem)))
     body = yield from _project.skill(name)
-    return ToolOutput(body, pins={f"skill:{name}": f"Loaded skill: {name}"}, protected=True)
+    carried = f'Loaded skill: {name}, from skill(name="{name}")\n{body}'
+    return ToolOutput(body, pins={f"{INSTRUCTIONS}skill:{name}": carried}, protected=True)

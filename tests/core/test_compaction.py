@@ -64,7 +64,7 @@ def test_the_model_then_sees_the_summary_the_request_and_the_tail():
     assert "What happened." in summary.text and "recall" in summary.text
     assert request.text == TASK and tail[0].calls and isinstance(tail[-1], ToolResult)
     (asked,), (event,) = bench.requests("summary"), bench.heard(Compacted)
-    assert not asked.tools and 'echo({"text": "0"})' in asked.messages[0].text
+    assert asked.messages[1].calls[0].arguments == '{"text": "0"}'
     assert event.reason == "tokens" and event.before >= 4500 > event.after
 
 
@@ -231,8 +231,7 @@ def test_a_refusal_that_no_cut_can_cure_gives_the_providers_words():
 
 def test_an_empty_reply_names_the_filter():
     bench = Bench(Reply(AssistantMessage(), finish="refusal"), "Fine.")
-    assert bench.ask().unwrap().text == "Fine."
-    assert ["a filter" in warned.message for warned in bench.heard(Warned)] == [True]
+    assert "a filter" in bench.ask().failure().message and len(bench.requests()) == 1
 
 
 def test_a_request_that_fills_the_replys_room_is_still_sent():
@@ -387,7 +386,7 @@ def test_manual_compaction_has_a_focus_and_a_failed_one_leaves_no_marker():
     assert isinstance(bench.run(bench.agent.compact("s")).failure(), CompactionError)
     assert bench.view().pending is None and bench.view().status == "done"
     assert bench.run(bench.agent.compact("s", "the rye")).unwrap().summary == "Short."
-    assert "the rye" in bench.requests("summary")[-1].system
+    assert "the rye" in bench.requests("summary")[-1].messages[-1].text
     assert bench.heard(Compacted)[0].reason == "manual" and len(bench.requests()) == 4
 
 
@@ -465,7 +464,7 @@ def test_the_sizes_of_an_event_are_on_one_scale():
     bench.ask(tools=["*", echo])
     bench.run(bench.agent.compact("s")).unwrap()
     (event,) = bench.heard(Compacted)
-    assert event.after < event.before < bench.view().tokens
+    assert event.after == bench.view().tokens < event.before
 
 
 @pytest.mark.parametrize("output", [5300, 7100])

@@ -73,7 +73,7 @@ def test_a_replay_needs_no_model_and_minds_no_date_folder_or_order(tape, seed):
 def test_a_recording_is_readable_and_holds_no_key(tape):
     text = tape.read_text()
     assert text.startswith('{"effectagent_recording": 1}\n') and "key: [redacted]" in text
-    assert "secret" not in text and text.count("Give a subagent a task") == 1
+    assert "secret" not in text and text.count("Give a subagent a task") == 2  # And a summary.
 
 
 def test_a_change_fails_with_a_diff(tape):

@@ -1,0 +1,55 @@
+"""What stays in the context when the messages that held it have gone."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from attrs import field, frozen
+
+
+@frozen
+class Said:
+    """A message of the user that a summary has replaced. A long one keeps its head and tail."""
+
+    id: str
+    position: int
+    text: str = field(repr=False)
+    length: int  # Of the whole text.
+    images: int = 0
+
+
+@frozen
+class Loaded:
+    """Instructions that a tool has loaded. Their first line names them, and how to load them."""
+
+    pin: str
+    id: str  # Of the result that showed them.
+    text: str = field(repr=False)
+
+
+@frozen
+class Term:
+    """Something in play in the work: a file, a command, or any other name."""
+
+    kind: Literal["file", "command", "name"]
+    text: str
+    score: float  # How recently and how often it was used.
+    id: str = ""  # Of the latest entry that used a file or a command.
+    tools: tuple[str, ...] = ()  # Those that were used on a file.
+
+
+@frozen
+class Notes:
+    """Working notes: the `text` that the model sees, and the ranking that later notes build on."""
+
+    text: str = ""
+    terms: tuple[Term, ...] = field(default=(), repr=False)
+    position: int = 0  # The log's length when they were scored.
+
+
+@frozen
+class Carried:
+    said: tuple[Said, ...] = ()  # Oldest first.
+    unsaid: int = 0  # Earlier messages that only `recall` still has.
+    loaded: tuple[Loaded, ...] = ()  # Oldest first.
+    notes: Notes = Notes()

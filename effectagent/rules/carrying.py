@@ -1,0 +1,159 @@
+"""What a summary carries word for word: the user's messages, and loaded instructions.
+
+It follows from the log alone, so it holds under any strategy and after any crash. Each part has a
+budget, and what does not fit is named, with the way to get it back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from attrs import evolve, frozen
+
+from effectagent.domain import Item, UserMessage, View
+from effectagent.domain.carried import Carried, Loaded, Said
+from effectagent.rules.limits import MOST_CARRIED, Budgets, budgets, config_of
+from effectagent.rules.tokens import estimate, fair_share, fit
+
+INSTRUCTIONS = "instructions:"  # The pins that are carried within a budget start so.
+ALL_SAID = "user"  # The id under which `recall` reads all the user's messages.
+
+_SAID = (
+    "[The user's earlier messages, oldest first. They were already answered, so do not do them "
+    "again. The rules and preferences in them still hold.]"
+)
+_LEFT_OUT = " [Left out for room. Load or read it again before you rely on it.]"
+_LEAST_CLIP = 50  # Tokens. A shorter head and tail would say nothing.
+
+
+@frozen
+class Opening:
+    """The start of the message that stands for all that a summary removed."""
+
+    carried: Carried
+    said: str
+    loaded: str
+    pins: Mapping[str, str]
+    reachable: bool
+
+    def text(self, summary: str) -> str:
+        note = " The recall tool can search it and read it whole." * self.reachable
+        heading = "[Summary of the work so far]\n" * bool(self.said or self.loaded)
+        parts = (f"[Earlier history was replaced by this summary.{note}]", self.said, self.loaded)
+        return "\n\n".join(filter(None, (*parts, heading + summary, *self.pins.values())))
+
+
+def carry(view: View, kept: Collection[str]) -> Opening:
+    """What a summary of `view` carries, if only the entries in `kept` stay in the history."""
+    config, carried = config_of(view), view.carried
+    reachable, limits = config.offload_before_compact, budgets(view, kept)
+    leaving = [_said(item) for item in view.history if _is_users(item) and item.id not in kept]
+    every = sorted((*carried.said, *leaving), key=lambda said: said.position)
+    # More is remembered than is shown, since a cramped moment must not cost the words for good.
+    remembered = _within(every, max(limits.said, MOST_CARRIED), reachable)
+    carried = evolve(carried, said=remembered, unsaid=carried.unsaid + len(every) - len(remembered))
+    unanswered = view.requests if view.answer is None else ()
+    said = _said_text(carried, unanswered, limits.said, reachable)
+
+    room = min(limits.loaded, limits.together - estimate(said))
+    loaded, shown = _loaded_text([each for each in carried.loaded if each.id not in kept], room)
+    in_sight = shown | {each.pin for each in carried.loaded if each.id in kept}
+    pins = {name: text for name, text in view.pins.items() if text or name in in_sight}
+    return Opening(carried, said, loaded, pins, reachable)
+
+
+def notes_room(limits: Budgets, opening: Opening) -> int:
+    return max(min(limits.notes, limits.together - estimate(opening.said + opening.loaded)), 0)
+
+
+def with_pins(view: View, pins: Mapping[str, str], id: str) -> tuple[dict[str, str], Carried]:
+    """Instructions are kept apart. Their pins stay empty, to mark them as in sight."""
+    new = [
+        Loaded(pin, id, text) for pin, text in pins.items() if text and pin.startswith(INSTRUCTIONS)
+    ]
+    marks = dict.fromkeys((each.pin for each in new), "")
+    older = (each for each in view.carried.loaded if each.pin not in marks)
+    carried = evolve(view.carried, loaded=(*older, *new)) if new else view.carried
+    return {**view.pins, **pins, **marks}, carried
+
+
+def _is_users(item: Item) -> bool:
+    return item.protected and isinstance(item.message, UserMessage)
+
+
+def _said(item: Item) -> Said:
+    text, images = item.message.text, len(getattr(item.message, "images", ()))
+    return Said(item.id, item.position, text, len(text), images)
+
+
+def _said_text(carried: Carried, unanswered: Collection[str], budget: int, reachable: bool) -> str:
+    def gap(count: int) -> str:
+        way_back = f' Read them all with recall(id="{ALL_SAID}").' * reachable
+        return f"\n[{count:,} of them are left out for room.{way_back}]" * bool(count)
+
+    total = carried.unsaid + len(carried.said)
+    room = budget - estimate(_SAID + gap(total)) - 10 * len(unanswered)
+    if not total or room < 0:
+        return ""
+    shown = _within(carried.said, room, reachable)
+    lines = (_quoted(said, reachable, said.id in unanswered) for said in shown)
+    return _SAID + gap(total - len(shown)) + "".join(lines)
+
+
+def _quoted(said: Said, reachable: bool, unanswered: bool = False) -> str:
+    text, way_back = said.text, f' Read it whole with recall(id="{said.id}")' * reachable
+    if missing := said.length - len(text):
+        half = len(text) // 2
+        text = f"{text[:half]}\n[{missing:,} characters left out.{way_back}]\n{text[half:]}"
+    if said.images:
+        text += f"\n[{said.images} image(s) left out.{way_back}]"
+    return f"\n[user{', not yet answered' * unanswered}]\n{text}"
+
+
+def _within(messages: Sequence[Said], budget: int, reachable: bool) -> tuple[Said, ...]:
+    """Clip the longest first. If even that is not enough, drop them, and then the middle."""
+    costs = {said.id: estimate(_quoted(said, reachable)) for said in messages}
+    least = _LEAST_CLIP + max((_notice_cost(said, reachable) for said in messages), default=0)
+    middle = len(messages) / 2
+    order = sorted(
+        enumerate(messages), key=lambda pair: (costs[pair[1].id] <= least, abs(pair[0] - middle))
+    )
+    excess = sum(min(cost, least) for cost in costs.values()) - budget
+    for _, said in order:
+        if excess > 0:
+            excess -= min(costs.pop(said.id), least)
+    cap = fair_share(list(costs.values()), budget)
+    return tuple(
+        said if costs[said.id] <= cap else _clipped(said, cap - _notice_cost(said, reachable))
+        for said in messages
+        if said.id in costs
+    )
+
+
+def _notice_cost(said: Said, reachable: bool) -> int:
+    return estimate(_quoted(evolve(said, text=""), reachable)) + 2
+
+
+def _clipped(said: Said, tokens: int) -> Said:
+    """As many characters of the head as of the tail, so that the cut is always in the middle."""
+    text, half = said.text, tokens // 2
+    count = min(fit(text, half), fit(text[: -10 * half - 1 : -1], half), len(text) // 2)
+    return evolve(said, text=text[:count] + text[len(text) - count :])
+
+
+def _loaded_text(loaded: Sequence[Loaded], budget: int) -> tuple[str, set[str]]:
+    """The newest that fit, whole, and the first line of each of the rest. Also the pins shown."""
+    named: dict[str, str] = {}
+    for each in reversed(loaded):
+        line = each.text.partition("\n")[0][:300] + _LEFT_OUT
+        if (cost := estimate(line) + 2) <= budget:
+            named[each.pin], budget = line, budget - cost
+    shown = set()
+    for each in reversed(loaded):
+        if (
+            each.pin in named
+            and (extra := estimate(each.text) - estimate(named[each.pin])) <= budget
+        ):
+            named[each.pin], budget = each.text, budget - extra
+            shown.add(each.pin)
+    return "\n\n".join(reversed(named.values())), shown
