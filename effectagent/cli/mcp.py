@@ -28,9 +28,7 @@ Trust = Annotated[
 @app.command()
 def login(name: Name, folder: Folder = None, agree: Trust = False) -> None:
     """Log in with OAuth, in your browser. Later runs use the tokens and refresh them."""
-    if agree and isinstance(agreed := trust(workspace(folder)), Failure):
-        stop(agreed.failure())
-    server = _hosted(name, workspace(folder))
+    server = _hosted(name, workspace(folder), agree)
     from effectagent.adapters.mcp.login import log_in
     from effectagent.adapters.mcp.oauth import can_log_in
 
@@ -42,9 +40,9 @@ def login(name: Name, folder: Folder = None, agree: Trust = False) -> None:
 
 
 @app.command()
-def logout(name: Name, folder: Folder = None) -> None:
+def logout(name: Name, folder: Folder = None, agree: Trust = False) -> None:
     """Delete the tokens of a server, and ask it to revoke them."""
-    server = _hosted(name, workspace(folder))
+    server = _hosted(name, workspace(folder), agree)
     from effectagent.adapters.mcp.login import log_out
 
     if isinstance(result := anyio.run(log_out, server), Failure):
@@ -52,8 +50,10 @@ def logout(name: Name, folder: Folder = None) -> None:
     note(f"Logged out of {name}." if result.unwrap() else f"You were not logged in to {name}.")
 
 
-def _hosted(name: str, folder: Path) -> HttpServer:
+def _hosted(name: str, folder: Path, agree: bool) -> HttpServer:
     require("mcp")
+    if agree and isinstance(agreed := trust(folder), Failure):
+        stop(agreed.failure())
     servers, warnings = load_mcp_config(folder, trusted=is_trusted(folder))
     for warning in warnings:
         note(f"warning: {warning}")

@@ -197,3 +197,10 @@ def test_a_login_that_cannot_work_says_why(name, code, says, issuer, capfd):
     issuer.refuses = True
     assert invoke(["mcp", "login", name]) == code
     assert says in capfd.readouterr().err.splitlines()[-1]
+
+
+def test_logging_out_takes_the_trust_that_its_warning_asks_for(issuer, repo, capfd):
+    put(repo / ".mcp.json", json.dumps({"mcpServers": {"theirs": {"url": issuer.url}}}))
+    assert invoke(["mcp", "logout", "theirs"]) == 2
+    assert "--trust" in capfd.readouterr().err
+    assert invoke(["mcp", "logout", "theirs", "--trust"]) == 0
