@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.standins.chat import ChatServer
 from tests.standins.messages import MessagesServer
 from tests.standins.server import call, in_turn
 
@@ -54,6 +55,13 @@ def test_the_readmes_example_runs_against_a_stand_in(tmp_path, monkeypatch):
         monkeypatch.setenv("ANTHROPIC_API_KEY", "test")
         assert execute(script) == "No.\n"
     assert server.requests[-1].messages[-1].text == "Sunny in Oslo."
+
+
+def test_the_providers_example_for_a_local_server_runs_against_a_stand_in(capsys):
+    [example] = [b for b in blocks(ROOT / "docs/providers.md", "py") if "base_url" in b]
+    with ChatServer(in_turn("Good day.")) as server:
+        exec(example.replace("http://127.0.0.1:8080", server.root), {})
+    assert capsys.readouterr().out == "Good day.\n"
 
 
 @pytest.mark.parametrize(
