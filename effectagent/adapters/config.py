@@ -11,7 +11,7 @@ from attrs import field, frozen
 from returns.result import Failure, Result, Success
 
 from effectagent.adapters.text import read_text
-from effectagent.domain.permissions import Action, split_rule
+from effectagent.domain.permissions import Action, listed_rules, split_rule
 
 _ACTIONS: tuple[Action, ...] = ("deny", "ask", "allow")
 _KEYS = ("model", *_ACTIONS, "sandbox", "aliases")
@@ -79,6 +79,7 @@ def _rules(action: Action, value: object) -> list[tuple[str, Action]]:
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise ValueError(f'{action} must be a list of rules, such as ["bash:git *"]')
+    texts = [each for text in texts for each in listed_rules(text)]
     for text in texts:
         split_rule(text)  # It raises if the text is no rule.
     return [(text, action) for text in texts]

@@ -14,6 +14,8 @@ Action: TypeAlias = Literal["allow", "ask", "deny"]
 Decision: TypeAlias = Literal["once", "always", "no"]
 _is_action = in_(("allow", "ask", "deny"))
 _RULE = re.compile(r"(?P<tool>[^\s:(),]+)(?:\((?P<scope>.*)\)|\s*:(?P<pattern>.*))?", re.DOTALL)
+_ITEM = r"[\w*-]++(?:\((?:[^()]|\([^()]*+\))*+\))?"
+_LIST = re.compile(rf"{_ITEM}(?:[\s,]++{_ITEM})++,?")
 _ON_PATHS = re.compile("read|write|edit|multiedit|glob|grep|outside", re.IGNORECASE).fullmatch
 
 
@@ -41,8 +43,19 @@ class Rule:
         return cls(tool, "{" + ",".join(patterns) + "}", action)
 
 
+def listed_rules(text: str) -> list[str]:
+    """The rules in a list such as `Bash(rm:*), Edit`. Any other text is one rule."""
+    # `bash rm` is a slip for `bash:rm`. Read as a list, it would cover every command.
+    is_list = _LIST.fullmatch(text.strip()) and (
+        "(" in text or not re.search(r"[^\s,]\s+[^\s,]", text)
+    )
+    return re.findall(_ITEM, text) if is_list else [text]
+
+
 def split_rule(text: str) -> tuple[str, str, bool]:
     """A rule's tool, its pattern, and whether the pattern stood in brackets."""
+    if len(listed_rules(text)) > 1:
+        raise ValueError(f"{text!r:.200} is a list: write one rule for each")
     found = _RULE.fullmatch(text.strip())
     if found is None or (found["scope"] is not None and not found["scope"].strip()):
         problem = "write TOOL, TOOL:PATTERN or Tool(PATTERN), as 'bash:git *'"

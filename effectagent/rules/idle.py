@@ -33,6 +33,9 @@ def idle_pattern(rule: Rule) -> str | None:
 def _reason(tool: str, pattern: str, allows: bool) -> str | None:
     if re.fullmatch(r"""(["'`]).*\1""", pattern) and pattern.count(pattern[0]) == 2:
         return "leave out the quotes"
+    second = rf"(?i)(?:,\s*(?:bash|read|edit|write|task)|\s{re.escape(tool)})[:(]"
+    if re.search(second, _QUOTED.sub("x", pattern)):
+        return "it holds a second rule, so give each on its own"
     if tool == "bash" and _JOINED.search(_QUOTED.sub("x", pattern)):
         return "each command and redirection of a line is judged alone, so give each its own rule"
     if tool == "bash" and re.match(r"\^|\.\*", pattern):

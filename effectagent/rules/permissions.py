@@ -148,7 +148,7 @@ def is_denied(rules: Sequence[Sequence[Rule]], tool: str) -> bool:
     """Whether no call of the tool could be allowed, so that offering it is pointless."""
     for own in rules:
         for rule in reversed(own):
-            if _names(rule, tool, FAMILIES.get(tool, "")):
+            if _names(rule, tool, FAMILIES.get(tool.lower(), "")):
                 if rule.action != "deny":
                     break
                 if rule.pattern == "*":

@@ -131,3 +131,8 @@ def test_a_bad_mcp_file_is_a_warning(repo, text, says):
     found, (warning,) = load_mcp_config(repo, trusted=True)
     assert found == {}
     assert says in warning
+
+
+def test_a_short_file_with_an_emoji_keeps_its_rules(user):
+    put(user / "config.toml", 'deny = ["read:🔒/*", "Bash(rm:*),Edit"]\n'.encode())
+    assert [text for text, _ in load_config().unwrap().rules] == ["read:🔒/*", "Bash(rm:*)", "Edit"]

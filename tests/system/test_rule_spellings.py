@@ -88,6 +88,28 @@ def test_an_allow_with_no_slash_stays_at_the_top():
     assert verdict([[allow("Edit(notes.md)")]], access) == "ask"
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["Bash(rm:*),Bash(mv *),Edit", "Bash(rm:*) Bash(mv *) Edit", "Bash(rm *), Bash(mv:*), edit"],
+)
+def test_a_flag_takes_a_list_and_code_refuses_one(text):
+    assert parse_rule(text, "deny") == (deny("bash:rm *"), deny("bash:mv *"), deny("edit"))
+    with pytest.raises(ValueError, match="one rule for each"):
+        deny(text)
+
+
+def test_what_only_looks_like_a_list_is_none():
+    assert parse_rule("Bash(echo $(a) b(c))", "allow") == (allow("bash:echo $(a) b(c)"),)
+    with pytest.raises(ValueError, match="not a rule"):
+        parse_rule("bash rm", "allow")
+
+
+def test_a_denied_tool_is_denied_in_any_letter_case():
+    model = ScriptedModel(call("Write", file_path="a", content="b"), "Done.")
+    run_pure(Agent(tools=["*"], permissions=[deny("edit")]).ask("Go."), doubles(model)).unwrap()
+    assert model.requests[-1].messages[-1].text.startswith("Permission denied")
+
+
 def test_the_name_of_a_server_covers_its_tools():
     assert parse_rule("mcp__db", "deny") == (Rule("mcp__db__*", "*", "deny"),)
 
@@ -109,6 +131,8 @@ def test_a_tool_of_ones_own_keeps_its_name():
         (deny("bash:curl * | sh"), "judged alone"),
         (deny("Bash(echo * > notes)"), "judged alone"),
         (deny("bash:^rm.*"), "regex"),
+        (deny("bash:rm *,bash:mv *"), "second rule"),
+        (deny("read:*.pem read:*.key"), "second rule"),
         (deny("bash:'rm *'"), "quotes"),
         (deny(r"read:secrets\key"), "with /"),
         (deny("read:$PROJECT/key"), "variables"),

@@ -7,12 +7,19 @@ from collections.abc import Iterator
 
 from effectagent.adapters.agent_files.tool_names import translate
 from effectagent.domain import Rule
-from effectagent.domain.permissions import Action, scope_patterns, split_rule
+from effectagent.domain.permissions import Action, listed_rules, scope_patterns, split_rule
 from effectagent.rules.permissions import PATH_TOOLS
 
 
 def parse_rule(text: str, action: Action) -> tuple[Rule, ...]:
-    """What `bash:rm *`, `Bash(rm:*)`, `Agent(a, b)` or `mcp__db` means. Raises `ValueError`."""
+    """What `bash:rm *`, `Bash(rm:*)`, `Agent(a, b)` or `mcp__db` means. Raises `ValueError`.
+
+    Claude Code's flags take a list, such as `Bash(rm:*),Edit`, so this does too.
+    """
+    return tuple(rule for each in listed_rules(text) for rule in _one_rule(each, action))
+
+
+def _one_rule(text: str, action: Action) -> tuple[Rule, ...]:
     name, pattern, bracketed = split_rule(text)
     found = scoped(name, pattern, action) if bracketed else rules(translate(name), pattern, action)
     return _without_alias(name, tuple(found)) or (Rule(name, pattern, action),)
