@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from effectagent.domain import InvalidOutput, Record, log
+from effectagent.domain import AssistantMessage, InvalidOutput, Record, Ruling, log
 from effectagent.domain.chat import ChatMessage
+from effectagent.rules.questions import edited
 from effectagent.rules.rewinding import in_force
 
 
 def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
     """The conversation in a whole log, with its calls and results if `tools` is set."""
     messages: list[ChatMessage] = []
+    open_calls: dict[str, tuple[int, int]] = {}  # Each key's message, and its place in that.
     prompted_at, ends_in_answer = 0, False
     for position, record in in_force(records):
         entry = record.entry
@@ -24,15 +26,29 @@ def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
             message = entry.reply.message
             final = not (message.calls or entry.wrap_up or prompted_at > entry.seen)
             message = message if tools else evolve(message, calls=())
+            for index in range(len(message.calls)):
+                open_calls[f"{record.id.removeprefix('a')}.{index + 1}"] = len(messages), index
             if said := bool(message.text.strip() or message.calls):
                 messages.append(ChatMessage(record.id, record.time, message))
             ends_in_answer = said and final
+        elif isinstance(entry, log.Answered) and entry.key in open_calls:
+            at, index = open_calls[entry.key]
+            messages[at] = _as_run(messages[at], index, entry.decision)
         elif isinstance(entry, log.Returned) and tools:
+            open_calls.pop(entry.key, None)
             messages.append(ChatMessage(record.id, record.time, entry.result))
         elif ends_in_answer and _sends_back(entry, records[position : position + 1]):
             messages.pop()  # Nobody was given that answer.
             ends_in_answer = False
     return messages
+
+
+def _as_run(said: ChatMessage, index: int, ruling: Ruling) -> ChatMessage:
+    """A reply with the arguments that a person gave one of its calls."""
+    assert isinstance(said.message, AssistantMessage)
+    calls = list(said.message.calls)
+    calls[index] = edited(calls[index], ruling) or calls[index]
+    return evolve(said, message=evolve(said.message, calls=tuple(calls)))
 
 
 def _sends_back(entry: log.Entry, following: Sequence[Record]) -> bool:

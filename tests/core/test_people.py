@@ -170,6 +170,8 @@ def test_edited_arguments_are_what_runs_and_what_is_logged(at_once):
         '{"order": "A", "amount": 3}'
     ]
     assert '"amount": 3}]\nPaid 3.' in desk.results()[0].text
+    (shown,) = desk.run(desk.agent.history("s", tools=True)).unwrap()[1].message.calls
+    assert shown == desk.heard(ToolStarted)[0].call
     assert edit in [getattr(entry, "decision", None) for entry in desk.log()]
 
 
