@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from returns.primitives.exceptions import UnwrapFailedError
 
 from effectagent import Agent, Approve, Refuse, Runtime, ask, defaults, domain, open_runtime
-from effectagent.presets import approvals, encode_event
+from effectagent.presets import encode_event
 from effectagent.services import ToolContext
 
 SHOPS: dict[str, str] = json.loads(os.environ.get("SUPPORT_KEYS", "{}"))  # Each API key's shop.
@@ -45,8 +45,7 @@ agent = Agent(model, deps=Shop, prompt=prompt, tools=[refund], permissions=[ask(
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Runtime]]:
-    interpreter = defaults(db=os.environ.get("SUPPORT_DB", "support.db"))
-    async with open_runtime(interpreter.add(approvals(lambda question: "pause"))) as runtime:
+    async with open_runtime(defaults(db=os.environ.get("SUPPORT_DB", "support.db"))) as runtime:
         yield {"runtime": runtime}
 
 

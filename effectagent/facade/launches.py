@@ -11,6 +11,7 @@ from attrs import Factory, define, field, frozen
 from returns.result import Failure, Result, Success
 
 from effectagent.agent import following
+from effectagent.agent.basics import Nobody
 from effectagent.agent.sessions import holding
 from effectagent.domain import (
     Answer,
@@ -18,6 +19,7 @@ from effectagent.domain import (
     Done,
     Event,
     Paused,
+    Question,
     RunError,
     SessionBusy,
     StoreError,
@@ -38,8 +40,10 @@ from effectagent.kernel import (
     service,
     sleep,
 )
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.presets.wiring import approvals
 from effectagent.runtimes.live import Runtime
-from effectagent.services import Events, Loop, Opening, Sessions
+from effectagent.services import Approval, Events, Loop, Opening, Sessions
 
 T = TypeVar("T")
 _HANDOVER = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # Seconds to wait for a writer that is leaving.
@@ -122,7 +126,7 @@ class Launch(Generic[T]):
 
     async def carry_out(self) -> None:
         work = locally(
-            self._work,
+            _pausing(self._work),
             around(Loop.run)(self._run),
             around(Loop.step)(self._step),
             around(Events.emit)(self._emit),
@@ -188,6 +192,18 @@ class Launch(Generic[T]):
         view = yield from _sessions.view(self._session)
         if view.status in ("open", "paused"):
             yield from _sessions.append(self._session, {f"end{view.length}": Ended(error)})
+
+
+@effect
+def _pausing(work: Effect[T, RunError]) -> Do[T, RunError]:
+    """A started run has readers who can answer, so with no `Approval` its questions wait."""
+    if isinstance((yield from HANDLERS).provider(Approval), Nobody):
+        work = locally(work, approvals(_later))
+    return (yield from work)
+
+
+async def _later(question: Question) -> str:
+    return "pause"
 
 
 def _has_stopped(view: View) -> bool:

@@ -41,7 +41,11 @@ class Runtime(live.Runtime):
         It returns as soon as the prompt is stored, or with the reason why the run cannot start.
         The run then goes on whatever becomes of the caller. If the runtime closes first, the run
         stops as in a crash, and `resume` goes on with it. On Temporal, the workers carry on.
+
+        A call that needs approval pauses the run, unless the interpreter has `approvals`.
         """
+        if not isinstance(effect, Effect):
+            raise TypeError(f"start takes agent.ask(...) or agent.resume(...), not {effect!r:.60}")
         launch = Launch(effect, self, self._feed)
         self._tasks.start_soon(launch.carry_out)
         return await launch.started()

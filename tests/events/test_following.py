@@ -186,6 +186,17 @@ async def test_events_end_at_a_pause_and_a_quick_answer_waits_for_the_writer(tmp
     assert ended.answer.text == "Over."
 
 
+@pytest.mark.parametrize(
+    ("layers", "last"), [([], RunPaused), ([approvals(lambda _: "no")], RunEnded)]
+)
+async def test_a_started_run_pauses_for_approval_unless_someone_answers(layers, last):
+    async with open_runtime(world(call("ping"), "Refused.").add(*layers)) as runtime:
+        await runtime.start(Agent(tools=[ping], permissions=[ask("ping")]).ask("Go", session="s"))
+        assert isinstance((await every(runtime.events("s")))[-1], last)
+        with pytest.raises(TypeError, match="start takes agent.ask"):
+            await runtime.start("Go")
+
+
 async def test_a_cancelled_run_ends_for_its_readers_and_can_be_resumed():
     _, wait = gated()
     agent = Agent(tools=[wait])

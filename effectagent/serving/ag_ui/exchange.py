@@ -12,7 +12,6 @@ from attrs import Factory, evolve, frozen
 from returns.result import Failure, Result
 
 from effectagent.agent import approvals, following
-from effectagent.agent.basics import Nobody
 from effectagent.agent.owners import owned
 from effectagent.domain import (
     Answer,
@@ -35,10 +34,8 @@ from effectagent.facade.files import attached
 from effectagent.facade.runtime import Runtime
 from effectagent.kernel import Do, Effect, Layer, around, catch, effect, locally, service
 from effectagent.kernel.effects import T
-from effectagent.kernel.fiber import HANDLERS
-from effectagent.presets import wiring
 from effectagent.rules.chat import chat
-from effectagent.services import Approval, Loop, Opening, Store, SystemPrompt
+from effectagent.services import Loop, Opening, Store, SystemPrompt
 from effectagent.serving.ag_ui import interrupts, messages
 from effectagent.serving.ag_ui.telling import Teller, call_id
 from effectagent.tools.external import external
@@ -156,8 +153,6 @@ class Exchange:
         layers = [_prompting(self._given.thread_id, prompts), *_context(self._given)]
         if self._approval:
             layers.append(self._approval)
-        elif isinstance((yield from HANDLERS).provider(Approval), Nobody):
-            layers.append(wiring.approvals(_later))
         return (yield from locally(run, *layers))
 
     def _asking(self, new: Sequence[UserMessage], answered: bool) -> Effect[Answer, RunError]:
@@ -174,10 +169,6 @@ class Exchange:
             return self._agent.ask(new[-1].text, session=session, files=new[-1].images, **options)
         except ValueError as error:
             raise RunError(f"a front-end tool cannot be used: {error}") from None
-
-
-async def _later(question: Question) -> str:
-    return "pause"
 
 
 def _prompting(thread: str, prompts: dict[str, Prompted]) -> Layer:
