@@ -103,7 +103,10 @@ def _from_terminal(talk: Conversation) -> Callable[[], Awaitable[str | None]]:
     arguments = {"/task": [spec.name for spec in declared], "/model": list(agent.aliases)}
     completions = keyboard.Completions(folder, arguments)
     prompt = PromptSession[str](
-        history=keyboard.history(folder), completer=completions, complete_while_typing=False
+        history=keyboard.history(folder),
+        completer=completions,
+        complete_while_typing=False,
+        key_bindings=keyboard.bindings(),
     )
 
     async def list_commands() -> None:

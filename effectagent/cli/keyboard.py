@@ -14,7 +14,7 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
-from prompt_toolkit.key_binding import KeyPress
+from prompt_toolkit.key_binding import KeyBindings, KeyPress
 
 from effectagent.cli.output import line, note
 
@@ -43,6 +43,13 @@ def give_back() -> None:
     source = get_app_session().input
     store_typeahead(source, [*_early, *get_typeahead(source)])
     _early.clear()
+
+
+def bindings() -> KeyBindings:
+    """Enter sends a message, so Alt-Enter starts a new line in it."""
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    return keys
 
 
 def history(folder: Path) -> History:

@@ -60,7 +60,7 @@ def test_keys_typed_before_a_question_are_a_message_and_no_answer(cli):
             os.write(terminal, b"yes\ralw"), expect("alw"), typed.set()
             expect("[o]nce"), os.write(terminal, b"n I need it\r")
             expect("Heard once"), expect("Heard yes"), expect("alw")
-            os.write(terminal, b"ays\r"), expect("Heard always"), expect("you>")
+            os.write(terminal, b"ays\x1b\rso\r"), expect("Heard always"), expect("you>")
             os.write(terminal, b"\x04"), expect("session ")
             assert process.wait(60) == 0
         finally:
@@ -68,6 +68,7 @@ def test_keys_typed_before_a_question_are_a_message_and_no_answer(cli):
             os.close(terminal), os.close(theirs)
     assert (cli.dir / "keep.txt").exists()
     assert server.requests[1].messages[-1].text.endswith("I need it")
+    assert server.requests[-1].messages[-1].text == "always\nso"  # That was Alt-Enter.
 
 
 @pytest.fixture
