@@ -38,6 +38,8 @@ def _reason(tool: str, pattern: str, allows: bool) -> str | None:
         return "it holds a second rule, so give each on its own"
     if tool == "bash" and _JOINED.search(_QUOTED.sub("x", pattern)):
         return "each command and redirection of a line is judged alone, so give each its own rule"
+    if tool == "bash" and not "".join(pattern.split()).isprintable():
+        return "it holds an invisible character, so type it again"
     if tool == "bash" and re.match(r"\^|\.\*", pattern):
         return "a pattern is not a regex; * is any text"
     if tool in PATH_TOOLS:

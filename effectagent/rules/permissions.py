@@ -115,8 +115,13 @@ def _applies(rule: Rule, access: Access) -> bool:
         # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.
         targets += filter(None, [access.alias])
         if access.tool == "bash":  # And `rm` denies `rm x`, but `git` does not allow `git push`.
-            patterns.append(rule.pattern + " *")
+            patterns += [rule.pattern + " *", _spaced(rule.pattern) + " *"]
     return any(matches(pattern, target) for pattern in patterns for target in targets)
+
+
+def _spaced(pattern: str) -> str:
+    """A command's start with plain, single spaces. A pasted rule may have no-break ones."""
+    return " ".join(pattern.removesuffix(":*").split()).removesuffix(" *")
 
 
 def verdict(rules: Sequence[Sequence[Rule]], access: Access) -> Action:
@@ -175,7 +180,7 @@ def could_be_restricted(rules: Sequence[Sequence[Rule]], start: str) -> bool:
     for own in rules:
         for rule in own:
             if rule.action != "allow" and _names(rule, "bash"):
-                pattern = re.sub(r":\*$", " *", rule.pattern)
+                pattern = " ".join(re.sub(r":\*$", " *", rule.pattern).split())
                 head = re.split(r"[*?]", pattern)[0]
                 near = head and (head.startswith(f"{start} ") or f"{start} ".startswith(head))
                 if near and not _applies(rule, Access("bash", start)):  # Else it is judged already.

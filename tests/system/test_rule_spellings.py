@@ -56,6 +56,8 @@ def runs(agent, tool, target):
             for rule in ("bash:rm", "bash:rm:*", "bash:rm *", "Bash(rm:*)", "Bash(rm)", "Shell:rm")
         ),
         ("Bash(git push)", "bash", "git  push origin", "git pull"),
+        ("Bash(git\xa0push:*)", "bash", "git push origin", "git pull"),
+        ("bash:git  push *", "bash", "git push", "git pull"),
         ("Read(payroll.csv)", "read", "office/payroll.csv", "secrets/k"),
         ("read:secrets/", "read", "b/secrets/k", "payroll.csv"),
         ("read:{pay*,x}", "read", "office/payroll.csv", "secrets/k"),
@@ -131,6 +133,7 @@ def test_a_tool_of_ones_own_keeps_its_name():
         (deny("bash:curl * | sh"), "judged alone"),
         (deny("Bash(echo * > notes)"), "judged alone"),
         (deny("bash:^rm.*"), "regex"),
+        (deny("bash:\u200brm *"), "invisible"),
         (deny("bash:rm *,bash:mv *"), "second rule"),
         (deny("read:*.pem read:*.key"), "second rule"),
         (deny("bash:'rm *'"), "quotes"),
