@@ -6,7 +6,7 @@ from itertools import count, pairwise
 
 import pytest
 
-from effectagent import Agent, Approve, Retry, Supply, ToolContext, ask, run_pure
+from effectagent import Agent, Approve, Refuse, Retry, Supply, ToolContext, ask, ask_user, run_pure
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.domain import Image, InvalidOutput, RunEnded
 from effectagent.facade import files
@@ -200,7 +200,9 @@ async def book(context: ToolContext) -> str:
 
 
 def _ruling(question):
-    return Approve({"amount": 3}) if question.schema is None else Supply("Monday")
+    if question.schema is not None:
+        return Supply("Monday")
+    return Approve({"amount": 3}) if question.arguments["amount"] < 99 else Refuse("Too much.")
 
 
 @pytest.mark.parametrize(
@@ -209,16 +211,19 @@ def _ruling(question):
         (call("refund", amount=5), PAUSE, {3}),
         (call("refund", amount=5), approvals(_ruling), {3}),
         (call("book"), PAUSE, set()),
+        ([call("refund", amount=99), call("ask_user", question="When?")], PAUSE, set()),
+        (call("task", agent="clerk", prompt="Pay."), PAUSE, {3}),
     ],
-    ids=["edited later", "edited at once", "asked by a tool"],
+    ids=["edited later", "edited at once", "asked by a tool", "refused and supplied", "subagent"],
 )
 def test_a_crash_anywhere_loses_no_answer_and_pays_nothing_twice(line, person, paid):
-    agent = Agent(deps=Shop, tools=[refund, book], permissions=[ask("refund")])
-    shop, marks = Shop("A"), []
+    family = {"tools": [refund, book, ask_user], "subagents": [Agent(name="clerk", tools=[refund])]}
+    agent = Agent(deps=Shop, permissions=[ask("refund")], **family)
+    shop, marks, clerk = Shop("A"), [], [call("refund", amount=5), "Paid."]
 
     def world():
         marks.append(len(shop.paid))
-        return doubles(ScriptedModel(line, "Done.")).add(person)
+        return doubles(ScriptedModel(line, "Done.", agents={"clerk": clerk})).add(person)
 
     outcomes = crash_everywhere(agent, "Go.", world, deps=shop, decide=_ruling)
     assert {outcome.unwrap().text for outcome in outcomes} == {"Done."}

@@ -285,6 +285,8 @@ def test_each_caller_has_its_own_threads_and_dependencies(site, node):
     theirs = Page(node, url, user="bob").run("And I?")
     assert (theirs.events[-1]["code"], theirs.shown) == ("SessionNotFound", [("user", "And I?")])
     assert httpx.post(url, json=body()).status_code == 401
+    with pytest.raises(TypeError, match="pass identify="):
+        site(ScriptedModel(), deps=str)
 
 
 def test_a_bad_request_gets_a_status(site):

@@ -41,6 +41,8 @@ def ag_ui_app(
     require("ag-ui")
     from effectagent.serving.ag_ui.server import application
 
+    if agent.deps is not None and identify is None:
+        raise TypeError("this agent has dependencies: pass identify=, which gives them")
     return application(agent, interpreter or defaults(), token, identify)
 
 
