@@ -50,6 +50,8 @@ def external(
         parameters: The JSON Schema of the arguments, for a tool that has only a name.
     """
     if isinstance(source, str):
+        if not isinstance(parameters, Mapping | None):
+            raise ValueError(f"the parameters of {source} are no JSON Schema: {parameters!r:.60}")
         spec = ToolSpec(check_name(source), description or "", parameters or _NO_PARAMETERS)
         return _waiting(Tool(spec, _run), None)
     if parameters is not None:

@@ -295,7 +295,12 @@ def test_a_bad_request_gets_a_status(site):
     assert httpx.post(url, content=json.dumps(body())).status_code == 415
     missing = httpx.post(url, json={"runId": "r"})
     assert missing.status_code == 422 and "threadId" in missing.text
-    for odd in body(threadId=""), body(threadId="a\0b"), body(" "):
+    for odd in (
+        body(threadId=""),
+        body(threadId="a\0b"),
+        body(" "),
+        body(tools=[PICK | {"parameters": "x"}]),
+    ):
         assert post(url, odd)[-1]["type"] == "RUN_ERROR"
 
 
