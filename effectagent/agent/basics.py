@@ -46,9 +46,8 @@ class Nobody:
 
 
 class WeightedBytes:
-    @effect
-    def estimate(self, text: str) -> int:
-        return estimate(text)
+    def estimate(self, text: str) -> Effect[int]:
+        return succeed(estimate(text))
 
 
 class NoServers:
@@ -93,9 +92,8 @@ class FixedCatalog:
     _agents: Sequence[AgentSpec] = ()
     _aliases: Mapping[str, str] = field(factory=dict)
 
-    @effect
-    def tools(self) -> Mapping[str, Tool]:
-        return self._tools
+    def tools(self) -> Effect[Mapping[str, Tool]]:
+        return succeed(self._tools)
 
     @effect
     def agents(self) -> Sequence[AgentSpec]:

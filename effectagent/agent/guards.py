@@ -27,7 +27,7 @@ from effectagent.domain.errors import BadCompaction
 from effectagent.domain.history import Messages
 from effectagent.domain.log import Entry, Hidden, Sound, Summarized
 from effectagent.kernel import Do, Effect, Interpreter, fail
-from effectagent.kernel.hooks import guard
+from effectagent.kernel.hooks import guard, screen
 from effectagent.rules import guarantees
 from effectagent.services import Model, Sessions, ToolContext, ToolOutput, Tools
 
@@ -41,16 +41,29 @@ def _valid_request(inner: Model, request: ModelRequest) -> Effect[Reply, RunErro
 
 def _allowed_call(
     inner: Tools, call: ToolCall, context: ToolContext
-) -> Do[ToolOutput, ToolError | RunError]:
+) -> Effect[ToolOutput, ToolError | RunError] | Do[ToolOutput, ToolError | RunError]:
     # The loop has judged the call that is open under this key, and no other.
-    view = context.view
-    if view.calls and not any(c.call is call and c.key == context.key for c in view.calls):
-        objection = yield from judge_rewritten(call, context)
-        if isinstance(objection, Question):
-            return (yield from fail(Paused("", (objection,))))
-        if objection:
-            return (yield from fail(objection))
+    for each in context.view.calls:
+        if each.call is call and each.key == context.key:
+            return inner.run(call, context)
+    return _judged_call(inner, call, context)
+
+
+def _judged_call(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Do[ToolOutput, ToolError | RunError]:
+    objection = (yield from judge_rewritten(call, context)) if context.view.calls else None
+    if isinstance(objection, Question):
+        return (yield from fail(Paused("", (objection,))))
+    if objection:
+        return (yield from fail(objection))
     return (yield from masked(inner.run(call, context)))
+
+
+def _masked_call(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Do[ToolOutput, ToolError | RunError]:
+    return masked(inner.run(call, context))
 
 
 def _sound_entries(
@@ -79,5 +92,6 @@ def _checked_append(
 GUARDS = Interpreter(
     guard(Model.complete, _valid_request),
     guard(Tools.run, _allowed_call),
+    screen(Tools.run, _masked_call),
     guard(Sessions.append, _sound_entries),
 )

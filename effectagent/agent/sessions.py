@@ -154,18 +154,25 @@ class LoggedSessions:
             before, view = view, apply(view, record)
             if heard and record.id in entries:  # Other writers report their own.
                 events += events_of(before, record, view)
-        view = self._catch_up(view, ())
-        if kinds & _EDITS:
+        view = self._latest(view)
+        if not kinds.isdisjoint(_EDITS):
             yield from attempt(self.store.save(view))  # Without it, loading is only slower.
         for event in events:
             yield from _events.emit(event)
         return view
 
+    def _latest(self, view: View) -> View:
+        """Keep `view`, unless a sibling has folded further."""
+        known = self._views.get(view.info.id)
+        if known is None:
+            return self._keep(view)
+        if known.length < view.length:
+            known = self._views[view.info.id] = view
+        return known
+
     def _catch_up(self, base: View, records: Sequence[Record]) -> View:
         """Fold the records that follow `base`, of which a sibling may have folded some."""
-        known = self._views.get(base.info.id)
-        if known is None or known.length < base.length:
-            known = self._keep(base)
+        known = self._latest(base)
         view = self._views[base.info.id] = fold(known, records[known.length - base.length :])
         return view
 

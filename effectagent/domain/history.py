@@ -48,6 +48,8 @@ class _Prefix(Sequence[T]):
     @overload
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
+        if self._length == len(self._values):
+            return self._values[index]
         at = range(self._length)[index]
         return self._values[at] if isinstance(at, int) else [self._values[i] for i in at]
 

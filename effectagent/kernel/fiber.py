@@ -47,18 +47,18 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
             top, error = stack.pop(), raised
             continue
         try:
-            if not issubclass(type(value), Effect):
+            if (kind := type(value)) is not Call and not issubclass(kind, Effect):
                 value = yield value
                 continue
             while True:  # Until the effect has become a value, or a frame to run.
-                if (kind := type(value)) is Call:
-                    handler = handlers[value._function]
+                if kind is Call:
+                    function = handlers[value._function]
                     if (fuel := fuel - 1) <= 0 and value._function.service is not Scheduler:
-                        fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
+                        fuel, function = handlers.fuel, partial(_after_checkpoint, function)
                         check_depth(stack)
-                    value = handler(*value._args, **value._kwargs)
-                elif isinstance(value, Program):
-                    value = value._function(*value._args, **value._kwargs)
+                elif kind is Succeed:
+                    value = value.value
+                    break
                 elif kind is GeneratorType or kind is CoroutineType:
                     stack.append(top)
                     top, value = value, None
@@ -66,14 +66,20 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
                         branch = False
                         yield None
                     break
+                elif value is HANDLERS:
+                    value = handlers
+                    break
+                elif kind is Program or issubclass(kind, Program):
+                    function = value._function
                 elif kind is Fail:
                     raise Failed(value.error)
                 else:
-                    if kind is Succeed:
-                        value = value.value
-                    elif value is HANDLERS:
-                        value = handlers
                     break
+                if value._kwargs:
+                    value = function(*value._args, **value._kwargs)
+                else:
+                    value = function(*value._args)
+                kind = type(value)
         except GeneratorExit:
             for frame in (top, *reversed(stack)):
                 with suppress(RuntimeError):  # It yielded again, with nobody left to answer.

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from effectagent.kernel.calls import Scheduler, service
-from effectagent.kernel.effects import Call, Do, Effect, Program, effect
+from effectagent.kernel.effects import Call, Do, Effect, Program, effect, is_effect_function
 from effectagent.kernel.mistakes import MissingService, mistake
 
 MAX_NESTING = 10_000
@@ -40,6 +40,7 @@ class Hook:
     method: Any
     function: Callable[..., Any]
     guard: bool = False
+    screens: bool = False  # It keeps something from other layers, so without them it is left out.
 
 
 class Handlers(dict[Any, Handler]):
@@ -67,11 +68,14 @@ class Handlers(dict[Any, Handler]):
         protocol, handler = method.service, self._provided(method)
         # `Store` is also the `Memory`. A hook on a method that they share must run only once.
         forwards = getattr(handler, "declared", None) is method.declared
-        for index, layer in enumerate(self.wrappers[:depth]):
+        around = [each for each in enumerate(self.wrappers) if _wraps(each[1], method)]
+        watched = any(isinstance(layer, Intercept) or not layer.guard for _, layer in around)
+        for index, layer in around:
+            if index >= depth:
+                break
             if isinstance(layer, Intercept):
-                if protocol in layer.services or not (layer.services or protocol is Scheduler):
-                    handler = _intercepted(layer.interceptor, method, handler)
-            elif layer.method is method.declared and not forwards:
+                handler = _intercepted(layer.interceptor, method, handler)
+            elif not forwards and (watched or not layer.screens):
                 handler = partial(layer.function, _Inner(self, protocol, index))
                 if not layer.guard:
                     handler = partial(_layered, method, handler)
@@ -85,6 +89,12 @@ class Handlers(dict[Any, Handler]):
         return partial(method.declared, service(protocol)) if own is None else own
 
 
+def _wraps(layer: Intercept | Hook, method: Any) -> bool:
+    if isinstance(layer, Hook):
+        return layer.method is method.declared
+    return method.service in layer.services if layer.services else method.service is not Scheduler
+
+
 class _Inner:
     """What a hook is given: the service as the layers inside that hook make it."""
 
@@ -93,7 +103,7 @@ class _Inner:
 
     def __getattr__(self, name: str) -> Callable[..., Effect[Any, Any]]:
         handler = self._handlers.link(getattr(service(self._protocol), name), self._depth)
-        method = vars(self)[name] = effect(handler)
+        method = vars(self)[name] = handler if is_effect_function(handler) else effect(handler)
         return method
 
 
@@ -108,7 +118,7 @@ def _intercepted(interceptor: Interceptor, method: Any, inner: Handler) -> Handl
 
 def _layered(method: Any, function: Handler, /, *args: Any, **kwargs: Any) -> Do[Any, Any]:
     """A layer's turn at a call. It always takes a frame, so that `check_depth` can count them."""
-    return (yield from Program(function, args, kwargs))
+    return (yield Program(function, args, kwargs))
 
 
 def check_depth(stack: Sequence[Any]) -> None:

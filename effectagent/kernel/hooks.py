@@ -75,3 +75,8 @@ def _refusal(hook: Callable[..., Any], given: list[inspect.Parameter]) -> str:
 def guard(method: Callable[..., Effect[Any, Any]], hook: Callable[..., Any]) -> Layer:
     """A hook that stands next to the provider, so that it sees what every other layer has done."""
     return Hook(method, hook, guard=True)
+
+
+def screen(method: Callable[..., Effect[Any, Any]], hook: Callable[..., Any]) -> Layer:
+    """A guard that keeps something from the layers around `method`. It runs if there are any."""
+    return Hook(method, hook, guard=True, screens=True)

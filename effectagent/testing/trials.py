@@ -60,6 +60,7 @@ Decide: TypeAlias = Callable[[Question], Ruling]
 
 _SESSION = "trial"
 _FAULTY_LIVES = 4
+_UNASKED: Any = None
 
 
 def simulate(
@@ -259,7 +260,8 @@ class _Trial:
 
     def _remembered(self, key: object, asking: Effect[T, Y]) -> Do[T, Y]:
         """An answer that died with its process is given again, or a script would get ahead."""
-        life, outcome = self.answers.get(key, (self.life, None))
+        outcome: Result[T, Y]
+        life, outcome = self.answers.get(key, (self.life, _UNASKED))
         if life == self.life:
             outcome = yield from attempt(asking)
         self.answers[key] = self.life, outcome

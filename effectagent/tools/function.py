@@ -11,7 +11,7 @@ from types import CoroutineType, GeneratorType
 from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin, get_type_hints, overload
 
 from attrs import field, frozen
-from returns.result import Failure, Success
+from returns.result import Failure, Result, Success
 
 from effectagent.domain import Access, Image, ToolError, ToolSpec
 from effectagent.kernel import Do, Effect, blocking, effect, fail
@@ -187,9 +187,10 @@ class _Function:
         return arguments.message if isinstance(arguments, ToolError) else None
 
     def _arguments(self, text: str) -> dict[str, Any] | ToolError:
-        parsed = self.shape.parse(text)
-        if type(parsed) is Success:
-            return self.unpack(parsed.unwrap())
+        try:
+            return self.unpack(self.shape.decode(text))
+        except ValueError as error:
+            parsed: Result[Any, str] = Failure(str(error))
         if "null" in text:  # Many models write it for "not given".
             takes = self.shape.schema["properties"]
             nullable = {key for key in takes if {"type": "null"} in takes[key].get("anyOf", ())}
@@ -220,7 +221,7 @@ class _Function:
         if self.context:
             arguments[self.context] = context
         if not self.blocks:
-            value = yield from Program[Any, Any](self.function, (), arguments)
+            value: object = yield from Program(self.function, (), arguments)
         else:
             try:
                 call = functools.partial(self.function, **arguments)

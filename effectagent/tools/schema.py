@@ -94,16 +94,17 @@ class Shape(Generic[T]):
         # Not strict: models often write "5" for 5.
         self._decoder = msgspec.json.Decoder(kind, strict=False, dec_hook=_validate_foreign)
 
+    def decode(self, text: str) -> T:
+        """Raises `ValueError`, in words for a model."""
+        try:
+            return self._decoder.decode(text)
+        except (TypeError, AssertionError, RecursionError, msgspec.MsgspecError) as error:
+            raise ValueError(str(error)) from None
+
     def parse(self, text: str) -> Result[T, str]:
         try:
-            return Success(self._decoder.decode(text))
-        except (
-            ValueError,
-            TypeError,
-            AssertionError,
-            RecursionError,
-            msgspec.MsgspecError,
-        ) as error:
+            return Success(self.decode(text))
+        except ValueError as error:
             return Failure(str(error))
 
     def find(self, text: str) -> Result[T, str]:
