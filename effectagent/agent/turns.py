@@ -106,7 +106,7 @@ def request_for(view: View) -> ModelRequest:
         max(view.window - view.tokens, 1),
         "turn",
         view.source,
-        output_schema=profile.check.schema if profile.check else None,
+        profile.check.schema if profile.check else None,
     )
 
 

@@ -59,7 +59,7 @@ def with_found(found: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
 def called_unfound(view: View, calls: Iterable[ToolCall]) -> tuple[str, ...]:
     """A model that knows the name of a tool that is held back need not search for it."""
     loaded = view.briefing.by_name
-    if loaded.get(FINDER.name) != FINDER:
+    if FINDER.name not in loaded or loaded[FINDER.name] != FINDER:
         return ()
     names = (mend(call, loaded).name for call in calls if call.name not in loaded)
     return tuple(dict.fromkeys(name for name in names if name not in loaded))

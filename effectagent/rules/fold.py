@@ -8,7 +8,7 @@ more than the view before it, so whoever folds part of a log takes its records f
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import singledispatch
+from functools import cache, singledispatch
 from typing import cast
 
 from attrs import evolve, field, frozen
@@ -49,7 +49,7 @@ def fold(view: View, records: Iterable[Record]) -> View:
 
 
 def apply(view: View, record: Record) -> View:
-    changes = _transition.dispatch(type(record.entry))(record.entry, view, record)
+    changes = _transition_of(type(record.entry))(record.entry, view, record)
     changes["length"] = view.length + 1
     return view.but(changes)
 
@@ -70,6 +70,9 @@ def message_of(entry: log.Entry) -> Message | None:
 @singledispatch
 def _transition(entry: object, view: View, record: Record) -> Changes:
     return {}
+
+
+_transition_of = cache(_transition.dispatch)
 
 
 # The start and the end of a run.
@@ -141,7 +144,7 @@ class _Resolved(log.Rewound):
 
 
 def has_rewind(records: Iterable[Record]) -> bool:
-    return any(type(record.entry) is log.Rewound for record in records)
+    return log.Rewound in [type(record.entry) for record in records]
 
 
 def resolved(start: View, records: Sequence[Record]) -> Sequence[Record]:
@@ -250,7 +253,8 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
         OpenCall(call_key(number, index), call, specs.get(call.name), entry.starts and index == 1)
         for index, call in enumerate(message.calls, 1)
     ]
-    return changes | {"history": history, "turn": Turn(item, tuple(calls), late)}
+    changes["history"], changes["turn"] = history, Turn(item, tuple(calls), late)
+    return changes
 
 
 @_transition.register
@@ -358,13 +362,12 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     # In the order of the calls, so that a request never depends on which tool was faster.
     results = clip_results(results, *result_room(view))
     recent = (*progress.recent[1 - MEMORY :], digest(watched)) if watched else ()
-    return changes | {
-        "history": view.history.plus((turn.reply, *results, *turn.waiting)),
-        "turn": _NO_TURN,
-        "progress": Progress(
-            recent, progress.attempts, progress.silences, progress.nudge, progress.repairs
-        ),
-    }
+    changes["history"] = view.history.plus((turn.reply, *results, *turn.waiting))
+    changes["turn"] = _NO_TURN
+    changes["progress"] = Progress(
+        recent, progress.attempts, progress.silences, progress.nudge, progress.repairs
+    )
+    return changes
 
 
 # Making room.

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from attrs import evolve
 
 from effectagent.domain import ToolCall, ToolSpec
+from effectagent.rules.validity import STRICT_JSON
 
 _Schema: TypeAlias = Mapping[str, Any]
 
@@ -70,7 +71,21 @@ def _name(written: str, specs: Mapping[str, ToolSpec]) -> str:
     return bare
 
 
+def is_plain(text: str, schema: _Schema) -> bool:
+    """Whether these arguments are one flat object with known keys, as nearly all are."""
+    if "[" in text or "\\u" in text or text.rfind("{") != 0:
+        return False
+    try:
+        value, end = STRICT_JSON.raw_decode(text)
+    except ValueError:
+        return False
+    takes = schema.get("properties")
+    return end == len(text) and isinstance(takes, dict) and value.keys() <= takes.keys()
+
+
 def _arguments(text: str, schema: _Schema) -> str:
+    if is_plain(text, schema):
+        return text
     written = value = _loaded(text)
     if written is None and (fenced := _FENCE.fullmatch(text.strip())):
         value = _loaded(fenced[1])
@@ -82,13 +97,6 @@ def _arguments(text: str, schema: _Schema) -> str:
         return text
     if _HALF.search(text):  # Half an emoji is no JSON to a strict reader. `ToolCall` replaces it.
         written = None
-    flat = value is written and "[" not in text and text.count("{") == 1
-    if (
-        flat
-        and isinstance(takes := schema.get("properties"), dict)
-        and value.keys() <= takes.keys()
-    ):
-        return text  # As nearly every call is.
     mended = _fitted(value, schema, schema, 0)
     return text if mended == written else json.dumps(mended, ensure_ascii=False)
 

@@ -9,7 +9,7 @@ from attrs import evolve
 from effectagent.domain import Access, Reply, ToolCall, ToolResult, View
 from effectagent.domain.log import Ended, Entry, Nudged, Replied, Returned, Sound
 from effectagent.rules.endings import as_read, correction, failure_of
-from effectagent.rules.mending import mend
+from effectagent.rules.mending import is_plain, mend
 from effectagent.rules.permissions import verdict
 from effectagent.rules.validity import json_problem
 
@@ -42,6 +42,9 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str,
         if reply.finish == "malformed" and not wrap_up:
             return Sound({**stored, f"n{view.length}": Nudged(correction(reply))})
     written = () if wrap_up else reply.message.calls
+    if len(written) == 1 and reply.finish == "stop" and _is_sound(view, written[0]):
+        starts = _starts_at_once(view, written[0].name)
+        return Sound({f"a{number}": Replied(reply, view.length, wrap_up, starts)})
     calls: dict[str, ToolCall] = {}
     refusals: dict[str, Entry] = {}
     for index, call in enumerate(written, 1):
@@ -66,6 +69,14 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str,
         reply = evolve(reply, message=evolve(reply.message, calls=mended))
     starts = len(mended) == 1 and not refusals and _starts_at_once(view, mended[0].name)
     return Sound({f"a{number}": Replied(reply, view.length, wrap_up, starts), **refusals})
+
+
+def _is_sound(view: View, call: ToolCall) -> bool:
+    """Whether the call can be stored just as it was written."""
+    spec = view.briefing.by_name.get(call.name)
+    if spec is None or not (_SAFE_NAME(call.name) and _SAFE_ID(call.id)):
+        return False
+    return is_plain(call.arguments, spec.parameters) and not view.history.has_call(call.id)
 
 
 def _starts_at_once(view: View, tool: str) -> bool:
