@@ -13,7 +13,7 @@ from effectagent.kernel.effects import A, E, Program, T, Y
 from effectagent.runtimes import live
 
 
-class Operation(Program[A, E]):
+class Operation(Program[A, E], frozen=True):
     """Something to do with a session, such as `agent.resume(session)`. Making one does nothing.
 
     | Written as | It gives |
@@ -28,11 +28,7 @@ class Operation(Program[A, E]):
     operation that is given no interpreter uses `agent.interpreter`.
     """
 
-    __slots__ = ("_default",)
-
-    def __init__(self, work: Effect[A, E], default: Callable[[], Interpreter]) -> None:
-        super().__init__(_itself, (work,), {})
-        self._default = default
+    _default: Callable[[], Interpreter]
 
     async def run(self, interpreter: Interpreter | None = None) -> Result[A, E]:
         """Open the interpreter, do the work, and close it again."""
@@ -77,4 +73,4 @@ class Operations:
         def _profile(self) -> Effect[Profile]: ...
 
     def _operation(self, work: Effect[T, Y]) -> Operation[T, Y]:
-        return Operation(work, lambda: self.interpreter)
+        return Operation(_itself, (work,), {}, lambda: self.interpreter)

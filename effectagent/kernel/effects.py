@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, Never, ParamSpec, cast, overload
 
-from attrs import define, frozen
+from msgspec import Struct
 from typing_extensions import TypeAliasType, TypeVar
 
 A = TypeVar("A", covariant=True)
@@ -66,27 +66,21 @@ class Failed(BaseException):
         self.error = error
 
 
-@define(unsafe_hash=True)  # Private, and a frozen one costs twice as much to make.
-class Succeed(Effect[A]):
+# A step makes dozens of effects. msgspec builds a value in a fifth of the time that attrs takes.
+class Succeed(Effect[A], Struct, frozen=True):
     value: A
 
 
-@frozen
-class Fail(Effect[Never, E]):
+class Fail(Effect[Never, E], Struct, frozen=True):
     error: E
 
 
-class _Application(Effect[A, E]):
-    """A function with arguments. They are matched to names only to compare or print them.
+class _Application(Effect[A, E], Struct, frozen=True, eq=False):
+    """A function with arguments. They are matched to names only to compare or print them."""
 
-    Not an attrs class: a step makes dozens, and a frozen one costs twice as much to make. It has
-    no public attribute that can be set.
-    """
-
-    __slots__ = ("_args", "_function", "_kwargs")
-
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._function, self._args, self._kwargs = function, args, kwargs
+    _function: Any
+    _args: tuple[Any, ...]
+    _kwargs: dict[str, Any]
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -112,16 +106,12 @@ def _signature(function: Any) -> inspect.Signature:
     return getattr(function, "__signature__", None) or inspect.signature(function)
 
 
-class Program(_Application[A, E]):
+class Program(_Application[A, E], frozen=True):
     """A function and its arguments. Each run calls it afresh."""
 
-    __slots__ = ()
 
-
-class Call(_Application[Any, Any]):
+class Call(_Application[Any, Any], frozen=True):
     """One method call on a service, as data. Its function is the client's method."""
-
-    __slots__ = ()
 
     @property
     def service(self) -> type:
@@ -156,9 +146,13 @@ def effect(function: Callable[P, Effect[T, Y]]) -> Callable[P, Effect[T, Y]]: ..
 def effect(function: Callable[P, T]) -> Callable[P, Effect[T]]: ...
 def effect(function: Callable[P, Any]) -> Callable[P, Effect[Any, Any]]:
     """Make a generator, `async def` or plain function describe its work instead of doing it."""
+    return functools.update_wrapper(described(function), function)
 
-    @functools.wraps(function)
-    def describe(*args: P.args, **kwargs: P.kwargs) -> Effect[Any, Any]:
+
+def described(function: Callable[..., Any]) -> Callable[..., Effect[Any, Any]]:
+    """`effect`, for a function that nobody will look at, so that it need not keep its name."""
+
+    def describe(*args: Any, **kwargs: Any) -> Effect[Any, Any]:
         return Program(function, args, kwargs)
 
     return describe

@@ -26,7 +26,7 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
     top: Any = iter(root)
     value: Any = None
     error: BaseException | None = None
-    fuel = handlers.fuel
+    fuel, linked = handlers.fuel, handlers.get
     while True:
         try:
             if error is None:
@@ -52,7 +52,7 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
                 continue
             while True:  # Until the effect has become a value, or a frame to run.
                 if kind is Call:
-                    function = handlers[value._function]
+                    function = linked(value._function) or handlers[value._function]
                     if (fuel := fuel - 1) <= 0 and value._function.service is not Scheduler:
                         fuel, function = handlers.fuel, partial(_after_checkpoint, function)
                         check_depth(stack)

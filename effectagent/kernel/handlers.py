@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from effectagent.kernel.calls import Scheduler, service
-from effectagent.kernel.effects import Call, Do, Effect, Program, effect, is_effect_function
+from effectagent.kernel.effects import Call, Do, Effect, Program, described, is_effect_function
 from effectagent.kernel.mistakes import MissingService, mistake
 
 MAX_NESTING = 10_000
@@ -31,6 +31,9 @@ class Intercept:
 
     interceptor: Interceptor
     services: tuple[Any, ...] = ()
+
+    def covers(self, protocol: type) -> bool:
+        return protocol in self.services if self.services else protocol is not Scheduler
 
 
 @frozen
@@ -52,7 +55,7 @@ class Handlers(dict[Any, Handler]):
         self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook] = (), *, fuel: int
     ) -> None:
         self.provided = provided
-        self.wrappers = sorted(wrappers, key=lambda layer: not getattr(layer, "guard", False))
+        self.wrappers = sorted(wrappers, key=lambda layer: not _is_guard(layer))
         self.fuel = fuel  # Calls between checkpoints.
 
     def provider(self, protocol: object) -> Any:
@@ -65,17 +68,20 @@ class Handlers(dict[Any, Handler]):
 
     def link(self, method: Any, depth: int) -> Handler:
         """The handler of `method` inside the first `depth` wrappers."""
-        protocol, handler = method.service, self._provided(method)
+        protocol, declared, handler = method.service, method.declared, self._provided(method)
+        wrapping = [
+            (index, layer)
+            for index, layer in enumerate(self.wrappers)
+            if (layer.method is declared if isinstance(layer, Hook) else layer.covers(protocol))
+        ]
         # `Store` is also the `Memory`. A hook on a method that they share must run only once.
-        forwards = getattr(handler, "declared", None) is method.declared
-        around = [each for each in enumerate(self.wrappers) if _wraps(each[1], method)]
-        watched = any(isinstance(layer, Intercept) or not layer.guard for _, layer in around)
-        for index, layer in around:
+        forwards = wrapping and getattr(handler, "declared", None) is declared
+        for index, layer in wrapping:
             if index >= depth:
                 break
             if isinstance(layer, Intercept):
                 handler = _intercepted(layer.interceptor, method, handler)
-            elif not forwards and (watched or not layer.screens):
+            elif not (forwards or (layer.screens and _is_guard(wrapping[-1][1]))):
                 handler = partial(layer.function, _Inner(self, protocol, index))
                 if not layer.guard:
                     handler = partial(_layered, method, handler)
@@ -89,10 +95,8 @@ class Handlers(dict[Any, Handler]):
         return partial(method.declared, service(protocol)) if own is None else own
 
 
-def _wraps(layer: Intercept | Hook, method: Any) -> bool:
-    if isinstance(layer, Hook):
-        return layer.method is method.declared
-    return method.service in layer.services if layer.services else method.service is not Scheduler
+def _is_guard(layer: Intercept | Hook) -> bool:
+    return isinstance(layer, Hook) and layer.guard
 
 
 class _Inner:
@@ -103,7 +107,7 @@ class _Inner:
 
     def __getattr__(self, name: str) -> Callable[..., Effect[Any, Any]]:
         handler = self._handlers.link(getattr(service(self._protocol), name), self._depth)
-        method = vars(self)[name] = handler if is_effect_function(handler) else effect(handler)
+        method = vars(self)[name] = handler if is_effect_function(handler) else described(handler)
         return method
 
 
