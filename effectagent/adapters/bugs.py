@@ -22,7 +22,12 @@ class LoggedBugs:
     @effect
     def report(self, message: str, error: BaseException) -> Do[None]:
         details = type(error), error, trim(error.__traceback__)
-        text = "".join(traceback.format_exception(*details))
+        try:
+            text = "".join(traceback.format_exception(*details))
+        except Exception:  # Such as an error whose `__getattr__` raises when asked for its notes.
+            frames = "".join(traceback.format_tb(details[2]))
+            _log.error("%s %s\n%s", message, type(error).__name__, frames)
+            return
         if (safe := mask(text, (yield from self.secrets.known()))) == text:
             _log.error("%s", message, exc_info=details)
         else:  # The exception itself would carry the key to every handler.

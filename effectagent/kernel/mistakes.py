@@ -26,4 +26,5 @@ def mistake(error: Raised) -> Raised:
 def is_mistake(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup) and any(map(is_mistake, error.exceptions)):
         return True
-    return hasattr(error, "_is_mistake")
+    # Not `hasattr` of the error itself, whose `__getattr__` may give anything, or raise.
+    return "_is_mistake" in vars(error) or hasattr(type(error), "_is_mistake")

@@ -107,8 +107,8 @@ def grep(
     notes = yield from catch(TimedOut)(timeout(_grep(search, glob, path, call), _SECONDS))
     if isinstance(notes, TimedOut):
         note = (
-            f"[Stopped after {_SECONDS:g} s: the search is too slow. Narrow the path or the glob, "
-            "and avoid nested repeats such as (a+)+.]"
+            f"[Stopped: the search is too slow for {_SECONDS:g} s, or needs too much memory. "
+            "Narrow the path or the glob, and avoid nested repeats such as (a+)+.]"
         )
         return ToolOutput("\n".join([*search.found, note]), is_error=True)
     if search.unread:

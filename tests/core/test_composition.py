@@ -365,6 +365,27 @@ def test_whatever_a_tool_raises_is_a_result_and_is_logged(error, text, awaiting,
     assert [(r.name, r.exc_info[1]) for r in caplog.records] == [("effectagent", error)]
 
 
+class Proxy(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+@pytest.mark.parametrize("awaiting", [False, True])
+@pytest.mark.parametrize("kind", [Proxy])
+def test_an_error_that_python_itself_trips_over_is_a_result(kind, awaiting, caplog):
+    async def later():
+        raise kind
+
+    def now():
+        raise kind
+
+    bench = Bench(call("boom"), "Done.")
+    agent = Agent(tools=[tool(later if awaiting else now, name="boom")])
+    assert run_sync(agent.ask("Go."), bench.interpreter).unwrap().text == "Done."
+    (result,) = bench.results()
+    assert result.is_error and kind.__name__ in result.text and kind.__name__ in caplog.text
+
+
 @pytest.mark.parametrize(
     "error", [KeyboardInterrupt(), SystemExit(), BaseExceptionGroup("", [SystemExit()])]
 )

@@ -166,7 +166,7 @@ def test_one_time_limit_covers_all_files_and_keeps_what_was_found(tmp_path, monk
     fill(tmp_path, {"a": "aa", **{f"f{n}": ("a" * 22 + "!\n") * 4 for n in range(400)}})
     output = call(grep, tmp_path, pattern="(a|aa)+$")
     assert output.is_error
-    assert output.text.startswith("a:1:aa\n[Stopped after 0.5 s")
+    assert output.text.startswith("a:1:aa\n[Stopped: the search is too slow for 0.5 s")
 
 
 def test_a_glob_has_the_same_time_limit(tmp_path, monkeypatch):
