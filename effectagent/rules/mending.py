@@ -39,7 +39,22 @@ _SPELLINGS = {
     "ignore_case": "-i case_insensitive",
     "context": "-C -A -B context_lines",
     "name": "skill",
+    "items": "todos",
+    "text": "content",
+    "background": "run_in_background",
 }
+_TOOLS = {"todowrite": "todo", "agent": "task"}
+_VALUES = {"in_progress": "active", "completed": "done"}
+_ANY = object()
+# What other products' tools take and ours can do without, beside the parameters that mark ours.
+_NEEDLESS: tuple[tuple[set[str], dict[str, tuple[object, ...]]], ...] = (
+    ({"command"}, {"description": (_ANY,), "runinbackground": (False,)}),
+    (
+        {"pattern", "glob", "ignore_case"},
+        {"n": (True,), "multiline": (False,), "outputmode": ("content", "files_with_matches")},
+    ),
+    ({"text", "status"}, {"activeform": (_ANY,)}),
+)
 
 
 def _fold(name: str) -> str:
@@ -68,7 +83,8 @@ def _name(written: str, specs: Mapping[str, ToolSpec]) -> str:
         for key in (str, str.lower, _fold):
             if found := [name for name in specs if key(name) == key(text)]:
                 return found[0] if len(found) == 1 else bare
-    return bare
+    ours = _TOOLS.get(_fold(bare), "")
+    return ours if ours in specs else bare
 
 
 def is_plain(text: str, schema: _Schema) -> bool:
@@ -125,6 +141,9 @@ def _repeated(text: str) -> Any:
 
 def _fitted(value: Any, schema: object, root: _Schema, depth: int) -> Any:
     """`value`, brought nearer to what the schema asks for."""
+    if isinstance(value, str) and value in _VALUES and isinstance(schema, Mapping):
+        known = choices if isinstance(choices := schema.get("enum"), list) else []
+        return _VALUES[value] if _VALUES[value] in known and value not in known else value
     nested = value.lstrip()[:1] in ("[", "{") if isinstance(value, str) else type(value) in _KINDS
     if not nested or depth > _MAX_DEPTH:
         return value
@@ -175,10 +194,18 @@ def _admits(schema: _Schema, kind: str) -> bool:
 def _renamed(given: dict[str, Any], takes: _Schema) -> dict[str, Any]:
     mended = {key: value for key, value in given.items() if key in takes}
     for key, value in given.items():
-        if key in takes or (key == "description" and "command" in takes):
-            continue  # Other products' shell tools take a description, which changes nothing.
+        if key in takes:
+            continue
         meant = [name for name in takes if _fold(name) == _fold(key)]
         meant = meant or [name for name in takes if name == _OURS.get(_fold(key))]
+        if not meant and _is_needless(key, value, takes):
+            continue
         if len(meant) != 1 or mended.setdefault(meant[0], value) != value:
             mended[key] = value
     return mended
+
+
+def _is_needless(key: str, value: object, takes: _Schema) -> bool:
+    """Whether leaving the argument out gives the model all that it asked for."""
+    idle = (others.get(_fold(key), ()) for marks, others in _NEEDLESS if marks <= takes.keys())
+    return any(_ANY in values or value in values for values in idle)

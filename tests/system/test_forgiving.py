@@ -61,6 +61,9 @@ def test_any_other_name_is_left(name):
             {"-i": True, "-C": 2, "include": "*"},
             {"ignore_case": True, "context": 2, "glob": "*"},
         ),
+        ("grep", {"pattern": "a", "-n": True, "output_mode": "content"}, {"pattern": "a"}),
+        ("grep", {"pattern": "a", "output_mode": "count", "multiline": True}, None),
+        ("stock", {"note": "completed", "activeForm": "a"}, None),
         ("write", {"path": "a", "content": "[1]"}, None),
         ("stock", {"items": '["a"]', "note": '["a"]'}, {"items": ["a"], "note": '["a"]'}),
         ("stock", {"where": '{"a": 1}'}, {"where": {"a": 1}}),
@@ -157,3 +160,14 @@ def test_a_missing_path_suggests_the_nearest_name_that_may_be_read(tmp_path, pat
     names = ["Shot 9.41\u202fAM.png", "Shot 9.42\u202fAM.png", "src/main.py", "payroll.csv"]
     fill(tmp_path, dict.fromkeys(names, ""))
     assert hint in call(read, tmp_path, deny("read:payroll.csv"), path=path).text
+
+
+def test_another_products_to_do_list_and_subagent_are_ours():
+    todos = [
+        {"content": "Mix", "status": "completed", "activeForm": "Mixing"},
+        {"content": "completed", "status": "in_progress", "activeForm": "Baking"},
+    ]
+    model = ScriptedModel(reply("TodoWrite", todos=todos), "Done.")
+    run_pure(Agent(tools=["todo"]).ask("Go."), doubles(model)).unwrap()
+    assert model.requests[-1].messages[-1].text == "To-do list:\n[x] Mix\n[>] completed"
+    assert [mend(ToolCall("1", "Agent"), specs).name for specs in (SPECS, {})] == ["task", "Agent"]
