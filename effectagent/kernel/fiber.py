@@ -41,6 +41,13 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
                 return stop.value
             top, value = stack.pop(), stop.value
             continue
+        except GeneratorExit as raised:  # Passed on, it would tell each frame that it is abandoned.
+            error = RuntimeError("the program raised GeneratorExit")
+            error.__cause__ = raised
+            if not stack:
+                raise error from raised
+            top = stack.pop()
+            continue
         except BaseException as raised:
             if not stack:
                 raise

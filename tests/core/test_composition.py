@@ -371,7 +371,7 @@ class Proxy(Exception):
 
 
 @pytest.mark.parametrize("awaiting", [False, True])
-@pytest.mark.parametrize("kind", [Proxy])
+@pytest.mark.parametrize("kind", [GeneratorExit, Proxy])
 def test_an_error_that_python_itself_trips_over_is_a_result(kind, awaiting, caplog):
     async def later():
         raise kind
