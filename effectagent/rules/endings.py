@@ -75,7 +75,8 @@ def failure_of(reply: Reply) -> ModelRefused | None:
     message = reply.message
     if reply.finish != "refusal" or (message.text.strip() and not message.calls):
         return None
-    reason = reply.reason or " ".join(message.text.split())[:_LONGEST_REASON] or "it gave no reason"
+    words = " ".join(message.text.split())[:_LONGEST_REASON]
+    reason = reply.reason or (f'it wrote "{words}"' if words else "it gave no reason")
     problem = f"the model refused, or a filter stopped it: {reason}"
     return ModelRefused(problem, text=message.text)
 

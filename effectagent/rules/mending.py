@@ -126,7 +126,8 @@ def _loaded(text: str) -> Any:
 
 def _repeated(text: str) -> Any:
     """The one object in `{}{"a": 1}` or `{"a": 1}{"a": 1}`, as some gateways stream arguments."""
-    values, rest, decoder = [], text.strip(), json.JSONDecoder()
+    values: list[Any] = []
+    rest, decoder = text.strip(), json.JSONDecoder()
     try:
         while rest and len(values) < _MAX_COPIES:
             value, end = decoder.raw_decode(rest)

@@ -82,7 +82,7 @@ def test_a_refusal_with_no_text_fails_with_its_reason(streams):
 @pytest.mark.parametrize(
     ("ending", "reason"),
     [
-        (chunk("tool_calls", refusal="I will\nnot."), "I will not."),
+        (chunk("tool_calls", refusal="I will\nnot."), 'it wrote "I will not."'),
         (chunk("content_filter"), "content_filter"),
     ],
 )
