@@ -65,7 +65,9 @@ def run(
     latest: remembered.Continue = False,
     stdin: Annotated[bool, Option("--stdin", help="Send standard input after the prompt.")] = False,
     subtask: Annotated[str | None, Option(metavar="NAME", help="Give it to a subagent.")] = None,
-    image: Annotated[list[Path] | None, Option(help="Attach a picture. Repeatable.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Attach a picture. Repeatable.")
+    ] = None,
     record: Record = None,
     replay: Replay = None,
     temporal: Temporal = None,

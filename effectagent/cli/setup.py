@@ -75,7 +75,9 @@ class Options:
     timeout: Annotated[
         float | None, _option("Seconds of silence from a model: 300.", min=0.001)
     ] = None
-    fallback: Annotated[list[str] | None, _option("A model to try if that fails.")] = None
+    fallback: Annotated[
+        list[str] | None, _option("A model to try if that fails.", metavar="MODEL")
+    ] = None
     trust: Annotated[
         bool,
         _option("Let the workspace's files run hooks and servers, and allow calls.", "--trust"),

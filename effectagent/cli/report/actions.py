@@ -30,6 +30,8 @@ class Action:
 def actions_of(before: View, record: Record) -> Iterator[Action]:
     match record.entry:
         case log.Prompted(message):
+            if before.answer:  # Only the latest answer has a section of its own.
+                yield Action(before.history[-1].id, "remark", line(before.answer, 300))
             yield Action(record.id, "prompt", line(message.text, 300))
         case log.Replied(reply) if reply.message.calls and reply.message.text.strip():
             yield Action(record.id, "remark", line(reply.message.text, 300))
