@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import shutil
 import signal
@@ -10,10 +11,13 @@ from contextlib import suppress
 
 from effectagent.adapters.keys import provider_keys
 from effectagent.domain import ToolError
-from effectagent.kernel import Effect, effect, fail
+from effectagent.kernel import Effect, effect, fail, service
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.services.jobs import Tail, Watcher
 from effectagent.services.system import Exit
 
 _KEPT = 500_000  # Bytes at each end of the output.
+_GRACE_SECONDS = 1  # For a job that is stopped.
 _DRAIN_SECONDS = 0.5  # For what still holds the pipe when bash has ended.
 
 
@@ -34,23 +38,29 @@ class LocalShell:
             await fail(ToolError("The bash tool needs Linux or macOS. On Windows, use WSL."))
         keys = provider_keys()
         env = {name: value for name, value in os.environ.items() if name not in keys}
-        output = _Ends()
+        watched = (await HANDLERS).provider(Watcher)
+        output = _Ends(await service(Watcher).tail() if watched else None)
         try:
             status = await _execute(
                 [self._bash, "-c", "--", command], self._root, env, timeout, output
             )
         except (OSError, ValueError) as error:
             await fail(ToolError(f"Cannot start bash: {error}."))
+        if output.tail:
+            output.tail.written = output.text()
         return Exit(output.text(), status)
 
 
 class _Ends:
-    """The start and the end of a stream of any length."""
+    """The start and the end of a stream of any length. A job's `tail` gets it as it comes."""
 
-    def __init__(self) -> None:
-        self._kept, self._dropped = bytearray(), 0
+    def __init__(self, tail: Tail | None = None) -> None:
+        self.tail, self._kept, self._dropped = tail, bytearray(), 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, data: bytes) -> None:
+        if self.tail:
+            self.tail.add(self._decoder.decode(data))
         self._kept += data
         if (excess := len(self._kept) - 2 * _KEPT) > 0:
             del self._kept[_KEPT : _KEPT + excess]
@@ -99,6 +109,10 @@ async def _execute(
                     _signal(process.pid, signal.SIGTERM)
                 group.cancel_scope.deadline = anyio.current_time() + _DRAIN_SECONDS
         finally:
+            if output.tail and process.returncode is None:  # Stopping is a server's usual end.
+                _signal(process.pid, signal.SIGTERM)
+                with anyio.move_on_after(_GRACE_SECONDS, shield=True):
+                    await drain()
             _signal(process.pid, signal.SIGKILL)
             with anyio.move_on_after(5, shield=True):
                 await process.wait()

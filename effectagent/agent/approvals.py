@@ -29,6 +29,7 @@ from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Answered, Asked
 from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, catch, effect, fail, service
+from effectagent.rules.jobs import children
 from effectagent.rules.profiles import child_id, task_of
 from effectagent.rules.questions import grant_of, misfit, plainest, standing, unfinished
 from effectagent.services import Approval, Sessions, Store, ToolContext
@@ -40,7 +41,15 @@ _sessions, _store = service(Sessions), service(Store)
 @effect
 def questions(session: str) -> Do[list[Question], StoreError]:
     """What the session and its subagents are waiting to be told."""
-    return (yield from questions_of(session, unfinished((yield from _sessions.view(session)))))
+    view = yield from _sessions.view(session)
+    return (yield from with_jobs(view, (yield from questions_of(session, unfinished(view)))))
+
+
+def with_jobs(view: View, found: list[Question]) -> Do[list[Question], StoreError]:
+    """Add the questions of the session's background subagents."""
+    for child in children(view):
+        found = found + [each for each in (yield from questions(child)) if each not in found]
+    return found
 
 
 def questions_of(session: str, calls: Iterable[OpenCall]) -> Do[list[Question], StoreError]:

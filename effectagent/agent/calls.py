@@ -21,6 +21,7 @@ from effectagent.kernel.effects import Failed
 from effectagent.rules.questions import waiting_for
 from effectagent.rules.replies import result_id
 from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
+from effectagent.services.jobs import Jobs
 
 INTERRUPTED = (
     "Interrupted: this call was running when the run stopped, and may or may not have taken "
@@ -58,7 +59,7 @@ def settle(tools: Tools, view: View, *, fresh: bool = False) -> Do[Paused | None
             runs = [effect(_run)(tools, *each) for each in allowed]
             pauses += yield from gather(runs, view.profile.concurrency)
         if any(pauses):
-            return (yield from _suspend(view.info.id, [paused for paused in pauses if paused]))
+            return (yield from suspend(view.info.id, [paused for paused in pauses if paused]))
     return None
 
 
@@ -125,7 +126,11 @@ def _batches(view: View) -> list[list[OpenCall]]:
     return batches
 
 
-def _suspend(session: str, pauses: Sequence[Paused]) -> Do[Paused | None, RunError]:
+def suspend(session: str, pauses: Sequence[Paused]) -> Do[Paused | None, RunError]:
+    """Stop the run for these pauses. None says that it can go on after all."""
+    view = yield from _sessions.view(session)
+    if view.jobs and not (pauses := (yield from service(Jobs).rest(view, pauses))):
+        return None
     questions = tuple(question for paused in pauses for question in paused.questions)
     children = tuple(child for paused in pauses for child in paused.children)
     if questions and (view := (yield from _sessions.view(session))).turn.paused != questions:

@@ -9,6 +9,7 @@ from effectagent.domain import StoreError, ToolError, ToolSpec, View
 from effectagent.domain.log import Found
 from effectagent.kernel import Do, attempt, blocking, effect, fail, service
 from effectagent.rules.finding import FEW, FINDER, MAX_MATCHES, fitting, shortlist
+from effectagent.rules.jobs import is_held_back
 from effectagent.services import Model, Sessions, Tool, ToolContext, ToolOutput, Tools
 
 _SUMMARY = 100  # Characters of a description. The whole of it comes with the tool.
@@ -16,7 +17,7 @@ _SUMMARY = 100  # Characters of a description. The whole of it comes with the to
 
 def to_send(offered: Sequence[ToolSpec], view: View, window: int) -> Do[tuple[ToolSpec, ...]]:
     """The tools that the session's requests are to hold."""
-    most = None
+    most, offered = None, [tool for tool in offered if not is_held_back(tool, view)]
     if FINDER in offered and (len(offered) > FEW or view.profile.context_window is None):
         info = yield from attempt(service(Model).info(view.profile.model))
         most = info.map(lambda known: known.max_tools).value_or(None)

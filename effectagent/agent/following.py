@@ -31,12 +31,13 @@ from effectagent.domain import (
     StoreError,
     View,
 )
-from effectagent.domain.log import Prompted, Returned, Rewound
+from effectagent.domain.log import Prompted, Reaped, Returned, Rewound
 from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, blocking, catch, effect, fail, service
 from effectagent.rules.cursors import Mark, read_cursor, write_cursor
 from effectagent.rules.events import events_of
 from effectagent.rules.fold import apply
+from effectagent.rules.jobs import children
 from effectagent.rules.owners import not_found
 from effectagent.rules.profiles import child_id, task_of
 from effectagent.rules.questions import unfinished
@@ -162,6 +163,8 @@ class Follower:
             if child is None:
                 continue
             log.children[id] = child
+            if job := children(view).get(id):  # Its call returns at once, and its end is an entry.
+                returning = isinstance(entry, Reaped) and entry.key == job.key
             limit = math.inf if returning else coming.time if coming else until
             yield from self._drain(child, view.replies, limit, events)
             if not any(each.unread for each in child.tree()):
@@ -239,8 +242,8 @@ def _page(view: View, size: int) -> Do[Sequence[Record], StoreError]:
 
 
 def _called(view: View) -> dict[str, list[OpenCall]]:
-    """The subagents that open calls wait for, each with those calls."""
-    found: dict[str, list[OpenCall]] = {}
+    """The subagents that open calls wait for, each with those calls, and those that are jobs."""
+    found: dict[str, list[OpenCall]] = {child: [] for child in children(view)}
     for call in unfinished(view):
         if task := task_of(call):
             found.setdefault(child_id(view.info.id, task), []).append(call)

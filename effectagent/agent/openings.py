@@ -32,6 +32,7 @@ from effectagent.domain.log import (
     TakenUp,
 )
 from effectagent.domain.view import OpenCall
+from effectagent.rules.jobs import overtaken
 from effectagent.rules.profiles import TASK, task_of
 from effectagent.rules.questions import aside_note
 from effectagent.rules.replies import refusal
@@ -68,7 +69,7 @@ class Prompting:
     aside: bool = False  # Leave the open calls waiting.
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        entries = Sound(_setting_aside(view) if self.aside else _closing(view))
+        entries = Sound(_setting_aside(view) if self.aside else _closing(view) | overtaken(view))
         if self.profile.model == view.profile.model and (ids := _rejected(view)):
             entries[f"hide{view.length}"] = Hidden(ids)
         waits = self.aside and (view.calls or view.parked)

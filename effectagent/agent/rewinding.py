@@ -34,6 +34,7 @@ from effectagent.rules.rewinding import (
 )
 from effectagent.services import Sessions, Store
 from effectagent.services.checkpoints import Checkpoints
+from effectagent.services.jobs import Jobs
 
 _NAMED = 20
 _NO_LAYER = "these turns have checkpoints: add the `checkpoints()` layer, or keep the files"
@@ -124,6 +125,7 @@ def _go(
     entries: dict[str, Entry] = {f"rewind{len(records)}": Rewound(to.conversation, redo)}
     entries[f"profile{len(records)}"] = Configured(view.profile)
     yield from _sessions.append(session, Sound(entries))
+    yield from service(Jobs).rewound(session)
     return done
 
 

@@ -126,10 +126,11 @@ def usage_so_far(session: str) -> Do[Usage, StoreError]:
     """The run's usage, with that of the subagents that have yet to return theirs."""
     view = yield from _sessions.view(session)
     usage = view.usage
-    for waiting in view.calls:
-        if not waiting.result and (task := task_of(waiting)):
+    tasks = {call.key: task_of(call) for call in view.calls if not call.result}
+    for key, task in (tasks | {job.key: job.task for job in view.jobs}).items():
+        if task:
             child = child_id(session, task)
-            begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{waiting.key}"))
+            begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{key}"))
             if isinstance(begun, Record):
                 usage += yield from usage_so_far(child)
     return usage

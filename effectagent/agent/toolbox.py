@@ -13,12 +13,14 @@ from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, T
 from effectagent.domain.errors import Waiting
 from effectagent.kernel import Do, TimedOut, effect, fail, timeout
 from effectagent.rules.finding import FINDER
+from effectagent.rules.jobs import JOB, STARTERS
 from effectagent.rules.masking import MASK
 from effectagent.rules.permissions import is_denied, verdict
 from effectagent.rules.plan import MUTATING
 from effectagent.rules.profiles import EXPLORE, is_offered, subagents, task_access
 from effectagent.rules.prompts import roster_text
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
+from effectagent.services.jobs import JobTool
 from effectagent.services.questions import waiting_tool
 
 _UNWRITABLE = f"{MASK} stands for a key, which writing it would destroy. Edit around it."
@@ -42,6 +44,11 @@ class Toolbox:
                 agents = [each for each in agents if each is not EXPLORE or "read" in tools]
                 allowed = [a for a in agents if verdict(profile.rules, task_access(a)) != "deny"]
                 specs.append(evolve(spec, description=spec.description + roster_text(allowed)))
+        # Whoever can start a job can look after it, so no list of tools has to name `job`.
+        if isinstance(job := tools.get(JOB), JobTool) and job.spec not in specs:
+            starts = any(spec.name in STARTERS for spec in specs)
+            if starts and is_offered(evolve(profile, tools=(JOB,)), JOB):
+                specs.append(job.spec)
         can_find = FINDER.name not in tools and not is_denied(profile.rules, FINDER.name)
         if can_find and any(spec.deferrable for spec in specs):
             specs.append(FINDER)
@@ -78,7 +85,7 @@ class Toolbox:
         if tool.timeout is not None:
             work = timeout(work, tool.timeout).alt(_unsettled)
         # A subagent's pause, or a failure of the store under it, is the runtime's business.
-        kept = RunError if tool.spec.delegates else Waiting
+        kept = RunError if tool.spec.delegates or isinstance(tool, JobTool) else Waiting
         output = yield from contained(work, call.name, kept)
         return (yield from fail(output)) if isinstance(output, ToolError) else output
 

@@ -34,8 +34,14 @@ from effectagent.rules.prompts import answer_part
 from effectagent.rules.replies import entries_for
 from effectagent.rules.tokens import schema_text
 from effectagent.services import Events, Model, Sessions, SystemPrompt, Tokens, Tools
+from effectagent.services.jobs import Jobs
 
 _sessions, _events, _functions = service(Sessions), service(Events), service(Functions)
+
+
+def catch_up(view: View) -> Do[Continue | Paused | None, RunError]:
+    """Take in what has gone on beside the steps, or wait for it. None lets this step go on."""
+    return (yield from service(Jobs).tend(view)) if view.jobs else None
 
 
 def prepare(model: Model, view: View) -> Do[View, RunError]:

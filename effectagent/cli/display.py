@@ -18,6 +18,8 @@ from effectagent.cli.output import CYAN, DIM, RED, YELLOW, line, note, note_diff
 from effectagent.domain import (
     Compacted,
     Event,
+    JobFinished,
+    JobStarted,
     Pruned,
     ReasoningDelta,
     Retrying,
@@ -32,6 +34,7 @@ from effectagent.domain import (
     ToolStarted,
     Warned,
 )
+from effectagent.rules.jobs import JOB
 
 if TYPE_CHECKING:
     from effectagent.cli.markdown import Blocks
@@ -58,6 +61,8 @@ def describe(call: ToolCall) -> str:
     arguments = json.loads(call.arguments)
     if changes.is_change(arguments):  # Its diff follows.
         arguments = {"path": arguments["path"]}
+    if isinstance(arguments.get("background"), bool):  # Its job has a line of its own.
+        del arguments["background"]
     values = () if _is_plan(arguments) else arguments.values()
     shown = (v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
     return line(f"{call.name} {' '.join(shown)}")
@@ -122,6 +127,12 @@ class Display:
                 self.say(f"> {describe(event.call)}", CYAN, source)
             case ToolFinished():
                 self._finished(event)
+            case JobStarted():
+                self.say(f"job {event.id} runs in the background", DIM, source)
+            case JobFinished():
+                colour = RED if event.status in ("failed", "lost") else DIM
+                said = f"job {event.id} ({line(event.description, 60)}) {line(event.detail, 200)}"
+                self.say(said, colour, source)
             case Pruned():
                 self._shrunk(f"pruned {event.results} old results", event)
             case Compacted():
@@ -157,7 +168,9 @@ class Display:
         if denied := is_denial(event.result):
             self.denied.append(event)
         rows = []
-        if "command" in arguments and not denied:
+        if arguments.get("background") is True and not failed:
+            return
+        if ("command" in arguments or call.name == JOB) and not denied:
             rows = _tail(text, _FAILED_TAIL if failed else _TAIL)
             text = rows.pop() if failed else text
         elif _is_plan(arguments) and not failed:

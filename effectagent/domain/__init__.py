@@ -31,6 +31,8 @@ from effectagent.domain.errors import (
 from effectagent.domain.events import (
     Compacted,
     Event,
+    JobFinished,
+    JobStarted,
     Pruned,
     QuestionAsked,
     ReasoningDelta,
@@ -104,6 +106,8 @@ __all__ = [
     "InvalidCursor",
     "InvalidOutput",
     "Item",
+    "JobFinished",
+    "JobStarted",
     "Message",
     "ModelError",
     "ModelInfo",

@@ -16,6 +16,7 @@ from effectagent.domain.messages import Reply, Source, ToolCall, ToolResult
 from effectagent.domain.questions import Question
 
 Reason: TypeAlias = Literal["tokens", "messages", "refused", "manual", "strategy"]
+JobStatus: TypeAlias = Literal["done", "failed", "stopped", "lost"]
 
 
 @frozen(slots=False)
@@ -86,6 +87,25 @@ class ToolFinished(Event):
 
     call: ToolCall
     result: ToolResult
+
+
+@frozen(slots=False)
+class JobStarted(Event):
+    """A command has started in the background, or with an `agent`, a subagent has."""
+
+    id: str
+    description: str
+    agent: str = ""
+
+
+@frozen(slots=False)
+class JobFinished(Event):
+    """A job's end is stored, which is at the run's next step. `detail` says more, in words."""
+
+    id: str
+    description: str
+    status: JobStatus
+    detail: str
 
 
 @frozen(slots=False)

@@ -12,6 +12,7 @@ from effectagent.domain.agents import Profile
 from effectagent.domain.carried import Notes
 from effectagent.domain.checkpoints import Snapshot
 from effectagent.domain.errors import RunError
+from effectagent.domain.events import JobStatus
 from effectagent.domain.messages import (
     NO_USAGE,
     Reply,
@@ -216,6 +217,32 @@ class Ended:
 
 
 @frozen
+class Spawned:
+    """A call has started a background job: a command or, with a `task`, a subagent."""
+
+    key: str
+    description: str = field(converter=clean)
+    agent: str = ""
+    task: str = ""
+
+    @property
+    def id(self) -> str:
+        """What the model calls the job. It is also the id of that call's result."""
+        return f"t{self.key}"
+
+
+@frozen
+class Reaped:
+    """A job has ended. The model is told the `notice`, unless there is none."""
+
+    key: str
+    status: JobStatus
+    detail: str = field(converter=clean)
+    notice: str = field(default="", converter=clean)
+    usage: Usage = NO_USAGE  # A subagent's.
+
+
+@frozen
 class Checkpointed:
     """The workspace just before a call that may write, or, if `done`, just after it."""
 
@@ -283,6 +310,8 @@ Entry: TypeAlias = (
     | SetAside
     | TakenUp
     | Accepted
+    | Spawned
+    | Reaped
     | Checkpointed
     | Restoring
     | Rewound
@@ -320,11 +349,13 @@ __all__ = [
     "Nudged",
     "Own",
     "Prompted",
+    "Reaped",
     "Refused",
     "Replied",
     "Returned",
     "Rewound",
     "SetAside",
+    "Spawned",
     "Spent",
     "Started",
     "Summarized",

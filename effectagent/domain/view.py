@@ -15,7 +15,7 @@ from effectagent.domain.agents import Check, Profile
 from effectagent.domain.carried import Carried
 from effectagent.domain.errors import RunError
 from effectagent.domain.history import History, Item
-from effectagent.domain.log import Briefing, Granted, Marked, SessionInfo
+from effectagent.domain.log import Briefing, Granted, Marked, SessionInfo, Spawned
 from effectagent.domain.messages import NO_USAGE, Source, ToolCall, ToolSpec, Usage
 from effectagent.domain.questions import Question, Ruling
 
@@ -110,6 +110,7 @@ class View:
     grants: tuple[Granted, ...] = ()
     rewound: frozenset[str] = frozenset()  # Ids of the messages that rewinds have taken back.
     found: tuple[str, ...] = ()  # The tools that searches have found, with the latest last.
+    jobs: tuple[Spawned, ...] = ()  # Those whose end is not in the log.
     replies: int = 0
     spent: Usage = NO_USAGE  # By this session alone, over all its runs.
     unreported: int = 0  # An estimate of the tokens of replies that came with no usage.
@@ -176,6 +177,7 @@ class Changes(TypedDict, total=False):
     grants: tuple[Granted, ...]
     rewound: frozenset[str]
     found: tuple[str, ...]
+    jobs: tuple[Spawned, ...]
     replies: int
     spent: Usage
     unreported: int

@@ -30,6 +30,7 @@ from effectagent.facade.rules import check, followed, settled, translated
 from effectagent.facade.running import D, Running
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.presets.wiring import defaults
+from effectagent.rules.jobs import JOB, STARTERS
 from effectagent.rules.permissions import matches
 from effectagent.rules.profiles import RESERVED
 from effectagent.services import Catalog, Tool, ToolContext
@@ -149,6 +150,8 @@ class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
         wanted += [*self._offered, *("skill" for spec in specs + role if spec.skills)]
         tools = {n: builtin(n) for n in BUILTIN if any(matches(w, n) for w in wanted)}
         own = self._own
+        if any(name in tools and name not in own for name in STARTERS):
+            tools[JOB] = builtin(JOB)
         for member in self._family():
             if isinstance(member, Agent) and (taken := own.keys() & _named(member.tools)):
                 raise ValueError(f"two different tools are named {min(taken)}: one is built in")

@@ -136,7 +136,8 @@ def _run(session: str, opening: Opening | None) -> Do[Answer, RunError]:
 @effect
 def _open_questions(view: View) -> Do[list[Question], StoreError]:
     """Those that the run waits on, which leaves out any that were set aside."""
-    return (yield from approvals.questions_of(view.info.id, view.calls))
+    own = yield from approvals.questions_of(view.info.id, view.calls)
+    return (yield from approvals.with_jobs(view, own))
 
 
 def _open(session: str, opening: Opening | None) -> Do[View, RunError]:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.agent.functions import depending_on, invoke
+from effectagent.agent.jobs.board import Board
 from effectagent.agent.sessions import LoggedSessions, holding
 from effectagent.domain import (
     Answer,
@@ -38,9 +40,11 @@ from effectagent.kernel import (
     succeed,
 )
 from effectagent.kernel.fiber import HANDLERS
+from effectagent.rules.jobs import children
 from effectagent.rules.progress import answer_of
 from effectagent.runtimes.temporal.workflow import Progress
 from effectagent.services import Approval, Loop, Opening, Sessions, Store
+from effectagent.services.jobs import Jobs
 
 MakeDeps: TypeAlias = Callable[[View], object]
 _STEPS = 50  # In one activity, since each costs Temporal six events and several writes.
@@ -61,6 +65,7 @@ def advance(
     session: str, stopping: Callable[[], bool], deps: MakeDeps | None = None
 ) -> Effect[Progress, StoreError]:
     tree = f"{session}/"
+    deferred: set[str] = set()  # The subagents that were found to have work left.
 
     @around(Sessions.claim)
     def forcing(inner: Sessions, session: str, *, force: bool = False) -> Effect[None, StoreError]:
@@ -71,12 +76,17 @@ def advance(
     def deferring(
         inner: Loop, session: str, opening: Opening | None = None
     ) -> Effect[Answer, RunError]:
-        return _outcome(session) if session.startswith(tree) else inner.run(session, opening)
+        if session.startswith(tree):
+            return _outcome(session, deferred)
+        return inner.run(session, opening)
 
+    # The workflow starts and stops the jobs, so while there are any, it hears of every step.
+    steps = _steps(session, lambda: bool(deferred) or stopping(), deps)
     return locally(
-        holding(_sessions, session, _steps(session, stopping, deps)),
+        holding(_sessions, session, steps.bind(lambda done: _with_jobs(done, session, deferred))),
         provide(Sessions).using(LoggedSessions),  # With no claims or views of another attempt.
         provide(Approval).value(_Pausing()),
+        provide(Jobs).value(Board(here=False)),
         forcing,
         deferring,
     )
@@ -90,10 +100,21 @@ class _Pausing:
 
 
 @effect
-def _outcome(child: str) -> Do[Answer, RunError]:
+def _with_jobs(progress: Progress, session: str, deferred: set[str]) -> Do[Progress, StoreError]:
+    if not deferred or progress.state == "ended":
+        return progress
+    view = yield from _sessions.view(session)
+    background = tuple(child for child in children(view) if child in deferred)
+    return replace(progress, background=background, concurrency=view.profile.concurrency)
+
+
+@effect
+def _outcome(child: str, deferred: set[str]) -> Do[Answer, RunError]:
     view = yield from _sessions.view(child)
     if view.answer is not None:
         return answer_of(view)
+    if view.failure is None:
+        deferred.add(child)
     return (yield from fail(view.failure or Paused("waiting for a subagent", children=(child,))))
 
 

@@ -67,11 +67,28 @@ class Entropy(Protocol):
         """Twelve random hex digits, for an id."""
 
 
+class Spawned(Protocol):
+    """A runtime's hold on a fiber that `Scheduler.spawn` has started."""
+
+    def cancel(self) -> None:
+        """Ask it to stop."""
+
+    def wait(self) -> Effect[None]:
+        """Wait until it has ended."""
+
+
 class Scheduler(Protocol):
     """All that makes one runtime differ from another. Layers never wrap it."""
 
     def join(self, fibers: Sequence[Fiber]) -> Effect[None, Any]:
         """Run the fibers together. When one raises, cancel the rest, wait, and raise `worst`."""
+
+    def spawn(self, fiber: Fiber) -> Effect[Spawned | None]:
+        """Run the fiber beside all else, and cancel it and wait for it when the runtime closes.
+
+        The fiber raises nothing but its cancellation. None says that this runtime cannot do so.
+        """
+        return succeed(None)
 
     def shield(self, fiber: Fiber) -> Effect[Any, Any]:
         """Run the fiber to its end, even when cancelled."""

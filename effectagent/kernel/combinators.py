@@ -144,6 +144,11 @@ def race(first: Effect[T, X], second: Effect[U, Y]) -> Effect[T | U, X | Y]:
     return _race(first, second)
 
 
+def fastest(effects: Iterable[Effect[T, Y]]) -> Effect[T, Y]:
+    """`race`, for any number of effects."""
+    return _race(*effects)
+
+
 class _Won(Exception):
     """Ends a race the way a failure ends a join."""
 

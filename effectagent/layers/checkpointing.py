@@ -13,7 +13,7 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.domain.checkpoints import RewindError, Snapshot
-from effectagent.domain.log import Checkpointed, Sound
+from effectagent.domain.log import Checkpointed, Sound, Spawned
 from effectagent.kernel import (
     Do,
     Effect,
@@ -25,10 +25,22 @@ from effectagent.kernel import (
     catch,
     effect,
     ensuring,
+    fail,
     service,
+    shield,
 )
-from effectagent.services import Events, Files, Sessions, Store, ToolContext, ToolOutput, Tools
+from effectagent.services import (
+    Events,
+    Exit,
+    Files,
+    Sessions,
+    Store,
+    ToolContext,
+    ToolOutput,
+    Tools,
+)
 from effectagent.services.checkpoints import Checkpoints
+from effectagent.services.jobs import Jobs
 
 _CLOSING_SECONDS = 120
 _WARNINGS = 1000
@@ -69,7 +81,35 @@ def checkpointing() -> Layer:
         closing = attempt(mark(view, name, True))
         return (yield from ensuring(inner.run(call, context), closing, _CLOSING_SECONDS))
 
-    return Interpreter(marking, _sharing, _freeing)
+    # A background command writes between calls too. Its marks span it, but only to the end of the
+    # run that started it, since the user may edit for hours beside a server.
+    spanned: dict[str, dict[str, View]] = {}
+
+    @effect
+    def close(session: str, *names: str) -> Do[None]:
+        for name in names:
+            if view := spanned.get(session, {}).pop(name, None):
+                yield from attempt(mark(view, name, True))
+
+    @around(Jobs.command)
+    def spanning(
+        inner: Jobs, context: ToolContext, job: Spawned, work: Effect[Exit, ToolError]
+    ) -> Do[ToolOutput, ToolError | RunError]:
+        session, name = context.view.info.id, f"{job.id}-{(yield from service(Entropy).token())}"
+        yield from mark(context.view, name, False)
+        spanned.setdefault(session, {})[name] = context.view
+        closing = close(session, name)
+        started = inner.command(context, job, ensuring(work, closing, _CLOSING_SECONDS))
+        return (yield from started.lash(lambda error: closing.bind(lambda _: fail(error))))
+
+    @around(Sessions.release)
+    def ending(inner: Sessions, session: str) -> Effect[None]:
+        if session not in spanned:
+            return inner.release(session)
+        closing = close(session, *spanned[session]).map(lambda _: spanned.pop(session, None))
+        return ensuring(shield(closing), inner.release(session)).map(lambda _: None)
+
+    return Interpreter(marking, spanning, ending, _sharing, _freeing)
 
 
 @around(Sessions.fork)

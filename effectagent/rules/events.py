@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from effectagent.domain import (
     Compacted,
     Event,
+    JobFinished,
+    JobStarted,
     Pruned,
     QuestionAsked,
     Record,
@@ -55,6 +57,12 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             for each in after.calls:
                 if each.key == asked.key and each.question:
                     yield QuestionAsked(source, each.question, position=at)
+        case log.Spawned():
+            yield JobStarted(source, entry.id, entry.description, entry.agent, position=at)
+        case log.Reaped(key=key, status=status, detail=detail):
+            for job in before.jobs:
+                if job.key == key:
+                    yield JobFinished(source, job.id, job.description, status, detail, position=at)
         case log.Suspended():
             yield RunPaused(source, after.turn.paused, position=at)
         case log.Hidden() if before.failure is None:  # Otherwise the provider rejected them.

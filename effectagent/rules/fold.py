@@ -32,6 +32,7 @@ from effectagent.rules.carrying import with_pins
 from effectagent.rules.clipping import clip_results
 from effectagent.rules.edits import after_prune, after_summary, sendable, without_refused
 from effectagent.rules.finding import with_found
+from effectagent.rules.jobs import with_jobs
 from effectagent.rules.limits import result_room
 from effectagent.rules.progress import MEMORY, digest
 from effectagent.rules.questions import edit_note, with_answer
@@ -64,6 +65,8 @@ def message_of(entry: log.Entry) -> Message | None:
         return entry.message
     if isinstance(entry, log.Nudged):
         return UserMessage(entry.text)
+    if isinstance(entry, log.Reaped) and entry.notice:
+        return UserMessage(entry.notice)
     return UserMessage(entry.summary) if isinstance(entry, log.Summarized) else None
 
 
@@ -245,7 +248,8 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
             drift, old.learned, old.guessed, old.refusal, None, old.compacted
         )
     if not message.calls:
-        answer = None if late or entry.wrap_up else message.text
+        working = view.jobs and any(job.task for job in view.jobs)
+        answer = None if late or entry.wrap_up or working else message.text
         changes["draft" if view.profile.check else "answer"] = answer
         return changes | {"history": history.plus((item, *late))}
     specs = view.briefing.by_name
@@ -368,6 +372,26 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
         recent, progress.attempts, progress.silences, progress.nudge, progress.repairs
     )
     return changes
+
+
+# Background jobs.
+
+
+@_transition.register
+def _spawned(entry: log.Spawned, view: View, _: Record) -> Changes:
+    return with_jobs(view, (*view.jobs, entry))
+
+
+@_transition.register
+def _reaped(entry: log.Reaped, view: View, record: Record) -> Changes:
+    others = tuple(job for job in view.jobs if job.key != entry.key)
+    if len(others) == len(view.jobs):
+        return {}
+    changes = with_jobs(view, others)
+    changes["usage"], changes["turn"] = view.usage + entry.usage, evolve(view.turn, paused=())
+    if not entry.notice:
+        return changes
+    return changes | _say(view, UserMessage(entry.notice), record, view.progress.nudge)
 
 
 # Making room.

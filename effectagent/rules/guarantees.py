@@ -21,7 +21,15 @@ Broken: TypeAlias = tuple[str, Guarantee]
 
 _TO_COME = UserMessage("…")
 _RESERVED = re.compile(r"a\d+|t\d+\.\d+").fullmatch  # The ids of replies and results.
-_CONVERSATION = (log.Prompted, log.Nudged, log.Replied, log.Returned, log.Hidden, log.Summarized)
+_CONVERSATION = (
+    log.Prompted,
+    log.Nudged,
+    log.Reaped,
+    log.Replied,
+    log.Returned,
+    log.Hidden,
+    log.Summarized,
+)
 
 
 def unstorable(entries: Mapping[str, log.Entry]) -> str | None:

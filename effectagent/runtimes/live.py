@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 import anyio
 import anyio.from_thread
 import anyio.lowlevel
+from anyio.abc import TaskGroup
 from attrs import frozen
 from returns.result import Result
 
-from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt
+from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, effect
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import fiber, relayed, trim, worst
@@ -39,7 +40,27 @@ def _drive(running: Fiber) -> Fiber:
     return (yield from running)
 
 
+class _Spawned:
+    def __init__(self) -> None:
+        self._scope, self._over = anyio.CancelScope(), anyio.Event()
+
+    async def carry_out(self, running: Fiber) -> None:
+        try:
+            with self._scope:
+                await _drive(running)
+        finally:
+            self._over.set()
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    @effect
+    async def wait(self) -> None:
+        await self._over.wait()
+
+
 class _Live:
+    background: TaskGroup
     now = staticmethod(time.time)
     random = staticmethod(random.random)
 
@@ -72,6 +93,11 @@ class _Live:
     async def shield(self, running: Fiber) -> Any:
         with anyio.CancelScope(shield=True):
             return await _drive(running)
+
+    def spawn(self, running: Fiber) -> _Spawned:
+        spawned = _Spawned()
+        self.background.start_soon(spawned.carry_out, running)
+        return spawned
 
     def join(self, fibers: Sequence[Fiber]) -> Any:
         """A task costs as much as a whole step, so a branch gets one only once it has to wait."""
@@ -141,15 +167,18 @@ class Runtime:
 @asynccontextmanager
 async def open_runtime(interpreter: Interpreter = _EMPTY) -> AsyncIterator[Runtime]:
     """Open the interpreter's resources once, for any number of runs."""
-    base = Handlers(dict.fromkeys((Scheduler, Clock, Entropy), _Live()), fuel=_FUEL)
+    live = _Live()
+    base = Handlers(dict.fromkeys((Scheduler, Clock, Entropy), live), fuel=_FUEL)
     error: BaseException | None = None
     with anyio.CancelScope() as scope:
-        async with opened(interpreter, base) as handlers:
+        async with opened(interpreter, base) as handlers, anyio.create_task_group() as group:
+            live.background = group
             try:
                 yield Runtime(handlers)
             except BaseException as raised:  # Kept from resources, whose task groups would wrap it.
                 error = raised
             scope.shield, scope.deadline = True, anyio.current_time() + _CLOSING_SECONDS
+            group.cancel_scope.cancel()
     if error is not None:
         raise error
 

@@ -17,9 +17,9 @@ from typing import Any, cast
 from attrs import Factory, define, frozen
 from returns.result import Result
 
-from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, locally
+from effectagent.kernel import Clock, Do, Effect, Entropy, Interpreter, attempt, ensuring, locally
 from effectagent.kernel.calls import Fiber, Scheduler
-from effectagent.kernel.effects import T, Y
+from effectagent.kernel.effects import Program, T, Y
 from effectagent.kernel.fiber import fiber, trim, worst
 from effectagent.kernel.handlers import Handlers
 
@@ -58,6 +58,29 @@ class _Task:
     errors: list[BaseException] = Factory(list)
 
 
+@define(eq=False)
+class _Spawned:
+    simulation: Simulation
+    task: _Task
+    waiters: list[_Task] = Factory(list)
+
+    def cancel(self) -> None:
+        if self.task in self.simulation._spawned:
+            self.simulation._cancel([self.task])
+
+    def wait(self) -> Effect[None]:
+        return Program(self._wait, (), {})
+
+    def _wait(self) -> Fiber:
+        if self.task not in self.simulation._spawned:
+            return (yield _Wait())
+        self.waiters.append(waiter := self.simulation._current)
+        try:
+            yield _Wait(math.inf)
+        finally:
+            self.waiters.remove(waiter)
+
+
 class Simulation:
     """Without a seed, ready tasks run in turn. With one, any may run before any service call."""
 
@@ -67,6 +90,7 @@ class Simulation:
         self._elapsed = 0.0
         self._tickets = itertools.count()
         self._queue: list[tuple[float, float, int, _Task]] = []
+        self._spawned: dict[_Task, _Spawned] = {}
         self._current: _Task
 
     def now(self) -> float:
@@ -90,7 +114,8 @@ class Simulation:
         if isinstance(error, RuntimeError) and _NO_LOOP.search(str(error)):
             error.add_note("run_pure has no event loop: provide a double, or use run_sync.")
             return True
-        inner = [*getattr(error, "exceptions", ()), *filter(None, [cause])]
+        grouped = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        inner = [*grouped, *filter(None, [cause])]
         return any(map(self.lacks, inner))
 
     def checkpoint(self) -> Fiber:
@@ -107,6 +132,15 @@ class Simulation:
     def join(self, fibers: Sequence[Fiber]) -> Fiber:
         yield _Wait(fibers=fibers)
 
+    def spawn(self, running: Fiber) -> _Spawned:
+        self._wake(task := _Task(running, None))
+        return self._spawned.setdefault(task, _Spawned(self, task))
+
+    def _close(self) -> Do[None]:
+        while self._spawned:
+            self._cancel(list(self._spawned))
+            yield from next(iter(self._spawned.values())).wait()
+
     def shield(self, running: Fiber) -> Fiber:
         task = self._current
         task.shields += 1
@@ -121,7 +155,8 @@ class Simulation:
         """Run to the end, yielding the payload of each `Escape`."""
         provided = dict.fromkeys((Scheduler, Clock, Entropy), self)
         base = Handlers(provided, fuel=1000 if self._seed is None else 1)
-        self._wake(_Task(fiber(attempt(locally(effect, interpreter)), base), None))
+        scoped = ensuring(effect, Program(self._close, (), {}), math.inf)
+        self._wake(_Task(fiber(attempt(locally(scoped, interpreter)), base), None))
         for _ in range(_MAX_WAITS):
             task = self._current = self._next()
             try:
@@ -133,6 +168,10 @@ class Simulation:
             except BaseException as end:
                 if task.parent is not None:
                     self._exit(task, task.parent, end)
+                    continue
+                if spawned := self._spawned.pop(task, None):
+                    for waiter in spawned.waiters:
+                        self._wake(waiter)
                     continue
                 if isinstance(end, StopIteration):
                     return cast("Result[T, Y]", end.value)
@@ -177,16 +216,18 @@ class Simulation:
         parent.children.remove(task)
         if not isinstance(end, StopIteration | Interrupted):
             parent.errors.append(end)
-            doomed = list(parent.children)
-            while doomed:
-                other = doomed.pop()
-                other.cancelled = True
-                if not other.shields:
-                    doomed += other.children
-                    if not other.children:
-                        self._wake(other)
+            self._cancel(list(parent.children))
         if not parent.children:
             self._wake(parent)
+
+    def _cancel(self, doomed: list[_Task]) -> None:
+        while doomed:
+            task = doomed.pop()
+            task.cancelled = True
+            if not task.shields:
+                doomed += task.children
+                if not task.children:
+                    self._wake(task)
 
 
 def run_pure(

@@ -17,6 +17,7 @@ BUILTIN = {
     "skill": "skill",
     "recall": "recall",
     "task": "task",
+    "job": "job",
 }
 
 

@@ -9,10 +9,13 @@ from typing import Annotated
 
 from attrs import evolve
 
-from effectagent.domain import Access, Rule, ToolError
+from effectagent.domain import Access, Rule, RunError, ToolError
+from effectagent.domain.log import Spawned
 from effectagent.kernel import Do, MissingService, blocking, catch, fail, service
+from effectagent.rules.jobs import label
 from effectagent.rules.permissions import could_be_restricted, is_restricted
 from effectagent.services import ToolContext, ToolOutput
+from effectagent.services.jobs import Jobs
 from effectagent.services.system import Confinement, Files, Shell
 from effectagent.tools.function import tool
 from effectagent.tools.paths import accesses
@@ -20,7 +23,9 @@ from effectagent.tools.shell_commands import Command, analyse
 from effectagent.tools.shell_syntax import Redirect
 
 _MAX_BYTES = 130_000  # Linux takes no longer argument.
+_SECONDS = 120
 _MAX_SECONDS = 3600
+_MAX_JOB_SECONDS = 604_800  # A week. A user's own shell may not take an endless timeout.
 _MAX_FOLDERS = 32
 _NO_FILE = re.compile(r"/dev/(null|stdin|stdout|stderr|fd/[012])")
 
@@ -100,11 +105,20 @@ def _redirection(
 
 
 @tool(local=True, concurrent=False, needs=_needs)
-def bash(command: str, timeout: Annotated[float, "seconds"] = 120) -> Do[ToolOutput, ToolError]:
-    """Run a command in a new shell in the workspace. Background jobs end with it."""
-    if not timeout > 0:
+def bash(
+    context: ToolContext,
+    command: str,
+    timeout: Annotated[float | None, "seconds: 120, or none in the background"] = None,
+    background: bool = False,
+) -> Do[ToolOutput, ToolError | RunError]:
+    """Run a command in a new shell in the workspace. For a server, set background and use no &."""
+    if timeout is not None and not timeout > 0:
         yield from fail(ToolError("timeout must be a number of seconds over 0."))
-    seconds = min(timeout, _MAX_SECONDS)
+    if background:
+        work = service(Shell).run(command, min(timeout or _MAX_JOB_SECONDS, _MAX_JOB_SECONDS))
+        job = Spawned(context.key, label(command))
+        return (yield from service(Jobs).command(context, job, work))
+    seconds = min(timeout or _SECONDS, _MAX_SECONDS)
     ended = yield from service(Shell).run(command, seconds)
     if ended.status == 0:
         return ToolOutput(ended.output or "[No output.]")

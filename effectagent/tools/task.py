@@ -14,9 +14,12 @@ from effectagent.domain import (
     StoreError,
     ToolError,
 )
+from effectagent.domain.log import Spawned
 from effectagent.kernel import Do, catch, fail, service
+from effectagent.rules.jobs import children, label
 from effectagent.rules.profiles import GENERAL, TASK, child_id, roster, task_access, task_of
 from effectagent.services import Catalog, Sessions, Tasks, ToolContext, ToolOutput
+from effectagent.services.jobs import Jobs
 from effectagent.tools.function import tool
 
 _tasks = service(Tasks)
@@ -27,6 +30,12 @@ def _needs(agent: str) -> Do[list[Access]]:
     return [task_access(spec)] if spec else []
 
 
+def _is_job(child: str, context: ToolContext) -> Do[bool, StoreError]:
+    """Whether another call has set this child to work in the background."""
+    job = children((yield from service(Sessions).view(context.view.info.id))).get(child)
+    return job is not None and job.key != context.key
+
+
 def _delegate(
     context: ToolContext,
     *,
@@ -34,6 +43,7 @@ def _delegate(
     agent: str = GENERAL.name,
     prompt: str,
     task_id: str = "",
+    background: bool = False,
 ) -> Do[ToolOutput, ToolError | RunError]:
     """Give a subagent a task. It sees only the prompt. Pass task_id to continue one. Agents:"""
     parent = context.view
@@ -42,9 +52,14 @@ def _delegate(
     alone = {name for name, spec in parent.briefing.by_name.items() if not spec.concurrent}
     beside = takewhile(lambda other: other.call.name not in alone, reversed(list(earlier)))
     busy = (child_id(parent.info.id, task_of(each) or "") for each in beside if not each.result)
-    if task_id and child_id(parent.info.id, task_id) in busy:
+    named = child_id(parent.info.id, task_id)
+    if task_id and (named in busy or (yield from _is_job(named, context))):
         return (yield from fail(ToolError(f"Task {task_id} is busy. Send one prompt at a time.")))
-    child = yield from _tasks.create(parent, context.key, agent, prompt, task_id or None)
+    create = _tasks.create(parent, context.key, agent, prompt, task_id or None)
+    if background:
+        job = Spawned(context.key, label(description.strip() or prompt.strip()), agent)
+        return (yield from service(Jobs).subagent(context, job, create))
+    child = yield from create
     outcome = yield from catch(RunError)(_tasks.process(child))
     footer = f"\n\n[task_id: {child.rpartition('/')[2]}]"
     if not isinstance(outcome, RunError):

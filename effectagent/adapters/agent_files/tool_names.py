@@ -8,7 +8,19 @@ import re
 
 from effectagent.adapters.mcp.names import tool_name
 
-BUILT_IN = ("read", "write", "edit", "glob", "grep", "bash", "todo", "skill", "recall", "task")
+BUILT_IN = (
+    "read",
+    "write",
+    "edit",
+    "glob",
+    "grep",
+    "bash",
+    "todo",
+    "skill",
+    "recall",
+    "task",
+    "job",
+)
 
 # The same tool by another name: to forbid one is to forbid the other.
 _SAME = {
@@ -30,6 +42,7 @@ _SERVED = {
     "glob": "ls list listdir listdirectory listfiles",
     "read glob grep": "codebase",
     "todo": "taskcreate taskupdate",
+    "job": "bashoutput killshell killbash taskoutput taskstop",
 }
 # Copilot writes `SET/TOOL` for its own tools, and `SERVER/TOOL` for MCP's.
 _TOOL_SETS = "read edit search execute web vscode agent todo browser new runcommands runtasks"

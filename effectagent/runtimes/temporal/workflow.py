@@ -7,6 +7,7 @@ to the commands that it issues needs `workflow.patched`. Keep anyio out: it does
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Literal
@@ -32,6 +33,7 @@ class Progress:
     state: Literal["going", "paused", "ended"]
     children: tuple[str, ...] = ()  # The subagents that a pause waits for.
     concurrency: int = 1
+    background: tuple[str, ...] = ()  # The subagents that work beside the session's own steps.
 
 
 # The sandbox would import the whole package again for each workflow.
@@ -39,6 +41,7 @@ class Progress:
 class SessionWorkflow:
     def __init__(self) -> None:
         self._woken = self._waiting = False
+        self._background = _Background()
 
     @workflow.signal
     def wake(self) -> None:
@@ -52,23 +55,82 @@ class SessionWorkflow:
 
     @workflow.run
     async def run(self, job: Job) -> str:
+        try:
+            return await self._run(job)
+        except (Exception, asyncio.CancelledError):
+            await self._background.keep_only(())
+            raise
+
+    async def _run(self, job: Job) -> str:
         stalled: set[str] = set()  # Subagents that wait for an answer.
+        background = self._background
         while True:
             if self._woken:
                 self._woken, stalled = False, set()
-            if not stalled and workflow.info().get_current_history_length() > _MAX_EVENTS:
+                background.wake()
+            stalled.update(background.collect())
+            long = workflow.info().get_current_history_length() > _MAX_EVENTS
+            if long and not (stalled or background.running):
                 workflow.continue_as_new(job)
             progress = await _advance(job)
-            if children := [child for child in progress.children if child not in stalled]:
+            await background.keep_only(progress.background)
+            background.start(job, progress, stalled)
+            elsewhere = {*stalled, *progress.background}
+            if children := [child for child in progress.children if child not in elsewhere]:
                 stalled.update(await _delegate(job, children, progress.concurrency))
             elif progress.state == "going" or self._woken:
                 continue
+            elif background.running:
+                await workflow.wait_condition(lambda: self._woken or background.has_news())
             elif progress.state == "ended" or workflow.info().parent:
                 return progress.state  # Only the root waits, so there is one workflow to wake.
             else:
                 self._waiting = True
                 await workflow.wait_condition(lambda: self._woken)
                 self._waiting = False
+
+
+class _Background:
+    """The workflows of background subagents. With none, it issues no command."""
+
+    def __init__(self) -> None:
+        self.running: dict[str, asyncio.Task[str]] = {}
+        self._unsure: set[str] = set()  # They may have paused just before their answer came.
+        self._turns: asyncio.Semaphore | None = None
+
+    def start(self, job: Job, progress: Progress, stalled: Collection[str]) -> None:
+        for child in progress.background:
+            if child not in self.running and child not in stalled:
+                self._turns = self._turns or asyncio.Semaphore(progress.concurrency)
+                self._unsure.discard(child)
+                self.running[child] = asyncio.create_task(_child(job, child, self._turns))
+
+    def wake(self) -> None:
+        self._unsure.update(self.running)
+
+    def has_news(self) -> bool:
+        return any(task.done() for task in self.running.values())
+
+    def collect(self) -> list[str]:
+        """Forget those that have stopped, and give the ones that wait for an answer."""
+        done = [child for child, task in self.running.items() if task.done()]
+        paused = [child for child in done if self.running.pop(child).result() == "paused"]
+        return [child for child in paused if child not in self._unsure]
+
+    async def keep_only(self, wanted: Collection[str]) -> None:
+        unwanted = [self.running.pop(child) for child in list(self.running) if child not in wanted]
+        for task in unwanted:
+            task.cancel()
+        if unwanted:
+            await asyncio.gather(*unwanted, return_exceptions=True)
+
+
+async def _child(job: Job, child: str, turns: asyncio.Semaphore) -> str:
+    async with turns:
+        id = workflow.info().workflow_id.removesuffix(job.session) + child
+        return await workflow.execute_child_workflow(
+            SessionWorkflow.run, replace(job, session=child), id=id
+        )
 
 
 async def _advance(job: Job) -> Progress:
@@ -89,16 +151,9 @@ async def _advance(job: Job) -> Progress:
 async def _delegate(job: Job, children: list[str], concurrency: int) -> list[str]:
     """Run each child as far as it goes, and give those that paused."""
     turns = asyncio.Semaphore(concurrency)
-
-    async def run(child: str) -> str:
-        async with turns:
-            id = workflow.info().workflow_id.removesuffix(job.session) + child
-            return await workflow.execute_child_workflow(
-                SessionWorkflow.run, replace(job, session=child), id=id
-            )
-
+    runs = [_child(job, child, turns) for child in children]
     # Every child is waited for, so that none outlives a cancelled parent.
-    outcomes = await asyncio.gather(*map(run, children), return_exceptions=True)
+    outcomes = await asyncio.gather(*runs, return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, BaseException):
             raise outcome

@@ -1,0 +1,216 @@
+"""`bash(background=true)`, with the real shell, the real bubblewrap and real checkpoints."""
+
+import os
+import sys
+
+import anyio
+import pytest
+
+from effectagent import Agent, allow, deny, open_runtime, run_pure
+from effectagent.agent.jobs import commands
+from effectagent.domain import JobFinished, ToolResult
+from effectagent.kernel import around, locally, provide, sleep
+from effectagent.layers import checkpoints, sandbox
+from effectagent.presets import defaults, on_event
+from effectagent.services import Exit, Model, Shell
+from effectagent.services.jobs import MAX_UNREAD
+from effectagent.testing import ScriptedModel, ScriptedShell, call, crash_everywhere, doubles
+from tests.servers import find
+from tests.unattended.desk import tree
+from tests.unattended.plans import NOTICE, following, job
+
+AGENT = Agent(tools=["bash", "write"], permissions=[allow("bash"), allow("edit")])
+PYTHON = f"{os.path.realpath(sys.executable)} -I -S -u"
+
+
+def behind(command, **more):
+    return call("bash", command=command, background=True, **more)
+
+
+def once(file):
+    return call("bash", command=f"until [ -s {file} ]; do sleep 0.01; done")
+
+
+def is_alive(pid_file):
+    return os.path.exists(f"/proc/{pid_file.read_text().strip()}/cwd")
+
+
+class Chat:
+    """Turns in one open runtime."""
+
+    def __init__(self, runtime):
+        self.runtime, self.messages = runtime, []
+
+    async def turn(self, *steps, agent=AGENT):
+        model = ScriptedModel(*steps, "Done.")
+        work = locally(agent.ask("Go.", session="s"), provide(Model).value(model))
+        (await self.runtime.run(work)).unwrap()
+        self.messages = model.requests[-1].messages
+        return [m.text for m in self.messages if isinstance(m, ToolResult)][-len(steps) :]
+
+    @property
+    def notices(self):
+        return [m.text for m in self.messages if m.text.startswith(NOTICE)]
+
+
+def chatting(world, talk, backend="asyncio"):
+    async def main():
+        async with open_runtime(world) as runtime:
+            return await talk(Chat(runtime))
+
+    return anyio.run(main, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_output_is_read_once_and_a_stop_is_gentle_first(tmp_path, backend):
+    script = "trap 'echo bye; exit' TERM; echo één; echo $$ > pid; sleep 60 & wait"
+
+    async def talk(chat):
+        steps = behind(script), once("pid"), job("t1.1"), job("t1.1", "wait", timeout=0.01)
+        started, _, first, second = await chat.turn(*steps)
+        assert started.startswith("Started job t1.1.") and is_alive(tmp_path / "pid")
+        assert first == "één\n[Job t1.1 is still running.]" and second.startswith("[No new output")
+        assert await chat.turn(job("t1.1", "stop")) == ["bye\n[Job t1.1 was stopped.]"]
+        assert not is_alive(tmp_path / "pid") and not chat.notices
+
+    chatting(defaults(workspace=tmp_path), talk, backend)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_command_ends_with_the_runtime_and_is_then_reported_as_lost(tmp_path, backend):
+    world, events = defaults(workspace=tmp_path), []
+    script = "trap '' TERM; sleep 60 & echo $! > pid; wait"
+    chatting(world, lambda chat: chat.turn(behind(script), once("pid")), backend)
+    assert not is_alive(tmp_path / "pid")
+
+    async def talk(chat):
+        assert "was lost" in (await chat.turn(job("t1.1")))[0]
+        assert len(chat.notices) == 1 and "was lost" in chat.notices[0]
+
+    chatting(world.add(on_event(events.append)), talk)
+    assert [event.status for event in events if isinstance(event, JobFinished)] == ["lost"]
+
+
+def test_a_timeout_holds_and_unread_output_is_bounded(tmp_path):
+    flood = f"head -c {MAX_UNREAD + 7} /dev/zero | tr '\\0' x; echo END"
+    events = []
+
+    async def talk(chat):
+        starts = [behind("sleep 60", timeout=0.05), behind(flood)]
+        await chat.turn(starts, [job("t1.1", "wait"), job("t1.2", "wait")])
+
+    chatting(defaults(workspace=tmp_path).add(on_event(events.append)), talk)
+    texts = [e.result.text for e in events if hasattr(e, "result") and e.call.name == "job"]
+    timed, flooded = sorted(texts, key=len)
+    assert "timed out and was killed" in timed
+    assert flooded.startswith("[11 earlier characters were dropped.]\nxxx")
+    assert flooded.endswith("xEND\n[Job t1.2 ended with exit code 0.]")
+
+
+@around(Shell.run)
+def slow(inner, command, timeout):
+    yield from sleep(float(command.split()[-1]))
+    return (yield from inner.run(command, timeout))
+
+
+def pure(*steps, agent=AGENT, layers=()):
+    model = ScriptedModel(*steps, "Done.")
+    shell = ScriptedShell(lambda command: Exit(f"ran {command}", 3))
+    run_pure(agent.ask("Go."), doubles(model, shell=shell).add(slow, *layers)).unwrap()
+    return model.requests[-1]
+
+
+def test_a_plain_shell_and_its_layers_run_jobs_and_the_end_is_told_at_the_next_step():
+    request = pure(behind("make 5"), call("bash", command="other 9"), job("t1.1"))
+    *_, other, notice, _, read = (message.text for message in request.messages)
+    assert other.startswith("ran other") and "ran make" not in notice
+    assert "t1.1 (bash: make 5) ended with exit code 3" in notice and 'job(id="t1.1")' in notice
+    assert read == "ran make 5\n[Job t1.1 ended with exit code 3.]"
+
+
+def test_a_background_command_is_judged_like_any_other():
+    agent = Agent(tools=["bash"], permissions=[allow("bash"), deny("bash:rm *")])
+    assert "Permission denied" in pure(behind("rm 1"), agent=agent).messages[-1].text
+
+
+def test_a_runtime_runs_a_bounded_number_of_commands(monkeypatch):
+    monkeypatch.setattr(commands, "MAX_RUNNING", 2)
+    assert "commands already" in pure([behind("serve 99")] * 3).messages[-1].text
+
+
+def test_job_comes_with_the_first_job_unless_it_is_denied_or_the_name_is_the_users():
+    def job() -> str:
+        """Find a job."""
+        return "hired"
+
+    def offered(tools, *steps, rules=()):
+        agent = Agent(tools=tools, permissions=[allow("bash"), *rules])
+        return {tool.name: tool.description for tool in pure(*steps, agent=agent).tools}
+
+    start = behind("make 0")
+    assert "job" in offered(["*"]) and "job" in offered(["bash"], start)
+    assert "job" not in offered(["bash"]) | offered(["*"], start, rules=[deny("job")])
+    assert offered(["bash", job], start)["job"] == "Find a job."
+
+
+def test_a_crash_at_any_call_never_starts_a_command_twice():
+    shells = []
+
+    def world():
+        shells.append(ScriptedShell({"make 0.5": "made"}))
+        model = following(main=[behind("make 0.5"), job("t1.1", "wait")])
+        return doubles(model, shell=shells[-1]).add(slow)
+
+    answers = [outcome.unwrap().text for outcome in crash_everywhere(AGENT, "main", world)]
+    assert any("was lost" in text for text in answers)
+    assert {len(shell.commands) for shell in shells} == {0, 1}
+
+
+def test_in_the_sandbox_a_later_command_reaches_the_server_and_the_job_is_confined(tmp_path):
+    find("bwrap")
+    (work := tmp_path / "work").mkdir()
+    (work / "page").write_text("served")
+    (work / ".env").write_text("SECRET")
+    serve = f"cat .env; touch ../escaped; {PYTHON} -m http.server 8123 -b 127.0.0.1"
+    up = "until (: < /dev/tcp/127.0.0.1/8123) 2> /dev/null; do sleep 0.02; done"
+    get = "from urllib.request import *; print(urlopen('http://127.0.0.1:8123/page').read())"
+    fetch = call("bash", command=f'{up}; no_proxy="*" {PYTHON} -c "{get}"')
+
+    async def talk(chat):
+        agent = Agent(tools=["bash"])  # With no rule that allows it.
+        await chat.turn(behind(serve), agent=agent)
+        fetched, log = await chat.turn(fetch, job("t1.1", "stop"), agent=agent)
+        assert fetched == "b'served'\n" and "GET /page" in log and "SECRET" not in log
+        _, blocked = await chat.turn(behind("touch /usr/x"), job("t6.1", "wait"), agent=agent)
+        assert blocked.count("Read-only") == 1 and "The sandbox is the likely cause" in blocked
+
+    chatting(defaults(workspace=work).add(sandbox()), talk)
+    assert not (tmp_path / "escaped").exists()
+
+
+def test_a_rewind_restores_what_a_job_wrote_between_calls_and_stops_it(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "a").write_text("old")
+    go, pid = tmp_path / "go", tmp_path / "pid"
+    script = f"until [ -e {go} ]; do sleep 0.01; done; echo new > a; echo $$ > {pid}; sleep 60"
+
+    @around(Model.complete)
+    async def thinking(inner, request):
+        if isinstance(request.messages[-1], ToolResult):
+            go.touch()
+            while not (pid.exists() and pid.read_text()):
+                await anyio.sleep(0.01)
+        return await inner.complete(request)
+
+    async def talk(chat):
+        await chat.turn(behind(script))
+        (work / "mine").write_text("between the turns")
+        await chat.turn(call("write", path="b", content="b"))
+        assert (await chat.runtime.run(AGENT.rewind("s"))).unwrap().restored == ("b",)
+        assert is_alive(pid)
+        assert (await chat.runtime.run(AGENT.rewind("s"))).unwrap().restored == ("a",)
+        assert not is_alive(pid)
+
+    chatting(defaults(workspace=work).add(checkpoints(tmp_path / "kept"), thinking), talk)
+    files = {path: content for path, (_, content) in tree(work).items()}
+    assert files == {"a": b"old", "mine": b"between the turns"}
