@@ -133,7 +133,9 @@ def suspend(session: str, pauses: Sequence[Paused]) -> Do[Paused | None, RunErro
         return None
     questions = tuple(question for paused in pauses for question in paused.questions)
     children = tuple(child for paused in pauses for child in paused.children)
-    if questions and (view := (yield from _sessions.view(session))).turn.paused != questions:
+    # A pause with no question is for a subagent that works elsewhere, so the run has not stopped.
+    stopped = questions and all(paused.questions for paused in pauses)
+    if stopped and (view := (yield from _sessions.view(session))).turn.paused != questions:
         yield from _sessions.append(session, {f"pause{view.length}": Suspended(session, questions)})
     for question in questions:  # Whoever answered it while other calls ran could not resume.
         if (yield from approvals.is_answered(question)):

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.agent import approvals
 from effectagent.agent.functions import depending_on, invoke
 from effectagent.agent.jobs.board import Board
 from effectagent.agent.sessions import LoggedSessions, holding
@@ -113,9 +114,13 @@ def _outcome(child: str, deferred: set[str]) -> Do[Answer, RunError]:
     view = yield from _sessions.view(child)
     if view.answer is not None:
         return answer_of(view)
-    if view.failure is None:
-        deferred.add(child)
-    return (yield from fail(view.failure or Paused("waiting for a subagent", children=(child,))))
+    if view.failure is not None:
+        return (yield from fail(view.failure))
+    deferred.add(child)
+    # If it has stopped for questions that all still wait, its parent's pause must list them.
+    waiting = (yield from approvals.questions(child)) if view.turn.paused else []
+    asked = view.turn.paused if all(each in waiting for each in view.turn.paused) else ()
+    return (yield from fail(Paused("waiting for a subagent", asked, (child,))))
 
 
 def _given(session: str, deps: MakeDeps | None) -> Do[list[Layer], StoreError]:
