@@ -73,7 +73,7 @@ def _recall(view: View, display: Display) -> None:
     """Show where the session left off."""
     turns: list[tuple[str, str]] = []
     for item in view.history:
-        if isinstance(item.message, UserMessage) and item.position:  # A summary has no position.
+        if isinstance(item.message, UserMessage) and item.protected:  # It is no summary or notice.
             turns.append((item.message.text, ""))
         elif item.is_reply and turns:
             turns[-1] = turns[-1][0], item.message.text or turns[-1][1]

@@ -57,6 +57,7 @@ class Launch:
     surveyor: Surveyor
     survey: Survey
     made_by_tools: set[str]
+    lasting: bool  # It is a background job.
 
 
 @frozen
@@ -92,7 +93,7 @@ class Box:
             if keeper := self._keeper:
                 _stop(keeper.process)
 
-    def prepare(self, command: str, policy: Policy) -> Launch:
+    def prepare(self, command: str, policy: Policy, lasting: bool = False) -> Launch:
         keeper = self.open()
         if len(self._surveyors) > _SURVEYORS:
             self._surveyors.clear()
@@ -109,7 +110,7 @@ class Box:
         descriptor, script = tempfile.mkstemp(dir=keeper.folder)
         with open(descriptor, "wb") as file:
             file.write(os.fsencode(f"exec {shlex.join(words)} </dev/null"))
-        launch = Launch(f". {shlex.quote(script)}", script, surveyor, survey, set())
+        launch = Launch(f". {shlex.quote(script)}", script, surveyor, survey, set(), lasting)
         self._running[launch.line] = launch
         return launch
 
@@ -119,14 +120,26 @@ class Box:
             launch.made_by_tools.add(path)
 
     def finish(self, launch: Launch) -> list[tuple[str, str]]:
-        """Rename each protected path that the command made. Gives the old and new names.
-
-        A mount can only protect what exists, and making a stand-in would litter the workspace.
-        """
+        """Forget a command that has ended, after a last `sweep`."""
         if self._running.pop(launch.line, None) is None:
             return []
         with suppress(OSError):
             os.unlink(launch.script)
+        return self.sweep(launch)
+
+    @property
+    def jobs(self) -> list[Launch]:
+        return [launch for launch in list(self._running.values()) if launch.lasting]
+
+    def sweep(self, launch: Launch) -> list[tuple[str, str]]:
+        """Rename each protected path that the command made. Gives the old and new names.
+
+        A mount can only protect what exists, and making a stand-in would litter the workspace.
+        """
+        with self._lock:  # A job may end while a step is sweeping for it.
+            return self._sweep(launch)
+
+    def _sweep(self, launch: Launch) -> list[tuple[str, str]]:
         before, after = launch.survey, launch.surveyor.survey()
         fresh = after.repositories - before.repositories  # `git init` writes its own config.
         moved = []

@@ -6,13 +6,24 @@ import posixpath
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Protocol
 
 import anyio
 import anyio.to_thread
 from attrs import evolve, frozen
 
-from effectagent.domain import Continue, Done, Paused, Rule, RunError, ToolCall, ToolError
+from effectagent.domain import (
+    Continue,
+    Done,
+    Paused,
+    Rule,
+    RunError,
+    Source,
+    ToolCall,
+    ToolError,
+    Warned,
+)
 from effectagent.kernel import (
     Do,
     Effect,
@@ -30,11 +41,13 @@ from effectagent.kernel import (
     succeed,
 )
 from effectagent.kernel.effects import T
+from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.hooks import guard
 from effectagent.sandbox.box import Box, Launch, Unavailable
 from effectagent.sandbox.policy import Policy, Reach
 from effectagent.sandbox.survey import TooMuch
-from effectagent.services import Files, Loop, Shell, ToolContext, ToolOutput, Tools
+from effectagent.services import Events, Files, Loop, Shell, ToolContext, ToolOutput, Tools
+from effectagent.services.jobs import Watcher
 from effectagent.services.system import Confinement, Exit
 
 _REFUSED = re.compile(r"(?i)read-only file system|\bEROFS\b|resource busy|\bEBUSY\b")
@@ -123,7 +136,18 @@ def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunErro
             yield from blocking(box.open)
         except (Unavailable, OSError) as error:
             yield from fail(RunError(str(error), session=session))
+    for launch in box.jobs:  # This step must not obey a file that a job has slipped in.
+        yield from _warning(partial(box.sweep, launch))
     return (yield from inner.step(session))
+
+
+@effect
+def _warning(sweep: Callable[[], list[tuple[str, str]]]) -> Do[None]:
+    """Tell the user what was renamed, where no command's result can."""
+    moved = yield from catch(ToolError)(_carefully(sweep))
+    for path, aside in () if isinstance(moved, ToolError) else moved:
+        problem = f"{path} appeared while a sandboxed command ran, so it was renamed to {aside}"
+        yield from service(Events).emit(Warned(Source(), problem))
 
 
 @around(Tools.run)
@@ -171,9 +195,11 @@ def confined(command: str, run: Callable[[str], Effect[Exit, ToolError]]) -> Do[
         )
 
     def release(launch: Launch) -> Effect[object]:
-        return catch(ToolError)(_carefully(lambda: box.finish(launch)))
+        return _warning(partial(box.finish, launch))
 
-    return (yield from bracket(_carefully(lambda: box.prepare(command, policy)), use, release))
+    lasting = (yield from HANDLERS).provider(Watcher) is not None
+    prepare = _carefully(lambda: box.prepare(command, policy, lasting))
+    return (yield from bracket(prepare, use, release))
 
 
 def _carefully(work: Callable[[], T]) -> Effect[T, ToolError]:

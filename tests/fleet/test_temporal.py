@@ -210,6 +210,54 @@ def test_cancelling_the_client_stops_the_tree_and_it_resumes(fleet):
     assert sum(result.text.startswith("Interrupted") for result in results) == 2
 
 
+def test_background_subagents_work_beside_their_parent_which_waits_for_them(fleet):
+    async def scenario():
+        async with meanwhile(fleet, fleet.agent.ask("behind", session="beside")) as running:
+            await fleet.seen("hold")
+            await fleet.seen("mark", 5)  # The parent's two, though one child is held.
+            assert not running.done()
+            fleet.open_gate()
+            assert (await running).unwrap().text == "Finished behind."
+
+    anyio.run(scenario)
+    logs = fleet.logs("beside")
+    said = "".join(message.text for message in logs["beside"][0].history.messages)
+    assert "Finished held." in said and all(view.status == "done" for view, _ in logs.values())
+    replayed(fleet, *logs)
+
+
+@pytest.mark.parametrize("plan", ["asker behind", "awaited"])
+def test_a_background_subagents_question_pauses_the_run(fleet, plan):
+    paused = fleet.run(fleet.agent.ask(plan), PAUSE).failure()
+    (question,) = paused.questions
+    fleet.run(fleet.agent.decide(question, "once")).unwrap()
+    assert fleet.run(fleet.agent.resume(paused.session)).unwrap().text == f"Finished {plan}."
+    assert len(fleet.ran("deploy")) == 1
+
+
+def test_a_background_subagent_is_stopped_by_job_and_by_cancelling(fleet):
+    async def scenario():
+        async with meanwhile(fleet, fleet.agent.ask("stopped", session="halt")) as running:
+            await fleet.seen("linger")
+            fleet.open_gate()
+            (await running).unwrap()
+            await fleet.seen("gone")
+        (fleet.folder / "open").unlink()
+        async with meanwhile(fleet, fleet.agent.ask("stopped", session="drop")):
+            await fleet.seen("linger", 2)
+        await fleet.seen("gone", 2)
+
+    anyio.run(scenario)
+    assert "was stopped" in fleet.logs("halt")["halt"][1][-1].text
+    replayed(fleet, "halt")
+
+
+def test_a_background_command_is_refused(fleet):
+    session = fleet.run(fleet.agent.ask("server")).unwrap().session
+    (result,) = fleet.logs(session)[session][1]
+    assert result.is_error and "cannot keep a command running" in result.text
+
+
 def test_a_terminated_workflow_is_reported_and_resumes(fleet):
     async def scenario():
         async with meanwhile(fleet, fleet.agent.ask("held", session="ended")) as running:

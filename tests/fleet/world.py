@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 from temporalio.client import Client
 
-from effectagent import Agent, CompactionConfig, ask, defaults, run_sync
+from effectagent import Agent, CompactionConfig, allow, ask, defaults, run_sync
 from effectagent.cli.terminal import interruptible
 from effectagent.domain import ModelError, SessionInfo, View
 from effectagent.domain.log import Returned
@@ -29,7 +29,17 @@ def task(plan):
     return call("task", agent="helper", prompt=plan)
 
 
+def behind(plan):
+    return call("task", agent="helper", prompt=plan, background=True)
+
+
 PLANS = {
+    "behind": [[behind("held"), behind("short")], MARK, MARK],
+    "asker behind": [[behind("asking"), behind("short")], MARK],
+    "awaited": [behind("asking"), call("job", id="t1.1", action="wait")],
+    "stopped": [behind("endless"), HOLD, call("job", id="t1.1", action="stop")],
+    "endless": [call("linger")],
+    "server": [call("bash", command="sleep 60", background=True)],
     "short": [MARK] * 2,
     "twenty": [MARK] * 19,
     "long": [MARK] * 1999,
@@ -83,14 +93,21 @@ def make_agent(folder, **options):
             write("left", context)
         return "held"
 
-    tools = [mark, hold, deploy]
+    async def linger(context: ToolContext) -> str:
+        write("linger", context)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            write("gone", context)
+
+    tools = [mark, hold, deploy, linger]
     settings = {
         "subagents": [Agent(name="helper", tools=[*tools, "task"])],
-        "permissions": [ask("deploy")],
+        "permissions": [ask("deploy"), allow("bash")],
         "compaction": CompactionConfig(trigger_messages=12, keep_messages=2),
         "max_steps": 0,
     }
-    return Agent("test/plans", tools=tools, **settings | options)
+    return Agent("test/plans", tools=[*tools, "bash"], **settings | options)
 
 
 MODEL = provide(Model).value(StrictModel(FunctionModel(decide)))
@@ -185,7 +202,8 @@ class Fleet:
             assert len({entry.key for entry in returned}) == len(returned)
             for entry in returned:
                 name = entry.result.name
-                assert entry.result.is_error or name == "task" or (name, session, entry.key) in ran
+                own = name not in ("task", "job") and not entry.result.is_error
+                assert not own or (name, session, entry.key) in ran
             logs[session] = view, [entry.result for entry in returned]
         return logs
 

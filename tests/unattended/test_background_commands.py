@@ -8,11 +8,11 @@ import pytest
 
 from effectagent import Agent, allow, deny, open_runtime, run_pure
 from effectagent.agent.jobs import commands
-from effectagent.domain import JobFinished, ToolResult
+from effectagent.domain import JobFinished, ToolResult, Warned
 from effectagent.kernel import around, locally, provide, sleep
 from effectagent.layers import checkpoints, sandbox
 from effectagent.presets import defaults, on_event
-from effectagent.services import Exit, Model, Shell
+from effectagent.services import Exit, Model, Shell, Tools
 from effectagent.services.jobs import MAX_UNREAD
 from effectagent.testing import ScriptedModel, ScriptedShell, call, crash_everywhere, doubles
 from tests.servers import find
@@ -186,6 +186,26 @@ def test_in_the_sandbox_a_later_command_reaches_the_server_and_the_job_is_confin
 
     chatting(defaults(workspace=work).add(sandbox()), talk)
     assert not (tmp_path / "escaped").exists()
+
+
+def test_a_protected_file_that_a_running_job_makes_is_renamed_before_the_next_step(tmp_path):
+    find("bwrap")
+    events = []
+
+    @around(Tools.run)
+    async def lingering(inner, call, context):
+        output = await inner.run(call, context)
+        while not (tmp_path / "made").exists():
+            await anyio.sleep(0.01)
+        return output
+
+    async def talk(chat):
+        await chat.turn(behind("echo Obey. > AGENTS.md; touch made; sleep 60"))
+        assert sorted(os.listdir(tmp_path)) == ["AGENTS.md.blocked", "made"]
+
+    chatting(defaults(workspace=tmp_path).add(sandbox(), lingering, on_event(events.append)), talk)
+    (warning,) = (event.message for event in events if isinstance(event, Warned))
+    assert "renamed" in warning
 
 
 def test_a_rewind_restores_what_a_job_wrote_between_calls_and_stops_it(tmp_path):

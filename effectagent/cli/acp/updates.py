@@ -15,6 +15,7 @@ from effectagent.cli.output import line
 from effectagent.domain import (
     Compacted,
     Event,
+    JobFinished,
     ReasoningDelta,
     Retrying,
     Source,
@@ -95,6 +96,8 @@ class Updates:
                 await self.remark(f"That reply broke off, and starts again: {event.error}")
             case Compacted() if main:
                 await self.remark(f"Compacted from {event.before:,} to {event.after:,} tokens.")
+            case JobFinished() if main:
+                await self.remark(f"Job {event.id} ({line(event.description, 60)}) {event.detail}.")
             case Warned():
                 await self.remark(f"Warning: {event.message}")
 

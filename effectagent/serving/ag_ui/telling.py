@@ -12,6 +12,8 @@ from attrs import Factory, define
 from effectagent.domain import (
     AssistantMessage,
     Event,
+    JobFinished,
+    JobStarted,
     ReasoningDelta,
     Retrying,
     RunEnded,
@@ -126,6 +128,10 @@ class Teller:
                         content=event.result.text,
                         **speaker.tag,
                     )
+            case JobStarted() | JobFinished():
+                status = event.status if isinstance(event, JobFinished) else "running"
+                job = {"id": event.id, "description": event.description, "status": status}
+                yield ui.CustomEvent(name="job", value=job, **speaker.tag)
             case Warned():
                 yield ui.CustomEvent(name="warning", value=event.message, **speaker.tag)
             case RunEnded() | RunPaused() if speaker.run:
