@@ -135,9 +135,17 @@ def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, typ
 
 @functools.cache
 def _own_converter() -> Converter:
-    from cattrs.preconf.json import make_converter
+    from datetime import time, timedelta
+    from decimal import Decimal
+    from uuid import UUID
 
-    return make_converter(forbid_extra_keys=True)
+    from cattrs.preconf.json import make_converter
+    from msgspec import convert
+
+    converter = make_converter(forbid_extra_keys=True)
+    for kind in (Decimal, UUID, time, timedelta):  # cattrs leaves these for msgspec to write.
+        converter.register_structure_hook(kind, convert)
+    return converter
 
 
 def _as_unknown(entry: object) -> Unknown:

@@ -6,11 +6,12 @@ program is put together, which no model can mend.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from attrs import evolve
 
-from effectagent.domain import RunError, ToolError
+from effectagent.domain import Image, RunError, ToolError, Usage
 from effectagent.kernel import Do, Effect, fail, service
 from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import Failed, T, Y
@@ -79,7 +80,19 @@ def masked(work: Effect[ToolOutput, ToolError | RunError]) -> Do[ToolOutput, Too
 
 
 def is_output(value: object) -> bool:
-    return isinstance(value, ToolOutput) and isinstance(value.text, str)
+    """Whether this is a `ToolOutput` that a log can hold. A tool may have put anything in one."""
+    if not (isinstance(value, ToolOutput) and isinstance(value.text, str)):
+        return False
+    images, pins = value.images, value.pins
+    return (
+        isinstance(value.usage, Usage)
+        and (images == () or _all_are(Image, images))
+        and (pins == {} or (isinstance(pins, Mapping) and _all_are(str, [*pins, *pins.values()])))
+    )
+
+
+def _all_are(kind: type, values: object) -> bool:
+    return isinstance(values, tuple | list) and all(isinstance(each, kind) for each in values)
 
 
 def without_keys(output: ToolOutput) -> Do[ToolOutput]:

@@ -6,7 +6,7 @@ when the provider is replaced. On the loop's own, unchanged calls it only checks
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from effectagent.agent.containment import masked
 from effectagent.agent.judging import judge_rewritten
@@ -16,6 +16,7 @@ from effectagent.domain import (
     ModelRequest,
     Paused,
     Question,
+    Record,
     Reply,
     RunError,
     StoreError,
@@ -81,12 +82,16 @@ def _checked_append(
         return (yield from fail(StoreError(problem)))
     if any(map(guarantees.touches_conversation, entries.values())):
         view = yield from inner.view(session)
-        records = yield from records_of(entries, 0)
-        known = {item.id for item in (*view.history, *view.turn.waiting, view.turn.reply) if item}
-        if broken := guarantees.broken_by(view, [r for r in records if r.id not in known]):
-            edits = any(isinstance(entry, Hidden | Summarized) for entry in entries.values())
-            return (yield from fail((BadCompaction if edits else GuaranteeBroken)(*broken)))
+        yield from check_conversation(view, (yield from records_of(entries, 0)))
     return (yield from inner.append(session, entries))
+
+
+def check_conversation(view: View, records: Sequence[Record]) -> Do[None, GuaranteeBroken]:
+    """Fail if appending these records would break a guarantee."""
+    known = {item.id for item in (*view.history, *view.turn.waiting, view.turn.reply) if item}
+    if broken := guarantees.broken_by(view, [r for r in records if r.id not in known]):
+        edits = any(isinstance(record.entry, Hidden | Summarized) for record in records)
+        yield from fail((BadCompaction if edits else GuaranteeBroken)(*broken))
 
 
 GUARDS = Interpreter(

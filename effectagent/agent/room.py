@@ -6,22 +6,27 @@ moves on: to a request that is valid and holds the active request, or to a typed
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
+from effectagent.agent.guards import check_conversation
 from effectagent.domain import (
     Compacted,
     CompactionError,
     ContextOverflow,
     Event,
     Pruned,
+    Record,
     RunError,
     View,
 )
 from effectagent.domain.errors import BadCompaction
-from effectagent.domain.log import Unmarked
+from effectagent.domain.log import Hidden, Summarized, Unmarked
 from effectagent.kernel import Do, Effect, Layer, around, fail, locally, service, succeed
 from effectagent.kernel.effects import T
 from effectagent.rules.cutting import MAX_ATTEMPTS
 from effectagent.rules.guarantees import broken_by_strategy
-from effectagent.services import Compaction, Events, Sessions
+from effectagent.services import Compaction, Events, Sessions, Store
 
 _sessions = service(Sessions)
 
@@ -58,11 +63,21 @@ def process(compaction: Compaction, view: View) -> Do[str, RunError]:
 
 
 def _trying(work: Effect[T, RunError], before: View) -> Do[tuple[T, View], RunError]:
-    value = yield from locally(work, _without_echoes())
+    value = yield from locally(work, _without_echoes(), _sound_edits)
     after = yield from _sessions.view(before.info.id)
     if after.length > before.length and (broken := broken_by_strategy(before, after)):
         return (yield from fail(BadCompaction(*broken)))
     return value, after
+
+
+@around(Store.append)
+def _sound_edits(
+    inner: Store, session: str, records: Sequence[Record], after: int, claim: str | None
+) -> Do[list[Record], Any]:
+    """A strategy may write to the store itself, past the guard of `Sessions`."""
+    if any(isinstance(record.entry, Hidden | Summarized) for record in records):
+        yield from check_conversation((yield from _sessions.view(session)), records)
+    return (yield from inner.append(session, records, after, claim))
 
 
 def _without_echoes() -> Layer:

@@ -29,7 +29,6 @@ from effectagent.facade.rewinding import Rewinding
 from effectagent.facade.rules import check, followed, settled, translated
 from effectagent.facade.running import D, Running
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
-from effectagent.presets.wiring import defaults
 from effectagent.rules.jobs import JOB, STARTERS
 from effectagent.rules.permissions import matches
 from effectagent.rules.profiles import RESERVED
@@ -252,6 +251,8 @@ class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
     @cached_property
     def interpreter(self) -> Interpreter:
         """What an operation runs on when given none: `defaults()`, with its sessions in memory."""
+        from effectagent.presets.wiring import defaults
+
         return defaults()
 
 

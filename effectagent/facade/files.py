@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import base64
-import mimetypes
 import os
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import TypeAlias
 
 from effectagent.domain import Image, RunError
@@ -44,6 +42,9 @@ def _attached(files: Sequence[File]) -> Do[list[Image], RunError]:
 
 
 def _read(file: os.PathLike[str]) -> Image | str:
+    import mimetypes
+    from pathlib import Path
+
     path = Path(file)
     media_type = _MORE_TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path.name)[0] or ""
     try:

@@ -10,7 +10,6 @@ from returns.result import Failure, Result
 from effectagent.domain import Profile
 from effectagent.kernel import Effect, Interpreter, Layer, succeed
 from effectagent.kernel.effects import A, E, Program, T, Y
-from effectagent.runtimes import live
 
 
 class Operation(Program[A, E], frozen=True):
@@ -32,10 +31,14 @@ class Operation(Program[A, E], frozen=True):
 
     async def run(self, interpreter: Interpreter | None = None) -> Result[A, E]:
         """Open the interpreter, do the work, and close it again."""
+        from effectagent.runtimes import live
+
         return await live.run(self, interpreter or self._default())
 
     def run_sync(self, interpreter: Interpreter | None = None) -> Result[A, E]:
         """`run`, for code with no event loop."""
+        from effectagent.runtimes import live
+
         return live.run_sync(self, interpreter or self._default())
 
     def __await__(self) -> Generator[Any, Any, A]:

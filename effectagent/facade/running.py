@@ -17,7 +17,6 @@ from effectagent.domain import Answer, Image, Profile, RunError, UserMessage, Vi
 from effectagent.domain.agents import External
 from effectagent.facade.files import File, attached
 from effectagent.facade.operation import Operation, Operations
-from effectagent.facade.stream import Stream, streaming
 from effectagent.kernel import Effect, Interpreter, fail, locally, provide
 from effectagent.rules.owners import check_owner
 from effectagent.services import Tool
@@ -26,6 +25,8 @@ from effectagent.tools.external import ExternalTool
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
+
+    from effectagent.facade.stream import Stream
 
 T = TypeVar("T", default=str)
 D = TypeVar("D", default=Any)
@@ -159,6 +160,8 @@ class Running(Operations, Generic[D]):
         **options: Unpack[Options[D]],
     ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
         """`async with` gives the events to iterate, then `result`. Leaving early cancels."""
+        from effectagent.facade.stream import streaming
+
         work = self.ask(prompt, session=session, output=output, images=images, **options)
         return streaming(work, interpreter or self.interpreter)
 

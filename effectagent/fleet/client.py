@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
 
 from attrs import evolve
 
@@ -26,11 +25,10 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.log import Answered, Prompted
+from effectagent.domain.log import Answered, Entry, Prompted
 from effectagent.facade.launches import Starter
 from effectagent.fleet.worker import check_store
 from effectagent.kernel import (
-    Call,
     Do,
     Effect,
     Interpreter,
@@ -41,7 +39,6 @@ from effectagent.kernel import (
     effect,
     ensuring,
     fail,
-    intercept,
     provide,
     race,
     service,
@@ -67,26 +64,24 @@ _sessions, _workflows, _events = service(Sessions), service(Workflows), service(
 def dispatching(address: str, lost_after: float) -> Layer:
     return Interpreter(
         provide(Workflows).using(lambda: Workflows(address, lost_after)),
-        intercept(_running, Loop),
-        intercept(_waking, Sessions),
+        _running,
+        _waking,
         _deleting,
     )
 
 
-def _running(call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
-    if call.method != "run":
-        return proceed
-    session = call.arguments["session"]
-    return _run(**call.arguments).alt(lambda error: evolve(error, session=session))
+@around(Loop.run)
+def _running(inner: Loop, session: str, opening: Opening | None = None) -> Effect[Answer, RunError]:
+    return _run(session, opening).alt(lambda error: evolve(error, session=session))
 
 
-def _waking(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-    result = yield proceed
-    entries = call.arguments["entries"].values() if call.method == "append" else ()
-    if entries and all(isinstance(entry, Answered | Prompted) for entry in entries):
-        woken = _workflows.wake(result.info.root)
+@around(Sessions.append)
+def _waking(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
+    view = yield from inner.append(session, entries)
+    if entries and all(isinstance(entry, Answered | Prompted) for entry in entries.values()):
+        woken = _workflows.wake(view.info.root)
         yield from woken.alt(lambda error: StoreError(f"that is stored, but {error}"))
-    return result
+    return view
 
 
 @around(Store.delete)

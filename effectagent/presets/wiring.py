@@ -10,7 +10,7 @@ from typing import Any
 from attrs import frozen
 
 from effectagent.adapters.bugs import LoggedBugs
-from effectagent.adapters.keys import provider_keys
+from effectagent.adapters.keys import is_key, provider_keys
 from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.agent import basics
 from effectagent.agent.approvals import LoggedQuestions, is_ruling
@@ -35,7 +35,6 @@ from effectagent.kernel import (
     effect,
     provide,
 )
-from effectagent.kernel.effects import Program
 from effectagent.layers.retries import retry
 from effectagent.services import (
     Approval,
@@ -61,12 +60,14 @@ from effectagent.services.jobs import Jobs
 from effectagent.services.questions import Questions
 
 StrPath = str | os.PathLike[str]
-_SHORTEST_KEY = 12  # Anything shorter is a placeholder, such as "ollama".
 
 
 @functools.cache
 def core() -> Interpreter:
-    """The agent itself, which does no I/O. It still needs a `Model` and a `Store`."""
+    """The agent itself. It still needs a `Model` and a `Store`.
+
+    It does no I/O, but for logging and for reading the providers' variables, to mask their keys.
+    """
     return Interpreter(
         provide(Loop).using(AgentLoop),
         provide(Sessions).using(LoggedSessions),
@@ -85,7 +86,7 @@ def core() -> Interpreter:
         provide(Project).value(basics.NoProject()),
         provide(Mcp).value(basics.NoServers()),
         provide(Remote).value(basics.NoRemote()),
-        provide(Secrets).value(basics.FixedSecrets()),
+        provide(Secrets).using(_provider_keys),
         provide(Bugs).using(LoggedBugs),
         # Parts of the above. They are services so that their needs are checked like any other's.
         provide(Summaries).using(Summaries),
@@ -117,7 +118,6 @@ def defaults(
         store(db),
         providers(base_url=base_url),
         retry(),
-        provide(Secrets).using(_provider_keys),
         remote_agents(),
         provide(Project).value(LocalProject(folder, discover=workspace is not None)),
         provide(Files).value(LocalFiles(folder)),
@@ -127,7 +127,7 @@ def defaults(
 
 def _provider_keys() -> Secrets:
     keys = {key.strip() for key in provider_keys().values()}
-    return basics.FixedSecrets([key for key in keys if len(key) >= _SHORTEST_KEY])
+    return basics.FixedSecrets(list(filter(is_key, keys)))
 
 
 def store(db: StrPath | None = None) -> Layer:
@@ -148,10 +148,11 @@ def store(db: StrPath | None = None) -> Layer:
 
 def on_event(listener: Callable[[Event], object]) -> Layer:
     """Call `listener` with each event. It may be async, and the run waits for it."""
+    hear = effect(listener)
 
     @around(Events.emit)
     def listening(inner: Events, event: Event) -> Do[None]:
-        yield from Program[object](listener, (event,), {})
+        yield from hear(event)
         yield from inner.emit(event)
 
     return listening

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import anyio
 import attrs
+import openai
 import pytest
 from attrs import evolve, frozen
 
@@ -17,6 +18,7 @@ from effectagent.domain import (
     GuaranteeBroken,
     Paused,
     Pruned,
+    Record,
     ToolCall,
     ToolError,
     Usage,
@@ -26,6 +28,7 @@ from effectagent.domain.log import Hidden, Summarized
 from effectagent.domain.view import Changes
 from effectagent.kernel import (
     Effect,
+    Interpreter,
     MissingService,
     around,
     fail,
@@ -40,6 +43,7 @@ from effectagent.presets import (
     approvals,
     decode_entry,
     encode_entry,
+    providers,
 )
 from effectagent.services import (
     Compaction,
@@ -188,6 +192,20 @@ def test_a_compaction_that_breaks_a_guarantee_is_named_and_not_committed(layer, 
     assert bench.model.refusals == []
 
 
+def test_a_strategy_that_writes_to_the_store_itself_is_held_to_the_same():
+    @around(Compaction.process)
+    def direct(inner, session):
+        view = yield from sessions.view(session)
+        record = Record("mine", Summarized("So far.", ids(view.history[-1:]), view.length))
+        yield from service(Store).append(session, [record], view.length, None)
+        return "continue"
+
+    bench, agent = Bench(*pages(14, 60), "Done.", window=4096), Agent(tools=[page])
+    error = bench.run(agent.ask("Go.", session="s"), direct, LAZY["prune"]).failure()
+    assert error.guarantee == "active request"
+    assert bench.run(agent.resume("s")).unwrap().text == "Done."
+
+
 LAZY = {
     "prune": around(Compaction.prune)(lambda inner, session: None),
     "create": around(Compaction.create)(lambda inner, session, **_: None),
@@ -329,6 +347,24 @@ def test_a_hook_sees_a_tools_result_with_its_keys_masked(monkeypatch):
     agent = Agent(tools=[tool(lambda: KEY, name="leak")])
     run_sync(agent.ask("Go."), defaults().add(model, watching)).unwrap()
     assert [output.text for output in seen] == ["[hidden-api-key]"]
+
+
+def test_keys_are_masked_under_any_interpreter(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    passed = providers(clients={"openai": openai.AsyncOpenAI(api_key="sk-passed-in-code")})
+    bench = Bench(call("leak"), "Done.")
+    bench.interpreter = Interpreter(passed, bench.interpreter)
+    bench.ask(tools=[tool(lambda: f"{KEY} sk-passed-in-code", name="leak")]).unwrap()
+    assert bench.results()[0].text == "[hidden-api-key] [hidden-api-key]"
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"pins": None}, {"pins": {"a": 1}}, {"images": ("a.png",)}, {"usage": 3}]
+)
+def test_an_output_that_no_log_could_hold_is_an_error_result(wrong):
+    bench = Bench(call("odd"), "Done.")
+    bench.ask(tools=[tool(lambda: ToolOutput("Ran.", **wrong), name="odd")]).unwrap()
+    assert bench.results()[0].is_error
 
 
 class Odd(BaseException):

@@ -2,6 +2,8 @@
 
 import dataclasses
 from datetime import date
+from decimal import Decimal
+from uuid import UUID
 
 import pytest
 from attrs import frozen
@@ -27,6 +29,8 @@ class Rated(Own):
 @dataclasses.dataclass
 class Tagged:
     tags: list[str]
+    price: Decimal = Decimal("4.50")
+    order: UUID = UUID(int=7)
 
 
 MINE = {"rating": Rated(5, date(2026, 1, 2)), "tags": Tagged(["rye", "\0 汉字"])}

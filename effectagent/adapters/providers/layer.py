@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from effectagent.adapters.keys import is_key
 from effectagent.adapters.providers.catalog import split
 from effectagent.adapters.providers.config import Config
-from effectagent.kernel import Layer, provide
+from effectagent.kernel import Effect, Interpreter, Layer, around, provide
 from effectagent.services import Events, Model
+from effectagent.services.internal import Secrets
 
 
 def providers(
@@ -49,4 +51,10 @@ def providers(
                 if connection.variable:
                     await connection.client.close()
 
-    return provide(Model).owning(open_router)
+    @around(Secrets.known)
+    def with_their_keys(inner: Secrets) -> Effect[Sequence[str]]:
+        keys = (getattr(client, "api_key", None) for client in config.clients.values())
+        return inner.known().map(lambda known: [*known, *filter(is_key, keys)])
+
+    model = provide(Model).owning(open_router)
+    return Interpreter(model, with_their_keys) if clients else model
