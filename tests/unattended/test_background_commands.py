@@ -84,7 +84,7 @@ def test_a_command_ends_with_the_runtime_and_is_then_reported_as_lost(tmp_path, 
     assert not is_alive(tmp_path / "pid")
 
     async def talk(chat):
-        assert "was lost" in (await chat.turn(job("t1.1")))[0]
+        assert "is over" in (await chat.turn(job("t1.1")))[0]
         assert len(chat.notices) == 1 and "was lost" in chat.notices[0]
 
     chatting(world.add(on_event(events.append)), talk)
@@ -131,6 +131,26 @@ def test_a_plain_shell_and_its_layers_run_jobs_and_the_end_is_told_at_the_next_s
 def test_a_background_command_is_judged_like_any_other():
     agent = Agent(tools=["bash"], permissions=[allow("bash"), deny("bash:rm *")])
     assert "Permission denied" in pure(behind("rm 1"), agent=agent).messages[-1].text
+
+
+def test_another_products_word_for_the_background_is_understood():
+    request = pure(call("bash", command="serve 99", run_in_background=True))
+    assert request.messages[-1].text.startswith("Started job")
+
+
+def test_a_job_with_no_timeout_has_the_longest_that_a_shell_is_given():
+    given = []
+    noting = around(Shell.run)(lambda inner, command, timeout: given.append(timeout) or Exit())
+    pure([behind("serve"), behind("serve", timeout=1e9)], job("t1.2", "wait"), layers=[noting])
+    assert given == [7 * 24 * 3600] * 2
+
+
+def test_only_the_latest_commands_that_have_ended_can_still_be_read(monkeypatch):
+    monkeypatch.setattr(commands, "_MAX_ENDED", 1)
+    pause = call("bash", command="pause 1")
+    steps = [step for _ in range(3) for step in (behind("make 0"), pause)]
+    *_, first, second = pure(*steps, [job("t1.1"), job("t3.1")]).messages
+    assert "output is no longer kept" in first.text and "ran make" in second.text
 
 
 def test_a_runtime_runs_a_bounded_number_of_commands(monkeypatch):

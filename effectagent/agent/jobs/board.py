@@ -73,6 +73,8 @@ class Board:
             return (yield from fail(ToolError(f"You have no job {id!r:.60}. {running}")))
         if job.task and job not in view.jobs:
             return self._report(view, job, (yield from last_word(view, job)))
+        if job not in view.jobs and not self._commands.task(view, job):
+            return ToolOutput(f"[Job {job.id} is over, and its output is no longer kept.]")
 
         state = yield from self._state(view, job)
         task = self._children.task(view, job) or self._commands.task(view, job)
