@@ -125,7 +125,7 @@ def _go(
     entries: dict[str, Entry] = {f"rewind{len(records)}": Rewound(to.conversation, redo)}
     entries[f"profile{len(records)}"] = Configured(view.profile)
     yield from _sessions.append(session, Sound(entries))
-    yield from service(Jobs).rewound(session)
+    yield from service(Jobs).stop_unlisted(session)
     return done
 
 

@@ -17,7 +17,7 @@ from effectagent.agent.approvals import LoggedQuestions, is_ruling
 from effectagent.agent.compaction import Summarizing
 from effectagent.agent.functions import Functions, invoke
 from effectagent.agent.guards import GUARDS
-from effectagent.agent.jobs.board import Board, releasing
+from effectagent.agent.jobs.board import JOBS
 from effectagent.agent.loop import AgentLoop
 from effectagent.agent.profiles import Profiles, Resolver
 from effectagent.agent.prompt import Prompter
@@ -56,7 +56,6 @@ from effectagent.services import (
     Tools,
 )
 from effectagent.services.internal import Bugs, Secrets
-from effectagent.services.jobs import Jobs
 from effectagent.services.questions import Questions
 
 StrPath = str | os.PathLike[str]
@@ -73,7 +72,6 @@ def core() -> Interpreter:
         provide(Sessions).using(LoggedSessions),
         provide(Compaction).using(Summarizing),
         provide(Tasks).using(Subagents),
-        provide(Jobs).using(Board),
         provide(Tools).using(Toolbox),
         provide(SystemPrompt).using(Prompter),
         provide(Memory).using(basics.memory_in),
@@ -91,7 +89,7 @@ def core() -> Interpreter:
         # Parts of the above. They are services so that their needs are checked like any other's.
         provide(Summaries).using(Summaries),
         provide(Profiles).using(Resolver),
-        releasing,
+        JOBS,
         GUARDS,
     )
 

@@ -42,7 +42,7 @@ class Jobs(Protocol):
     def release(self, session: str, then: Effect[None]) -> Effect[None]:
         """Cancel the session's subagents, and `then` do that. Its next step starts them again."""
 
-    def rewound(self, root: str) -> Effect[None, StoreError]:
+    def stop_unlisted(self, root: str) -> Effect[None, StoreError]:
         """Stop the commands that no log of this tree lists any more."""
 
 

@@ -91,6 +91,15 @@ def test_a_command_ends_with_the_runtime_and_is_then_reported_as_lost(tmp_path, 
     assert [event.status for event in events if isinstance(event, JobFinished)] == ["lost"]
 
 
+def test_deleting_a_session_stops_its_commands(tmp_path):
+    async def talk(chat):
+        await chat.turn(behind("echo $$ > pid; sleep 60"), once("pid"))
+        (await chat.runtime.run(AGENT.delete("s"))).unwrap()
+        assert not is_alive(tmp_path / "pid")
+
+    chatting(defaults(workspace=tmp_path), talk)
+
+
 def test_a_timeout_holds_and_unread_output_is_bounded(tmp_path):
     flood = f"head -c {MAX_UNREAD + 7} /dev/zero | tr '\\0' x; echo END"
     events = []

@@ -12,7 +12,18 @@ from effectagent.agent.jobs.commands import MAX_RUNNING, NOT_HERE, Commands
 from effectagent.agent.jobs.subagents import Children, child_of, last_word
 from effectagent.domain import Continue, Paused, RunError, StoreError, ToolError, View
 from effectagent.domain.log import Entry, Sound, Spawned
-from effectagent.kernel import Do, Effect, around, effect, ensuring, fail, service, shield
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Interpreter,
+    around,
+    effect,
+    ensuring,
+    fail,
+    provide,
+    service,
+    shield,
+)
 from effectagent.kernel.tasks import stop, wait_for_any
 from effectagent.rules import jobs
 from effectagent.rules.jobs import JOB, MAX_JOBS, Ending
@@ -166,14 +177,22 @@ class Board:
         return ensuring(shield(effect(self._children.release)(session)), then)
 
     @effect
-    def rewound(self, root: str) -> Do[None, StoreError]:
+    def stop_unlisted(self, root: str) -> Do[None, StoreError]:
         return self._commands.stop_unlisted(root)
 
 
 @around(Sessions.release)
-def releasing(inner: Sessions, session: str) -> Effect[None]:
+def _releasing(inner: Sessions, session: str) -> Effect[None]:
     """However a run ends, its subagents have stopped before anyone else can take the session."""
     return service(Jobs).release(session, inner.release(session))
+
+
+@around(Store.delete)
+def _deleting(inner: Store, session: str) -> Effect[None, StoreError]:
+    return inner.delete(session).bind(lambda _: service(Jobs).stop_unlisted(session))
+
+
+JOBS = Interpreter(provide(Jobs).using(Board), _releasing, _deleting)
 
 
 def _whose(paused: Paused) -> str:

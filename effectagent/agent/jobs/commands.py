@@ -5,7 +5,7 @@ from __future__ import annotations
 from attrs import Factory, frozen
 from returns.result import Failure
 
-from effectagent.domain import StoreError, ToolError, View
+from effectagent.domain import SessionNotFound, StoreError, ToolError, View
 from effectagent.domain.log import Spawned
 from effectagent.kernel import Do, Effect, catch, fail, locally, provide, service, succeed
 from effectagent.kernel.mistakes import is_mistake
@@ -93,7 +93,7 @@ class Commands:
     def stop_unlisted(self, root: str) -> Do[None, StoreError]:
         for (session, key), each in list(self._known.items()):
             if each.root == root and not each.task.done:
-                view = yield from catch(StoreError)(service(Sessions).view(session))
+                view = yield from catch(SessionNotFound)(service(Sessions).view(session))
                 listed = isinstance(view, View) and any(job.key == key for job in view.jobs)
                 if not listed or (yield from _is_taken_back(session, root)):
                     yield from stop(each.task)
