@@ -152,6 +152,8 @@ def _answered(
             note("warning: no question is waiting, so --answer does nothing")
         elif fleet:  # An answer wakes the workers at once, so new options must be in force first.
             yield from catch(Paused)(locally(agent.resume(session), approval("pause")))
+            still = yield from agent.questions(session)  # A new rule may have settled some.
+            questions = [question for question in questions if question in still]
         for question in questions:
             yield from agent.decide(question, decision)
     return (yield from agent.resume(session))
