@@ -21,7 +21,7 @@ from functools import partial
 from attrs import Factory, define, evolve
 
 from effectagent.agent.owners import owned
-from effectagent.agent.sessions import foldable
+from effectagent.agent.sessions import foldable, give_way
 from effectagent.domain import (
     Event,
     InvalidCursor,
@@ -136,6 +136,7 @@ class Follower:
             if record is None or len(events) >= PAGE:
                 return
             events += self._give(log, log.unread.popleft())
+            yield from give_way(record)
 
     def _drain_children(
         self,
@@ -217,7 +218,12 @@ def _wound(start: View, mark: Mark) -> Do[_Log, StoreError]:
     while (left := min(mark.records - log.view.length, PAGE)) > 0:
         if not (records := (yield from _page(log.view, left))):
             break
-        yield from (effect(log.skip)(records) if shared else blocking(partial(log.skip, records)))
+        if shared:
+            for record in records:
+                log.take(record)
+                yield from give_way(record)
+        else:
+            yield from blocking(partial(log.skip, records))
     return log
 
 

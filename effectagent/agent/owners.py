@@ -20,7 +20,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.chat import ChatMessage, SessionPage
 from effectagent.domain.log import Began, Returned
-from effectagent.kernel import Do, Effect, around, catch, effect, fail, locally, service
+from effectagent.kernel import Do, Effect, around, blocking, catch, effect, fail, locally, service
 from effectagent.kernel.effects import T, Y
 from effectagent.rules.chat import chat
 from effectagent.rules.owners import check_owner, is_subagents, not_found
@@ -78,7 +78,7 @@ def history(session: str, tools: bool) -> Do[list[ChatMessage], StoreError]:
     while more := (yield from _store.read(session, len(records), _RECORDS)):
         # Results are most of a log's size, so those that nobody wants only keep their places.
         records += [_BLANK if isinstance(r.entry, Returned) and not tools else r for r in more]
-    return chat(records, tools)
+    return (yield from blocking(lambda: chat(records, tools)))
 
 
 @effect

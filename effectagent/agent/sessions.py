@@ -15,16 +15,18 @@ from effectagent.kernel import (
     Effect,
     Entropy,
     attempt,
+    blocking,
     bracket,
     catch,
     effect,
     fail,
     service,
 )
+from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules.events import events_of
-from effectagent.rules.fold import apply, fold, has_rewind, message_of, resolved
+from effectagent.rules.fold import apply, has_rewind, message_of, resolved
 from effectagent.rules.tokens import overhead, text_of
 from effectagent.services import Events, Project, Sessions, Store, Tokens
 
@@ -32,6 +34,7 @@ MAX_ID = 200
 _EDITS = {Hidden, Rewound, Summarized}
 _FROM_OUTSIDE = {Prompted, Answered, Granted}  # These need no claim.
 _PAGE = 1000
+_LARGE_TOKENS = 10_000  # A larger record may take milliseconds to fold.
 _IDLE_VIEWS = 128
 _events, _tokens = service(Events), service(Tokens)
 
@@ -64,7 +67,13 @@ def foldable(view: View, records: Sequence[Record]) -> Do[Sequence[Record], Stor
     if not has_rewind(records):
         return records
     whole = yield from service(Store).read(view.info.id, 0, view.length + len(records))
-    return resolved(View(view.info), whole)[view.length :]
+    return (yield from blocking(lambda: resolved(View(view.info), whole)))[view.length :]
+
+
+def give_way(record: Record) -> Do[None]:
+    """After folding a large record, let other sessions run. A page may hold hundreds of them."""
+    if record.tokens > _LARGE_TOKENS:
+        yield from service(Scheduler).checkpoint()
 
 
 def records_of(entries: Mapping[str, Entry], now: float) -> Do[list[Record]]:
@@ -134,7 +143,10 @@ class LoggedSessions:
             yield from self._check_cache(session)
         view = self._views.get(session) or (yield from self._load(session))
         while records := (yield from self.store.read(session, view.length, _PAGE)):
-            view = self._catch_up(view, (yield from foldable(view, records)))
+            for place, record in enumerate((yield from foldable(view, records)), view.length):
+                if (view := self._latest(view)).length == place:  # Else a sibling has folded it.
+                    view = self._views[session] = apply(view, record)
+                    yield from give_way(record)
         return view
 
     def _load(self, session: str) -> Do[View, StoreError]:
@@ -169,12 +181,6 @@ class LoggedSessions:
         if known.length < view.length:
             known = self._views[view.info.id] = view
         return known
-
-    def _catch_up(self, base: View, records: Sequence[Record]) -> View:
-        """Fold the records that follow `base`, of which a sibling may have folded some."""
-        known = self._latest(base)
-        view = self._views[base.info.id] = fold(known, records[known.length - base.length :])
-        return view
 
     def _keep(self, view: View) -> View:
         self._views[view.info.id] = view

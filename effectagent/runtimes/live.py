@@ -24,7 +24,7 @@ from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import fiber, relayed, trim, worst
 from effectagent.kernel.handlers import Handlers
 from effectagent.kernel.interpreter import opened
-from effectagent.runtimes.threads import in_thread
+from effectagent.threads import in_thread
 
 if TYPE_CHECKING:
     from returns.future import FutureResult

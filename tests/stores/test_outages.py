@@ -1,5 +1,9 @@
 """Postgres restarts and drops connections. Runs go on, and keep their sessions to themselves."""
 
+import socket
+import subprocess
+import sys
+
 import anyio
 import psycopg
 import pytest
@@ -158,3 +162,21 @@ def test_a_write_whose_answer_is_lost_counts_once(url, monkeypatch):
     assert on(url, STORE.create(SessionInfo("s", "s"))).unwrap() is True
     holding(url, scenario)
     assert len(lost) == 3
+
+
+GIVES_UP = """
+import sys
+from effectagent import run_sync
+from effectagent.kernel import Interpreter, service, timeout
+from effectagent.presets import store
+from effectagent.services import Store
+
+print(run_sync(timeout(service(Store).find("s"), 0.5), Interpreter(store(sys.argv[1]))).failure())
+"""
+
+
+def test_the_process_exits_though_the_server_never_answers():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"postgresql://127.0.0.1:{silent.getsockname()[1]}/db?connect_timeout=1000"
+        said = subprocess.check_output([sys.executable, "-c", GIVES_UP, url], timeout=120)
+    assert b"timed out" in said

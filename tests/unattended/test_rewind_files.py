@@ -1,5 +1,6 @@
 """Rewinding with the real git, on real folders."""
 
+import fcntl
 import os
 import subprocess
 
@@ -190,6 +191,16 @@ def test_a_git_that_hangs_is_given_up(desk, monkeypatch):
     monkeypatch.setattr("effectagent.adapters.checkpoints.git.MAX_SECONDS", 0.3)
     desk.turn("touch c")
     assert "is stuck" in next(e.message for e in desk.events if isinstance(e, Warned))
+
+
+def test_a_lock_that_is_never_let_go_is_given_up(desk, monkeypatch):
+    desk.turn("touch c")
+    monkeypatch.setattr("effectagent.adapters.checkpoints.git.MAX_SECONDS", 0.05)
+    with next(desk.kept.glob("*.lock")).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        desk.turn("touch d")
+    assert "another process" in next(e.message for e in desk.events if isinstance(e, Warned))
+    assert (desk.work / "d").exists()
 
 
 def test_a_call_that_is_cancelled_is_undone_without_force(desk):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import fcntl
 import os
 import subprocess
+import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from attrs import define
+from attrs import Factory, define
 
 MAX_SECONDS: float = 300
 _SETTINGS = {
@@ -43,18 +45,31 @@ def parted(output: bytes) -> list[str]:
     return os.fsdecode(output).split("\0")[:-1]
 
 
+def _try_lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @define
 class Git:
     program: str
     folder: Path
     _held: tuple[int, ...] = ()
+    _turn: threading.Lock = Factory(threading.Lock)  # So that only one of our threads polls.
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """One thread of one process at a time. A git that outlives us keeps the lock."""
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(f"{self.folder}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        deadline = time.monotonic() + MAX_SECONDS
+        with self._turn, open(f"{self.folder}.lock", "w") as lock:
+            while not _try_lock(lock.fileno()):
+                if time.monotonic() >= deadline:
+                    raise GitFailed(f"another process has held {lock.name} for {MAX_SECONDS:g} s")
+                time.sleep(0.01)
             self._held = (lock.fileno(),)
             try:
                 yield

@@ -15,7 +15,6 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import anyio
-import anyio.to_thread
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
@@ -26,6 +25,7 @@ from effectagent.domain import StoreError
 from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, effect, fail
 from effectagent.kernel.effects import T
+from effectagent.threads import in_thread
 
 OUTAGE_SECONDS = 30
 FIRST_SECONDS = 2  # A server that has never answered is more likely a mistake than an outage.
@@ -88,9 +88,7 @@ class Pool:
     async def _run(self, work: Work[Any]) -> Any:
         failure: StoreError | Unavailable
         try:
-            return await anyio.to_thread.run_sync(
-                self.use, work, abandon_on_cancel=True, limiter=self._threads
-            )
+            return await in_thread(lambda: self.use(work), self._threads)
         except (StoreError, Unavailable) as error:
             failure = error
         except Undecodable:

@@ -17,10 +17,12 @@ from effectagent.adapters.stores import HEAVY_TOKENS, busy, index, not_found
 from effectagent.adapters.stores.sqlite_file import RUN_SECONDS, Database
 from effectagent.domain import Record, SessionInfo, StoreError, View
 from effectagent.domain.messages import clean
-from effectagent.kernel import Do, Effect, effect, succeed
+from effectagent.kernel import Do, Effect, effect, service, succeed
+from effectagent.kernel.calls import Scheduler
 from effectagent.rules.search import Match
 
 _SPAN = 1 << 32
+_MANY = 100
 _OWN = f"entries.n BETWEEN sessions.n << 32 AND (sessions.n << 32) + {_SPAN - 1}"
 _LAST = f"FROM entries WHERE {_OWN} ORDER BY entries.n DESC LIMIT 1"
 _DESCRIBE = f"SELECT info, (SELECT time {_LAST}) FROM sessions"
@@ -164,7 +166,11 @@ class SqliteStore:
             return None if _is_heavy(db, base, after, limit) else _read(db, base, after, limit)
 
         records = yield from self._database.transact(read_if_light)
-        return (yield from self._database.aside(read)) if records is None else records
+        if records is None:
+            return (yield from self._database.aside(read))
+        if len(records) >= _MANY:  # Or a caller that reads page after page would never wait.
+            yield from service(Scheduler).checkpoint()
+        return records
 
     def get(self, session: str, id: str, after: int = 0) -> Effect[Record | None, StoreError]:
         def get(db: Connection) -> Record | None:

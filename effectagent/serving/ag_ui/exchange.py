@@ -32,7 +32,7 @@ from effectagent.domain.log import Entry, Prompted, Suspended
 from effectagent.facade.agent import Agent
 from effectagent.facade.files import attached
 from effectagent.facade.runtime import Runtime
-from effectagent.kernel import Do, Effect, Layer, around, catch, effect, locally, service
+from effectagent.kernel import Do, Effect, Layer, around, blocking, catch, effect, locally, service
 from effectagent.kernel.effects import T
 from effectagent.rules.chat import chat
 from effectagent.services import Loop, Opening, Store, SystemPrompt
@@ -90,8 +90,7 @@ class Exchange:
         latest, own = messages.latest_prompts(given.messages), messages.results(given.messages)
         stored = {record.id for record in thread.records}
         new = {id: message for id, message in latest.items() if id not in stored}
-        history = [*chat(thread.records, True), *(ChatMessage(id, 0, m) for id, m in new.items())]
-        true = messages.shown(history, own.values())
+        true = await self._shown(thread, new, own)
         teller = Teller(session, thread.view.replies if thread.view else 0, own)
         answers = self._answers(thread, own)
         retried = bool(latest and thread.view and thread.view.failure)
@@ -111,13 +110,23 @@ class Exchange:
                 yield told
             thread = _value(await self._runtime.run(_look_at(session, self._owner)))
         if teller.marred:
-            true = messages.shown(chat(thread.records, True), own.values())
-            yield ui.MessagesSnapshotEvent(messages=true)
+            yield ui.MessagesSnapshotEvent(messages=await self._shown(thread, {}, own))
         if going and thread.view and thread.view.failure:
             raise evolve(thread.view.failure)
         front_end = [each.spec.name for each in thread.view.profile.external] if thread.view else []
         outcome = interrupts.outcome(session, thread.questions, front_end)
         yield ui.RunFinishedEvent(thread_id=session, run_id=given.run_id, outcome=outcome)
+
+    async def _shown(
+        self, thread: _Thread, new: Mapping[str, UserMessage], own: Mapping[str, ui.ToolMessage]
+    ) -> list[Any]:
+        """What the client should show. It grows with the session, so it is made in a thread."""
+
+        def shown() -> list[Any]:
+            added = (ChatMessage(id, 0, message) for id, message in new.items())
+            return messages.shown([*chat(thread.records, True), *added], own.values())
+
+        return (await self._runtime.run(blocking(shown))).unwrap()
 
     def _answers(
         self, thread: _Thread, own: Mapping[str, ui.ToolMessage]
