@@ -154,6 +154,11 @@ def test_a_job_with_no_timeout_has_the_longest_that_a_shell_is_given():
     assert given == [7 * 24 * 3600] * 2
 
 
+def test_a_wait_has_a_longest_time():
+    request = pure(behind("serve 3601"), job("t1.1", "wait", timeout=1e9))
+    assert request.messages[-1].text.endswith("is still running.]")
+
+
 def test_only_the_latest_commands_that_have_ended_can_still_be_read(monkeypatch):
     monkeypatch.setattr(commands, "_MAX_ENDED", 1)
     pause = call("bash", command="pause 1")
