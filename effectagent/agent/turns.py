@@ -39,9 +39,9 @@ from effectagent.services.jobs import Jobs
 _sessions, _events, _functions = service(Sessions), service(Events), service(Functions)
 
 
-def catch_up(view: View) -> Do[Continue | Paused | None, RunError]:
+def catch_up(view: View) -> Effect[Continue | Paused | None, RunError]:
     """Take in what has gone on beside the steps, or wait for it. None lets this step go on."""
-    return (yield from service(Jobs).tend(view)) if view.jobs else None
+    return service(Jobs).tend(view)
 
 
 def prepare(model: Model, view: View) -> Do[View, RunError]:

@@ -76,6 +76,7 @@ class Progress:
     silences: int = 0  # Empty replies in a row.
     nudge: str = ""  # What the runtime has told the model since its last reply.
     repairs: int = 0  # Drafts that were sent back.
+    repeats: int = 1  # How many times in a row the latest step, or cycle of steps, has happened.
 
 
 @frozen(slots=False)

@@ -34,7 +34,7 @@ from effectagent.rules.edits import after_prune, after_summary, sendable, withou
 from effectagent.rules.finding import with_found
 from effectagent.rules.jobs import with_jobs
 from effectagent.rules.limits import result_room
-from effectagent.rules.progress import MEMORY, digest
+from effectagent.rules.progress import MEMORY, digest, repeats
 from effectagent.rules.questions import edit_note, with_answer
 from effectagent.rules.replies import call_key
 from effectagent.rules.tokens import estimate
@@ -224,7 +224,7 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     if silent or progress.attempts or progress.silences or progress.nudge:
         nudge = progress.nudge if entry.wrap_up else ""  # That order stands until it is withdrawn.
         silences = silent * (progress.silences + 1)
-        changes["progress"] = Progress(progress.recent, 0, silences, nudge, progress.repairs)
+        changes["progress"] = evolve(progress, attempts=0, silences=silences, nudge=nudge)
     # Before its briefing, a reply is not the model's. One that a server rejects comes with no bill.
     if view.briefed and not usage.total and entry.reply.finish != "malformed":
         changes["unreported"] = view.unreported + view.tokens + record.tokens
@@ -252,11 +252,10 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
         answer = None if late or entry.wrap_up or working else message.text
         changes["draft" if view.profile.check else "answer"] = answer
         return changes | {"history": history.plus((item, *late))}
-    specs = view.briefing.by_name
-    calls = [
-        OpenCall(call_key(number, index), call, specs.get(call.name), entry.starts and index == 1)
-        for index, call in enumerate(message.calls, 1)
-    ]
+    specs, starts, calls = view.briefing.by_name, entry.starts, []
+    for index, call in enumerate(message.calls, 1):
+        calls.append(OpenCall(call_key(number, index), call, specs.get(call.name), starts))
+        starts = False
     changes["history"], changes["turn"] = history, Turn(item, tuple(calls), late)
     return changes
 
@@ -369,7 +368,7 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     changes["history"] = view.history.plus((turn.reply, *results, *turn.waiting))
     changes["turn"] = _NO_TURN
     changes["progress"] = Progress(
-        recent, progress.attempts, progress.silences, progress.nudge, progress.repairs
+        recent, progress.attempts, progress.silences, progress.nudge, progress.repairs, repeats(recent)
     )
     return changes
 

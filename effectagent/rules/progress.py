@@ -55,7 +55,7 @@ def dead_end(view: View) -> RunError | None:
         if view.progress.nudge.startswith(MALFORMED):
             return Stuck(f"the model's tool call could not be read, after {_MAX_SILENCES} tries")
         return Stuck(f"the model gave {_MAX_SILENCES} empty replies in a row")
-    if repeats(view.progress.recent) >= _FAIL_AT:
+    if view.progress.repeats >= _FAIL_AT:
         return Stuck(f"the model repeated the same calls with the same results {_FAIL_AT} times")
     return None
 
@@ -66,7 +66,7 @@ def nudge(view: View) -> str:
         text = WRAP_UP
     elif view.progress.silences:
         text = "" if view.progress.nudge.startswith(MALFORMED) else _SILENT
-    elif repeats(view.progress.recent) >= _WARN_AT:
+    elif view.progress.repeats >= _WARN_AT:
         text = _REPEATING
     else:
         text = _GO_ON if view.history.ends_in_reply or view.progress.nudge == WRAP_UP else ""

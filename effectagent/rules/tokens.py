@@ -35,9 +35,9 @@ _WEIGHTS = bytes(round(_weight(byte) * _SCALE) for byte in range(256))
 def estimate(text: str) -> int:
     """A count of tokens that is seldom too low."""
     weights = text.encode("utf-8", "replace").translate(_WEIGHTS)
-    total = 0
-    for start in range(0, len(weights), _BLOCK):
-        # The low half of an Adler checksum is the sum of the bytes, ten times sooner than `sum`.
+    # The low half of an Adler checksum is the sum of the bytes, ten times sooner than `sum`.
+    total, start = zlib.adler32(weights[:_BLOCK], 0) & 0xFFFF, 0
+    while (start := start + _BLOCK) < len(weights):
         total += zlib.adler32(weights[start : start + _BLOCK], 0) & 0xFFFF
     return -(-total // _SCALE)
 

@@ -28,6 +28,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import resource
@@ -412,6 +413,7 @@ async def measure(args: argparse.Namespace, temp: tempfile.TemporaryDirectory) -
     watchdog = threading.Timer(args.cap, give_up)
     async with peer(folder / "bench.db" if args.durable else None) as run:
         await play(run, Script(WARM_UP_STEPS))
+        gc.collect()  # Or a full collection of what the imports made may fall in a short run.
         base_rss_mb = peak_rss_mb()
         watchdog.start()
         cpu, wall = time.process_time(), time.perf_counter()
