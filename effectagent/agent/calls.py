@@ -83,7 +83,9 @@ def _run(tools: Tools, open_call: OpenCall, context: ToolContext) -> Do[Paused |
     if isinstance(output, ToolError):
         output = _failure(output)
     elif not is_output(output):
-        output = _failure(ToolError(f"The tool gave {output!r:.100}, which is no valid ToolOutput."))
+        output = _failure(
+            ToolError(f"The tool gave {output!r:.100}, which is no valid ToolOutput.")
+        )
     yield from _store(view, open_call, output)
     return None
 

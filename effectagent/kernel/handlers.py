@@ -8,13 +8,22 @@ pass through those layers at all.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, cached_property, partial
+from types import GeneratorType
 from typing import Any, TypeAlias
 
 from attrs import frozen
 
 from effectagent.kernel.calls import Scheduler, service
-from effectagent.kernel.effects import Call, Do, Effect, Program, described, is_effect_function
+from effectagent.kernel.effects import (
+    Call,
+    Do,
+    Effect,
+    Program,
+    described,
+    finish,
+    is_effect_function,
+)
 from effectagent.kernel.mistakes import MissingService, mistake
 
 MAX_NESTING = 10_000
@@ -49,7 +58,7 @@ class Hook:
 class Handlers(dict[Any, Handler]):
     """Maps the methods of services' clients to their handlers."""
 
-    __slots__ = ("fuel", "provided", "wrappers")
+    __slots__ = ("_wrapping", "fuel", "provided", "wrappers")
 
     def __init__(
         self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook] = (), *, fuel: int
@@ -57,6 +66,14 @@ class Handlers(dict[Any, Handler]):
         self.provided = provided
         self.wrappers = sorted(wrappers, key=lambda layer: not _is_guard(layer))
         self.fuel = fuel  # Calls between checkpoints.
+        self._wrapping: dict[Any, list[tuple[int, Intercept | Hook]]] = {}
+
+    def under(self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook]) -> Handlers:
+        """These handlers with other providers, and with more wrappers around ours."""
+        handlers = Handlers(provided, [*self.wrappers, *wrappers], fuel=self.fuel)
+        if not wrappers:  # As when a run starts, which only brings its agent's tools.
+            handlers._wrapping = self._wrapping
+        return handlers
 
     def provider(self, protocol: object) -> Any:
         """The implementation in force, or None."""
@@ -69,11 +86,12 @@ class Handlers(dict[Any, Handler]):
     def link(self, method: Any, depth: int) -> Handler:
         """The handler of `method` inside the first `depth` wrappers."""
         protocol, declared, handler = method.service, method.declared, self._provided(method)
-        wrapping = [
-            (index, layer)
-            for index, layer in enumerate(self.wrappers)
-            if (layer.method is declared if isinstance(layer, Hook) else layer.covers(protocol))
-        ]
+        if (wrapping := self._wrapping.get(method)) is None:
+            wrapping = self._wrapping[method] = [
+                (index, layer)
+                for index, layer in enumerate(self.wrappers)
+                if (layer.method is declared if isinstance(layer, Hook) else layer.covers(protocol))
+            ]
         # `Store` is also the `Memory`. A hook on a method that they share must run only once.
         forwards = wrapping and getattr(handler, "declared", None) is declared
         for index, layer in wrapping:
@@ -82,7 +100,7 @@ class Handlers(dict[Any, Handler]):
             if isinstance(layer, Intercept):
                 handler = _intercepted(layer.interceptor, method, handler)
             elif not (forwards or (layer.screens and _is_guard(wrapping[-1][1]))):
-                handler = partial(layer.function, _Inner(self, protocol, index))
+                handler = partial(layer.function, _inner_of(protocol)(self, index))
                 if not layer.guard:
                     handler = partial(_layered, method, handler)
         return handler
@@ -102,13 +120,22 @@ def _is_guard(layer: Intercept | Hook) -> bool:
 class _Inner:
     """What a hook is given: the service as the layers inside that hook make it."""
 
-    def __init__(self, handlers: Handlers, protocol: type, depth: int) -> None:
-        self._handlers, self._protocol, self._depth = handlers, protocol, depth
+    def __init__(self, handlers: Handlers, depth: int) -> None:
+        self._handlers, self._depth = handlers, depth
 
-    def __getattr__(self, name: str) -> Callable[..., Effect[Any, Any]]:
-        handler = self._handlers.link(getattr(service(self._protocol), name), self._depth)
-        method = vars(self)[name] = handler if is_effect_function(handler) else described(handler)
-        return method
+    def _link(self, method: Any) -> Handler:
+        handler = self._handlers.link(method, self._depth)
+        return handler if is_effect_function(handler) else described(handler)
+
+
+@cache
+def _inner_of(protocol: type) -> type[_Inner]:
+    """A class with the service's methods, each of which is linked at its first use."""
+    members = {
+        name: cached_property(partial(_Inner._link, method=method))
+        for name, method in vars(service(protocol)).items()
+    }
+    return type(protocol.__name__, (_Inner,), members)
 
 
 def _intercepted(interceptor: Interceptor, method: Any, inner: Handler) -> Handler:
@@ -122,7 +149,10 @@ def _intercepted(interceptor: Interceptor, method: Any, inner: Handler) -> Handl
 
 def _layered(method: Any, function: Handler, /, *args: Any, **kwargs: Any) -> Do[Any, Any]:
     """A layer's turn at a call. It always takes a frame, so that `check_depth` can count them."""
-    return (yield Program(function, args, kwargs))
+    outcome = function(*args, **kwargs)
+    if type(outcome) is GeneratorType:
+        return (yield from outcome)
+    return (yield finish(outcome))
 
 
 def check_depth(stack: Sequence[Any]) -> None:

@@ -163,7 +163,7 @@ async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Han
                 _checked(protocol, made)
             provided[protocol] = made
         wrappers = [layer for layer in interpreter._layers if not isinstance(layer, Provide)]
-        yield Handlers(provided, [*outer.wrappers, *wrappers], fuel=outer.fuel)
+        yield outer.under(provided, wrappers)
 
 
 def locally(inner: Effect[T, Y], *layers: Layer) -> Effect[T, Y]:

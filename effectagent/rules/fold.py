@@ -368,7 +368,12 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     changes["history"] = view.history.plus((turn.reply, *results, *turn.waiting))
     changes["turn"] = _NO_TURN
     changes["progress"] = Progress(
-        recent, progress.attempts, progress.silences, progress.nudge, progress.repairs, repeats(recent)
+        recent,
+        progress.attempts,
+        progress.silences,
+        progress.nudge,
+        progress.repairs,
+        repeats(recent),
     )
     return changes
 

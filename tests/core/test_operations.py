@@ -16,7 +16,7 @@ BACKENDS = pytest.mark.parametrize("backend", ["asyncio", "trio"])
 
 def scripted(monkeypatch, *replies, **options):
     interpreter = doubles(ScriptedModel(*replies))
-    monkeypatch.setattr("effectagent.facade.agent.defaults", lambda: interpreter)
+    monkeypatch.setattr("effectagent.presets.wiring.defaults", lambda: interpreter)
     return Agent(**options)
 
 
