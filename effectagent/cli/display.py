@@ -63,8 +63,10 @@ def describe(call: ToolCall) -> str:
         arguments = {"path": arguments["path"]}
     if isinstance(arguments.get("background"), bool):  # Its job has a line of its own.
         del arguments["background"]
-    values = () if _is_plan(arguments) else arguments.values()
-    shown = (v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
+    shown = (
+        value if isinstance(value, str) else f"{name}={json.dumps(value, ensure_ascii=False)}"
+        for name, value in ({} if _is_plan(arguments) else arguments).items()
+    )  # A bare `true` or `2` would say nothing.
     return line(f"{call.name} {' '.join(shown)}")
 
 

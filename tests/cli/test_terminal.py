@@ -19,7 +19,7 @@ from effectagent.adapters import allowed
 from effectagent.adapters.findings import Findings
 from effectagent.cli import asking, changes, keyboard, piped
 from effectagent.cli.app import invoke
-from effectagent.cli.display import Display
+from effectagent.cli.display import Display, describe
 from effectagent.cli.markdown import Blocks, render
 from effectagent.domain import AssistantMessage, Question, Refuse, Reply, Supply, ToolCall
 from effectagent.kernel import provide
@@ -257,3 +257,8 @@ def test_a_run_obeys_what_was_allowed_for_the_project(command, cli):
     ) as server:
         command(server, "run", "Go.")
     assert (cli.dir / "a").read_text() == "x"
+
+
+def test_a_calls_line_names_what_is_not_text():
+    grep = ToolCall("1", "grep", '{"pattern": "a", "ignore_case": true, "context": 2}')
+    assert describe(grep) == "grep a ignore_case=true context=2"
