@@ -1,8 +1,9 @@
 """The soak test: `python -m tests.benchmarks.soak sqlite postgres temporal`.
 
 Three processes run sessions with subagents, approvals, compactions and messages from outside, and
-read each other's events. Some sessions are given to two of them at once. On Temporal, two workers
-do the stepping. Meanwhile processes are killed, Postgres restarts, and SQLite is locked.
+read each other's events. Some subagents work in the background, and some sessions are given to two
+processes at once. On Temporal, two workers do the stepping. Meanwhile processes are killed,
+Postgres restarts, and SQLite is locked.
 
 The seed fixes the sessions and the kinds of the faults. Their timing is the machine's.
 """
@@ -169,6 +170,7 @@ def soak(kind, postgres, address, options, broken=None):
         "broken": broken,
         "sessions": roots,
         "subagents": len(logs) - roots,
+        "in_background": entries[log.Spawned],
         "faults": test.faults,
         "messages": lines["said"],
         "payments": lines["ran"],

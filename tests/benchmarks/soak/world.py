@@ -60,7 +60,8 @@ def reply(request):
 
 def _call(name, token):
     if name == "task":
-        return call(name, description="Pay.", agent="clerk", prompt=token)
+        background = Random(token).random() < 0.4
+        return call(name, description="Pay.", agent="clerk", prompt=token, background=background)
     return call(name, query="ledger") if name == "recall" else call(name, token=token)
 
 
