@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from uuid import uuid4
 
+import anyio
 import httpx
 import pytest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.routing import Mount
 
-from effectagent import Agent, ToolContext, ask, ask_user, defaults
+from effectagent import Agent, ToolContext, ask, ask_user, defaults, open_runtime
 from effectagent.domain import Image, ModelError, ReasoningDelta, TextDelta
 from effectagent.kernel import service
 from effectagent.presets import ag_ui_app
@@ -235,6 +236,19 @@ def test_a_run_outlives_its_page(site, node):
     threading.Timer(0.2, gate.set).start()  # The page gets the same, whenever it comes back.
     shown = [("user", "Go."), ("assistant", ""), ("tool", "True"), ("assistant", "Done.")]
     assert Page(node, page.url).run().shown == shown
+
+
+def test_a_request_takes_up_a_run_whose_server_has_gone(site, tmp_path):
+    async def cut_off():
+        async def never(request):
+            await anyio.sleep_forever()
+
+        here = defaults(db=tmp_path / "db").provide(Model, FunctionModel(never))
+        async with open_runtime(here) as runtime:
+            (await runtime.start(Agent().ask("Hi.", session="t"))).unwrap()
+
+    anyio.run(cut_off)
+    assert site(ScriptedModel("Hello.")).run().shown == [("user", "Hi."), ("assistant", "Hello.")]
 
 
 def test_text_of_a_reply_that_was_cut_off_is_taken_back(site):
