@@ -25,6 +25,7 @@ from effectagent.kernel import (
 from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import HANDLERS
+from effectagent.kernel.handlers import Handlers
 from effectagent.rules.events import events_of
 from effectagent.rules.fold import apply, has_rewind, message_of, resolved
 from effectagent.rules.tokens import overhead, text_of
@@ -57,9 +58,9 @@ def delete_tree(store: Store, root: str) -> Do[None, StoreError]:
         yield from store.delete(info.id)
 
 
-def is_heard() -> Do[bool]:
+def is_heard(handlers: Handlers) -> bool:
     """Whether any service or layer takes events. They are made only if one does."""
-    return (yield from HANDLERS)[_events.emit] is not unheard
+    return handlers[_events.emit] is not unheard
 
 
 def foldable(view: View, records: Sequence[Record]) -> Do[Sequence[Record], StoreError]:
@@ -159,7 +160,7 @@ class LoggedSessions:
         records = yield from records_of(entries, (yield from self.clock.now()))
         kinds = set(map(type, entries.values()))
         claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
-        heard = yield from is_heard()
+        heard = is_heard((yield from HANDLERS))
         events: list[Event] = []
         stored = yield from self.store.append(session, records, view.length, claim)
         for record in (yield from foldable(view, stored)) if has_rewind(stored) else stored:

@@ -25,6 +25,7 @@ from effectagent.domain import (
 from effectagent.domain.log import Briefed, Briefing, Ended, Found, Nudged, Refused, Sound
 from effectagent.kernel import Do, Effect, fail, service
 from effectagent.kernel.effects import Failed
+from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules.endings import as_overflow
 from effectagent.rules.finding import called_unfound
 from effectagent.rules.guarantees import conversation_problem, invalid_request
@@ -119,7 +120,7 @@ def request_for(view: View) -> ModelRequest:
 def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
     """Call the model and store its reply. A refusal that compacting may cure is returned."""
     session, request = view.info.id, request_for(view)
-    if (yield from is_heard()):
+    if is_heard((yield from HANDLERS)):
         yield from _events.emit(StepStarted(view.source, view.steps + 1, view.tokens, view.window))
     try:
         reply = yield from model.complete(request)

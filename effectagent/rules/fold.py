@@ -75,7 +75,7 @@ def _transition(entry: object, view: View, record: Record) -> Changes:
     return {}
 
 
-_transition_of = cache(_transition.dispatch)
+_transition_of: Callable[[type], Callable[..., Changes]] = cache(_transition.dispatch)
 
 
 # The start and the end of a run.

@@ -60,7 +60,6 @@ Decide: TypeAlias = Callable[[Question], Ruling]
 
 _SESSION = "trial"
 _FAULTY_LIVES = 4
-_UNASKED: Any = None
 
 
 def simulate(
@@ -260,12 +259,12 @@ class _Trial:
 
     def _remembered(self, key: object, asking: Effect[T, Y]) -> Do[T, Y]:
         """An answer that died with its process is given again, or a script would get ahead."""
-        outcome: Result[T, Y]
-        life, outcome = self.answers.get(key, (self.life, _UNASKED))
+        life, outcome = self.answers.get(key, (self.life, None))
         if life == self.life:
             outcome = yield from attempt(asking)
         self.answers[key] = self.life, outcome
-        return (yield from_result(outcome))
+        value: T = yield from from_result(outcome)
+        return value
 
     def _watch_tools(
         self, inner: Tools, call: ToolCall, context: ToolContext

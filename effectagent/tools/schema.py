@@ -92,7 +92,9 @@ class Shape(Generic[T]):
             msgspec.json.schema(kind, schema_hook=_describe_foreign)
         )
         # Not strict: models often write "5" for 5.
-        self._decoder = msgspec.json.Decoder(kind, strict=False, dec_hook=_validate_foreign)
+        self._decoder: msgspec.json.Decoder[T] = msgspec.json.Decoder(
+            kind, strict=False, dec_hook=_validate_foreign
+        )
 
     def decode(self, text: str) -> T:
         """Raises `ValueError`, in words for a model."""
