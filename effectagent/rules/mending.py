@@ -11,10 +11,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
+import msgspec
 from attrs import evolve
 
 from effectagent.domain import ToolCall, ToolSpec
-from effectagent.rules.validity import STRICT_JSON
 
 _Schema: TypeAlias = Mapping[str, Any]
 
@@ -89,14 +89,13 @@ def _name(written: str, specs: Mapping[str, ToolSpec]) -> str:
 
 def is_plain(text: str, schema: _Schema) -> bool:
     """Whether these arguments are one flat object with known keys, as nearly all are."""
-    if "[" in text or "\\u" in text or text.rfind("{") != 0:
+    if "[" in text or text.rfind("{") != 0:
         return False
     try:
-        value, end = STRICT_JSON.raw_decode(text)
-    except ValueError:
+        value = msgspec.json.decode(text)  # It is quick, and refuses whatever a provider would.
+    except (ValueError, msgspec.MsgspecError):
         return False
-    takes = schema.get("properties")
-    return end == len(text) and isinstance(takes, dict) and value.keys() <= takes.keys()
+    return isinstance(takes := schema.get("properties"), dict) and value.keys() <= takes.keys()
 
 
 def _arguments(text: str, schema: _Schema) -> str:

@@ -13,13 +13,13 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-STRICT_JSON = json.JSONDecoder(parse_constant=_refuse)
+_decode = json.JSONDecoder(parse_constant=_refuse).decode
 
 
 def json_problem(arguments: str) -> str | None:
     """Why these arguments are not a JSON object, if they are not."""
     try:
-        return None if isinstance(STRICT_JSON.decode(arguments), dict) else "not a JSON object"
+        return None if isinstance(_decode(arguments), dict) else "not a JSON object"
     except (ValueError, RecursionError) as error:
         return f"not valid JSON ({error})"
 
