@@ -19,21 +19,24 @@ from pydantic import TypeAdapter
 ENCODING = "effectagent_mcp"  # UTF-8 that is mended as it is read.
 _BLOCK: TypeAdapter[ContentBlock] = TypeAdapter(ContentBlock)
 
-# Valid escapes match too, so that the scan never starts in the middle of one. Nothing else that
-# matches here is allowed outside a JSON string.
-_ODD = re.compile(
-    r"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\)"
-    r"|(?P<half>\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
-    r"|(?P<mark>^\ufeff)"
-    r"|(?P<raw>[\x00-\x08\x0b\x0c\x0e-\x1f\x85\u2028\u2029])",
-    re.MULTILINE,
+# Valid escapes match too, so that the scan never starts in the middle of one.
+_HALF = re.compile(
+    r"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\"
+    r"|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
+# JSON allows none of these outside a string, so each can be escaped wherever it is.
+_RAW = [*map(chr, {*range(0x20), 0x85, 0x2028, 0x2029} - {*b"\t\n\r"})]
 
 
-def _mended(found: re.Match[str]) -> str:
-    if found["raw"]:
-        return f"\\u{ord(found['raw']):04x}"
-    return "\ufffd" if found["half"] else "" if found["mark"] else found[0]
+def _mended(lines: str) -> str:
+    """It runs on the event loop, where plain searches are ten times quicker than one regex."""
+    if "\\ud" in lines or "\\uD" in lines:
+        lines = _HALF.sub(lambda found: "\ufffd" if found[1] else found[0], lines)
+    for raw in _RAW:
+        if raw in lines:
+            lines = lines.replace(raw, f"\\u{ord(raw):04x}")
+    # A bare tab is a fault inside a string, and means no more than a space outside one.
+    return lines.removeprefix("\ufeff").replace("\n\ufeff", "\n").replace("\t", " ")
 
 
 class _Decoder(codecs.IncrementalDecoder):
@@ -49,8 +52,7 @@ class _Decoder(codecs.IncrementalDecoder):
             self._held += input
             return ""
         lines, self._held = self._held + input[:end], bytearray(input[end:])
-        # A bare tab is a fault inside a string, and means no more than a space outside one.
-        return _ODD.sub(_mended, lines.decode(errors="replace")).replace("\t", " ")
+        return _mended(lines.decode(errors="replace"))
 
 
 def find_codec(name: str) -> codecs.CodecInfo | None:
