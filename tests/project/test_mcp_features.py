@@ -302,3 +302,23 @@ async def test_a_servers_words_are_cut():
     assert (len(tool.spec.name), tool.spec.description) == (64, "d" * 8000)
     assert instructions.text == "§" * 32_000
     assert [event.text for event in run.heard(ToolProgress)] == ["p" * 4000]
+
+
+async def test_a_paused_call_is_held_open_only_for_a_while(ovens, oven, monkeypatch):
+    monkeypatch.setattr("effectagent.adapters.mcp.exchange.HELD_SECONDS", 0)
+    run = bench(ovens["old"], "interview")
+    async with open_runtime(run.interpreter) as runtime:
+        (question,) = (await runtime.run(AGENT.ask("Go.", session="s"))).failure().questions
+        (await runtime.run(AGENT.decide(question, LARGE))).unwrap()
+        (question,) = (await runtime.run(AGENT.resume("s"))).failure().questions
+    assert question.message.endswith("loaf 2?") and len(STARTS) == 2
+
+
+async def test_a_servers_event_has_a_largest_size(monkeypatch):
+    monkeypatch.setattr("effectagent.adapters.mcp.transports._MAX_EVENT", 10_000)
+    server = MCPServer("oven", log_level=None)
+    server.add_tool(lambda text: "x" * len(text), name="say", structured_output=False)
+    with listening(lambda _: older(server.streamable_http_app())) as url:
+        async with connected({"oven": HttpServer(f"{url}/mcp")}) as client:
+            assert (await client.call("say", "x" * 9500)).text == "x" * 9500
+            assert "10000" in await client.call("say", "x" * 10_001)
