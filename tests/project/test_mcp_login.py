@@ -204,3 +204,10 @@ def test_logging_out_takes_the_trust_that_its_warning_asks_for(issuer, repo, cap
     assert invoke(["mcp", "logout", "theirs"]) == 2
     assert "--trust" in capfd.readouterr().err
     assert invoke(["mcp", "logout", "theirs", "--trust"]) == 0
+
+
+def test_a_login_that_nobody_finishes_ends(issuer, monkeypatch, capfd):
+    monkeypatch.setattr("effectagent.adapters.mcp.login.LOGIN_SECONDS", 0.05)
+    monkeypatch.setattr("webbrowser.open", lambda *_, **__: True)
+    assert invoke(["mcp", "login", "oven"]) == 1
+    assert "Timed out" in capfd.readouterr().err.splitlines()[-1]

@@ -164,6 +164,15 @@ def test_a_write_whose_answer_is_lost_counts_once(url, monkeypatch):
     assert len(lost) == 3
 
 
+def test_a_lock_that_is_never_let_go_is_named(url, monkeypatch):
+    on(url, FILL).unwrap()
+    monkeypatch.setattr("effectagent.adapters.stores.postgres_pool.LOCK_SECONDS", 0.05)
+    with psycopg.connect(url) as other:
+        other.execute("LOCK effectagent_sessions")
+        assert "lock timeout" in on(url, write("b", 1, None)).failure().message
+    assert on(url, write("b", 1, None)).unwrap()
+
+
 GIVES_UP = """
 import sys
 from effectagent import run_sync

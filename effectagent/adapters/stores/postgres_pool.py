@@ -28,6 +28,7 @@ from effectagent.kernel.effects import T
 from effectagent.threads import in_thread
 
 OUTAGE_SECONDS = 30
+LOCK_SECONDS = 20
 FIRST_SECONDS = 2  # A server that has never answered is more likely a mistake than an outage.
 _REACHED: set[str] = set()  # By any pool of this process, since a run may open one of its own.
 _RESTARTING = "refused", "server closed the connection", "No such file", "terminating connection"
@@ -42,7 +43,7 @@ _DEFAULTS = {
 # The keepalives let the server notice a machine that vanished, and so free its claims.
 _SETTINGS = """
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 4;
-SET lock_timeout = '20s'; SET idle_in_transaction_session_timeout = '15s';
+SET lock_timeout = '{lock}s'; SET idle_in_transaction_session_timeout = '15s';
 SET default_transaction_isolation = 'read committed';
 SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'
 """
@@ -167,7 +168,8 @@ class Pool:
             raise away from None
         try:
             connection.outages = outages
-            connection.execute(f"{_SETTINGS}; SELECT pg_advisory_lock_shared({self.writer})")
+            settings = _SETTINGS.format(lock=LOCK_SECONDS)
+            connection.execute(f"{settings}; SELECT pg_advisory_lock_shared({self.writer})")
             encoding = connection.info.parameter_status("server_encoding")
             if encoding not in ("UTF8", "SQL_ASCII"):
                 raise StoreError(f"{self._name} is in {encoding}: create one in UTF8")
