@@ -40,16 +40,20 @@ DEFAULTS = {
     "flush_before_compact": False,
     "offload_before_compact": True,
     "model": None,
+    "keep_user_tokens": -1,
+    "keep_instruction_tokens": -1,
+    "keep_notes_tokens": -1,
 }
-COUNTS = list(DEFAULTS)[:7]
+SCALED = [key for key, value in DEFAULTS.items() if value == -1]
+COUNTS = [key for key, value in DEFAULTS.items() if type(value) is int]
 
 counts = st.integers(0, 10_000) | st.integers(0, 2**31 - 1)
 texts = st.text(max_size=30) | st.sampled_from(["\n---\n", "a: b #c", "“x”", "\x85\u2028\xa0\t"])
 blocks = st.fixed_dictionaries(
     {},
     optional=dict.fromkeys(COUNTS, counts | counts.map(float))
+    | dict.fromkeys(SCALED, st.just(-1) | counts)
     | {
-        "keep_tokens": st.just(-1) | counts,
         "keep_tokens_ratio": st.floats(0, 1, exclude_min=True) | st.just(1),
         "summary_prompt": st.builds("{}{{messages}}{}".format, texts, texts),
         "flush_before_compact": st.booleans(),
@@ -63,7 +67,7 @@ declarations = st.sampled_from([Inherit(), Disabled()]) | configs.map(Custom)
 not_counts = st.sampled_from(["60", 1.5, True, 2**31, -2, [1], {"a": 1}, float("inf")])
 faults = st.one_of(
     st.dictionaries(st.sampled_from(COUNTS), not_counts, min_size=1),
-    st.sampled_from([{key: -1} for key in COUNTS if key != "keep_tokens"]),
+    st.sampled_from([{key: -1} for key in COUNTS if key not in SCALED]),
     st.sampled_from([0, -0.5, 1.01, float("nan"), "0.5", True]).map(
         lambda ratio: {"keep_tokens_ratio": ratio}
     ),

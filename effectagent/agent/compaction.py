@@ -26,8 +26,14 @@ from effectagent.services import Events, Sessions, Tokens
 _SESSIONS, _EVENTS, _SUMMARIES = service(Sessions), service(Events), service(Summaries)
 
 
+class _Clients:
+    """For a subclass whose own `__init__` does not call ours."""
+
+    sessions, events, summaries = _SESSIONS, _EVENTS, _SUMMARIES
+
+
 @define(slots=False, init=False, eq=False)
-class SlidingWindow:
+class SlidingWindow(_Clients):
     """A `Compaction` that drops the oldest messages, with no model call.
 
     A subclass may override any method alone, and may keep state. Override `summarize` to say more

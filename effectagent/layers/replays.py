@@ -1,21 +1,30 @@
 """Recording calls to models, tools and people, and answering them again from the recording.
 
 Calls are matched by the place of their session in its tree, never by time, so concurrent
-subagents replay in any order. `task` is not recorded: its child runs again, from its own calls.
+subagents replay in any order. A subagent runs again, from its own recorded calls.
 """
 
 from __future__ import annotations
 
-import difflib
-import json
-import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from attrs import Factory, define, evolve
+from attrs import Factory, define
 
-from effectagent.domain import Message, ModelRequest, RunError, TextDelta, ToolError, UserMessage
+from effectagent.domain import (
+    AssistantMessage,
+    Instructions,
+    ModelRequest,
+    Reply,
+    RunError,
+    StoreError,
+    TextDelta,
+    ToolError,
+    ToolSpec,
+    View,
+    Warned,
+)
 from effectagent.domain.finder import FINDER
 from effectagent.kernel import (
     Call,
@@ -23,6 +32,7 @@ from effectagent.kernel import (
     Effect,
     Interpreter,
     Layer,
+    around,
     fail,
     intercept,
     locally,
@@ -31,6 +41,7 @@ from effectagent.kernel import (
 from effectagent.kernel.effects import Failed
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.interpreter import Provide
+from effectagent.layers.matching import Matcher
 from effectagent.layers.tape import Exchange, Sent
 from effectagent.services import Approval, Events, Mcp, Model, Sessions, SystemPrompt, Tool, Tools
 
@@ -41,16 +52,12 @@ _KINDS: dict[str, Any] = {
     "run": "output",
     "ask": "decision",
 }
-_VARYING = re.compile(r"^(Working folder|Date|Platform|Git repository): (.*)$", re.MULTILINE)
-# Earlier versions told every agent its folder, and put an answer's schema in the user's message.
-_FOLDER = re.compile(r"^(Working folder|Git repository): .*\n", re.MULTILINE)
-_SCHEMA = re.compile(r"\n\nGive your final answer as JSON alone, in this schema:\n.*\Z")
-_TEMPORARY = re.compile(
-    r"(?:/private)?(?:/var/folders/[^/\s]+/[^/\s]+/T|/tmp)/"
-    r"(?:pytest-of-[^/\s]+/pytest-\d+/(?:popen-gw\d+/)?[\w.-]+|tmp[\w.-]{8,11}(?![\w.-]))"
-)
-_DIFF_LINES = 60
 _MCP = "MCP servers"
+_STAND_INS = {"summary": "The recording has no summary of this part.", "memory": "NONE"}
+_OTHER_VERSION = (
+    "the recording is from another version of effectagent, so only your own prompts, tools and "
+    "settings are checked against it: record it again to have whole requests checked"
+)
 
 
 class Diverged(AssertionError):
@@ -77,11 +84,12 @@ class _Places:
             question = arguments["question"]
             info = (yield from service(Sessions).view(question.session)).info
             return self._name(info.id, info.root, question.key)
-        if call.method == "offer" or arguments["call"].name == "task":
+        if call.method not in _KINDS:
             return None
         view = arguments["context"].view
-        if view.briefing.by_name.get(arguments["call"].name) == FINDER:
-            return None  # A search runs again, since it loads what it finds.
+        spec = view.briefing.by_name.get(arguments["call"].name)
+        if spec and (spec.delegates or spec == FINDER):
+            return None  # A search runs again too, since it loads what it finds.
         info = view.info
         return self._name(
             info.id, info.root, f"{arguments['context'].key} {arguments['call'].name}"
@@ -108,9 +116,9 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
         # What a recorded call does inside, such as asking a fallback, no replay will do.
         nested = (yield HANDLERS).provider(inside)
         if nested or (at := (yield from places.of(call))) is None:
-            return (yield proceed)
+            return (yield from proceed)
         try:
-            value = yield locally(proceed, Provide(inside, True))
+            value = yield from locally(proceed, Provide(inside, True))
         except Failed as failed:
             if isinstance(failed.error, RunError | ToolError):
                 keep(call, at, error=failed.error)
@@ -118,22 +126,28 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
         keep(call, at, **{_KINDS[call.method]: value})
         return value
 
-    def served(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+    def once(exchange: Exchange) -> None:
         """Servers are asked at every briefing, and always say the same."""
-        value = yield proceed
-        if value and call.method not in listed:
-            listed.add(call.method)
-            if call.method == "tools":
-                write(Exchange("tools", _MCP, tools=tuple(tool.spec for tool in value.values())))
-            else:
-                write(Exchange("instructions", _MCP, instructions=tuple(value)))
-        return value
+        if (exchange.tools or exchange.instructions) and exchange.kind not in listed:
+            listed.add(exchange.kind)
+            write(exchange)
 
-    return Interpreter(intercept(record, Model, Tools, Approval), intercept(served, Mcp))
+    @around(Mcp.tools)
+    def tools(inner: Mcp) -> Do[Mapping[str, Tool]]:
+        found = yield from inner.tools()
+        once(Exchange("tools", _MCP, tools=tuple(tool.spec for tool in found.values())))
+        return found
+
+    @around(Mcp.instructions)
+    def instructions(inner: Mcp) -> Do[Sequence[Instructions]]:
+        found = yield from inner.instructions()
+        once(Exchange("instructions", _MCP, instructions=tuple(found)))
+        return found
+
+    return Interpreter(intercept(record, Model, Tools, Approval), tools, instructions)
 
 
-def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
-    """`redact` does to a live request what was done to the recorded ones."""
+def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) -> Layer:
     places = _Places()
     queues: dict[tuple[str, str], deque[Exchange]] = defaultdict(deque)
     systems: list[str] = []
@@ -141,100 +155,58 @@ def replaying(tape: Iterable[Exchange], redact: Callable[[str], str]) -> Layer:
         queues[exchange.kind, exchange.at].append(exchange)
         if exchange.request and exchange.request.system:
             systems.append(exchange.request.system)
+            matcher.steady(exchange.request.system)
     last: dict[str, ModelRequest] = {}
-    varying = {value for system in systems for value in _values(system)}
 
-    def mask(text: str) -> str:
-        text = redact(text)
-        for value in sorted(varying, key=len, reverse=True):
-            text = text.replace(value, "*")
-        return _TEMPORARY.sub("*", text)
-
-    def same_prompt(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+    @around(SystemPrompt.build)
+    def same_prompt(
+        inner: SystemPrompt, view: View, tools: Sequence[ToolSpec], window: int
+    ) -> Do[dict[str, str], StoreError]:
         """A longer folder name must not move a compaction, so use the prompt as it was."""
-        parts = yield proceed
-        system = "\n\n".join(parts.values())
-        varying.update(_values(system))
-        system = mask(_steady(system))
-        return next(({"recorded": old} for old in systems if mask(_steady(old)) == system), parts)
+        parts = yield from inner.build(view, tools, window)
+        system = matcher.steady("\n\n".join(parts.values()))
+        return next(({"recorded": old} for old in systems if matcher.steady(old) == system), parts)
+
+    def check(sent: Sent, request: ModelRequest, at: str) -> Do[None, StoreError]:
+        if not (same_version or last):
+            yield from service(Events).emit(Warned(request.source, _OTHER_VERSION))
+        recorded = last[at] = sent.after(last.get(at))
+        diff = ""
+        if same_version or (request.purpose == "turn" and not request.source.session):
+            diff = matcher.diff(recorded, request)
+        elif request.source.session:
+            view = yield from service(Sessions).view(request.source.session)
+            diff = matcher.own_diff(recorded, request, view)
+        if diff:
+            raise Diverged(f"a request of {at} differs from the recording:\n{diff}")
 
     def replay(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         if (at := (yield from places.of(call))) is None:
-            return (yield proceed)
-        kind = _KINDS[call.method]
+            return (yield from proceed)
+        kind, request = _KINDS[call.method], call.arguments.get("request")
         if not (queue := queues[kind, at]):
+            if request and not same_version and request.purpose in _STAND_INS:
+                return Reply(AssistantMessage(_STAND_INS[request.purpose]))
             hint = ": give the context window that it was made with" * (kind == "info")
             raise Diverged(f"the recording has no {kind} left for {at}{hint}")
-        exchange = queue[0] if kind == "info" else queue.popleft()
-        if exchange.request:
-            request = call.arguments["request"]
-            last[at] = exchange.request.after(last.get(at))
-            if diff := _diff(last[at], request, mask):
-                raise Diverged(f"a request of {at} differs from the recording:\n{diff}")
+        # These are questions of fact, which another version may ask more often.
+        lasting = kind == "info" or (kind == "accesses" and len(queue) == 1)
+        exchange = queue[0] if lasting else queue.popleft()
+        if exchange.request and request:
+            yield from check(exchange.request, request, at)
             if exchange.reply and exchange.reply.message.text and request.purpose == "turn":
                 delta = TextDelta(request.source, exchange.reply.message.text)
                 yield from service(Events).emit(delta)
         return (yield from fail(exchange.error)) if exchange.error else getattr(exchange, kind)
 
-    def served(call: Call, _: Effect[Any, Any]) -> Any:
+    @around(Mcp.tools)
+    def tools(inner: Mcp) -> Mapping[str, Tool]:
         """No server is started. Calls of these tools are answered like any other's."""
-        listed = [x for each in queues[call.method, _MCP] for x in getattr(each, call.method) or ()]
-        if call.method == "instructions":
-            return listed
-        return {spec.name: Tool(spec, lambda *_: fail(ToolError("replayed"))) for spec in listed}
+        specs = [spec for each in queues["tools", _MCP] for spec in each.tools or ()]
+        return {spec.name: Tool(spec, lambda *_: fail(ToolError("replayed"))) for spec in specs}
 
-    return Interpreter(
-        intercept(same_prompt, SystemPrompt),
-        intercept(replay, Model, Tools, Approval),
-        intercept(served, Mcp),
-    )
+    @around(Mcp.instructions)
+    def instructions(inner: Mcp) -> Sequence[Instructions]:
+        return [text for each in queues["instructions", _MCP] for text in each.instructions or ()]
 
-
-def _steady(system: str) -> str:
-    # Instructions may come from above the working folder, wherever the checkout is.
-    system = re.sub(r"(?m)^(Instructions from )(/.*/)?", r"\1*/", _FOLDER.sub("", system))
-    return _VARYING.sub(r"\1: *", system)
-
-
-def _values(system: str) -> list[str]:
-    """The folder and the date, which may turn up in any message."""
-    found = _VARYING.findall(system)
-    return [value for key, value in found if key in ("Working folder", "Date") and len(value) > 4]
-
-
-def _as_today(recorded: ModelRequest, live: ModelRequest) -> ModelRequest:
-    """Move an answer's schema from where an earlier version put it to the system prompt."""
-    system, messages = recorded.system, []
-    for message in recorded.messages:
-        if isinstance(message, UserMessage) and (found := _SCHEMA.search(message.text)):
-            message = evolve(message, text=message.text[: found.start()])
-            system = recorded.system + found[0] if live.output_schema is not None else system
-        messages.append(message)
-    return evolve(recorded, system=system, messages=messages)
-
-
-def _diff(recorded: ModelRequest, live: ModelRequest, mask: Callable[[str], str]) -> str:
-    recorded = _as_today(recorded, live)
-    pairs = enumerate(zip(recorded.messages, live.messages, strict=False))
-    same = {index for index, (old, new) in pairs if old == new}
-    old, new = (mask(_show(request, same)).splitlines() for request in (recorded, live))
-    lines = list(difflib.unified_diff(old, new, "recorded", "now", lineterm="", n=2))
-    return "\n".join(lines[:_DIFF_LINES])
-
-
-def _show(request: ModelRequest, skip: set[int]) -> str:
-    settings = (request.model, request.temperature, request.top_p, request.allow_calls)
-    lines = [
-        "model {}, temperature {}, top_p {}, calls {}".format(*settings),
-        _steady(request.system),
-    ]
-    for tool in request.tools:
-        schema = json.dumps(tool.parameters, ensure_ascii=False, sort_keys=True)
-        lines.append(f"tool {tool.name}: {tool.description} {schema}")
-    messages: Sequence[Message] = request.messages
-    for index, message in enumerate(messages):
-        if index not in skip:
-            lines += [f"message {index + 1}, {type(message).__name__}:", message.text]
-            lines += [f"{c.name}({c.arguments})" for c in getattr(message, "calls", ())]
-            lines += [f"image {hash(i.data):x}" for i in getattr(message, "images", ())]
-    return "\n".join(lines)
+    return Interpreter(same_prompt, intercept(replay, Model, Tools, Approval), tools, instructions)

@@ -69,9 +69,14 @@ class Sent:
 
 @frozen
 class Exchange:
-    """One call and its outcome. `kind` names the field that holds a success."""
+    """One call and its outcome. `kind` names the field that holds a success.
 
-    kind: Literal["info", "reply", "accesses", "output", "decision", "tools", "instructions"]
+    The first of a recording is no call: its `at` is the version of effectagent that made it.
+    """
+
+    kind: Literal[
+        "version", "info", "reply", "accesses", "output", "decision", "tools", "instructions"
+    ]
     at: str  # Which agent made it, and which of its calls it was.
     request: Sent | None = None
     info: ModelInfo | None = None

@@ -10,7 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from effectagent.adapters import codec
+from effectagent.domain.finder import FINDER
+from effectagent.domain.policy import SUMMARY_PROMPT
 from effectagent.kernel import Layer
+from effectagent.rules.profiles import EXPLORE
+from effectagent.tools import BUILTIN
 
 if TYPE_CHECKING:
     from effectagent.layers.tape import Exchange
@@ -31,7 +35,7 @@ def record(path: str | os.PathLike[str]) -> Layer:
     from effectagent.layers.tape import FORMAT
 
     file, redact = Path(path).absolute(), _redactor()
-    unwritten = [json.dumps({_HEADER: FORMAT})]
+    unwritten = [json.dumps({_HEADER: FORMAT}), codec.encode(_stamp())]
     old = file.is_file() and file.stat().st_size > 0
     if old:
         with file.open("r+b") as start:
@@ -57,9 +61,20 @@ def record(path: str | os.PathLike[str]) -> Layer:
 
 def replay(path: str | os.PathLike[str]) -> Layer:
     """Answer those calls from a recording. Raises `ValueError` if the file is not one."""
+    from effectagent.layers.matching import Matcher
     from effectagent.layers.replays import replaying
 
-    return replaying(read_tape(path), _redactor())
+    tape = read_tape(path)
+    builtins = {*BUILTIN, FINDER.name, EXPLORE.prompt, SUMMARY_PROMPT}
+    return replaying(tape, Matcher(_redactor(), builtins), _stamp() in tape[:1])
+
+
+def _stamp() -> Exchange:
+    from importlib.metadata import version
+
+    from effectagent.layers.tape import Exchange
+
+    return Exchange("version", version("effectagent"))
 
 
 def read_tape(path: str | os.PathLike[str]) -> list[Exchange]:

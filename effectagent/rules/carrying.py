@@ -35,6 +35,8 @@ class Opening:
     loaded: str
     pins: Mapping[str, str]
     reachable: bool
+    shown: tuple[Said, ...]  # The messages in `said`.
+    instructions: Collection[str]  # The pins of those that `loaded` holds whole.
 
     def text(self, summary: str) -> str:
         note = " The recall tool can search it and read it whole." * self.reachable
@@ -53,13 +55,13 @@ def carry(view: View, kept: Collection[str]) -> Opening:
     remembered = _within(every, max(limits.said, MOST_CARRIED), reachable)
     carried = evolve(carried, said=remembered, unsaid=carried.unsaid + len(every) - len(remembered))
     unanswered = view.requests if view.answer is None else ()
-    said = _said_text(carried, unanswered, limits.said, reachable)
+    said, shown = _said_text(carried, unanswered, limits.said, reachable)
 
     room = min(limits.loaded, limits.together - estimate(said))
-    loaded, shown = _loaded_text([each for each in carried.loaded if each.id not in kept], room)
-    in_sight = shown | {each.pin for each in carried.loaded if each.id in kept}
+    loaded, whole = _loaded_text([each for each in carried.loaded if each.id not in kept], room)
+    in_sight = whole | {each.pin for each in carried.loaded if each.id in kept}
     pins = {name: text for name, text in view.pins.items() if text or name in in_sight}
-    return Opening(carried, said, loaded, pins, reachable)
+    return Opening(carried, said, loaded, pins, reachable, shown, whole)
 
 
 def notes_room(limits: Budgets, opening: Opening) -> int:
@@ -86,7 +88,9 @@ def _said(item: Item) -> Said:
     return Said(item.id, item.position, text, len(text), images)
 
 
-def _said_text(carried: Carried, unanswered: Collection[str], budget: int, reachable: bool) -> str:
+def _said_text(
+    carried: Carried, unanswered: Collection[str], budget: int, reachable: bool
+) -> tuple[str, tuple[Said, ...]]:
     def gap(count: int) -> str:
         way_back = f' Read them all with recall(id="{ALL_SAID}").' * reachable
         return f"\n[{count:,} of them are left out for room.{way_back}]" * bool(count)
@@ -94,10 +98,10 @@ def _said_text(carried: Carried, unanswered: Collection[str], budget: int, reach
     total = carried.unsaid + len(carried.said)
     room = budget - estimate(_SAID + gap(total)) - 10 * len(unanswered)
     if not total or room < 0:
-        return ""
+        return "", ()
     shown = _within(carried.said, room, reachable)
     lines = (_quoted(said, reachable, said.id in unanswered) for said in shown)
-    return _SAID + gap(total - len(shown)) + "".join(lines)
+    return _SAID + gap(total - len(shown)) + "".join(lines), shown
 
 
 def _quoted(said: Said, reachable: bool, unanswered: bool = False) -> str:

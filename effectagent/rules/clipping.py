@@ -25,7 +25,9 @@ MAX_LINES = 2000
 MAX_BYTES = 50 * 1024
 PRUNE_PROTECT = 40_000
 PRUNE_MINIMUM = 20_000
-_AFTER_PRUNE = 0.7  # Of the trigger.
+# A prune is the better buy if it leaves few tokens, if it frees most of the history, or if the
+# history is so nearly all output that a summary would have little to say.
+_CHEAP_REST, _MOST_OF_IT, _ALL_OUTPUT = 20_000, 0.6, 0.9
 _FULL_SCALE = 80_000
 _NOTICE_TOKENS = 60
 _STAND_IN = re.compile(r"\"\[[\d,]+ characters hidden: recall\(id='a\d+'\)\]\"")
@@ -175,20 +177,23 @@ def prune_plan(items: Sequence[Item], window: int, config: CompactionConfig) -> 
 
 
 def is_summary_better(view: View, ids: Collection[str]) -> bool:
-    """Whether a prune would buy too little for its price, which is the provider's cache.
+    """Whether a prune would buy too little for its price, which is to send what is left afresh.
 
-    A summary reads that cache, so it must not come straight after a prune either.
+    A summary reads the provider's cache, so it must not come straight after a prune either.
     """
-    reason = must_shrink(view)
+    reason, whole = must_shrink(view), view.history.tokens
     if reason is None or view.progress.attempts:
         return False
     gain = sum(item.tokens - hide(item).tokens for item in view.history if item.id in ids)
-    left = view.tokens * (1 - gain / (view.briefing.tokens + view.history.tokens))
-    return reason == "messages" or left > _AFTER_PRUNE * trigger_in_force(view, config_of(view))
+    if reason == "messages" or view.tokens - gain >= trigger_in_force(view, config_of(view)):
+        return True
+    output = sum(map(_hideable, view.history))
+    cheap = whole - gain < _CHEAP_REST
+    return not (cheap or gain >= _MOST_OF_IT * whole or output >= _ALL_OUTPUT * whole)
 
 
 def _hideable(item: Item) -> int:
     if isinstance(message := item.message, AssistantMessage):
         long = any(len(call.arguments) > _LONG_VALUE for call in message.calls)
         return max(size(message) - hide(item).tokens, 0) if long else 0
-    return item.tokens if isinstance(message, ToolResult) else 0
+    return item.tokens if isinstance(message, ToolResult) and item.shown != "hidden" else 0

@@ -122,11 +122,19 @@ def _text(ranked: Sequence[Term], visible: str, budget: int, ids: bool) -> str:
         for term in (term for term in ranked if term.kind == kind):
             line = _line(term, ids)
             cost = estimate(line)
-            if spent + cost <= room and not any(term.text in at for at in (lines, text, visible)):
+            if spent + cost <= room and not any(_holds(at, term) for at in (lines, text, visible)):
                 lines, spent = lines + line, spent + cost
         if lines != f"\n{heading}":
             text, left = text + lines, left - spent
     return "" if text == opening else text
+
+
+def _holds(text: str, term: Term) -> bool:
+    """As a whole name: `loaf_15` does not show `loaf_1`."""
+    if term.text not in text:
+        return False
+    name = re.escape(term.text)  # It comes first, so that the search skips ahead to it.
+    return re.search(rf"{name}(?<!\w{name})(?!\w)", text) is not None
 
 
 def _line(term: Term, ids: bool) -> str:

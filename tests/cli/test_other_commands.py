@@ -53,7 +53,7 @@ def test_sessions_are_listed_exported_forked_compacted_and_pruned(cli):
         assert (row["id"], row["status"], row["title"]) == ("s", "done", "Survey 它.")
         copy = cli("sessions", "fork", "s").stdout.strip()
         assert cli.json("sessions", "compact", copy, "--focus", "the rye")["compacted"]
-    assert "the rye" in server.requests[-1].system
+    assert "the rye" in server.requests[-1].messages[-1].text
     original, forked = (cli.json("sessions", "export", id) for id in ("s", copy))
     assert forked["entries"][: len(original["entries"])] == original["entries"]
     assert forked["entries"][-1]["entry"]["summary"] == "Notes."

@@ -495,7 +495,7 @@ def test_a_provider_that_counts_more_than_the_estimate_does_not_wedge(factor):
 
 @pytest.mark.parametrize(
     ("words", "keys"),
-    [(110, {}), (1, {"trigger_messages": 6}), (1, {"trigger_tokens": 250})],
+    [(110, {}), (1, {"trigger_messages": 6}), (1, {"trigger_tokens": 500})],
 )
 def test_the_model_sees_every_result_before_it_is_summarised(words, keys):
     def reply(n):

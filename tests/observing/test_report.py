@@ -127,7 +127,20 @@ def test_the_terminal_marks_edits_and_a_pipe_gets_no_colour(busy, capsys):
     assert axis.count("C") == len(busy[0].compactions)
     assert "p" in axis
     assert "trigger 6,000" in out
+    assert re.search(r"\n  kept \d+ messages whole.*; cost no reported tokens\n", out)
     assert "\x1b" not in out
+
+
+def test_a_compaction_says_what_it_kept_and_cost(capsys):
+    model = ScriptedModel("One.", "Two.", "Three.", summaries=[priced(0.25)])
+    agent, layers = Agent(compaction=CompactionConfig(keep_messages=2)), doubles(model)
+    for prompt in ("Use tabs.", "Use rye.", "Bake."):
+        run_pure(agent.ask(prompt, session="s"), layers).unwrap()
+    run_pure(agent.compact("s"), layers).unwrap()
+    render(report := run_pure(collect("s"), layers).unwrap())
+    said = "kept 2 messages whole, 2 earlier messages of the user; cost 110 tokens, 75% cached"
+    assert f"replaced 4 messages (asked for)\n  {said}, $0.2500\n" in capsys.readouterr().out
+    assert to_data(report)["edits"][0]["kept"]["said"] == 2
 
 
 @pytest.mark.parametrize("columns", [20, 80])

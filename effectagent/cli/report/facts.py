@@ -11,11 +11,12 @@ from effectagent.agent.sessions import foldable
 from effectagent.cli.report.actions import Action, actions_of, unfinished
 from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
 from effectagent.domain.events import Reason
+from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import Do, effect, service
-from effectagent.rules import trigger
+from effectagent.rules.carrying import carry
 from effectagent.rules.fold import fold
-from effectagent.rules.limits import reason_to_shrink
-from effectagent.rules.tokens import text_of
+from effectagent.rules.limits import reason_to_shrink, trigger_in_force
+from effectagent.rules.tokens import estimate, text_of
 from effectagent.services import Store
 
 _PAGE = 1000
@@ -42,6 +43,17 @@ class Excerpt:
 
 
 @frozen
+class Kept:
+    """What stayed in the context after a summary, beside the summary itself."""
+
+    messages: int  # Verbatim: the active request and the tail.
+    said: int  # Earlier messages of the user, of which...
+    clipped: int  # ...so many lost their middle.
+    instructions: int
+    notes: int  # Tokens of working notes.
+
+
+@frozen
 class Edit:
     kind: Literal["prune", "compaction", "rewind"]
     step: int  # How many steps came before it.
@@ -51,6 +63,8 @@ class Edit:
     ids: tuple[str, ...]  # Of the entries that it hid, replaced or took back.
     summary: str = ""
     replaced: tuple[Excerpt, ...] = ()
+    kept: Kept | None = None
+    usage: Usage = NO_USAGE  # Of the model calls that it took.
 
 
 @frozen
@@ -109,7 +123,7 @@ def collect(session: str) -> Do[Report, StoreError]:
 def _collect(
     info: SessionInfo, below: Mapping[str | None, Sequence[SessionInfo]]
 ) -> Do[Report, StoreError]:
-    view, priced = View(info), 0.0
+    view, priced, spent = View(info), 0.0, NO_USAGE
     steps: list[Step] = []
     edits: list[Edit] = []
     actions: list[Action] = []
@@ -123,11 +137,14 @@ def _collect(
                     priced += reply.usage.cost or 0
                 case log.Spent(usage):
                     priced += usage.cost or 0
+                    spent = usage if spent is NO_USAGE else spent + usage
+                case log.Marked():
+                    spent = NO_USAGE
                 case log.Hidden(ids):
                     sizes = before.tokens, view.tokens
                     edits.append(Edit("prune", len(steps), reason_to_shrink(before), *sizes, ids))
                 case log.Summarized():
-                    edits.append(_compaction(before, view, len(steps)))
+                    edits.append(_compaction(before, view, len(steps), spent))
                 case log.Rewound():
                     sizes, ids = (
                         (before.tokens, view.tokens),
@@ -156,14 +173,16 @@ def _collect(
 
 def _step(view: View, usage: Usage) -> Step:
     config = None if view.profile.remote else view.profile.compaction.config
-    limit = trigger(view.window, config) if config else None
+    limit = trigger_in_force(view, config) if config else None
     return Step(usage.total - usage.output or view.tokens, limit, view.window, usage)
 
 
-def _compaction(before: View, after: View, step: int) -> Edit:
+def _compaction(before: View, after: View, step: int, usage: Usage) -> Edit:
     kept = {item.id for item in after.history}
     gone = tuple(_excerpt(item) for item in before.history if item.id not in kept)
     ids = tuple(each.id for each in gone)
+    opening, notes = carry(before, kept), estimate(after.carried.notes.text)
+    clipped = sum(len(said.text) < said.length for said in opening.shown)
     return Edit(
         "compaction",
         step,
@@ -173,6 +192,8 @@ def _compaction(before: View, after: View, step: int) -> Edit:
         ids,
         after.summary,
         gone,
+        Kept(len(after.history) - 1, len(opening.shown), clipped, len(opening.instructions), notes),
+        usage,
     )
 
 

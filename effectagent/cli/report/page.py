@@ -167,6 +167,7 @@ def _edit(edit: Edit, id: str, share: int, unfolded: str) -> str:
     # A link to an id inside `details` unfolds it.
     return (
         f'<details{unfolded}><summary class="compaction">{heading}</summary>'
+        f"<p>{words.account(edit).capitalize()}.</p>"
         f'<div class="pair" id="{id}"><section><h3>Replaced</h3>'
         f"<pre>{''.join(_excerpt(each, share) for each in edit.replaced)}</pre></section>"
         f'<section><h3>Summary</h3><pre class="prose">{_text(edit.summary)}</pre></section>'

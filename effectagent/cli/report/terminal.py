@@ -73,6 +73,8 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
         yield Text(f"({earlier:,} earlier ones are in --html and --json)", "dim")
     for edit in report.edits[-_EDITS_LISTED:]:
         yield Text.assemble(_MARKS[edit.kind], " ", words.describe(edit))
+        if edit.kept:
+            yield Text(f"  {words.account(edit)}", "dim")
     if report.text:
         yield Text.assemble(("\nAnswer: ", "bold"), line(report.text, 500))
 

@@ -66,3 +66,21 @@ def describe(edit: Edit) -> str:
         f"{edit.kind} after step {edit.step:,}: {edit.before:,} to {edit.after:,} tokens, "
         f"{verb} {plural(len(edit.ids), noun)} ({_REASONS[edit.reason]})"
     )
+
+
+def account(edit: Edit) -> str:
+    """What a compaction kept, and what it cost."""
+    if not (kept := edit.kept):
+        return ""
+    clipped = f" ({kept.clipped:,} clipped)" * bool(kept.clipped)
+    parts = {
+        f"{plural(kept.messages, 'message')} whole": True,
+        f"{plural(kept.said, 'earlier message')} of the user{clipped}": kept.said,
+        f"{plural(kept.instructions, 'set')} of instructions": kept.instructions,
+        f"{kept.notes:,} tokens of notes": kept.notes,
+    }
+    usage, price = edit.usage, "no reported tokens"
+    if usage.total:
+        dollars = "" if usage.cost is None else f", ${usage.cost:.4f}"
+        price = f"{usage.total:,} tokens, {cached(usage)} cached{dollars}"
+    return f"kept {', '.join(part for part, shown in parts.items() if shown)}; cost {price}"
