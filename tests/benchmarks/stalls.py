@@ -1,4 +1,4 @@
-"""The event loop's longest stall: `python -m tests.benchmarks.stalls [postgres]`.
+"""The event loop's longest stall: `python -m tests.benchmarks.stalls [postgres] [freeze]`.
 
 200 sessions take steps, each with a model that needs 0.25 to 0.75 s. Beside them, one session gets
 a result of 5 MB, searches it, and writes a file under a checkpoint, and a reader reads all that.
@@ -7,8 +7,10 @@ Then another process locks the database for 3 s.
 A task that sleeps for a millisecond at a time measures how late it is woken. That is `wall_ms`.
 `stall_ms` leaves out the time that Linux kept the loop's thread waiting for a core, so other
 programs disturb it less. The loop's own work counts, as does any wait for a thread, lock or disk.
+`gc_ms` is the longest pass of Python's garbage collector, which `freeze` spares the loaded modules.
 """
 
+import gc
 import json
 import os
 import random
@@ -56,7 +58,7 @@ def clocks(schedstat):
 
 async def measure(folder, db):
     text, chance = log_text(5), random.Random(1)
-    phase, stalls, steps = "starting", {}, {}
+    phase, stalls, steps, passes = "starting", {}, {}, {}
 
     @tool(read_only=True)
     async def count(n: int) -> int:
@@ -86,6 +88,12 @@ async def measure(folder, db):
                 late = [end - start - 0.001 for start, end in zip(before, now, strict=True)]
                 stalls[phase], before = list(map(max, late, stalls.get(phase, late))), now
 
+    def collecting(moment, _):
+        if moment == "start":
+            passes[None] = time.thread_time()
+        else:
+            passes[phase] = max(passes.get(phase, 0), time.thread_time() - passes[None])
+
     async def beside(delay):
         await anyio.sleep(delay)
         (await runtime.run(agent.ask("Count."))).unwrap()
@@ -96,6 +104,9 @@ async def measure(folder, db):
     )
     async with open_runtime(interpreter) as runtime, anyio.create_task_group() as watching:
         (await runtime.run(agent.ask("Warm up.", session="heavy"))).unwrap()
+        if "freeze" in sys.argv:
+            gc.freeze()
+        gc.callbacks.append(collecting)
         watching.start_soon(watch)
         async with anyio.create_task_group() as group:
             for n in range(SESSIONS):
@@ -114,9 +125,8 @@ async def measure(folder, db):
         watching.cancel_scope.cancel()
     for name, (stall, wall) in stalls.items():
         figures = {"beside": name, "stall_ms": round(1000 * stall), "wall_ms": round(1000 * wall)}
-        print(
-            json.dumps(figures | {"steps": steps.get(name, 0), "load": round(os.getloadavg()[0])})
-        )
+        figures |= {"gc_ms": round(1000 * passes.get(name, 0)), "steps": steps.get(name, 0)}
+        print(json.dumps(figures | {"load": round(os.getloadavg()[0])}))
 
 
 def main():
@@ -125,7 +135,7 @@ def main():
         for n in range(FILES):
             (path := folder / f"work/{n % 50}/{n}.py").parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"number = {n}\n" * 100)
-        on_postgres = sys.argv[1:] == ["postgres"]
+        on_postgres = "postgres" in sys.argv
         db = stack.enter_context(Postgres()).url() if on_postgres else str(folder / "sessions.db")
         anyio.run(measure, folder, db)
 
