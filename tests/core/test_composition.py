@@ -1,6 +1,7 @@
 """Any part can be replaced, and the guarantees stay."""
 
 import asyncio
+import dataclasses
 from typing import Protocol
 
 import anyio
@@ -128,6 +129,15 @@ class Counting(Summarizing):
         return "Mine."
 
 
+@dataclasses.dataclass
+class Tallying(Summarizing):
+    count: int = 0
+
+    def summarize(self, view, cut):
+        self.count += 1
+        return super().summarize(view, cut).map(lambda _: "Mine.")
+
+
 @frozen
 class Needing(SlidingWindow):
     model: Model
@@ -136,7 +146,7 @@ class Needing(SlidingWindow):
         return self.model.info("any").map(lambda _: "Mine.")
 
 
-@pytest.mark.parametrize("strategy", [Plain, Awaiting, Counting, Needing])
+@pytest.mark.parametrize("strategy", [Plain, Awaiting, Counting, Tallying, Needing])
 def test_summarize_may_be_any_kind_of_function_and_keep_state(strategy):
     bench = Bench(*pages(30, 60), "Done.", window=4096, layers=[using(strategy)])
     assert bench.ask().unwrap().compactions and bench.view().summary == "Mine."
