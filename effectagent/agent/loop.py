@@ -44,7 +44,7 @@ class AgentLoop:
             return (yield from fail(error))
         if view.draft is not None:
             return (yield from turns.review(view))
-        if view.jobs and (outcome := (yield from turns.catch_up(view))):
+        if view.busy and (outcome := (yield from turns.catch_up(view))):
             return outcome
         if view.pending and not view.calls:
             yield from room.compact(self.compaction, view)

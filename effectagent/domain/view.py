@@ -130,6 +130,11 @@ class View:
         return self.turn.calls
 
     @property
+    def busy(self) -> bool:
+        """Whether work goes on beside the steps, which each step must first catch up with."""
+        return bool(self.jobs)
+
+    @property
     def tokens(self) -> int:
         """The size of the next request: the last reported usage, and estimates for the rest."""
         return self.briefing.tokens + self.history.tokens + self.sizing.drift
