@@ -193,7 +193,7 @@ async def test_a_started_run_pauses_for_approval_unless_someone_answers(layers, 
     async with open_runtime(world(call("ping"), "Refused.").add(*layers)) as runtime:
         await runtime.start(Agent(tools=[ping], permissions=[ask("ping")]).ask("Go", session="s"))
         assert isinstance((await every(runtime.events("s")))[-1], last)
-        with pytest.raises(TypeError, match="start takes agent.ask"):
+        with pytest.raises(TypeError, match=r"start takes agent\.ask"):
             await runtime.start("Go")
 
 
