@@ -43,6 +43,7 @@ from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.interpreter import Provide
 from effectagent.layers.matching import Matcher
 from effectagent.layers.tape import Exchange, Sent
+from effectagent.layers.taped_jobs import recording_jobs, replaying_jobs
 from effectagent.services import Approval, Events, Mcp, Model, Sessions, SystemPrompt, Tool, Tools
 
 _KINDS: dict[str, Any] = {
@@ -95,6 +96,9 @@ class _Places:
             info.id, info.root, f"{arguments['context'].key} {arguments['call'].name}"
         )
 
+    def of_jobs(self, view: View) -> str:
+        return self._name(view.info.id, view.info.root, f"after reply {view.replies}")
+
     def _name(self, session: str, root: str, what: str) -> str:
         number = self._roots.setdefault(root, len(self._roots) + 1)
         return f"session {number}{session.removeprefix(root)} {what}"
@@ -144,7 +148,8 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
         once(Exchange("instructions", _MCP, instructions=tuple(found)))
         return found
 
-    return Interpreter(intercept(record, Model, Tools, Approval), tools, instructions)
+    jobs = recording_jobs(write, places.of_jobs)
+    return Interpreter(intercept(record, Model, Tools, Approval), tools, instructions, jobs)
 
 
 def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) -> Layer:
@@ -209,4 +214,6 @@ def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) ->
     def instructions(inner: Mcp) -> Sequence[Instructions]:
         return [text for each in queues["instructions", _MCP] for text in each.instructions or ()]
 
-    return Interpreter(same_prompt, intercept(replay, Model, Tools, Approval), tools, instructions)
+    jobs = replaying_jobs(queues, places.of_jobs)
+    calls = intercept(replay, Model, Tools, Approval)
+    return Interpreter(same_prompt, calls, tools, instructions, jobs)

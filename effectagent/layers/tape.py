@@ -18,6 +18,7 @@ from effectagent.domain import (
     ToolError,
     ToolSpec,
 )
+from effectagent.domain.log import Entry
 from effectagent.services import ToolOutput
 
 FORMAT = 1
@@ -75,7 +76,7 @@ class Exchange:
     """
 
     kind: Literal[
-        "version", "info", "reply", "accesses", "output", "decision", "tools", "instructions"
+        "version", "info", "reply", "accesses", "output", "decision", "tools", "instructions", "job"
     ]
     at: str  # Which agent made it, and which of its calls it was.
     request: Sent | None = None
@@ -86,4 +87,5 @@ class Exchange:
     decision: Ruling | Literal["pause"] | None = None
     tools: tuple[ToolSpec, ...] | None = None  # Of MCP servers, as are the instructions.
     instructions: tuple[Instructions, ...] | None = None
+    job: tuple[Entry, ...] | None = None  # The start or the end of a background job.
     error: RunError | ToolError | None = None

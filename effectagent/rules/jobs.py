@@ -13,7 +13,7 @@ from effectagent.domain.log import Entry, Reaped, Spawned
 from effectagent.domain.messages import NO_USAGE
 from effectagent.domain.view import Changes, OpenCall
 from effectagent.rules.finding import with_found
-from effectagent.rules.profiles import TASK, child_id, is_offered
+from effectagent.rules.profiles import TASK, child_id
 
 JOB = "job"  # The name of the built-in tool.
 JOB_SUMMARY = "Read a background job's new output, wait for it, or stop it. No id lists them."
@@ -46,12 +46,10 @@ _OVERTAKEN = Ending(
 
 
 def is_held_back(tool: ToolSpec, view: View) -> bool:
-    """Unless an agent lists `job`, its requests carry that tool only from its first job on."""
-    return (
-        tool.description == JOB_SUMMARY
-        and not is_offered(view.profile, JOB)
-        and JOB not in (*view.found, *view.briefing.by_name)
-    )
+    """Unless an agent names `job`, its requests carry that tool only from its first job on."""
+    if tool.description != JOB_SUMMARY:
+        return False
+    return JOB not in (*view.profile.tools, *view.found, *view.briefing.by_name)
 
 
 def label(text: str) -> str:

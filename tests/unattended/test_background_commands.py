@@ -182,8 +182,8 @@ def test_job_comes_with_the_first_job_unless_it_is_denied_or_the_name_is_the_use
         return {tool.name: tool.description for tool in pure(*steps, agent=agent).tools}
 
     start = behind("make 0")
-    assert "job" in offered(["*"]) and "job" in offered(["bash"], start)
-    assert "job" not in offered(["bash"]) | offered(["*"], start, rules=[deny("job")])
+    assert "job" in offered(["bash", "job"]) and "job" in offered(["bash"], start)
+    assert "job" not in offered(["*"]) | offered(["*"], start, rules=[deny("job")])
     assert offered(["bash", job], start)["job"] == "Find a job."
 
 
