@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from effectagent.facade.launches import StartedRun
     from effectagent.facade.operation import Operation
     from effectagent.facade.runtime import Runtime, open_runtime
+    from effectagent.kernel import around
     from effectagent.presets.wiring import defaults
     from effectagent.runtimes.live import run, run_sync, to_future_result
     from effectagent.runtimes.simulation import run_pure
@@ -40,6 +41,7 @@ else:
             "domain.permissions": "allow ask deny",
             "facade.agent": "Agent",
             "facade.operation": "Operation",
+            "kernel": "around",
             "presets.wiring": "defaults",
             "facade.launches": "StartedRun",
             "facade.runtime": "Runtime open_runtime",
@@ -67,6 +69,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "allow",
+    "around",
     "ask",
     "ask_user",
     "defaults",

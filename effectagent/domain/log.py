@@ -334,7 +334,6 @@ class Record:
 
 
 __all__ = [
-    "Accepted",
     "Answered",
     "Asked",
     "Began",
@@ -342,25 +341,19 @@ __all__ = [
     "Configured",
     "Ended",
     "Entry",
-    "Found",
     "Granted",
     "Hidden",
     "Marked",
     "Nudged",
     "Own",
     "Prompted",
-    "Reaped",
     "Refused",
     "Replied",
     "Returned",
     "Rewound",
-    "SetAside",
-    "Spawned",
     "Spent",
     "Started",
     "Summarized",
-    "Suspended",
-    "TakenUp",
     "Unknown",
     "Unmarked",
 ]

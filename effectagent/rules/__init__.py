@@ -1,7 +1,7 @@
 """The runtime's decisions as plain functions, to import and test with no interpreter."""
 
 from effectagent.rules.clipping import PRUNE_MINIMUM, PRUNE_PROTECT, prune_plan
-from effectagent.rules.cutting import chunks, cut_point, plan_cut
+from effectagent.rules.cutting import Cut, chunks, cut_point, plan_cut
 from effectagent.rules.limits import overflow, trigger, usable
 from effectagent.rules.permissions import verdict
 from effectagent.rules.profiles import resolve_compaction
@@ -13,6 +13,7 @@ from effectagent.rules.validity import history_problem
 __all__ = [
     "PRUNE_MINIMUM",
     "PRUNE_PROTECT",
+    "Cut",
     "chunks",
     "cut_point",
     "estimate",
