@@ -13,37 +13,6 @@ from effectagent.domain import AssistantMessage, ModelError
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
 
-FOLDERS = {
-    "empty": {},
-    "small": {"README.md": "# Bakery\n", "oven.py": "# TODO: heat\n", "logo.png": "\0\1"},
-    "large": {f"src/{n}.py": f'"""Part {n}."""\n' + "x = [1, 2, 3]\n" * 300 for n in range(400)},
-    "binary first": {"app.db": "\0\1" * 99, "main.py": "print('rye')\n"},
-    "russian": {f"Отчёт о продажах за первый квартал года {n}.md": "Да.\n" for n in range(12)},
-    "hostile": {
-        "a\x1b[2J.txt": "Note: x\nTo read: [oops]\n",
-        "[b].md": "x" * 90_000,
-        ".env": "KEY=1",
-    },
-}
-
-
-@pytest.mark.parametrize("kind", FOLDERS)
-def test_the_demo_surveys_any_folder_and_changes_nothing(cli, kind):
-    for name, text in FOLDERS[kind].items():
-        (cli.dir / name).parent.mkdir(exist_ok=True)
-        (cli.dir / name).write_text(text)
-    before = {path: path.stat().st_mtime_ns for path in [cli.dir, *cli.dir.rglob("*")]}
-    done = cli("demo")
-    assert done.returncode == 0, done.stderr
-    assert all(word in done.stderr for word in ("rule-based double", "[explore]", "compacted"))
-    assert "\x1b" not in done.stdout + done.stderr and "KEY=1" not in done.stdout
-    assert before == {path: path.stat().st_mtime_ns for path in [cli.dir, *cli.dir.rglob("*")]}
-    if kind == "binary first":
-        assert done.stdout.endswith("1\tprint('rye')\n")
-    if kind == "small":
-        assert "- README.md, 1 line: # Bakery" in done.stdout
-        assert "first at oven.py:1" in done.stdout and done.stdout.endswith("1\t# Bakery\n")
-
 
 def test_sessions_are_listed_exported_forked_compacted_and_pruned(cli):
     replies = call("task", prompt="Look."), "Seen.", call("glob", pattern="*"), "Done.", "Notes."

@@ -1,7 +1,8 @@
 """The demo's model: no language model, but rules that react to what the request holds.
 
 Like a real model it remembers nothing between calls. It writes notes in its replies, and its
-summaries keep them, so the survey comes out whole only if compaction works.
+summaries keep them, so the survey comes out whole only if compaction works. They leave out the
+user's order, as a real summary may, so it is obeyed only if the runtime carries it.
 """
 
 from __future__ import annotations
@@ -11,12 +12,14 @@ import posixpath
 import re
 from collections import Counter
 
-from effectagent.domain import ModelRequest, ToolCall, ToolResult
+from effectagent.domain import ModelRequest, ToolCall, ToolResult, UserMessage
 from effectagent.testing.models import Line, call
 
+ORDER = "From now on, put {} in the title of every report."
 SURVEY = "Survey this folder."
 FOLLOW_UP = "That is no longer in your context, so look it up: how does this file start? "
-_FILES, _LINES = 10, 120
+_FILES, _LINES = 4, 120
+_ORDER = re.compile(f"^{ORDER.format('(.+)')}$", re.MULTILINE)
 _NOTE = re.compile(r"^Note: (.*)$", re.MULTILINE)
 _QUEUE = re.compile(r"^To read: (\[.*\])$", re.MULTILINE)
 
@@ -29,7 +32,9 @@ def survey(request: ModelRequest) -> Line:
         )
     if request.source.depth:
         return _explore(request)
-    if last.text.startswith(FOLLOW_UP):
+    if isinstance(last, UserMessage) and _ORDER.fullmatch(last.text):
+        return "Understood."
+    if isinstance(last, UserMessage) and last.text.startswith(FOLLOW_UP):
         made = call("read", path=last.text.removeprefix(FOLLOW_UP), limit=_LINES)
         return call("recall", query=made.arguments)
     if isinstance(last, ToolResult) and last.name == "recall":
@@ -42,14 +47,14 @@ def survey(request: ModelRequest) -> Line:
     note = ""
     if isinstance(last, ToolResult):
         note, queue = _react(last, queue)
-    if isinstance(last, ToolResult) and last.name == "glob":
-        prompt = "Count the TODO and FIXME markers."
-        step = call("task", description="Find open work", agent="explore", prompt=prompt)
-    elif queue:
+    if isinstance(last, ToolResult) and last.name == "task":
+        title = " ".join(["Survey", *_ORDER.findall(said)[:1]])
+        notes = dict.fromkeys([*_NOTE.findall(said), note])
+        return f"{title}:\n" + "\n".join(f"- {each}" for each in notes)
+    if queue:
         step = call("read", path=queue[0], limit=_LINES)
     else:
-        notes = dict.fromkeys([*_NOTE.findall(said), note])
-        return "Survey:\n" + "\n".join(f"- {each}" for each in notes if each)
+        step = call("task", agent="explore", prompt="Count the TODO and FIXME markers.")
     return [
         f"Note: {note}\n" * bool(note),
         f"To read: {json.dumps(queue, ensure_ascii=False)}",
