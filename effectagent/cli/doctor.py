@@ -77,7 +77,7 @@ def _configured(findings: Findings) -> Config:
         else:
             findings.applies(path, f"{action} {text}")
     if config.sandbox:
-        from effectagent.sandbox.box import missing
+        from effectagent.confinement.box import missing
 
         findings.applies(path, "the sandbox")
         if problem := missing():

@@ -8,14 +8,14 @@ if TYPE_CHECKING:
     from effectagent.adapters.a2a import remote_agents
     from effectagent.adapters.mcp import mcp_servers
     from effectagent.adapters.providers import providers
+    from effectagent.confinement.layer import sandbox
     from effectagent.fleet import temporal
     from effectagent.layers.budgets import budget
     from effectagent.layers.retries import fallback, retry
     from effectagent.layers.spans import tracing
-    from effectagent.presets.checkpoints import checkpoints
     from effectagent.presets.recordings import record, replay
+    from effectagent.presets.undo import checkpoints
     from effectagent.presets.wiring import approvals, on_event, store
-    from effectagent.sandbox.layer import sandbox
 else:
     __getattr__ = exports(
         __name__,
@@ -27,10 +27,10 @@ else:
             "layers.budgets": "budget",
             "layers.retries": "fallback retry",
             "layers.spans": "tracing",
-            "presets.checkpoints": "checkpoints",
+            "presets.undo": "checkpoints",
             "presets.recordings": "record replay",
             "presets.wiring": "approvals on_event store",
-            "sandbox.layer": "sandbox",
+            "confinement.layer": "sandbox",
         },
     )
 

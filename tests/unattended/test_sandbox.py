@@ -11,13 +11,13 @@ import anyio
 import pytest
 
 from effectagent import Agent, allow, ask, deny
+from effectagent.confinement import arguments, survey
+from effectagent.confinement.policy import Policy, Reach
 from effectagent.domain import ToolResult
 from effectagent.kernel import around, effect, gather, provide, service, sleep
 from effectagent.layers import checkpoints, sandbox
 from effectagent.presets import defaults
 from effectagent.runtimes.live import run, run_sync
-from effectagent.sandbox import arguments, survey
-from effectagent.sandbox.policy import Policy, Reach
 from effectagent.services import Files, Model, Shell
 from effectagent.testing import ScriptedModel, call
 from tests.servers import find, until

@@ -13,6 +13,9 @@ import anyio
 import anyio.to_thread
 from attrs import evolve, frozen
 
+from effectagent.confinement.box import Box, Launch, Unavailable
+from effectagent.confinement.policy import Policy, Reach
+from effectagent.confinement.survey import TooMuch
 from effectagent.domain import (
     Continue,
     Done,
@@ -43,9 +46,6 @@ from effectagent.kernel import (
 from effectagent.kernel.effects import T
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.hooks import guard
-from effectagent.sandbox.box import Box, Launch, Unavailable
-from effectagent.sandbox.policy import Policy, Reach
-from effectagent.sandbox.survey import TooMuch
 from effectagent.services import Events, Files, Loop, Shell, ToolContext, ToolOutput, Tools
 from effectagent.services.jobs import Watcher
 from effectagent.services.system import Confinement, Exit

@@ -19,9 +19,9 @@ from contextlib import suppress
 
 from attrs import Factory, define, frozen
 
-from effectagent.sandbox.arguments import arguments
-from effectagent.sandbox.policy import Policy, Reach
-from effectagent.sandbox.survey import Survey, Surveyor
+from effectagent.confinement.arguments import arguments
+from effectagent.confinement.policy import Policy, Reach
+from effectagent.confinement.survey import Survey, Surveyor
 from effectagent.tools.paths import within
 
 _PROGRAMS = {"bwrap": "bubblewrap", "nsenter": "util-linux", "bash": "bash"}

@@ -16,7 +16,7 @@ from attrs import Factory, define, frozen
 
 from effectagent.adapters.config import config_folder
 from effectagent.adapters.held import CHECKPOINTS, HELD, is_held
-from effectagent.sandbox.policy import AGENT_FILES, GIT_FILES, Policy, Reach
+from effectagent.confinement.policy import AGENT_FILES, GIT_FILES, Policy, Reach
 from effectagent.tools.paths import within
 
 MAX_FOLDERS = 200_000

@@ -5,8 +5,8 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Iterable, Iterator
 
-from effectagent.sandbox.policy import Policy, Reach
-from effectagent.sandbox.survey import Survey, TooMuch
+from effectagent.confinement.policy import Policy, Reach
+from effectagent.confinement.survey import Survey, TooMuch
 
 MAX_MOUNTS = 2000  # bubblewrap takes 9,000 arguments.
 # These tools fail when they cannot write their cache, so they get one in the private /tmp.
