@@ -32,12 +32,15 @@ class CompactionSetters:
     __slots__ = ()
 
     def with_compaction(self, config: CompactionConfig | None = None) -> Self:
+        """A copy that compacts by `config`, or by the default settings if none is given."""
         return self._setting(Custom(config or CompactionConfig()))
 
     def without_compaction(self) -> Self:
+        """A copy that never compacts or prunes."""
         return self._setting(Disabled())
 
     def inheriting_compaction(self) -> Self:
+        """A copy that compacts as its parent does."""
         return self._setting(Inherit())
 
     def _setting(self, value: CompactionSetting) -> Self:
@@ -46,7 +49,31 @@ class CompactionSetters:
 
 @frozen
 class AgentSpec(CompactionSetters):
-    """A declaration, from code, a file or the built-ins. What it leaves out, it inherits."""
+    """An agent as plain data, with no code. `load_agents` makes one from each agent file.
+
+    Pass it to `Agent` among the `subagents`, or as the `role`. It inherits what it leaves out.
+
+    Attributes:
+        name: What the model and the command line call it.
+        description: Tells a parent agent when to use it.
+        prompt: The opening of its system prompt.
+        mode: Whether it may be the main agent, a subagent, or both.
+        models: Names of models. The first that resolves is used.
+        tools: Names or globs of the tools that it is offered. None inherits them.
+        disallowed_tools: Names or globs of tools that it is never offered.
+        permissions: Rules that narrow its parent's.
+        skills: The skills that it may load. None inherits them.
+        max_steps: The most model calls in one run.
+        temperature: The sampling temperature.
+        top_p: The share of probability that the model samples from.
+        context_window: The model's window in tokens, in place of what the provider says.
+        hidden: It can be called by name, but the model is not told of it.
+        compaction: How its context is kept small.
+        url: The address of an A2A server, if the agent is a remote one.
+        headers: HTTP headers to send to that server.
+        path: The file that it was read from.
+        trusted: Whether it may read environment variables.
+    """
 
     name: str = field(converter=clean, validator=min_len(1))
     description: str = field(default="", converter=clean)
@@ -54,8 +81,8 @@ class AgentSpec(CompactionSetters):
     mode: Literal["primary", "subagent", "all"] = field(
         default="all", kw_only=True, validator=in_(("primary", "subagent", "all"))
     )
-    models: tuple[str, ...] = field(default=(), kw_only=True)  # The first that resolves is used.
-    tools: tuple[str, ...] | None = field(default=None, kw_only=True)  # Names or globs.
+    models: tuple[str, ...] = field(default=(), kw_only=True)
+    tools: tuple[str, ...] | None = field(default=None, kw_only=True)
     disallowed_tools: tuple[str, ...] = field(default=(), kw_only=True)
     permissions: tuple[Rule, ...] = field(default=(), kw_only=True)
     skills: tuple[str, ...] | None = field(default=None, kw_only=True)
@@ -63,12 +90,12 @@ class AgentSpec(CompactionSetters):
     temperature: float | None = field(default=None, kw_only=True, validator=is_number)
     top_p: float | None = field(default=None, kw_only=True, validator=is_number)
     context_window: int | None = field(default=None, kw_only=True)
-    hidden: bool = field(default=False, kw_only=True)  # Callable by name, but not advertised.
+    hidden: bool = field(default=False, kw_only=True)
     compaction: CompactionSetting = field(default=Inherit(), kw_only=True, converter=setting)
     url: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] = field(factory=dict, kw_only=True, repr=False, hash=False)
     path: str | None = field(default=None, kw_only=True, eq=False)
-    trusted: bool = field(default=True, kw_only=True, eq=False)  # May read the environment.
+    trusted: bool = field(default=True, kw_only=True, eq=False)
 
 
 @frozen
@@ -90,16 +117,40 @@ class External:
 
 @frozen(kw_only=True)
 class Profile:
-    """A declaration resolved against its parent. The log holds it, so any process can step."""
+    """The settings that a session runs with, once all that it inherits is filled in.
+
+    The runtime makes one from the `Agent` or `AgentSpec` when a run starts. It is stored in the
+    log, so any process can take the next step. You read it as `view.profile`.
+
+    Attributes:
+        name: The agent's name.
+        prompt: The opening of the system prompt. If it is empty, the default is used.
+        model: The model, as PROVIDER/NAME.
+        context_window: The window in tokens, if one was declared.
+        tools: Globs of the tools that it is offered.
+        disallowed_tools: Globs of the tools that it is never offered.
+        pool: Globs of the tools that a subagent gets if it names none.
+        rules: Sets of permission rules. The first is the caller's, and each later one narrows it.
+        skills: The skills that it may load. None means all of them.
+        compaction: The compaction settings in force.
+        max_steps: The most model calls in one run. 0 is no limit.
+        temperature: The sampling temperature. None leaves it to the provider.
+        top_p: The share of probability that the model samples from.
+        concurrency: How many calls of one reply may run at once.
+        depth: 0 for the main agent, 1 for its subagents, and so on.
+        max_depth: How deep subagents may nest.
+        remote: Whether the agent runs on another server.
+        labels: Your own notes, from `Agent(labels=...)`.
+    """
 
     name: str = "main"
     prompt: str = ""
     model: str = ""
     context_window: int | None = None
-    tools: tuple[str, ...] = ()  # Globs of the tools that it is offered.
+    tools: tuple[str, ...] = ()
     disallowed_tools: tuple[str, ...] = ()
-    pool: tuple[str, ...] = ()  # What a descendant that names no tools is offered.
-    rules: tuple[tuple[Rule, ...], ...] = ((),)  # The caller's, then each narrowing.
+    pool: tuple[str, ...] = ()
+    rules: tuple[tuple[Rule, ...], ...] = ((),)
     skills: tuple[str, ...] | None = None
     compaction: Policy = DEFAULT_POLICY
     max_steps: int = 500
@@ -109,18 +160,27 @@ class Profile:
     depth: int = 0
     max_depth: int = 1
     remote: bool = False
-    labels: Mapping[str, str] = field(factory=dict, hash=False)  # The caller's own notes.
+    labels: Mapping[str, str] = field(factory=dict, hash=False)
     check: Check | None = None
     external: tuple[External, ...] = ()
 
 
 @frozen
 class Answer(Generic[T]):
-    """A finished run. The counts cover this run, and `usage` its subagents too."""
+    """What a finished run gives.
+
+    Attributes:
+        session: The id of the session. Pass it to `ask` to continue the conversation.
+        text: The model's last reply.
+        value: The parsed answer if you asked for an `output`, and otherwise the text again.
+        steps: How many replies the model gave in this run.
+        compactions: How many times this run replaced old messages with a summary.
+        usage: The tokens and cost of this run, with those of its subagents.
+    """
 
     session: str
     text: str
-    value: T  # The text, or the structured output that was asked for.
+    value: T
     steps: int
     compactions: int
     usage: Usage
@@ -128,9 +188,15 @@ class Answer(Generic[T]):
 
 @frozen
 class Continue:
-    """There is more to do."""
+    """What `Loop.step` gives when there is more to do."""
 
 
 @frozen
 class Done:
+    """What `Loop.step` gives when the run has finished.
+
+    Attributes:
+        answer: The run's answer.
+    """
+
     answer: Answer

@@ -26,14 +26,14 @@ class ChatMessage:
 
     @property
     def role(self) -> Literal["user", "assistant", "tool"]:
-        """Who it is from."""
+        """Whether it is from the user, the model or a tool."""
         if isinstance(self.message, UserMessage):
             return "user"
         return "assistant" if isinstance(self.message, AssistantMessage) else "tool"
 
     @property
     def text(self) -> str:
-        """What it says."""
+        """The text of the message."""
         return self.message.text
 
 

@@ -31,9 +31,10 @@ class Snapshot:
 
 @frozen
 class Rewind:
-    """What a rewind did. Paths are relative to the workspace.
+    """What `Agent.rewind` or `Agent.redo` did. Paths are relative to the workspace.
 
-    Args:
+    Attributes:
+        session: The id of the session, which a rewind does not change.
         turns: How many prompts the conversation holds now.
         prompt: The first prompt that was taken back, for the user to edit and send again.
         restored: The paths that were changed, made or removed.
@@ -53,9 +54,9 @@ class Rewind:
 class RewindError(RunError):
     """A session or its files cannot be taken back.
 
-    Args:
-        conflicts: The files that have changed since the run touched them. If there are any,
-            nothing was changed, and `force` would overwrite them.
+    Attributes:
+        conflicts: The files that have changed since the run touched them. If there are any, nothing
+            was changed, and `force` would overwrite them.
     """
 
     conflicts: tuple[str, ...] = ()

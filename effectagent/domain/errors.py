@@ -24,7 +24,15 @@ def _blank(kind: type[Exception]) -> Exception:
 
 @frozen(auto_exc=False)
 class RunError(_Value):
-    """Why a run gave no answer. Its session is whole, and can be resumed."""
+    """The base of every reason why a run gave no answer.
+
+    A run returns it as a `Failure`, and awaiting an operation raises it. The session is whole, so
+    `Agent.resume` can go on with it.
+
+    Attributes:
+        message: What went wrong, in words for a person.
+        session: The id of the session, if the run got as far as having one.
+    """
 
     message: str = field(converter=clean)
     session: str = field(default="", kw_only=True, eq=False)
@@ -35,11 +43,19 @@ class RunError(_Value):
 
 @frozen(auto_exc=False)
 class ModelError(RunError):
+    """A call to the model failed.
+
+    Attributes:
+        kind: The cause. "invalid", "auth" and "quota" are permanent, and the others may pass.
+        retry_after: The seconds that the provider asked us to wait, if it said.
+        final: Trying again is no use, whatever the kind.
+    """
+
     kind: Literal[
         "invalid", "auth", "quota", "rate_limit", "server", "connection", "unreachable", "timeout"
     ] = "invalid"
     retry_after: float | None = None
-    final: bool = field(default=False, kw_only=True)  # Trying again is no use, whatever the kind.
+    final: bool = field(default=False, kw_only=True)
 
     @property
     def transient(self) -> bool:
@@ -49,7 +65,11 @@ class ModelError(RunError):
 
 @frozen(auto_exc=False)
 class ContextOverflow(ModelError):
-    """The provider refused the request as too long."""
+    """The provider refused the request as too long. The loop then compacts, and tries again.
+
+    Attributes:
+        limit: The real window in tokens, if the provider named it.
+    """
 
     limit: int | None = field(default=None, kw_only=True)
     model: str = field(default="", kw_only=True, eq=False)  # Set if a fallback model refused.
@@ -57,9 +77,13 @@ class ContextOverflow(ModelError):
 
 @frozen(auto_exc=False)
 class ModelRefused(ModelError):
-    """The model declined, or the provider's filter stopped it. None of its calls was run."""
+    """The model declined, or the provider's filter stopped it. None of its calls was run.
 
-    text: str = field(default="", kw_only=True)  # What it had written by then.
+    Attributes:
+        text: What the model had written by then.
+    """
+
+    text: str = field(default="", kw_only=True)
 
 
 @frozen(auto_exc=False)
@@ -74,7 +98,7 @@ class StoreError(RunError):
 
 @frozen(auto_exc=False)
 class SessionNotFound(StoreError):
-    """No session has that id."""
+    """No session has that id, or it belongs to another owner."""
 
 
 @frozen(auto_exc=False)
@@ -84,12 +108,12 @@ class InvalidCursor(StoreError):
 
 @frozen(auto_exc=False)
 class SessionBusy(StoreError):
-    """Another writer holds the session."""
+    """Another run holds the session. A session has one writer at a time."""
 
 
 @frozen(auto_exc=False)
 class QuestionClosed(StoreError):
-    """The answer does not count: the question has another, or its run has moved on."""
+    """The answer was not stored: the question has a different one, or its run has moved on."""
 
 
 @frozen(auto_exc=False)
@@ -104,14 +128,23 @@ class CompactionError(RunError):
 
 @frozen(auto_exc=False)
 class TooLarge(CompactionError):
-    """Something that no compaction can shrink does not fit the window."""
+    """Something that no compaction can shrink does not fit the window.
+
+    Attributes:
+        part: Whether that is the system prompt or the user's request.
+    """
 
     part: Literal["system prompt", "request"] = "request"
 
 
 @frozen(auto_exc=False)
 class GuaranteeBroken(RunError):
-    """A service or a layer did something that the loop does not allow. `guarantee` says what."""
+    """A service or a layer did something that the loop does not allow. The log is whole.
+
+    Attributes:
+        guarantee: Which one was broken: "valid request", "active request", "sound summary" or
+            "progress".
+    """
 
     guarantee: Guarantee = "valid request"
 
@@ -123,7 +156,13 @@ class BadCompaction(GuaranteeBroken, CompactionError):
 
 @frozen(auto_exc=False)
 class StepLimit(RunError):
-    text: str = ""  # What the model said when told to wrap up.
+    """The run has made `max_steps` model calls, and has not finished.
+
+    Attributes:
+        text: What the model said when it was told to wrap up.
+    """
+
+    text: str = ""
 
 
 @frozen(auto_exc=False)
@@ -133,14 +172,23 @@ class Stuck(RunError):
 
 @frozen(auto_exc=False)
 class InvalidOutput(RunError):
-    """The answer never took the shape that was asked for."""
+    """The answer was still invalid after all of the agent's `output_retries`.
+
+    Attributes:
+        text: The model's last attempt.
+    """
 
     text: str = ""
 
 
 @frozen(auto_exc=False)
 class Paused(RunError):
-    """The run waits for answers, or for subagents that run elsewhere."""
+    """The run has stopped to wait. Answer with `Agent.decide`, and then call `Agent.resume`.
+
+    Attributes:
+        questions: What it waits to be told. Its subagents' questions are among them.
+        children: The sessions of subagents that run elsewhere, if it waits for those.
+    """
 
     questions: tuple[Question, ...] = ()
     children: tuple[str, ...] = ()
@@ -153,7 +201,11 @@ class Waiting(Paused):
 
 @frozen(auto_exc=False)
 class ToolError(_Value):
-    """Goes to the model as an error result, so say what to do differently."""
+    """Raise it in a tool to give the model an error result. The run goes on.
+
+    Attributes:
+        message: What the model is told. Say what it should do differently.
+    """
 
     message: str
 

@@ -36,7 +36,13 @@ class Event:
 
 @frozen(slots=False)
 class StepStarted(Event):
-    """Live: a request of `tokens` is about to go to a model whose window is `window`."""
+    """A request is about to go to the model. This event is live.
+
+    Attributes:
+        step: The number of this step in the run, counted from 1.
+        tokens: The estimated size of the request.
+        window: The most tokens that the model takes.
+    """
 
     step: int
     tokens: int
@@ -45,35 +51,62 @@ class StepStarted(Event):
 
 @frozen(slots=False)
 class TextDelta(Event):
-    """Live: part of a reply. If `Retrying` comes before `StepFinished`, it is void."""
+    """The model has written part of a reply. This event is live.
+
+    If `Retrying` comes before `StepFinished`, discard the parts that you have had so far.
+
+    Attributes:
+        text: The new text alone.
+    """
 
     text: str
 
 
 @frozen(slots=False)
 class ReasoningDelta(Event):
-    """Live: part of what the model thinks before it replies. `Retrying` voids it too."""
+    """The model has written part of what it thinks before it replies. This event is live.
+
+    Discard the parts on `Retrying`, as for `TextDelta`.
+
+    Attributes:
+        text: The new text alone.
+    """
 
     text: str
 
 
 @frozen(slots=False)
 class StepFinished(Event):
-    """The model's reply is stored."""
+    """The model's reply is stored.
+
+    Attributes:
+        reply: The whole reply, with its tool calls and its usage.
+    """
 
     reply: Reply
 
 
 @frozen(slots=False)
 class ToolStarted(Event):
-    """A call is about to run. One that is refused does not start, but it does finish."""
+    """A tool call is about to run. A call that is refused does not start, but it does finish.
+
+    Attributes:
+        call: The tool's name and its arguments.
+    """
 
     call: ToolCall
 
 
 @frozen(slots=False)
 class ToolProgress(Event):
-    """Live: a running tool says how far it has come. It has `done` of `total`, if it counts."""
+    """A running tool has said how far it has come. This event is live.
+
+    Attributes:
+        call: The call that is running.
+        text: What the tool said.
+        done: How much is done, if the tool counts its work.
+        total: How much there is to do, if that is known.
+    """
 
     call: ToolCall
     text: str = ""
@@ -83,7 +116,12 @@ class ToolProgress(Event):
 
 @frozen(slots=False)
 class ToolFinished(Event):
-    """A call's result is stored. Every call gets exactly one."""
+    """A call's result is stored. Every call gets exactly one.
+
+    Attributes:
+        call: The call that has finished.
+        result: What it gave. `result.is_error` tells whether it failed or was refused.
+    """
 
     call: ToolCall
     result: ToolResult
@@ -91,7 +129,13 @@ class ToolFinished(Event):
 
 @frozen(slots=False)
 class JobStarted(Event):
-    """A command has started in the background, or with an `agent`, a subagent has."""
+    """A command or a subagent has started in the background.
+
+    Attributes:
+        id: What the model calls the job.
+        description: What the job does.
+        agent: The subagent's name. It is empty for a command.
+    """
 
     id: str
     description: str
@@ -100,7 +144,14 @@ class JobStarted(Event):
 
 @frozen(slots=False)
 class JobFinished(Event):
-    """A job's end is stored, which is at the run's next step. `detail` says more, in words."""
+    """A background job has ended. The run stores this at its next step.
+
+    Attributes:
+        id: The id that `JobStarted` gave.
+        description: What the job did.
+        status: "done", "failed", "stopped", or "lost" for a command that a crash took with it.
+        detail: More about how it ended, in words.
+    """
 
     id: str
     description: str
@@ -110,21 +161,34 @@ class JobFinished(Event):
 
 @frozen(slots=False)
 class QuestionAsked(Event):
-    """A call waits for a person. The calls beside it may still be running."""
+    """A call waits for a person. The calls beside it may still be running.
+
+    Attributes:
+        question: Pass it, or its `id`, to `Agent.decide`.
+    """
 
     question: Question
 
 
 @frozen(slots=False)
 class RunPaused(Event):
-    """The run has stopped until its `questions`, which may be its subagents', are answered."""
+    """The run has stopped until its questions are answered.
+
+    Attributes:
+        questions: All that it waits for. Its subagents' questions are among them.
+    """
 
     questions: tuple[Question, ...]
 
 
 @frozen(slots=False)
 class RunEnded(Event):
-    """The run is over, with either an `answer` or an `error`."""
+    """The run is over. It has either an answer or an error.
+
+    Attributes:
+        answer: The answer, if the run succeeded.
+        error: The reason, if the run failed.
+    """
 
     answer: Answer | None = None
     error: RunError | None = None
@@ -132,7 +196,13 @@ class RunEnded(Event):
 
 @frozen(slots=False)
 class Retrying(Event):
-    """Live: a model call failed, and is made again in `seconds`."""
+    """A model call has failed, and will be made again. This event is live.
+
+    Attributes:
+        error: Why the call failed.
+        attempt: The number of this retry, counted from 1.
+        seconds: How long the run waits first.
+    """
 
     error: ModelError
     attempt: int
@@ -141,7 +211,14 @@ class Retrying(Event):
 
 @frozen(slots=False)
 class Pruned(Event):
-    """Old tool output was hidden. `before` and `after` are the context's size in tokens."""
+    """Old tool output was hidden from the model. The log still holds it.
+
+    Attributes:
+        reason: What called for it. The values are those of `Compacted.reason`.
+        before: The size of the context before, in tokens.
+        after: Its size now.
+        results: How many results were hidden or clipped.
+    """
 
     reason: Reason
     before: int
@@ -151,7 +228,15 @@ class Pruned(Event):
 
 @frozen(slots=False)
 class Compacted(Event):
-    """Old messages were replaced by a summary. The sizes are in tokens."""
+    """Old messages were replaced by a summary. The log still holds them.
+
+    Attributes:
+        reason: "tokens" or "messages" if that trigger was reached, "refused" if the provider found
+            a request too long, "manual" if someone asked, or "strategy" if your own `is_overflow`
+            said so.
+        before: The size of the context before, in tokens.
+        after: Its size now.
+    """
 
     reason: Reason
     before: int
@@ -160,13 +245,21 @@ class Compacted(Event):
 
 @frozen(slots=False)
 class SessionRewound(Event):
-    """The session is again as it was at position `to`. A redo names a position that was rewound."""
+    """The session was taken back to an earlier state, or forward again by a redo.
+
+    Attributes:
+        to: The session is as it was at this position of its log.
+    """
 
     to: int
 
 
 @frozen(slots=False)
 class Warned(Event):
-    """Something that the user should know, though the run goes on. Most warnings are live."""
+    """The user should know something, though the run goes on. Most warnings are live.
+
+    Attributes:
+        message: What to tell the user.
+    """
 
     message: str

@@ -15,17 +15,27 @@ T = TypeVar("T")
 
 @frozen
 class Item:
-    """A visible message, and the entry that it comes from."""
+    """One message that the model sees, as `View.history` holds it.
+
+    Attributes:
+        id: The id of the log entry that it comes from. `recall` takes this id.
+        message: The message as the model sees it now.
+        tokens: Its estimated size.
+        position: The place of its entry in the log, counted from 1.
+        shown: Whether the model sees it whole, clipped to its ends, or as a placeholder.
+        protected: It is never pruned. That holds for the user's words and loaded instructions.
+    """
 
     id: str
     message: Message
     tokens: int
-    position: int = 0  # Of the entry in the log, from 1.
+    position: int = 0
     shown: Literal["whole", "clipped", "hidden"] = "whole"
-    protected: bool = False  # Never pruned: the user's own words, or loaded instructions.
+    protected: bool = False
 
     @property
     def is_reply(self) -> bool:
+        """Whether the model wrote it."""
         return isinstance(self.message, AssistantMessage)
 
 

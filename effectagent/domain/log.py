@@ -28,14 +28,27 @@ from effectagent.domain.questions import Question, Ruling
 
 @frozen
 class SessionInfo:
+    """What a store knows of a session, apart from its log.
+
+    Attributes:
+        id: The session's id.
+        root: The session that the user started. For that session, it is the same as `id`.
+        parent: The session that started this one, if it is a subagent's.
+        title: A short name, taken from the first prompt.
+        workspace: The folder that the session works in.
+        created: When it was made, in seconds since the epoch.
+        updated: When its last entry was stored. The store fills this in.
+        owner: Whose it is. A subagent's session has its root's owner.
+    """
+
     id: str
     root: str
     parent: str | None = None
     title: str = field(default="", converter=clean)
     workspace: str = field(default="", converter=clean)
     created: float = 0.0
-    updated: float = field(default=0.0, eq=False)  # Of the last entry. The store fills it in.
-    owner: str | None = None  # Whose it is. A subagent's session has its root's owner.
+    updated: float = field(default=0.0, eq=False)
+    owner: str | None = None
 
 
 @frozen
@@ -54,17 +67,30 @@ class Briefing:
 
 @frozen
 class Configured:
+    """The session's settings have changed.
+
+    Attributes:
+        profile: The settings from here on.
+    """
+
     profile: Profile
 
 
 @frozen
 class Began:
-    """A run starts: its counts are zero, and an earlier failure is past."""
+    """A run starts. Its counts go back to zero, and an earlier failure no longer counts."""
 
 
 @frozen
 class Briefed:
-    briefing: Briefing | None = None  # None: as before.
+    """The system prompt and the list of tools were made for this run.
+
+    Attributes:
+        briefing: What every request starts with: the system prompt, the tools, their size and the
+            window. None means that nothing has changed.
+    """
+
+    briefing: Briefing | None = None
 
 
 @frozen
@@ -76,34 +102,65 @@ class Found:
 
 @frozen
 class Prompted:
+    """The user has said something.
+
+    Attributes:
+        message: The text, with any attachments.
+    """
+
     message: UserMessage
 
 
 @frozen
 class Nudged:
-    """The runtime speaks to the model."""
+    """The runtime has told the model something, such as that its reply was empty.
+
+    Attributes:
+        text: What the model is told. It is no part of the chat history.
+    """
 
     text: str
 
 
 @frozen
 class Replied:
+    """The model has replied.
+
+    Attributes:
+        reply: The whole reply.
+        seen: How many entries the log had when the request was built.
+        wrap_up: The reply is the model's last word at the step limit, and so is no answer.
+        starts: The entry also stands for a `Started` of its only call, which saves a write.
+    """
+
     reply: Reply
-    seen: int  # How long the log was when the request was built.
-    wrap_up: bool = False  # The last word at the step limit, which is no answer.
-    starts: bool = False  # Stands for a `Started` of its only call, which saves a write.
+    seen: int
+    wrap_up: bool = False
+    starts: bool = False
 
 
 @frozen
 class Started:
-    """A call is about to run."""
+    """A tool call is about to run. After a crash, this shows that it may have run.
+
+    Attributes:
+        key: The call's place in the session. "12.1" is the first call of the twelfth reply.
+    """
 
     key: str
 
 
 @frozen
 class Returned:
-    """A tool's result, whole."""
+    """A tool call has given its result.
+
+    Attributes:
+        key: The call's place in the session.
+        result: The whole result, even if the model sees only a part.
+        pins: The notes that the tool pinned, as in `ToolOutput`.
+        protected: The result is never pruned.
+        usage: What the tool spent on models.
+    """
 
     key: str
     result: ToolResult
@@ -114,12 +171,23 @@ class Returned:
 
 @frozen
 class Asked:
+    """A tool call waits for a person.
+
+    Attributes:
+        question: What is asked.
+    """
+
     question: Question
 
 
 @frozen
 class Answered:
-    """A person's answer. It counts only if its question is still open."""
+    """A person has answered. The answer counts only if its question is still open.
+
+    Attributes:
+        key: The place of the call that asked.
+        decision: The answer.
+    """
 
     key: str
     decision: Ruling
@@ -154,7 +222,11 @@ class Suspended:
 
 @frozen
 class Granted:
-    """Someone said "always". Kept in the root session, for its whole tree."""
+    """A person has answered "always". This is kept in the root session, for its whole tree.
+
+    Attributes:
+        accesses: What needs no more approval.
+    """
 
     accesses: tuple[Access, ...]
     rules: tuple[Rule, ...] = ()  # From `Approve.allow`.
@@ -162,17 +234,29 @@ class Granted:
 
 @frozen
 class Refused:
-    """The provider refused a request as too long, which shows the real window."""
+    """The provider refused a request as too long, which shows the real window.
+
+    Attributes:
+        window: The window to use from here on, in tokens.
+        guessed: The provider gave no number, so the window holds for this run only.
+        message: What the provider said.
+    """
 
     window: int
-    guessed: bool = False  # It gave no number, so this holds for one run only.
+    guessed: bool = False
     message: str = ""
     borrowed: bool = False  # The window is a fallback model's, so this holds until the next reply.
 
 
 @frozen
 class Marked:
-    """A compaction is due."""
+    """A compaction is due. `Compaction.create` stores this, and `process` acts on it.
+
+    Attributes:
+        auto: The loop asked for it, and not a person.
+        overflow: The provider has refused a request as too long.
+        focus: What the summary should care about most.
+    """
 
     auto: bool
     overflow: bool = False
@@ -186,7 +270,11 @@ class Unmarked:
 
 @frozen
 class Hidden:
-    """The model now sees placeholders for these results, long arguments or rejected prompts."""
+    """A prune: the model now sees placeholders for some results, long arguments or prompts.
+
+    Attributes:
+        ids: The entries that are hidden. A prompt is among them only if it was rejected.
+    """
 
     ids: tuple[str, ...]
     notes: Notes | None = field(default=None, repr=False)
@@ -194,7 +282,13 @@ class Hidden:
 
 @frozen
 class Summarized:
-    """A compaction: the model now sees `summary`, the entries in `keep`, and all after `seen`."""
+    """A compaction: the model now sees a summary in place of older messages.
+
+    Attributes:
+        summary: The text that stands for what was dropped.
+        keep: The ids of the older entries that the model still sees as they are.
+        seen: How many entries the log had when the summary was begun. All later ones stay too.
+    """
 
     summary: str = field(converter=clean)
     keep: tuple[str, ...]
@@ -204,14 +298,22 @@ class Summarized:
 
 @frozen
 class Spent:
-    """A model call that is no part of the conversation, such as a summary."""
+    """A model was called outside the conversation, for example to write a summary.
+
+    Attributes:
+        usage: What the call took.
+    """
 
     usage: Usage
 
 
 @frozen
 class Ended:
-    """The run failed."""
+    """The run has failed.
+
+    Attributes:
+        error: The reason.
+    """
 
     error: RunError
 
@@ -262,10 +364,15 @@ class Restoring:
 
 @frozen
 class Rewound:
-    """The session is again as it was after `to` entries. What it has spent stays spent."""
+    """The session was taken back to an earlier state. What it has spent stays spent.
+
+    Attributes:
+        to: The session is again as it was after this many entries.
+        redo: This entry takes an earlier rewind back.
+    """
 
     to: int
-    redo: bool = False  # It takes an earlier rewind back.
+    redo: bool = False
 
 
 class Own:
@@ -280,7 +387,12 @@ class Own:
 
 @frozen
 class Unknown(Own):
-    """An entry of someone's own that this program has no class for. It is kept as it is."""
+    """An `Own` entry that this program has no class for. It is kept as it is.
+
+    Attributes:
+        kind: The module and the class that it was stored under.
+        data: Its fields, as JSON values.
+    """
 
     kind: str
     data: Mapping[str, Any] = field(hash=False)
@@ -317,6 +429,7 @@ Entry: TypeAlias = (
     | Rewound
     | Own
 )
+"""Anything that a log can hold. Some kinds are private, so skip those that you do not know."""
 
 
 class Sound(dict[str, Entry]):
@@ -325,12 +438,20 @@ class Sound(dict[str, Entry]):
 
 @frozen
 class Record:
-    """An entry as stored. A second record with the same id is ignored, so writes can be retried."""
+    """A log entry as a store keeps it.
+
+    Attributes:
+        id: Unique in the session. A second record with the same id is ignored, so a write can be
+            repeated safely.
+        entry: What happened.
+        time: When it was stored, in seconds since the epoch.
+        tokens: The estimated size of the message that the entry adds.
+    """
 
     id: str
     entry: Entry
     time: float = 0.0
-    tokens: int = 0  # The estimate for the message that the entry adds, made once.
+    tokens: int = 0
 
 
 __all__ = [

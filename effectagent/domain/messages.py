@@ -22,28 +22,53 @@ def _base64(data: str | bytes) -> str:
 
 @frozen
 class Image:
-    """A picture or, with the media type `application/pdf`, a document."""
+    """A picture or a PDF that is sent to the model.
+
+    Attributes:
+        media_type: Its type, such as "image/png" or "application/pdf".
+        data: Its contents. You may give bytes or base64, and it is kept as base64.
+    """
 
     media_type: str
-    data: str = field(repr=False, converter=_base64)  # The file's bytes, or their base64.
+    data: str = field(repr=False, converter=_base64)
 
 
 @frozen
 class UserMessage:
+    """A message from the user's side of the conversation.
+
+    Attributes:
+        text: What it says.
+        images: The pictures and PDFs that come with it.
+    """
+
     text: str = field(converter=clean)
     images: tuple[Image, ...] = ()
 
 
 @frozen
 class ToolCall:
+    """The model's request to run a tool.
+
+    Attributes:
+        id: Ties the call to its result.
+        name: The tool's name.
+        arguments: A JSON object as text, as the model wrote it.
+    """
+
     id: str = field(converter=clean)
     name: str = field(converter=clean)
-    arguments: str = field(default="{}", converter=clean)  # JSON, as the model wrote it
+    arguments: str = field(default="{}", converter=clean)
 
 
 @frozen
 class Reasoning:
-    """Opaque data that goes back only to the provider that made it."""
+    """What a model thought before it replied. It goes back only to the provider that made it.
+
+    Attributes:
+        provider: Which provider made it.
+        data: The reasoning in that provider's own form. Do not rely on its contents.
+    """
 
     provider: str
     data: str = field(repr=False, converter=clean)
@@ -51,6 +76,14 @@ class Reasoning:
 
 @frozen
 class AssistantMessage:
+    """A message from the model.
+
+    Attributes:
+        text: What it says. It may be empty if there are calls.
+        calls: The tools that the model wants to run.
+        reasoning: What the model thought first, if the provider gives that.
+    """
+
     text: str = field(default="", converter=clean)
     calls: tuple[ToolCall, ...] = ()
     reasoning: Reasoning | None = None
@@ -58,6 +91,16 @@ class AssistantMessage:
 
 @frozen
 class ToolResult:
+    """What the model is told after a tool call.
+
+    Attributes:
+        call_id: The id of the call.
+        name: The tool's name.
+        text: What the tool gave, or why it failed.
+        is_error: The call failed or was refused.
+        images: The pictures that the tool gave.
+    """
+
     call_id: str
     name: str
     text: str = field(converter=clean)
@@ -66,20 +109,32 @@ class ToolResult:
 
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
+"""Any message of a conversation."""
 
 
 @frozen
 class Usage:
-    """Token counts that never overlap: `input` leaves out what was read from or put in a cache."""
+    """The tokens and the money that model calls took. Add two of them with `+`.
+
+    The counts never overlap.
+
+    Attributes:
+        input: Tokens sent, apart from those read from or written to a cache.
+        output: Tokens that the model wrote.
+        cache_read: Tokens that the provider read from its cache.
+        cache_write: Tokens that the provider wrote to its cache.
+        cost: The price in US dollars. None means that it is unknown, not that it was free.
+    """
 
     input: int = 0
     output: int = 0
     cache_read: int = 0
     cache_write: int = 0
-    cost: float | None = None  # US dollars. None is unknown, which is not free.
+    cost: float | None = None
 
     @property
     def total(self) -> int:
+        """The sum of the four counts."""
         return self.input + self.output + self.cache_read + self.cache_write
 
     def __add__(self, other: Usage) -> Usage:
@@ -103,9 +158,13 @@ NO_USAGE = Usage()
 class Reply:
     """A model's whole answer to one request.
 
-    Its calls run only if `finish` is "stop". "length" means that it was cut short, "refusal" that
-    the model or a filter stopped it, and "malformed" that its call could not be read.
-    `reason` is what the provider said of such an ending, or of one that is not known.
+    Attributes:
+        message: The text and the tool calls.
+        usage: What the request took.
+        finish: How the reply ended. Its calls run only after "stop". "length" means that it was cut
+            short, "refusal" that the model or a filter stopped it, and "malformed" that its call
+            could not be read.
+        reason: What the provider said of an ending that was unusual or unknown.
     """
 
     message: AssistantMessage
@@ -116,54 +175,99 @@ class Reply:
 
 @frozen
 class ToolSpec:
-    """What the model is told of a tool, and how the loop may treat it."""
+    """What the model is told of a tool, and how the loop may treat it.
+
+    Attributes:
+        name: What the model calls it.
+        description: Tells the model what it does.
+        parameters: The JSON Schema of its arguments.
+        concurrent: It may run beside other calls.
+        repeatable: It may run again when a crash left its outcome unknown.
+        polling: The same call with the same result is no sign that the model is stuck.
+        guarded: Whether a call is allowed depends on its arguments.
+        read_only: It changes nothing outside the session.
+        delegates: It hands its work to a subagent, whose pauses are the run's own.
+        deferrable: When there are too many tools, it is held back until `find_tools` finds it.
+        local: It works in the workspace, so the model is told which folder that is.
+    """
 
     name: str
     description: str
-    parameters: Mapping[str, Any] = field(hash=False)  # JSON Schema
-    concurrent: bool = True  # May run beside other calls.
-    repeatable: bool = False  # May run again when a crash left its outcome unknown.
-    polling: bool = False  # The same call with the same result is no sign of a stuck model.
-    guarded: bool = False  # Whether a call is allowed depends on its arguments.
-    read_only: bool = False  # Changes nothing outside the session.
-    delegates: bool = False  # Hands its work to a subagent, whose pauses are the run's own.
-    deferrable: bool = False  # Among too many tools, it is held back until a search finds it.
-    local: bool = False  # Works in the workspace, so the model must be told where that is.
+    parameters: Mapping[str, Any] = field(hash=False)
+    concurrent: bool = True
+    repeatable: bool = False
+    polling: bool = False
+    guarded: bool = False
+    read_only: bool = False
+    delegates: bool = False
+    deferrable: bool = False
+    local: bool = False
 
 
 @frozen
 class Source:
-    """Which agent a request or an event comes from."""
+    """Which agent a request or an event comes from.
+
+    Attributes:
+        session: The id of that agent's session.
+        root: The id of the session that the user started.
+        agent: The agent's name.
+        depth: 0 for the main agent, 1 for its subagents, and so on.
+    """
 
     session: str = ""
-    root: str = ""  # The session that the user started.
+    root: str = ""
     agent: str = ""
     depth: int = 0
 
 
 @frozen(slots=False)
 class ModelRequest:
+    """All that a `Model` is given for one call.
+
+    Attributes:
+        model: The model, as PROVIDER/NAME.
+        system: The system prompt.
+        messages: The conversation, the oldest message first.
+        tools: The tools on offer.
+        allow_calls: Whether the model may call them. They are sent either way, which keeps the
+            provider's cache warm.
+        temperature: The sampling temperature. None leaves it to the provider.
+        top_p: The share of probability that the model samples from.
+        room: The tokens that the window has left for the reply.
+        purpose: "turn" for a step of the conversation, "summary" for a compaction, or "memory" for
+            the facts that are saved before one.
+        source: Which agent is asking.
+        output_schema: The JSON Schema of the final answer. A model that cannot be held to one
+            ignores it.
+    """
+
     model: str
     system: str
     messages: Sequence[Message]
     tools: tuple[ToolSpec, ...] = ()
-    allow_calls: bool = True  # When false the tools are still sent, which keeps caches warm.
+    allow_calls: bool = True
     temperature: float | None = None
     top_p: float | None = None
-    room: int | None = None  # Tokens that the window has left for the reply.
+    room: int | None = None
     purpose: Literal["turn", "summary", "memory"] = "turn"
     source: Source = Source()
-    # The JSON Schema of the final answer. A model that cannot be held to one ignores it.
     output_schema: Mapping[str, Any] | None = field(default=None, hash=False)
 
 
 @frozen
 class ModelInfo:
-    """What is known of a model before it is called."""
+    """What is known of a model before it is called.
 
-    window: int  # The most input tokens that the model takes.
-    warning: str = ""  # Why that may be wrong.
-    # The most tools that one request may offer, if there is a limit.
+    Attributes:
+        window: The most input tokens that it takes.
+        warning: Why that number may be wrong. The user is told.
+        max_tools: The most tools that one request may offer, if there is a limit.
+        structured_output: Whether it can be held to `ModelRequest.output_schema`, also when it has
+            tools.
+    """
+
+    window: int
+    warning: str = ""
     max_tools: int | None = field(default=None, eq=False)
-    # Whether it can be held to `ModelRequest.output_schema`, also when it has tools.
     structured_output: bool = field(default=False, eq=False)

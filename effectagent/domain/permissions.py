@@ -12,6 +12,7 @@ from effectagent.domain.messages import clean
 
 Action: TypeAlias = Literal["allow", "ask", "deny"]
 Decision: TypeAlias = Literal["once", "always", "no"]
+"""A short answer to a question. "always" also allows the same for the rest of the session."""
 _is_action = in_(("allow", "ask", "deny"))
 _RULE = re.compile(r"(?P<tool>[^\s:(),]+)(?:\((?P<scope>.*)\)|\s*:(?P<pattern>.*))?", re.DOTALL)
 _ITEM = r"[\w*-]++(?:\((?:[^()]|\([^()]*+\))*+\))?"
@@ -25,7 +26,15 @@ def _text(value: object) -> str:
 
 @frozen
 class Rule:
-    """`*` in the tool or the pattern matches any text, and `?` any one character."""
+    """One permission rule. Make it with `allow`, `ask` or `deny`.
+
+    In the tool and the pattern, `*` matches any text and `?` any one character.
+
+    Attributes:
+        tool: The name of the tool that it covers.
+        pattern: What the call must act on, such as a path or a command.
+        action: "allow", "ask" or "deny".
+    """
 
     tool: str = field(validator=min_len(1))
     pattern: str
@@ -33,7 +42,7 @@ class Rule:
 
     @classmethod
     def parse(cls, text: str, action: Action) -> Rule:
-        """From `bash`, `bash:git *`, or Claude Code's `Bash(git:*)`."""
+        """Read a rule that is written as `bash`, `bash:git *`, or Claude Code's `Bash(git:*)`."""
         tool, pattern, bracketed = split_rule(text)
         patterns = scope_patterns(tool, pattern) if bracketed else [pattern]
         if len(patterns) == 1:
@@ -79,30 +88,44 @@ def scope_patterns(tool: str, scope: str) -> list[str]:
 
 
 def allow(rule: str) -> Rule:
-    """A rule such as `allow("bash:git *")`."""
+    """A rule that lets calls run with no approval, such as `allow("bash:git *")`.
+
+    A rule is written as TOOL or TOOL:PATTERN. Of the rules that match a call, the last one wins.
+    """
     return Rule.parse(rule, "allow")
 
 
 def ask(rule: str) -> Rule:
-    """A rule such as `ask("deploy")`."""
+    """A rule that makes calls wait for a person's approval, such as `ask("deploy")`."""
     return Rule.parse(rule, "ask")
 
 
 def deny(rule: str) -> Rule:
-    """A rule such as `deny("read:secrets/*")`."""
+    """A rule that stops calls from running, such as `deny("read:secrets/*")`."""
     return Rule.parse(rule, "deny")
 
 
 @frozen
 class Access:
-    """One thing that a tool call would do. A call runs only if all of them are allowed."""
+    """One thing that a tool call would do. The call runs only if the rules allow all of them.
+
+    Attributes:
+        tool: The name that rules know the tool by.
+        target: What it acts on, such as a path, a command or a subagent. A rule's pattern is
+            matched against this.
+        default: What happens if none of the caller's rules matches.
+        family: Another name that rules know it by. For example, `edit` covers `write`.
+        guard: Why it needs special care, if it does. A rule that allows everything does not lift a
+            guard.
+        alias: Another spelling of the target, which rules also match.
+    """
 
     tool: str
-    target: str = field(default="", converter=_text)  # A path, a command, or a subagent.
-    default: Action = field(default="allow", validator=_is_action)  # If no rule of the caller's.
-    family: str = ""  # Another name that rules know it by: `edit` covers `write`.
-    guard: Literal["", "outside", "secret", "unparsed"] = ""  # A blanket allow does not lift it.
-    alias: str = field(default="", converter=clean)  # Another spelling of the target.
+    target: str = field(default="", converter=_text)
+    default: Action = field(default="allow", validator=_is_action)
+    family: str = ""
+    guard: Literal["", "outside", "secret", "unparsed"] = ""
+    alias: str = field(default="", converter=clean)
 
     def __str__(self) -> str:
         return f"{self.tool} {self.target}".strip()

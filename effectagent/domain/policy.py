@@ -49,7 +49,41 @@ def _flag(_: object, attribute: Attribute[Any], value: object) -> None:
 
 @frozen(init=False, kw_only=True)
 class CompactionConfig:
-    """When to compact and what to keep. The keys are listed in docs/compaction.md."""
+    """When an agent makes room in its context, and what it keeps.
+
+    A compaction replaces old messages with a summary. The newest messages, called the tail, stay as
+    they are. The usable window is the model's window less `reserved`.
+
+    ```python
+    from effectagent import Agent, CompactionConfig
+
+    agent = Agent(compaction=CompactionConfig(trigger_tokens=50_000, keep_messages=10))
+    ```
+
+    A value that is out of range raises `ValueError`.
+
+    Args:
+        trigger_tokens: Compact at this size. 0 is the usable window, which also caps any other
+            value.
+        trigger_messages: Also compact at this many messages, counting each tool result as one. 0
+            turns this off.
+        reserved: The tokens to leave for the reply. It is at most a quarter of the window.
+        keep_tokens: The size of the tail. The default, -1, works it out from the ratio and its
+            bounds. 0 uses `keep_messages`.
+        keep_messages: The tail as a count of messages, 20 by default. Setting it without
+            `keep_tokens` selects it.
+        keep_tokens_min: The least that the ratio may give, 2,000 by default.
+        keep_tokens_max: The most that the ratio may give, 8,000 by default.
+        keep_tokens_ratio: The tail as a share of the usable window.
+        summary_prompt: Your own prompt for the summary. It must contain `{messages}`.
+        flush_before_compact: First ask the model for facts that should outlast the session.
+        offload_before_compact: Keep what is summarised within reach of the `recall` tool.
+        model: Another model to write the summaries. The default is the agent's own.
+        keep_user_tokens: The budget for repeating the user's earlier messages after a summary. -1
+            scales it to the window, and 0 keeps none.
+        keep_instruction_tokens: The same, for loaded skills and instructions.
+        keep_notes_tokens: The same, for notes on the files, names and commands in use.
+    """
 
     trigger_tokens: int
     trigger_messages: int
@@ -124,17 +158,21 @@ class CompactionConfig:
 
 @frozen
 class Inherit:
-    """Do as the parent does, even if that is nothing."""
+    """The setting that compacts as the parent does. `compaction=None` is short for it."""
 
 
 @frozen
 class Disabled:
-    """Never compact or prune."""
+    """The setting that never compacts or prunes. `compaction=False` is short for it."""
 
 
 @frozen
 class Custom:
-    """Use this config. Its omitted keys are the defaults, never the parent's."""
+    """The setting that compacts by a config. `compaction=config` is short for it.
+
+    Attributes:
+        config: The keys that it leaves out have their defaults, never the parent's values.
+    """
 
     config: CompactionConfig = field(default=Factory(CompactionConfig))
 
@@ -145,6 +183,7 @@ class Custom:
 
 
 CompactionSetting: TypeAlias = Inherit | Disabled | Custom
+"""What an agent declares about compaction: to inherit it, to turn it off, or a config."""
 
 
 def setting(value: CompactionSetting | CompactionConfig | bool | None) -> CompactionSetting:
@@ -158,7 +197,12 @@ def setting(value: CompactionSetting | CompactionConfig | bool | None) -> Compac
 
 @frozen
 class Policy:
-    """A resolved setting. No config means that compaction is off."""
+    """The compaction that is in force, once inheritance has been worked out.
+
+    Attributes:
+        config: The settings. None means that compaction is off.
+        source: Whether the agent declared them, inherited them, or has the defaults.
+    """
 
     config: CompactionConfig | None
     source: Literal["declared", "parent", "defaults"]

@@ -41,10 +41,16 @@ def _rules(given: str | Iterable[str]) -> tuple[str, ...]:
 
 @frozen
 class Approve:
-    """Let the call run.
+    """An answer that lets the call run. Pass it to `Agent.decide`.
 
-    Args:
-        arguments: Run it with these in place of all of the model's. The rules judge them again.
+    ```py
+    await agent.decide(question, Approve())
+    await agent.decide(other, Approve(arguments={"order": "A7", "amount": 5}))
+    ```
+
+    Attributes:
+        arguments: Run the call with these in place of all of the model's arguments. The permission
+            rules judge them again.
         allow: Rules such as "bash:pytest *". What they match needs no more approval in this
             session. They never lift a `deny`.
     """
@@ -57,43 +63,65 @@ class Approve:
 
 @frozen
 class Refuse:
-    """Say no. The model is told the reason."""
+    """An answer that stops the call from running. The run goes on without it.
+
+    Attributes:
+        reason: What the model is told, so that it can try something else.
+    """
 
     reason: str = field(default="", converter=clean)
 
 
 @frozen
 class Supply:
-    """Give the value that a question asks for, such as the result of an external tool."""
+    """An answer that gives what a question asks for, such as the result of an external tool.
+
+    Attributes:
+        value: Anything that can be stored as JSON. It must fit the question's `schema`.
+    """
 
     value: Any = field(converter=_as_json, hash=False)
 
 
 Ruling: TypeAlias = Decision | Approve | Refuse | Supply
-"""An answer to a `Question`. "once" is short for `Approve()`, and "no" for `Refuse()`."""
+"""Any answer to a `Question`. "once" is short for `Approve()`, and "no" for `Refuse()`."""
 
 
 @frozen
 class Question:
-    """A call that waits for a person: for approval or, if there is a `schema`, for a value."""
+    """A tool call that waits for a person.
+
+    Without a `schema` it asks for approval, and you answer with `Approve` or `Refuse`. With one it
+    asks for a value, and you answer with `Supply` or `Refuse`. `str(question)` describes it in one
+    line.
+
+    Attributes:
+        session: The session that asks. It may be a subagent's.
+        key: The call's place in that session.
+        agent: The name of the agent that made the call.
+        call: The tool's name and its arguments.
+        accesses: The things that need approval.
+        message: What a tool wants to know, if it asks for a value.
+        schema: The JSON Schema that the value must fit.
+    """
 
     session: str
-    key: str  # The call's place in its session.
+    key: str
     agent: str
     call: ToolCall
-    accesses: tuple[Access, ...]  # What needs approval.
-    message: str = field(default="", converter=clean)  # What a tool wants to know.
-    schema: Mapping[str, Any] | None = field(default=None, hash=False)  # JSON Schema
+    accesses: tuple[Access, ...]
+    message: str = field(default="", converter=clean)
+    schema: Mapping[str, Any] | None = field(default=None, hash=False)
     number: int = 0  # How many questions the call has asked before.
 
     @property
     def id(self) -> str:
-        """Names the question among all those in a store, for a form or a URL to carry."""
+        """An id that is unique in the store, for a form or a URL. `Agent.decide` takes it."""
         return f"{self.session}:{self.key}:{self.number}"
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """The call's arguments."""
+        """The call's arguments, parsed from their JSON."""
         return dict(json.loads(self.call.arguments))
 
     @property

@@ -81,14 +81,31 @@ class Progress:
 
 @frozen(slots=False)
 class View:
-    """A session as it is now. Get one from `Sessions`; never build one.
+    """A session as it is now, worked out from its log. It never changes once you have it.
 
-    Public: `info`, `length`, `source`, `profile`, `history`, `summary`, `pins`, `pending`,
-    `answer`, `failure`, `status`, `steps`, `compactions`, `usage`, `spent`, `tokens`, `window`.
+    A tool gets one as `context.view`, and a program from `Sessions.view`. Never build one yourself.
+    Members that the API reference leaves out are private.
+
+    Attributes:
+        info: The session's id, owner and title.
+        length: How many entries the log has.
+        source: Which agent the session belongs to.
+        profile: The settings that it runs with, your `labels` among them.
+        history: What the model sees, as a sequence of `Item`. After a compaction it is shorter than
+            the conversation. A reply joins it once all of its calls have results.
+        summary: The latest summary. It is empty before the first compaction.
+        pins: The notes that tools have pinned, by name.
+        pending: The mark of a compaction that is due, if there is one.
+        answer: The text of the current run's answer, once it has one.
+        failure: Why the current run failed, if it did.
+        steps: How many replies the model has given in the current run.
+        compactions: How many summaries the current run has made.
+        usage: What the current run has taken, with its subagents.
+        spent: What this session alone has taken, over all of its runs.
     """
 
     info: SessionInfo
-    length: int = 0  # Entries folded so far.
+    length: int = 0
     source: Source = Source()
     profile: Profile = Profile()
     briefing: Briefing = field(default=Briefing("", (), DEFAULT_WINDOW, 0), repr=False)
@@ -113,7 +130,7 @@ class View:
     found: tuple[str, ...] = ()  # The tools that searches have found, with the latest last.
     jobs: tuple[Spawned, ...] = ()  # Those whose end is not in the log.
     replies: int = 0
-    spent: Usage = NO_USAGE  # By this session alone, over all its runs.
+    spent: Usage = NO_USAGE
     unreported: int = 0  # An estimate of the tokens of replies that came with no usage.
 
     # The current run.
@@ -123,7 +140,7 @@ class View:
     reopened: bool = False  # A message has come since this run gave its answer.
     steps: int = 0
     compactions: int = 0
-    usage: Usage = NO_USAGE  # With its subagents'.
+    usage: Usage = NO_USAGE
 
     @property
     def calls(self) -> tuple[OpenCall, ...]:
@@ -136,7 +153,7 @@ class View:
 
     @property
     def tokens(self) -> int:
-        """The size of the next request: the last reported usage, and estimates for the rest."""
+        """The size of the next request: what the provider last counted, plus estimates."""
         return self.briefing.tokens + self.history.tokens + self.sizing.drift
 
     @property
