@@ -16,7 +16,10 @@ Fiber: TypeAlias = Generator[Any, Any, Any]
 
 
 def service(protocol: Callable[..., T]) -> T:
-    """A client for `protocol`: each method returns a `Call` for an interpreter to answer."""
+    """A client for a service. Each of its methods gives an effect for an interpreter to answer.
+
+    Inside a program, `now = yield from service(Clock).now()` asks whichever `Clock` is provided.
+    """
     return cast("T", _client(protocol))
 
 
@@ -52,19 +55,34 @@ def _method(protocol: type, name: str) -> Callable[..., Call]:
 
 
 class Clock(Protocol):
+    """The time. Every runtime provides one, and `ManualClock` is a double for it.
+
+    Laws:
+
+    - Once `sleep(seconds)` has ended, `now` is at least that much later.
+    - Under `run_pure` the time is virtual, so sleeping takes none.
+    """
+
     def now(self) -> Effect[float]:
-        """Seconds since the epoch."""
+        """Give the seconds since the epoch."""
 
     def sleep(self, seconds: float) -> Effect[None]:
-        """Wait."""
+        """Wait for this many seconds."""
 
 
 class Entropy(Protocol):
+    """Randomness. Every runtime provides it.
+
+    Laws:
+
+    - Under `run_pure`, the same seed gives the same values.
+    """
+
     def random(self) -> Effect[float]:
-        """A number in [0, 1)."""
+        """Give a number that is at least 0 and less than 1."""
 
     def token(self) -> Effect[str]:
-        """Twelve random hex digits, for an id."""
+        """Give twelve random hex digits, for an id."""
 
 
 class Spawned(Protocol):

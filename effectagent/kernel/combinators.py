@@ -32,6 +32,12 @@ _scheduler = service(Scheduler)
 
 @frozen(auto_exc=False)
 class TimedOut(Exception):
+    """What `timeout` fails with.
+
+    Attributes:
+        seconds: The limit that was passed.
+    """
+
     seconds: float
 
     def __str__(self) -> str:
@@ -49,11 +55,15 @@ def blocking(function: Callable[[], T]) -> Effect[T]:
 
 
 def from_result(result: Result[T, X]) -> Effect[T, X]:
+    """An effect that gives a `Success`'s value, or fails with a `Failure`'s error."""
     return fail(result.failure()) if isinstance(result, Failure) else succeed(result.unwrap())
 
 
 def from_future_result(make: Callable[[], FutureResult[T, X]]) -> Effect[T, X]:
-    """Takes a function because a `FutureResult` runs once, and an effect any number of times."""
+    """An effect that awaits the `FutureResult` which `make` gives.
+
+    It takes a function because a `FutureResult` runs once, and an effect any number of times.
+    """
     return _from_future_result(make)
 
 
@@ -69,7 +79,7 @@ async def _from_future_result(make: Callable[[], FutureResult[Any, Any]]) -> Any
 
 
 def attempt(inner: Effect[T, Y]) -> Effect[Result[T, Y]]:
-    """Give the outcome as a `Result`."""
+    """Run `inner`, and give its value or its error as a `Result`. This effect cannot fail."""
     return Program(_attempt, (inner,), {})
 
 
@@ -82,9 +92,13 @@ def _attempt(inner: Effect[Any, Any]) -> Do[Any, Any]:
 
 @frozen
 class catch(Generic[X]):
-    """`catch(Kind)(effect)` gives an error of that kind as a value, and lets others through.
+    """Turn one kind of error into a value, and let the others through.
 
-    Curried, because neither checker subtracts from a union in a single call.
+    Write it as `catch(Kind)(effect)`. It takes two calls so that type checkers can remove `Kind`
+    from the effect's error type.
+
+    Attributes:
+        kind: The class of the errors to catch.
     """
 
     kind: type[X]
@@ -103,7 +117,10 @@ def _catch(inner: Effect[Any, Any], kind: type[Exception]) -> Do[Any, Any]:
 
 
 def gather(effects: Iterable[Effect[T, Y]], limit: int | None = None) -> Effect[list[T], Y]:
-    """Run together, at most `limit` at a time. The first failure cancels the rest."""
+    """Run effects together, at most `limit` at a time, and give their values in order.
+
+    The first failure cancels the rest.
+    """
     if limit is not None and limit < 1:
         raise ValueError(f"limit must be at least 1, not {limit}")
     return _gather(tuple(effects), limit)
@@ -140,7 +157,7 @@ def _join(effects: Sequence[Effect[Any, Any]]) -> Do[None, Any]:
 
 
 def race(first: Effect[T, X], second: Effect[U, Y]) -> Effect[T | U, X | Y]:
-    """Give the outcome of whichever ends first, and cancel the other."""
+    """Run two effects together. Give the outcome of whichever ends first, and cancel the other."""
     return _race(first, second)
 
 
@@ -196,7 +213,7 @@ def bracket(
     use: Callable[[U], Effect[T, Y]],
     release: Callable[[U], Effect[object]],
 ) -> Effect[T, X | Y]:
-    """`ensuring`, for something that must first be taken: once it is, it is always released."""
+    """Take a resource with `acquire`, `use` it, and `release` it however the use ends."""
     return shield(acquire).bind(lambda held: ensuring(succeed(held).bind(use), release(held)))
 
 

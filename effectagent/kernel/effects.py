@@ -24,7 +24,25 @@ P = ParamSpec("P")
 
 
 class Effect(Generic[A, E]):
-    """Work that gives an `A` or fails with an `E`. Run it with `yield from`, inside a program."""
+    """A description of work that gives an `A` or fails with an `E`.
+
+    Making an effect does nothing. Run it with `yield from` inside a program, or hand it to `run`,
+    `run_sync` or `run_pure`. Running it twice does the work twice.
+
+    ```python
+    from effectagent import run_pure
+    from effectagent.kernel import Do, effect, sleep
+
+
+    @effect
+    def bake(minutes: int) -> Do[str]:
+        yield from sleep(minutes * 60)
+        return "baked"
+
+
+    assert run_pure(bake(40).map(str.upper)).unwrap() == "BAKED"
+    ```
+    """
 
     __slots__ = ()
 
@@ -39,19 +57,19 @@ class Effect(Generic[A, E]):
         raise TypeError(f"{self!r} has not run: did you forget `yield from`?")
 
     def map(self, function: Callable[[A], U]) -> Effect[U, E]:
-        """Transform the value."""
+        """An effect that gives what `function` makes of this one's value."""
         return Program(_map, (self, function), {})
 
     def bind(self, function: Callable[[A], Effect[U, Y]]) -> Effect[U, E | Y]:
-        """Go on with an effect made from the value."""
+        """An effect that goes on with the effect which `function` makes of this one's value."""
         return Program(_bind, (self, function), {})
 
     def alt(self, function: Callable[[E], X]) -> Effect[A, X]:
-        """Transform the error."""
+        """An effect that fails with what `function` makes of this one's error."""
         return Program(_alt, (self, function), {})
 
     def lash(self, function: Callable[[E], Effect[U, Y]]) -> Effect[A | U, Y]:
-        """Recover with an effect made from the error."""
+        """An effect that recovers from an error, with the effect which `function` makes of it."""
         return Program(_lash, (self, function), {})
 
 
@@ -111,7 +129,7 @@ class Program(_Application[A, E], frozen=True):
 
 
 class Call(_Application[Any, Any], frozen=True):
-    """One method call on a service, as data. Its function is the client's method."""
+    """One call of a service's method, as data. Interceptors, `Stepper` and `Trace` see these."""
 
     @property
     def service(self) -> type:
@@ -145,7 +163,11 @@ def effect(function: Callable[P, Effect[T, Y]]) -> Callable[P, Effect[T, Y]]: ..
 @overload
 def effect(function: Callable[P, T]) -> Callable[P, Effect[T]]: ...
 def effect(function: Callable[P, Any]) -> Callable[P, Effect[Any, Any]]:
-    """Make a generator, `async def` or plain function describe its work instead of doing it."""
+    """Make a function describe its work as an `Effect`, and not do it.
+
+    Use it as a decorator on a generator, an `async def` or a plain function. A function that is
+    decorated so is called a program.
+    """
     return functools.update_wrapper(described(function), function)
 
 

@@ -21,14 +21,22 @@ class around(Generic[S, P, T, X]):
     """Make a layer from a function that wraps one method of one service.
 
     ```python
+    from effectagent import ToolContext, around, defaults
+    from effectagent.domain import ToolCall
+    from effectagent.services import ToolOutput, Tools
+
+
     @around(Tools.run)
     def dry_run(inner: Tools, call: ToolCall, context: ToolContext) -> ToolOutput:
         return ToolOutput(f"Would have run {call.name}.")
+
+
+    interpreter = defaults().add(dry_run)
     ```
 
     The hook has the method's own signature, with `inner` in the place of `self`. `inner` is the
-    service as the earlier layers make it, so calling it never comes back to this hook. The hook
-    may be a plain function, an `async def` or a generator program.
+    service as the earlier layers make it, so calling it never comes back to this hook. The hook may
+    be a plain function, an `async def` or a generator program.
     """
 
     def __init__(self, method: Callable[Concatenate[S, P], Effect[T, X]]) -> None:

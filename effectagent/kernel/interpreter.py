@@ -38,37 +38,61 @@ class Provide:
 
 @frozen
 class provide(Generic[T]):
-    """Start a layer for a service. Curried, so that checkers hold the implementation to it."""
+    """Start a layer that implements a service, as in `provide(Model).value(my_model)`.
 
-    service: Callable[..., T]  # Not type[T], which mypy refuses for a Protocol.
+    It takes two calls so that type checkers can hold the implementation to the Protocol.
+
+    Attributes:
+        service: The Protocol to implement.
+    """
+
+    service: Callable[..., T]
 
     def value(self, implementation: T) -> Layer:
         """Use this very object, in every run."""
         return Provide(self.service, _checked(self.service, implementation))
 
     def using(self, factory: Callable[..., T]) -> Layer:
-        """Build one each time the interpreter opens. Required parameters name its services."""
+        """Build an implementation each time the interpreter opens.
+
+        Each required parameter of `factory` must be annotated with a service, and gets its client.
+        """
         return Provide(self.service, factory, _needs(factory))
 
     def owning(
         self, factory: Callable[..., AbstractContextManager[T] | AbstractAsyncContextManager[T]]
     ) -> Layer:
-        """Like `using`, for a resource: opened in the layers' order and closed in reverse."""
+        """Like `using`, for a factory that gives a context manager.
+
+        Such resources are opened in the order of the layers, and closed in reverse.
+        """
         return Provide(self.service, factory, _needs(factory), owned=True)
 
 
 def intercept(interceptor: Interceptor, *services: Callable[..., object]) -> Layer:
     """A layer that wraps every call to `services`, or to every service if none is named.
 
-    Use it for work that is the same for all calls, such as logging. To wrap one method, use
-    `around`, which type checkers can follow.
+    `interceptor` takes the `Call` and an effect that proceeds with it. Use this for work that is
+    the same for all calls, such as logging. To wrap one method, use `around`, which type checkers
+    can follow.
     """
     return Intercept(interceptor, services)
 
 
 @frozen(init=False)
 class Interpreter:
-    """An immutable stack of layers, and itself a layer."""
+    """A stack of layers, which together answer a program's calls to services.
+
+    A later provider of a service replaces an earlier one. A later hook wraps the earlier ones. An
+    interpreter never changes, and is itself a layer.
+
+    ```python
+    from effectagent import defaults
+    from effectagent.layers import budget, on_event
+
+    interpreter = defaults().add(budget(tokens=100_000), on_event(print))
+    ```
+    """
 
     _layers: tuple[Provide | Intercept | Hook, ...]
 
@@ -81,6 +105,7 @@ class Interpreter:
         object.__setattr__(self, "_layers", tuple(flat))
 
     def add(self, *layers: Layer) -> Interpreter:
+        """A new interpreter with these layers on top of this one's."""
         return Interpreter(self, *layers)
 
     def provide(self, service: Callable[..., object], implementation: object) -> Interpreter:
@@ -90,14 +115,16 @@ class Interpreter:
         return self.add(provide(service).value(implementation))
 
     def intercept(self, service: Callable[..., object], interceptor: Interceptor) -> Interpreter:
+        """Short for adding `intercept(interceptor, service)`."""
         return self.add(intercept(interceptor, service))
 
     def missing(self) -> list[str]:
-        """One line for each service that a layer needs and none provides."""
+        """Give one line for each service that a layer needs and no layer provides."""
         return _missing(_providers(self), (Clock, Entropy).__contains__)
 
 
 Layer: TypeAlias = Provide | Intercept | Hook | Interpreter
+"""A part of an interpreter. `provide`, `around` and `intercept` each make one."""
 
 
 def _providers(interpreter: Interpreter) -> dict[Any, Provide]:

@@ -10,17 +10,25 @@ from effectagent.kernel import Effect
 
 
 class Project(Protocol):
+    """What the system prompt says of the workspace: its folder, instructions and skills.
+
+    Laws:
+
+    - Only `skill` can fail. A file that cannot be read is left out of the other answers.
+    - Instructions come in order, from the most general to the most specific.
+    """
+
     def environment(self) -> Effect[Environment]:
-        """The working folder and the platform."""
+        """Give the working folder and the platform."""
 
     def instructions(self) -> Effect[Sequence[Instructions]]:
-        """The user's own, then those from the repository's root down to the working folder."""
+        """Give the user's own instructions, then those from the repository's root downwards."""
 
     def instructions_for(self, path: str) -> Effect[Sequence[Instructions]]:
-        """Those in the folders below the working folder that lead to this file."""
+        """Give the instructions in the folders between the working folder and this file."""
 
     def skills(self) -> Effect[Sequence[Skill]]:
-        """Every skill, by name."""
+        """Give every skill, in the order of their names."""
 
     def skill(self, name: str) -> Effect[str, ToolError]:
-        """The body of one."""
+        """Give the body of the skill with this name."""

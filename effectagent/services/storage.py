@@ -10,36 +10,53 @@ from effectagent.kernel import Do, Effect, effect
 
 
 class Memory(Protocol):
-    """Facts that outlast a session.
+    """Keeps facts that outlast a session. By default they are in the `Store`.
 
-    `workspace` is a key: the session's folder, with its owner in front if it has one.
+    `workspace` is a key. It is the session's folder, with its owner in front if it has one.
+
+    Laws:
+
+    - A fact is kept once for each key, and is never given for another key.
+
+    `effectagent.testing.contracts.StoreContract` tests a store's two methods.
     """
 
     def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
         """Add facts. One that is already there stays where it is."""
 
     def facts(self, workspace: str, limit: int) -> Effect[list[str], StoreError]:
-        """The newest first."""
+        """Give at most `limit` facts, the newest first."""
 
 
 class Store(Memory, Protocol):
-    """Append-only logs. Positions count from 1, with no gaps.
+    """Keeps each session's log. The `store` layer gives one in memory, SQLite or Postgres.
 
-    A session that does not exist is `SessionNotFound`, for every method that names one but
-    `release` and `delete`.
+    Laws:
+
+    - A log only grows. Its positions count from 1, with no gaps, in one order for every reader.
+    - An append stores all of its records or none. The first record with an id stands.
+    - A session has one live claim at a time. A writer that has lost its claim changes nothing.
+    - Any text comes back exactly as it went in.
+    - A session that does not exist is `SessionNotFound`. That holds for every method that names
+      one, apart from `release` and `delete`.
+
+    `effectagent.testing.contracts.StoreContract` tests an implementation against these laws.
     """
 
     def create(self, info: SessionInfo) -> Effect[bool, StoreError]:
-        """False if a session has that id already."""
+        """Make a session with an empty log. Give False if a session has that id already."""
 
     def find(self, session: str) -> Effect[SessionInfo, StoreError]:
-        """One session."""
+        """Give what is known of one session."""
 
     def sessions(self, root: str | None = None) -> Effect[list[SessionInfo], StoreError]:
-        """All sessions without a parent, or all in the tree of `root`. The oldest come first."""
+        """List the sessions that have no parent, or all in the tree of `root`, the oldest first."""
 
     def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
-        """A new claim. `SessionBusy` if a live writer has one, unless `force` voids that."""
+        """Become the session's writer, and give a token to pass to `append` and `release`.
+
+        It fails with `SessionBusy` if a live writer has a claim. `force` voids that claim.
+        """
 
     def release(self, session: str, claim: str) -> Effect[None, StoreError]:
         """End the claim, if it still holds."""
@@ -47,29 +64,33 @@ class Store(Memory, Protocol):
     def append(
         self, session: str, records: Sequence[Record], after: int, claim: str | None
     ) -> Effect[list[Record], StoreError]:
-        """Add the records whose ids are new, all or none, and give all records past `after`.
+        """Add the records whose ids are new, and give all records past position `after`.
 
-        A claim that no longer holds is `SessionBusy`. A user's message or answer needs none.
+        It fails with `SessionBusy` if `claim` no longer holds. A user's message or answer needs no
+        claim, and comes with None.
         """
 
     def read(
         self, session: str, after: int = 0, limit: int | None = None
     ) -> Effect[list[Record], StoreError]:
-        """The records past position `after`, in order."""
+        """Give the records past position `after`, in order, and at most `limit` of them."""
 
     def get(self, session: str, id: str, after: int = 0) -> Effect[Record | None, StoreError]:
-        """The record with this id, if it is past `after`."""
+        """Give the record with this id, if it is past position `after`."""
 
     def search(
         self, session: str, query: str, after: int, limit: int
     ) -> Effect[list[str], StoreError]:
-        """Ids of records past `after` that match: those with every term first, then the best."""
+        """Give the ids of the records past position `after` that match `query`.
+
+        Those that hold every term come first, and then the best of the rest.
+        """
 
     def save(self, view: View) -> Effect[None, StoreError]:
         """Keep a snapshot, so that loading need not fold the log from its start."""
 
     def load(self, session: str) -> Effect[View | None, StoreError]:
-        """The latest snapshot. It is only a cache, so None is always a correct answer."""
+        """Give the latest snapshot. It is only a cache, so None is always a correct answer."""
 
     def delete(self, session: str) -> Effect[None, StoreError]:
         """Remove a session, its subagents' sessions, and all that is kept of them.
@@ -81,10 +102,15 @@ class Store(Memory, Protocol):
     def newest(
         self, owner: str | None, limit: int, before: tuple[float, str] | None = None
     ) -> Do[list[SessionInfo], StoreError]:
-        """Sessions without a parent, by falling `(created, id)`, from just below `before`.
+        """Give one page of the sessions that have no parent, the newest first.
 
-        They are those of `owner`, or with None, those of everybody. This method is optional:
-        the default reads the whole list, so give a large store its own, over an index.
+        This method is optional. The default reads the whole list, so give a large store its own,
+        over an index.
+
+        Args:
+            owner: List only this owner's sessions. None lists everybody's.
+            limit: The most sessions to give.
+            before: Start just below this `(created, id)`, which is also the order of the list.
         """
         found = [
             info

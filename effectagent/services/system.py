@@ -15,47 +15,79 @@ Kind: TypeAlias = Literal["file", "folder", "link", "special", "missing"]
 
 @frozen
 class Location:
-    """Where a path leads. All four paths are absolute."""
+    """Where a path leads. All four of its paths are absolute.
 
-    path: str  # After `~`, `..` and symlinks.
-    named: str  # The same, but with symlinks left as they were written.
+    Attributes:
+        path: The real path, after `~`, `..` and symbolic links.
+        named: The same, but with symbolic links left as they were written.
+        kind: What is there: "file", "folder", "link", "special" or "missing".
+        workspace: The working folder.
+        home: The user's home folder.
+    """
+
+    path: str
+    named: str
     kind: Kind
     workspace: str
     home: str
 
 
 class Files(Protocol):
-    """All but `locate` take the `path` of a `Location`. Permissions are not checked here."""
+    """The file system that the built-in tools work on. `MemoryFiles` is a double for it.
+
+    Laws:
+
+    - Paths are written with `/`. Every method but `locate` takes the `path` of a `Location`.
+    - A write is whole or does not happen.
+    - It checks no permission rules. The loop has judged the call before it gets here.
+    """
 
     def locate(self, path: str) -> Effect[Location, ToolError]:
         """Resolve a path, which need not exist. A relative one starts at the workspace."""
 
     def entries(self, folder: str) -> Effect[Mapping[str, Kind], ToolError]:
-        """What a folder holds, by name."""
+        """Give the name and the kind of each thing in a folder."""
 
     def read(self, path: str, start: int, size: int) -> Effect[bytes, ToolError]:
-        """`size` bytes from `start`, or fewer at the end of the file."""
+        """Give `size` bytes from `start`, or fewer at the end of the file."""
 
     def peek(self, paths: Sequence[str], size: int) -> Effect[list[bytes | None]]:
-        """The first bytes of many files at once. None for one that cannot be read."""
+        """Give the first `size` bytes of each file, or None for one that cannot be read."""
 
     def write(
         self, path: str, data: bytes, replacing: bytes | None = None
     ) -> Effect[bool, ToolError]:
-        """Write all or nothing, making folders. False if the file no longer holds `replacing`."""
+        """Write a file, and make its folders if they are missing.
+
+        If `replacing` is given and the file no longer holds it, write nothing and give False.
+        """
 
 
 @frozen
 class Exit:
-    """How a command ended."""
+    """How a command ended.
 
-    output: str = ""  # Both streams, in the order written.
-    status: int | None = 0  # None if it timed out.
+    Attributes:
+        output: Its standard output and standard error, in the order written.
+        status: Its exit status. None means that it timed out.
+    """
+
+    output: str = ""
+    status: int | None = 0
 
 
 class Shell(Protocol):
+    """Runs the commands of the `bash` tool. `ScriptedShell` is a double for it.
+
+    Laws:
+
+    - A command that fails or times out still gives an `Exit`. `ToolError` is for one that could not
+      be run.
+    - It checks no permission rules. The loop has judged the call before it gets here.
+    """
+
     def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
-        """Run a line of bash in the workspace, with no input, for at most so many seconds."""
+        """Run a line of bash in the workspace, with no input, for at most `timeout` seconds."""
 
 
 class Confinement(Protocol):

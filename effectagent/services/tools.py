@@ -33,14 +33,40 @@ _NO_DEPS: Any = None
 
 @frozen(slots=False)
 class ToolContext(Generic[Deps]):
-    """Where a call is made, and with what. A tool gets it by annotating a parameter with it.
+    """What a tool can know of the run that calls it.
 
-    Write `ToolContext[MyDeps]` to give `deps` a type. Prompt functions and validators get one too.
+    A tool gets one by annotating a parameter with this class. The model does not see that
+    parameter. Prompt functions and validators get a context too.
+
+    ```python
+    from dataclasses import dataclass
+
+    from effectagent import Agent, ToolContext
+
+
+    @dataclass
+    class Shop:
+        stock: dict[str, int]
+
+
+    def count(context: ToolContext[Shop], item: str) -> int:
+        # The model sees only `item`.
+        return context.deps.stock.get(item, 0)
+
+
+    agent = Agent(deps=Shop, tools=[count])
+    ```
+
+    Attributes:
+        view: The session as it is now. `view.info` has its id and its owner.
+        key: Names this call within the session. It stays the same if the call runs again, so with
+            the session's id it makes an idempotency key.
+        deps: What the run was given as `deps=`. Write `ToolContext[Shop]` to give it a type.
     """
 
     view: View = field(repr=False)
-    key: str  # Unique in the session, and the same if the call runs again.
-    deps: Deps = field(default=_NO_DEPS, repr=False, eq=False)  # What the run was given.
+    key: str
+    deps: Deps = field(default=_NO_DEPS, repr=False, eq=False)
 
     def progress(
         self, text: str = "", done: float | None = None, total: float | None = None
@@ -59,20 +85,37 @@ class ToolContext(Generic[Deps]):
 
 @frozen(slots=False)
 class ToolOutput:
-    """What a tool returns when text is not enough."""
+    """What a tool returns when text alone is not enough.
+
+    Attributes:
+        text: What the model is told.
+        images: Pictures to show the model.
+        is_error: Tell the model that the call failed.
+        pins: Notes by name, which every summary repeats word for word. A note that is empty ends at
+            the next summary or prune.
+        protected: Never prune this result.
+        usage: What the tool spent on models. It counts towards the run's usage.
+    """
 
     text: str
     images: tuple[Image, ...] = ()
     is_error: bool = False
-    # Notes by name that every summary repeats verbatim. An empty one ends at a summary or prune.
     pins: Mapping[str, str] = field(factory=dict, hash=False)
-    protected: bool = False  # Never pruned.
-    usage: Usage = NO_USAGE  # Spent on the run's behalf.
+    protected: bool = False
+    usage: Usage = NO_USAGE
 
 
 @frozen
 class Tool:
-    """Make one with `tool`. `run` and `needs` take the arguments as JSON."""
+    """A tool as the loop uses it. Make one with `tool`. Calling it calls its function.
+
+    Attributes:
+        spec: What the model is told of it.
+        run: Runs a call. It takes the arguments as JSON text.
+        needs: Says what a call would do, for the permission rules to judge. It takes the same.
+        timeout: The seconds after which the model gets an error result.
+        function: The function that it was made from, if there is one.
+    """
 
     spec: ToolSpec
     run: Callable[[str, ToolContext], Effect[ToolOutput, Any]] = field(repr=False, eq=False)
@@ -80,7 +123,7 @@ class Tool:
         default=None, repr=False, eq=False
     )
     timeout: float | None = None
-    function: Callable[..., Any] | None = field(default=None, repr=False)  # What it was made from.
+    function: Callable[..., Any] | None = field(default=None, repr=False)
     # Says what is wrong with the arguments, if anything is, before a person is asked about them.
     check: Callable[[str], str | None] | None = field(default=None, repr=False, eq=False)
 
@@ -92,34 +135,59 @@ class Tool:
 
 
 class Tools(Protocol):
+    """Offers tools to the model, and runs its calls. Wrap `run` to act on every call.
+
+    Laws:
+
+    - `offer` keeps a stable order, since any change costs the provider's whole cache.
+    - `needs` changes nothing, since it is called before the call is allowed.
+    - A call that the rules deny never runs, whatever `needs` says and however a layer rewrites it.
+    - API keys are masked in what `run` gives.
+    - What `run` raises becomes an error result for the model.
+
+    The loop enforces the last three for any implementation.
+    """
+
     def offer(self, profile: Profile) -> Effect[tuple[ToolSpec, ...]]:
-        """The tools that this agent may call, in a stable order."""
+        """Give the tools that this agent may call."""
 
     def needs(self, call: ToolCall, context: ToolContext) -> Effect[Sequence[Access], ToolError]:
-        """What the call would do, for the permission rules to judge."""
+        """Say what the call would do, for the permission rules to judge."""
 
     def run(self, call: ToolCall, context: ToolContext) -> Effect[ToolOutput, ToolError | RunError]:
         """Run a call that was allowed."""
 
 
 class Catalog(Protocol):
-    """What an `Agent` brings along: its code, which no log can hold."""
+    """An agent's code, which no log can hold. `Agent.layer` provides it.
+
+    Laws:
+
+    - A process that resumes a session must offer the same tools under the same names, since the log
+      holds only the names.
+    """
 
     def tools(self) -> Effect[Mapping[str, Tool]]:
-        """Its tools and its subagents', by name."""
+        """Give the tools of the agent and of its subagents, by name."""
 
     def agents(self) -> Effect[Sequence[AgentSpec]]:
-        """Its declared subagents."""
+        """Give the subagents that the agent declares."""
 
     def aliases(self) -> Effect[Mapping[str, str]]:
-        """The models that names like `sonnet` in agent files stand for."""
+        """Give the models that names such as `sonnet` in agent files stand for."""
 
 
 class Mcp(Protocol):
-    """MCP servers. Their tools are named `mcp__SERVER__TOOL`."""
+    """The tools of MCP servers. The `mcp_servers` layer provides it.
+
+    Laws:
+
+    - A tool is named `mcp__SERVER__TOOL`.
+    - A server that does not start is left out. It fails neither the other servers nor the run.
+    """
 
     def tools(self) -> Effect[Mapping[str, Tool]]:
-        """The tools of every server that came up, by name."""
+        """Give the tools of every server that has started, by name."""
 
     def instructions(self) -> Effect[Sequence[Instructions]]:
-        """What each server says about its use."""
+        """Give what each server says about how to use it."""
