@@ -1,7 +1,9 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +37,31 @@ def test_the_examples_of_a_page_run(page, tmp_path):
     for block in blocks(page, "py"):
         compile(block, page.name, "exec")
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
-    execute(script)
+    printed = execute(script)
+    for shown in re.findall(r"prints:\n\n```text\n(.*?)^```", page.read_text(), re.S | re.M):
+        assert shown in printed
+
+
+def typed(command, folder):
+    """What a terminal shows for this command."""
+    line = command.replace("python", shlex.quote(sys.executable), 1)
+    done = subprocess.run(
+        ["env", "COLUMNS=80", *shlex.split(line)], cwd=folder, capture_output=True, text=True
+    )
+    killed = done.returncode == -signal.SIGKILL
+    assert killed or done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr + "Killed\n" * killed
+
+
+def test_the_tutorial_shows_what_its_commands_print(tmp_path):
+    page = ROOT / "docs/tutorial.md"
+    for listing in blocks(page, "py"):
+        (tmp_path / listing.split()[1]).write_text(listing)
+    commands = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M)
+    assert len(commands) == page.read_text().count("\n$ ") > 0
+    untimed = re.compile(r" in [\d.]+s$", re.M)
+    for command, shown in commands:
+        assert untimed.sub("", typed(command, tmp_path)) == untimed.sub("", shown), command
 
 
 @each_page
@@ -78,3 +104,8 @@ def test_the_providers_example_for_a_local_server_runs_against_a_stand_in(capsys
 def test_an_example_runs_outside_the_checkout(name, ending, tmp_path):
     script = shutil.copy(ROOT / f"docs/examples/{name}.py", tmp_path)
     assert execute(Path(script)).endswith(ending)
+
+
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/index.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"]({page.name})" not in index] == ["index.md"]
