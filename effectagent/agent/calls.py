@@ -8,15 +8,16 @@ No call's error touches its siblings.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from effectagent.agent import approvals
 from effectagent.agent.containment import contained, is_output, without_keys
 from effectagent.agent.judging import call_at, judge
-from effectagent.domain import Paused, Question, RunError, ToolError, ToolResult, View
+from effectagent.domain import Paused, Question, RunError, StoreError, ToolError, ToolResult, View
 from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Returned, Sound, Started, Suspended
 from effectagent.domain.view import OpenCall
-from effectagent.kernel import Do, attempt, effect, gather, service, shield
+from effectagent.kernel import Do, Effect, attempt, effect, gather, service, shield
 from effectagent.kernel.effects import Failed
 from effectagent.rules.questions import waiting_for
 from effectagent.rules.replies import result_id
@@ -92,22 +93,23 @@ def _run(tools: Tools, open_call: OpenCall, context: ToolContext) -> Do[Paused |
 
 def _store(view: View, open_call: OpenCall, output: ToolOutput) -> Do[None, RunError]:
     try:
+        output = yield from without_keys(output)  # A layer may have answered in the tool's place.
         yield from _write(view, open_call, output)
     except (Exception, Failed, GeneratorExit):
         raise
     except BaseException:
         # Cancelled, but the work is done. Writes can be repeated, so only now pay for a shield.
-        yield from attempt(shield(effect(_write)(view, open_call, output)))
+        masked = effect(without_keys)(output)
+        yield from attempt(shield(masked.bind(partial(_write, view, open_call))))
         raise
 
 
-def _write(view: View, open_call: OpenCall, output: ToolOutput) -> Do[None, RunError]:
+def _write(view: View, open_call: OpenCall, output: ToolOutput) -> Effect[View, StoreError]:
     key, call = open_call.key, open_call.call
-    output = yield from without_keys(output)  # A layer may have answered in the tool's place.
     text = output.text if output.text.strip() else "(no text)"
     result = ToolResult(call.id, call.name, text, output.is_error, output.images)
     entry = Returned(key, result, output.pins, output.protected, output.usage)
-    yield from _sessions.append(view.info.id, Sound({result_id(key): entry}))
+    return _sessions.append(view.info.id, Sound({result_id(key): entry}))
 
 
 def _failure(error: ToolError) -> ToolOutput:
@@ -118,7 +120,7 @@ def _batches(view: View) -> list[list[OpenCall]]:
     """The open calls in order. Neighbours that allow it share a batch."""
     batches: list[list[OpenCall]] = []
     joinable = False
-    for open_call in view.calls:
+    for open_call in view.turn.calls:
         if open_call.result is None:
             concurrent = open_call.spec is None or open_call.spec.concurrent
             if not (joinable and concurrent):

@@ -46,10 +46,9 @@ class SlidingWindow(_Clients):
     def __init__(self, sessions: Sessions = _SESSIONS, events: Events = _EVENTS) -> None:
         vars(self).update(sessions=sessions, events=events)  # A subclass may be frozen.
 
-    @effect
-    def is_overflow(self, view: View) -> bool:
+    def is_overflow(self, view: View) -> Effect[bool]:
         """Whether the context has reached a trigger of the agent's `CompactionConfig`."""
-        return must_shrink(view) is not None
+        return succeed(must_shrink(view) is not None)
 
     @effect
     def prune(self, session: str) -> Do[Pruned, StoreError]:

@@ -51,7 +51,7 @@ class AgentLoop:
             return CONTINUE
 
         view = yield from turns.prepare(self.model, view)
-        if view.calls:  # A crash or a pause left them open.
+        if view.turn.calls:  # A crash or a pause left them open.
             return (yield from calls.settle(self.tools, view)) or CONTINUE
 
         if (yield from self.compaction.is_overflow(view)):

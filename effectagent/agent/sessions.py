@@ -162,8 +162,12 @@ class LoggedSessions:
         claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
         heard = is_heard((yield from HANDLERS))
         events: list[Event] = []
-        stored = yield from self.store.append(session, records, view.length, claim)
-        for record in (yield from foldable(view, stored)) if has_rewind(stored) else stored:
+        stored: Sequence[Record] = yield from self.store.append(
+            session, records, view.length, claim
+        )
+        if Rewound in kinds or stored != records:  # Someone else may have rewound.
+            stored = yield from foldable(view, stored)
+        for record in stored:
             before, view = view, apply(view, record)
             if heard and record.id in entries:  # Other writers report their own.
                 events += events_of(before, record, view)

@@ -11,7 +11,7 @@ from effectagent.agent.finding import FINDING
 from effectagent.agent.judging import by_name, named
 from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
 from effectagent.domain.errors import Waiting
-from effectagent.kernel import Do, TimedOut, effect, fail, timeout
+from effectagent.kernel import Do, Effect, TimedOut, effect, fail, succeed, timeout
 from effectagent.rules.finding import FINDER
 from effectagent.rules.jobs import JOB, STARTERS
 from effectagent.rules.masking import MASK
@@ -36,7 +36,10 @@ class Toolbox:
         own, served = (yield from self.catalog.tools()), (yield from self.mcp.tools())
         tools = {**own, **served}
         specs = []
-        for spec in (tool.spec for name, tool in tools.items() if is_offered(profile, name)):
+        for tool in (tool for name, tool in tools.items() if is_offered(profile, name)):
+            # `needs` relies on this mark, which a tool that was made by hand may lack.
+            unmarked = tool.needs and not tool.spec.guarded
+            spec = evolve(tool.spec, guarded=True) if unmarked else tool.spec
             if not spec.delegates:
                 specs.append(evolve(spec, deferrable=True) if spec.name in served else spec)
             elif profile.depth < profile.max_depth:
@@ -55,8 +58,14 @@ class Toolbox:
         given = (each.spec for each in profile.external if each.spec.name not in tools)
         return (*specs, *(spec for spec in given if not is_denied(profile.rules, spec.name)))
 
+    def needs(self, call: ToolCall, context: ToolContext) -> Effect[Sequence[Access], ToolError]:
+        spec, rules = context.view.briefing.by_name.get(call.name), context.view.profile.rules
+        if spec and not (spec.guarded or any(rules)):  # Nothing could tell two such calls apart.
+            return succeed(by_name(call.name))
+        return self._needs(call, context)
+
     @effect
-    def needs(self, call: ToolCall, context: ToolContext) -> Do[Sequence[Access], ToolError]:
+    def _needs(self, call: ToolCall, context: ToolContext) -> Do[Sequence[Access], ToolError]:
         own = (yield from self.catalog.tools()).get(call.name)
         tool = own or (yield from self._find(call.name, context))
         if tool.needs is None:
@@ -78,7 +87,8 @@ class Toolbox:
 
     @effect
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
-        tool = yield from self._find(call.name, context)
+        own = (yield from self.catalog.tools()).get(call.name)
+        tool = own or (yield from self._find(call.name, context))
         if MASK in call.arguments and call.name in ("write", "edit", "bash"):
             return (yield from fail(ToolError(_UNWRITABLE)))
         work = tool.run(call.arguments, context)
@@ -90,8 +100,8 @@ class Toolbox:
         return (yield from fail(output)) if isinstance(output, ToolError) else output
 
     def _find(self, name: str, context: ToolContext) -> Do[Tool, ToolError]:
-        tool = (yield from self.catalog.tools()).get(name)
-        tool = tool or (yield from self.mcp.tools()).get(name) or FINDING.get(name)
+        """A tool that is not in the catalog."""
+        tool = (yield from self.mcp.tools()).get(name) or FINDING.get(name)
         for given in () if tool else context.view.profile.external:
             if given.spec.name == name:
                 return waiting_tool(given)

@@ -53,7 +53,7 @@ def prepare(model: Model, view: View) -> Do[View, RunError]:
         view = yield from _sessions.view(session)
         if problem := conversation_problem(view):  # Someone wrote to the store, past the guard.
             return (yield from fail(GuaranteeBroken(*invalid_request(problem))))
-    if not view.calls and (text := nudge(view)):
+    if not view.turn.calls and (text := nudge(view)):
         yield from _sessions.append(session, Sound({f"n{view.length}": Nudged(text)}))
         view = yield from _sessions.view(session)
     return view
@@ -143,4 +143,4 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
     if after.replies == view.replies:  # Going on would ask, and pay, for ever.
         problem = "the guarantee 'progress' would be broken: `Sessions` did not store the reply"
         return (yield from fail(GuaranteeBroken(problem, "progress")))
-    return (yield from brief(model, after)) if after.calls and not after.briefed else after
+    return (yield from brief(model, after)) if not after.briefed and after.calls else after

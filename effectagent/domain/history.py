@@ -102,11 +102,11 @@ class History(_Prefix[Item]):
 
     def _grow(self, items: Iterable[Item]) -> None:
         for item in items:
-            if isinstance(item.message, AssistantMessage):
-                for call in item.message.calls:
+            if isinstance(message := item.message, AssistantMessage):
+                for call in message.calls:
                     self._calls.setdefault(call.id, len(self._values))
             self._values.append(item)
-            self._messages.append(item.message)
+            self._messages.append(message)
             self.tokens += item.tokens
         self._length = len(self._values)
 

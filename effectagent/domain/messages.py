@@ -221,7 +221,7 @@ class Source:
     depth: int = 0
 
 
-@frozen(slots=False)
+@frozen
 class ModelRequest:
     """All that a `Model` is given for one call.
 

@@ -30,7 +30,7 @@ class Given:
     ruling: Ruling
 
 
-@frozen(slots=False)
+@frozen
 class OpenCall:
     """A call of the latest reply, until all of its siblings have returned too."""
 
@@ -44,7 +44,7 @@ class OpenCall:
     result: Item | None = None
 
 
-@frozen(slots=False)
+@frozen
 class Turn:
     """A reply whose calls do not all have results yet."""
 
@@ -55,7 +55,7 @@ class Turn:
     check: Check | None = None  # Of its run, while it is set aside.
 
 
-@frozen(slots=False)
+@frozen
 class Sizing:
     """What the provider has taught us about the window, and about our estimates."""
 
@@ -67,7 +67,7 @@ class Sizing:
     compacted: int = 0  # The size of the context just after the last summary.
 
 
-@frozen(slots=False)
+@frozen
 class Progress:
     """Whether the current run is getting anywhere."""
 

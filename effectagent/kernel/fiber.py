@@ -59,10 +59,12 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
                 continue
             while True:  # Until the effect has become a value, or a frame to run.
                 if kind is Call:
-                    function = linked(value._function) or handlers[value._function]
-                    if (fuel := fuel - 1) <= 0 and value._function.service is not Scheduler:
-                        fuel, function = handlers.fuel, partial(_after_checkpoint, function)
+                    method, args, kwargs = value._function, value._args, value._kwargs
+                    handler = linked(method) or handlers[method]
+                    if (fuel := fuel - 1) <= 0 and method.service is not Scheduler:
+                        fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
                         check_depth(stack)
+                    value = handler(*args, **kwargs) if kwargs else handler(*args)
                 elif kind is Succeed:
                     value = value.value
                     break
@@ -77,15 +79,12 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
                     value = handlers
                     break
                 elif kind is Program or issubclass(kind, Program):
-                    function = value._function
+                    function, args, kwargs = value._function, value._args, value._kwargs
+                    value = function(*args, **kwargs) if kwargs else function(*args)
                 elif kind is Fail:
                     raise Failed(value.error)
                 else:
                     break
-                if value._kwargs:
-                    value = function(*value._args, **value._kwargs)
-                else:
-                    value = function(*value._args)
                 kind = type(value)
         except GeneratorExit:
             for frame in (top, *reversed(stack)):

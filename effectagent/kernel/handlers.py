@@ -58,21 +58,22 @@ class Hook:
 class Handlers(dict[Any, Handler]):
     """Maps the methods of services' clients to their handlers."""
 
-    __slots__ = ("_wrapping", "fuel", "provided", "wrappers")
+    __slots__ = ("_outer", "fuel", "provided", "wrappers")
 
     def __init__(
         self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook] = (), *, fuel: int
     ) -> None:
         self.provided = provided
-        self.wrappers = sorted(wrappers, key=lambda layer: not _is_guard(layer))
+        self.wrappers = wrappers  # The guards first, since they stand innermost.
         self.fuel = fuel  # Calls between checkpoints.
-        self._wrapping: dict[Any, list[tuple[int, Intercept | Hook]]] = {}
+        self._outer: Handlers | None = None  # One with the same wrappers, whose links still hold.
 
     def under(self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook]) -> Handlers:
         """These handlers with other providers, and with more wrappers around ours."""
-        handlers = Handlers(provided, [*self.wrappers, *wrappers], fuel=self.fuel)
+        layers = sorted([*self.wrappers, *wrappers], key=_is_layer) if wrappers else self.wrappers
+        handlers = Handlers(provided, layers, fuel=self.fuel)
         if not wrappers:  # As when a run starts, which only brings its agent's tools.
-            handlers._wrapping = self._wrapping
+            handlers._outer = self
         return handlers
 
     def provider(self, protocol: object) -> Any:
@@ -80,18 +81,21 @@ class Handlers(dict[Any, Handler]):
         return self.provided.get(protocol)
 
     def __missing__(self, method: Any) -> Handler:
-        handler = self[method] = self.link(method, len(self.wrappers))
+        outer, protocol = self._outer, method.service
+        if outer is not None and self.provided.get(protocol) is outer.provided.get(protocol):
+            handler = self[method] = outer[method]
+        else:
+            handler = self[method] = self.link(method, len(self.wrappers))
         return handler
 
     def link(self, method: Any, depth: int) -> Handler:
         """The handler of `method` inside the first `depth` wrappers."""
         protocol, declared, handler = method.service, method.declared, self._provided(method)
-        if (wrapping := self._wrapping.get(method)) is None:
-            wrapping = self._wrapping[method] = [
-                (index, layer)
-                for index, layer in enumerate(self.wrappers)
-                if (layer.method is declared if isinstance(layer, Hook) else layer.covers(protocol))
-            ]
+        wrapping = [
+            (index, layer)
+            for index, layer in enumerate(self.wrappers)
+            if (layer.method is declared if isinstance(layer, Hook) else layer.covers(protocol))
+        ]
         # `Store` is also the `Memory`. A hook on a method that they share must run only once.
         forwards = wrapping and getattr(handler, "declared", None) is declared
         for index, layer in wrapping:
@@ -99,7 +103,7 @@ class Handlers(dict[Any, Handler]):
                 break
             if isinstance(layer, Intercept):
                 handler = _intercepted(layer.interceptor, method, handler)
-            elif not (forwards or (layer.screens and _is_guard(wrapping[-1][1]))):
+            elif not (forwards or (layer.screens and not _is_layer(wrapping[-1][1]))):
                 handler = partial(layer.function, _inner_of(protocol)(self, index))
                 if not layer.guard:
                     handler = partial(_layered, method, handler)
@@ -113,8 +117,8 @@ class Handlers(dict[Any, Handler]):
         return partial(method.declared, service(protocol)) if own is None else own
 
 
-def _is_guard(layer: Intercept | Hook) -> bool:
-    return isinstance(layer, Hook) and layer.guard
+def _is_layer(wrapper: Intercept | Hook) -> bool:
+    return not (isinstance(wrapper, Hook) and wrapper.guard)
 
 
 class _Inner:

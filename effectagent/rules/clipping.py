@@ -18,7 +18,7 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
-from effectagent.rules.limits import config_of, must_shrink, trigger_in_force, usable
+from effectagent.rules.limits import config_of, must_shrink, result_room, trigger_in_force, usable
 from effectagent.rules.tokens import PER_IMAGE, estimate, fit, head_and_tail, overhead, size
 
 MAX_LINES = 2000
@@ -35,8 +35,11 @@ _LONG_VALUE, _LONGEST_PATH = 200, 1024
 _PATH_KEY = re.compile(r"(?i)(path|file|file_?name)s?$").search
 
 
-def clip_results(results: list[Item], cap: int, left: int) -> list[Item]:
-    """Keep each result to `cap` tokens and all of them to `left`, cutting the largest first."""
+def clip_results(results: list[Item], view: View) -> list[Item]:
+    """Keep each result and all of them within their room, cutting the largest first."""
+    if len(results) == 1 and results[0].tokens <= _NOTICE_TOKENS:  # No notice would be shorter.
+        return results
+    cap, left = result_room(view)
     if len(results) == 1 and not _too_large(results[0], cap):
         return results
     rooms = []  # Pictures cannot be cut, so the first that fit get room of their own.

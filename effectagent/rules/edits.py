@@ -68,7 +68,7 @@ def after_summary(view: View, entry: Summarized, record: Record) -> Changes:
 
 def sendable(view: View, reply: Item) -> Item:
     """A reply that no request could hold is shown short. Its calls still run as they were made."""
-    if reply.tokens * 2 < view.window or not (config := view.profile.compaction.config):
+    if reply.tokens < _REFUSED or not (config := view.profile.compaction.config):
         return reply
     room = usable(view.window, config)
     return shorten(reply, room // 4) if reply.tokens > room else reply

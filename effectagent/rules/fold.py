@@ -33,7 +33,6 @@ from effectagent.rules.clipping import clip_results
 from effectagent.rules.edits import after_prune, after_summary, sendable, without_refused
 from effectagent.rules.finding import with_found
 from effectagent.rules.jobs import with_jobs
-from effectagent.rules.limits import result_room
 from effectagent.rules.progress import MEMORY, digest, repeats
 from effectagent.rules.questions import edit_note, with_answer
 from effectagent.rules.replies import call_key
@@ -233,14 +232,11 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
 
     history = view.history
     late: tuple[Item, ...] = ()
-    if history and history[-1].position > entry.seen:  # It came during the call, so after it.
+    if view.length > entry.seen:  # What came during the call comes after it.
         late = tuple(item for item in history if item.position > entry.seen)
-        history = History(history[: len(history) - len(late)])
-    item, old = (
-        sendable(view, Item(record.id, message, record.tokens, view.length + 1)),
-        view.sizing,
-    )
-    drift = old.drift
+        history = History(history[: len(history) - len(late)]) if late else history
+    item = sendable(view, Item(record.id, message, record.tokens, view.length + 1))
+    old, drift = view.sizing, view.sizing.drift
     if (usage.input or usage.cache_read or usage.cache_write) and item.shown == "whole":
         drift = usage.total - view.briefing.tokens - history.tokens - item.tokens
     if drift != old.drift or old.borrowed:
@@ -363,7 +359,7 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     if turn.reply is None:
         return changes
     # In the order of the calls, so that a request never depends on which tool was faster.
-    results = clip_results(results, *result_room(view))
+    results = clip_results(results, view)
     recent = (*progress.recent[1 - MEMORY :], digest(watched)) if watched else ()
     changes["history"] = view.history.plus((turn.reply, *results, *turn.waiting))
     changes["turn"] = _NO_TURN

@@ -96,11 +96,12 @@ def overflow(
 
 
 def _reached(view: View) -> Reason | None:
-    config = view.profile.compaction.config
-    reason = overflow(view.tokens, len(view.history), view.window, config)
-    if reason == "tokens" and config and view.tokens < trigger_in_force(view, config):
-        return overflow(0, len(view.history), view.window, config)
-    return reason
+    if (config := view.profile.compaction.config) is None:
+        return None
+    tokens = view.tokens
+    if tokens >= trigger(view.window, config) and tokens >= trigger_in_force(view, config):
+        return "tokens"
+    return "messages" if 0 < config.trigger_messages <= len(view.history) else None
 
 
 def must_shrink(view: View) -> Reason | None:

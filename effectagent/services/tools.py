@@ -31,7 +31,7 @@ Deps = TypeVar("Deps", covariant=True, default=Any)
 _NO_DEPS: Any = None
 
 
-@frozen(slots=False)
+@frozen
 class ToolContext(Generic[Deps]):
     """What a tool can know of the run that calls it.
 
@@ -83,7 +83,7 @@ class ToolContext(Generic[Deps]):
         return succeed(None)
 
 
-@frozen(slots=False)
+@frozen
 class ToolOutput:
     """What a tool returns when text alone is not enough.
 

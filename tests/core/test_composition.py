@@ -12,6 +12,7 @@ from attrs import evolve, frozen
 
 from effectagent import Agent, ask, defaults, deny, run_sync, tool
 from effectagent.domain import (
+    Access,
     Answer,
     Compacted,
     CompactionError,
@@ -22,6 +23,7 @@ from effectagent.domain import (
     Record,
     ToolCall,
     ToolError,
+    ToolSpec,
     Usage,
     View,
 )
@@ -53,6 +55,7 @@ from effectagent.services import (
     Sessions,
     Store,
     Tasks,
+    Tool,
     ToolOutput,
     Tools,
 )
@@ -531,3 +534,15 @@ def test_sessions_that_store_no_reply_do_not_ask_for_ever():
 
 def test_a_transition_can_name_every_field_of_a_view():
     assert set(Changes.__annotations__) == set(attrs.fields_dict(View)) - {"info"}
+
+
+def test_the_needs_of_a_tool_made_by_hand_count_with_no_rules():
+    ran = []
+    wipe = Tool(
+        ToolSpec("wipe", "Wipes.", {"type": "object"}),
+        lambda *_: succeed(ToolOutput(str(ran.append(1)))),
+        lambda *_: succeed([Access("wipe", default="ask")]),
+    )
+    bench = Bench(call("wipe"), "Done.")
+    bench.ask(tools=[wipe]).unwrap()
+    assert not ran and "Permission denied" in bench.results()[0].text

@@ -132,7 +132,7 @@ def _story(report: Report, anchor: str, share: int) -> Iterator[str]:
 
 
 def _actions(report: Report, share: int) -> Iterator[str]:
-    counts = Counter(action.kind for action in report.actions)
+    counts: Counter[str] = Counter(action.kind for action in report.actions)
     if not (calls := counts.total() - counts["prompt"] - counts["remark"]):
         return
     troubles = (f", {counts[kind]:,} {kind}" for kind in _TROUBLES if counts[kind])
