@@ -92,13 +92,33 @@ def _at_least(least: int) -> Callable[[Any, Attribute[Any], Any], object]:
 
 @frozen(kw_only=True)
 class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
-    """An agent. The same class declares subagents, which inherit what they leave out.
+    """An agent: a model, a prompt, tools, and the rules that they work under.
 
-    Methods such as `ask`, `resume` and `decide` give an `Operation`, which you can await, run from
-    sync code, or use as an effect.
+    ```python
+    from effectagent import Agent
+    from effectagent.testing import ScriptedModel, call, doubles
+
+
+    def weather(city: str) -> str:
+        return f"Sunny in {city}."
+
+
+    agent = Agent("anthropic/claude-sonnet-4-5", tools=[weather])
+
+    # Leave the interpreter out to call the real model.
+    interpreter = doubles(ScriptedModel(call("weather", city="Oslo"), "No."))
+    answer = agent.ask("Do I need an umbrella in Oslo?").run_sync(interpreter).unwrap()
+    assert answer.text == "No."
+    ```
+
+    An agent never changes, and its conversations live in the interpreter's store. Methods such as
+    `ask`, `resume` and `decide` give an `Operation`, which you can await, run from sync code, or
+    use as an effect. The same class declares subagents, which inherit what they leave out.
 
     Args:
-        model: PROVIDER/NAME.
+        model: The model, as PROVIDER/NAME.
+        name: What events, questions and a parent agent call it.
+        description: Tells a parent agent when to use this one.
         prompt: Replaces the default opening of the system prompt. It may be a function, plain or
             async, that takes a `ToolContext`.
         deps: The class of the dependencies that each run is given.
@@ -106,16 +126,22 @@ class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
             raises `Retry` to send the answer back, and may be async.
         output_retries: How many times one run may send an invalid answer back.
         tools: Functions, `Tool` values, and names or globs of built-in and MCP tools.
-        subagents: Gives the agent `task`, with these and the built-in subagents.
-        permissions: Rules, of which the last match wins. A subagent's can only narrow.
+        subagents: Agents that this one may delegate to. It then gets the `task` tool, and the
+            built-in subagents too.
+        permissions: Rules made with `allow`, `ask` and `deny`. The last match wins. A subagent's
+            rules can only narrow its parent's.
+        skills: The names of the skills that it may load. None allows all of them.
         compaction: A `CompactionConfig`, False for none, or None to inherit.
-        max_steps: Model calls in one run. The default is 500, and 0 is no limit.
-        context_window: In tokens, if what the provider says is missing or wrong.
-        concurrency: Tool calls and subagents that one reply may have running at once.
+        max_steps: The most model calls in one run. The default is 500, and 0 is no limit.
+        temperature: The sampling temperature. None leaves it to the provider.
+        top_p: The share of probability that the model samples from.
+        context_window: The model's window in tokens, if what the provider says is missing or wrong.
+        concurrency: How many tool calls and subagents one reply may have running at once.
         max_depth: How deep subagents may nest.
-        aliases: The models that names like `sonnet` in agent files stand for.
-        role: A declaration, usually from a file, to act as. It can only narrow `permissions`.
-        labels: Notes of yours, stored with each run as `View.profile.labels`.
+        aliases: The models that names such as `sonnet` in agent files stand for.
+        role: An `AgentSpec` to act as, usually from a file. It can only narrow `permissions`.
+        labels: Notes of your own, as text. They are stored with each run, and tools and layers read
+            them as `view.profile.labels`.
     """
 
     model: str = field(default="", kw_only=False, validator=instance_of(str))
@@ -142,7 +168,7 @@ class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
 
     @cached_property
     def layer(self) -> Layer:
-        """Provides this agent's tools and subagents. `ask` adds it; a worker needs it added."""
+        """The layer that provides this agent's tools and subagents. `ask` adds it for you."""
         specs = [self._declare(each) for each in self._family()]
         role = [self.role] if self.role else []
         wanted = ["recall", *(name for spec in specs + role for name in spec.tools or ())]

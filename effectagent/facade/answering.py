@@ -19,7 +19,7 @@ class Answering(Operations):
     def questions(
         self, session: str, *, owner: str | None = None
     ) -> Operation[list[Question], StoreError]:
-        """What a paused session and its subagents are waiting to be told."""
+        """List the open questions of a session and of its subagents."""
         return self._operation(as_owner(owner, session, approvals.questions(session)))
 
     def decide(
@@ -27,11 +27,18 @@ class Answering(Operations):
     ) -> Operation[None, StoreError]:
         """Store an answer to a question, from any process. It acts when the session resumes.
 
+        ```py
+        for question in await agent.questions(session):
+            await agent.decide(question, Approve())
+        answer = await agent.resume(session)
+        ```
+
         The first answer stands, and giving the same one again succeeds. Any other fails with
         `QuestionClosed`. One that does not fit the question fails with `InvalidAnswer`.
 
         Args:
             question: A `Question`, or its `id`.
+            decision: An `Approve`, a `Refuse` or a `Supply`.
         """
         if isinstance(question, str):
             check_owner(owner)
@@ -44,9 +51,10 @@ class Answering(Operations):
     def send(
         self, session: str, text: str, *, owner: str | None = None
     ) -> Operation[bool, RunError]:
-        """Store a message at once, and say whether an unfinished run will see it.
+        """Add a message from the user to a session, even while it runs.
 
-        After False the message is still stored, and `resume` has it answered.
+        It gives True if an unfinished run will see the message. After False the message is still
+        stored, and `resume` has it answered.
         """
         return self._operation(as_owner(owner, session, runs.send(session, text)))
 

@@ -36,7 +36,7 @@ class Operation(Program[A, E], frozen=True):
         return await live.run(self, interpreter or self._default())
 
     def run_sync(self, interpreter: Interpreter | None = None) -> Result[A, E]:
-        """`run`, for code with no event loop."""
+        """Do as `run` does, from code that has no event loop."""
         from effectagent.runtimes import live
 
         return live.run_sync(self, interpreter or self._default())

@@ -67,16 +67,21 @@ class Running(Operations, Generic[D]):
         subagent: str | None = None,
         owner: str | None = None,
     ) -> Operation[Answer[T], RunError]:
-        """Run on `prompt`, in a new session or in `session`.
+        """Give the agent a prompt, and run until it answers.
 
         Args:
+            prompt: What the user says.
+            session: The id of the conversation. One that does not exist yet is made. Without an id,
+                a new session gets a random one.
             output: A class or a union that the answer must parse as. It becomes `Answer.value`.
-            deps: What this run's tools, prompts and validators get as `context.deps`.
+            images: An older spelling of `files`, which takes only `Image` values.
+            deps: What this run's tools, prompts and validators get as `context.deps`. It is never
+                stored.
             files: Pictures and PDFs, each a `Path` or an `Image`.
             tools: Tools made with `external`, for this run only.
             aside: Leave the session's open questions waiting. Without it, they are closed.
-            subagent: Hand the prompt straight to this subagent; the agent then reports. It must
-                have `task`.
+            subagent: Hand the prompt straight to this subagent, and let the agent report on it. The
+                agent must have the `task` tool.
             owner: Whose session it is. A new session keeps it, and a session that is not this
                 owner's fails with `SessionNotFound`. Every operation takes it, and one that is
                 given none may name any session.
@@ -117,7 +122,7 @@ class Running(Operations, Generic[D]):
     def compact(
         self, session: str, focus: str = "", *, deps: D | None = None, owner: str | None = None
     ) -> Operation[View, RunError]:
-        """Compact now, telling the summariser what matters most."""
+        """Summarise the session now. `focus` tells the summariser what matters most."""
         work = self._running(lambda profile: runs.compact(session, focus, profile), deps=deps)
         return self._operation(as_owner(owner, session, work))
 
@@ -159,7 +164,18 @@ class Running(Operations, Generic[D]):
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
     ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
-        """`async with` gives the events to iterate, then `result`. Leaving early cancels."""
+        """Run as `ask` does, and give the run's events as they happen.
+
+        ```py
+        async with agent.stream("Write a poem.") as stream:
+            async for event in stream:
+                print(event)
+        answer = stream.result.unwrap()
+        ```
+
+        Leaving the block early cancels the run. For a run that outlives its reader, use
+        `Runtime.start` and `Runtime.events`.
+        """
         from effectagent.facade.stream import streaming
 
         work = self.ask(prompt, session=session, output=output, images=images, **options)

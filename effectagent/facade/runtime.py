@@ -112,6 +112,15 @@ class Runtime(live.Runtime):
 async def open_runtime(interpreter: Interpreter = _EMPTY) -> AsyncIterator[Runtime]:
     """Open the interpreter's resources once, for any number of runs.
 
+    A server opens one runtime when it starts, so that its requests share the connections.
+
+    ```py
+    async with open_runtime(defaults(db="sessions.db")) as runtime:
+        started = (await runtime.start(agent.ask("Hello."))).unwrap()
+        async for event in runtime.events(started.session):
+            print(event)
+    ```
+
     Leaving the block stops the runs that `Runtime.start` began and that are still going.
     """
     error: BaseException | None = None

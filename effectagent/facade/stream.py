@@ -21,6 +21,8 @@ _BUFFER = 1024
 
 @define
 class Stream(Generic[T]):
+    """What `Agent.stream` gives. Iterate it for the run's events, and then read `result`."""
+
     _events: AsyncIterator[Event]
     _result: Result[T, RunError] | None = None
 
@@ -29,6 +31,7 @@ class Stream(Generic[T]):
 
     @property
     def result(self) -> Result[T, RunError]:
+        """The run's outcome. Reading it before the events have ended raises `RuntimeError`."""
         if self._result is None:
             raise RuntimeError("the run has not ended: iterate its events to the end first")
         return self._result

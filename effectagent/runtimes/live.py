@@ -153,6 +153,7 @@ class Runtime:
     _handlers: Handlers
 
     async def run(self, effect: Effect[T, Y]) -> Result[T, Y]:
+        """Run an effect, such as `agent.ask(...)`, and wait for its `Result`."""
         results: list[Result[T, Y]] = []
         try:
             # In a task of its own, a native asyncio cancellation arrives as a cancel scope's,
@@ -184,18 +185,21 @@ async def open_runtime(interpreter: Interpreter = _EMPTY) -> AsyncIterator[Runti
 
 
 async def run(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result[T, Y]:
-    """Open the interpreter, run the effect, and close it again."""
+    """Open the interpreter, run the effect, and close the interpreter again.
+
+    An expected error comes back as a `Failure`. A bug is raised.
+    """
     async with open_runtime(interpreter) as runtime:
         return await runtime.run(effect)
 
 
 def run_sync(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result[T, Y]:
-    """`run`, for code with no event loop."""
+    """Do as `run` does, from code that has no event loop."""
     return anyio.run(run, effect, interpreter)
 
 
 def to_future_result(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> FutureResult[T, Y]:
-    """`run`, as the container of returns."""
+    """Do as `run` does, and give the outcome as a `FutureResult` of the `returns` library."""
     from returns.future import FutureResult
 
     return FutureResult(run(effect, interpreter))

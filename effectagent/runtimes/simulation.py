@@ -233,7 +233,11 @@ class Simulation:
 def run_pure(
     effect: Effect[T, Y], interpreter: Interpreter = _EMPTY, *, seed: int | None = None
 ) -> Result[T, Y]:
-    """Run with no event loop, in virtual time. A seed picks one order of concurrent work."""
+    """Run an effect with no event loop, in virtual time. This is the way to run a test.
+
+    Sleeping takes no real time. Each `seed` picks one order for concurrent work, and picks the same
+    order every time.
+    """
     try:
         next(Simulation(seed).drive(effect, interpreter))
     except StopIteration as stop:

@@ -26,11 +26,11 @@ def page(number: int) -> str:
 
 
 class CompactionContract(ABC):
-    """Subclass it as `TestMine`, and give `layer`."""
+    """The tests that every `Compaction` must pass. Subclass it as `Test...`, and write `layer`."""
 
     @abstractmethod
     def layer(self) -> Layer:
-        """A layer that provides the strategy."""
+        """Give a layer that provides your strategy."""
 
     def _world(self, pages: int, advertised: int = _WINDOW) -> Interpreter:
         lines = [["Thinking. " * 40, call("page", number=n)] for n in range(pages)]

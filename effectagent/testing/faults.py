@@ -48,19 +48,19 @@ def _model_fault(
 
 
 def rate_limits(chance: float) -> Layer:
-    """That share of model calls gets a 429."""
+    """A layer that fails a share of model calls with a rate limit. `chance` is from 0 to 1."""
     error = ModelError("simulated rate limit", "rate_limit", retry_after=2)
     return _model_fault(chance, lambda _: fail(error))
 
 
 def timeouts(chance: float) -> Layer:
-    """That share of model calls hangs for a minute, and then fails."""
+    """A layer that makes a share of model calls hang for a minute, and then fail."""
     error = ModelError("simulated timeout", "timeout")
     return _model_fault(chance, lambda _: sleep(60).bind(lambda _: fail(error)))
 
 
 def cut_streams(chance: float) -> Layer:
-    """That share of model calls drops after some text."""
+    """A layer that drops the connection in a share of model calls, after some text."""
 
     def cut(request: ModelRequest) -> Effect[Never, ModelError]:
         started = service(Events).emit(TextDelta(request.source, "Half a"))
@@ -70,7 +70,7 @@ def cut_streams(chance: float) -> Layer:
 
 
 def failed_writes(chance: float) -> Layer:
-    """That share of appends reports failure. Half of those were written all the same."""
+    """A layer that fails a share of the store's appends. Half of those are written even so."""
 
     @around(Store.append)
     def losing(
@@ -86,7 +86,7 @@ def failed_writes(chance: float) -> Layer:
 
 
 def delays(seconds: float = 1) -> Layer:
-    """Models, tools and the store take up to this long, some before they act and some after."""
+    """A layer that slows each call to a model, a tool or the store by up to `seconds`."""
     wait = _random.bind(lambda share: sleep(share * seconds / 2))
 
     def slow(_: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:

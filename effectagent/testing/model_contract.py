@@ -63,7 +63,12 @@ def _gist(message: Message) -> tuple[object, ...]:
 
 
 class ModelContract(ABC):
-    """Subclass this as `Test...`, write `serve`, and set `model` to a name that it takes."""
+    """The tests that every `Model` must pass. Subclass it as `Test...`, and write `serve`.
+
+    Attributes:
+        model: Set it to the name of a model that your implementation takes.
+        backend: The event loop to test on, "asyncio" or "trio".
+    """
 
     model = "test/model"
     backend = "asyncio"  # Or "trio".

@@ -30,7 +30,11 @@ from effectagent.services import Events, Model
 
 @frozen
 class CutStream:
-    """A reply whose stream drops after this text."""
+    """A line of a script in which the connection drops in the middle of the reply.
+
+    Attributes:
+        text: What arrives before it drops.
+    """
 
     text: str = ""
 
@@ -40,7 +44,7 @@ Line: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | Reply | ModelError
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
-    """A tool call for a script. The loop gives it an id."""
+    """Make a tool call for a script, as in `call("weather", city="Oslo")`."""
     return ToolCall("", name, json.dumps(arguments, ensure_ascii=False))
 
 
@@ -61,7 +65,13 @@ def _perform(line: Line, request: ModelRequest) -> Do[Reply, ModelError]:
 
 @frozen
 class FunctionModel:
-    """Answers each request with what a function makes of it. It may be async, or a program."""
+    """A `Model` that answers each request with what a function makes of it.
+
+    Attributes:
+        function: Takes the `ModelRequest`, and gives a line as `ScriptedModel` takes them. It may
+            be async, or a program.
+        window: The window that the model claims, in tokens.
+    """
 
     function: Callable[[ModelRequest], Any]
     window: int = DEFAULT_WINDOW
@@ -75,13 +85,32 @@ class FunctionModel:
 
 
 class ScriptedModel:
-    """Answers with the next line of a script, and keeps the `requests`.
+    """A `Model` that answers each request with the next line of a script.
+
+    ```python
+    from effectagent import Agent, run_pure
+    from effectagent.testing import ScriptedModel, call, doubles
+
+    model = ScriptedModel(call("read", path="menu.txt"), "There is rye.")
+    world = doubles(model, files={"menu.txt": "rye"})
+
+    answer = run_pure(Agent(tools=["read"]).ask("What is there?"), world).unwrap()
+    assert answer.text == "There is rye."
+    assert "rye" in model.requests[-1].messages[-1].text
+    ```
+
+    A line is text, a `call`, a list of those, a whole `Reply`, a `ModelError` to fail with, or a
+    `CutStream`. A script that runs out raises `AssertionError`.
 
     Args:
-        script: For the main agent.
+        *script: The lines for the main agent.
         agents: A script for each subagent, by name.
         summaries: A script for the summariser. Without one, every summary is the same.
-        memories: Likewise, for the facts that are flushed before a compaction.
+        memories: A script for the facts that are saved before a compaction.
+        window: The window that the model claims, in tokens.
+
+    Attributes:
+        requests: Every `ModelRequest` that it was sent, in order.
     """
 
     def __init__(
@@ -127,12 +156,16 @@ class ScriptedModel:
 
 
 class StrictModel:
-    """Refuses what a provider would, before `inner` sees it, and keeps the `refusals`.
+    """A `Model` that refuses what a provider would: an invalid request, or one that is too long.
 
     Args:
+        inner: The model that answers the requests which pass.
         window: The most tokens that it takes.
-        advertised: The window that it claims, if that is to be wrong.
+        advertised: The window that it claims, if you want that to be wrong.
         count: Its tokenizer. It also fills in usage that `inner` leaves out.
+
+    Attributes:
+        refusals: The errors that it has given, in order.
     """
 
     def __init__(

@@ -31,9 +31,19 @@ class Expected(Generic[U, X]):
 
 
 class Stepper(Generic[T, Y]):
-    """Runs an effect up to a service call, and waits to be told what that call does.
+    """Runs an effect up to a service call, and waits for your test to say what that call does.
 
-    It stops at calls to the services in `at`, or without those, at each call that nothing in
+    ```python
+    from effectagent.kernel import service
+    from effectagent.services import Tokens
+    from effectagent.testing import Stepper
+
+    stepper = Stepper(service(Tokens).estimate("rye").map(str))
+    stepper.expect(Tokens.estimate).answer(1)
+    assert stepper.result.unwrap() == "1"
+    ```
+
+    It stops at calls to the services in `at`. Without `at`, it stops at each call that nothing in
     `interpreter` provides for. It needs no event loop.
     """
 
@@ -59,6 +69,7 @@ class Stepper(Generic[T, Y]):
 
     @property
     def done(self) -> bool:
+        """Whether the program has ended."""
         return self._result is not None
 
     @property
@@ -70,12 +81,17 @@ class Stepper(Generic[T, Y]):
 
     @property
     def result(self) -> Result[T, Y]:
+        """The program's outcome. Reading it before the end raises `AssertionError`."""
         if self._result is None:
             raise AssertionError(f"the program has not ended: it waits on {self._call!r}")
         return self._result
 
     def expect(self, method: Callable[..., Effect[U, X]]) -> Expected[U, X]:
-        """Assert that the program waits on `method`, as in `expect(Model.complete).answer(...)`."""
+        """Assert that the program waits on `method`.
+
+        Call `answer(value)` or `fail(error)` on what it gives. Type checkers hold both to the
+        method's own types.
+        """
         if not self.call.matches(method):
             raise AssertionError(f"expected {method.__qualname__}, but it waits on {self.call!r}")
         return Expected(self.call, self._resume)

@@ -79,7 +79,11 @@ def _program(steps: Callable[[C], Steps]) -> Callable[[C], None]:
 
 
 class StoreContract(ABC):
-    """Subclass this as `Test...`, and write `open`."""
+    """The tests that every `Store` must pass. Subclass it as `Test...`, and write `open`.
+
+    Attributes:
+        backend: The event loop to test on, "asyncio" or "trio".
+    """
 
     backend = "asyncio"  # Or "trio".
 

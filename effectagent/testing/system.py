@@ -13,7 +13,12 @@ _HOME = "/home/user"
 
 
 class MemoryFiles:
-    """`Files` from a mapping of paths to contents. `files["a.txt"]` gives a file's text now."""
+    """`Files` in memory. `files["a.txt"]` gives a file's text as it is now.
+
+    Args:
+        files: The contents to start with, by path.
+        root: The working folder, where relative paths start.
+    """
 
     def __init__(
         self, files: Mapping[str, str | bytes] | None = None, root: str = "/workspace"

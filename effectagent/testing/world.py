@@ -19,7 +19,11 @@ from effectagent.testing.system import MemoryFiles, ScriptedShell
 
 @define
 class ManualClock:
-    """A `Clock` on which sleeping takes no time, under any runtime. Set `time` to move it."""
+    """A `Clock` on which sleeping takes no time, under any runtime.
+
+    Attributes:
+        time: The time now, in seconds since the epoch. Set it to move the clock.
+    """
 
     time: float = EPOCH
 
@@ -33,7 +37,11 @@ class ManualClock:
 
 
 class ScriptedApproval:
-    """Gives these decisions in turn, then "no", and keeps the `questions`."""
+    """An `Approval` that gives these decisions in turn, and "no" once they have run out.
+
+    Attributes:
+        questions: Every `Question` that it was asked, in order.
+    """
 
     def __init__(self, *decisions: Ruling | Literal["pause"]) -> None:
         self.questions: list[Question] = []
@@ -52,7 +60,16 @@ def doubles(
     shell: ScriptedShell | None = None,
     store: Store | None = None,
 ) -> Interpreter:
-    """The real agent, with retry, over `model` and a world in memory. It does no I/O."""
+    """An interpreter for tests: the real agent loop, with retries, in a world that is in memory.
+
+    It does no I/O, so `run_pure` can run it.
+
+    Args:
+        model: The model, usually a `ScriptedModel`.
+        files: The workspace's files, by path.
+        shell: Answers the `bash` tool. By default, every command fails.
+        store: Keeps the sessions. The default is a new `MemoryStore`.
+    """
     return core().add(
         provide(Model).value(model),
         provide(Store).value(store or MemoryStore()),

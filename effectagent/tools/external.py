@@ -43,10 +43,22 @@ def external(
 ) -> Tool:
     """Make a tool that pauses the run until someone gives its result with `Supply`.
 
+    Use it for work that happens elsewhere, such as in the user's browser.
+
+    ```python
+    from effectagent import Agent, external
+
+
+    def locate() -> str: ...
+
+
+    agent = Agent(tools=[external(locate, description="Find the user's city.")])
+    ```
+
     Args:
-        source: A function, which is never called: its signature and docstring describe the tool,
-            and its return type is what the result must be. Or just the tool's name.
-        description: Instead of the docstring.
+        source: A function, or just the tool's name. The function is never called. Its signature and
+            docstring describe the tool, and the result must fit its return type.
+        description: What the model is told, in place of the docstring.
         parameters: The JSON Schema of the arguments, for a tool that has only a name.
     """
     if isinstance(source, str):

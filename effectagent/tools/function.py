@@ -60,19 +60,34 @@ def tool(
     needs: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Make a tool, with its schema from the function's hints and docstring.
+    """Make a tool from a function. Its type hints and docstring tell the model how to call it.
+
+    An `Agent` takes plain functions too, so you need this only to set an option.
+
+    ```python
+    from effectagent import tool
+
+
+    @tool(read_only=True, timeout=10)
+    def weather(city: str) -> str:
+        return f"Sunny in {city}."
+    ```
+
+    The function may be plain, `async` or a program. It raises `ToolError` to tell the model what
+    went wrong. A parameter that is annotated with `ToolContext` gets the run's context.
 
     Args:
-        name: Instead of the function's.
-        description: Instead of the docstring.
+        name: The tool's name, in place of the function's.
+        description: What the model is told, in place of the docstring.
         concurrent: It may run beside other calls.
         repeatable: It may run again when a crash left its outcome unknown.
         polling: Calling it over and over with the same result is expected.
         read_only: It changes nothing outside the session.
         deferrable: When there are too many tools, hold it back until `find_tools` finds it.
         local: It works on the workspace's files, so the model is told which folder that is.
-        timeout: Seconds after which the model gets an error result.
-        needs: Gives the `Access` values of a call, from those arguments that it names.
+        timeout: The seconds after which the model gets an error result.
+        needs: A function that gives the `Access` values of a call, for the permission rules to
+            judge. It is passed those of the call's arguments that it names.
     """
     return functools.partial(_make, **options) if function is None else _make(function, **options)
 
