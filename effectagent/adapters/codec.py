@@ -200,12 +200,12 @@ def decode(text: str, kind: type[T] | Any) -> T:
 
 
 def encode_entry(entry: Entry) -> str:
-    """One log entry as JSON, for a store to keep."""
+    """Write one log entry as JSON, for a store to keep."""
     return encode(entry, Entry)
 
 
 def decode_entry(text: str) -> Entry:
-    """Raises `ValueError` on anything that `encode_entry` did not write."""
+    """Read a log entry from the JSON that `encode_entry` wrote. Other text raises `ValueError`."""
     return decode(text, Entry)
 
 

@@ -12,7 +12,10 @@ from effectagent.domain import Event, Question, Reasoning, ToolCall
 
 
 def encode_event(event: Event) -> str:
-    """One line of JSON: the event's class as `type`, its `cursor`, and its other fields by name."""
+    """Write an event as one line of JSON, to send to a client.
+
+    The object has the event's class as `type`, its `cursor`, and its other fields by name.
+    """
     return json.dumps({"type": type(event).__name__, "cursor": event.cursor} | _data(event))
 
 

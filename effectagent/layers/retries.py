@@ -37,7 +37,13 @@ _events, _model = service(Events), service(Model)
 
 
 def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
-    """Retry transient model errors, doubling a jittered `delay`. No wait exceeds `cap` seconds."""
+    """A layer that calls the model again after an error that may pass. `defaults` has it.
+
+    Args:
+        times: The most retries of one call.
+        delay: The first wait, in seconds. It doubles each time, and is varied at random.
+        cap: The longest wait, in seconds.
+    """
 
     def retrying(work: Effect[T, ModelError], source: Source) -> Do[T, ModelError]:
         attempt = 0

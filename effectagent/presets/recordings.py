@@ -60,7 +60,11 @@ def record(path: str | os.PathLike[str]) -> Layer:
 
 
 def replay(path: str | os.PathLike[str]) -> Layer:
-    """Answer those calls from a recording. Raises `ValueError` if the file is not one."""
+    """Answer the calls to models, tools and approvals from a file that `record` wrote.
+
+    A run that no longer does what was recorded raises `Diverged`. A file that is no recording
+    raises `ValueError`.
+    """
     from effectagent.layers.matching import Matcher
     from effectagent.layers.replays import replaying
 

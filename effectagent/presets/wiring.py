@@ -97,13 +97,16 @@ def core() -> Interpreter:
 def defaults(
     *, workspace: StrPath | None = None, db: StrPath | None = None, base_url: str | None = None
 ) -> Interpreter:
-    """`core` with real models, retry, this machine's files and shell, and a store.
+    """The interpreter for real work, with real models, retries, files, a shell and a store.
+
+    Add layers to change it, as in `defaults(db="sessions.db").add(budget(dollars=2))`.
 
     Args:
-        workspace: The folder to work in, whose instructions and skills are then read. Without
-            it, tools work in the current folder and neither is read.
-        db: See `store`.
-        base_url: Where the models are served, as `compatible/` needs.
+        workspace: The folder to work in, whose instructions and skills are then read. Without it,
+            tools work in the current folder and neither is read.
+        db: Where sessions are kept: a SQLite file or a `postgresql://` URL. Without it, they are
+            kept in memory.
+        base_url: Where the models are served. A model named `compatible/...` needs it.
     """
     from effectagent.adapters.a2a import remote_agents
     from effectagent.adapters.files import LocalFiles
@@ -129,7 +132,12 @@ def _provider_keys() -> Secrets:
 
 
 def store(db: StrPath | None = None) -> Layer:
-    """A SQLite file, a `postgresql://` URL, or with None, memory that lasts as the layer does."""
+    """A layer that provides the `Store`, where sessions are kept.
+
+    Args:
+        db: The path of a SQLite file, or a `postgresql://` URL. None keeps sessions in memory, for
+            as long as the layer lasts.
+    """
     if db is None or db == ":memory:":
         return provide(Store).value(MemoryStore())
     if isinstance(db, str) and db.startswith(("postgresql://", "postgres://")):
@@ -157,10 +165,12 @@ def on_event(listener: Callable[[Event], object]) -> Layer:
 
 
 def approvals(decide: Callable[[Question], Any]) -> Layer:
-    """Let `decide` answer each question. It may be async.
+    """A layer that lets a function answer each question.
 
-    It gives "once" or True, "always", "no" or False, an `Approve`, a `Refuse` or a `Supply`. With
-    "pause", the run stops until someone calls `Agent.decide`.
+    Args:
+        decide: Takes the `Question`, and may be async. It gives an `Approve`, a `Refuse` or a
+            `Supply`. "once" or True also approves, "no" or False refuses, and "always" approves for
+            the rest of the session. With "pause", the run stops until someone calls `Agent.decide`.
     """
     return provide(Approval).value(_Callback(decide))
 

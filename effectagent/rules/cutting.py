@@ -22,10 +22,19 @@ _SPEAKER = re.compile(r"(?i)\[(user|agent|earlier summary)\]")
 
 @frozen
 class Cut:
-    head: tuple[Item, ...]  # Goes to the summariser.
-    keep: tuple[str, ...]  # Ids of what stays verbatim: the active request and the tail.
-    target: int  # The size of summary to ask for.
-    room: int  # The largest that fits.
+    """Where a compaction splits the history. `plan_cut` makes one, and `summarize` is given it.
+
+    Attributes:
+        head: The older messages, which the summary must stand for.
+        keep: The ids of the messages that stay as they are: the active request and the tail.
+        target: The size of summary to ask for, in tokens.
+        room: The size of the largest summary that fits.
+    """
+
+    head: tuple[Item, ...]
+    keep: tuple[str, ...]
+    target: int
+    room: int
     notes: int = 0  # The budget of the working notes.
 
     @property
@@ -42,7 +51,10 @@ def tail_tokens(window: int, config: CompactionConfig) -> int:
 
 
 def cut_point(items: Sequence[Item], tokens: float, messages: float) -> int:
-    """Where the longest tail within both bounds starts. It never starts with a result."""
+    """Give the index where the longest tail of at most `tokens` and `messages` starts.
+
+    The tail never starts with a tool result, which would lose its call.
+    """
     start = len(items)
     for index in reversed(range(len(items))):
         tokens -= items[index].tokens
@@ -54,7 +66,7 @@ def cut_point(items: Sequence[Item], tokens: float, messages: float) -> int:
 
 
 def plan_cut(view: View) -> Result[Cut, TooLarge]:
-    """Split the history, or say what it is that no split can make fit."""
+    """Decide what a compaction summarises and what it keeps. It fails if nothing would fit."""
     config, window = config_of(view), view.window
     items = view.history[bool(view.summary) :]
     requests = active_requests(view)
@@ -187,7 +199,7 @@ def transcript(
 
 
 def chunks(text: str, tokens: int) -> Iterator[str]:
-    """Split into pieces of at most `tokens`, between messages or lines where that is near."""
+    """Split text into pieces of at most `tokens`, between messages or lines where it can."""
     while text:
         end = max(fit(text, tokens), 1)
         if end < len(text):

@@ -125,9 +125,10 @@ def _spaced(pattern: str) -> str:
 
 
 def verdict(rules: Sequence[Sequence[Rule]], access: Access) -> Action:
-    """Within a set the last match wins. Across sets the strictest does.
+    """Judge one access by sets of rules, and give "allow", "ask" or "deny".
 
-    The first set is the caller's, and only it can improve on the access's default.
+    Within a set, the last match wins. Across sets, the strictest does. The first set is the
+    caller's, and only it can be more lenient than the access's default.
     """
     result = access.default
     for depth, own in enumerate(rules):

@@ -38,7 +38,7 @@ RESERVED = (GENERAL.name, "general")
 
 
 def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None) -> Policy:
-    """What is declared, else what the parent resolved to, else the defaults."""
+    """Give the compaction in force: what is declared, or else the parent's, or the defaults."""
     if isinstance(declared, Disabled):
         return Policy(None, "declared")
     if isinstance(declared, Custom):

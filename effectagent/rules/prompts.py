@@ -55,7 +55,7 @@ _ROSTER_TOKENS = 3000
 
 
 def family(model: str) -> str:
-    """Which prompt suits a model, by its id. The provider's name plays no part."""
+    """Name the built-in system prompt that suits a model. The provider's name plays no part."""
     id = model.lower().split("/", 1)[-1]
     return next((name for mark, name in _FAMILIES if re.search(mark, id)), "default")
 

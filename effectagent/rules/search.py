@@ -36,7 +36,11 @@ class Match(NamedTuple):
 
 
 def terms(text: str) -> list[str]:
-    """Words, the parts of identifiers, and single characters and pairs in scripts like Chinese."""
+    """Split a text or a query into the terms that a store should index or look up.
+
+    They are words, the parts of identifiers, and single characters and pairs in scripts such as
+    Chinese.
+    """
     return [term for word in _words(text) for term in _terms_of(word)]
 
 
@@ -103,7 +107,10 @@ def query_terms(query: str) -> list[str]:
 
 
 def searchable(entry: Entry) -> str:
-    """An entry's text. Earlier recalls are left out: they would match every repeated query."""
+    """Give the text of an entry that a store should index for `recall`.
+
+    Earlier recalls are left out, since they would match every repeated query.
+    """
     message = message_of(entry)
     if message is None or (isinstance(message, ToolResult) and message.name == "recall"):
         return ""

@@ -25,7 +25,7 @@ def json_problem(arguments: str) -> str | None:
 
 
 def history_problem(messages: Sequence[Message]) -> str | None:
-    """Why a provider would refuse these messages, if it would."""
+    """Say why a provider would refuse these messages, or give None if it would take them."""
     if not messages or not isinstance(messages[0], UserMessage):
         return "the first message is not the user's"
     seen: set[str] = set()

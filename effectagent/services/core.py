@@ -175,7 +175,8 @@ class Compaction(Protocol):
     def process(self, session: str) -> Effect[Literal["continue", "stop"], RunError]:
         """Carry out the compaction that is due.
 
-        It gives "stop" if the run already has its answer, and "continue" if it has not.
+        Give "continue" if the run has more to do, and "stop" if it already has its answer. A "stop"
+        in the middle of a run ends it with a `CompactionError`.
         """
 
 

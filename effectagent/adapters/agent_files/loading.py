@@ -36,9 +36,18 @@ _ENDING = re.compile(r"(?<=.)(\.agent)?\.md$", re.IGNORECASE)
 
 @frozen
 class FileWarning:
+    """Something in an agent file that was not obeyed. `str(warning)` gives it as one line.
+
+    Attributes:
+        file: The file's path.
+        line: The number of the line, counted from 1.
+        key: The key that it is about. It is empty if it is about the whole file.
+        message: What is wrong.
+    """
+
     file: str
-    line: int  # 1 if it concerns the whole file.
-    key: str  # As written, such as `compaction.keepMessages`. Empty for the whole file.
+    line: int
+    key: str
     message: str
 
     def __str__(self) -> str:
@@ -47,7 +56,14 @@ class FileWarning:
 
 @frozen
 class Loaded:
-    agents: tuple[AgentSpec, ...] = ()  # Of those that share a name, the first is the one to use.
+    """What `load_agents` or `discover_agents` found.
+
+    Attributes:
+        agents: The agents. If several share a name, the first is the one to use.
+        warnings: What was not obeyed. Show these to the user.
+    """
+
+    agents: tuple[AgentSpec, ...] = ()
     warnings: tuple[FileWarning, ...] = ()
 
 
@@ -59,7 +75,10 @@ class _Place:
 
 
 def load_agents(*paths: str | os.PathLike[str], trusted: bool = False) -> Loaded:
-    """The agents in these files and folders. Only `trusted` ones may read the environment."""
+    """Read the agents in these files and folders.
+
+    Only `trusted` files may read environment variables.
+    """
     return agents_at(paths, trusted, Findings())
 
 
@@ -72,7 +91,10 @@ def agents_at(paths: Sequence[str | os.PathLike[str]], trusted: bool, findings: 
 
 
 def discover_agents(folder: str | os.PathLike[str], *, trusted: bool = False) -> Loaded:
-    """The agents of a project, from `folder` up to its repository's root, and then the user's."""
+    """Find a project's agent files, from `folder` up to its repository's root, then the user's.
+
+    The project's files may read environment variables only if they are `trusted`.
+    """
     return _load(_places(folder, trusted, ()), Findings())
 
 

@@ -15,7 +15,10 @@ _UNPRINTABLE = re.compile("[\x7f-\xa0\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 def to_markdown(spec: AgentSpec) -> str:
-    """A file that loads as `spec`, but for blank space round its name, description and prompt."""
+    """Write `spec` as the text of an agent file.
+
+    The file loads as `spec` again, apart from blank space round its name, description and prompt.
+    """
     keys = {
         "name": spec.name,
         "description": spec.description or None,

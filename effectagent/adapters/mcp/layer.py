@@ -51,11 +51,13 @@ def mcp_servers(
     timeout: float = 120,
     start_timeout: float = 30,
 ) -> Layer:
-    """A layer for these servers, each a description or a dict as in .mcp.json.
+    """A layer that gives the agent the tools of MCP servers. It needs the `mcp` extra.
 
     Args:
-        timeout: Seconds that a tool call may take.
-        start_timeout: Seconds that a server has to start and list its tools.
+        servers: Each server by name, as a `StdioServer`, an `HttpServer`, or a dict as in
+            .mcp.json.
+        timeout: The seconds that a tool call may take.
+        start_timeout: The seconds that a server has to start and list its tools.
     """
     if not (timeout > 0 and start_timeout > 0):
         raise ValueError("timeout and start_timeout must be more than 0 seconds")

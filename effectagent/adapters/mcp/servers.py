@@ -22,7 +22,15 @@ _CREDENTIAL = re.compile(r"(?i)(?:key|token|secret|password)[= ]([^\s&]+)|://[^\
 
 @frozen
 class StdioServer:
-    """A program to start. Of our environment it gets only `env`, and basics such as PATH."""
+    """An MCP server that runs as a program on this machine. Pass it to `mcp_servers`.
+
+    Attributes:
+        command: The program to start.
+        args: Its arguments.
+        env: Its environment variables. Of this process's own, it gets only basics such as PATH.
+        cwd: The folder to start it in.
+        secrets: More texts to mask in what the server says.
+    """
 
     command: str
     args: Sequence[str] = field(default=(), repr=False, hash=False)
@@ -33,9 +41,13 @@ class StdioServer:
 
 @frozen
 class HttpServer:
-    """A server on streamable HTTP, or with `sse` on the older transport.
+    """An MCP server that is reached over HTTP. Pass it to `mcp_servers`.
 
-    `oauth` is as in .mcp.json. Only `effectagent mcp login` reads it.
+    Attributes:
+        url: Its address.
+        headers: The headers to send with each request.
+        sse: Use the older SSE transport, and not streamable HTTP.
+        secrets: More texts to mask in what the server says.
     """
 
     url: str = field(repr=False)
@@ -120,9 +132,10 @@ def describe(entry: object, folder: Path | None = None) -> Server:
 def load_mcp_config(
     folder: str | os.PathLike[str], *, trusted: bool
 ) -> tuple[dict[str, Server], list[str]]:
-    """The servers of the project's .mcp.json and the user's mcp.json, and the warnings.
+    """Read the servers in the project's .mcp.json and the user's mcp.json.
 
-    Of two with one name, the one nearer to `folder` wins.
+    It gives the servers by name, for `mcp_servers`, and a list of warnings. The project's servers
+    are left out unless it is `trusted`. Of two with one name, the one nearer to `folder` wins.
     """
     servers: dict[str, Server] = {}
     warnings: list[str] = []
