@@ -1,0 +1,77 @@
+"""A store of each format opens whole, on SQLite and on Postgres. Never edit the files to pass."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from effectagent import Agent, run_sync
+from effectagent.domain import SessionNotFound
+from effectagent.domain.log import Unknown
+from effectagent.kernel import service
+from effectagent.presets import store
+from effectagent.services import Sessions, Store
+from effectagent.testing import ScriptedModel, StrictModel, call, doubles
+from tests.compatibility.shop import SHOP, oven
+from tests.servers import postgres  # noqa: F401
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def opened(request, tmp_path):
+    def opened(version, model):
+        if request.param == "sqlite":
+            db = shutil.copy(HERE / f"sessions-v{version}.db", tmp_path)
+        else:
+            server = request.getfixturevalue("postgres")
+            db = server.database()
+            server.sql((HERE / f"sessions-v{version}.sql").read_text("utf-8"), db)
+        interpreter = doubles(StrictModel(model)).add(store(db))
+        return lambda work: run_sync(work, interpreter)
+
+    return opened
+
+
+def entries(do, session):
+    return [record.entry for record in do(service(Store).read(session)).unwrap()]
+
+
+def kinds(entries):
+    return " ".join(sorted({type(entry).__name__ for entry in entries}))
+
+
+def test_format_1(opened):
+    model = ScriptedModel(call("recall", query="rye minutes"), "Baked.")
+    do, agent = opened(1, model), Agent(tools=[oven, "write"])
+    assert len(entries(do, "bakery")) == 47
+    assert do(agent.history("bakery")).unwrap()[0].text == "Bake 面包."
+    (question,) = do(agent.questions("bakery")).unwrap()
+    do(agent.decide(question, "once")).unwrap()
+    assert do(agent.resume("bakery")).unwrap().text == "Baked."
+    assert "The rye took 47 minutes." in model.requests[-1].messages[-1].text
+
+
+def test_format_2(opened):
+    model = ScriptedModel(call("recall", query="rye minutes"), "Paid.")
+    do = opened(2, model)
+    log = entries(do, "shop")
+    assert kinds(log) == (
+        "Accepted Answered Asked Began Briefed Checkpointed Configured Found Marked Nudged "
+        "Prompted Reaped Replied Restoring Returned Rewound SetAside Spawned Started Summarized "
+        "Suspended TakenUp Unknown"
+    )
+    assert Unknown("__main__:Rated", {"stars": 5}) in log
+    root, child = do(service(Store).sessions("shop")).unwrap()
+    assert (root.owner, child.owner) == ("ann", "ann")
+    assert do(service(Sessions).view(child.id)).unwrap().answer == "The starter is lively."
+    assert do(service(Store).facts("/workspace", 9)).unwrap() == ["The baker likes rye."]
+    assert isinstance(do(SHOP.questions("shop", owner="bob")).failure(), SessionNotFound)
+
+    (question,) = do(SHOP.questions("shop", owner="ann")).unwrap()
+    assert question.arguments == {"amount": 7}
+    do(SHOP.decide(question, "once")).unwrap()
+    assert do(SHOP.resume("shop")).unwrap().text == "Paid."
+    seen = "\n".join(message.text for message in model.requests[-1].messages)
+    assert "Never burn the 面包." in seen and "The rye took 47 minutes." in seen
+    assert "Write a note." not in seen  # That turn was rewound.
