@@ -26,5 +26,6 @@ def demo(
     with tempfile.TemporaryDirectory() as scratch:
         session = tour(Stage(str(folder), kept or f"{scratch}/demo.db", f"{scratch}/calls"))
     if kept:
-        note(f"\nSee it again: effectagent sessions show {session} --db {shlex.quote(kept)}", DIM)
+        where = "URL" if "://" in kept else shlex.quote(kept)  # A URL may hold a password.
+        note(f"\nSee it again: effectagent sessions show {session} --db {where}", DIM)
     note("\nNext, with a real model: effectagent run 'your task' --model PROVIDER/NAME", DIM)

@@ -42,7 +42,7 @@ def survey(request: ModelRequest) -> Line:
     said = "\n".join(m.text for m in request.messages if not isinstance(m, ToolResult))
     queues = _QUEUE.findall(said)
     if not isinstance(last, ToolResult) and not queues:
-        return ["To read: []", call("glob", pattern="**/*")]
+        return ["To read: []", call("glob", pattern="./{*,*/*}")]  # A huge tree takes no longer.
     queue: list[str] = json.loads(queues[-1])
     note = ""
     if isinstance(last, ToolResult):
@@ -54,7 +54,7 @@ def survey(request: ModelRequest) -> Line:
     if queue:
         step = call("read", path=queue[0], limit=_LINES)
     else:
-        step = call("task", agent="explore", prompt="Count the TODO and FIXME markers.")
+        step = call("task", agent="explore", prompt="Count the TODOs at the top level.")
     return [
         f"Note: {note}\n" * bool(note),
         f"To read: {json.dumps(queue, ensure_ascii=False)}",
@@ -69,12 +69,16 @@ def _react(result: ToolResult, queue: list[str]) -> tuple[str, list[str]]:
     if result.name == "task":
         return f"the explore subagent says: {lines[0]}", queue
     if result.name == "glob":
-        if result.is_error or result.text == "No files match.":
+        if result.is_error:
+            return "the files could not be listed", []
+        if not lines or lines == ["No files match."]:
             return "there are no files to read", []
         kinds = Counter(posixpath.splitext(path)[1] or "no extension" for path in lines)
         common = ", ".join(f"{kind} ({count})" for kind, count in kinds.most_common(3))
         lines.sort(key=lambda p: ("readme" not in p.lower(), p.count("/"), p.startswith(".")))
-        count = f"{'over ' * partial}{len(lines)} files"
+        count = (
+            f"{'over ' * partial}{len(lines)} file{'s' * (len(lines) > 1)} in the top two levels"
+        )
         return f"{count}, mostly {common}", [path for path in lines if len(path) < 60][:_FILES]
     rows = [row.split("\t", 1) for row in lines if re.match(r"\d+\t", row)]
     if result.is_error or not rows:
@@ -87,10 +91,12 @@ def _react(result: ToolResult, queue: list[str]) -> tuple[str, list[str]]:
 def _explore(request: ModelRequest) -> Line:
     last = request.messages[-1]
     if not isinstance(last, ToolResult):
-        return call("grep", pattern=r"\b(TODO|FIXME)\b")
+        return call("grep", pattern=r"\b(TODO|FIXME)\b", glob="./*")
+    if last.is_error:
+        return "the search failed"
     places = re.findall(r"^(.+?:\d+):", last.text, re.MULTILINE)
     more = "at least " * ("\n[" in last.text)
-    return f"{more}{len(places)} TODO or FIXME markers" + "".join(
+    return f"{more}{len(places)} TODO or FIXME markers at the top level" + "".join(
         f", first at {p}" for p in places[:1]
     )
 
