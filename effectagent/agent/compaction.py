@@ -37,7 +37,11 @@ class SlidingWindow(_Clients):
     """A `Compaction` that drops the oldest messages, with no model call.
 
     A subclass may override any method alone, and may keep state. Override `summarize` to say more
-    of what was dropped.
+    of what was dropped. Add it with `provide(Compaction).using(SlidingWindow)`.
+
+    Attributes:
+        sessions: A client of the `Sessions` service, for your overrides to call.
+        events: A client of the `Events` service.
     """
 
     sessions: Sessions
@@ -107,7 +111,11 @@ class SlidingWindow(_Clients):
 
 @define(slots=False, init=False, eq=False)
 class Summarizing(SlidingWindow):  # type: ignore[override]
-    """The default `Compaction`, which has a model summarise what goes."""
+    """The default `Compaction`. It is a `SlidingWindow` that has a model summarise what goes.
+
+    Attributes:
+        summaries: The private service that asks the model. Leave it at its default.
+    """
 
     summaries: Summaries
 

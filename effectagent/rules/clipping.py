@@ -24,7 +24,9 @@ from effectagent.rules.tokens import PER_IMAGE, estimate, fit, head_and_tail, ov
 MAX_LINES = 2000
 MAX_BYTES = 50 * 1024
 PRUNE_PROTECT = 40_000
+"""The tokens of the newest tool output that a prune leaves alone. Small windows scale it down."""
 PRUNE_MINIMUM = 20_000
+"""The tokens that a prune must gain to be worth doing. Small windows scale it down."""
 # A prune is the better buy if it leaves few tokens, if it frees most of the history, or if the
 # history is so nearly all output that a summary would have little to say.
 _CHEAP_REST, _MOST_OF_IT, _ALL_OUTPUT = 20_000, 0.6, 0.9
@@ -161,9 +163,9 @@ def copies_stand_in(arguments: str) -> bool:
 
 
 def prune_plan(items: Sequence[Item], window: int, config: CompactionConfig) -> tuple[str, ...]:
-    """Ids of the results to hide, and of the replies whose long arguments to hide.
+    """Give the ids of the results to hide, and of the replies whose long arguments to hide.
 
-    They are those behind the newest ones, which are protected, if hiding them gains enough.
+    The newest ones are left alone. If hiding the rest would gain too little, it gives none.
     """
     scale = min(usable(window, config) / _FULL_SCALE, 1)
     newer = gain = 0

@@ -23,12 +23,12 @@ def config_of(view: View) -> CompactionConfig:
 
 
 def usable(window: int, config: CompactionConfig) -> int:
-    """The window, less the room kept for the reply."""
+    """Give the tokens that a request may take: the window, less the room kept for the reply."""
     return window - min(config.reserved, window // 4)
 
 
 def trigger(window: int, config: CompactionConfig) -> int:
-    """The size in tokens at which the context must shrink."""
+    """Give the size in tokens at which the context must shrink."""
     room = usable(window, config)
     return min(config.trigger_tokens or room, room)
 
@@ -87,7 +87,10 @@ def result_room(view: View) -> tuple[int, int]:
 def overflow(
     tokens: int, messages: int, window: int, config: CompactionConfig | None
 ) -> Reason | None:
-    """Which trigger a context has reached, if any. None is the config that is off."""
+    """Say which trigger a context has reached: "tokens", "messages" or None.
+
+    A `config` of None means that compaction is off, so no trigger is ever reached.
+    """
     if config is None:
         return None
     if tokens >= trigger(window, config):

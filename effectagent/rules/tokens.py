@@ -33,7 +33,7 @@ _WEIGHTS = bytes(round(_weight(byte) * _SCALE) for byte in range(256))
 
 
 def estimate(text: str) -> int:
-    """A count of tokens that is seldom too low."""
+    """Estimate the tokens in a text, with no tokenizer. The count is seldom too low."""
     weights = text.encode("utf-8", "replace").translate(_WEIGHTS)
     # The low half of an Adler checksum is the sum of the bytes, ten times sooner than `sum`.
     total, start = zlib.adler32(weights[:_BLOCK], 0) & 0xFFFF, 0
