@@ -2,9 +2,9 @@
 
 from attrs import evolve
 
-from effectagent import Agent, run_pure
+from effectagent import Agent, around, run_pure
 from effectagent.domain import ModelError, ModelRequest, Reply, Source, Usage
-from effectagent.kernel import Do, Layer, around
+from effectagent.kernel import Do, Layer
 from effectagent.services import Model
 from effectagent.testing import ScriptedModel, doubles
 

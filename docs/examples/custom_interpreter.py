@@ -2,12 +2,12 @@
 
 from typing import Protocol
 
-from effectagent import Agent, RunError, ToolError, run_sync
+from effectagent import Agent, RunError, ToolContext, ToolError, around
 from effectagent.domain import ToolCall
-from effectagent.kernel import Do, Effect, around, effect, fail, provide, service
-from effectagent.layers import budget, retry
-from effectagent.presets import SlidingWindow, core, store
-from effectagent.services import Compaction, Model, ToolContext, ToolOutput, Tools
+from effectagent.kernel import Do, Effect, effect, fail, provide, service
+from effectagent.layers import budget, retry, store
+from effectagent.presets import SlidingWindow, core
+from effectagent.services import Compaction, Model, ToolOutput, Tools
 from effectagent.testing import ScriptedModel, call
 
 
@@ -64,5 +64,5 @@ interpreter = core().add(
     budget(tokens=100_000),
 )
 
-result = run_sync(Agent(tools=[quote]).ask("What do two loaves cost? And three?"), interpreter)
+result = Agent(tools=[quote]).ask("What do two loaves cost? And three?").run_sync(interpreter)
 print(result.unwrap().text)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from attrs import evolve
 
-from effectagent import Agent, run_pure
+from effectagent import Agent, around, run_pure
 from effectagent.domain import SessionInfo, StoreError, View
 from effectagent.domain.log import Entry, Prompted, Returned
-from effectagent.kernel import Effect, Interpreter, around, service
+from effectagent.kernel import Effect, Interpreter, service
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, call, doubles
 

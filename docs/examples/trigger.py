@@ -1,8 +1,8 @@
 """A layer that also compacts whenever the agent has finished a chapter. Needs no key."""
 
-from effectagent import Agent, run_pure
+from effectagent import Agent, around, run_pure
 from effectagent.domain import ToolResult, View
-from effectagent.kernel import Effect, around, succeed
+from effectagent.kernel import Effect, succeed
 from effectagent.services import Compaction
 from effectagent.testing import ScriptedModel, call, doubles
 
