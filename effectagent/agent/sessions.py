@@ -26,8 +26,9 @@ from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.handlers import Handlers
+from effectagent.rules.entries import message_of
 from effectagent.rules.events import events_of
-from effectagent.rules.fold import apply, has_rewind, message_of, resolved
+from effectagent.rules.fold import apply, has_rewind, resolved
 from effectagent.rules.tokens import overhead, text_of
 from effectagent.services import Events, Project, Sessions, Store, Tokens
 

@@ -31,7 +31,7 @@ from effectagent.facade.running import D, Running
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.rules.jobs import JOB, STARTERS
 from effectagent.rules.permissions import matches
-from effectagent.rules.profiles import RESERVED
+from effectagent.rules.profiles import RESERVED, TASK
 from effectagent.services import Catalog, Tool, ToolContext
 from effectagent.tools import BUILTIN, builtin
 from effectagent.tools.function import tool
@@ -49,7 +49,7 @@ def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
     given = (_ask_user() if each == "ask_user" else each for each in given)
     tools = tuple(each if isinstance(each, Tool | str) else tool(each) for each in given)
     for name in tools:
-        if isinstance(name, Tool) and name.spec.name in ("task", "recall"):
+        if isinstance(name, Tool) and name.spec.name in (TASK, "recall"):
             raise ValueError(f"the runtime needs the name {name.spec.name}: give your tool another")
         if isinstance(name, str) and not (name in BUILTIN or "*" in name or "__" in name):
             hint = get_close_matches(name.lower(), BUILTIN, 1) or BUILTIN
@@ -232,7 +232,7 @@ class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
     @cached_property
     def _offered(self) -> tuple[str, ...]:
         names = [each if isinstance(each, str) else each.spec.name for each in self.tools or ()]
-        return (*names, *(["task"] if self.subagents else []))
+        return (*names, *([TASK] if self.subagents else []))
 
     @property
     def _pool(self) -> tuple[str, ...]:

@@ -118,7 +118,7 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
 
     def record(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         # What a recorded call does inside, such as asking a fallback, no replay will do.
-        nested = (yield HANDLERS).provider(inside)
+        nested = (yield from HANDLERS).provider(inside)
         if nested or (at := (yield from places.of(call))) is None:
             return (yield from proceed)
         try:

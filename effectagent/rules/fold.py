@@ -31,6 +31,7 @@ from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
 from effectagent.rules.carrying import with_pins
 from effectagent.rules.clipping import clip_results
 from effectagent.rules.edits import after_prune, after_summary, sendable, without_refused
+from effectagent.rules.entries import message_of
 from effectagent.rules.finding import with_found
 from effectagent.rules.jobs import with_jobs
 from effectagent.rules.progress import MEMORY, digest, repeats
@@ -52,21 +53,6 @@ def apply(view: View, record: Record) -> View:
     changes = _transition_of(type(record.entry))(record.entry, view, record)
     changes["length"] = view.length + 1
     return view.but(changes)
-
-
-def message_of(entry: log.Entry) -> Message | None:
-    """What an entry adds to the conversation."""
-    if isinstance(entry, log.Replied):
-        return entry.reply.message
-    if isinstance(entry, log.Returned):
-        return entry.result
-    if isinstance(entry, log.Prompted):
-        return entry.message
-    if isinstance(entry, log.Nudged):
-        return UserMessage(entry.text)
-    if isinstance(entry, log.Reaped) and entry.notice:
-        return UserMessage(entry.notice)
-    return UserMessage(entry.summary) if isinstance(entry, log.Summarized) else None
 
 
 @singledispatch

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from effectagent.domain import AssistantMessage, ToolResult
 from effectagent.domain.log import Entry
-from effectagent.rules.fold import message_of
+from effectagent.rules.entries import message_of
 from effectagent.rules.tokens import text_of
 
 MAX_QUERY_TERMS = 64

@@ -7,7 +7,7 @@ from effectagent.domain.log import Prompted
 from effectagent.kernel import Do, blocking, fail, service
 from effectagent.rules.carrying import ALL_SAID
 from effectagent.rules.clipping import MAX_BYTES, MAX_LINES
-from effectagent.rules.fold import message_of
+from effectagent.rules.entries import message_of
 from effectagent.rules.limits import result_room
 from effectagent.rules.search import locate, searchable
 from effectagent.rules.tokens import fit, head_and_tail, text_of
