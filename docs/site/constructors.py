@@ -20,7 +20,7 @@ class Constructors(griffe.Extension):
         parameters = [
             griffe.Parameter(
                 name,
-                annotation=cls.all_members[name].annotation,
+                annotation=annotation(cls, kind, parameter),
                 kind=griffe.ParameterKind[parameter.kind.name.lower()],
                 default=default(parameter),
             )
@@ -31,6 +31,14 @@ class Constructors(griffe.Extension):
         cls.set_member(
             "__init__", griffe.Function("__init__", parameters=griffe.Parameters(own, *parameters))
         )
+
+
+def annotation(cls, kind, parameter):
+    """A field with a converter takes more than it holds, such as a list for a tuple."""
+    converts = attrs.fields_dict(kind)[parameter.name].converter
+    if converts and isinstance(parameter.annotation, str):
+        return parameter.annotation
+    return cls.all_members[parameter.name].annotation
 
 
 def default(parameter):

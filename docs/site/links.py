@@ -61,6 +61,10 @@ def on_page_markdown(markdown, page, **_):
     here = page.file.src_uri
 
     def relinked(found):
+        line = markdown.rfind("\n", 0, found.start()) + 1
+        if not found["path"] and markdown.startswith("|", line):
+            # GitHub needs a bar escaped in a table's code, but MkDocs would show the backslash.
+            return found[0].replace("\\|", "|")
         uri = found["path"] and destination(found["path"], here)
         return posixpath.relpath(uri, posixpath.dirname(here) or ".") if uri else found[0]
 

@@ -44,6 +44,7 @@ plugins:
             docstring_section_style: list
             extensions: [constructors.py]
             filters: ["!^_", "!^test_"]
+            group_by_category: false
             heading_level: 3
             members_order: source
             merge_init_into_class: true
