@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
-from attrs import define
+from attrs import define, resolve_types
 
 from effectagent.agent.summaries import Summaries
 from effectagent.domain import Pruned, RunError, StoreError, View
@@ -32,6 +32,7 @@ class _Clients:
     sessions, events, summaries = _SESSIONS, _EVENTS, _SUMMARIES
 
 
+@resolve_types  # A subclass made with attrs inherits the annotations, in a module of its own.
 @define(slots=False, init=False, eq=False)
 class SlidingWindow(_Clients):
     """A `Compaction` that drops the oldest messages, with no model call.
@@ -109,6 +110,7 @@ class SlidingWindow(_Clients):
         return text
 
 
+@resolve_types
 @define(slots=False, init=False, eq=False)
 class Summarizing(SlidingWindow):  # type: ignore[override]
     """The default `Compaction`. It is a `SlidingWindow` that has a model summarise what goes.

@@ -21,7 +21,7 @@ from functools import partial
 from attrs import Factory, define, evolve
 
 from effectagent.agent.owners import owned
-from effectagent.agent.sessions import foldable, give_way
+from effectagent.agent.sessions import foldable, give_way, snapshot_of
 from effectagent.domain import (
     Event,
     InvalidCursor,
@@ -211,7 +211,7 @@ def after(session: str, cursor: str | None, owner: str | None = None) -> Do[Foll
 
 def _wound(start: View, mark: Mark) -> Do[_Log, StoreError]:
     """The log at a mark. It starts from the snapshot, unless that lies beyond the mark."""
-    snapshot = yield from _store.load(start.info.id)
+    snapshot = yield from snapshot_of(_store, start.info.id)
     log = _Log(snapshot if snapshot and snapshot.length <= mark.records else start, mark.events)
     # A store in memory shares its snapshot's lists with the writer, so no thread may touch those.
     shared = log.view is snapshot

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from attrs import Factory, evolve, frozen
+from attrs import Factory, evolve, fields, frozen
 
 from effectagent.agent.basics import unheard
 from effectagent.domain import Event, Record, SessionBusy, SessionInfo, StoreError, View
@@ -62,6 +62,12 @@ def delete_tree(store: Store, root: str) -> Do[None, StoreError]:
 def is_heard(handlers: Handlers) -> bool:
     """Whether any service or layer takes events. They are made only if one does."""
     return handlers[_events.emit] is not unheard
+
+
+def snapshot_of(store: Store, session: str) -> Do[View | None, StoreError]:
+    """A user's store may give back a view that an earlier version pickled. That one is rebuilt."""
+    view = yield from store.load(session)
+    return view if all(hasattr(view, field.name) for field in fields(View)) else None
 
 
 def foldable(view: View, records: Sequence[Record]) -> Do[Sequence[Record], StoreError]:
@@ -152,7 +158,7 @@ class LoggedSessions:
         return view
 
     def _load(self, session: str) -> Do[View, StoreError]:
-        snapshot = yield from self.store.load(session)
+        snapshot = yield from snapshot_of(self.store, session)
         return self._keep(snapshot or View((yield from self.store.find(session))))
 
     @effect

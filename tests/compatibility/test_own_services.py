@@ -1,8 +1,8 @@
-"""Services, and older spellings, as a user of version 0.1.0 wrote them. These pass on it too."""
+"""Services, and older spellings, as a user of version 0.1.0 wrote them."""
 
 import anyio
 import pytest
-from attrs import evolve
+from attrs import evolve, frozen
 
 from effectagent import (
     Agent,
@@ -32,6 +32,7 @@ from effectagent.domain import (
     ToolFinished,
     ToolSpec,
     Usage,
+    View,
 )
 from effectagent.domain.log import Marked, Summarized
 from effectagent.kernel import effect, fail, intercept, provide, service, succeed
@@ -402,3 +403,38 @@ def test_each_way_to_run():
     assert [end.unwrap().text for end in ends] == [*"12345"]
     assert model.requests[1].messages[-1].text == "s"
     assert run_sync(agent.send("s", "More.").map(lambda _: "sent"), world).unwrap() == "sent"
+
+
+def test_a_snapshot_that_an_earlier_version_pickled_is_rebuilt():
+    class Stale(TextStore):
+        @effect
+        def load(self, session):
+            view = View.__new__(View)  # As pickle makes it: with only the fields that it once had.
+            vars(view).update(info=(yield from self.find(session)), length=1, silences=0)
+            return view
+
+    model = ScriptedModel("Hello.", "Again.")
+    world = doubles(model, store=Stale())
+    for prompt in ("One.", "Two."):
+        run_pure(Agent().ask(prompt, session="s"), world).unwrap()
+    assert [message.text for message in model.requests[-1].messages] == ["One.", "Hello.", "Two."]
+
+
+def test_a_strategy_made_with_attrs_needs_no_private_import():
+    @frozen
+    class Asking(Summarizing):
+        model: Model
+
+        def summarize(self, view, cut):
+            return self.model.info("m/x").map(lambda info: f"The window is {info.window}.")
+
+    model = ScriptedModel(*bake(4), "Done.", window=9000)
+    agent = Agent(tools=[oven], compaction=CompactionConfig(trigger_messages=7))
+    run_pure(agent.ask("Bake."), doubles(model).add(provide(Compaction).using(Asking))).unwrap()
+    assert "The window is 9000." in model.requests[-1].messages[0].text
+
+
+def test_a_store_that_knows_no_owners_says_so():
+    work = Agent().ask("Hi.", owner="ann")
+    error = run_pure(work, doubles(ScriptedModel(), store=TextStore())).failure()
+    assert "drops SessionInfo.owner" in str(error)
