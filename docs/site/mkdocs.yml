@@ -89,7 +89,7 @@ nav:
       - sandbox.md
       - undo.md
       - editors.md
-  - Look up: [how-it-works.md, limits.md, performance.md, architecture.md]
+  - Look up: [how-it-works.md, limits.md, performance.md, upgrading.md, architecture.md]
   - API reference:
       - reference/index.md
       - reference/agent.md
