@@ -24,10 +24,12 @@ from effectagent.domain import (
     RunError,
     SessionNotFound,
     StoreError,
+    ToolError,
     View,
 )
-from effectagent.domain.log import Ended
+from effectagent.domain.log import Ended, Started
 from effectagent.kernel import (
+    Clock,
     Do,
     Effect,
     Layer,
@@ -44,11 +46,12 @@ from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules.jobs import children
 from effectagent.rules.progress import answer_of
 from effectagent.runtimes.temporal.workflow import Progress
-from effectagent.services import Approval, Loop, Opening, Sessions, Store
-from effectagent.services.jobs import Jobs
+from effectagent.services import Approval, Loop, Opening, Sessions, Store, ToolOutput
+from effectagent.services.jobs import Action, Jobs
 
 MakeDeps: TypeAlias = Callable[[View], object]
 _STEPS = 50  # In one activity, since each costs Temporal six events and several writes.
+_PAGE = 32
 _loop, _sessions = service(Loop), service(Sessions)
 _log = logging.getLogger("effectagent")
 
@@ -67,6 +70,7 @@ def advance(
 ) -> Effect[Progress, StoreError]:
     tree = f"{session}/"
     deferred: set[str] = set()  # The subagents that were found to have work left.
+    waits: list[float] = []  # The seconds that each call of `job` may still wait.
 
     @around(Sessions.claim)
     def forcing(inner: Sessions, session: str, *, force: bool = False) -> Effect[None, StoreError]:
@@ -81,6 +85,20 @@ def advance(
             return _outcome(session, deferred)
         return inner.run(session, opening)
 
+    @around(Jobs.act)
+    def timing(
+        inner: Jobs, session: str, id: str, action: Action, seconds: float
+    ) -> Do[ToolOutput, ToolError | RunError]:
+        # A wait is the workflow's, and the call runs again after it. So the log keeps its time.
+        if action == "wait":
+            seconds -= (yield from service(Clock).now()) - (yield from _calls_began(session))
+            action = "wait" if seconds > 0 else "read"
+        outcome = yield from catch(Paused)(inner.act(session, id, action, seconds))
+        if isinstance(outcome, Paused):
+            waits.append(seconds)
+            return (yield from fail(outcome))
+        return outcome
+
     # The workflow starts and stops the jobs, so while there are any, it hears of every step.
     steps = _steps(session, lambda: bool(deferred) or stopping(), deps)
     return locally(
@@ -90,7 +108,19 @@ def advance(
         provide(Jobs).value(Board(here=False)),
         forcing,
         deferring,
-    )
+        timing,
+    ).map(lambda progress: replace(progress, patience=min(waits, default=None)))
+
+
+def _calls_began(session: str) -> Do[float, StoreError]:
+    """When the calls that are running now were started."""
+    for end in range((yield from _sessions.view(session)).length, 0, -_PAGE):
+        for record in reversed(
+            (yield from service(Store).read(session, max(end - _PAGE, 0), _PAGE))
+        ):
+            if isinstance(record.entry, Started):
+                return record.time
+    return 0
 
 
 class _Pausing:

@@ -252,6 +252,38 @@ def test_a_background_subagent_is_stopped_by_job_and_by_cancelling(fleet):
     replayed(fleet, "halt")
 
 
+def test_a_wait_for_a_background_subagent_ends_at_its_timeout(fleet):
+    async def scenario():
+        async with meanwhile(fleet, fleet.agent.ask("impatient", session="late")) as running:
+            await fleet.seen("mark", 2)  # The child's first, and the parent's after its wait.
+            fleet.open_gate()
+            (await running).unwrap()
+
+    anyio.run(scenario)
+    first, second = (r.text for r in fleet.logs("late")["late"][1] if r.name == "job")
+    assert "is still running" in first and "Finished held." in second
+    replayed(fleet, "late")
+
+
+def test_a_background_subagent_outlives_a_killed_worker(fragile):
+    first = fragile.start()
+
+    async def scenario():
+        async with meanwhile(fragile, fragile.agent.ask("behind", session="s")) as running:
+            await fragile.seen("hold")
+            fragile.stop(first)
+            await anyio.to_thread.run_sync(fragile.start)
+            return (await running).unwrap()
+
+    assert anyio.run(scenario).text == "Finished behind."
+    logs = fragile.logs("s")  # This also shows that no tool ran twice.
+    said = "".join(message.text for message in logs["s"][0].history.messages)
+    assert said.count("Finished held.") == 1
+    assert len(logs) == 3 and all(view.status == "done" for view, _ in logs.values())
+    assert any(result.text.startswith("Interrupted") for result in logs["s/t1.1"][1])
+    replayed(fragile, *logs)
+
+
 def test_a_background_command_is_refused(fleet):
     session = fleet.run(fleet.agent.ask("server")).unwrap().session
     (result,) = fleet.logs(session)[session][1]

@@ -38,6 +38,12 @@ PLANS = {
     "asker behind": [[behind("asking"), behind("short")], MARK],
     "awaited": [behind("asking"), call("job", id="t1.1", action="wait")],
     "stopped": [behind("endless"), HOLD, call("job", id="t1.1", action="stop")],
+    "impatient": [
+        behind("held"),
+        call("job", id="t1.1", action="wait", timeout=0.5),
+        MARK,
+        call("job", id="t1.1", action="wait"),
+    ],
     "endless": [call("linger")],
     "server": [call("bash", command="sleep 60", background=True)],
     "short": [MARK] * 2,

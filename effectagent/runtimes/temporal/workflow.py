@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Literal
@@ -34,6 +35,7 @@ class Progress:
     children: tuple[str, ...] = ()  # The subagents that a pause waits for.
     concurrency: int = 1
     background: tuple[str, ...] = ()  # The subagents that work beside the session's own steps.
+    patience: float | None = None  # Seconds until a call that waits for one of those gives up.
 
 
 # The sandbox would import the whole package again for each workflow.
@@ -81,7 +83,10 @@ class SessionWorkflow:
             elif progress.state == "going" or self._woken:
                 continue
             elif background.running:
-                await workflow.wait_condition(lambda: self._woken or background.has_news())
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(
+                        lambda: self._woken or background.has_news(), timeout=progress.patience
+                    )
             elif progress.state == "ended" or workflow.info().parent:
                 return progress.state  # Only the root waits, so there is one workflow to wake.
             else:
