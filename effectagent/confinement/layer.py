@@ -52,6 +52,8 @@ from effectagent.services.system import Confinement, Exit
 
 _REFUSED = re.compile(r"(?i)read-only file system|\bEROFS\b|resource busy|\bEBUSY\b")
 _DENIED = re.compile(r"(?i)permission denied|not permitted|\bEACCES\b|\bEPERM\b|no new privileges")
+# A hidden file looks like a device, which git refuses in these words.
+_MASKED = re.compile(r"can only add regular files|unsupported file type")
 _OFFLINE = re.compile(
     r"(?i)network is unreachable|name resolution|not resolve|service not known|dns error"
     r"|connection ?refused|(failed to|couldn't|could not) connect|ENETUNREACH|EAI_AGAIN|ENOTFOUND"
@@ -146,7 +148,10 @@ def _warning(sweep: Callable[[], list[tuple[str, str]]]) -> Do[None]:
     """Tell the user what was renamed, where no command's result can."""
     moved = yield from catch(ToolError)(_carefully(sweep))
     for path, aside in () if isinstance(moved, ToolError) else moved:
-        problem = f"{path} appeared while a sandboxed command ran, so it was renamed to {aside}"
+        problem = (
+            f"{path} appeared while a sandboxed command ran, so it was renamed to {aside}. If you "
+            "made it, stop the background commands, and then rename it back"
+        )
         yield from service(Events).emit(Warned(Source(), problem))
 
 
@@ -222,7 +227,11 @@ def _likely_cause(command: str, ended: Exit, launch: Launch, network: bool) -> l
     denied = bool(_DENIED.search(output))
     if _REFUSED.search(output) or (failed and denied):
         limits.append("only the workspace and /tmp are writable, and some files are protected")
-    if (failed and denied) or (named and (failed or denied or "No such file" in output)):
+    if (
+        _MASKED.search(output)
+        or (failed and denied)
+        or (named and (failed or denied or "No such file" in output))
+    ):
         limits.append("secrets, and what the rules forbid reading, are hidden")
     if not network and (_OFFLINE.search(output) or (failed and "://" in command)):
         limits.append("there is no network, apart from servers that were started in it")

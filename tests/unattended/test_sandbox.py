@@ -51,6 +51,12 @@ def results(work, *commands, rules=(), **options):
     return [m.text for m in model.requests[-1].messages if isinstance(m, ToolResult)]
 
 
+def test_the_sandbox_is_blamed_when_git_refuses_a_hidden_file(work):
+    fill(work, {".env": "SECRET"})
+    (added,) = results(work, "git init -q && git add -A")
+    assert BLAME in added and "are hidden" in added
+
+
 def test_writes_reach_the_workspace_a_private_tmp_and_what_edit_allows(work, home, tmp_path):
     (home / "out").mkdir()
     name = f"/tmp/{tmp_path.name}-{os.getpid()}"
