@@ -38,6 +38,7 @@ from effectagent.services.jobs import Jobs
 
 _NAMED = 20
 _NO_LAYER = "these turns have checkpoints: add the `checkpoints()` layer, or keep the files"
+_DOUBTFUL = "what changed while a background command ran"
 _sessions, _store, _checkpoints = service(Sessions), service(Store), service(Checkpoints)
 
 
@@ -174,10 +175,16 @@ def _restore(
     workspace = known[-1].workspace
     trails = yield from _trails(view.info, stretches)
     now = yield from _checkpoints.take(view.info, workspace, trails.paths)
-    plan = yield from blocking(partial(trails.plan, (yield from _checkpoints.nodes(now))))
+    plan = yield from blocking(partial(trails.plan, (yield from _checkpoints.nodes(now)), force))
     if plan.conflicts and not force:
         problem = _conflicts(plan.conflicts, any(span.author == "either" for span in stretches))
+        if others := [path for path in plan.doubtful if path not in plan.conflicts]:
+            problem += f". Forcing it would also take back {_DOUBTFUL}: {listed(others)}"
         return (yield from fail(RewindError(problem, plan.conflicts, session=session)))
+    if plan.doubtful and not redo:
+        kept = f"{_DOUBTFUL} was kept, since it may be your work: {listed(plan.doubtful)}"
+        advice = "To take that back too, redo, and then rewind with force"
+        done = evolve(done, warnings=(*done.warnings, f"{kept}. {advice}"))
     if plan.changes:
         planned = {plan_key(path): after for path, (_, after) in plan.changes.items()}
         mark = f"restoring{view.length}"

@@ -351,6 +351,8 @@ class Checkpointed:
     call: str  # The same in both of its marks.
     snapshot: Snapshot
     done: bool
+    # A background command has marks of its own. These are the files that its line redirects to.
+    job: tuple[str, ...] | None = None
 
 
 @frozen

@@ -51,7 +51,9 @@ def checkpointing() -> Layer:
     warned: set[tuple[str, str]] = set()
 
     @effect
-    def mark(view: View, call: str, done: bool) -> Do[None, StoreError | ToolError]:
+    def mark(
+        view: View, call: str, done: bool, job: tuple[str, ...] | None = None
+    ) -> Do[None, StoreError | ToolError]:
         """A subagent's marks go in the root's log, so that one log tells all that was changed."""
         root = view.info if view.info.parent is None else (yield from _store.find(view.info.root))
         workspace = (yield from service(Files).locate(".")).workspace
@@ -64,7 +66,7 @@ def checkpointing() -> Layer:
                 problem = f"no checkpoint was taken, so a rewind may miss changes: {taken}"
                 yield from service(Events).emit(Warned(view.source, problem))
             taken = Snapshot(workspace, "")
-        entry = {f"checkpoint-{call}-{int(done)}": Checkpointed(call, taken, done)}
+        entry = {f"checkpoint-{call}-{int(done)}": Checkpointed(call, taken, done, job)}
         yield from _sessions.append(root.id, Sound(entry))
 
     @around(Tools.run)
@@ -89,17 +91,21 @@ def checkpointing() -> Layer:
     def close(session: str, *names: str) -> Do[None]:
         for name in names:
             if view := spanned.get(session, {}).pop(name, None):
-                yield from attempt(mark(view, name, True))
+                yield from attempt(mark(view, name, True, ()))
 
     @around(Jobs.command)
     def spanning(
-        inner: Jobs, context: ToolContext, job: Spawned, work: Effect[Exit, ToolError]
+        inner: Jobs,
+        context: ToolContext,
+        job: Spawned,
+        work: Effect[Exit, ToolError],
+        writes: tuple[str, ...],
     ) -> Do[ToolOutput, ToolError | RunError]:
         session, name = context.view.info.id, f"{job.id}-{(yield from service(Entropy).token())}"
-        yield from mark(context.view, name, False)
+        yield from mark(context.view, name, False, writes)
         spanned.setdefault(session, {})[name] = context.view
         closing = close(session, name)
-        started = inner.command(context, job, ensuring(work, closing, _CLOSING_SECONDS))
+        started = inner.command(context, job, ensuring(work, closing, _CLOSING_SECONDS), writes)
         return (yield from started.lash(lambda error: closing.bind(lambda _: fail(error))))
 
     @around(Sessions.release)

@@ -3,6 +3,10 @@
 Snapshots are taken around every call that may write. What differs across a call is the run's
 doing, and what differs between calls is the user's. A path is restored only if the run changed it,
 and it is a conflict if the user changed it afterwards.
+
+While a background command runs, a change between calls may be its doing or the user's. Unless its
+line redirects to that file, the change is in doubt. It counts as the user's, unless the rewind is
+forced.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from effectagent.domain.checkpoints import LEFT_OUT, NOTHING, Change, Node, Snap
 from effectagent.domain.log import Checkpointed, Prompted, Replied, Restoring
 
 Nodes: TypeAlias = Mapping[str, Node]
-Author: TypeAlias = Literal["run", "user", "either"]
+Author: TypeAlias = Literal["run", "user", "either", "doubt"]
 _NEW_FOLDER = "folder 755"
 
 
@@ -29,19 +33,26 @@ class Span:
     after: Snapshot | None = None
     author: Author = "run"
     planned: Mapping[str, Node] | None = None  # A rewind is known to have changed nothing else.
+    claimed: frozenset[str] = frozenset()  # These are the run's, whoever the `author` is.
 
 
 def spans(records: Sequence[Record]) -> list[Span]:
-    """One for each group of calls that overlapped, and one for each restoring of files."""
+    """One for each group of calls that overlapped, and one for each restoring of files.
+
+    The gaps between them have one too, if a call was cut short or a background command ran.
+    """
     entries = [record.entry for record in records]
     ended = {mark.call for mark in entries if isinstance(mark, Checkpointed) and mark.done}
     found: list[Span] = []
     group: list[Snapshot] = []
     running: set[str] = set()
+    jobs: dict[str, tuple[str, ...]] = {}
     cut_short = False
     for mark in entries:
         if isinstance(mark, Prompted | Replied | Restoring):  # No earlier call is still running.
             cut_short = False
+        if isinstance(mark, Prompted | Restoring):
+            jobs = {call: files for call, files in jobs.items() if call in ended}
         if not isinstance(mark, Checkpointed | Restoring):
             continue
         if mark.snapshot.id:
@@ -50,6 +61,10 @@ def spans(records: Sequence[Record]) -> list[Span]:
                 found[-1] = evolve(found[-1], after=mark.snapshot)
         if isinstance(mark, Restoring):
             found.append(Span(mark.snapshot, planned=mark.planned))
+        elif mark.job is not None and mark.done:
+            jobs.pop(mark.call, None)
+        elif mark.job is not None:  # After a crash, the user may have had its files for days.
+            jobs[mark.call] = mark.job if mark.call in ended else ()
         elif mark.done:
             running.discard(mark.call)
             cut_short |= not mark.snapshot.id
@@ -61,8 +76,11 @@ def spans(records: Sequence[Record]) -> list[Span]:
             if group and isinstance(mark, Checkpointed):
                 first, *_, last = sorted(group * 2, key=lambda snapshot: snapshot.order)
                 found += [Span(first, last)] if first.id != last.id else []
-                # Nobody saw the call end, so what changed next may be its doing or the user's.
-                found += [Span(last, author="either")] if cut_short else []
+                if cut_short:  # What changed next may be the call's doing or the user's.
+                    found.append(Span(last, author="either"))
+                elif jobs:
+                    claimed = frozenset(path for files in jobs.values() for path in files)
+                    found.append(Span(last, author="doubt", claimed=claimed))
             group = []
     return found
 
@@ -85,9 +103,10 @@ def _node(nodes: Nodes, path: str) -> Node:
 
 @frozen
 class Plan:
-    changes: Mapping[str, Change]  # Those of the conflicts included, as `force` would make them.
+    changes: Mapping[str, Change]  # Those of the conflicts included.
     conflicts: tuple[str, ...]
     left_out: tuple[str, ...]
+    doubtful: tuple[str, ...]  # Only `force` takes these all the way back.
 
 
 @define
@@ -117,17 +136,17 @@ class Trails:
                 self._lost |= {path} if LEFT_OUT in (before.get(path), after.get(path)) else set()
                 continue
             self._step(path, old, "user")
-            self._step(path, new, span.author)
+            self._step(path, new, "run" if path in span.claimed else span.author)
 
     def _step(self, path: str, node: Node, author: Author) -> None:
         steps = self._steps.setdefault(path, [])
         known = next((at for at, (state, _) in enumerate(steps) if state == node), None)
         steps[:] = [*steps, (node, author)] if known is None else steps[: known + 1]
 
-    def _since_touched(self, path: str) -> Sequence[tuple[Node, Author]]:
+    def _since_touched(self, path: str, force: bool = True) -> Sequence[tuple[Node, Author]]:
         """The state before the run's first change, and each one since."""
-        steps = self._steps[path]
-        first = next((at for at, (_, author) in enumerate(steps) if author != "user"), None)
+        steps, spared = self._steps[path], ("user",) if force else ("user", "doubt")
+        first = next((at for at, (_, author) in enumerate(steps) if author not in spared), None)
         return () if first is None else steps[first - 1 :]
 
     def changes(self) -> dict[str, Change]:
@@ -135,13 +154,16 @@ class Trails:
         trails = ((path, self._since_touched(path)) for path in self.paths)
         return {path: (steps[0][0], steps[-1][0]) for path, steps in trails if steps}
 
-    def plan(self, now: Nodes) -> Plan:
+    def plan(self, now: Nodes, force: bool = False) -> Plan:
         wanted: dict[str, Node] = {}
-        conflicts = set()
+        conflicts, doubtful = set(), []
         left_out = self._lost | {path for path, node in now.items() if node == LEFT_OUT}
         for path in self.paths:
             self._step(path, node := _node(now, path), "user")
-            if not (steps := self._since_touched(path)):
+            steps = self._since_touched(path, force)
+            if len(steps) < len(self._since_touched(path)):
+                doubtful.append(path)
+            if not steps:
                 continue
             if node != LEFT_OUT:
                 wanted[path] = steps[0][0]
@@ -155,6 +177,7 @@ class Trails:
             {path: change for path, change in changes.items() if change[0] != change[1]},
             tuple(sorted(conflicts)),
             tuple(sorted(left_out - {".git"})),
+            tuple(doubtful),
         )
 
 

@@ -19,9 +19,13 @@ MAX_UNREAD = 200_000  # Characters.
 
 class Jobs(Protocol):
     def command(
-        self, context: ToolContext, job: Spawned, work: Effect[Exit, ToolError]
+        self,
+        context: ToolContext,
+        job: Spawned,
+        work: Effect[Exit, ToolError],
+        writes: tuple[str, ...],
     ) -> Effect[ToolOutput, ToolError | RunError]:
-        """Start `work`, which calls the shell, as a job."""
+        """Start `work`, which calls the shell, as a job. It is known to write to `writes`."""
 
     def subagent(
         self, context: ToolContext, job: Spawned, create: Effect[str, ToolError | StoreError]

@@ -117,7 +117,9 @@ def bash(
     if background:
         work = service(Shell).run(command, min(timeout or _MAX_JOB_SECONDS, _MAX_JOB_SECONDS))
         job = Spawned(context.key, label(command))
-        return (yield from service(Jobs).command(context, job, work))
+        needed = yield from _needs(command, context)
+        writes = dict.fromkeys(access.target for access in needed if access.tool == "write")
+        return (yield from service(Jobs).command(context, job, work, tuple(writes)))
     seconds = min(timeout or _SECONDS, _MAX_SECONDS)
     ended = yield from service(Shell).run(command, seconds)
     if ended.status == 0:

@@ -151,6 +151,14 @@ async def test_a_turn_shows_its_reasoning_text_calls_and_plan(connect, work):
     assert [each.status for each in editor.of("plan")[0].entries] == ["completed", "in_progress"]
 
 
+async def test_the_end_of_a_background_job_is_told_on_one_line(connect):
+    start = call("bash", command="true\nexit 3", background=True)
+    options = Options(model="ollama/test", rules=(allow("bash"),))
+    async with connect(start, call("job", id="t1.1", action="wait"), options=options) as editor:
+        assert await editor.say("Go.") == "end_turn"
+    assert editor.text() == "> Job t1.1 (true exit 3) ended with exit code 3.\n\nDone."
+
+
 async def test_a_question_shows_the_diff_and_each_answer_holds(connect, work):
     path = put(work / "a.txt", "one\ntwo\n")
     edits = [call("edit", path="a.txt", old=old, new=old + "!") for old in ("two", "one", "two")]

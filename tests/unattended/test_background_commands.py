@@ -242,6 +242,57 @@ def test_a_protected_file_that_a_running_job_makes_is_renamed_before_the_next_st
     assert "renamed" in warning
 
 
+def beside_a_job(tmp_path, steps, meanwhile, then):
+    """Run a turn in which `meanwhile` happens between two calls, after the last of `steps`."""
+    (work := tmp_path / "work").mkdir()
+    (work / "mine").write_text("old")
+    left = iter(range(len(steps), -9, -1))
+
+    @around(Model.complete)
+    async def thinking(inner, request):
+        if next(left) == 0:
+            meanwhile(work)
+        return await inner.complete(request)
+
+    async def talk(chat):
+        await chat.turn(*steps, call("write", path="last", content="run"))
+        await then(chat.runtime.run, work)
+
+    chatting(defaults(workspace=work).add(checkpoints(tmp_path / "kept"), thinking), talk)
+
+
+def test_what_the_user_saves_beside_a_job_is_kept_and_named_unless_the_rewind_is_forced(tmp_path):
+    def saving(work):
+        for name in ("mine", "new", "last"):
+            (work / name).write_text("user")
+
+    async def then(run, work):
+        done = (await run(AGENT.rewind("s"))).unwrap()
+        assert {p.name: p.read_text() for p in work.iterdir()} == dict.fromkeys(
+            ("mine", "new", "last"), "user"
+        )
+        assert done.restored == ("last",) and "your work: last, mine, new." in done.warnings[0]
+        assert not (await run(AGENT.redo("s"))).unwrap().warnings
+        assert not (await run(AGENT.rewind("s", force=True))).unwrap().warnings
+        assert {p.name: p.read_text() for p in work.iterdir()} == {"mine": "old"}
+
+    beside_a_job(tmp_path, [behind("sleep 60 < mine")], saving, then)
+
+
+def test_a_file_of_the_runs_that_the_user_saves_beside_a_job_is_a_conflict(tmp_path):
+    def saving(work):
+        for name in ("mine", "shared"):
+            (work / name).write_text("user")
+
+    async def then(run, work):
+        before, error = tree(work), (await run(AGENT.rewind("s"))).failure()
+        assert error.conflicts == ("shared",) and error.message.endswith("ran: mine")
+        assert tree(work) == before
+
+    steps = [behind("sleep 60"), call("write", path="shared", content="run")]
+    beside_a_job(tmp_path, steps, saving, then)
+
+
 def test_a_rewind_restores_what_a_job_wrote_between_calls_and_stops_it(tmp_path):
     (work := tmp_path / "work").mkdir()
     (work / "a").write_text("old")

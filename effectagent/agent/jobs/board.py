@@ -46,7 +46,11 @@ class Board:
 
     @effect
     def command(
-        self, context: ToolContext, job: Spawned, work: Effect[Exit, ToolError]
+        self,
+        context: ToolContext,
+        job: Spawned,
+        work: Effect[Exit, ToolError],
+        writes: tuple[str, ...],
     ) -> Do[ToolOutput, ToolError | RunError]:
         if not self.here:
             return (yield from fail(NOT_HERE))
