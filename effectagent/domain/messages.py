@@ -13,7 +13,12 @@ def clean(text: str) -> str:
     """Replace lone surrogates, which no store or provider takes."""
     if str.isascii(text):
         return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    try:  # In pieces, since a copy of a huge result would cost several times its size.
+        for start in range(0, len(text), 1 << 16):
+            text[start : start + (1 << 16)].encode("utf-16")
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def _base64(data: str | bytes) -> str:
