@@ -13,7 +13,7 @@ from attrs import evolve, frozen
 from effectagent.domain import Item, UserMessage, View
 from effectagent.domain.carried import Carried, Loaded, Said
 from effectagent.rules.limits import MOST_CARRIED, Budgets, budgets, config_of
-from effectagent.rules.tokens import estimate, fair_share, fit
+from effectagent.rules.tokens import estimate, fit
 
 INSTRUCTIONS = "instructions:"  # The pins that are carried within a budget start so.
 ALL_SAID = "user"  # The id under which `recall` reads all the user's messages.
@@ -23,6 +23,7 @@ _SAID = (
     "again. The rules and preferences in them still hold.]"
 )
 _LEFT_OUT = " [Left out for room. Load or read it again before you rely on it.]"
+_UNNAMED = "[Older instructions are left out. Load them again as needed.]"
 _LEAST_CLIP = 50  # Tokens. A shorter head and tail would say nothing.
 
 
@@ -51,10 +52,12 @@ def carry(view: View, kept: Collection[str]) -> Opening:
     reachable, limits = config.offload_before_compact, budgets(view, kept)
     leaving = [_said(item) for item in view.history if _is_users(item) and item.id not in kept]
     every = sorted((*carried.said, *leaving), key=lambda said: said.position)
+    unanswered = frozenset(view.requests if view.answer is None else ())
     # More is remembered than is shown, since a cramped moment must not cost the words for good.
-    remembered = _within(every, max(limits.said, MOST_CARRIED), reachable)
+    # The window bounds it, because a small window pays for going through it at many more steps.
+    memory = max(limits.said, min(view.briefing.window, MOST_CARRIED))
+    remembered = _within(every, memory, reachable, unanswered)
     carried = evolve(carried, said=remembered, unsaid=carried.unsaid + len(every) - len(remembered))
-    unanswered = view.requests if view.answer is None else ()
     said, shown = _said_text(carried, unanswered, limits.said, reachable)
 
     room = min(limits.loaded, limits.together - estimate(said))
@@ -96,10 +99,10 @@ def _said_text(
         return f"\n[{count:,} of them are left out for room.{way_back}]" * bool(count)
 
     total = carried.unsaid + len(carried.said)
-    room = budget - estimate(_SAID + gap(total)) - 10 * len(unanswered)
+    room = budget - estimate(_SAID + gap(total))
     if not total or room < 0:
         return "", ()
-    shown = _within(carried.said, room, reachable)
+    shown = _within(carried.said, room, reachable, unanswered)
     lines = (_quoted(said, reachable, said.id in unanswered) for said in shown)
     return _SAID + gap(total - len(shown)) + "".join(lines), shown
 
@@ -114,28 +117,54 @@ def _quoted(said: Said, reachable: bool, unanswered: bool = False) -> str:
     return f"\n[user{', not yet answered' * unanswered}]\n{text}"
 
 
-def _within(messages: Sequence[Said], budget: int, reachable: bool) -> tuple[Said, ...]:
-    """Clip the longest first. If even that is not enough, drop them, and then the middle."""
-    costs = {said.id: estimate(_quoted(said, reachable)) for said in messages}
-    least = _LEAST_CLIP + max((_notice_cost(said, reachable) for said in messages), default=0)
-    middle = len(messages) / 2
-    order = sorted(
-        enumerate(messages), key=lambda pair: (costs[pair[1].id] <= least, abs(pair[0] - middle))
-    )
-    excess = sum(min(cost, least) for cost in costs.values()) - budget
-    for _, said in order:
-        if excess > 0:
-            excess -= min(costs.pop(said.id), least)
-    cap = fair_share(list(costs.values()), budget)
+def _within(
+    messages: Sequence[Said], budget: int, reachable: bool, unanswered: Collection[str]
+) -> tuple[Said, ...]:
+    """Clip the longest first. If even that is not enough, drop the least needed."""
+    costs = {s.id: estimate(_quoted(s, reachable, s.id in unanswered)) for s in messages}
+    if sum(costs.values()) <= budget:
+        return tuple(messages)
+    clippable = (said for said in messages if costs[said.id] > _LEAST_CLIP)
+    least = _LEAST_CLIP + max((_notice_cost(said, reachable) for said in clippable), default=0)
+    long = {said.id for said in messages if said.length > len(said.text) or costs[said.id] > least}
+
+    spare = budget - sum(min(cost, least) for cost in costs.values())
+    for said in _least_needed_first(messages, long, unanswered):
+        if spare >= 0:
+            break
+        spare += min(costs.pop(said.id), least)
+    kept = [said for said in messages if said.id in costs]
+
+    # What is left makes the shortest whole again, and the others share the rest.
+    cut = {said.id: costs[said.id] for said in kept if costs[said.id] > least}
+    for said in sorted(kept, key=lambda s: (s.length > len(s.text), costs[s.id], -s.position)):
+        if said.id in cut and cut[said.id] - least <= spare:
+            spare -= cut.pop(said.id) - least
+    cap = least + spare // max(len(cut), 1)
     return tuple(
-        said if costs[said.id] <= cap else _clipped(said, cap - _notice_cost(said, reachable))
-        for said in messages
-        if said.id in costs
+        _clipped(said, cap - _notice_cost(said, reachable)) if said.id in cut else said
+        for said in kept
     )
+
+
+def _least_needed_first(
+    messages: Sequence[Said], long: Collection[str], unanswered: Collection[str]
+) -> list[Said]:
+    """The longest, then those that are said again later, then those in the middle."""
+    latest = {said.text: said.id for said in messages}
+    middle = len(messages) / 2
+
+    def need(place: int) -> tuple[bool, int, bool, float]:
+        said = messages[place]
+        length = said.length if said.id in long else 0
+        return said.id in unanswered, -length, latest[said.text] == said.id, abs(place - middle)
+
+    return [messages[place] for place in sorted(range(len(messages)), key=need)]
 
 
 def _notice_cost(said: Said, reachable: bool) -> int:
-    return estimate(_quoted(evolve(said, text=""), reachable)) + 2
+    """All that a clipped message takes beyond its text, with the longer of the two headings."""
+    return estimate(_quoted(Said(said.id, 0, "", said.length, said.images), reachable, True)) + 2
 
 
 def _clipped(said: Said, tokens: int) -> Said:
@@ -147,11 +176,14 @@ def _clipped(said: Said, tokens: int) -> Said:
 
 def _loaded_text(loaded: Sequence[Loaded], budget: int) -> tuple[str, set[str]]:
     """The newest that fit, whole, and the first line of each of the rest. Also the pins shown."""
+    lines = {each.pin: each.text.partition("\n")[0][:300] + _LEFT_OUT for each in reversed(loaded)}
     named: dict[str, str] = {}
-    for each in reversed(loaded):
-        line = each.text.partition("\n")[0][:300] + _LEFT_OUT
+    if sum(estimate(line) + 2 for line in lines.values()) > budget:
+        budget -= estimate(_UNNAMED) + 2
+    for pin, line in lines.items():
         if (cost := estimate(line) + 2) <= budget:
-            named[each.pin], budget = line, budget - cost
+            named[pin], budget = line, budget - cost
+    unnamed = [_UNNAMED] * (len(named) < len(lines) and budget >= 0)
     shown = set()
     for each in reversed(loaded):
         if (
@@ -160,4 +192,4 @@ def _loaded_text(loaded: Sequence[Loaded], budget: int) -> tuple[str, set[str]]:
         ):
             named[each.pin], budget = each.text, budget - extra
             shown.add(each.pin)
-    return "\n\n".join(reversed(named.values())), shown
+    return "\n\n".join([*unnamed, *reversed(named.values())]), shown

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any, cast
 
 from attrs import evolve
@@ -134,12 +136,16 @@ def _slim_json(arguments: str, id: str) -> str:
     """Still valid JSON, with the paths and the short values as they were."""
     if len(arguments) <= _LONG_VALUE:
         return arguments
-    try:
-        slim = {key: _slim(key, value, id, 3) for key, value in json.loads(arguments).items()}
+    text, paths = arguments, {}
+    with suppress(ValueError, RecursionError):
+        given = json.loads(arguments).items()
+        paths = {key: each for key, each in given if isinstance(each, str) and is_path(key, each)}
+        slim = {key: _slim(key, value, id, 3) for key, value in given}
         text = json.dumps(slim, ensure_ascii=False, allow_nan=False)
-    except (ValueError, RecursionError):
-        text = arguments
-    return text if len(text) <= 4 * _LONGEST_PATH else json.dumps({"all": _notice(arguments, id)})
+    if len(text) <= 4 * _LONGEST_PATH:
+        return text
+    first = dict(islice(paths.items(), 2))  # Enough for a move or a copy.
+    return json.dumps({**first, "all": _notice(arguments, id)}, ensure_ascii=False)
 
 
 def _slim(key: str, value: object, id: str, depth: int) -> object:

@@ -46,6 +46,8 @@ def after_summary(view: View, entry: Summarized, record: Record) -> Changes:
     summary = Item(record.id, UserMessage(opening.text(entry.summary)), tokens)
     history = History((with_notes(summary, notes), *kept))
     sizing = _resized(view, history)
+    # A request that is carried is still to be answered, and the next summary must say so too.
+    known = visible | {said.id for said in opening.carried.said}
     floor = view.floor
     if not config_of(view).offload_before_compact:
         floor = max([floor, *(i.position for i in view.history if i.id not in visible)])
@@ -53,7 +55,7 @@ def after_summary(view: View, entry: Summarized, record: Record) -> Changes:
         "history": history,
         "summary": entry.summary,
         "carried": evolve(opening.carried, notes=notes),
-        "requests": tuple(id for id in view.requests if id in visible),
+        "requests": tuple(id for id in view.requests if id in known),
         "pins": opening.pins,
         "compactions": view.compactions + 1,
         "floor": floor,

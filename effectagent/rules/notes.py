@@ -28,6 +28,10 @@ _WORD = re.compile(r"(?:[~.]{0,2}/)?\w[\w-]*(?:(?:[./]|::)\.?[\w@-]+)*")
 _EXACT = re.compile(
     r"(?=.*[^\W\d]).*?(?:\w[_./:]+\w|[a-z][A-Z]|[^\W\d]\d|\d[^\W\d]|\w-\w+-\w)"
 ).match
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no spaces between words, so a whole
+# sentence would pass for one name. Only a few letters that name a folder or a file are kept.
+_UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f]"
+_PROSE = re.compile(rf"{_UNSPACED}{{9,}}|{_UNSPACED}+(?!{_UNSPACED}|[0-9_-]*(?:/\w|\.[a-z]))")
 _HEADINGS = {"file": "Files:", "command": "Commands:", "name": "Names:"}
 _SHARES = {"file": 4, "command": 10, "name": 1}  # Each takes at most one such part of the budget.
 
@@ -105,7 +109,7 @@ def _of_call(call: ToolCall, result: str) -> Iterator[Term]:
 
 def _names(text: str, score: float) -> Iterator[Term]:
     """The words that must be spelt exactly: paths, identifiers, hashes and their like."""
-    for word in dict.fromkeys(_WORD.findall(text)):
+    for word in dict.fromkeys(_WORD.findall(text if text.isascii() else _PROSE.sub(" ", text))):
         if 5 < len(word) <= _LONGEST and _EXACT(word):
             yield Term("name", word, score)
 
