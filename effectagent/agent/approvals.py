@@ -34,7 +34,7 @@ from effectagent.rules.profiles import child_id, task_of
 from effectagent.rules.questions import grant_of, misfit, plainest, standing, unfinished
 from effectagent.services import Approval, Sessions, Store, ToolContext
 
-_ID = re.compile(r"(.+):([\w.]+):(\d+)", re.DOTALL | re.ASCII).fullmatch
+_ID = re.compile(r"(.+):([\w.]+):(\d+):\w+", re.DOTALL | re.ASCII).fullmatch
 _sessions, _store = service(Sessions), service(Store)
 
 
@@ -75,7 +75,9 @@ def named(id: str, owner: str | None) -> Do[Question, StoreError]:
                 return each.question
         record = yield from _store.get(session, f"q{parts[2]}#{parts[3]}")
         if record and isinstance(record.entry, Asked):
-            return evolve(record.entry.question, session=session)  # It differs in a fork.
+            question = evolve(record.entry.question, session=session)  # It differs in a fork.
+            if question.id == id:
+                return question
     return (yield from fail(QuestionClosed(f"no question has the id {id!r:.80}")))
 
 

@@ -201,29 +201,36 @@ def after(session: str, cursor: str | None, owner: str | None = None) -> Do[Foll
         found = yield from _missing(_store.find(id))
         if isinstance(found, SessionNotFound) or not (id == session or found.parent in logs):
             return (yield from foreign)
-        log = logs[id] = yield from _wound(View(found), mark)
-        if log.view.length < mark.records:
-            return (yield from foreign)
+        log = logs[id] = (yield from _wound(View(found), mark)) or (yield from foreign)
         if id != session:
             logs[found.parent].children[id] = log
     return Follower(logs[session])
 
 
-def _wound(start: View, mark: Mark) -> Do[_Log, StoreError]:
-    """The log at a mark. It starts from the snapshot, unless that lies beyond the mark."""
+def _wound(start: View, mark: Mark) -> Do[_Log | None, StoreError]:
+    """The log at a mark, or None if it has no such place.
+
+    It starts from the snapshot, unless that lies beyond the mark.
+    """
     snapshot = yield from snapshot_of(_store, start.info.id)
     log = _Log(snapshot if snapshot and snapshot.length <= mark.records else start, mark.events)
     # A store in memory shares its snapshot's lists with the writer, so no thread may touch those.
     shared = log.view is snapshot
     while (left := min(mark.records - log.view.length, PAGE)) > 0:
         if not (records := (yield from _page(log.view, left))):
-            break
+            return None
         if shared:
             for record in records:
                 log.take(record)
                 yield from give_way(record)
         else:
             yield from blocking(partial(log.skip, records))
+    if mark.events:  # A place inside a record lies before its last event.
+        if not (records := (yield from _page(log.view, 1))):
+            return None
+        peek = partial(_Log(log.view).take, records[0])
+        if mark.events >= len(peek() if shared else (yield from blocking(peek))):
+            return None
     return log
 
 

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
+from math import isfinite
 
 from attrs import evolve
 
 from effectagent.agent.sessions import delete_tree, holding
 from effectagent.domain import (
+    InvalidCursor,
     Record,
     SessionInfo,
     SessionNotFound,
@@ -86,7 +88,7 @@ def page(owner: str | None, limit: int, after: str | None) -> Do[SessionPage, St
     try:
         before = _place(after) if after else None
     except ValueError:  # It comes back from a browser, so a bad one is a failure and no bug.
-        return (yield from fail(StoreError(f"{after!r:.60} is no cursor of a page of sessions")))
+        return (yield from fail(InvalidCursor(f"{after!r:.60} is no cursor of a page of sessions")))
     found = yield from _store.newest(owner, limit + 1, before)
     return SessionPage(tuple(found[:limit]), _cursor(found[:limit]) if found[limit:] else None)
 
@@ -98,6 +100,8 @@ def _cursor(listed: Sequence[SessionInfo]) -> str:
 
 def _place(cursor: str) -> tuple[float, str]:
     created, id = urlsafe_b64decode(f"{cursor}==").decode().split(" ", 1)
+    if not isfinite(float(created)) or "\0" in id:
+        raise ValueError(cursor)
     return float(created), id
 
 

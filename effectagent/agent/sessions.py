@@ -7,7 +7,15 @@ from collections.abc import Mapping, Sequence
 from attrs import Factory, evolve, fields, frozen
 
 from effectagent.agent.basics import unheard
-from effectagent.domain import Event, Record, SessionBusy, SessionInfo, StoreError, View
+from effectagent.domain import (
+    Event,
+    Record,
+    SessionBusy,
+    SessionInfo,
+    SessionNotFound,
+    StoreError,
+    View,
+)
 from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, Rewound, Summarized
 from effectagent.kernel import (
     Clock,
@@ -116,7 +124,7 @@ class LoggedSessions:
         parent: SessionInfo | None = None,
     ) -> Do[str, StoreError]:
         if session is not None and parent is None and (problem := id_problem(session)):
-            return (yield from fail(StoreError(problem)))
+            return (yield from fail(SessionNotFound(problem)))
         workspace = parent.workspace if parent else (yield from self.project.environment()).folder
         title = " ".join(title[:400].split())[:80]
         now = yield from self.clock.now()

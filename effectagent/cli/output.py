@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import typer
 
+from effectagent.domain.errors import SessionNotFound
 from effectagent.domain.messages import clean
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -58,5 +59,6 @@ def print_json(value: object) -> None:
 
 
 def stop(problem: object, code: int = USAGE) -> NoReturn:
-    note(f"error: {line(str(problem), 1000)}")
+    hint = ": `sessions list` shows the ids" if isinstance(problem, SessionNotFound) else ""
+    note(f"error: {line(str(problem), 1000)}{hint}")
     raise typer.Exit(code)

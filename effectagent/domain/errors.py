@@ -103,7 +103,7 @@ class SessionNotFound(StoreError):
 
 @frozen(auto_exc=False)
 class InvalidCursor(StoreError):
-    """The cursor does not come from an event of this session."""
+    """The cursor does not come from an event of this session, or from a page of sessions."""
 
 
 @frozen(auto_exc=False)

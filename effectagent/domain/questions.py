@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from hashlib import blake2b
 from typing import Any, TypeAlias
 
 from attrs import evolve, field, frozen
@@ -116,8 +117,14 @@ class Question:
 
     @property
     def id(self) -> str:
-        """An id that is unique in the store, for a form or a URL. `Agent.decide` takes it."""
-        return f"{self.session}:{self.key}:{self.number}"
+        """An id that is unique in the store, for a form. `Agent.decide` takes it.
+
+        It depends on what is asked. So a stale form cannot approve another call, even in a new
+        session that has the id of a deleted one.
+        """
+        asked = json.dumps([self.call.id, self.call.name, self.call.arguments, self.message])
+        digest = blake2b(asked.encode(), digest_size=8).hexdigest()
+        return f"{self.session}:{self.key}:{self.number}:{digest}"
 
     @property
     def arguments(self) -> dict[str, Any]:

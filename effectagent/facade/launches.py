@@ -107,6 +107,9 @@ class Launch(Generic[T]):
             await self._ready.wait()
         finally:
             self._returned.set()
+        if not self._session and isinstance(self._outcome, Success):
+            done = "This one is done, but it began no run: pass it to `Runtime.run`"
+            raise TypeError(f"start takes agent.ask(...) or agent.resume(...). {done}")
         run = StartedRun(self._session, self._cursor, self)
         return Success(run) if self._begun else self.result().map(lambda _: run)
 

@@ -205,7 +205,8 @@ class Running(Operations, Generic[D]):
             profile = evolve(profile, check=check, external=external)
             if not shape:
                 return work(profile)
-            return work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
+            shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
+            return shaped.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
 
         return self._operation(locally(self._profile.bind(running), *layers))
 
@@ -224,6 +225,6 @@ class Running(Operations, Generic[D]):
 def _shape(output: Any) -> Any:
     if output is None or output is str:
         return None
-    from effectagent.tools.schema import Shape
+    from effectagent.tools.schema import Output
 
-    return Shape(output)
+    return Output(output)

@@ -72,6 +72,8 @@ class Runtime(live.Runtime):
         Raises:
             StoreError: `SessionNotFound`, `InvalidCursor`, or the store cannot be read.
         """
+        if not isinstance(after, str | None):
+            raise TypeError(f"after takes the `cursor` of an event, not {after!r:.60}")
         feed = self._feed(session) if follow else Feed()
         tap = feed.tap()
         follower = await self._value(following.after(session, after, owner))

@@ -13,7 +13,7 @@ _SUBAGENTS = re.compile(r".*/t\d+\.\d+")
 
 def not_found(session: str) -> SessionNotFound:
     """The same words for a session that is not there, and for one that is somebody else's."""
-    return SessionNotFound(f"there is no session {session!r}: `sessions list` shows the ids")
+    return SessionNotFound(f"there is no session {session!r}")
 
 
 def check_owner(owner: object) -> None:

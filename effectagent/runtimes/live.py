@@ -7,7 +7,7 @@ import random
 import time
 import types
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
@@ -154,6 +154,8 @@ class Runtime:
 
     async def run(self, effect: Effect[T, Y]) -> Result[T, Y]:
         """Run an effect, such as `agent.ask(...)`, and wait for its `Result`."""
+        if not isinstance(effect, Effect):
+            raise TypeError(f"run takes an effect, such as agent.ask(...), not {effect!r:.60}")
         results: list[Result[T, Y]] = []
         try:
             # In a task of its own, a native asyncio cancellation arrives as a cancel scope's,
@@ -195,6 +197,11 @@ async def run(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result
 
 def run_sync(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result[T, Y]:
     """Do as `run` does, from code that has no event loop."""
+    looping = False
+    with suppress(RuntimeError):
+        looping = anyio.get_current_task() is not None
+    if looping:
+        raise RuntimeError("run_sync cannot wait inside an event loop: use `await` and `run`")
     return anyio.run(run, effect, interpreter)
 
 

@@ -74,3 +74,26 @@ def test_a_tool_keeps_its_functions_signature():
     for made in tool(add), tool(timeout=1)(add), evolve(tool(add), timeout=2):
         assert inspect.signature(made) == inspect.signature(add)
         assert (made.__name__, made.__doc__, made(1, b=3)) == ("add", "Add.", 4)
+
+
+@BACKENDS
+def test_the_wrong_form_says_which_is_right(backend):
+    async def main():
+        with pytest.raises(RuntimeError, match="use `await` and `run`"):
+            Agent().ask("Hi.").run_sync(doubles(ScriptedModel()))
+        assert (await anyio.to_thread.run_sync(in_a_thread)).unwrap().text == "Hello."
+        async with open_runtime() as runtime:
+            with pytest.raises(TypeError, match=r"such as agent\.ask"):
+                await runtime.run(running := Agent().run("Hi."))
+            running.close()
+
+    def in_a_thread():
+        return Agent().ask("Hi.").run_sync(doubles(ScriptedModel("Hello.")))
+
+    anyio.run(main, backend=backend)
+
+
+@pytest.mark.parametrize("session", ["", "x" * 300, "a\0b", "chat/t1.1"])
+def test_an_id_that_no_session_can_have_is_not_a_failure_of_the_store(session):
+    result = run_pure(Agent().ask("Hi.", session=session, owner="ann"), doubles(ScriptedModel()))
+    assert isinstance(result.failure(), SessionNotFound)

@@ -1,16 +1,18 @@
 """Finding the structured answer in what a model wrote."""
 
+import json
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypedDict
 
 import msgspec
 import pytest
+from jsonschema import validate
 from pydantic import BaseModel, Field
 
 from effectagent import Agent, tool
 from effectagent.domain import InvalidOutput
 from effectagent.testing import call
-from effectagent.tools.schema import Shape
+from effectagent.tools.schema import Output, Shape
 from tests.support import Bench
 
 
@@ -71,7 +73,8 @@ def test_output_that_stays_invalid_fails_the_run_until_it_is_resumed(kind, text)
 @pytest.mark.parametrize("start", ["", "```", fenced(OLD[:-1]) + "\n"])
 @pytest.mark.parametrize("loop", ["\n", "{\n", "[1] x\n", '[{"a": '])
 def test_a_model_that_loops_gets_a_verdict(start, loop):
-    assert Shape(Ticket).find(start + loop * 500_000).failure()
+    for kind in Ticket, list[Ticket]:
+        assert Output(kind).find(start + loop * 500_000).failure()
 
 
 def test_a_resumed_run_gets_more_repairs():
@@ -175,3 +178,41 @@ def test_a_tools_parameter_may_be_a_union():
     bench = Bench(call("close", outcome={"type": "Declined", "reason": "late"}), "Done.")
     bench.run(Agent(tools=[close]).ask("?")).unwrap()
     assert bench.results()[0].text == repr((Declined("late"), None))
+
+
+@dataclass
+class Guess:
+    answer: int = 0
+
+
+@dataclass
+class Tree:
+    children: list["Tree"]
+
+
+@pytest.mark.parametrize("form", ["{}", fenced("{}"), "Here it is: {}"])
+@pytest.mark.parametrize(
+    ("kind", "field", "text", "value"),
+    [
+        (list[Ticket], "answer", f"[{NEW}]", [Ticket("new")]),
+        (Ticket | Tree, "answer", '{"type": "Ticket", "queue": "new"}', Ticket("new")),
+        (list[Tree], "answer", '[{"children": [{"children": []}]}]', [Tree([Tree([])])]),
+        (Ticket | None, "answer", "null", None),
+        (Ticket | str, "answer", '"[1]"', "[1]"),
+        (Guess | int, "answer_", '{"answer": 3}', Guess(3)),
+    ],
+)
+def test_what_is_no_object_is_asked_for_inside_one(kind, field, text, value, form):
+    wrapped = f'{{"{field}": {text}}}'
+    for said in form.replace("{}", wrapped), text:
+        bench = Bench(said)
+        answer = bench.run(Agent().ask("?", output=kind)).unwrap()
+        assert (answer.value, answer.text) == (value, text)
+    validate(json.loads(wrapped), schema := bench.requests()[0].output_schema)
+    assert schema["required"] == [field] and json.dumps(schema) in bench.requests()[0].system
+
+
+def test_a_wrong_value_inside_the_object_is_not_taken_for_a_class_with_defaults():
+    bench = Bench('{"answer_": "many"}')
+    result = bench.run(Agent(output_retries=0).ask("?", output=Guess | None))
+    assert isinstance(result.failure(), InvalidOutput)

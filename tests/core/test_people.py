@@ -315,3 +315,14 @@ def test_an_edit_is_recorded_and_replayed(tmp_path):
     desk.say().unwrap()
     replaying = doubles(ScriptedModel()).add(replay(tmp_path / "tape"))
     assert desk.agent.ask("Go.").run_sync(replaying).unwrap().text == "Done."
+
+
+@pytest.mark.parametrize("delegated", [False, True])
+def test_a_stale_id_approves_nothing_in_a_new_session_of_the_same_name(delegated):
+    task = call("task", agent="clerk", prompt="Pay.")
+    desk = Desk(task, task, agents={"clerk": [FIVE, HUGE]}) if delegated else Desk(FIVE, HUGE)
+    stale = desk.pause().id
+    desk.run(desk.agent.delete("s")).unwrap()
+    question = desk.pause()
+    assert isinstance(desk.decide(stale, "once").failure(), QuestionClosed)
+    assert desk.open() == [question]

@@ -195,6 +195,8 @@ async def test_a_started_run_pauses_for_approval_unless_someone_answers(layers, 
         assert isinstance((await every(runtime.events("s")))[-1], last)
         with pytest.raises(TypeError, match=r"start takes agent\.ask"):
             await runtime.start("Go")
+        with pytest.raises(TypeError, match="began no run"):
+            await runtime.start(Agent().history("s"))
 
 
 async def test_a_cancelled_run_ends_for_its_readers_and_can_be_resumed():
@@ -237,6 +239,9 @@ async def test_a_cursor_belongs_to_one_session():
         *_, last = await every(runtime.events("a"))
         stamp = last.cursor.partition("-")[0]
         cases = [("b", last.cursor), ("a", "7"), ("a", f"{stamp}-99"), ("a", f"{stamp}-1~x-0")]
+        cases += [("a", f"{stamp}-1_9"), ("a", f"{last.cursor}_1")]
+        with pytest.raises(TypeError, match="the `cursor` of an event"):
+            await every(runtime.events("a", after=last))
         for session, cursor in [*cases, ("a", f"{stamp}-{'9' * 5000}"), ("a", f"{stamp}-1~\0-0")]:
             with pytest.raises(InvalidCursor):
                 await every(runtime.events(session, after=cursor))

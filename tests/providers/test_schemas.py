@@ -1,6 +1,7 @@
 """Tool schemas as people and MCP servers write them, and schemas for the answer."""
 
 import json
+from dataclasses import dataclass
 
 import pytest
 from attrs import evolve
@@ -8,6 +9,7 @@ from jsonschema import Draft202012Validator
 
 from effectagent.adapters.providers import schemas
 from effectagent.domain import ModelError, ToolSpec
+from effectagent.tools.schema import Output
 from tests.providers.support import TOOLS, Heard, complete, each_api, info, play
 from tests.standins.chat import ChatServer
 from tests.standins.messages import MessagesServer
@@ -160,6 +162,16 @@ def test_a_refusal_that_names_no_tool_narrows_them_all():
     assert schema == having(a={"anyOf": [TEXT, {"type": "null"}]})
 
 
+@dataclass
+class Paid:
+    cents: int
+
+
+@dataclass
+class Owed:
+    cents: int
+
+
 ANSWER = having(["n"], n={"$ref": "#/$defs/N"}) | {"$defs": {"N": NUMBER}}
 CLOSED = having(["n"], n=NUMBER) | {"additionalProperties": False}
 STRICT = {"name": "answer", "schema": CLOSED, "strict": True}
@@ -180,6 +192,9 @@ def test_the_answer_is_held_to_its_schema_where_that_costs_no_tool(api, field, f
         assert beside == info(server).unwrap().structured_output == (api is not ChatServer)
         assert field not in sent(server, (), output_schema={"type": "array"}).body
         assert field not in sent(server, (), output_schema=ANSWER, purpose="summary").body
+        for kind in list[Paid], Paid | Owed:
+            form = sent(server, (), output_schema=Output(kind).schema).body[field]
+            assert '"cents"' in json.dumps(form) and '"strict": false' not in json.dumps(form)
 
 
 def test_a_schema_with_no_strict_form_loses_none_of_its_freedom():

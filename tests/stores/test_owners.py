@@ -7,7 +7,14 @@ import pytest
 from attrs import define, evolve
 
 from effectagent import Agent, CompactionConfig, ask, open_runtime, run_pure, run_sync
-from effectagent.domain import Paused, SessionBusy, SessionInfo, SessionNotFound, StoreError
+from effectagent.domain import (
+    InvalidCursor,
+    Paused,
+    SessionBusy,
+    SessionInfo,
+    SessionNotFound,
+    StoreError,
+)
 from effectagent.kernel import Clock, attempt, effect, provide, service
 from effectagent.presets import approvals, store
 from effectagent.services import Store
@@ -217,8 +224,8 @@ def test_pages_skip_and_repeat_nothing_while_sessions_come_and_go(world):
         assert ([info.id for info in second.sessions], second.next) == (["é 2", "é 1", "é 0"], None)
         assert len((yield from AGENT.sessions()).sessions) == 7
         assert [info.id for info in (yield from AGENT.sessions(owner="%")).sessions] == ["é 3"]
-        for cursor in ("x", "é", "AAAA", "____", "eCB5"):
-            assert "no cursor" in (yield from failure(AGENT.sessions(after=cursor))).message
+        for cursor in ("x", "é", "AAAA", "____", "eCB5", "MS41IAA", "bmFuIHg"):
+            assert isinstance((yield from failure(AGENT.sessions(after=cursor))), InvalidCursor)
 
     play(world.add(provide(Clock).value(ManualClock())), steps)
 

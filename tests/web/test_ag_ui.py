@@ -284,6 +284,15 @@ def test_attachments_come_as_data_only(site):
     assert model.requests[0].messages[0].images == (Image("application/pdf", b"%PDF"),)
 
 
+@pytest.mark.parametrize("headers", [{}, {"user": ""}, {"user": "x" * 300}])
+def test_a_caller_with_no_name_is_not_the_operator(site, headers):
+    async def identify(request):
+        return request.headers.get("user"), None
+
+    url = site(ScriptedModel(), identify=identify).url
+    assert httpx.post(url, json=body(), headers=headers).status_code == 401
+
+
 def test_each_caller_has_its_own_threads_and_dependencies(site, node):
     async def identify(request):
         if not (user := request.headers.get("user")):

@@ -26,7 +26,7 @@ def ag_ui_app(
     interpreter: Interpreter | Runtime | None = None,
     *,
     token: str | None = None,
-    identify: Callable[[Request], Awaitable[tuple[str | None, object]]] | None = None,
+    identify: Callable[[Request], Awaitable[tuple[str, object]]] | None = None,
 ) -> Starlette:
     """An ASGI app that serves `agent` to AG-UI front ends, on asyncio. A thread is a session.
 

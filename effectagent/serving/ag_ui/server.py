@@ -24,9 +24,10 @@ from effectagent.adapters.guard import Guard, check_token
 from effectagent.facade.agent import Agent
 from effectagent.facade.runtime import Runtime, open_runtime
 from effectagent.kernel import Interpreter, Layer
+from effectagent.rules.owners import check_owner
 from effectagent.serving.ag_ui.exchange import Exchange
 
-Identify: TypeAlias = Callable[[Request], Awaitable[tuple[str | None, object]]]
+Identify: TypeAlias = Callable[[Request], Awaitable[tuple[str, object]]]
 _QUIET_SECONDS = 15  # Proxies close a connection that is silent for long.
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -62,7 +63,7 @@ class Endpoint:
         # Another site's page can post a form with the user's cookies, but it cannot post JSON.
         if not request.headers.get("content-type", "").lower().startswith("application/json"):
             raise HTTPException(415, "Send a RunAgentInput as application/json.")
-        owner, deps = await self.identify(request) if self.identify else (None, None)
+        owner, deps = await _caller(self.identify, request) if self.identify else (None, None)
         try:
             given = ui.RunAgentInput.model_validate_json(await request.body())
         except ValidationError as error:
@@ -71,6 +72,16 @@ class Endpoint:
             raise HTTPException(422, f"Not a RunAgentInput: {place}: {first['msg']}") from None
         exchange = Exchange(self.agent, await self.runtime(), given, owner, deps, self.approval)
         await _EventStream(exchange.events())(scope, receive, send)
+
+
+async def _caller(identify: Identify, request: Request) -> tuple[str, object]:
+    """No owner most likely means a missing header, and must not open everybody's threads."""
+    owner, deps = await identify(request)
+    try:
+        check_owner("" if owner is None else owner)
+    except ValueError as error:
+        raise HTTPException(401, f"The caller has no name: {error}") from None
+    return owner, deps
 
 
 class _EventStream(StreamingResponse):
