@@ -10,7 +10,9 @@ from effectagent.testing import ScriptedModel, call, doubles
 @around(Compaction.is_overflow)
 def between_chapters(inner: Compaction, view: View) -> Effect[bool]:
     last = view.history[-1].message
-    if isinstance(last, ToolResult) and last.name == "finish_chapter" and len(view.history) > 8:
+    finished = isinstance(last, ToolResult) and last.name == "finish_chapter"
+    is_on = view.profile.compaction.config is not None
+    if is_on and finished and len(view.history) > 8:
         return succeed(True)
     return inner.is_overflow(view)  # The usual triggers still hold.
 
