@@ -17,6 +17,10 @@ class Said:
     length: int  # Of the whole text.
     images: int = 0
 
+    @property
+    def is_clipped(self) -> bool:
+        return self.length > len(self.text)
+
 
 @frozen
 class Loaded:

@@ -24,7 +24,7 @@ _SAID = (
 )
 _LEFT_OUT = " [Left out for room. Load or read it again before you rely on it.]"
 _UNNAMED = "[Older instructions are left out. Load them again as needed.]"
-_LEAST_CLIP = 50  # Tokens. A shorter head and tail would say nothing.
+_CLIPS = (50, 16)  # The least tokens of a head and tail, and the least before a message must go.
 
 
 @frozen
@@ -124,27 +124,29 @@ def _within(
     costs = {s.id: estimate(_quoted(s, reachable, s.id in unanswered)) for s in messages}
     if sum(costs.values()) <= budget:
         return tuple(messages)
-    clippable = (said for said in messages if costs[said.id] > _LEAST_CLIP)
-    least = _LEAST_CLIP + max((_notice_cost(said, reachable) for said in clippable), default=0)
-    long = {said.id for said in messages if said.length > len(said.text) or costs[said.id] > least}
-
-    spare = budget - sum(min(cost, least) for cost in costs.values())
-    for said in _least_needed_first(messages, long, unanswered):
+    notices = {}  # For each long message, what it takes beyond its head and tail.
+    for said in messages:
+        notice = _notice_cost(said, reachable, said.id in unanswered)
+        if said.is_clipped or costs[said.id] > notice + _CLIPS[0]:
+            notices[said.id] = notice
+    for clip in _CLIPS:
+        least = costs | {id: min(costs[id], notice + clip) for id, notice in notices.items()}
+        if (spare := budget - sum(least.values())) >= 0:
+            break
+    for said in _least_needed_first(messages, notices, unanswered):
         if spare >= 0:
             break
-        spare += min(costs.pop(said.id), least)
-    kept = [said for said in messages if said.id in costs]
+        spare += least.pop(said.id)
+    kept = [said for said in messages if said.id in least]
 
     # What is left makes the shortest whole again, and the others share the rest.
-    cut = {said.id: costs[said.id] for said in kept if costs[said.id] > least}
-    for said in sorted(kept, key=lambda s: (s.length > len(s.text), costs[s.id], -s.position)):
-        if said.id in cut and cut[said.id] - least <= spare:
-            spare -= cut.pop(said.id) - least
-    cap = least + spare // max(len(cut), 1)
-    return tuple(
-        _clipped(said, cap - _notice_cost(said, reachable)) if said.id in cut else said
-        for said in kept
-    )
+    cut = {id for id, cost in least.items() if cost < costs[id]}
+    for said in sorted(kept, key=lambda s: (s.is_clipped, costs[s.id], -s.position)):
+        if said.id in cut and (extra := costs[said.id] - least[said.id]) <= spare:
+            cut.remove(said.id)
+            spare -= extra
+    clip += spare // max(len(cut), 1)
+    return tuple(_clipped(said, clip) if said.id in cut else said for said in kept)
 
 
 def _least_needed_first(
@@ -162,9 +164,10 @@ def _least_needed_first(
     return [messages[place] for place in sorted(range(len(messages)), key=need)]
 
 
-def _notice_cost(said: Said, reachable: bool) -> int:
-    """All that a clipped message takes beyond its text, with the longer of the two headings."""
-    return estimate(_quoted(Said(said.id, 0, "", said.length, said.images), reachable, True)) + 2
+def _notice_cost(said: Said, reachable: bool, unanswered: bool) -> int:
+    return (
+        estimate(_quoted(Said(said.id, 0, "", said.length, said.images), reachable, unanswered)) + 2
+    )
 
 
 def _clipped(said: Said, tokens: int) -> Said:

@@ -99,6 +99,15 @@ def test_logs_are_clipped_further_so_that_a_shorter_message_stays_whole():
     assert spec in opening and all(f"Log {n}\n" in opening for n in range(8))
 
 
+def test_in_a_small_window_logs_shrink_to_stubs_before_any_goes():
+    logs = [f"Log {n}\n" + "connection reset\n" * 100 + f"End {n}" for n in range(9)]
+    bench = Bench(*["Noted."] * 10, *talk(12), "Done.", window=4096)
+    chat(bench, ORDER, *logs, "Go.")
+    opening = bench.requests()[-1].messages[0].text
+    assert ORDER in opening and opening.count("Read it whole with recall") == 9
+    assert all(f"Log {n}" in opening and f"End {n}" in opening for n in range(9))
+
+
 @pytest.mark.parametrize(
     "filler", ["Go on.", "Log {}\n" + "connection reset\n" * 100], ids=["repeats", "logs"]
 )
