@@ -113,10 +113,16 @@ class Follower:
         """
         events: list[Event] = []
         yield from self._drain(self._root, math.inf, math.inf, events)
-        info = self._root.view.info
-        if events and (yield from _store.find(info.id)).created != info.created:
-            return (yield from fail(not_found(info.id)))
+        if events:
+            yield from self.confirm()
         return events
+
+    @effect
+    def confirm(self) -> Do[None, StoreError]:
+        """Fail if the session was deleted, even though a new one may have its id."""
+        info = self._root.view.info
+        if (yield from _store.find(info.id)).created != info.created:
+            yield from fail(not_found(info.id))
 
     def _drain(
         self, log: _Log, replies: float, until: float, events: list[Event]

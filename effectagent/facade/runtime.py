@@ -96,7 +96,10 @@ class Runtime(live.Runtime):
                     yield evolve(extra, cursor=cursor)
                 if last:
                     return
-                if feed.writes != writes or anyio.current_time() >= deadline:
+                if feed.writes != writes:
+                    break
+                if anyio.current_time() >= deadline:
+                    await self._value(follower.confirm())
                     break
                 if not tap.behind:
                     await feed.wait(deadline - anyio.current_time())

@@ -288,3 +288,19 @@ async def test_a_plain_tool_reports_progress_with_a_plain_call():
         (await work.run(interpreter) if running else run_pure(work, interpreter)).unwrap()
         one, two, end = [e for e in heard if isinstance(e, ToolProgress | ToolFinished)]
         assert (one.text, two.done, two.total, two.call) == ("one", 2, 2, end.call)
+
+
+async def test_a_waiting_reader_ends_when_a_shorter_session_takes_its_id(tmp_path):
+    agent, db = Agent(tools=[ping]), tmp_path / "s.db"
+    here = world(call("ping"), call("ping"), "One.", "Two.", db=db)
+    async with open_runtime(here) as runtime, open_runtime(world(db=db)) as other:
+        await runtime.run(agent.ask("Go", session="s"))
+        *_, last = await every(other.events("s"))
+        await runtime.run(agent.send("s", "More"))  # So a run is due, and readers wait for it.
+        async with aclosing(other.events("s")) as events:
+            while await anext(events) != last:
+                pass
+            await runtime.run(agent.delete("s"))
+            await runtime.run(agent.ask("Anew", session="s"))
+            with anyio.fail_after(20), pytest.raises(SessionNotFound):
+                await anext(events)
