@@ -225,6 +225,23 @@ def test_subagents_run_side_by_side_and_can_ask(site):
     assert [role for role, _ in done.shown] == ["user", "assistant", "tool", "tool", "assistant"]
 
 
+def test_a_background_subagent_is_a_job_that_can_ask_and_whose_notice_is_not_shown(site):
+    def reply(request):
+        if len(request.messages) > 1:
+            return "Settled." if request.source.depth else "Done."
+        behind = call("task", agent="clerk", prompt="Pay.", background=True)
+        return REFUND if request.source.depth else behind
+
+    page = site(FunctionModel(reply))
+    paused = page.run("Refund it.")
+    done = page.answer(paused, {"approved": True})
+    told = [[e["value"] for e in run.events if e.get("name") == "job"] for run in (paused, done)]
+    job = {"id": "t1.1", "description": "Pay."}
+    assert told == [[job | {"status": "running"}], [job | {"status": "done"}]]
+    assert site.paid == [99] and done.shown[-1] == ("assistant", "Done.")
+    assert [text for role, text in done.shown if role == "user"] == ["Refund it."]
+
+
 def test_a_run_outlives_its_page(site, node):
     gate = threading.Event()
 
