@@ -19,6 +19,7 @@ from effectagent.domain import (
     StoreError,
     Stuck,
     ToolCall,
+    ToolResult,
     Usage,
     UserMessage,
 )
@@ -399,3 +400,9 @@ def test_a_message_needs_no_claim_however_the_run_ends():
             gather([agent.ask("Go.", session="s"), sending]), delays(), seed=seed
         ).unwrap()
         assert isinstance(sent, Success)
+
+
+def test_only_a_text_with_a_lone_surrogate_is_copied_however_far_in_that_lies():
+    text = "é😀" * 100_000
+    assert ToolResult("c", "t", text).text is text
+    assert ToolResult("c", "t", text + "\udcff").text == text + "\ufffd"
