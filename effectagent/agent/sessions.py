@@ -259,7 +259,9 @@ class LoggedSessions:
 
     @effect
     def _remove(self, root: str, dry_run: bool) -> Do[bool, StoreError]:
-        if (yield from self.sessions.view(root)).status != "done":
+        view = yield from self.sessions.view(root)
+        emptied = view.rewound and not view.history.messages  # It has nothing left to finish.
+        if view.status != "done" and not emptied:
             return False
         if not dry_run:
             yield from delete_tree(self.store, root)

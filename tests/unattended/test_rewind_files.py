@@ -246,6 +246,13 @@ def test_pruning_frees_checkpoints_but_not_those_of_a_fork(desk):
     assert desk.run(service(Sessions).prune(-1e9)).unwrap() == [copy] and not objects()
 
 
+def test_a_session_that_was_rewound_to_its_start_is_pruned_with_its_checkpoints(desk):
+    desk.turn("echo 2 > a.txt")
+    desk.rewind(1).unwrap()
+    assert desk.run(service(Sessions).prune(-1e9)).unwrap() == ["s"]
+    assert not list(desk.kept.glob("*/objects"))
+
+
 def test_two_processes_may_share_a_workspace(desk):
     one, other = desk.layer, checkpoints(desk.kept)
     start = tree(desk.work)
