@@ -59,7 +59,7 @@ plugins:
 
 nav:
   - index.md
-  - Start: [tutorial.md, concepts.md, migrating.md]
+  - Start: [tutorial.md, concepts.md, how-it-works.md, migrating.md]
   - Build an agent:
       - tools.md
       - permissions.md
@@ -89,7 +89,7 @@ nav:
       - sandbox.md
       - undo.md
       - editors.md
-  - Look up: [how-it-works.md, limits.md, performance.md, upgrading.md, architecture.md]
+  - Look up: [limits.md, performance.md, upgrading.md, architecture.md]
   - API reference:
       - reference/index.md
       - reference/agent.md
