@@ -28,7 +28,7 @@ from effectagent.domain import (
 )
 from effectagent.kernel import service
 from effectagent.presets import approvals, on_event, store
-from effectagent.services import Exit, Sessions
+from effectagent.services import Exit, Sessions, ToolOutput
 from effectagent.testing import (
     FunctionModel,
     MemoryFiles,
@@ -143,6 +143,21 @@ def test_a_compaction_says_what_it_kept_and_cost(capsys):
     assert to_data(report)["edits"][0]["kept"]["said"] == 2
 
 
+def test_a_compaction_says_what_it_had_no_room_for(capsys):
+    def guide() -> ToolOutput:
+        return ToolOutput("Knead.", pins={"instructions:guide": "Knead."}, protected=True)
+
+    config = CompactionConfig(keep_messages=2, keep_user_tokens=0, keep_instruction_tokens=0)
+    agent = Agent(tools=[guide], compaction=config)
+    layers = doubles(ScriptedModel(call("guide"), "One.", "Two.", "Three."))
+    for prompt in ("Use tabs.", "Use rye.", "Bake."):
+        run_pure(agent.ask(prompt, session="s"), layers).unwrap()
+    run_pure(agent.compact("s"), layers).unwrap()
+    render(run_pure(collect("s"), layers).unwrap())
+    out = " ".join(capsys.readouterr().out.split())
+    assert "; dropped 2 earlier messages of the user, 1 set of instructions; cost" in out
+
+
 @pytest.mark.parametrize("columns", [20, 80])
 def test_a_narrow_terminal_without_unicode(busy, monkeypatch, columns):
     stdout = io.TextIOWrapper(io.BytesIO(), "ascii")
@@ -240,7 +255,7 @@ def test_five_thousand_steps_stay_small_and_every_link_leads_somewhere(capsys):
     ids = {attrs["id"] for _, attrs in page.tags if "id" in attrs}
     assert {attrs["href"][1:] for tag, attrs in page.tags if tag == "a"} == ids
     render(report)
-    assert len(capsys.readouterr().out.splitlines()) < 50
+    assert len(capsys.readouterr().out.splitlines()) < 60  # Two charts, and the latest edits.
 
 
 def test_the_command_writes_a_page_that_a_browser_shows(tmp_path, capsys):

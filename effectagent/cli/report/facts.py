@@ -51,6 +51,8 @@ class Kept:
     clipped: int  # ...so many lost their middle.
     instructions: int
     notes: int  # Tokens of working notes.
+    unsaid: int = 0  # Earlier messages of the user that had no room.
+    unloaded: int = 0  # Sets of instructions that had no room.
 
 
 @frozen
@@ -182,7 +184,10 @@ def _compaction(before: View, after: View, step: int, usage: Usage) -> Edit:
     gone = tuple(_excerpt(item) for item in before.history if item.id not in kept)
     ids = tuple(each.id for each in gone)
     opening, notes = carry(before, kept), estimate(after.carried.notes.text)
-    clipped = sum(len(said.text) < said.length for said in opening.shown)
+    carried, said, whole = opening.carried, len(opening.shown), len(opening.instructions)
+    clipped = sum(each.is_clipped for each in opening.shown)
+    unsaid = carried.unsaid + len(carried.said) - said
+    unloaded = sum(each.id not in kept for each in carried.loaded) - whole
     return Edit(
         "compaction",
         step,
@@ -192,7 +197,7 @@ def _compaction(before: View, after: View, step: int, usage: Usage) -> Edit:
         ids,
         after.summary,
         gone,
-        Kept(len(after.history) - 1, len(opening.shown), clipped, len(opening.instructions), notes),
+        Kept(len(after.history) - 1, said, clipped, whole, notes, unsaid, unloaded),
         usage,
     )
 

@@ -69,7 +69,7 @@ def describe(edit: Edit) -> str:
 
 
 def account(edit: Edit) -> str:
-    """What a compaction kept, and what it cost."""
+    """What a compaction kept, what it had no room for, and what it cost."""
     if not (kept := edit.kept):
         return ""
     clipped = f" ({kept.clipped:,} clipped)" * bool(kept.clipped)
@@ -79,8 +79,17 @@ def account(edit: Edit) -> str:
         f"{plural(kept.instructions, 'set')} of instructions": kept.instructions,
         f"{kept.notes:,} tokens of notes": kept.notes,
     }
+    missing = {
+        f"{plural(kept.unsaid, 'earlier message')} of the user": kept.unsaid,
+        f"{plural(kept.unloaded, 'set')} of instructions": kept.unloaded,
+    }
+    clauses = [
+        f"{verb} {', '.join(part for part, shown in each.items() if shown)}"
+        for verb, each in (("kept", parts), ("dropped", missing))
+        if any(each.values())
+    ]
     usage, price = edit.usage, "no reported tokens"
     if usage.total:
         dollars = "" if usage.cost is None else f", ${usage.cost:.4f}"
         price = f"{usage.total:,} tokens, {cached(usage)} cached{dollars}"
-    return f"kept {', '.join(part for part, shown in parts.items() if shown)}; cost {price}"
+    return "; ".join([*clauses, f"cost {price}"])
