@@ -82,7 +82,7 @@ def _meant(at: Location, context: ToolContext) -> Do[str]:
 
 def _seen(at: Location) -> dict[str, str]:
     """The pin which says that the model knows a file. It ends when that may leave the context."""
-    return {f"seen:{at.path}": ""}
+    return {f"seen:{within(at.workspace, at.path) or at.path}": ""}
 
 
 @tool(local=True, read_only=True, repeatable=True, needs=needs("read"))

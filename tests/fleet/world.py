@@ -11,6 +11,7 @@ import anyio
 from temporalio.client import Client
 
 from effectagent import Agent, CompactionConfig, allow, ask, defaults, run_sync
+from effectagent.adapters.stores import postgres_pool
 from effectagent.cli.terminal import interruptible
 from effectagent.domain import ModelError, SessionInfo, View
 from effectagent.domain.log import Returned
@@ -217,6 +218,7 @@ class Fleet:
 if __name__ == "__main__":
     db, address, folder = *sys.argv[1:3], Path(sys.argv[3])
     ready = (folder / f"ready{os.getpid()}").touch
+    postgres_pool.OUTAGE_SECONDS = 1  # So that a test need not wait out the real patience.
     interpreter = defaults(db=db).add(MODEL)
     ended = anyio.run(
         interruptible, lambda: work(make_agent(folder), interpreter, address, ready=ready)

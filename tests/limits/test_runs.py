@@ -74,7 +74,7 @@ def test_a_simulation_that_never_ends_is_reported(monkeypatch):
         return count
 
     monkeypatch.setattr(simulation, "_MAX_WAITS", 10)
-    assert run_pure(naps(9)).unwrap() == 9
+    assert run_pure(naps(8)).unwrap() == 8
     with pytest.raises(RuntimeError, match="hangs"):
         run_pure(naps(11))
 

@@ -255,7 +255,7 @@ def test_five_thousand_steps_stay_small_and_every_link_leads_somewhere(capsys):
     ids = {attrs["id"] for _, attrs in page.tags if "id" in attrs}
     assert {attrs["href"][1:] for tag, attrs in page.tags if tag == "a"} == ids
     render(report)
-    assert len(capsys.readouterr().out.splitlines()) < 60  # Two charts, and the latest edits.
+    assert len(capsys.readouterr().out.splitlines()) < 50  # Two charts, and the latest edits.
 
 
 def test_the_command_writes_a_page_that_a_browser_shows(tmp_path, capsys):

@@ -36,7 +36,7 @@ def test_the_samples(name):
     for tool in expected.pop("has_not", ()):
         assert tool not in found["tools"]
     if isinstance(expected.get("compaction"), dict):
-        assert len(found["compaction"]) == 12
+        assert len(found["compaction"]) == 15
         assert expected.pop("compaction").items() <= found["compaction"].items()
     assert expected.items() <= found.items()
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _HEIGHT = 10
 _WIDEST = 100
 _AXIS = 9
-_EDITS_LISTED = 10
+_EDITS_LISTED = 8
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█╌│├└─…", "....####-|+`-~")
 _COLOURS = {"done": "green", "failed": "red", "paused": "yellow", "open": "cyan"}
