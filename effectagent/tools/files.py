@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Annotated
 
+from attrs import evolve
+
 from effectagent.domain import Image, ToolError, View
 from effectagent.kernel import Do, blocking, catch, effect, fail, service
 from effectagent.rules.carrying import INSTRUCTIONS
@@ -82,7 +84,7 @@ def _meant(at: Location, context: ToolContext) -> Do[str]:
 
 def _seen(at: Location) -> dict[str, str]:
     """The pin which says that the model knows a file. It ends when that may leave the context."""
-    return {f"seen:{within(at.workspace, at.path) or at.path}": ""}
+    return {f"seen:{shown(evolve(at, named=at.path))}": ""}
 
 
 @tool(local=True, read_only=True, repeatable=True, needs=needs("read"))
