@@ -1,9 +1,18 @@
+import gc
+import os
 import signal
 
 import pytest
 
 # A shell's background job ignores Ctrl-C, and so would every command that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The tests start hundreds of interpreters, each of which would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_finish():
+    """The SDKs that are now loaded would make every pass of the garbage collector slow."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

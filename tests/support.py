@@ -1,5 +1,7 @@
 """What the tests of the core share."""
 
+import pytest
+
 from effectagent import Agent, run_pure
 from effectagent.domain import ToolResult
 from effectagent.kernel import service
@@ -51,3 +53,9 @@ class Bench:
 
     def heard(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
+
+
+def quick(count, values):
+    """Parameters of which only the first few run by default. `pytest -m slow` runs the rest."""
+    marks = [()] * count + [pytest.mark.slow] * len(values)
+    return [pytest.param(value, marks=mark) for value, mark in zip(values, marks, strict=False)]

@@ -26,7 +26,7 @@ from effectagent.rules.tokens import schema_text, size
 from effectagent.services import Compaction, Model, Tokens, ToolOutput
 from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call, doubles
 from effectagent.testing.contracts import CompactionContract
-from tests.support import Bench, echo, page
+from tests.support import Bench, echo, page, quick
 
 TASK = "Migrate ticket QX-17, and touch nothing else."
 
@@ -343,7 +343,7 @@ def test_without_offload_what_was_summarised_is_out_of_reach():
     assert "secret" not in " ".join(found) and "recall" not in bench.view().history[0].message.text
 
 
-@pytest.mark.parametrize("store", ["memory", "sqlite"])
+@pytest.mark.parametrize("store", quick(1, ["memory", "sqlite"]))
 def test_5000_steps_in_32k_lose_none_of_100_facts(store, tmp_path):
     def log(n: int) -> str:
         fact = f"The code of vault-{n // 50} is {n * 7919 % 100_003}. " if n % 50 == 0 else ""

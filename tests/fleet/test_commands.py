@@ -12,7 +12,7 @@ from tests.servers import PASSWORD, free_port, until
 from tests.standins.chat import ChatServer
 from tests.standins.server import call
 
-pytestmark = [pytest.mark.temporal, pytest.mark.postgres]
+pytestmark = [pytest.mark.temporal, pytest.mark.postgres, pytest.mark.slow]
 
 
 def decide(seen):

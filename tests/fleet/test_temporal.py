@@ -26,7 +26,7 @@ from effectagent.runtimes.temporal.workflow import SessionWorkflow
 from tests.fleet.world import MODEL, Fleet, make_agent
 from tests.servers import until
 
-pytestmark = [pytest.mark.temporal, pytest.mark.postgres]
+pytestmark = [pytest.mark.temporal, pytest.mark.postgres, pytest.mark.slow]
 PAUSE = approvals(lambda question: "pause")
 
 

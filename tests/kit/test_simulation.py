@@ -27,7 +27,7 @@ from effectagent.testing import (
     simulate,
     timeouts,
 )
-from tests.support import echo, page
+from tests.support import echo, page, quick
 
 SEEDS = int(os.environ.get("SIMULATION_SEEDS", 500))
 FAULTS = [
@@ -76,7 +76,7 @@ def world(rounds=3):
     return doubles(strict).add(approvals(lambda question: "always"))
 
 
-@pytest.mark.parametrize("part", range(10))
+@pytest.mark.parametrize("part", quick(2, range(10)))
 def test_seeded_runs_with_faults_and_crashes(part):
     outcomes = simulate(
         AGENT, "Go.", world, seeds=range(part, SEEDS, 10), faults=FAULTS, crashes=True

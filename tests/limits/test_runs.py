@@ -73,10 +73,10 @@ def test_a_simulation_that_never_ends_is_reported(monkeypatch):
             yield from sleep(1)
         return count
 
-    monkeypatch.setattr(simulation, "_MAX_WAITS", 10)
-    assert run_pure(naps(8)).unwrap() == 8
+    monkeypatch.setattr(simulation, "_MAX_WAITS", 100)
+    assert run_pure(naps(95)).unwrap() == 95  # The runtime takes a few waits itself.
     with pytest.raises(RuntimeError, match="hangs"):
-        run_pure(naps(11))
+        run_pure(naps(101))
 
 
 def test_a_session_id_has_a_longest_length():
