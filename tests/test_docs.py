@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.standins.chat import ChatServer
+from tests.servers import find
 from tests.standins.messages import MessagesServer
 from tests.standins.server import call, in_turn
 
@@ -36,6 +37,8 @@ def test_the_examples_of_a_page_run(page, tmp_path):
     """Blocks fenced as `py` need a key or a server, so they are only compiled."""
     for block in blocks(page, "py"):
         compile(block, page.name, "exec")
+    if page.name == "sandbox.md":
+        find("bwrap")
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     printed = execute(script)
     for shown in re.findall(r"prints:\n\n```text\n(.*?)^```", page.read_text(), re.S | re.M):
