@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.standins.chat import ChatServer
 from tests.servers import find
+from tests.standins.chat import ChatServer
 from tests.standins.messages import MessagesServer
 from tests.standins.server import call, in_turn
 

@@ -22,13 +22,14 @@ from effectagent.kernel.effects import Failed
 from effectagent.rules.questions import waiting_for
 from effectagent.rules.replies import result_id
 from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
+from effectagent.services.internal import Secrets
 from effectagent.services.jobs import Jobs
 
 INTERRUPTED = (
     "Interrupted: this call was running when the run stopped, and may or may not have taken "
     "effect, or may still be running. Check before you repeat it."
 )
-_sessions = service(Sessions)
+_sessions, _secrets = service(Sessions), service(Secrets)
 
 
 def settle(tools: Tools, view: View, *, fresh: bool = False) -> Do[Paused | None, RunError]:
@@ -93,19 +94,21 @@ def _run(tools: Tools, open_call: OpenCall, context: ToolContext) -> Do[Paused |
 
 def _store(view: View, open_call: OpenCall, output: ToolOutput) -> Do[None, RunError]:
     try:
-        output = yield from without_keys(output)  # A layer may have answered in the tool's place.
-        yield from _write(view, open_call, output)
+        secrets = yield from _secrets.known()
+        yield from _write(view, open_call, output, secrets)
     except (Exception, Failed, GeneratorExit):
         raise
     except BaseException:
         # Cancelled, but the work is done. Writes can be repeated, so only now pay for a shield.
-        masked = effect(without_keys)(output)
-        yield from attempt(shield(masked.bind(partial(_write, view, open_call))))
+        yield from attempt(shield(_secrets.known().bind(partial(_write, view, open_call, output))))
         raise
 
 
-def _write(view: View, open_call: OpenCall, output: ToolOutput) -> Effect[View, StoreError]:
+def _write(
+    view: View, open_call: OpenCall, output: ToolOutput, secrets: Sequence[str]
+) -> Effect[View, StoreError]:
     key, call = open_call.key, open_call.call
+    output = without_keys(output, secrets)  # A layer may have answered in the tool's place.
     text = output.text if output.text.strip() else "(no text)"
     result = ToolResult(call.id, call.name, text, output.is_error, output.images)
     entry = Returned(key, result, output.pins, output.protected, output.usage)

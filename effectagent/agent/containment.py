@@ -6,7 +6,7 @@ program is put together, which no model can mend.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import evolve
@@ -76,7 +76,7 @@ def masked(work: Effect[ToolOutput, ToolError | RunError]) -> Do[ToolOutput, Too
             if text != error.message:
                 return (yield from fail(ToolError(text)))
         raise
-    return (yield from without_keys(output)) if is_output(output) else output
+    return without_keys(output, (yield from _secrets.known())) if is_output(output) else output
 
 
 def is_output(value: object) -> bool:
@@ -95,8 +95,8 @@ def _all_are(kind: type, values: object) -> bool:
     return isinstance(values, tuple | list) and all(isinstance(each, kind) for each in values)
 
 
-def without_keys(output: ToolOutput) -> Do[ToolOutput]:
-    if not (secrets := (yield from _secrets.known())):
+def without_keys(output: ToolOutput, secrets: Sequence[str]) -> ToolOutput:
+    if not secrets:
         return output
     text, pins = mask(output.text, secrets), {k: mask(v, secrets) for k, v in output.pins.items()}
     return (

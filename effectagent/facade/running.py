@@ -202,7 +202,8 @@ class Running(Operations, Generic[D]):
         check, external = functions.root.check(shape and shape.schema), self._external(tools)
 
         def running(profile: Profile) -> Effect[Any, RunError]:
-            profile = evolve(profile, check=check, external=external)
+            if (check, external) != (profile.check, profile.external):
+                profile = evolve(profile, check=check, external=external)
             if not shape:
                 return work(profile)
             shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))

@@ -74,6 +74,8 @@ class Handlers(dict[Any, Handler]):
         handlers = Handlers(provided, layers, fuel=self.fuel)
         if not wrappers:  # As when a run starts, which only brings its agent's tools.
             handlers._outer = self
+            new = {each for each in provided if provided[each] is not self.provided.get(each)}
+            handlers.update([link for link in self.items() if link[0].service not in new])
         return handlers
 
     def provider(self, protocol: object) -> Any:

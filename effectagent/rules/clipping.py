@@ -165,7 +165,7 @@ def _notice(text: str, id: str) -> str:
 
 def copies_stand_in(arguments: str) -> bool:
     """Whether a call passes on the stand-in of an old argument, as if that were the text."""
-    return _STAND_IN.search(arguments) is not None
+    return "hidden" in arguments and _STAND_IN.search(arguments) is not None
 
 
 def prune_plan(items: Sequence[Item], window: int, config: CompactionConfig) -> tuple[str, ...]:

@@ -62,15 +62,16 @@ def dead_end(view: View) -> RunError | None:
 
 def nudge(view: View) -> str:
     """What the model must be told before its next reply, and has not been."""
+    progress = view.progress
     if at_limit(view):
         text = WRAP_UP
-    elif view.progress.silences:
-        text = "" if view.progress.nudge.startswith(MALFORMED) else _SILENT
-    elif view.progress.repeats >= _WARN_AT:
+    elif progress.silences:
+        text = "" if progress.nudge.startswith(MALFORMED) else _SILENT
+    elif progress.repeats >= _WARN_AT:
         text = _REPEATING
     else:
-        text = _GO_ON if view.history.ends_in_reply or view.progress.nudge == WRAP_UP else ""
-    return "" if text == view.progress.nudge else text
+        text = _GO_ON if view.history.ends_in_reply or progress.nudge == WRAP_UP else ""
+    return "" if text == progress.nudge else text
 
 
 def answer_of(view: View) -> Answer:

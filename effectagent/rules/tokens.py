@@ -45,8 +45,10 @@ def estimate(text: str) -> int:
 def text_of(message: Message) -> str:
     """All the text of a message, the arguments of its calls included."""
     if isinstance(message, AssistantMessage) and message.calls:
-        calls = "\n".join([f"{call.name}({call.arguments})" for call in message.calls])
-        return f"{message.text}\n{calls}" if message.text else calls
+        lines = [message.text] if message.text else []
+        for call in message.calls:
+            lines.append(f"{call.name}({call.arguments})")
+        return "\n".join(lines)
     return message.text
 
 
