@@ -20,8 +20,10 @@ class MissingExtra(ImportError):
     """A feature needs packages that the default install leaves out."""
 
 
+def how_to_install(extra: str) -> str:
+    return f"in effectagent's folder, run pip install '.[{extra}]'"
+
+
 def require(extra: str) -> None:
     if not all(find_spec(module) for module in _MODULES[extra]):
-        raise MissingExtra(
-            f"this needs the {extra} extra: in effectagent's folder, run pip install '.[{extra}]'"
-        )
+        raise MissingExtra(f"this needs the {extra} extra: {how_to_install(extra)}")

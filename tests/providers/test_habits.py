@@ -402,7 +402,7 @@ def test_claude_on_vertex(monkeypatch):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore.session", None)
     with MessagesServer() as server:
-        assert "pip install 'effectagent[bedrock]'" in ask(server, "bedrock/x").failure().message
+        assert "pip install '.[bedrock]'" in ask(server, "bedrock/x").failure().message
 
 
 def test_every_presets_key_is_kept_from_commands_and_masked(monkeypatch):

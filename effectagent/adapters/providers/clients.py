@@ -13,6 +13,7 @@ from effectagent.adapters.providers.connection import CONNECT_SECONDS, Connectio
 from effectagent.adapters.providers.failures import Fault
 from effectagent.adapters.providers.presets import PRESETS
 from effectagent.domain import ModelError
+from effectagent.extras import how_to_install
 
 SILENCE_SECONDS = 300.0
 
@@ -73,7 +74,7 @@ def _extra(provider: str, module: str) -> Any:
     try:
         return load(module)
     except ImportError:
-        advice = f"pip install 'effectagent[{provider}]'"
+        advice = how_to_install(provider)
         raise Fault(ModelError(f"{provider}/ needs an extra: {advice}")) from None
 
 
