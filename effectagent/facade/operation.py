@@ -28,6 +28,7 @@ class Operation(Program[A, E], frozen=True):
     """
 
     _default: Callable[[], Interpreter]
+    _is_run: bool = False  # Only `ask` and `resume` give one that `Runtime.start` can take.
 
     async def run(self, interpreter: Interpreter | None = None) -> Result[A, E]:
         """Open the interpreter, do the work, and close it again."""
@@ -75,5 +76,5 @@ class Operations:
         @property
         def _profile(self) -> Effect[Profile]: ...
 
-    def _operation(self, work: Effect[T, Y]) -> Operation[T, Y]:
-        return Operation(_itself, (work,), {}, lambda: self.interpreter)
+    def _operation(self, work: Effect[T, Y], *, is_run: bool = False) -> Operation[T, Y]:
+        return Operation(_itself, (work,), {}, lambda: self.interpreter, is_run)

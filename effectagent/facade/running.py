@@ -100,7 +100,7 @@ class Running(Operations, Generic[D]):
                 lambda said: runs.start(profile, said, session, subagent, aside, owner)
             )
 
-        return self._running(starting, output, deps, tools)
+        return self._operation(self._running(starting, output, deps, tools), is_run=True)
 
     def resume(
         self,
@@ -117,7 +117,7 @@ class Running(Operations, Generic[D]):
         it fails, and changes nothing. The run keeps its external tools, and `tools` adds to them.
         """
         resuming = self._running(lambda profile: runs.resume(profile, session), output, deps, tools)
-        return self._operation(as_owner(owner, session, resuming))
+        return self._operation(as_owner(owner, session, resuming), is_run=True)
 
     def compact(
         self, session: str, focus: str = "", *, deps: D | None = None, owner: str | None = None
@@ -188,13 +188,13 @@ class Running(Operations, Generic[D]):
         deps: object = None,
         tools: Sequence[Tool] = (),
         owner: str | None = None,
-    ) -> Operation[Any, RunError]:
+    ) -> Effect[Any, RunError]:
         """Do `work` with the agent's profile and code, and with what this one run was given."""
         layers, functions, shape = [self.layer], self._functions, _shape(output)
         if deps is not None and not functions.has_deps:
             raise TypeError(f"declare the agent with deps={type(deps).__name__} to pass it deps")
         if deps is None and functions.has_deps:
-            return self._operation(fail(RunError("this agent has dependencies: pass it deps=")))
+            return fail(RunError("this agent has dependencies: pass it deps="))
         if deps is not None:
             layers.append(depending_on(deps))
         if shape:
@@ -209,7 +209,7 @@ class Running(Operations, Generic[D]):
             shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
             return shaped.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
 
-        return self._operation(locally(self._profile.bind(running), *layers))
+        return locally(self._profile.bind(running), *layers)
 
     def _external(self, tools: Sequence[Tool]) -> tuple[External, ...]:
         found: dict[str, External] = {}

@@ -16,6 +16,7 @@ from effectagent.agent import following
 from effectagent.domain import Event, RunError, StoreError
 from effectagent.facade.feeds import Feed
 from effectagent.facade.launches import Launch, StartedRun
+from effectagent.facade.operation import Operation
 from effectagent.kernel import Effect, Interpreter
 from effectagent.kernel.effects import T
 from effectagent.runtimes import live
@@ -46,6 +47,9 @@ class Runtime(live.Runtime):
         """
         if not isinstance(effect, Effect):
             raise TypeError(f"start takes agent.ask(...) or agent.resume(...), not {effect!r:.60}")
+        if isinstance(effect, Operation) and not effect._is_run:
+            advice = "This one begins no run, so nothing was done: pass it to `Runtime.run`"
+            raise TypeError(f"start takes agent.ask(...) or agent.resume(...). {advice}")
         launch = Launch(effect, self, self._feed)
         self._tasks.start_soon(launch.carry_out)
         return await launch.started()

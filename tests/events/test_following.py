@@ -195,8 +195,18 @@ async def test_a_started_run_pauses_for_approval_unless_someone_answers(layers, 
         assert isinstance((await every(runtime.events("s")))[-1], last)
         with pytest.raises(TypeError, match=r"start takes agent\.ask"):
             await runtime.start("Go")
-        with pytest.raises(TypeError, match="began no run"):
-            await runtime.start(Agent().history("s"))
+
+
+async def test_start_refuses_another_operation_before_it_does_anything():
+    agent = Agent()
+    async with open_runtime(world("Hello.")) as runtime:
+        await runtime.run(agent.ask("Go", session="s"))
+        for operation in (agent.delete("s"), agent.compact("s"), agent.send("s", "More")):
+            with pytest.raises(TypeError, match="nothing was done"):
+                await runtime.start(operation)
+        assert len((await runtime.run(agent.history("s"))).unwrap()) == 2
+        with pytest.raises(TypeError, match="began no run"):  # A program must run to show that.
+            await runtime.start(agent.history("s").map(len))
 
 
 async def test_a_cancelled_run_ends_for_its_readers_and_can_be_resumed():
