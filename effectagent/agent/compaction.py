@@ -33,7 +33,7 @@ class _Clients:
 
 
 @resolve_types  # A subclass made with attrs inherits the annotations, in a module of its own.
-@define(slots=False, init=False, eq=False)
+@define(slots=False, init=False, eq=False, repr=False)
 class SlidingWindow(_Clients):
     """A `Compaction` that drops the oldest messages, with no model call.
 
@@ -111,7 +111,7 @@ class SlidingWindow(_Clients):
 
 
 @resolve_types
-@define(slots=False, init=False, eq=False)
+@define(slots=False, init=False, eq=False, repr=False)
 class Summarizing(SlidingWindow):  # type: ignore[override]
     """The default `Compaction`. It is a `SlidingWindow` that has a model summarise what goes.
 

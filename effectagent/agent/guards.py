@@ -78,6 +78,8 @@ def _sound_entries(
 def _checked_append(
     inner: Sessions, session: str, entries: Mapping[str, Entry]
 ) -> Do[View, RunError]:
+    if not isinstance(entries, Mapping):
+        raise TypeError(f"append takes entries by id, as {{'note-1': entry}}, not {entries!r:.60}")
     if problem := guarantees.unstorable(entries):
         return (yield from fail(StoreError(problem)))
     if any(map(guarantees.touches_conversation, entries.values())):

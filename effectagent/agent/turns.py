@@ -15,6 +15,7 @@ from effectagent.domain import (
     GuaranteeBroken,
     ModelRequest,
     Paused,
+    Reply,
     RunError,
     StepLimit,
     StepStarted,
@@ -133,6 +134,9 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
         )
         yield from _sessions.append(session, {f"refused{view.length}": refused})
         return refusal if view.profile.compaction.config else (yield from fail(refusal))
+    if not isinstance(reply, Reply):
+        advice = "the model, and each hook around it, must return a Reply"
+        raise TypeError(f"Model.complete gave {reply!r:.60}: {advice}")
     entries = entries_for(view, reply, wrap_up=not request.allow_calls)
     if not request.allow_calls:
         problem = f"reached the limit of {view.profile.max_steps} steps: resume to go on"

@@ -43,6 +43,8 @@ class Rule:
     @classmethod
     def parse(cls, text: str, action: Action) -> Rule:
         """Read a rule that is written as `bash`, `bash:git *`, or Claude Code's `Bash(git:*)`."""
+        if not isinstance(text, str):
+            raise TypeError(f"a rule names its tool in text, as {action}('bash'), not {text!r:.60}")
         tool, pattern, bracketed = split_rule(text)
         patterns = scope_patterns(tool, pattern) if bracketed else [pattern]
         if len(patterns) == 1:

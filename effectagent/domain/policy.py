@@ -179,7 +179,8 @@ class Custom:
     @config.validator
     def _check(self, _: object, value: object) -> None:
         if not isinstance(value, CompactionConfig):
-            raise TypeError(f"Custom takes a CompactionConfig, not {value!r:.40}")
+            advice = "A strategy goes on the interpreter, with provide(Compaction)"
+            raise TypeError(f"compaction takes a CompactionConfig, not {value!r:.60}. {advice}")
 
 
 CompactionSetting: TypeAlias = Inherit | Disabled | Custom

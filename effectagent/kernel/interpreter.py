@@ -25,6 +25,8 @@ from effectagent.kernel.fiber import HANDLERS, fiber
 from effectagent.kernel.handlers import Handlers, Hook, Intercept, Interceptor
 from effectagent.kernel.mistakes import MissingService
 
+_MAKE_ONE = "make one with provide(Service).value(...), provide(Service).using(...) or around"
+
 
 @frozen
 class Provide:
@@ -50,6 +52,9 @@ class provide(Generic[T]):
 
     def value(self, implementation: T) -> Layer:
         """Use this very object, in every run."""
+        if isinstance(implementation, type) and _needs_an_instance(self.service, implementation):
+            name = implementation.__name__
+            raise TypeError(f"value takes an object, and {name} is a class: write using({name})")
         return Provide(self.service, _checked(self.service, implementation))
 
     def using(self, factory: Callable[..., T]) -> Layer:
@@ -57,6 +62,8 @@ class provide(Generic[T]):
 
         Each required parameter of `factory` must be annotated with a service, and gets its client.
         """
+        if not callable(factory):
+            raise TypeError("using takes a class or a function: give an object to value instead")
         return Provide(self.service, factory, _needs(factory))
 
     def owning(
@@ -100,7 +107,7 @@ class Interpreter:
         flat: list[Provide | Intercept | Hook] = []
         for layer in layers:
             if not isinstance(layer, Interpreter | Provide | Intercept | Hook):
-                raise TypeError(f"{layer!r} is not a layer: make one with provide or around")
+                raise TypeError(f"{layer!r:.80} is not a layer: {_MAKE_ONE}")
             flat += layer._layers if isinstance(layer, Interpreter) else [layer]
         object.__setattr__(self, "_layers", tuple(flat))
 
@@ -159,6 +166,12 @@ def _needs(factory: Callable[..., Any]) -> dict[str, Any]:
     if bare := [name for name in required if name not in hints]:
         raise TypeError(f"annotate {', '.join(bare)} of {target.__qualname__} with its service")
     return {name: hints[name] for name in required}
+
+
+def _needs_an_instance(protocol: Any, kind: type) -> bool:
+    """A class whose methods take no `self` can answer as it is."""
+    found = (getattr(kind, name, None) for name in methods(protocol))
+    return any("self" in inspect.signature(m).parameters for m in found if inspect.isfunction(m))
 
 
 def _checked(protocol: Any, implementation: T) -> T:

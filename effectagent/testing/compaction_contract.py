@@ -64,7 +64,9 @@ class CompactionContract(ABC):
         assert all(_TASK in [m.text for m in request.messages] for request in self._turns())
 
     def test_it_does_not_compact_at_every_step(self) -> None:
-        assert self._finished(60).compactions <= 20
+        compactions = self._finished(60).compactions
+        advice = "make the trigger fire later, or keep the summary from growing"
+        assert compactions <= 20, f"{compactions} compactions in 60 steps is over 20: {advice}"
 
     def test_it_recovers_from_a_refusal(self) -> None:
         self._world(30, advertised=1_000_000)
