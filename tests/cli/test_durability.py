@@ -18,7 +18,7 @@ from effectagent.services import Model, Store
 from effectagent.testing import ScriptedModel
 from tests.standins.chat import ChatServer
 from tests.standins.server import call
-from tests.support import page, quick
+from tests.support import page
 
 
 def rows(db):
@@ -27,7 +27,8 @@ def rows(db):
         return set(connection.execute("SELECT * FROM entries"))
 
 
-@pytest.mark.parametrize("seed", quick(1, range(4)))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_25_sigkills_at_random_moments(cli, seed):
     random, asked, finish = Random(seed), queue.SimpleQueue(), threading.Event()
     numbers = iter(range(10**6))
