@@ -3,7 +3,7 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import anyio
@@ -190,6 +190,32 @@ async def test_cancelling_a_run_ends_a_server_that_is_starting(turns, monkeypatc
             await anyio.lowlevel.checkpoint()
         group.cancel_scope.cancel()
     assert [is_alive(pid) for pid in pids] == [False]
+
+
+async def test_a_server_that_fails_as_it_is_cancelled_does_not_fail_the_runtime(monkeypatch):
+    """Trio then raises the error and the cancellation as one group, which is no `Exception`."""
+    started = anyio.Event()
+
+    async def break_off():
+        try:
+            started.set()
+            await anyio.sleep_forever()
+        finally:
+            raise ConnectionError("closed")
+
+    @asynccontextmanager
+    async def stdio(transport, server):
+        async with anyio.create_task_group() as group:
+            group.start_soon(break_off)
+            await anyio.sleep_forever()
+            yield
+
+    monkeypatch.setattr("effectagent.adapters.mcp.transports.Transport.stdio", stdio)
+    async with connected({"a": STDIO}) as client, anyio.create_task_group() as group:
+        group.start_soon(client.run, mcp.tools())
+        await started.wait()
+        group.cancel_scope.cancel()
+    assert client.warnings == []
 
 
 def test_nothing_starts_unasked_and_failures_pass_through_whole(tmp_path):

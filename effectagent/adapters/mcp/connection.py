@@ -80,8 +80,8 @@ class Connection:
                     self.client, self.instructions = client, client.instructions or ""
                     self._settled.set()
                     await anyio.sleep_forever()
-        except Exception as error:
-            self.end(self._explain(error))
+        except* Exception as errors:  # Trio can raise one in a group with a cancellation.
+            self.end(self._explain(errors))
 
     async def settled(self) -> None:
         """Wait until it is up or down."""
