@@ -33,8 +33,8 @@ from effectagent.domain.log import (
 )
 from effectagent.domain.view import OpenCall
 from effectagent.rules.jobs import overtaken
+from effectagent.rules.parking import aside_note
 from effectagent.rules.profiles import TASK, task_of
-from effectagent.rules.questions import aside_note
 from effectagent.rules.replies import refusal
 
 _OVERTAKEN = "Not finished: the user sent a new message first."

@@ -53,6 +53,7 @@ class Turn:
     waiting: tuple[Item, ...] = ()  # Messages that have arrived since.
     paused: tuple[Question, ...] = ()  # What the run has stopped for, its subagents' included.
     check: Check | None = None  # Of its run, while it is set aside.
+    requests: tuple[str, ...] = ()  # Those that it serves, while it is set aside.
 
 
 @frozen

@@ -34,6 +34,7 @@ from effectagent.rules.edits import after_prune, after_summary, sendable, withou
 from effectagent.rules.entries import message_of
 from effectagent.rules.finding import with_found
 from effectagent.rules.jobs import with_jobs
+from effectagent.rules.parking import parked_requests, unanswered_requests, with_parked
 from effectagent.rules.progress import MEMORY, digest, repeats
 from effectagent.rules.questions import edit_note, with_answer
 from effectagent.rules.replies import call_key
@@ -181,7 +182,7 @@ def _prompted(entry: log.Prompted, view: View, record: Record) -> Changes:
     # A request that proved too large would keep the session from ever fitting again.
     if refused := isinstance(view.failure, TooLarge):
         view = view.but({"history": without_refused(view)})
-    earlier = () if refused or (answered and not view.parked) else view.requests
+    earlier = parked_requests(view) if refused or answered else view.requests
     changes: Changes = {"requests": (*earlier, record.id), "reopened": view.reopened or answered}
     return changes | _say(view, entry.message, record, "")
 
@@ -293,8 +294,11 @@ def _granted(entry: log.Granted, view: View, _: Record) -> Changes:
 def _set_aside(entry: log.SetAside, view: View, _: Record) -> Changes:
     if not (turn := view.turn).calls:
         return {}
-    parked = (*view.parked, Turn(turn.reply, turn.calls, check=view.profile.check))
-    return {"turn": _NO_TURN, "parked": parked, "history": view.history.plus(turn.waiting)}
+    older = parked_requests(view)
+    own = tuple(id for id in view.requests if id not in older)
+    parked = (*view.parked, Turn(turn.reply, turn.calls, check=view.profile.check, requests=own))
+    changes: Changes = {"turn": _NO_TURN, "history": view.history.plus(turn.waiting)}
+    return changes | with_parked(view, parked)
 
 
 @_transition.register
@@ -307,8 +311,9 @@ def _taken_up(entry: log.TakenUp, view: View, _: Record) -> Changes:
         return item and evolve(item, position=view.length + 1)
 
     calls = tuple(evolve(each, result=moved(each.result)) for each in turn.calls)
-    others = tuple(each for each in view.parked if each is not turn)
-    return {"turn": Turn(moved(turn.reply), calls), "parked": others, "answer": None}
+    changes = with_parked(view, tuple(each for each in view.parked if each is not turn))
+    changes["turn"], changes["answer"] = Turn(moved(turn.reply), calls), None
+    return changes | {"requests": unanswered_requests(view)}
 
 
 @_transition.register

@@ -21,10 +21,8 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Answered, Asked, Granted, Returned, Started
 from effectagent.domain.questions import exactly
-from effectagent.domain.view import Given, OpenCall, Turn
+from effectagent.domain.view import Given, OpenCall
 from effectagent.rules.permissions import verdict
-
-_SHOWN = 500  # Characters of a call or a result, in a note to the model.
 
 
 def is_yes(ruling: object) -> bool:
@@ -151,12 +149,3 @@ def waiting_for(questions: Sequence[Question]) -> str:
 def unfinished(view: View) -> Iterator[OpenCall]:
     """The calls that have no result, those that were set aside included."""
     return (each for turn in (*view.parked, view.turn) for each in turn.calls if not each.result)
-
-
-def aside_note(turn: Turn) -> str:
-    """Stands in for a turn while the model answers the user without it."""
-    lines = ["You made these calls. Those that wait will go on later, so do not make them again."]
-    for each in turn.calls:
-        state = f"gave: {each.result.message.text[:_SHOWN]}" if each.result else "still waits"
-        lines.append(f"- {each.call.name} {each.call.arguments[:_SHOWN]} {state}")
-    return "\n".join(lines)

@@ -28,6 +28,7 @@ from effectagent.domain import (
 )
 from effectagent.kernel import attempt, gather, service, sleep
 from effectagent.presets import approvals, record, replay, store
+from effectagent.rules.tokens import estimate
 from effectagent.services.questions import Questions
 from effectagent.testing import ScriptedModel, call, delays, doubles
 from tests.support import Bench, echo
@@ -297,6 +298,59 @@ def test_an_older_approval_goes_on_while_a_newer_one_waits():
     assert desk.resume().unwrap().text == "One is paid." and desk.open() == [newer]
     desk.decide(newer, "no").unwrap()
     assert desk.resume().unwrap().text == "Both are settled." and desk.paid == [("A", 5)]
+
+
+def shown(desk):
+    """The latest request: its summary, and the texts of the other messages."""
+    summary, *rest = (message.text for message in desk.requests()[-1].messages)
+    return summary, rest
+
+
+def test_a_summary_keeps_what_waits_and_marks_asides_as_answered():
+    desk = Desk(FIVE, "Soon.", "Yes.", "Fine.", "Done.", "Bye.")
+    (question,) = desk.say("Refund A.").failure().questions
+    desk.say("When?", aside=True).unwrap()
+    desk.say("Sure?", aside=True).unwrap()
+    for _ in range(2):
+        desk.run(desk.agent.compact("s")).unwrap()
+    desk.say("Well?", aside=True).unwrap()
+    summary, rest = shown(desk)
+    assert '- refund {"order": "A", "amount": 5} still waits' in summary
+    assert "[user]\nWhen?" in summary and "When?" not in rest
+
+    desk.decide(question, "once").unwrap()
+    desk.resume().unwrap()
+    desk.run(desk.agent.compact("s")).unwrap()
+    desk.say("Thanks.").unwrap()
+    assert "still waits" not in shown(desk)[0] and desk.paid == [("A", 5)]
+
+
+def test_only_unanswered_requests_are_active_among_turns_that_wait():
+    desk = Desk(FIVE, "Soon.", HUGE, "Yes.", "One is paid.", "Fine.")
+
+    def active():
+        view = desk.view()
+        return [item.message.text for item in view.history if item.id in view.requests]
+
+    (older,) = desk.say("First.").failure().questions
+    desk.say("When?", aside=True).unwrap()
+    desk.say("Second.", aside=True).failure()
+    desk.say("Sure?", aside=True).unwrap()
+    assert active() == ["First.", "Second.", "Sure?"]
+    desk.decide(older, "once").unwrap()
+    desk.resume().unwrap()
+    assert active() == ["First.", "Second."]
+    desk.say("Well?", aside=True).unwrap()
+    assert active() == ["Second.", "Well?"]
+
+
+def test_the_list_of_what_waits_is_bounded():
+    desk = Desk(*(call("refund", order=f"{n} " * 200, amount=n) for n in range(60)))
+    for _ in range(60):
+        desk.say("More.", aside=True).failure()
+    view = desk.view()
+    assert len(desk.open()) == 60
+    assert 0 < sum(map(estimate, view.pins.values())) <= view.window // 20
 
 
 def test_send_says_whether_a_run_will_see_the_message():

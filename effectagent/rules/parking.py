@@ -1,0 +1,45 @@
+"""Turns that are set aside, so that the user can be answered while their calls wait."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from effectagent.domain import AssistantMessage, Item, View
+from effectagent.domain.view import Changes, Turn
+from effectagent.rules.tokens import head_and_tail
+
+_PIN = "calls that wait"
+_SHOWN = 500  # Characters of a call or a result, in a note to the model.
+
+
+def aside_note(*turns: Turn) -> str:
+    """Stands in for these turns while the model answers the user without them."""
+    lines = ["You made these calls. Those that wait will go on later, so do not make them again."]
+    for each in (call for turn in turns for call in turn.calls):
+        state = f"gave: {each.result.message.text[:_SHOWN]}" if each.result else "still waits"
+        lines.append(f"- {each.call.name} {each.call.arguments[:_SHOWN]} {state}")
+    return "\n".join(lines)
+
+
+def with_parked(view: View, parked: tuple[Turn, ...]) -> Changes:
+    """Their note is pinned, so that every summary repeats it."""
+    pins = {name: text for name, text in view.pins.items() if name != _PIN}
+    if parked:
+        pins[_PIN] = head_and_tail(aside_note(*parked), view.window // 20)
+    return {"parked": parked, "pins": pins}
+
+
+def parked_requests(view: View) -> tuple[str, ...]:
+    """The requests that an aside's answer leaves unanswered, since their turns still wait."""
+    return tuple(id for id in view.requests if any(id in turn.requests for turn in view.parked))
+
+
+def unanswered_requests(view: View) -> tuple[str, ...]:
+    """Those of the turns that wait, and any that has come since the model last gave an answer."""
+    since = takewhile(lambda item: not _is_answer(item), reversed(view.history))
+    wanted = {*parked_requests(view), *(item.id for item in since)}
+    return tuple(id for id in view.requests if id in wanted)
+
+
+def _is_answer(item: Item) -> bool:
+    return isinstance(item.message, AssistantMessage) and not item.message.calls
