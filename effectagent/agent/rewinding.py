@@ -38,7 +38,7 @@ from effectagent.services.jobs import Jobs
 
 _NAMED = 20
 _NO_LAYER = "these turns have checkpoints: add the `checkpoints()` layer, or keep the files"
-_DOUBTFUL = "what changed while a background command ran"
+_DOUBTFUL = "what replaced an ignored path or changed while a background command ran"
 _sessions, _store, _checkpoints = service(Sessions), service(Store), service(Checkpoints)
 
 

@@ -6,7 +6,7 @@ and it is a conflict if the user changed it afterwards.
 
 While a background command runs, a change between calls may be its doing or the user's. Unless its
 line redirects to that file, the change is in doubt. It counts as the user's, unless the rewind is
-forced.
+forced. So is a file that a call makes as something left out goes: it may be that thing, moved.
 """
 
 from __future__ import annotations
@@ -125,7 +125,11 @@ class Trails:
         return sorted(path for path, steps in self._steps.items() if len(steps) > 1)
 
     def add(self, span: Span, before: Nodes, after: Nodes) -> None:
-        for path in {path for path, _ in before.items() ^ after.items()}:
+        changed = {path for path, _ in before.items() ^ after.items()}
+        moved = span.planned is None and any(
+            before.get(path) == LEFT_OUT and _node(after, path) == NOTHING for path in changed
+        )
+        for path in changed:
             old, new = _node(before, path), _node(after, path)
             if span.planned is not None:
                 wanted = span.planned.get(plan_key(path))
@@ -136,7 +140,8 @@ class Trails:
                 self._lost |= {path} if LEFT_OUT in (before.get(path), after.get(path)) else set()
                 continue
             self._step(path, old, "user")
-            self._step(path, new, "run" if path in span.claimed else span.author)
+            author = "doubt" if moved and old == NOTHING else span.author
+            self._step(path, new, "run" if path in span.claimed else author)
 
     def _step(self, path: str, node: Node, author: Author) -> None:
         steps = self._steps.setdefault(path, [])

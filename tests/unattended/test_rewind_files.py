@@ -122,6 +122,18 @@ def test_a_change_of_the_ignore_rules_never_costs_a_file(desk):
     assert tree(desk.work) == start
 
 
+@pytest.mark.parametrize(("source", "kept"), [("data", "moved/only"), ("my.local", "moved")])
+def test_an_ignored_file_that_the_run_moved_is_kept(desk, source, kept):
+    fill(desk.work, {".gitignore": "data/\n*.local\n", "data/only": "1", "my.local": "1"})
+    desk.turn(f"mv {source} moved; echo 2 > a.txt", "touch later")
+    done = desk.rewind().unwrap()
+    assert done.restored == ("a.txt", "later") and kept in done.warnings[0]
+    assert (desk.work / kept).read_text() == "1"
+    desk.redo().unwrap()
+    desk.rewind(force=True).unwrap()
+    assert not (desk.work / "moved").exists()
+
+
 def test_very_large_files_are_left_out_and_named(desk, monkeypatch):
     monkeypatch.setattr(scanning, "MAX_FILE_BYTES", 10)
     fill(desk.work, {"shrinks": "x" * 11, "fits": "x" * 10})
