@@ -16,8 +16,9 @@ PATH_TOOLS = ("read", "write", "edit", "glob", "grep", "outside")
 _MAX_CHOICES = 1000
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
-# These only show what the agent has had or may have, so no wildcard covers them.
-_OWN = ("recall", "find_tools")
+HOOK_ASKS = "hook asks"  # How a command hook's question meets the rules. No tool has this name.
+# No wildcard covers these. The two tools only show what the agent has had or may have.
+_OWN = ("recall", "find_tools", HOOK_ASKS)
 
 
 def matches(pattern: str, text: str) -> bool:

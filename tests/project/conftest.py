@@ -35,7 +35,7 @@ def home():
 def run(repo, monkeypatch, capsys):
     """`effectagent run` in this process. The model plays `script`, and then says it is done."""
 
-    def run(*script, flags=(), prompt="Go.", model="ollama/test", at=""):
+    def run(*script, flags=(), prompt="Go.", model="ollama/test", at="", command="run"):
         lines, requests = list(script), []
 
         def reply(request):
@@ -47,7 +47,7 @@ def run(repo, monkeypatch, capsys):
         monkeypatch.setattr("effectagent.cli.setup.providers", lambda **_: layer)
         monkeypatch.setattr("effectagent.cli.setup.checkpoints", Interpreter)  # They start git.
         flags = [*flags, "--dir", str(repo / at), *(["--model", model] if model else [])]
-        code = invoke(["run", prompt, *flags])
+        code = invoke([command, prompt, *flags])
         errors = capsys.readouterr().err
         sent = (message for request in requests for message in request.messages)
         return SimpleNamespace(

@@ -108,6 +108,7 @@ def test_a_hook_runs_for_the_calls_that_it_names(run, repo, hook, matcher, more,
         ("allow", ["--deny", "bash:touch *"], False),
         ("allow", ["--ask", "bash"], False),
         ("ask", ["--allow", "bash"], False),
+        ("ask", ["--allow", "*"], False),
     ],
 )
 def test_a_hook_can_spare_or_add_a_question_but_lifts_no_rule(
@@ -172,6 +173,13 @@ def test_a_hook_blocks_a_prompt_or_adds_to_it(run, hook):
     assert "Hello" in sent and "On main" in sent and "hunter2" not in sent
 
 
+def test_a_blocked_prompt_leaves_its_rules_with_the_session(run, repo, hook):
+    hook("UserPromptSubmit", "! grep -q hunter2 || exit 2")
+    run(prompt="hunter2", flags=["--trust", "--session", "s", "--deny", "bash:touch *"])
+    assert run(command="resume", prompt="s").requests == []
+    assert "denied" in run(TOUCH, flags=["--session", "s", "--allow", "bash"]).results[0]
+
+
 def test_a_message_that_is_sent_to_a_running_session_meets_the_hook_too(repo, hook):
     hook("UserPromptSubmit", f"{LOG}; ! grep -q hunter2 heard || exit 2")
     model = provide(Model).value(ScriptedModel("Done."))
@@ -188,6 +196,18 @@ def test_a_stop_hook_sends_the_agent_back_to_work(run, hook):
     ran = run(("task", {"prompt": "Go."}), "The child's.", "First.", "Second.", flags=OPEN)
     assert (ran.code, len(ran.requests)) == (0, 4)
     assert "Run the tests" in ran.requests[-1].messages[-1].text
+
+
+def test_a_stop_hook_that_was_cut_off_runs_at_resume_and_then_no_more(repo, hook):
+    hook("Stop", f"{LOG}; test $(wc -l < heard) -gt 1 || exit 2")
+    model = provide(Model).value(ScriptedModel("First.", "Second."))
+    interpreter = defaults(db=repo / "db").add(model)
+    hooked, agent = interpreter.add(load_settings(repo, trusted=True).layer), Agent("a/b")
+    # The log is then as a kill during the hook leaves it.
+    agent.ask("Go.", session="s").run_sync(interpreter).unwrap()
+    for _ in range(2):
+        assert agent.resume("s").run_sync(hooked).unwrap().text == "Second."
+        assert [each["last_assistant_message"] for each in heard(repo)] == ["First.", "Second."]
 
 
 def test_a_stop_hook_cannot_hold_a_run_for_ever(run, hook):

@@ -17,12 +17,18 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.log import Ended, Entry, Nudged, Prompted
-from effectagent.kernel import Do, Effect, effect, fail, service
-from effectagent.services import Events, Loop, Sessions
+from effectagent.domain.log import Configured, Ended, Entry, Nudged, Own, Prompted
+from effectagent.kernel import Do, Effect, bracket, catch, effect, fail, service
+from effectagent.services import Events, Loop, Sessions, Store
 from effectagent.services.core import Opening
 
 MAX_STOPS = 8  # How often in a row Stop hooks may send the agent back to work.
+_sessions = service(Sessions)
+
+
+@frozen
+class StopAllowed(Own):
+    """The Stop hooks have let the latest answer stand."""
 
 
 @frozen
@@ -31,9 +37,9 @@ class AroundRuns:
 
     def step(self, inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
         if self.hooks.stopped:
-            view = yield from service(Sessions).view(session)
+            view = yield from _sessions.view(session)
             if error := self._stopping(view):
-                yield from service(Sessions).append(session, {f"end{view.length}": Ended(error)})
+                yield from _sessions.append(session, {f"end{view.length}": Ended(error)})
                 yield from fail(error)
         return (yield from inner.step(session))
 
@@ -50,19 +56,34 @@ class AroundRuns:
     def run(
         self, inner: Loop, session: str, opening: Opening | None = None
     ) -> Do[Answer, RunError]:
-        view = yield from service(Sessions).view(session)
+        view = yield from _sessions.view(session)
         if view.info.parent is not None:  # These two events are the main agent's alone.
             return (yield from inner.run(session, opening))
         self.hooks.stopped.pop(session, None)
         entries = opening(view) if opening else {}
-        if view.answer is not None and not entries:  # It only gives its old answer again.
-            return (yield from inner.run(session, opening))
+        if view.answer is not None and not entries and (yield from _was_let_go(view)):
+            return (yield from inner.run(session, opening))  # It only gives its old answer again.
         for id, entry in entries.items():
             if opening and isinstance(entry, Prompted) and len(entries) > 1:  # Else `append` does.
-                opening = _Adding(opening, id, (yield from self._submitted(entry, view)))
+                notes = yield from catch(RunError)(effect(self._submitted)(entry, view))
+                if isinstance(notes, RunError):
+                    yield from bracket(
+                        _sessions.claim(session),
+                        lambda _: _keep_settings(session, entries),
+                        lambda _: _sessions.release(session),
+                    )
+                    return (yield from fail(notes))
+                opening = _Adding(opening, id, notes)
         answer = yield from inner.run(session, opening)
+        if not self.hooks.each("Stop", {}):
+            self.hooks.stopped.pop(session, None)
+            return answer
+        return (yield from self._let_go(inner, session, answer))
+
+    def _let_go(self, inner: Loop, session: str, answer: Answer) -> Do[Answer, RunError]:
+        """Go on until the Stop hooks agree, and log that, or a resume could not tell."""
         for round in range(MAX_STOPS + 1):
-            view = yield from service(Sessions).view(session)
+            view = yield from _sessions.view(session)
             facts = {"stop_hook_active": round > 0, "last_assistant_message": answer.text}
             outcomes = yield from self.hooks.fire(self.hooks.each("Stop", facts), view)
             reasons = objections(outcomes)
@@ -73,6 +94,7 @@ class AroundRuns:
                 yield from service(Events).emit(Warned(view.source, problem))
                 break
             answer = yield from inner.run(session, _Nudging(f"A hook says to go on: {reasons}"))
+        yield from _sessions.append(session, {_stop_id(view): StopAllowed()})
         return answer
 
     def append(
@@ -103,6 +125,24 @@ class AroundRuns:
         if reasons := objections(outcomes):
             yield from fail(RunError(f"a hook blocked the prompt: {reasons}", session=view.info.id))
         return contexts(outcomes)
+
+
+def _stop_id(view: View) -> str:
+    return f"stop{view.replies}"
+
+
+def _was_let_go(view: View) -> Do[bool, StoreError]:
+    return (yield from service(Store).get(view.info.id, _stop_id(view))) is not None
+
+
+@effect
+def _keep_settings(session: str, entries: Mapping[str, Entry]) -> Do[None, StoreError]:
+    """A blocked prompt must not take along the guards that came with it."""
+    for entry in entries.values():
+        if isinstance(entry, Configured):
+            view = yield from _sessions.view(session)
+            kept = evolve(entry.profile, check=view.profile.check, external=view.profile.external)
+            yield from _sessions.append(session, {f"profile{view.length}": Configured(kept)})
 
 
 @frozen

@@ -23,11 +23,10 @@ from effectagent.domain import (
     ToolError,
 )
 from effectagent.kernel import Do, fail, service
-from effectagent.rules.permissions import verdict
+from effectagent.rules.permissions import HOOK_ASKS, verdict
 from effectagent.services import Files, ToolContext, ToolOutput, Tools
 
 _REMEMBERED = 1000
-_ASKING = "hook"  # The name under which a hook's `ask` meets the rules.
 
 
 @frozen
@@ -68,7 +67,7 @@ class AroundTools:
         checked = judged = self._checked.pop(place, None)
         if checked is None or checked.asked != call:  # Another layer has changed the call.
             checked, judged = (yield from self._check(inner, call, context)), None
-            if doubts := [each for each in checked.accesses if each.tool == _ASKING]:
+            if doubts := [each for each in checked.accesses if each.tool == HOOK_ASKS]:
                 yield from fail(ToolError(f"Permission denied: a {doubts[0]}"))
         self._running[place] = judged
         try:
@@ -99,8 +98,8 @@ class AroundTools:
             call = evolve(call, arguments=json.dumps(arguments, ensure_ascii=False))
             accesses = yield from inner.needs(call, context)
         if reasons := [each.reason for each in outcomes if each.decision == "ask"]:
-            doubt = f"asks about {call.name} {call.arguments}: {' '.join(reasons)}"
-            accesses = [*accesses, Access(_ASKING, doubt, "ask")]
+            doubt = f"about {call.name} {call.arguments}: {' '.join(reasons)}"
+            accesses = [*accesses, Access(HOOK_ASKS, doubt, "ask")]
         elif any(each.decision == "allow" for each in outcomes):
             # This skips the usual question. Rules still hold, and so do the guards on secrets.
             accesses = [a if a.guard else evolve(a, default="allow") for a in accesses]
