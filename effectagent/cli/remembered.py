@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +14,16 @@ from typer import Option
 from effectagent.adapters.providers.catalog import split
 from effectagent.agent.sessions import id_problem
 from effectagent.cli.output import FAILED, stop
-from effectagent.cli.setup import OVERRIDES, Options, database, merged, model_aliases, workspace
-from effectagent.domain import StoreError, View
+from effectagent.cli.setup import (
+    FLAG_RULES,
+    OVERRIDES,
+    Options,
+    database,
+    merged,
+    model_aliases,
+    workspace,
+)
+from effectagent.domain import Profile, Rule, StoreError, View
 from effectagent.kernel import service
 from effectagent.presets import defaults
 from effectagent.runtimes.live import run_sync
@@ -62,7 +72,9 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
         "budget_tokens": int(kept["budget_tokens"]) if "budget_tokens" in kept else None,
         "budget_usd": float(kept["budget_usd"]) if "budget_usd" in kept else None,
     }
-    if "sandbox" in kept and options.sandbox is None:
+    if kept.get("sandbox") == "off":
+        stored["sandbox"] = False if same_run and not options.sandbox_network else None
+    elif "sandbox" in kept and options.sandbox is None:
         stored["sandbox"] = True
         stored["sandbox_network"] = (same_run and kept["sandbox"] == "network") or None
     if split(model)[0] == kept.get("provider"):
@@ -74,7 +86,14 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
     if same_run:
         stored["max_steps"] = profile.max_steps
     restated = {(rule.tool, rule.pattern) for rule in options.rules}
-    earlier = [rule for rule in profile.rules[0] if (rule.tool, rule.pattern) not in restated]
+    earlier = [rule for rule in _given_rules(profile) if (rule.tool, rule.pattern) not in restated]
     rules = merged([r for r in earlier if same_run or r.action != "allow"], options.rules)
     missing = {key: value for key, value in stored.items() if getattr(options, key) is None}
     return evolve(options, rules=rules, **missing)
+
+
+def _given_rules(profile: Profile) -> Sequence[Rule]:
+    """Those of the flags, without those of any file. A program's session has no flags."""
+    if (flagged := profile.labels.get(FLAG_RULES)) is None:
+        return profile.rules[0]
+    return [Rule(*fields) for fields in json.loads(flagged)]

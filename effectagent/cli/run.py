@@ -38,6 +38,7 @@ from effectagent.domain import (
     Usage,
     View,
 )
+from effectagent.domain.finder import FINDER
 from effectagent.domain.permissions import Decision
 from effectagent.facade.agent import Agent
 from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
@@ -136,7 +137,8 @@ def _within_reach(session: str) -> Do[str, RunError]:
     """Going on without a program's own tools would turn its waiting calls into errors."""
     for info in (yield from service(Store).sessions(session)):
         view = yield from _sessions.view(info.id)
-        own = [n for n in view.briefing.by_name if n not in BUILTIN and not n.startswith("mcp__")]
+        ours = (*BUILTIN, FINDER.name)
+        own = [n for n in view.briefing.by_name if n not in ours and not n.startswith("mcp__")]
         if own and view.answer is None:
             problem = f"session {session} uses {own[0]}, a tool from a program's own code"
             return (yield from fail(RunError(f"{problem}: resume it from that program")))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -34,6 +35,8 @@ from effectagent.rules.permissions import is_narrower
 from effectagent.rules.profiles import roster
 
 _ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
+FLAG_RULES = "effectagent.rules"  # A label, named so that no program's own is taken for it.
+_SANDBOXED = {True: "on", False: "off", None: None}
 
 Db = Annotated[
     str | None,
@@ -172,8 +175,7 @@ def model_aliases() -> Mapping[str, str]:
 def _defaulted(options: Options, config: Config) -> Options:
     """config.toml gives what no flag does. Its rules stand before those of the flags."""
     rules = [rule for text, action in config.rules for rule in parse_rule(text, action)]
-    later = [rule for rule in options.rules if rule not in rules]  # A session remembers both.
-    options = evolve(options, rules=merged(merged((), rules), later)) if rules else options
+    options = evolve(options, rules=merged(merged((), rules), options.rules)) if rules else options
     if config.model and not options.model:
         options = evolve(options, model=config.model, ambient=options.ambient | {"model"})
     return evolve(options, sandbox=True) if config.sandbox and options.sandbox is None else options
@@ -193,6 +195,8 @@ def build(
     """Exits with a usage error if the options cannot work. `servers` join the project's own."""
     folder = workspace(options.dir)
     config = user_config()
+    # Rules from files are read afresh for each run, so only those of the flags are remembered.
+    flagged = {FLAG_RULES: json.dumps([attrs.astuple(rule) for rule in options.rules])}
     options, aliases = _defaulted(options, config), config.aliases
     found = read_project(folder, agree=options.trust)
     loaded = found.loaded
@@ -230,7 +234,7 @@ def build(
         context_window=options.context_window,
         aliases=aliases,
         role=role,
-        labels=_labels(options, model, folder),
+        labels=_labels(options, model, folder) | flagged,
     )
     return Setup(agent, interpreter, folder, split(model)[0])
 
@@ -282,7 +286,7 @@ def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
         "base_url_withheld": secret or None,
         "agent": options.agent,
         "on_ask": None if options.on_ask == "prompt" else options.on_ask,  # A terminal's default.
-        "sandbox": "network" if options.sandbox_network else "on" if options.sandbox else None,
+        "sandbox": "network" if options.sandbox_network else _SANDBOXED[options.sandbox],
         "budget_tokens": options.budget_tokens,
         "budget_usd": options.budget_usd,
     }
