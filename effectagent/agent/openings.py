@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 
 from attrs import evolve, frozen
@@ -33,7 +33,7 @@ from effectagent.domain.log import (
 )
 from effectagent.domain.view import OpenCall
 from effectagent.rules.jobs import overtaken
-from effectagent.rules.parking import aside_note
+from effectagent.rules.parking import answer_to, aside_note, can_take_up
 from effectagent.rules.profiles import TASK, task_of
 from effectagent.rules.replies import refusal
 
@@ -52,7 +52,7 @@ class Resuming:
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
         profile = keeping_tools(view, self.profile)
-        if self.take and (view.answer is not None or view.calls):
+        if self.take and can_take_up(view):
             entries = _setting_aside(view) | _taking_up(view, self.take)
             return entries | configuring(view, profile) | {f"began{view.length}": Began()}
         entries = configuring(view, profile) if view.answer is None else {}
@@ -114,13 +114,18 @@ def _taking_up(view: View, key: str) -> dict[str, Entry]:
 
 def _closing(view: View) -> dict[str, Entry]:
     """The user has moved on, so the calls that are left must not run after all."""
+    return closing(view, lambda left: refusal(left.key, left.call, _abandoned(left)))
+
+
+def closing(view: View, result: Callable[[OpenCall], dict[str, Entry]]) -> dict[str, Entry]:
+    """The entries that give each unfinished call its `result`, those set aside included."""
     entries: dict[str, Entry] = {}
     for turn in (view.turn, *view.parked):
         if turn is not view.turn:
             entries |= _taking_up(view, turn.calls[0].key)
         for left in turn.calls:
             if left.result is None:
-                entries |= refusal(left.key, left.call, _abandoned(left))
+                entries |= result(left)
     return entries
 
 
@@ -130,7 +135,9 @@ def _abandoned(left: OpenCall) -> str:
             f"{_OVERTAKEN} The subagent may have done some or all of the work: "
             f"check before you repeat it.\n\n[task_id: {task}]"
         )
-    return INTERRUPTED if was_cut_off(left) else _OVERTAKEN
+    if was_cut_off(left):
+        return INTERRUPTED
+    return f"{_OVERTAKEN} Before that, it {said}" if (said := answer_to(left)) else _OVERTAKEN
 
 
 def _rejected(view: View) -> tuple[str, ...]:

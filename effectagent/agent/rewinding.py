@@ -12,6 +12,7 @@ from functools import partial
 from attrs import evolve
 
 from effectagent.agent.sessions import holding
+from effectagent.agent.settling import settling
 from effectagent.domain import Record, RunError, SessionInfo, StoreError, View
 from effectagent.domain.checkpoints import Rewind, RewindError, Snapshot
 from effectagent.domain.log import (
@@ -125,6 +126,7 @@ def _go(
     # The model, the rules and the sandbox are the user's latest choices, and no part of a turn.
     entries: dict[str, Entry] = {f"rewind{len(records)}": Rewound(to.conversation, redo)}
     entries[f"profile{len(records)}"] = Configured(view.profile)
+    entries |= yield from blocking(partial(settling, view.info, records, to.conversation))
     yield from _sessions.append(session, Sound(entries))
     yield from service(Jobs).stop_unlisted(session)
     return done

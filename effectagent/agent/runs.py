@@ -27,6 +27,7 @@ from effectagent.domain import (
 from effectagent.domain.agents import Check
 from effectagent.domain.log import Prompted, Sound, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
+from effectagent.rules.parking import can_take_up, is_idle
 from effectagent.rules.profiles import TASK, child_id, is_offered, roster, task_of
 from effectagent.services import Catalog, Compaction, Loop, Model, Sessions, Store
 
@@ -79,7 +80,7 @@ def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
     if not view.parked:
         return (yield from _loop.run(session, Resuming(profile)))
     # Taking up a turn that still waits lets `Approval` and new rules have their say.
-    first = view.parked[0].calls[0].key if view.answer is not None else None
+    first = view.parked[0].calls[0].key if is_idle(view) else None
     take = (yield from _ready(view)) or first
     while True:
         outcome = yield from catch(Paused)(_loop.run(session, Resuming(profile, take)))
@@ -89,6 +90,8 @@ def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
 
 def _ready(view: View) -> Do[str | None, StoreError]:
     """A call of a turn that was set aside and has all its answers, unless the open one can move."""
+    if not can_take_up(view):
+        return None
     if view.calls and not (yield from approvals.questions_of(view.info.id, view.calls)):
         return None
     for turn in view.parked:

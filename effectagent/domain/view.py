@@ -138,7 +138,7 @@ class View:
     draft: str | None = None  # A reply that is the answer once it has passed `profile.check`.
     answer: str | None = None
     failure: RunError | None = None
-    reopened: bool = False  # A message has come since this run gave its answer.
+    reopened: bool = False  # A message has come since this run gave its answer, or before any run.
     steps: int = 0
     compactions: int = 0
     usage: Usage = NO_USAGE

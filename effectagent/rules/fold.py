@@ -183,7 +183,8 @@ def _prompted(entry: log.Prompted, view: View, record: Record) -> Changes:
     if refused := isinstance(view.failure, TooLarge):
         view = view.but({"history": without_refused(view)})
     earlier = parked_requests(view) if refused or answered else view.requests
-    changes: Changes = {"requests": (*earlier, record.id), "reopened": view.reopened or answered}
+    reopened = view.reopened or answered or not view.history
+    changes: Changes = {"requests": (*earlier, record.id), "reopened": reopened}
     return changes | _say(view, entry.message, record, "")
 
 
@@ -282,7 +283,7 @@ def _answered(entry: log.Answered, view: View, _: Record) -> Changes:
         )
         return evolve(turn, calls=tuple(calls), paused=())
 
-    return {"turn": told(view.turn), "parked": tuple(map(told, view.parked))}
+    return with_parked(view, tuple(map(told, view.parked))) | {"turn": told(view.turn)}
 
 
 @_transition.register

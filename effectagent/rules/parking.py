@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from itertools import takewhile
 
-from effectagent.domain import AssistantMessage, Item, View
-from effectagent.domain.view import Changes, Turn
+from effectagent.domain import AssistantMessage, Item, Supply, View
+from effectagent.domain.view import Changes, OpenCall, Turn
+from effectagent.rules.jobs import is_waiting
+from effectagent.rules.questions import because, is_yes
 from effectagent.rules.tokens import head_and_tail
 
 _PIN = "calls that wait"
@@ -16,9 +19,30 @@ def aside_note(*turns: Turn) -> str:
     """Stands in for these turns while the model answers the user without them."""
     lines = ["You made these calls. Those that wait will go on later, so do not make them again."]
     for each in (call for turn in turns for call in turn.calls):
-        state = f"gave: {each.result.message.text[:_SHOWN]}" if each.result else "still waits"
+        state = answer_to(each)[:_SHOWN] or "still waits"
+        state = f"gave: {each.result.message.text[:_SHOWN]}" if each.result else state
         lines.append(f"- {each.call.name} {each.call.arguments[:_SHOWN]} {state}")
     return "\n".join(lines)
+
+
+def answer_to(open_call: OpenCall) -> str:
+    """A refusal or a value that the call was given, and has not yet passed on to the model."""
+    ruling = open_call.answers[-1].ruling if open_call.answers else None
+    if open_call.question or ruling is None or is_yes(ruling):
+        return ""
+    if isinstance(ruling, Supply):
+        return f"was answered: {json.dumps(ruling.value, ensure_ascii=False)}"
+    return f"was refused.{because(ruling)}"
+
+
+def is_idle(view: View) -> bool:
+    """Whether the model owes nothing but the turns that are set aside."""
+    return view.answer is not None or (not view.calls and view.requests == parked_requests(view))
+
+
+def can_take_up(view: View) -> bool:
+    """A turn is taken up only while no other is in the middle of its work."""
+    return is_idle(view) or bool(view.calls) or is_waiting(view)
 
 
 def with_parked(view: View, parked: tuple[Turn, ...]) -> Changes:
