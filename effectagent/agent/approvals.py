@@ -35,6 +35,7 @@ from effectagent.rules.questions import grant_of, misfit, plainest, standing, un
 from effectagent.services import Approval, Sessions, Store, ToolContext
 
 _ID = re.compile(r"(.+):([\w.]+):(\d+):\w+", re.DOTALL | re.ASCII).fullmatch
+_CLOSED = "no longer waits for an answer"
 _sessions, _store = service(Sessions), service(Store)
 
 
@@ -92,12 +93,15 @@ def answer(question: Question, ruling: Ruling) -> Do[None, StoreError]:
         yield from fail(InvalidAnswer(problem, session=session))
     view = yield from _sessions.view(session)
     if is_open := any(each.question == question for each in unfinished(view)):
+        # A subagent's log does not show that its parent has given up on it.
+        if view.info.parent and question not in (yield from questions(view.info.root)):
+            yield from fail(QuestionClosed(f"`{question}` {_CLOSED}", session=session))
         entry = Answered(question.key, ruling, question.number)
         yield from _sessions.append(session, {_answer_id(question): entry})
     # Another answer, or a new prompt, may have got there first. Only the log's order can tell.
     records = yield from _store.read(session, view.length if is_open else 0)
     if (stands := standing(question, records, is_open)) != ruling:
-        why = "no longer waits for an answer" if stands is None else f"was answered {stands!r:.200}"
+        why = _CLOSED if stands is None else f"was answered {stands!r:.200}"
         yield from fail(QuestionClosed(f"`{question}` {why}", session=session))
     yield from grant(question, ruling, view.info.root)
 

@@ -51,7 +51,8 @@ def _delegate(
     # Those before a call that runs alone have ended.
     alone = {name for name, spec in parent.briefing.by_name.items() if not spec.concurrent}
     beside = takewhile(lambda other: other.call.name not in alone, reversed(list(earlier)))
-    busy = (child_id(parent.info.id, task_of(each) or "") for each in beside if not each.result)
+    others = (*beside, *(each for turn in parent.parked for each in turn.calls))
+    busy = (child_id(parent.info.id, task_of(each) or "") for each in others if not each.result)
     named = child_id(parent.info.id, task_id)
     if task_id and (named in busy or (yield from _is_job(named, context))):
         return (yield from fail(ToolError(f"Task {task_id} is busy. Send one prompt at a time.")))

@@ -353,6 +353,103 @@ def test_the_list_of_what_waits_is_bounded():
     assert 0 < sum(map(estimate, view.pins.values())) <= view.window // 20
 
 
+PAY = call("task", agent="clerk", prompt="Pay.")
+
+
+def rewind(desk):
+    desk.run(desk.agent.rewind("s")).unwrap()
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_rewinding_a_message_that_came_during_a_call_keeps_its_result(repeatable):
+    runs = []
+
+    @tool(repeatable=repeatable)
+    def build():
+        runs.append(1)
+        assert len(runs) == 1
+        yield from desk.agent.send("s", "And the docs.")
+        return "Built."
+
+    desk = Desk(call("build"), "Done.", "Next.", more=[build])
+    desk.say().unwrap()
+    rewind(desk)
+    assert desk.view().calls == ()
+    assert desk.say("Other.").unwrap().text == "Next."
+    assert [each.text for each in desk.requests()[-1].messages] == ["Go.", "", "Built.", "Other."]
+
+
+@pytest.mark.parametrize("line", [FIVE, PAY])
+def test_rewinding_an_aside_closes_a_call_that_has_run_since(line):
+    desk = Desk(line, "Soon.", "Done.", "Next.", agents={"clerk": [FIVE, "Paid."]})
+    question = desk.pause()
+    desk.say("When?", aside=True).unwrap()
+    desk.decide(question, "once").unwrap()
+    desk.resume().unwrap()
+    rewind(desk)
+    assert desk.open() == [] and desk.view().parked == ()
+    assert desk.resume().unwrap().text == "Next." and desk.paid == [("A", 5)]
+    assert "may have taken effect" in desk.results()[0].text
+
+
+def test_rewinding_an_aside_leaves_an_unanswered_question_waiting():
+    desk = Desk(FIVE, "Soon.", "Done.")
+    question = desk.pause()
+    desk.say("When?", aside=True).unwrap()
+    rewind(desk)
+    assert desk.resume().failure().questions == (question,)
+    desk.decide(question, "once").unwrap()
+    assert desk.resume().unwrap().text == "Done." and desk.paid == [("A", 5)]
+
+
+def test_an_approved_call_runs_while_a_background_subagent_has_a_question():
+    behind = call("task", agent="clerk", prompt="Pay.", background=True)
+    desk = Desk(FIVE, behind, "It is on it.", "One is paid.", agents={"clerk": [HUGE]})
+    older = desk.pause()
+    (newer,) = desk.say("And more.", aside=True).failure().questions
+    desk.decide(older, "once").unwrap()
+    assert desk.resume().failure().questions == (newer,) and desk.paid == [("A", 5)]
+
+
+@pytest.mark.parametrize("close", [lambda desk: desk.say("Never mind."), rewind])
+def test_a_subagents_question_is_closed_with_its_task(close):
+    desk = Desk(PAY, "Fine.", agents={"clerk": [FIVE]})
+    question = desk.pause()
+    close(desk)
+    assert isinstance(desk.decide(question.id, "always").failure(), QuestionClosed)
+    assert desk.view().grants == ()
+
+
+def test_a_task_that_waits_is_busy_for_an_aside():
+    again = call("task", agent="clerk", prompt="Well?", task_id="t1.1")
+    desk = Desk(PAY, again, "It waits.", agents={"clerk": [FIVE]})
+    question = desk.pause()
+    desk.say("When?", aside=True).unwrap()
+    assert "is busy" in desk.results()[0].text and desk.open() == [question]
+
+
+@pytest.mark.parametrize("aside", [False, True])
+@pytest.mark.parametrize(
+    ("line", "ruling", "said"),
+    [
+        (call("ask_user", question="Colour?"), Supply("teal"), 'was answered: "teal"'),
+        (FIVE, Refuse("Fraud."), "was refused. The reason: Fraud."),
+    ],
+)
+def test_the_model_hears_of_an_answer_that_a_prompt_overtook(line, ruling, said, aside):
+    desk = Desk(line, "Fine.")
+    desk.decide(desk.pause(), ruling).unwrap()
+    desk.say("Well?", aside=aside).unwrap()
+    assert desk.requests()[-1].messages[-2].text.endswith(said)
+
+
+def test_no_run_sees_a_message_once_every_turn_is_rewound():
+    desk = Desk("Hello.")
+    desk.say().unwrap()
+    rewind(desk)
+    assert desk.run(desk.agent.send("s", "Hi.")).unwrap() is False
+
+
 def test_send_says_whether_a_run_will_see_the_message():
     desk = Desk(FIVE, "Done.", "Hello.")
     question = desk.pause()
