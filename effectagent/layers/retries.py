@@ -31,6 +31,7 @@ from effectagent.kernel import (
     sleep,
 )
 from effectagent.kernel.effects import Failed, T
+from effectagent.rules.finding import FEW, most_needed
 from effectagent.services import Events, Model
 
 _events, _model = service(Events), service(Model)
@@ -103,7 +104,8 @@ def fallback(*models: str) -> Layer:
     def complete(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
         @effect
         def ask(model: str) -> Do[Reply, ModelError]:
-            reply = yield from catch(ContextOverflow)(_model.complete(evolve(request, model=model)))
+            fitted = yield from _within_tool_limit(evolve(request, model=model))
+            reply = yield from catch(ContextOverflow)(_model.complete(fitted))
             if isinstance(reply, ContextOverflow):  # It says nothing of the first model's window.
                 return (yield from fail(evolve(reply, model=reply.model or model)))
             return reply
@@ -111,3 +113,16 @@ def fallback(*models: str) -> Layer:
         return falling_back(inner.complete(request), request.model, request.source, ask)
 
     return Interpreter(info, complete)
+
+
+def _within_tool_limit(request: ModelRequest) -> Do[ModelRequest]:
+    """The tools were chosen for the first model, whose provider may take more of them."""
+    if len(request.tools) <= FEW:
+        return request
+    info = yield from catch(ModelError)(_model.info(request.model))
+    most = None if isinstance(info, ModelError) else info.max_tools
+    tools = request.tools if most is None else most_needed(request, most)
+    if left_out := len(request.tools) - len(tools):
+        problem = f"{request.model} takes only {most} tools, so {left_out} are left out for it"
+        yield from _events.emit(Warned(request.source, problem))
+    return evolve(request, tools=tools)

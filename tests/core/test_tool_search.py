@@ -3,8 +3,9 @@
 import pytest
 
 from effectagent import Agent, ask, deny, run_pure
-from effectagent.domain import ModelInfo, ToolSpec
-from effectagent.kernel import around, provide, succeed
+from effectagent.domain import ModelError, ModelInfo, ToolSpec, Warned
+from effectagent.kernel import around, fail, provide, succeed
+from effectagent.layers import fallback
 from effectagent.presets import record, replay
 from effectagent.rules.tokens import estimate, schema_text
 from effectagent.services import Mcp, Model, Tool, ToolOutput
@@ -77,6 +78,25 @@ def test_or_past_the_providers_count(count, deferred, given):
     run.ask(context_window=given).unwrap()  # It has three tools of its own.
     assert ("find_tools" in names(run.requests()[0])) == deferred
     assert len(run.requests()[1].tools) == 128
+
+
+def test_a_fallback_model_gets_no_more_tools_than_it_takes():
+    @around(Model.info)
+    def limit(inner, model):
+        return ModelInfo(2_000_000, max_tools=128 if model == "b/spare" else None)
+
+    @around(Model.complete)
+    def failing(inner, request):
+        down = request.model != "b/spare" and len(request.messages) > 1
+        return fail(ModelError("down")) if down else inner.complete(request)
+
+    layers = [limit, failing, fallback("b/spare")]
+    run = bench(call(REIMBURSE), "Done.", servers=Servers(150), window=2_000_000, layers=layers)
+    assert run.ask().unwrap().text == "Done."
+    first, spare = run.requests()
+    assert (len(first.tools), len(spare.tools)) == (153, 128)
+    assert {"echo", REIMBURSE} < set(names(spare))
+    assert "25 are left out" in run.heard(Warned)[-1].message
 
 
 def test_a_found_tool_outlasts_a_summary_and_the_run():
