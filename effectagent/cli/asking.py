@@ -14,10 +14,12 @@ from effectagent.adapters.allowed import add_allowed
 from effectagent.cli import changes, forms, suggestions
 from effectagent.cli.display import Display
 from effectagent.cli.output import DIM, YELLOW, line, note, note_diff, visible
-from effectagent.domain import Approve, Question, Refuse, Ruling
+from effectagent.domain import Approve, Question, Refuse, Rule, Ruling
 from effectagent.domain.log import Granted
-from effectagent.kernel import effect
+from effectagent.kernel import effect, service
+from effectagent.rules.permissions import verdict
 from effectagent.rules.questions import grant_of, is_granted, is_yes
+from effectagent.services import Sessions
 
 # These count only alone, so that "yes, but not in src" approves nothing.
 _WORDS: dict[str, Ruling] = {
@@ -34,7 +36,7 @@ class Asker:
     folder: Path
     _turn: anyio.Lock = Factory(anyio.Lock)  # Subagents may all ask at once.
     _grants: list[Granted] = Factory(list)  # For those whose questions were already waiting.
-    _lasting: list[Granted] = Factory(list)  # The project's file is read only at the start.
+    _lasting: list[Rule] = Factory(list)  # The project's file is read only at the start.
 
     @effect
     async def ask(self, question: Question) -> Ruling:
@@ -43,8 +45,14 @@ class Asker:
             if question.schema is not None:
                 with self.display.quiet():
                     return await forms.fill(question, _read)
-            grants = [*self._lasting, *self._grants[earlier:]]
-            if all(is_granted(grants, question.call, each) for each in question.accesses):
+            # The project's patterns count as they will after a restart, and so lift no `ask` rule.
+            own, *limits = (await service(Sessions).view(question.session)).profile.rules
+            rules, grants = [(*self._lasting, *own), *limits], self._grants[earlier:]
+            if all(
+                is_granted(grants, question.call, each)
+                or (self._lasting and verdict(rules, each) == "allow")
+                for each in question.accesses
+            ):
                 return "once"
             diff = await changes.foreseen(question.call)
             with self.display.quiet():
@@ -81,7 +89,7 @@ class Asker:
                 note(f"Write a pattern that matches this call after the {word[0]}.", DIM)
 
     def _keep(self, question: Question, ruling: Approve) -> Approve:
-        self._lasting.extend(filter(None, [grant_of(question, ruling)]))
+        self._lasting.extend(Rule.parse(text, "allow") for text in ruling.allow)
         try:
             note(f"kept in {add_allowed(self.folder, ruling.allow)}", DIM)
         except OSError as error:

@@ -186,7 +186,7 @@ class Setup:
     agent: Agent
     interpreter: Interpreter
     folder: Path
-    provider: str = ""  # The one that `--base-url` is for.
+    first_model: str = ""  # The one that `--base-url` and `--context-window` are for.
 
 
 def build(
@@ -236,13 +236,13 @@ def build(
         role=role,
         labels=_labels(options, model, folder) | flagged,
     )
-    return Setup(agent, interpreter, folder, split(model)[0])
+    return Setup(agent, interpreter, folder, model)
 
 
 def with_model(setup: Setup, options: Options, name: str) -> Setup | str:
     """The same set-up with another model, or why there is none."""
     agent, model = setup.agent, setup.agent.aliases.get(name, name)
-    if split(model)[0] != setup.provider:
+    if split(model)[0] != split(setup.first_model)[0]:
         options = evolve(options, base_url=None)
     if problem := model_problem(model, options.base_url):
         return problem
@@ -250,7 +250,8 @@ def with_model(setup: Setup, options: Options, name: str) -> Setup | str:
     where = ("provider", "base_url", "base_url_withheld")
     labels = {key: text for key, text in agent.labels.items() if key not in where}
     labels |= {k: v for k, v in _labels(options, model, setup.folder).items() if k in where}
-    agent = evolve(agent, model=model, context_window=None, role=role, labels=labels)
+    window = options.context_window if model == setup.first_model else None
+    agent = evolve(agent, model=model, context_window=window, role=role, labels=labels)
     return evolve(setup, agent=agent)
 
 

@@ -14,13 +14,14 @@ import pytest
 from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
-from effectagent import Agent, allow, run_sync
+from effectagent import Agent, allow, ask, run_sync
 from effectagent.adapters import allowed
 from effectagent.adapters.findings import Findings
 from effectagent.cli import asking, changes, keyboard, piped
 from effectagent.cli.app import invoke
 from effectagent.cli.display import Display, describe
 from effectagent.cli.markdown import Blocks, render
+from effectagent.cli.setup import Options, build, with_model
 from effectagent.domain import AssistantMessage, Question, Refuse, Reply, Supply, ToolCall
 from effectagent.kernel import provide
 from effectagent.presets import on_event
@@ -116,6 +117,17 @@ def test_a_pattern_for_the_project_lasts_and_is_for_that_project_alone(tmp_path,
     kept = allowed.read_allowed(tmp_path, Findings())
     assert kept == [allow("bash:pytest *"), allow("bash:tail *")]
     assert allowed.read_allowed(tmp_path / "other", Findings()) == []
+
+
+def test_in_a_later_session_a_projects_pattern_lifts_no_ask_rule(tmp_path, typing):
+    typing(["p git *", "n"])
+    status, log, tag = (call("bash", command=f"git {word}") for word in ("status", "log", "tag"))
+    shell, asker = ScriptedShell(lambda _: "ran"), asking.Asker(Display(), tmp_path)
+    world = doubles(ScriptedModel(status, "One.", log, tag, "Two."), shell=shell)
+    agent = Agent(tools=["*"], permissions=[ask("bash:git tag *")])
+    both = agent.ask("Go.", session="a").bind(lambda _: agent.ask("Go.", session="b"))
+    run_sync(both, world.add(provide(Approval).value(asker))).unwrap()
+    assert shell.commands == ["git status", "git log"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -236,6 +248,13 @@ def test_json_says_what_was_denied_and_what_was_cut_off(command):
     [denied] = result["denied"]
     assert (denied["tool"], denied["arguments"]) == ("write", {"path": "a", "content": "x"})
     assert ["cut the answer short" in text for text in result["warnings"]] == [True]
+
+
+def test_the_window_comes_back_with_the_model_that_it_was_given_for(tmp_path):
+    options = Options("ollama/a", context_window=16_000, dir=tmp_path, db=str(tmp_path / "db"))
+    away = with_model(build(options), options, "ollama/b")
+    assert away.agent.context_window is None
+    assert with_model(away, options, "ollama/a").agent.context_window == 16_000
 
 
 def test_clear_model_cost_and_continue(command, cli):
