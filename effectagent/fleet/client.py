@@ -8,7 +8,8 @@ from functools import partial
 from attrs import evolve
 
 from effectagent.agent import approvals
-from effectagent.agent.sessions import holding
+from effectagent.agent.openings import Resuming
+from effectagent.agent.sessions import foldable, holding
 from effectagent.domain import (
     Answer,
     Event,
@@ -45,7 +46,7 @@ from effectagent.kernel import (
     sleep,
     succeed,
 )
-from effectagent.kernel.effects import Failed, T
+from effectagent.kernel.effects import Failed
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules.events import events_of
 from effectagent.rules.fold import apply
@@ -66,6 +67,7 @@ def dispatching(address: str, lost_after: float) -> Layer:
         provide(Workflows).using(lambda: Workflows(address, lost_after)),
         _running,
         _waking,
+        _claiming,
         _deleting,
     )
 
@@ -84,20 +86,35 @@ def _waking(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[V
     return view
 
 
+@effect
+def _refuse_if_running(root: str) -> Do[None, RunError]:
+    """A claim cannot tell whether a workflow is at work, since it is free between activities."""
+    view = yield from _sessions.view(root)
+    unfinished = view.history and view.answer is None and view.failure is None
+    if unfinished and (yield from _workflows.state(root)) != "idle":
+        yield from fail(SessionBusy(f"session {root} is running: wait, or cancel it"))
+
+
+def _as_store_error(error: RunError, outcome: str) -> StoreError:
+    return error if isinstance(error, StoreError) else StoreError(f"{outcome}: {error}")
+
+
+@around(Sessions.claim)
+def _claiming(inner: Sessions, session: str, *, force: bool = False) -> Do[None, StoreError]:
+    """So that nobody rewinds or compacts a session under its workers."""
+    if not force:
+        checking = _refuse_if_running((yield from service(Store).find(session)).root)
+        yield from checking.alt(partial(_as_store_error, outcome=f"{session} is not changed"))
+    yield from inner.claim(session, force=force)
+
+
 @around(Store.delete)
 def _deleting(inner: Store, session: str) -> Do[None, StoreError]:
-    """A claim cannot tell whether a workflow is at work, and one that waits would wait for ever."""
-
-    def ask(work: Effect[T, RunError]) -> Effect[T, StoreError]:
-        return work.alt(lambda error: StoreError(f"{session} is not deleted: {error}"))
-
+    """A workflow that waits would otherwise wait for ever."""
     info = yield from catch(SessionNotFound)(inner.find(session))
     if not isinstance(info, SessionNotFound):
-        if (yield from ask(_workflows.state(info.root))) != "idle":
-            root = yield from _sessions.view(info.root)
-            if root.answer is None and root.failure is None:
-                yield from fail(SessionBusy(f"session {info.root} is running: wait, or cancel it"))
-        yield from ask(_workflows.terminate(session))
+        ending = _refuse_if_running(info.root).bind(lambda _: _workflows.terminate(session))
+        yield from ending.alt(partial(_as_store_error, outcome=f"{session} is not deleted"))
     yield from inner.delete(session)
 
 
@@ -146,7 +163,9 @@ def _open(session: str, opening: Opening | None) -> Do[View, RunError]:
         yield from race(_workflows.ending(session), _sessions.view(session).bind(_explaining))
     if state == "running":
         view = yield from _sessions.view(session)
-        if not (opening and opening(view)):
+        # An answer may have woken the run. A turn that is set aside is then taken up after it.
+        joining = evolve(opening, take=None) if isinstance(opening, Resuming) else opening
+        if not (joining and joining(view)):
             return view
         # The claim is free between activities, so it cannot tell whether a run is under way.
         if view.status in ("open", "paused"):
@@ -214,7 +233,8 @@ class _Follower:
 
     @effect
     def catch_up(self) -> Do[None, StoreError]:
-        for record in (yield from service(Store).read(self.view.info.id, self.view.length)):
+        records = yield from service(Store).read(self.view.info.id, self.view.length)
+        for record in (yield from foldable(self.view, records)):
             before, self.view = self.view, apply(self.view, record)
             for lasting in events_of(before, record, self.view):
                 for event in (*_as_if_live(before, lasting), lasting):

@@ -146,6 +146,8 @@ def test_a_running_session_takes_messages_and_watchers_but_no_second_run(fleet):
         ):
             await fleet.seen("hold", 3)
             assert isinstance((await other.run(fleet.agent.delete("open"))).failure(), SessionBusy)
+            for change in (fleet.agent.rewind("open"), fleet.agent.compact("open")):
+                assert isinstance((await other.run(change)).failure(), SessionBusy)
             second = await other.run(fleet.agent.ask("short", session="open"))
             assert isinstance(second.failure(), SessionBusy)
             (await other.run(fleet.agent.send("open", "And this."))).unwrap()
