@@ -5,10 +5,12 @@ import pytest
 
 from effectagent import Agent, Approve, Retry, ToolContext, ask, defaults, open_runtime
 from effectagent.domain import QuestionAsked, RunEnded, RunPaused, ToolStarted
-from effectagent.presets import approvals, temporal, work
+from effectagent.presets import ag_ui_app, approvals, temporal, work
 from effectagent.services import Model
 from effectagent.testing import FunctionModel, call
 from tests.fleet.world import MODEL, Fleet, make_agent
+from tests.remote.support import listening
+from tests.web.test_ag_ui import body, post
 
 pytestmark = [pytest.mark.temporal, pytest.mark.postgres, pytest.mark.anyio]
 PAUSE = approvals(lambda question: "pause")
@@ -121,3 +123,9 @@ async def test_a_worker_makes_the_dependencies_and_runs_the_edited_call(temporal
         answer = (await runtime.run(agent.resume("s", **given))).unwrap()
         tasks.cancel_scope.cancel()
     assert (answer.text, paid) == ("Done. shop-ann", [("shop-ann", 5)])
+
+
+def test_a_front_ends_context_is_not_dropped_in_silence(fleet, caplog):
+    with listening(lambda _: ag_ui_app(fleet.agent, fleet.client)) as url:
+        events = post(url, body("short", threadId="page", state={"cart": 2}))
+    assert events[-1]["type"] == "RUN_FINISHED" and "not told `context`" in caplog.text

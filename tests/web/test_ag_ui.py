@@ -201,6 +201,37 @@ def test_a_front_end_tool_is_answered_with_a_message(site):
     assert model.requests[-1].messages[-1].text == "red"
 
 
+def picked(run):
+    (id,) = (each["toolCallId"] for each in run.events if each.get("toolCallName") == "pick")
+    return {"id": "r", "role": "tool", "toolCallId": id, "content": "red"}
+
+
+def test_a_front_end_result_with_a_message_does_not_keep_an_approval_open(site):
+    model = ScriptedModel([call("pick"), REFUND], "No refund, then.")
+    page = site(model)
+    said = {"id": "n", "role": "user", "content": "Never mind."}
+    messages = [picked(page.run("Go.", tools=[PICK])), said]
+    assert post(page.url, body(messages=messages, tools=[PICK]))[-1]["outcome"]["type"] == "success"
+    *_, result, _, last = (message.text for message in model.requests[-1].messages)
+    assert "red" in result and last == "Never mind." and site.paid == []
+
+
+def test_a_run_that_failed_after_a_front_end_result_is_tried_again(site):
+    page = site(ScriptedModel(call("pick"), ModelError("no credit", "quota"), "Red it is."))
+    again = body(messages=[picked(page.run("Go.", tools=[PICK]))], tools=[PICK])
+    assert post(page.url, again)[-1]["type"] == "RUN_ERROR"
+    assert "Red it is." in [each.get("delta") for each in post(page.url, again)]
+
+
+def test_a_message_that_comes_with_an_approval_joins_its_run(site):
+    model = ScriptedModel(REFUND, "Done.")
+    page = site(model)
+    (interrupt,) = page.run("Refund me.").interrupts
+    yes = {"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}
+    page.run("And thanks.", resume=[yes])
+    assert [m.text for m in model.requests[-1].messages[-2:]] == ["Paid 99.", "And thanks."]
+
+
 def test_a_client_cannot_stand_in_for_a_tool_of_the_server(site):
     page = site(ScriptedModel(REFUND))
     clash = post(page.url, body(tools=[PICK | {"name": "refund"}]))[-1]
