@@ -99,7 +99,8 @@ class Follower:
     def at_rest(self) -> bool:
         """Whether the run has ended here, or has stopped for answers of which none has come."""
         root = self._root.view
-        if root.answer is not None or root.failure is not None:
+        emptied = root.rewound and not root.history
+        if emptied or root.answer is not None or root.failure is not None:
             return True
         calls = [call for view in self.views.values() for call in view.calls]
         waiting = [call.question for call in calls if call.question]

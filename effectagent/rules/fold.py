@@ -173,7 +173,8 @@ def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
     changes: Changes = {"answer": None, "draft": None, "progress": progress}
     if turn.calls:
         return changes | {"turn": evolve(turn, waiting=(*turn.waiting, item), paused=())}
-    return changes | {"history": view.history.plus((item,))}
+    # A pause for a background subagent is over too, since the model has something to answer.
+    return changes | {"history": view.history.plus((item,)), "turn": _NO_TURN}
 
 
 @_transition.register

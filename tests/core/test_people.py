@@ -17,13 +17,16 @@ from effectagent import (
     external,
     tool,
 )
+from effectagent.agent import following
 from effectagent.domain import (
     Access,
     InvalidAnswer,
     Paused,
     QuestionAsked,
     QuestionClosed,
+    RunPaused,
     SessionNotFound,
+    StepFinished,
     ToolStarted,
 )
 from effectagent.kernel import attempt, gather, service, sleep
@@ -411,6 +414,16 @@ def test_an_approved_call_runs_while_a_background_subagent_has_a_question():
     assert desk.resume().failure().questions == (newer,) and desk.paid == [("A", 5)]
 
 
+def test_a_run_that_answers_a_message_beside_a_jobs_question_pauses_again():
+    behind = call("task", agent="clerk", prompt="Pay.", background=True)
+    desk = Desk(behind, "It is on it.", "Soon.", agents={"clerk": [FIVE]})
+    desk.pause()
+    desk.run(desk.agent.send("s", "When?")).unwrap()
+    assert not desk.run(following.at_end("s")).unwrap().at_rest
+    desk.resume().failure()
+    assert [type(e) for e in desk.events if not e.source.depth][-2:] == [StepFinished, RunPaused]
+
+
 @pytest.mark.parametrize("close", [lambda desk: desk.say("Never mind."), rewind])
 def test_a_subagents_question_is_closed_with_its_task(close):
     desk = Desk(PAY, "Fine.", agents={"clerk": [FIVE]})
@@ -447,6 +460,7 @@ def test_no_run_sees_a_message_once_every_turn_is_rewound():
     desk = Desk("Hello.")
     desk.say().unwrap()
     rewind(desk)
+    assert desk.run(following.at_end("s")).unwrap().at_rest
     assert desk.run(desk.agent.send("s", "Hi.")).unwrap() is False
 
 
