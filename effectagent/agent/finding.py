@@ -6,9 +6,10 @@ import json
 from collections.abc import Sequence
 
 from effectagent.domain import StoreError, ToolError, ToolSpec, View
+from effectagent.domain.finder import FEW
 from effectagent.domain.log import Found
 from effectagent.kernel import Do, attempt, blocking, effect, fail, service
-from effectagent.rules.finding import FEW, FINDER, MAX_MATCHES, fitting, shortlist
+from effectagent.rules.finding import FINDER, MAX_MATCHES, fitting, shortlist
 from effectagent.rules.jobs import is_held_back
 from effectagent.services import Model, Sessions, Tool, ToolContext, ToolOutput, Tools
 

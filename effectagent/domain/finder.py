@@ -2,6 +2,7 @@
 
 from effectagent.domain.messages import ToolSpec
 
+FEW = 64  # Every provider takes this many tools, so none need be asked for its limit.
 FINDER = ToolSpec(
     "find_tools",
     "Search the tools that are not loaded yet, and load the best matches so that you can call "

@@ -15,8 +15,10 @@ from effectagent.domain import (
     Reply,
     Retrying,
     Source,
+    ToolSpec,
     Warned,
 )
+from effectagent.domain.finder import FEW
 from effectagent.kernel import (
     Do,
     Effect,
@@ -31,7 +33,6 @@ from effectagent.kernel import (
     sleep,
 )
 from effectagent.kernel.effects import Failed, T
-from effectagent.rules.finding import FEW, most_needed
 from effectagent.services import Events, Model
 
 _events, _model = service(Events), service(Model)
@@ -121,8 +122,16 @@ def _within_tool_limit(request: ModelRequest) -> Do[ModelRequest]:
         return request
     info = yield from catch(ModelError)(_model.info(request.model))
     most = None if isinstance(info, ModelError) else info.max_tools
-    tools = request.tools if most is None else most_needed(request, most)
+    tools = request.tools if most is None else _most_needed(request, most)
     if left_out := len(request.tools) - len(tools):
         problem = f"{request.model} takes only {most} tools, so {left_out} are left out for it"
         yield from _events.emit(Warned(request.source, problem))
     return evolve(request, tools=tools)
+
+
+def _most_needed(request: ModelRequest, most: int) -> tuple[ToolSpec, ...]:
+    """The tools that cannot be held back, then those in use, and then the first of the rest."""
+    used = {call.name for message in request.messages for call in getattr(message, "calls", ())}
+    ranked = sorted(request.tools, key=lambda tool: (tool.deferrable, tool.name not in used))
+    gone = {tool.name for tool in ranked[most:] if tool.deferrable}
+    return tuple(tool for tool in request.tools if tool.name not in gone)

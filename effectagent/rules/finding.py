@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from effectagent.domain import ModelRequest, ToolCall, ToolSpec, View
+from effectagent.domain import ToolCall, ToolSpec, View
 from effectagent.domain.finder import FINDER as FINDER
 from effectagent.rules.mending import mend
 from effectagent.rules.tokens import estimate, schema_text
 
 MAX_MATCHES = 5  # Of one search.
-FEW = 64  # Every provider takes this many tools, so none need be asked for its limit.
 _REMEMBERED = 1000  # Names of found tools, for each session.
 _TOPICS = 12  # Words that say what a server's tools are about.
 
@@ -45,14 +44,6 @@ def fitting(tools: Iterable[ToolSpec], window: int) -> list[ToolSpec]:
             kept.append(tool)
             room -= size
     return kept
-
-
-def most_needed(request: ModelRequest, most: int) -> tuple[ToolSpec, ...]:
-    """The tools that cannot be held back, then those in use, and then the first of the rest."""
-    used = {call.name for message in request.messages for call in getattr(message, "calls", ())}
-    ranked = sorted(request.tools, key=lambda tool: (tool.deferrable, tool.name not in used))
-    gone = {tool.name for tool in ranked[most:] if tool.deferrable}
-    return tuple(tool for tool in request.tools if tool.name not in gone)
 
 
 def _size(tools: Iterable[ToolSpec]) -> int:
