@@ -17,13 +17,15 @@ from starlette.routing import Mount
 from effectagent import Agent, ToolContext, ask, ask_user, defaults, open_runtime
 from effectagent.domain import Image, ModelError, ReasoningDelta, TextDelta
 from effectagent.kernel import service
-from effectagent.presets import ag_ui_app
+from effectagent.presets import ag_ui_app, load_settings
 from effectagent.services import Events, Model
 from effectagent.testing import CutStream, FunctionModel, ScriptedModel, StrictModel, call
+from tests.project.support import put
 from tests.remote.support import WAIT, listening
 from tests.remote.test_command import TOKEN, served
 from tests.standins import server as standin
 from tests.standins.chat import ChatServer
+from tests.support import echo
 
 REFUND = call("refund", amount=99)
 PICK = {"name": "pick", "description": "Pick a colour.", "parameters": {"type": "object"}}
@@ -230,6 +232,20 @@ def test_a_message_that_comes_with_an_approval_joins_its_run(site):
     yes = {"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}
     page.run("And thanks.", resume=[yes])
     assert [m.text for m in model.requests[-1].messages[-2:]] == ["Paid 99.", "And thanks."]
+
+
+def test_each_message_that_comes_with_an_approval_meets_the_prompt_hook(tmp_path):
+    hook = {"hooks": [{"type": "command", "command": "! grep -q hunter2 || exit 2"}]}
+    put(tmp_path / ".claude/settings.json", json.dumps({"hooks": {"UserPromptSubmit": [hook]}}))
+    model = ScriptedModel(call("echo", text="a"), "Done.")
+    here = defaults().provide(Model, model).add(load_settings(tmp_path, trusted=True).layer)
+    app = ag_ui_app(Agent(tools=[echo], permissions=[ask("echo")]), here)
+    with listening(lambda _: app) as url:
+        (interrupt,) = post(url, body())[-1]["outcome"]["interrupts"]
+        yes = {"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}
+        said = [{"id": text, "role": "user", "content": text} for text in ("Thanks", "hunter2")]
+        last = post(url, body(messages=said, resume=[yes]))[-1]
+    assert "blocked the prompt" in last.get("message", "") and len(model.requests) == 1
 
 
 def test_a_client_cannot_stand_in_for_a_tool_of_the_server(site):

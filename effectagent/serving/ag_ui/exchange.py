@@ -169,8 +169,9 @@ class Exchange:
             prompts[id] = Prompted(UserMessage(message.text, tuple(files)))
         for question, ruling in answers:
             yield from self._agent.decide(question, ruling, owner=self._owner)
-        if joins and prompts:  # As with `send`, since an answer may have woken a remote run.
-            yield from service(Sessions).append(self._given.thread_id, Sound(prompts))
+        if joins:  # One by one, as with `send`, since an answer may have woken a remote run.
+            for id, prompt in prompts.items():
+                yield from service(Sessions).append(self._given.thread_id, Sound({id: prompt}))
         layers = [_prompting(self._given.thread_id, {} if joins else prompts)]
         layers += _context(self._given)
         if self._approval:
