@@ -41,6 +41,7 @@ from effectagent.rules.jobs import children
 from effectagent.rules.owners import not_found
 from effectagent.rules.profiles import child_id, task_of
 from effectagent.rules.questions import unfinished
+from effectagent.rules.rewinding import is_emptied
 from effectagent.services import Sessions, Store
 
 PAGE = 200
@@ -99,8 +100,7 @@ class Follower:
     def at_rest(self) -> bool:
         """Whether the run has ended here, or has stopped for answers of which none has come."""
         root = self._root.view
-        emptied = root.rewound and not root.history
-        if emptied or root.answer is not None or root.failure is not None:
+        if is_emptied(root) or root.answer is not None or root.failure is not None:
             return True
         calls = [call for view in self.views.values() for call in view.calls]
         waiting = [call.question for call in calls if call.question]

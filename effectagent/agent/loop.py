@@ -9,7 +9,6 @@ from __future__ import annotations
 from attrs import evolve, frozen
 
 from effectagent.agent import calls, room, turns
-from effectagent.agent.sessions import holding
 from effectagent.domain import (
     Answer,
     ContextOverflow,
@@ -24,6 +23,7 @@ from effectagent.kernel import Do, Effect, effect, fail
 from effectagent.kernel.effects import Failed
 from effectagent.rules.progress import answer_of, dead_end
 from effectagent.services import Compaction, Loop, Model, Opening, Sessions, Tools
+from effectagent.services.claims import holding
 
 CONTINUE = Continue()
 

@@ -21,7 +21,6 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import (
     Began,
-    Configured,
     Entry,
     Hidden,
     Nudged,
@@ -34,7 +33,7 @@ from effectagent.domain.log import (
 from effectagent.domain.view import OpenCall
 from effectagent.rules.jobs import overtaken
 from effectagent.rules.parking import answer_to, aside_note, can_take_up
-from effectagent.rules.profiles import TASK, task_of
+from effectagent.rules.profiles import TASK, configuring, task_of
 from effectagent.rules.replies import refusal
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
@@ -148,9 +147,3 @@ def _rejected(view: View) -> tuple[str, ...]:
     if _FILTERED.match(view.failure.message):
         return tuple(item.id for item in unseen)
     return tuple(item.id for item in unseen if getattr(item.message, "images", ()))
-
-
-def configuring(view: View, profile: Profile) -> dict[str, Entry]:
-    if view.source.session and profile == view.profile:
-        return {}
-    return {f"profile{view.length}": Configured(profile)}

@@ -12,7 +12,7 @@ from math import isfinite
 
 from attrs import evolve
 
-from effectagent.agent.sessions import delete_tree, holding
+from effectagent.agent.sessions import delete_tree
 from effectagent.domain import (
     InvalidCursor,
     Record,
@@ -27,6 +27,7 @@ from effectagent.kernel.effects import T, Y
 from effectagent.rules.chat import chat
 from effectagent.rules.owners import check_owner, is_subagents, not_found
 from effectagent.services import Sessions, Store
+from effectagent.services.claims import holding
 
 MAX_PAGE = 1000
 _RECORDS = 200

@@ -11,7 +11,6 @@ from functools import partial
 
 from attrs import evolve
 
-from effectagent.agent.sessions import holding
 from effectagent.agent.settling import settling
 from effectagent.domain import Record, RunError, SessionInfo, StoreError, View
 from effectagent.domain.checkpoints import Rewind, RewindError, Snapshot
@@ -35,6 +34,7 @@ from effectagent.rules.rewinding import (
 )
 from effectagent.services import Sessions, Store
 from effectagent.services.checkpoints import Checkpoints
+from effectagent.services.claims import holding
 from effectagent.services.jobs import Jobs
 
 _NAMED = 20

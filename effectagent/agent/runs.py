@@ -9,8 +9,7 @@ from returns.result import Failure
 
 from effectagent.agent import approvals, owners, room, turns
 from effectagent.agent.functions import Parser
-from effectagent.agent.openings import Correcting, Prompting, Resuming, configuring
-from effectagent.agent.sessions import holding
+from effectagent.agent.openings import Correcting, Prompting, Resuming
 from effectagent.domain import (
     Answer,
     InvalidOutput,
@@ -28,8 +27,9 @@ from effectagent.domain.agents import Check
 from effectagent.domain.log import Prompted, Sound, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
 from effectagent.rules.parking import can_take_up, is_idle
-from effectagent.rules.profiles import TASK, child_id, is_offered, roster, task_of
+from effectagent.rules.profiles import TASK, child_id, is_offered, reconfiguring, roster, task_of
 from effectagent.services import Catalog, Compaction, Loop, Model, Sessions, Store
+from effectagent.services.claims import holding
 
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
 
@@ -144,8 +144,7 @@ def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
     @effect
     def work() -> Do[View, RunError]:
         view = yield from _sessions.view(session)
-        kept = evolve(profile, check=view.profile.check, external=view.profile.external)
-        if view.info.parent is None and (entries := configuring(view, kept)):
+        if view.info.parent is None and (entries := reconfiguring(view, profile)):
             view = yield from _sessions.append(session, entries)
         yield from turns.brief(service(Model), view)
         yield from _compaction.create(session, auto=False, focus=focus)

@@ -20,25 +20,24 @@ from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, R
 from effectagent.kernel import (
     Clock,
     Do,
-    Effect,
     Entropy,
     attempt,
     blocking,
-    bracket,
     catch,
     effect,
     fail,
     service,
 )
 from effectagent.kernel.calls import Scheduler
-from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.handlers import Handlers
 from effectagent.rules.entries import message_of
 from effectagent.rules.events import events_of
 from effectagent.rules.fold import apply, has_rewind, resolved
+from effectagent.rules.rewinding import is_emptied
 from effectagent.rules.tokens import overhead, text_of
 from effectagent.services import Events, Project, Sessions, Store, Tokens
+from effectagent.services.claims import holding
 
 MAX_ID = 200
 _EDITS = {Hidden, Rewound, Summarized}
@@ -53,11 +52,6 @@ def id_problem(session: str) -> str | None:
     if 0 < len(session) <= MAX_ID and session.isprintable():
         return None
     return f"a session id is 1 to {MAX_ID} printable characters, not {session!r:.60}"
-
-
-def holding(sessions: Sessions, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
-    """Do `work` as the session's one writer."""
-    return bracket(sessions.claim(session), lambda _: work, lambda _: sessions.release(session))
 
 
 @effect
@@ -260,8 +254,7 @@ class LoggedSessions:
     @effect
     def _remove(self, root: str, dry_run: bool) -> Do[bool, StoreError]:
         view = yield from self.sessions.view(root)
-        emptied = view.rewound and not view.history.messages  # It has nothing left to finish.
-        if view.status != "done" and not emptied:
+        if view.status != "done" and not is_emptied(view):
             return False
         if not dry_run:
             yield from delete_tree(self.store, root)

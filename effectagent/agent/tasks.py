@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from attrs import frozen
 
-from effectagent.agent.openings import Prompting, configuring
+from effectagent.agent.openings import Prompting
 from effectagent.agent.profiles import Profiles
-from effectagent.agent.sessions import holding
 from effectagent.domain import (
     Answer,
     AssistantMessage,
@@ -21,10 +20,11 @@ from effectagent.domain import (
 from effectagent.domain.log import Ended, Started
 from effectagent.kernel import Do, catch, effect, fail
 from effectagent.kernel.mistakes import mistake
-from effectagent.rules.profiles import child_id, roster, subagents
+from effectagent.rules.profiles import child_id, configuring, roster, subagents
 from effectagent.rules.progress import answer_of
 from effectagent.rules.replies import entries_for, result_id
 from effectagent.services import Catalog, Loop, Remote, Sessions, Store
+from effectagent.services.claims import holding
 
 
 @frozen

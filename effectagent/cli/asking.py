@@ -89,7 +89,8 @@ class Asker:
                 note(f"Write a pattern that matches this call after the {word[0]}.", DIM)
 
     def _keep(self, question: Question, ruling: Approve) -> Approve:
-        self._lasting.extend(Rule.parse(text, "allow") for text in ruling.allow)
+        if granted := grant_of(question, ruling):
+            self._lasting.extend(granted.rules)
         try:
             note(f"kept in {add_allowed(self.folder, ruling.allow)}", DIM)
         except OSError as error:

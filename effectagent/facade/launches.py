@@ -12,7 +12,6 @@ from returns.result import Failure, Result, Success
 
 from effectagent.agent import following
 from effectagent.agent.basics import Nobody
-from effectagent.agent.sessions import holding
 from effectagent.domain import (
     Answer,
     Continue,
@@ -44,6 +43,7 @@ from effectagent.kernel.fiber import HANDLERS
 from effectagent.presets.wiring import approvals
 from effectagent.runtimes.live import Runtime
 from effectagent.services import Approval, Events, Loop, Opening, Sessions
+from effectagent.services.claims import holding
 
 T = TypeVar("T")
 _HANDOVER = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # Seconds to wait for a writer that is leaving.

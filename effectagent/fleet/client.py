@@ -9,7 +9,7 @@ from attrs import evolve
 
 from effectagent.agent import approvals
 from effectagent.agent.openings import Resuming
-from effectagent.agent.sessions import foldable, holding
+from effectagent.agent.sessions import foldable
 from effectagent.domain import (
     Answer,
     Event,
@@ -54,6 +54,7 @@ from effectagent.rules.progress import answer_of
 from effectagent.rules.questions import is_granted, waiting_for
 from effectagent.runtimes.temporal.client import ANOTHER_STORE, Workflows
 from effectagent.services import Events, Loop, Sessions, Store
+from effectagent.services.claims import holding
 from effectagent.services.core import Opening
 
 _POLL_SECONDS = 0.25

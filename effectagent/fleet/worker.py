@@ -15,7 +15,7 @@ from effectagent.adapters.stores.memory import MemoryStore
 from effectagent.agent import approvals
 from effectagent.agent.functions import depending_on, invoke
 from effectagent.agent.jobs.board import Board
-from effectagent.agent.sessions import LoggedSessions, holding
+from effectagent.agent.sessions import LoggedSessions
 from effectagent.domain import (
     Answer,
     Done,
@@ -47,6 +47,7 @@ from effectagent.rules.jobs import children
 from effectagent.rules.progress import answer_of
 from effectagent.runtimes.temporal.workflow import Progress
 from effectagent.services import Approval, Loop, Opening, Sessions, Store, ToolOutput
+from effectagent.services.claims import holding
 from effectagent.services.jobs import Action, Jobs
 
 MakeDeps: TypeAlias = Callable[[View], object]

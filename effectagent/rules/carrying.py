@@ -82,6 +82,12 @@ def with_pins(view: View, pins: Mapping[str, str], id: str) -> tuple[dict[str, s
     return {**view.pins, **pins, **marks}, carried
 
 
+def repinned(view: View, name: str, text: str) -> dict[str, str]:
+    """The pins with this one last, or without it if its text is empty."""
+    others = {pin: old for pin, old in view.pins.items() if pin != name}
+    return others | {name: text} if text else others
+
+
 def _is_users(item: Item) -> bool:
     return item.protected and isinstance(item.message, UserMessage)
 

@@ -12,6 +12,7 @@ from effectagent.domain.events import JobStatus
 from effectagent.domain.log import Entry, Reaped, Spawned
 from effectagent.domain.messages import NO_USAGE
 from effectagent.domain.view import Changes, OpenCall
+from effectagent.rules.carrying import repinned
 from effectagent.rules.finding import with_found
 from effectagent.rules.profiles import TASK, child_id
 
@@ -92,8 +93,7 @@ def listing(jobs: Sequence[Spawned]) -> str:
 
 def with_jobs(view: View, jobs: tuple[Spawned, ...]) -> Changes:
     """The list is pinned, so that every summary repeats it."""
-    pins = {name: text for name, text in view.pins.items() if name != _PIN}
-    changes: Changes = {"jobs": jobs, "pins": pins | {_PIN: listing(jobs)} if jobs else pins}
+    changes: Changes = {"jobs": jobs, "pins": repinned(view, _PIN, listing(jobs))}
     if JOB not in (*view.found, *view.briefing.by_name):
         changes["found"], changes["briefed"] = with_found(view.found, [JOB]), False
     return changes

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from effectagent.domain import AssistantMessage, Item, Supply, View
 from effectagent.domain.view import Changes, OpenCall, Turn
+from effectagent.rules.carrying import repinned
 from effectagent.rules.jobs import is_waiting
 from effectagent.rules.questions import because, is_yes
 from effectagent.rules.tokens import head_and_tail
@@ -47,10 +48,8 @@ def can_take_up(view: View) -> bool:
 
 def with_parked(view: View, parked: tuple[Turn, ...]) -> Changes:
     """Their note is pinned, so that every summary repeats it."""
-    pins = {name: text for name, text in view.pins.items() if name != _PIN}
-    if parked:
-        pins[_PIN] = head_and_tail(aside_note(*parked), view.window // 20)
-    return {"parked": parked, "pins": pins}
+    note = head_and_tail(aside_note(*parked), view.window // 20) if parked else ""
+    return {"parked": parked, "pins": repinned(view, _PIN, note)}
 
 
 def parked_requests(view: View) -> tuple[str, ...]:

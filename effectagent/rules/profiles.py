@@ -15,8 +15,10 @@ from effectagent.domain import (
     Policy,
     Profile,
     Rule,
+    View,
 )
 from effectagent.domain.agents import DEFAULT_POLICY
+from effectagent.domain.log import Configured, Entry
 from effectagent.domain.permissions import deny
 from effectagent.domain.policy import CompactionSetting
 from effectagent.domain.view import OpenCall
@@ -122,3 +124,15 @@ def task_of(open_call: OpenCall) -> str | None:
 def has_skill(profile: Profile, name: str) -> bool:
     listed = profile.skills is None or any(matches(pattern, name) for pattern in profile.skills)
     return listed and verdict(profile.rules, Access("skill", name)) != "deny"
+
+
+def configuring(view: View, profile: Profile) -> dict[str, Entry]:
+    if view.source.session and profile == view.profile:
+        return {}
+    return {f"profile{view.length}": Configured(profile)}
+
+
+def reconfiguring(view: View, profile: Profile) -> dict[str, Entry]:
+    """New settings with no new run, so an unfinished one keeps its check and its external tools."""
+    kept = evolve(profile, check=view.profile.check, external=view.profile.external)
+    return configuring(view, kept)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 
 from attrs import frozen
 
-from effectagent.domain import Record
+from effectagent.domain import Record, View
 from effectagent.domain.log import Prompted, Replied, Restoring, Rewound
 
 _FROM_CALL = re.compile(r"u(\d+)\.\d+").fullmatch
@@ -33,6 +33,11 @@ def in_force(records: Sequence[Record]) -> list[tuple[int, Record]]:
 def prompts(records: Sequence[Record]) -> list[tuple[int, Prompted]]:
     """The user's messages that are in force. Turn N starts at the Nth."""
     return [(at, r.entry) for at, r in in_force(records) if isinstance(r.entry, Prompted)]
+
+
+def is_emptied(view: View) -> bool:
+    """Whether every turn was rewound, so that the session has nothing left to finish."""
+    return bool(view.rewound) and not view.history
 
 
 @frozen

@@ -18,8 +18,10 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.domain.log import Configured, Ended, Entry, Nudged, Own, Prompted
-from effectagent.kernel import Do, Effect, bracket, catch, effect, fail, service
+from effectagent.kernel import Do, Effect, catch, effect, fail, service
+from effectagent.rules.profiles import reconfiguring
 from effectagent.services import Events, Loop, Sessions, Store
+from effectagent.services.claims import holding
 from effectagent.services.core import Opening
 
 MAX_STOPS = 8  # How often in a row Stop hooks may send the agent back to work.
@@ -67,11 +69,7 @@ class AroundRuns:
             if opening and isinstance(entry, Prompted) and len(entries) > 1:  # Else `append` does.
                 notes = yield from catch(RunError)(effect(self._submitted)(entry, view))
                 if isinstance(notes, RunError):
-                    yield from bracket(
-                        _sessions.claim(session),
-                        lambda _: _keep_settings(session, entries),
-                        lambda _: _sessions.release(session),
-                    )
+                    yield from holding(_sessions, session, _keep_settings(session, entries))
                     return (yield from fail(notes))
                 opening = _Adding(opening, id, notes)
         answer = yield from inner.run(session, opening)
@@ -141,8 +139,8 @@ def _keep_settings(session: str, entries: Mapping[str, Entry]) -> Do[None, Store
     for entry in entries.values():
         if isinstance(entry, Configured):
             view = yield from _sessions.view(session)
-            kept = evolve(entry.profile, check=view.profile.check, external=view.profile.external)
-            yield from _sessions.append(session, {f"profile{view.length}": Configured(kept)})
+            if settings := reconfiguring(view, entry.profile):
+                yield from _sessions.append(session, settings)
 
 
 @frozen

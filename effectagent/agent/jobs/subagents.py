@@ -9,7 +9,6 @@ from attrs import Factory, frozen
 from returns.result import Failure, Result
 
 from effectagent.agent import approvals
-from effectagent.agent.sessions import holding
 from effectagent.domain import (
     Answer,
     Paused,
@@ -27,6 +26,7 @@ from effectagent.kernel.tasks import Task, spawn, stop, wait_for_any
 from effectagent.rules.jobs import STOPPED, Ending
 from effectagent.rules.profiles import child_id
 from effectagent.services import Sessions, Tasks
+from effectagent.services.claims import holding
 
 Child: TypeAlias = Task[Answer, RunError | ToolError]
 _STOPPED = RunError("its parent stopped it")

@@ -205,7 +205,7 @@ def _prompting(thread: str, prompts: dict[str, Prompted]) -> Layer:
             entries: dict[str, Entry] = {}
             for id, entry in opening(view).items() if opening else ():
                 entries.update(prompts if isinstance(entry, Prompted) else {id: entry})
-            return entries | prompts
+            return entries
 
         return inner.run(session, with_prompts if session == thread and prompts else opening)
 
