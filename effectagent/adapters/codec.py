@@ -11,6 +11,7 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import attrs
+from msgspec import convert, json, to_builtins
 
 from effectagent.domain import (
     Approve,
@@ -140,7 +141,6 @@ def _own_converter() -> Converter:
     from uuid import UUID
 
     from cattrs.preconf.json import make_converter
-    from msgspec import convert
 
     converter = make_converter(forbid_extra_keys=True)
     for kind in (Decimal, UUID, time, timedelta):  # cattrs leaves these for msgspec to write.
@@ -149,8 +149,6 @@ def _own_converter() -> Converter:
 
 
 def _as_unknown(entry: object) -> Unknown:
-    from msgspec import to_builtins
-
     name = f"{type(entry).__module__}:{type(entry).__qualname__}"
     _OWN[name] = type(entry)
     return Unknown(name, to_builtins(_own_converter().unstructure(entry)))
@@ -184,14 +182,10 @@ def from_data(data: Any, kind: type[T] | Any) -> T:
 
 
 def encode(value: object, kind: Any = None) -> str:
-    from msgspec import json
-
     return json.encode(to_data(value, kind)).decode()
 
 
 def decode(text: str, kind: type[T] | Any) -> T:
-    from msgspec import json
-
     try:
         data = json.decode(text)
     except (ValueError, TypeError, RecursionError) as error:

@@ -160,11 +160,12 @@ class SqliteStore:
             return _read(db, _locate(db, session)[0], after, limit)
 
         def read_if_light(db: Connection) -> list[Record] | None:
-            base, _, length = _locate(db, session)
-            if length <= after:
-                return []
+            base, _, _ = _locate(db, session)
             return None if _is_heavy(db, base, after, limit) else _read(db, base, after, limit)
 
+        # Every step asks, and nearly always nothing is new.
+        if (yield from self._database.select(lambda db: _locate(db, session)[2])) <= after:
+            return []
         records = yield from self._database.transact(read_if_light)
         if records is None:
             return (yield from self._database.aside(read))

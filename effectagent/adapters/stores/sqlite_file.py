@@ -15,6 +15,7 @@ import stat
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -64,16 +65,20 @@ class Database:
         self, work: Work[T], *, write: bool = False, seconds: float = LOCK_SECONDS
     ) -> Effect[T, StoreError]:
         """Run `work` in one transaction, on this thread."""
-        return self._transact(work, write, seconds)
+        return self._here(partial(_run, work, write), write, seconds)
+
+    def select(self, work: Work[T]) -> Effect[T, StoreError]:
+        """Run `work` that is one SELECT, which is a transaction by itself."""
+        return self._here(work, False, LOCK_SECONDS)
 
     @effect
-    def _transact(self, work: Work[Any], write: bool, seconds: float) -> Effect[Any, StoreError]:
+    def _here(self, work: Work[Any], write: bool, seconds: float) -> Effect[Any, StoreError]:
         try:
-            result = _run(self._connection or self._connect(), work, write)
+            result = work(self._connection or self._connect())
         except _FAULTS as error:
             if not isinstance(failure := self._explained(error), Unavailable):
                 return fail(failure)
-            return patiently(self._attempt(work, write), seconds)
+            return patiently(self._attempt(work), seconds)
         self._writes += write
         if self._writes < _WRITES_A_FLUSH:
             return succeed(result)
@@ -81,9 +86,9 @@ class Database:
         return self.flush("FULL").map(lambda _: result)
 
     @effect
-    def _attempt(self, work: Work[Any], write: bool) -> Effect[Any, StoreError | Unavailable]:
+    def _attempt(self, work: Work[Any]) -> Effect[Any, StoreError | Unavailable]:
         try:
-            return succeed(_run(self._connection or self._connect(), work, write))
+            return succeed(work(self._connection or self._connect()))
         except _FAULTS as error:
             return fail(self._explained(error))
 
@@ -91,7 +96,7 @@ class Database:
         self, work: Work[T], *, write: bool = False, seconds: float = LOCK_SECONDS
     ) -> Effect[T, StoreError]:
         """`transact` in another thread, for work that may take long."""
-        return patiently(self._aside(lambda db: _run(db, work, write)), seconds)
+        return patiently(self._aside(partial(_run, work, write)), seconds)
 
     def flush(self, mode: str) -> Effect[None]:
         """Move the WAL into the file, unless someone is using it. That waits for the disk."""
@@ -202,7 +207,7 @@ class Database:
         self._writer = None
 
 
-def _run(connection: sqlite3.Connection, work: Work[T], write: bool) -> T:
+def _run(work: Work[T], write: bool, connection: sqlite3.Connection) -> T:
     with connection:
         connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         return work(connection)
