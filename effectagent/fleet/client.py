@@ -179,6 +179,7 @@ def _attend(follower: _Follower) -> Do[bool, RunError]:
     """Run the workflow until it ends, or waits for answers, which gives True."""
     session = follower.view.info.id
     if follower.view.answer is not None:
+        yield from follower.catch_up()  # A message may have come since, which needs a workflow.
         return False
     watching = race(follower.until_paused(), _explaining(follower.view))
     starter: Starter | None = (yield from HANDLERS).provider(Starter)

@@ -20,9 +20,10 @@ from effectagent.domain import (
     ToolFinished,
     Warned,
 )
-from effectagent.kernel import gather
+from effectagent.kernel import around, gather, timeout
 from effectagent.presets import approvals, on_event
 from effectagent.runtimes.temporal.workflow import SessionWorkflow
+from effectagent.services import Sessions
 from tests.fleet.world import MODEL, Fleet, make_agent
 from tests.servers import until
 
@@ -157,6 +158,19 @@ def test_a_running_session_takes_messages_and_watchers_but_no_second_run(fleet):
             assert running.result().unwrap().text == "Finished holders. And this."
 
     anyio.run(scenario)
+
+
+def test_a_message_that_comes_just_after_the_answer_is_answered(fleet):
+    fleet.run(fleet.agent.ask("short", session="after")).unwrap()
+
+    @around(Sessions.release)
+    def sending(inner, session):
+        """The client has seen the answer by now, and has yet to give it."""
+        yield from inner.release(session)
+        yield from fleet.agent.send(session, "short")
+
+    answer = fleet.run(timeout(fleet.agent.resume("after"), 30), sending).unwrap()
+    assert answer.steps == 4
 
 
 def test_a_question_beside_running_work_admits_no_second_run(fleet):
