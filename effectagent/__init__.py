@@ -10,6 +10,12 @@ from typing import TYPE_CHECKING
 from effectagent.lazy import exports
 
 if TYPE_CHECKING:
+    from effectagent.backends.runtimes.launches import StartedRun
+    from effectagent.backends.runtimes.live import run, run_sync, to_future_result
+    from effectagent.backends.runtimes.runtime import Runtime, open_runtime
+    from effectagent.backends.runtimes.simulation import run_pure
+    from effectagent.core.agent.agent import Agent
+    from effectagent.core.agent.operation import Operation
     from effectagent.domain import (
         Answer,
         Approve,
@@ -21,36 +27,30 @@ if TYPE_CHECKING:
         ToolError,
     )
     from effectagent.domain.permissions import allow, ask, deny
-    from effectagent.facade.agent import Agent
-    from effectagent.facade.launches import StartedRun
-    from effectagent.facade.operation import Operation
-    from effectagent.facade.runtime import Runtime, open_runtime
+    from effectagent.features.function_tools.ask_user import ask_user
+    from effectagent.features.function_tools.external import external
+    from effectagent.features.function_tools.function import tool
     from effectagent.kernel import around
     from effectagent.presets.wiring import defaults
-    from effectagent.runtimes.live import run, run_sync, to_future_result
-    from effectagent.runtimes.simulation import run_pure
     from effectagent.services import ToolContext
-    from effectagent.tools.ask_user import ask_user
-    from effectagent.tools.external import external
-    from effectagent.tools.function import tool
 else:
     __getattr__ = exports(
         __name__,
         {
             "domain": "Answer Approve CompactionConfig Refuse Retry RunError Supply ToolError",
             "domain.permissions": "allow ask deny",
-            "facade.agent": "Agent",
-            "facade.operation": "Operation",
+            "core.agent.agent": "Agent",
+            "core.agent.operation": "Operation",
             "kernel": "around",
             "presets.wiring": "defaults",
-            "facade.launches": "StartedRun",
-            "facade.runtime": "Runtime open_runtime",
-            "runtimes.live": "run run_sync to_future_result",
-            "runtimes.simulation": "run_pure",
+            "backends.runtimes.launches": "StartedRun",
+            "backends.runtimes.runtime": "Runtime open_runtime",
+            "backends.runtimes.live": "run run_sync to_future_result",
+            "backends.runtimes.simulation": "run_pure",
             "services": "ToolContext",
-            "tools.ask_user": "ask_user",
-            "tools.external": "external",
-            "tools.function": "tool",
+            "features.function_tools.ask_user": "ask_user",
+            "features.function_tools.external": "external",
+            "features.function_tools.function": "tool",
         },
     )
 

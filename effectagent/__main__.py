@@ -1,4 +1,4 @@
-from effectagent.cli import main
+from effectagent.coding.cli import main
 
 if __name__ == "__main__":
     main()

@@ -9,9 +9,11 @@ from attrs import asdict, evolve
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from effectagent.adapters.agent_files import load_agents, to_markdown
-from effectagent.adapters.agent_files.declaration import declare
-from effectagent.adapters.front_matter import _Reader
+from effectagent.backends.agent_files import load_agents, to_markdown
+from effectagent.backends.agent_files.declaration import declare
+from effectagent.backends.local.front_matter import _Reader
+from effectagent.backends.rules.dead import idle_pattern
+from effectagent.core.agent.profiles import GENERAL, resolve, resolve_compaction, roster
 from effectagent.domain import (
     AgentSpec,
     CompactionConfig,
@@ -22,8 +24,6 @@ from effectagent.domain import (
     Profile,
     Rule,
 )
-from effectagent.rules.idle import idle_pattern
-from effectagent.rules.profiles import GENERAL, resolve, resolve_compaction, roster
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from effectagent import Agent, CompactionConfig, tool
+from effectagent.core.session.carrying import carry
 from effectagent.domain import UserMessage
+from effectagent.features.compaction.notes import notes_on
 from effectagent.kernel import service
 from effectagent.rules import estimate, usable
-from effectagent.rules.carrying import carry
-from effectagent.rules.notes import notes_on
 from effectagent.services import Store, ToolOutput
 from effectagent.testing import FunctionModel, call
 from effectagent.testing.strategies import texts

@@ -6,13 +6,13 @@ from random import Random
 import pytest
 
 from effectagent import Agent, CompactionConfig, ask, run_pure
-from effectagent.agent import following
-from effectagent.agent.sessions import foldable
+from effectagent.core.session import following
+from effectagent.core.session.events import events_of
+from effectagent.core.session.fold import fold
+from effectagent.core.session.sessions import foldable
 from effectagent.domain import ModelError, Paused, RunEnded, SessionRewound, ToolFinished, View
 from effectagent.kernel import attempt, effect, gather, provide, service, sleep
 from effectagent.presets import approvals, core, store
-from effectagent.rules.events import events_of
-from effectagent.rules.fold import fold
 from effectagent.services import Model, Sessions, Store
 from effectagent.testing import FunctionModel, call
 

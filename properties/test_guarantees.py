@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from returns.result import Failure
 
 from effectagent import Agent, RunError, ToolError, deny, run_pure, tool
-from effectagent.agent.basics import FixedSecrets
-from effectagent.agent.tasks import Subagents
-from effectagent.agent.toolbox import Toolbox
+from effectagent.core.run.basics import FixedSecrets
+from effectagent.core.run.toolbox import Toolbox
+from effectagent.core.session.fold import fold
 from effectagent.domain import Access, Answer, ToolCall, ToolResult, Usage, View
 from effectagent.domain.log import Hidden, Marked, Nudged, Returned, Summarized
+from effectagent.features.subagents.tasks import Subagents
 from effectagent.kernel import Interpreter, around, fail, provide, service
 from effectagent.presets import SlidingWindow
 from effectagent.rules import estimate, history_problem
-from effectagent.rules.fold import fold
 from effectagent.services import Compaction, Sessions, Store, Tasks, ToolOutput, Tools
 from effectagent.services.internal import Bugs, Secrets
 from effectagent.testing import FunctionModel, StrictModel, call, doubles

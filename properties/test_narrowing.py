@@ -3,10 +3,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from effectagent.core.agent.profiles import resolve
+from effectagent.core.run.permissions import is_denied
 from effectagent.domain import Access, AgentSpec, Profile, Rule
 from effectagent.rules import verdict
-from effectagent.rules.permissions import is_denied
-from effectagent.rules.profiles import resolve
 
 ORDER = ["allow", "ask", "deny"]
 tools = st.sampled_from(["bash", "edit", "write", "read", "grep", "outside", "secret", "*", "?ash"])

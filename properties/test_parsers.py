@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from returns.result import Failure
 
-from effectagent.adapters.agent_files.spelling import parse_rule
-from effectagent.adapters.front_matter import parse
-from effectagent.adapters.providers.connection import Connection
-from effectagent.adapters.providers.failures import Fault
+from effectagent.backends.agent_files.spelling import parse_rule
+from effectagent.backends.local.front_matter import parse
+from effectagent.backends.providers.connection import Connection
+from effectagent.backends.providers.failures import Fault
+from effectagent.backends.rules.dead import idle_pattern
+from effectagent.coding.tools.patterns import Glob, Ignores
+from effectagent.core.run.permissions import is_narrower, verdict
 from effectagent.domain import Access, ModelError, Rule, ToolCall, ToolSpec
-from effectagent.rules.idle import idle_pattern
-from effectagent.rules.mending import mend
-from effectagent.rules.permissions import is_narrower, verdict
-from effectagent.tools.patterns import Glob, Ignores
+from effectagent.features.mending import mend
 
 
 def texts(*pieces):

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from returns.result import Success
 
 from effectagent import Agent, tool
-from effectagent.adapters import codec
+from effectagent.backends import codec
+from effectagent.core.session.fold import fold
+from effectagent.core.session.tokens import size
 from effectagent.domain import (
     AssistantMessage,
     Compacted,
@@ -25,8 +27,6 @@ from effectagent.domain import (
 )
 from effectagent.kernel import service
 from effectagent.rules import chunks, cut_point, estimate, history_problem
-from effectagent.rules.fold import fold
-from effectagent.rules.tokens import size
 from effectagent.services import Compaction, Store
 from effectagent.testing import FunctionModel, call
 from effectagent.testing.strategies import configs, histories, messages, texts

@@ -7,7 +7,7 @@ import subprocess
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from effectagent.tools.shell_commands import Command, analyse
+from effectagent.coding.tools.shell_commands import Command, analyse
 
 SPY = """FUNCNEST=3
 command_not_found_handle() { printf %s "$1" > "$LOG/$BASHPID"; }

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from effectagent import allow, deny
-from effectagent.tools.bash import bash
+from effectagent.coding.tools.bash import bash
 from tests.system.harness import judge
 
 PROGRAMS = "bash sh env xargs timeout nice nohup find flock stdbuf taskset chrt prlimit"

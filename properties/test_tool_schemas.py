@@ -6,7 +6,7 @@ from contextlib import suppress
 from hypothesis import given
 from hypothesis import strategies as st
 
-from effectagent.adapters.providers import schemas
+from effectagent.backends.providers import schemas
 
 WORDS = ["type", "properties", "required", "items", "prefixItems", "anyOf", "oneOf", "allOf"]
 WORDS += ["$ref", "$defs", "enum", "const", "description", "additionalProperties", "pattern", "a"]

@@ -89,7 +89,7 @@ nav:
       - sandbox.md
       - undo.md
       - editors.md
-  - Look up: [limits.md, performance.md, upgrading.md, architecture.md]
+  - Look up: [limits.md, performance.md, changelog.md, upgrading.md, architecture.md]
   - API reference:
       - reference/index.md
       - reference/agent.md

@@ -5,43 +5,43 @@ from typing import TYPE_CHECKING
 from effectagent.lazy import exports
 
 if TYPE_CHECKING:
-    from effectagent.adapters.a2a import remote_agents
-    from effectagent.adapters.agent_files import (
+    from effectagent.backends.a2a import remote_agents
+    from effectagent.backends.a2a.app import a2a_app
+    from effectagent.backends.ag_ui import ag_ui_app
+    from effectagent.backends.agent_files import (
         FileWarning,
         Loaded,
         discover_agents,
         load_agents,
         to_markdown,
     )
-    from effectagent.adapters.codec import decode_entry, encode_entry
-    from effectagent.adapters.event_json import encode_event
-    from effectagent.adapters.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
-    from effectagent.adapters.providers import providers
-    from effectagent.agent.compaction import SlidingWindow, Summarizing
-    from effectagent.facade.settings import Settings, load_settings
-    from effectagent.facade.stream import Stream
-    from effectagent.fleet import temporal, work
-    from effectagent.presets.recordings import record, replay
+    from effectagent.backends.codec import decode_entry, encode_entry
+    from effectagent.backends.event_json import encode_event
+    from effectagent.backends.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
+    from effectagent.backends.providers import providers
+    from effectagent.backends.recordings import record, replay
+    from effectagent.backends.runtimes.stream import Stream
+    from effectagent.backends.temporal.layer import temporal, work
+    from effectagent.coding.settings.layer import Settings, load_settings
+    from effectagent.features.compaction.strategies import SlidingWindow, Summarizing
     from effectagent.presets.wiring import approvals, core, defaults, on_event, store
-    from effectagent.serving.a2a import a2a_app
-    from effectagent.serving.ag_ui import ag_ui_app
 else:
     __getattr__ = exports(
         __name__,
         {
-            "adapters.a2a": "remote_agents",
-            "adapters.agent_files": "FileWarning Loaded discover_agents load_agents to_markdown",
-            "adapters.codec": "decode_entry encode_entry",
-            "adapters.event_json": "encode_event",
-            "adapters.mcp": "HttpServer StdioServer load_mcp_config mcp_servers",
-            "adapters.providers": "providers",
-            "agent.compaction": "SlidingWindow Summarizing",
-            "fleet": "temporal work",
-            "presets.recordings": "record replay",
-            "serving.a2a": "a2a_app",
-            "serving.ag_ui": "ag_ui_app",
-            "facade.settings": "Settings load_settings",
-            "facade.stream": "Stream",
+            "backends.a2a": "remote_agents",
+            "backends.agent_files": "FileWarning Loaded discover_agents load_agents to_markdown",
+            "backends.codec": "decode_entry encode_entry",
+            "backends.event_json": "encode_event",
+            "backends.mcp": "HttpServer StdioServer load_mcp_config mcp_servers",
+            "backends.providers": "providers",
+            "features.compaction.strategies": "SlidingWindow Summarizing",
+            "backends.temporal.layer": "temporal work",
+            "backends.recordings": "record replay",
+            "backends.a2a.app": "a2a_app",
+            "backends.ag_ui": "ag_ui_app",
+            "coding.settings.layer": "Settings load_settings",
+            "backends.runtimes.stream": "Stream",
             "presets.wiring": "approvals core defaults on_event store",
         },
     )

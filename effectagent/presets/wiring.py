@@ -9,24 +9,25 @@ from typing import Any
 
 from attrs import frozen
 
-from effectagent.adapters.bugs import LoggedBugs
-from effectagent.adapters.keys import is_key, provider_keys
-from effectagent.adapters.stores.memory import MemoryStore
-from effectagent.agent import basics
-from effectagent.agent.approvals import LoggedQuestions, is_ruling
-from effectagent.agent.compaction import Summarizing
-from effectagent.agent.functions import Functions, invoke
-from effectagent.agent.guards import GUARDS
-from effectagent.agent.jobs.board import JOBS
-from effectagent.agent.loop import AgentLoop
-from effectagent.agent.profiles import Profiles, Resolver
-from effectagent.agent.prompt import Prompter
-from effectagent.agent.sessions import LoggedSessions
-from effectagent.agent.summaries import Summaries
-from effectagent.agent.tasks import Subagents
-from effectagent.agent.toolbox import Toolbox
+from effectagent.backends.bugs import LoggedBugs
+from effectagent.backends.keys import is_key, provider_keys
+from effectagent.backends.stores.memory import MemoryStore
+from effectagent.core.agent.functions import Functions, invoke
+from effectagent.core.agent.resolver import Profiles, Resolver
+from effectagent.core.run import basics
+from effectagent.core.run.guards import GUARDS
+from effectagent.core.run.loop import AgentLoop
+from effectagent.core.run.questions import LoggedQuestions, is_ruling
+from effectagent.core.run.toolbox import Toolbox
+from effectagent.core.session.sessions import LoggedSessions
 from effectagent.domain import Event, Question
 from effectagent.extras import require
+from effectagent.features.compaction.strategies import Summarizing
+from effectagent.features.compaction.summaries import Summaries
+from effectagent.features.jobs.board import JOBS
+from effectagent.features.retry import retry
+from effectagent.features.subagents.tasks import Subagents
+from effectagent.features.system_prompt.prompter import Prompter
 from effectagent.kernel import (
     Do,
     Interpreter,
@@ -35,7 +36,6 @@ from effectagent.kernel import (
     effect,
     provide,
 )
-from effectagent.layers.retries import retry
 from effectagent.services import (
     Approval,
     Catalog,
@@ -108,11 +108,11 @@ def defaults(
             kept in memory.
         base_url: Where the models are served. A model named `compatible/...` needs it.
     """
-    from effectagent.adapters.a2a import remote_agents
-    from effectagent.adapters.files import LocalFiles
-    from effectagent.adapters.project import LocalProject
-    from effectagent.adapters.providers import providers
-    from effectagent.adapters.shell import LocalShell
+    from effectagent.backends.a2a import remote_agents
+    from effectagent.backends.local.files import LocalFiles
+    from effectagent.backends.local.project import LocalProject
+    from effectagent.backends.local.shell import LocalShell
+    from effectagent.backends.providers import providers
 
     folder = os.getcwd() if workspace is None else workspace
     return core().add(
@@ -142,12 +142,12 @@ def store(db: StrPath | None = None) -> Layer:
         return provide(Store).value(MemoryStore())
     if isinstance(db, str) and db.startswith(("postgresql://", "postgres://")):
         require("postgres")
-        from effectagent.adapters.stores.postgres import open_postgres
+        from effectagent.backends.stores.postgres import open_postgres
 
         return provide(Store).owning(lambda: open_postgres(db))  # A partial's repr shows the URL.
     if isinstance(db, str) and "://" in db:
         raise ValueError(f"db is a file or a postgresql:// URL, not {db.partition('://')[0]}://")
-    from effectagent.adapters.stores.sqlite import open_sqlite
+    from effectagent.backends.stores.sqlite import open_sqlite
 
     return provide(Store).owning(functools.partial(open_sqlite, os.fspath(db)))
 

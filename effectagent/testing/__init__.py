@@ -3,8 +3,8 @@
 `effectagent.testing.contracts` and `effectagent.testing.strategies` do.
 """
 
-from effectagent.adapters.stores.memory import MemoryStore
-from effectagent.layers.replays import Diverged
+from effectagent.backends.stores.memory import MemoryStore
+from effectagent.features.replay.replays import Diverged
 from effectagent.testing.faults import (
     Crashed,
     cancellation,

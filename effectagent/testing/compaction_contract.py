@@ -5,11 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any
 
-from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.backends.runtimes.simulation import run_pure
+from effectagent.backends.stores.memory import MemoryStore
+from effectagent.core.agent.agent import Agent
 from effectagent.domain import CompactionConfig, ContextOverflow, ModelRequest, Record, View
-from effectagent.facade.agent import Agent
 from effectagent.kernel import Effect, Interpreter, Layer, service
-from effectagent.runtimes.simulation import run_pure
 from effectagent.services import Compaction, Sessions, Store
 from effectagent.testing.models import ScriptedModel, StrictModel, call
 from effectagent.testing.trials import crash_everywhere

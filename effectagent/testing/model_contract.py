@@ -13,6 +13,7 @@ import pytest
 from attrs import define, evolve, field
 from returns.result import Result
 
+from effectagent.backends.runtimes.live import run
 from effectagent.domain import (
     AssistantMessage,
     ContextOverflow,
@@ -31,7 +32,6 @@ from effectagent.domain import (
     UserMessage,
 )
 from effectagent.kernel import Do, Effect, Interpreter, Layer, effect, gather, provide, service
-from effectagent.runtimes.live import run
 from effectagent.services import Events, Model
 
 T = TypeVar("T")

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 from attrs import evolve, frozen
 
+from effectagent.core.run.validity import history_problem
+from effectagent.core.session.tokens import estimate, overhead, schema_text, text_of
 from effectagent.domain import (
     AssistantMessage,
     ContextOverflow,
@@ -23,8 +25,6 @@ from effectagent.domain import (
 from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.kernel import Do, Effect, effect, fail, service, succeed
 from effectagent.kernel.effects import Failed, finish
-from effectagent.rules.tokens import estimate, overhead, schema_text, text_of
-from effectagent.rules.validity import history_problem
 from effectagent.services import Events, Model
 
 

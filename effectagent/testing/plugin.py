@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from effectagent.backends.runtimes.simulation import run_pure
 from effectagent.kernel import Effect, Layer
-from effectagent.runtimes.simulation import run_pure
 from effectagent.services import Model
 from effectagent.testing import MemoryFiles, MemoryStore, Trace, doubles
 
@@ -43,7 +43,7 @@ def no_real_models(monkeypatch: pytest.MonkeyPatch) -> None:
         pytest.fail(f"The test called the real model {getattr(subject, 'model', subject)!r}.")
 
     for method in ("info", "complete"):
-        monkeypatch.setattr(f"effectagent.adapters.providers.router.Router.{method}", refuse)
+        monkeypatch.setattr(f"effectagent.backends.providers.router.Router.{method}", refuse)
 
 
 @pytest.fixture

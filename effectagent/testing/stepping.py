@@ -8,10 +8,10 @@ from typing import Any, Generic
 from attrs import frozen
 from returns.result import Result
 
+from effectagent.backends.runtimes.simulation import Escape, Simulation
 from effectagent.kernel import Call, Effect, Interpreter, Layer, fail, intercept, succeed
 from effectagent.kernel.effects import T, U, X, Y
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.runtimes.simulation import Escape, Simulation
 
 
 @frozen

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import anyio
 
+from effectagent.backends.runtimes.live import open_runtime, run
+from effectagent.core.session.fold import fold
 from effectagent.domain import (
     AssistantMessage,
     CompactionConfig,
@@ -30,8 +32,6 @@ from effectagent.domain import (
     log,
 )
 from effectagent.kernel import Do, Effect, Interpreter, Layer, catch, effect, gather, service
-from effectagent.rules.fold import fold
-from effectagent.runtimes.live import open_runtime, run
 from effectagent.services import Store
 
 C = TypeVar("C", bound="StoreContract")

@@ -11,7 +11,12 @@ from typing import Any, Literal, TypeAlias
 from attrs import Factory, define
 from returns.result import Failure, Result
 
-from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.backends.runtimes.simulation import run_pure
+from effectagent.backends.stores.memory import MemoryStore
+from effectagent.core.agent.agent import Agent
+from effectagent.core.run.replies import result_id
+from effectagent.core.run.validity import history_problem
+from effectagent.core.session.fold import fold
 from effectagent.domain import (
     Answer,
     CompactionError,
@@ -30,7 +35,6 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Prompted, Returned
-from effectagent.facade.agent import Agent
 from effectagent.kernel import (
     Do,
     Effect,
@@ -46,10 +50,6 @@ from effectagent.kernel import (
     service,
 )
 from effectagent.kernel.effects import T, Y
-from effectagent.rules.fold import fold
-from effectagent.rules.replies import result_id
-from effectagent.rules.validity import history_problem
-from effectagent.runtimes.simulation import run_pure
 from effectagent.services import Approval, Model, Sessions, Store, ToolContext, ToolOutput, Tools
 from effectagent.testing.faults import CANCELLED, Crashed, Fuse
 from effectagent.testing.rewinds import RoundTrip

@@ -7,12 +7,12 @@ from typing import Literal
 
 from attrs import define
 
-from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.backends.runtimes.simulation import EPOCH
+from effectagent.backends.stores.memory import MemoryStore
 from effectagent.domain import Question, Ruling
 from effectagent.kernel import Interpreter, effect, provide
 from effectagent.layers import retry
 from effectagent.presets import core
-from effectagent.runtimes.simulation import EPOCH
 from effectagent.services import Files, Model, Shell, Store
 from effectagent.testing.system import MemoryFiles, ScriptedShell
 

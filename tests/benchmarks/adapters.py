@@ -27,7 +27,8 @@ import openai
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from effectagent.adapters.providers import providers
+from effectagent.backends.providers import providers
+from effectagent.backends.runtimes.live import open_runtime
 from effectagent.domain import (
     AssistantMessage,
     ModelRequest,
@@ -39,7 +40,6 @@ from effectagent.domain import (
     UserMessage,
 )
 from effectagent.kernel import Interpreter, effect, provide, service
-from effectagent.runtimes.live import open_runtime
 from effectagent.services import Events, Model
 from tests.standins.chat import ChatServer
 from tests.standins.messages import MessagesServer

@@ -13,7 +13,7 @@ from pathlib import Path
 import anyio
 
 from effectagent import open_runtime
-from effectagent.adapters.checkpoints.store import GitCheckpoints
+from effectagent.coding.undo.store import GitCheckpoints
 from effectagent.domain import SessionInfo
 
 ROUNDS = 30

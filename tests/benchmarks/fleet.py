@@ -13,7 +13,7 @@ import time
 import anyio
 
 from effectagent import Agent, defaults, open_runtime
-from effectagent.fleet import temporal, work
+from effectagent.backends.temporal.layer import temporal, work
 from effectagent.kernel import gather, provide
 from effectagent.services import Model
 from effectagent.testing import FunctionModel, call

@@ -14,8 +14,8 @@ from itertools import count
 from pathlib import Path
 
 from effectagent import Agent, defaults, run_sync
+from effectagent.core.session.tokens import estimate, schema_text, size
 from effectagent.kernel import service
-from effectagent.rules.tokens import estimate, schema_text, size
 from effectagent.services import Model, Store
 from effectagent.testing import FunctionModel, call
 

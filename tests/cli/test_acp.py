@@ -13,10 +13,10 @@ import pytest
 from acp import RequestError, schema
 
 from effectagent import ToolContext, allow, tool
-from effectagent.cli.acp.buffers import MAX_BUFFER
-from effectagent.cli.acp.calls import MAX_SHOWN, Shown
-from effectagent.cli.acp.server import serve
-from effectagent.cli.setup import Options
+from effectagent.coding.acp.buffers import MAX_BUFFER
+from effectagent.coding.acp.calls import MAX_SHOWN, Shown
+from effectagent.coding.acp.server import serve
+from effectagent.coding.cli.setup import Options
 from effectagent.domain import (
     AssistantMessage,
     ModelError,
@@ -112,7 +112,7 @@ def connect(work, monkeypatch):
             return line(request) if callable(line) else line
 
         layer = provide(Model).value(FunctionModel(reply))
-        monkeypatch.setattr("effectagent.cli.setup.providers", lambda **_: layer)
+        monkeypatch.setattr("effectagent.coding.cli.setup.providers", lambda **_: layer)
         ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
         serving = asyncio.create_task(serve(options, *ours[::-1]))
         link = acp.connect_to_agent(editor, *theirs[::-1], use_unstable_protocol=True)
@@ -186,7 +186,7 @@ async def test_a_tools_own_question_is_a_form_if_the_editor_has_them(
         return repr((yield from service(Questions).ask(context, "Which size?", wanted, 0)))
 
     served = around(Mcp.tools)(lambda inner: {"order": order})
-    monkeypatch.setattr("effectagent.cli.acp.server.buffers", lambda *_: served)
+    monkeypatch.setattr("effectagent.coding.acp.server.buffers", lambda *_: served)
     async with connect(call("order"), forms=forms) as editor:
         assert await editor.say("Go.") == "end_turn"
     assert answer in results(editor)[0]

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from effectagent.cli.app import invoke
-from effectagent.cli.demo import stage, tour
+from effectagent.coding.cli.app import invoke
+from effectagent.coding.cli.demo import stage, tour
 
 FOLDERS = {
     "empty": {},

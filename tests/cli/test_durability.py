@@ -12,7 +12,7 @@ from random import Random
 import pytest
 
 from effectagent import Agent, defaults, run_sync
-from effectagent.adapters.stores.sqlite import open_sqlite
+from effectagent.backends.stores.sqlite import open_sqlite
 from effectagent.domain import AssistantMessage
 from effectagent.services import Model, Store
 from effectagent.testing import ScriptedModel

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from effectagent import Agent, defaults
-from effectagent.cli.display import Display
+from effectagent.coding.cli.display import Display
 from effectagent.presets import on_event
 
 URL = os.environ.get("EFFECTAGENT_LIVE_URL", "").removesuffix("/").removesuffix("/v1")

@@ -11,8 +11,8 @@ from contextlib import closing
 import pytest
 
 from effectagent import Agent, ask, defaults, run_sync, testing
-from effectagent.adapters.config import config_folder
-from effectagent.cli.setup import Options, _rules
+from effectagent.backends.local.config import config_folder
+from effectagent.coding.cli.setup import Options, _rules
 from effectagent.domain import Access, AssistantMessage, ModelError, Reply, Usage
 from effectagent.kernel import service
 from effectagent.presets import approvals, store

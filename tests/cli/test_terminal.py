@@ -15,13 +15,13 @@ from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
 from effectagent import Agent, allow, ask, run_sync
-from effectagent.adapters import allowed
-from effectagent.adapters.findings import Findings
-from effectagent.cli import asking, changes, keyboard, piped
-from effectagent.cli.app import invoke
-from effectagent.cli.display import Display, describe
-from effectagent.cli.markdown import Blocks, render
-from effectagent.cli.setup import Options, build, with_model
+from effectagent.backends.local.findings import Findings
+from effectagent.coding.cli import asking, changes, keyboard, piped
+from effectagent.coding.cli.app import invoke
+from effectagent.coding.cli.display import Display, describe
+from effectagent.coding.cli.markdown import Blocks, render
+from effectagent.coding.cli.setup import Options, build, with_model
+from effectagent.coding.settings import allowed
 from effectagent.domain import AssistantMessage, Question, Refuse, Reply, Supply, ToolCall
 from effectagent.kernel import provide
 from effectagent.presets import on_event

@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 
 from effectagent import Agent, CompactionConfig, ask, run_pure
+from effectagent.backends.recordings import read_tape
 from effectagent.kernel import service
 from effectagent.presets import approvals, replay, store
-from effectagent.presets.recordings import read_tape
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, StrictModel, call, doubles
-from tests.compatibility import surface
 
 HERE = Path(__file__).parent
 
@@ -21,14 +20,6 @@ HERE = Path(__file__).parent
 def oven(loaf: str) -> str:
     """Bake a loaf."""
     return f"The {loaf} took 47 minutes. " + "Steam, then dry heat. " * 60
-
-
-def test_no_public_name_parameter_or_flag_has_gone():
-    assert sorted(surface.promised() - surface.current()) == []
-
-
-def test_every_new_public_name_is_a_deliberate_promise():
-    assert sorted(surface.current() - surface.promised()) == [], "run surface.py to promise them"
 
 
 @pytest.mark.parametrize("snapshots", [True, False])

@@ -6,8 +6,9 @@ from itertools import pairwise
 import pytest
 
 from effectagent import Agent, CompactionConfig, allow, defaults, run_pure
-from effectagent.agent.basics import NoProject
-from effectagent.agent.summaries import MAX_CHUNKS
+from effectagent.core.run.basics import NoProject
+from effectagent.core.session.clipping import hide
+from effectagent.core.session.tokens import size, text_of
 from effectagent.domain import (
     AssistantMessage,
     Compacted,
@@ -22,11 +23,10 @@ from effectagent.domain import (
     ToolCall,
     Warned,
 )
+from effectagent.features.compaction.summaries import MAX_CHUNKS
 from effectagent.kernel import around, provide, succeed
 from effectagent.layers import fallback
 from effectagent.rules import estimate
-from effectagent.rules.clipping import hide
-from effectagent.rules.tokens import size, text_of
 from effectagent.services import Model, Project, Tools
 from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call
 from tests.core.test_compaction import talk

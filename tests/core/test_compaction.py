@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 
 from effectagent import Agent, CompactionConfig, defaults, run_pure, tool
+from effectagent.core.session.tokens import schema_text, size
 from effectagent.domain import (
     AssistantMessage,
     Compacted,
@@ -18,11 +19,10 @@ from effectagent.domain import (
     Usage,
     Warned,
 )
+from effectagent.features.system_prompt.parts import PROMPTS
 from effectagent.kernel import provide
 from effectagent.presets import SlidingWindow, Summarizing
 from effectagent.rules import PRUNE_MINIMUM, PRUNE_PROTECT, estimate
-from effectagent.rules.prompts import PROMPTS
-from effectagent.rules.tokens import schema_text, size
 from effectagent.services import Compaction, Model, Tokens, ToolOutput
 from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call, doubles
 from effectagent.testing.contracts import CompactionContract

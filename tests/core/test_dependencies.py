@@ -7,9 +7,9 @@ from itertools import count, pairwise
 import pytest
 
 from effectagent import Agent, Approve, Refuse, Retry, Supply, ToolContext, ask, ask_user, run_pure
-from effectagent.adapters.stores.memory import MemoryStore
+from effectagent.backends.local import attachments as files
+from effectagent.backends.stores.memory import MemoryStore
 from effectagent.domain import Image, InvalidOutput, RunEnded
-from effectagent.facade import files
 from effectagent.kernel import gather, intercept, service, sleep
 from effectagent.presets import approvals, encode_entry
 from effectagent.services.questions import Questions

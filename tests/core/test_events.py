@@ -1,6 +1,8 @@
 """Lasting events follow from the log, so a listener and a later reader hear the same."""
 
 from effectagent import Agent, CompactionConfig, ask
+from effectagent.core.session.events import events_of
+from effectagent.core.session.fold import apply
 from effectagent.domain import (
     ModelError,
     QuestionAsked,
@@ -12,8 +14,6 @@ from effectagent.domain import (
 )
 from effectagent.kernel import service
 from effectagent.presets import approvals
-from effectagent.rules.events import events_of
-from effectagent.rules.fold import apply
 from effectagent.services import Sessions, Store
 from effectagent.testing import call, delays
 from tests.support import Bench, echo, page

@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field
 
 from effectagent import Agent, tool
 from effectagent.domain import InvalidOutput
+from effectagent.features.function_tools.schema import Output, Shape
 from effectagent.testing import call
-from effectagent.tools.schema import Output, Shape
 from tests.support import Bench
 
 

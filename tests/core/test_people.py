@@ -17,7 +17,8 @@ from effectagent import (
     external,
     tool,
 )
-from effectagent.agent import following
+from effectagent.core.session import following
+from effectagent.core.session.tokens import estimate
 from effectagent.domain import (
     Access,
     InvalidAnswer,
@@ -31,7 +32,6 @@ from effectagent.domain import (
 )
 from effectagent.kernel import attempt, gather, service, sleep
 from effectagent.presets import approvals, record, replay, store
-from effectagent.rules.tokens import estimate
 from effectagent.services.questions import Questions
 from effectagent.testing import ScriptedModel, call, delays, doubles
 from tests.support import Bench, echo

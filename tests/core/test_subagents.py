@@ -2,7 +2,7 @@ import pytest
 from attrs import evolve
 
 from effectagent import Agent, CompactionConfig, allow, ask, deny, tool
-from effectagent.adapters.project import LocalProject
+from effectagent.backends.local.project import LocalProject
 from effectagent.domain import (
     AgentSpec,
     Compacted,

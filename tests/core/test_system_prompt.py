@@ -3,12 +3,12 @@ from itertools import permutations
 import pytest
 
 from effectagent import Agent, CompactionConfig, deny, tool
-from effectagent.agent.basics import NoProject
+from effectagent.backends.runtimes.simulation import EPOCH
+from effectagent.core.run.basics import NoProject
 from effectagent.domain import Instructions, Skill
+from effectagent.features.system_prompt.parts import PROMPTS
 from effectagent.kernel import Clock, intercept, provide, service, sleep
 from effectagent.rules import family
-from effectagent.rules.prompts import PROMPTS
-from effectagent.runtimes.simulation import EPOCH
 from effectagent.services import Mcp, Project
 from effectagent.testing import call
 from tests.support import Bench, echo

@@ -7,8 +7,8 @@ import anyio
 import anyio.from_thread
 import pytest
 
+from effectagent.backends.runtimes.live import run
 from effectagent.kernel import blocking
-from effectagent.runtimes.live import run
 
 HANGS = """
 import threading

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from effectagent.cli.app import invoke
+from effectagent.coding.cli.app import invoke
 from tests.cli.harness import Cli
 from tests.standins.chat import ChatServer
 from tests.standins.server import call, in_turn

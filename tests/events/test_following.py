@@ -8,7 +8,9 @@ import anyio
 import pytest
 
 from effectagent import Agent, CompactionConfig, ask, open_runtime, run_pure
-from effectagent.agent import following
+from effectagent.backends.runtimes import feeds
+from effectagent.backends.runtimes import runtime as runtimes
+from effectagent.core.session import following
 from effectagent.domain import (
     InvalidCursor,
     RunEnded,
@@ -20,8 +22,6 @@ from effectagent.domain import (
     ToolFinished,
     ToolProgress,
 )
-from effectagent.facade import feeds
-from effectagent.facade import runtime as runtimes
 from effectagent.kernel import around, provide, service, sleep
 from effectagent.presets import approvals, core, on_event, store
 from effectagent.services import Events, Model, Sessions, Store, ToolContext

@@ -4,10 +4,10 @@ import anyio
 import pytest
 
 from effectagent import Agent, defaults, open_runtime, run, run_sync
-from effectagent.agent.openings import Prompting
+from effectagent.backends.temporal.layer import temporal, work
+from effectagent.backends.temporal.stepping import advance
+from effectagent.core.run.openings import Prompting
 from effectagent.domain import Profile, SessionBusy, UserMessage
-from effectagent.fleet import temporal, work
-from effectagent.fleet.worker import advance
 from effectagent.kernel import service
 from effectagent.services import Sessions
 from effectagent.testing import ScriptedModel, call, doubles

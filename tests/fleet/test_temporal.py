@@ -11,6 +11,7 @@ from temporalio.client import WorkflowHandle, WorkflowQueryFailedError
 from temporalio.worker import Replayer
 
 from effectagent import allow, defaults, open_runtime, run, run_sync
+from effectagent.backends.temporal.workflow import SessionWorkflow
 from effectagent.domain import (
     ModelError,
     Paused,
@@ -22,7 +23,6 @@ from effectagent.domain import (
 )
 from effectagent.kernel import around, gather, timeout
 from effectagent.presets import approvals, on_event
-from effectagent.runtimes.temporal.workflow import SessionWorkflow
 from effectagent.services import Sessions
 from tests.fleet.world import MODEL, Fleet, make_agent
 from tests.servers import until

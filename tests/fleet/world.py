@@ -11,14 +11,14 @@ import anyio
 from temporalio.client import Client
 
 from effectagent import Agent, CompactionConfig, allow, ask, defaults, run_sync
-from effectagent.adapters.stores import postgres_pool
-from effectagent.cli.terminal import interruptible
+from effectagent.backends.stores import postgres_pool
+from effectagent.backends.temporal.layer import temporal, work
+from effectagent.coding.cli.terminal import interruptible
+from effectagent.core.session.fold import fold
 from effectagent.domain import ModelError, SessionInfo, View
 from effectagent.domain.log import Returned
-from effectagent.fleet import temporal, work
 from effectagent.kernel import effect, provide, service
 from effectagent.rules import history_problem
-from effectagent.rules.fold import fold
 from effectagent.services import Model, Sessions, Store, ToolContext
 from effectagent.testing import FunctionModel, StrictModel, call
 from tests.servers import until

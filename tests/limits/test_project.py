@@ -6,10 +6,10 @@ import pytest
 from mcp import types
 
 from effectagent import run_sync
-from effectagent.adapters import project, text
-from effectagent.adapters.agent_files import load_agents
-from effectagent.adapters.front_matter import parse
-from effectagent.adapters.mcp.results import to_part
+from effectagent.backends.agent_files import load_agents
+from effectagent.backends.local import project, text
+from effectagent.backends.local.front_matter import parse
+from effectagent.backends.mcp.results import to_part
 from effectagent.domain import Image
 from effectagent.kernel import Interpreter
 from effectagent.services import Events

@@ -4,13 +4,13 @@ import pytest
 from starlette.testclient import TestClient
 
 from effectagent import Agent, CompactionConfig, run_pure
+from effectagent.backends.ag_ui import ag_ui_app
+from effectagent.backends.runtimes import simulation
 from effectagent.domain import CompactionError, ContextOverflow
 from effectagent.domain.policy import InvalidSetting
+from effectagent.features.recall.search import query_terms
 from effectagent.kernel import effect, service, sleep
-from effectagent.rules.search import query_terms
-from effectagent.runtimes import simulation
 from effectagent.services import Memory, Store
-from effectagent.serving.ag_ui import ag_ui_app
 from effectagent.testing import call
 from tests.core.test_tool_search import bench as searching
 from tests.support import Bench

@@ -3,12 +3,12 @@
 import pytest
 
 from effectagent import allow, run_pure
+from effectagent.coding.tools import files, search, walk
+from effectagent.coding.tools.bash import bash
+from effectagent.coding.tools.files import edit, read
+from effectagent.coding.tools.search import glob, grep
 from effectagent.services.system import Exit
 from effectagent.testing import ScriptedModel, ScriptedShell, doubles
-from effectagent.tools import files, search, walk
-from effectagent.tools.bash import bash
-from effectagent.tools.files import edit, read
-from effectagent.tools.search import glob, grep
 from tests.system.harness import call, calling, fill, judge
 
 

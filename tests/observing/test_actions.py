@@ -1,7 +1,7 @@
 """The report's list of what an agent did."""
 
 from effectagent import Agent, run_pure
-from effectagent.cli.report import collect
+from effectagent.coding.cli.report import collect
 from effectagent.testing import ScriptedModel, doubles
 
 

@@ -14,8 +14,8 @@ import pytest
 from attrs import evolve
 
 from effectagent import Agent, CompactionConfig, allow, deny, run_pure, run_sync
-from effectagent.cli.app import invoke
-from effectagent.cli.report import collect, render, to_data, to_html
+from effectagent.coding.cli.app import invoke
+from effectagent.coding.cli.report import collect, render, to_data, to_html
 from effectagent.domain import (
     AssistantMessage,
     Compacted,

@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from effectagent import Agent, CompactionConfig, allow, ask, run, run_pure
 from effectagent.domain import AgentSpec, AssistantMessage, ModelError, Reply, Usage
 from effectagent.extras import MissingExtra
+from effectagent.features.tracing import tracing
 from effectagent.kernel import Do, effect, gather, race, sleep, succeed
-from effectagent.layers.spans import tracing
 from effectagent.services import Approval, Remote
 from effectagent.testing import FunctionModel, ScriptedApproval, ScriptedModel, call, doubles
 

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from effectagent.adapters.config import config_folder
-from effectagent.cli.app import invoke
+from effectagent.backends.local.config import config_folder
+from effectagent.coding.cli.app import invoke
 from effectagent.domain import ToolResult
 from effectagent.kernel import Interpreter, provide
 from effectagent.services import Model
@@ -44,8 +44,10 @@ def run(repo, monkeypatch, capsys):
             return line if isinstance(line, str) else call(line[0], **line[1])
 
         layer = provide(Model).value(FunctionModel(reply))
-        monkeypatch.setattr("effectagent.cli.setup.providers", lambda **_: layer)
-        monkeypatch.setattr("effectagent.cli.setup.checkpoints", Interpreter)  # They start git.
+        monkeypatch.setattr("effectagent.coding.cli.setup.providers", lambda **_: layer)
+        monkeypatch.setattr(
+            "effectagent.coding.cli.setup.checkpoints", Interpreter
+        )  # They start git.
         flags = [*flags, "--dir", str(repo / at), *(["--model", model] if model else [])]
         code = invoke([command, prompt, *flags])
         errors = capsys.readouterr().err

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from effectagent.adapters.mcp import StdioServer, mcp_servers
+from effectagent.backends.mcp import StdioServer, mcp_servers
+from effectagent.backends.runtimes.live import open_runtime
 from effectagent.kernel import Interpreter, service
-from effectagent.runtimes.live import open_runtime
 from effectagent.services import Events, Mcp
 from tests.project.support import Heard
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from effectagent.adapters.agent_files import discover_agents, load_agents
+from effectagent.backends.agent_files import discover_agents, load_agents
 from effectagent.domain import CompactionConfig, Custom, Disabled, Inherit
 from tests.project.support import SAVED, put
 

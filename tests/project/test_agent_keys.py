@@ -2,10 +2,10 @@
 
 import pytest
 
-from effectagent.adapters.agent_files import discover_agents, load_agents
-from effectagent.adapters.agent_files.loading import every_agent
-from effectagent.adapters.findings import Findings
-from effectagent.cli.app import invoke
+from effectagent.backends.agent_files import discover_agents, load_agents
+from effectagent.backends.agent_files.loading import every_agent
+from effectagent.backends.local.findings import Findings
+from effectagent.coding.cli.app import invoke
 from tests.project.support import put
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from effectagent import run_pure
-from effectagent.adapters.commands import MAX_COMMANDS, called, discover_commands, fill, find
+from effectagent.backends.local.commands import MAX_COMMANDS, called, discover_commands, fill, find
 from effectagent.kernel import Interpreter
 from tests.project.support import SAVED, put
 

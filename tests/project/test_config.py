@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from effectagent.adapters.config import Config, load_config
-from effectagent.adapters.mcp import HttpServer, StdioServer, load_mcp_config
-from effectagent.adapters.trust import is_trusted, trust
+from effectagent.backends.local.config import Config, load_config
+from effectagent.backends.mcp import HttpServer, StdioServer, load_mcp_config
+from effectagent.coding.settings.trust import is_trusted, trust
 from tests.project.support import SAVED, put
 
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from effectagent import Agent, defaults, deny
-from effectagent.adapters.agent_files import discover_agents
-from effectagent.adapters.mcp import load_mcp_config, mcp_servers
+from effectagent.backends.agent_files import discover_agents
+from effectagent.backends.mcp import load_mcp_config, mcp_servers
 from effectagent.domain import ToolResult
 from effectagent.services import Model
 from effectagent.testing.models import ScriptedModel, call

@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from effectagent import Agent, defaults
-from effectagent.adapters.hooks.around_runs import MAX_STOPS
-from effectagent.adapters.hooks.running import MAX_OUTPUT, MAX_TEXT
+from effectagent.coding.hooks.around_runs import MAX_STOPS
+from effectagent.coding.hooks.running import MAX_OUTPUT, MAX_TEXT
 from effectagent.kernel import provide
 from effectagent.presets import load_settings
 from effectagent.services import Model

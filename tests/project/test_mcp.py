@@ -10,11 +10,11 @@ import anyio
 import anyio.lowlevel
 import pytest
 
-from effectagent.adapters.mcp import HttpServer, StdioServer, mcp_servers
+from effectagent.backends.mcp import HttpServer, StdioServer, mcp_servers
+from effectagent.backends.runtimes.live import run_sync
+from effectagent.backends.runtimes.simulation import run_pure
 from effectagent.domain import Instructions, ToolError
 from effectagent.kernel import Interpreter, fail, gather, locally
-from effectagent.runtimes.live import run_sync
-from effectagent.runtimes.simulation import run_pure
 from effectagent.services import Events
 from tests.project.mcp_support import connected, mcp
 from tests.project.support import Heard
@@ -210,7 +210,7 @@ async def test_a_server_that_fails_as_it_is_cancelled_does_not_fail_the_runtime(
             await anyio.sleep_forever()
             yield
 
-    monkeypatch.setattr("effectagent.adapters.mcp.transports.Transport.stdio", stdio)
+    monkeypatch.setattr("effectagent.backends.mcp.transports.Transport.stdio", stdio)
     async with connected({"a": STDIO}) as client, anyio.create_task_group() as group:
         group.start_soon(client.run, mcp.tools())
         await started.wait()

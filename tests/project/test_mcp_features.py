@@ -13,13 +13,13 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from effectagent import Agent, Refuse, Supply, ToolContext
-from effectagent.adapters.mcp import HttpServer, mcp_servers
-from effectagent.adapters.mcp.exchange import Exchange, asker
-from effectagent.cli.commands import available
+from effectagent.backends.mcp import HttpServer, mcp_servers
+from effectagent.backends.mcp.exchange import Exchange, asker
+from effectagent.backends.runtimes.live import open_runtime
+from effectagent.coding.cli.commands import available
 from effectagent.domain import SessionInfo, ToolProgress, View, Warned
 from effectagent.kernel import around, provide
 from effectagent.layers import approvals
-from effectagent.runtimes.live import open_runtime
 from effectagent.services import Approval, Tools
 from effectagent.testing import ScriptedApproval, call
 from tests.project.mcp_support import connected, everything, mcp
@@ -305,7 +305,7 @@ async def test_a_servers_words_are_cut():
 
 
 async def test_a_paused_call_is_held_open_only_for_a_while(ovens, oven, monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.mcp.exchange.HELD_SECONDS", 0)
+    monkeypatch.setattr("effectagent.backends.mcp.exchange.HELD_SECONDS", 0)
     run = bench(ovens["old"], "interview")
     async with open_runtime(run.interpreter) as runtime:
         (question,) = (await runtime.run(AGENT.ask("Go.", session="s"))).failure().questions
@@ -315,7 +315,7 @@ async def test_a_paused_call_is_held_open_only_for_a_while(ovens, oven, monkeypa
 
 
 async def test_a_servers_event_has_a_largest_size(monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.mcp.transports._MAX_EVENT", 10_000)
+    monkeypatch.setattr("effectagent.backends.mcp.transports._MAX_EVENT", 10_000)
     server = MCPServer("oven", log_level=None)
     server.add_tool(lambda text: "x" * len(text), name="say", structured_output=False)
     with listening(lambda _: older(server.streamable_http_app())) as url:

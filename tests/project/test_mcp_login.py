@@ -19,8 +19,8 @@ from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions, Re
 from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
 
 from effectagent import Agent, defaults
-from effectagent.adapters.mcp import mcp_servers
-from effectagent.cli.app import invoke
+from effectagent.backends.mcp import mcp_servers
+from effectagent.coding.cli.app import invoke
 from effectagent.domain import ToolResult
 from effectagent.services import Events, Model
 from effectagent.testing import ScriptedModel, call
@@ -207,7 +207,7 @@ def test_logging_out_takes_the_trust_that_its_warning_asks_for(issuer, repo, cap
 
 
 def test_a_login_that_nobody_finishes_ends(issuer, monkeypatch, capfd):
-    monkeypatch.setattr("effectagent.adapters.mcp.login.LOGIN_SECONDS", 0.05)
+    monkeypatch.setattr("effectagent.backends.mcp.login.LOGIN_SECONDS", 0.05)
     monkeypatch.setattr("webbrowser.open", lambda *_, **__: True)
     assert invoke(["mcp", "login", "oven"]) == 1
     assert "Timed out" in capfd.readouterr().err.splitlines()[-1]

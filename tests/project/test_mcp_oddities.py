@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from effectagent.adapters.mcp import HttpServer, StdioServer, wire
+from effectagent.backends.mcp import HttpServer, StdioServer, wire
 from tests.project import odd_server
 from tests.project.mcp_support import connected, mcp
 from tests.project.test_mcp import SERVER
@@ -48,14 +48,14 @@ def url():
 
 @pytest.mark.parametrize("habit", ["exit", "linger"])
 async def test_a_server_that_exits_on_discover_is_started_again(habit, monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.mcp.connection._PROBE_SECONDS", 0.1)
+    monkeypatch.setattr("effectagent.backends.mcp.connection._PROBE_SECONDS", 0.1)
     async with connected({"oven": program(at_discover=habit)}) as client:
         assert (await client.call("say", '{"content": "warm"}')).text == "warm"
     assert client.warnings == []
 
 
 async def test_a_new_server_that_is_only_slow_to_start_is_kept(monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.mcp.connection._PROBE_SECONDS", 0.001)
+    monkeypatch.setattr("effectagent.backends.mcp.connection._PROBE_SECONDS", 0.001)
     async with connected({"oven": StdioServer(sys.executable, [SERVER])}) as client:
         assert (await client.call("echo", "warm")).text == "warm"
     assert client.warnings == []
@@ -116,7 +116,7 @@ async def test_one_odd_tool_never_costs_the_others():
 
 
 async def test_too_many_tools_are_refused_by_name(monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.mcp.listing.MAX_LISTED", 2)
+    monkeypatch.setattr("effectagent.backends.mcp.listing.MAX_LISTED", 2)
     servers = {"a": program(SAY * 2), "b": program(SAY * 3)}
     async with connected(servers) as client:
         assert list(await client.run(mcp.tools())) == ["mcp__a__say"]

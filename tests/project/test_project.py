@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
-from effectagent.adapters.project import LocalProject
+from effectagent.backends.local.project import LocalProject
+from effectagent.backends.runtimes.live import run_sync
+from effectagent.backends.runtimes.simulation import run_pure
 from effectagent.domain import Environment
 from effectagent.kernel import Interpreter, attempt
-from effectagent.runtimes.live import run_sync
-from effectagent.runtimes.simulation import run_pure
 from effectagent.services import Events
 from tests.project.support import SAVED, Heard, put
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from effectagent.adapters.agent_files import load_agents
+from effectagent.backends.agent_files import load_agents
+from effectagent.core.agent.profiles import is_offered, resolve
+from effectagent.core.run.permissions import FAMILIES, verdict
 from effectagent.domain import Access, Profile, Rule
-from effectagent.rules.permissions import FAMILIES, verdict
-from effectagent.rules.profiles import is_offered, resolve
 from tests.project.support import put
 
 OURS = "read write edit glob grep bash todo skill mcp__db__get_row mcp__web_x__go weigh"

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from effectagent.adapters.findings import Findings
-from effectagent.adapters.settings import read_guards
+from effectagent.backends.local.findings import Findings
+from effectagent.coding.settings import read_guards
 from tests.project.support import SAVED, put
 
 
@@ -144,7 +144,7 @@ def test_a_command_and_the_wider_instructions_reach_the_model(run, repo):
 
 
 def test_doctor_lists_what_applies_and_what_does_not(repo, user, capsys):
-    from effectagent.cli.app import invoke
+    from effectagent.coding.cli.app import invoke
 
     put(repo / ".claude/settings.json", claude(deny=["Read(a)", "WebFetch"], allow=["Bash(ls)"]))
     put(repo / ".mcp.json", '{"mcpServers": {"db": {"command": "x"}}}')

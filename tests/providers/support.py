@@ -8,10 +8,10 @@ import zlib
 import pytest
 from attrs import define, field
 
-from effectagent.adapters.providers import providers
+from effectagent.backends.providers import providers
+from effectagent.backends.runtimes.live import run_sync
 from effectagent.domain import ModelRequest, ToolResult, ToolSpec, UserMessage, Warned
 from effectagent.kernel import Interpreter, effect, provide, service
-from effectagent.runtimes.live import run_sync
 from effectagent.services import Events, Model
 from tests.standins.chat import ChatServer
 from tests.standins.messages import MessagesServer

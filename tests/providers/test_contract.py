@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 from attrs import frozen
 
-from effectagent.adapters.providers import providers
+from effectagent.backends.providers import providers
 from effectagent.domain import ModelError, ModelInfo
 from effectagent.kernel import fail, provide, succeed
 from effectagent.services import Model

@@ -7,7 +7,8 @@ import pytest
 from attrs import evolve
 
 from effectagent import Agent, defaults, deny
-from effectagent.adapters.providers.failures import refusal
+from effectagent.backends.providers.failures import refusal
+from effectagent.core.run.endings import holds_markup
 from effectagent.domain import (
     AssistantMessage,
     BudgetExceeded,
@@ -21,7 +22,6 @@ from effectagent.domain import (
 )
 from effectagent.kernel import provide
 from effectagent.layers import budget
-from effectagent.rules.endings import holds_markup
 from effectagent.services import Events
 from tests.providers.support import Heard, ask, each_api
 from tests.standins.chat import ChatServer, MistralServer, chunk

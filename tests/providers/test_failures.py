@@ -8,11 +8,11 @@ from email.utils import formatdate
 
 import pytest
 
-from effectagent.adapters.providers import connection
-from effectagent.adapters.providers.failures import refusal
+from effectagent.backends.providers import connection
+from effectagent.backends.providers.failures import refusal
+from effectagent.backends.runtimes.live import run_sync
 from effectagent.domain import AssistantMessage, ContextOverflow, ModelError, Reply, UserMessage
 from effectagent.kernel import attempt, blocking, race
-from effectagent.runtimes.live import run_sync
 from tests.providers.support import ask, complete, each_api, info, play, wired
 from tests.standins.chat import ChatServer, chunk
 from tests.standins.messages import MessagesServer

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from effectagent.adapters.keys import provider_keys
-from effectagent.adapters.providers import catalog
-from effectagent.adapters.providers.presets import PRESETS
+from effectagent.backends.keys import provider_keys
+from effectagent.backends.providers import catalog
+from effectagent.backends.providers.presets import PRESETS
 from effectagent.domain import (
     AssistantMessage,
     Image,

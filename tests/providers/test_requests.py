@@ -7,9 +7,10 @@ from itertools import pairwise
 import pytest
 from attrs import evolve
 
-from effectagent.adapters.providers.chat import Chat
-from effectagent.adapters.providers.messages import Messages
-from effectagent.adapters.providers.responses import Responses
+from effectagent.backends.providers.chat import Chat
+from effectagent.backends.providers.messages import Messages
+from effectagent.backends.providers.responses import Responses
+from effectagent.backends.runtimes.live import run_sync
 from effectagent.domain import (
     AssistantMessage,
     Image,
@@ -19,7 +20,6 @@ from effectagent.domain import (
     ToolResult,
     UserMessage,
 )
-from effectagent.runtimes.live import run_sync
 from tests.providers.support import (
     HELLO,
     TOOLS,
@@ -50,7 +50,7 @@ def looking(_):
 
 @each_api
 def test_each_request_extends_the_last_over_one_connection(api, monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.providers.router._DRAIN_SECONDS", 60)
+    monkeypatch.setattr("effectagent.backends.providers.router._DRAIN_SECONDS", 60)
 
     def program():
         history = [HELLO]

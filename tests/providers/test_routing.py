@@ -8,10 +8,10 @@ import anyio
 import openai
 import pytest
 
-from effectagent.adapters.providers import PROVIDERS, catalog, model_problem, providers
+from effectagent.backends.providers import PROVIDERS, catalog, model_problem, providers
+from effectagent.backends.runtimes.live import run, run_sync
 from effectagent.domain import AssistantMessage, ModelInfo, Reply, Usage
 from effectagent.kernel import gather
-from effectagent.runtimes.live import run, run_sync
 from tests.providers.support import MODEL, ask, aws_frame, complete, each_api, info, wired
 from tests.standins.chat import ChatServer, chunk
 from tests.standins.messages import MessagesServer
@@ -238,8 +238,8 @@ def test_opening_the_layer_imports_no_sdk():
     code = """if True:
         import sys
         from effectagent.kernel import succeed
-        from effectagent.runtimes.live import run_sync
-        from effectagent.adapters.providers import providers
+        from effectagent.backends.runtimes.live import run_sync
+        from effectagent.backends.providers import providers
         from effectagent.kernel import Interpreter, provide
         from effectagent.services import Events
         class Quiet:

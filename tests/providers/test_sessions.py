@@ -7,7 +7,7 @@ import pytest
 from attrs import evolve
 
 from effectagent import Agent, defaults
-from effectagent.adapters.providers import providers
+from effectagent.backends.providers import providers
 from effectagent.domain import AssistantMessage, ModelError, ToolCall, ToolResult
 from tests.providers.support import APIS, each_api
 from tests.standins.server import call, in_turn

@@ -15,7 +15,7 @@ from google.protobuf.struct_pb2 import Value
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from effectagent import Agent, ToolError, allow, defaults, run, run_sync
-from effectagent.adapters.a2a import remote_agents
+from effectagent.backends.a2a import remote_agents
 from effectagent.domain import AgentSpec
 from effectagent.kernel import blocking, gather, race, service
 from effectagent.services import Model, Remote, Store
@@ -166,7 +166,7 @@ def test_a_server_that_takes_only_its_own_contexts():
 @pytest.fixture
 def unhurried(monkeypatch):
     """A stall must not use up the time that a cancelled call has to tell the server."""
-    monkeypatch.setattr("effectagent.adapters.a2a.client._GRACE", WAIT)
+    monkeypatch.setattr("effectagent.backends.a2a.client._GRACE", WAIT)
 
 
 @backends
@@ -217,7 +217,7 @@ def waits(monkeypatch):
             await anyio.sleep(0.001)
 
     asked = []
-    monkeypatch.setattr("effectagent.adapters.a2a.client.anyio", Quick())
+    monkeypatch.setattr("effectagent.backends.a2a.client.anyio", Quick())
     return asked
 
 
@@ -348,8 +348,8 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
 
 def test_the_sdks_are_not_imported_until_used():
     code = (
-        "import sys, effectagent, effectagent.serving.a2a, effectagent.layers.spans;"
-        "import effectagent.cli.serve;"
+        "import sys, effectagent, effectagent.backends.a2a.app, effectagent.features.tracing;"
+        "import effectagent.coding.cli.serve;"
         "effectagent.run_sync(effectagent.kernel.succeed(1), effectagent.defaults());"
         "print({'a2a', 'httpx2', 'starlette', 'uvicorn', 'opentelemetry'} & set(sys.modules))"
     )

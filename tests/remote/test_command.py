@@ -14,13 +14,13 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from effectagent.cli.app import invoke
+from effectagent.coding.cli.app import invoke
 from tests.remote.support import WAIT
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call
 
 TOKEN = "token-0123456789"
-CLI = [sys.executable, "-c", "from effectagent.cli import main; main()"]
+CLI = [sys.executable, "-c", "from effectagent.coding.cli import main; main()"]
 
 
 @pytest.fixture(autouse=True)

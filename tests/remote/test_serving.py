@@ -15,11 +15,11 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from effectagent import Agent, ask, run_sync
+from effectagent.backends.a2a.app import a2a_app
 from effectagent.domain import ModelError
 from effectagent.kernel import service
 from effectagent.presets import approvals
 from effectagent.services import Store
-from effectagent.serving.a2a import a2a_app
 from effectagent.testing import FunctionModel, ScriptedModel, call, doubles
 from tests.remote.support import WAIT, listening
 
@@ -180,7 +180,7 @@ async def test_mounted_in_another_app():
 
 
 async def test_only_recent_tasks_are_kept(monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.a2a.server.MAX_FINISHED", 2)
+    monkeypatch.setattr("effectagent.backends.a2a.server.MAX_FINISHED", 2)
     with serving() as url:
         async with connect(url) as client:
             oldest, *rest = [await send(client, "hi") for _ in range(3)]
@@ -235,7 +235,7 @@ def test_bad_requests_get_errors():
 
 
 async def test_a_served_agents_runs_wait_for_room(monkeypatch):
-    monkeypatch.setattr("effectagent.adapters.a2a.server.MAX_RUNNING", 1)
+    monkeypatch.setattr("effectagent.backends.a2a.server.MAX_RUNNING", 1)
     heard, going = [], threading.Event()
 
     async def slowly(request):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from effectagent import Agent, run_sync
-from effectagent.adapters.stores import sqlite_schema
+from effectagent.backends.stores import sqlite_schema
 from effectagent.domain import SessionInfo
 from effectagent.presets import store
 from effectagent.testing import ScriptedModel, call, doubles

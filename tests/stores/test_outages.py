@@ -10,8 +10,8 @@ import pytest
 from anyio.to_thread import run_sync as aside
 
 from effectagent import Agent, open_runtime
-from effectagent.adapters.stores import postgres_claims
-from effectagent.adapters.stores.postgres_pool import Connection
+from effectagent.backends.stores import postgres_claims
+from effectagent.backends.stores.postgres_pool import Connection
 from effectagent.domain import Record, SessionBusy, SessionInfo
 from effectagent.domain.log import Began
 from effectagent.kernel import Clock, Interpreter, gather, provide
@@ -166,7 +166,7 @@ def test_a_write_whose_answer_is_lost_counts_once(url, monkeypatch):
 
 def test_a_lock_that_is_never_let_go_is_named(url, monkeypatch):
     on(url, FILL).unwrap()
-    monkeypatch.setattr("effectagent.adapters.stores.postgres_pool.LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("effectagent.backends.stores.postgres_pool.LOCK_SECONDS", 0.05)
     with psycopg.connect(url) as other:
         other.execute("LOCK effectagent_sessions")
         assert "lock timeout" in on(url, write("b", 1, None)).failure().message

@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pytest
 
-from effectagent.adapters.stores import index
+from effectagent.backends.stores import index
 from effectagent.domain import Record, SessionInfo, UserMessage, log
+from effectagent.features.recall import search
 from effectagent.kernel import effect, gather
-from effectagent.rules import search
 from tests.stores.support import STORE, on
 
 

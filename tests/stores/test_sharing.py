@@ -3,7 +3,7 @@
 import pytest
 
 from effectagent import Agent, run_sync
-from effectagent.agent import following, sessions
+from effectagent.core.session import following, sessions
 from effectagent.kernel import gather, race, service, sleep
 from effectagent.kernel.effects import effect
 from effectagent.presets import store

@@ -4,12 +4,12 @@ import json
 
 from returns.result import Failure
 
-from effectagent.adapters.files import LocalFiles
-from effectagent.adapters.shell import LocalShell
+from effectagent.backends.local.files import LocalFiles
+from effectagent.backends.local.shell import LocalShell
+from effectagent.backends.runtimes.live import run_sync
+from effectagent.core.run.permissions import verdict
 from effectagent.domain import Profile, SessionInfo, View
 from effectagent.kernel import Interpreter
-from effectagent.rules.permissions import verdict
-from effectagent.runtimes.live import run_sync
 from effectagent.services import Project, ToolContext, ToolOutput
 from effectagent.services.system import Files, Shell
 

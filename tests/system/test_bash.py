@@ -4,8 +4,8 @@ import tracemalloc
 import anyio
 import pytest
 
-from effectagent.runtimes.live import run
-from effectagent.tools.bash import bash
+from effectagent.backends.runtimes.live import run
+from effectagent.coding.tools.bash import bash
 from tests.system.harness import call, calling, local
 from tests.timing import limits
 

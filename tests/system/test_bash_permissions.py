@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from effectagent.backends.runtimes.live import run_sync
+from effectagent.coding.tools.bash import bash
 from effectagent.domain.permissions import allow, ask, deny
-from effectagent.runtimes.live import run_sync
-from effectagent.tools.bash import bash
 from tests.system.harness import context, judge, local
 
 ONLY_GIT = [

@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from effectagent.runtimes.live import run_sync
-from effectagent.runtimes.simulation import run_pure
+from effectagent.backends.runtimes.live import run_sync
+from effectagent.backends.runtimes.simulation import run_pure
+from effectagent.coding.tools.bash import bash
+from effectagent.coding.tools.files import edit, read, write
+from effectagent.coding.tools.search import glob, grep
 from effectagent.services.system import Exit, Files, Shell
 from effectagent.testing.system import MemoryFiles, ScriptedShell
-from effectagent.tools.bash import bash
-from effectagent.tools.files import edit, read, write
-from effectagent.tools.search import glob, grep
 from tests.system.harness import calling, fill, local
 
 FILES = {"a.txt": "one\ntwo", "src/b.py": b"two\r\n", ".gitignore": "*.o", "c.o": "two", ".env": ""}
@@ -51,7 +51,8 @@ def test_a_shell_from_a_function():
 
 def test_importing_loads_nothing_heavy():
     code = (
-        "import sys, effectagent.testing.system, effectagent.tools.search, effectagent.tools.bash\n"
+        "import sys, effectagent.testing.system\n"
+        "import effectagent.coding.tools.search, effectagent.coding.tools.bash\n"
         "print({'pytest', 'regex', 'pathspec', 'charset_normalizer'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

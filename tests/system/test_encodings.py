@@ -5,8 +5,8 @@ from itertools import product
 
 import pytest
 
-from effectagent.rules.text import decode
-from effectagent.tools.replace import replace
+from effectagent.backends.local.decoding import decode
+from effectagent.coding.tools.replace import replace
 
 FRAMES = ["{}", "{}\n", '# {}\ndeny = ["bash:rm *"]\n', '{{"note": "{}"}}', "x = 1\r\n# {}\r\n"]
 SYMBOLS = [

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from effectagent import Agent, allow, deny, run_pure, tool
+from effectagent.coding.tools.files import edit, read
 from effectagent.domain import ToolCall, ToolSpec
-from effectagent.rules.mending import mend
+from effectagent.features.mending import mend
+from effectagent.presets.builtins import BUILTIN, builtin
 from effectagent.testing import MemoryFiles, ScriptedModel, ScriptedShell, doubles
 from effectagent.testing import call as reply
-from effectagent.tools import BUILTIN, builtin
-from effectagent.tools.files import edit, read
 from tests.system.harness import call, fill
 
 

@@ -1,9 +1,9 @@
 import pytest
 
+from effectagent.coding.tools.files import edit, read, write
+from effectagent.coding.tools.search import glob, grep
+from effectagent.core.run.permissions import matches
 from effectagent.domain.permissions import allow, ask, deny
-from effectagent.rules.permissions import matches
-from effectagent.tools.files import edit, read, write
-from effectagent.tools.search import glob, grep
 from tests.system.harness import call, fill, judge
 
 

@@ -5,11 +5,11 @@ import tracemalloc
 
 import pytest
 
-from effectagent.rules.tokens import estimate, schema_text
-from effectagent.tools import files
-from effectagent.tools.bash import bash
-from effectagent.tools.files import edit, read, write
-from effectagent.tools.search import glob, grep
+from effectagent.coding.tools import files
+from effectagent.coding.tools.bash import bash
+from effectagent.coding.tools.files import edit, read, write
+from effectagent.coding.tools.search import glob, grep
+from effectagent.core.session.tokens import estimate, schema_text
 from tests.system.harness import call, fill
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

@@ -6,8 +6,8 @@ import warnings
 import pytest
 
 from effectagent import Agent, allow, deny, run_pure
-from effectagent.adapters.agent_files import load_agents
-from effectagent.adapters.agent_files.spelling import parse_rule
+from effectagent.backends.agent_files import load_agents
+from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.domain import Access, AgentSpec, Rule
 from effectagent.rules import verdict
 from effectagent.testing import MemoryFiles, ScriptedModel, ScriptedShell, call, doubles

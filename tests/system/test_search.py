@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from effectagent.tools import search
-from effectagent.tools.search import glob, grep
+from effectagent.coding.tools import search
+from effectagent.coding.tools.search import glob, grep
 from tests.system.harness import call, fill
 
 TREE = ["a.py", ".hidden", "src/b.py", "src/c.md", "src/deep/d.py", "app/[id]/e.ts", "x.py/f"]

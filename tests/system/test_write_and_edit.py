@@ -3,9 +3,9 @@ import os
 
 import pytest
 
+from effectagent.backends.runtimes.live import run_sync
+from effectagent.coding.tools.files import edit, write
 from effectagent.kernel import gather
-from effectagent.runtimes.live import run_sync
-from effectagent.tools.files import edit, write
 from tests.system.harness import call, calling, fill, local
 
 

@@ -4,10 +4,10 @@ import os
 import stat
 
 from effectagent import Agent, allow
+from effectagent.backends.runtimes.live import run_sync
 from effectagent.kernel import provide, service
 from effectagent.layers import checkpoints, on_event
 from effectagent.presets import defaults
-from effectagent.runtimes.live import run_sync
 from effectagent.services import Model, Sessions
 from effectagent.testing import ScriptedModel, call
 

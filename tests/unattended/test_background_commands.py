@@ -7,13 +7,13 @@ import anyio
 import pytest
 
 from effectagent import Agent, allow, deny, open_runtime, run_pure
-from effectagent.agent.jobs import commands
 from effectagent.domain import JobFinished, ToolResult, Warned
+from effectagent.features.jobs import commands
+from effectagent.features.jobs.services import MAX_UNREAD
 from effectagent.kernel import around, locally, provide, sleep
 from effectagent.layers import checkpoints, sandbox
 from effectagent.presets import defaults, on_event
 from effectagent.services import Exit, Model, Shell, Tools
-from effectagent.services.jobs import MAX_UNREAD
 from effectagent.testing import ScriptedModel, ScriptedShell, call, crash_everywhere, doubles
 from tests.servers import find
 from tests.unattended.desk import tree

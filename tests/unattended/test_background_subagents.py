@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from effectagent import CompactionConfig, ask, deny, open_runtime, run_pure
+from effectagent.backends.runtimes.simulation import EPOCH, Simulation
 from effectagent.domain import (
     BudgetExceeded,
     JobFinished,
@@ -16,6 +17,8 @@ from effectagent.domain import (
     ToolFinished,
 )
 from effectagent.domain.log import Prompted, Reaped
+from effectagent.features.jobs.services import Jobs
+from effectagent.features.jobs.state import MAX_JOBS
 from effectagent.kernel import (
     Clock,
     TimedOut,
@@ -30,10 +33,7 @@ from effectagent.kernel import (
 from effectagent.kernel.calls import Scheduler
 from effectagent.layers import budget
 from effectagent.presets import approvals, on_event
-from effectagent.rules.jobs import MAX_JOBS
-from effectagent.runtimes.simulation import EPOCH, Simulation
 from effectagent.services import Sessions, Store
-from effectagent.services.jobs import Jobs
 from effectagent.testing import call, crash_everywhere, delays, doubles, simulate
 from effectagent.testing.faults import cancellation, failed_writes, rate_limits
 from tests.unattended.plans import NOTICE, behind, following, job, team

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from effectagent.cli.app import invoke
+from effectagent.coding.cli.app import invoke
 from effectagent.testing import call
 from tests.cli.harness import Cli
 from tests.servers import find

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from effectagent import Agent, allow, run_pure
-from effectagent.adapters.checkpoints import restoring, scanning
-from effectagent.agent import rewinding
+from effectagent.coding.undo import restoring, scanning
+from effectagent.core.session import rewinding
 from effectagent.domain import Warned
 from effectagent.kernel import Interpreter, effect, provide, race, service, sleep
 from effectagent.layers import checkpoints
@@ -200,14 +200,14 @@ def test_a_checkpoint_that_cannot_be_taken_warns_once_and_the_run_goes_on(desk, 
 
 def test_a_git_that_hangs_is_given_up(desk, monkeypatch):
     os.mkfifo(desk.work / ".gitignore")
-    monkeypatch.setattr("effectagent.adapters.checkpoints.git.MAX_SECONDS", 0.3)
+    monkeypatch.setattr("effectagent.coding.undo.git.MAX_SECONDS", 0.3)
     desk.turn("touch c")
     assert "is stuck" in next(e.message for e in desk.events if isinstance(e, Warned))
 
 
 def test_a_lock_that_is_never_let_go_is_given_up(desk, monkeypatch):
     desk.turn("touch c")
-    monkeypatch.setattr("effectagent.adapters.checkpoints.git.MAX_SECONDS", 0.05)
+    monkeypatch.setattr("effectagent.coding.undo.git.MAX_SECONDS", 0.05)
     with next(desk.kept.glob("*.lock")).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         desk.turn("touch d")

@@ -11,13 +11,13 @@ import anyio
 import pytest
 
 from effectagent import Agent, allow, ask, deny
-from effectagent.confinement import arguments, survey
-from effectagent.confinement.policy import Policy, Reach
+from effectagent.backends.runtimes.live import run, run_sync
+from effectagent.coding.sandbox import arguments, survey
+from effectagent.coding.sandbox.policy import Policy, Reach
 from effectagent.domain import ToolResult
 from effectagent.kernel import around, effect, gather, provide, service, sleep
 from effectagent.layers import checkpoints, sandbox
 from effectagent.presets import defaults
-from effectagent.runtimes.live import run, run_sync
 from effectagent.services import Files, Model, Shell
 from effectagent.testing import ScriptedModel, call
 from tests.servers import find, until
@@ -231,7 +231,7 @@ def test_everything_dies_with_the_process_even_on_sigkill(work, tmp_path):
     program = (
         "from effectagent.kernel import service; from effectagent.layers import sandbox\n"
         "from effectagent.presets import defaults; from effectagent.services import Shell\n"
-        "from effectagent.runtimes.live import run_sync\n"
+        "from effectagent.backends.runtimes.live import run_sync\n"
         "line = \"setsid flock held sh -c 'touch up; sleep 100' & wait\"\n"
         "run_sync(service(Shell).run(line, 100), defaults().add(sandbox()))"
     )

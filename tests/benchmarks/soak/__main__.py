@@ -202,7 +202,7 @@ def main():
         help="take each of these guards away in turn, and pass only if the ledger notices",
     )
     options = parser.parse_args()
-    fleet = ["effectagent.fleet.client", "effectagent.runtimes.temporal.worker"]
+    fleet = ["effectagent.backends.temporal.remote_loop", "effectagent.backends.temporal.worker"]
     FORKS.set_forkserver_preload([world.__name__, *fleet * ("temporal" in options.stores)])
     with ExitStack() as servers:
         postgres = servers.enter_context(Postgres()) if {*options.stores} - {"sqlite"} else None

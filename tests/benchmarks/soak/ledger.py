@@ -9,9 +9,9 @@ import os
 from collections import Counter, defaultdict
 from itertools import groupby
 
+from effectagent.core.session.events import events_of
+from effectagent.core.session.fold import apply
 from effectagent.domain import View, log
-from effectagent.rules.events import events_of
-from effectagent.rules.fold import apply
 
 
 class Ledger:

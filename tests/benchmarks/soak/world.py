@@ -12,9 +12,9 @@ import anyio.to_thread
 from returns.result import Failure
 
 from effectagent import Agent, CompactionConfig, ask, open_runtime, tool
-from effectagent.adapters import codec
-from effectagent.adapters.stores import postgres, sqlite  # noqa: F401  Loaded before the forks.
-from effectagent.agent import following
+from effectagent.backends import codec
+from effectagent.core.session import following
+from effectagent.core.session.cursors import Mark
 from effectagent.domain import (
     Paused,
     QuestionClosed,
@@ -25,7 +25,6 @@ from effectagent.domain import (
 )
 from effectagent.kernel import Interpreter, around, provide, service, sleep
 from effectagent.presets import approvals, core, on_event, store, temporal, work
-from effectagent.rules.cursors import Mark
 from effectagent.services import Loop, Model, Sessions, Store
 from effectagent.testing import FunctionModel, call
 from tests.benchmarks.soak.ledger import Ledger, name_of
@@ -261,7 +260,7 @@ def serve(jobs, path, db, address, broken):
         (await work(agent, interpreter, address)).unwrap()
 
     if address:
-        from effectagent.runtimes.temporal.client import silence_sdk
+        from effectagent.backends.temporal.client import silence_sdk
 
         silence_sdk()
     anyio.run(be_app if jobs else be_worker)

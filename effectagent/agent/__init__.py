@@ -1,1 +1,0 @@
-"""The agent, as pure effect programs. Start with `loop`."""

@@ -1,0 +1,1 @@
+"""What speaks to the outside: runtimes, providers, stores, protocols and people's files."""

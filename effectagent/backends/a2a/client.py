@@ -1,0 +1,168 @@
+"""One conversation with a remote agent.
+
+It polls rather than streams: every server supports that, a dropped connection loses nothing, and
+the task's id comes at once, which is what a cancellation needs.
+"""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+
+import anyio
+import httpx2
+from a2a.client import Client, ClientCallContext
+from a2a.helpers import new_text_message
+from a2a.types import (
+    CancelTaskRequest,
+    GetTaskRequest,
+    Message,
+    Role,
+    SendMessageRequest,
+    Task,
+    TaskState,
+)
+from a2a.utils.errors import A2AError, InvalidParamsError
+
+from effectagent.backends.a2a.connection import PATIENCE, Problem, connected
+from effectagent.backends.a2a.parts import text_of
+
+__all__ = ["Conversation", "Problem"]
+
+_GRACE = 2  # Seconds that a cancelled call may take to learn its task's id, and to cancel it.
+_MISSED_POLLS = 10  # In a row. A server that only asks us to slow down has missed none.
+_LONGEST_WAIT = 60  # Seconds, whatever a Retry-After says.
+_UNDER_WAY = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
+_ENDINGS = {
+    TaskState.TASK_STATE_FAILED: "failed",
+    TaskState.TASK_STATE_CANCELED: "cancelled the task",
+    TaskState.TASK_STATE_REJECTED: "rejected the task",
+    TaskState.TASK_STATE_AUTH_REQUIRED: "needs further authorisation",
+}
+
+
+class Conversation:
+    def __init__(self, key: str) -> None:
+        # Derived, so that another process continues it. A server may answer with its own.
+        self._context = str(uuid.uuid5(uuid.NAMESPACE_URL, ascii(key)))
+        self._asking: Task | None = None  # A task that waits for the next prompt.
+        self._reply: Task | Message | None = None
+
+    async def ask(self, url: str, headers: Mapping[str, str], prompt: str, seconds: float) -> str:
+        """The agent's answer. Raises `Problem` for every way in which there is none."""
+        try:
+            with anyio.move_on_after(seconds):
+                async with connected(url, headers) as client:
+                    return self._answer(await self._exchange(client, prompt))
+        except Exception as error:
+            raise Problem(_explain(error)) from None
+        raise Problem(f"timed out after {seconds:g} s, and may have done some of the work")
+
+    async def _exchange(self, client: Client, prompt: str) -> Task | Message:
+        asking, self._asking, self._reply = self._asking, None, None
+
+        def is_pending(task: Task) -> bool:
+            # A server may repeat its question before it takes up our answer.
+            repeats = asking and task.status.HasField("message") and task.status == asking.status
+            return task.status.state in _UNDER_WAY or bool(repeats)
+
+        try:
+            reply = await self._deliver(client, prompt, asking.id if asking else None)
+            delay, missed, asked = 0.02, 0, 0.0
+            while isinstance(reply, Task) and is_pending(reply):
+                await anyio.sleep(max(delay, asked))
+                delay = min(delay * 1.5, 2)
+                try:
+                    request, call = GetTaskRequest(id=reply.id), ClientCallContext(timeout=PATIENCE)
+                    task = await client.get_task(request, context=call)
+                    if not task.id:  # The SDK reads any stray JSON as an empty task.
+                        raise ValueError("it is not a task")
+                    reply = self._reply = task
+                    missed, asked = 0, 0
+                except Problem:
+                    raise
+                except Exception as error:  # The task goes on, whatever became of this poll.
+                    status, asked = _status_and_wait(error)
+                    if (missed := missed + (status != 429)) == _MISSED_POLLS:
+                        raise
+            return reply
+        finally:
+            if isinstance(self._reply, Task) and is_pending(self._reply):
+                with anyio.move_on_after(_GRACE, shield=True), suppress(Exception):
+                    await client.cancel_task(CancelTaskRequest(id=self._reply.id))
+
+    async def _deliver(self, client: Client, prompt: str, task: str | None) -> Task | Message:
+        """Send, and if cancelled meanwhile wait a little for the reply, which names the task."""
+        scope, done = anyio.CancelScope(shield=True), anyio.Event()
+
+        async def send(context: str | None) -> None:
+            message = new_text_message(prompt, None, context, task, Role.ROLE_USER)
+            async for event in client.send_message(SendMessageRequest(message=message)):
+                self._reply = event.task if event.HasField("task") else event.message
+                self._context = self._reply.context_id or self._context
+
+        async def sending() -> None:
+            with scope:
+                try:
+                    await send(self._context)
+                except InvalidParamsError:  # Some servers take only contexts that they made.
+                    await send(None)
+            done.set()
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(sending)
+            try:
+                await done.wait()
+            finally:
+                scope.deadline = anyio.current_time() + _GRACE
+        assert self._reply is not None
+        return self._reply
+
+    def _answer(self, reply: Task | Message) -> str:
+        if isinstance(reply, Message):
+            return text_of(reply.parts)
+        state, said = reply.status.state, text_of(reply.status.message.parts)
+        # An artifact's parts are often the chunks of one stream.
+        made = [(each.name, body) for each in reply.artifacts if (body := text_of(each.parts, ""))]
+        texts = [f"{name}:\n{body}" if name and len(made) > 1 else body for name, body in made]
+        repeated = any(said == body for _, body in made)
+        text = "\n\n".join([*texts, said] if said and not repeated else texts)
+        if state == TaskState.TASK_STATE_INPUT_REQUIRED:
+            self._asking = reply
+            return f"{text}\n\n[It needs more input: continue this task to give it.]".lstrip()
+        if state != TaskState.TASK_STATE_COMPLETED:
+            ending = _ENDINGS.get(state, "sent a task in no known state")
+            raise Problem(f"{ending}: {said}" if said else ending)
+        spoken = (m for m in reversed(reply.history) if m.role == Role.ROLE_AGENT)
+        return text or text_of(next(spoken, Message()).parts)
+
+
+def _status_and_wait(error: BaseException) -> tuple[int | None, float]:
+    """The HTTP status of a failed poll, and the seconds that the server asked us to wait."""
+    if not isinstance(cause := error.__cause__, httpx2.HTTPStatusError):
+        return None, 0
+    asked = cause.response.headers.get("retry-after", "")
+    seconds = float(asked) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked) else 0
+    return cause.response.status_code, min(seconds, _LONGEST_WAIT)
+
+
+def _explain(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    cause = error.__cause__ or error
+    if isinstance(error, Problem):
+        return str(error)
+    if isinstance(cause, httpx2.HTTPStatusError):
+        status = cause.response.status_code
+        advice = ": check its headers" if status in (401, 403) else ""
+        return f"answered HTTP {status} {httpx2.codes.get_reason_phrase(status)}{advice}"
+    if isinstance(cause, httpx2.RequestError):
+        where = cause.request.url.netloc.decode()
+        return f"cannot be reached at {where}: {str(cause) or type(cause).__name__}"
+    if isinstance(cause, httpx2.InvalidURL):
+        return "has an address that is not valid"
+    if isinstance(error, A2AError) and error is cause:
+        return f"reported an error: {error}"
+    return f"sent a reply that is not valid A2A ({type(cause).__name__})"

@@ -1,0 +1,72 @@
+"""An agent as an AG-UI server. The protocol's SDK is imported only when one is made."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from effectagent.backends.runtimes.runtime import Runtime
+from effectagent.core.run.basics import Nobody
+from effectagent.extras import MissingExtra, require
+from effectagent.kernel import Interpreter, provide
+from effectagent.presets.wiring import defaults
+from effectagent.services import Approval
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+    from starlette.requests import Request
+
+    from effectagent.core.agent.agent import Agent
+
+
+def ag_ui_app(
+    agent: Agent[Any],
+    interpreter: Interpreter | Runtime | None = None,
+    *,
+    token: str | None = None,
+    identify: Callable[[Request], Awaitable[tuple[str, object]]] | None = None,
+) -> Starlette:
+    """An ASGI app that serves `agent` to AG-UI front ends, on asyncio. A thread is a session.
+
+    With neither `token` nor `identify`, only programs on this machine are served.
+
+    Args:
+        interpreter: What to run on, or a `Runtime` that your application has open already.
+        token: The bearer token that callers must send.
+        identify: Your own check of each request. It gives the caller's owner and dependencies,
+            or raises Starlette's `HTTPException` to refuse.
+    """
+    require("ag-ui")
+    from effectagent.backends.ag_ui.server import application
+
+    if agent.deps is not None and identify is None:
+        raise TypeError("this agent has dependencies: pass identify=, which gives them")
+    return application(agent, interpreter or defaults(), token, identify)
+
+
+def add_route(app: Starlette, agent: Agent[Any], folder: Path, *, asks: bool) -> None:
+    """Serve /ag-ui in an `a2a_app`, behind its guard and on its runtime."""
+    from starlette.responses import PlainTextResponse
+    from starlette.routing import Route
+
+    async def runtime() -> Runtime:
+        return cast("Runtime", app.state.runtimes[0])
+
+    async def identify(_: Request) -> tuple[str, None]:
+        """The threads have an owner, so no choice of id reaches a session not served here."""
+        served = ascii((str(folder), (agent.role or agent).name))
+        return f"ag-ui-{hashlib.sha256(served.encode()).hexdigest()[:16]}", None
+
+    endpoint: Callable[..., Any]
+    try:
+        require("ag-ui")
+    except MissingExtra as error:
+        endpoint = PlainTextResponse(str(error), 501)
+    else:
+        from effectagent.backends.ag_ui.server import Endpoint
+
+        approval = None if asks else provide(Approval).value(Nobody())
+        endpoint = Endpoint(agent, runtime, identify, approval)
+    app.router.routes.append(Route("/ag-ui", endpoint, methods=["POST"]))

@@ -1,0 +1,144 @@
+"""AG-UI over HTTP: one POST is one run of the protocol, answered as server-sent events."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any, TypeAlias
+
+import anyio
+from ag_ui import core as ui
+from ag_ui.encoder import EventEncoder
+from attrs import define, frozen
+from pydantic import ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from effectagent.backends.ag_ui.exchange import Exchange
+from effectagent.backends.http_guard import Guard, check_token
+from effectagent.backends.runtimes.runtime import Runtime, open_runtime
+from effectagent.core.agent.agent import Agent
+from effectagent.core.session.owner_rules import check_owner
+from effectagent.kernel import Interpreter, Layer
+
+Identify: TypeAlias = Callable[[Request], Awaitable[tuple[str, object]]]
+_QUIET_SECONDS = 15  # Proxies close a connection that is silent for long.
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+def application(
+    agent: Agent[Any], where: Interpreter | Runtime, token: str | None, identify: Identify | None
+) -> Starlette:
+    check_token(token)
+    host = _Host(where)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        await host.runtime()
+        yield
+        await host.close()
+
+    route = Route("/{path:path}", Endpoint(agent, host.runtime, identify), methods=["POST"])
+    guard = Middleware(Guard, token, vouched=identify is not None)
+    return Starlette(routes=[route], middleware=[guard], lifespan=lifespan)
+
+
+@frozen
+class Endpoint:
+    """The ASGI app behind the route. It checks nobody's right to call, but for `identify`."""
+
+    agent: Agent[Any]
+    runtime: Callable[[], Awaitable[Runtime]]
+    identify: Identify | None = None
+    approval: Layer | None = None  # Answers in the front end's place.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        # Another site's page can post a form with the user's cookies, but it cannot post JSON.
+        if not request.headers.get("content-type", "").lower().startswith("application/json"):
+            raise HTTPException(415, "Send a RunAgentInput as application/json.")
+        owner, deps = await _caller(self.identify, request) if self.identify else (None, None)
+        try:
+            given = ui.RunAgentInput.model_validate_json(await request.body())
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"])) or "the body"
+            raise HTTPException(422, f"Not a RunAgentInput: {place}: {first['msg']}") from None
+        exchange = Exchange(self.agent, await self.runtime(), given, owner, deps, self.approval)
+        await _EventStream(exchange.events())(scope, receive, send)
+
+
+async def _caller(identify: Identify, request: Request) -> tuple[str, object]:
+    """No owner most likely means a missing header, and must not open everybody's threads."""
+    owner, deps = await identify(request)
+    try:
+        check_owner("" if owner is None else owner)
+    except ValueError as error:
+        raise HTTPException(401, f"The caller has no name: {error}") from None
+    return owner, deps
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, events: AsyncGenerator[ui.BaseEvent, None]) -> None:
+        super().__init__((), headers=_HEADERS, media_type=EventEncoder().get_content_type())
+        self._events = events
+
+    async def stream_response(self, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        async def keep_alive() -> None:
+            with suppress(OSError):
+                while True:
+                    await anyio.sleep(_QUIET_SECONDS)
+                    await write(":\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        beating = asyncio.create_task(keep_alive())
+        try:
+            async with aclosing(self._events):
+                async for event in self._events:
+                    await write(EventEncoder().encode(event))
+        finally:
+            beating.cancel()
+        await write("", more=False)
+
+
+@define
+class _Host:
+    """A mounted app gets no lifespan, so its runtime opens at first use, in a task of its own."""
+
+    _where: Interpreter | Runtime
+    _task: asyncio.Task[None] | None = None
+    _opened: asyncio.Future[Runtime] | None = None
+
+    async def runtime(self) -> Runtime:
+        if isinstance(self._where, Runtime):
+            return self._where
+        if not (self._opened and self._task and not self._task.done()):
+            self._opened = asyncio.get_running_loop().create_future()
+            self._task = asyncio.create_task(_hold(self._where, self._opened))
+        return await asyncio.shield(self._opened)
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+
+async def _hold(interpreter: Interpreter, opened: asyncio.Future[Runtime]) -> None:
+    try:
+        async with open_runtime(interpreter) as runtime:
+            opened.set_result(runtime)
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+    except Exception as error:
+        if opened.done():
+            raise
+        opened.set_exception(error)

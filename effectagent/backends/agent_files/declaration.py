@@ -1,0 +1,250 @@
+"""From the text of one file to an `AgentSpec`.
+
+A bad value costs only its own key, with one warning. A bad restriction costs every tool.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from attrs import evolve, frozen
+
+from effectagent.backends.agent_files import compaction, keys, restrictions, tool_names
+from effectagent.backends.agent_files.restrictions import Restriction
+from effectagent.backends.local.front_matter import Field, parse
+from effectagent.backends.rules.dead import idle_pattern
+from effectagent.backends.rules.plan_mode import PLAN
+from effectagent.domain import AgentSpec
+from effectagent.domain.policy import InvalidSetting, whole
+
+Note: TypeAlias = Callable[[int, str, str], None]
+
+MAX_NAME = 200
+_MODES = ("primary", "subagent", "all")
+_RESTRICTIONS = ("tools", "permission", "permissionMode", "disallowedTools")  # Later rules win.
+_ENTRIES = {*tool_names.BUILT_IN, "outside", "webfetch", "*", "allow", "ask", "deny"}
+_BURIED = re.compile(r"^[ -]*(tools|disallowedTools|permissions?|compaction) *[:=]", re.MULTILINE)
+
+
+def _mode(value: object) -> str:
+    word = str(value).strip().lower()
+    if word in ("agent", "ask", "edit"):  # Copilot's chat modes.
+        return "all"
+    if word not in _MODES:
+        raise InvalidSetting("", f"{value!r:.40} is not a mode ({keys.nearest(word, _MODES)})")
+    return word
+
+
+def _models(value: object) -> tuple[str, ...]:
+    found = restrictions.names([value] if isinstance(value, str) else value)
+    return tuple(name for name in found if name.lower() != "inherit")
+
+
+def _number(most: float) -> Callable[[Any], float]:
+    def check(value: Any) -> float:
+        if type(value) not in (int, float) or not 0 <= value <= most:
+            raise InvalidSetting("", f"must be a number from 0 to {most}, not {value!r:.40}")
+        return float(value)
+
+    return check
+
+
+def _switch(value: object) -> object:
+    if not isinstance(compaction.flag(value), bool):
+        raise InvalidSetting("", f"must be true or false, not {value!r:.40}")
+    return compaction.flag(value)
+
+
+def _url(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"(?i:https?://[^\s/]|\$\{)\S*", value):
+        raise InvalidSetting("", "must be an address that starts with https:// or http://")
+    return value
+
+
+def _headers(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise InvalidSetting("", "must be a mapping of names to text")
+    for name, text in value.items():  # The values may be secret, so no message shows one.
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise InvalidSetting("", "has a name that HTTP does not allow")
+        if type(text) not in (str, int) or not str(text).isprintable():
+            raise InvalidSetting(name, "must be one line of text; put it in quotes")
+    return {name: str(text) for name, text in value.items()}
+
+
+def _permission_mode(value: object) -> Restriction:
+    return Restriction(rules=PLAN if str(value).strip().lower() == "plan" else ())
+
+
+def _prompt(value: object) -> str:
+    if not isinstance(value, str) or "{file:" in value:
+        raise InvalidSetting("", "must be the prompt itself; put it below the front matter")
+    return value.strip()
+
+
+# Each key's argument of AgentSpec, its reader, and what becomes of the agent if that fails.
+_IGNORED, _CLOSED = "it is ignored", "the agent gets no tools"
+_READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
+    "mode": ("mode", _mode, _IGNORED),
+    "model": ("models", _models, _IGNORED),
+    "skills": ("skills", restrictions.names, "the agent gets no skills"),
+    "steps": ("max_steps", lambda value: whole("", value), _IGNORED),
+    "temperature": ("temperature", _number(2), _IGNORED),
+    "top_p": ("top_p", _number(1), _IGNORED),
+    "contextWindow": ("context_window", lambda value: whole("", value, 1), _IGNORED),
+    "hidden": ("hidden", _switch, _IGNORED),
+    "disable": ("disable", _switch, "the agent is not loaded"),
+    "prompt": ("prompt", _prompt, _IGNORED),
+    "compaction": ("compaction", compaction.structure, "the agent inherits its compaction"),
+    "url": ("url", _url, "the agent is not loaded"),
+    "headers": ("headers", _headers, "none is sent"),
+    "tools": ("tools", restrictions.tools, _CLOSED),
+    "disallowedTools": ("disallowedTools", restrictions.disallowed_tools, _CLOSED),
+    "permission": ("permission", restrictions.permission, _CLOSED),
+    "permissionMode": ("permissionMode", _permission_mode, _CLOSED),
+}
+
+
+@frozen
+class Declaration:
+    spec: AgentSpec
+    disabled: bool
+    unused: tuple[str, ...]  # Other products' keys that guard nothing, such as `color`.
+
+
+def declare(text: str, default_name: str, note: Note) -> Declaration | None:
+    """The agent that `text` declares, if any. Each warning goes to `note`."""
+    parsed = parse(text, keys.is_known)
+    document = parsed.value_or(None)
+    if document is None or not text.strip():
+        note(1, "", f"not read: {'it is empty' if document else parsed.failure()}")
+        return None
+    if document.note:
+        note(1, "", document.note)
+    fields = _ours(document.fields, note)
+    if "url" in fields and "compaction" in fields:
+        found = fields.pop("compaction")[0]
+        note(found.line, found.key, "has no effect on a remote agent; remove it")
+    for found in fields.get("permissionMode", ())[:1]:
+        if not found.problem and found.words.lower() not in ("plan", "default"):
+            note(found.line, found.key, f"only plan has an effect, not {found.words!r:.40}")
+    values, failed = _read(fields, note)
+    if failed & {"url", "disable"}:
+        return None
+    if "skills" in failed:
+        values["skills"] = ()
+    parts = [_mended(values.pop(k), fields[k][0], note) for k in _RESTRICTIONS if k in values]
+    misplaced = _buried(document.fields, fields, note) | _unindented(document.fields, note)
+    closed = misplaced or bool(failed & set(_RESTRICTIONS))
+    disabled, opening = values.pop("disable", False), values.pop("prompt", "")
+    spec = AgentSpec(
+        " ".join(_words(fields.get("name"), note).split())[:MAX_NAME] or default_name,
+        _words(fields.get("description"), note),
+        "\n\n".join(filter(None, (opening, document.body))),
+        tools=() if closed else next((part.tools for part in parts), None),
+        disallowed_tools=tuple(name for part in parts for name in part.disallowed),
+        permissions=tuple(rule for part in parts for rule in part.rules),
+        **values,
+    )
+    others = (one.key for one in document.fields if one.key and not keys.ours(one.key))
+    unused = (key for key in others if not (keys.advice(key) or keys.meant(key)))
+    return Declaration(spec, disabled, tuple(unused))
+
+
+def _ours(found: Iterable[Field], note: Note) -> dict[str, list[Field]]:
+    """The fields that give each of our keys a value."""
+    fields: dict[str, list[Field]] = {}
+    slips: dict[str, list[Field]] = {}
+    for one in found:
+        if key := keys.ours(one.key):
+            if one.value is not None or one.problem:
+                fields.setdefault(key, []).append(one)
+        elif not one.key:
+            note(one.line, "", f"the front matter {one.problem}")
+        elif one.key in compaction.KEYS and one.key != "reserved":
+            note(one.line, one.key, "has no effect here; indent it under compaction")
+        elif advice := keys.advice(one.key):
+            if one.value or one.problem or one.value == []:  # `agents: []` forbids them all.
+                note(one.line, one.key, f"has no effect here; {advice}")
+        elif key := keys.meant(one.key):
+            note(one.line, one.key, f"is not a key; did you mean {key}?")
+            if key in (*_RESTRICTIONS, "disable"):  # A slip must not lift a restriction.
+                slips[key] = [one]
+    return slips | fields
+
+
+def _read(fields: dict[str, list[Field]], note: Note) -> tuple[dict[str, Any], set[str]]:
+    """The values by argument, and the keys that have none because they are invalid."""
+    values, failed = {}, set()
+    for key, (found, *again) in fields.items():
+        if key not in _READERS:
+            continue
+        argument, reader, outcome = _READERS[key]
+        try:
+            for other in again:
+                if other.value != found.value or other.problem:
+                    raise InvalidSetting("", f"is given again on line {other.line}; keep one")
+            if found.problem:
+                raise InvalidSetting("", found.problem)
+            values[argument] = reader(found.value)
+        except InvalidSetting as error:
+            failed.add(key)
+            where = ".".join(filter(None, (found.key, error.key)))
+            note(found.lines.get(error.key, found.line), where, f"{error.problem}; {outcome}")
+    return values, failed
+
+
+def _mended(part: Restriction, found: Field, note: Note) -> Restriction:
+    """A slip in the name of a forbidden tool must not leave that tool allowed."""
+    limits = [rule for rule in part.rules if rule.action != "allow"]
+    names = (*part.disallowed, *(rule.tool for rule in limits))
+    slips = {name: ours for name in names if (ours := tool_names.meant(name))}
+    for name, ours in slips.items():
+        note(found.line, found.key, f"{name} is not a tool; did you mean {ours}?")
+    for warning in dict.fromkeys(filter(None, map(idle_pattern, part.rules))):
+        note(found.line, found.key, warning)
+    return Restriction(
+        part.tools,
+        part.disallowed + tuple(slips[name] for name in part.disallowed if name in slips),
+        part.rules + tuple(evolve(r, tool=slips[r.tool]) for r in limits if r.tool in slips),
+    )
+
+
+def _unindented(found: Iterable[Field], note: Note) -> bool:
+    """Whether an empty restriction is followed by what was meant to go in it."""
+    for above, one in pairwise(found):
+        key = keys.ours(above.key)
+        empty = key in _RESTRICTIONS and above.value is None and not above.problem
+        entry = {one.key.lower(), *tool_names.translate(one.key)} & _ENTRIES
+        if empty and entry and not keys.is_known(one.key):
+            note(one.line, one.key, f"has no effect here; indent it under {key}; {_CLOSED}")
+            return True
+    return False
+
+
+def _words(found: list[Field] | None, note: Note) -> str:
+    if not found:
+        return ""
+    for other in found[1:]:
+        if other.words != found[0].words:
+            note(other.line, other.key, f"was given on line {found[0].line}; keep one")
+    return found[0].words
+
+
+def _buried(found: Iterable[Field], fields: dict[str, list[Field]], note: Note) -> bool:
+    """Warn of a key that a stray indent hid in another's text. Is a restriction among them?"""
+    closed = False
+    for one in found:
+        if one.raw or (one.problem and (not one.key or keys.ours(one.key))):
+            for hidden in _BURIED.finditer(one.text, one.text.find("\n") + 1 if one.key else 0):
+                key = keys.ours(hidden[1])
+                if key not in fields and (hidden.start() or not one.key):
+                    line = one.line + one.text.count("\n", 0, hidden.start())
+                    closed |= key in _RESTRICTIONS
+                    outcome = _CLOSED if key in _RESTRICTIONS else _IGNORED
+                    note(line, hidden[1], f"must start its line, as `{key}: ...`; {outcome}")
+                    break
+    return closed

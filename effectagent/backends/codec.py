@@ -1,0 +1,216 @@
+"""Domain values as JSON. The names here and the fields of the entries are the stored format."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+
+import attrs
+from msgspec import convert, json, to_builtins
+
+from effectagent.core.agent.profiles import TASK
+from effectagent.domain import (
+    Approve,
+    AssistantMessage,
+    Item,
+    Message,
+    Profile,
+    Refuse,
+    Ruling,
+    RunError,
+    Supply,
+    ToolError,
+    ToolResult,
+    ToolSpec,
+    UserMessage,
+    View,
+    errors,
+)
+from effectagent.domain.carried import Carried
+from effectagent.domain.history import History
+from effectagent.domain.log import Entry, Own, Unknown
+from effectagent.domain.view import OpenCall, Progress, Sizing, Turn
+
+if TYPE_CHECKING:
+    from cattrs import Converter
+
+T = TypeVar("T")
+
+# A snapshot with another mark is rebuilt. Raise the number when a field changes its meaning.
+_PARTS = (View, Turn, OpenCall, Sizing, Progress, Item, Carried)
+_SNAPSHOT = f"2.{zlib.crc32(repr([list(attrs.fields_dict(part)) for part in _PARTS]).encode()):x}"
+# Class names are public, so they serve as tags.
+_ENTRIES = {kind.__name__.lower(): kind for kind in (*get_args(Entry), Unknown) if kind is not Own}
+_OWN: dict[
+    str, type
+] = {}  # Users' classes that were written here, which may be local to a function.
+_RULINGS = (Ruling, Ruling | Literal["pause"] | None)
+_ANSWERS = {"approve": Approve, "refuse": Refuse, "supply": Supply}
+_MESSAGES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResult}
+_ERRORS = {
+    name: kind
+    for name, kind in vars(errors).items()
+    if isinstance(kind, type) and issubclass(kind, RunError | ToolError)
+}
+
+
+class Undecodable(ValueError):
+    """The text is not what was stored."""
+
+
+@functools.cache
+def _converter() -> Converter:
+    from cattrs import Converter
+    from cattrs.gen import make_dict_unstructure_fn
+
+    converter = Converter(omit_if_default=True, detailed_validation=False)
+    # In full, so that changing a default changes no stored session.
+    converter.register_unstructure_hook(Profile, make_dict_unstructure_fn(Profile, converter))
+    read_spec = converter.get_structure_hook(ToolSpec)
+    # Format 1 had no traits, and only the built-in tool could have this name.
+    converter.register_structure_hook(
+        ToolSpec, lambda data, _: read_spec({"delegates": data["name"] == TASK, **data}, ToolSpec)
+    )
+    converter.register_unstructure_hook_func(lambda kind: kind in _RULINGS, _write_ruling)
+    converter.register_structure_hook_func(lambda kind: kind in _RULINGS, _read_ruling)
+    _tagged(converter, (Entry,), _ENTRIES)
+    _tagged(converter, (Message,), _MESSAGES)
+    _tagged(converter, (RunError, RunError | ToolError, RunError | ToolError | None), _ERRORS)
+    items = converter.get_unstructure_hook(Item)
+    converter.register_unstructure_hook(History, lambda history: [items(i) for i in history])
+    converter.register_structure_hook(
+        History, lambda data, _: History(converter.structure(data, list[Item]))
+    )
+    return converter
+
+
+def _write_ruling(ruling: Any) -> Any:
+    """Those of format 1 are plain strings, and stay so."""
+    tag = next((tag for tag, kind in _ANSWERS.items() if isinstance(ruling, kind)), None)
+    return {"type": tag, **attrs.asdict(ruling)} if tag else ruling
+
+
+def _read_ruling(data: Any, _: object) -> Any:
+    if data in ("once", "always", "no", "pause", None):
+        return data
+    return _ANSWERS[data["type"]](**{key: value for key, value in data.items() if key != "type"})
+
+
+def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, type]) -> None:
+    from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
+
+    tags, known = {kind: tag for tag, kind in kinds.items()}, tuple(kinds.values())
+
+    @functools.cache
+    def writer(actual: type) -> tuple[str, Any]:
+        # A user's subclass is stored as the nearest class of ours.
+        kind = next(base for base in actual.__mro__ if base in tags)
+        return tags[kind], make_dict_unstructure_fn(kind, converter, _cattrs_omit_if_default=True)
+
+    @functools.cache
+    def reader(tag: str) -> Any:
+        return make_dict_structure_fn(kinds[tag], converter)
+
+    def write(value: object) -> dict[str, Any] | None:
+        if value is None:
+            return None
+        if kinds is _ENTRIES and not isinstance(value, known):
+            value = _as_unknown(value)
+        tag, fields = writer(type(value))  # type: ignore[arg-type]
+        return {"type": tag, **fields(value)}
+
+    def read(data: Any, union: Any) -> object:
+        if data is None and NoneType in get_args(union):
+            return None
+        value = reader(data["type"])(data)
+        return _as_own(value) if type(value) is Unknown else value
+
+    converter.register_unstructure_hook_func(lambda kind: kind in unions, write)
+    converter.register_structure_hook_func(lambda kind: kind in unions, read)
+
+
+@functools.cache
+def _own_converter() -> Converter:
+    from datetime import time, timedelta
+    from decimal import Decimal
+    from uuid import UUID
+
+    from cattrs.preconf.json import make_converter
+
+    converter = make_converter(forbid_extra_keys=True)
+    for kind in (Decimal, UUID, time, timedelta):  # cattrs leaves these for msgspec to write.
+        converter.register_structure_hook(kind, convert)
+    return converter
+
+
+def _as_unknown(entry: object) -> Unknown:
+    name = f"{type(entry).__module__}:{type(entry).__qualname__}"
+    _OWN[name] = type(entry)
+    return Unknown(name, to_builtins(_own_converter().unstructure(entry)))
+
+
+def _as_own(entry: Unknown) -> object:
+    """A stored name never makes us import anything, and a class that has changed loses no data."""
+    module, _, path = entry.kind.partition(":")
+    kind: Any = sys.modules.get(module)
+    for name in path.split("."):
+        kind = getattr(kind, name, None)
+    kind = _OWN.get(entry.kind, kind)
+    if not (isinstance(kind, type) and (attrs.has(kind) or dataclasses.is_dataclass(kind))):
+        return entry
+    try:
+        return _own_converter().structure(entry.data, kind)
+    except Exception:
+        return entry
+
+
+def to_data(value: object, kind: Any = None) -> Any:
+    """Lists, dicts and scalars. Name `kind` for a member of a union, such as `Entry`."""
+    return _converter().unstructure(value, kind)
+
+
+def from_data(data: Any, kind: type[T] | Any) -> T:
+    try:
+        return _converter().structure(data, kind)
+    except Exception as error:  # cattrs raises whatever the wrong data happens to cause.
+        raise Undecodable(f"{type(error).__name__}: {error}") from None
+
+
+def encode(value: object, kind: Any = None) -> str:
+    return json.encode(to_data(value, kind)).decode()
+
+
+def decode(text: str, kind: type[T] | Any) -> T:
+    try:
+        data = json.decode(text)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Undecodable(str(error)) from None
+    return from_data(data, kind)
+
+
+def encode_entry(entry: Entry) -> str:
+    """Write one log entry as JSON, for a store to keep."""
+    return encode(entry, Entry)
+
+
+def decode_entry(text: str) -> Entry:
+    """Read a log entry from the JSON that `encode_entry` wrote. Other text raises `ValueError`."""
+    return decode(text, Entry)
+
+
+def encode_view(view: View) -> str:
+    return f"{_SNAPSHOT}:{encode(view)}"
+
+
+def decode_view(text: str) -> View | None:
+    """None for a snapshot that is damaged or of another version, since the log can rebuild it."""
+    version, _, body = text.partition(":")
+    try:
+        return decode(body, View) if version == _SNAPSHOT else None
+    except Undecodable:
+        return None

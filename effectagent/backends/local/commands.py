@@ -1,0 +1,148 @@
+"""Slash commands: prompts that people keep in Markdown files, and call as `/fix 12`."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from attrs import field, frozen
+
+from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
+from effectagent.backends.local.text import Warn, lineage, read_text, real, walk
+from effectagent.domain import RunError
+from effectagent.domain.messages import clean
+from effectagent.kernel import Effect, succeed
+
+MAX_COMMANDS = 1000
+
+_FOLDERS = (".claude/commands", ".opencode/command", ".opencode/commands")
+_CALL = re.compile(r"\s*/([\w:.-]+)(?:\s+(.*))?", re.DOTALL)
+# `$5.00` and `$100` are prices.
+_PLACEHOLDER = re.compile(r"\$ARGUMENTS\[(\d{1,2})\]|\$ARGUMENTS|\$(\d)(?!\d|[.,]\d)")
+_SHELL = re.compile(r"(?<!\S)!`[^`\n]+`")
+_RUN_THEM = "Where the text above has !`COMMAND`, run that command first and use its output."
+_UNUSED = {
+    "allowed-tools": "grants nothing: use --allow",
+    "disallowed-tools": "forbids nothing: use --deny",
+    "hooks": "are not run: move them to .claude/settings.json",
+    "model": "is not used: the session's model answers",
+}
+_KEYS = {"name", "description", "argument-hint", "agent", "subtask", "context", *_UNUSED}
+
+
+@frozen
+class Command:
+    """A prompt with a name. `expand` makes the prompt from whatever was typed after the name."""
+
+    name: str  # Without its slash.
+    description: str
+    expand: Callable[[str], Effect[str, RunError]] = field(repr=False, eq=False)
+    hint: str = ""  # What its arguments are, such as `[issue]`.
+    origin: str = ""  # A file's path, or an MCP server's name.
+    subagent: str | None = None  # Who is given the prompt, if not the main agent.
+    warnings: tuple[str, ...] = ()  # Shown when it is used.
+
+
+def called(text: str) -> tuple[str, str] | None:
+    """The name and the arguments, if `text` has the form of a command. A path does not."""
+    found = _CALL.fullmatch(text)
+    return found and (found[1], (found[2] or "").strip())
+
+
+def find(commands: Mapping[str, Command], name: str) -> Command | None:
+    """A command by its name in any case. `git:commit` is also `commit`, if no other is."""
+    folded = {key.lower(): command for key, command in commands.items()}
+    short = [command for key, command in folded.items() if key.endswith(f":{name.lower()}")]
+    return commands.get(name) or folded.get(name.lower()) or (short[0] if len(short) == 1 else None)
+
+
+def fill(template: str, arguments: str) -> str:
+    """Put the arguments in their places, or at the end if the template has no place for them."""
+    try:
+        words = shlex.split(arguments.replace("\\", "\\\\"))
+    except ValueError:  # An apostrophe, as in "don't".
+        words = arguments.split()
+    # `$1` is the first argument, except in the newer style of Claude Code, which has a `$0`.
+    first = 0 if any(found[2] == "0" for found in _PLACEHOLDER.finditer(template)) else 1
+
+    def value(found: re.Match[str]) -> str:
+        if not (found[1] or found[2]):
+            return arguments
+        at = int(found[1]) if found[1] else int(found[2]) - first
+        return words[at] if at < len(words) else ""
+
+    text, places = _PLACEHOLDER.subn(value, template)
+    return text if places or not arguments else f"{text}\n\n{arguments}"
+
+
+def discover_commands(folder: str | os.PathLike[str], warn: Warn) -> dict[str, Command]:
+    """The project's commands, from `folder` up to its repository's root, and then the user's."""
+    found: dict[str, Command] = {}
+    seen: set[Path] = set()  # People link one tool's folder to another's.
+    for name, path, within in _files(real(folder), warn):
+        if real(path) in seen:
+            continue
+        seen.add(real(path))
+        if len(found) == MAX_COMMANDS:
+            warn(path, f"not read, nor any after it: the limit is {MAX_COMMANDS:,} commands")
+            break
+        if name in found:
+            warn(path, f"not used: {found[name].origin} is also /{name}")
+        elif command := _read(name, path, within, warn):
+            found[name] = command
+    return found
+
+
+def _files(folder: Path, warn: Warn) -> Iterator[tuple[str, Path, Path | None]]:
+    levels = lineage(folder)
+    own = (config_folder(), claude_folder(), opencode_folder())
+    places: list[tuple[Path, Path | None]] = [
+        *((up / name, levels[0]) for up in reversed(levels) for name in _FOLDERS),
+        *((top / "commands", None) for top in own),
+        (opencode_folder() / "command", None),
+    ]
+    for top, within in places:
+        for path in (path for files in walk(top, warn, within=within) for path in files):
+            hidden = path.name.startswith((".", "~$")) or path.stem.lower() == "readme"
+            if path.suffix.lower() == ".md" and not hidden:
+                name = ":".join(path.relative_to(top).with_suffix("").parts)
+                yield re.sub(r"[^\w:.-]+", "-", clean(name)), path, within
+
+
+def _read(name: str, path: Path, within: Path | None, warn: Warn) -> Command | None:
+    from effectagent.backends.local.front_matter import parse
+
+    if (text := read_text(path, warn, within=within)) is None:
+        return None
+    parsed = parse(text, lambda key: key.lower() in _KEYS)
+    document = parsed.value_or(None)
+    if document is None or not document.body:
+        warn(path, f"not read: {'it has no prompt' if document else parsed.failure()}")
+        return None
+    words = {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(document.fields)}
+    origin, body = clean(str(path)), document.body
+    warnings = [f"{origin}: its {key} {why}" for key, why in _UNUSED.items() if words.get(key)]
+    if _SHELL.search(body):  # The model's calls go through the permission rules, and ours do not.
+        warnings.append(f"{origin}: its !`commands` are left for the model to run")
+        body += f"\n\n{_RUN_THEM}"
+    return Command(
+        name,
+        (words.get("description") or body.partition("\n")[0].lstrip("# "))[:200],
+        lambda arguments: succeed(fill(body, arguments)),
+        words.get("argument-hint", ""),
+        origin,
+        _subagent(words),
+        tuple(warnings),
+    )
+
+
+def _subagent(words: Mapping[str, str]) -> str | None:
+    """`build` is opencode's main agent, and `plan` the one that may change nothing."""
+    agent = words.get("agent", "")
+    if agent and agent != "build":
+        return "explore" if agent.lower() in ("plan", "explore") else agent
+    apart = words.get("subtask", "").lower() == "true" or words.get("context") == "fork"
+    return "general-purpose" if apart else None

@@ -1,0 +1,108 @@
+"""The user's own folder: where it is, and its settings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from attrs import field, frozen
+from returns.result import Failure, Result, Success
+
+from effectagent.backends.local.text import read_text
+from effectagent.domain.permissions import Action, listed_rules, split_rule
+
+_ACTIONS: tuple[Action, ...] = ("deny", "ask", "allow")
+_KEYS = ("model", *_ACTIONS, "sandbox", "aliases")
+
+
+@frozen
+class Config:
+    """What config.toml says."""
+
+    aliases: Mapping[str, str] = field(factory=dict, hash=False)  # `sonnet` to PROVIDER/NAME.
+    model: str | None = None
+    rules: tuple[tuple[str, Action], ...] = ()  # As written, with the strictest first.
+    sandbox: bool = False
+
+
+def config_folder() -> Path:
+    """Holds config.toml, mcp.json, AGENTS.md, agents/ and skills/. It need not exist."""
+    import platformdirs
+
+    return platformdirs.user_config_path("effectagent", appauthor=False)
+
+
+def load_config() -> Result[Config, str]:
+    """The user's settings, or one line on what is wrong with them. No file is no settings."""
+    path = config_folder() / "config.toml"
+    if not os.path.lexists(path):
+        return Success(Config())
+    import tomllib
+
+    problems: list[str] = []
+    text = read_text(path, lambda _, problem: problems.append(problem))
+    if text is None:
+        return Failure(f"{path}: {problems[0]}")
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "; use straight quotes" if set(text) & set("“”‘’") else ""
+        return Failure(f"{path}: not valid TOML: {error}{hint}")
+    try:
+        return Success(_config(table))
+    except ValueError as error:
+        return Failure(f"{path}: {error}")
+
+
+def _config(written: dict[str, Any]) -> Config:
+    table = {key.lower(): value for key, value in written.items()}
+    for key in table:
+        if key not in _KEYS:
+            listed = f"the settings are {', '.join(_KEYS[:-1])}, and model names go under [aliases]"
+            raise ValueError(f"{key!r} is not a setting; {listed}")
+    if len(table) < len(written):
+        raise ValueError("a setting is given twice, in different letter case")
+    model, sandbox = table.get("model"), table.get("sandbox", False)
+    if model is not None and not (isinstance(model, str) and model.strip()):
+        raise ValueError('model must be "PROVIDER/NAME", or the name of an alias')
+    if not isinstance(sandbox, bool):
+        raise ValueError("sandbox must be true or false, with no quotes")
+    rules = [rule for action in _ACTIONS for rule in _rules(action, table.get(action, []))]
+    return Config(
+        _aliases(table.get("aliases", {})), model and model.strip(), tuple(rules), sandbox
+    )
+
+
+def _rules(action: Action, value: object) -> list[tuple[str, Action]]:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise ValueError(f'{action} must be a list of rules, such as ["bash:git *"]')
+    texts = [each for text in texts for each in listed_rules(text)]
+    for text in texts:
+        split_rule(text)  # It raises if the text is no rule.
+    return [(text, action) for text in texts]
+
+
+def _aliases(table: object) -> dict[str, str]:
+    if not isinstance(table, dict):
+        raise ValueError("'aliases' is not a setting; put model names under [aliases]")
+    for name, model in table.items():
+        if name.lower() in (*_ACTIONS, "sandbox"):  # TOML puts every later line in the table.
+            raise ValueError(f"move {name} above the [aliases] line")
+        if not isinstance(model, str) or not all(model.partition("/")):
+            raise ValueError(
+                f'the alias {name!r} must be "PROVIDER/NAME", and in quotes if it has a dot'
+            )
+    return table
+
+
+def claude_folder() -> Path:
+    """Where Claude Code keeps the user's own files."""
+    return Path(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+
+
+def opencode_folder() -> Path:
+    """Where opencode keeps the user's own files, which is the same on every platform."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CONFIG_HOME") or "~/.config"), "opencode")

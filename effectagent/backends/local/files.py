@@ -1,0 +1,139 @@
+"""The real file system. Only regular files are read or replaced, so nothing waits on a pipe."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from effectagent.backends.stores.held import is_held
+from effectagent.domain import ToolError
+from effectagent.kernel import Do, Effect, blocking, effect, fail
+from effectagent.services.system import Kind, Location
+
+_SPECIAL = "It is not a regular file"
+_REPLACING = threading.Lock()  # Subagents may edit one file at once.
+
+
+class LocalFiles:
+    """`Files` on this machine, with `root` as the workspace."""
+
+    def __init__(self, root: str | os.PathLike[str] = ".") -> None:
+        self._given = os.path.abspath(root)
+
+    def locate(self, path: str) -> Effect[Location, ToolError]:
+        return _attempt("find", path, lambda: _locate(self._given, path))
+
+    def entries(self, folder: str) -> Effect[Mapping[str, Kind], ToolError]:
+        return _attempt("list", folder, lambda: _entries(folder))
+
+    def read(self, path: str, start: int, size: int) -> Effect[bytes, ToolError]:
+        return _attempt("read", path, lambda: _read(path, start, size))
+
+    def peek(self, paths: Sequence[str], size: int) -> Effect[list[bytes | None]]:
+        return blocking(lambda: [_peek(path, size) for path in paths])
+
+    def write(
+        self, path: str, data: bytes, replacing: bytes | None = None
+    ) -> Effect[bool, ToolError]:
+        return _attempt("write", path, lambda: _write(path, data, replacing))
+
+
+@effect
+def _attempt(verb: str, path: str, work: Callable[[], Any]) -> Do[Any, ToolError]:
+    try:
+        return (yield from blocking(work))
+    except (OSError, ValueError, RecursionError) as error:  # A NUL; a long chain of symlinks.
+        reason = getattr(error, "strerror", None) or error
+    return (yield from fail(ToolError(f"Cannot {verb} {path:.300}: {reason}.")))
+
+
+def _locate(given: str, path: str) -> Location:
+    workspace = os.path.realpath(given)
+    whole = os.path.join(workspace, os.path.expanduser(path))
+    if len(whole) > 4096:
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+    real, named = os.path.realpath(whole), os.path.normpath(whole)
+    # At a loop of symlinks realpath gives up, and leaves the links after it unresolved.
+    if os.path.realpath(real) != real:
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+    if (named + "/").startswith(given + "/"):  # The workspace may itself lie behind a symlink.
+        named = workspace + named[len(given) :]
+    kind: Kind = "missing"
+    with suppress(FileNotFoundError, NotADirectoryError):
+        mode = os.stat(real).st_mode
+        kind = "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "special"
+    return Location(real, named, kind, workspace, os.path.realpath(os.path.expanduser("~")))
+
+
+def _entries(folder: str) -> dict[str, Kind]:
+    with os.scandir(folder) as found:
+        return {entry.name: _kind(entry) for entry in found}
+
+
+def _kind(entry: os.DirEntry[str]) -> Kind:
+    if entry.is_symlink():
+        return "link"
+    return "file" if entry.is_file() else "folder" if entry.is_dir() else "special"
+
+
+def _open(path: str, flags: int) -> int:
+    # The path was resolved, so a symlink here was planted since it was checked.
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0))
+
+
+def _refuse_held(path: str) -> None:
+    if is_held(path):
+        raise OSError(errno.EBUSY, "It belongs to the session database")
+
+
+def _read(path: str, start: int, size: int) -> bytes:
+    _refuse_held(path)
+    with open(path, "rb", opener=_open) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError(errno.EINVAL, _SPECIAL)
+        if start:
+            file.seek(start)
+        return file.read(size) or b""
+
+
+def _peek(path: str, size: int) -> bytes | None:
+    try:
+        return _read(path, 0, size)
+    except OSError:
+        return None
+
+
+def _write(path: str, data: bytes, replacing: bytes | None) -> bool:
+    _refuse_held(path)
+    before = os.lstat(path) if os.path.lexists(path) else None
+    if before and not stat.S_ISREG(before.st_mode):
+        raise OSError(errno.EINVAL, _SPECIAL)
+    if before and not os.access(path, os.W_OK):  # A rename would not notice.
+        raise OSError(errno.EACCES, "It is read-only")
+    folder = os.path.dirname(path)
+    with suppress(FileExistsError):  # A file is in the way, which opening says more clearly.
+        os.makedirs(folder, exist_ok=True)
+    draft = os.path.join(folder, f".effectagent-{os.urandom(6).hex()}.tmp")
+    mode = 0o600 if before else 0o666
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if before:
+            with suppress(OSError, AttributeError):  # Only root may give a file away.
+                os.chown(draft, before.st_uid, before.st_gid)
+            os.chmod(draft, stat.S_IMODE(before.st_mode))
+        with _REPLACING:
+            if replacing is not None and _read(path, 0, len(replacing) + 1) != replacing:
+                return False
+            os.replace(draft, path)
+        return True
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)

@@ -1,0 +1,37 @@
+"""JSON as editors let people write it, with comments and trailing commas."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from effectagent.backends.local.text import Warn, read_text
+
+# Strings match too, so that nothing in one changes.
+_NOT_JSON = re.compile(
+    r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[}\]])|\xa0', re.DOTALL
+)
+
+
+def read_json(path: Path, warn: Warn, *, within: Path | None = None) -> Any:
+    """The file's value. An empty file is an empty object, and so is a bad one, after a warning."""
+
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found and found.pop(key) != value:
+                warn(path, f"{key!r:.60} is given twice, and only the last counts")
+            found[key] = value
+        return found
+
+    plain = text = read_text(path, warn, within=within) or ""
+    for _ in range(2):  # A comma shows as trailing only once the comment after it has gone.
+        plain = _NOT_JSON.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), plain)
+    try:
+        return json.loads(plain, object_pairs_hook=table) if plain.strip() else {}
+    except (ValueError, RecursionError) as error:
+        hint = "; use straight quotes" if set(text) & set("“”") else ""
+        warn(path, f"not read: it is not valid JSON: {error}{hint}")
+        return {}

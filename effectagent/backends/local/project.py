@@ -1,0 +1,158 @@
+"""The working folder on this machine: its instructions and its skills."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from attrs import field, frozen
+
+from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
+from effectagent.backends.local.findings import Findings
+from effectagent.backends.local.instructions import Reader
+from effectagent.backends.local.text import lineage, read_text, real, walk
+from effectagent.domain import Environment, Instructions, Skill, Source, ToolError, Warned
+from effectagent.domain.messages import clean
+from effectagent.kernel import Do, Effect, blocking, effect, fail, service, succeed
+from effectagent.services import Events
+
+T = TypeVar("T")
+
+MAX_DESCRIPTION = 1024  # Characters, as the Agent Skills format has it.
+MAX_SKILLS = 1000
+
+_SKILL_FOLDERS = ("skills", ".agents/skills", ".claude/skills")
+_OPENCODE_SKILLS = (".opencode/skill", ".opencode/skills")
+_SKILL_KEYS = {
+    *("name", "description", "license", "compatibility", "metadata", "version", "author", "tags"),
+    *("allowed-tools", "argument-hint", "disable-model-invocation", "user-invocable", "model"),
+    "hooks",
+}
+
+
+@frozen
+class LocalProject:
+    """The `Project` service. With `discover=False` it has no instructions and no skills.
+
+    With `thorough` it also reads imports, and the other places of Claude Code and opencode.
+    """
+
+    folder: Path = field(converter=real)
+    discover: bool = field(default=True, kw_only=True)
+    thorough: bool = field(default=False, kw_only=True)
+    _warned: set[str] = field(factory=set, init=False, eq=False, repr=False)
+
+    @functools.cached_property
+    def _lineage(self) -> list[Path]:
+        return lineage(self.folder)
+
+    @functools.cached_property
+    def _environment(self) -> Environment:
+        git = os.path.lexists(self._lineage[0] / ".git")
+        return Environment(clean(str(self.folder)), git, sys.platform)
+
+    def environment(self) -> Effect[Environment]:
+        return succeed(self._environment)
+
+    @effect
+    def instructions(self) -> Do[Sequence[Instructions]]:
+        return (yield from self._look(self._instructions)) if self.discover else ()
+
+    @effect
+    def instructions_for(self, path: str) -> Do[Sequence[Instructions]]:
+        return (yield from self._look(self._deeper, path)) if self.discover else ()
+
+    @effect
+    def skills(self) -> Do[Sequence[Skill]]:
+        found = (yield from self._look(self._skills)) if self.discover else {}
+        return tuple(found[name][0] for name in sorted(found))
+
+    @effect
+    def skill(self, name: str) -> Do[str, ToolError]:
+        found = (yield from self._look(self._skills)) if self.discover else {}
+        if name not in found:
+            known = ", ".join(sorted(found)) or "none"
+            return (yield from fail(ToolError(f"No skill is named {name!r}. Skills: {known}.")))
+        skill, body = found[name]
+        return (
+            f"{body}\n\nPaths in this skill are relative to its folder, {Path(skill.path).parent}"
+        )
+
+    def survey(self, findings: Findings) -> None:
+        """Report every instruction file and skill, and what became of it."""
+        self._instructions(findings)
+        for skill, _ in self._skills(findings).values():
+            findings.applies(Path(skill.path), f"the skill {skill.name}")
+
+    def _look(self, find: Callable[..., T], *arguments: object) -> Do[T]:
+        """Read files in a thread, and report each trouble once."""
+        findings = Findings()
+        found = yield from blocking(functools.partial(find, *arguments, findings))
+        for problem in findings.warnings:
+            if problem not in self._warned:
+                self._warned.add(problem)
+                yield from service(Events).emit(Warned(Source(), problem))
+        return found
+
+    def _instructions(self, findings: Findings) -> Sequence[Instructions]:
+        return Reader(self._lineage, self.thorough, findings).at_start()
+
+    def _deeper(self, path: str, findings: Findings) -> Sequence[Instructions]:
+        reader = Reader(self._lineage, self.thorough, findings)
+        return () if "\0" in path else reader.for_file(real(self.folder / clean(path)))
+
+    def _skills(self, findings: Findings) -> dict[str, tuple[Skill, str]]:
+        """Each skill with its body. The nearest of a name wins, and the user's come last."""
+        root, warn = self._lineage[0], findings.warn
+        names = _SKILL_FOLDERS + _OPENCODE_SKILLS * self.thorough
+        places: list[tuple[Path, Path | None]] = [
+            (folder / name, root) for folder in reversed(self._lineage) for name in names
+        ]
+        own = [config_folder() / "skills"]
+        if self.thorough:
+            own += [claude_folder() / "skills", Path(os.path.expanduser("~/.agents/skills"))]
+            own += [opencode_folder() / "skill", opencode_folder() / "skills"]
+        found: dict[str, tuple[Skill, str]] = {}
+        for top, within in [*places, *((top, None) for top in own)]:
+            for files in walk(top, warn, within=within):
+                path = next((file for file in files if file.name.lower() == "skill.md"), None)
+                if path is None:
+                    continue
+                if path.parent != top:
+                    files.clear()  # What is below belongs to this skill.
+                if len(found) == MAX_SKILLS:
+                    warn(path, f"not read, nor any after it: the limit is {MAX_SKILLS:,} skills")
+                    return found
+                if read := _read_skill(path, within, findings):
+                    first, body = found.setdefault(read[0].name, read)
+                    if body != read[1]:  # Copies for several tools are common, and harmless.
+                        warn(path, f"not used: {first.path} is also named {first.name!r}")
+        return found
+
+
+def _read_skill(path: Path, within: Path | None, findings: Findings) -> tuple[Skill, str] | None:
+    from effectagent.backends.local.front_matter import parse
+
+    text = read_text(path, findings.warn, within=within)
+    if text is None:
+        return None
+    parsed = parse(text, lambda key: key.lower() in _SKILL_KEYS)
+    document = parsed.value_or(None)
+    if document is None:
+        findings.warn(path, f"not read: {parsed.failure()}")
+        return None
+    words = {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(document.fields)}
+    if words.get("disable-model-invocation", "").lower() in ("true", "yes", "on"):
+        findings.left_out(path, "it has disable-model-invocation")
+        return None
+    if "hooks" in words:
+        findings.warn(path, "its hooks are not run: move them to .claude/settings.json")
+    if "allowed-tools" in words:
+        findings.left_out(path, "its allowed-tools grants nothing: use --allow")
+    name = words.get("name") or clean(path.parent.name)
+    description = words.get("description") or document.body.partition("\n")[0].lstrip("# ")
+    return Skill(name[:128], description[:MAX_DESCRIPTION], clean(str(path))), document.body

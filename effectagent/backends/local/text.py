@@ -1,0 +1,100 @@
+"""Finding and reading the small text files that people write: settings, agents, instructions.
+
+Nothing here raises. Trouble goes to a `warn` function, with the file that it concerns.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+from effectagent.backends.local.decoding import decode, is_unicode
+
+Warn: TypeAlias = Callable[[Path, str], None]
+
+MAX_BYTES = 1_000_000
+MAX_FOLDERS = 20_000
+_JUNK = {".git", ".venv", "__MACOSX", "__pycache__", "node_modules"}
+
+
+def read_text(
+    path: Path, warn: Warn, *, within: Path | None = None, limit: int = MAX_BYTES
+) -> str | None:
+    """The file's text with `\\n` line ends, or None after a warning.
+
+    `within` is the repository that the file came with, which a link may not lead out of.
+    """
+    try:
+        if within is not None and not _is_public(path, within):
+            raise ValueError("it is a link to a private file, or to one outside the project")
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+            raise ValueError("it is not a regular file")
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            size = f"{limit // 10**6} MB" if limit >= 10**6 else f"{limit // 1000} KB"
+            raise ValueError(f"it is too large, over the limit of {size}")
+        found = decode(data)
+        text = found.text.lstrip("\ufeff").rstrip("\0\x1a") if found else ""
+        if found is None or "\0" in text:
+            raise ValueError("it is binary, not text")
+    except (OSError, ValueError) as error:
+        warn(path, f"not read: {getattr(error, 'strerror', None) or error}")
+        return None
+    if not is_unicode(found.encoding):
+        warn(path, f"read as {found.encoding}, so some letters may be wrong; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_public(path: Path, root: Path) -> bool:
+    target = real(path)
+    return target == path or (
+        target.is_relative_to(root)
+        and not any(p == ".git" or p.startswith(".env") for p in target.relative_to(root).parts)
+    )
+
+
+def real(path: str | os.PathLike[str]) -> Path:
+    """Absolute, with links followed. Unlike `Path.resolve`, it takes a loop of them."""
+    return Path(os.path.realpath(path))
+
+
+def lineage(folder: Path) -> list[Path]:
+    """The folders from the repository's root down to `folder`. Outside a repository, it alone."""
+    chain = [folder, *folder.parents]
+    for depth, candidate in enumerate(chain):
+        if os.path.lexists(candidate / ".git"):
+            return chain[depth::-1]
+    return [folder]
+
+
+def walk(top: Path, warn: Warn, *, within: Path | None = None) -> Iterator[list[Path]]:
+    """The files of each folder under `top`, in order. Clear a list to skip what is below it."""
+    pending, seen = [top], set()
+    while pending:
+        folder = pending.pop()
+        if (target := real(folder)) in seen:
+            continue
+        seen.add(target)
+        if len(seen) > MAX_FOLDERS:
+            warn(top, f"not read to the end: it has over {MAX_FOLDERS:,} folders")
+            return
+        if within is not None and not _is_public(folder, within):
+            warn(folder, "not read: it is a link to a folder outside the project")
+            continue
+        try:
+            paths = sorted(folder / name for name in os.listdir(folder) if name not in _JUNK)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            warn(folder, f"not read: {error.strerror}")
+            continue
+        folders = dict.fromkeys(filter(os.path.isdir, paths))
+        if files := [path for path in paths if path not in folders]:
+            yield files
+            if not files:
+                continue
+        pending += reversed(folders)

@@ -1,0 +1,203 @@
+"""What the three APIs' requests share: they are joined from bytes that were encoded once."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from hashlib import blake2b
+from typing import Any, ClassVar, Generic, TypeVar
+
+from effectagent.backends.providers import schemas
+from effectagent.backends.providers.draft import Draft
+from effectagent.backends.providers.presets import PRESETS, Preset
+from effectagent.backends.providers.wire import Json, count, dumps
+from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec
+
+Piece = TypeVar("Piece")
+T = TypeVar("T")
+U = TypeVar("U")
+
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+LEAST_ROOM = 256  # The room is an estimate, and a refusal is better than a reply of one word.
+
+
+def output_limit(options: Json) -> int:
+    return max(count(options.get(name)) for name in _OUTPUT_LIMITS)
+
+
+def marks_before(request: ModelRequest) -> int:
+    """How many of a request's messages are worth a place in the cache.
+
+    Nothing follows a request for a summary. It reads what the turns wrote, so the marks stand
+    before its instruction. If it is one message alone, it shares nothing with them.
+    """
+    return len(request.messages) - (request.purpose != "turn")
+
+
+class Dialect(ABC, Generic[Piece]):
+    """How one model is spoken to. Any number of sessions share it."""
+
+    path: ClassVar[str]
+    never: ClassVar[tuple[str, ...]] = ()  # Quirks that every server of this API has.
+
+    def __init__(
+        self,
+        origin: str,
+        name: str,
+        settings: Mapping[str, Any],
+        habits: Preset = PRESETS["compatible"],
+    ) -> None:
+        self.origin, self.name, self.settings, self.habits = origin, name, settings, habits
+        self.quirks = {*self.never, *habits.quirks}
+        self._refused: set[bytes] = set()  # The tools and output schemas that the server refused.
+        # By identity, as hashing a message would read it. An entry goes when its message does.
+        self._encoded: dict[int, Any] = {}
+        self._watched: dict[int, object] = {}
+
+    @abstractmethod
+    def encode(self, message: Message) -> Piece: ...
+
+    @abstractmethod
+    def tool(self, spec: ToolSpec, schema: Json) -> Json: ...
+
+    @abstractmethod
+    def output(self, schema: Mapping[str, Any]) -> Json:
+        """The fields that hold the answer to this schema. Raises `Unfit` if there are none."""
+
+    @abstractmethod
+    def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
+        """The body, and a draft for its reply. `most` is the model's output limit, if known."""
+
+    def learn(self, quirk: str) -> None:
+        if quirk not in self.quirks:
+            self.quirks.add(quirk)
+            self._encoded.clear()
+
+    def amend(self, request: ModelRequest, change: Callable[[Message], Message]) -> bool:
+        """Send these messages changed from now on. Says whether that makes a difference."""
+        differs = False
+        for message in request.messages:
+            if (changed := change(message)) is not message:
+                before = self._encoded.get(id(message))
+                differs |= self._keep(message, self.encode(changed)) != before
+        return differs
+
+    def replayed(self, message: AssistantMessage) -> Json:
+        """The message's reasoning data, if this very model made it."""
+        if message.reasoning is None or message.reasoning.provider != self.origin:
+            return {}
+        try:
+            data = json.loads(message.reasoning.data)
+        except ValueError:
+            return {}
+        return data if isinstance(data, dict) else {}
+
+    def _keep(self, owner: object, piece: Any) -> Any:
+        key = id(owner)
+        self._encoded[key] = piece
+        self._watched[key] = weakref.ref(owner, partial(self._release, key))
+        return piece
+
+    def _release(self, key: int, _: object) -> None:
+        self._encoded.pop(key, None)
+        _ = self._watched.pop(key, None)
+
+    def _once(self, values: Iterable[T], encode: Callable[[T], U]) -> list[U]:
+        known = self._encoded
+        return [known[k] if (k := id(v)) in known else self._keep(v, encode(v)) for v in values]
+
+    def pieces(self, request: ModelRequest) -> list[Piece]:
+        return self._once(request.messages, self.encode)
+
+    def _tool(self, spec: ToolSpec) -> bytes | str:
+        """The tool in the fullest form that has not been refused, or why it has none."""
+        why = "the server refused its definition"
+        for form in (schemas.plain, schemas.narrow)["narrow schemas" in self.quirks :]:
+            try:
+                if (encoded := dumps(self.tool(spec, form(spec.parameters)))) not in self._refused:
+                    return encoded
+            except schemas.Unfit as unfit:
+                why = f"its schema {unfit}"
+            except (TypeError, ValueError, RecursionError):
+                why = "its schema is not JSON"
+        return why
+
+    def unfit(self, tools: Sequence[ToolSpec]) -> dict[str, str]:
+        """The names of the tools that cannot be sent, and why."""
+        forms = zip(tools, self._once(tools, self._tool), strict=True)
+        return {spec.name: form for spec, form in forms if isinstance(form, str)}
+
+    def refuse_tool(self, spec: ToolSpec, body: bytes) -> None:
+        """Give up the form that the tool had in this body, unless another session already has."""
+        if isinstance(form := self._once([spec], self._tool)[0], bytes) and form in body:
+            self._refused.add(form)
+            _ = self._keep(spec, self._tool(spec))
+
+    def tools(self, request: ModelRequest) -> bytes:
+        """The `tools` field and its comma, or nothing: an empty list is refused."""
+        encoded = [
+            form for form in self._once(request.tools, self._tool) if isinstance(form, bytes)
+        ]
+        return b'"tools":[%b],' % b",".join(encoded) if encoded else b""
+
+    def _output(self, request: ModelRequest) -> Json:
+        allowed = ("always",) if request.tools else ("always", "without tools")
+        if request.output_schema is None or self.habits.output not in allowed:
+            return {}
+        # Only an object may stand at the top, and `plain` would make one of a union.
+        if request.output_schema.get("type") != "object" or request.purpose != "turn":
+            return {}
+        try:
+            fields = self.output(request.output_schema)
+        except schemas.Unfit:
+            return {}
+        return {} if dumps(fields) in self._refused else fields
+
+    def refuse_output(self, request: ModelRequest) -> bool:
+        """Do without this request's output schema from now on. Says whether it had one."""
+        if fields := self._output(request):
+            self._refused.add(dumps(fields))
+        return bool(fields)
+
+    def _cache_key(self, request: ModelRequest) -> dict[str, str]:
+        """A digest, since a session's id is the user's to choose, and may be private."""
+        if not (self.habits.cache_key and request.source.session):
+            return {}
+        session = request.source.session.encode(errors="replace")
+        digest = blake2b(session, digest_size=16, person=b"effectagent").hexdigest()
+        return {self.habits.cache_key: digest}
+
+    def headers(self, request: ModelRequest) -> dict[str, str]:
+        return self._cache_key(request) if self.habits.cache_key.startswith("x-") else {}
+
+    def options(self, request: ModelRequest, **ours: Any) -> Json:
+        """The fields that follow the messages."""
+        fields: Json = {"stream": True, "temperature": request.temperature, "top_p": request.top_p}
+        fields |= ours
+        if self.habits.api != "messages" and not self.headers(request):
+            fields |= self._cache_key(request)
+        fields = {name: value for name, value in fields.items() if name not in self.quirks}
+        fields.update(self.settings)
+        for name, value in self._output(request).items():  # It shares a field with other settings.
+            theirs = fields.get(name, {})
+            fields[name] = value | dict(theirs) if isinstance(theirs, Mapping) else theirs
+        if not request.tools:
+            fields["tool_choice"] = fields["parallel_tool_calls"] = None
+        elif not request.allow_calls:
+            fields["tool_choice"] = (
+                ours["tool_choice"] if "tool_choice" not in self.quirks else None
+            )
+        for name in _OUTPUT_LIMITS:  # vLLM and older Claudes refuse a limit that does not fit.
+            if request.room is not None and count(fields.get(name)):
+                fields[name] = min(fields[name], max(request.room, LEAST_ROOM))
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def body(self, head: bytes, pieces: list[bytes], options: Json, between: bytes = b",") -> bytes:
+        """`head` ends by opening the array of messages. The history is copied only once."""
+        pieces = pieces or [b""]
+        pieces[0] = b'{"model":%b,%b%b' % (dumps(self.name), head, pieces[0])
+        pieces[-1] += b"]," + dumps(options)[1:] if options else b"]}"
+        return between.join(pieces)

@@ -1,0 +1,115 @@
+"""What can be learned of a model: its limits from its server, and its prices from a table."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from attrs import frozen
+
+from effectagent.backends.providers.catalog import sdk_of
+from effectagent.backends.providers.connection import Connection, load
+from effectagent.backends.providers.presets import PRESETS
+from effectagent.backends.providers.wire import count
+from effectagent.domain import Usage
+
+# Anthropic, vLLM, OpenRouter and Kimi, Groq, Mistral, Gemini.
+_WINDOWS = (
+    "max_input_tokens",
+    "max_model_len",
+    "context_length",
+    "context_window",
+    "max_context_length",
+    "inputTokenLimit",
+)
+
+
+@frozen
+class Limits:
+    window: int | None = None
+    output: int | None = None
+    shared: bool = False  # The reply ends, unannounced, where it fills the window.
+
+
+def _at(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _limits(entry: Any) -> Limits:
+    sizes = [_at(entry, "meta", "n_ctx"), *(_at(entry, key) for key in _WINDOWS)]
+    return Limits(
+        next(filter(None, map(count, sizes)), None), count(_at(entry, "max_tokens")) or None
+    )
+
+
+def _listed(entries: Any, key: str, *names: str) -> Limits:
+    entries = entries if isinstance(entries, list) else []
+    return _limits(next((entry for entry in entries if _at(entry, key) in names), None))
+
+
+async def discover(connection: Connection, provider: str, name: str) -> Limits:
+    """Ask the server. One that has no such route, or answers with junk, just tells us nothing."""
+    if not connection.plain or provider == "azure":  # Azure lists models, not deployments.
+        return Limits()
+    url, get = connection.url, connection.get
+    root = str(connection.client.base_url).rstrip("/").removesuffix("/v1")
+    if provider == "ollama":  # Only a loaded model has a window. Its trained one is no guide.
+        return _listed(_at(await get(f"{root}/api/ps"), "models"), "name", name, f"{name}:latest")
+    if provider == "gemini" and url.endswith("/openai"):
+        native = f"{root.removesuffix('/openai')}/models/{quote(name.removeprefix('models/'), '')}"
+        key = connection.key or connection.client.api_key
+        headers = {"x-goog-api-key": key, "Authorization": load("openai").Omit()}
+        return _limits(await get(native, headers))
+    if sdk_of(connection.client) == "anthropic":
+        limits = _limits(await get(f"/v1/models/{quote(name, '')}"))
+    else:
+        limits = _listed(_at(await get("/models"), "data"), "id", name)
+    if all(url != preset.url for preset in PRESETS.values()):  # Perhaps llama.cpp.
+        props = await get(f"{root}/props")
+        if window := count(_at(props, "default_generation_settings", "n_ctx")):
+            return Limits(window, limits.output, shared=True)
+    return limits
+
+
+@frozen
+class Listing:
+    """A model's row in the price table, or the lack of one."""
+
+    window: int | None = None
+    name: str = ""
+    provider: str = ""
+
+    def cost(self, usage: Usage) -> float | None:
+        if not (self.name and usage.total):
+            return None
+        from genai_prices import Usage as Counts
+        from genai_prices import calc_price
+
+        counts = Counts(
+            input_tokens=usage.total - usage.output,
+            output_tokens=usage.output,
+            cache_read_tokens=usage.cache_read,
+            cache_write_tokens=usage.cache_write,
+        )
+        try:
+            return float(calc_price(counts, self.name, provider_id=self.provider).total_price)
+        except (LookupError, ValueError):
+            return None
+
+
+def listing(provider: str, name: str, url: str) -> Listing:
+    """Look a model up by its host, else its provider, else its name. This blocks at first."""
+    if provider == "ollama":
+        return Listing()
+    prices = load("genai_prices")
+    known = PRESETS[provider].prices if provider in PRESETS else None
+    for hint in ({"provider_api_url": url}, {"provider_id": known}):
+        with suppress(LookupError, ValueError):
+            row = prices.calc_price(prices.Usage(input_tokens=1000), name, **hint)
+            # Some rows have no prices yet, which is not the same as free.
+            priced = row.total_price or name.endswith(":free")
+            return Listing(row.model.context_window, name if priced else "", row.provider.id)
+    return Listing()

@@ -1,0 +1,217 @@
+"""Anthropic's Messages API.
+
+A thinking block is valid only after the very prefix that it was written after. So each reply
+keeps a digest of that prefix, and its thinking is left out of any request that starts otherwise.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any, TypeAlias
+
+from attrs import define, evolve, field
+
+from effectagent.backends.providers import schemas
+from effectagent.backends.providers.dialect import Dialect, marks_before, output_limit
+from effectagent.backends.providers.draft import Draft, Part, cost
+from effectagent.backends.providers.wire import (
+    Json,
+    count,
+    dumps,
+    filled,
+    is_document,
+    joined,
+    safe_name,
+    text_or_json,
+)
+from effectagent.domain import (
+    AssistantMessage,
+    Message,
+    ModelRequest,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    Usage,
+)
+
+_OUTPUT_TOKENS = 8192  # When the server does not say what the model can write.
+_MARK = b',"cache_control":{"type":"ephemeral"}}'
+# Each closes the turn before it and opens its own.
+_USER, _ASSISTANT = b']},{"role":"user","content":[', b']},{"role":"assistant","content":['
+
+# Whose turn it is in, its blocks and their digest. For a reply with thinking, also the prefix that
+# it is bound to and the same without it. A plain tuple, which unpacks much faster than a named one.
+_Blocks: TypeAlias = tuple[bytes, bytes, bytes, str, Any]
+
+
+def _blocks(opening: bytes, blocks: list[Json], prefix: str = "", bare: Any = None) -> _Blocks:
+    encoded = joined(blocks)
+    return opening, encoded, blake2b(opening + encoded, digest_size=8).digest(), prefix, bare
+
+
+def _input(call: ToolCall) -> Any:
+    try:
+        value = json.loads(call.arguments)
+        _ = dumps(value)  # 1e999 parses, but cannot be sent.
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+class Messages(Dialect[_Blocks]):
+    path = "/v1/messages"
+    never = ("temperature", "top_p")
+
+    def tool(self, spec: ToolSpec, schema: Json) -> Json:
+        return {"name": spec.name, "description": spec.description, "input_schema": schema}
+
+    def output(self, schema: Mapping[str, Any]) -> Json:
+        form = {"type": "json_schema", "schema": schemas.closed(schema)}
+        return {"output_config": {"format": form}}
+
+    def encode(self, message: Message) -> _Blocks:
+        if isinstance(message, AssistantMessage):
+            return self._assistant(message)
+        blocks: list[Json] = (
+            [{"type": "text", "text": message.text}] if message.text.strip() else []
+        )
+        for image in message.images:
+            source = {"type": "base64", "media_type": image.media_type, "data": image.data}
+            blocks.append({"type": "document" if is_document(image) else "image", "source": source})
+        if isinstance(message, ToolResult):
+            result: Json = {"type": "tool_result", "tool_use_id": message.call_id}
+            result["content"] = blocks if message.images else message.text
+            blocks = [result | {"is_error": True} if message.is_error else result]
+        return _blocks(_USER, blocks)
+
+    def _assistant(self, message: AssistantMessage) -> _Blocks:
+        data = self.replayed(message)
+        blocks: list[Json] = []
+        for slot, content in filled(data.get("layout", []), message):
+            if isinstance(content, ToolCall):
+                call = {"id": content.id, "name": safe_name(content), "input": _input(content)}
+                blocks.append({"type": "tool_use", **call})
+            elif content and content.strip():
+                blocks.append({"type": "text", "text": content})
+            elif "type" in slot:
+                blocks.append(slot)
+        while blocks and blocks[-1]["type"].endswith("thinking"):  # It led to a dropped call.
+            del blocks[-1]
+        bare = self._assistant(evolve(message, reasoning=None)) if data else None
+        return _blocks(_ASSISTANT, blocks, data.get("prefix", ""), bare)
+
+    def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
+        tools = self.tools(request)
+        system = dumps({"type": "text", "text": request.system}) if request.system.strip() else b""
+        prefix = blake2b(tools + system, digest_size=16)
+        turns: list[bytes] = []
+        digests: list[bytes] = []  # Of what `prefix` has not taken in yet.
+        ends: list[int] = []  # Where each of the user's turns ends.
+        speaker = b""
+        pieces, worth = self.pieces(request), marks_before(request)
+        last = pieces[worth] if worth < len(pieces) else None  # A summary's instruction.
+        for opening, blocks, digest, bound, bare in pieces:
+            if bound:
+                prefix.update(b"".join(digests))
+                digests.clear()
+                if bound != prefix.hexdigest():
+                    _, blocks, digest, _, _ = bare
+            if not blocks:
+                continue
+            digests.append(digest)
+            if opening is not speaker and speaker is _USER:
+                ends.append(len(turns) - 1)
+            turns += (b"," if opening is speaker else opening, blocks)
+            speaker = opening
+        prefix.update(b"".join(digests))
+        if speaker is _USER:
+            ends.append(len(turns) - 1)
+            if last and last[1]:  # The mark goes before it, if that is in the same turn.
+                ends[-1:] = [len(turns) - 3] if turns[-2] == b"," else []
+        if worth and "cache_control" not in self.quirks:
+            system = system and system[:-1] + _MARK
+            for end in ends[-2:]:  # The last request's end is read, and this one's written.
+                turns[end] = turns[end][:-1] + _MARK
+        options = self.options(
+            request,
+            max_tokens=most or _OUTPUT_TOKENS,
+            tool_choice=None if request.allow_calls else {"type": "none"},
+        )
+        if budget := count((options.get("thinking") or {}).get("budget_tokens")):
+            options["max_tokens"] = max(options.get("max_tokens", 0), budget + 1024)
+        head = tools + (system and b'"system":[%b],' % system) + b'"messages":['
+        if turns:
+            turns[0] = turns[0].removeprefix(b"]},")
+            turns.append(b"]}")
+        body = self.body(head, turns, options, between=b"")
+        return body, _MessagesDraft(
+            self.origin, most=output_limit(options), prefix=prefix.hexdigest()
+        )
+
+
+@define
+class _MessagesDraft(Draft):
+    prefix: str = ""
+    blocks: dict[Any, Part] = field(factory=dict)
+    counts: Json = field(factory=dict)
+    reason: str | None = None
+
+    def whole(self, reply: Json) -> str:
+        text = "".join([self._start(index, block) for index, block in enumerate(reply["content"])])
+        text += self.feed({"type": "message_delta", "delta": reply, "usage": reply.get("usage")})
+        return text + self.feed({"type": "message_stop"})
+
+    def feed(self, event: Json) -> str:
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            return self._delta(self.blocks.get(event.get("index")), event["delta"])
+        if kind == "content_block_start":
+            return self._start(event.get("index"), event["content_block"])
+        if kind in ("message_start", "message_delta"):
+            usage = event.get("message", event).get("usage") or {}
+            self.counts |= {name: value for name, value in usage.items() if value or name == "cost"}
+            delta = event.get("delta") or {}
+            self.reason = delta.get("stop_reason") or self.reason
+            if details := delta.get("stop_details") or event.get("stop_details"):
+                told = (details.get(name) for name in ("category", "explanation"))
+                self.details = ": ".join(str(words) for words in told if words)
+        elif kind == "message_stop":
+            names = ("input", "output", "cache_read_input", "cache_creation_input")
+            fresh, output, read, written = (count(self.counts.get(f"{n}_tokens")) for n in names)
+            self.usage = Usage(fresh, output, read, written, cost(self.counts))
+            self.ending = str(self.reason or "stop")
+            self.closed = True
+        return ""
+
+    def _start(self, index: object, block: Json) -> str:
+        if block["type"] == "text":
+            self.blocks[index] = self.add("text")
+            return self._delta(self.blocks[index], block)
+        if block["type"] == "tool_use":
+            call = self.blocks[index] = self.add("call")
+            call.id, call.name = block.get("id") or "", block.get("name") or ""
+            call.chunks.append(text_or_json(block.get("input") or None))
+        elif block["type"] in ("thinking", "redacted_thinking"):
+            self.blocks[index] = self.add("reasoning")
+            self.blocks[index].extra = block
+            self.think(block.get("thinking"))
+        return ""
+
+    def _delta(self, part: Part | None, delta: Json) -> str:
+        if part is None:  # A kind of block that we do not keep.
+            return ""
+        if part.kind == "reasoning":
+            for name in delta.keys() & {"thinking", "signature"}:
+                part.extra[name] = (part.extra.get(name) or "") + delta[name]
+            self.think(delta.get("thinking"))
+            return ""
+        text: str = "" + (delta.get("text") or "")  # Raises unless it is text.
+        part.chunks.append(text or delta.get("partial_json") or "")
+        return text
+
+    def replay(self) -> Json | None:
+        # Thinking that was cut before its signature cannot go back.
+        slots = [s for s in self.layout() if s.get("type") != "thinking" or s.get("signature")]
+        return {"prefix": self.prefix, "layout": slots} if any("type" in s for s in slots) else None

@@ -1,0 +1,246 @@
+"""OpenAI's Responses API, used statelessly: the server stores nothing, and we replay it all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import define, field
+
+from effectagent.backends.providers import schemas
+from effectagent.backends.providers.dialect import Dialect, output_limit
+from effectagent.backends.providers.draft import Draft, Part, cost, meaning_of
+from effectagent.backends.providers.wire import (
+    Json,
+    as_file,
+    count,
+    data_url,
+    dumps,
+    filled,
+    is_document,
+    joined,
+    safe_name,
+    text_or_json,
+)
+from effectagent.core.run.validity import json_problem
+from effectagent.domain import (
+    AssistantMessage,
+    Message,
+    ModelRequest,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    Usage,
+)
+
+_GAP = "\n\n"  # Between the messages of one reply.
+_SHREDS = {
+    "response.function_call_arguments.delta": "arguments",
+    "response.reasoning_summary_text.delta": "summary",
+    "response.reasoning_text.delta": "reasoning",
+    "response.reasoning.delta": "reasoning",
+}
+
+
+class Responses(Dialect[bytes]):
+    path = "/responses"
+
+    def tool(self, spec: ToolSpec, schema: Json) -> Json:
+        # Strict mode is the default here, and would make every optional parameter required.
+        function = {"name": spec.name, "description": spec.description, "strict": False}
+        return {"type": "function", **function, "parameters": schema}
+
+    def output(self, schema: Mapping[str, Any]) -> Json:
+        return {"text": {"format": {"type": "json_schema", **schemas.named(schema)}}}
+
+    def encode(self, message: Message) -> bytes:
+        if isinstance(message, AssistantMessage):
+            return joined(self._items(message))
+        parts = [{"type": "input_text", "text": message.text}] if message.text.strip() else []
+        for image in message.images:
+            if is_document(image):
+                parts.append({"type": "input_file", **as_file(image)})
+            else:
+                parts.append(
+                    {"type": "input_image", "image_url": data_url(image), "detail": "auto"}
+                )
+        content = parts if message.images else message.text
+        if isinstance(message, ToolResult):
+            return dumps(
+                {"type": "function_call_output", "call_id": message.call_id, "output": content}
+            )
+        return dumps({"role": "user", "content": content})
+
+    def _items(self, message: AssistantMessage) -> list[Json]:
+        """A reasoning item goes only with the item after it, and an id only with its reasoning."""
+        items: list[Json] = []
+        waiting: list[Json] = []
+        reasoned = False
+        for slot, content in filled(self.replayed(message).get("layout", []), message):
+            if slot.get("type") == "reasoning":
+                waiting.append(slot)
+                continue
+            if not content:
+                reasoned, waiting = reasoned and not waiting, []
+                continue
+            reasoned = reasoned or bool(waiting)
+            item: Json = {name: slot[name] for name in ("id", "phase") if name in slot}
+            if not reasoned:
+                item.pop("id", None)
+            if isinstance(content, ToolCall):
+                arguments = "{}" if json_problem(content.arguments) else content.arguments
+                item |= {"type": "function_call", "call_id": content.id}
+                item |= {"name": safe_name(content), "arguments": arguments}
+            else:
+                text = content.removeprefix(_GAP) if items else content
+                item |= {"type": "message", "role": "assistant", "status": "completed"}
+                item["content"] = [{"type": "output_text", "text": text, "annotations": []}]
+            items += [*waiting, item]
+            waiting = []
+        return items
+
+    def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
+        options = self.options(
+            request,
+            store=False,
+            include=["reasoning.encrypted_content"],
+            tool_choice=None if request.allow_calls else "none",
+        )
+        system = b'"instructions":%b,' % dumps(request.system) if request.system else b""
+        head = system + self.tools(request) + b'"input":['
+        body = self.body(head, list(filter(None, self.pieces(request))), options)
+        return body, _ResponsesDraft(self.origin, most=output_limit(options))
+
+
+@define
+class _ResponsesDraft(Draft):
+    """Deltas give the text as it comes. All else is taken from finished items."""
+
+    # Some gateways change an item's id at every event, so these go by its place in the output.
+    streamed: dict[Any, Part] = field(factory=dict)  # Messages that are not finished.
+    shreds: dict[tuple[str, Any], list[str]] = field(factory=dict)  # Other deltas, by their kind.
+    begun: dict[Any, Json] = field(factory=dict)  # Items that are not finished.
+    done: list[Json] = field(factory=list)
+
+    def whole(self, reply: Json) -> str:
+        if "output" not in reply or reply.get("status") in ("queued", "in_progress"):
+            raise ValueError("it is not a finished response")
+        return self._end(reply)
+
+    def feed(self, event: Json) -> str:
+        kind, key = event.get("type"), event.get("output_index")
+        if key is None:
+            key = event.get("item_id") or (event.get("item") or {}).get("id")
+        if kind in ("response.output_text.delta", "response.refusal.delta"):
+            self.refused |= kind == "response.refusal.delta"
+            if key not in self.streamed:
+                self.streamed[key] = self.add("text")
+            return self._say(self.streamed[key], event["delta"])
+        if kind in _SHREDS:
+            self.shreds.setdefault((_SHREDS[kind], key), []).append(event["delta"])
+            if _SHREDS[kind] != "arguments":
+                self.think(event["delta"])
+        if kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
+            self.think(_GAP)
+        if kind == "response.function_call_arguments.done" and event.get("arguments"):
+            self.shreds["arguments", key] = [text_or_json(event["arguments"])]
+        if kind == "response.output_item.added" and event.get("item"):
+            self.begun[key] = event["item"]
+        if kind == "response.output_item.done":
+            return self._item(event["item"], key)
+        if kind in ("response.completed", "response.incomplete", "response.failed"):
+            return self._end({"status": kind.removeprefix("response.")} | event["response"])
+        if kind == "error":
+            self.error = event
+        return ""
+
+    def _say(self, part: Part, text: str) -> str:
+        if text and not part.chunks and any(p.chunks for p in self.parts if p.kind == "text"):
+            text = _GAP + text
+        if text:
+            part.chunks.append(text)
+        return "" + text  # Raises unless it is text.
+
+    def _reasoning(self, item: Json, key: Any) -> None:
+        """A summary alone does not go back: the server would look for an item it never stored."""
+        if all(kind == "arguments" for kind, _ in self.shreds):  # None of it was streamed.
+            parts = item.get("content") or item.get("summary") or ()
+            self.think(_GAP.join(part.get("text") or "" for part in parts))
+        kept = {name: value for name, value in item.items() if value and name != "status"}
+        if text := "".join(self.shreds.get(("reasoning", key), ())):
+            kept.setdefault("content", [{"type": "reasoning_text", "text": text}])
+        if kept.keys() & {"encrypted_content", "content"}:
+            self.add("reasoning").extra = kept | {"summary": item.get("summary") or []}
+
+    def _item(self, item: Json, key: Any) -> str:
+        begun = self.begun.pop(key, {})
+        item = {name: begun[name] for name in ("call_id", "name") if name in begun} | item
+        self.done.append(item)
+        kind, kept = item.get("type"), {k: item[k] for k in ("id", "phase") if item.get(k)}
+        if kind == "reasoning":
+            self._reasoning(item, key)
+        elif kind == "function_call":
+            part = self.add("call")
+            part.id, part.name, part.extra = item.get("call_id") or "", item.get("name") or "", kept
+            arguments = text_or_json(item.get("arguments"))
+            part.chunks += [arguments] if arguments else self.shreds.get(("arguments", key), ())
+        elif kind == "message":
+            if key not in self.streamed:  # llama.cpp leaves out places and ids.
+                key = next(iter(self.streamed), None)
+            part = self.streamed.pop(key) if self.streamed else self.add("text")
+            self.parts.sort(key=lambda other: other is part)  # It follows the items before it.
+            part.extra, contents = kept, item.get("content") or ()
+            self.refused |= any(content.get("type") == "refusal" for content in contents)
+            if not part.chunks:
+                texts = (
+                    content.get("text") or content.get("refusal") or "" for content in contents
+                )
+                return self._say(part, "".join(texts))
+        return ""
+
+    def _as_streamed(self, item: Json, key: Any) -> Json:
+        """An item that no event finished. A call whose arguments never came may have been cut."""
+        if item.get("type") != "function_call":
+            return item
+        arguments = "".join(self.shreds.get(("arguments", key), ())) or item.get("arguments")
+        return item | {"arguments": arguments, "status": "completed" if arguments else "incomplete"}
+
+    def _end(self, response: Json) -> str:
+        if response.get("error") or response.get("status") in ("failed", "cancelled"):
+            self.error = response.get("error") or f"the response is {response['status']}"
+            return ""
+        items = list(enumerate(response.get("output") or []))
+        finished = {item.get("type") for item in self.done}
+        if not items:  # Some gateways begin a call, and neither finish nor repeat it.
+            items = [
+                (key, self._as_streamed(item, key))
+                for key, item in self.begun.items()
+                if item.get("type") not in (*finished, "message")
+            ]
+        for kind in finished:  # What no event has given yet.
+            seen = sum(item.get("type") == kind for item in self.done)
+            given = [at for at, item in items if item.get("type") == kind][:seen]
+            items = [(at, item) for at, item in items if at not in given]
+        text = "".join([self._item(item, at) for at, item in items])
+        usage = response.get("usage") or {}
+        details = usage.get("input_tokens_details") or {}
+        read, written = (
+            count(details.get("cached_tokens")),
+            count(details.get("cache_write_tokens")),
+        )
+        fresh = max(0, count(usage.get("input_tokens")) - read - written)
+        self.usage = Usage(fresh, count(usage.get("output_tokens")), read, written, cost(usage))
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        made = [item for item in self.done if item.get("type") in ("function_call", "message")]
+        statuses = [each.get("status") for each in (response, *made)]
+        if "incomplete" in statuses:  # Whatever the reason, it is not whole.
+            known = reason and meaning_of(reason) in ("length", "full", "refusal")
+            self.ending, self.details = (reason, "") if known else ("length", reason or "")
+        else:  # llama.cpp says "completed" even at the limit.
+            self.ending = "length" if 0 < self.most <= self.usage.output else "stop"
+        self.closed = True
+        return text
+
+    def replay(self) -> Json | None:
+        matters = any(part.kind == "reasoning" or "phase" in part.extra for part in self.parts)
+        return {"layout": self.layout()} if matters else None

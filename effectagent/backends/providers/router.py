@@ -1,0 +1,266 @@
+"""The `Model` that sends each request to the provider that its model names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+import anyio
+import anyio.to_thread
+from attrs import define, evolve, field
+
+from effectagent.backends.providers import quirks
+from effectagent.backends.providers.catalog import (
+    habits,
+    model_problem,
+    name_problem,
+    sdk_of,
+    split,
+)
+from effectagent.backends.providers.chat import Chat
+from effectagent.backends.providers.clients import connect
+from effectagent.backends.providers.config import Config
+from effectagent.backends.providers.connection import Connection
+from effectagent.backends.providers.dialect import LEAST_ROOM, Dialect
+from effectagent.backends.providers.discovery import Limits, Listing, discover, listing
+from effectagent.backends.providers.draft import Draft
+from effectagent.backends.providers.failures import Fault
+from effectagent.backends.providers.messages import Messages
+from effectagent.backends.providers.responses import Responses
+from effectagent.domain import (
+    AssistantMessage,
+    ContextOverflow,
+    ModelError,
+    ModelInfo,
+    ModelRequest,
+    ReasoningDelta,
+    Reply,
+    TextDelta,
+    Warned,
+)
+from effectagent.domain.messages import clean
+from effectagent.domain.view import DEFAULT_WINDOW
+from effectagent.kernel import effect, fail
+from effectagent.services import Events
+
+T = TypeVar("T")
+
+_DRAIN_SECONDS = 0.25
+
+
+async def _in_thread(function: Callable[..., T], *args: Any) -> T:
+    """For imports, which take long enough to stall other sessions and Ctrl-C."""
+    return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=True)
+
+
+@define
+class _Route:
+    """One model, and what has been learned of it."""
+
+    provider: str
+    connection: Connection
+    dialect: Dialect[Any]
+    warned: set[str] = field(factory=set)
+    _limits: Limits | None = None
+    _listing: Listing | None = None
+    _lock: anyio.Lock = field(factory=anyio.Lock)  # Many sessions may start at once.
+
+    async def limits(self) -> Limits:
+        if self._limits is None:
+            async with self._lock:
+                self._limits = self._limits or await discover(
+                    self.connection, self.provider, self.dialect.name
+                )
+        return self._limits
+
+    async def listing(self) -> Listing:
+        if self._listing is None:
+            name, url = self.dialect.name, self.connection.url
+            self._listing = await _in_thread(listing, self.provider, name, url)
+        return self._listing
+
+
+@define
+class Router:
+    config: Config
+    events: Events
+    connections: dict[str, Connection] = field(factory=dict)
+    _routes: dict[str, _Route] = field(factory=dict)
+    _lock: anyio.Lock = field(factory=anyio.Lock)
+
+    @effect
+    async def info(self, model: str) -> ModelInfo:
+        try:
+            route = await self._route(model)
+            window = (await route.limits()).window or (await route.listing()).window
+        except Fault as fault:
+            error = fault.error
+        else:
+            warning = "" if window else f"the window of {model} is unknown"
+            if route.provider == "ollama":
+                warning = "Ollama silently cuts what exceeds its window, often 4,096 tokens"
+            advice = f"assuming {window or DEFAULT_WINDOW:,}; give --context-window to be sure"
+            known = route.dialect.habits
+            return ModelInfo(
+                window or DEFAULT_WINDOW,
+                warning and f"{warning}: {advice}",
+                known.max_tools,
+                known.output == "always",
+            )
+        return await fail(error)
+
+    @effect
+    async def complete(self, request: ModelRequest) -> Reply:
+        try:
+            return await self._complete(await self._route(request.model), request)
+        except Fault as fault:
+            error = fault.error
+        return await fail(error)
+
+    async def _route(self, model: str) -> _Route:
+        if route := self._routes.get(model):
+            return route
+        config, (provider, name) = self.config, split(model)
+        if problem := name_problem(model, config.known):
+            raise Fault(ModelError(problem))
+        async with self._lock:
+            if provider not in self.connections:
+                self.connections[provider] = await self._connect(provider, model)
+        connection = self.connections[provider]
+        known = habits(provider, connection.url)
+        # An OpenAI client of the user's speaks Responses only under the name `openai`.
+        ours = provider not in config.clients and provider != "compatible"
+        responses = provider == "openai" or (ours and known.api == "responses")
+        kind: type[Dialect[Any]] = Responses if responses else Chat
+        if sdk_of(connection.client) == "anthropic":
+            kind, known = Messages, known if known.api == "messages" else habits("anthropic", "")
+        settings = {**config.settings.get((provider, ""), {})}
+        settings.update(config.settings.get((provider, name), {}))
+        route = _Route(provider, connection, kind(f"{provider}/{name}", name, settings, known))
+        return self._routes.setdefault(model, route)
+
+    async def _connect(self, provider: str, model: str) -> Connection:
+        config = self.config
+        if provider in config.clients:
+            return Connection(config.clients[provider], config.timeout)
+        base_url = config.base_url if config.base_url_for in (None, provider) else None
+        if problem := model_problem(model, base_url):
+            raise Fault(ModelError(problem))
+        return await _in_thread(connect, provider, base_url, config.timeout)
+
+    async def _complete(self, route: _Route, request: ModelRequest) -> Reply:
+        dialect = route.dialect
+        limits = Limits() if isinstance(dialect, Chat) else await route.limits()
+        if request.purpose == "summary":  # Another `tool_choice` than the turns' spoils the cache.
+            request = evolve(request, allow_calls=True)
+        while True:  # Each further round has given something up, so this ends.
+            known = set(dialect.quirks)
+            request = await self._fitted(route, request)
+            body, draft = dialect.prepare(request, limits.output)
+            try:
+                reply = await self._exchange(route, request, body, draft)
+                break
+            except Fault as fault:
+                if fault.malformed:
+                    reply = Reply(AssistantMessage(), draft.usage, "malformed", fault.words)
+                    break
+                if any(any(part.chunks) for part in draft.parts):  # Its text has been shown.
+                    raise
+                room = draft.most - fault.excess
+                # An allowance counts the reply's limit too, so a lower one may be all it takes.
+                if fault.excess and LEAST_ROOM <= room < (request.room or draft.most):
+                    request = evolve(request, room=room)
+                elif not await self._gave_way(dialect, request, fault, body, known):
+                    raise
+        usage = reply.usage
+        if limits.shared and limits.window and usage.total >= limits.window - 1:
+            reply = evolve(reply, finish="length")
+        if usage.cost is None and usage.total:
+            reply = evolve(reply, usage=evolve(usage, cost=(await route.listing()).cost(usage)))
+        return reply
+
+    async def _fitted(self, route: _Route, request: ModelRequest) -> ModelRequest:
+        """The request without what this model is known not to take. Each loss is told once."""
+        known, unfit = set(route.dialect.quirks), route.dialect.unfit(request.tools)
+        losses = [f"cannot be given the tool {name}, as {why}" for name, why in unfit.items()]
+        for loss in losses + quirks.losses(request, known):
+            if loss not in route.warned:
+                route.warned.add(loss)
+                await self._warn(request, loss)
+        if unfit:
+            request = evolve(request, tools=tuple(t for t in request.tools if t.name not in unfit))
+        return quirks.adapted(request, known)
+
+    async def _gave_way(
+        self,
+        dialect: Dialect[Any],
+        request: ModelRequest,
+        fault: Fault,
+        body: bytes,
+        known: set[str],
+    ) -> bool:
+        """Give up the part of a request that a refusal is about, if it can do without it."""
+        error, said = fault.error, fault.said
+        if error.kind != "invalid" or isinstance(error, ContextOverflow):
+            return False
+        if tools := quirks.blamed(said, request.tools):
+            for spec in tools:
+                dialect.refuse_tool(spec, body)
+            return True
+        if quirks.about_output(said) and dialect.refuse_output(request):
+            await self._warn(request, "refused to be held to the answer's schema")
+            return True
+        if quirk := quirks.met(said, body, known):
+            dialect.learn(quirk.name)
+            return True
+        for pattern, change, loss in quirks.AMENDMENTS:
+            if re.search(pattern, said) and dialect.amend(request, change):
+                if loss:
+                    await self._warn(request, loss)
+                return True
+        return False
+
+    async def _warn(self, request: ModelRequest, loss: str) -> None:
+        await self.events.emit(Warned(request.source, f"{request.model} {loss}: going on without"))
+
+    async def _exchange(
+        self, route: _Route, request: ModelRequest, body: bytes, draft: Draft
+    ) -> Reply:
+        connection, dialect = route.connection, route.dialect
+        async with aclosing(
+            connection.post(dialect.path, body, dialect.headers(request))
+        ) as events:
+            try:
+                async for event in events:
+                    text = _read(connection, draft.take, event)
+                    if draft.thoughts:
+                        thought, draft.thoughts = clean("".join(draft.thoughts)), []
+                        await self.events.emit(ReasoningDelta(request.source, thought))
+                    if text:
+                        await self.events.emit(TextDelta(request.source, clean(text)))
+                    if draft.error or draft.closed:
+                        break
+            except Fault:
+                if draft.ending is None:  # Else only the usage is lost.
+                    raise
+            if draft.error:
+                raise connection.refused(200, draft.error, {})
+            # Read to the end, so that the connection can be used again.
+            with anyio.move_on_after(_DRAIN_SECONDS), suppress(Fault):
+                async for _ in events:
+                    pass
+        if draft.ending is None:
+            raise connection.fault("ended its reply before it was complete", "connection")
+        if (reply := _read(connection, draft.reply)) is None:
+            raise connection.refused(200, draft.error, {})
+        return evolve(reply, reason=connection.line(reply.reason)) if reply.reason else reply
+
+
+def _read(connection: Connection, step: Callable[..., T], *args: Any) -> T:
+    try:
+        return step(*args)
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        problem = f"sent a reply of the wrong shape ({type(error).__name__}: {error})"
+        raise connection.fault(f"{problem}: check the provider and base URL", "server") from None

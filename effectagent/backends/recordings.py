@@ -1,0 +1,112 @@
+"""Recordings as files: a header, then one line of JSON for each call, written as it ends."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from effectagent.backends import codec
+from effectagent.core.agent.profiles import EXPLORE
+from effectagent.domain.finder import FINDER
+from effectagent.domain.policy import SUMMARY_PROMPT
+from effectagent.kernel import Layer
+from effectagent.presets.builtins import BUILTIN
+
+if TYPE_CHECKING:
+    from effectagent.features.replay.tape import Exchange
+
+_HEADER = "effectagent_recording"
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+# Such as "postgres" or a limit of tokens. Hiding these would garble ordinary text.
+_PLACEHOLDER = re.compile(r".{0,7}|[a-z]{,11}|\d+", re.DOTALL)
+
+
+def record(path: str | os.PathLike[str]) -> Layer:
+    """Write the calls to models, tools and approvals to a file. Add this layer last.
+
+    It replaces an earlier recording once a call has succeeded, so a run that cannot start loses
+    nothing. It raises `ValueError` on any other file.
+    """
+    from effectagent.features.replay.replays import recording
+    from effectagent.features.replay.tape import FORMAT
+
+    file, redact = Path(path).absolute(), _redactor()
+    unwritten = [json.dumps({_HEADER: FORMAT}), codec.encode(_stamp())]
+    old = file.is_file() and file.stat().st_size > 0
+    if old:
+        with file.open("r+b") as start:
+            if _HEADER.encode() not in start.read(100):
+                raise ValueError(f"{path} holds something else than a recording: choose a new file")
+
+    def flush() -> None:
+        nonlocal old
+        with file.open("w" if old else "a", encoding="utf-8") as lines:
+            lines.writelines(f"{line}\n" for line in unwritten)
+        old = False
+        unwritten.clear()
+
+    def write(exchange: Exchange) -> None:
+        unwritten.append(redact(codec.encode(exchange)))
+        if not old or exchange.reply or exchange.output:
+            flush()
+
+    if not old:
+        flush()
+    return recording(write)
+
+
+def replay(path: str | os.PathLike[str]) -> Layer:
+    """Answer the calls to models, tools and approvals from a file that `record` wrote.
+
+    A run that no longer does what was recorded raises `Diverged`. A file that is no recording
+    raises `ValueError`.
+    """
+    from effectagent.features.replay.matching import Matcher
+    from effectagent.features.replay.replays import replaying
+
+    tape = read_tape(path)
+    builtins = {*BUILTIN, FINDER.name, EXPLORE.prompt, SUMMARY_PROMPT}
+    return replaying(tape, Matcher(_redactor(), builtins), _stamp() in tape[:1])
+
+
+def _stamp() -> Exchange:
+    from importlib.metadata import version
+
+    from effectagent.features.replay.tape import Exchange
+
+    return Exchange("version", version("effectagent"))
+
+
+def read_tape(path: str | os.PathLike[str]) -> list[Exchange]:
+    from effectagent.features.replay.tape import FORMAT, Exchange
+
+    data = Path(path).read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+        numbered = enumerate(re.split(r"\r\n?|\n", text), 1)
+        (_, header), *lines = [(number, line) for number, line in numbered if line.strip()]
+        version = int(json.loads(header)[_HEADER])
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        raise ValueError(f"{path} is not a recording: make one with --record") from None
+    if version > FORMAT:
+        raise ValueError(f"{path} has the newer recording format {version}: upgrade effectagent")
+    tape: list[Exchange] = []
+    for number, line in lines:
+        try:
+            tape.append(codec.decode(line.strip(), Exchange))
+        except codec.Undecodable as error:
+            raise ValueError(f"{path} is damaged at line {number}: {error}") from None
+    return tape
+
+
+def _redactor() -> Callable[[str], str]:
+    """Hides the environment's secrets, should a tool or a prompt repeat one."""
+    values = {value for name, value in os.environ.items() if _SECRET.search(name)}
+    secrets = sorted((v for v in values if not _PLACEHOLDER.fullmatch(v)), key=len, reverse=True)
+    forms = [re.escape(form) for v in secrets for form in (json.dumps(v)[1:-1], v)]
+    pattern = re.compile("|".join(forms) or "(?!)")
+    return lambda text: pattern.sub("[redacted]", text)

@@ -1,0 +1,56 @@
+"""Finding the rules that can never match. Such a rule guards nothing, so its writer is told."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from effectagent.core.run.permissions import PATH_TOOLS, choices, matches
+from effectagent.domain import Rule
+from effectagent.features.tool_search.shortlist import FINDER
+
+GUARDS = ("outside", "secret", "unparsed")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"[^"]*"|\$\([^)]*\)|\[\[.*\]\]|\(\(.*\)\)""")
+_JOINED = re.compile(r"&&|[|;]|\S\s+[<>]")
+
+
+def unknown_tool(rule: Rule, tools: Collection[str]) -> str | None:
+    """A warning, if the rule names none of `tools`. MCP tools are not known this early."""
+    name, known = rule.tool.lower(), [*tools, *GUARDS, FINDER.name]
+    if name.startswith("mcp_") or any(matches(name, each.lower()) for each in known):
+        return None
+    hint = "".join(f": did you mean {each}?" for each in get_close_matches(name, known, 1))
+    return f"a rule names {rule.tool!r}, which is no tool{hint}"
+
+
+def idle_pattern(rule: Rule) -> str | None:
+    """A warning, if no call of the rule's tool could have such a target."""
+    reason = _reason(rule.tool.lower(), rule.pattern, rule.action == "allow")
+    return reason and f"the rule {f'{rule.tool}:{rule.pattern}'!r:.120} can never match: {reason}"
+
+
+def _reason(tool: str, pattern: str, allows: bool) -> str | None:
+    if re.fullmatch(r"""(["'`]).*\1""", pattern) and pattern.count(pattern[0]) == 2:
+        return "leave out the quotes"
+    second = rf"(?i)(?:,\s*(?:bash|read|edit|write|task)|\s{re.escape(tool)})[:(]"
+    if re.search(second, _QUOTED.sub("x", pattern)):
+        return "it holds a second rule, so give each on its own"
+    if tool == "bash" and _JOINED.search(_QUOTED.sub("x", pattern)):
+        return "each command and redirection of a line is judged alone, so give each its own rule"
+    if tool == "bash" and not "".join(pattern.split()).isprintable():
+        return "it holds an invisible character, so type it again"
+    if tool == "bash" and re.match(r"\^|\.\*", pattern):
+        return "a pattern is not a regex; * is any text"
+    if tool in PATH_TOOLS:
+        if re.search(r"\\[\w*.]", pattern):
+            return "write a path with /, not \\"
+        if re.match(r"\$\{?[A-Z_]+\}?/|!", pattern):
+            return "variables and ! have no meaning in a path"
+        if allows and ".." in pattern.split("/"):
+            return "write a path outside the workspace as an absolute one"
+        if allows and not choices(pattern):
+            return "its braces stand for too many paths"
+    if allows and pattern != "*" and (tool.startswith("mcp__") or tool in ("todo", "recall")):
+        return "that tool does not say what it acts on, so leave out the pattern"
+    return None

@@ -1,0 +1,212 @@
+"""The runtime for real work, on anyio: asyncio or trio, real time, threads for what blocks."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+import types
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.from_thread
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+from attrs import frozen
+from returns.result import Result
+
+from effectagent.backends.runtimes.threads import in_thread
+from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, effect
+from effectagent.kernel.calls import Fiber, Scheduler
+from effectagent.kernel.effects import T, Y
+from effectagent.kernel.fiber import fiber, relayed, trim, worst
+from effectagent.kernel.handlers import Handlers
+from effectagent.kernel.interpreter import opened
+
+if TYPE_CHECKING:
+    from returns.future import FutureResult
+
+_FUEL = 256
+_THREADS = 512  # anyio's 40 are soon all taken by slow tools, or by people asked for approval.
+_CLOSING_SECONDS = 10
+_EMPTY = Interpreter()
+
+
+@types.coroutine
+def _drive(running: Fiber) -> Fiber:
+    return (yield from running)
+
+
+class _Spawned:
+    def __init__(self) -> None:
+        self._scope, self._over = anyio.CancelScope(), anyio.Event()
+
+    async def carry_out(self, running: Fiber) -> None:
+        try:
+            with self._scope:
+                await _drive(running)
+        finally:
+            self._over.set()
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    @effect
+    async def wait(self) -> None:
+        await self._over.wait()
+
+
+class _Live:
+    background: TaskGroup
+    now = staticmethod(time.time)
+    random = staticmethod(random.random)
+
+    def __init__(self) -> None:
+        self._threads = anyio.CapacityLimiter(_THREADS)
+        self._loop = anyio.lowlevel.current_token()
+
+    def token(self) -> str:
+        return os.urandom(6).hex()
+
+    async def sleep(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
+    def is_cancellation(self, error: BaseException) -> bool:
+        return isinstance(error, anyio.get_cancelled_exc_class()) and _is_cancelled()
+
+    async def checkpoint(self) -> None:
+        await anyio.lowlevel.checkpoint()
+
+    async def blocking(self, function: Callable[[], T]) -> T:
+        # A thread cannot be stopped, and a timeout or Ctrl-C must not wait for it.
+        return await in_thread(function, self._threads)
+
+    def from_thread(self, running: Fiber) -> None:
+        async def drive() -> None:
+            await _drive(running)
+
+        anyio.from_thread.run(drive, token=self._loop)
+
+    async def shield(self, running: Fiber) -> Any:
+        with anyio.CancelScope(shield=True):
+            return await _drive(running)
+
+    def spawn(self, running: Fiber) -> _Spawned:
+        spawned = _Spawned()
+        self.background.start_soon(spawned.carry_out, running)
+        return spawned
+
+    def join(self, fibers: Sequence[Fiber]) -> Any:
+        """A task costs as much as a whole step, so a branch gets one only once it has to wait."""
+        errors: list[BaseException] = []
+        waiting = []
+        for running in fibers:
+            context = copy_context()
+            try:
+                context.run(next, running)
+                waiting.append(relayed(running, context.run))  # It keeps its context variables.
+            except StopIteration:
+                pass
+            except BaseException as error:
+                errors.append(error)
+                break
+        if errors and not waiting:
+            raise errors.pop()  # Left there, it would make a cycle with this frame.
+        return _in_tasks(waiting, errors) if waiting else None
+
+
+def _is_cancelled() -> bool:
+    return anyio.current_effective_deadline() < 0
+
+
+async def _in_tasks(fibers: Sequence[Fiber], errors: list[BaseException]) -> None:
+    async def branch(running: Fiber) -> None:
+        try:
+            await _drive(running)
+        except BaseException as error:
+            if isinstance(error, anyio.get_cancelled_exc_class()) and _is_cancelled():
+                raise
+            errors.append(error)
+            group.cancel_scope.cancel()
+
+    try:
+        async with anyio.create_task_group() as group:
+            for running in fibers:
+                group.start_soon(branch, running)
+            if errors:
+                group.cancel_scope.cancel()
+    except anyio.get_cancelled_exc_class():
+        # An outcome that was reached stands. A cancel scope strikes again at the next wait.
+        if not (errors and _is_cancelled()):
+            raise
+    if errors:
+        raise worst(errors)
+
+
+@frozen
+class Runtime:
+    """An open interpreter. Its resources are shared by all that it runs."""
+
+    _handlers: Handlers
+
+    async def run(self, effect: Effect[T, Y]) -> Result[T, Y]:
+        """Run an effect, such as `agent.ask(...)`, and wait for its `Result`."""
+        if not isinstance(effect, Effect):
+            raise TypeError(f"run takes an effect, such as agent.ask(...), not {effect!r:.60}")
+        results: list[Result[T, Y]] = []
+        try:
+            # In a task of its own, a native asyncio cancellation arrives as a cancel scope's,
+            # which shields hold against.
+            await _in_tasks([fiber(attempt(effect).map(results.append), self._handlers)], [])
+        except Exception as bug:
+            bug.with_traceback(trim(bug.__traceback__))
+            raise
+        return results[0]
+
+
+@asynccontextmanager
+async def open_runtime(interpreter: Interpreter = _EMPTY) -> AsyncIterator[Runtime]:
+    """Open the interpreter's resources once, for any number of runs."""
+    live = _Live()
+    base = Handlers(dict.fromkeys((Scheduler, Clock, Entropy), live), fuel=_FUEL)
+    error: BaseException | None = None
+    with anyio.CancelScope() as scope:
+        async with opened(interpreter, base) as handlers, anyio.create_task_group() as group:
+            live.background = group
+            try:
+                yield Runtime(handlers)
+            except BaseException as raised:  # Kept from resources, whose task groups would wrap it.
+                error = raised
+            scope.shield, scope.deadline = True, anyio.current_time() + _CLOSING_SECONDS
+            group.cancel_scope.cancel()
+    if error is not None:
+        raise error
+
+
+async def run(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result[T, Y]:
+    """Open the interpreter, run the effect, and close the interpreter again.
+
+    An expected error comes back as a `Failure`. A bug is raised.
+    """
+    async with open_runtime(interpreter) as runtime:
+        return await runtime.run(effect)
+
+
+def run_sync(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result[T, Y]:
+    """Do as `run` does, from code that has no event loop."""
+    looping = False
+    with suppress(RuntimeError):
+        looping = anyio.get_current_task() is not None
+    if looping:
+        raise RuntimeError("run_sync cannot wait inside an event loop: use `await` and `run`")
+    return anyio.run(run, effect, interpreter)
+
+
+def to_future_result(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> FutureResult[T, Y]:
+    """Do as `run` does, and give the outcome as a `FutureResult` of the `returns` library."""
+    from returns.future import FutureResult
+
+    return FutureResult(run(effect, interpreter))

@@ -1,0 +1,261 @@
+"""`Loop.run` on a fleet: open the run in the store, start its workflow, and watch the store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from attrs import evolve
+
+from effectagent.backends.runtimes.launches import Starter
+from effectagent.backends.temporal.client import ANOTHER_STORE, Workflows
+from effectagent.backends.temporal.stepping import check_store
+from effectagent.core.run import questions as approvals
+from effectagent.core.run.openings import Resuming
+from effectagent.core.run.progress import answer_of
+from effectagent.core.session.events import events_of
+from effectagent.core.session.fold import apply
+from effectagent.core.session.rulings import is_granted, waiting_for
+from effectagent.core.session.sessions import foldable
+from effectagent.domain import (
+    Answer,
+    Event,
+    Paused,
+    Question,
+    QuestionClosed,
+    RunError,
+    SessionBusy,
+    SessionNotFound,
+    StepFinished,
+    StepStarted,
+    StoreError,
+    TextDelta,
+    View,
+    Warned,
+)
+from effectagent.domain.log import Answered, Entry, Prompted
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    around,
+    attempt,
+    catch,
+    effect,
+    ensuring,
+    fail,
+    provide,
+    race,
+    service,
+    sleep,
+    succeed,
+)
+from effectagent.kernel.effects import Failed
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.services import Events, Loop, Sessions, Store
+from effectagent.services.claims import holding
+from effectagent.services.core import Opening
+
+_POLL_SECONDS = 0.25
+_WARN_SECONDS = 5
+_CANCEL_SECONDS = 8
+_sessions, _workflows, _events = service(Sessions), service(Workflows), service(Events)
+
+
+def dispatching(address: str, lost_after: float) -> Layer:
+    return Interpreter(
+        provide(Workflows).using(lambda: Workflows(address, lost_after)),
+        _running,
+        _waking,
+        _claiming,
+        _deleting,
+    )
+
+
+@around(Loop.run)
+def _running(inner: Loop, session: str, opening: Opening | None = None) -> Effect[Answer, RunError]:
+    return _run(session, opening).alt(lambda error: evolve(error, session=session))
+
+
+@around(Sessions.append)
+def _waking(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
+    view = yield from inner.append(session, entries)
+    if entries and all(isinstance(entry, Answered | Prompted) for entry in entries.values()):
+        woken = _workflows.wake(view.info.root)
+        yield from woken.alt(lambda error: StoreError(f"that is stored, but {error}"))
+    return view
+
+
+@effect
+def _refuse_if_running(root: str) -> Do[None, RunError]:
+    """A claim cannot tell whether a workflow is at work, since it is free between activities."""
+    view = yield from _sessions.view(root)
+    unfinished = view.history and view.answer is None and view.failure is None
+    if unfinished and (yield from _workflows.state(root)) != "idle":
+        yield from fail(SessionBusy(f"session {root} is running: wait, or cancel it"))
+
+
+def _as_store_error(error: RunError, outcome: str) -> StoreError:
+    return error if isinstance(error, StoreError) else StoreError(f"{outcome}: {error}")
+
+
+@around(Sessions.claim)
+def _claiming(inner: Sessions, session: str, *, force: bool = False) -> Do[None, StoreError]:
+    """So that nobody rewinds or compacts a session under its workers."""
+    if not force:
+        checking = _refuse_if_running((yield from service(Store).find(session)).root)
+        yield from checking.alt(partial(_as_store_error, outcome=f"{session} is not changed"))
+    yield from inner.claim(session, force=force)
+
+
+@around(Store.delete)
+def _deleting(inner: Store, session: str) -> Do[None, StoreError]:
+    """A workflow that waits would otherwise wait for ever."""
+    info = yield from catch(SessionNotFound)(inner.find(session))
+    if not isinstance(info, SessionNotFound):
+        ending = _refuse_if_running(info.root).bind(lambda _: _workflows.terminate(session))
+        yield from ending.alt(partial(_as_store_error, outcome=f"{session} is not deleted"))
+    yield from inner.delete(session)
+
+
+@effect
+def _run(session: str, opening: Opening | None) -> Do[Answer, RunError]:
+    yield from check_store()
+    follower = _Follower((yield from _open(session, opening)))
+    left: set[Question] = set()
+    while True:
+        before = follower.view
+        paused = yield from _attend(follower)
+        view = yield from _sessions.view(session)
+        if view.answer is not None:
+            return answer_of(view)
+        if view.failure is not None:
+            return (yield from fail(view.failure))
+        if view.draft is not None:  # No worker has the class of the output, so check it here.
+            checked = yield from holding(_sessions, session, service(Loop).step(session))
+            if isinstance(checked, Paused):
+                return (yield from fail(checked))
+            follower.view = yield from _sessions.view(session)
+            continue
+        if not paused and view.length == before.length:
+            return (yield from fail(RunError(ANOTHER_STORE)))
+        # Otherwise it has questions, or a message came just as it ended.
+        questions = yield from _sessions.view(session).bind(_open_questions)
+        if paused and questions and not (yield from _consult(session, questions, left)):
+            return (yield from fail(Paused(waiting_for(questions), tuple(questions))))
+
+
+@effect
+def _open_questions(view: View) -> Do[list[Question], StoreError]:
+    """Those that the run waits on, which leaves out any that were set aside."""
+    own = yield from approvals.questions_of(view.info.id, view.calls)
+    return (yield from approvals.with_jobs(view, own))
+
+
+def _open(session: str, opening: Opening | None) -> Do[View, RunError]:
+    @effect
+    def begin() -> Do[View, StoreError]:
+        view = yield from _sessions.view(session)
+        entries = opening(view) if opening else {}
+        return (yield from _sessions.append(session, entries)) if entries else view
+
+    while (state := (yield from _workflows.state(session))) == "stopping":
+        yield from race(_workflows.ending(session), _sessions.view(session).bind(_explaining))
+    if state == "running":
+        view = yield from _sessions.view(session)
+        # An answer may have woken the run. A turn that is set aside is then taken up after it.
+        joining = evolve(opening, take=None) if isinstance(opening, Resuming) else opening
+        if not (joining and joining(view)):
+            return view
+        # The claim is free between activities, so it cannot tell whether a run is under way.
+        if view.status in ("open", "paused"):
+            advice = "resume with the same options to wait for it, or fork it"
+            return (yield from fail(SessionBusy(f"session {session} is running: {advice}")))
+    return (yield from holding(_sessions, session, begin()))
+
+
+def _attend(follower: _Follower) -> Do[bool, RunError]:
+    """Run the workflow until it ends, or waits for answers, which gives True."""
+    session = follower.view.info.id
+    if follower.view.answer is not None:
+        yield from follower.catch_up()  # A message may have come since, which needs a workflow.
+        return False
+    watching = race(follower.until_paused(), _explaining(follower.view))
+    starter: Starter | None = (yield from HANDLERS).provider(Starter)
+    try:
+        yield from _workflows.start(session)
+        if starter:
+            yield from starter.under_way()
+        outcome = yield from race(_workflows.ending(session), watching)
+    except (Failed, GeneratorExit):  # Losing sight of a run is no reason to stop it.
+        raise
+    except BaseException:
+        if starter and not starter.is_cancelled():  # A started run outlives this process.
+            raise
+        stopping = _workflows.cancel(session).bind(lambda _: _workflows.ending(session))
+        yield from ensuring(succeed(None), attempt(stopping), _CANCEL_SECONDS)
+        raise
+    yield from follower.catch_up()
+    if isinstance(outcome, str):
+        return (yield from fail(RunError(outcome)))
+    return outcome is True
+
+
+@effect
+def _explaining(view: View) -> Do[None, RunError]:
+    """Never ends. A run waits for its workers however long that takes, so say why."""
+    said: set[str] = set()
+    while True:
+        yield from sleep(_WARN_SECONDS)
+        obstacle = (yield from attempt(_workflows.obstacle(view.info.id))).value_or(None)
+        if obstacle and obstacle not in said:
+            said.add(obstacle)
+            yield from _events.emit(Warned(view.source, obstacle))
+
+
+def _consult(session: str, questions: list[Question], left: set[Question]) -> Do[bool, RunError]:
+    """Whether `Approval` answered any. Those that it leaves go in `left`, not to be asked twice."""
+    for question in [question for question in questions if question not in left]:
+        granted = partial(is_granted, (yield from _sessions.view(session)).grants, question.call)
+        covered = question.schema is None and all(map(granted, question.accesses))
+        if ruling := "once" if covered else (yield from approvals.ruling_on(question)):
+            # Someone else may have answered, or a worker gone on under an earlier "always".
+            yield from catch(QuestionClosed)(approvals.answer(question, ruling))
+        else:
+            left.add(question)
+    return not left.issuperset(questions)
+
+
+class _Follower:
+    """Tells this process's listeners of what workers add to the main agent's log."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    @effect
+    def catch_up(self) -> Do[None, StoreError]:
+        records = yield from service(Store).read(self.view.info.id, self.view.length)
+        for record in (yield from foldable(self.view, records)):
+            before, self.view = self.view, apply(self.view, record)
+            for lasting in events_of(before, record, self.view):
+                for event in (*_as_if_live(before, lasting), lasting):
+                    yield from _events.emit(event)
+
+    @effect
+    def until_paused(self) -> Do[bool, RunError]:
+        session = self.view.info.id
+        # A query takes a worker's time, so it is made only when the store has a question.
+        asking = self.catch_up().bind(lambda _: approvals.questions(session))
+        paused = asking.bind(lambda qs: _workflows.is_waiting(session) if qs else succeed(None))
+        while not (yield from attempt(paused)).value_or(False):  # The run outlasts an outage.
+            yield from sleep(_POLL_SECONDS)
+        return True
+
+
+def _as_if_live(before: View, lasting: Event) -> Iterator[Event]:
+    """Live events stay on the worker, so a listener here gets each reply as one piece of text."""
+    if isinstance(lasting, StepFinished):
+        yield StepStarted(before.source, before.steps + 1, before.tokens, before.window)
+        if text := lasting.reply.message.text:
+            yield TextDelta(before.source, text)

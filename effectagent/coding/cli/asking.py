@@ -1,0 +1,143 @@
+"""Putting a question to the person at the terminal. Only keys pressed after it can answer it."""
+
+from __future__ import annotations
+
+import json
+import signal
+import sys
+from pathlib import Path
+
+import anyio
+from attrs import Factory, frozen
+
+from effectagent.coding.cli import changes, forms, suggestions
+from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.output import DIM, YELLOW, line, note, note_diff, visible
+from effectagent.coding.settings.allowed import add_allowed
+from effectagent.core.run.permissions import verdict
+from effectagent.core.session.rulings import grant_of, is_granted, is_yes
+from effectagent.domain import Approve, Question, Refuse, Rule, Ruling
+from effectagent.domain.log import Granted
+from effectagent.kernel import effect, service
+from effectagent.services import Sessions
+
+# These count only alone, so that "yes, but not in src" approves nothing.
+_WORDS: dict[str, Ruling] = {
+    **dict.fromkeys(("o", "once", "y", "yes"), "once"),
+    **dict.fromkeys(("a", "always"), "always"),
+    **dict.fromkeys(("n", "no", ""), "no"),
+}
+_PREVIEW_LINES = 30
+
+
+@frozen
+class Asker:
+    display: Display
+    folder: Path
+    _turn: anyio.Lock = Factory(anyio.Lock)  # Subagents may all ask at once.
+    _grants: list[Granted] = Factory(list)  # For those whose questions were already waiting.
+    _lasting: list[Rule] = Factory(list)  # The project's file is read only at the start.
+
+    @effect
+    async def ask(self, question: Question) -> Ruling:
+        earlier = len(self._grants)
+        async with self._turn:
+            if question.schema is not None:
+                with self.display.quiet():
+                    return await forms.fill(question, _read)
+            # The project's patterns count as they will after a restart, and so lift no `ask` rule.
+            own, *limits = (await service(Sessions).view(question.session)).profile.rules
+            rules, grants = [(*self._lasting, *own), *limits], self._grants[earlier:]
+            if all(
+                is_granted(grants, question.call, each)
+                or (self._lasting and verdict(rules, each) == "allow")
+                for each in question.accesses
+            ):
+                return "once"
+            diff = await changes.foreseen(question.call)
+            with self.display.quiet():
+                ruling = await self._approval(question, diff)
+            self._grants.extend(filter(None, [grant_of(question, ruling)]))
+            if diff and is_yes(ruling):
+                self.display.previewed.add(question.call)
+            return ruling
+
+    async def _approval(self, question: Question, diff: list[str] | None) -> Ruling:
+        whole, rules = _preview(question, diff, _PREVIEW_LINES), suggestions.suggested(question)
+        offered = " and ".join(f"`{rule}`" for rule in rules) or "a pattern"
+        # "Whatever the other arguments are" would be read as the command's own arguments.
+        always = f"exactly `{question}`" if "command" in question.arguments else question.always
+        note(f"  a: for this session, {line(always, 200)}", DIM)
+        note(f"  s, p: {visible(offered)} for this session or project, or as in: s PATTERN", DIM)
+        note("  n REASON: tell it why" + "    d: show it whole" * (not whole), DIM)
+        while True:
+            text = await _read("Allow? [o]nce, [a]lways, [s]ession, [p]roject, [n]o: ") or ""
+            word, _, rest = text.partition(" ")
+            word, rest = word.lower().rstrip(",.:"), rest.strip()
+            if not rest and word in _WORDS:
+                return _WORDS[word]
+            if word in ("n", "no"):
+                return Refuse(rest)
+            if word in ("d", "diff"):
+                _preview(question, diff, None)
+            elif word not in ("s", "session", "p", "project"):
+                note("Answer with one of the letters. To refuse with a reason, start with n.", DIM)
+            elif chosen := (suggestions.stated(question, rest) if rest else rules):
+                ruling = Approve(allow=chosen)
+                return self._keep(question, ruling) if word[0] == "p" else ruling
+            else:
+                note(f"Write a pattern that matches this call after the {word[0]}.", DIM)
+
+    def _keep(self, question: Question, ruling: Approve) -> Approve:
+        if granted := grant_of(question, ruling):
+            self._lasting.extend(granted.rules)
+        try:
+            note(f"kept in {add_allowed(self.folder, ruling.allow)}", DIM)
+        except OSError as error:
+            note(f"warning: it is allowed only for now: {error.filename}: {error.strerror}", YELLOW)
+        return ruling
+
+
+class _Stop(Exception):
+    pass
+
+
+async def _read(label: str) -> str | None:
+    """One line, typed from now on. Ctrl-D gives None."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    from effectagent.coding.cli import keyboard
+
+    prompt = PromptSession[str](output=create_output(sys.stderr), interrupt_exception=_Stop)
+    if await keyboard.set_aside():
+        note("What you typed before this question does not answer it.", YELLOW)
+    try:
+        return (await prompt.prompt_async(label, handle_sigint=False)).strip()
+    except EOFError:
+        pass
+    except _Stop:  # The prompt read Ctrl-C as a key.
+        signal.raise_signal(signal.SIGINT)
+        await anyio.sleep_forever()
+    return None
+
+
+def _preview(question: Question, diff: list[str] | None, limit: int | None) -> bool:
+    """Show what is being approved, and give whether that was all of it."""
+
+    def cut(rows: list[str]) -> list[str]:
+        more = limit is not None and len(rows) > limit
+        return [*rows[:limit], f"… and {len(rows[limit:]):,} more lines"] if more else rows
+
+    note(f"{line(question.agent)} wants to: {visible(str(question))}", YELLOW)
+    whole = diff is None or cut(diff) is diff
+    for name, value in json.loads(question.call.arguments).items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        rows = visible(text).split("\n")
+        shown = rows if name == "command" else cut(rows)  # A cut could hide what matters most.
+        said = any(access.target == text for access in question.accesses)
+        if not (said or (diff is not None and name in changes.TEXTS)):
+            note(f"  {line(name)}: " + "\n    ".join(shown))
+            whole &= shown is rows
+    note_diff(cut(diff or []))
+    return whole

@@ -1,0 +1,92 @@
+"""What a call does to a file, as the lines of a diff, for the terminal and the report."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from difflib import unified_diff
+from typing import Any
+
+from effectagent.domain import ToolCall, ToolError
+from effectagent.kernel import Do, blocking, catch, effect, service
+from effectagent.services.system import Files
+
+TEXTS = ("old", "new", "content")  # The arguments that a diff stands for.
+_CONTEXT = 3
+_MAX_COMPARED = 4_000  # Lines. More are shown as all removed and all added, which is quick.
+_MAX_BYTES = 5 << 20
+_HUNK = re.compile(r"@@ -(\d+)")
+_files = service(Files)
+
+
+def diff(before: str, after: str, *, numbered: bool = True) -> list[str]:
+    """Lines that start with a space, `-`, `+` or `@`."""
+    old, new = _lines(before), _lines(after)
+    start = max(_shared(old, new) - _CONTEXT, 0)
+    old, new = old[start:], new[start:]
+    end = max(_shared(old[::-1], new[::-1]) - _CONTEXT * 2, 0)
+    old, new = old[: len(old) - end], new[: len(new) - end]
+    if len(old) + len(new) > _MAX_COMPARED:
+        found = ["@@ -1", *(f"-{each}" for each in old), *(f"+{each}" for each in new)]
+    else:
+        found = list(unified_diff(old, new, n=_CONTEXT, lineterm=""))[2:]
+    for at, text in enumerate(found):
+        if hunk := _HUNK.match(text):
+            found[at] = f"@@ line {start + int(hunk[1])}" if numbered else "@@"
+    return found if numbered and old else found[1:]
+
+
+def _lines(text: str) -> list[str]:
+    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+
+
+def _shared(old: list[str], new: list[str]) -> int:
+    differing = (at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(old), len(new)))
+
+
+def _texts(arguments: Mapping[str, Any]) -> tuple[str | None, str] | None:
+    """The old text and the new, if the arguments are those of an edit or a write."""
+    match arguments:
+        case {"path": str(), "old": str(old), "new": str(new)}:
+            return old, new
+        case {"path": str(), "content": str(new)}:
+            return None, new
+    return None
+
+
+def is_change(arguments: Mapping[str, Any]) -> bool:
+    return _texts(arguments) is not None
+
+
+def stated(call: ToolCall) -> list[str] | None:
+    """The change as far as the call itself shows it. None if it is not a change to a file."""
+    texts = _texts(json.loads(call.arguments))
+    return texts and diff(texts[0] or "", texts[1], numbered=False)
+
+
+@effect
+def foreseen(call: ToolCall) -> Do[list[str] | None]:
+    """The change that the call would make to the file as it is now."""
+    from effectagent.coding.tools.replace import replace
+    from effectagent.coding.tools.text import document
+
+    arguments = json.loads(call.arguments)
+    if (texts := _texts(arguments)) is None:
+        return None
+    reading = _files.locate(arguments["path"]).bind(lambda at: _files.read(at.path, 0, _MAX_BYTES))
+    data = yield from catch(ToolError)(reading)
+    if isinstance(data, ToolError):
+        return stated(call)
+
+    def compared() -> list[str] | None:
+        (old, new), before = texts, document(data) if len(data) < _MAX_BYTES else None
+        if before and old is None:
+            return diff(before.text, new)
+        edited = before and replace(data, old or "", new, bool(arguments.get("all")), False)
+        if before and isinstance(edited, tuple) and (after := document(edited[0])):
+            return diff(before.text, after.text)
+        return ["@@ the file is there, but cannot be compared", *(stated(call) or ())]
+
+    return (yield from blocking(compared))

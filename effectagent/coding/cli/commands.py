@@ -1,0 +1,58 @@
+"""The slash commands that `run`, `chat` and editors share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+from effectagent.backends.local.commands import Command, called, discover_commands, find
+from effectagent.backends.mcp.layer import mcp_commands
+from effectagent.core.agent.agent import Agent
+from effectagent.domain import Answer, Image, RunError, Source, Warned
+from effectagent.kernel import Do, blocking, effect, service
+from effectagent.services import Events
+
+_events = service(Events)
+
+
+@effect
+def available(folder: Path) -> Do[Mapping[str, Command]]:
+    """Every command by name. The files are read each time, so a new one works at once."""
+    files = yield from blocking(lambda: discover_commands(folder, lambda *_: None))
+    return {**(yield from mcp_commands()), **files}
+
+
+@effect
+def ask(
+    agent: Agent,
+    folder: Path,
+    text: str,
+    *,
+    session: str | None,
+    images: Sequence[Image] = (),
+    subagent: str | None = None,
+    attached: str = "",
+) -> Do[Answer, RunError]:
+    """`Agent.ask`, with a command replaced by its prompt. Any other text goes as it is.
+
+    `attached` follows the prompt, and is never taken for a command's arguments.
+    """
+    warnings: Sequence[str] = ()
+    if call := called(text):
+        name, arguments = call
+        commands = yield from available(folder)
+        if command := find(commands, name):
+            text = yield from command.expand(arguments)
+            subagent, warnings = subagent or command.subagent, command.warnings
+        else:
+            warnings = [f"{unknown(name, commands)}, so it is sent as it is"]
+    for warning in warnings:
+        yield from _events.emit(Warned(Source(), warning))
+    text += attached and f"\n\n{attached}"
+    return (yield from agent.ask(text, session=session, images=images, subagent=subagent))
+
+
+def unknown(name: str, commands: Iterable[str]) -> str:
+    near = "".join(f" (did you mean /{each}?)" for each in get_close_matches(name, commands, 1))
+    return f"no command is named /{name}{near}"

@@ -1,0 +1,102 @@
+"""The demo's story. Each claim at its end is checked against what the run really did."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+
+from attrs import astuple, evolve
+
+from effectagent.coding.cli.demo.stage import AGENT, Stage
+from effectagent.coding.cli.demo.surveyor import FOLLOW_UP, ORDER, SURVEY
+from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.output import DIM, FAILED, GREEN, RED, line, note, stop
+from effectagent.domain import View
+from effectagent.domain.log import Replied, Summarized
+from effectagent.kernel import service
+from effectagent.services import Sessions, Store
+
+
+def tour(stage: Stage) -> str:
+    """Tell the story, and give the id of its session."""
+    note("The model is a rule-based double that knows only what each request holds.", DIM)
+    note("The tools, the store, the compactions and the kill are real.", DIM)
+
+    ticket = f"OPS-{random.randint(1000, 9999)}"
+    order = ORDER.format(ticket)
+    note(f'\n1. You give an order: "{order}"')
+    session = stage.run(AGENT.ask(order)).session
+
+    status = _survey_until_killed(stage, session)
+    finished = stage.calls("succeeded") + stage.calls("failed")
+
+    note(f"\n4. Process {os.getpid()} resumes the session from the store.")
+    answer = stage.run(AGENT.resume(session))
+    Display().answer(answer.text)
+    view = stage.run(service(Sessions).view(session))
+    entries = [record.entry for record in stage.run(service(Store).read(session))]
+    summaries = [entry.summary for entry in entries if isinstance(entry, Summarized)]
+    started = stage.calls("started")
+    _recall(stage, view, [entry for entry in entries if isinstance(entry, Replied)])
+
+    forgotten = all(item.message.text != order for item in view.history) and not any(
+        ticket in summary for summary in summaries
+    )
+    compactions = f"{len(summaries)} compaction{'s' * (len(summaries) != 1)}"
+    claims = {
+        f"The first turn is gone after {compactions}, and the model's summaries omit the order.": (
+            forgotten
+        ),
+        f"The order was still obeyed: the report's title has {ticket}.": (
+            ticket in answer.text.partition("\n")[0]
+        ),
+        "One process died of SIGKILL, and another finished its run.": status == -signal.SIGKILL,
+        f"{len(finished)} tool calls had finished before the kill, and none of them ran again.": (
+            all(started[each] == 1 for each in finished)
+        ),
+    }
+    note("\nChecked in this run:")
+    for claim, holds in claims.items():
+        note(f"  {'ok' if holds else 'FAILED'}  {claim}", GREEN if holds else RED)
+    if not all(claims.values()):
+        stop("a check of the demo failed, which is a bug in effectagent", FAILED)
+    return session
+
+
+def _survey_until_killed(stage: Stage, session: str) -> int:
+    """Start the survey in another process, kill that, and give its exit status."""
+    with subprocess.Popen(
+        # It imports from where this process does, and not from the folder that it stands in.
+        [sys.executable, "-P", "-m", "effectagent.coding.cli.demo.victim"],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # Ctrl-C is for this process, which then ends the other.
+    ) as victim:
+        assert victim.stdin and victim.stdout
+        try:
+            note(f'\n2. Process {victim.pid} takes the next turn: "{SURVEY}"')
+            print(json.dumps([session, *astuple(stage)]), file=victim.stdin, flush=True)
+            if not victim.stdout.readline():
+                stop("the survey ended before it could be killed", FAILED)
+        finally:
+            victim.kill()
+    note(f"\n3. kill -9 {victim.pid}, while its subagent is still at work.")
+    return victim.returncode
+
+
+def _recall(stage: Stage, view: View, replies: list[Replied]) -> None:
+    """Ask about the first file that was read, if a compaction has taken it out of the context."""
+    for call in (call for each in replies for call in each.reply.message.calls):
+        read = call.name == "read" and stage.calls("succeeded")[call.name, call.arguments]
+        if read and not view.history.has_call(call.id):
+            path = json.loads(call.arguments)["path"]
+            note(f"\n5. {line(path)} has left the context, but the model can `recall` it.")
+            asked = evolve(AGENT, compaction=True).ask(FOLLOW_UP + path, session=view.info.id)
+            return Display().answer(stage.run(asked).text)
+    return None

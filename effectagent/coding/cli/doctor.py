@@ -1,0 +1,115 @@
+"""`effectagent doctor`: what was found, what applies, and what was left out and why."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+from attrs import asdict
+from returns.result import Failure
+from typer import Exit, Option
+
+from effectagent.backends.agent_files.spelling import parse_rule
+from effectagent.backends.local.commands import discover_commands
+from effectagent.backends.local.config import Config, config_folder, load_config
+from effectagent.backends.local.findings import Finding, Findings, Status
+from effectagent.backends.local.project import LocalProject
+from effectagent.backends.providers import model_problem
+from effectagent.backends.rules.dead import idle_pattern, unknown_tool
+from effectagent.coding.cli.output import FAILED, line, print_json
+from effectagent.coding.cli.project import Found, read_project
+from effectagent.coding.cli.setup import Json, workspace
+from effectagent.coding.settings.layer import unconfined
+from effectagent.core.agent.profiles import roster
+from effectagent.presets.builtins import BUILTIN
+
+_HEADINGS = {"applies": "Applies", "left out": "Left out", "warning": "Warnings"}
+
+
+def doctor(
+    folder: Annotated[Path, Option("--dir", help="The project's folder.")] = Path(),
+    trust: Annotated[bool, Option("--trust", help="First agree to the project's files.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 on any warning.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the settings that apply here, and what is left out and why. Nothing is started."""
+    folder = workspace(folder)
+    found = read_project(folder, agree=trust)
+    findings = found.findings
+    config = _configured(findings)
+    LocalProject(folder, thorough=True).survey(findings)
+    for command in discover_commands(folder, findings.warn).values():
+        findings.applies(Path(command.origin), f"the command /{command.name}")
+        findings.found += (_parsed(each, "left out") for each in command.warnings)
+    findings.found += _declared(found, sandboxed=config.sandbox)
+    listed = sorted(
+        dict.fromkeys(findings.found),
+        key=lambda each: (list(_HEADINGS).index(each.status), each.file),
+    )
+    if as_json:
+        print_json([asdict(each) for each in listed])
+    else:
+        _show(listed, folder)
+    if strict and findings.warnings:
+        raise Exit(FAILED)
+
+
+def _configured(findings: Findings) -> Config:
+    path, loaded = config_folder() / "config.toml", load_config()
+    if isinstance(loaded, Failure):
+        findings.warn(path, f"no run can start: {loaded.failure().removeprefix(f'{path}: ')}")
+        return Config()
+    config = loaded.unwrap()
+    if model := os.environ.get("EFFECTAGENT_MODEL") or config.model:
+        origin = Path("EFFECTAGENT_MODEL") if os.environ.get("EFFECTAGENT_MODEL") else path
+        findings.applies(origin, f"the model {model}")
+        if problem := model_problem(config.aliases.get(model, model), None):
+            findings.warn(origin, problem)
+    for name, meant in config.aliases.items():
+        findings.applies(path, f"the alias {name} for {meant}")
+    for text, action in config.rules:
+        rule = parse_rule(text, action)[0]
+        if problem := unknown_tool(rule, BUILTIN) or idle_pattern(rule):
+            findings.warn(path, problem)
+        else:
+            findings.applies(path, f"{action} {text}")
+    if config.sandbox:
+        from effectagent.coding.sandbox.box import missing
+
+        findings.applies(path, "the sandbox")
+        if problem := missing():
+            findings.warn(path, problem)
+    return config
+
+
+def _declared(found: Found, *, sandboxed: bool) -> Iterator[Finding]:
+    for spec in roster(found.loaded.agents).values():
+        if spec.path:
+            yield Finding("applies", spec.path, f"the agent {spec.name}")
+    for warning in found.loaded.warnings:
+        yield Finding("warning", warning.file, f"line {str(warning)[len(warning.file) + 1 :]}")
+    for name in found.servers:
+        yield Finding("applies", "MCP", f"the server {name}")
+    for text in [*found.server_warnings, *(() if sandboxed else unconfined(found.guards))]:
+        yield _parsed(text, "warning")
+
+
+def _parsed(text: str, status: Status) -> Finding:
+    file, _, problem = text.partition(": ")
+    return Finding(status, file, problem)
+
+
+def _show(listed: list[Finding], folder: Path) -> None:
+    print(f"Workspace: {line(str(folder), 1000)}")
+    print(f"Your config folder: {line(str(config_folder()), 1000)}")
+    if not listed:
+        print("\nNo settings, instructions, agents, skills or commands were found.")
+    for status, alike in groupby(listed, lambda each: each.status):
+        print(f"\n{_HEADINGS[status]}")
+        for file, findings in groupby(alike, lambda each: each.file):
+            print(f"  {line(file.removeprefix(f'{folder}{os.sep}'), 1000)}")
+            for finding in findings:
+                print(f"    {line(finding.text, 1000)}")

@@ -1,0 +1,237 @@
+"""A report is the loop's own fold of the logs, with notes taken along the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from attrs import asdict, frozen
+
+from effectagent.coding.cli.report.actions import Action, actions_of, unfinished
+from effectagent.core.session.carrying import carry
+from effectagent.core.session.fold import fold
+from effectagent.core.session.limits import reason_to_shrink, trigger_in_force
+from effectagent.core.session.sessions import foldable
+from effectagent.core.session.tokens import estimate, text_of
+from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
+from effectagent.domain.events import Reason
+from effectagent.domain.messages import NO_USAGE
+from effectagent.kernel import Do, effect, service
+from effectagent.services import Store
+
+_PAGE = 1000
+_LONGEST_EXCERPT = 10_000  # Characters.
+_store = service(Store)
+
+
+@frozen
+class Step:
+    tokens: int  # The size of the request: as the provider counted it, else as estimated.
+    trigger: int | None  # None when compaction is off.
+    window: int
+    usage: Usage
+
+
+@frozen
+class Excerpt:
+    """The start of a message, as the model last saw it."""
+
+    id: str
+    speaker: str
+    text: str
+    length: int  # Of the whole.
+
+
+@frozen
+class Kept:
+    """What stayed in the context after a summary, beside the summary itself."""
+
+    messages: int  # Verbatim: the active request and the tail.
+    said: int  # Earlier messages of the user, of which...
+    clipped: int  # ...so many lost their middle.
+    instructions: int
+    notes: int  # Tokens of working notes.
+    unsaid: int = 0  # Earlier messages of the user that had no room.
+    unloaded: int = 0  # Sets of instructions that had no room.
+
+
+@frozen
+class Edit:
+    kind: Literal["prune", "compaction", "rewind"]
+    step: int  # How many steps came before it.
+    reason: Reason
+    before: int
+    after: int
+    ids: tuple[str, ...]  # Of the entries that it hid, replaced or took back.
+    summary: str = ""
+    replaced: tuple[Excerpt, ...] = ()
+    kept: Kept | None = None
+    usage: Usage = NO_USAGE  # Of the model calls that it took.
+
+
+@frozen
+class Report:
+    """One session over all its runs. The counts are its own, without its subagents'."""
+
+    info: SessionInfo
+    agent: str
+    model: str | None  # None for a remote agent.
+    status: str
+    text: str
+    error: str | None
+    usage: Usage
+    priced: float  # Dollars, for those calls whose price is known.
+    steps: tuple[Step, ...]
+    edits: tuple[Edit, ...]
+    subagents: tuple[Report, ...]
+    actions: tuple[Action, ...] = ()
+    rewound: frozenset[str] = frozenset()  # The ids of the entries that were taken back.
+
+    def tree(self, depth: int = 0) -> Iterator[tuple[int, Report]]:
+        """This session and all below it, each with its depth."""
+        yield depth, self
+        for child in self.subagents:
+            yield from child.tree(depth + 1)
+
+    @property
+    def total(self) -> Usage:
+        return sum((child.total for child in self.subagents), self.usage)
+
+    @property
+    def prunes(self) -> list[Edit]:
+        return [edit for edit in self.edits if edit.kind == "prune"]
+
+    @property
+    def compactions(self) -> list[Edit]:
+        return [edit for edit in self.edits if edit.kind == "compaction"]
+
+
+def cache_share(usage: Usage) -> float | None:
+    """How much of the input was read from a cache."""
+    sent = usage.total - usage.output
+    return usage.cache_read / sent if sent else None
+
+
+@effect
+def collect(session: str) -> Do[Report, StoreError]:
+    """Read the logs of `session` and of every session below it."""
+    info = yield from _store.find(session)
+    below: dict[str | None, list[SessionInfo]] = {}
+    for other in (yield from _store.sessions(info.root)):
+        below.setdefault(other.parent, []).append(other)
+    return (yield from _collect(info, below))
+
+
+def _collect(
+    info: SessionInfo, below: Mapping[str | None, Sequence[SessionInfo]]
+) -> Do[Report, StoreError]:
+    view, priced, spent = View(info), 0.0, NO_USAGE
+    steps: list[Step] = []
+    edits: list[Edit] = []
+    actions: list[Action] = []
+    while records := (yield from _store.read(info.id, view.length, _PAGE)):
+        for record in (yield from foldable(view, records)):
+            before, view = view, fold(view, (record,))
+            actions += actions_of(before, record)
+            match record.entry:
+                case log.Replied(reply):
+                    steps.append(_step(before, reply.usage))
+                    priced += reply.usage.cost or 0
+                case log.Spent(usage):
+                    priced += usage.cost or 0
+                    spent = usage if spent is NO_USAGE else spent + usage
+                case log.Marked():
+                    spent = NO_USAGE
+                case log.Hidden(ids):
+                    sizes = before.tokens, view.tokens
+                    edits.append(Edit("prune", len(steps), reason_to_shrink(before), *sizes, ids))
+                case log.Summarized():
+                    edits.append(_compaction(before, view, len(steps), spent))
+                case log.Rewound():
+                    sizes, ids = (
+                        (before.tokens, view.tokens),
+                        tuple(sorted(view.rewound - before.rewound)),
+                    )
+                    edits.append(Edit("rewind", len(steps), "manual", *sizes, ids))
+    subagents = []
+    for child in below.get(info.id, ()):
+        subagents.append((yield from _collect(child, below)))
+    return Report(
+        info,
+        view.profile.name,
+        None if view.profile.remote else view.profile.model,
+        view.status,
+        view.answer or "",
+        None if view.failure is None else view.failure.message,
+        view.spent,
+        priced,
+        tuple(steps),
+        tuple(edits),
+        tuple(subagents),
+        (*actions, *unfinished(view)),
+        view.rewound,
+    )
+
+
+def _step(view: View, usage: Usage) -> Step:
+    config = None if view.profile.remote else view.profile.compaction.config
+    limit = trigger_in_force(view, config) if config else None
+    return Step(usage.total - usage.output or view.tokens, limit, view.window, usage)
+
+
+def _compaction(before: View, after: View, step: int, usage: Usage) -> Edit:
+    kept = {item.id for item in after.history}
+    gone = tuple(_excerpt(item) for item in before.history if item.id not in kept)
+    ids = tuple(each.id for each in gone)
+    opening, notes = carry(before, kept), estimate(after.carried.notes.text)
+    carried, said, whole = opening.carried, len(opening.shown), len(opening.instructions)
+    clipped = sum(each.is_clipped for each in opening.shown)
+    unsaid = carried.unsaid + len(carried.said) - said
+    unloaded = sum(each.id not in kept for each in carried.loaded) - whole
+    return Edit(
+        "compaction",
+        step,
+        reason_to_shrink(before),
+        before.tokens,
+        after.tokens,
+        ids,
+        after.summary,
+        gone,
+        Kept(len(after.history) - 1, said, clipped, whole, notes, unsaid, unloaded),
+        usage,
+    )
+
+
+def _excerpt(item: Item) -> Excerpt:
+    message, text = item.message, text_of(item.message)
+    if isinstance(message, ToolResult):
+        speaker = f"{message.name} {'error' if message.is_error else 'result'}"
+    else:
+        speaker = "agent" if item.is_reply else "user" if item.position else "earlier summary"
+    return Excerpt(item.id, speaker, text[:_LONGEST_EXCERPT], len(text))
+
+
+def to_data(report: Report) -> dict[str, Any]:
+    """The report as JSON values. What an edit removed is given by entry id."""
+    info = report.info
+    return {
+        "session": info.id,
+        "parent": info.parent,
+        "title": info.title,
+        "created": info.created,
+        "updated": info.updated,
+        "agent": report.agent,
+        "model": report.model,
+        "status": report.status,
+        "text": report.text,
+        "error": report.error,
+        "steps": len(report.steps),
+        "prunes": len(report.prunes),
+        "compactions": len(report.compactions),
+        "usage": asdict(report.total),
+        "ownUsage": asdict(report.usage),
+        "cacheShare": cache_share(report.total),
+        "context": [{"step": n, **asdict(step)} for n, step in enumerate(report.steps, 1)],
+        "edits": [asdict(e, filter=lambda key, _: key.name != "replaced") for e in report.edits],
+        "subagents": [to_data(child) for child in report.subagents],
+    }

@@ -1,0 +1,348 @@
+"""`effectagent run` and `effectagent resume`."""
+
+from __future__ import annotations
+
+import base64
+import json
+import mimetypes
+import shlex
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import anyio
+import typer
+from attrs import Factory, asdict, evolve, frozen
+from returns.result import Failure, Result, Success
+from typer import Argument, Option
+
+from effectagent.backends.providers.catalog import PROVIDERS, name_problem
+from effectagent.backends.recordings import read_tape, record, replay
+from effectagent.backends.runtimes.live import open_runtime
+from effectagent.coding.cli import commands, piped, remembered
+from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.events import Events, printing
+from effectagent.coding.cli.output import (
+    FAILED,
+    INTERRUPTED,
+    PAUSED,
+    line,
+    note,
+    print_json,
+    stop,
+    warned,
+)
+from effectagent.coding.cli.project import user_config
+from effectagent.coding.cli.setup import Json, Options, Setup, build, with_options
+from effectagent.coding.cli.terminal import approval, interruptible
+from effectagent.core.agent.agent import Agent
+from effectagent.core.agent.profiles import roster
+from effectagent.core.run.runs import usage_so_far
+from effectagent.domain import (
+    AgentSpec,
+    Answer,
+    Image,
+    Paused,
+    Question,
+    RunError,
+    SessionNotFound,
+    ToolFinished,
+    Usage,
+    View,
+)
+from effectagent.domain.finder import FINDER
+from effectagent.domain.permissions import Decision
+from effectagent.features.replay.replays import Diverged
+from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
+from effectagent.presets import on_event
+from effectagent.presets.builtins import BUILTIN
+from effectagent.services import Sessions, Store
+
+Record = Annotated[Path | None, Option("--record", help="Record the run to this file.")]
+Replay = Annotated[Path | None, Option("--replay", help="Replay a recording, offline.")]
+Temporal = Annotated[
+    str | None, Option("--temporal", metavar="ADDRESS", help="Run on Temporal's workers.")
+]
+_sessions = service(Sessions)
+
+
+@with_options
+def run(
+    prompt: Annotated[str, Argument(help="The task. With -, it is read from standard input.")],
+    options: Options,
+    session: Annotated[str | None, Option(metavar="ID", help="Start or add to this one.")] = None,
+    latest: remembered.Continue = False,
+    stdin: Annotated[bool, Option("--stdin", help="Send standard input after the prompt.")] = False,
+    subtask: Annotated[str | None, Option(metavar="NAME", help="Give it to a subagent.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Attach a picture. Repeatable.")
+    ] = None,
+    record: Record = None,
+    replay: Replay = None,
+    temporal: Temporal = None,
+    as_json: Json = False,
+    events: Events = False,
+) -> None:
+    """Give the agent a task."""
+    text = piped.read() if prompt == "-" else prompt
+    attached = piped.read() if stdin and prompt != "-" else ""
+    if stdin and prompt != "-" and not attached.strip():
+        note("warning: standard input is empty, so only the prompt is sent")
+    images = [_image(path) for path in image or ()]
+    if not text.strip():
+        stop("the prompt is empty: say what the agent should do")
+    session = remembered.chosen(session, latest, options)
+    unread = not stdin and prompt != "-"
+    job = _Job(options, session, as_json, record, replay, temporal, events, unread)
+    if session is not None:
+        job = job.remembering(session, same_run=False)
+    setup = job.build()
+    if subtask is not None and subtask not in roster(
+        cast("Sequence[AgentSpec]", setup.agent.subagents)
+    ):
+        stop(f"no subagent is named {subtask!r}: `effectagent agents` lists them")
+    job.carry_out(
+        setup,
+        _sessions.create(session, title=text),
+        lambda id: commands.ask(
+            setup.agent,
+            setup.folder,
+            text,
+            session=id,
+            images=images,
+            subagent=subtask,
+            attached=attached,
+        ),
+    )
+
+
+@with_options
+def resume(
+    id: Annotated[str, Argument(help="The session.", metavar="ID")],
+    options: Options,
+    answer: Annotated[
+        Decision | None, Option(help="Answer the questions that it is paused on.")
+    ] = None,
+    session: Annotated[str | None, Option(hidden=True)] = None,
+    record: Record = None,
+    replay: Replay = None,
+    temporal: Temporal = None,
+    as_json: Json = False,
+    events: Events = False,
+) -> None:
+    """Go on with a session that was paused, interrupted or failed."""
+    if session not in (None, id):
+        stop(f"--session names {session}, but the session to resume is {id}")
+    job = _Job(options, id, as_json, record, replay, temporal, events)
+    job = job.remembering(id, same_run=True)
+    setup = job.build()
+    opening = succeed(id) if temporal else _within_reach(id)
+    job.carry_out(setup, opening, lambda _: _answered(setup.agent, id, answer, bool(temporal)))
+
+
+@effect
+def _within_reach(session: str) -> Do[str, RunError]:
+    """Going on without a program's own tools would turn its waiting calls into errors."""
+    for info in (yield from service(Store).sessions(session)):
+        view = yield from _sessions.view(info.id)
+        ours = (*BUILTIN, FINDER.name)
+        own = [n for n in view.briefing.by_name if n not in ours and not n.startswith("mcp__")]
+        if own and view.answer is None:
+            problem = f"session {session} uses {own[0]}, a tool from a program's own code"
+            return (yield from fail(RunError(f"{problem}: resume it from that program")))
+    return session
+
+
+@effect
+def _answered(
+    agent: Agent, session: str, decision: Decision | None, fleet: bool
+) -> Do[Answer, RunError]:
+    if decision:
+        if not (questions := (yield from agent.questions(session))):
+            note("warning: no question is waiting, so --answer does nothing")
+        elif fleet:  # An answer wakes the workers at once, so new options must be in force first.
+            yield from catch(Paused)(locally(agent.resume(session), approval("pause")))
+            still = yield from agent.questions(session)  # A new rule may have settled some.
+            questions = [question for question in questions if question in still]
+        for question in questions:
+            yield from agent.decide(question, decision)
+    return (yield from agent.resume(session))
+
+
+@effect
+def _latest(session: str) -> Do[View, RunError]:
+    view = yield from _sessions.view(session)
+    return evolve(view, usage=(yield from usage_so_far(session)))
+
+
+def _image(path: Path) -> Image:
+    kind = mimetypes.guess_type(path)[0] or ""
+    if not kind.startswith("image/"):
+        stop(f"--image: {path} is not named as a picture, such as .png or .jpg")
+    try:
+        return Image(kind, base64.b64encode(path.read_bytes()).decode())
+    except OSError as error:
+        stop(f"--image: cannot read {path}: {error.strerror}")
+
+
+@frozen
+class _Job:
+    options: Options
+    session: str | None
+    as_json: bool
+    record: Path | None
+    replay: Path | None
+    temporal: str | None
+    events: bool
+    unread: bool = False  # Standard input is, though the user may think that it is sent.
+    display: Display = Factory(lambda self: Display(self.as_json or self.events), takes_self=True)
+
+    def remembering(self, session: str, *, same_run: bool) -> _Job:
+        found = remembered.look_up(session, self.options.db)
+        if not isinstance(found, Failure):
+            options = remembered.completed(self.options, found.unwrap(), same_run=same_run)
+            if self.temporal:
+                given = {key: getattr(self.options, key) for key in ("budget_usd", "budget_tokens")}
+                if options != (options := evolve(options, **given)):
+                    note("warning: with --temporal, only the workers' budget counts")
+            return evolve(self, options=options)
+        if same_run or not isinstance(found.failure(), SessionNotFound):
+            self._report(session, found, None)
+        return self
+
+    def build(self) -> Setup:
+        if sum(x is not None for x in (self.record, self.replay, self.temporal)) > 1:
+            stop("give only one of --record, --replay and --temporal")
+        options = self.options
+        if self.temporal is not None:
+            for name in ("budget_usd", "budget_tokens", "fallback"):
+                if getattr(options, name) not in (None, []):
+                    stop(f"with --temporal, give --{name.replace('_', '-')} to `worker` instead")
+            wanted = user_config().sandbox if options.sandbox is None else options.sandbox
+            if wanted or options.sandbox_network:
+                stop("with --temporal, give --sandbox to `worker`, and --no-sandbox here")
+            if options.base_url:
+                note("warning: with --temporal, only the workers' --base-url counts")
+        try:
+            if self.replay and not options.model:
+                own = (x.request for x in read_tape(self.replay) if "/" not in x.at)  # No child's.
+                models = (request.model for request in own if request)
+                options = evolve(options, model=next(models, None), ambient=frozenset({"model"}))
+            setup = build(options, needs_model=not (self.replay or self.temporal))
+            layers = [approval(options.on_ask, self.display, setup.folder)]
+            layers += [replay(self.replay)] if self.replay else []
+            layers += [record(self.record)] if self.record else []
+        except OSError as error:
+            stop(f"cannot use {error.filename}: {error.strerror}")
+        except ValueError as error:
+            stop(error)
+        if self.temporal is not None:
+            from effectagent.backends.temporal.layer import temporal
+
+            if problem := name_problem(setup.agent.model, PROVIDERS):
+                stop(problem)
+            layers.append(temporal(self.temporal))
+            from effectagent.backends.temporal.client import silence_sdk  # The extra is there.
+
+            silence_sdk()
+        return evolve(setup, interpreter=setup.interpreter.add(*layers))
+
+    def carry_out(
+        self,
+        setup: Setup,
+        opening: Effect[str, RunError],
+        work: Callable[[str], Effect[Answer, RunError]],
+    ) -> None:
+        warned_of_input = self.unread and piped.warn_if_waiting()
+
+        async def main() -> tuple[str | None, Result[Any, RunError] | None, View | None]:
+            async with open_runtime(setup.interpreter.add(on_event(self.display))) as runtime:
+                opened = await runtime.run(opening)
+                if isinstance(opened, Failure):
+                    return self.session, opened, None
+                id = opened.unwrap()
+                try:
+                    running = partial(interruptible, lambda: runtime.run(work(id)))
+                    result = await (printing(runtime, id, running) if self.events else running())
+                except Diverged as diverged:
+                    problem, _, diff = str(diverged).partition(":\n")
+                    if diff:
+                        note(diff)
+                    result = Failure(RunError(problem))
+                return id, result, (await runtime.run(_latest(id))).value_or(None)
+
+        outcome = anyio.run(main)
+        if self.unread and not warned_of_input:  # What writes to the pipe may have been slow.
+            piped.warn_if_waiting()
+        self._report(*outcome)
+
+    def _report(
+        self,
+        session: str | None,
+        result: Result[Any, RunError] | None,
+        view: View | None,
+    ) -> None:
+        """Print the outcome, and exit with its code. No result means Ctrl-C."""
+        display = self.display
+        error = result.failure() if isinstance(result, Failure) else None
+        done, paused = isinstance(result, Success), isinstance(error, Paused)
+        text = result.unwrap().text if result and done else getattr(error, "text", "")
+        problem = None if done or paused else str(error or "interrupted")
+        if self.as_json:
+            summary = {
+                "session": session,
+                "status": "done" if done else "paused" if paused else "failed",
+                "text": text,
+                "error": problem,
+                "steps": view.steps if view else 0,
+                "compactions": view.compactions if view else 0,
+                "usage": asdict(view.usage if view else Usage()),
+                "warnings": list(dict.fromkeys(warned)),
+                "denied": [_refused(event) for event in display.denied],
+            }
+            if isinstance(error, Paused):
+                summary["questions"] = [_described(question) for question in error.questions]
+            print_json(summary)
+        elif not self.events:
+            display.answer(text)
+        again = f"effectagent resume {shlex.quote(session or '')}"
+        if db := self.options.db:
+            again += f" --db {'URL' if '://' in db else shlex.quote(db)}"  # It may hold a password.
+        if self.temporal:
+            again += f" --temporal {shlex.quote(self.temporal)}"
+        if done and view:
+            display.say(f"session {session}: {totals(view)}")
+        elif paused:
+            note(f"paused, {line(str(error), 500)}. Go on with: {again} --answer once|always|no")
+        elif error:
+            stop(f"{error} (session {session})" if view else error, FAILED)
+        elif not done:
+            display.say(f"interrupted. Go on with: {again}")
+        raise typer.Exit(0 if done else PAUSED if paused else INTERRUPTED)
+
+
+def _described(question: Question) -> dict[str, Any]:
+    return {
+        "session": question.session,
+        "agent": question.agent,
+        "tool": question.call.name,
+        "arguments": json.loads(question.call.arguments),
+        "text": str(question),
+    }
+
+
+def _refused(event: ToolFinished) -> dict[str, Any]:
+    return {
+        "session": event.source.session,
+        "agent": event.source.agent,
+        "tool": event.call.name,
+        "arguments": json.loads(event.call.arguments),
+        "text": event.result.text,
+    }
+
+
+def totals(view: View) -> str:
+    cost = "" if view.usage.cost is None else f", ${view.usage.cost:.4f}"
+    counts = {"step": view.steps, "compaction": view.compactions, "token": view.usage.total}
+    return ", ".join(f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items()) + cost

@@ -1,0 +1,217 @@
+"""`effectagent sessions`: what is stored."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from attrs import asdict
+from returns.result import Failure
+from typer import Argument, Option
+
+from effectagent.backends import codec
+from effectagent.backends.runtimes.live import run_sync
+from effectagent.backends.stores import FORMAT
+from effectagent.coding.cli import remembered, undo
+from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.events import events
+from effectagent.coding.cli.output import FAILED, line, note, plain, print_json, stop
+from effectagent.coding.cli.setup import Db, Json, Options, build, database, with_options
+from effectagent.core.run.questions import questions
+from effectagent.core.session import rewinding
+from effectagent.domain import Event, Record, Rewind, RunError, StoreError, Warned
+from effectagent.kernel import Do, Effect, Interpreter, effect, service
+from effectagent.kernel.effects import T
+from effectagent.layers import checkpoints
+from effectagent.presets import defaults, on_event
+from effectagent.services import Sessions, Store
+
+app = typer.Typer(help="List, show, export, fork, rewind, compact and prune stored sessions.")
+Id = Annotated[str, Argument(help="The session.", metavar="ID")]
+Force = Annotated[bool, Option("--force", help="Overwrite files that have changed since.")]
+_store, _sessions = service(Store), service(Sessions)
+_DAY = 86_400
+
+
+def _do(work: Effect[T, RunError], where: str | Interpreter | None) -> T:
+    interpreter = where if isinstance(where, Interpreter) else defaults(db=database(where))
+    result = run_sync(work, interpreter)
+    return stop(result.failure(), FAILED) if isinstance(result, Failure) else result.unwrap()
+
+
+def _with_files(db: str | None) -> Interpreter:
+    return defaults(db=database(db)).add(checkpoints(), on_event(_warn))
+
+
+def _warn(event: Event) -> None:
+    if isinstance(event, Warned):
+        note(f"warning: {event.message}")
+
+
+def _turn(help: str) -> Any:
+    return Option(metavar="N", min=1, help=f"{help} The first is 1.", show_default=False)
+
+
+@app.command("list")
+def list_(db: Db = None, as_json: Json = False) -> None:
+    """List the sessions, the latest first. `show` has their subagents."""
+
+    @effect
+    def rows() -> Do[list[dict[str, Any]], StoreError]:
+        found = []
+        for info in sorted((yield from _store.sessions()), key=lambda info: -info.updated):
+            view = yield from _sessions.view(info.id)
+            status = "paused" if (yield from questions(info.id)) else view.status
+            row = asdict(info, filter=lambda field, _: field.name != "root")
+            found.append(
+                row | {"status": status, "model": view.profile.model, "steps": view.replies}
+            )
+        return found
+
+    found = _do(rows(), db)
+    if as_json:
+        return print_json(found)
+    width = max((len(row["id"]) for row in found), default=0)
+    for row in found:
+        when = f"{datetime.fromtimestamp(row['updated']):%Y-%m-%d %H:%M}"
+        counts = f"{row['status']:6} {row['steps']:5} step{'s' if row['steps'] != 1 else ' '}"
+        print(plain(f"{row['id']:{width}}  {when}  {counts}  {line(row['title'], 60)}"))
+    return None if found else note("there are no sessions yet")
+
+
+@app.command()
+def show(
+    id: Id,
+    html: Annotated[Path | None, Option(help="Write a self-contained page to this file.")] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Draw a session's subagents, and its context size by step."""
+    from effectagent.coding.cli import report
+
+    found = _do(report.collect(id), db)
+    if html:
+        if html.exists() and html.suffix.lower() not in (".html", ".htm") and html.stat().st_size:
+            stop(f"{html} exists and is no web page: choose another file")
+        try:
+            html.write_text(report.to_html(found), "utf-8")
+        except OSError as error:
+            stop(f"cannot write {html}: {error.strerror}")
+        note(f"wrote {html}")
+    if as_json:
+        print_json(report.to_data(found))
+    elif not html:
+        report.render(found)
+
+
+app.command()(events)
+
+
+@app.command()
+def export(id: Id, db: Db = None, as_json: Json = False) -> None:
+    """Print a session's whole log, and its subagents', as one JSON object."""
+
+    @effect
+    def logs() -> Do[dict[str, Any], StoreError]:
+        tree = yield from _store.sessions((yield from _store.find(id)).root)
+        nodes: dict[str | None, dict[str, Any]] = {}
+        for info in tree:  # Parents come before their children.
+            if info.id == id or info.parent in nodes:
+                entries = codec.to_data((yield from _store.read(info.id)), list[Record])
+                nodes[info.id] = asdict(info) | {"entries": entries, "children": []}
+                nodes.get(info.parent, {"children": []})["children"].append(nodes[info.id])
+        return {"format": FORMAT} | nodes[id]
+
+    print_json(_do(logs(), db))
+
+
+@app.command()
+def fork(
+    id: Id,
+    turn: Annotated[int | None, _turn("Branch just before this prompt.")] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a session, and print the copy's id. The files stay as they are."""
+    copy = _do(_sessions.fork(id) if turn is None else rewinding.fork(id, turn), _with_files(db))
+    print_json({"session": copy}) if as_json else print(copy)
+
+
+@app.command()
+def rewind(
+    id: Id,
+    turn: Annotated[int, _turn("Go back to just before this prompt.")],
+    keep_files: Annotated[bool, Option("--keep-files", help="Leave the files alone.")] = False,
+    force: Force = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Take the conversation and the files back to an earlier turn."""
+    _move(rewinding.rewind(id, turn, keep_files=keep_files, force=force), db, as_json)
+
+
+@app.command()
+def redo(id: Id, force: Force = False, db: Db = None, as_json: Json = False) -> None:
+    """Take back the latest rewind."""
+    _move(rewinding.redo(id, force=force), db, as_json)
+
+
+def _move(work: Effect[Rewind, RunError], db: str | None, as_json: bool) -> None:
+    done = _do(undo.advised(work), _with_files(db))
+    print_json(asdict(done)) if as_json else print("\n".join(undo.told(done)))
+
+
+@app.command()
+def diff(
+    id: Id,
+    turn: Annotated[int | None, _turn("Only what changed from this prompt on.")] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a session has changed in the files."""
+    text, warnings = _do(rewinding.diff(id, turn), _with_files(db))
+    if as_json:
+        return print_json({"session": id, "diff": text, "warnings": warnings})
+    for warning in warnings:
+        note(f"warning: {warning}")
+    print("\r\n".join(map(plain, text.split("\r\n"))), end="")  # So that it still applies.
+    return None if text else note("no file has changed")
+
+
+@app.command()
+def prune(
+    older_than: Annotated[float, Option(metavar="DAYS", min=0, help="Idle this long.")] = 30,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Delete finished sessions that have long been idle. Unfinished ones always stay."""
+    gone = _do(_sessions.prune(older_than * _DAY, dry_run=dry_run), _with_files(db))
+    if as_json:
+        return print_json({"deleted": gone, "dry_run": dry_run})
+    for session in gone:
+        print(plain(session))
+    verb = "would delete" if dry_run else "deleted"
+    return note(f"{verb} {len(gone)} finished sessions idle for over {older_than:g} days")
+
+
+@app.command()
+@with_options
+def compact(
+    id: Id,
+    options: Options,
+    focus: Annotated[str, Option(help="What the summary should keep above all.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Summarise a session's history now."""
+    before = _do(_sessions.view(id), options.db)
+    setup = build(remembered.completed(options, before, same_run=True))
+    after = _do(setup.agent.compact(id, focus), setup.interpreter.add(on_event(Display())))
+    compacted = after.compactions > before.compactions
+    if as_json:
+        sizes = {"before": before.tokens, "after": after.tokens}
+        print_json({"session": id, "compacted": compacted, **sizes})
+    elif not compacted:
+        note("there is nothing to compact")

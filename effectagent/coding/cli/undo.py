@@ -1,0 +1,48 @@
+"""Rewinding in words, the same for `sessions` and for `chat`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from effectagent.coding.cli.output import line
+from effectagent.core.session.rewinding import listed
+from effectagent.domain import Rewind, RewindError, RunError
+from effectagent.kernel import Do, Effect, catch, effect, fail
+
+_WIDEST = 2000
+
+
+def told(done: Rewind) -> Iterator[str]:
+    """What a rewind or a redo did, line by line."""
+    if done.prompt:
+        yield f"back before turn {done.turns + 1}: {line(done.prompt, 200)}"
+    else:
+        yield f"the conversation has {done.turns} turn{'s' * (done.turns != 1)} now"
+    yield (
+        line(f"restored: {listed(done.restored)}", _WIDEST) if done.restored else "no file changed"
+    )
+    if done.left_out:
+        yield line(
+            f"left out, as ignored or very large: {listed(_grouped(done.left_out))}", _WIDEST
+        )
+    for warning in done.warnings:
+        yield line(f"warning: {warning}", _WIDEST)
+
+
+def _grouped(paths: Sequence[str]) -> list[str]:
+    """A `__pycache__` in every folder must not crowd out the one file that matters."""
+    names = [path.rpartition("/")[2] for path in paths]
+    counts = Counter(names)
+    pairs = zip(paths, names, strict=True)
+    return list(dict.fromkeys(f"**/{name}" if counts[name] > 2 else path for path, name in pairs))
+
+
+@effect
+def advised(work: Effect[Rewind, RunError]) -> Do[Rewind, RunError]:
+    """The same work, but a conflict also says which flag gets past it."""
+    outcome = yield from catch(RewindError)(work)
+    if not isinstance(outcome, RewindError):
+        return outcome
+    advice = ". --force overwrites them, and that can be undone too" * bool(outcome.conflicts)
+    return (yield from fail(RewindError(f"{outcome}{advice}", outcome.conflicts)))

@@ -1,0 +1,240 @@
+"""The `sandbox` layer."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Protocol
+
+import anyio
+import anyio.to_thread
+from attrs import evolve, frozen
+
+from effectagent.coding.sandbox.box import Box, Launch, Unavailable
+from effectagent.coding.sandbox.policy import Policy, Reach
+from effectagent.coding.sandbox.survey import TooMuch
+from effectagent.domain import (
+    Continue,
+    Done,
+    Paused,
+    Rule,
+    RunError,
+    Source,
+    ToolCall,
+    ToolError,
+    Warned,
+)
+from effectagent.features.jobs.services import Watcher
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Interpreter,
+    Layer,
+    around,
+    blocking,
+    bracket,
+    catch,
+    effect,
+    fail,
+    locally,
+    provide,
+    service,
+    succeed,
+)
+from effectagent.kernel.effects import T
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.kernel.hooks import guard
+from effectagent.services import Events, Files, Loop, Shell, ToolContext, ToolOutput, Tools
+from effectagent.services.system import Confinement, Exit
+
+_REFUSED = re.compile(r"(?i)read-only file system|\bEROFS\b|resource busy|\bEBUSY\b")
+_DENIED = re.compile(r"(?i)permission denied|not permitted|\bEACCES\b|\bEPERM\b|no new privileges")
+# A hidden file looks like a device, which git refuses in these words.
+_MASKED = re.compile(r"can only add regular files|unsupported file type")
+_OFFLINE = re.compile(
+    r"(?i)network is unreachable|name resolution|not resolve|service not known|dns error"
+    r"|connection ?refused|(failed to|couldn't|could not) connect|ENETUNREACH|EAI_AGAIN|ENOTFOUND"
+)
+
+
+def sandbox(*, network: bool = False) -> Layer:
+    """Run every shell command under bubblewrap, confined by the agent's permission rules.
+
+    A command can write only to the workspace, a private /tmp, and what an `edit` rule allows. It
+    cannot see what `read` denies or guards. In return, `bash` needs no approval by default. MCP
+    servers and your own Python tools stay outside. Without bubblewrap, the run fails.
+
+    Args:
+        network: Let commands use this machine's network. Otherwise they share a loopback network
+            of their own.
+    """
+    if not isinstance(network, bool):
+        raise TypeError(f"network is True or False, not {network!r:.60}")
+
+    @asynccontextmanager
+    async def opened() -> AsyncIterator[Boxes]:
+        box = Box(network)
+        try:
+            yield _Held(box)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(box.close)
+
+    return Interpreter(
+        provide(Boxes).owning(opened),
+        provide(Caller).value(_Ruled(((),))),
+        provide(Confinement).value(_Confining()),
+        _checking,
+        _naming_the_caller,
+        _expecting,
+        # Next to the shell, so that whatever another layer adds to a command is confined too.
+        guard(Shell.run, _running),
+    )
+
+
+class Boxes(Protocol):
+    def box(self) -> Effect[Box]:
+        """The sandbox of this open interpreter."""
+
+
+class Caller(Protocol):
+    def rules(self) -> Effect[tuple[tuple[Rule, ...], ...]]:
+        """The rules of the agent whose tool is running. A subagent's hold its parent's."""
+
+
+@frozen
+class _Held:
+    _box: Box
+
+    def box(self) -> Effect[Box]:
+        return succeed(self._box)
+
+
+@frozen
+class _Ruled:
+    _rules: tuple[tuple[Rule, ...], ...]
+
+    def rules(self) -> Effect[tuple[tuple[Rule, ...], ...]]:
+        return succeed(self._rules)
+
+
+class _Confining:
+    def is_confined(self) -> Effect[bool]:
+        return succeed(True)
+
+
+class _Confined(str):
+    """A line that a second sandbox layer need not wrap again. No model can write one."""
+
+
+@around(Loop.step)
+def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
+    box = yield from service(Boxes).box()
+    if not box.is_open:
+        try:
+            yield from blocking(box.open)
+        except (Unavailable, OSError) as error:
+            yield from fail(RunError(str(error), session=session))
+    for launch in box.jobs:  # This step must not obey a file that a job has slipped in.
+        yield from _warning(partial(box.sweep, launch))
+    return (yield from inner.step(session))
+
+
+@effect
+def _warning(sweep: Callable[[], list[tuple[str, str]]]) -> Do[None]:
+    """Tell the user what was renamed, where no command's result can."""
+    moved = yield from catch(ToolError)(_carefully(sweep))
+    for path, aside in () if isinstance(moved, ToolError) else moved:
+        problem = (
+            f"{path} appeared while a sandboxed command ran, so it was renamed to {aside}. If you "
+            "made it, stop the background commands, and then rename it back"
+        )
+        yield from service(Events).emit(Warned(Source(), problem))
+
+
+@around(Tools.run)
+def _naming_the_caller(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Effect[ToolOutput, ToolError | RunError]:
+    caller = provide(Caller).value(_Ruled(context.view.profile.rules))
+    return locally(inner.run(call, context), caller)
+
+
+@around(Files.write)
+def _expecting(
+    inner: Files, path: str, data: bytes, replacing: bytes | None = None
+) -> Do[bool, ToolError]:
+    (yield from service(Boxes).box()).expect(path)
+    return (yield from inner.write(path, data, replacing))
+
+
+def _running(inner: Shell, command: str, timeout: float) -> Effect[Exit, ToolError]:
+    return confined(command, lambda line: inner.run(line, timeout))
+
+
+@effect
+def confined(command: str, run: Callable[[str], Effect[Exit, ToolError]]) -> Do[Exit, ToolError]:
+    """Have `run` run a line of bash that stands for `command`, for however long that takes."""
+    if isinstance(command, _Confined):
+        return (yield from run(command))
+    box, here = (yield from service(Boxes).box()), (yield from service(Files).locate("."))
+    policy = Policy((yield from service(Caller).rules()), here.workspace, here.home)
+
+    @effect
+    def use(launch: Launch) -> Do[Exit, ToolError]:
+        ended = yield from run(_Confined(launch.line))
+        moved = yield from _carefully(lambda: box.finish(launch))
+        notes = [
+            f"[The sandbox lets no command make {path}, so it was renamed to {aside}.]"
+            for path, aside in moved
+        ]
+        notes += _likely_cause(command, ended, launch, box.network)
+        if not notes:
+            return ended
+        output = "\n".join(filter(None, (ended.output.rstrip("\n"), *notes)))
+        return evolve(
+            ended, output=output, status=1 if moved and ended.status == 0 else ended.status
+        )
+
+    def release(launch: Launch) -> Effect[object]:
+        return _warning(partial(box.finish, launch))
+
+    lasting = (yield from HANDLERS).provider(Watcher) is not None
+    prepare = _carefully(lambda: box.prepare(command, policy, lasting))
+    return (yield from bracket(prepare, use, release))
+
+
+def _carefully(work: Callable[[], T]) -> Effect[T, ToolError]:
+    @effect
+    def attempt() -> Do[T, ToolError]:
+        try:
+            return (yield from blocking(work))
+        except (Unavailable, TooMuch, OSError, ValueError) as error:
+            return (yield from fail(ToolError(f"The sandbox failed: {error}.")))
+
+    return attempt()
+
+
+def _likely_cause(command: str, ended: Exit, launch: Launch, network: bool) -> list[str]:
+    """A pipe or a later command may hide the status, so a refusal in the output is enough."""
+    failed, output, limits = ended.status != 0, ended.output, []
+    hidden = (path for path, reach in launch.survey.reach.items() if reach is Reach.HIDDEN)
+    names = [name for path in hidden if len(name := posixpath.basename(path)) > 2]
+    named = any(re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", command) for name in names)
+    denied = bool(_DENIED.search(output))
+    if _REFUSED.search(output) or (failed and denied):
+        limits.append("only the workspace and /tmp are writable, and some files are protected")
+    if (
+        _MASKED.search(output)
+        or (failed and denied)
+        or (named and (failed or denied or "No such file" in output))
+    ):
+        limits.append("secrets, and what the rules forbid reading, are hidden")
+    if not network and (_OFFLINE.search(output) or (failed and "://" in command)):
+        limits.append("there is no network, apart from servers that were started in it")
+    if not limits:
+        return []
+    return [f"[The sandbox is the likely cause: {'; '.join(limits)}. Do not try to get round it.]"]

@@ -1,0 +1,129 @@
+"""One settings file, and what all of them come to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from attrs import Factory, define, evolve
+
+from effectagent.backends.agent_files import tool_names
+from effectagent.backends.local.findings import Findings
+from effectagent.backends.rules.dead import idle_pattern, unknown_tool
+from effectagent.coding.hooks.declaration import CommandHook
+from effectagent.core.run.permissions import PATH_TOOLS
+from effectagent.domain import Rule
+
+# Other products' tools that have no counterpart here, so that a rule on one has nothing to guard.
+_ABSENT = """webfetch websearch codesearch notebookedit notebookread todoread lsp question doom_loop
+askuserquestion enterplanmode exitplanmode slashcommand bashoutput killshell"""
+_SHOWN = 3
+
+
+@define
+class Guards:
+    granted: list[Rule] = Factory(list)  # They go before the caller's own rules, which beat them.
+    limits: list[tuple[Rule, ...]] = Factory(list)  # A set for each file, which can only narrow.
+    hooks: list[CommandHook] = Factory(list)
+    hooks_off: bool = False
+    servers_off: set[str] = Factory(set)
+    wants_sandbox: list[Path] = Factory(list)
+
+
+@define
+class Source:
+    path: Path
+    project: Path  # The folder that its relative paths start from.
+    workspace: Path
+    agreed: Callable[[object], bool] | None  # None for the user's own file, which needs no trust.
+    guards: Guards
+    findings: Findings
+    _limits: list[Rule] = Factory(list)
+    _untrusted: list[str] = Factory(list)
+
+    def warn(self, text: str) -> None:
+        self.findings.warn(self.path, text)
+
+    def unused(self, keys: Iterable[str]) -> None:
+        if names := ", ".join(key for key in keys if key != "$schema"):
+            self.findings.left_out(self.path, f"keys that do nothing here: {names}")
+
+    def may(self, shown: str, power: object) -> bool:
+        """Whether the file is trusted to do this. Either way it is reported."""
+        if self.agreed is None or self.agreed((str(self.path), power)):
+            self.findings.applies(self.path, shown)
+            return True
+        self.findings.left_out(self.path, f"{shown}, which needs --trust")
+        self._untrusted.append(shown)
+        return False
+
+    def add(self, shown: str, rules: Iterable[Rule]) -> None:
+        """Take the rules that one entry stands for. Of a file's entries, the last match wins."""
+        rules = [each for rule in self._mended(shown, rules) for each in self._placed(rule)]
+        if not rules:
+            return
+        self.limit(rules)  # Here an allow can only undo this file's own limits.
+        allows = rules[0].action == "allow"
+        absent = rules[0].tool.lower() in _ABSENT.split()
+        report = self.findings.left_out if allows or absent else self.findings.warn
+        if absent or all(unknown_tool(rule, tool_names.BUILT_IN) for rule in rules):
+            report(self.path, f"{shown} names no built-in or MCP tool")
+        elif all(map(idle_pattern, rules)):
+            report(self.path, str(idle_pattern(rules[-1])))
+        elif not allows:
+            self.findings.applies(self.path, shown)
+        elif self.may(shown, [(rule.tool, rule.pattern) for rule in rules]):
+            self.guards.granted += rules
+
+    def limit(self, rules: Iterable[Rule]) -> None:
+        """Take rules that grant nothing, even with trust."""
+        self._limits += rules
+
+    def finish(self) -> None:
+        if any(rule.action != "allow" for rule in self._limits):
+            self.guards.limits.append(tuple(self._limits))
+        if left := self._untrusted:
+            more = f" and {len(left) - _SHOWN} more" if len(left) > _SHOWN else ""
+            named = "; ".join(left[-_SHOWN:])
+            self.warn(f"left out: {named}{more}. Read the file, and pass --trust to agree")
+
+    def _mended(self, shown: str, rules: Iterable[Rule]) -> Iterator[Rule]:
+        """A slip in a rule must not leave allowed what it was meant to forbid."""
+        for rule in rules:
+            if rule.action != "allow" and (ours := tool_names.meant(rule.tool)):
+                self.warn(f"{shown}: {rule.tool} is not a tool, so it is taken for {ours}")
+                rule = evolve(rule, tool=ours)
+            yield rule
+            if "\xa0" in rule.pattern:  # It was pasted from a web page.
+                yield evolve(rule, pattern=rule.pattern.replace("\xa0", " "))
+
+    def _placed(self, rule: Rule) -> Iterator[Rule]:
+        """A rule's path starts at the workspace, but the file may lie in a folder above that."""
+        relative = rule.tool in PATH_TOOLS and not rule.pattern.startswith(("/", "~", "*"))
+        above = relative and self.project != self.workspace
+        if above:
+            yield evolve(rule, pattern=f"{self.project}/{rule.pattern.removeprefix('./')}")
+        if not (above and rule.action == "allow"):
+            yield rule
+
+
+def by_key(source: Source, table: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """The values of these keys, in any letter case. A near miss warns, and it still holds."""
+    known = {key.lower(): key for key in keys}
+    found: dict[str, Any] = {}
+    others = []
+    for written, value in table.items():
+        close = get_close_matches(written[:80].lower(), known, 1, 0.9)
+        if not close:
+            others.append(written)
+            continue
+        key = known[close[0]]
+        if key in found:
+            source.warn(f"{written:.80} is not obeyed: it repeats {key}")
+        elif close[0] != written.lower():
+            source.warn(f"{written:.80} is not a key, so it is taken for {key}")
+        found.setdefault(key, value)
+    source.unused(others)
+    return found

@@ -1,0 +1,258 @@
+"""The tools `read`, `write` and `edit`."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Annotated
+
+from attrs import evolve
+
+from effectagent.backends.local.decoding import is_unicode
+from effectagent.coding.tools.nearest import nearest_name
+from effectagent.coding.tools.paths import child, may_quote, needs, permitted, shown
+from effectagent.coding.tools.replace import replace
+from effectagent.coding.tools.text import Decoder
+from effectagent.core.session.carrying import INSTRUCTIONS
+from effectagent.core.session.clipping import MAX_BYTES, MAX_LINES
+from effectagent.core.session.limits import result_room
+from effectagent.core.session.tokens import estimate
+from effectagent.domain import Image, ToolError, View
+from effectagent.features.function_tools.function import tool
+from effectagent.kernel import Do, blocking, catch, effect, fail, service
+from effectagent.services import Project, ToolContext, ToolOutput
+from effectagent.services.system import Files, Location
+
+CHUNK = 1 << 20
+MAX_TEXT = 1_000_000  # Characters in one result.
+_LEAST_PAGE = 200
+_MAX_IMAGE = 3_750_000  # Providers take 5 MB of base64.
+_MAX_EDIT = 50 << 20
+_MISSING_NAMES = 8  # At the end of a path, for which a suggestion is still looked for.
+_IMAGES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a.{0,20}\x00",
+    "image/webp": rb"RIFF....WEBPVP8",
+}
+
+_files = service(Files)
+_or_error = catch(ToolError)
+
+
+@effect
+def existing(path: str, context: ToolContext) -> Do[Location, ToolError]:
+    """Locate a file or a folder."""
+    at = yield from _files.locate(path)
+    if at.kind == "missing":
+        hint = yield from _meant(at, context)
+        yield from fail(
+            ToolError(f"{shown(at)} does not exist. {hint or 'Look for it with glob.'}")
+        )
+    if at.kind == "special":
+        yield from fail(ToolError(f"{shown(at)} is a pipe, socket or device, not a file."))
+    return at
+
+
+def _meant(at: Location, context: ToolContext) -> Do[str]:
+    """Suggests a path that differs from a missing one in its first missing name."""
+    folder, name, rest = *posixpath.split(at.named), ""
+    for _ in range(_MISSING_NAMES):
+        above = yield from _or_error(_files.locate(folder))
+        if not (isinstance(above, Location) and above.kind == "missing"):
+            break
+        folder, name, rest = *posixpath.split(folder), f"/{name}{rest}"
+    if isinstance(above, ToolError):
+        return ""
+    names = yield from _or_error(_files.entries(above.path))
+    if isinstance(names, ToolError):
+        return ""
+    near = yield from blocking(lambda: nearest_name(name, names))
+    meant = near and (yield from _or_error(_files.locate(posixpath.join(folder, near[0] + rest))))
+    if (
+        near
+        and isinstance(meant, Location)
+        and meant.kind != "missing"
+        and may_quote(meant, context)
+    ):
+        return f"Did you mean {shown(meant)}?{near[1]}"
+    return ""
+
+
+def _seen(at: Location) -> dict[str, str]:
+    """The pin which says that the model knows a file. It ends when that may leave the context."""
+    return {f"seen:{shown(evolve(at, named=at.path))}": ""}
+
+
+@tool(local=True, read_only=True, repeatable=True, needs=needs("read"))
+def read(
+    context: ToolContext,
+    path: str,
+    offset: Annotated[int, "first line"] = 1,
+    limit: Annotated[int, "lines, 0 for all"] = 0,
+    column: int = 1,
+) -> Do[ToolOutput, ToolError]:
+    """Read a text file as numbered lines, or an image or folder."""
+    if min(offset, limit, column) < 0:
+        yield from fail(ToolError("offset, limit and column cannot be negative."))
+    at = yield from existing(path, context)
+    notes = yield from _instructions(at, context)
+    images: tuple[Image, ...] = ()
+    if at.kind == "folder":
+        text = yield from _listing(at, context, max(offset, 1), limit)
+    else:
+        data = yield from _files.read(at.path, 0, CHUNK)
+        kind = next((k for k, mark in _IMAGES.items() if re.match(mark, data, re.DOTALL)), None)
+        if kind:
+            text, images = f"{shown(at)} ({kind})", ((yield from _image(at, kind)),)
+        else:
+            page = _Page(max(offset, 1), limit, max(column, 1), _room(notes, context.view))
+            text = yield from _lines(at, data, page)
+    text += "".join(f"\n\n{note}" for note in notes.values())
+    return ToolOutput(text, images, pins=notes | _seen(at), protected=bool(notes))
+
+
+def _instructions(at: Location, context: ToolContext) -> Do[dict[str, str], ToolError]:
+    """Those that apply to this file and that the model has not had, by the name of their pin."""
+    notes = {}
+    for found in (yield from service(Project).instructions_for(at.path)):
+        if (key := INSTRUCTIONS + found.origin) not in context.view.pins:
+            origin = yield from _files.locate(found.origin)
+            if permitted("read", at, context)(origin):
+                notes[key] = f"Instructions from {shown(origin)}:\n{found.text}"
+    return notes
+
+
+def _room(notes: Mapping[str, str], view: View) -> int:
+    """The characters that a page may take. It is the page that gives way to instructions."""
+    if not (text := "".join(notes.values())):
+        return MAX_TEXT
+    one, together = result_room(view)
+    tokens = min(one, together // max(len(view.calls), 1)) - estimate(text) - 100
+    lines = MAX_LINES - text.count("\n") - 10
+    return max(min(tokens, (MAX_BYTES - len(text.encode())) // 4, lines * 3), _LEAST_PAGE)
+
+
+def _listing(at: Location, context: ToolContext, offset: int, limit: int) -> Do[str, ToolError]:
+    allowed = permitted("read", at, context)
+    entries = yield from _files.entries(at.path)
+    names = [
+        name + "/" * (kind == "folder")
+        for name, kind in sorted(entries.items())
+        if allowed(child(at, name))
+    ]
+    page = names[offset - 1 :][: min(limit or 10_000, 10_000)]
+    if (rest := offset + len(page)) <= len(names):
+        page.append(f"[More follows. Continue with offset={rest}.]")
+    return "\n".join(page) or "[Nothing to list.]"
+
+
+def _image(at: Location, kind: str) -> Do[Image, ToolError]:
+    data = yield from _files.read(at.path, 0, _MAX_IMAGE + 1)
+    if len(data) > _MAX_IMAGE:
+        yield from fail(ToolError(f"{shown(at)} is over 3.75 MB. Read a smaller copy of it."))
+    return Image(kind, base64.b64encode(data).decode())
+
+
+class _Page:
+    """Collects the wanted lines from text that arrives in pieces."""
+
+    def __init__(self, offset: int, limit: int, column: int, room: int) -> None:
+        self.offset, self._end, self._from = offset, limit and offset + limit, column
+        self.line, self.column = 1, 1  # Of the next character.
+        self.parts: list[str] = []
+        self._numbered = 0
+        self._room = room
+
+    def add(self, text: str) -> bool:
+        """False if some of `text` is beyond the page."""
+        if self.line + (breaks := text.count("\n")) < self.offset:
+            self.line += breaks
+            self.column = 1 if text.endswith("\n") else self.column + len(text)
+            return True
+        for piece in re.findall(r"[^\n]*\n|[^\n]+", text):
+            if self.line >= self.offset and not self._take(piece):
+                return False
+            ended = piece.endswith("\n")
+            self.line, self.column = self.line + ended, 1 if ended else self.column + len(piece)
+        return True
+
+    def _take(self, piece: str) -> bool:
+        fresh = self._numbered != self.line
+        if self.line == self._end or (fresh and self.parts and len(piece) > self._room):
+            return False
+        if fresh:
+            self._numbered = self.line
+            self.parts.append(f"{self.line}\t")
+            self._room -= len(self.parts[-1])
+        skip = max(0, self._from - self.column) if self.line == self.offset else 0
+        wanted = piece[min(skip, len(piece.removesuffix("\n"))) :]
+        if len(wanted.removesuffix("\n")) > (room := max(self._room, 0)):
+            self.parts.append(wanted[:room])
+            self.column += skip + room
+            return False
+        self.parts.append(wanted)
+        self._room -= len(wanted)
+        return True
+
+
+def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
+    decoder, position, notes = Decoder(), 0, ""
+    while True:
+        last = len(data) < CHUNK
+        text = decoder.feed(data, last)
+        if text is None:
+            problem = f"{shown(at)} is a binary file, or damaged text."
+            return (yield from fail(ToolError(problem)))
+        if not page.add(text):
+            column = f", column={page.column}" if page.column > 1 else ""
+            notes = f"\n[More follows. Continue with offset={page.line}{column}.]"
+            break
+        if last:
+            break
+        position += CHUNK
+        data = yield from _files.read(at.path, position, CHUNK)
+    if not page.parts:
+        if count := page.line - (page.column == 1):
+            yield from fail(ToolError(f"offset is past the end: the last line is {count}."))
+        return "[The file is empty.]"
+    if not is_unicode(decoder.encoding):
+        notes = f"\n[Not Unicode: read as {decoder.encoding}, which is a guess.]{notes}"
+    return "".join(page.parts).removesuffix("\n") + notes
+
+
+@tool(local=True, concurrent=False, needs=needs("write"))
+def write(context: ToolContext, path: str, content: str) -> Do[ToolOutput, ToolError]:
+    """Create or overwrite a file."""
+    at = yield from _files.locate(path)
+    if at.kind == "folder" or path.endswith("/"):
+        yield from fail(ToolError(f"{shown(at)} names a folder. Give the path of a file."))
+    data = content.encode()
+    yield from _files.write(at.path, data)
+    text = f"{'Created' if at.kind == 'missing' else 'Overwrote'} {shown(at)} ({len(data)} bytes)."
+    if at.kind != "missing" and not _seen(at).keys() <= context.view.pins.keys():
+        text += " You had not read this file, or not lately, and what it held is gone."
+    return ToolOutput(text, pins=_seen(at))
+
+
+@tool(local=True, concurrent=False, needs=needs("edit"))
+def edit(
+    context: ToolContext, path: str, old: str, new: str, all: bool = False
+) -> Do[str, ToolError]:
+    """Replace exact text in a file. It must occur once, unless all is set."""
+    at = yield from existing(path, context)
+    hints = may_quote(at, context)
+    for _ in range(20):  # Another writer may get in between the read and the write.
+        before = yield from _files.read(at.path, 0, _MAX_EDIT + 1)
+        if len(before) > _MAX_EDIT:
+            yield from fail(ToolError(f"{shown(at)} is over 50 MB, too large to edit."))
+        outcome = yield from blocking(functools.partial(replace, before, old, new, all, hints))
+        if isinstance(outcome, str):
+            return (yield from fail(ToolError(f"{shown(at)} is unchanged: {outcome}")))
+        after, count = outcome
+        if (yield from _files.write(at.path, after, before)):
+            return f"Edited {shown(at)}" + (f" in {count} places." if count > 1 else ".")
+    return (yield from fail(ToolError(f"{shown(at)} keeps changing. Read it and try again.")))

@@ -1,0 +1,197 @@
+"""Taking a snapshot, at a cost that follows what has changed.
+
+Git's index finds the changed files, faster than Python could. We watch the folders, whose times
+show new names. Git compares whole seconds, so we also watch the files that changed just now.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from attrs import Factory, define
+
+from effectagent.backends.stores.held import is_held
+from effectagent.coding.undo.git import Git, GitFailed, TooBig, finished, joined, parted
+from effectagent.coding.undo.ignoring import Ignoring, with_folders
+from effectagent.domain.checkpoints import LEFT_OUT
+
+MAX_FILE_BYTES = 10_000_000
+MAX_BYTES = 2_000_000_000
+MAX_PATHS = 200_000
+DRAFT = ".effectagent-restoring.tmp"
+_RECENT_NS = 2_000_000_000
+_TICK_NS = 20_000_000  # A file system's clock may stand still for this long.
+
+Signature: TypeAlias = tuple[int, int, int] | None  # None: look again, whatever it says.
+
+
+@define
+class Scanner:
+    """One workspace as it was at the last look. The caller holds the repository's lock."""
+
+    git: Git
+    workspace: str
+    _ignoring: Ignoring
+    _started: int = 0
+    _stamp: int = 0  # Another value on disk means that another process has been at work.
+    _id: str = ""
+    _sizes: dict[str, int] = Factory(dict)  # Of the files and links that the index holds.
+    _notes: dict[str, str] = Factory(dict)
+    _children: dict[str, set[str]] = Factory(dict)  # The paths in each folder.
+    _watched: dict[str, Signature] = Factory(lambda: {"": None})
+    _noted: bool = False  # The notes have changed.
+    _added: dict[str, int] = Factory(dict)  # Each with the time of its last change.
+    _removed: set[str] = Factory(set)
+
+    @classmethod
+    def of(cls, git: Git, workspace: str) -> Scanner:
+        git.create()
+        return cls(git, workspace, Ignoring.of(git, workspace))
+
+    @property
+    def is_current(self) -> bool:
+        return self._stamp == self.git.stamp()
+
+    def snapshot(self, also: Sequence[str] = ()) -> tuple[Scanner, str]:
+        """The scanner to use next time, and the id of what the workspace holds."""
+        self._started, forced = time.time_ns(), with_folders(also)
+        warm = bool(self._id)
+        asking = warm and self.git.start("diff-files", "--name-only", "-z", tree=self.workspace)
+        changed = self._changed() | set(parted(finished(asking)) if asking else ())
+        self._visit(changed | (forced - self._sizes.keys()), forced)
+        touched = self._added.keys() | self._removed
+        if warm and any(path.rpartition("/")[2] == ".gitignore" for path in touched):
+            # All must be judged again. A file that changed along with the rules still counts.
+            kept = [path for path in changed if path in self._added]
+            return Scanner.of(self.git, self.workspace).snapshot([*also, *kept])
+        if touched or self._noted or not warm:
+            self._id = self._write(warm)
+        return self, self._id
+
+    def _changed(self) -> set[str]:
+        changed, start = set(), self.workspace + "/"
+        for path, was in list(self._watched.items()):
+            try:
+                now = os.lstat(start + path)
+            except OSError:
+                changed.add(path)
+                continue
+            if was != (now.st_ctime_ns, now.st_ino, now.st_size):
+                changed.add(path)
+            elif path in self._sizes and now.st_ctime_ns < self._started - _RECENT_NS:
+                del self._watched[path]
+        return changed
+
+    def _visit(self, paths: Iterable[str], forced: set[str]) -> None:
+        """Level by level, so that git is asked once a level and no symlink is ever entered."""
+        levels: defaultdict[int, set[str]] = defaultdict(set)
+        for path in paths:
+            levels[path.count("/") + bool(path)].add(path)
+        while levels:
+            depth = min(levels)
+            found = {}
+            for path in levels.pop(depth):
+                if not path or path.rpartition("/")[0] in self._children:
+                    try:
+                        found[path] = os.lstat(f"{self.workspace}/{path}")
+                    except (FileNotFoundError, NotADirectoryError):
+                        if not path:
+                            raise
+                        self._drop(path)
+                    except OSError:  # Its name is too long, or its folder is closed to us.
+                        self._leave_out(path)
+            new = (p for p in found if p and p not in self._sizes and p not in self._children)
+            ignored = self._ignoring.ignored(p for p in new if p not in forced)
+            for path, info in found.items():
+                if path in ignored or self._is_foreign(path):
+                    self._leave_out(path)
+                elif below := self._record(path, info):
+                    levels[depth + 1] |= below
+            if len(self._sizes) + len(self._children) + len(levels.get(depth + 1, ())) > MAX_PATHS:
+                raise TooBig(f"the workspace has over {MAX_PATHS:,} files that are not ignored")
+
+    def _is_foreign(self, path: str) -> bool:
+        whole = f"{self.workspace}/{path}"
+        git = path.rpartition("/")[2].lower() == ".git"
+        return git or is_held(whole) or whole == str(self.git.folder.parent)
+
+    def _record(self, path: str, info: os.stat_result) -> set[str]:
+        """Take in one path. For a folder, this gives the paths in it that need a look."""
+        whole, mode = f"{self.workspace}/{path}", stat.S_IMODE(info.st_mode)
+        below: set[str] = set()
+        if stat.S_ISDIR(info.st_mode) and os.access(whole, os.R_OK | os.X_OK):
+            if path not in self._children:
+                self._drop(path)
+            start = f"{path}/" if path else ""
+            names = {start + name for name in os.listdir(whole) if name != DRAFT}
+            below = (names | self._children.get(path, set())) - self._sizes.keys()
+            self._children[path] = names
+            self._note(path, f"folder {mode:o}")
+        elif _is_storable(whole, info):
+            self._drop(path)
+            self._sizes[path], self._added[path] = info.st_size, info.st_ctime_ns
+            if stat.S_ISREG(info.st_mode) and mode not in (0o644, 0o755):
+                self._note(path, f"{mode:o}")
+            if info.st_ctime_ns < self._started - _RECENT_NS:
+                return below
+        else:
+            self._leave_out(path)
+        settled = info.st_ctime_ns < self._started - _TICK_NS
+        self._watched[path] = (info.st_ctime_ns, info.st_ino, info.st_size) if settled else None
+        return below
+
+    def _note(self, path: str, note: str) -> None:
+        if self._notes.get(path) != note:
+            self._notes[path], self._noted = note, True
+
+    def _leave_out(self, path: str) -> None:
+        if not path:
+            raise GitFailed("the workspace cannot be read")
+        if self._notes.get(path) != LEFT_OUT:
+            self._drop(path)
+            self._note(path, LEFT_OUT)
+
+    def _drop(self, path: str) -> None:
+        waiting = [path]
+        while waiting:
+            path = waiting.pop()
+            waiting += self._children.pop(path, ())
+            self._watched.pop(path, None)
+            self._noted |= self._notes.pop(path, None) is not None
+            if self._sizes.pop(path, None) is not None:
+                self._removed.add(path)
+
+    def _write(self, warm: bool) -> str:
+        git, tree = self.git, self.workspace
+        if sum(self._sizes.values()) > MAX_BYTES:
+            raise TooBig(f"the workspace has over {MAX_BYTES:,} bytes that are not ignored")
+        if not warm:  # The index is from an earlier process, and saves reading what is unchanged.
+            since = self.git.stamp() - _RECENT_NS
+            indexed = parted(git.run("ls-files", "-z", tree=tree))
+            self._removed = {path for path in indexed if self._added.get(path, since) >= since}
+        git.outdate()
+        for flags, paths in ("--force-remove", self._removed), ("--add --remove", self._added):
+            if paths:
+                words = ("update-index", *flags.split(), "--replace", "-z", "--stdin")
+                git.run(*words, feed=joined(sorted(paths)), tree=tree)
+        files = git.run("write-tree", tree=tree).decode().strip()
+        text = json.dumps({p: note for p, note in sorted(self._notes.items()) if p})
+        notes = git.run("hash-object", "-w", "--stdin", feed=text.encode()).decode().strip()
+        both = f"040000 tree {files}\tfiles\n100644 blob {notes}\tnotes\n"
+        made = git.run("mktree", feed=both.encode()).decode().strip()
+        git.set_stamp(self._started)
+        self._stamp, self._added, self._removed, self._noted = self._started, {}, set(), False
+        return made
+
+
+def _is_storable(whole: str, info: os.stat_result) -> bool:
+    if stat.S_ISLNK(info.st_mode):
+        return not whole.lower().endswith("/.gitmodules")  # Git refuses such a link.
+    small = stat.S_ISREG(info.st_mode) and info.st_size <= MAX_FILE_BYTES
+    return small and os.access(whole, os.R_OK)

@@ -1,0 +1,1 @@
+"""The closed core. It names no feature, and imports none."""

@@ -1,0 +1,1 @@
+"""`Agent`: a declaration with its code, and the operations on its sessions."""

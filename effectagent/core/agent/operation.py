@@ -1,0 +1,80 @@
+"""The one form of everything that an agent can be asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+from returns.result import Failure, Result
+
+from effectagent.domain import Profile
+from effectagent.kernel import Effect, Interpreter, Layer, succeed
+from effectagent.kernel.effects import A, E, Program, T, Y
+
+
+class Operation(Program[A, E], frozen=True):
+    """Something to do with a session, such as `agent.resume(session)`. Making one does nothing.
+
+    | Written as | It gives |
+    |---|---|
+    | `await operation` | The value. A failure is raised. |
+    | `await operation.run(interpreter)` | A `Result`. |
+    | `operation.run_sync(interpreter)` | A `Result`, in code with no event loop. |
+    | `await runtime.run(operation)` | A `Result`, on a runtime that is already open. |
+    | `yield from operation` | The value, as an effect inside a program. |
+
+    Inside a program, such as a tool, `await` uses that program's interpreter. Anywhere else, an
+    operation that is given no interpreter uses `agent.interpreter`.
+    """
+
+    _default: Callable[[], Interpreter]
+    _is_run: bool = False  # Only `ask` and `resume` give one that `Runtime.start` can take.
+
+    async def run(self, interpreter: Interpreter | None = None) -> Result[A, E]:
+        """Open the interpreter, do the work, and close it again."""
+        from effectagent.backends.runtimes import live
+
+        return await live.run(self, interpreter or self._default())
+
+    def run_sync(self, interpreter: Interpreter | None = None) -> Result[A, E]:
+        """Do as `run` does, from code that has no event loop."""
+        from effectagent.backends.runtimes import live
+
+        return live.run_sync(self, interpreter or self._default())
+
+    def __await__(self) -> Generator[Any, Any, A]:
+        try:
+            yield succeed(None)  # A fiber answers an effect. asyncio and trio throw it back.
+        except (RuntimeError, TypeError):
+            pass
+        else:
+            return (yield from self)
+        result = yield from self.run().__await__()
+        if isinstance(result, Failure):
+            raise result.failure()
+        return result.unwrap()
+
+    def __repr__(self) -> str:
+        return "an agent's operation"
+
+
+def _itself(work: Effect[Any, Any]) -> Effect[Any, Any]:
+    return work
+
+
+class Operations:
+    """The base of each group of `Agent`'s methods. It says what they may use of the agent."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def interpreter(self) -> Interpreter: ...
+        @property
+        def layer(self) -> Layer: ...
+        @property
+        def _profile(self) -> Effect[Profile]: ...
+
+    def _operation(self, work: Effect[T, Y], *, is_run: bool = False) -> Operation[T, Y]:
+        return Operation(_itself, (work,), {}, lambda: self.interpreter, is_run)

@@ -1,0 +1,231 @@
+"""The operations that call the model: asking, resuming and compacting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
+
+from attrs import evolve
+from returns.result import Result
+from typing_extensions import TypeVar
+
+from effectagent.backends.local.attachments import File, attached
+from effectagent.core.agent.functions import Functions, depending_on
+from effectagent.core.agent.operation import Operation, Operations
+from effectagent.core.run import runs
+from effectagent.core.session.owner_rules import check_owner
+from effectagent.core.session.owners import as_owner
+from effectagent.domain import Answer, Image, Profile, RunError, UserMessage, View
+from effectagent.domain.agents import External
+from effectagent.features.function_tools.external import ExternalTool
+from effectagent.kernel import Effect, Interpreter, fail, locally, provide
+from effectagent.presets.builtins import BUILTIN
+from effectagent.services import Tool
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+    from effectagent.backends.runtimes.stream import Stream
+
+T = TypeVar("T", default=str)
+D = TypeVar("D", default=Any)
+
+
+class Options(TypedDict, Generic[D], total=False):
+    """The other arguments of `ask`, which its shortcuts pass on."""
+
+    deps: D | None
+    files: Sequence[File]
+    tools: Sequence[Tool]
+    aside: bool
+    subagent: str | None
+    owner: str | None
+
+
+class Running(Operations, Generic[D]):
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def _functions(self) -> Functions: ...
+        @property
+        def _own(self) -> dict[str, Tool]: ...
+
+    def ask(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
+        images: Sequence[Image] = (),
+        deps: D | None = None,
+        files: Sequence[File] = (),
+        tools: Sequence[Tool] = (),
+        aside: bool = False,
+        subagent: str | None = None,
+        owner: str | None = None,
+    ) -> Operation[Answer[T], RunError]:
+        """Give the agent a prompt, and run until it answers.
+
+        Args:
+            prompt: What the user says.
+            session: The id of the conversation. One that does not exist yet is made. Without an id,
+                a new session gets a random one.
+            output: A class or a union that the answer must parse as. It becomes `Answer.value`.
+            images: An older spelling of `files`, which takes only `Image` values.
+            deps: What this run's tools, prompts and validators get as `context.deps`. It is never
+                stored.
+            files: Pictures and PDFs, each a `Path` or an `Image`.
+            tools: Tools made with `external`, for this run only.
+            aside: Leave the session's open questions waiting. Without it, they are closed.
+            subagent: Hand the prompt straight to this subagent, and let the agent report on it. The
+                agent must have the `task` tool.
+            owner: Whose session it is. A new session keeps it, and a session that is not this
+                owner's fails with `SessionNotFound`. Every operation takes it, and one that is
+                given none may name any session.
+        """
+        for name, value in {
+            "prompt": prompt,
+            "session": "" if session is None else session,
+        }.items():
+            if not isinstance(value, str):
+                raise TypeError(f"{name} must be a str, not {value!r:.60}")
+        check_owner(owner)
+        message = attached(files).map(lambda more: UserMessage(prompt, (*images, *more)))
+
+        def starting(profile: Profile) -> Effect[Answer, RunError]:
+            return message.bind(
+                lambda said: runs.start(profile, said, session, subagent, aside, owner)
+            )
+
+        return self._operation(self._running(starting, output, deps, tools), is_run=True)
+
+    def resume(
+        self,
+        session: str,
+        *,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
+        deps: D | None = None,
+        tools: Sequence[Tool] = (),
+        owner: str | None = None,
+    ) -> Operation[Answer[T], RunError]:
+        """Go on after a pause, a failure or a crash. A finished session just gives its answer.
+
+        No log holds a class or the dependencies, so pass `output` and `deps` again. Without them
+        it fails, and changes nothing. The run keeps its external tools, and `tools` adds to them.
+        """
+        resuming = self._running(lambda profile: runs.resume(profile, session), output, deps, tools)
+        return self._operation(as_owner(owner, session, resuming), is_run=True)
+
+    def compact(
+        self, session: str, focus: str = "", *, deps: D | None = None, owner: str | None = None
+    ) -> Operation[View, RunError]:
+        """Summarise the session now. `focus` tells the summariser what matters most."""
+        work = self._running(lambda profile: runs.compact(session, focus, profile), deps=deps)
+        return self._operation(as_owner(owner, session, work))
+
+    async def run(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
+        images: Sequence[Image] = (),
+        interpreter: Interpreter | None = None,
+        **options: Unpack[Options[D]],
+    ) -> Result[Answer[T], RunError]:
+        """Short for `ask(...).run(interpreter)`."""
+        work = self.ask(prompt, session=session, output=output, images=images, **options)
+        return await work.run(interpreter)
+
+    def run_sync(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
+        images: Sequence[Image] = (),
+        interpreter: Interpreter | None = None,
+        **options: Unpack[Options[D]],
+    ) -> Result[Answer[T], RunError]:
+        """Short for `ask(...).run_sync(interpreter)`."""
+        work = self.ask(prompt, session=session, output=output, images=images, **options)
+        return work.run_sync(interpreter)
+
+    def stream(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
+        images: Sequence[Image] = (),
+        interpreter: Interpreter | None = None,
+        **options: Unpack[Options[D]],
+    ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
+        """Run as `ask` does, and give the run's events as they happen.
+
+        ```py
+        async with agent.stream("Write a poem.") as stream:
+            async for event in stream:
+                print(event)
+        answer = stream.result.unwrap()
+        ```
+
+        Leaving the block early cancels the run. For a run that outlives its reader, use
+        `Runtime.start` and `Runtime.events`.
+        """
+        from effectagent.backends.runtimes.stream import streaming
+
+        work = self.ask(prompt, session=session, output=output, images=images, **options)
+        return streaming(work, interpreter or self.interpreter)
+
+    def _running(
+        self,
+        work: Callable[[Profile], Effect[Any, RunError]],
+        output: object = None,
+        deps: object = None,
+        tools: Sequence[Tool] = (),
+        owner: str | None = None,
+    ) -> Effect[Any, RunError]:
+        """Do `work` with the agent's profile and code, and with what this one run was given."""
+        layers, functions, shape = [self.layer], self._functions, _shape(output)
+        if deps is not None and not functions.has_deps:
+            raise TypeError(f"declare the agent with deps={type(deps).__name__} to pass it deps")
+        if deps is None and functions.has_deps:
+            return fail(RunError("this agent has dependencies: pass it deps="))
+        if deps is not None:
+            layers.append(depending_on(deps))
+        if shape:
+            layers.append(provide(Functions).value(evolve(functions, parse=shape.find)))
+        check, external = functions.root.check(shape and shape.schema), self._external(tools)
+
+        def running(profile: Profile) -> Effect[Any, RunError]:
+            if (check, external) != (profile.check, profile.external):
+                profile = evolve(profile, check=check, external=external)
+            if not shape:
+                return work(profile)
+            shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
+            return shaped.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
+
+        return locally(self._profile.bind(running), *layers)
+
+    def _external(self, tools: Sequence[Tool]) -> tuple[External, ...]:
+        found: dict[str, External] = {}
+        for each in tools:
+            if not isinstance(each, ExternalTool):
+                raise TypeError(f"one run takes only tools made with `external`, not {each!r:.60}")
+            name = each.spec.name
+            if name in found or name in self._own or name in BUILTIN or name.startswith("mcp__"):
+                raise ValueError(f"two different tools are named {name}")
+            found[name] = each.described()
+        return tuple(found.values())
+
+
+def _shape(output: Any) -> Any:
+    if output is None or output is str:
+        return None
+    from effectagent.features.function_tools.schema import Output
+
+    return Output(output)

@@ -1,0 +1,108 @@
+"""The plainest implementation of each small service."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from attrs import field, frozen
+
+from effectagent.core.session.tokens import estimate
+from effectagent.domain import (
+    AgentSpec,
+    Environment,
+    Event,
+    Instructions,
+    Question,
+    Skill,
+    ToolError,
+)
+from effectagent.kernel import Effect, effect, fail, succeed
+from effectagent.services import Memory, Store, Tool
+
+_NOTHING = succeed(None)
+
+
+def unheard(event: Event) -> Effect[None]:
+    return _NOTHING
+
+
+class Unheard:
+    emit = staticmethod(unheard)
+
+
+class FixedSecrets:
+    def __init__(self, secrets: Sequence[str] = ()) -> None:
+        self._known = succeed(secrets)
+
+    def known(self) -> Effect[Sequence[str]]:
+        return self._known
+
+
+class Nobody:
+    @effect
+    def ask(self, question: Question) -> Literal["no", "pause"]:
+        return "no" if question.schema is None else "pause"
+
+
+class WeightedBytes:
+    def estimate(self, text: str) -> Effect[int]:
+        return succeed(estimate(text))
+
+
+class NoServers:
+    @effect
+    def tools(self) -> Mapping[str, Tool]:
+        return {}
+
+    @effect
+    def instructions(self) -> Sequence[Instructions]:
+        return ()
+
+
+class NoRemote:
+    def call(self, agent: AgentSpec, prompt: str, conversation: str) -> Effect[str, ToolError]:
+        return fail(ToolError("this interpreter cannot call remote agents"))
+
+
+class NoProject:
+    @effect
+    def environment(self) -> Environment:
+        return Environment("/workspace", git=False, platform="unknown")
+
+    @effect
+    def instructions(self) -> Sequence[Instructions]:
+        return ()
+
+    @effect
+    def instructions_for(self, path: str) -> Sequence[Instructions]:
+        return ()
+
+    @effect
+    def skills(self) -> Sequence[Skill]:
+        return ()
+
+    def skill(self, name: str) -> Effect[str, ToolError]:
+        return fail(ToolError(f"No skill is named {name!r}."))
+
+
+@frozen
+class FixedCatalog:
+    _tools: Mapping[str, Tool] = field(factory=dict)
+    _agents: Sequence[AgentSpec] = ()
+    _aliases: Mapping[str, str] = field(factory=dict)
+
+    def tools(self) -> Effect[Mapping[str, Tool]]:
+        return succeed(self._tools)
+
+    @effect
+    def agents(self) -> Sequence[AgentSpec]:
+        return self._agents
+
+    @effect
+    def aliases(self) -> Mapping[str, str]:
+        return self._aliases
+
+
+def memory_in(store: Store) -> Memory:
+    return store

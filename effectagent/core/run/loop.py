@@ -1,0 +1,97 @@
+"""The agent loop.
+
+A step reads the log, does the one thing that it calls for, and appends to it. Nothing else is
+carried from step to step, so a crash, a pause and a move to another machine are all the same.
+"""
+
+from __future__ import annotations
+
+from attrs import evolve, frozen
+
+from effectagent.core.run import calls, turns
+from effectagent.core.run import overflow as room
+from effectagent.core.run.progress import answer_of, dead_end
+from effectagent.domain import (
+    Answer,
+    ContextOverflow,
+    Continue,
+    Done,
+    Paused,
+    RunError,
+    StoreError,
+)
+from effectagent.domain.log import Ended
+from effectagent.kernel import Do, Effect, effect, fail
+from effectagent.kernel.effects import Failed
+from effectagent.services import Compaction, Loop, Model, Opening, Sessions, Tools
+from effectagent.services.claims import holding
+
+CONTINUE = Continue()
+
+
+@frozen
+class AgentLoop:
+    sessions: Sessions
+    model: Model
+    tools: Tools
+    compaction: Compaction
+    loop: Loop  # Itself, through the interpreter, so that layers see every step.
+
+    def _advance(self, session: str) -> Do[Continue | Paused | Done, RunError]:
+        view = yield from self.sessions.view(session)
+        if view.answer is not None:
+            return Done(answer_of(view))
+        if error := dead_end(view):
+            return (yield from fail(error))
+        if view.draft is not None:
+            return (yield from turns.review(view))
+        if view.busy and (outcome := (yield from turns.catch_up(view))):
+            return outcome
+        if view.pending and not view.calls:
+            yield from room.compact(self.compaction, view)
+            return CONTINUE
+
+        view = yield from turns.prepare(self.model, view)
+        if view.turn.calls:  # A crash or a pause left them open.
+            return (yield from calls.settle(self.tools, view)) or CONTINUE
+
+        if (yield from self.compaction.is_overflow(view)):
+            view = yield from room.shrink(self.compaction, view)
+            if view.pending:
+                return CONTINUE
+            view = yield from turns.prepare(self.model, view)
+
+        replied = yield from turns.ask(self.model, view)
+        if isinstance(replied, ContextOverflow):
+            yield from room.recover(self.compaction, session, replied)
+            return CONTINUE
+        return (yield from calls.settle(self.tools, replied, fresh=True)) or CONTINUE
+
+    @effect
+    def step(self, session: str) -> Do[Continue | Paused | Done, RunError]:
+        try:
+            return (yield from self._advance(session))
+        except Failed as failed:
+            error = failed.error
+            if not isinstance(error, RunError):
+                raise
+        error = evolve(error, session=session)
+        if not isinstance(error, StoreError):  # A failure goes in the log, if that still works.
+            view = yield from self.sessions.view(session)
+            if view.failure is None:
+                yield from self.sessions.append(session, {f"end{view.length}": Ended(error)})
+        return (yield from fail(error))
+
+    def run(self, session: str, opening: Opening | None = None) -> Effect[Answer, RunError]:
+        return holding(self.sessions, session, self._run(session, opening))
+
+    @effect
+    def _run(self, session: str, opening: Opening | None) -> Do[Answer, RunError]:
+        if opening and (entries := opening((yield from self.sessions.view(session)))):
+            yield from self.sessions.append(session, entries)
+        while True:
+            outcome = yield from self.loop.step(session)
+            if isinstance(outcome, Done):
+                return outcome.answer
+            if isinstance(outcome, Paused):
+                return (yield from fail(outcome))

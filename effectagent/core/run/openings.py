@@ -1,0 +1,149 @@
+"""The entries that start a run, or take one up again."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from itertools import takewhile
+
+from attrs import evolve, frozen
+
+from effectagent.core.agent.profiles import TASK, configuring, task_of
+from effectagent.core.run.calls import INTERRUPTED, was_cut_off
+from effectagent.core.run.replies import refusal
+from effectagent.core.session.asides import answer_to, aside_note, can_take_up
+from effectagent.domain import (
+    AssistantMessage,
+    ModelError,
+    Profile,
+    Reply,
+    ToolCall,
+    UserMessage,
+    View,
+)
+from effectagent.domain.log import (
+    Began,
+    Entry,
+    Hidden,
+    Nudged,
+    Prompted,
+    Replied,
+    SetAside,
+    Sound,
+    TakenUp,
+)
+from effectagent.domain.view import OpenCall
+from effectagent.features.jobs.state import overtaken
+
+_OVERTAKEN = "Not finished: the user sent a new message first."
+_BACK = "Now back to the calls that were waiting."
+# A filter on the model's output says nothing against what it was sent.
+_FILTERED = re.compile(
+    r"(?is)(?!.*output).*(content.{0,20}(policy|filter|risk)|usage polic|high risk)"
+)
+
+
+@frozen
+class Resuming:
+    profile: Profile
+    take: str | None = None  # A call that was set aside, and is now to go on.
+
+    def __call__(self, view: View, /) -> Mapping[str, Entry]:
+        profile = keeping_tools(view, self.profile)
+        if self.take and can_take_up(view):
+            entries = _setting_aside(view) | _taking_up(view, self.take)
+            return entries | configuring(view, profile) | {f"began{view.length}": Began()}
+        entries = configuring(view, profile) if view.answer is None else {}
+        anew = view.failure or (view.reopened and view.answer is None)
+        return {**entries, f"began{view.length}": Began()} if anew else entries
+
+
+@frozen
+class Prompting:
+    profile: Profile
+    id: str
+    message: UserMessage
+    subagent: str | None = None  # Hand the prompt straight to it.
+    aside: bool = False  # Leave the open calls waiting.
+
+    def __call__(self, view: View, /) -> Mapping[str, Entry]:
+        entries = Sound(_setting_aside(view) if self.aside else _closing(view) | overtaken(view))
+        if self.profile.model == view.profile.model and (ids := _rejected(view)):
+            entries[f"hide{view.length}"] = Hidden(ids)
+        waits = self.aside and (view.calls or view.parked)
+        entries |= configuring(view, keeping_tools(view, self.profile) if waits else self.profile)
+        entries |= {self.id: Prompted(self.message), f"began-{self.id}": Began()}
+        if self.subagent is not None:
+            text = self.message.text
+            arguments = {"description": text[:40], "agent": self.subagent, "prompt": text}
+            number = view.replies + 1
+            call = ToolCall(f"task_{number}", TASK, json.dumps(arguments, ensure_ascii=False))
+            reply = Reply(AssistantMessage("", (call,)))
+            entries[f"a{number}"] = Replied(reply, view.length + len(entries))
+        return entries
+
+
+@frozen
+class Correcting:
+    """Sends a finished run back to work, with its request still the active one."""
+
+    profile: Profile
+    text: str
+
+    def __call__(self, view: View, /) -> Mapping[str, Entry]:
+        return configuring(view, self.profile) | {f"n{view.length}": Nudged(self.text)}
+
+
+def keeping_tools(view: View, profile: Profile) -> Profile:
+    """The external tools that a run was given stay with it, since its calls may wait on them."""
+    given = {each.spec.name: each for each in (*view.profile.external, *profile.external)}
+    return evolve(profile, external=tuple(given.values()))
+
+
+def _setting_aside(view: View) -> dict[str, Entry]:
+    if not view.calls:
+        return {}
+    return {f"aside{view.length}": SetAside(), f"n{view.length}": Nudged(aside_note(view.turn))}
+
+
+def _taking_up(view: View, key: str) -> dict[str, Entry]:
+    return {f"n{view.length}-{key}": Nudged(_BACK), f"up{view.length}-{key}": TakenUp(key)}
+
+
+def _closing(view: View) -> dict[str, Entry]:
+    """The user has moved on, so the calls that are left must not run after all."""
+    return closing(view, lambda left: refusal(left.key, left.call, _abandoned(left)))
+
+
+def closing(view: View, result: Callable[[OpenCall], dict[str, Entry]]) -> dict[str, Entry]:
+    """The entries that give each unfinished call its `result`, those set aside included."""
+    entries: dict[str, Entry] = {}
+    for turn in (view.turn, *view.parked):
+        if turn is not view.turn:
+            entries |= _taking_up(view, turn.calls[0].key)
+        for left in turn.calls:
+            if left.result is None:
+                entries |= result(left)
+    return entries
+
+
+def _abandoned(left: OpenCall) -> str:
+    if (task := task_of(left)) and not left.question:
+        return (
+            f"{_OVERTAKEN} The subagent may have done some or all of the work: "
+            f"check before you repeat it.\n\n[task_id: {task}]"
+        )
+    if was_cut_off(left):
+        return INTERRUPTED
+    return f"{_OVERTAKEN} Before that, it {said}" if (said := answer_to(left)) else _OVERTAKEN
+
+
+def _rejected(view: View) -> tuple[str, ...]:
+    """One bad picture or filtered text would make the provider reject every later request."""
+    if type(view.failure) is not ModelError or view.failure.kind != "invalid":
+        return ()
+    unseen = takewhile(lambda item: item.position and not item.is_reply, reversed(view.history))
+    if _FILTERED.match(view.failure.message):
+        return tuple(item.id for item in unseen)
+    return tuple(item.id for item in unseen if getattr(item.message, "images", ()))

@@ -1,0 +1,87 @@
+"""Making a reply safe to store and send back, whatever the model wrote."""
+
+from __future__ import annotations
+
+import re
+
+from attrs import evolve
+
+from effectagent.core.run.endings import as_read, correction, failure_of
+from effectagent.core.run.permissions import verdict
+from effectagent.core.run.validity import json_problem
+from effectagent.domain import Access, Reply, ToolCall, ToolResult, View
+from effectagent.domain.log import Ended, Entry, Nudged, Replied, Returned, Sound
+from effectagent.features.mending import is_plain, mend
+
+_SAFE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch
+_SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
+_CUT_OFF = "Not run: your reply hit the output limit, or was cut short. Send it in smaller parts."
+
+
+def call_key(reply: int, index: int) -> str:
+    return f"{reply}.{index}"
+
+
+def result_id(key: str) -> str:
+    return f"t{key}"
+
+
+def refusal(key: str, call: ToolCall, text: str) -> dict[str, Entry]:
+    """The entry for a call that gets an error instead of a run."""
+    return {result_id(key): Returned(key, ToolResult(call.id, call.name, text, is_error=True))}
+
+
+def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str, Entry]:
+    """The reply with unique ids and valid arguments, and a result for each call beyond repair."""
+    number = view.replies + 1
+    if reply.finish != "stop" or not reply.message.calls:
+        failure, reply = failure_of(reply), as_read(reply, view.briefing.by_name)
+        stored = {f"a{number}": Replied(reply, view.length, wrap_up)}
+        if failure:
+            return {**stored, f"end{view.length}": Ended(evolve(failure, session=view.info.id))}
+        if reply.finish == "malformed" and not wrap_up:
+            return Sound({**stored, f"n{view.length}": Nudged(correction(reply))})
+    written = () if wrap_up else reply.message.calls
+    if len(written) == 1 and reply.finish == "stop" and _is_sound(view, written[0]):
+        starts = _starts_at_once(view, written[0].name)
+        return Sound({f"a{number}": Replied(reply, view.length, wrap_up, starts)})
+    calls: dict[str, ToolCall] = {}
+    refusals: dict[str, Entry] = {}
+    for index, call in enumerate(written, 1):
+        call = mend(call, view.briefing.by_name)
+        id, spare = call.id, index
+        while not _SAFE_ID(id) or id in calls or view.history.has_call(id):
+            id, spare = f"call_{number}_{spare}", spare + 1
+        name, arguments, problem = call.name, call.arguments.strip() and call.arguments, ""
+        if reason := arguments and json_problem(arguments):
+            problem = f"Not run: the arguments are {reason}. You sent: {arguments[:200]}"
+            arguments = ""
+        if reply.finish == "length":  # Even a whole call may be half of what was meant.
+            problem = _CUT_OFF
+        if not _SAFE_NAME(name):
+            name, problem = "unknown", f"There is no tool named {name[:100]!r}."
+        if problem or not arguments or id != call.id:
+            call = ToolCall(id, name, arguments or "{}")
+        calls[id] = call
+        if problem:
+            refusals |= refusal(call_key(number, index), call, problem)
+    if (mended := tuple(calls.values())) != reply.message.calls:
+        reply = evolve(reply, message=evolve(reply.message, calls=mended))
+    starts = len(mended) == 1 and not refusals and _starts_at_once(view, mended[0].name)
+    return Sound({f"a{number}": Replied(reply, view.length, wrap_up, starts), **refusals})
+
+
+def _is_sound(view: View, call: ToolCall) -> bool:
+    """Whether the call can be stored just as it was written."""
+    spec = view.briefing.by_name.get(call.name)
+    if spec is None or not (_SAFE_NAME(call.name) and _SAFE_ID(call.id)):
+        return False
+    return is_plain(call.arguments, spec.parameters) and not view.history.has_call(call.id)
+
+
+def _starts_at_once(view: View, tool: str) -> bool:
+    """Whether the call can be marked with its reply, since nobody has to be asked first."""
+    spec = view.briefing.by_name.get(tool)
+    if spec is None or spec.guarded:
+        return False
+    return not any(view.profile.rules) or verdict(view.profile.rules, Access(tool)) == "allow"

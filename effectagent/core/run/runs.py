@@ -1,0 +1,182 @@
+"""What a user does to a session: prompt it, resume it, write to it while it runs, compact it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from attrs import evolve
+from returns.result import Failure
+
+from effectagent.core.agent.functions import Parser
+from effectagent.core.agent.profiles import (
+    TASK,
+    child_id,
+    is_offered,
+    reconfiguring,
+    roster,
+    task_of,
+)
+from effectagent.core.run import overflow as room
+from effectagent.core.run import questions as approvals
+from effectagent.core.run import turns
+from effectagent.core.run.openings import Correcting, Prompting, Resuming
+from effectagent.core.session import owners
+from effectagent.core.session.asides import can_take_up, is_idle
+from effectagent.domain import (
+    Answer,
+    InvalidOutput,
+    Paused,
+    Profile,
+    Record,
+    RunError,
+    SessionNotFound,
+    StoreError,
+    Usage,
+    UserMessage,
+    View,
+)
+from effectagent.domain.agents import Check
+from effectagent.domain.log import Prompted, Sound, Unmarked
+from effectagent.kernel import Do, Entropy, catch, effect, fail, service
+from effectagent.services import Catalog, Compaction, Loop, Model, Sessions, Store
+from effectagent.services.claims import holding
+
+_sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
+
+
+def _root(session: str) -> Do[View, RunError]:
+    view = yield from _sessions.view(session)
+    if view.info.parent is not None:
+        problem = f"{session} is a subagent's session: use its root, {view.info.root}"
+        return (yield from fail(RunError(problem)))
+    return view
+
+
+def _message_id(view: View) -> Do[str]:
+    return f"u{view.length}-{(yield from service(Entropy).token())[:6]}"
+
+
+def _refuse_empty(message: UserMessage) -> Do[None, RunError]:
+    if not (message.text.strip() or message.images):
+        yield from fail(RunError("the prompt is empty"))
+
+
+@effect
+def start(
+    profile: Profile,
+    message: UserMessage,
+    session: str | None,
+    subagent: str | None,
+    aside: bool = False,
+    owner: str | None = None,
+) -> Do[Answer, RunError]:
+    yield from _refuse_empty(message)
+    if subagent is not None:
+        spec = roster((yield from service(Catalog).agents())).get(subagent)
+        if spec is None or spec.mode == "primary":
+            yield from fail(RunError(f"no subagent is named {subagent!r}"))
+        if not is_offered(profile, TASK) or profile.depth >= profile.max_depth:
+            yield from fail(RunError(f"{profile.name} cannot start a subagent: give it `task`"))
+    session = yield from owners.enter(session, owner, message.text)
+    id = yield from _message_id((yield from _root(session)))
+    return (yield from _loop.run(session, Prompting(profile, id, message, subagent, aside)))
+
+
+@effect
+def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
+    view = yield from _root(session)
+    if problem := _unchecked(view, profile):
+        return (yield from fail(RunError(problem, session=session)))
+    if not view.parked:
+        return (yield from _loop.run(session, Resuming(profile)))
+    # Taking up a turn that still waits lets `Approval` and new rules have their say.
+    first = view.parked[0].calls[0].key if is_idle(view) else None
+    take = (yield from _ready(view)) or first
+    while True:
+        outcome = yield from catch(Paused)(_loop.run(session, Resuming(profile, take)))
+        if not (take := (yield from _ready((yield from _sessions.view(session))))):
+            return (yield from fail(outcome)) if isinstance(outcome, Paused) else outcome
+
+
+def _ready(view: View) -> Do[str | None, StoreError]:
+    """A call of a turn that was set aside and has all its answers, unless the open one can move."""
+    if not can_take_up(view):
+        return None
+    if view.calls and not (yield from approvals.questions_of(view.info.id, view.calls)):
+        return None
+    for turn in view.parked:
+        if not (yield from approvals.questions_of(view.info.id, turn.calls)):
+            return turn.calls[0].key
+    return None
+
+
+def _unchecked(view: View, profile: Profile) -> str | None:
+    """Why going on under `profile` would skip a check that an unfinished run was started with."""
+    checks = [turn.check for turn in view.parked]
+    checks += [view.profile.check] if view.answer is None and not view.reopened else []
+    given = profile.check or Check()
+    for check in filter(None, checks):
+        if check.schema is not None and given.schema is None:
+            return "this run was asked for structured output: pass the same output= to resume"
+        if check.validated and not given.validated:
+            return "this run's answer must be validated: resume it with an agent that has validate="
+    return None
+
+
+@effect
+def send(session: str, text: str) -> Do[bool, RunError]:
+    """Store a message at once, and say whether an unfinished run will see it."""
+    message = UserMessage(text)
+    yield from _refuse_empty(message)
+    id = yield from _message_id((yield from _sessions.view(session)))
+    # The view from the append itself, so that a run which ends meanwhile is judged rightly.
+    view = yield from _sessions.append(session, Sound({id: Prompted(message)}))
+    return bool(view.source.session) and view.failure is None and not view.reopened
+
+
+@effect
+def usage_so_far(session: str) -> Do[Usage, StoreError]:
+    """The run's usage, with that of the subagents that have yet to return theirs."""
+    view = yield from _sessions.view(session)
+    usage = view.usage
+    tasks = {call.key: task_of(call) for call in view.calls if not call.result}
+    for key, task in (tasks | {job.key: job.task for job in view.jobs}).items():
+        if task:
+            child = child_id(session, task)
+            begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{key}"))
+            if isinstance(begun, Record):
+                usage += yield from usage_so_far(child)
+    return usage
+
+
+@effect
+def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
+    @effect
+    def work() -> Do[View, RunError]:
+        view = yield from _sessions.view(session)
+        if view.info.parent is None and (entries := reconfiguring(view, profile)):
+            view = yield from _sessions.append(session, entries)
+        yield from turns.brief(service(Model), view)
+        yield from _compaction.create(session, auto=False, focus=focus)
+        view = yield from _sessions.view(session)
+        outcome = yield from catch(RunError)(effect(room.process)(_compaction, view))
+        view = yield from _sessions.view(session)
+        if isinstance(outcome, RunError):  # Or the next run would have to try it again first.
+            yield from _sessions.append(session, {f"unmark{view.length}": Unmarked()})
+            return (yield from fail(outcome))
+        return view
+
+    return (yield from holding(_sessions, session, work()))
+
+
+@effect
+def shaped(answer: Answer, profile: Profile, parse: Parser) -> Do[Answer[Any], RunError]:
+    """Give the answer its value. Only one that a run gave without this `output` can be invalid."""
+    if isinstance(parsed := parse(answer.text), Failure):
+        request = f"That is not valid: {parsed.failure()}. Answer with the corrected JSON alone."
+        answer = yield from _loop.run(answer.session, Correcting(profile, request))
+        parsed = parse(answer.text)
+    if isinstance(parsed, Failure):
+        problem = f"the answer is invalid: {parsed.failure()}"
+        return (yield from fail(InvalidOutput(problem, answer.text, session=answer.session)))
+    return evolve(answer, value=parsed.unwrap())

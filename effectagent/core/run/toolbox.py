@@ -1,0 +1,114 @@
+"""The tools of a run: the agent's own and the MCP servers'."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attrs import evolve, frozen
+
+from effectagent.backends.rules.plan_mode import MUTATING
+from effectagent.core.agent.profiles import EXPLORE, is_offered, subagents, task_access
+from effectagent.core.run.containment import contained
+from effectagent.core.run.judging import by_name, named
+from effectagent.core.run.masking import MASK
+from effectagent.core.run.permissions import is_denied, verdict
+from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
+from effectagent.domain.errors import Waiting
+from effectagent.features.jobs.services import JobTool
+from effectagent.features.jobs.state import JOB, STARTERS
+from effectagent.features.system_prompt.parts import roster_text
+from effectagent.features.tool_search.shortlist import FINDER
+from effectagent.features.tool_search.tool import FINDING
+from effectagent.kernel import Do, Effect, TimedOut, effect, fail, succeed, timeout
+from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
+from effectagent.services.questions import waiting_tool
+
+_UNWRITABLE = f"{MASK} stands for a key, which writing it would destroy. Edit around it."
+
+
+@frozen
+class Toolbox:
+    catalog: Catalog
+    mcp: Mcp
+
+    @effect
+    def offer(self, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
+        own, served = (yield from self.catalog.tools()), (yield from self.mcp.tools())
+        tools = {**own, **served}
+        specs = []
+        for tool in (tool for name, tool in tools.items() if is_offered(profile, name)):
+            # `needs` relies on this mark, which a tool that was made by hand may lack.
+            unmarked = tool.needs and not tool.spec.guarded
+            spec = evolve(tool.spec, guarded=True) if unmarked else tool.spec
+            if not spec.delegates:
+                specs.append(evolve(spec, deferrable=True) if spec.name in served else spec)
+            elif profile.depth < profile.max_depth:
+                agents = subagents((yield from self.catalog.agents()))
+                agents = [each for each in agents if each is not EXPLORE or "read" in tools]
+                allowed = [a for a in agents if verdict(profile.rules, task_access(a)) != "deny"]
+                specs.append(evolve(spec, description=spec.description + roster_text(allowed)))
+        # Whoever can start a job can look after it, so no list of tools has to name `job`.
+        if isinstance(job := tools.get(JOB), JobTool) and job.spec not in specs:
+            starts = any(spec.name in STARTERS for spec in specs)
+            if starts and is_offered(evolve(profile, tools=(JOB,)), JOB):
+                specs.append(job.spec)
+        can_find = FINDER.name not in tools and not is_denied(profile.rules, FINDER.name)
+        if can_find and any(spec.deferrable for spec in specs):
+            specs.append(FINDER)
+        given = (each.spec for each in profile.external if each.spec.name not in tools)
+        return (*specs, *(spec for spec in given if not is_denied(profile.rules, spec.name)))
+
+    def needs(self, call: ToolCall, context: ToolContext) -> Effect[Sequence[Access], ToolError]:
+        spec, rules = context.view.briefing.by_name.get(call.name), context.view.profile.rules
+        if spec and not (spec.guarded or any(rules)):  # Nothing could tell two such calls apart.
+            return succeed(by_name(call.name))
+        return self._needs(call, context)
+
+    @effect
+    def _needs(self, call: ToolCall, context: ToolContext) -> Do[Sequence[Access], ToolError]:
+        own = (yield from self.catalog.tools()).get(call.name)
+        tool = own or (yield from self._find(call.name, context))
+        if tool.needs is None:
+            # Nobody should be asked about a call that could not run.
+            rules = context.view.profile.rules
+            if (
+                tool.check
+                and any(rules)
+                and verdict(rules, by_name(call.name)[0]) == "ask"
+                and (problem := tool.check(call.arguments))
+            ):
+                return (yield from fail(ToolError(problem)))
+            if own or tool.spec.read_only:
+                return by_name(call.name)
+            return [Access(call.name, family=MUTATING)]  # So that plan mode can deny it.
+        given = yield from contained(tool.needs(call.arguments, context), call.name)
+        accesses = given if isinstance(given, ToolError) else named(call.name, given)
+        return (yield from fail(accesses)) if isinstance(accesses, ToolError) else accesses
+
+    @effect
+    def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
+        own = (yield from self.catalog.tools()).get(call.name)
+        tool = own or (yield from self._find(call.name, context))
+        if MASK in call.arguments and call.name in ("write", "edit", "bash"):
+            return (yield from fail(ToolError(_UNWRITABLE)))
+        work = tool.run(call.arguments, context)
+        if tool.timeout is not None:
+            work = timeout(work, tool.timeout).alt(_unsettled)
+        # A subagent's pause, or a failure of the store under it, is the runtime's business.
+        kept = RunError if tool.spec.delegates or isinstance(tool, JobTool) else Waiting
+        output = yield from contained(work, call.name, kept)
+        return (yield from fail(output)) if isinstance(output, ToolError) else output
+
+    def _find(self, name: str, context: ToolContext) -> Do[Tool, ToolError]:
+        """A tool that is not in the catalog."""
+        tool = (yield from self.mcp.tools()).get(name) or FINDING.get(name)
+        for given in () if tool else context.view.profile.external:
+            if given.spec.name == name:
+                return waiting_tool(given)
+        return tool or (yield from fail(ToolError(f"The tool {name} is no longer there.")))
+
+
+def _unsettled(error: Exception) -> Exception:
+    """A thread cannot be stopped, and neither can what a tool has set off elsewhere."""
+    caution = "It may have taken effect, or may still be running. Check before you repeat it."
+    return ToolError(f"The call {error}. {caution}") if isinstance(error, TimedOut) else error

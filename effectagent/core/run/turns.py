@@ -1,0 +1,150 @@
+"""One exchange with the model: what must come before it, the request, and storing the reply."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attrs import evolve
+
+from effectagent.core.agent.functions import Functions
+from effectagent.core.run.endings import as_overflow
+from effectagent.core.run.guarantees import conversation_problem, invalid_request
+from effectagent.core.run.progress import at_limit, nudge
+from effectagent.core.run.replies import entries_for
+from effectagent.core.session.limits import learned_window, trigger_warning
+from effectagent.core.session.sessions import is_heard
+from effectagent.core.session.tokens import schema_text
+from effectagent.domain import (
+    ContextOverflow,
+    Continue,
+    GuaranteeBroken,
+    ModelRequest,
+    Paused,
+    Reply,
+    RunError,
+    StepLimit,
+    StepStarted,
+    ToolSpec,
+    View,
+    Warned,
+)
+from effectagent.domain.log import Briefed, Briefing, Ended, Found, Nudged, Refused, Sound
+from effectagent.features.jobs.services import Jobs
+from effectagent.features.system_prompt.parts import answer_part
+from effectagent.features.tool_search.shortlist import called_unfound
+from effectagent.features.tool_search.tool import to_send
+from effectagent.kernel import Do, Effect, fail, service
+from effectagent.kernel.effects import Failed
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.services import Events, Model, Sessions, SystemPrompt, Tokens, Tools
+
+_sessions, _events, _functions = service(Sessions), service(Events), service(Functions)
+
+
+def catch_up(view: View) -> Effect[Continue | Paused | None, RunError]:
+    """Take in what has gone on beside the steps, or wait for it. None lets this step go on."""
+    return service(Jobs).tend(view)
+
+
+def prepare(model: Model, view: View) -> Do[View, RunError]:
+    """Fix the system prompt and the tools, and tell the model whatever it must be told."""
+    session = view.info.id
+    if not view.briefed:
+        yield from brief(model, view)
+        view = yield from _sessions.view(session)
+        if problem := conversation_problem(view):  # Someone wrote to the store, past the guard.
+            return (yield from fail(GuaranteeBroken(*invalid_request(problem))))
+    if not view.turn.calls and (text := nudge(view)):
+        yield from _sessions.append(session, Sound({f"n{view.length}": Nudged(text)}))
+        view = yield from _sessions.view(session)
+    return view
+
+
+def brief(model: Model, view: View) -> Do[View, RunError]:
+    if not view.history:
+        return (yield from fail(RunError(f"session {view.info.id} has no prompt: send one")))
+    window = view.profile.context_window
+    if window is None:
+        info = yield from model.info(view.profile.model)
+        window = info.window
+        if info.warning and not view.briefing.tokens and not view.profile.depth:
+            yield from _events.emit(Warned(view.source, info.warning))
+    tools = tuple((yield from service(Tools).offer(view.profile)))
+    if len({tool.name for tool in tools}) < len(tools):
+        return (yield from fail(GuaranteeBroken(*invalid_request("two tools have one name"))))
+    known = min(view.sizing.learned or window, window)
+    tools = yield from to_send(tools, view, known)
+    system = yield from _system(view, tools, known)
+    tokens = yield from service(Tokens).estimate(f"{system}\n{schema_text(tools)}")
+    briefing = Briefing(system, tools, window, tokens + 10 * (1 + len(tools)))
+    entry = Briefed(None if briefing == view.briefing else briefing)
+    after = yield from _sessions.append(view.info.id, {f"brief{view.length}": entry})
+    if (warning := trigger_warning(after)) and not trigger_warning(view):
+        yield from _events.emit(Warned(view.source, warning))
+    return after
+
+
+def _system(view: View, tools: Sequence[ToolSpec], window: int) -> Do[str, RunError]:
+    """The agent's prompt and the form of its answer hold whichever `SystemPrompt` is in use."""
+    profile = view.profile
+    if (prompt := (yield from _functions.prompt(view))) != profile.prompt:
+        view = view.but({"profile": evolve(profile, prompt=prompt)})
+    parts = list((yield from service(SystemPrompt).build(view, tools, window)).values())
+    if profile.check and profile.check.schema is not None:
+        parts.append(answer_part(profile.check.schema))
+    return "\n\n".join(parts)
+
+
+def review(view: View) -> Effect[Continue | Paused, RunError]:
+    """Check a reply that is not yet the answer."""
+    return _functions.review(view)
+
+
+def request_for(view: View) -> ModelRequest:
+    """The request that the view stands for."""
+    profile, briefing = view.profile, view.briefing
+    return ModelRequest(
+        profile.model,
+        briefing.system,
+        view.history.messages,
+        briefing.tools,
+        not at_limit(view),
+        profile.temperature,
+        profile.top_p,
+        max(view.window - view.tokens, 1),
+        "turn",
+        view.source,
+        profile.check.schema if profile.check else None,
+    )
+
+
+def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
+    """Call the model and store its reply. A refusal that compacting may cure is returned."""
+    session, request = view.info.id, request_for(view)
+    if is_heard((yield from HANDLERS)):
+        yield from _events.emit(StepStarted(view.source, view.steps + 1, view.tokens, view.window))
+    try:
+        reply = yield from model.complete(request)
+    except Failed as failed:
+        if (refusal := as_overflow(failed.error, view)) is None:
+            raise
+        borrowed = refusal.model not in ("", request.model)
+        refused = Refused(
+            learned_window(view, refusal), not refusal.limit, refusal.message, borrowed
+        )
+        yield from _sessions.append(session, {f"refused{view.length}": refused})
+        return refusal if view.profile.compaction.config else (yield from fail(refusal))
+    if not isinstance(reply, Reply):
+        advice = "the model, and each hook around it, must return a Reply"
+        raise TypeError(f"Model.complete gave {reply!r:.60}: {advice}")
+    entries = entries_for(view, reply, wrap_up=not request.allow_calls)
+    if not request.allow_calls:
+        problem = f"reached the limit of {view.profile.max_steps} steps: resume to go on"
+        entries[f"end{view.length}"] = Ended(StepLimit(problem, reply.message.text))
+    elif unfound := called_unfound(view, reply.message.calls):
+        entries[f"found{view.length}"] = Found(unfound)
+    after = yield from _sessions.append(session, entries)
+    if after.replies == view.replies:  # Going on would ask, and pay, for ever.
+        problem = "the guarantee 'progress' would be broken: `Sessions` did not store the reply"
+        return (yield from fail(GuaranteeBroken(problem, "progress")))
+    return (yield from brief(model, after)) if not after.briefed and after.calls else after

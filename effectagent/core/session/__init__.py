@@ -1,0 +1,1 @@
+"""A session: its log, the fold of that log, and what can be read from it."""

@@ -1,0 +1,59 @@
+"""A log as chat history. Compaction only changes what the model sees, so it plays no part here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attrs import evolve
+
+from effectagent.core.session.positions import in_force
+from effectagent.core.session.rulings import edited
+from effectagent.domain import AssistantMessage, InvalidOutput, Record, Ruling, log
+from effectagent.domain.chat import ChatMessage
+
+
+def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
+    """The conversation in a whole log, with its calls and results if `tools` is set."""
+    messages: list[ChatMessage] = []
+    open_calls: dict[str, tuple[int, int]] = {}  # Each key's message, and its place in that.
+    prompted_at, ends_in_answer = 0, False
+    for position, record in in_force(records):
+        entry = record.entry
+        if isinstance(entry, log.Prompted):
+            messages.append(ChatMessage(record.id, record.time, entry.message))
+            prompted_at, ends_in_answer = position, False
+        elif isinstance(entry, log.Replied):
+            message = entry.reply.message
+            final = not (message.calls or entry.wrap_up or prompted_at > entry.seen)
+            message = message if tools else evolve(message, calls=())
+            for index in range(len(message.calls)):
+                open_calls[f"{record.id.removeprefix('a')}.{index + 1}"] = len(messages), index
+            if said := bool(message.text.strip() or message.calls):
+                messages.append(ChatMessage(record.id, record.time, message))
+            ends_in_answer = said and final
+        elif isinstance(entry, log.Answered) and entry.key in open_calls:
+            at, index = open_calls[entry.key]
+            messages[at] = _as_run(messages[at], index, entry.decision)
+        elif isinstance(entry, log.Returned) and tools:
+            open_calls.pop(entry.key, None)
+            messages.append(ChatMessage(record.id, record.time, entry.result))
+        elif ends_in_answer and _sends_back(entry, records[position : position + 1]):
+            messages.pop()  # Nobody was given that answer.
+            ends_in_answer = False
+    return messages
+
+
+def _as_run(said: ChatMessage, index: int, ruling: Ruling) -> ChatMessage:
+    """A reply with the arguments that a person gave one of its calls."""
+    assert isinstance(said.message, AssistantMessage)
+    calls = list(said.message.calls)
+    calls[index] = edited(calls[index], ruling) or calls[index]
+    return evolve(said, message=evolve(said.message, calls=tuple(calls)))
+
+
+def _sends_back(entry: log.Entry, following: Sequence[Record]) -> bool:
+    if isinstance(entry, log.Ended):
+        return isinstance(entry.error, InvalidOutput)
+    # A nudge that only leads back to an earlier question finds no fault with the answer.
+    returns = any(isinstance(record.entry, log.TakenUp) for record in following)
+    return isinstance(entry, log.Nudged) and not returns

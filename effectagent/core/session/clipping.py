@@ -1,0 +1,216 @@
+"""Showing less of a message. The log keeps it whole, and the stand-in says how to read it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, cast
+
+from attrs import evolve
+
+from effectagent.core.session.limits import (
+    config_of,
+    must_shrink,
+    result_room,
+    trigger_in_force,
+    usable,
+)
+from effectagent.core.session.tokens import PER_IMAGE, estimate, fit, head_and_tail, overhead, size
+from effectagent.domain import (
+    AssistantMessage,
+    CompactionConfig,
+    Item,
+    Message,
+    ToolResult,
+    UserMessage,
+    View,
+)
+
+MAX_LINES = 2000
+MAX_BYTES = 50 * 1024
+PRUNE_PROTECT = 40_000
+"""The tokens of the newest tool output that a prune leaves alone. Small windows scale it down."""
+PRUNE_MINIMUM = 20_000
+"""The tokens that a prune must gain to be worth doing. Small windows scale it down."""
+# A prune is the better buy if it leaves few tokens, if it frees most of the history, or if the
+# history is so nearly all output that a summary would have little to say.
+_CHEAP_REST, _MOST_OF_IT, _ALL_OUTPUT = 20_000, 0.6, 0.9
+_FULL_SCALE = 80_000
+_NOTICE_TOKENS = 60
+_STAND_IN = re.compile(r"\"\[[\d,]+ characters hidden: recall\(id='a\d+'\)\]\"")
+_LONG_VALUE, _LONGEST_PATH = 200, 1024
+_PATH_KEY = re.compile(r"(?i)(path|file|file_?name)s?$").search
+
+
+def clip_results(results: list[Item], view: View) -> list[Item]:
+    """Keep each result and all of them within their room, cutting the largest first."""
+    if len(results) == 1 and results[0].tokens <= _NOTICE_TOKENS:  # No notice would be shorter.
+        return results
+    cap, left = result_room(view)
+    if len(results) == 1 and not _too_large(results[0], cap):
+        return results
+    rooms = []  # Pictures cannot be cut, so the first that fit get room of their own.
+    for item in results:
+        fits = _pictures(item) <= left - _NOTICE_TOKENS * len(results)
+        rooms.append(_pictures(item) * fits)
+        left -= rooms[-1]
+    for index, tokens in enumerate(sorted([item.tokens - _pictures(item) for item in results])):
+        if tokens > (share := left // (len(results) - index)):
+            cap = min(cap, share)
+        left -= min(tokens, cap)
+    return [
+        _clip(item, cap + room, bool(room))
+        if room < _pictures(item) or _too_large(item, cap + room)
+        else item
+        for item, room in zip(results, rooms, strict=True)
+    ]
+
+
+def _pictures(item: Item) -> int:
+    return PER_IMAGE * len(cast("ToolResult", item.message).images)
+
+
+def _too_large(item: Item, cap: int) -> bool:
+    text = item.message.text
+    if item.tokens > max(cap, _NOTICE_TOKENS):
+        return True
+    return len(text) > MAX_LINES and (
+        text.count("\n", 0, -1) >= MAX_LINES or len(text.encode()) > MAX_BYTES
+    )
+
+
+def _clip(item: Item, cap: int, pictures: bool) -> Item:
+    message = cast("ToolResult", item.message)
+    text = message.text
+    # The item may have been measured by another estimator than ours.
+    scale = (item.tokens - overhead(message)) / max(estimate(text), 1) or 1
+    if not pictures:
+        message = evolve(message, images=())
+    half = max(int((cap - overhead(message)) / scale) - _NOTICE_TOKENS, 0) // 2
+    bounds: dict[str, Any] = {"lines": MAX_LINES // 2 - 5, "size": MAX_BYTES // 2 - 200}
+    head = fit(text, half, **bounds)
+    end = len(text) - fit(text[: head - 1 if head else None : -1], half, **bounds)
+    # Whole lines, where that costs little: half a path or number reads like a whole one.
+    head = text.rfind("\n", head * 3 // 4, head) + 1 or head
+    end = text.find("\n", end - 1, end + (len(text) - end) // 4) + 1 or end
+    images = len(cast("ToolResult", item.message).images) - len(message.images)
+    notice = (
+        f"[{end - head:,} characters{f' and {images} images' if images else ''} left out. "
+        f'Read on with recall(id="{item.id}", offset={0 if images else head})]'
+    )
+    parts = text[:head].removesuffix("\n"), notice, text[end:]
+    message = evolve(message, text="\n".join(filter(None, parts)))
+    tokens = int(estimate(message.text) * scale) + overhead(message)
+    return evolve(item, message=message, tokens=tokens, shown="clipped")
+
+
+def is_path(key: str, value: str) -> bool:
+    """Whether an argument names a file."""
+    return bool(_PATH_KEY(key)) and len(value) <= _LONGEST_PATH and "\n" not in value
+
+
+def hide(item: Item) -> Item:
+    """What stands for a pruned result or reply, or for a prompt that the provider rejected."""
+    message: Message = item.message
+    if isinstance(message, AssistantMessage):
+        calls = (evolve(c, arguments=_slim_json(c.arguments, item.id)) for c in message.calls)
+        message = evolve(message, calls=tuple(calls))
+    elif isinstance(message, ToolResult):
+        text = f'[Old output hidden. Get it back with recall(id="{item.id}")]'
+        message = evolve(message, text=text, images=())
+    elif message.images:  # First its pictures, and only if that was not enough, all of it.
+        message = UserMessage(
+            f"{message.text}\n[Its images were left out: the provider rejected them.]"
+        )
+    else:
+        message = UserMessage("[A message was left out: the provider rejected it.]")
+    return evolve(item, message=message, tokens=size(message), shown="hidden")
+
+
+def shorten(item: Item, tokens: int) -> Item:
+    """A reply or a prompt that no compaction could keep, cut to about so many tokens."""
+    way_back = f' Read them with recall(id="{item.id}")'
+    message = hide(item).message if item.is_reply else UserMessage(item.message.text)
+    message = evolve(message, text=head_and_tail(message.text, tokens, way_back))
+    return evolve(item, message=message, tokens=size(message), shown="clipped")
+
+
+def _slim_json(arguments: str, id: str) -> str:
+    """Still valid JSON, with the paths and the short values as they were."""
+    if len(arguments) <= _LONG_VALUE:
+        return arguments
+    text, paths = arguments, {}
+    with suppress(ValueError, RecursionError):
+        given = json.loads(arguments).items()
+        paths = {key: each for key, each in given if isinstance(each, str) and is_path(key, each)}
+        slim = {key: _slim(key, value, id, 3) for key, value in given}
+        text = json.dumps(slim, ensure_ascii=False, allow_nan=False)
+    if len(text) <= 4 * _LONGEST_PATH:
+        return text
+    first = dict(islice(paths.items(), 2))  # Enough for a move or a copy.
+    return json.dumps({**first, "all": _notice(arguments, id)}, ensure_ascii=False)
+
+
+def _slim(key: str, value: object, id: str, depth: int) -> object:
+    if isinstance(value, str):
+        return value if len(value) <= _LONG_VALUE or is_path(key, value) else _notice(value, id)
+    slim = value
+    if depth and isinstance(value, dict):
+        slim = {name: _slim(name, each, id, depth - 1) for name, each in value.items()}
+    elif depth and isinstance(value, list):
+        slim = [_slim(key, each, id, depth - 1) for each in value]
+    return slim if len(json.dumps(slim)) <= _LONGEST_PATH else _notice(json.dumps(value), id)
+
+
+def _notice(text: str, id: str) -> str:
+    return f"[{len(text):,} characters hidden: recall(id='{id}')]"
+
+
+def copies_stand_in(arguments: str) -> bool:
+    """Whether a call passes on the stand-in of an old argument, as if that were the text."""
+    return "hidden" in arguments and _STAND_IN.search(arguments) is not None
+
+
+def prune_plan(items: Sequence[Item], window: int, config: CompactionConfig) -> tuple[str, ...]:
+    """Give the ids of the results to hide, and of the replies whose long arguments to hide.
+
+    The newest ones are left alone. If hiding the rest would gain too little, it gives none.
+    """
+    scale = min(usable(window, config) / _FULL_SCALE, 1)
+    newer = gain = 0
+    seen = False  # Whether the model has replied since.
+    doomed: list[str] = []
+    for item in reversed(items):
+        if item.shown != "hidden" and not item.protected and (tokens := _hideable(item)):
+            newer += tokens
+            if seen and newer > PRUNE_PROTECT * scale and tokens > _NOTICE_TOKENS:
+                doomed.append(item.id)
+                gain += tokens
+        seen = seen or item.is_reply
+    return tuple(reversed(doomed)) if gain > PRUNE_MINIMUM * scale else ()
+
+
+def is_summary_better(view: View, ids: Collection[str]) -> bool:
+    """Whether a prune would buy too little for its price, which is to send what is left afresh.
+
+    A summary reads the provider's cache, so it must not come straight after a prune either.
+    """
+    reason, whole = must_shrink(view), view.history.tokens
+    if reason is None or view.progress.attempts:
+        return False
+    gain = sum(item.tokens - hide(item).tokens for item in view.history if item.id in ids)
+    if reason == "messages" or view.tokens - gain >= trigger_in_force(view, config_of(view)):
+        return True
+    output = sum(map(_hideable, view.history))
+    cheap = whole - gain < _CHEAP_REST
+    return not (cheap or gain >= _MOST_OF_IT * whole or output >= _ALL_OUTPUT * whole)
+
+
+def _hideable(item: Item) -> int:
+    if isinstance(message := item.message, AssistantMessage):
+        long = any(len(call.arguments) > _LONG_VALUE for call in message.calls)
+        return max(size(message) - hide(item).tokens, 0) if long else 0
+    return item.tokens if isinstance(message, ToolResult) and item.shown != "hidden" else 0

@@ -1,0 +1,88 @@
+"""The one source of lasting events: each follows from one record of the log.
+
+So a listener in the running process and a reader of the store hear the same events.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from effectagent.core.run.endings import warning_for
+from effectagent.core.run.progress import answer_of
+from effectagent.core.session.limits import reason_to_shrink
+from effectagent.domain import (
+    Compacted,
+    Event,
+    JobFinished,
+    JobStarted,
+    Pruned,
+    QuestionAsked,
+    Record,
+    RunEnded,
+    RunPaused,
+    SessionRewound,
+    StepFinished,
+    ToolFinished,
+    ToolResult,
+    ToolStarted,
+    View,
+    Warned,
+    log,
+)
+
+
+def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
+    """The events of a record, given the views on either side of it."""
+    entry, source, at = record.entry, after.source, after.length
+    match entry:
+        case log.Replied(reply=reply):
+            yield StepFinished(source, reply, position=at)
+            if entry.starts and reply.message.calls:
+                yield ToolStarted(source, reply.message.calls[0], position=at)
+            odd = reply.finish != "stop" or reply.reason
+            asks_again = after.progress.silences and reply.finish != "refusal"
+            if odd and (after.answer is not None or after.draft is not None or asks_again):
+                yield Warned(source, warning_for(reply), position=at)
+        case log.Returned(key=key, result=result):
+            for each in before.calls:
+                if each.key == key:
+                    yield ToolFinished(source, each.call, result, position=at)
+        case log.Started(key=key):
+            for each in before.calls:
+                # One that was given a value is only going on.
+                resumed = any(given.question.schema is not None for given in each.answers)
+                if each.key == key and not (each.started or resumed):
+                    yield ToolStarted(source, each.call, position=at)
+        case log.Asked(question=asked):
+            for each in after.calls:
+                if each.key == asked.key and each.question:
+                    yield QuestionAsked(source, each.question, position=at)
+        case log.Spawned():
+            yield JobStarted(source, entry.id, entry.description, entry.agent, position=at)
+        case log.Reaped(key=key, status=status, detail=detail):
+            for job in before.jobs:
+                if job.key == key:
+                    yield JobFinished(source, job.id, job.description, status, detail, position=at)
+        case log.Suspended():
+            yield RunPaused(source, after.turn.paused, position=at)
+        case log.Hidden() if before.failure is None:  # Otherwise the provider rejected them.
+            yield pruned(before, after)
+        case log.Summarized():
+            reason = reason_to_shrink(before)
+            yield Compacted(source, reason, before.tokens, after.tokens, position=at)
+        case log.Rewound(to=to):
+            yield SessionRewound(source, to, position=at)
+            return  # An answer that is back in force is no new end.
+        case log.Ended(error=error):
+            yield RunEnded(source, error=error, position=at)
+    if before.answer is None and after.answer is not None:
+        yield RunEnded(source, answer_of(after), position=at)
+
+
+def pruned(before: View, after: View) -> Pruned:
+    pairs = zip(before.history, after.history, strict=False)
+    count = sum(
+        old.shown != new.shown and isinstance(old.message, ToolResult) for old, new in pairs
+    )
+    reason = reason_to_shrink(before)
+    return Pruned(before.source, reason, before.tokens, after.tokens, count, position=after.length)

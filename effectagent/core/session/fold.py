@@ -1,0 +1,423 @@
+"""What each entry does to a view.
+
+The fold is total: no entry makes it raise, and one of an unknown type changes only the length.
+Apart from a prune, a summary or a rewind, an entry costs constant time. A rewind alone depends on
+more than the view before it, so whoever folds part of a log takes its records from `resolved`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, singledispatch
+from typing import cast
+
+from attrs import evolve, field, frozen
+
+from effectagent.core.run.progress import MEMORY, digest, repeats
+from effectagent.core.run.replies import call_key
+from effectagent.core.session.asides import parked_requests, unanswered_requests, with_parked
+from effectagent.core.session.carrying import with_pins
+from effectagent.core.session.clipping import clip_results
+from effectagent.core.session.entries import message_of
+from effectagent.core.session.rulings import edit_note, with_answer
+from effectagent.core.session.shrinking import after_prune, after_summary, sendable, without_refused
+from effectagent.core.session.tokens import estimate
+from effectagent.domain import (
+    Item,
+    Message,
+    Question,
+    Record,
+    Source,
+    TooLarge,
+    Usage,
+    UserMessage,
+    View,
+    log,
+)
+from effectagent.domain.history import History
+from effectagent.domain.messages import NO_USAGE
+from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
+from effectagent.features.jobs.state import with_jobs
+from effectagent.features.tool_search.shortlist import with_found
+
+_NO_TURN = Turn()
+
+
+def fold(view: View, records: Iterable[Record]) -> View:
+    """The view after these records. A rewind among them needs the log from its start."""
+    for record in records if view.length else resolved(view, list(records)):
+        view = apply(view, record)
+    return view
+
+
+def apply(view: View, record: Record) -> View:
+    changes = _transition_of(type(record.entry))(record.entry, view, record)
+    changes["length"] = view.length + 1
+    return view.but(changes)
+
+
+@singledispatch
+def _transition(entry: object, view: View, record: Record) -> Changes:
+    return {}
+
+
+_transition_of: Callable[[type], Callable[..., Changes]] = cache(_transition.dispatch)
+
+
+# The start and the end of a run.
+
+
+@_transition.register
+def _configured(entry: log.Configured, view: View, _: Record) -> Changes:
+    new, old = entry.profile, view.profile
+    same = (new.model, new.context_window) == (old.model, old.context_window)
+    return {
+        "profile": new,
+        "source": Source(view.info.id, view.info.root, new.name, new.depth),
+        "briefed": False,
+        "sizing": view.sizing if same else Sizing(),
+    }
+
+
+@_transition.register
+def _began(entry: log.Began, view: View, _: Record) -> Changes:
+    # After `TooLarge`, the server may have been given more room.
+    learned = None if isinstance(view.failure, TooLarge) else view.sizing.learned
+    return {
+        "steps": 0,
+        "compactions": 0,
+        "usage": NO_USAGE,
+        "failure": None,
+        "briefed": False,
+        "reopened": False,
+        "turn": evolve(view.turn, paused=()),
+        "sizing": evolve(view.sizing, learned=learned, guessed=None, borrowed=None),
+        "progress": Progress(nudge=view.progress.nudge),
+    }
+
+
+@_transition.register
+def _briefed(entry: log.Briefed, view: View, _: Record) -> Changes:
+    if (briefing := entry.briefing) is None:
+        return {"briefed": True}
+    learned = view.sizing.learned if briefing.window == view.briefing.window else None
+    calls = tuple(evolve(c, spec=briefing.by_name.get(c.call.name)) for c in view.calls)
+    return {
+        "briefed": True,
+        "briefing": briefing,
+        "turn": evolve(view.turn, calls=calls),
+        "sizing": evolve(view.sizing, drift=0, learned=learned),
+    }
+
+
+@_transition.register
+def _found(entry: log.Found, view: View, _: Record) -> Changes:
+    return {"found": with_found(view.found, entry.names), "briefed": False}
+
+
+@_transition.register
+def _ended(entry: log.Ended, view: View, _: Record) -> Changes:
+    return {"failure": entry.error, "pending": None}
+
+
+# Rewinding.
+
+_LASTING = ("info", "replies", "spent", "unreported")  # No rewind takes back an id or a cost.
+
+
+@frozen
+class _Resolved(log.Rewound):
+    """A rewind with the view that it leads to, which only the start of the log can give."""
+
+    past: View = field(kw_only=True, repr=False)
+
+
+def has_rewind(records: Iterable[Record]) -> bool:
+    return log.Rewound in [type(record.entry) for record in records]
+
+
+def resolved(start: View, records: Sequence[Record]) -> Sequence[Record]:
+    """A log from its start, with each rewind made ready to be folded on its own."""
+    if not has_rewind(records):
+        return records
+    wanted = {record.entry.to for record in records if isinstance(record.entry, log.Rewound)}
+    view, views, ready = start, {0: start}, []
+    for record in records:
+        if isinstance(entry := record.entry, log.Rewound):
+            past = views.get(entry.to, view)
+            since = records[past.length : view.length]
+            gone = past.rewound | {each.id for each in since if message_of(each.entry)}
+            past = past.but({"rewound": gone})
+            record = evolve(record, entry=_Resolved(entry.to, entry.redo, past=past))
+        ready.append(record)
+        if (view := apply(view, record)).length in wanted:
+            views[view.length] = view
+    return ready
+
+
+@_transition.register
+def _rewound(entry: log.Rewound, view: View, _: Record) -> Changes:
+    if not isinstance(entry, _Resolved):
+        raise ValueError("this log has a rewind in it, so fold it from its start")
+    return cast("Changes", {k: v for k, v in vars(entry.past).items() if k not in _LASTING})
+
+
+# Messages.
+
+
+def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
+    own, turn = isinstance(record.entry, log.Prompted), view.turn
+    item = Item(record.id, message, record.tokens, view.length + 1, protected=own)
+    repairs = view.progress.repairs + bool(nudge and view.draft is not None)
+    progress = evolve(view.progress, nudge=nudge, repairs=repairs)
+    changes: Changes = {"answer": None, "draft": None, "progress": progress}
+    if turn.calls:
+        return changes | {"turn": evolve(turn, waiting=(*turn.waiting, item), paused=())}
+    # A pause for a background subagent is over too, since the model has something to answer.
+    return changes | {"history": view.history.plus((item,)), "turn": _NO_TURN}
+
+
+@_transition.register
+def _prompted(entry: log.Prompted, view: View, record: Record) -> Changes:
+    answered = view.answer is not None
+    # A request that proved too large would keep the session from ever fitting again.
+    if refused := isinstance(view.failure, TooLarge):
+        view = view.but({"history": without_refused(view)})
+    earlier = parked_requests(view) if refused or answered else view.requests
+    reopened = view.reopened or answered or not view.history
+    changes: Changes = {"requests": (*earlier, record.id), "reopened": reopened}
+    return changes | _say(view, entry.message, record, "")
+
+
+@_transition.register
+def _nudged(entry: log.Nudged, view: View, record: Record) -> Changes:
+    return _say(view, UserMessage(entry.text), record, entry.text)
+
+
+def _paid(view: View, usage: Usage) -> Changes:
+    return {} if usage is NO_USAGE else {"usage": view.usage + usage, "spent": view.spent + usage}
+
+
+@_transition.register
+def _spent(entry: log.Spent, view: View, _: Record) -> Changes:
+    return _paid(view, entry.usage)
+
+
+@_transition.register
+def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
+    message, usage, number = entry.reply.message, entry.reply.usage, view.replies + 1
+    silent, progress = not (message.calls or message.text.strip()), view.progress
+    changes = _paid(view, usage)
+    changes["replies"], changes["steps"] = number, view.steps + 1
+    if silent or progress.attempts or progress.silences or progress.nudge:
+        nudge = progress.nudge if entry.wrap_up else ""  # That order stands until it is withdrawn.
+        silences = silent * (progress.silences + 1)
+        changes["progress"] = evolve(progress, attempts=0, silences=silences, nudge=nudge)
+    # Before its briefing, a reply is not the model's. One that a server rejects comes with no bill.
+    if view.briefed and not usage.total and entry.reply.finish != "malformed":
+        changes["unreported"] = view.unreported + view.tokens + record.tokens
+    if silent:
+        return changes
+
+    history = view.history
+    late: tuple[Item, ...] = ()
+    if view.length > entry.seen:  # What came during the call comes after it.
+        late = tuple(item for item in history if item.position > entry.seen)
+        history = History(history[: len(history) - len(late)]) if late else history
+    item = sendable(view, Item(record.id, message, record.tokens, view.length + 1))
+    old, drift = view.sizing, view.sizing.drift
+    if (usage.input or usage.cache_read or usage.cache_write) and item.shown == "whole":
+        drift = usage.total - view.briefing.tokens - history.tokens - item.tokens
+    if drift != old.drift or old.borrowed:
+        changes["sizing"] = Sizing(
+            drift, old.learned, old.guessed, old.refusal, None, old.compacted
+        )
+    if not message.calls:
+        working = view.jobs and any(job.task for job in view.jobs)
+        answer = None if late or entry.wrap_up or working else message.text
+        changes["draft" if view.profile.check else "answer"] = answer
+        return changes | {"history": history.plus((item, *late))}
+    specs, starts, calls = view.briefing.by_name, entry.starts, []
+    for index, call in enumerate(message.calls, 1):
+        calls.append(OpenCall(call_key(number, index), call, specs.get(call.name), starts))
+        starts = False
+    changes["history"], changes["turn"] = history, Turn(item, tuple(calls), late)
+    return changes
+
+
+@_transition.register
+def _accepted(entry: log.Accepted, view: View, _: Record) -> Changes:
+    # A message that came during the check has withdrawn the draft.
+    return {} if view.draft is None else {"answer": view.draft, "draft": None}
+
+
+# The calls of the open turn.
+
+
+def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> Changes:
+    turn = view.turn
+    calls = tuple([change(each) if each.key == key else each for each in turn.calls])
+    return {"turn": Turn(turn.reply, calls, turn.waiting)}
+
+
+@_transition.register
+def _started(entry: log.Started, view: View, _: Record) -> Changes:
+    return _call(
+        view, entry.key, lambda c: OpenCall(c.key, c.call, c.spec, True, None, c.asked, c.answers)
+    )
+
+
+@_transition.register
+def _asked(entry: log.Asked, view: View, _: Record) -> Changes:
+    question = evolve(entry.question, session=view.info.id)  # It differs in a fork.
+    asked = question.number + 1
+    return _call(
+        view, question.key, lambda c: evolve(c, started=False, question=question, asked=asked)
+    )
+
+
+@_transition.register
+def _answered(entry: log.Answered, view: View, _: Record) -> Changes:
+    def told(turn: Turn) -> Turn:
+        calls = (
+            with_answer(c, entry, view.info.id) if c.key == entry.key else c for c in turn.calls
+        )
+        return evolve(turn, calls=tuple(calls), paused=())
+
+    return with_parked(view, tuple(map(told, view.parked))) | {"turn": told(view.turn)}
+
+
+@_transition.register
+def _granted(entry: log.Granted, view: View, _: Record) -> Changes:
+    return {"grants": (*view.grants, entry)}
+
+
+@_transition.register
+def _set_aside(entry: log.SetAside, view: View, _: Record) -> Changes:
+    if not (turn := view.turn).calls:
+        return {}
+    older = parked_requests(view)
+    own = tuple(id for id in view.requests if id not in older)
+    parked = (*view.parked, Turn(turn.reply, turn.calls, check=view.profile.check, requests=own))
+    changes: Changes = {"turn": _NO_TURN, "history": view.history.plus(turn.waiting)}
+    return changes | with_parked(view, parked)
+
+
+@_transition.register
+def _taken_up(entry: log.TakenUp, view: View, _: Record) -> Changes:
+    turn = next((t for t in view.parked if any(c.key == entry.key for c in t.calls)), None)
+    if turn is None or view.calls:
+        return {}
+
+    def moved(item: Item | None) -> Item | None:  # The history is in the order of its positions.
+        return item and evolve(item, position=view.length + 1)
+
+    calls = tuple(evolve(each, result=moved(each.result)) for each in turn.calls)
+    changes = with_parked(view, tuple(each for each in view.parked if each is not turn))
+    changes["turn"], changes["answer"] = Turn(moved(turn.reply), calls), None
+    return changes | {"requests": unanswered_requests(view)}
+
+
+@_transition.register
+def _suspended(entry: log.Suspended, view: View, _: Record) -> Changes:
+    def placed(question: Question) -> Question:
+        if not f"{question.session}/".startswith(f"{entry.session}/"):
+            return question
+        return evolve(question, session=view.info.id + question.session[len(entry.session) :])
+
+    return {"turn": evolve(view.turn, paused=tuple(map(placed, entry.questions)))}
+
+
+@_transition.register
+def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
+    item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)
+    turn, progress = view.turn, view.progress
+    changes: Changes = {} if entry.usage is NO_USAGE else {"usage": view.usage + entry.usage}
+    if entry.pins:
+        changes["pins"], changes["carried"] = with_pins(view, entry.pins, record.id)
+    for each in turn.calls:
+        if each.answers and each.key == entry.key and (note := edit_note(each)):
+            noted = evolve(entry.result, text=note + entry.result.text)
+            item = evolve(item, message=noted, tokens=item.tokens + estimate(note))
+    results, watched = [], []
+    for each in turn.calls:
+        if not (result := item if each.key == entry.key else each.result):
+            return changes | _call(view, entry.key, lambda c: evolve(c, result=item, question=None))
+        results.append(result)
+        if not (each.spec and each.spec.polling):
+            text = result.message.text
+            if each.spec and each.spec.delegates:  # The last line is an id, which always differs.
+                text = text.rpartition("\n")[0]
+            watched.append(f"{each.call.name}\0{each.call.arguments}\0{text}")
+    if turn.reply is None:
+        return changes
+    # In the order of the calls, so that a request never depends on which tool was faster.
+    results = clip_results(results, view)
+    recent = (*progress.recent[1 - MEMORY :], digest(watched)) if watched else ()
+    changes["history"] = view.history.plus((turn.reply, *results, *turn.waiting))
+    changes["turn"] = _NO_TURN
+    changes["progress"] = Progress(
+        recent,
+        progress.attempts,
+        progress.silences,
+        progress.nudge,
+        progress.repairs,
+        repeats(recent),
+    )
+    return changes
+
+
+# Background jobs.
+
+
+@_transition.register
+def _spawned(entry: log.Spawned, view: View, _: Record) -> Changes:
+    return with_jobs(view, (*view.jobs, entry))
+
+
+@_transition.register
+def _reaped(entry: log.Reaped, view: View, record: Record) -> Changes:
+    others = tuple(job for job in view.jobs if job.key != entry.key)
+    if len(others) == len(view.jobs):
+        return {}
+    changes = with_jobs(view, others)
+    changes["usage"], changes["turn"] = view.usage + entry.usage, evolve(view.turn, paused=())
+    if not entry.notice:
+        return changes
+    return changes | _say(view, UserMessage(entry.notice), record, view.progress.nudge)
+
+
+# Making room.
+
+
+@_transition.register
+def _refused(entry: log.Refused, view: View, _: Record) -> Changes:
+    old, window = view.sizing, entry.window
+    if entry.borrowed:
+        return {"sizing": evolve(old, borrowed=window, refusal=entry.message)}
+    learned, guessed = (old.learned, window) if entry.guessed else (window, None)
+    return {"sizing": Sizing(old.drift, learned, guessed, entry.message)}
+
+
+@_transition.register
+def _marked(entry: log.Marked, view: View, _: Record) -> Changes:
+    attempts = view.progress.attempts + entry.auto
+    return {"pending": entry, "progress": evolve(view.progress, attempts=attempts)}
+
+
+@_transition.register
+def _unmarked(entry: log.Unmarked, view: View, _: Record) -> Changes:
+    if view.pending and view.pending.auto:
+        # With nothing to drop, the provider must judge: its count may include unsent reasoning.
+        return {"pending": None, "sizing": evolve(view.sizing, drift=min(view.sizing.drift, 0))}
+    return {"pending": None}
+
+
+@_transition.register
+def _hidden(entry: log.Hidden, view: View, _: Record) -> Changes:
+    return after_prune(view, entry)
+
+
+@_transition.register
+def _summarized(entry: log.Summarized, view: View, record: Record) -> Changes:
+    return after_summary(view, entry, record)

@@ -1,0 +1,261 @@
+"""Sessions over a store. Views are cached and caught up, so a step never reads the whole log."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from attrs import Factory, evolve, fields, frozen
+
+from effectagent.core.run.basics import unheard
+from effectagent.core.session.entries import message_of
+from effectagent.core.session.events import events_of
+from effectagent.core.session.fold import apply, has_rewind, resolved
+from effectagent.core.session.positions import is_emptied
+from effectagent.core.session.tokens import overhead, text_of
+from effectagent.domain import (
+    Event,
+    Record,
+    SessionBusy,
+    SessionInfo,
+    SessionNotFound,
+    StoreError,
+    View,
+)
+from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, Rewound, Summarized
+from effectagent.kernel import (
+    Clock,
+    Do,
+    Entropy,
+    attempt,
+    blocking,
+    catch,
+    effect,
+    fail,
+    service,
+)
+from effectagent.kernel.calls import Scheduler
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.kernel.handlers import Handlers
+from effectagent.services import Events, Project, Sessions, Store, Tokens
+from effectagent.services.claims import holding
+
+MAX_ID = 200
+_EDITS = {Hidden, Rewound, Summarized}
+_FROM_OUTSIDE = {Prompted, Answered, Granted}  # These need no claim.
+_PAGE = 1000
+_LARGE_TOKENS = 10_000  # A larger record may take milliseconds to fold.
+_IDLE_VIEWS = 128
+_events, _tokens = service(Events), service(Tokens)
+
+
+def id_problem(session: str) -> str | None:
+    if 0 < len(session) <= MAX_ID and session.isprintable():
+        return None
+    return f"a session id is 1 to {MAX_ID} printable characters, not {session!r:.60}"
+
+
+@effect
+def delete_tree(store: Store, root: str) -> Do[None, StoreError]:
+    """The root goes last, so that an interruption leaves nothing unreachable."""
+    for info in sorted((yield from store.sessions(root)), key=lambda info: info.parent is None):
+        yield from store.delete(info.id)
+
+
+def is_heard(handlers: Handlers) -> bool:
+    """Whether any service or layer takes events. They are made only if one does."""
+    return handlers[_events.emit] is not unheard
+
+
+def snapshot_of(store: Store, session: str) -> Do[View | None, StoreError]:
+    """A user's store may give back a view that an earlier version pickled. That one is rebuilt."""
+    view = yield from store.load(session)
+    return view if all(hasattr(view, field.name) for field in fields(View)) else None
+
+
+def foldable(view: View, records: Sequence[Record]) -> Do[Sequence[Record], StoreError]:
+    """The records that follow `view`, with any rewind among them resolved from the log's start."""
+    if not has_rewind(records):
+        return records
+    whole = yield from service(Store).read(view.info.id, 0, view.length + len(records))
+    return (yield from blocking(lambda: resolved(View(view.info), whole)))[view.length :]
+
+
+def give_way(record: Record) -> Do[None]:
+    """After folding a large record, let other sessions run. A page may hold hundreds of them."""
+    if record.tokens > _LARGE_TOKENS:
+        yield from service(Scheduler).checkpoint()
+
+
+def records_of(entries: Mapping[str, Entry], now: float) -> Do[list[Record]]:
+    records = []
+    for id, entry in entries.items():
+        tokens = 0
+        if message := message_of(entry):
+            tokens = overhead(message) + (yield from _tokens.estimate(text_of(message)))
+        records.append(Record(id, entry, now, tokens))
+    return records
+
+
+@frozen
+class LoggedSessions:
+    store: Store
+    sessions: (
+        Sessions  # Itself, through the interpreter, so that each method can be replaced alone.
+    )
+    project: Project
+    clock: Clock
+    entropy: Entropy
+    _views: dict[str, View] = Factory(dict)
+    _claims: dict[str, str] = Factory(dict)
+    _unreleased: dict[str, str] = Factory(dict)
+
+    @effect
+    def create(
+        self,
+        session: str | None = None,
+        *,
+        title: str = "",
+        parent: SessionInfo | None = None,
+    ) -> Do[str, StoreError]:
+        if session is not None and parent is None and (problem := id_problem(session)):
+            return (yield from fail(SessionNotFound(problem)))
+        workspace = parent.workspace if parent else (yield from self.project.environment()).folder
+        title = " ".join(title[:400].split())[:80]
+        now = yield from self.clock.now()
+        while True:
+            id = session or (yield from self.entropy.token())
+            root, above = (parent.root, parent.id) if parent else (id, None)
+            owner = parent.owner if parent else None
+            info = SessionInfo(id, root, above, title, workspace, now, now, owner)
+            if (yield from self.store.create(info)):
+                if session and not parent:
+                    yield from self._clear_below(info)
+                self._keep(View(info))
+                return id
+            if session:
+                return id
+
+    def _clear_below(self, new: SessionInfo) -> Do[None, StoreError]:
+        """Some stores delete a root alone, and a new one must not inherit its subagents."""
+        for info in (yield from self.store.sessions(new.id)):
+            if info.parent is not None and info.created <= new.created:
+                yield from self.store.delete(info.id)
+
+    def _check_cache(self, session: str) -> Do[None, StoreError]:
+        """Unless we hold a session, it may have been deleted, and its id used again."""
+        known = self._views.get(session)
+        if known and known.info != (yield from self.store.find(session)):
+            self._views.pop(session, None)
+
+    @effect
+    def view(self, session: str) -> Do[View, StoreError]:
+        if session not in self._claims:
+            yield from self._check_cache(session)
+        view = self._views.get(session) or (yield from self._load(session))
+        while records := (yield from self.store.read(session, view.length, _PAGE)):
+            for place, record in enumerate((yield from foldable(view, records)), view.length):
+                if (view := self._latest(view)).length == place:  # Else a sibling has folded it.
+                    view = self._views[session] = apply(view, record)
+                    yield from give_way(record)
+        return view
+
+    def _load(self, session: str) -> Do[View, StoreError]:
+        snapshot = yield from snapshot_of(self.store, session)
+        return self._keep(snapshot or View((yield from self.store.find(session))))
+
+    @effect
+    def append(self, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
+        view = self._views.get(session) or (yield from self.view(session))
+        records = yield from records_of(entries, (yield from self.clock.now()))
+        kinds = set(map(type, entries.values()))
+        claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
+        heard = is_heard((yield from HANDLERS))
+        events: list[Event] = []
+        stored: Sequence[Record] = yield from self.store.append(
+            session, records, view.length, claim
+        )
+        if Rewound in kinds or stored != records:  # Someone else may have rewound.
+            stored = yield from foldable(view, stored)
+        for record in stored:
+            before, view = view, apply(view, record)
+            if heard and record.id in entries:  # Other writers report their own.
+                events += events_of(before, record, view)
+        view = self._latest(view)
+        if not kinds.isdisjoint(_EDITS):
+            yield from attempt(self.store.save(view))  # Without it, loading is only slower.
+        for event in events:
+            yield from _events.emit(event)
+        return view
+
+    def _latest(self, view: View) -> View:
+        """Keep `view`, unless a sibling has folded further."""
+        known = self._views.get(view.info.id)
+        if known is None:
+            return self._keep(view)
+        if known.length < view.length:
+            known = self._views[view.info.id] = view
+        return known
+
+    def _keep(self, view: View) -> View:
+        self._views[view.info.id] = view
+        if len(self._views) > 2 * (_IDLE_VIEWS + len(self._claims)):
+            for id in [id for id in self._views if id not in self._claims][:-_IDLE_VIEWS]:
+                del self._views[id]
+        return view
+
+    @effect
+    def claim(self, session: str, *, force: bool = False) -> Do[None, StoreError]:
+        if stale := self._unreleased.get(session):
+            yield from self.store.release(session, stale)
+            self._unreleased.pop(session, None)
+        yield from self._check_cache(session)
+        self._claims[session] = yield from self.store.claim(session, force)
+
+    @effect
+    def release(self, session: str) -> Do[None]:
+        if claim := self._claims.pop(session, None):
+            self._unreleased[session] = claim  # Should this fail, the next claim tries again.
+            if not isinstance(
+                (yield from catch(StoreError)(self.store.release(session, claim))), StoreError
+            ):
+                self._unreleased.pop(session, None)
+
+    @effect
+    def fork(self, session: str) -> Do[str, StoreError]:
+        source = yield from self.store.find(session)
+        if source.parent is not None:
+            return (yield from fail(StoreError(f"{session} is a subagent's: fork {source.root}")))
+        now, copy = (yield from self.clock.now()), session
+        while not (yield from self.store.create(evolve(source, id=copy, root=copy, created=now))):
+            copy = yield from self.entropy.token()
+        # The root's log comes last and at once, so that half a fork is plainly empty.
+        tree = yield from self.store.sessions(session)
+        for info in sorted(tree, key=lambda info: info.parent is None):
+            id = copy + info.id.removeprefix(session)
+            if info.parent is not None:
+                parent = copy + info.parent.removeprefix(session)
+                yield from self.store.create(evolve(info, id=id, root=copy, parent=parent))
+            records = yield from self.store.read(info.id)
+            yield from self.store.append(id, records, len(records), None)
+            yield from self.store.save((yield from self.view(id)))
+        return copy
+
+    @effect
+    def prune(self, older_than: float, *, dry_run: bool = False) -> Do[list[str], StoreError]:
+        cutoff = (yield from self.clock.now()) - older_than
+        gone = []
+        for info in (yield from self.store.sessions()):
+            if max(info.created, info.updated) <= cutoff:  # A fork's entries are older than it.
+                removal = holding(self.sessions, info.id, self._remove(info.id, dry_run))
+                if (yield from catch(SessionBusy)(removal)) is True:
+                    gone.append(info.id)
+        return gone
+
+    @effect
+    def _remove(self, root: str, dry_run: bool) -> Do[bool, StoreError]:
+        view = yield from self.sessions.view(root)
+        if view.status != "done" and not is_emptied(view):
+            return False
+        if not dry_run:
+            yield from delete_tree(self.store, root)
+        return True

@@ -1,1 +1,0 @@
-"""`Agent`: the plain way to declare an agent and to run it."""

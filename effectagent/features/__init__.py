@@ -1,0 +1,1 @@
+"""Features, each built from public names as a user's would be."""

@@ -1,0 +1,1 @@
+"""The strategies that keep a session inside its window."""

@@ -1,0 +1,1 @@
+"""Tools and typed answers from Python functions and type hints."""

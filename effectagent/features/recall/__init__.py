@@ -1,0 +1,1 @@
+"""Finding and reading what has left the context."""

@@ -1,0 +1,1 @@
+"""Recording a run, and answering its calls again from the recording."""

@@ -1,0 +1,25 @@
+"""`skill`: load instructions on demand."""
+
+from __future__ import annotations
+
+from effectagent.core.agent.profiles import has_skill
+from effectagent.core.session.carrying import INSTRUCTIONS
+from effectagent.domain import Access, ToolError
+from effectagent.features.function_tools.function import tool
+from effectagent.kernel import Do, fail, service
+from effectagent.services import Project, ToolContext, ToolOutput
+
+_project = service(Project)
+
+
+@tool(read_only=True, repeatable=True, needs=lambda name: [Access("skill", name)])
+def skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
+    """Load a skill's instructions."""
+    skills = yield from _project.skills()
+    names = [found.name for found in skills if has_skill(context.view.profile, found.name)]
+    if name not in names:
+        problem = f"No skill is named {name!r}. Your skills: {', '.join(names) or 'none'}."
+        return (yield from fail(ToolError(problem)))
+    body = yield from _project.skill(name)
+    carried = f'Loaded skill: {name}, from skill(name="{name}")\n{body}'
+    return ToolOutput(body, pins={f"{INSTRUCTIONS}skill:{name}": carried}, protected=True)

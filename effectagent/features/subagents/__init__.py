@@ -1,0 +1,1 @@
+"""Subagents, each in a session of its own."""

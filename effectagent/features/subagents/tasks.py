@@ -1,0 +1,103 @@
+"""Subagents. A child's id follows from the call that made it, so making it twice makes one."""
+
+from __future__ import annotations
+
+from attrs import frozen
+
+from effectagent.core.agent.profiles import child_id, configuring, roster, subagents
+from effectagent.core.agent.resolver import Profiles
+from effectagent.core.run.openings import Prompting
+from effectagent.core.run.progress import answer_of
+from effectagent.core.run.replies import entries_for, result_id
+from effectagent.domain import (
+    Answer,
+    AssistantMessage,
+    Reply,
+    RunError,
+    SessionNotFound,
+    StoreError,
+    ToolError,
+    UserMessage,
+    View,
+)
+from effectagent.domain.log import Ended, Started
+from effectagent.kernel import Do, catch, effect, fail
+from effectagent.kernel.mistakes import mistake
+from effectagent.services import Catalog, Loop, Remote, Sessions, Store
+from effectagent.services.claims import holding
+
+
+@frozen
+class Subagents:
+    sessions: Sessions
+    store: Store
+    catalog: Catalog
+    profiles: Profiles
+    loop: Loop
+    remote: Remote
+
+    @effect
+    def create(
+        self, parent: View, key: str, agent: str, prompt: str, child: str | None = None
+    ) -> Do[str, ToolError | StoreError]:
+        above, declared = parent.profile, (yield from self.catalog.agents())
+        spec = roster(declared).get(agent)
+        if spec is None or spec.mode == "primary":
+            names = ", ".join(spec.name for spec in subagents(declared)[:50])
+            return (yield from fail(ToolError(f"No subagent is named {agent!r}. Use: {names}.")))
+        if above.depth >= above.max_depth:
+            return (yield from fail(ToolError("Subagents cannot nest deeper. Do this yourself.")))
+        if not prompt.strip():
+            return (yield from fail(ToolError("The prompt is empty. Say what it should do.")))
+
+        session = child_id(parent.info.id, child or result_id(key))
+        if child is None:
+            yield from self.sessions.create(session, title=prompt, parent=parent.info)
+        view = yield from catch(SessionNotFound)(self.sessions.view(session))
+        if isinstance(view, SessionNotFound) or view.info.parent != parent.info.id:
+            return (yield from fail(ToolError(f"You have no task {child!r}. Leave task_id out.")))
+        if view.length and view.profile.name != spec.name:
+            problem = f"Task {child} belongs to the agent {view.profile.name!r}. Name that one."
+            return (yield from fail(ToolError(problem)))
+
+        profile = yield from self.profiles.resolve(spec, above, child=True)
+        opening = Prompting(profile, f"u{key}", UserMessage(prompt))
+        # When the call runs again, only the rules may have changed.
+        again = yield from self.store.get(session, opening.id)
+        if entries := configuring(view, profile) if again else opening(view):
+            yield from holding(self.sessions, session, self.sessions.append(session, entries))
+        return session
+
+    @effect
+    def process(self, child: str) -> Do[Answer, RunError]:
+        view = yield from self.sessions.view(child)
+        if view.profile.remote:
+            return (yield from holding(self.sessions, child, self._call(view)))
+        try:
+            return (yield from self.loop.run(child))
+        except Exception as bug:  # It would have ended a run of its own, so it is no tool's error.
+            mistake(bug)
+            raise
+
+    @effect
+    def _call(self, view: View) -> Do[Answer, RunError]:
+        """Mirror a remote call in the child's log, so that it too is made at most once."""
+        if view.answer is not None:
+            return answer_of(view)
+        if view.failure:
+            return (yield from fail(view.failure))
+        session, request = view.info.id, view.history[-1]
+        mark = f"s{request.id}"
+        if (yield from self.store.get(session, mark)):
+            problem = "interrupted: the remote agent may or may not have done the work"
+            return (yield from fail(RunError(problem)))
+        spec = roster((yield from self.catalog.agents()))[view.profile.name]
+        view = yield from self.sessions.append(session, {mark: Started(request.id)})
+        call = self.remote.call(spec, request.message.text, session)
+        text = yield from catch(ToolError)(call)
+        if isinstance(text, ToolError):
+            error = RunError(text.message)
+            yield from self.sessions.append(session, {f"end{view.length}": Ended(error)})
+            return (yield from fail(error))
+        reply = Reply(AssistantMessage(text if text.strip() else "(no text)"))
+        return answer_of((yield from self.sessions.append(session, entries_for(view, reply))))

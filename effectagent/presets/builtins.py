@@ -1,0 +1,26 @@
+"""The tools that an agent can name. Each is imported when first asked for."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+from effectagent.services import Tool
+
+BUILTIN = {
+    "read": "coding.tools.files",
+    "write": "coding.tools.files",
+    "edit": "coding.tools.files",
+    "glob": "coding.tools.search",
+    "grep": "coding.tools.search",
+    "bash": "coding.tools.bash",
+    "todo": "features.todo",
+    "skill": "features.skills",
+    "recall": "features.recall.tool",
+    "task": "features.subagents.tool",
+    "job": "features.jobs.tool",
+}
+
+
+def builtin(name: str) -> Tool:
+    found: Tool = getattr(import_module(f"effectagent.{BUILTIN[name]}"), name)
+    return found

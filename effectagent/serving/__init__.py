@@ -1,1 +1,0 @@
-"""An agent behind a protocol, for other programs to call."""
