@@ -15,6 +15,7 @@ from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
 from effectagent import Agent, allow, ask, run_sync
+from effectagent.backends.local.config import config_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.coding.cli import asking, changes, keyboard, piped
 from effectagent.coding.cli.app import invoke
@@ -228,26 +229,65 @@ def command(cli, monkeypatch, capsys):
     return command
 
 
-def test_piped_input_is_sent_with_the_flag_and_warned_of_without(command, monkeypatch):
+def test_piped_input_is_sent_after_the_prompt(command, monkeypatch):
     with ChatServer() as server:
-        command(server, "run", "Review this", "--stdin", waiting="+ pâté\n".encode("utf-16"))
-        assert server.requests[-1].messages[0].text == "Review this\n\n+ pâté\n"
-        _, out, _ = command(server, "run", "Review this", "--json", waiting=b"next line\n")
-        assert ["--stdin" in text for text in json.loads(out)["warnings"]] == [True]
-        assert command.unread == b"next line\n"
+        for flags in ([], ["--stdin"]):
+            command(server, "run", "Review this", *flags, waiting="+ pâté\n".encode("utf-16"))
+            assert server.requests[-1].messages[0].text == "Review this\n\n+ pâté\n"
         assert json.loads(command(server, "run", "Go.", "--json")[1])["warnings"] == []
-        assert "binary" in command(server, "run", "Go.", "--stdin", waiting=bytes(99))[2]
+        assert server.requests[-1].messages[0].text == "Go."
+        assert "binary" in command(server, "run", "Go.", waiting=bytes(99))[2]
         monkeypatch.setattr(piped, "_MAX_BYTES", 3)
-        assert command(server, "run", "Go.", "--stdin", waiting=b"four")[0] == 2
+        assert command(server, "run", "Go.", waiting=b"four")[0] == 2
 
 
-def test_json_says_what_was_denied_and_what_was_cut_off(command):
+def test_a_silent_pipe_is_given_up_and_a_loops_file_is_left(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(piped, "_SILENCE", 0.01)
+    ours, theirs = os.pipe()
+    with open(ours) as pipe, open(theirs, "w"):
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert piped.offered() == "" and "--stdin" in capsys.readouterr().err
+    (tmp_path / "tasks").write_text("one\ntwo\n")
+    for start, sent in ((0, "one\ntwo\n"), (4, "")):
+        with open(tmp_path / "tasks") as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            file.seek(start)
+            assert piped.offered() == sent
+
+
+def test_a_picture_over_the_limit_is_refused_unread(command, cli):
+    with open(cli.dir / "huge.png", "wb") as file:
+        file.truncate(20 << 30)
+    with ChatServer() as server:
+        code, _, said = command(server, "run", "Go.", "--image", cli.dir / "huge.png")
+        assert code == 2 and "50 MB" in said and not cli.db.exists()
+        (cli.dir / "huge.png").write_bytes(b"picture")
+        assert command(server, "run", "Go.", "--image", cli.dir / "huge.png")[0] == 0
+    assert len(server.requests[0].messages[0].images) == 1
+
+
+def test_json_says_what_was_denied_and_a_cut_off_answer_fails(command):
     cut = Reply(AssistantMessage("It was"), finish="length")
-    with ChatServer(standin.in_turn(standin.call("write", path="a", content="x"), cut)) as server:
-        result = json.loads(command(server, "run", "Go.", "--json")[1])
+    write = standin.call("write", path="a", content="x")
+    with ChatServer(lambda seen: cut if len(seen.messages) > 1 else write) as server:
+        code, out, _ = command(server, "run", "Go.", "--json", "--session", "s")
+        assert command(server, "resume", "s")[:2] == (1, "It was\n")
+    result = json.loads(out)
     [denied] = result["denied"]
     assert (denied["tool"], denied["arguments"]) == ("write", {"path": "a", "content": "x"})
-    assert ["cut the answer short" in text for text in result["warnings"]] == [True]
+    assert (code, result["status"], result["text"]) == (1, "failed", "It was")
+
+
+def test_the_base_url_of_the_config_is_for_its_models_provider(command, cli):
+    with ChatServer(lambda _: "Here.") as server:
+        config_folder().mkdir(parents=True)
+        text = f'model = "{server.model}"\nbase_url = "{server.url}"\n'
+        (config_folder() / "config.toml").write_text(text)
+        assert command(None, "run", "Go.", "--session", "s")[:2] == (0, "Here.\n")
+    assert build(Options("ollama/a", dir=cli.dir)).address.of("ollama/a") is None
+    (page := cli.dir / "page.html").touch(0o644)
+    assert cli("sessions", "show", "s", "--html", page).returncode == 0
+    assert stat.S_IMODE(page.stat().st_mode) == 0o600
 
 
 def test_the_window_comes_back_with_the_model_that_it_was_given_for(tmp_path):

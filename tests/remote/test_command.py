@@ -39,13 +39,14 @@ def declare(folder, name, text):
 
 @contextmanager
 def served(model, *arguments, **environment):
-    """Gives the url. Ctrl-C must then end the server quietly."""
+    """Gives the url, and the token if it made one. Ctrl-C must then end the server quietly."""
     command = [*CLI, "serve", "--port", "0", "--model", model.model, "--base-url", model.url]
     with subprocess.Popen(
         [*command, *arguments], stderr=subprocess.PIPE, text=True, env=os.environ | environment
     ) as server:
         try:
-            yield re.fullmatch(r"serving \S+ at (.+)\n", server.stderr.readline())[1]
+            url = re.fullmatch(r"serving \S+ at (.+)\n", server.stderr.readline())[1]
+            yield url if environment else (url, server.stderr.readline().split()[-1])
             server.send_signal(signal.SIGINT)
             assert (server.communicate(timeout=WAIT)[1], server.returncode) == ("", 130)
         finally:
@@ -84,13 +85,16 @@ def test_one_command_calls_another(tmp_path, monkeypatch, capsys):
     assert TOKEN.encode() not in stored
 
 
-def test_ctrl_c_does_not_wait_for_a_running_task():
+def test_a_token_is_made_and_ctrl_c_does_not_wait_for_a_running_task():
     asked = threading.Event()
     message = {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "hi"}]}
     body = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}
     with ChatServer(lambda _: asked.set() or SILENCE) as model, ThreadPoolExecutor() as pool:
-        with served(model) as url:
-            headers = {"A2A-Version": "1.0"}
+        with served(model) as (url, token):
+            assert {httpx.post(url + path, json=body).status_code for path in ("", "/ag-ui")} == {
+                401
+            }
+            headers = {"A2A-Version": "1.0", "Authorization": f"Bearer {token}"}
             reply = pool.submit(httpx.post, url, json=body, headers=headers, timeout=WAIT)
             assert asked.wait(WAIT)
         assert reply.result().json()["result"]["task"]["status"]["state"] == "TASK_STATE_CANCELED"

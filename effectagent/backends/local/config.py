@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from effectagent.backends.local.text import read_text
 from effectagent.domain.permissions import Action, listed_rules, split_rule
 
 _ACTIONS: tuple[Action, ...] = ("deny", "ask", "allow")
-_KEYS = ("model", *_ACTIONS, "sandbox", "aliases")
+_KEYS = ("model", "base_url", *_ACTIONS, "sandbox", "aliases")
 
 
 @frozen
@@ -25,6 +26,7 @@ class Config:
     model: str | None = None
     rules: tuple[tuple[str, Action], ...] = ()  # As written, with the strictest first.
     sandbox: bool = False
+    base_url: str | None = None  # Where the provider of `model` is served.
 
 
 def config_folder() -> Path:
@@ -69,10 +71,12 @@ def _config(written: dict[str, Any]) -> Config:
         raise ValueError('model must be "PROVIDER/NAME", or the name of an alias')
     if not isinstance(sandbox, bool):
         raise ValueError("sandbox must be true or false, with no quotes")
+    url = table.get("base_url")
+    if url is not None and not (isinstance(url, str) and re.match(r"(?i)\s*https?://\S", url)):
+        raise ValueError('base_url must be an address, such as "http://localhost:8080/v1"')
     rules = [rule for action in _ACTIONS for rule in _rules(action, table.get(action, []))]
-    return Config(
-        _aliases(table.get("aliases", {})), model and model.strip(), tuple(rules), sandbox
-    )
+    aliases = _aliases(table.get("aliases", {}))
+    return Config(aliases, model and model.strip(), tuple(rules), sandbox, url and url.strip())
 
 
 def _rules(action: Action, value: object) -> list[tuple[str, Action]]:
@@ -89,7 +93,11 @@ def _aliases(table: object) -> dict[str, str]:
     if not isinstance(table, dict):
         raise ValueError("'aliases' is not a setting; put model names under [aliases]")
     for name, model in table.items():
-        if name.lower() in (*_ACTIONS, "sandbox"):  # TOML puts every later line in the table.
+        if name.lower() in (
+            *_ACTIONS,
+            "sandbox",
+            "base_url",
+        ):  # TOML puts every later line in the table.
             raise ValueError(f"move {name} above the [aliases] line")
         if not isinstance(model, str) or not all(model.partition("/")):
             raise ValueError(

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
+from attrs import frozen
+
 from effectagent.backends.local.commands import Command, called, discover_commands, find
 from effectagent.backends.mcp.layer import mcp_commands
 from effectagent.core.agent.agent import Agent
 from effectagent.domain import Answer, Image, RunError, Source, Warned
-from effectagent.kernel import Do, blocking, effect, service
-from effectagent.services import Events
+from effectagent.domain.log import Replied
+from effectagent.kernel import Do, blocking, effect, fail, service
+from effectagent.services import Events, Sessions, Store
 
 _events = service(Events)
 
@@ -51,6 +54,23 @@ def ask(
         yield from _events.emit(Warned(Source(), warning))
     text += attached and f"\n\n{attached}"
     return (yield from agent.ask(text, session=session, images=images, subagent=subagent))
+
+
+@frozen(auto_exc=False)
+class CutOff(RunError):
+    text: str = ""  # As far as it came.
+
+
+@effect
+def whole(answer: Answer) -> Do[Answer, RunError]:
+    """Fail if the answer was cut off, so that no script takes a part of it for all."""
+    view = yield from service(Sessions).view(answer.session)
+    id = next((item.id for item in reversed(view.history) if item.is_reply), "")
+    last = yield from service(Store).get(answer.session, id)
+    if last and isinstance(last.entry, Replied) and last.entry.reply.finish != "stop":
+        problem = "the answer was cut off or refused: ask for the rest with --continue"
+        return (yield from fail(CutOff(problem, text=answer.text)))
+    return answer
 
 
 def unknown(name: str, commands: Iterable[str]) -> str:

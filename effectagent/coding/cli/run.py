@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import json
-import mimetypes
 import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,7 +40,6 @@ from effectagent.core.run.runs import usage_so_far
 from effectagent.domain import (
     AgentSpec,
     Answer,
-    Image,
     Paused,
     Question,
     RunError,
@@ -73,7 +70,7 @@ def run(
     options: Options,
     session: Annotated[str | None, Option(metavar="ID", help="Start or add to this one.")] = None,
     latest: remembered.Continue = False,
-    stdin: Annotated[bool, Option("--stdin", help="Send standard input after the prompt.")] = False,
+    stdin: Annotated[bool, Option("--stdin", help="Wait for slow piped input.")] = False,
     subtask: Annotated[str | None, Option(metavar="NAME", help="Give it to a subagent.")] = None,
     image: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Attach a picture. Repeatable.")
@@ -84,17 +81,16 @@ def run(
     as_json: Json = False,
     events: Events = False,
 ) -> None:
-    """Give the agent a task."""
+    """Give the agent a task. Piped input is sent after the prompt."""
     text = piped.read() if prompt == "-" else prompt
-    attached = piped.read() if stdin and prompt != "-" else ""
+    attached = "" if prompt == "-" else piped.read() if stdin else piped.offered()
     if stdin and prompt != "-" and not attached.strip():
         note("warning: standard input is empty, so only the prompt is sent")
-    images = [_image(path) for path in image or ()]
+    images = piped.pictures(image or ())
     if not text.strip():
         stop("the prompt is empty: say what the agent should do")
     session = remembered.chosen(session, latest, options)
-    unread = not stdin and prompt != "-"
-    job = _Job(options, session, as_json, record, replay, temporal, events, unread)
+    job = _Job(options, session, as_json, record, replay, temporal, events)
     if session is not None:
         job = job.remembering(session, same_run=False)
     setup = job.build()
@@ -176,16 +172,6 @@ def _latest(session: str) -> Do[View, RunError]:
     return evolve(view, usage=(yield from usage_so_far(session)))
 
 
-def _image(path: Path) -> Image:
-    kind = mimetypes.guess_type(path)[0] or ""
-    if not kind.startswith("image/"):
-        stop(f"--image: {path} is not named as a picture, such as .png or .jpg")
-    try:
-        return Image(kind, base64.b64encode(path.read_bytes()).decode())
-    except OSError as error:
-        stop(f"--image: cannot read {path}: {error.strerror}")
-
-
 @frozen
 class _Job:
     options: Options
@@ -195,7 +181,6 @@ class _Job:
     replay: Path | None
     temporal: str | None
     events: bool
-    unread: bool = False  # Standard input is, though the user may think that it is sent.
     display: Display = Factory(lambda self: Display(self.as_json or self.events), takes_self=True)
 
     def remembering(self, session: str, *, same_run: bool) -> _Job:
@@ -254,8 +239,6 @@ class _Job:
         opening: Effect[str, RunError],
         work: Callable[[str], Effect[Answer, RunError]],
     ) -> None:
-        warned_of_input = self.unread and piped.warn_if_waiting()
-
         async def main() -> tuple[str | None, Result[Any, RunError] | None, View | None]:
             async with open_runtime(setup.interpreter.add(on_event(self.display))) as runtime:
                 opened = await runtime.run(opening)
@@ -263,7 +246,9 @@ class _Job:
                     return self.session, opened, None
                 id = opened.unwrap()
                 try:
-                    running = partial(interruptible, lambda: runtime.run(work(id)))
+                    running = partial(
+                        interruptible, lambda: runtime.run(work(id).bind(commands.whole))
+                    )
                     result = await (printing(runtime, id, running) if self.events else running())
                 except Diverged as diverged:
                     problem, _, diff = str(diverged).partition(":\n")
@@ -272,10 +257,7 @@ class _Job:
                     result = Failure(RunError(problem))
                 return id, result, (await runtime.run(_latest(id))).value_or(None)
 
-        outcome = anyio.run(main)
-        if self.unread and not warned_of_input:  # What writes to the pipe may have been slow.
-            piped.warn_if_waiting()
-        self._report(*outcome)
+        self._report(*anyio.run(main))
 
     def _report(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import secrets
 import signal
 import socket
 from typing import TYPE_CHECKING, Annotated
@@ -28,11 +29,11 @@ _TOKEN = "EFFECTAGENT_SERVE_TOKEN"
 @with_options
 def serve(
     options: Options,
-    host: Annotated[str, Option(help="Anything but loopback needs a token.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="Anything but loopback needs --token.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     token: Annotated[
         str | None,
-        Option(envvar=_TOKEN, help=f"The bearer token. {_TOKEN} keeps it out of `ps`."),
+        Option(envvar=_TOKEN, help=f"By default one is made. {_TOKEN} keeps yours out of `ps`."),
     ] = None,
 ) -> None:
     """Serve an agent over A2A, and over AG-UI at /ag-ui.
@@ -48,10 +49,11 @@ def serve(
         stop(f"--host {host} is not loopback, so it needs a bearer token: set {_TOKEN}")
     if options.on_ask not in (None, "deny"):
         stop(f"--on-ask {options.on_ask}: a served agent has nobody to ask, so use --allow")
-    setup = build(options)
+    setup, made = build(options), token is None
+    token = secrets.token_hex(24) if token is None else token.strip()
     try:
         interpreter = setup.interpreter.add(on_event(_warn))
-        app = a2a_app(setup.agent, interpreter, token=token and token.strip())
+        app = a2a_app(setup.agent, interpreter, token=token)
     except ValueError as error:
         stop(error)
     add_route(app, setup.agent, setup.folder, asks=options.on_ask is None)
@@ -64,7 +66,8 @@ def serve(
     with listener:
         address = f"[{host}]" if ":" in host else host
         name = (setup.agent.role or setup.agent).name
-        note(f"serving {line(name)} at http://{address}:{listener.getsockname()[1]}")
+        key = f"\ncallers must send this header: Authorization: Bearer {token}" * made
+        note(f"serving {line(name)} at http://{address}:{listener.getsockname()[1]}{key}")
         _run(app, listener)
 
 

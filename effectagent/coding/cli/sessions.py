@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -96,7 +98,10 @@ def show(
         if html.exists() and html.suffix.lower() not in (".html", ".htm") and html.stat().st_size:
             stop(f"{html} exists and is no web page: choose another file")
         try:
-            html.write_text(report.to_html(found), "utf-8")
+            with open(html, "w", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:
+                if html.is_file():  # It may have been there, with another mode.
+                    html.chmod(0o600)
+                file.write(report.to_html(found))
         except OSError as error:
             stop(f"cannot write {html}: {error.strerror}")
         note(f"wrote {html}")

@@ -182,11 +182,23 @@ def _defaulted(options: Options, config: Config) -> Options:
 
 
 @frozen
+class Address:
+    """A base URL. It is for one provider, so that no other's key is sent there."""
+
+    url: str | None
+    model: str  # Any of that provider's.
+
+    def of(self, model: str) -> str | None:
+        return self.url if split(model)[0] == split(self.model)[0] else None
+
+
+@frozen
 class Setup:
     agent: Agent
     interpreter: Interpreter
     folder: Path
-    first_model: str = ""  # The one that `--base-url` and `--context-window` are for.
+    first_model: str  # The one that `--base-url` and `--context-window` are for.
+    address: Address
 
 
 def build(
@@ -206,14 +218,19 @@ def build(
     models = [aliases.get(name, name) for name in names]
     model = next((m for m in models if "/" in m), options.model or "")
     spares = [aliases.get(name, name) for name in options.fallback or ()]
+    address = Address(options.base_url, model)
+    if config.base_url and not options.base_url:
+        address = Address(config.base_url, aliases.get(config.model or "", config.model or model))
     if needs_model:
-        _check_models(model, spares, options.base_url)
+        _check_models(model, spares, address)
 
     for warning in found.warnings(sandboxed=bool(options.sandbox or options.sandbox_network)):
         note(f"warning: {warning}")
 
     interpreter = defaults(workspace=folder, db=database(options.db)).add(
-        providers(base_url=options.base_url, base_url_for=model or None, timeout=options.timeout),
+        providers(
+            base_url=address.url, base_url_for=address.model or None, timeout=options.timeout
+        ),
         mcp_servers({**found.servers, **(servers or {})}),
         obeying(found.guards, folder),
     )
@@ -236,7 +253,7 @@ def build(
         role=role,
         labels=_labels(options, model, folder) | flagged,
     )
-    return Setup(agent, interpreter, folder, model)
+    return Setup(agent, interpreter, folder, model, address)
 
 
 def with_model(setup: Setup, options: Options, name: str) -> Setup | str:
@@ -244,7 +261,7 @@ def with_model(setup: Setup, options: Options, name: str) -> Setup | str:
     agent, model = setup.agent, setup.agent.aliases.get(name, name)
     if split(model)[0] != split(setup.first_model)[0]:
         options = evolve(options, base_url=None)
-    if problem := model_problem(model, options.base_url):
+    if problem := model_problem(model, setup.address.of(model)):
         return problem
     role = agent.role and evolve(agent.role, models=(), context_window=None)
     where = ("provider", "base_url", "base_url_withheld")
@@ -265,16 +282,13 @@ def _sandbox(options: Options) -> list[Layer]:
     return [sandbox(network=bool(options.sandbox_network))]
 
 
-def _check_models(model: str, spares: Sequence[str], base_url: str | None) -> None:
-    if problem := model_problem(model, base_url):
+def _check_models(model: str, spares: Sequence[str], address: Address) -> None:
+    if problem := model_problem(model, address.of(model)):
         stop(problem)
     for spare in spares:
-        shared = split(spare)[0] == split(model)[0]
-        if problem := model_problem(spare, base_url if shared else None):
-            apart = " (--base-url is for the provider of --model alone)" * bool(
-                base_url and not shared
-            )
-            stop(f"--fallback: {problem}{apart}")
+        if problem := model_problem(spare, address.of(spare)):
+            apart = address.url is not None and address.of(spare) is None
+            stop(f"--fallback: {problem}{' (the base URL is for one provider alone)' * apart}")
 
 
 def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
