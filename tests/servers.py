@@ -124,6 +124,25 @@ class Postgres(Server):
         return self.url(name)
 
 
+class PgBouncer(Server):
+    ending = signal.SIGKILL
+
+    def __init__(self, postgres, **settings):
+        self.postgres, self.user, self.settings = postgres, postgres.user, settings
+
+    def command(self):
+        (self.folder / "users").write_text(f'"agent" "{PASSWORD}"')
+        settings = {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": ""}
+        settings |= {"auth_type": "plain", "auth_file": "users", **self.settings}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={self.postgres.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.folder / "ini").write_text("\n".join(lines))
+        self.folder.chmod(0o755)
+        return [find("pgbouncer"), "ini"]
+
+    url, sql, ready = Postgres.url, Postgres.sql, Postgres.ready
+
+
 class Temporal(Server):
     ending = signal.SIGKILL
 

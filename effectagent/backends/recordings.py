@@ -41,9 +41,12 @@ def record(path: str | os.PathLike[str]) -> Layer:
         with file.open("r+b") as start:
             if _HEADER.encode() not in start.read(100):
                 raise ValueError(f"{path} holds something else than a recording: choose a new file")
+    if file.is_file():
+        file.chmod(0o600)
 
     def flush() -> None:
         nonlocal old
+        file.touch(0o600)  # It holds the whole conversation.
         with file.open("w" if old else "a", encoding="utf-8") as lines:
             lines.writelines(f"{line}\n" for line in unwritten)
         old = False

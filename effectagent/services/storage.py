@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from effectagent.domain import Record, SessionInfo, StoreError, View
-from effectagent.kernel import Do, Effect, effect
+from effectagent.kernel import Do, Effect, effect, succeed
 
 
 class Memory(Protocol):
@@ -69,6 +69,14 @@ class Store(Memory, Protocol):
         It fails with `SessionBusy` if `claim` no longer holds. A user's message or answer needs no
         claim, and comes with None.
         """
+
+    def sync(self) -> Effect[None, StoreError]:
+        """Wait until all that was appended would survive a power cut.
+
+        It comes between the mark of work that must not run twice and that work. A store whose
+        appends wait for the disk anyway needs no method of its own.
+        """
+        return succeed(None)
 
     def read(
         self, session: str, after: int = 0, limit: int | None = None

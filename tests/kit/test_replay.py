@@ -182,3 +182,12 @@ def test_a_date_in_a_message_counts_and_a_plain_word_is_no_secret(tmp_path, monk
     run_pure(Agent().ask("Date: 3 March"), doubles(ScriptedModel("Booked.")).add(record(path)))
     with pytest.raises(Diverged, match="17 June"):
         run_pure(Agent().ask("Date: 17 June"), doubles(ScriptedModel()).add(replay(path)))
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_only_its_owner_can_read_a_recording(tmp_path, exists):
+    tape = tmp_path / "tape.jsonl"
+    if exists:
+        tape.touch(0o644)
+    run_pure(Agent().ask("Go."), doubles(ScriptedModel("Gone.")).add(record(tape))).unwrap()
+    assert tape.stat().st_mode & 0o777 == 0o600

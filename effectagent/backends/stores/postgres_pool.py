@@ -51,6 +51,10 @@ _MALFORMED = (
     "the Postgres URL is not valid: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
     "with any @ / ? or % in the password percent-encoded"
 )
+_POOLED = (
+    "is behind a pooler in transaction mode, where a crashed run would keep its session for ever: "
+    "connect directly, or through a pool in session mode"
+)
 
 
 def escape(text: str) -> str:
@@ -168,6 +172,8 @@ class Pool:
             raise away from None
         try:
             connection.outages = outages
+            if self._shares_backends(connection):
+                raise StoreError(f"{self._name} {_POOLED}")
             settings = _SETTINGS.format(lock=LOCK_SECONDS)
             connection.execute(f"{settings}; SELECT pg_advisory_lock_shared({self.writer})")
             encoding = connection.info.parameter_status("server_encoding")
@@ -182,3 +188,13 @@ class Pool:
             raise
         _REACHED.add(self._url)
         return connection
+
+    def _shares_backends(self, ours: Connection) -> bool:
+        """Whether a pooler lends our backend to others, so that its lock says nothing of us."""
+        if ours.one("SELECT pg_backend_pid()")[0] == ours.info.backend_pid:
+            return False  # A pooler makes that number up.
+        token, read = secrets.token_hex(8), "SELECT current_setting('effectagent.probe', true)"
+        ours.execute(f"SET effectagent.probe = '{token}'")
+        # The other client either gets the backend that we had, or we get another after it.
+        with Connection.connect(**self._options) as other:
+            return bool(other.one(read)[0] == token or ours.one(read)[0] != token)

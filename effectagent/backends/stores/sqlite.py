@@ -152,6 +152,9 @@ class SqliteStore:
         run = self._database.aside if heavy else self._database.transact
         return run(append, write=True, seconds=RUN_SECONDS)
 
+    def sync(self) -> Effect[None, StoreError]:
+        return self._database.sync()
+
     @effect
     def read(
         self, session: str, after: int = 0, limit: int | None = None

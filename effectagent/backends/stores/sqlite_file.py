@@ -98,6 +98,16 @@ class Database:
         """`transact` in another thread, for work that may take long."""
         return patiently(self._aside(partial(_run, work, write)), seconds)
 
+    def sync(self) -> Effect[None, StoreError]:
+        """Put every commit so far on the disk. It takes no lock, so other sessions write on."""
+
+        def sync(_: sqlite3.Connection) -> None:
+            # SQLite has no locks on this file, which closing it would drop.
+            with suppress(FileNotFoundError), open(f"{self.path}-wal", "r+b") as wal:
+                os.fsync(wal)
+
+        return patiently(self._aside(sync), LOCK_SECONDS)
+
     def flush(self, mode: str) -> Effect[None]:
         """Move the WAL into the file, unless someone is using it. That waits for the disk."""
         flushing = self._aside(lambda db: db.execute(f"PRAGMA wal_checkpoint({mode})").fetchall())
@@ -133,7 +143,8 @@ class Database:
             advice = _ADVICE[sqlite3.SQLITE_CORRUPT]
         elif isinstance(error, OSError):
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            advice = _FULL if full else f"cannot be opened: {(error.strerror or '').lower()}"
+            what = "written" if error.errno == errno.EIO else "opened"
+            advice = _FULL if full else f"cannot be {what}: {(error.strerror or '').lower()}"
         elif code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and _is_full(self.path.parent):
             advice = _FULL
         else:

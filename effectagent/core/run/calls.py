@@ -22,7 +22,7 @@ from effectagent.domain.view import OpenCall
 from effectagent.features.jobs.services import Jobs
 from effectagent.kernel import Do, Effect, attempt, effect, gather, service, shield
 from effectagent.kernel.effects import Failed
-from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
+from effectagent.services import Sessions, Store, ToolContext, ToolOutput, Tools
 from effectagent.services.internal import Secrets
 
 INTERRUPTED = (
@@ -30,6 +30,7 @@ INTERRUPTED = (
     "effect, or may still be running. Check before you repeat it."
 )
 _sessions, _secrets = service(Sessions), service(Secrets)
+_SYNC = service(Store).sync()
 
 
 def settle(tools: Tools, view: View, *, fresh: bool = False) -> Do[Paused | None, RunError]:
@@ -74,6 +75,8 @@ def _run(tools: Tools, open_call: OpenCall, context: ToolContext) -> Do[Paused |
     view, key, call = context.view, open_call.key, open_call.call
     if not open_call.started or view.turn.paused:  # The mark also shows that a pause is over.
         yield from _sessions.append(view.info.id, Sound({f"s{key}-{view.length}": Started(key)}))
+    if not (open_call.spec and open_call.spec.repeatable):
+        yield from _SYNC
     try:
         output = yield from contained(tools.run(call, context), call.name, RunError)
     except Failed as failed:
