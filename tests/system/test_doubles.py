@@ -53,6 +53,6 @@ def test_importing_loads_nothing_heavy():
     code = (
         "import sys, effectagent.testing.system\n"
         "import effectagent.coding.tools.search, effectagent.coding.tools.bash\n"
-        "print({'pytest', 'regex', 'pathspec', 'charset_normalizer'} & sys.modules.keys())"
+        "print({'pytest', 'regex', 'pathspec', 'chardet'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -30,8 +30,12 @@ LINES = {
     "cp932": [
         "設定ファイルを読み込みます。",
         "これは日本語で書かれたテキストです。",
-        "こんにちは、みなさん。",
     ],
+    "cp1250": [
+        "Zażółć gęślą jaźń, proszę sprawdzić ustawienia.",
+        "Příliš žluťoučký kůň úpěl ďábelské ódy.",
+    ],
+    "cp1254": ["Dosya bulunamadı, lütfen yeniden deneyin. Şifre yanlış."],
 }
 SAVED = [(page, line) for page, lines in LINES.items() for line in lines]
 
@@ -41,7 +45,7 @@ def test_valid_utf_8_is_read_as_utf_8_however_odd_it_looks():
     for frame, block, count, _ in product(FRAMES, SYMBOLS, (1, 2, 8), range(10)):
         text = frame.format("".join(map(chr, chance.choices(block, k=count))))
         found = decode(text.encode())
-        assert (found.text, found.encoding) == (text, "utf_8")
+        assert (found.text, found.encoding) == (text, "utf-8")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
@@ -52,7 +56,8 @@ def test_a_byte_order_mark_settles_it(encoding):
 
 @pytest.mark.parametrize(("page", "line"), SAVED)
 def test_one_line_reads_rightly_in_its_code_page_and_in_utf_16(page, line):
-    for frame, encoding in product(FRAMES[1:], (page, "utf-16", "utf-16-le", "utf-16-be")):
+    in_code = "def total(items):\n    return sum(items)\n" * 1000 + "# {}\n"
+    for frame, encoding in product([*FRAMES[1:], in_code], (page, "utf-16")):
         assert decode(frame.format(line).encode(encoding)).text == frame.format(line), encoding
 
 

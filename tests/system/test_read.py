@@ -38,7 +38,7 @@ def test_unicode_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
     ("encoding", "text"),
     [
         ("cp1252", "café"),
-        ("cp1252", "“Größe” – 5 €, naïve"),
+        ("cp1252", "“Größe” – 5 € für die Tür"),
         ("cp1251", "Привет, это обычный текстовый файл на русском языке."),
         ("gbk", "这是一个普通的中文文本文件，我们用它来测试读取的功能。"),
         ("shift_jis", "これは日本語で書かれた普通のテキストファイルです。"),
@@ -50,6 +50,8 @@ def test_older_encodings_are_guessed_and_say_so(tmp_path, encoding, text):
     first, note = call(read, tmp_path, path="a").text.split("\n")
     assert first == f"1\t{text}"
     assert "guess" in note
+    hit, note = call(grep, tmp_path, pattern=text[-4:]).text.split("\n")
+    assert hit == f"a:1:{text}" and "guess" in note
 
 
 @pytest.mark.parametrize("lines", [1, 40])

@@ -89,7 +89,7 @@ def test_edit_changes_no_other_byte(tmp_path, before, old, new, after):
         (b"x", "", "z", "empty"),
         (b"x", "x", "x", "same"),
         (b"x\0\0\0\1", "x", "y", "binary"),
-        (b"caf\xe9", "caf", "日", "cannot hold"),
+        (b"caf\xe9", "caf", "→", "cannot hold"),
         ("xy".encode("utf-16")[:-1], "x", "z", "damaged"),
         # This code page has two codes for one sign, and Python writes the other.
         ("これは設定のファイルです。x".encode("cp932") + b"\x87\x90", "x", "y", "other text"),
@@ -116,12 +116,12 @@ def test_concurrent_edits_of_one_file_lose_nothing(tmp_path):
     assert (tmp_path / "a").read_text() == "ABCDEFGH"
 
 
-@pytest.mark.parametrize("comment", ["Привет", "Здесь лежат настройки нашей программы"])
+@pytest.mark.parametrize("comment", ["я", "Здесь лежат настройки нашей программы"])
 def test_a_guessed_encoding_never_writes_other_letters(tmp_path, comment):
     text = f"# {comment}\nx = 1\n"
     (tmp_path / "f").write_bytes(text.encode("cp1251"))
     output = call(edit, tmp_path, path="f", old="x = 1", new="x = 'да'")
-    assert output.is_error == (comment == "Привет")  # Too short to be told from Big5.
+    assert output.is_error == (comment == "я")  # Too short to be told from a Latin letter.
     expected = text if output.is_error else text.replace("1", "'да'")
     assert (tmp_path / "f").read_bytes().decode("cp1251") == expected
 

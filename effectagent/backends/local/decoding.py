@@ -1,20 +1,18 @@
-"""Bytes as text, however people saved it. Every reading comes from one call of a library."""
+"""Bytes as text, however people saved it."""
 
 from __future__ import annotations
 
-import math
+import codecs
 
 from attrs import frozen
 
-_COMMON = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
-# The other Latin code pages are left out, because they win every tie against cp1252.
-_RARER = [
-    *("utf_16_le", "utf_16_be", "cp874", "cp1251", "cp1253", "cp1255", "cp1256"),
-    *("cp932", "cp949", "cp950", "gb18030"),
+BOM = "\ufeff"
+# Those that files are still saved in. Each rarer one would win some short file by chance.
+_ENCODINGS = [
+    *("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("iso8859-2", "koi8-r", "cp932", "euc_jis_2004", "cp949", "big5hkscs", "gb18030"),
 ]
-_FEW_BYTES = 12  # Fewer than these make sense in almost any encoding.
-_SAMPLE, _SAMPLES = 56, 64  # With many small samples, one line of symbols cannot decide.
-_MESSY = 1.0  # A reading with this much disorder is not text. A line of French can come near.
 _START = 8192
 
 
@@ -24,29 +22,42 @@ class Decoded:
     encoding: str
     marked: bool  # The bytes began with a byte order mark.
 
+    def encode(self, text: str) -> bytes:
+        """Other text, saved in the same way."""
+        return (BOM * self.marked + text).encode(self.encoding)
+
 
 def decode(data: bytes) -> Decoded | None:
     """The text that `data` holds, or None if it holds none."""
-    from charset_normalizer import from_bytes
+    if (encoding := encoding_of(data)) is None:
+        return None
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        return None
+    return Decoded(text.removeprefix(BOM), encoding, text.startswith(BOM))
 
-    readings = from_bytes(
-        data,
-        steps=min(max(len(data) // (_SAMPLE + 1), 1), _SAMPLES),
-        chunk_size=_SAMPLE,
-        threshold=math.inf,  # With any limit, one emoji can rule UTF-8 out of a short file.
-        cp_isolation=_COMMON if len(data) < _FEW_BYTES else _COMMON + _RARER,
-        preemptive_behaviour=False,  # A file may speak of an encoding that it is not saved in.
-    )
-    # Bytes are hardly ever valid UTF-8 by chance, so that reading wins however odd it looks.
-    # The exception is UTF-16 with no mark, which is valid UTF-8 full of NULs.
-    sure = () if b"\0" in data[:_START] else ("ascii", "utf_8")
-    certain = [each for each in readings if each.bom or each.encoding in sure]
-    plausible = [each for each in readings if each.chaos < _MESSY]
-    plausible.sort(key=lambda each: "cp1252" not in each.could_be_from_charset)  # It wins a tie.
-    best = min(certain or plausible, default=None)
-    return None if best is None else Decoded(str(best), best.encoding, best.bom)
+
+def encoding_of(data: bytes, whole: bool = True) -> str | None:
+    """The codec of a file, or of one that starts so. It leaves a byte order mark in the text."""
+    # UTF-16 with no mark can be valid UTF-8, but is full of NULs.
+    if b"\0" not in data[:_START].rstrip(b"\0\x1a"):
+        try:
+            codecs.utf_8_decode(data, "strict", whole)
+        except UnicodeDecodeError:  # Lines of ASCII tell nothing, and would drown a few comments.
+            lines = data.split(b"\n")
+            data = b"\n".join(line for line in lines[: None if whole else -1] if not line.isascii())
+            data = data or lines[-1]
+        else:
+            return "utf-8"
+    import chardet
+
+    guess = chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if guess in ("utf-16", "utf-32"):
+        return guess + ("-le" if data[0] == 0xFF else "-be")
+    return guess and guess.removesuffix("-sig")
 
 
 def is_unicode(encoding: str) -> bool:
-    """Whether the encoding is ASCII or a UTF. Any other is a code page, and only a guess."""
-    return encoding.startswith(("ascii", "utf"))
+    """Whether the encoding is a UTF. Any other is a code page, and only a guess."""
+    return encoding.startswith("utf")

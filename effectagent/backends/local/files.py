@@ -16,6 +16,8 @@ from effectagent.kernel import Do, Effect, blocking, effect, fail
 from effectagent.services.system import Kind, Location
 
 _SPECIAL = "It is not a regular file"
+# A path was resolved, so a symlink there was planted since it was checked.
+_CAREFULLY = sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
 _REPLACING = threading.Lock()  # Subagents may edit one file at once.
 
 
@@ -82,8 +84,7 @@ def _kind(entry: os.DirEntry[str]) -> Kind:
 
 
 def _open(path: str, flags: int) -> int:
-    # The path was resolved, so a symlink here was planted since it was checked.
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0))
+    return os.open(path, flags | _CAREFULLY)
 
 
 def _refuse_held(path: str) -> None:
@@ -93,12 +94,17 @@ def _refuse_held(path: str) -> None:
 
 def _read(path: str, start: int, size: int) -> bytes:
     _refuse_held(path)
-    with open(path, "rb", opener=_open) as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+    file, data = _open(path, os.O_RDONLY), b""  # A file object would double a search's time.
+    try:
+        if not stat.S_ISREG(os.fstat(file).st_mode):
             raise OSError(errno.EINVAL, _SPECIAL)
         if start:
-            file.seek(start)
-        return file.read(size) or b""
+            os.lseek(file, start, os.SEEK_SET)
+        while len(data) < size and (more := os.read(file, size - len(data))):
+            data += more
+        return data
+    finally:
+        os.close(file)
 
 
 def _peek(path: str, size: int) -> bytes | None:
@@ -132,8 +138,27 @@ def _write(path: str, data: bytes, replacing: bytes | None) -> bool:
         with _REPLACING:
             if replacing is not None and _read(path, 0, len(replacing) + 1) != replacing:
                 return False
-            os.replace(draft, path)
+            if before and before.st_nlink > 1:
+                _overwrite(path, data)
+            else:
+                os.replace(draft, path)
         return True
     finally:
         with suppress(OSError):
             os.unlink(draft)
+
+
+def _overwrite(path: str, data: bytes) -> None:
+    """Write in place, since a rename would part the file from its other names."""
+    with open(path, "r+b", opener=_open) as file:
+        end = file.seek(0, os.SEEK_END)
+        try:  # What needs new room goes first, so that a full disk leaves the file as it was.
+            file.write(data[end:])
+            file.flush()
+        except OSError:
+            os.ftruncate(file.fileno(), end)
+            raise
+        file.seek(0)
+        file.write(data[:end])
+        file.truncate(len(data))
+        os.fsync(file.fileno())

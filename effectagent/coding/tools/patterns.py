@@ -17,6 +17,7 @@ from attrs import frozen
 from effectagent.core.run.permissions import choices
 
 _Names: TypeAlias = tuple[str, ...]  # What is left of a pattern, split at its slashes.
+_ALL = ("**",)
 _MAX_CHARACTERS = 20_000
 _MAX_NAMES = 2_000  # In all that a glob's braces stand for.
 _CLASSES = {
@@ -74,7 +75,7 @@ class Glob:
         return Glob(frozenset(r for names in self.choices for r in _after(names, folder) if r))
 
     def matches(self, file: str) -> bool:
-        return any(() in _after(names, file) for names in self.choices)
+        return _ALL in self.choices or any(() in _after(names, file) for names in self.choices)
 
 
 @frozen(cache_hash=True)

@@ -1,15 +1,17 @@
-"""Replacing text in a file's bytes, and changing no other byte."""
+"""Changing a file's text, and keeping its form: its encoding, its mark and its line ends."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
+from itertools import chain
 
-from effectagent.backends.local.decoding import Decoded
+from effectagent.backends.local.decoding import BOM, Decoded
 from effectagent.coding.tools.nearest import nearest_text
-from effectagent.coding.tools.text import BOM, document
+from effectagent.coding.tools.text import document
 
+_LONGEST = 50 << 20
 _BREAK = re.compile(r"\r\n|\r|\n")
-_ANY_BREAK = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
 _SCRIPTS = {
     "Cyrillic": r"[\u0400-\u04ff]",
     "Korean": r"[\uac00-\ud7af]",
@@ -17,8 +19,19 @@ _SCRIPTS = {
 }
 
 
+def rewrite(data: bytes, content: str) -> bytes | str:
+    """`content` with the encoding and the usual line end of `data`, or why it cannot have them."""
+    found = document(data)
+    if found is None:
+        return content.encode()
+    ends = Counter(_BREAK.findall(found.text) if "\r" in found.text else "\n")
+    if (end := ends.most_common(1)[0][0]) != "\n":
+        content = _plain(content).replace("\n", end)
+    return _encoded(found, content.removeprefix(BOM * found.marked))
+
+
 def replace(data: bytes, old: str, new: str, every: bool, hints: bool) -> tuple[bytes, int] | str:
-    """The new bytes and the number of replacements, or why there are none.
+    """The new bytes and the number of replacements, or why there are none. No other byte changes.
 
     A line end in `old` matches any kind, since `read` shows them all as `\\n`.
     With `hints`, a refusal may quote the file.
@@ -30,39 +43,55 @@ def replace(data: bytes, old: str, new: str, every: bool, hints: bool) -> tuple[
     found = document(data)
     if found is None:
         return "it is a binary file, or damaged text."
-    text, encoding = found.text, _codec(found, data)
-    if encoding is None:
+    if _encoded(found, found.text) != data:
         return f"saving it as {found.encoding} would change other text. Convert it to UTF-8 first."
-    if not encoding.startswith(("utf", "cp1252")) and not _scripts(new) <= _scripts(text):
-        # A wrong guess would write other letters than those that were asked for.
-        return f"it is not Unicode, and new does not suit {encoding}, the guess. Convert it first."
-    olds, news = _BREAK.split(old), _BREAK.split(new)
-    pattern = re.compile(_ANY_BREAK.join(map(re.escape, olds)))
-    first = pattern.search(text)
-    if first is None:
+    text, old, new = _plain(found.text), _plain(old), _plain(new)
+    if (first := text.find(old)) < 0:
         hint = nearest_text(text, old) if hints else ""
         return (
             f"old was not found. Copy it exactly, with its indentation and no line numbers.{hint}"
         )
-    if not every and (second := pattern.search(text, first.start() + 1)):
-        one, two = (len(_BREAK.findall(text, 0, m.start())) + 1 for m in (first, second))
+    if not every and (second := text.find(old, first + 1)) > 0:
+        one, two = (text.count("\n", 0, at) + 1 for at in (first, second))
         return (
             f"old occurs more than once, first at lines {one} and {two}. "
             "Add the text around it, or set all."
         )
-    changed, count = pattern.subn(lambda match: _joined(news, olds, match), text)
+    count = text.count(old)
+    if len(text) + count * (len(new) - len(old)) > _LONGEST:
+        return "it would grow to over 50 MB."
+    changed = text.replace(old, new)
+    if "\r" in found.text:
+        ends = _line_ends(_BREAK.findall(found.text), text, old, new)
+        changed = "".join(chain.from_iterable(zip(changed.split("\n"), [*ends, ""], strict=True)))
+    after = _encoded(found, changed)
+    return after if isinstance(after, str) else (after, count)
+
+
+def _line_ends(ends: list[str], text: str, old: str, new: str) -> list[str]:
+    """A line that stays keeps its line end. A new one takes that of the line that it replaces."""
+    olds, news = old.split("\n"), new.split("\n")[:-1]
+    last, places = len(olds) - 1, {line: at for at, line in enumerate(olds)}
+    nearest = ((min(at, last), line) for at, line in enumerate(news))
+    sources = [at if olds[at] == line else places.get(line, at) for at, line in nearest]
+    found, done = [], 0
+    for between in text.split(old)[:-1]:
+        start = done + between.count("\n")
+        found += ends[done:start] + [ends[(start + at) % len(ends)] for at in sources]
+        done = start + last
+    return found + ends[done:]
+
+
+def _encoded(found: Decoded, text: str) -> bytes | str:
+    encoding = found.encoding
+    if not encoding.startswith(("utf", "cp1252")) and not _scripts(text) <= _scripts(found.text):
+        # A wrong guess would write other letters than those that were asked for.
+        return f"it is not Unicode, and the text does not suit {encoding}, the guess. Convert it."
     try:
-        return (BOM * found.marked + changed).encode(encoding), count
+        return found.encode(text)
     except UnicodeEncodeError as error:
-        return f"it is in {encoding}, which cannot hold {error.object[error.start]!r}."
-
-
-def _codec(found: Decoded, data: bytes) -> str | None:
-    """The codec that writes the text back as the very same bytes, if there is one."""
-    name = "utf_8" if found.encoding == "ascii" else found.encoding
-    orders = ("_le", "_be") if name in ("utf_16", "utf_32") else ("",)
-    whole = BOM * found.marked + found.text
-    return next((name + o for o in orders if whole.encode(name + o, "replace") == data), None)
+        lacking = error.object[error.start]
+        return f"it is in {encoding}, which cannot hold {lacking!r}. Convert it to UTF-8 first."
 
 
 def _scripts(text: str) -> set[str]:
@@ -70,16 +99,5 @@ def _scripts(text: str) -> set[str]:
     return {name for name, letters in _SCRIPTS.items() if re.search(letters, text)}
 
 
-def _joined(news: list[str], olds: list[str], match: re.Match[str]) -> str:
-    """A line that stays keeps its line end. A new one takes that of the line that it replaces."""
-    if len(news) == 1:
-        return news[0]
-    text = match.string
-    nearest = _BREAK.search(text, match.end()) or _BREAK.search(text)
-    ends = [*_BREAK.findall(match[0]), nearest[0] if nearest else "\n"]
-    kept = dict(zip(olds, ends, strict=True))
-    parts = []
-    for index, line in enumerate(news[:-1]):
-        at = min(index, len(olds) - 1)
-        parts += [line, ends[at] if olds[at] == line else kept.get(line, ends[at])]
-    return "".join(parts) + news[-1]
+def _plain(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

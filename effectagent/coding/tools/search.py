@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
+from effectagent.backends.local.decoding import is_unicode
 from effectagent.coding.tools.files import CHUNK, MAX_TEXT, existing
 from effectagent.coding.tools.paths import needs, permitted, shown
 from effectagent.coding.tools.patterns import Glob
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
     from regex import Pattern
 
 _MAX_RESULTS = 10_000
-_BATCH = 32  # Files read and searched at once.
+_BATCH = 512  # Files read and searched at once.
+_SMALL = 1 << 16  # Bytes. A larger file is searched by itself.
 _WIDTH = 500  # Characters shown of a matching line.
 _MAX_LINE = 16 << 20  # A longer line is searched in parts.
 _MAX_UNROLLED = 1_000_000
@@ -113,6 +115,8 @@ def grep(
         return ToolOutput("\n".join([*search.found, note]), is_error=True)
     if search.unread:
         notes.append(f"[Files that could not be read: {search.unread}.]")
+    if guessed := ", ".join(f"{name} as {page}" for name, page in search.guessed.items()):
+        notes.append(f"[Not Unicode, so read by a guess: {_excerpt(guessed, 0)}.]")
     return ToolOutput("\n".join([*(search.found or ["No matches."]), *notes]))
 
 
@@ -178,8 +182,9 @@ class _Search:
         # One search of a whole piece rules most files out, unless it could see past a line's end.
         self._by_line = bool(re.search(r"\\[AZzG]|\(\?(<?!|>|[a-z]*-)|[*+?}]\+", pattern.pattern))
         self.found: list[str] = []
+        self.guessed: dict[str, str] = {}  # A wrong guess can hide a match, so all are named.
         self.unread = self.matches = self._size = 0
-        self._around = around
+        self.around = around
 
     def feed(self, scan: _Scan, data: bytes) -> bool:
         """Search the next piece of a file. Gives whether there is more of it to search."""
@@ -187,17 +192,19 @@ class _Search:
         text = scan.decoder.feed(data, last)
         if text is None:
             return False
+        if not is_unicode(scan.decoder.encoding):
+            self.guessed[scan.name] = scan.decoder.encoding
         text = scan.rest + text
         cut = len(text) if last else text.rfind("\n") + 1
         if not cut and len(text) > _MAX_LINE:
             cut = len(text)
         text, scan.rest = text[:cut], text[cut:]
         # A piece with no match may still hold the context of one in the piece beside it.
-        beside = self._around and not (last and scan.line == 1)
+        beside = self.around and not (last and scan.line == 1)
         if text and (beside or self._may_match(text)):
             for number, line in enumerate(self._lines(text), scan.line):
                 self._look(scan, number, line[1])
-        scan.line += text.count("\n")
+        scan.line += 0 if last else text.count("\n")
         return not last
 
     def _look(self, scan: _Scan, number: int, line: str) -> None:
@@ -205,8 +212,8 @@ class _Search:
             while scan.before:
                 self._add(scan.before.popleft())
             self._add(f"{scan.name}:{number}:{_excerpt(line, match.start())}")
-            scan.until, self.matches = number + self._around, self.matches + 1
-        elif self._around:
+            scan.until, self.matches = number + self.around, self.matches + 1
+        elif self.around:
             keep = self._add if number <= scan.until else scan.before.append
             keep(f"{scan.name}-{number}-{_excerpt(line, 0)}")
 
@@ -224,35 +231,38 @@ class _Search:
         self.found.append(line)
         self._size += len(line)
 
-    def small(self, heads: list[tuple[Location, bytes | None]]) -> tuple[Location, _Scan] | None:
-        """Search files off the front of the list, until one needs more than its first piece."""
+    def small(self, heads: deque[tuple[Location, bytes | None]]) -> Location | None:
+        """Search files off the front of the list, until one is not there whole."""
         while heads:
-            at, data = heads.pop(0)
+            at, data = heads.popleft()
             if data is None:
                 self.unread += 1
-            elif self.feed(scan := _Scan(at, self._around), data):
-                return at, scan
+            elif len(data) >= min(_SMALL, CHUNK):
+                return at
+            else:
+                self.feed(_Scan(at, self.around), data)
         return None
 
 
 def _search(search: _Search, files: Sequence[Location]) -> Do[None]:
-    contents = yield from _files.peek([at.path for at in files], CHUNK)
-    heads = list(zip(files, contents, strict=True))
+    contents = yield from _files.peek([at.path for at in files], _SMALL)
+    heads = deque(zip(files, contents, strict=True))
     try:
         while large := (yield from blocking(lambda: search.small(heads))):
-            yield from _search_rest(search, *large)
+            yield from _search_large(search, _Scan(large, search.around), large.path)
     finally:
         heads.clear()  # After a cancellation, this stops the abandoned thread.
 
 
-def _search_rest(search: _Search, at: Location, scan: _Scan) -> Do[None]:
+def _search_large(search: _Search, scan: _Scan, path: str) -> Do[None]:
+    data: bytes | ToolError | None = (yield from _files.peek([path], CHUNK))[0]
     for position in itertools.count(CHUNK, CHUNK):
-        data = yield from catch(ToolError)(_files.read(at.path, position, CHUNK))
-        if isinstance(data, ToolError):
+        if not isinstance(data, bytes):
             search.unread += 1
             return
         if not (yield from blocking(functools.partial(search.feed, scan, data))):
             return
+        data = yield from catch(ToolError)(_files.read(path, position, CHUNK))
 
 
 def _excerpt(line: str, at: int) -> str:
