@@ -4,14 +4,14 @@ import json
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypedDict
 
-import msgspec
 import pytest
 from jsonschema import validate
 from pydantic import BaseModel, Field
 
-from effectagent import Agent, tool
+from effectagent import Agent
 from effectagent.domain import InvalidOutput
-from effectagent.features.function_tools.schema import Output, Shape
+from effectagent.features.function_tools.output import Output
+from effectagent.features.function_tools.schema import Shape
 from effectagent.testing import call
 from tests.support import Bench
 
@@ -82,31 +82,6 @@ def test_a_resumed_run_gets_more_repairs():
     bench.run(Agent().ask("?", session="s", output=Ticket)).failure()
     assert bench.run(Agent().resume("s", output=Ticket)).unwrap().value == Ticket("new")
     assert bench.view().status == "done"
-
-
-def test_limits_that_would_go_unchecked_are_refused():
-    class Unchecked(TypedDict):
-        amounts: list[Annotated[float, Field(le=100)]]
-
-    @dataclass
-    class Order:
-        refund: Unchecked | None
-
-    class Model(BaseModel):
-        amount: Annotated[float, Field(le=100)]
-
-    @dataclass
-    class Checked:
-        model: Model
-        count: Annotated[int, msgspec.Meta(ge=0), Field(description="How many.")]
-
-    def pay(order: Order): ...
-
-    for make in (lambda: tool(pay), lambda: Agent().ask("?", output=list[Order])):
-        with pytest.raises(TypeError, match=r"Unchecked\.amounts"):
-            make()
-    bench = Bench(*(f'{{"model": {{"amount": {n}}}, "count": 1}}' for n in (101, 100)))
-    assert bench.run(Agent().ask("?", output=Checked)).unwrap().value.model.amount == 100
 
 
 @dataclass

@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from effectagent.backends.providers import schemas
 from effectagent.domain import ModelError, ToolSpec
-from effectagent.features.function_tools.schema import Output
+from effectagent.features.function_tools.output import Output
 from tests.providers.support import TOOLS, Heard, complete, each_api, info, play
 from tests.standins.chat import ChatServer
 from tests.standins.messages import MessagesServer

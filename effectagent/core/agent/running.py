@@ -226,6 +226,6 @@ class Running(Operations, Generic[D]):
 def _shape(output: Any) -> Any:
     if output is None or output is str:
         return None
-    from effectagent.features.function_tools.schema import Output
+    from effectagent.features.function_tools.output import Output
 
     return Output(output)

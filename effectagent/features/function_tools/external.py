@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, get_type_hints
+from typing import Any
 
 from attrs import evolve, field, frozen
 from returns.result import Failure
 
 from effectagent.domain import RunError, ToolError, ToolSpec
 from effectagent.domain.agents import External
-from effectagent.features.function_tools.function import check_name, target_of, tool
+from effectagent.features.function_tools.function import check_name, tool
+from effectagent.features.function_tools.signatures import hint_of
 from effectagent.kernel import Do, effect, fail
 from effectagent.services import Tool, ToolContext, ToolOutput
 from effectagent.services.questions import supplied
@@ -80,8 +81,7 @@ def asking(argument: str) -> Callable[[Tool], Tool]:
 def _result_shape(made: Tool) -> Any:
     from effectagent.features.function_tools.schema import Shape
 
-    hints = get_type_hints(target_of(made.function or made.run), include_extras=True)
-    returns = hints.get("return", Any) if made.function else Any
+    returns = hint_of(made.function, "return") if made.function else Any
     return None if returns in (Any, object, type(None)) else Shape(returns)
 
 

@@ -7,13 +7,33 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from types import CoroutineType, GeneratorType
-from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin, get_type_hints, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    TypeVar,
+    get_args,
+    get_origin,
+    overload,
+)
 
 from attrs import field, frozen
+from msgspec.structs import asdict
 from returns.result import Failure, Result, Success
 
 from effectagent.domain import Access, Image, ToolError, ToolSpec
+from effectagent.features.function_tools.signatures import (
+    docstring_of,
+    hint_of,
+    is_method,
+    name_of,
+    signature_of,
+    target_of,
+)
 from effectagent.kernel import Do, Effect, blocking, effect, fail
 from effectagent.kernel.effects import Program, finish, is_effect_function
 from effectagent.kernel.threads import calling_back
@@ -22,8 +42,8 @@ from effectagent.services import Tool, ToolContext, ToolOutput
 _UNFINISHED = (CoroutineType, GeneratorType, Effect)
 _KEPT = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
-_SECTION = re.compile(r"^([ \t]|[:@]\w|---)", re.MULTILINE).search
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 
@@ -34,13 +54,39 @@ class FunctionTool(Tool, Generic[P, R]):
     _deps: Any = field(default=None, eq=False, repr=False)  # The class in its `ToolContext[...]`.
 
     def __attrs_post_init__(self) -> None:
-        target = self.function
-        kept = {key: getattr(target, key) for key in _KEPT if hasattr(target, key)}
-        vars(self).update(kept, __wrapped__=target)
+        vars(self).update(__wrapped__=self.function)
+        for key in _KEPT:
+            with suppress(AttributeError, NameError):
+                vars(self)[key] = getattr(self.function, key)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = super().__call__(*args, **kwargs)
         return result
+
+    if TYPE_CHECKING:  # As `_Method` does it.
+
+        def __get__(
+            self: FunctionTool[Concatenate[Any, Q], R], instance: object, owner: object = None
+        ) -> FunctionTool[Q, R]: ...
+
+
+@frozen(eq=False)
+class _Method:
+    """`@tool` on a method. Each object's method is a tool of its own."""
+
+    function: Any
+    options: dict[str, Any]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = self.function.__get__(instance, owner)
+        return self if method is self.function else _make(method, **self.options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    @property
+    def spec(self) -> ToolSpec:
+        raise TypeError(f"{self.function.__qualname__} is a method: take it from an object")
 
 
 @overload
@@ -89,7 +135,13 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         needs: A function that gives the `Access` values of a call, for the permission rules to
             judge. It is passed those of the call's arguments that it names.
     """
-    return functools.partial(_make, **options) if function is None else _make(function, **options)
+    if function is None:
+        return functools.partial(tool, **options)
+    if not is_method(function):
+        return _make(function, **options)
+    inner = getattr(function, "__func__", function)
+    inner.__doc__ = inner.__doc__ or ""  # Or `inspect` would take that of `_Method`.
+    return _Method(function, options)
 
 
 def _make(
@@ -97,32 +149,14 @@ def _make(
     *,
     name: str | None = None,
     description: str | None = None,
-    concurrent: bool = True,
-    repeatable: bool = False,
-    polling: bool = False,
-    read_only: bool = False,
-    local: bool = False,
-    deferrable: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
+    **traits: Any,
 ) -> Tool:
-    target = target_of(function)
-    name = name or getattr(target, "__qualname__", "").removesuffix(".__call__").rpartition(".")[2]
-    check_name(name)
-    summary, notes = _read_docstring(inspect.getdoc(target) or "")
+    name = check_name(name or name_of(function))
+    summary, notes = docstring_of(function)
     bound = _Function.of(name, function, notes)
-    spec = ToolSpec(
-        name,
-        description or summary,
-        bound.shape.schema,
-        concurrent,
-        repeatable,
-        polling,
-        bool(needs),
-        read_only,
-        local=local,
-        deferrable=deferrable,
-    )
+    spec = ToolSpec(name, description or summary, bound.shape.schema, guarded=bool(needs), **traits)
     check = None if needs is None else functools.partial(bound.needs, needs)
     return FunctionTool(spec, bound.run, check, timeout, function, bound.problem, bound.deps)
 
@@ -133,69 +167,49 @@ def check_name(name: str) -> str:
     return name
 
 
-def target_of(function: Any) -> Any:
-    """The function that holds the hints and the docstring."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function if inspect.isroutine(function) else function.__call__
-
-
-def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
-    if "\n" not in text:
-        return text, {}
-    import docstring_parser
-
-    parsed = docstring_parser.parse(text)
-    notes = {param.arg_name: param.description or "" for param in parsed.params}
-    summary = (parsed.description or "").strip()
-    # The parser drops prose that follows a section.
-    later = [part for part in text.split("\n\n") if part not in summary and not _SECTION(part)]
-    return "\n\n".join([summary, *later]).strip(), notes
-
-
 @frozen
 class _Function:
     name: str
     function: Callable[..., Any]
     shape: Any
-    unpack: Callable[[Any], dict[str, Any]]
     context: str | None  # The parameter that takes the ToolContext.
+    positional: tuple[str, ...]  # The parameters that cannot be passed by name.
     blocks: bool
     deps: Any
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any], notes: dict[str, str]) -> _Function:
-        import msgspec
-
-        from effectagent.features.function_tools.hints import field_of
+        from effectagent.features.function_tools.hints import Adapter, Field
         from effectagent.features.function_tools.schema import Shape
 
         target = target_of(function)
-        hints = get_type_hints(target, include_extras=True)
-        streams = get_origin(hints.get("return")) in (Iterator, Iterable)
+        streams = get_origin(hint_of(function, "return")) in (Iterator, Iterable)
         if inspect.isasyncgenfunction(target) or (streams and inspect.isgeneratorfunction(target)):
-            raise TypeError(
-                f"tool {name}: return the whole result, since a tool cannot yield parts"
-            )
-        given = []
+            raise TypeError(f"tool {name}: it cannot yield parts, so return the whole result")
+        fields, parameters = [], signature_of(function).parameters
         context = deps = None
-        for key, parameter in inspect.signature(function).parameters.items():
-            hint = hints.get(key, Any)
-            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise TypeError(f"tool {name}: a model cannot pass {parameter}; name each argument")
-            if ToolContext in (hint, get_origin(hint)):
-                context, deps = key, next(iter(get_args(hint)), None)
-            elif key not in getattr(function, "keywords", ()):  # A partial's are not the model's.
-                given.append((key, hint, parameter.default, notes.get(key, "")))
         try:
-            fields: Any = [field_of(*each) for each in given]
-            struct = msgspec.defstruct("_", fields, kw_only=True, forbid_unknown_fields=True)
-            shape: Any = Shape(struct)
+            for key, parameter in parameters.items():
+                if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                    raise TypeError(f"a model cannot pass {parameter}; name each argument")
+                if key in getattr(function, "keywords", ()):  # A partial's are not the model's.
+                    continue
+                hint = hint_of(function, key)
+                if wanted := _context_in(hint):
+                    context, deps = key, next(iter(get_args(wanted)), None)
+                else:
+                    fields.append(Field(key, hint, parameter.default, notes.get(key, "")))
+            adapter = Adapter()
+            shape = Shape[Any](adapter.struct(fields, forbid_unknown_fields=True), adapter)
+        except NameError as error:
+            advice = "a parameter's type must be imported when the program runs"
+            raise TypeError(f"tool {name}: {error}: {advice}") from None
         except TypeError as error:
-            raise TypeError(f"tool {name}: a parameter has no JSON form: {error}") from None
+            raise TypeError(f"tool {name}: {error}") from None
+        positional = tuple(key for key, p in parameters.items() if p.kind is p.POSITIONAL_ONLY)
         inline = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, is_effect_function)
         blocks = not any(test(target) for test in inline)
-        return cls(name, function, shape, msgspec.structs.asdict, context, blocks, deps)
+        return cls(name, function, shape, context, positional, blocks, deps)
 
     def problem(self, text: str) -> str | None:
         arguments = self._arguments(text)
@@ -203,7 +217,7 @@ class _Function:
 
     def _arguments(self, text: str) -> dict[str, Any] | ToolError:
         try:
-            return self.unpack(self.shape.decode(text))
+            return asdict(self.shape.decode(text))
         except ValueError as error:
             parsed: Result[Any, str] = Failure(str(error))
         if "null" in text:  # Many models write it for "not given".
@@ -214,7 +228,7 @@ class _Function:
         if isinstance(parsed, Failure):
             names = ", ".join(self.shape.schema["properties"]) or "no arguments"
             return ToolError(f"Invalid arguments: {parsed.failure()}. {self.name} takes: {names}.")
-        return self.unpack(parsed.unwrap())
+        return asdict(parsed.unwrap())
 
     @effect
     def needs(
@@ -224,7 +238,7 @@ class _Function:
         if isinstance(arguments, ToolError):
             return fail(arguments)
         arguments[self.context or "context"] = context
-        wanted = inspect.signature(check).parameters
+        wanted = signature_of(check).parameters
         every = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
         return Program(check, (), {k: v for k, v in arguments.items() if every or k in wanted})
 
@@ -235,17 +249,24 @@ class _Function:
             return (yield from fail(arguments))
         if self.context:
             arguments[self.context] = context
+        first = tuple(map(arguments.pop, self.positional))
         if not self.blocks:
-            value: object = yield from Program(self.function, (), arguments)
+            value: object = yield from Program(self.function, first, arguments)
         else:
             try:
-                call = functools.partial(self.function, **arguments)
+                call = functools.partial(self.function, *first, **arguments)
                 value = yield from (calling_back(call) if self.context else blocking(call))
             except SystemExit as exit:  # As in any thread, it ends that thread and no more.
                 return (yield from fail(ToolError(f"SystemExit: {exit}")))
             if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
                 value = yield from finish(value)
         return ToolOutput(value) if isinstance(value, str) else _output(value)
+
+
+def _context_in(hint: Any) -> Any:
+    """The `ToolContext[...]` that the hint is, also where it is optional or annotated."""
+    within = (hint, *get_args(hint))
+    return next((each for each in within if ToolContext in (each, get_origin(each))), None)
 
 
 def _output(value: object) -> ToolOutput:
@@ -261,6 +282,17 @@ def _output(value: object) -> ToolOutput:
         return ToolOutput("", (value,))
     if isinstance(value, Iterator):
         return ToolOutput("The tool returned an iterator, where a list is needed.", is_error=True)
-    from effectagent.features.function_tools.schema import to_json
+    from effectagent.features.function_tools.schema import rebuilt, to_json
 
-    return ToolOutput("" if value is None else to_json(value))
+    text = "" if value is None else to_json(value)
+    if '"media_type"' not in text:
+        return ToolOutput(text)
+    images: list[Image] = []
+
+    def taken(part: object) -> object:
+        if not isinstance(part, Image):
+            return part
+        images.append(part)
+        return f"[picture {len(images)}]"
+
+    return ToolOutput(to_json(rebuilt(value, taken)), tuple(images))

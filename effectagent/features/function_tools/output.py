@@ -1,0 +1,74 @@
+"""Finding a typed answer in what a model wrote."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from returns.result import Result
+
+from effectagent.core.run.thinking import without_thinking
+from effectagent.features.function_tools.schema import Shape, to_json
+
+T = TypeVar("T")
+_FENCE = re.compile(r"```(?:json)?[^\S\n]*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+# Each tries only its first opening bracket: a model that loops can write a million of them.
+_ALONE = (re.compile(r"(?ms)(?>.*?^(?=[\[{]))(.*[\]}])\s*\Z"),)
+_BARE = (  # Prose has brackets too, as in "see [1]", so a list like those must stand apart.
+    re.compile(r"(?ms)(?>.*?(?:^|:)[ \t`]*(?=\[))(.*\])[ \t`.\r]*$"),
+    re.compile(r'(?s)(?>.*?(?=\[\s*[{"]))(.*\])'),
+    re.compile(r"(?s)(?>.*?(?=\{))(.*\})"),
+)
+
+
+class Output(Generic[T]):
+    """The type of an answer. Providers hold a model only to the schema of an object.
+
+    So any other type, such as a list or a union, is asked for as the one field of an object. A
+    model that leaves that object out is understood too.
+    """
+
+    def __init__(self, kind: Any) -> None:
+        self._shape = Shape[T](kind)
+        self.schema = self._shape.schema
+        self._field = ""
+        if self.schema.get("type") != "object":
+            self._field, inner = "answer", dict(self.schema)
+            while f'"{self._field}"' in to_json(inner):  # It must be no field of a member.
+                self._field += "_"
+            shared = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
+            fields = {"properties": {self._field: inner}, "required": [self._field]}
+            self.schema = {"type": "object", **fields, **shared}
+
+    def find(self, text: str) -> Result[T, str]:
+        """Parse a model's answer, which may wrap its JSON in a code fence or in prose."""
+        return self._shape.parse(_json_in(self.unwrapped(text)))
+
+    def unwrapped(self, text: str) -> str:
+        """The answer without the object that we asked for around it."""
+        if self._field:
+            with suppress(ValueError, RecursionError, msgspec.MsgspecError):
+                fields = msgspec.json.decode(_json_in(text), type=dict[str, msgspec.Raw])
+                if self._field in fields:
+                    return bytes(fields[self._field]).decode()
+        return text
+
+
+def _json_in(text: str) -> str:
+    answer = without_thinking(text)
+    *fenced, rest = _FENCE.split(answer)
+    spans = filter(None, (way.match(rest) for way in (_ALONE if fenced else _BARE)))
+    bare = [span[1] for span in sorted(spans, key=lambda span: span.start(1))]
+    # The last JSON is the answer. An earlier one is a draft, however well it fits.
+    found = [text, answer, *bare[:1], *fenced[::-2]]
+    return next(filter(_is_json, found), found[min(2, len(found) - 1)])
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return False
+    return True

@@ -1,0 +1,282 @@
+"""Any ordinary Python function is a tool, and any hint has a schema, a check and a JSON form."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import json
+import re
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NewType,
+    NotRequired,
+    TypedDict,
+    TypeVar,
+)
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+from jsonschema import validate
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, HttpUrl, StringConstraints
+from typing_extensions import TypeAliasType
+
+from effectagent import Agent, external, tool
+from effectagent.domain import Image
+from effectagent.features.function_tools.schema import Shape
+from effectagent.testing import call
+from tests.support import Bench
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+    from effectagent import ToolContext
+
+T = TypeVar("T")
+
+
+def even(number):
+    if number % 2:
+        raise ValueError("it is odd")
+    return number
+
+
+Even = Annotated[int, AfterValidator(even)]
+Lower = Annotated[str, StringConstraints(to_lower=True, max_length=3)]
+
+
+class Rate(float, enum.Enum):
+    LOW = 0.5
+
+
+@dataclass
+class Order:
+    count: Even
+    at: datetime | None = None
+    notes: list[str] = field(default_factory=list)
+    price: int = Field(1, gt=0)
+
+
+@attrs.frozen
+class Crate:
+    count: Even
+    weight: Annotated[int, msgspec.Meta(ge=0), Field(description="In kg.")] = 0
+
+
+class Row(TypedDict):
+    counts: list[Even]
+    name: NotRequired[Lower]
+
+
+class Pair(NamedTuple):
+    count: Even
+
+
+@dataclass
+class Page(Generic[T]):
+    items: list[T]
+    size: Even
+
+
+@pydantic.dataclasses.dataclass
+class Checked:
+    count: int
+
+    @pydantic.field_validator("count")
+    @classmethod
+    def _even(cls, count):
+        return even(count)
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+    pups: list[Dog] = []
+
+
+class Home(BaseModel):
+    pet: Cat | Dog = Field(discriminator="kind")
+    since: int = Field(0, alias="Since")
+
+
+@dataclass
+class Add:
+    parts: list[Add | Multiply | int]
+
+
+@dataclass
+class Multiply:
+    parts: list[Add | Multiply | int]
+
+
+class Renamed(msgspec.Struct, rename="camel"):
+    made_at: datetime
+
+
+NOON, WHEN = "2030-01-02T12:00:00Z", datetime(2030, 1, 2, 12, tzinfo=UTC)
+SUM = {"type": "Add", "parts": [1, {"type": "Multiply", "parts": [2]}]}
+PUP = {"kind": "dog", "pups": [{"kind": "dog"}]}
+DOG = Dog(kind="dog", pups=[Dog(kind="dog")])
+CASES = [  # A hint, data that fits, its value, and data that does not fit.
+    (Even, 2, 2, 3),
+    (Lower, "ABC", "abc", "ABCD"),
+    (Annotated[Decimal, Field(decimal_places=2)], "1.25", Decimal("1.25"), "1.255"),
+    (Annotated[Decimal, Field(gt=0)], 0.1, Decimal("0.1"), 0),
+    (Annotated[str, BeforeValidator(str.strip), Field(pattern="^(?!b)")], " a", "a", " b"),
+    (Annotated[int | None, Field(gt=0)], None, None, 0),
+    (dict[Lower, Even | None], {"A": 2}, {"a": 2}, {"a": 1}),
+    (tuple[Even, ...], [2], (2,), [1]),
+    (Even | str, "a", "a", 1),
+    (datetime, NOON, WHEN, "soon"),
+    (Iterable[int], [1], [1], ["a"]),
+    (deque[int], [1], deque([1]), ["a"]),
+    (dict[str, object], {"a": [1]}, {"a": [1]}, 1),
+    (HttpUrl, "https://example.com/", HttpUrl("https://example.com/"), "a"),
+    (Path, "a/b", Path("a/b"), 1),
+    (Rate, 0.5, Rate.LOW, 1),
+    (Literal[1.5, True], 1.5, 1.5, 2),
+    (NewType("Count", Even), 2, 2, 1),
+    (TypeAliasType("Counts", list[Even]), [2], [2], [1]),
+    (list[pydantic.JsonValue], [{"a": [1]}], [{"a": [1]}], 1),
+    (Order, {"count": 2, "at": NOON}, Order(2, WHEN, [], 1), {"count": 2, "price": 0}),
+    (list[Crate], [{"count": 2}], [Crate(2)], [{"count": 1}]),
+    (Annotated[list[Crate], Field(min_length=1)], [{"count": 2}], [Crate(2)], []),
+    (Crate, {"count": 2, "weight": 1}, Crate(2, 1), {"count": 2, "weight": -1}),
+    (Row, {"counts": [2]}, {"counts": [2]}, {"counts": [1]}),
+    (Pair, [2], Pair(2), [1]),
+    (Page[Lower], {"items": ["A"], "size": 2}, Page(["a"], 2), {"items": ["abcd"], "size": 2}),
+    (Checked, {"count": 2}, Checked(2), {"count": 1}),
+    (Home, {"pet": PUP, "Since": 1}, Home(pet=DOG, Since=1), {"pet": {}}),
+    (Annotated[Cat | Dog, Field(discriminator="kind")], PUP, DOG, {"kind": "fox"}),
+    (Add | Multiply, SUM, Add([1, Multiply([2])]), {"parts": []}),
+    (Renamed, {"madeAt": NOON}, Renamed(WHEN), {"madeAt": "soon"}),
+]
+
+
+@pytest.mark.parametrize(("hint", "good", "value", "bad"), CASES)
+def test_a_hint_is_enforced_for_a_tool_and_for_an_answer(hint, good, value, bad):
+    got = []
+
+    async def take(it):
+        got.append(it)
+
+    take.__annotations__["it"] = hint
+    bench = Bench([call("take", it=bad), call("take", it=good)], "Done.")
+    bench.ask(tools=[take])
+    assert got == [value] and bench.results()[0].text.startswith("Invalid arguments")
+    schema = tool(take).spec.parameters
+    validate({"it": good}, schema)
+    assert set(re.findall(r"#/\$defs/(\w+)", json.dumps(schema))) == set(schema.get("$defs", ()))
+    bench = Bench(json.dumps(bad), json.dumps(good))
+    answer = bench.run(Agent().ask("?", output=hint)).unwrap()
+    assert (answer.value, answer.steps) == (value, 2)
+
+
+@pytest.mark.parametrize(("hint", "value"), [(case[0], case[2]) for case in CASES])
+def test_a_value_comes_back_from_its_data(hint, value):
+    shape = Shape(hint)
+    data = shape.to_data(value)
+    assert json.loads(json.dumps(data)) == data and shape.from_data(data) == value
+
+
+def test_schemas_and_errors_say_what_is_wanted():
+    assert Shape(datetime).schema == {"type": "string", "format": "date-time"}
+    assert Shape(Crate).schema["properties"]["weight"] == {
+        "type": "integer",
+        "minimum": 0,
+        "description": "In kg.",
+        "default": 0,
+    }
+    problem = Shape(list[Row]).parse('[{"counts": [2, 3]}]').failure()
+    assert problem == "Value error, it is odd - at `$[0].counts[1]`"
+    with pytest.raises(TypeError, match="Bench is not data"):
+        Shape(list[Bench])
+    with pytest.raises(TypeError, match="Bench has no JSON form"):
+        Shape(Any).to_data([Bench()])
+
+
+class Shop:
+    def __init__(self, units):
+        self.units = units
+
+    @tool(repeatable=True)
+    def stock(self, item: str) -> Connection:
+        """Count an item."""
+        return f"{self.units} {item}"
+
+    @tool
+    @classmethod
+    def kind(cls, context: ToolContext[Connection]):
+        return f"{cls.__name__} {context.key}"
+
+
+def test_a_method_is_a_tool_of_its_object():
+    shop = Shop(3)
+    assert shop.stock.spec.repeatable and shop.stock.spec.description == "Count an item."
+    assert Shop(4).stock("nails") == Shop.stock(Shop(4), "nails") == "4 nails"
+    bench = Bench([call("stock", item="nails"), call("kind")], "Done.")
+    bench.ask(tools=[shop.stock, Shop.kind])
+    assert [result.text for result in bench.results()] == ["3 nails", "Shop 1.2"]
+    with pytest.raises(TypeError, match="is a method"):
+        Agent(tools=[Shop.stock]).ask("?")
+
+
+def test_a_factory_names_its_tools():
+    @dataclass
+    class Key:
+        id: int
+
+    def find(table: str, key: Key, /, limit: int = 1) -> Connection:
+        return f"{table} {key.id} {limit}"
+
+    class Finder:
+        """Find things."""
+
+        def __call__(self): ...
+
+    users = functools.partial(find, "users")
+    users.__name__, users.__doc__, find.__name__ = "find_users", "Find users.", "find_any"
+    specs = [tool(each).spec for each in (users, find, Finder())] + [external(find).spec]
+    assert [spec.name for spec in specs] == ["find_users", "find_any", "Finder", "find_any"]
+    assert [spec.description for spec in specs] == ["Find users.", "", "Find things.", ""]
+    bench = Bench(call("find_users", key={"id": 7}), "Done.")
+    bench.ask(tools=[users])
+    assert bench.results()[0].text == "users 7 1"
+
+
+def test_a_parameter_whose_type_is_missing_is_named():
+    def query(database: Connection): ...
+
+    with pytest.raises(TypeError, match=r"tool query: .*Connection.* must be imported"):
+        tool(query)
+
+
+def test_pictures_anywhere_in_a_result_are_pictures():
+    one, two = Image("image/png", b"1"), Image("image/png", b"2")
+    results = [[one, two], {"page": Page([one], 2)}, {"media_type": "a"}]
+    bench = Bench([call("shoot", n=n) for n in range(3)], "Done.")
+
+    def shoot(n: int):
+        return results[n]
+
+    bench.ask(tools=[shoot])
+    assert [(result.text, result.images) for result in bench.results()] == [
+        ('["[picture 1]","[picture 2]"]', (one, two)),
+        ('{"page":{"items":["[picture 1]"],"size":2}}', (one,)),
+        ('{"media_type":"a"}', ()),
+    ]
