@@ -233,7 +233,7 @@ def test_a_method_is_a_tool_of_its_object():
     bench.ask(tools=[shop.stock, Shop.kind])
     assert [result.text for result in bench.results()] == ["3 nails", "Shop 1.2"]
     with pytest.raises(TypeError, match="is a method"):
-        Agent(tools=[Shop.stock]).ask("?")
+        Agent(tools=[Shop.stock])
 
 
 def test_a_factory_names_its_tools():

@@ -84,10 +84,6 @@ class _Method:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
-    @property
-    def spec(self) -> ToolSpec:
-        raise TypeError(f"{self.function.__qualname__} is a method: take it from an object")
-
 
 @overload
 def tool(function: Callable[P, R], /, **options: Any) -> FunctionTool[P, R]: ...
@@ -137,6 +133,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """
     if function is None:
         return functools.partial(tool, **options)
+    if isinstance(function, _Method):
+        raise TypeError(f"{function.function.__qualname__} is a method: take it from an object")
     if not is_method(function):
         return _make(function, **options)
     inner = getattr(function, "__func__", function)
