@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from effectagent.backends.runtimes.simulation import run_pure
     from effectagent.core.agent.agent import Agent
     from effectagent.core.agent.operation import Operation
+    from effectagent.core.session.reader import Moment, Reader
+    from effectagent.core.session.state import State, charge
     from effectagent.domain import (
         Answer,
         Approve,
@@ -37,6 +39,8 @@ else:
     __getattr__ = exports(
         __name__,
         {
+            "core.session.state": "State charge",
+            "core.session.reader": "Moment Reader",
             "domain": "Answer Approve CompactionConfig Refuse Retry RunError Supply ToolError",
             "domain.permissions": "allow ask deny",
             "core.agent.agent": "Agent",
@@ -59,12 +63,15 @@ __all__ = [
     "Answer",
     "Approve",
     "CompactionConfig",
+    "Moment",
     "Operation",
+    "Reader",
     "Refuse",
     "Retry",
     "RunError",
     "Runtime",
     "StartedRun",
+    "State",
     "Supply",
     "ToolContext",
     "ToolError",
@@ -72,6 +79,7 @@ __all__ = [
     "around",
     "ask",
     "ask_user",
+    "charge",
     "defaults",
     "deny",
     "external",

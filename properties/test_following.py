@@ -5,12 +5,9 @@ from random import Random
 
 import pytest
 
-from effectagent import Agent, CompactionConfig, ask, run_pure
-from effectagent.core.session import following
-from effectagent.core.session.events import events_of
-from effectagent.core.session.fold import fold
-from effectagent.core.session.sessions import foldable
-from effectagent.domain import ModelError, Paused, RunEnded, SessionRewound, ToolFinished, View
+from effectagent import Agent, CompactionConfig, Reader, ask, run_pure
+from effectagent.domain import ModelError, Paused, RunEnded, SessionRewound, ToolFinished
+from effectagent.features.following import follower as following
 from effectagent.kernel import attempt, effect, gather, provide, service, sleep
 from effectagent.presets import approvals, core, store
 from effectagent.services import Model, Sessions, Store
@@ -114,11 +111,8 @@ def is_told(event):
 def stored():
     found = {}
     for info in (yield from service(Store).sessions("s")):
-        view, events = View(info), []
-        records = yield from service(Store).read(info.id)
-        for record in (yield from foldable(view, records)):
-            before, view = view, fold(view, [record])
-            events += events_of(before, record, view)
+        moments = yield from Reader(info).read(100_000)
+        events = [event for moment in moments for event in moment.events]
         found[info.id] = [(event.position, event) for event in events if is_told(event)]
     return {session: events for session, events in found.items() if events}
 

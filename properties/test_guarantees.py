@@ -18,8 +18,8 @@ from effectagent.features.subagents.tasks import Subagents
 from effectagent.kernel import Interpreter, around, fail, provide, service
 from effectagent.presets import SlidingWindow
 from effectagent.rules import estimate, history_problem
-from effectagent.services import Compaction, Sessions, Store, Tasks, ToolOutput, Tools
-from effectagent.services.internal import Bugs, Secrets
+from effectagent.services import Compaction, Secrets, Sessions, Store, Tasks, ToolOutput, Tools
+from effectagent.services.seams import Bugs
 from effectagent.testing import FunctionModel, StrictModel, call, doubles
 
 KEY, TASK, WINDOW = "sk-0123456789abcdef", "Bake the order of ticket QX-17.", 3000

@@ -10,7 +10,7 @@ from attrs import frozen
 from effectagent.core.run.masking import mask
 from effectagent.kernel import Do, effect
 from effectagent.kernel.fiber import trim
-from effectagent.services.internal import Secrets
+from effectagent.services import Secrets
 
 _log = logging.getLogger("effectagent")
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 import attrs
 from msgspec import convert, json, to_builtins
 
-from effectagent.core.agent.profiles import TASK
 from effectagent.domain import (
     Approve,
     AssistantMessage,
@@ -33,7 +32,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.carried import Carried
 from effectagent.domain.history import History
-from effectagent.domain.log import Entry, Own, Unknown
+from effectagent.domain.log import Changed, Entry, Own, Unknown
 from effectagent.domain.view import OpenCall, Progress, Sizing, Turn
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ def _converter() -> Converter:
     read_spec = converter.get_structure_hook(ToolSpec)
     # Format 1 had no traits, and only the built-in tool could have this name.
     converter.register_structure_hook(
-        ToolSpec, lambda data, _: read_spec({"delegates": data["name"] == TASK, **data}, ToolSpec)
+        ToolSpec, lambda data, _: read_spec({"delegates": data["name"] == "task", **data}, ToolSpec)
     )
     converter.register_unstructure_hook_func(lambda kind: kind in _RULINGS, _write_ruling)
     converter.register_structure_hook_func(lambda kind: kind in _RULINGS, _read_ruling)
@@ -87,6 +86,12 @@ def _converter() -> Converter:
         History, lambda data, _: History(converter.structure(data, list[Item]))
     )
     return converter
+
+
+def _found(names: Sequence[str]) -> Changed:
+    """Format 2 had an entry of its own for the tools that a search had found."""
+    patch = tuple({"op": "add", "path": "/-", "value": name} for name in names)
+    return Changed("found tools", patch, rebrief=True)
 
 
 def _write_ruling(ruling: Any) -> Any:
@@ -127,6 +132,8 @@ def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, typ
     def read(data: Any, union: Any) -> object:
         if data is None and NoneType in get_args(union):
             return None
+        if kinds is _ENTRIES and data["type"] == "found":
+            return _found(data.get("names", ()))
         value = reader(data["type"])(data)
         return _as_own(value) if type(value) is Unknown else value
 

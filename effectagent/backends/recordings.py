@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from effectagent.backends import codec
-from effectagent.core.agent.profiles import EXPLORE
-from effectagent.domain.finder import FINDER
 from effectagent.domain.policy import SUMMARY_PROMPT
+from effectagent.features.subagents.roster import EXPLORE
+from effectagent.features.tool_search.shortlist import FINDER
 from effectagent.kernel import Layer
 from effectagent.presets.builtins import BUILTIN
 

@@ -30,6 +30,7 @@ from effectagent.domain.errors import (
 )
 from effectagent.domain.events import (
     Compacted,
+    DraftRejected,
     Event,
     JobFinished,
     JobStarted,
@@ -40,6 +41,7 @@ from effectagent.domain.events import (
     RunEnded,
     RunPaused,
     SessionRewound,
+    StateChanged,
     StepFinished,
     StepStarted,
     TextDelta,
@@ -96,6 +98,7 @@ __all__ = [
     "Decision",
     "Disabled",
     "Done",
+    "DraftRejected",
     "Environment",
     "Event",
     "GuaranteeBroken",
@@ -141,6 +144,7 @@ __all__ = [
     "SessionRewound",
     "Skill",
     "Source",
+    "StateChanged",
     "StepFinished",
     "StepLimit",
     "StepStarted",

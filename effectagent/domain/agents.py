@@ -141,6 +141,7 @@ class Profile:
         max_depth: How deep subagents may nest.
         remote: Whether the agent runs on another server.
         labels: Your own notes, from `Agent(labels=...)`.
+        reviewed: A reply is only a draft until the `Review` service has no objection to it.
     """
 
     name: str = "main"
@@ -161,6 +162,7 @@ class Profile:
     max_depth: int = 1
     remote: bool = False
     labels: Mapping[str, str] = field(factory=dict, hash=False)
+    reviewed: bool = False
     check: Check | None = None
     external: tuple[External, ...] = ()
 

@@ -13,6 +13,8 @@ Guarantee: TypeAlias = Literal["valid request", "active request", "sound summary
 
 
 class _Value(Exception):
+    _is_failure = True  # Raising one is the same as failing with it.
+
     def __reduce__(self) -> tuple[Any, ...]:
         """An exception would copy and pickle only its positional arguments."""
         return _blank, (type(self),), self.__getstate__()
@@ -99,6 +101,11 @@ class StoreError(RunError):
 @frozen(auto_exc=False)
 class SessionNotFound(StoreError):
     """No session has that id, or it belongs to another owner."""
+
+    @classmethod
+    def of(cls, session: str) -> SessionNotFound:
+        """The error, in the same words for a missing session and for somebody else's."""
+        return cls(f"there is no session {session!r}")
 
 
 @frozen(auto_exc=False)

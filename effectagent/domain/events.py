@@ -6,7 +6,8 @@ A live event is heard only by listeners in the running process, and its `positio
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
@@ -81,9 +82,12 @@ class StepFinished(Event):
 
     Attributes:
         reply: The whole reply, with its tool calls and its usage.
+        draft: The reply is meant as the answer, but has yet to pass its checks. `RunEnded` or
+            `DraftRejected` tells whether it did.
     """
 
     reply: Reply
+    draft: bool = False
 
 
 @frozen(slots=False)
@@ -252,6 +256,30 @@ class SessionRewound(Event):
     """
 
     to: int
+
+
+@frozen(slots=False)
+class StateChanged(Event):
+    """A `State` has changed.
+
+    Attributes:
+        name: The name of the state.
+        patch: The change, as JSON Patch. The first change of a state adds its whole value.
+    """
+
+    name: str
+    patch: tuple[Mapping[str, Any], ...] = field(hash=False)
+
+
+@frozen(slots=False)
+class DraftRejected(Event):
+    """A reply failed a check, so it is not the answer. Take back what you have shown of it.
+
+    Attributes:
+        reason: What the model is told.
+    """
+
+    reason: str
 
 
 @frozen(slots=False)

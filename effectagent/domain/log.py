@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -24,6 +25,8 @@ from effectagent.domain.messages import (
 )
 from effectagent.domain.permissions import Access, Rule
 from effectagent.domain.questions import Question, Ruling
+
+_FROM_CALL = re.compile(r"u(\d+)\.\d+").fullmatch
 
 
 @frozen
@@ -94,10 +97,25 @@ class Briefed:
 
 
 @frozen
-class Found:
-    """A search found these tools. With none, it says only that the tools on offer have changed."""
+class Changed:
+    """A `State` has changed. `State.update` writes this entry.
 
-    names: tuple[str, ...] = ()
+    Attributes:
+        name: The name of the state.
+        patch: The change, as the operations "add", "replace" and "remove" of JSON Patch.
+        after: The position of the change that this one builds on, or 0. If another has come in
+            between, this entry does nothing. With None, it always counts.
+        seen: How many entries the log had when the change was worked out.
+        note: What every summary is to repeat of this state. None leaves that as it is.
+        rebrief: The system prompt and the list of tools must be made again.
+    """
+
+    name: str
+    patch: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)
+    after: int | None = None
+    seen: int = 0
+    note: str | None = None
+    rebrief: bool = False
 
 
 @frozen
@@ -320,7 +338,14 @@ class Ended:
 
 @frozen
 class Spawned:
-    """A call has started a background job: a command or, with a `task`, a subagent."""
+    """A call has started a job, which goes on beside the steps. `Background` looks after it.
+
+    Attributes:
+        key: The place of the call.
+        description: What the job does.
+        agent: The name of the subagent that does it, if one does.
+        task: That subagent's session, below this one. The run has no answer until such a job ends.
+    """
 
     key: str
     description: str = field(converter=clean)
@@ -332,16 +357,35 @@ class Spawned:
         """What the model calls the job. It is also the id of that call's result."""
         return f"t{self.key}"
 
+    def __str__(self) -> str:
+        doer = f"the subagent {self.agent}" if self.task else "command"
+        return f"{self.id} ({doer}: {self.description})"
+
+    def notice(self, detail: str, text: str = "") -> str:
+        """The words that tell the model of the job's end, with what the job has to say."""
+        said = f"[Not from the user: the background job {self} {detail}.]" + f"\n{text}" * bool(
+            text
+        )
+        return said + f"\n\n[task_id: {self.task}]" * bool(self.task)
+
 
 @frozen
 class Reaped:
-    """A job has ended. The model is told the `notice`, unless there is none."""
+    """A job has ended.
+
+    Attributes:
+        key: The place of the call that started it.
+        status: "done", "failed", "stopped" or "lost".
+        detail: How it ended, in words.
+        notice: What the model is told, if anything.
+        usage: What its subagent has taken.
+    """
 
     key: str
     status: JobStatus
     detail: str = field(converter=clean)
     notice: str = field(default="", converter=clean)
-    usage: Usage = NO_USAGE  # A subagent's.
+    usage: Usage = NO_USAGE
 
 
 @frozen
@@ -404,7 +448,7 @@ Entry: TypeAlias = (
     Configured
     | Began
     | Briefed
-    | Found
+    | Changed
     | Prompted
     | Nudged
     | Replied
@@ -455,12 +499,18 @@ class Record:
     time: float = 0.0
     tokens: int = 0
 
+    @property
+    def prompted_by(self) -> int:
+        """For a subagent's prompt, the number of its parent's reply that gave it. Otherwise 0."""
+        return int(found[1]) if (found := _FROM_CALL(self.id)) else 0
+
 
 __all__ = [
     "Answered",
     "Asked",
     "Began",
     "Briefed",
+    "Changed",
     "Configured",
     "Ended",
     "Entry",
@@ -470,10 +520,12 @@ __all__ = [
     "Nudged",
     "Own",
     "Prompted",
+    "Reaped",
     "Refused",
     "Replied",
     "Returned",
     "Rewound",
+    "Spawned",
     "Spent",
     "Started",
     "Summarized",

@@ -191,7 +191,8 @@ class ToolSpec:
         polling: The same call with the same result is no sign that the model is stuck.
         guarded: Whether a call is allowed depends on its arguments.
         read_only: It changes nothing outside the session.
-        delegates: It hands its work to a subagent, whose pauses are the run's own.
+        delegates: It hands its work to a subagent, whose pauses are the run's own. The session of
+            that subagent is named by the argument `task_id`, or else after the call.
         deferrable: When there are too many tools, it is held back until `find_tools` finds it.
         local: It works in the workspace, so the model is told which folder that is.
     """
@@ -218,12 +219,14 @@ class Source:
         root: The id of the session that the user started.
         agent: The agent's name.
         depth: 0 for the main agent, 1 for its subagents, and so on.
+        owner: Whose session it is, if it has an owner.
     """
 
     session: str = ""
     root: str = ""
     agent: str = ""
     depth: int = 0
+    owner: str | None = None
 
 
 @frozen

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from typing import Any, TypeAlias
 
+import msgspec
 from attrs import evolve, field, frozen
 from attrs.validators import instance_of, optional
 
@@ -14,10 +15,8 @@ from effectagent.domain.messages import ToolCall, clean
 from effectagent.domain.permissions import Access, Decision, Rule
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """The value as the log will give it back, so that equal answers stay equal."""
-    import msgspec
-
     return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_dumped))
 
 
@@ -26,11 +25,11 @@ def _dumped(value: Any) -> Any:
         return dict(value)
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
-    raise TypeError(f"an answer is stored as JSON, and {type(value).__name__} has no JSON form")
+    raise TypeError(f"the log holds JSON, and {type(value).__name__} has no JSON form")
 
 
 def _arguments(given: Mapping[str, Any] | None) -> Any:
-    return None if given is None else _as_json(given)
+    return None if given is None else as_json(given)
 
 
 def _rules(given: str | Iterable[str]) -> tuple[str, ...]:
@@ -81,7 +80,7 @@ class Supply:
         value: Anything that can be stored as JSON. It must fit the question's `schema`.
     """
 
-    value: Any = field(converter=_as_json, hash=False)
+    value: Any = field(converter=as_json, hash=False)
 
 
 Ruling: TypeAlias = Decision | Approve | Refuse | Supply

@@ -7,7 +7,7 @@ all its calls have results, and so do messages that arrive meanwhile.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from attrs import Factory, field, frozen
 
@@ -96,6 +96,8 @@ class View:
             the conversation. A reply joins it once all of its calls have results.
         summary: The latest summary. It is empty before the first compaction.
         pins: The notes that tools have pinned, by name.
+        state: Each `State` that was ever changed, by name, as JSON data. `State.of` gives a copy
+            of one, with its type.
         pending: The mark of a compaction that is due, if there is one.
         answer: The text of the current run's answer, once it has one.
         failure: Why the current run failed, if it did.
@@ -128,8 +130,10 @@ class View:
     # The whole session.
     grants: tuple[Granted, ...] = ()
     rewound: frozenset[str] = frozenset()  # Ids of the messages that rewinds have taken back.
-    found: tuple[str, ...] = ()  # The tools that searches have found, with the latest last.
+    state: Mapping[str, Any] = field(factory=dict, hash=False, repr=False)
+    changed: Mapping[str, int] = field(factory=dict, hash=False, repr=False)  # Their positions.
     jobs: tuple[Spawned, ...] = ()  # Those whose end is not in the log.
+    spawned: int = 0  # How many jobs it has had.
     replies: int = 0
     spent: Usage = NO_USAGE
     unreported: int = 0  # An estimate of the tokens of replies that came with no usage.
@@ -148,9 +152,14 @@ class View:
         return self.turn.calls
 
     @property
-    def busy(self) -> bool:
-        """Whether work goes on beside the steps, which each step must first catch up with."""
-        return bool(self.jobs)
+    def is_emptied(self) -> bool:
+        """Whether every turn was rewound, so that the session has nothing left to finish."""
+        return bool(self.rewound) and not self.history
+
+    @property
+    def awaits_jobs(self) -> bool:
+        """Whether the model has had its say, and only its subagents keep the run from ending."""
+        return self.history.ends_in_reply and not self.calls and any(job.task for job in self.jobs)
 
     @property
     def tokens(self) -> int:
@@ -200,8 +209,10 @@ class Changes(TypedDict, total=False):
     floor: int
     grants: tuple[Granted, ...]
     rewound: frozenset[str]
-    found: tuple[str, ...]
+    state: Mapping[str, Any]
+    changed: Mapping[str, int]
     jobs: tuple[Spawned, ...]
+    spawned: int
     replies: int
     spent: Usage
     unreported: int

@@ -1,6 +1,5 @@
 """Forgiving a model's habits in a call, where there is only one thing that it can have meant.
 
-A call is mended before it is stored, so the rules, the user and the tool all see the same one.
 Whatever has no single reading is left as it is, and gets the usual error.
 """
 
@@ -11,10 +10,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-import msgspec
 from attrs import evolve
 
 from effectagent.domain import ToolCall, ToolSpec
+from effectagent.kernel import Effect, succeed
 
 _Schema: TypeAlias = Mapping[str, Any]
 
@@ -64,6 +63,13 @@ def _fold(name: str) -> str:
 _OURS = {_fold(other): ours for ours, others in _SPELLINGS.items() for other in others.split()}
 
 
+class Forgiving:
+    """The default `Mending`."""
+
+    def mend(self, call: ToolCall, tools: Mapping[str, ToolSpec]) -> Effect[ToolCall]:
+        return succeed(mend(call, tools))
+
+
 def mend(call: ToolCall, specs: Mapping[str, ToolSpec]) -> ToolCall:
     """The call that the model meant. It is `call` itself if that needs no mending."""
     name = call.name if call.name in specs else _name(call.name, specs)
@@ -87,20 +93,7 @@ def _name(written: str, specs: Mapping[str, ToolSpec]) -> str:
     return ours if ours in specs else bare
 
 
-def is_plain(text: str, schema: _Schema) -> bool:
-    """Whether these arguments are one flat object with known keys, as nearly all are."""
-    if "[" in text or text.rfind("{") != 0:
-        return False
-    try:
-        value = msgspec.json.decode(text)  # It is quick, and refuses whatever a provider would.
-    except (ValueError, msgspec.MsgspecError):
-        return False
-    return isinstance(takes := schema.get("properties"), dict) and value.keys() <= takes.keys()
-
-
 def _arguments(text: str, schema: _Schema) -> str:
-    if is_plain(text, schema):
-        return text
     written = value = _loaded(text)
     if written is None and (fenced := _FENCE.fullmatch(text.strip())):
         value = _loaded(fenced[1])

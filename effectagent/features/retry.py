@@ -18,7 +18,7 @@ from effectagent.domain import (
     ToolSpec,
     Warned,
 )
-from effectagent.domain.finder import FEW
+from effectagent.features.tool_search.shortlist import FEW
 from effectagent.kernel import (
     Do,
     Effect,
@@ -32,7 +32,7 @@ from effectagent.kernel import (
     service,
     sleep,
 )
-from effectagent.kernel.effects import Failed, T
+from effectagent.kernel.effects import T
 from effectagent.services import Events, Model
 
 _events, _model = service(Events), service(Model)
@@ -52,10 +52,10 @@ def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
         while True:
             try:
                 return (yield from work)
-            except Failed as failed:
-                error = failed.error
-                if not (isinstance(error, ModelError) and error.transient and attempt < times):
+            except ModelError as failure:
+                if not (failure.transient and attempt < times):
                     raise
+                error = failure.with_traceback(None)
             jitter = 0.5 + (yield from service(Entropy).random()) / 2
             # A refused connection is usually a wrong address, which the user should hear of soon.
             backoff = delay * 2**attempt * jitter / (5 if error.kind == "unreachable" else 1)
@@ -88,12 +88,11 @@ def fallback(*models: str) -> Layer:
         rest = models[models.index(failing) + 1 :] if failing in models else models
         try:
             return (yield from work)
-        except Failed as failed:
-            error = failed.error
-            hopeless = isinstance(error, ContextOverflow | BudgetExceeded)
-            if not rest or hopeless or not isinstance(error, ModelError):
+        except ModelError as error:
+            if not rest or isinstance(error, ContextOverflow | BudgetExceeded):
                 raise
-        yield from _events.emit(Warned(source, f"{failing} failed, trying {rest[0]}: {error}"))
+            warning = Warned(source, f"{failing} failed, trying {rest[0]}: {error}")
+        yield from _events.emit(warning)
         # A new call, so that the layers outside this one see which model is asked.
         return (yield from ask(rest[0]))
 

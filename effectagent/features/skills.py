@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from attrs import evolve
+
 from effectagent.core.agent.profiles import has_skill
 from effectagent.core.session.carrying import INSTRUCTIONS
-from effectagent.domain import Access, ToolError
+from effectagent.domain import Access, Profile, ToolError, ToolSpec
 from effectagent.features.function_tools.function import tool
-from effectagent.kernel import Do, fail, service
+from effectagent.kernel import Do, effect, fail, service
 from effectagent.services import Project, ToolContext, ToolOutput
 
 _project = service(Project)
 
 
-@tool(read_only=True, repeatable=True, needs=lambda name: [Access("skill", name)])
-def skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
+@tool(name="skill", read_only=True, repeatable=True, needs=lambda name: [Access("skill", name)])
+def _skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
     """Load a skill's instructions."""
     skills = yield from _project.skills()
     names = [found.name for found in skills if has_skill(context.view.profile, found.name)]
@@ -23,3 +27,11 @@ def skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
     body = yield from _project.skill(name)
     carried = f'Loaded skill: {name}, from skill(name="{name}")\n{body}'
     return ToolOutput(body, pins={f"{INSTRUCTIONS}skill:{name}": carried}, protected=True)
+
+
+@effect
+def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
+    return _skill.spec if "skill" in listed or profile.skills else None
+
+
+skill = evolve(_skill, offer=_offer)

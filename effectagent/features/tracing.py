@@ -50,7 +50,7 @@ from effectagent.kernel import (
     service,
 )
 from effectagent.kernel.calls import Fiber
-from effectagent.kernel.effects import Failed, T, Y
+from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import HANDLERS, fiber, relayed
 from effectagent.kernel.interpreter import Provide
 from effectagent.services import (
@@ -168,8 +168,7 @@ class _Spans:
             if "error.type" in outcome:
                 span.set_status(trace.StatusCode.ERROR)
             return value
-        except BaseException as raised:
-            error = raised.error if isinstance(raised, Failed) else raised
+        except BaseException as error:
             if isinstance(error, Paused):
                 span.set_attribute("effectagent.paused", True)
             elif isinstance(error, Exception):

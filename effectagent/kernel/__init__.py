@@ -16,10 +16,12 @@ from effectagent.kernel.combinators import (
     sleep,
     timeout,
 )
-from effectagent.kernel.effects import Call, Do, Effect, effect, fail, succeed
+from effectagent.kernel.effects import Call, Do, Effect, effect, fail, is_failure, succeed
 from effectagent.kernel.hooks import around
 from effectagent.kernel.interpreter import Interpreter, Layer, intercept, locally, provide
-from effectagent.kernel.mistakes import MissingService
+from effectagent.kernel.mistakes import MissingService, is_mistake, mistake
+from effectagent.kernel.places import Place, placed, within
+from effectagent.kernel.tasks import Task, spawn, stop, wait_for_any
 
 __all__ = [
     "Call",
@@ -30,6 +32,8 @@ __all__ = [
     "Interpreter",
     "Layer",
     "MissingService",
+    "Place",
+    "Task",
     "TimedOut",
     "around",
     "attempt",
@@ -43,12 +47,20 @@ __all__ = [
     "from_result",
     "gather",
     "intercept",
+    "is_failure",
+    "is_mistake",
     "locally",
+    "mistake",
+    "placed",
     "provide",
     "race",
     "service",
     "shield",
     "sleep",
+    "spawn",
+    "stop",
     "succeed",
     "timeout",
+    "wait_for_any",
+    "within",
 ]

@@ -85,7 +85,7 @@ class Entropy(Protocol):
         """Give twelve random hex digits, for an id."""
 
 
-class Spawned(Protocol):
+class Handle(Protocol):
     """A runtime's hold on a fiber that `Scheduler.spawn` has started."""
 
     def cancel(self) -> None:
@@ -101,7 +101,7 @@ class Scheduler(Protocol):
     def join(self, fibers: Sequence[Fiber]) -> Effect[None, Any]:
         """Run the fibers together. When one raises, cancel the rest, wait, and raise `worst`."""
 
-    def spawn(self, fiber: Fiber) -> Effect[Spawned | None]:
+    def spawn(self, fiber: Fiber) -> Effect[Handle | None]:
         """Run the fiber beside all else, and cancel it and wait for it when the runtime closes.
 
         The fiber raises nothing but its cancellation. None says that this runtime cannot do so.

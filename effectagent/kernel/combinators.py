@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Never
+from typing import TYPE_CHECKING, Any, Generic, Never, TypeVar, overload
 
 from attrs import frozen
 from returns.result import Failure, Result, Success
@@ -12,7 +12,6 @@ from effectagent.kernel.calls import Clock, Scheduler, service
 from effectagent.kernel.effects import (
     Do,
     Effect,
-    Failed,
     Program,
     T,
     U,
@@ -20,13 +19,19 @@ from effectagent.kernel.effects import (
     Y,
     effect,
     fail,
+    is_failure,
     succeed,
 )
-from effectagent.kernel.fiber import HANDLERS, fiber, trim
+from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber, trim
+from effectagent.kernel.places import branches, counted
 
 if TYPE_CHECKING:
     from returns.future import FutureResult
 
+V = TypeVar("V")
+W = TypeVar("W")
+X2 = TypeVar("X2", bound=Exception)
+X3 = TypeVar("X3", bound=Exception)
 _scheduler = service(Scheduler)
 
 
@@ -86,8 +91,10 @@ def attempt(inner: Effect[T, Y]) -> Effect[Result[T, Y]]:
 def _attempt(inner: Effect[Any, Any]) -> Do[Any, Any]:
     try:
         return Success((yield inner))
-    except Failed as failed:
-        return Failure(failed.error.with_traceback(trim(failed.__traceback__)))
+    except Exception as error:
+        if not is_failure(error):
+            raise
+        return Failure(error.with_traceback(trim(error.__traceback__)))
 
 
 @frozen
@@ -110,17 +117,35 @@ class catch(Generic[X]):
 def _catch(inner: Effect[Any, Any], kind: type[Exception]) -> Do[Any, Any]:
     try:
         return (yield inner)
-    except Failed as failed:
-        if isinstance(failed.error, kind):
-            return failed.error
-        raise
+    except kind as error:
+        if not is_failure(error):
+            raise
+        return error.with_traceback(None)
 
 
-def gather(effects: Iterable[Effect[T, Y]], limit: int | None = None) -> Effect[list[T], Y]:
+@overload
+def gather(a: Effect[T, X], b: Effect[U, Y], /) -> Effect[tuple[T, U], X | Y]: ...
+@overload
+def gather(
+    a: Effect[T, X], b: Effect[U, Y], c: Effect[V, X2], /
+) -> Effect[tuple[T, U, V], X | Y | X2]: ...
+@overload
+def gather(
+    a: Effect[T, X], b: Effect[U, Y], c: Effect[V, X2], d: Effect[W, X3], /
+) -> Effect[tuple[T, U, V, W], X | Y | X2 | X3]: ...
+@overload
+def gather(effects: Iterable[Effect[T, Y]], limit: int | None = None) -> Effect[list[T], Y]: ...
+def gather(effects: Any, limit: Any = None, *more: Any) -> Effect[Any, Any]:
     """Run effects together, at most `limit` at a time, and give their values in order.
 
-    The first failure cancels the rest.
+    The first failure cancels the rest. Write `gather(first, second)`, with no list, to get a tuple
+    that keeps the type of each value.
     """
+    if isinstance(effects, Effect):
+        given = (effects,) if limit is None else (effects, limit, *more)
+        if not all(isinstance(each, Effect) for each in given):
+            raise TypeError("to give gather a limit, put its effects in a list")
+        return _gather(given, None).map(tuple)
     if limit is not None and limit < 1:
         raise ValueError(f"limit must be at least 1, not {limit}")
     return _gather(tuple(effects), limit)
@@ -129,14 +154,15 @@ def gather(effects: Iterable[Effect[T, Y]], limit: int | None = None) -> Effect[
 @effect
 def _gather(effects: Sequence[Effect[Any, Any]], limit: int | None) -> Do[Any, Any]:
     values: list[Any] = [None] * len(effects)
-    queue = enumerate(effects)
+    queue, counters = enumerate(effects), branches((yield COUNTER), len(effects))
     broken = False
 
     def work() -> Do[None, Any]:
         nonlocal broken
         try:
             for index, inner in queue:
-                values[index] = yield inner
+                counter = counters[index]
+                values[index] = yield from (counted(counter, inner) if counter else inner)
                 if broken:  # Cancellation is on its way, so start nothing more.
                     return
         except BaseException:
@@ -147,13 +173,13 @@ def _gather(effects: Sequence[Effect[Any, Any]], limit: int | None) -> Do[Any, A
     if workers <= 1:
         yield from work()
     else:
-        yield from _join([effect(work)()] * workers)
+        yield from _join([effect(work)()] * workers, [None] * workers)
     return values
 
 
-def _join(effects: Sequence[Effect[Any, Any]]) -> Do[None, Any]:
-    handlers = yield HANDLERS
-    yield _scheduler.join([fiber(inner, handlers, branch=True) for inner in effects])
+def _join(effects: Sequence[Effect[Any, Any]], counters: Sequence[object]) -> Do[None, Any]:
+    handlers, pairs = (yield HANDLERS), zip(effects, counters, strict=True)
+    yield _scheduler.join([fiber(inner, handlers, at, branch=True) for inner, at in pairs])
 
 
 def race(first: Effect[T, X], second: Effect[U, Y]) -> Effect[T | U, X | Y]:
@@ -173,11 +199,10 @@ class _Won(Exception):
 @effect
 def _race(*effects: Effect[Any, Any]) -> Do[Any, Any]:
     try:
-        yield from _join([inner.bind(lambda value: fail(_Won(value))) for inner in effects])
-    except Failed as failed:
-        if isinstance(failed.error, _Won):
-            return failed.error.args[0]
-        raise
+        winning = [inner.bind(lambda value: fail(_Won(value))) for inner in effects]
+        yield from _join(winning, branches((yield COUNTER), len(effects)))
+    except _Won as won:
+        return won.args[0]
 
 
 def timeout(inner: Effect[T, Y], seconds: float) -> Effect[T, Y | TimedOut]:
@@ -197,7 +222,7 @@ def shield(inner: Effect[T, Y]) -> Effect[T, Y]:
 
 @effect
 def _shield(inner: Effect[Any, Any]) -> Do[Any, Any]:
-    return (yield _scheduler.shield(fiber(inner, (yield HANDLERS))))
+    return (yield _scheduler.shield(fiber(inner, (yield HANDLERS), (yield COUNTER))))
 
 
 def ensuring(inner: Effect[T, Y], finalizer: Effect[object], seconds: float = 10) -> Effect[T, Y]:

@@ -77,11 +77,12 @@ Do = TypeAliasType("Do", Generator[Effect[Any, E], Any, A], type_params=(A, E))
 """The return type of a generator program that gives an `A` or fails with an `E`."""
 
 
-class Failed(BaseException):
-    """Carries a typed error up the stack, past any `except Exception`."""
+def is_failure(error: BaseException) -> bool:
+    """Whether an error is a typed failure, and not a bug.
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    It is one if a program gave it to `fail`, or if it is a `RunError` or a `ToolError`.
+    """
+    return "_is_failure" in vars(error) or hasattr(type(error), "_is_failure")
 
 
 # A step makes dozens of effects. msgspec builds a value in a fifth of the time that attrs takes.
@@ -210,8 +211,10 @@ def _bind(inner: Effect[Any, Any], function: Callable[[Any], Any]) -> Do[Any, An
 def _lash(inner: Effect[Any, Any], function: Callable[[Any], Any]) -> Do[Any, Any]:
     try:
         return (yield inner)
-    except Failed as failed:
-        error = failed.error
+    except Exception as raised:
+        if not is_failure(raised):
+            raise
+        error = raised.with_traceback(None)
     return (yield function(error))
 
 

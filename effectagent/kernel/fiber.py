@@ -12,15 +12,29 @@ from functools import partial
 from types import CoroutineType, GeneratorType, TracebackType, coroutine
 from typing import Any
 
+from msgspec import Struct
+
 from effectagent.kernel.calls import Fiber, Scheduler, service
-from effectagent.kernel.effects import Call, Do, Effect, Fail, Failed, Program, Succeed
+from effectagent.kernel.effects import Call, Do, Effect, Fail, Program, Succeed, is_failure
 from effectagent.kernel.handlers import Handler, Handlers, check_depth
 
 HANDLERS: Effect[Handlers] = Effect()
 """Gives the handlers in force, with which to start other fibers."""
 
 
-def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -> Fiber:
+class Swap(Effect[Any], Struct, frozen=True):
+    """Makes this the fiber's counter of places, and gives the one that it had."""
+
+    counter: Any
+
+
+COUNTER: Effect[Any] = Effect()
+"""Gives the fiber's counter of places, or None outside any scope."""
+
+
+def fiber(
+    root: Effect[Any, Any], handlers: Handlers, counter: Any = None, *, branch: bool = False
+) -> Fiber:
     """A `branch` yields None before its first coroutine, since only then does it need a task."""
     stack: list[Any] = []
     top: Any = iter(root)
@@ -75,14 +89,19 @@ def fiber(root: Effect[Any, Any], handlers: Handlers, *, branch: bool = False) -
                         branch = False
                         yield None
                     break
-                elif value is HANDLERS:
-                    value = handlers
+                elif value is HANDLERS or value is COUNTER:
+                    value = handlers if value is HANDLERS else counter
+                    break
+                elif kind is Swap:
+                    value, counter = counter, value.counter
                     break
                 elif kind is Program or issubclass(kind, Program):
                     function, args, kwargs = value._function, value._args, value._kwargs
                     value = function(*args, **kwargs) if kwargs else function(*args)
                 elif kind is Fail:
-                    raise Failed(value.error)
+                    vars(value.error)["_is_failure"] = True
+                    error, value = value.error.with_traceback(None), None
+                    break
                 else:
                     break
                 kind = type(value)
@@ -118,7 +137,7 @@ def relayed(running: Fiber, through: Callable[[Callable[[Any], Any], Any], Any])
 
 def worst(errors: Sequence[BaseException]) -> BaseException:
     """What a join raises: the first error, unless a later one is a bug, which must not vanish."""
-    return next((error for error in errors if not isinstance(error, Failed)), errors[0])
+    return next((error for error in errors if not is_failure(error)), errors[0])
 
 
 def trim(traceback: TracebackType | None) -> TracebackType | None:

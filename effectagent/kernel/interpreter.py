@@ -21,7 +21,7 @@ from attrs import frozen
 
 from effectagent.kernel.calls import Clock, Entropy, has_default, methods, service
 from effectagent.kernel.effects import Do, Effect, T, Y, effect
-from effectagent.kernel.fiber import HANDLERS, fiber
+from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber
 from effectagent.kernel.handlers import Handlers, Hook, Intercept, Interceptor
 from effectagent.kernel.mistakes import MissingService
 
@@ -175,7 +175,11 @@ def _needs_an_instance(protocol: Any, kind: type) -> bool:
 
 
 def _checked(protocol: Any, implementation: T) -> T:
-    absent = [name for name in methods(protocol) if not hasattr(implementation, name)]
+    def is_absent(name: str) -> bool:  # A class that inherits the Protocol has every name.
+        found = getattr(implementation, name, declared := getattr(protocol, name))
+        return getattr(found, "__func__", found) is declared
+
+    absent = filter(is_absent, methods(protocol))
     if lacking := [name for name in absent if not has_default(getattr(protocol, name))]:
         kind = type(implementation).__name__
         raise TypeError(f"{kind} is no {protocol.__name__}: it lacks {', '.join(lacking)}")
@@ -219,4 +223,4 @@ async def _locally(inner: Effect[Any, Any], interpreter: Interpreter) -> Any:
 
 @effect
 def _nested(inner: Effect[Any, Any], handlers: Handlers) -> Do[Any, Any]:
-    return fiber(inner, handlers)
+    return (yield from fiber(inner, handlers, (yield COUNTER)))

@@ -24,6 +24,7 @@ def mistake(error: Raised) -> Raised:
 
 
 def is_mistake(error: BaseException) -> bool:
+    """Whether an error must reach the programmer, and so never becomes a tool's result."""
     if isinstance(error, BaseExceptionGroup) and any(map(is_mistake, error.exceptions)):
         return True
     # Not `hasattr` of the error itself, whose `__getattr__` may give anything, or raise.

@@ -12,18 +12,22 @@ from typing import Any, Generic
 
 from returns.result import Result
 
-from effectagent.kernel.calls import Scheduler, Spawned, service
+from effectagent.kernel.calls import Handle, Scheduler, service
 from effectagent.kernel.combinators import attempt, fastest
-from effectagent.kernel.effects import Do, Effect, T, Y, effect
+from effectagent.kernel.effects import Do, Effect, Program, T, Y, effect
 from effectagent.kernel.fiber import HANDLERS, fiber
 
 _scheduler = service(Scheduler)
 
 
 class Task(Generic[T, Y]):
-    """Get one from `spawn`."""
+    """Work that `spawn` has started.
 
-    _spawned: Spawned
+    Attributes:
+        done: It has ended, in whatever way.
+    """
+
+    _spawned: Handle
 
     def __init__(self) -> None:
         self.done = False
@@ -48,8 +52,12 @@ class Task(Generic[T, Y]):
             self.done = True
 
 
-def spawn(inner: Effect[T, Y]) -> Do[Task[T, Y] | None]:
+def spawn(inner: Effect[T, Y]) -> Effect[Task[T, Y] | None]:
     """Start `inner` with the layers in force here. None if this runtime has no background work."""
+    return Program(_spawn, (inner,), {})
+
+
+def _spawn(inner: Effect[T, Y]) -> Do[Task[T, Y] | None]:
     task: Task[T, Y] = Task()
     running = fiber(effect(task._keep)(inner), (yield from HANDLERS))
     if (spawned := (yield from _scheduler.spawn(running))) is None:

@@ -13,7 +13,7 @@ from effectagent.backends.bugs import LoggedBugs
 from effectagent.backends.keys import is_key, provider_keys
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.core.agent.functions import Functions, invoke
-from effectagent.core.agent.resolver import Profiles, Resolver
+from effectagent.core.agent.resolver import Resolver
 from effectagent.core.run import basics
 from effectagent.core.run.guards import GUARDS
 from effectagent.core.run.loop import AgentLoop
@@ -25,9 +25,11 @@ from effectagent.extras import require
 from effectagent.features.compaction.strategies import Summarizing
 from effectagent.features.compaction.summaries import Summaries
 from effectagent.features.jobs.board import JOBS
+from effectagent.features.mending import Forgiving
 from effectagent.features.retry import retry
 from effectagent.features.subagents.tasks import Subagents
 from effectagent.features.system_prompt.prompter import Prompter
+from effectagent.features.tool_search.shortlist import holding_back
 from effectagent.kernel import (
     Do,
     Interpreter,
@@ -45,18 +47,23 @@ from effectagent.services import (
     Loop,
     Mcp,
     Memory,
+    Mending,
+    Profiles,
     Project,
     Remote,
+    Review,
+    Secrets,
     Sessions,
     Shell,
+    Shortlist,
     Store,
     SystemPrompt,
     Tasks,
     Tokens,
     Tools,
 )
-from effectagent.services.internal import Bugs, Secrets
 from effectagent.services.questions import Questions
+from effectagent.services.seams import Bugs
 
 StrPath = str | os.PathLike[str]
 
@@ -67,6 +74,7 @@ def core() -> Interpreter:
 
     It does no I/O, but for logging and for reading the providers' variables, to mask their keys.
     """
+    defaulted: Any = basics.Defaults()
     return Interpreter(
         provide(Loop).using(AgentLoop),
         provide(Sessions).using(LoggedSessions),
@@ -89,6 +97,10 @@ def core() -> Interpreter:
         # Parts of the above. They are services so that their needs are checked like any other's.
         provide(Summaries).using(Summaries),
         provide(Profiles).using(Resolver),
+        provide(Shortlist).value(defaulted),
+        provide(Review).value(defaulted),
+        provide(Mending).value(Forgiving()),
+        holding_back,
         JOBS,
         GUARDS,
     )

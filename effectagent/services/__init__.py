@@ -13,13 +13,16 @@ from effectagent.services.core import (
     Tasks,
     Tokens,
 )
+from effectagent.services.helpers import holding, is_answered, owned
 from effectagent.services.project import Project
+from effectagent.services.seams import Background, Mending, Profiles, Review, Secrets, Shortlist
 from effectagent.services.storage import Memory, Store
 from effectagent.services.system import Exit, Files, Location, Shell
 from effectagent.services.tools import Catalog, Mcp, Tool, ToolContext, ToolOutput, Tools
 
 __all__ = [
     "Approval",
+    "Background",
     "Catalog",
     "Compaction",
     "Events",
@@ -29,12 +32,17 @@ __all__ = [
     "Loop",
     "Mcp",
     "Memory",
+    "Mending",
     "Model",
     "Opening",
+    "Profiles",
     "Project",
     "Remote",
+    "Review",
+    "Secrets",
     "Sessions",
     "Shell",
+    "Shortlist",
     "Store",
     "SystemPrompt",
     "Tasks",
@@ -43,4 +51,7 @@ __all__ = [
     "ToolContext",
     "ToolOutput",
     "Tools",
+    "holding",
+    "is_answered",
+    "owned",
 ]

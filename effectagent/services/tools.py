@@ -115,6 +115,8 @@ class Tool:
         needs: Says what a call would do, for the permission rules to judge. It takes the same.
         timeout: The seconds after which the model gets an error result.
         function: The function that it was made from, if there is one.
+        offer: Decides whether an agent gets the tool, even if its list does not name it. It takes
+            the profile and the tools that the list names, and gives the spec to offer, or None.
     """
 
     spec: ToolSpec
@@ -126,6 +128,9 @@ class Tool:
     function: Callable[..., Any] | None = field(default=None, repr=False)
     # Says what is wrong with the arguments, if anything is, before a person is asked about them.
     check: Callable[[str], str | None] | None = field(default=None, repr=False, eq=False)
+    offer: Callable[[Profile, Mapping[str, ToolSpec]], Effect[ToolSpec | None]] | None = field(
+        default=None, repr=False, eq=False, kw_only=True
+    )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the function itself, as a test of it would."""

@@ -24,7 +24,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.kernel import Do, Effect, effect, fail, service, succeed
-from effectagent.kernel.effects import Failed, finish
+from effectagent.kernel.effects import finish, is_failure
 from effectagent.services import Events, Model
 
 
@@ -150,7 +150,7 @@ class ScriptedModel:
         try:
             return (yield from _perform(script[self._used[who] - 1], request))
         except BaseException as stopped:
-            if not isinstance(stopped, Failed):  # Cancelled or crashed: the line was not heard.
+            if not is_failure(stopped):  # Cancelled or crashed: the line was not heard.
                 self._used[who] -= 1
             raise
 

@@ -8,7 +8,7 @@ MODULES = "kernel domain domain.log rules services layers presets testing"
 MODULES += " testing.contracts testing.strategies"
 
 # Most of a view is the loop's own state, so its public part is listed.
-VIEW = "info length source profile history summary pins pending answer failure status steps"
+VIEW = "info length source profile history summary pins state pending answer failure status steps"
 VIEW += " compactions usage spent tokens window"
 
 # The runtime's own members of public classes. The reference leaves them out, and they may change.

@@ -13,7 +13,6 @@ from effectagent.presets import store
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, StrictModel, call, doubles
 from tests.compatibility.shop import SHOP, oven
-from tests.servers import postgres  # noqa: F401
 
 HERE = Path(__file__).parent
 
@@ -57,7 +56,7 @@ def test_format_2(opened):
     do = opened(2, model)
     log = entries(do, "shop")
     assert kinds(log) == (
-        "Accepted Answered Asked Began Briefed Checkpointed Configured Found Marked Nudged "
+        "Accepted Answered Asked Began Briefed Changed Checkpointed Configured Marked Nudged "
         "Prompted Reaped Replied Restoring Returned Rewound SetAside Spawned Started Summarized "
         "Suspended TakenUp Unknown"
     )

@@ -33,7 +33,6 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.kernel import effect, fail, service, sleep
-from effectagent.kernel.effects import Failed
 from effectagent.layers import budget
 from effectagent.services import Model, Sessions, ToolContext
 from effectagent.testing import ScriptedModel, call, doubles
@@ -375,12 +374,12 @@ def test_a_run_leaves_no_frames_to_the_garbage_collector():
             gc.collect()
             for _ in range(3):
                 (await runtime.run(Agent().ask("Go."))).unwrap()
-            return [o for o in gc.get_objects() if isinstance(o, Failed)]
+            return [o for o in gc.get_objects() if type(o).__name__ == "_Won"]
 
     gc.disable()
     try:
         gc.collect()
-        before = [o for o in gc.get_objects() if isinstance(o, Failed)]
+        before = [o for o in gc.get_objects() if type(o).__name__ == "_Won"]
         assert len(anyio.run(runs)) <= len(before)
     finally:
         gc.enable()

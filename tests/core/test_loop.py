@@ -359,7 +359,7 @@ def test_a_rejected_picture_does_not_wedge_the_session():
         return ModelError("bad image") if request.messages[0].images else "Fine."
 
     bench = Bench(model=FunctionModel(model))
-    bench.run(Agent().ask("Look.", session="s", images=[Image("image/png", "AAAA")])).failure()
+    bench.run(Agent().ask("Look.", session="s", files=[Image("image/png", "AAAA")])).failure()
     assert bench.ask("Never mind.").unwrap().text == "Fine."
     assert bench.view().history[0].message.text.startswith("Look.\n[Its images were left out")
 

@@ -17,7 +17,6 @@ from effectagent import (
     external,
     tool,
 )
-from effectagent.core.session import following
 from effectagent.core.session.tokens import estimate
 from effectagent.domain import (
     Access,
@@ -30,6 +29,7 @@ from effectagent.domain import (
     StepFinished,
     ToolStarted,
 )
+from effectagent.features.following import follower as following
 from effectagent.kernel import attempt, gather, service, sleep
 from effectagent.presets import approvals, record, replay, store
 from effectagent.services.questions import Questions

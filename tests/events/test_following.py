@@ -1,7 +1,6 @@
 """`Runtime.start` and `Runtime.events`. Two runtimes on one file stand for two processes."""
 
 import logging
-import threading
 from contextlib import aclosing
 
 import anyio
@@ -10,7 +9,7 @@ import pytest
 from effectagent import Agent, CompactionConfig, ask, open_runtime, run_pure
 from effectagent.backends.runtimes import feeds
 from effectagent.backends.runtimes import runtime as runtimes
-from effectagent.core.session import following
+from effectagent.core.session import reader
 from effectagent.domain import (
     InvalidCursor,
     RunEnded,
@@ -22,6 +21,7 @@ from effectagent.domain import (
     ToolFinished,
     ToolProgress,
 )
+from effectagent.features.following import follower as following
 from effectagent.kernel import around, provide, service, sleep
 from effectagent.presets import approvals, core, on_event, store
 from effectagent.services import Events, Model, Sessions, Store, ToolContext
@@ -263,25 +263,25 @@ async def test_a_cursor_belongs_to_one_session():
             await every(runtime.events("a", after=last.cursor))
 
 
-async def test_a_reconnect_starts_at_the_snapshot_or_folds_in_a_thread(monkeypatch):
+async def test_a_reconnect_starts_at_the_snapshot(monkeypatch):
     agent = Agent(tools=[ping], compaction=CompactionConfig(trigger_messages=12, keep_messages=2))
     script = [part for n in range(20) for part in (call("ping"), f"{n}")]
-    folded, apply = [], following.apply
+    folded, apply = [], reader.apply
 
     def counting(view, record):
-        folded.append(threading.current_thread() is threading.main_thread())
+        folded.append(record)
         return apply(view, record)
 
     async with open_runtime(world(*script)) as runtime:
         for n in range(20):
             await runtime.run(agent.ask(f"{n}", session="s"))
         heard = await every(runtime.events("s"))
-        monkeypatch.setattr(following, "apply", counting)
+        monkeypatch.setattr(reader, "apply", counting)
         (await runtime.run(following.after("s", heard[-1].cursor))).unwrap()
         assert len(folded) < heard[-1].position / 4
         folded.clear()
         (await runtime.run(following.after("s", heard[len(heard) // 2].cursor))).unwrap()
-        assert len(folded) > 40 and not any(folded)
+        assert len(folded) > 40
 
 
 def plain(context: ToolContext) -> str:

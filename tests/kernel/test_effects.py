@@ -133,18 +133,20 @@ def test_a_failure_climbs_a_deep_stack(go):
     assert go(down(100_000)) == Failure(Oops())
 
 
-def test_a_typed_failure_passes_except_exception(go):
+def test_except_catches_a_typed_failure_and_one_that_is_raised_again_stays_typed(go):
     @effect
-    def program():
+    def program(again):
         try:
             yield from fail(Oops("a"))
-        except Exception:
-            return "swallowed"
+        except Oops as error:
+            if again:
+                raise
+            return f"caught {error}"
 
-    assert go(program()) == Failure(Oops("a"))
-    assert go(catch(Oops)(program())) == Success(Oops("a"))
-    assert go(catch(TimedOut)(program())) == Failure(Oops("a"))
-    assert go(program().alt(lambda e: Oops(e.what * 2))) == Failure(Oops("aa"))
+    assert go(program(False)) == Success(f"caught {Oops('a')}")
+    assert go(program(True)) == Failure(Oops("a"))
+    assert go(catch(Oops)(program(True))) == Success(Oops("a"))
+    assert go(catch(TimedOut)(program(True))) == Failure(Oops("a"))
 
 
 def test_a_traceback_shows_the_users_chain(go):

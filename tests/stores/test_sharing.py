@@ -3,7 +3,8 @@
 import pytest
 
 from effectagent import Agent, run_sync
-from effectagent.core.session import following, sessions
+from effectagent.core.session import sessions
+from effectagent.features.following import follower as following
 from effectagent.kernel import gather, race, service, sleep
 from effectagent.kernel.effects import effect
 from effectagent.presets import store

@@ -133,7 +133,7 @@ def test_a_plain_shell_and_its_layers_run_jobs_and_the_end_is_told_at_the_next_s
     request = pure(behind("make 5"), call("bash", command="other 9"), job("t1.1"))
     *_, other, notice, _, read = (message.text for message in request.messages)
     assert other.startswith("ran other") and "ran make" not in notice
-    assert "t1.1 (bash: make 5) ended with exit code 3" in notice and 'job(id="t1.1")' in notice
+    assert "t1.1 (command: make 5) ended with exit code 3" in notice and 'job(id="t1.1")' in notice
     assert read == "ran make 5\n[Job t1.1 ended with exit code 3.]"
 
 

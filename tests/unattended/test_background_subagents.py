@@ -17,8 +17,8 @@ from effectagent.domain import (
     ToolFinished,
 )
 from effectagent.domain.log import Prompted, Reaped
+from effectagent.features.jobs.board import MAX_JOBS
 from effectagent.features.jobs.services import Jobs
-from effectagent.features.jobs.state import MAX_JOBS
 from effectagent.kernel import (
     Clock,
     TimedOut,

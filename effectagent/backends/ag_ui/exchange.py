@@ -18,9 +18,7 @@ from effectagent.backends.local.attachments import attached
 from effectagent.backends.runtimes.runtime import Runtime
 from effectagent.core.agent.agent import Agent
 from effectagent.core.run import questions as approvals
-from effectagent.core.session import following
 from effectagent.core.session.chat import chat
-from effectagent.core.session.owners import owned
 from effectagent.domain import (
     Answer,
     ChatMessage,
@@ -40,10 +38,11 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Entry, Prompted, Sound, Suspended
+from effectagent.features.following import follower as following
 from effectagent.features.function_tools.external import external
 from effectagent.kernel import Do, Effect, Layer, around, blocking, catch, effect, locally, service
 from effectagent.kernel.effects import T
-from effectagent.services import Loop, Opening, Sessions, Store, SystemPrompt
+from effectagent.services import Loop, Opening, Sessions, Store, SystemPrompt, owned
 
 _log = logging.getLogger("effectagent")
 

@@ -24,8 +24,8 @@ from effectagent.backends.ag_ui.exchange import Exchange
 from effectagent.backends.http_guard import Guard, check_token
 from effectagent.backends.runtimes.runtime import Runtime, open_runtime
 from effectagent.core.agent.agent import Agent
-from effectagent.core.session.owner_rules import check_owner
 from effectagent.kernel import Interpreter, Layer
+from effectagent.services.helpers import check_owner
 
 Identify: TypeAlias = Callable[[Request], Awaitable[tuple[str, object]]]
 _QUIET_SECONDS = 15  # Proxies close a connection that is silent for long.

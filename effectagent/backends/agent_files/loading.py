@@ -13,9 +13,9 @@ from attrs import evolve, frozen
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.text import Warn, lineage, read_text, real, walk
-from effectagent.core.agent.profiles import EXPLORE, RESERVED
 from effectagent.domain import AgentSpec
 from effectagent.domain.messages import clean
+from effectagent.features.subagents.roster import EXPLORE, RESERVED
 
 if TYPE_CHECKING:
     from effectagent.backends.agent_files.declaration import Declaration

@@ -15,7 +15,6 @@ from effectagent.backends.mcp.connection import Connection, timed_out
 from effectagent.backends.mcp.exchange import Exchange
 from effectagent.domain import Paused, ToolError
 from effectagent.kernel import effect, fail, service
-from effectagent.kernel.effects import Failed
 from effectagent.services import ToolContext, ToolOutput
 from effectagent.services.questions import Questions
 
@@ -46,8 +45,8 @@ async def call(pool: Pool, server: str, send: Send, text: str, context: ToolCont
     paused = False
     try:
         output = await _follow(connection, exchange, context, pool.timeout)
-    except Failed as failed:
-        paused = isinstance(failed.error, Paused)
+    except Paused:
+        paused = True
         raise
     finally:
         (exchange.hold if paused else exchange.close)()

@@ -12,7 +12,7 @@ from effectagent.backends.local.commands import Command
 from effectagent.backends.mcp.pool import Pool
 from effectagent.backends.mcp.servers import HttpServer, Server, StdioServer, describe
 from effectagent.domain import Continue, Done, Instructions, Paused, RunError
-from effectagent.domain.log import Found
+from effectagent.domain.log import Changed
 from effectagent.kernel import (
     Do,
     Effect,
@@ -25,8 +25,7 @@ from effectagent.kernel import (
     succeed,
 )
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Loop, Mcp, Sessions, Tool
-from effectagent.services.internal import Secrets
+from effectagent.services import Loop, Mcp, Secrets, Sessions, Tool
 
 
 class Servers(Mcp, Protocol):
@@ -80,13 +79,16 @@ def mcp_servers(
     )
 
 
+_NEW_TOOLS = Changed("mcp tools", rebrief=True)
+
+
 @around(Loop.step)
 def _following(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
     """When a server's tools change, have the run take up the new list."""
     if (yield from _servers.has_news(session)):
         view = yield from service(Sessions).view(session)
         if view.briefed and view.answer is None:
-            yield from service(Sessions).append(session, {f"tools{view.length}": Found()})
+            yield from service(Sessions).append(session, {f"tools{view.length}": _NEW_TOOLS})
     return (yield from inner.step(session))
 
 

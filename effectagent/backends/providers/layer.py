@@ -10,8 +10,7 @@ from effectagent.backends.keys import is_key
 from effectagent.backends.providers.catalog import split
 from effectagent.backends.providers.config import Config
 from effectagent.kernel import Effect, Interpreter, Layer, around, provide
-from effectagent.services import Events, Model
-from effectagent.services.internal import Secrets
+from effectagent.services import Events, Model, Secrets
 
 
 def providers(

@@ -13,7 +13,6 @@ from returns.result import Failure, Result, Success
 from effectagent.backends.runtimes.feeds import Feed
 from effectagent.backends.runtimes.live import Runtime
 from effectagent.core.run.basics import Nobody
-from effectagent.core.session import following
 from effectagent.domain import (
     Answer,
     Continue,
@@ -27,6 +26,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Ended
+from effectagent.features.following import follower as following
 from effectagent.kernel import (
     Do,
     Effect,
@@ -42,8 +42,7 @@ from effectagent.kernel import (
 )
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.presets.wiring import approvals
-from effectagent.services import Approval, Events, Loop, Opening, Sessions
-from effectagent.services.claims import holding
+from effectagent.services import Approval, Events, Loop, Opening, Sessions, holding
 
 T = TypeVar("T")
 _HANDOVER = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # Seconds to wait for a writer that is leaving.

@@ -13,10 +13,8 @@ from effectagent.backends.temporal.stepping import check_store
 from effectagent.core.run import questions as approvals
 from effectagent.core.run.openings import Resuming
 from effectagent.core.run.progress import answer_of
-from effectagent.core.session.events import events_of
-from effectagent.core.session.fold import apply
+from effectagent.core.session.reader import Reader
 from effectagent.core.session.rulings import is_granted, waiting_for
-from effectagent.core.session.sessions import foldable
 from effectagent.domain import (
     Answer,
     Event,
@@ -51,10 +49,8 @@ from effectagent.kernel import (
     sleep,
     succeed,
 )
-from effectagent.kernel.effects import Failed
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Events, Loop, Sessions, Store
-from effectagent.services.claims import holding
+from effectagent.services import Events, Loop, Sessions, Store, holding
 from effectagent.services.core import Opening
 
 _POLL_SECONDS = 0.25
@@ -188,7 +184,7 @@ def _attend(follower: _Follower) -> Do[bool, RunError]:
         if starter:
             yield from starter.under_way()
         outcome = yield from race(_workflows.ending(session), watching)
-    except (Failed, GeneratorExit):  # Losing sight of a run is no reason to stop it.
+    except (RunError, GeneratorExit):  # Losing sight of a run is no reason to stop it.
         raise
     except BaseException:
         if starter and not starter.is_cancelled():  # A started run outlives this process.
@@ -235,12 +231,13 @@ class _Follower:
 
     @effect
     def catch_up(self) -> Do[None, StoreError]:
-        records = yield from service(Store).read(self.view.info.id, self.view.length)
-        for record in (yield from foldable(self.view, records)):
-            before, self.view = self.view, apply(self.view, record)
-            for lasting in events_of(before, record, self.view):
-                for event in (*_as_if_live(before, lasting), lasting):
-                    yield from _events.emit(event)
+        reader = Reader(self.view)
+        while moments := (yield from reader.read()):
+            for moment in moments:
+                self.view = moment.after
+                for lasting in moment.events:
+                    for event in (*_as_if_live(moment.before, lasting), lasting):
+                        yield from _events.emit(event)
 
     @effect
     def until_paused(self) -> Do[bool, RunError]:

@@ -31,7 +31,6 @@ from effectagent.domain import (
 from effectagent.domain.log import Ended, Started
 from effectagent.features.jobs.board import Board
 from effectagent.features.jobs.services import Action, Jobs
-from effectagent.features.jobs.state import children
 from effectagent.kernel import (
     Clock,
     Do,
@@ -47,8 +46,8 @@ from effectagent.kernel import (
     succeed,
 )
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Approval, Loop, Opening, Sessions, Store, ToolOutput
-from effectagent.services.claims import holding
+from effectagent.rules import child_id
+from effectagent.services import Approval, Loop, Opening, Sessions, Store, ToolOutput, holding
 
 MakeDeps: TypeAlias = Callable[[View], object]
 _STEPS = 50  # In one activity, since each costs Temporal six events and several writes.
@@ -136,7 +135,8 @@ def _with_jobs(progress: Progress, session: str, deferred: set[str]) -> Do[Progr
     if not deferred or progress.state == "ended":
         return progress
     view = yield from _sessions.view(session)
-    background = tuple(child for child in children(view) if child in deferred)
+    children = (child_id(session, job.task) for job in view.jobs if job.task)
+    background = tuple(child for child in children if child in deferred)
     return replace(progress, background=background, concurrency=view.profile.concurrency)
 
 
@@ -171,6 +171,8 @@ def _steps(
             given = given or (yield from _given(session, deps))
             step = locally(_loop.step(session), *given) if given else _loop.step(session)
             outcome = yield from catch(RunError)(step)
+        except StoreError:
+            raise
         except Exception as bug:  # Trying again would only repeat it.
             _log.exception("session %s raised", session)
             outcome = RunError(f"a worker raised {type(bug).__name__}: see its log, then resume")

@@ -19,8 +19,8 @@ from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import FAILED, INTERRUPTED, line, stop
 from effectagent.coding.cli.setup import Options, build, with_options
 from effectagent.coding.cli.terminal import approval, has_terminal, interruptible
-from effectagent.core.agent.profiles import subagents
 from effectagent.domain import AgentSpec, SessionNotFound, UserMessage, View
+from effectagent.features.subagents.roster import subagents
 from effectagent.kernel import blocking
 from effectagent.presets import on_event
 

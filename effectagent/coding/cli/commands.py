@@ -53,7 +53,7 @@ def ask(
     for warning in warnings:
         yield from _events.emit(Warned(Source(), warning))
     text += attached and f"\n\n{attached}"
-    return (yield from agent.ask(text, session=session, images=images, subagent=subagent))
+    return (yield from agent.ask(text, session=session, files=images, subagent=subagent))
 
 
 @frozen(auto_exc=False)

@@ -34,7 +34,7 @@ from effectagent.domain import (
     ToolStarted,
     Warned,
 )
-from effectagent.features.jobs.state import JOB
+from effectagent.features.jobs.endings import JOB
 
 if TYPE_CHECKING:
     from effectagent.coding.cli.markdown import Blocks

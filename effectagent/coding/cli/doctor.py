@@ -23,7 +23,7 @@ from effectagent.coding.cli.output import FAILED, line, print_json
 from effectagent.coding.cli.project import Found, read_project
 from effectagent.coding.cli.setup import Json, workspace
 from effectagent.coding.settings.layer import unconfined
-from effectagent.core.agent.profiles import roster
+from effectagent.features.subagents.roster import roster
 from effectagent.presets.builtins import BUILTIN
 
 _HEADINGS = {"applies": "Applies", "left out": "Left out", "warning": "Warnings"}

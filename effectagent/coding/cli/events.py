@@ -18,8 +18,8 @@ from effectagent.backends.runtimes.runtime import open_runtime
 from effectagent.coding.cli.output import FAILED, INTERRUPTED, USAGE, line, note, stop
 from effectagent.coding.cli.setup import Db, database
 from effectagent.coding.cli.terminal import interruptible
-from effectagent.core.session import following
 from effectagent.domain import Event, InvalidCursor, StoreError
+from effectagent.features.following import follower as following
 from effectagent.presets import defaults
 
 T = TypeVar("T")

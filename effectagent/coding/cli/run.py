@@ -35,7 +35,6 @@ from effectagent.coding.cli.project import user_config
 from effectagent.coding.cli.setup import Json, Options, Setup, build, with_options
 from effectagent.coding.cli.terminal import approval, interruptible
 from effectagent.core.agent.agent import Agent
-from effectagent.core.agent.profiles import roster
 from effectagent.core.run.runs import usage_so_far
 from effectagent.domain import (
     AgentSpec,
@@ -48,9 +47,10 @@ from effectagent.domain import (
     Usage,
     View,
 )
-from effectagent.domain.finder import FINDER
 from effectagent.domain.permissions import Decision
 from effectagent.features.replay.replays import Diverged
+from effectagent.features.subagents.roster import roster
+from effectagent.features.tool_search.shortlist import FINDER
 from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
 from effectagent.presets import on_event
 from effectagent.presets.builtins import BUILTIN

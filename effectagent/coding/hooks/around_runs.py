@@ -20,8 +20,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Configured, Ended, Entry, Nudged, Own, Prompted
 from effectagent.kernel import Do, Effect, catch, effect, fail, service
-from effectagent.services import Events, Loop, Sessions, Store
-from effectagent.services.claims import holding
+from effectagent.services import Events, Loop, Sessions, Store, holding
 from effectagent.services.core import Opening
 
 MAX_STOPS = 8  # How often in a row Stop hooks may send the agent back to work.

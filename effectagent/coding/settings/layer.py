@@ -16,11 +16,10 @@ from effectagent.backends.rules.plan_mode import MUTATING
 from effectagent.coding.hooks.layer import command_hooks
 from effectagent.coding.settings import read_guards
 from effectagent.coding.settings.source import Guards
-from effectagent.core.agent.resolver import Profiles
 from effectagent.core.run.permissions import is_denied, verdict
 from effectagent.domain import Access, AgentSpec, Profile, Source, ToolSpec, Warned
 from effectagent.kernel import Do, Effect, Interpreter, Layer, around, provide, service
-from effectagent.services import Events, Mcp, Project, Tools
+from effectagent.services import Events, Mcp, Profiles, Project, Tools
 
 
 @frozen

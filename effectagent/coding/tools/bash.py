@@ -16,8 +16,7 @@ from effectagent.core.run.permissions import could_be_restricted, is_restricted
 from effectagent.domain import Access, Rule, RunError, ToolError
 from effectagent.domain.log import Spawned
 from effectagent.features.function_tools.function import tool
-from effectagent.features.jobs.services import Jobs
-from effectagent.features.jobs.state import label
+from effectagent.features.jobs.services import Jobs, label
 from effectagent.kernel import Do, MissingService, blocking, catch, fail, service
 from effectagent.services import ToolContext, ToolOutput
 from effectagent.services.system import Confinement, Files, Shell

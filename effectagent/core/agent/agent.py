@@ -16,8 +16,6 @@ from effectagent.core.agent.answering import Answering
 from effectagent.core.agent.browsing import Browsing
 from effectagent.core.agent.declared import check_deps, own_functions
 from effectagent.core.agent.functions import INJECTING, Functions
-from effectagent.core.agent.profiles import RESERVED, TASK
-from effectagent.core.agent.resolver import Profiles
 from effectagent.core.agent.rewinding import Rewinding
 from effectagent.core.agent.running import D, Running
 from effectagent.core.run.basics import FixedCatalog
@@ -31,10 +29,13 @@ from effectagent.domain import (
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.features.function_tools.function import tool
-from effectagent.features.jobs.state import JOB, STARTERS
+from effectagent.features.jobs.endings import JOB
+from effectagent.features.jobs.services import STARTERS
+from effectagent.features.subagents.roster import RESERVED, TASK
+from effectagent.features.tool_search.tool import find_tools
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.presets.builtins import BUILTIN, builtin
-from effectagent.services import Catalog, Tool, ToolContext
+from effectagent.services import Catalog, Profiles, Tool, ToolContext
 
 ToolLike: TypeAlias = Tool | Callable[..., Any] | str
 Validator: TypeAlias = Callable[[ToolContext[D], Any], object] | Callable[[Any], object]
@@ -177,6 +178,7 @@ class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
         own = self._own
         if any(name in tools and name not in own for name in STARTERS):
             tools[JOB] = builtin(JOB)
+        tools[find_tools.spec.name] = find_tools
         for member in self._family():
             if isinstance(member, Agent) and (taken := own.keys() & _named(member.tools)):
                 raise ValueError(f"two different tools are named {min(taken)}: one is built in")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from effectagent.core.agent.operation import Operation, Operations
 from effectagent.core.run import questions as approvals
 from effectagent.core.run import runs
-from effectagent.core.session.owner_rules import check_owner
 from effectagent.core.session.owners import as_owner
 from effectagent.core.session.rulings import edited
 from effectagent.domain import InvalidAnswer, Question, Ruling, RunError, StoreError, Supply
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.kernel import Do, effect, fail, locally, service
 from effectagent.services import Catalog
+from effectagent.services.helpers import check_owner
 
 
 class Answering(Operations):

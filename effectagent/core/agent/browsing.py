@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from effectagent.core.agent.operation import Operation, Operations
 from effectagent.core.session import owners
-from effectagent.core.session.owner_rules import check_owner
 from effectagent.domain import ChatMessage, SessionPage, StoreError
 from effectagent.domain.policy import whole
 from effectagent.kernel import service
 from effectagent.services import Sessions
+from effectagent.services.helpers import check_owner
 
 
 class Browsing(Operations):

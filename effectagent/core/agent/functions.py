@@ -36,7 +36,7 @@ from effectagent.kernel import (
     succeed,
 )
 from effectagent.kernel.effects import finish
-from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
+from effectagent.services import Review, Sessions, ToolContext, ToolOutput, Tools
 
 Parser = Callable[[str], Result[Any, str]]
 _sessions = service(Sessions)
@@ -138,6 +138,9 @@ class Functions:
             problem, advice = parsed.failure(), "Answer with the corrected JSON alone."
         elif found := (yield from self._objection(view, parsed.unwrap() if parsed else draft)):
             problem, advice = found.rstrip("."), "Answer again."
+        elif found := (yield from service(Review).objection(view, draft)):
+            yield from _sessions.append(session, Sound({f"n{view.length}": Nudged(found)}))
+            return Continue()
         else:
             yield from _sessions.append(session, Sound({f"ok{view.length}": Accepted()}))
             return Continue()
@@ -150,10 +153,7 @@ class Functions:
 
     def _objection(self, view: View, value: object) -> Do[str | None, RunError]:
         for validator in self._of(view).validators:
-            try:
-                said = yield from catch(ToolError)(self._call(validator, view, value))
-            except ToolError as raised:
-                said = raised
+            said = yield from catch(ToolError)(self._call(validator, view, value))
             if said is False or isinstance(said, ToolError):
                 return (said and said.message) or "a check of the answer failed"
             if not (said is None or said is True or said is value):

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Mapping
-
 from attrs import evolve
 
 from effectagent.core.run.permissions import is_denied, matches, verdict
-from effectagent.core.run.replies import result_id
 from effectagent.domain import (
     Access,
     AgentSpec,
@@ -21,22 +17,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.agents import DEFAULT_POLICY
 from effectagent.domain.log import Configured, Entry
-from effectagent.domain.permissions import deny
 from effectagent.domain.policy import CompactionSetting
-from effectagent.domain.view import OpenCall
-
-TASK = "task"  # The name of the built-in tool that delegates.
-GENERAL = AgentSpec("general-purpose", "Takes on any task of several steps.", mode="subagent")
-EXPLORE = AgentSpec(
-    "explore",
-    "Searches and reads files. Changes nothing.",
-    "You explore files for another agent. Search and read until you can answer, then report "
-    "what you found, briefly, with paths. You cannot change anything.",
-    mode="subagent",
-    tools=("read", "glob", "grep"),
-    permissions=(deny("edit"), deny("bash")),
-)
-RESERVED = (GENERAL.name, "general")
 
 
 def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None) -> Policy:
@@ -50,14 +31,6 @@ def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None
     return Policy(parent.config, "parent")
 
 
-def roster(declared: Iterable[AgentSpec]) -> Mapping[str, AgentSpec]:
-    """Every agent by name. The first of a name wins, and `general-purpose` cannot be replaced."""
-    found = dict.fromkeys(RESERVED, GENERAL)
-    for spec in (*declared, EXPLORE):
-        found.setdefault(spec.name, spec)
-    return found
-
-
 def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) -> Profile:
     """The profile of `spec` under `above`: its parent's, or the caller's for a primary agent.
 
@@ -67,7 +40,6 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
     same = model == above.model  # A window or a temperature suits only the model it was set for.
     temperature, top_p = (above.temperature, above.top_p) if same else (None, None)
     forbidden = tuple(Rule(tool, "*", "deny") for tool in spec.disallowed_tools)
-    unnamed = spec.tools is None and child
     return evolve(
         above,
         name=spec.name,
@@ -75,7 +47,7 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
         model=model,
         context_window=spec.context_window or (above.context_window if same else None),
         tools=above.pool if spec.tools is None else spec.tools,
-        disallowed_tools=spec.disallowed_tools + ((TASK,) if unnamed else ()),
+        disallowed_tools=spec.disallowed_tools,
         # What an agent is forbidden, its descendants are forbidden too.
         rules=(*above.rules, spec.permissions + forbidden),
         skills=above.skills if spec.skills is None else spec.skills,
@@ -88,37 +60,13 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
     )
 
 
-def is_offered(profile: Profile, tool: str) -> bool:
-    # `recall` is how the model reads what was clipped, so no list leaves it out.
-    listed = tool == "recall" or (tool == "skill" and bool(profile.skills))
+def is_offered(profile: Profile, tool: str, *, unlisted: bool = False) -> bool:
+    """Whether an agent may have a tool. With `unlisted`, its list of tools need not name it."""
     return (
-        (listed or any(matches(pattern, tool) for pattern in profile.tools))
+        (unlisted or any(matches(pattern, tool) for pattern in profile.tools))
         and not any(matches(pattern, tool) for pattern in profile.disallowed_tools)
         and not is_denied(profile.rules, tool)
     )
-
-
-def subagents(declared: Iterable[AgentSpec]) -> list[AgentSpec]:
-    """Those that the model is told of."""
-    specs = {spec.name: spec for spec in roster(declared).values()}
-    return [spec for spec in specs.values() if spec.mode != "primary" and not spec.hidden]
-
-
-def task_access(spec: AgentSpec) -> Access:
-    alias = RESERVED[1] if spec is GENERAL else ""
-    return Access(TASK, spec.name, "ask" if spec.url else "allow", alias=alias)
-
-
-def child_id(parent: str, task: str) -> str:
-    """A task's id means something only under its parent, so nobody can reach another's child."""
-    return task if task.startswith(f"{parent}/") else f"{parent}/{task}"
-
-
-def task_of(open_call: OpenCall) -> str | None:
-    """The id of the task that a call starts or continues."""
-    if not (open_call.spec and open_call.spec.delegates):
-        return None
-    return str(json.loads(open_call.call.arguments).get("task_id") or result_id(open_call.key))
 
 
 def has_skill(profile: Profile, name: str) -> bool:
@@ -127,6 +75,7 @@ def has_skill(profile: Profile, name: str) -> bool:
 
 
 def configuring(view: View, profile: Profile) -> dict[str, Entry]:
+    """Give the entry that makes `profile` the session's, unless it is that already."""
     if view.source.session and profile == view.profile:
         return {}
     return {f"profile{view.length}": Configured(profile)}

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
 
 from attrs import Factory, evolve, frozen
 
 from effectagent.core.agent.functions import Functions
 from effectagent.core.agent.profiles import resolve
 from effectagent.domain import AgentSpec, Custom, ModelError, Profile, Source, Warned
-from effectagent.kernel import Do, Effect, catch, effect, service
+from effectagent.kernel import Do, catch, effect, service
 from effectagent.services import Catalog, Events, Model
-
-
-class Profiles(Protocol):
-    def resolve(self, spec: AgentSpec, above: Profile, *, child: bool) -> Effect[Profile]:
-        """The profile of `spec` under `above`, which is its parent's or the caller's."""
 
 
 @frozen
@@ -35,7 +29,7 @@ class Resolver:
         model = (yield from self._choose(spec, spec.models, above)) if spec.models else None
         if child:  # What the caller asked of one run holds for the agent that it asked.
             check = yield from service(Functions).check_for(spec.name)
-            above = evolve(above, check=check, external=())
+            above = evolve(above, check=check, external=(), reviewed=False)
         return resolve(spec, above, model, child=child)
 
     def _choose(self, spec: AgentSpec, names: Sequence[str], above: Profile) -> Do[str | None]:

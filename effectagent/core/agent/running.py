@@ -14,14 +14,15 @@ from effectagent.backends.local.attachments import File, attached
 from effectagent.core.agent.functions import Functions, depending_on
 from effectagent.core.agent.operation import Operation, Operations
 from effectagent.core.run import runs
-from effectagent.core.session.owner_rules import check_owner
 from effectagent.core.session.owners import as_owner
-from effectagent.domain import Answer, Image, Profile, RunError, UserMessage, View
+from effectagent.domain import Answer, Profile, RunError, UserMessage, View
 from effectagent.domain.agents import External
 from effectagent.features.function_tools.external import ExternalTool
-from effectagent.kernel import Effect, Interpreter, fail, locally, provide
+from effectagent.features.subagents.tool import handing_over
+from effectagent.kernel import Do, Effect, Interpreter, effect, fail, locally, provide
 from effectagent.presets.builtins import BUILTIN
 from effectagent.services import Tool
+from effectagent.services.helpers import check_owner
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -59,7 +60,6 @@ class Running(Operations, Generic[D]):
         *,
         session: str | None = None,
         output: TypeForm[T] = str,  # type: ignore[assignment]
-        images: Sequence[Image] = (),
         deps: D | None = None,
         files: Sequence[File] = (),
         tools: Sequence[Tool] = (),
@@ -74,7 +74,6 @@ class Running(Operations, Generic[D]):
             session: The id of the conversation. One that does not exist yet is made. Without an id,
                 a new session gets a random one.
             output: A class or a union that the answer must parse as. It becomes `Answer.value`.
-            images: An older spelling of `files`, which takes only `Image` values.
             deps: What this run's tools, prompts and validators get as `context.deps`. It is never
                 stored.
             files: Pictures and PDFs, each a `Path` or an `Image`.
@@ -93,12 +92,15 @@ class Running(Operations, Generic[D]):
             if not isinstance(value, str):
                 raise TypeError(f"{name} must be a str, not {value!r:.60}")
         check_owner(owner)
-        message = attached(files).map(lambda more: UserMessage(prompt, (*images, *more)))
+        message = attached(files).map(lambda more: UserMessage(prompt, tuple(more)))
 
-        def starting(profile: Profile) -> Effect[Answer, RunError]:
-            return message.bind(
-                lambda said: runs.start(profile, said, session, subagent, aside, owner)
+        @effect
+        def starting(profile: Profile) -> Do[Answer, RunError]:
+            said = yield from message
+            call = (
+                None if subagent is None else (yield from handing_over(profile, subagent, prompt))
             )
+            return (yield from runs.start(profile, said, session, call, aside, owner))
 
         return self._operation(self._running(starting, output, deps, tools), is_run=True)
 
@@ -132,12 +134,11 @@ class Running(Operations, Generic[D]):
         *,
         session: str | None = None,
         output: TypeForm[T] = str,  # type: ignore[assignment]
-        images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
     ) -> Result[Answer[T], RunError]:
         """Short for `ask(...).run(interpreter)`."""
-        work = self.ask(prompt, session=session, output=output, images=images, **options)
+        work = self.ask(prompt, session=session, output=output, **options)
         return await work.run(interpreter)
 
     def run_sync(
@@ -146,12 +147,11 @@ class Running(Operations, Generic[D]):
         *,
         session: str | None = None,
         output: TypeForm[T] = str,  # type: ignore[assignment]
-        images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
     ) -> Result[Answer[T], RunError]:
         """Short for `ask(...).run_sync(interpreter)`."""
-        work = self.ask(prompt, session=session, output=output, images=images, **options)
+        work = self.ask(prompt, session=session, output=output, **options)
         return work.run_sync(interpreter)
 
     def stream(
@@ -160,7 +160,6 @@ class Running(Operations, Generic[D]):
         *,
         session: str | None = None,
         output: TypeForm[T] = str,  # type: ignore[assignment]
-        images: Sequence[Image] = (),
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
     ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
@@ -178,7 +177,7 @@ class Running(Operations, Generic[D]):
         """
         from effectagent.backends.runtimes.stream import streaming
 
-        work = self.ask(prompt, session=session, output=output, images=images, **options)
+        work = self.ask(prompt, session=session, output=output, **options)
         return streaming(work, interpreter or self.interpreter)
 
     def _running(

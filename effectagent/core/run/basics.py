@@ -31,6 +31,10 @@ class Unheard:
     emit = staticmethod(unheard)
 
 
+class Defaults:
+    """Provides a service whose every method has a default."""
+
+
 class FixedSecrets:
     def __init__(self, secrets: Sequence[str] = ()) -> None:
         self._known = succeed(secrets)

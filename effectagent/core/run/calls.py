@@ -19,11 +19,17 @@ from effectagent.domain import Paused, Question, RunError, StoreError, ToolError
 from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Returned, Sound, Started, Suspended
 from effectagent.domain.view import OpenCall
-from effectagent.features.jobs.services import Jobs
-from effectagent.kernel import Do, Effect, attempt, effect, gather, service, shield
-from effectagent.kernel.effects import Failed
-from effectagent.services import Sessions, Store, ToolContext, ToolOutput, Tools
-from effectagent.services.internal import Secrets
+from effectagent.kernel import Do, Effect, attempt, effect, gather, service, shield, within
+from effectagent.services import (
+    Background,
+    Secrets,
+    Sessions,
+    Store,
+    ToolContext,
+    ToolOutput,
+    Tools,
+    is_answered,
+)
 
 INTERRUPTED = (
     "Interrupted: this call was running when the run stopped, and may or may not have taken "
@@ -78,13 +84,13 @@ def _run(tools: Tools, open_call: OpenCall, context: ToolContext) -> Do[Paused |
     if not (open_call.spec and open_call.spec.repeatable):
         yield from _SYNC
     try:
-        output = yield from contained(tools.run(call, context), call.name, RunError)
-    except Failed as failed:
-        if isinstance(failed.error, Waiting):
-            return Paused("", ((yield from approvals.post(failed.error.questions[0], view)),))
-        if isinstance(failed.error, Paused):
-            return failed.error
-        raise
+        output = yield from contained(
+            within(context, tools.run(call, context)), call.name, RunError
+        )
+    except Waiting as waiting:
+        return Paused("", ((yield from approvals.post(waiting.questions[0], view)),))
+    except Paused as paused:
+        return paused.with_traceback(None)
     if isinstance(output, ToolError):
         output = _failure(output)
     elif not is_output(output):
@@ -99,7 +105,7 @@ def _store(view: View, open_call: OpenCall, output: ToolOutput) -> Do[None, RunE
     try:
         secrets = yield from _secrets.known()
         yield from _write(view, open_call, output, secrets)
-    except (Exception, Failed, GeneratorExit):
+    except (Exception, GeneratorExit):
         raise
     except BaseException:
         # Cancelled, but the work is done. Writes can be repeated, so only now pay for a shield.
@@ -139,7 +145,7 @@ def _batches(view: View) -> list[list[OpenCall]]:
 def suspend(session: str, pauses: Sequence[Paused]) -> Do[Paused | None, RunError]:
     """Stop the run for these pauses. None says that it can go on after all."""
     view = yield from _sessions.view(session)
-    if view.jobs and not (pauses := (yield from service(Jobs).rest(view, pauses))):
+    if view.jobs and not (pauses := (yield from service(Background).rest(view, pauses))):
         return None
     questions = tuple(question for paused in pauses for question in paused.questions)
     children = tuple(child for paused in pauses for child in paused.children)
@@ -148,6 +154,6 @@ def suspend(session: str, pauses: Sequence[Paused]) -> Do[Paused | None, RunErro
     if stopped and (view := (yield from _sessions.view(session))).turn.paused != questions:
         yield from _sessions.append(session, {f"pause{view.length}": Suspended(session, questions)})
     for question in questions:  # Whoever answered it while other calls ran could not resume.
-        if (yield from approvals.is_answered(question)):
+        if (yield from is_answered(question)):
             return None
     return Paused(waiting_for(questions), questions, children, session=session)

@@ -13,34 +13,30 @@ from attrs import evolve
 
 from effectagent.core.run.masking import mask
 from effectagent.domain import Image, RunError, ToolError, Usage
-from effectagent.kernel import Do, Effect, fail, service
+from effectagent.kernel import Do, Effect, service
 from effectagent.kernel.calls import Scheduler
-from effectagent.kernel.effects import Failed, T, Y
+from effectagent.kernel.effects import T, Y, is_failure
 from effectagent.kernel.mistakes import is_mistake, mistake
-from effectagent.services import ToolOutput
-from effectagent.services.internal import Bugs, Secrets
+from effectagent.services import Secrets, ToolOutput
+from effectagent.services.seams import Bugs
 
 _scheduler, _secrets = service(Scheduler), service(Secrets)
 
 
 def contained(work: Effect[T, Any], tool: str, kept: type[Y] | None = None) -> Do[T | ToolError, Y]:
     """Give whatever goes wrong as a `ToolError`, but for a typed failure of the `kept` kind."""
-    error: BaseException
     try:
         return (yield from work)
-    except Failed as failed:
-        error = failed.error
-        if kept and isinstance(error, kept):
-            raise
     except GeneratorExit:
         raise
-    except BaseException as raised:
-        if (yield from _passes(raised)):
+    except BaseException as error:
+        if (kept and isinstance(error, kept)) or (yield from _passes(error)):
             raise
-        error = raised
-        if not isinstance(error, ToolError):
+        if not is_failure(error):
             yield from service(Bugs).report(f"the tool {tool} raised", error)
-    return error if isinstance(error, ToolError) else ToolError(_words(error))
+        return (
+            error.with_traceback(None) if isinstance(error, ToolError) else ToolError(_words(error))
+        )
 
 
 def _passes(error: BaseException) -> Do[bool]:
@@ -56,8 +52,6 @@ def _passes(error: BaseException) -> Do[bool]:
 
 
 def _words(error: BaseException) -> str:
-    if isinstance(error, Failed):
-        return _words(error.error)
     if isinstance(error, BaseExceptionGroup):
         return "; ".join(map(_words, error.exceptions[:10]))
     try:
@@ -70,11 +64,9 @@ def masked(work: Effect[ToolOutput, ToolError | RunError]) -> Do[ToolOutput, Too
     """Hide the keys in a call's outcome, before any layer can see them."""
     try:
         output = yield from work
-    except Failed as failed:
-        if isinstance(error := failed.error, ToolError):
-            text = mask(str(error.message), (yield from _secrets.known()))
-            if text != error.message:
-                return (yield from fail(ToolError(text)))
+    except ToolError as error:
+        if (text := mask(str(error.message), (yield from _secrets.known()))) != error.message:
+            raise ToolError(text) from None
         raise
     return without_keys(output, (yield from _secrets.known())) if is_output(output) else output
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from attrs import fields
+
 from effectagent.core.run import guarantees
 from effectagent.core.run.containment import masked
 from effectagent.core.run.judging import judge_rewritten
@@ -30,7 +32,7 @@ from effectagent.domain.history import Messages
 from effectagent.domain.log import Entry, Hidden, Sound, Summarized
 from effectagent.kernel import Do, Effect, Interpreter, fail
 from effectagent.kernel.hooks import guard, screen
-from effectagent.services import Model, Sessions, ToolContext, ToolOutput, Tools
+from effectagent.services import Model, Sessions, Store, ToolContext, ToolOutput, Tools
 
 
 def _valid_request(inner: Model, request: ModelRequest) -> Effect[Reply, RunError]:
@@ -88,6 +90,12 @@ def _checked_append(
     return (yield from inner.append(session, entries))
 
 
+def _current_snapshot(inner: Store, session: str) -> Do[View | None, StoreError]:
+    """A user's store may give back a view that an earlier version pickled. That one is rebuilt."""
+    view = yield from inner.load(session)
+    return view if all(hasattr(view, field.name) for field in fields(View)) else None
+
+
 def check_conversation(view: View, records: Sequence[Record]) -> Do[None, GuaranteeBroken]:
     """Fail if appending these records would break a guarantee."""
     known = {item.id for item in (*view.history, *view.turn.waiting, view.turn.reply) if item}
@@ -100,5 +108,6 @@ GUARDS = Interpreter(
     guard(Model.complete, _valid_request),
     guard(Tools.run, _allowed_call),
     screen(Tools.run, _masked_call),
+    guard(Store.load, _current_snapshot),
     guard(Sessions.append, _sound_entries),
 )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from attrs import evolve, frozen
 
+from effectagent.core.agent.functions import Functions
 from effectagent.core.run import calls, turns
 from effectagent.core.run import overflow as room
 from effectagent.core.run.progress import answer_of, dead_end
@@ -21,10 +22,17 @@ from effectagent.domain import (
     StoreError,
 )
 from effectagent.domain.log import Ended
-from effectagent.kernel import Do, Effect, effect, fail
-from effectagent.kernel.effects import Failed
-from effectagent.services import Compaction, Loop, Model, Opening, Sessions, Tools
-from effectagent.services.claims import holding
+from effectagent.kernel import Do, Effect, effect, fail, service, within
+from effectagent.services import (
+    Background,
+    Compaction,
+    Loop,
+    Model,
+    Opening,
+    Sessions,
+    Tools,
+    holding,
+)
 
 CONTINUE = Continue()
 
@@ -44,8 +52,10 @@ class AgentLoop:
         if error := dead_end(view):
             return (yield from fail(error))
         if view.draft is not None:
-            return (yield from turns.review(view))
-        if view.busy and (outcome := (yield from turns.catch_up(view))):
+            return (yield from service(Functions).review(view))
+        if view.jobs and (outcome := (yield from service(Background).tend(view))):
+            if isinstance(outcome, Paused):
+                return (yield from calls.suspend(session, ())) or CONTINUE
             return outcome
         if view.pending and not view.calls:
             yield from room.compact(self.compaction, view)
@@ -71,11 +81,8 @@ class AgentLoop:
     def step(self, session: str) -> Do[Continue | Paused | Done, RunError]:
         try:
             return (yield from self._advance(session))
-        except Failed as failed:
-            error = failed.error
-            if not isinstance(error, RunError):
-                raise
-        error = evolve(error, session=session)
+        except RunError as failure:
+            error = evolve(failure, session=session)
         if not isinstance(error, StoreError):  # A failure goes in the log, if that still works.
             view = yield from self.sessions.view(session)
             if view.failure is None:
@@ -83,7 +90,8 @@ class AgentLoop:
         return (yield from fail(error))
 
     def run(self, session: str, opening: Opening | None = None) -> Effect[Answer, RunError]:
-        return holding(self.sessions, session, self._run(session, opening))
+        # A run goes on from its log, and not from the top, so its steps have no places.
+        return holding(self.sessions, session, within(None, self._run(session, opening)))
 
     @effect
     def _run(self, session: str, opening: Opening | None) -> Do[Answer, RunError]:

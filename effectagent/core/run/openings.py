@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 
 from attrs import evolve, frozen
 
-from effectagent.core.agent.profiles import TASK, configuring, task_of
+from effectagent.core.agent.profiles import configuring
 from effectagent.core.run.calls import INTERRUPTED, was_cut_off
 from effectagent.core.run.replies import refusal
 from effectagent.core.session.asides import answer_to, aside_note, can_take_up
+from effectagent.core.session.children import task_of
 from effectagent.domain import (
     AssistantMessage,
     ModelError,
@@ -28,13 +28,13 @@ from effectagent.domain.log import (
     Hidden,
     Nudged,
     Prompted,
+    Reaped,
     Replied,
     SetAside,
     Sound,
     TakenUp,
 )
 from effectagent.domain.view import OpenCall
-from effectagent.features.jobs.state import overtaken
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
 _BACK = "Now back to the calls that were waiting."
@@ -61,24 +61,32 @@ class Resuming:
 
 @frozen
 class Prompting:
+    """An `Opening` that gives a session a prompt.
+
+    Attributes:
+        profile: The settings of the run.
+        id: The id of the prompt's entry.
+        message: What the user says.
+        call: A call to make in the model's place, as its first reply.
+        aside: Leave the open calls waiting. Without it, they are closed.
+    """
+
     profile: Profile
     id: str
     message: UserMessage
-    subagent: str | None = None  # Hand the prompt straight to it.
-    aside: bool = False  # Leave the open calls waiting.
+    call: ToolCall | None = None
+    aside: bool = False
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        entries = Sound(_setting_aside(view) if self.aside else _closing(view) | overtaken(view))
+        entries = Sound(_setting_aside(view) if self.aside else _closing(view) | _overtaken(view))
         if self.profile.model == view.profile.model and (ids := _rejected(view)):
             entries[f"hide{view.length}"] = Hidden(ids)
         waits = self.aside and (view.calls or view.parked)
         entries |= configuring(view, keeping_tools(view, self.profile) if waits else self.profile)
         entries |= {self.id: Prompted(self.message), f"began-{self.id}": Began()}
-        if self.subagent is not None:
-            text = self.message.text
-            arguments = {"description": text[:40], "agent": self.subagent, "prompt": text}
+        if self.call is not None:
             number = view.replies + 1
-            call = ToolCall(f"task_{number}", TASK, json.dumps(arguments, ensure_ascii=False))
+            call = evolve(self.call, id=f"{self.call.name}_{number}")
             reply = Reply(AssistantMessage("", (call,)))
             entries[f"a{number}"] = Replied(reply, view.length + len(entries))
         return entries
@@ -114,6 +122,17 @@ def _taking_up(view: View, key: str) -> dict[str, Entry]:
 def _closing(view: View) -> dict[str, Entry]:
     """The user has moved on, so the calls that are left must not run after all."""
     return closing(view, lambda left: refusal(left.key, left.call, _abandoned(left)))
+
+
+def _overtaken(view: View) -> dict[str, Entry]:
+    """The subagents of a run that was cut short must not go on either."""
+    detail = "was stopped, since the user sent a new message first"
+    detail += ". It may have done some or all of the work"
+    return {
+        f"reaped{job.key}-{view.length}": Reaped(job.key, "stopped", detail, job.notice(detail))
+        for job in view.jobs
+        if job.task
+    }
 
 
 def closing(view: View, result: Callable[[OpenCall], dict[str, Entry]]) -> dict[str, Entry]:

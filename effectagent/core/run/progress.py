@@ -75,5 +75,6 @@ def nudge(view: View) -> str:
 
 
 def answer_of(view: View) -> Answer:
+    """Give the answer of a run that has finished."""
     text = view.answer or ""
     return Answer(view.info.id, text, text, view.steps, view.compactions, view.usage)

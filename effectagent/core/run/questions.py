@@ -11,9 +11,8 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.core.agent.profiles import child_id, task_of
-from effectagent.core.session.owners import owned
-from effectagent.core.session.rulings import grant_of, misfit, plainest, standing, unfinished
+from effectagent.core.session.children import child_id, task_of, unfinished
+from effectagent.core.session.rulings import grant_of, misfit, plainest, standing
 from effectagent.domain import (
     Approve,
     InvalidAnswer,
@@ -30,9 +29,8 @@ from effectagent.domain import (
 from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Answered, Asked
 from effectagent.domain.view import OpenCall
-from effectagent.features.jobs.state import children
 from effectagent.kernel import Do, catch, effect, fail, service
-from effectagent.services import Approval, Sessions, Store, ToolContext
+from effectagent.services import Approval, Sessions, Store, ToolContext, owned
 
 _ID = re.compile(r"(.+):([\w.]+):(\d+):\w+", re.DOTALL | re.ASCII).fullmatch
 _CLOSED = "no longer waits for an answer"
@@ -48,7 +46,7 @@ def questions(session: str) -> Do[list[Question], StoreError]:
 
 def with_jobs(view: View, found: list[Question]) -> Do[list[Question], StoreError]:
     """Add the questions of the session's background subagents."""
-    for child in children(view):
+    for child in (child_id(view.info.id, job.task) for job in view.jobs if job.task):
         found = found + [each for each in (yield from questions(child)) if each not in found]
     return found
 
@@ -148,12 +146,6 @@ def post(question: Question, view: View) -> Do[Question, StoreError]:
         entry = {f"q{question.key}#{question.number}": Asked(question)}
         yield from _sessions.append(question.session, entry)
     return question
-
-
-def is_answered(question: Question) -> Do[bool, StoreError]:
-    view = yield from catch(SessionNotFound)(_sessions.view(question.session))
-    calls = () if isinstance(view, SessionNotFound) else view.calls
-    return any(given.question == question for each in calls for given in each.answers)
 
 
 def _numbered(draft: Question, view: View) -> tuple[Question, bool]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
+import msgspec
 from attrs import evolve
 
 from effectagent.core.run.endings import as_read, correction, failure_of
@@ -11,7 +14,8 @@ from effectagent.core.run.permissions import verdict
 from effectagent.core.run.validity import json_problem
 from effectagent.domain import Access, Reply, ToolCall, ToolResult, View
 from effectagent.domain.log import Ended, Entry, Nudged, Replied, Returned, Sound
-from effectagent.features.mending import is_plain, mend
+from effectagent.kernel import Do, service
+from effectagent.services import Mending
 
 _SAFE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch
 _SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
@@ -31,7 +35,7 @@ def refusal(key: str, call: ToolCall, text: str) -> dict[str, Entry]:
     return {result_id(key): Returned(key, ToolResult(call.id, call.name, text, is_error=True))}
 
 
-def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str, Entry]:
+def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> Do[dict[str, Entry]]:
     """The reply with unique ids and valid arguments, and a result for each call beyond repair."""
     number = view.replies + 1
     if reply.finish != "stop" or not reply.message.calls:
@@ -48,7 +52,7 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> dict[str,
     calls: dict[str, ToolCall] = {}
     refusals: dict[str, Entry] = {}
     for index, call in enumerate(written, 1):
-        call = mend(call, view.briefing.by_name)
+        call = yield from service(Mending).mend(call, view.briefing.by_name)
         id, spare = call.id, index
         while not _SAFE_ID(id) or id in calls or view.history.has_call(id):
             id, spare = f"call_{number}_{spare}", spare + 1
@@ -85,3 +89,14 @@ def _starts_at_once(view: View, tool: str) -> bool:
     if spec is None or spec.guarded:
         return False
     return not any(view.profile.rules) or verdict(view.profile.rules, Access(tool)) == "allow"
+
+
+def is_plain(text: str, schema: Mapping[str, Any]) -> bool:
+    """Whether these arguments are one flat object with known keys, as nearly all are."""
+    if "[" in text or text.rfind("{") != 0:
+        return False
+    try:
+        value = msgspec.json.decode(text)  # It is quick, and refuses whatever a provider would.
+    except (ValueError, msgspec.MsgspecError):
+        return False
+    return isinstance(takes := schema.get("properties"), dict) and value.keys() <= takes.keys()

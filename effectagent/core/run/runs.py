@@ -8,20 +8,14 @@ from attrs import evolve
 from returns.result import Failure
 
 from effectagent.core.agent.functions import Parser
-from effectagent.core.agent.profiles import (
-    TASK,
-    child_id,
-    is_offered,
-    reconfiguring,
-    roster,
-    task_of,
-)
+from effectagent.core.agent.profiles import reconfiguring
 from effectagent.core.run import overflow as room
 from effectagent.core.run import questions as approvals
 from effectagent.core.run import turns
 from effectagent.core.run.openings import Correcting, Prompting, Resuming
 from effectagent.core.session import owners
 from effectagent.core.session.asides import can_take_up, is_idle
+from effectagent.core.session.children import child_id, task_of
 from effectagent.domain import (
     Answer,
     InvalidOutput,
@@ -31,6 +25,7 @@ from effectagent.domain import (
     RunError,
     SessionNotFound,
     StoreError,
+    ToolCall,
     Usage,
     UserMessage,
     View,
@@ -38,8 +33,7 @@ from effectagent.domain import (
 from effectagent.domain.agents import Check
 from effectagent.domain.log import Prompted, Sound, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
-from effectagent.services import Catalog, Compaction, Loop, Model, Sessions, Store
-from effectagent.services.claims import holding
+from effectagent.services import Compaction, Loop, Model, Sessions, Store, holding
 
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
 
@@ -66,20 +60,14 @@ def start(
     profile: Profile,
     message: UserMessage,
     session: str | None,
-    subagent: str | None,
+    call: ToolCall | None,
     aside: bool = False,
     owner: str | None = None,
 ) -> Do[Answer, RunError]:
     yield from _refuse_empty(message)
-    if subagent is not None:
-        spec = roster((yield from service(Catalog).agents())).get(subagent)
-        if spec is None or spec.mode == "primary":
-            yield from fail(RunError(f"no subagent is named {subagent!r}"))
-        if not is_offered(profile, TASK) or profile.depth >= profile.max_depth:
-            yield from fail(RunError(f"{profile.name} cannot start a subagent: give it `task`"))
     session = yield from owners.enter(session, owner, message.text)
     id = yield from _message_id((yield from _root(session)))
-    return (yield from _loop.run(session, Prompting(profile, id, message, subagent, aside)))
+    return (yield from _loop.run(session, Prompting(profile, id, message, call, aside)))
 
 
 @effect

@@ -7,18 +7,13 @@ from collections.abc import Sequence
 from attrs import evolve, frozen
 
 from effectagent.backends.rules.plan_mode import MUTATING
-from effectagent.core.agent.profiles import EXPLORE, is_offered, subagents, task_access
+from effectagent.core.agent.profiles import is_offered
 from effectagent.core.run.containment import contained
 from effectagent.core.run.judging import by_name, named
 from effectagent.core.run.masking import MASK
 from effectagent.core.run.permissions import is_denied, verdict
-from effectagent.domain import Access, Profile, RunError, ToolCall, ToolError, ToolSpec
+from effectagent.domain import Access, Paused, Profile, RunError, ToolCall, ToolError, ToolSpec
 from effectagent.domain.errors import Waiting
-from effectagent.features.jobs.services import JobTool
-from effectagent.features.jobs.state import JOB, STARTERS
-from effectagent.features.system_prompt.parts import roster_text
-from effectagent.features.tool_search.shortlist import FINDER
-from effectagent.features.tool_search.tool import FINDING
 from effectagent.kernel import Do, Effect, TimedOut, effect, fail, succeed, timeout
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
 from effectagent.services.questions import waiting_tool
@@ -34,27 +29,19 @@ class Toolbox:
     @effect
     def offer(self, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
         own, served = (yield from self.catalog.tools()), (yield from self.mcp.tools())
-        tools = {**own, **served}
+        tools, listed = {**own, **served}, {}
+        for name, tool in tools.items():
+            if is_offered(profile, name):
+                # `needs` relies on this mark, which a tool that was made by hand may lack.
+                unmarked = tool.needs and not tool.spec.guarded
+                spec = evolve(tool.spec, guarded=True) if unmarked else tool.spec
+                listed[name] = evolve(spec, deferrable=True) if name in served else spec
         specs = []
-        for tool in (tool for name, tool in tools.items() if is_offered(profile, name)):
-            # `needs` relies on this mark, which a tool that was made by hand may lack.
-            unmarked = tool.needs and not tool.spec.guarded
-            spec = evolve(tool.spec, guarded=True) if unmarked else tool.spec
-            if not spec.delegates:
-                specs.append(evolve(spec, deferrable=True) if spec.name in served else spec)
-            elif profile.depth < profile.max_depth:
-                agents = subagents((yield from self.catalog.agents()))
-                agents = [each for each in agents if each is not EXPLORE or "read" in tools]
-                allowed = [a for a in agents if verdict(profile.rules, task_access(a)) != "deny"]
-                specs.append(evolve(spec, description=spec.description + roster_text(allowed)))
-        # Whoever can start a job can look after it, so no list of tools has to name `job`.
-        if isinstance(job := tools.get(JOB), JobTool) and job.spec not in specs:
-            starts = any(spec.name in STARTERS for spec in specs)
-            if starts and is_offered(evolve(profile, tools=(JOB,)), JOB):
-                specs.append(job.spec)
-        can_find = FINDER.name not in tools and not is_denied(profile.rules, FINDER.name)
-        if can_find and any(spec.deferrable for spec in specs):
-            specs.append(FINDER)
+        for name, tool in tools.items():
+            if tool.offer is None:
+                specs += [listed[name]] if name in listed else []
+            elif is_offered(profile, name, unlisted=True):
+                specs += filter(None, [(yield from tool.offer(profile, listed))])
         given = (each.spec for each in profile.external if each.spec.name not in tools)
         return (*specs, *(spec for spec in given if not is_denied(profile.rules, spec.name)))
 
@@ -89,19 +76,19 @@ class Toolbox:
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
         own = (yield from self.catalog.tools()).get(call.name)
         tool = own or (yield from self._find(call.name, context))
-        if MASK in call.arguments and call.name in ("write", "edit", "bash"):
+        if MASK in call.arguments and tool.spec.local and not tool.spec.read_only:
             return (yield from fail(ToolError(_UNWRITABLE)))
         work = tool.run(call.arguments, context)
         if tool.timeout is not None:
             work = timeout(work, tool.timeout).alt(_unsettled)
         # A subagent's pause, or a failure of the store under it, is the runtime's business.
-        kept = RunError if tool.spec.delegates or isinstance(tool, JobTool) else Waiting
+        kept = RunError if tool.spec.delegates else Paused if tool.spec.polling else Waiting
         output = yield from contained(work, call.name, kept)
         return (yield from fail(output)) if isinstance(output, ToolError) else output
 
     def _find(self, name: str, context: ToolContext) -> Do[Tool, ToolError]:
         """A tool that is not in the catalog."""
-        tool = (yield from self.mcp.tools()).get(name) or FINDING.get(name)
+        tool = (yield from self.mcp.tools()).get(name)
         for given in () if tool else context.view.profile.external:
             if given.spec.name == name:
                 return waiting_tool(given)

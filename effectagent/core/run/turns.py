@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 
 from attrs import evolve
@@ -16,10 +17,8 @@ from effectagent.core.session.sessions import is_heard
 from effectagent.core.session.tokens import schema_text
 from effectagent.domain import (
     ContextOverflow,
-    Continue,
     GuaranteeBroken,
     ModelRequest,
-    Paused,
     Reply,
     RunError,
     StepLimit,
@@ -28,22 +27,13 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.log import Briefed, Briefing, Ended, Found, Nudged, Refused, Sound
-from effectagent.features.jobs.services import Jobs
-from effectagent.features.system_prompt.parts import answer_part
-from effectagent.features.tool_search.shortlist import called_unfound
-from effectagent.features.tool_search.tool import to_send
-from effectagent.kernel import Do, Effect, fail, service
-from effectagent.kernel.effects import Failed
+from effectagent.domain.log import Briefed, Briefing, Ended, Nudged, Refused, Sound
+from effectagent.kernel import Do, fail, service
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Events, Model, Sessions, SystemPrompt, Tokens, Tools
+from effectagent.services import Events, Model, Sessions, Shortlist, SystemPrompt, Tokens, Tools
 
+_AS_JSON = "Give your final answer as JSON alone, in this schema:"
 _sessions, _events, _functions = service(Sessions), service(Events), service(Functions)
-
-
-def catch_up(view: View) -> Effect[Continue | Paused | None, RunError]:
-    """Take in what has gone on beside the steps, or wait for it. None lets this step go on."""
-    return service(Jobs).tend(view)
 
 
 def prepare(model: Model, view: View) -> Do[View, RunError]:
@@ -73,7 +63,7 @@ def brief(model: Model, view: View) -> Do[View, RunError]:
     if len({tool.name for tool in tools}) < len(tools):
         return (yield from fail(GuaranteeBroken(*invalid_request("two tools have one name"))))
     known = min(view.sizing.learned or window, window)
-    tools = yield from to_send(tools, view, known)
+    tools = tuple((yield from service(Shortlist).choose(view, tools, known)))
     system = yield from _system(view, tools, known)
     tokens = yield from service(Tokens).estimate(f"{system}\n{schema_text(tools)}")
     briefing = Briefing(system, tools, window, tokens + 10 * (1 + len(tools)))
@@ -91,13 +81,8 @@ def _system(view: View, tools: Sequence[ToolSpec], window: int) -> Do[str, RunEr
         view = view.but({"profile": evolve(profile, prompt=prompt)})
     parts = list((yield from service(SystemPrompt).build(view, tools, window)).values())
     if profile.check and profile.check.schema is not None:
-        parts.append(answer_part(profile.check.schema))
+        parts.append(f"{_AS_JSON}\n{json.dumps(profile.check.schema, ensure_ascii=False)}")
     return "\n\n".join(parts)
-
-
-def review(view: View) -> Effect[Continue | Paused, RunError]:
-    """Check a reply that is not yet the answer."""
-    return _functions.review(view)
 
 
 def request_for(view: View) -> ModelRequest:
@@ -125,8 +110,8 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
         yield from _events.emit(StepStarted(view.source, view.steps + 1, view.tokens, view.window))
     try:
         reply = yield from model.complete(request)
-    except Failed as failed:
-        if (refusal := as_overflow(failed.error, view)) is None:
+    except RunError as error:
+        if (refusal := as_overflow(error, view)) is None:
             raise
         borrowed = refusal.model not in ("", request.model)
         refused = Refused(
@@ -137,12 +122,10 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
     if not isinstance(reply, Reply):
         advice = "the model, and each hook around it, must return a Reply"
         raise TypeError(f"Model.complete gave {reply!r:.60}: {advice}")
-    entries = entries_for(view, reply, wrap_up=not request.allow_calls)
+    entries = yield from entries_for(view, reply, wrap_up=not request.allow_calls)
     if not request.allow_calls:
         problem = f"reached the limit of {view.profile.max_steps} steps: resume to go on"
         entries[f"end{view.length}"] = Ended(StepLimit(problem, reply.message.text))
-    elif unfound := called_unfound(view, reply.message.calls):
-        entries[f"found{view.length}"] = Found(unfound)
     after = yield from _sessions.append(session, entries)
     if after.replies == view.replies:  # Going on would ask, and pay, for ever.
         problem = "the guarantee 'progress' would be broken: `Sessions` did not store the reply"

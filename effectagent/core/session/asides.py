@@ -10,7 +10,6 @@ from effectagent.core.session.rulings import because, is_yes
 from effectagent.core.session.tokens import head_and_tail
 from effectagent.domain import AssistantMessage, Item, Supply, View
 from effectagent.domain.view import Changes, OpenCall, Turn
-from effectagent.features.jobs.state import is_waiting
 
 _PIN = "calls that wait"
 _SHOWN = 500  # Characters of a call or a result, in a note to the model.
@@ -43,7 +42,7 @@ def is_idle(view: View) -> bool:
 
 def can_take_up(view: View) -> bool:
     """A turn is taken up only while no other is in the middle of its work."""
-    return is_idle(view) or bool(view.calls) or is_waiting(view)
+    return is_idle(view) or bool(view.calls) or view.awaits_jobs
 
 
 def with_parked(view: View, parked: tuple[Turn, ...]) -> Changes:

@@ -12,7 +12,9 @@ from effectagent.core.run.progress import answer_of
 from effectagent.core.session.limits import reason_to_shrink
 from effectagent.domain import (
     Compacted,
+    DraftRejected,
     Event,
+    InvalidOutput,
     JobFinished,
     JobStarted,
     Pruned,
@@ -21,6 +23,7 @@ from effectagent.domain import (
     RunEnded,
     RunPaused,
     SessionRewound,
+    StateChanged,
     StepFinished,
     ToolFinished,
     ToolResult,
@@ -36,7 +39,7 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
     entry, source, at = record.entry, after.source, after.length
     match entry:
         case log.Replied(reply=reply):
-            yield StepFinished(source, reply, position=at)
+            yield StepFinished(source, reply, after.draft is not None, position=at)
             if entry.starts and reply.message.calls:
                 yield ToolStarted(source, reply.message.calls[0], position=at)
             odd = reply.finish != "stop" or reply.reason
@@ -63,6 +66,10 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             for job in before.jobs:
                 if job.key == key:
                     yield JobFinished(source, job.id, job.description, status, detail, position=at)
+        case log.Changed(name=name, patch=patch) if patch and after.changed.get(name) == at:
+            yield StateChanged(source, name, patch, position=at)
+        case log.Nudged(text=text) if before.draft is not None:
+            yield DraftRejected(source, text, position=at)
         case log.Suspended():
             yield RunPaused(source, after.turn.paused, position=at)
         case log.Hidden() if before.failure is None:  # Otherwise the provider rejected them.
@@ -74,6 +81,8 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             yield SessionRewound(source, to, position=at)
             return  # An answer that is back in force is no new end.
         case log.Ended(error=error):
+            if before.draft is not None and isinstance(error, InvalidOutput):
+                yield DraftRejected(source, error.message, position=at)
             yield RunEnded(source, error=error, position=at)
     if before.answer is None and after.answer is not None:
         yield RunEnded(source, answer_of(after), position=at)

@@ -2,21 +2,21 @@
 
 The fold is total: no entry makes it raise, and one of an unknown type changes only the length.
 Apart from a prune, a summary or a rewind, an entry costs constant time. A rewind alone depends on
-more than the view before it, so whoever folds part of a log takes its records from `resolved`.
+more than the view before it, so whoever folds part of a log does it with a `Reader`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache, singledispatch
 from typing import cast
 
-from attrs import evolve, field, frozen
+from attrs import evolve
 
 from effectagent.core.run.progress import MEMORY, digest, repeats
 from effectagent.core.run.replies import call_key
 from effectagent.core.session.asides import parked_requests, unanswered_requests, with_parked
-from effectagent.core.session.carrying import with_pins
+from effectagent.core.session.carrying import repinned, with_pins
 from effectagent.core.session.clipping import clip_results
 from effectagent.core.session.entries import message_of
 from effectagent.core.session.rulings import edit_note, with_answer
@@ -36,17 +36,25 @@ from effectagent.domain import (
 )
 from effectagent.domain.history import History
 from effectagent.domain.messages import NO_USAGE
+from effectagent.domain.patches import patched
 from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
-from effectagent.features.jobs.state import with_jobs
-from effectagent.features.tool_search.shortlist import with_found
 
 _NO_TURN = Turn()
 
 
 def fold(view: View, records: Iterable[Record]) -> View:
     """The view after these records. A rewind among them needs the log from its start."""
-    for record in records if view.length else resolved(view, list(records)):
-        view = apply(view, record)
+    records = list(records)
+    wanted = {record.entry.to for record in records if isinstance(record.entry, log.Rewound)}
+    views = {0: view}
+    for record in records:
+        if isinstance(record.entry, log.Rewound) and not views[0].length:
+            past = views.get(record.entry.to, view)
+            view = rewound(view, past, records[past.length : view.length])
+        else:
+            view = apply(view, record)
+        if view.length in wanted:
+            views[view.length] = view
     return view
 
 
@@ -73,7 +81,7 @@ def _configured(entry: log.Configured, view: View, _: Record) -> Changes:
     same = (new.model, new.context_window) == (old.model, old.context_window)
     return {
         "profile": new,
-        "source": Source(view.info.id, view.info.root, new.name, new.depth),
+        "source": Source(view.info.id, view.info.root, new.name, new.depth, view.info.owner),
         "briefed": False,
         "sizing": view.sizing if same else Sizing(),
     }
@@ -111,8 +119,16 @@ def _briefed(entry: log.Briefed, view: View, _: Record) -> Changes:
 
 
 @_transition.register
-def _found(entry: log.Found, view: View, _: Record) -> Changes:
-    return {"found": with_found(view.found, entry.names), "briefed": False}
+def _changed(entry: log.Changed, view: View, _: Record) -> Changes:
+    name = entry.name
+    if entry.after not in (None, view.changed.get(name, 0)):
+        return {}
+    changes: Changes = {"briefed": view.briefed and not entry.rebrief}
+    if entry.note is not None:
+        changes["pins"] = repinned(view, f"state:{name}", entry.note)
+    if entry.patch:
+        changes["state"] = {**view.state, name: patched(view.state.get(name), entry.patch)}
+    return changes | {"changed": {**view.changed, name: view.length + 1}}
 
 
 @_transition.register
@@ -125,41 +141,16 @@ def _ended(entry: log.Ended, view: View, _: Record) -> Changes:
 _LASTING = ("info", "replies", "spent", "unreported")  # No rewind takes back an id or a cost.
 
 
-@frozen
-class _Resolved(log.Rewound):
-    """A rewind with the view that it leads to, which only the start of the log can give."""
-
-    past: View = field(kw_only=True, repr=False)
-
-
-def has_rewind(records: Iterable[Record]) -> bool:
-    return log.Rewound in [type(record.entry) for record in records]
-
-
-def resolved(start: View, records: Sequence[Record]) -> Sequence[Record]:
-    """A log from its start, with each rewind made ready to be folded on its own."""
-    if not has_rewind(records):
-        return records
-    wanted = {record.entry.to for record in records if isinstance(record.entry, log.Rewound)}
-    view, views, ready = start, {0: start}, []
-    for record in records:
-        if isinstance(entry := record.entry, log.Rewound):
-            past = views.get(entry.to, view)
-            since = records[past.length : view.length]
-            gone = past.rewound | {each.id for each in since if message_of(each.entry)}
-            past = past.but({"rewound": gone})
-            record = evolve(record, entry=_Resolved(entry.to, entry.redo, past=past))
-        ready.append(record)
-        if (view := apply(view, record)).length in wanted:
-            views[view.length] = view
-    return ready
+def rewound(view: View, past: View, since: Iterable[Record]) -> View:
+    """The view after a rewind to `past`, which takes back the records `since`."""
+    gone = past.rewound | {record.id for record in since if message_of(record.entry)}
+    lasting = {name: getattr(view, name) for name in _LASTING}
+    return past.but(cast("Changes", {**lasting, "rewound": gone, "length": view.length + 1}))
 
 
 @_transition.register
 def _rewound(entry: log.Rewound, view: View, _: Record) -> Changes:
-    if not isinstance(entry, _Resolved):
-        raise ValueError("this log has a rewind in it, so fold it from its start")
-    return cast("Changes", {k: v for k, v in vars(entry.past).items() if k not in _LASTING})
+    raise ValueError("this log has a rewind in it, so fold it from its start")
 
 
 # Messages.
@@ -235,12 +226,14 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     if not message.calls:
         working = view.jobs and any(job.task for job in view.jobs)
         answer = None if late or entry.wrap_up or working else message.text
-        changes["draft" if view.profile.check else "answer"] = answer
+        changes["draft" if view.profile.check or view.profile.reviewed else "answer"] = answer
         return changes | {"history": history.plus((item, *late))}
     specs, starts, calls = view.briefing.by_name, entry.starts, []
     for index, call in enumerate(message.calls, 1):
         calls.append(OpenCall(call_key(number, index), call, specs.get(call.name), starts))
         starts = False
+        if call.name not in specs:  # It may be one that was held back, and is now to be sent.
+            changes["briefed"] = False
     changes["history"], changes["turn"] = history, Turn(item, tuple(calls), late)
     return changes
 
@@ -372,7 +365,16 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
 
 @_transition.register
 def _spawned(entry: log.Spawned, view: View, _: Record) -> Changes:
-    return with_jobs(view, (*view.jobs, entry))
+    changes = _with_jobs(view, (*view.jobs, entry))
+    # The first job may call for a tool to look after it.
+    return changes | {"spawned": view.spawned + 1, "briefed": view.briefed and view.spawned > 0}
+
+
+def _with_jobs(view: View, jobs: tuple[log.Spawned, ...]) -> Changes:
+    """The list is pinned, so that every summary repeats it."""
+    lines = "".join(f"\n- {job}" for job in jobs)
+    note = lines and f"[Background jobs that are running.]{lines}"
+    return {"jobs": jobs, "pins": repinned(view, "background jobs", note)}
 
 
 @_transition.register
@@ -380,7 +382,7 @@ def _reaped(entry: log.Reaped, view: View, record: Record) -> Changes:
     others = tuple(job for job in view.jobs if job.key != entry.key)
     if len(others) == len(view.jobs):
         return {}
-    changes = with_jobs(view, others)
+    changes = _with_jobs(view, others)
     changes["usage"], changes["turn"] = view.usage + entry.usage, evolve(view.turn, paused=())
     if not entry.notice:
         return changes

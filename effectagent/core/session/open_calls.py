@@ -10,11 +10,10 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from effectagent.core.agent.profiles import task_of
 from effectagent.core.run.openings import closing
 from effectagent.core.run.replies import result_id
+from effectagent.core.session.children import task_of, unfinished
 from effectagent.core.session.fold import fold
-from effectagent.core.session.rulings import unfinished
 from effectagent.domain import Record, SessionInfo, ToolResult, View
 from effectagent.domain.log import Answered, Asked, Entry, Returned, Started
 from effectagent.domain.messages import NO_USAGE

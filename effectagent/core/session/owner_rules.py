@@ -7,23 +7,11 @@ import re
 
 from effectagent.domain import SessionInfo, SessionNotFound
 
-MAX_OWNER = 200
 _SUBAGENTS = re.compile(r".*/t\d+\.\d+")
 
 
 def not_found(session: str) -> SessionNotFound:
-    """The same words for a session that is not there, and for one that is somebody else's."""
-    return SessionNotFound(f"there is no session {session!r}")
-
-
-def check_owner(owner: object) -> None:
-    """An empty owner is most likely a missing header, so it must not pass for a name."""
-    if not isinstance(owner, str | None):
-        raise TypeError(f"owner must be a str, not {owner!r:.60}")
-    if owner is not None and (
-        len(owner) > MAX_OWNER or not owner.isprintable() or not owner.strip()
-    ):
-        raise ValueError(f"an owner is 1 to {MAX_OWNER} printable characters, not {owner!r:.60}")
+    return SessionNotFound.of(session)
 
 
 def is_subagents(session: str) -> bool:

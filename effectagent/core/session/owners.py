@@ -13,40 +13,24 @@ from math import isfinite
 from attrs import evolve
 
 from effectagent.core.session.chat import chat
-from effectagent.core.session.owner_rules import check_owner, is_subagents, not_found
+from effectagent.core.session.owner_rules import is_subagents
 from effectagent.core.session.sessions import delete_tree
 from effectagent.domain import (
     InvalidCursor,
     Record,
     SessionInfo,
-    SessionNotFound,
     StoreError,
 )
 from effectagent.domain.chat import ChatMessage, SessionPage
 from effectagent.domain.log import Began, Returned
-from effectagent.kernel import Do, Effect, around, blocking, catch, effect, fail, locally, service
+from effectagent.kernel import Do, Effect, around, blocking, effect, fail, locally, service
 from effectagent.kernel.effects import T, Y
-from effectagent.services import Sessions, Store
-from effectagent.services.claims import holding
+from effectagent.services import Sessions, Store, holding, owned
 
 MAX_PAGE = 1000
 _RECORDS = 200
 _BLANK = Record("", Began())
 _sessions, _store = service(Sessions), service(Store)
-
-
-def owned(session: str, owner: str | None) -> Effect[SessionInfo, StoreError]:
-    """The session, if it is `owner`'s. It asks the store, since a cache may know an old owner."""
-    check_owner(owner)
-    return _owned(session, owner)
-
-
-@effect
-def _owned(session: str, owner: str | None) -> Do[SessionInfo, StoreError]:
-    info = yield from catch(SessionNotFound)(_store.find(session))
-    if isinstance(info, SessionNotFound) or owner not in (None, info.owner):
-        return (yield from fail(not_found(session)))
-    return info
 
 
 def as_owner(owner: str | None, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:

@@ -6,15 +6,12 @@ lie in turns that were rewound, which is all that a redo is.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
 
 from attrs import frozen
 
-from effectagent.domain import Record, View
+from effectagent.domain import Record
 from effectagent.domain.log import Prompted, Replied, Restoring, Rewound
-
-_FROM_CALL = re.compile(r"u(\d+)\.\d+").fullmatch
 
 
 def in_force(records: Sequence[Record]) -> list[tuple[int, Record]]:
@@ -33,11 +30,6 @@ def in_force(records: Sequence[Record]) -> list[tuple[int, Record]]:
 def prompts(records: Sequence[Record]) -> list[tuple[int, Prompted]]:
     """The user's messages that are in force. Turn N starts at the Nth."""
     return [(at, r.entry) for at, r in in_force(records) if isinstance(r.entry, Prompted)]
-
-
-def is_emptied(view: View) -> bool:
-    """Whether every turn was rewound, so that the session has nothing left to finish."""
-    return bool(view.rewound) and not view.history
 
 
 @frozen
@@ -77,7 +69,6 @@ def child_destination(records: Sequence[Record], parents: Collection[str]) -> in
         if isinstance(record.entry, Rewound):
             callers.append(callers[record.entry.to])
         else:
-            call = _FROM_CALL(record.id)
-            callers.append(int(call[1]) if call else callers[-1])
+            callers.append(record.prompted_by or callers[-1])
     standing = [(reply, at) for at, reply in enumerate(callers) if f"a{reply}" in parents]
     return max(standing)[1] if standing else None

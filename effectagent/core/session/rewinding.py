@@ -31,11 +31,9 @@ from effectagent.domain.log import (
     Rewound,
     Sound,
 )
-from effectagent.features.jobs.services import Jobs
 from effectagent.kernel import Do, Effect, MissingService, blocking, effect, fail, service, shield
-from effectagent.services import Sessions, Store
+from effectagent.services import Background, Sessions, Store, holding
 from effectagent.services.checkpoints import Checkpoints
-from effectagent.services.claims import holding
 
 _NAMED = 20
 _NO_LAYER = "these turns have checkpoints: add the `checkpoints()` layer, or keep the files"
@@ -128,7 +126,7 @@ def _go(
     entries[f"profile{len(records)}"] = Configured(view.profile)
     entries |= yield from blocking(partial(settling, view.info, records, to.conversation))
     yield from _sessions.append(session, Sound(entries))
-    yield from service(Jobs).stop_unlisted(session)
+    yield from service(Background).sweep(session)
     return done
 
 

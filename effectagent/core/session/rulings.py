@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from attrs import evolve
 
@@ -18,7 +18,6 @@ from effectagent.domain import (
     Ruling,
     Supply,
     ToolCall,
-    View,
 )
 from effectagent.domain.log import Answered, Asked, Granted, Returned, Started
 from effectagent.domain.questions import exactly
@@ -144,8 +143,3 @@ def waiting_for(questions: Sequence[Question]) -> str:
         if questions
         else "waiting for subagents"
     )
-
-
-def unfinished(view: View) -> Iterator[OpenCall]:
-    """The calls that have no result, those that were set aside included."""
-    return (each for turn in (*view.parked, view.turn) for each in turn.calls if not each.result)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from attrs import Factory, evolve, fields, frozen
+from attrs import Factory, evolve, frozen
 
 from effectagent.core.run.basics import unheard
 from effectagent.core.session.entries import message_of
 from effectagent.core.session.events import events_of
-from effectagent.core.session.fold import apply, has_rewind, resolved
-from effectagent.core.session.positions import is_emptied
+from effectagent.core.session.fold import apply
+from effectagent.core.session.reader import PAGE, Reader
 from effectagent.core.session.tokens import overhead, text_of
 from effectagent.domain import (
     Event,
@@ -27,23 +27,18 @@ from effectagent.kernel import (
     Do,
     Entropy,
     attempt,
-    blocking,
     catch,
     effect,
     fail,
     service,
 )
-from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.handlers import Handlers
-from effectagent.services import Events, Project, Sessions, Store, Tokens
-from effectagent.services.claims import holding
+from effectagent.services import Events, Project, Sessions, Store, Tokens, holding
 
 MAX_ID = 200
 _EDITS = {Hidden, Rewound, Summarized}
 _FROM_OUTSIDE = {Prompted, Answered, Granted}  # These need no claim.
-_PAGE = 1000
-_LARGE_TOKENS = 10_000  # A larger record may take milliseconds to fold.
 _IDLE_VIEWS = 128
 _events, _tokens = service(Events), service(Tokens)
 
@@ -64,26 +59,6 @@ def delete_tree(store: Store, root: str) -> Do[None, StoreError]:
 def is_heard(handlers: Handlers) -> bool:
     """Whether any service or layer takes events. They are made only if one does."""
     return handlers[_events.emit] is not unheard
-
-
-def snapshot_of(store: Store, session: str) -> Do[View | None, StoreError]:
-    """A user's store may give back a view that an earlier version pickled. That one is rebuilt."""
-    view = yield from store.load(session)
-    return view if all(hasattr(view, field.name) for field in fields(View)) else None
-
-
-def foldable(view: View, records: Sequence[Record]) -> Do[Sequence[Record], StoreError]:
-    """The records that follow `view`, with any rewind among them resolved from the log's start."""
-    if not has_rewind(records):
-        return records
-    whole = yield from service(Store).read(view.info.id, 0, view.length + len(records))
-    return (yield from blocking(lambda: resolved(View(view.info), whole)))[view.length :]
-
-
-def give_way(record: Record) -> Do[None]:
-    """After folding a large record, let other sessions run. A page may hold hundreds of them."""
-    if record.tokens > _LARGE_TOKENS:
-        yield from service(Scheduler).checkpoint()
 
 
 def records_of(entries: Mapping[str, Entry], now: float) -> Do[list[Record]]:
@@ -152,15 +127,15 @@ class LoggedSessions:
         if session not in self._claims:
             yield from self._check_cache(session)
         view = self._views.get(session) or (yield from self._load(session))
-        while records := (yield from self.store.read(session, view.length, _PAGE)):
-            for place, record in enumerate((yield from foldable(view, records)), view.length):
-                if (view := self._latest(view)).length == place:  # Else a sibling has folded it.
-                    view = self._views[session] = apply(view, record)
-                    yield from give_way(record)
-        return view
+        if not (records := (yield from self.store.read(session, view.length, PAGE))):
+            return view
+        reader = Reader(view)
+        while (yield from reader._take(records)):
+            records = yield from self.store.read(session, reader.view.length, PAGE)
+        return self._latest(reader.view)
 
     def _load(self, session: str) -> Do[View, StoreError]:
-        snapshot = yield from snapshot_of(self.store, session)
+        snapshot = yield from self.store.load(session)
         return self._keep(snapshot or View((yield from self.store.find(session))))
 
     @effect
@@ -175,11 +150,15 @@ class LoggedSessions:
             session, records, view.length, claim
         )
         if Rewound in kinds or stored != records:  # Someone else may have rewound.
-            stored = yield from foldable(view, stored)
-        for record in stored:
-            before, view = view, apply(view, record)
-            if heard and record.id in entries:  # Other writers report their own.
-                events += events_of(before, record, view)
+            for moment in (yield from Reader(view)._take(stored)):
+                view = moment.after
+                if heard and moment.record.id in entries:  # Other writers report their own.
+                    events += moment.events
+        else:
+            for record in stored:
+                before, view = view, apply(view, record)
+                if heard:
+                    events += events_of(before, record, view)
         view = self._latest(view)
         if not kinds.isdisjoint(_EDITS):
             yield from attempt(self.store.save(view))  # Without it, loading is only slower.
@@ -254,7 +233,7 @@ class LoggedSessions:
     @effect
     def _remove(self, root: str, dry_run: bool) -> Do[bool, StoreError]:
         view = yield from self.sessions.view(root)
-        if view.status != "done" and not is_emptied(view):
+        if view.status != "done" and not view.is_emptied:
             return False
         if not dry_run:
             yield from delete_tree(self.store, root)

@@ -65,7 +65,7 @@ def size(message: Message) -> int:
 
 
 def schema_text(tools: Sequence[ToolSpec]) -> str:
-    """About what a provider puts in the prompt for these tools."""
+    """Give about what a provider puts in the prompt for these tools."""
     return "\n".join(
         f"{tool.name} {tool.description} {json.dumps(tool.parameters, ensure_ascii=False)}"
         for tool in tools

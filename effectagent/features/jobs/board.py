@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 from attrs import Factory, evolve, frozen
 
-from effectagent.core.run import questions as approvals
-from effectagent.core.run.calls import suspend
-from effectagent.core.run.masking import mask
-from effectagent.domain import Continue, Paused, RunError, StoreError, ToolError, View
-from effectagent.domain.log import Entry, Sound, Spawned
-from effectagent.features.jobs import state as jobs
-from effectagent.features.jobs.commands import MAX_RUNNING, NOT_HERE, Commands
-from effectagent.features.jobs.services import Action, Jobs
-from effectagent.features.jobs.state import JOB, MAX_JOBS, Ending
+from effectagent.domain import Continue, Paused, RunError, StoreError, ToolError, ToolSpec, View
+from effectagent.domain.log import Entry, Spawned
+from effectagent.features.jobs.commands import MAX_RUNNING, NOT_HERE, POLL_SECONDS, Commands
+from effectagent.features.jobs.endings import JOB, Ending, reaping
+from effectagent.features.jobs.services import SUMMARY, Action, Jobs
 from effectagent.features.jobs.subagents import Children, child_of, last_word
 from effectagent.kernel import (
     Do,
     Effect,
     Interpreter,
+    Task,
     around,
     effect,
     ensuring,
@@ -27,12 +26,24 @@ from effectagent.kernel import (
     provide,
     service,
     shield,
+    wait_for_any,
 )
-from effectagent.kernel.tasks import stop, wait_for_any
-from effectagent.services import Exit, Sessions, Store, ToolContext, ToolOutput
-from effectagent.services.internal import Secrets
+from effectagent.rules import child_id, mask
+from effectagent.services import (
+    Background,
+    Exit,
+    Secrets,
+    Sessions,
+    Shortlist,
+    Store,
+    ToolContext,
+    ToolOutput,
+    is_answered,
+)
 
-_POLL_SECONDS = 1  # A message or an answer may come from another process.
+MAX_JOBS = 16  # In one session at a time.
+_ELSEWHERE = "[Another program started it, and its output cannot be read from here.]"
+_STOP_SECONDS = 10  # For another runtime to hear that its command is to stop.
 _sessions, _store = service(Sessions), service(Store)
 
 
@@ -58,8 +69,7 @@ class Board:
             problem = f"This program runs {MAX_RUNNING} commands already. Stop one, or wait."
             return (yield from fail(ToolError(problem)))
         yield from _check_room(context)
-        view = yield from _sessions.append(context.view.info.id, _starting(job))
-        yield from self._commands.start(view, job, work)
+        yield from self._commands.start(context.view, job, work)
         return _started(job)
 
     @effect
@@ -71,7 +81,7 @@ class Board:
             return _started(known)
         yield from _check_room(context)
         job = evolve(job, task=(yield from create).removeprefix(f"{session}/"))
-        view = yield from _sessions.append(session, _starting(job))
+        view = yield from _sessions.append(session, {f"job{job.key}": job})
         yield from self._children.state(view, job)
         return _started(job)
 
@@ -80,47 +90,48 @@ class Board:
         self, session: str, id: str, action: Action, seconds: float
     ) -> Do[ToolOutput, ToolError | RunError]:
         view = yield from _sessions.view(session)
-        running = jobs.listing(view.jobs) or "No job is running."
+        running = "".join(f"\n- {job}" for job in view.jobs)
+        running = (
+            f"[Background jobs that are running.]{running}" if running else "No job is running."
+        )
         if not id and action == "read":
             return ToolOutput(running)
         job = yield from _look_up(session, id.removeprefix("t"))
         if job is None or job.id in view.rewound:
             return (yield from fail(ToolError(f"You have no job {id!r:.60}. {running}")))
         if job.task and job not in view.jobs:
-            return self._report(view, job, (yield from last_word(view, job)))
-        if job not in view.jobs and not self._commands.task(view, job):
+            return (yield from self._report(view, job, (yield from last_word(view, job))))
+        if job not in view.jobs and not (yield from self._commands.local(view, job)):
             return ToolOutput(f"[Job {job.id} is over, and its output is no longer kept.]")
-
         state = yield from self._state(view, job)
-        task = self._children.task(view, job) or self._commands.task(view, job)
-        if action == "stop" and job.task and not isinstance(state, Ending):
-            state = yield from self._children.stop(view, job)
-        elif task and state is None and action != "read":
-            yield from stop(task) if action == "stop" else wait_for_any([task], seconds)
-            state = yield from self._state(view, job)
-
+        if action == "stop" and not isinstance(state, Ending):
+            yield from (self._children if job.task else self._commands).stop(view, job)
+            state, seconds = (yield from self._state(view, job)), _STOP_SECONDS
+        while state is None and action != "read" and seconds > 0:
+            yield from self._doze(view, [job], min(seconds, POLL_SECONDS))
+            state, seconds = (yield from self._state(view, job)), seconds - POLL_SECONDS
         if isinstance(state, Ending):
             if job in view.jobs:
-                yield from _sessions.append(session, jobs.reaping(view, job, state, notice=False))
-            return self._report(view, job, state)
+                yield from _sessions.append(session, reaping(view, job, state, notice=False))
+            return (yield from self._report(view, job, state))
         if state and action == "wait":
             return (yield from fail(state))
         doing = "is waiting for a person" if state and state.questions else "is still running"
         if child := job.task and (yield from child_of(view, job)):
             doing += f", after {child.steps} steps"
-        return self._report(view, job, Ending("done", doing))
+        return (yield from self._report(view, job, Ending("done", doing)))
 
-    def _report(self, view: View, job: Spawned, state: Ending) -> ToolOutput:
-        text = state.text if job.task else self._commands.read(view, job) or "[No new output.]"
-        lines = (text.rstrip("\n"), f"[Job {job.id} {state.detail}.]{jobs.footer(job)}")
-        return ToolOutput(
-            "\n".join(filter(None, lines)), is_error=state.status in ("failed", "lost")
-        )
+    def _report(self, view: View, job: Spawned, state: Ending) -> Do[ToolOutput, StoreError]:
+        text = state.text
+        if not job.task:
+            local = yield from self._commands.local(view, job)
+            text = (local.tail.take() or "[No new output.]") if local else _ELSEWHERE
+        lines = (text.rstrip("\n"), f"[Job {job.id} {state.detail}.]{_footer(job)}")
+        failed = state.status in ("failed", "lost")
+        return ToolOutput("\n".join(filter(None, lines)), is_error=failed)
 
     def _state(self, view: View, job: Spawned) -> Do[Ending | Paused | None, StoreError]:
-        if job.task:
-            return (yield from self._children.state(view, job))
-        return self._commands.state(view, job)
+        return (yield from (self._children if job.task else self._commands).state(view, job))
 
     def _states(self, view: View) -> Do[dict[Spawned, Ending | Paused | None], StoreError]:
         states = {}
@@ -128,9 +139,15 @@ class Board:
             states[job] = yield from self._state(view, job)
         return states
 
-    def _doze(self, view: View, working: Sequence[Spawned]) -> Effect[None]:
-        tasks = (self._children.task(view, j) or self._commands.task(view, j) for j in working)
-        return wait_for_any(filter(None, tasks), _POLL_SECONDS)
+    def _doze(
+        self, view: View, working: Sequence[Spawned], seconds: float = POLL_SECONDS
+    ) -> Do[None, StoreError]:
+        tasks: list[Task[Any, Any] | None] = [self._children.task(view, job) for job in working]
+        for job in working:
+            if local := (yield from self._commands.local(view, job)):
+                tasks.append(local.task)
+        if not any(task and task.done and task.outcome() for task in tasks):
+            yield from wait_for_any([task for task in tasks if task and not task.done], seconds)
 
     @effect
     def tend(self, view: View) -> Do[Continue | Paused | None, RunError]:
@@ -138,27 +155,27 @@ class Board:
         entries: dict[str, Entry] = {}
         for job, state in states.items():
             if isinstance(state, Ending) and not view.calls:  # An open call may be about to ask.
-                entries |= jobs.reaping(view, job, (yield from self._told(view, job, state)))
+                entries |= reaping(view, job, (yield from self._told(view, job, state)))
         if entries:
             yield from _sessions.append(view.info.id, entries)
-        elif not jobs.is_waiting(view):
+        elif not view.awaits_jobs:
             return None
         elif any(job.task and state is None for job, state in states.items()):
             yield from self._doze(view, [job for job, state in states.items() if state is None])
         else:
-            return (yield from suspend(view.info.id, ())) or Continue()
+            return Paused("")
         return Continue()
 
-    def _told(self, view: View, job: Spawned, ending: Ending) -> Do[Ending]:
+    def _told(self, view: View, job: Spawned, ending: Ending) -> Do[Ending, StoreError]:
         """A command's output reaches the model only as a tool's result, which every layer sees."""
         text, keys = ending.text, (yield from service(Secrets).known())
-        if self._commands.has_output(view, job):
+        if (local := (yield from self._commands.local(view, job))) and local.tail.unread:
             text = f'It has output that you have not read: {JOB}(id="{job.id}") gives it.'
         return evolve(ending, text=mask(text, keys), detail=mask(ending.detail, keys))
 
     @effect
     def rest(self, view: View, pauses: Sequence[Paused]) -> Do[Sequence[Paused], RunError]:
-        below = tuple(f"{child}/" for child in jobs.children(view))
+        below = tuple(f"{child_id(view.info.id, job.task)}/" for job in view.jobs if job.task)
         own = [each for each in pauses if not f"{_whose(each)}/".startswith(below)]
         while True:
             states = yield from self._states(view)
@@ -171,7 +188,7 @@ class Board:
             if not working:
                 return [*own, *theirs]
             for question in (question for each in own for question in each.questions):
-                if (yield from approvals.is_answered(question)):
+                if (yield from is_answered(question)):
                     return ()
             yield from self._doze(view, working)
 
@@ -181,8 +198,8 @@ class Board:
         return ensuring(shield(effect(self._children.release)(session)), then)
 
     @effect
-    def stop_unlisted(self, root: str) -> Do[None, StoreError]:
-        return self._commands.stop_unlisted(root)
+    def sweep(self, root: str) -> Do[None, StoreError]:
+        return self._commands.sweep(root)
 
 
 @around(Sessions.release)
@@ -193,18 +210,49 @@ def _releasing(inner: Sessions, session: str) -> Effect[None]:
 
 @around(Store.delete)
 def _deleting(inner: Store, session: str) -> Effect[None, StoreError]:
-    return inner.delete(session).bind(lambda _: service(Jobs).stop_unlisted(session))
+    return inner.delete(session).bind(lambda _: service(Background).sweep(session))
 
 
-JOBS = Interpreter(provide(Jobs).using(Board), _releasing, _deleting)
+@around(Shortlist.choose)
+def _from_the_first_job(
+    inner: Shortlist, view: View, offered: Sequence[ToolSpec], window: int
+) -> Effect[Sequence[ToolSpec], StoreError]:
+    """Unless an agent names `job`, its requests carry that tool only from its first job on."""
+    if not (view.spawned or JOB in view.profile.tools):
+        offered = [tool for tool in offered if tool.description != SUMMARY]
+    return inner.choose(view, offered, window)
+
+
+def _background(jobs: Jobs) -> Background:
+    return jobs
+
+
+JOBS = Interpreter(
+    provide(Jobs).using(Board),
+    provide(Background).using(_background),
+    _releasing,
+    _deleting,
+    _from_the_first_job,
+)
 
 
 def _whose(paused: Paused) -> str:
     return paused.session or next(iter(paused.children), "")
 
 
-def _starting(job: Spawned) -> Sound:
-    return Sound({f"job{job.key}": job})
+def _footer(job: Spawned) -> str:
+    return f"\n\n[task_id: {job.task}]" if job.task else ""
+
+
+def _is_full(view: View, key: str) -> bool:
+    """Earlier calls of the same reply count too, since they may be starting at this moment."""
+    keys = {job.key for job in view.jobs}
+    for each in view.calls:
+        if each.key == key:
+            break
+        if each.result is None and json.loads(each.call.arguments).get("background"):
+            keys.add(each.key)
+    return len(keys) >= MAX_JOBS
 
 
 def _look_up(session: str, key: str) -> Do[Spawned | None, StoreError]:
@@ -213,10 +261,10 @@ def _look_up(session: str, key: str) -> Do[Spawned | None, StoreError]:
 
 
 def _check_room(context: ToolContext) -> Do[None, ToolError | StoreError]:
-    if jobs.is_full((yield from _sessions.view(context.view.info.id)), context.key):
+    if _is_full((yield from _sessions.view(context.view.info.id)), context.key):
         problem = f"You have {MAX_JOBS} jobs running already. Wait for one, or stop one."
         yield from fail(ToolError(problem))
 
 
 def _started(job: Spawned) -> ToolOutput:
-    return ToolOutput(f"Started job {job.id}. You will be told when it ends.{jobs.footer(job)}")
+    return ToolOutput(f"Started job {job.id}. You will be told when it ends.{_footer(job)}")

@@ -1,4 +1,4 @@
-"""Background jobs. Only the runtime's own parts call these services."""
+"""What tools and shells call to start a job, and to pass on its output."""
 
 from __future__ import annotations
 
@@ -10,14 +10,22 @@ from attrs import define
 from effectagent.domain import Continue, Paused, RunError, StoreError, ToolError, View
 from effectagent.domain.log import Spawned
 from effectagent.kernel import Effect
-from effectagent.services.system import Exit
-from effectagent.services.tools import Tool, ToolContext, ToolOutput
+from effectagent.services import Exit, ToolContext, ToolOutput
 
 Action: TypeAlias = Literal["read", "wait", "stop"]
 MAX_UNREAD = 200_000  # Characters.
+_LABEL = 200
+STARTERS = ("bash", "task")
+SUMMARY = "Read a background job's new output, wait for it, or stop it. No id lists them."
+
+
+def label(text: str) -> str:
+    return " ".join(text[: 10 * _LABEL].split())[:_LABEL]
 
 
 class Jobs(Protocol):
+    """It is also the `Background`."""
+
     def command(
         self,
         context: ToolContext,
@@ -37,23 +45,14 @@ class Jobs(Protocol):
     ) -> Effect[ToolOutput, ToolError | RunError]:
         """What the tool `job` does. With no `id`, it lists the jobs."""
 
-    def tend(self, view: View) -> Effect[Continue | Paused | None, RunError]:
-        """Log the jobs that have ended, or wait for them. None lets the step go on."""
+    def tend(self, view: View) -> Effect[Continue | Paused | None, RunError]: ...
 
-    def rest(self, view: View, pauses: Sequence[Paused]) -> Effect[Sequence[Paused], RunError]:
-        """Before a pause, let the subagents go as far as they can. Gives all that then waits."""
+    def rest(self, view: View, pauses: Sequence[Paused]) -> Effect[Sequence[Paused], RunError]: ...
+
+    def sweep(self, root: str) -> Effect[None, StoreError]: ...
 
     def release(self, session: str, then: Effect[None]) -> Effect[None]:
         """Cancel the session's subagents, and `then` do that. Its next step starts them again."""
-
-    def stop_unlisted(self, root: str) -> Effect[None, StoreError]:
-        """Stop the commands that no log of this tree lists any more."""
-
-
-class JobTool(Tool):
-    """The built-in `job`, as against a user's tool of that name."""
-
-    __slots__ = ()
 
 
 @define

@@ -8,8 +8,6 @@ from typing import TypeAlias
 from attrs import Factory, frozen
 from returns.result import Failure, Result
 
-from effectagent.core.agent.profiles import child_id
-from effectagent.core.run import questions as approvals
 from effectagent.domain import (
     Answer,
     Paused,
@@ -18,15 +16,25 @@ from effectagent.domain import (
     StepLimit,
     StoreError,
     ToolError,
+    Usage,
     View,
 )
 from effectagent.domain.log import Ended, Spawned
-from effectagent.domain.messages import NO_USAGE
-from effectagent.features.jobs.state import STOPPED, Ending
-from effectagent.kernel import Do, attempt, catch, effect, fail, service
-from effectagent.kernel.tasks import Task, spawn, stop, wait_for_any
-from effectagent.services import Sessions, Tasks
-from effectagent.services.claims import holding
+from effectagent.features.jobs.endings import STOPPED, Ending
+from effectagent.kernel import (
+    Do,
+    Task,
+    attempt,
+    catch,
+    effect,
+    fail,
+    service,
+    spawn,
+    stop,
+    wait_for_any,
+)
+from effectagent.rules import child_id
+from effectagent.services import Sessions, Tasks, holding, is_answered
 
 Child: TypeAlias = Task[Answer, RunError | ToolError]
 _STOPPED = RunError("its parent stopped it")
@@ -39,17 +47,18 @@ class Children:
 
     here: bool
     _working: dict[str, dict[str, Child]] = Factory(dict)
+    _stopping: set[tuple[str, str]] = Factory(set)  # Nothing may start these again.
 
     def task(self, view: View, job: Spawned) -> Child | None:
         return self._working.get(view.info.id, {}).get(job.key)
 
     def state(self, view: View, job: Spawned) -> Do[Ending | Paused | None, StoreError]:
         """How it ended, what it waits for, or None while it works. One that can go on does."""
-        task = self.task(view, job)
+        task, place = self.task(view, job), (view.info.id, job.key)
         if task is None or (task.done and (yield from _can_go_on(task))):
             child = yield from child_of(view, job)
-            if self.task(view, job) is not task:  # A call beside this one has seen to it.
-                return None
+            if self.task(view, job) is not task or place in self._stopping:
+                return None  # A call beside this one is seeing to it.
             # One whose log has ended only has to say so, and needs no task for that.
             apart = self.here and not (child and child.status in ("done", "failed"))
             ahead = list(self._working.get(view.info.id, {}).values())
@@ -59,13 +68,19 @@ class Children:
         outcome = task.outcome()
         return None if outcome is None else (yield from _state(view, job, outcome))
 
-    def stop(self, view: View, job: Spawned) -> Do[Ending, StoreError]:
-        if task := self.task(view, job):
-            yield from stop(task)
-        if (child := (yield from child_of(view, job))) and child.status in ("open", "paused"):
-            ending = _sessions.append(child.info.id, {f"end{child.length}": Ended(_STOPPED)})
-            yield from holding(_sessions, child.info.id, ending)
-        return (yield from last_word(view, job))
+    def stop(self, view: View, job: Spawned) -> Do[None, StoreError]:
+        if (place := (view.info.id, job.key)) in self._stopping:
+            return
+        self._stopping.add(place)
+        try:
+            if task := self.task(view, job):
+                yield from stop(task)
+            if (child := (yield from child_of(view, job))) and child.status in ("open", "paused"):
+                ending = _sessions.append(child.info.id, {f"end{child.length}": Ended(_STOPPED)})
+                yield from holding(_sessions, child.info.id, ending)
+            self._working.get(view.info.id, {}).pop(job.key, None)
+        finally:
+            self._stopping.remove(place)
 
     def release(self, session: str) -> Do[None]:
         yield from stop(*self._working.pop(session, {}).values())
@@ -87,7 +102,7 @@ def _can_go_on(task: Child) -> Do[bool, StoreError]:
     outcome = task.outcome()
     if isinstance(outcome, Failure) and isinstance(paused := outcome.failure(), Paused):
         for question in paused.questions:
-            if (yield from approvals.is_answered(question)):
+            if (yield from is_answered(question)):
                 return True
     return outcome is None
 
@@ -111,7 +126,7 @@ def _state(
 
 
 def _failed(error: RunError | ToolError, child: View | None) -> Ending:
-    usage = child.usage if child else NO_USAGE
+    usage = child.usage if child else Usage()
     if str(error) == str(_STOPPED):
         return Ending(STOPPED.status, STOPPED.detail, usage=usage)
     said = error.text if isinstance(error, StepLimit) else ""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from effectagent.domain import RunError, ToolError
-from effectagent.features.function_tools.function import tool
-from effectagent.features.jobs.services import Jobs, JobTool
-from effectagent.features.jobs.state import JOB, JOB_SUMMARY
-from effectagent.kernel import Do, fail, service
+from attrs import evolve
+
+from effectagent import tool
+from effectagent.domain import Profile, RunError, ToolError, ToolSpec
+from effectagent.features.jobs.endings import JOB
+from effectagent.features.jobs.services import STARTERS, SUMMARY, Jobs
+from effectagent.kernel import Do, effect, fail, service
 from effectagent.services import ToolContext, ToolOutput
 
 _MAX_SECONDS = 3600
 
 
-@tool(name=JOB, description=JOB_SUMMARY, repeatable=True, polling=True, read_only=True)
+@tool(name=JOB, description=SUMMARY, repeatable=True, polling=True, read_only=True)
 def _job(
     context: ToolContext,
     id: str = "",
@@ -27,4 +30,10 @@ def _job(
     return (yield from service(Jobs).act(context.view.info.id, id.strip(), action, seconds))
 
 
-job = JobTool(_job.spec, _job.run, check=_job.check)
+@effect
+def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
+    """Whoever can start a job can look after it, so no list of tools has to name this one."""
+    return _job.spec if listed.keys() & {JOB, *STARTERS} else None
+
+
+job = evolve(_job, offer=_offer)

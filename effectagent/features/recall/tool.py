@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from attrs import evolve
+
 from effectagent.core.session.carrying import ALL_SAID
 from effectagent.core.session.clipping import MAX_BYTES, MAX_LINES
 from effectagent.core.session.entries import message_of
@@ -11,7 +13,7 @@ from effectagent.domain import Message, StoreError, ToolError, ToolResult, UserM
 from effectagent.domain.log import Prompted
 from effectagent.features.function_tools.function import tool
 from effectagent.features.recall.search import locate, searchable
-from effectagent.kernel import Do, blocking, fail, service
+from effectagent.kernel import Do, blocking, fail, service, succeed
 from effectagent.services import Store, ToolContext, ToolOutput
 
 _CANDIDATES = 40
@@ -21,8 +23,8 @@ _BATCH, _LONGEST_SAID = 200, 2000
 _store = service(Store)
 
 
-@tool(read_only=True, repeatable=True)
-def recall(
+@tool(name="recall", read_only=True, repeatable=True)
+def _recall(
     context: ToolContext, query: str = "", id: str = "", offset: int = 0
 ) -> Do[ToolOutput, ToolError | StoreError]:
     """Search history that has left your context, or read an entry by id."""
@@ -33,6 +35,10 @@ def recall(
     if not query.strip():
         return (yield from fail(ToolError("Give a query to search for, or an id to read.")))
     return ToolOutput((yield from _search(view, query, max(room, 60))))
+
+
+# It is how the model reads what was clipped, so no list of tools leaves it out.
+recall = evolve(_recall, offer=lambda profile, listed: succeed(_recall.spec))
 
 
 def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolError | StoreError]:

@@ -25,10 +25,10 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.finder import FINDER
 from effectagent.features.replay.matching import Matcher
 from effectagent.features.replay.tape import Exchange, Sent
 from effectagent.features.replay.taped_jobs import recording_jobs, replaying_jobs
+from effectagent.features.tool_search.shortlist import FINDER
 from effectagent.kernel import (
     Call,
     Do,
@@ -41,7 +41,6 @@ from effectagent.kernel import (
     locally,
     service,
 )
-from effectagent.kernel.effects import Failed
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.interpreter import Provide
 from effectagent.services import Approval, Events, Mcp, Model, Sessions, SystemPrompt, Tool, Tools
@@ -123,9 +122,8 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
             return (yield from proceed)
         try:
             value = yield from locally(proceed, Provide(inside, True))
-        except Failed as failed:
-            if isinstance(failed.error, RunError | ToolError):
-                keep(call, at, error=failed.error)
+        except (RunError, ToolError) as error:
+            keep(call, at, error=error)
             raise
         keep(call, at, **{_KINDS[call.method]: value})
         return value

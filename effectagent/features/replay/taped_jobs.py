@@ -14,7 +14,7 @@ from effectagent.domain.log import Entry, Nudged, Reaped, Spawned
 from effectagent.features.jobs.services import Jobs
 from effectagent.features.replay.tape import Exchange
 from effectagent.kernel import Do, Effect, Interpreter, Layer, around, catch, service, succeed
-from effectagent.services import Loop, Sessions
+from effectagent.services import Background, Loop, Sessions
 
 _sessions = service(Sessions)
 
@@ -52,8 +52,8 @@ def replaying_jobs(
                 view = yield from _sessions.append(session, {f"taped{view.length}": entry})
         return (yield from inner.step(session))
 
-    @around(Jobs.tend)
-    def untimed(inner: Jobs, view: View) -> Effect[Continue | Paused | None, RunError]:
+    @around(Background.tend)
+    def untimed(inner: Background, view: View) -> Effect[Continue | Paused | None, RunError]:
         # Only a run that waits, with no end on the tape, is left to pause by itself.
         return inner.tend(view) if view.history.ends_in_reply else succeed(None)
 

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from effectagent.core.agent.profiles import child_id, configuring, roster, subagents
-from effectagent.core.agent.resolver import Profiles
-from effectagent.core.run.openings import Prompting
-from effectagent.core.run.progress import answer_of
-from effectagent.core.run.replies import entries_for, result_id
 from effectagent.domain import (
     Answer,
     AssistantMessage,
@@ -20,11 +15,11 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
-from effectagent.domain.log import Ended, Started
-from effectagent.kernel import Do, catch, effect, fail
-from effectagent.kernel.mistakes import mistake
-from effectagent.services import Catalog, Loop, Remote, Sessions, Store
-from effectagent.services.claims import holding
+from effectagent.domain.log import Ended, Replied, Started
+from effectagent.features.subagents.roster import TASK, roster, subagents
+from effectagent.kernel import Do, catch, effect, fail, is_failure, mistake
+from effectagent.rules import Prompting, answer_of, child_id, configuring
+from effectagent.services import Catalog, Loop, Profiles, Remote, Sessions, Store, holding
 
 
 @frozen
@@ -50,17 +45,20 @@ class Subagents:
         if not prompt.strip():
             return (yield from fail(ToolError("The prompt is empty. Say what it should do.")))
 
-        session = child_id(parent.info.id, child or result_id(key))
+        session = child_id(parent.info.id, child or f"t{key}")
         if child is None:
             yield from self.sessions.create(session, title=prompt, parent=parent.info)
         view = yield from catch(SessionNotFound)(self.sessions.view(session))
-        if isinstance(view, SessionNotFound) or view.info.parent != parent.info.id:
+        is_ours = isinstance(view, View) and view.info.parent == parent.info.id
+        if not isinstance(view, View) or not is_ours or (child and not view.source.session):
             return (yield from fail(ToolError(f"You have no task {child!r}. Leave task_id out.")))
         if view.length and view.profile.name != spec.name:
             problem = f"Task {child} belongs to the agent {view.profile.name!r}. Name that one."
             return (yield from fail(ToolError(problem)))
 
         profile = yield from self.profiles.resolve(spec, above, child=True)
+        if spec.tools is None:  # Only one that names `task` may delegate in turn.
+            profile = evolve(profile, disallowed_tools=(*profile.disallowed_tools, TASK))
         opening = Prompting(profile, f"u{key}", UserMessage(prompt))
         # When the call runs again, only the rules may have changed.
         again = yield from self.store.get(session, opening.id)
@@ -76,7 +74,8 @@ class Subagents:
         try:
             return (yield from self.loop.run(child))
         except Exception as bug:  # It would have ended a run of its own, so it is no tool's error.
-            mistake(bug)
+            if not is_failure(bug):
+                mistake(bug)
             raise
 
     @effect
@@ -100,4 +99,5 @@ class Subagents:
             yield from self.sessions.append(session, {f"end{view.length}": Ended(error)})
             return (yield from fail(error))
         reply = Reply(AssistantMessage(text if text.strip() else "(no text)"))
-        return answer_of((yield from self.sessions.append(session, entries_for(view, reply))))
+        entry = {f"a{view.replies + 1}": Replied(reply, view.length)}
+        return answer_of((yield from self.sessions.append(session, entry)))

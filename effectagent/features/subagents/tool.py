@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
-from itertools import takewhile
+import json
+from collections.abc import Mapping
 
 from attrs import evolve
 
-from effectagent.core.agent.profiles import GENERAL, TASK, child_id, roster, task_access, task_of
+from effectagent import tool
 from effectagent.domain import (
     Access,
     Paused,
+    Profile,
     RunError,
     StepLimit,
     StoreError,
+    ToolCall,
     ToolError,
+    ToolSpec,
 )
 from effectagent.domain.log import Spawned
-from effectagent.features.function_tools.function import tool
-from effectagent.features.jobs.services import Jobs
-from effectagent.features.jobs.state import children, label
-from effectagent.kernel import Do, catch, fail, service
-from effectagent.services import Catalog, Sessions, Tasks, ToolContext, ToolOutput
+from effectagent.features.jobs.services import Jobs, label
+from effectagent.features.subagents.roster import (
+    EXPLORE,
+    GENERAL,
+    TASK,
+    roster,
+    roster_text,
+    subagents,
+    task_access,
+)
+from effectagent.kernel import Do, catch, effect, fail, service
+from effectagent.rules import child_id, delegations, verdict
+from effectagent.services import Catalog, Sessions, Tasks, ToolContext, ToolOutput, Tools
 
 _tasks = service(Tasks)
 
@@ -30,10 +42,38 @@ def _needs(agent: str) -> Do[list[Access]]:
     return [task_access(spec)] if spec else []
 
 
-def _is_job(child: str, context: ToolContext) -> Do[bool, StoreError]:
-    """Whether another call has set this child to work in the background."""
-    job = children((yield from service(Sessions).view(context.view.info.id))).get(child)
-    return job is not None and job.key != context.key
+@effect
+def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> Do[ToolSpec | None]:
+    if TASK not in listed or profile.depth >= profile.max_depth:
+        return None
+    catalog = service(Catalog)
+    can_read = "read" in (yield from catalog.tools())
+    agents = [
+        each for each in subagents((yield from catalog.agents())) if can_read or each != EXPLORE
+    ]
+    allowed = [each for each in agents if verdict(profile.rules, task_access(each)) != "deny"]
+    return evolve(listed[TASK], description=listed[TASK].description + roster_text(allowed))
+
+
+@effect
+def handing_over(profile: Profile, agent: str, prompt: str) -> Do[ToolCall, RunError]:
+    """The call that gives a user's prompt straight to a subagent."""
+    spec = roster((yield from service(Catalog).agents())).get(agent)
+    if spec is None or spec.mode == "primary":
+        yield from fail(RunError(f"no subagent is named {agent!r}"))
+    if not any(each.name == TASK for each in (yield from service(Tools).offer(profile))):
+        yield from fail(RunError(f"{profile.name} cannot start a subagent: give it `task`"))
+    arguments = {"description": prompt[:40], "agent": agent, "prompt": prompt}
+    return ToolCall("", TASK, json.dumps(arguments, ensure_ascii=False))
+
+
+def _is_busy(task: str, context: ToolContext) -> Do[bool, StoreError]:
+    """Whether a job or an earlier call has given this subagent work that it has not finished."""
+    now = yield from service(Sessions).view(context.view.info.id)
+    places = [each.key for each in now.calls]
+    ours_and_later = places[places.index(context.key) :] if context.key in places else [context.key]
+    work = delegations(now).get(child_id(now.info.id, task), ())
+    return any(each.key not in ours_and_later for each in work)
 
 
 def _delegate(
@@ -47,14 +87,7 @@ def _delegate(
 ) -> Do[ToolOutput, ToolError | RunError]:
     """Give a subagent a task. It sees only the prompt. Pass task_id to continue one. Agents:"""
     parent = context.view
-    earlier = takewhile(lambda other: other.key != context.key, parent.calls)
-    # Those before a call that runs alone have ended.
-    alone = {name for name, spec in parent.briefing.by_name.items() if not spec.concurrent}
-    beside = takewhile(lambda other: other.call.name not in alone, reversed(list(earlier)))
-    others = (*beside, *(each for turn in parent.parked for each in turn.calls))
-    busy = (child_id(parent.info.id, task_of(each) or "") for each in others if not each.result)
-    named = child_id(parent.info.id, task_id)
-    if task_id and (named in busy or (yield from _is_job(named, context))):
+    if task_id and (yield from _is_busy(task_id, context)):
         return (yield from fail(ToolError(f"Task {task_id} is busy. Send one prompt at a time.")))
     create = _tasks.create(parent, context.key, agent, prompt, task_id or None)
     if background:
@@ -74,4 +107,4 @@ def _delegate(
 
 # Repeatable, because a second run finds the child of the first and goes on with it.
 _plain = tool(_delegate, name=TASK, repeatable=True, needs=_needs)
-task = evolve(_plain, spec=evolve(_plain.spec, delegates=True))
+task = evolve(_plain, spec=evolve(_plain.spec, delegates=True), offer=_offer)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from attrs import evolve
 
 from effectagent.core.session.tokens import estimate
-from effectagent.domain import AgentSpec, Environment, Instructions, Skill
+from effectagent.domain import Environment, Instructions, Skill
 
 _BASE = (
     "You are a capable agent. Use your tools to find things out rather than guessing. "
@@ -50,8 +49,6 @@ _FAMILIES = (  # The first match wins.
 )
 
 _MEMORY_TOKENS = 1000
-_DESCRIPTION = 300
-_ROSTER_TOKENS = 3000
 
 
 def family(model: str) -> str:
@@ -70,11 +67,6 @@ def environment_part(environment: Environment, now: float, model: str, local: bo
         f"Date: {datetime.fromtimestamp(now, UTC).date()}\n"
         f"Model: {model}"
     )
-
-
-def answer_part(schema: Mapping[str, object]) -> str:
-    text = json.dumps(schema, ensure_ascii=False)
-    return f"Give your final answer as JSON alone, in this schema:\n{text}"
 
 
 def without_folders(found: Iterable[Instructions]) -> list[Instructions]:
@@ -100,14 +92,3 @@ def memory_part(facts: Iterable[str], window: int) -> str:
             left -= cost
             lines += f"\n- {fact}"
     return lines and f"Remembered from earlier sessions:{lines}"
-
-
-def roster_text(agents: Sequence[AgentSpec]) -> str:
-    """The subagents, for the description of `task`. A long list gets shorter descriptions."""
-    text = ""
-    for length in (_DESCRIPTION, _DESCRIPTION // 4, 0):
-        notes = ((spec.name, " ".join(spec.description.split())[:length]) for spec in agents)
-        text = "".join(f"\n- {name}: {note}".removesuffix(": ") for name, note in notes)
-        if estimate(text) <= _ROSTER_TOKENS:
-            break
-    return text

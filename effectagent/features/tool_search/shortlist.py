@@ -9,22 +9,49 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from effectagent.core.session.tokens import estimate, schema_text
-from effectagent.domain import ToolCall, ToolSpec, View
-from effectagent.domain.finder import FINDER as FINDER
+from effectagent import State
+from effectagent.domain import StoreError, ToolSpec, View
 from effectagent.features.mending import mend
+from effectagent.kernel import Do, around, attempt, service
+from effectagent.rules import estimate, schema_text
+from effectagent.services import Model, Shortlist
 
+FEW = 64  # Every provider takes this many tools, so none need be asked for its limit.
+
+FINDER = ToolSpec(
+    "find_tools",
+    "Search the tools that are not loaded yet, and load the best matches so that you can call "
+    "them. Say in a few words what you want to do, or give a tool's name.",
+    {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
+    repeatable=True,
+    read_only=True,
+)
+FOUND = State("found tools", list[str], default=[], briefing=True)  # The latest comes last.
 MAX_MATCHES = 5  # Of one search.
-_REMEMBERED = 1000  # Names of found tools, for each session.
 _TOPICS = 12  # Words that say what a server's tools are about.
+
+
+@around(Shortlist.choose)
+def holding_back(
+    inner: Shortlist, view: View, offered: Sequence[ToolSpec], window: int
+) -> Do[Sequence[ToolSpec], StoreError]:
+    if FINDER not in (offered := (yield from inner.choose(view, offered, window))):
+        return offered
+    most, sent = None, view.briefing.by_name
+    if len(offered) > FEW or view.profile.context_window is None:
+        info = yield from attempt(service(Model).info(view.profile.model))
+        most = info.map(lambda known: known.max_tools).value_or(None)
+    # A model that knows the name of a tool that is held back need not search for it.
+    held = {tool.name for tool in offered if tool.name not in sent} if FINDER.name in sent else ()
+    if called := [name for c in view.calls if (name := mend(c.call, sent).name) in held]:
+        yield from FOUND.update(view.info.id, lambda names: names + called)
+    return shortlist(offered, FOUND.of(view) + called, window, most)
 
 
 def shortlist(
     offered: Sequence[ToolSpec], found: Sequence[str], window: int, most: int | None
 ) -> tuple[ToolSpec, ...]:
     """The tools to send: all of them if they fit, else `FINDER` and what it has found."""
-    if FINDER not in offered:
-        return tuple(offered)
     tools = tuple(tool for tool in offered if tool != FINDER)
     held = {tool.name: tool for tool in tools if tool.deferrable}
     too_many = most is not None and len(tools) > most
@@ -32,7 +59,9 @@ def shortlist(
     if not (too_many or too_large):
         return tools
     fixed = (*(tool for tool in tools if not tool.deferrable), FINDER)
-    newest = fitting((held[name] for name in reversed(found) if name in held), window)
+    newest = fitting(
+        (held[name] for name in dict.fromkeys(reversed(found)) if name in held), window
+    )
     return (*fixed, *reversed(newest[: None if most is None else max(most - len(fixed), 0)]))
 
 
@@ -48,20 +77,6 @@ def fitting(tools: Iterable[ToolSpec], window: int) -> list[ToolSpec]:
 
 def _size(tools: Iterable[ToolSpec]) -> int:
     return estimate(schema_text([*tools]))
-
-
-def with_found(found: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
-    """The names that a session has found, with the latest last."""
-    return (*(name for name in found if name not in names), *names)[-_REMEMBERED:]
-
-
-def called_unfound(view: View, calls: Iterable[ToolCall]) -> tuple[str, ...]:
-    """A model that knows the name of a tool that is held back need not search for it."""
-    loaded = view.briefing.by_name
-    if FINDER.name not in loaded or loaded[FINDER.name] != FINDER:
-        return ()
-    names = (mend(call, loaded).name for call in calls if call.name not in loaded)
-    return tuple(dict.fromkeys(name for name in names if name not in loaded))
 
 
 def finding_part(offered: Iterable[ToolSpec]) -> str:

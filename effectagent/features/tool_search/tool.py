@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from effectagent.domain import StoreError, ToolError, ToolSpec, View
-from effectagent.domain.finder import FEW
-from effectagent.domain.log import Found
-from effectagent.features.jobs.state import is_held_back
-from effectagent.features.tool_search.shortlist import FINDER, MAX_MATCHES, fitting, shortlist
-from effectagent.kernel import Do, attempt, blocking, effect, fail, service
-from effectagent.services import Model, Sessions, Tool, ToolContext, ToolOutput, Tools
+from effectagent.domain import Profile, StoreError, ToolError, ToolSpec
+from effectagent.features.tool_search.shortlist import (
+    FINDER,
+    FOUND,
+    MAX_MATCHES,
+    fitting,
+)
+from effectagent.kernel import Do, blocking, effect, fail, service
+from effectagent.services import Tool, ToolContext, ToolOutput, Tools
 
 _SUMMARY = 100  # Characters of a description. The whole of it comes with the tool.
-
-
-def to_send(offered: Sequence[ToolSpec], view: View, window: int) -> Do[tuple[ToolSpec, ...]]:
-    """The tools that the session's requests are to hold."""
-    most, offered = None, [tool for tool in offered if not is_held_back(tool, view)]
-    if FINDER in offered and (len(offered) > FEW or view.profile.context_window is None):
-        info = yield from attempt(service(Model).info(view.profile.model))
-        most = info.map(lambda known: known.max_tools).value_or(None)
-    return shortlist(offered, view.found, window, most)
 
 
 @effect
@@ -39,8 +32,8 @@ def _find(arguments: str, context: ToolContext) -> Do[ToolOutput, ToolError | St
     best = matches[:MAX_MATCHES]
     loaded = fitting(best, view.window)
     # The best comes last, since the latest finds are the last to be dropped.
-    if new := tuple(tool.name for tool in loaded[::-1] if tool.name not in view.briefing.by_name):
-        yield from service(Sessions).append(view.info.id, {f"found{context.key}": Found(new)})
+    if new := [tool.name for tool in loaded[::-1] if tool.name not in view.briefing.by_name]:
+        yield from FOUND.update(view.info.id, lambda names: names + new)
     lines = ["You can now call:", *map(_line, loaded)] if loaded else []
     lines += [
         f"{t.name} is too large for your context." for t in best if not fitting([t], view.window)
@@ -63,4 +56,9 @@ def _line(tool: ToolSpec) -> str:
     return f"- {tool.name}: {summary}".rstrip(": ")
 
 
-FINDING = {FINDER.name: Tool(FINDER, _find)}
+@effect
+def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
+    return FINDER if any(spec.deferrable for spec in listed.values()) else None
+
+
+find_tools = Tool(FINDER, _find, offer=_offer)

@@ -13,8 +13,6 @@ from returns.result import Failure
 
 from effectagent import Agent, CompactionConfig, ask, open_runtime, tool
 from effectagent.backends import codec
-from effectagent.core.session import following
-from effectagent.core.session.cursors import Mark
 from effectagent.domain import (
     Paused,
     QuestionClosed,
@@ -23,6 +21,8 @@ from effectagent.domain import (
     ToolFinished,
     log,
 )
+from effectagent.features.following import follower as following
+from effectagent.features.following.cursors import Mark
 from effectagent.kernel import Interpreter, around, provide, service, sleep
 from effectagent.presets import approvals, core, on_event, store, temporal, work
 from effectagent.services import Loop, Model, Sessions, Store

@@ -7,17 +7,16 @@ from typing import Any, Literal
 
 from attrs import asdict, frozen
 
+from effectagent import Reader
 from effectagent.coding.cli.report.actions import Action, actions_of, unfinished
 from effectagent.core.session.carrying import carry
-from effectagent.core.session.fold import fold
 from effectagent.core.session.limits import reason_to_shrink, trigger_in_force
-from effectagent.core.session.sessions import foldable
 from effectagent.core.session.tokens import estimate, text_of
 from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
 from effectagent.domain.events import Reason
 from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import Do, effect, service
-from effectagent.services import Store
+from effectagent.services import Sessions, Store
 
 _PAGE = 1000
 _LONGEST_EXCERPT = 10_000  # Characters.
@@ -118,7 +117,8 @@ def collect(session: str) -> Do[Report, StoreError]:
     info = yield from _store.find(session)
     below: dict[str | None, list[SessionInfo]] = {}
     for other in (yield from _store.sessions(info.root)):
-        below.setdefault(other.parent, []).append(other)
+        if (yield from service(Sessions).view(other.id)).source.session:  # Else it is a command's.
+            below.setdefault(other.parent, []).append(other)
     return (yield from _collect(info, below))
 
 
@@ -129,9 +129,10 @@ def _collect(
     steps: list[Step] = []
     edits: list[Edit] = []
     actions: list[Action] = []
-    while records := (yield from _store.read(info.id, view.length, _PAGE)):
-        for record in (yield from foldable(view, records)):
-            before, view = view, fold(view, (record,))
+    reader = Reader(info)
+    while moments := (yield from reader.read()):
+        for moment in moments:
+            record, before, view = moment.record, moment.before, moment.after
             actions += actions_of(before, record)
             match record.entry:
                 case log.Replied(reply):

@@ -13,39 +13,28 @@ rules make that so, however far behind the reader is:
 from __future__ import annotations
 
 import math
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from attrs import Factory, define, evolve
 
-from effectagent.core.agent.profiles import child_id, task_of
-from effectagent.core.session.cursors import Mark, read_cursor, write_cursor
-from effectagent.core.session.events import events_of
-from effectagent.core.session.fold import apply
-from effectagent.core.session.owner_rules import not_found
-from effectagent.core.session.owners import owned
-from effectagent.core.session.positions import is_emptied
-from effectagent.core.session.rulings import unfinished
-from effectagent.core.session.sessions import foldable, give_way, snapshot_of
+from effectagent import Moment, Reader
 from effectagent.domain import (
     Event,
     InvalidCursor,
-    Record,
     RunEnded,
+    SessionInfo,
     SessionNotFound,
     StoreError,
     View,
 )
 from effectagent.domain.log import Prompted, Reaped, Returned, Rewound
-from effectagent.domain.view import OpenCall
-from effectagent.features.jobs.state import children
-from effectagent.kernel import Do, blocking, catch, effect, fail, service
-from effectagent.services import Sessions, Store
+from effectagent.features.following.cursors import Mark, read_cursor, write_cursor
+from effectagent.kernel import Do, catch, effect, fail, service
+from effectagent.rules import Delegation, delegations
+from effectagent.services import Sessions, Store, owned
 
 PAGE = 200
-_FROM_CALL = re.compile(r"u(\d+)\.\d+").fullmatch
 _store = service(Store)
 _missing = catch(SessionNotFound)
 
@@ -58,26 +47,28 @@ class _Log:
     given: int = 0  # Events of the next record that the reader has had already.
     ended: bool = False  # Nothing has happened since its last `RunEnded`.
     children: dict[str, _Log] = Factory(dict)
-    unread: deque[Record] = Factory(deque)  # The rest of the page.
+    unread: deque[Moment] = Factory(deque)  # The rest of the page.
+    _reader: Reader = Factory(lambda self: Reader(self.view), takes_self=True)
 
     def tree(self) -> Iterator[_Log]:
         yield self
         for child in self.children.values():
             yield from child.tree()
 
-    def take(self, record: Record) -> Sequence[Event]:
-        """Move past a record, and give its events."""
-        before, self.view = self.view, apply(self.view, record)
-        if isinstance(record.entry, Rewound) and before.info.parent is not None:
+    def peek(self, most: int = PAGE) -> Do[Moment | None, StoreError]:
+        if not self.unread:
+            self.unread += yield from self._reader.read(min(most, PAGE))
+        return self.unread[0] if self.unread else None
+
+    def take(self) -> Sequence[Event]:
+        """Move past the next record, and give its events."""
+        moment = self.unread.popleft()
+        self.view, entry = moment.after, moment.record.entry
+        if isinstance(entry, Rewound) and self.view.info.parent is not None:
             return ()  # The root's own rewind speaks for the whole tree.
-        events = tuple(events_of(before, record, self.view))
-        if events or isinstance(record.entry, Prompted):
+        if (events := moment.events) or isinstance(entry, Prompted):
             self.ended = any(isinstance(event, RunEnded) for event in events)
         return events
-
-    def skip(self, records: Sequence[Record]) -> None:
-        for record in records:
-            self.take(record)
 
 
 @define
@@ -100,7 +91,7 @@ class Follower:
     def at_rest(self) -> bool:
         """Whether the run has ended here, or has stopped for answers of which none has come."""
         root = self._root.view
-        if is_emptied(root) or root.answer is not None or root.failure is not None:
+        if root.is_emptied or root.answer is not None or root.failure is not None:
             return True
         calls = [call for view in self.views.values() for call in view.calls]
         waiting = [call.question for call in calls if call.question]
@@ -123,7 +114,7 @@ class Follower:
         """Fail if the session was deleted, even though a new one may have its id."""
         info = self._root.view.info
         if (yield from _store.find(info.id)).created != info.created:
-            yield from fail(not_found(info.id))
+            yield from fail(SessionNotFound.of(info.id))
 
     def _drain(
         self, log: _Log, replies: float, until: float, events: list[Event]
@@ -133,22 +124,23 @@ class Follower:
         complete = False
         while True:
             if not (log.unread or complete):
-                log.unread += yield from _page(log.view, PAGE)
+                yield from log.peek()
                 complete = len(log.unread) < PAGE
                 drained.clear()
-            record = log.unread[0] if log.unread else None
-            if record and (record.time > until or _prompted_by(record) > replies):
-                record = None
-            yield from self._drain_children(log, record, until, drained, events)
-            if record is None or len(events) >= PAGE:
+            moment = log.unread[0] if log.unread else None
+            if moment and (moment.record.time > until or moment.record.prompted_by > replies):
+                moment = None
+            yield from self._drain_children(log, moment, until, drained, events)
+            if moment is None or len(events) >= PAGE:
                 return
-            events += self._give(log, log.unread.popleft())
-            yield from give_way(record)
+            if isinstance(moment.record.entry, Rewound):
+                yield from _pass_over(log, moment.after)
+            events += self._give(log)
 
     def _drain_children(
         self,
         log: _Log,
-        coming: Record | None,
+        coming: Moment | None,
         until: float,
         drained: set[tuple[str, int]],
         events: list[Event],
@@ -158,36 +150,36 @@ class Follower:
         One that was read to its end is in `drained`, and needs no second look until the parent's
         next page, or until a new call names it.
         """
-        called, view, entry = _called(log.view), log.view, coming and coming.entry
+        called, view, record = delegations(log.view), log.view, coming and coming.record
+        entry = record and record.entry
         for id in {**log.children, **called}:
-            visit, calls = (id, view.replies if id in called else 0), called.get(id, [])
+            visit, work = (id, view.replies if id in called else 0), called.get(id, [])
+            # In a log of format 1, a task was not marked as started. A job's end is an entry.
+            last = Reaped if any(each.background for each in work) else Returned
+            returning = isinstance(entry, last) and any(each.key == entry.key for each in work)
             if visit in drained or len(events) >= PAGE:
                 continue
-            # In a log of format 1, a task was not marked as started.
-            returning = isinstance(entry, Returned) and any(c.key == entry.key for c in calls)
             child = log.children.get(id)
-            if child is None and (returning or any(call.started for call in calls)):
-                child = yield from _prompted(id, calls, view)
+            if child is None and (returning or any(each.started for each in work)):
+                child = yield from _prompted(id, work, view)
             if child is None:
                 continue
             log.children[id] = child
-            if job := children(view).get(id):  # Its call returns at once, and its end is an entry.
-                returning = isinstance(entry, Reaped) and entry.key == job.key
-            limit = math.inf if returning else coming.time if coming else until
+            limit = math.inf if returning else record.time if record else until
             yield from self._drain(child, view.replies, limit, events)
             if not any(each.unread for each in child.tree()):
                 drained.add(visit)
 
-    def _give(self, log: _Log, record: Record) -> list[Event]:
+    def _give(self, log: _Log) -> list[Event]:
         before, given = log.view, log.given
-        events, after = log.take(record), log.view
+        events, after = log.take(), log.view
         stamped = []
         for count, event in enumerate(events[given:-1], given + 1):
             log.view, log.given = before, count
             stamped.append(evolve(event, cursor=self.cursor))
         log.view, log.given = after, 0
         if log.children:
-            called = _called(after)
+            called = delegations(after)
             log.children = {
                 id: child
                 for id, child in log.children.items()
@@ -219,25 +211,15 @@ def _wound(start: View, mark: Mark) -> Do[_Log | None, StoreError]:
 
     It starts from the snapshot, unless that lies beyond the mark.
     """
-    snapshot = yield from snapshot_of(_store, start.info.id)
+    snapshot = yield from _store.load(start.info.id)
     log = _Log(snapshot if snapshot and snapshot.length <= mark.records else start, mark.events)
-    # A store in memory shares its snapshot's lists with the writer, so no thread may touch those.
-    shared = log.view is snapshot
-    while (left := min(mark.records - log.view.length, PAGE)) > 0:
-        if not (records := (yield from _page(log.view, left))):
+    while (left := mark.records - log.view.length) > 0:
+        if not (yield from log.peek(left)):
             return None
-        if shared:
-            for record in records:
-                log.take(record)
-                yield from give_way(record)
-        else:
-            yield from blocking(partial(log.skip, records))
-    if mark.events:  # A place inside a record lies before its last event.
-        if not (records := (yield from _page(log.view, 1))):
-            return None
-        peek = partial(_Log(log.view).take, records[0])
-        if mark.events >= len(peek() if shared else (yield from blocking(peek))):
-            return None
+        log.take()
+    # A place inside a record lies before its last event.
+    if mark.events and not ((moment := (yield from log.peek())) and moment.events[mark.events :]):
+        return None
     return log
 
 
@@ -247,7 +229,7 @@ def at_end(session: str) -> Do[Follower, StoreError]:
 
     def load(id: str) -> Do[_Log, StoreError]:
         log = _Log((yield from service(Sessions).view(id)))
-        for below in _called(log.view):
+        for below in delegations(log.view):
             child = yield from _missing(effect(load)(below))
             if isinstance(child, _Log) and child.view.info.parent == id:
                 log.children[below] = child
@@ -256,42 +238,30 @@ def at_end(session: str) -> Do[Follower, StoreError]:
     return Follower((yield from load(session)))
 
 
-def _page(view: View, size: int) -> Do[Sequence[Record], StoreError]:
-    records = yield from _store.read(view.info.id, view.length, size)
-    return (yield from foldable(view, records))
-
-
-def _called(view: View) -> dict[str, list[OpenCall]]:
-    """The subagents that open calls wait for, each with those calls, and those that are jobs."""
-    found: dict[str, list[OpenCall]] = {child: [] for child in children(view)}
-    for call in unfinished(view):
-        if task := task_of(call):
-            found.setdefault(child_id(view.info.id, task), []).append(call)
-    return found
-
-
-def _prompted_by(record: Record) -> int:
-    """The number of the parent's reply that gave this prompt, or 0 for any other record."""
-    return int(found[1]) if (found := _FROM_CALL(record.id)) else 0
-
-
-def _prompted(id: str, calls: Sequence[OpenCall], parent: View) -> Do[_Log | None, StoreError]:
-    """A subagent's log where its work for these calls starts, or None if it has no prompt yet."""
-    for key in (call.key for call in calls):
-        if isinstance((yield from _missing(_store.get(id, f"u{key}"))), Record):
-            break
-    else:
+def _prompted(id: str, work: Sequence[Delegation], parent: View) -> Do[_Log | None, StoreError]:
+    """A subagent's log where this work starts, or None if it has no prompt yet."""
+    info = yield from _missing(_store.find(id))
+    if not isinstance(info, SessionInfo) or info.parent != parent.info.id:
         return None
-    if (info := (yield from _store.find(id))).parent != parent.info.id:
-        return None
-    log = _Log(View(info))
+    log, prompts = _Log(View(info)), {f"u{each.key}" for each in work}
     start: View | None = log.view
-    while records := (yield from _page(log.view, PAGE)):
-        for record in records:
-            if record.id == f"u{key}":
-                return _Log(start or log.view)
-            if any(isinstance(event, RunEnded) for event in log.take(record)):
-                start = log.view
-            elif _prompted_by(record):  # If that run has no end, it was dropped before we began.
-                start = None
+    while moment := (yield from log.peek()):
+        if moment.record.id in prompts:
+            return _Log(start or log.view)
+        if any(isinstance(event, RunEnded) for event in log.take()):
+            start = log.view
+        elif moment.record.prompted_by:  # If that run has no end, it was dropped before we began.
+            start = None
     return None
+
+
+def _pass_over(log: _Log, rewound: View) -> Do[None, StoreError]:
+    """A rewind may open a call again whose subagent the reader has had to its end."""
+    for id, work in delegations(rewound).items():
+        if id not in log.children and (child := (yield from _prompted(id, work, rewound))):
+            while (
+                moment := (yield from child.peek())
+            ) and moment.record.prompted_by <= rewound.replies:
+                child.take()
+            if any(each.started for each in work):
+                log.children[id] = child

@@ -1,0 +1,169 @@
+"""`State`: typed values in a session's log."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
+
+from effectagent.domain import StoreError, Usage, View
+from effectagent.domain.log import Changed, Spent
+from effectagent.domain.patches import below, difference, patched
+from effectagent.domain.questions import as_json
+from effectagent.kernel import Do, Effect, Entropy, Place, effect, placed, service
+from effectagent.kernel.threads import at_once
+from effectagent.services import Sessions, Store, ToolContext
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
+V = TypeVar("V")
+
+_sessions, _store = service(Sessions), service(Store)
+
+
+class State(Generic[T]):
+    """A typed value that each session keeps in its log.
+
+    ```python
+    from effectagent import State, ToolContext
+
+    basket = State("basket", list[str], default=[])
+
+
+    async def add(context: ToolContext, item: str) -> str:
+        await basket.update(context.view.info.id, lambda items: [*items, item])
+        return f"It holds {len(basket.of(context.view)) + 1} items."
+    ```
+
+    It survives a crash, a summary and a fork, and a rewind takes it back. The model does not see
+    it. Each change gives a `StateChanged` event.
+
+    Args:
+        name: What it is stored under.
+        kind: Its type. Its values must have a JSON form, as dataclasses and pydantic models do.
+        default: Its value until it is first changed.
+        note: Makes a text of the value, which every summary then repeats to the model.
+        briefing: The system prompt or the list of tools depends on it, so a change makes them anew.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        kind: TypeForm[T],
+        *,
+        default: T,
+        note: Callable[[T], str] | None = None,
+        briefing: bool = False,
+    ) -> None:
+        self._name, self._kind, self._note, self._briefing = name, kind, note, briefing
+        self._default = as_json(default)
+        self._typed(self._default, kind)
+
+    def of(self, view: View) -> T:
+        """The value in this view. It is a copy, so changing it changes nothing else."""
+        value: T = self._typed(self._data(view), self._kind)
+        return value
+
+    def get(self, session: str) -> Effect[T, StoreError]:
+        """The value as it is now."""
+        return _sessions.view(session).map(self.of)
+
+    def update(self, session: str, change: Callable[[T], T]) -> Effect[None, StoreError]:
+        """Store what `change` makes of the latest value. A plain tool calls it with no `await`.
+
+        If another update comes in between, `change` is called again, so it must do nothing else. A
+        tool call or a step that runs again after a crash skips the updates that it had made.
+        """
+
+        def patch(view: View) -> Any:
+            return difference(self._data(view), self._checked(change(self.of(view)), self._kind))
+
+        return self._write(session, patch)
+
+    def put(
+        self: State[dict[str, V]], session: str, key: str, value: V
+    ) -> Effect[None, StoreError]:
+        """Set one key of a dict, without reading or checking the others."""
+        data = self._checked({key: value}, self._kind)
+        patch = [{"op": "add", "path": below("", key), "value": data[key]} for key in data]
+        return self._write(session, lambda _: patch, blind=self._note is None)
+
+    def _data(self, view: View) -> Any:
+        return view.state.get(self._name, self._default)
+
+    def _checked(self, value: object, kind: Any) -> Any:
+        self._typed(data := as_json(value), kind)
+        return data
+
+    def _typed(self, data: object, kind: Any) -> Any:
+        try:
+            return msgspec.json.decode(msgspec.json.encode(data), type=kind, dec_hook=_model)
+        except msgspec.ValidationError as error:
+            raise TypeError(f"a value does not fit the state {self._name!r}: {error}") from None
+
+    def _write(
+        self, session: str, patch: Callable[[View], Any], blind: bool = False
+    ) -> Effect[None, StoreError]:
+        def entry(view: View) -> Changed:
+            changes: tuple[Mapping[str, Any], ...] = tuple(patch(view))
+            if first := self._name not in view.state:  # A reader may not know the default.
+                changes = ({"op": "add", "path": "", "value": patched(self._default, changes)},)
+            note = self._note and self._note(
+                self._typed(patched(self._data(view), changes), self._kind)
+            )
+            after = None if blind and not first else view.changed.get(self._name, 0)
+            rebrief = self._briefing and bool(changes)
+            return Changed(self._name, changes, after, view.length, note, rebrief)
+
+        return at_once(placed(lambda place: _commit(session, entry, place)))
+
+
+def _model(kind: Any, data: object) -> Any:
+    if hasattr(kind, "model_validate_json"):
+        return kind.model_validate_json(msgspec.json.encode(data))
+    raise NotImplementedError
+
+
+@effect
+def _commit(
+    session: str, entry: Callable[[View], Changed], place: Place | None
+) -> Do[None, StoreError]:
+    """Append until an entry counts. Ids follow from the place, so a second run finds its own."""
+    view = yield from _sessions.view(session)
+    if place and isinstance(call := place.scope, ToolContext):
+        # Within one tree the root's id is left out, since a fork has another.
+        name = f"{call.view.info.id.removeprefix(view.info.root)}/{call.key}#{place.path}"
+    else:
+        name, place = (yield from service(Entropy).token()), None
+    for id in (f"state{name}-{attempt}" for attempt in itertools.count()):
+        if not (stored := place and (yield from _store.get(session, id))):
+            view = yield from _sessions.append(session, {id: (change := entry(view))})
+        elif isinstance(stored.entry, Changed):
+            change = stored.entry
+        if change.after is None or (yield from _counts(session, id, change)):
+            return
+        view = yield from _sessions.view(session)
+
+
+def _counts(session: str, id: str, change: Changed) -> Do[bool, StoreError]:
+    """Of the changes that build on one value, the first in the log counts."""
+    rivals = (change.name, change.after), (change.name, None)
+    for record in (yield from _store.read(session, change.seen)):
+        other = record.entry
+        if isinstance(other, Changed) and (other.name, other.after) in rivals:
+            return record.id == id
+    return False
+
+
+@effect
+def charge(session: str, usage: Usage) -> Do[None, StoreError]:
+    """Add to a session what a model call on the side has taken, so that usage and budgets count it.
+
+    A layer around `Model.complete` finds the session in `request.source.session`.
+    """
+    token = yield from service(Entropy).token()
+    yield from _sessions.append(session, {f"spent-{token}": Spent(usage)})

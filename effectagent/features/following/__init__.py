@@ -1,0 +1,1 @@
+"""Following a session and its subagents: their lasting events as one sequence, with cursors."""

@@ -1,0 +1,48 @@
+"""Short programs over the services, which the core and features both need."""
+
+from __future__ import annotations
+
+from effectagent.domain import Question, SessionInfo, SessionNotFound, StoreError
+from effectagent.kernel import Do, Effect, bracket, catch, effect, fail, service
+from effectagent.kernel.effects import T, Y
+from effectagent.services.core import Sessions
+from effectagent.services.storage import Store
+
+MAX_OWNER = 200
+
+
+def holding(sessions: Sessions, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
+    """Do `work` as the session's one writer."""
+    return bracket(sessions.claim(session), lambda _: work, lambda _: sessions.release(session))
+
+
+def check_owner(owner: object) -> None:
+    """An empty owner is most likely a missing header, so it must not pass for a name."""
+    if not isinstance(owner, str | None):
+        raise TypeError(f"owner must be a str, not {owner!r:.60}")
+    if owner is not None and (
+        len(owner) > MAX_OWNER or not owner.isprintable() or not owner.strip()
+    ):
+        raise ValueError(f"an owner is 1 to {MAX_OWNER} printable characters, not {owner!r:.60}")
+
+
+def owned(session: str, owner: str | None) -> Effect[SessionInfo, StoreError]:
+    """Give the session, if it is `owner`'s. None is the operator, who may name any session."""
+    check_owner(owner)
+    return _owned(session, owner)
+
+
+@effect
+def _owned(session: str, owner: str | None) -> Do[SessionInfo, StoreError]:
+    info = yield from catch(SessionNotFound)(service(Store).find(session))
+    if isinstance(info, SessionNotFound) or owner not in (None, info.owner):
+        return (yield from fail(SessionNotFound.of(session)))
+    return info
+
+
+@effect
+def is_answered(question: Question) -> Do[bool, StoreError]:
+    """Whether a question of an open call has had its answer."""
+    view = yield from catch(SessionNotFound)(service(Sessions).view(question.session))
+    calls = () if isinstance(view, SessionNotFound) else view.calls
+    return any(given.question == question for each in calls for given in each.answers)

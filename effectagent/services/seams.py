@@ -1,0 +1,112 @@
+"""Small services through which features and layers take part in a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from effectagent.domain import (
+    AgentSpec,
+    Continue,
+    Paused,
+    Profile,
+    RunError,
+    StoreError,
+    ToolCall,
+    ToolSpec,
+    View,
+)
+from effectagent.kernel import Effect, succeed
+
+
+class Profiles(Protocol):
+    """Works out the settings that an agent runs with. Wrap it to change them for every agent.
+
+    Laws:
+
+    - A child's permission rules can only narrow its parent's.
+    """
+
+    def resolve(self, spec: AgentSpec, above: Profile, *, child: bool) -> Effect[Profile]:
+        """Give the profile of `spec` under `above`, which is its parent's or the caller's."""
+
+
+class Shortlist(Protocol):
+    """Chooses which of the tools on offer are sent to the model. Tool search wraps it.
+
+    Laws:
+
+    - It is asked whenever the briefing is made: when a run starts, after a summary, after a change
+      to a `State` that has `briefing=True`, and when the model calls a tool that it was not sent.
+    """
+
+    def choose(
+        self, view: View, offered: Sequence[ToolSpec], window: int
+    ) -> Effect[Sequence[ToolSpec], StoreError]:
+        """Give the tools to send. The default sends them all."""
+        return succeed(offered)
+
+
+class Mending(Protocol):
+    """Forgives a model's slips in a call, such as a misspelt name.
+
+    Laws:
+
+    - A call is mended before it is stored, so the rules, the user and the tool see the same one.
+    """
+
+    def mend(self, call: ToolCall, tools: Mapping[str, ToolSpec]) -> Effect[ToolCall]:
+        """Give the call that the model meant. The default gives it back as it is."""
+        return succeed(call)
+
+
+class Review(Protocol):
+    """Has the last word on a draft, after the agent's own validators.
+
+    Laws:
+
+    - It is asked only where the profile has a check, or has `reviewed` set.
+    - After a crash it may be asked about the same draft again.
+    """
+
+    def objection(self, view: View, draft: str) -> Effect[str | None, RunError]:
+        """Give what to tell the model in place of accepting the draft, or None to accept it."""
+        return succeed(None)
+
+
+class Background(Protocol):
+    """Looks after the jobs in `View.jobs`. The loop calls it only while there are some.
+
+    Laws:
+
+    - Only the session's writer stores that a job has ended, with a `Reaped` entry.
+    """
+
+    def tend(self, view: View) -> Effect[Continue | Paused | None, RunError]:
+        """Before a step, store which jobs have ended, or wait for them. None lets the step go on.
+
+        `Paused` says that nothing can move until a person has answered.
+        """
+
+    def rest(self, view: View, pauses: Sequence[Paused]) -> Effect[Sequence[Paused], RunError]:
+        """Before a pause, let the jobs go as far as they can. Give all that then waits."""
+
+    def sweep(self, root: str) -> Effect[None, StoreError]:
+        """After a rewind, stop the jobs that no log of this tree lists any more."""
+
+
+class Secrets(Protocol):
+    """Knows the keys and tokens that no tool's result may show. Wrap it to add your own.
+
+    Laws:
+
+    - It is asked after each call, so it should be quick.
+    """
+
+    def known(self) -> Effect[Sequence[str]]:
+        """Give the texts to mask."""
+
+
+class Bugs(Protocol):
+    def report(self, message: str, error: BaseException) -> Effect[None]:
+        """Tell the programmer of an exception that the run has survived."""
