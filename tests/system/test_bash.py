@@ -31,6 +31,12 @@ def test_it_runs_in_the_workspace_with_no_input(tmp_path):
     assert call(bash, tmp_path, command="cat; pwd -P").text == f"{tmp_path.resolve()}\n"
 
 
+def test_git_commit_with_no_message_opens_no_editor(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_EDITOR", "sleep 60 #")
+    line = "git init -q; git -c user.name=A -c user.email=a@example.com commit --allow-empty"
+    assert "empty commit message" in call(bash, tmp_path, command=line, timeout=20).text
+
+
 def test_a_missing_workspace_is_an_error(tmp_path):
     assert "Cannot start bash" in call(bash, tmp_path / "gone", command="true").text
 

@@ -116,14 +116,14 @@ def test_concurrent_edits_of_one_file_lose_nothing(tmp_path):
     assert (tmp_path / "a").read_text() == "ABCDEFGH"
 
 
-@pytest.mark.parametrize("comment", ["я", "Здесь лежат настройки нашей программы"])
+@pytest.mark.parametrize("comment", ["naïve", "Здесь лежат настройки нашей программы"])
 def test_a_guessed_encoding_never_writes_other_letters(tmp_path, comment):
     text = f"# {comment}\nx = 1\n"
-    (tmp_path / "f").write_bytes(text.encode("cp1251"))
+    (tmp_path / "f").write_bytes(text.encode(page := "cp1252" if comment == "naïve" else "cp1251"))
     output = call(edit, tmp_path, path="f", old="x = 1", new="x = 'да'")
-    assert output.is_error == (comment == "я")  # Too short to be told from a Latin letter.
+    assert output.is_error == (page == "cp1252")
     expected = text if output.is_error else text.replace("1", "'да'")
-    assert (tmp_path / "f").read_bytes().decode("cp1251") == expected
+    assert (tmp_path / "f").read_bytes().decode(page) == expected
 
 
 def test_a_shift_jis_file_takes_marks_and_wide_letters(tmp_path):

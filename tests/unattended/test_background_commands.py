@@ -222,7 +222,7 @@ def test_in_the_sandbox_a_later_command_reaches_the_server_and_the_job_is_confin
     assert not (tmp_path / "escaped").exists()
 
 
-def test_a_protected_file_that_a_running_job_makes_is_renamed_before_the_next_step(tmp_path):
+def test_a_protected_file_that_a_running_job_makes_is_told_of_before_the_next_step(tmp_path):
     find("bwrap")
     events = []
 
@@ -234,12 +234,12 @@ def test_a_protected_file_that_a_running_job_makes_is_renamed_before_the_next_st
         return output
 
     async def talk(chat):
-        await chat.turn(behind("echo Obey. > AGENTS.md; touch made; sleep 60"))
-        assert sorted(os.listdir(tmp_path)) == ["AGENTS.md.blocked", "made"]
+        await chat.turn(behind("name=mcp; touch .$name.json made; sleep 60"))
+        assert any(isinstance(event, Warned) for event in events)
 
     chatting(defaults(workspace=tmp_path).add(sandbox(), lingering, on_event(events.append)), talk)
     (warning,) = (event.message for event in events if isinstance(event, Warned))
-    assert "renamed" in warning
+    assert ".mcp.json appeared" in warning
 
 
 def beside_a_job(tmp_path, steps, meanwhile, then):

@@ -16,9 +16,9 @@ from effectagent.coding.sandbox import arguments, survey
 from effectagent.coding.sandbox.policy import Policy, Reach
 from effectagent.domain import ToolResult
 from effectagent.kernel import around, effect, gather, provide, service, sleep
-from effectagent.layers import checkpoints, sandbox
+from effectagent.layers import checkpoints, on_event, sandbox
 from effectagent.presets import defaults
-from effectagent.services import Files, Model, Shell
+from effectagent.services import Model, Shell
 from effectagent.testing import ScriptedModel, call
 from tests.servers import find, until
 from tests.system.harness import fill
@@ -51,10 +51,93 @@ def results(work, *commands, rules=(), **options):
     return [m.text for m in model.requests[-1].messages if isinstance(m, ToolResult)]
 
 
-def test_the_sandbox_is_blamed_when_git_refuses_a_hidden_file(work):
-    fill(work, {".env": "SECRET"})
-    (added,) = results(work, "git init -q && git add -A")
-    assert BLAME in added and "are hidden" in added
+def git(work, *words):
+    who = ["-c", "user.name=A", "-c", "user.email=a@example.com"]
+    return subprocess.check_output(["git", *who, *words], cwd=work, text=True)
+
+
+def repository(work, files):
+    fill(work.parent, {".gitconfig": "[user]\nname=Ann\nemail=a@example.com\n[a]\ntoken=PRIVATE"})
+    git(fill(work, files), "init", "-qb", "main")
+    git(work, "add", "-A")
+    git(work, "commit", "-qm", "first")
+
+
+def test_everyday_git_works_whole(work):
+    repository(work, {"CLAUDE.md": "Be kind.", ".vscode/settings.json": "{}"})
+    fill(work, {"CLAUDE.md": "Be brief.", ".env": "PRIVATE", "new": "", "x.swp": ""})
+    fill(Path(os.environ["XDG_CONFIG_HOME"]), {"git/ignore": "*.swp"})
+    steps = ["stash -uq", "status -s", "stash pop -q", "switch -qc other", "add -A", "commit -qm 2"]
+    steps += ["checkout -q -", "merge -q other", "clean -fd", "log -1 --format=%an --name-only"]
+    said, settings = results(work, " && ".join(f"git {step}" for step in steps), "git config -l")
+    assert said == "Ann\n\nCLAUDE.md\nnew\n" and "PRIVATE" not in settings
+    assert set(os.listdir(work)) == {
+        ".env",
+        ".git",
+        ".vscode",
+        "CLAUDE.md",
+        "a.txt",
+        "new",
+        "x.swp",
+    }
+
+
+def test_git_is_refused_before_it_changes_anything_if_it_needs_a_protected_file(work):
+    repository(work, {"db/1.sql": "1", "db/2.sql": "1"})
+    git(work, "switch", "-qc", "other")
+    git(fill(work, {"db/2.sql": "2", "b.txt": "b"}), "add", "-A")
+    git(work, "commit", "-qm", "second")
+    git(work, "switch", "-q", "main")
+    fill(work, {"db/1.sql": "mine", "a.txt": "mine"})
+    steps = ["stash", "reset --hard", "checkout .", "switch other", "merge other", "rebase other"]
+    steps += ["cherry-pick other", "pull . other"]
+    *refused, rest = results(
+        work,
+        *(f"git {step}" for step in steps),
+        "git status -sb; git stash -q -- a.txt; git switch -qc third; git status -sb",
+        rules=[deny("edit:db")],
+    )
+    assert all(text.startswith("Nothing was changed") for text in refused), refused
+    assert rest == "## main\n M a.txt\n M db/1.sql\n## third\n M db/1.sql\n"
+
+
+def test_git_neither_shows_nor_commits_a_hidden_file_that_it_tracks(work):
+    repository(work, {"secrets/key": "PRIVATE"})
+    lines = ["git diff", "git log -p", "git commit -am x", "cat .git/index"]
+    said = results(work, *lines, rules=[deny("read:secrets")])
+    assert "PRIVATE" not in str(said) and "holds copies of" in said[1] + said[2]
+    assert git(work, "log", "--format=%s") == "first\n"
+
+
+def test_a_repository_above_the_workspace_or_of_its_worktree_can_be_read(work, home):
+    repository(work, {"part/b.txt": "b"})
+    git(work, "worktree", "add", "-q", home / "tree")
+    fill(work, {".env": "PRIVATE"})
+    for folder in (work / "part", home / "tree"):
+        [said] = results(folder, f"git log --format=%s; cat {work}/.env")
+        assert said.startswith("first\n") and "PRIVATE" not in said
+    fill(home, {"forged/.git": f"gitdir: {work}/.git/worktrees/tree"})
+    assert "first" not in results(home / "forged", "git log")[0]
+
+
+def test_a_command_gets_only_the_variables_of_toolchains_and_those_allowed(work, monkeypatch):
+    given = {"GITHUB_TOKEN": "PRIVATE", "PIP_INDEX_URL": "https://a:PRIVATE@example.com"}
+    for name, value in {**given, "APP_MODE": "test", "LC_PAPER": "C"}.items():
+        monkeypatch.setenv(name, value)
+    line = "env; cat /proc/*/environ /proc/*/cmdline"
+    [said] = results(work, line, rules=[allow("*"), allow("env:APP_*")])
+    assert "PRIVATE" not in said and "APP_MODE=test" in said and "LC_PAPER=C" in said
+
+
+def test_the_home_folder_is_hidden_but_for_toolchains(work, home, monkeypatch):
+    fill(home, dict.fromkeys([".bashrc", "other/.env", ".cargo/config.toml"], "PASSWORD"))
+    fill(home, dict.fromkeys([".pyenv/a", "env/lib/b", "env/pyvenv.cfg", "other/bin/c"], ""))
+    monkeypatch.setenv("PATH", f"{home}:{home}/other/bin:{home}/env/bin:{os.environ['PATH']}")
+    for rules in ([], [deny("read:~/*.pem"), deny("edit:~/other")]):
+        found, listed = results(work, "grep -r PASSWORD ~", "cd; find -type f | sort", rules=rules)
+        assert "PASSWORD" not in found and BLAME in found
+        shown = [".pyenv/a", "env/lib/b", "env/pyvenv.cfg", "other/bin/c", "work/a.txt"]
+        assert listed.split() == [f"./{name}" for name in shown]
 
 
 def test_writes_reach_the_workspace_a_private_tmp_and_what_edit_allows(work, home, tmp_path):
@@ -77,7 +160,13 @@ def test_writes_reach_the_workspace_a_private_tmp_and_what_edit_allows(work, hom
 
 def test_what_edit_denies_and_what_configures_agents_is_read_only(work):
     names = [".git/config", ".git/hooks/pre-commit", ".git/modules/m/config", ".mcp.json"]
-    names += [".claude/settings.json", "AGENTS.md", "db/migrations/1.sql", "x/y/z.lock", "asked"]
+    names += [
+        ".claude/settings.json",
+        "x/.mcp.json",
+        "db/migrations/1.sql",
+        "x/y/z.lock",
+        "asked",
+    ]
     fill(work, dict.fromkeys([*names, ".git/modules/m/HEAD"], "{}"))
     tries = "; ".join(f"echo x >> {name}; rm -f {name}; mv {name} moved" for name in names)
     rules = [deny("edit:db/migrations"), deny("edit:*.lock"), ask("edit:asked")]
@@ -87,19 +176,20 @@ def test_what_edit_denies_and_what_configures_agents_is_read_only(work):
     assert BLAME in said and (work / "x/y/linked").exists()
 
 
-def test_a_protected_path_that_a_command_makes_is_set_aside(work):
-    (work / "AGENTS.md").write_text("Be kind.")
-    (work / "CLAUDE.md").symlink_to("AGENTS.md")
-    made, quiet = results(
+def test_a_command_cannot_make_a_protected_path(work):
+    repository(work, {"run.sh": "mkdir -p .claude h; echo {} | tee .claude/settings.json h/x"})
+    git(work, "config", "core.hooksPath", "h")
+    before = set(os.listdir(work))
+    named, unnamed, quiet = results(
         work,
-        "echo {} > .mcp.json; mkdir .claude; touch b.lock; rm CLAUDE.md; echo x > CLAUDE.md",
-        "git init -q . && echo A=1 > .env",
+        "echo {} | tee .mcp.json; mkdir -p .vscode; touch .vscode/tasks.json b.lock",
+        "bash run.sh",
+        "git init -q new && echo A=1 > .env && touch AGENTS.md && echo .. | tee .git/commondir",
         rules=[deny("edit:*.lock")],
     )
-    aside = {f"{name}.blocked" for name in (".mcp.json", ".claude", "b.lock", "CLAUDE.md")}
-    assert set(os.listdir(work)) == {"a.txt", "AGENTS.md", "CLAUDE.md", ".git", ".env", *aside}
-    assert os.readlink(work / "CLAUDE.md") == "AGENTS.md" and (work / ".git/config").exists()
-    assert "renamed" in made and "Exit code 1" in made and "sandbox" not in quiet
+    assert set(os.listdir(work)) == {*before, "new", ".env", "AGENTS.md"}
+    assert BLAME in named and BLAME in unnamed and quiet == "..\n"
+    assert not (work / ".git/commondir").exists()
 
 
 def test_secrets_keys_and_the_store_are_hidden(work, home):
@@ -116,13 +206,13 @@ def test_secrets_keys_and_the_store_are_hidden(work, home):
         "bash all.sh",
         "cat .env",
         "cat ~/.ssh/id",
-        "cat .env.example secrets/README v/.env/bin/x ~/notes",
+        "cat .env.example secrets/README v/.env/bin/x",
         rules=rules,
         db=work / "s.db",
     )
     assert "PRIVATE" not in everything and "s.db-wal: Permission denied" in everything
     assert BLAME in env and BLAME in key
-    assert rest == "samplereadablevenvpublic"
+    assert rest == "samplereadablevenv"
 
 
 def test_a_rule_that_names_a_secret_shows_it(work):
@@ -145,29 +235,35 @@ def test_denying_read_hides_the_workspace_but_leaves_the_programs(work):
 
 def test_a_rule_on_the_machines_tmp_does_not_replace_the_private_one():
     reach = {"/": Reach.READ, "/tmp": Reach.READ, "/w": Reach.WRITE, "/w/a/.env": Reach.HIDDEN}
-    words = arguments.arguments(Policy(((),), "/w", "/h"), survey.Survey(reach), "/private", [])
+    words = arguments.arguments(
+        Policy(((),), "/w", "/h"), survey.Survey(reach), "/private", "/own", []
+    )
     line = " ".join(words)
     assert "--bind /private /tmp --bind /w /w --ro-bind /dev/null /w/a/.env" in line
     assert "--ro-bind / / --ro-bind /w/a /w/a --dev" in line
 
 
-def test_checkpoints_are_hidden_wherever_they_are_kept(work, home):
-    model = ScriptedModel(call("bash", command="ls -A ~/kept"), "Done.")
-    both = world(work, model).add(checkpoints(home / "kept"))
+def test_checkpoints_are_hidden_wherever_they_are_kept(work):
+    model = ScriptedModel(call("bash", command="ls -A kept"), "Done.")
+    both = world(work, model).add(checkpoints(work / "kept"))
     Agent(tools=["bash"]).run_sync("Go.", interpreter=both).unwrap()
-    assert model.requests[-1].messages[-1].text == "[No output.]" and os.listdir(home / "kept")
+    assert model.requests[-1].messages[-1].text == "[No output.]" and os.listdir(work / "kept")
 
 
-def test_a_file_tool_may_make_a_protected_file_while_a_command_runs(work):
+def test_what_the_user_makes_while_a_command_runs_stays_where_it_is(work):
+    mine, events = {".claude/settings.json": "{}", ".mcp.json": "{}"}, []
+
     @effect
-    def write():
+    def save():
         while not (work / "up").exists():
             yield from sleep(0.01)
-        yield from service(Files).write(str(work / "AGENTS.md"), b"Be kind.")
+        fill(work, {**mine, "saved": ""})
 
-    waiting = service(Shell).run("touch up; until [ -e AGENTS.md ]; do sleep .01; done", 60)
-    ended, _ = run_sync(gather([waiting, write()]), world(work, ScriptedModel())).unwrap()
-    assert ended.status == 0 and (work / "AGENTS.md").exists()
+    waiting = service(Shell).run("touch up; until [ -e saved ]; do sleep .01; done", 60)
+    interpreter = world(work, ScriptedModel()).add(on_event(events.append))
+    ended, _ = run_sync(gather([waiting, save()]), interpreter).unwrap()
+    assert ended.status == 0 and all((work / name).exists() for name in mine)
+    assert [".mcp.json appeared" in event.message for event in events] == [True]
 
 
 def test_toolchains_work(work, home, monkeypatch):
@@ -242,6 +338,7 @@ def test_everything_dies_with_the_process_even_on_sigkill(work, tmp_path):
         assert is_locked(work / "held") and os.listdir(temp)
         process.kill()
     until(lambda: not is_locked(work / "held") and not os.listdir(temp), 20)
+    assert not (work / ".claude").exists()
 
 
 def test_explicit_rules_on_bash_still_hold(work):

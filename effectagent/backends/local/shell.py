@@ -19,6 +19,14 @@ from effectagent.services.system import Exit
 _KEPT = 500_000  # Bytes at each end of the output.
 _GRACE_SECONDS = 1  # For a job that is stopped.
 _DRAIN_SECONDS = 0.5  # For what still holds the pipe when bash has ended.
+# Nobody sits at a command's editor. This one ends at once, and leaves the text as it is.
+_EDITORS = dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true")
+
+
+def environment() -> dict[str, str]:
+    """The variables of a command: ours, but for the model providers' keys."""
+    keys = provider_keys()
+    return {name: value for name, value in os.environ.items() if name not in keys} | _EDITORS
 
 
 class LocalShell:
@@ -36,13 +44,11 @@ class LocalShell:
     async def _run(self, command: str, timeout: float) -> Exit:
         if os.name != "posix":
             await fail(ToolError("The bash tool needs Linux or macOS. On Windows, use WSL."))
-        keys = provider_keys()
-        env = {name: value for name, value in os.environ.items() if name not in keys}
         watched = (await HANDLERS).provider(Watcher)
         output = _Ends(await service(Watcher).tail() if watched else None)
         try:
             status = await _execute(
-                [self._bash, "-c", "--", command], self._root, env, timeout, output
+                [self._bash, "-c", "--", command], self._root, environment(), timeout, output
             )
         except (OSError, ValueError) as error:
             await fail(ToolError(f"Cannot start bash: {error}."))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
+from effectagent.coding.sandbox.git import MOUNT
 from effectagent.coding.sandbox.policy import Policy, Reach
 from effectagent.coding.sandbox.survey import Survey, TooMuch
 
@@ -18,15 +19,18 @@ _CACHES = {
 }
 
 
-def arguments(policy: Policy, survey: Survey, temp: str, needed: Iterable[str]) -> list[str]:
+def arguments(
+    policy: Policy, survey: Survey, temp: str, own: str, needed: Iterable[str]
+) -> list[str]:
     """The options that confine one command.
 
     Args:
         temp: The folder that the command sees as /tmp.
+        own: The folder that it sees as `MOUNT`.
         needed: Paths that must stay visible, though the sandbox has its own /tmp and /run.
     """
     mounts: dict[str, list[str]] = {
-        "/dev": ["--dev", "/dev", "--ro-bind", "/dev/null", "/dev/tty"],
+        "/dev": ["--dev", "/dev", "--ro-bind", "/dev/null", "/dev/tty", "--ro-bind", own, MOUNT],
         "/proc": ["--proc", "/proc"],
         "/run": ["--tmpfs", "/run"],
         "/tmp": ["--bind", temp, "/tmp"],
@@ -43,10 +47,10 @@ def arguments(policy: Policy, survey: Survey, temp: str, needed: Iterable[str]) 
     for path, reach in sorted(survey.reach.items())[1:]:
         above = next(up for up in _ancestors(path) if up in mounts or up == "/")
         out_of_sight = above != "/" and mounts[above][1:] != [above, above]
-        if f"{path}/" in private or (out_of_sight and not reach and path != policy.workspace):
+        if f"{path}/" in private or (out_of_sight and not reach and path not in policy.places):
             continue
         if reach:
-            mounts[path] = ["--bind" if reach is Reach.WRITE else "--ro-bind", path, path]
+            mounts[path] = ["--bind" if reach is Reach.WRITE else "--ro-bind-try", path, path]
         elif path in survey.folders:
             mounts[path] = ["--tmpfs", path]
             sealed += ["--remount-ro", path]
@@ -65,11 +69,17 @@ def arguments(policy: Policy, survey: Survey, temp: str, needed: Iterable[str]) 
         words += ["--ro-bind", path, path]
     for path in sorted(mounts):
         words += mounts[path]
-    words += [*sealed, "--chdir", policy.workspace, "--setenv", "TMPDIR", "/tmp"]
+    return [*words, *sealed, "--chdir", policy.workspace]
+
+
+def environment(policy: Policy, survey: Survey, passed: Mapping[str, str]) -> list[str]:
+    """The options that set every variable of one command."""
+    own = {"TMPDIR": "/tmp", "GIT_CONFIG_SYSTEM": f"{MOUNT}/config"}
+    own["PATH"] = f"{MOUNT}:{passed.get('PATH', posixpath.defpath)}"
     for name, usual in _CACHES.items():
         if survey.at(posixpath.join(policy.home, usual)) is not Reach.WRITE:
-            words += ["--setenv", name, f"/tmp/{usual}"]
-    return words
+            own[name] = f"/tmp/{usual}"
+    return [word for pair in {**passed, **own}.items() for word in ("--setenv", *pair)]
 
 
 def _ancestors(path: str) -> Iterator[str]:

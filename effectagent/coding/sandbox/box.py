@@ -9,23 +9,31 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
-from effectagent.coding.sandbox.arguments import arguments
+from effectagent.backends.local import shell
+from effectagent.coding.sandbox.arguments import arguments, environment
+from effectagent.coding.sandbox.git import Git, enclosing
 from effectagent.coding.sandbox.policy import Policy, Reach
 from effectagent.coding.sandbox.survey import Survey, Surveyor
+from effectagent.coding.sandbox.toolchains import toolchains, variables
 from effectagent.coding.tools.paths import within
 
 _PROGRAMS = {"bwrap": "bubblewrap", "nsenter": "util-linux", "bash": "bash"}
-_KEEP = '"$@"; chmod -R u+rwx -- "$0"; rm -rf -- "$0"'
+_KEEP = '"$@"; exec 2>/dev/null; xargs -0r rmdir <"$0/reserved"; chmod -R u+rwx "$0"; rm -rf "$0"'
+_RUN_UNASKED = (".claude", ".opencode")  # Other agents run what they find in these.
+_WORDS = re.compile(r"[\w./~-]+").findall
 _CLOSING_SECONDS = 5
 _SURVEYORS = 16
 
@@ -53,11 +61,10 @@ class Launch:
     """One command, ready to start. `line` is the bash that runs it confined."""
 
     line: str
-    script: str
+    folder: Path
     surveyor: Surveyor
     survey: Survey
-    made_by_tools: set[str]
-    lasting: bool  # It is a background job.
+    reserved: set[str]  # The empty folders of ours that it needs.
 
 
 @frozen
@@ -66,6 +73,7 @@ class _Keeper:
     folder: str
     enter: list[str]  # The command that runs bubblewrap inside its namespaces.
     bash: str
+    git: Git | None
 
 
 @define
@@ -93,78 +101,126 @@ class Box:
             if keeper := self._keeper:
                 _stop(keeper.process)
 
-    def prepare(self, command: str, policy: Policy, lasting: bool = False) -> Launch:
-        keeper = self.open()
-        if len(self._surveyors) > _SURVEYORS:
-            self._surveyors.clear()
-        surveyor = self._surveyors.setdefault(policy, Surveyor(policy, keeper.folder))
-        survey = surveyor.survey()
-        named = (*os.get_exec_path(), "/etc/resolv.conf", policy.home, keeper.bash)
-        paths = {
-            form for path in named for form in (os.path.normpath(path), os.path.realpath(path))
-        }
-        needed = sorted(path for path in paths if os.path.exists(path))
-        options = arguments(policy, survey, f"{keeper.folder}/tmp", needed)
-        words = [*keeper.enter, *options, "--", keeper.bash, "-c", "--", command, "bash"]
-        # The line only names a file, since the whole would be too long for one argument.
-        descriptor, script = tempfile.mkstemp(dir=keeper.folder)
-        with open(descriptor, "wb") as file:
-            file.write(os.fsencode(f"exec {shlex.join(words)} </dev/null"))
-        launch = Launch(f". {shlex.quote(script)}", script, surveyor, survey, set(), lasting)
-        self._running[launch.line] = launch
+    def prepare(self, command: str, policy: Policy) -> Launch:
+        keeper, given, workspace = self.open(), shell.environment(), policy.workspace
+        settings = keeper.git.settings(workspace) if keeper.git else []
+        hooks = os.path.expanduser(dict(settings).get("core.hookspath", ""))
+        tools = _forms(hooks, *toolchains(policy.home, given))
+        policy = evolve(
+            policy,
+            toolchains=tuple(path for path in tools if _is_toolchain(path, policy)),
+            enclosing=tuple(enclosing(workspace, policy.home)),
+        )
+        with self._lock:
+            if len(self._surveyors) > _SURVEYORS:
+                self._surveyors.clear()
+            fresh = Surveyor(policy, keeper.folder, keeper.git)
+            surveyor = self._surveyors.setdefault(policy, fresh)
+            survey, folder = surveyor.survey(), Path(tempfile.mkdtemp(dir=keeper.folder))
+            reserved = set(_absent(command, policy, survey, self._reserved))
+            # The line only names a file, since the whole would be too long for one argument.
+            line = f". {shlex.quote(f'{folder}/start')}"
+            launch = self._running[line] = Launch(line, folder, surveyor, survey, reserved)
+            for path in reserved:
+                with suppress(OSError):
+                    os.mkdir(path)
+                survey.lock(path)
+            self._note_reserved(keeper.folder)
+            unseen = [within(workspace, path) for path in (*survey.hidden, *self._reserved)]
+        try:
+            if keeper.git:
+                keeper.git.furnish(folder, keeper.bash, settings, list(filter(None, unseen)))
+            needed = _forms(*os.get_exec_path(), "/etc/resolv.conf", policy.home, keeper.bash)
+            options = arguments(policy, survey, f"{keeper.folder}/tmp", str(folder), needed)
+            options += environment(policy, survey, variables(given, policy.rules))
+            words = [*keeper.enter, *options, "--", keeper.bash, "-c", "--", command, "bash"]
+            # With no environment, since a command can read that of bubblewrap in /proc.
+            (folder / "start").write_bytes(os.fsencode(f"exec -c {shlex.join(words)} </dev/null"))
+        except BaseException:
+            self.finish(launch)
+            raise
         return launch
 
-    def expect(self, path: str) -> None:
-        """A file tool, which the rules have judged, is writing this. It is no command's doing."""
-        for launch in list(self._running.values()):
-            launch.made_by_tools.add(path)
-
-    def finish(self, launch: Launch) -> list[tuple[str, str]]:
-        """Forget a command that has ended, after a last `sweep`."""
-        if self._running.pop(launch.line, None) is None:
-            return []
-        with suppress(OSError):
-            os.unlink(launch.script)
-        return self.sweep(launch)
+    @property
+    def running(self) -> list[Launch]:
+        return list(self._running.values())
 
     @property
-    def jobs(self) -> list[Launch]:
-        return [launch for launch in list(self._running.values()) if launch.lasting]
+    def _reserved(self) -> set[str]:
+        return {path for launch in self.running for path in launch.reserved}
 
-    def sweep(self, launch: Launch) -> list[tuple[str, str]]:
-        """Rename each protected path that the command made. Gives the old and new names.
+    def _note_reserved(self, folder: str | Path) -> None:
+        """So that the keeper removes them if we are killed."""
+        with suppress(OSError):
+            Path(folder, "reserved").write_bytes(os.fsencode("\0".join(self._reserved)))
 
-        A mount can only protect what exists, and making a stand-in would litter the workspace.
+    def finish(self, launch: Launch) -> list[str]:
+        """Forget a command that has ended, and give what has `appeared`."""
+        try:
+            return self.appeared(launch)
+        finally:
+            with self._lock:
+                if self._running.pop(launch.line, None):
+                    shutil.rmtree(launch.folder, ignore_errors=True)
+                    for path in launch.reserved - self._reserved:
+                        with suppress(OSError):  # The user has put something in it.
+                            os.rmdir(path)
+                    self._note_reserved(launch.folder.parent)
+
+    def appeared(self, launch: Launch) -> list[str]:
+        """The protected paths that are new since the last look at a running command.
+
+        No mount could hold them, and nothing tells whether the command or the user made them.
         """
-        with self._lock:  # A job may end while a step is sweeping for it.
-            return self._sweep(launch)
+        with self._lock:
+            if launch.line not in self._running:
+                return []
+            before, after, found = launch.survey, launch.surveyor.survey(), []
+            fresh = after.repositories - before.repositories  # `git init` writes its own config.
+            for path, link in after.locked.items():
+                known = before.locked.get(path) == link or path in self._reserved
+                if known or before.at(path) is not Reach.WRITE:
+                    continue
+                if path.endswith("/.git/commondir"):  # Git never makes one there, but obeys it.
+                    with suppress(OSError):
+                        os.unlink(path)
+                elif not any(within(repository, path) for repository in fresh):
+                    before.locked[path] = link
+                    found.append(path)
+            return sorted(found)
 
-    def _sweep(self, launch: Launch) -> list[tuple[str, str]]:
-        before, after = launch.survey, launch.surveyor.survey()
-        fresh = after.repositories - before.repositories  # `git init` writes its own config.
-        moved = []
-        for path in sorted({*before.locked, *after.locked}):
-            was = before.locked.get(path)
-            if (
-                was == after.locked.get(path)
-                or was == ""
-                or before.at(path) is not Reach.WRITE
-                or os.path.realpath(os.path.dirname(path)) != os.path.dirname(path)
-                or any(within(repository, path) for repository in fresh)
-                or any(within(path, made) for made in launch.made_by_tools)
-            ):
-                continue
-            if os.path.lexists(path) and not (
-                was and os.path.islink(path) and os.readlink(path) == was
-            ):
-                aside = f"{path}.blocked"
-                while os.path.lexists(aside):
-                    aside += "~"
-                os.rename(path, aside)
-                moved.append((path, aside))
-            if was and not os.path.lexists(path):
-                os.symlink(was, path)
-        return moved
+
+def _forms(*paths: str) -> list[str]:
+    """Those that exist, both as they are written and with their symlinks followed."""
+    found = [path for path in paths if os.path.isabs(path) and os.path.exists(path)]
+    return sorted({*map(os.path.normpath, found), *map(os.path.realpath, found)})
+
+
+def _is_toolchain(path: str, policy: Policy) -> bool:
+    """A folder that holds more than programs is none, even if it is on PATH."""
+    below = within(policy.home, path)
+    return below not in (None, ".", ".local") and not within(policy.workspace, path)
+
+
+def _absent(command: str, policy: Policy, survey: Survey, reserved: set[str]) -> Iterator[str]:
+    """The missing paths to protect, each with an empty folder, since a mount needs a path.
+
+    To do so for all would fill the workspace. So they are those that would be run unasked, and
+    those that the command names.
+    """
+    workspace = policy.workspace
+    always = [path for path in survey.guarded if os.path.basename(path) != "subagents"]
+    if os.listdir(workspace):  # Many tools start a project only in an empty folder.
+        always += [f"{workspace}/{name}" for name in _RUN_UNASKED]
+    words = (os.path.expanduser(word) for word in set(_WORDS(command)) if len(word) < 4096)
+    for path in (*always, *(os.path.join(workspace, word) for word in words)):
+        whole = path = os.path.realpath(path)
+        while not os.path.lexists(above := os.path.dirname(path)) or above in reserved:
+            path = above
+        if (path in reserved or not os.path.lexists(path)) and survey.at(above) is Reach.WRITE:
+            guarded = whole in always or path in survey.guarded
+            if guarded or policy.reach(path, folder=False) is Reach.READ:
+                yield path
 
 
 def _start(network: bool) -> _Keeper:
@@ -208,7 +264,8 @@ def _start(network: bool) -> _Keeper:
             ]
             tried = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True)
             if not tried.returncode:
-                return _Keeper(process, folder, enter, bash)
+                git = shutil.which("git")
+                return _Keeper(process, folder, enter, bash, Git(git) if git else None)
             said = tried.stderr
         reason = said.decode(errors="replace").strip().rpartition("\n")[2]
         raise Unavailable(

@@ -7,14 +7,14 @@ import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import anyio
 import anyio.to_thread
 from attrs import evolve, frozen
 
 from effectagent.coding.sandbox.box import Box, Launch, Unavailable
-from effectagent.coding.sandbox.policy import Policy, Reach
+from effectagent.coding.sandbox.policy import Policy
 from effectagent.coding.sandbox.survey import TooMuch
 from effectagent.domain import (
     Continue,
@@ -27,7 +27,6 @@ from effectagent.domain import (
     ToolError,
     Warned,
 )
-from effectagent.features.jobs.services import Watcher
 from effectagent.kernel import (
     Do,
     Effect,
@@ -44,16 +43,14 @@ from effectagent.kernel import (
     service,
     succeed,
 )
-from effectagent.kernel.effects import T
-from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.hooks import guard
 from effectagent.services import Events, Files, Loop, Shell, ToolContext, ToolOutput, Tools
 from effectagent.services.system import Confinement, Exit
 
+T = TypeVar("T")
+
 _REFUSED = re.compile(r"(?i)read-only file system|\bEROFS\b|resource busy|\bEBUSY\b")
 _DENIED = re.compile(r"(?i)permission denied|not permitted|\bEACCES\b|\bEPERM\b|no new privileges")
-# A hidden file looks like a device, which git refuses in these words.
-_MASKED = re.compile(r"can only add regular files|unsupported file type")
 _OFFLINE = re.compile(
     r"(?i)network is unreachable|name resolution|not resolve|service not known|dns error"
     r"|connection ?refused|(failed to|couldn't|could not) connect|ENETUNREACH|EAI_AGAIN|ENOTFOUND"
@@ -64,8 +61,10 @@ def sandbox(*, network: bool = False) -> Layer:
     """Run every shell command under bubblewrap, confined by the agent's permission rules.
 
     A command can write only to the workspace, a private /tmp, and what an `edit` rule allows. It
-    cannot see what `read` denies or guards. In return, `bash` needs no approval by default. MCP
-    servers and your own Python tools stay outside. Without bubblewrap, the run fails.
+    cannot see what `read` denies or guards. Of your home folder and your environment it sees only
+    what toolchains need, and what a rule such as `allow("env:DATABASE_URL")` names. In return,
+    `bash` needs no approval by default. MCP servers and your own Python tools stay outside. Without
+    bubblewrap, the run fails.
 
     Args:
         network: Let commands use this machine's network. Otherwise they share a loopback network
@@ -89,7 +88,6 @@ def sandbox(*, network: bool = False) -> Layer:
         provide(Confinement).value(_Confining()),
         _checking,
         _naming_the_caller,
-        _expecting,
         # Next to the shell, so that whatever another layer adds to a command is confined too.
         guard(Shell.run, _running),
     )
@@ -138,21 +136,21 @@ def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunErro
             yield from blocking(box.open)
         except (Unavailable, OSError) as error:
             yield from fail(RunError(str(error), session=session))
-    for launch in box.jobs:  # This step must not obey a file that a job has slipped in.
-        yield from _warning(partial(box.sweep, launch))
+    for launch in box.running:  # A background job may run for days.
+        yield from _warning(partial(box.appeared, launch))
     return (yield from inner.step(session))
 
 
 @effect
-def _warning(sweep: Callable[[], list[tuple[str, str]]]) -> Do[None]:
-    """Tell the user what was renamed, where no command's result can."""
-    moved = yield from catch(ToolError)(_carefully(sweep))
-    for path, aside in () if isinstance(moved, ToolError) else moved:
-        problem = (
-            f"{path} appeared while a sandboxed command ran, so it was renamed to {aside}. If you "
-            "made it, stop the background commands, and then rename it back"
-        )
+def _warning(look: Callable[[], list[str]]) -> Do[list[str]]:
+    """Tell the user of the protected paths that have appeared."""
+    found = yield from catch(ToolError)(_carefully(look))
+    if isinstance(found, ToolError):
+        return []
+    for path in found:
+        problem = f"{path} appeared while a sandboxed command ran. Unless you made it, check it"
         yield from service(Events).emit(Warned(Source(), problem))
+    return found
 
 
 @around(Tools.run)
@@ -161,14 +159,6 @@ def _naming_the_caller(
 ) -> Effect[ToolOutput, ToolError | RunError]:
     caller = provide(Caller).value(_Ruled(context.view.profile.rules))
     return locally(inner.run(call, context), caller)
-
-
-@around(Files.write)
-def _expecting(
-    inner: Files, path: str, data: bytes, replacing: bytes | None = None
-) -> Do[bool, ToolError]:
-    (yield from service(Boxes).box()).expect(path)
-    return (yield from inner.write(path, data, replacing))
 
 
 def _running(inner: Shell, command: str, timeout: float) -> Effect[Exit, ToolError]:
@@ -186,24 +176,16 @@ def confined(command: str, run: Callable[[str], Effect[Exit, ToolError]]) -> Do[
     @effect
     def use(launch: Launch) -> Do[Exit, ToolError]:
         ended = yield from run(_Confined(launch.line))
-        moved = yield from _carefully(lambda: box.finish(launch))
-        notes = [
-            f"[The sandbox lets no command make {path}, so it was renamed to {aside}.]"
-            for path, aside in moved
-        ]
+        appeared = yield from release(launch)
+        notes = [f"[No command may make {path}, so the user was told of it.]" for path in appeared]
         notes += _likely_cause(command, ended, launch, box.network)
-        if not notes:
-            return ended
         output = "\n".join(filter(None, (ended.output.rstrip("\n"), *notes)))
-        return evolve(
-            ended, output=output, status=1 if moved and ended.status == 0 else ended.status
-        )
+        return evolve(ended, output=output) if notes else ended
 
-    def release(launch: Launch) -> Effect[object]:
+    def release(launch: Launch) -> Effect[list[str]]:
         return _warning(partial(box.finish, launch))
 
-    lasting = (yield from HANDLERS).provider(Watcher) is not None
-    prepare = _carefully(lambda: box.prepare(command, policy, lasting))
+    prepare = _carefully(lambda: box.prepare(command, policy))
     return (yield from bracket(prepare, use, release))
 
 
@@ -221,18 +203,20 @@ def _carefully(work: Callable[[], T]) -> Effect[T, ToolError]:
 def _likely_cause(command: str, ended: Exit, launch: Launch, network: bool) -> list[str]:
     """A pipe or a later command may hide the status, so a refusal in the output is enough."""
     failed, output, limits = ended.status != 0, ended.output, []
-    hidden = (path for path, reach in launch.survey.reach.items() if reach is Reach.HIDDEN)
-    names = [name for path in hidden if len(name := posixpath.basename(path)) > 2]
+    survey = launch.survey
+    names = ["~", "$HOME", *(n for path in survey.hidden if len(n := posixpath.basename(path)) > 2)]
     named = any(re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", command) for name in names)
     denied = bool(_DENIED.search(output))
-    if _REFUSED.search(output) or (failed and denied):
+    reserved = any(f"{posixpath.basename(path)}: Is a dir" in output for path in survey.locked)
+    if _REFUSED.search(output) or reserved or (failed and denied):
         limits.append("only the workspace and /tmp are writable, and some files are protected")
-    if (
-        _MASKED.search(output)
-        or (failed and denied)
-        or (named and (failed or denied or "No such file" in output))
-    ):
-        limits.append("secrets, and what the rules forbid reading, are hidden")
+    if (failed and denied) or (named and (failed or denied or "No such file" in output)):
+        limits.append("secrets, the home folder and what the rules forbid reading are hidden")
+    if survey.withheld and "not a git repository" in output.lower():
+        limits.append(
+            f"the git repository is hidden, since it holds copies of {survey.withheld}, which is. "
+            "The user can allow reading that file, or run git outside"
+        )
     if not network and (_OFFLINE.search(output) or (failed and "://" in command)):
         limits.append("there is no network, apart from servers that were started in it")
     if not limits:

@@ -10,62 +10,15 @@ from functools import cached_property
 
 from attrs import evolve, frozen
 
+from effectagent.coding.tools.guarded import KEYS, is_guarded
 from effectagent.coding.tools.paths import accesses, within
 from effectagent.core.run.permissions import choices, matches, verdict
 from effectagent.domain import Rule
 from effectagent.services.system import Location
 
-# Whoever can write one of these can have code run, or rules lifted, outside the sandbox.
-AGENT_FILES = (
-    ".agents",
-    ".claude",
-    ".github/agents",
-    ".mcp.json",
-    ".opencode",
-    "AGENTS.md",
-    "CLAUDE.local.md",
-    "CLAUDE.md",
-    "opencode.json",
-    "opencode.jsonc",
-    "subagents",
-)
-GIT_FILES = ("commondir", "config", "config.worktree", "hooks")
-KEYS = (
-    ".aws",
-    ".azure",
-    ".bash_history",
-    ".cache/huggingface/token",
-    ".cargo/credentials",
-    ".cargo/credentials.toml",
-    ".claude.json",
-    ".claude/.credentials.json",
-    ".codex/auth.json",
-    ".config/chromium",
-    ".config/gcloud",
-    ".config/gh",
-    ".config/git/credentials",
-    ".config/google-chrome",
-    ".docker/config.json",
-    ".env",
-    ".gem/credentials",
-    ".git-credentials",
-    ".gnupg",
-    ".kube",
-    ".local/share/keyrings",
-    ".local/share/opencode/auth.json",
-    ".mozilla",
-    ".netrc",
-    ".npmrc",
-    ".password-store",
-    ".pgpass",
-    ".pypirc",
-    ".ssh",
-    ".terraform.d/credentials.tfrc.json",
-    ".vault-token",
-    ".zsh_history",
-)
 _ON_PATHS = ("read", "edit", "write", "secret", "outside")
-_WILD = re.compile(r"[*?{]")
+_WILD = re.compile(r"[*?{[]")
+_GIT = re.compile(r"(^|/)\.git(?=/|$)")
 
 
 class Reach(IntEnum):
@@ -79,27 +32,41 @@ class Policy:
     rules: tuple[tuple[Rule, ...], ...]
     workspace: str
     home: str
+    toolchains: tuple[str, ...] = ()  # These stay visible, though they lie in the home folder.
+    enclosing: tuple[str, ...] = ()  # So do the repositories that the workspace is a part of.
 
     def reach(self, path: str, *, folder: bool) -> Reach:
         """A running command cannot ask, so whatever a rule would ask about is out of its reach."""
         at = Location(path, path, "folder" if folder else "file", self.workspace, self.home)
+        unwritable = Reach.READ
         for access in accesses("read", at):
             action = verdict(self.rules, access)
-            if access.guard == "outside" and action == "ask":  # That is where the toolchains are.
-                continue
-            if action != "allow" and not (folder and access.guard == "secret"):  # A virtualenv.
+            if access.guard == "outside" and action == "ask":
+                unwritable = Reach.HIDDEN if self._is_private(path) else Reach.READ
+            elif action != "allow" and not (folder and access.guard == "secret"):  # A virtualenv.
                 return Reach.HIDDEN
-        inside = within(self.workspace, path) is not None
+        inside = within(self.workspace, path)
+        if is_guarded(_GIT.sub("", inside or path)):  # Git itself must write most of its folder.
+            return unwritable
         for access in accesses("write", at):
-            free = inside or access.guard == "secret"
+            free = inside or access.guard not in ("", "outside")
             if verdict(self.rules, evolve(access, default="allow") if free else access) != "allow":
-                return Reach.READ
+                return unwritable
         return Reach.WRITE
 
+    def _is_private(self, path: str) -> bool:
+        shown = any(within(each, path) for each in (*self.toolchains, *self.enclosing))
+        return self.home != "/" and within(self.home, path) is not None and not shown
+
     def roots(self) -> list[str]:
-        """The workspace, and where each rule that names a path outside it starts."""
-        starts = {self.workspace, *(start for _, start in self._starts(self._on_paths))}
-        return sorted(starts)
+        """The workspace, its repositories, and where each rule that names a path outside starts."""
+        starts = (start for _, start in self._starts(self._on_paths))
+        return sorted({self.workspace, *self.enclosing, *starts})
+
+    @cached_property
+    def places(self) -> frozenset[str]:
+        """The paths that may differ from their folder, whatever the rules say."""
+        return frozenset((self.workspace, self.home, *self.toolchains, *self.enclosing))
 
     def keys(self) -> list[str]:
         """The keys in the home folder, but for those that the caller names in an `allow` rule."""
@@ -117,7 +84,7 @@ class Policy:
         found = set()
         for rule in self._on_paths:
             for pattern in _spellings(rule):
-                runs = [run for run in re.split(r"[*?/]", pattern) if run.strip(".~")]
+                runs = [run for run in re.split(r"\[.*\]|[*?/\\]", pattern) if run.strip(".~")]
                 found.add(max(runs, key=len, default="").lower())
         return tuple(found)
 

@@ -7,6 +7,7 @@ A folder that has not changed since the last command is not listed or judged aga
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,7 +17,9 @@ from attrs import Factory, define, frozen
 
 from effectagent.backends.local.config import config_folder
 from effectagent.backends.stores.held import CHECKPOINTS, HELD, is_held
-from effectagent.coding.sandbox.policy import AGENT_FILES, GIT_FILES, Policy, Reach
+from effectagent.coding.sandbox.git import Git, storage
+from effectagent.coding.sandbox.policy import Policy, Reach
+from effectagent.coding.tools.guarded import GIT_FILES, GUARDED, guarded_places
 from effectagent.coding.tools.paths import within
 
 MAX_FOLDERS = 200_000
@@ -34,8 +37,14 @@ class TooMuch(Exception):
 class Survey:
     reach: dict[str, Reach] = Factory(lambda: {"/": Reach.READ})  # Each holds for all below it.
     folders: set[str] = Factory(lambda: {"/"})  # Those of `reach` that are folders.
-    locked: dict[str, str] = Factory(dict)  # What no command may make, and where it links to.
+    locked: dict[str, str] = Factory(dict)  # What no command may change, and where it links to.
     repositories: set[str] = Factory(set)
+    guarded: list[str] = Factory(list)  # As `guarded_places` gives them.
+    withheld: str = ""  # A hidden file that git has copies of, so that its repository is hidden.
+
+    @property
+    def hidden(self) -> list[str]:
+        return [path for path, reach in self.reach.items() if reach is Reach.HIDDEN]
 
     def at(self, path: str) -> Reach:
         while path not in self.reach:
@@ -82,13 +91,17 @@ class _Listing:
 class Surveyor:
     policy: Policy
     private: str  # The sandbox's own folder.
+    git: Git | None
     _listings: dict[str, _Listing] = Factory(dict)
 
     def survey(self) -> Survey:
-        found, policy = Survey(), self.policy
-        roots = sorted({os.path.realpath(root) for root in policy.roots()})
-        if policy.reach(policy.home, folder=True) is Reach.HIDDEN and policy.home != "/":
+        found, policy = Survey(guarded=guarded_places(self.policy.workspace)), self.policy
+        if policy.home != "/" and policy.reach(policy.home, folder=True) is Reach.HIDDEN:
             found.narrow(policy.home, Reach.HIDDEN)
+        for path in sorted(policy.toolchains):
+            if not found.at(path) and policy.reach(path, folder=True):
+                found.put(path, Reach.READ)
+        roots = sorted({os.path.realpath(root) for root in policy.roots()})
         links: list[tuple[str, Reach]] = []
         for root in roots:
             if os.path.exists(root) and not any(up != root and within(up, root) for up in roots):
@@ -97,10 +110,16 @@ class Surveyor:
             found.narrow(link, reach)
             if reach is Reach.READ:
                 found.lock(link)
-        for path in self._configuration(found.repositories):
+        for path in (*found.guarded, *self._configuration(found.repositories)):
             found.lock(path)
         for path in (*policy.keys(), *_ours(), *_sockets(), self.private):
             found.narrow(path, Reach.HIDDEN)
+        # Git would show such a file from its history, and would commit it as deleted.
+        for git in sorted(path for path in found.repositories if path.endswith("/.git")):
+            tracked = self.git.tracked(os.path.dirname(git), found.hidden) if self.git else ()
+            if secret := next((path for path in tracked if not found.at(path)), None):
+                found.withheld = secret
+                found.narrow(storage(git), Reach.HIDDEN)
         return found
 
     def _walk(self, root: str, found: Survey, links: list[tuple[str, Reach]]) -> None:
@@ -111,7 +130,8 @@ class Surveyor:
         waiting, visited = [(root, reach)], 0
         while waiting:
             folder, above = waiting.pop()
-            if above is Reach.HIDDEN and not self.policy.has_exceptions:
+            wanted = above or self.policy.has_exceptions or within(folder, self.policy.workspace)
+            if not wanted:
                 continue
             if (visited := visited + 1) > MAX_FOLDERS:
                 raise TooMuch(f"{root} holds over {MAX_FOLDERS:,} folders")
@@ -120,7 +140,7 @@ class Surveyor:
                     if reach < above:
                         links.append((path, reach))
                     continue
-                if reach is not above or path == self.policy.workspace:
+                if reach is not above or path in self.policy.places:
                     found.put(path, reach)
                     if reach is Reach.READ:
                         found.locked[path] = ""
@@ -149,17 +169,17 @@ class Surveyor:
     def _judge(self, folder: str, above: Reach) -> Iterator[tuple[str, str, Reach]]:
         policy = self.policy
         foreign = not {*folder.split("/")}.isdisjoint(_PACKAGES)
-        hints = policy.hints if foreign else (*policy.hints, ".env")
+        hints = policy.hints if foreign else (*policy.hints, ".env", *GUARDED)
         if not hints:
             return
+        is_hinted = re.compile("|".join(map(re.escape, hints))).search
         with os.scandir(folder) as entries:
             for entry in entries:
-                path, lower = entry.path, entry.path.lower()
-                if path in _KERNEL:
+                if (path := entry.path) in _KERNEL:
                     continue
                 kind = "link" if entry.is_symlink() else "folder" if entry.is_dir() else "file"
                 reach = above
-                if any(hint in lower for hint in hints) or path == policy.workspace:
+                if is_hinted(path.lower()) or path in policy.places:
                     reach = policy.reach(path, folder=os.path.isdir(path))
                 if entry.name == ".git" and not foreign:
                     kind, reach = "git", above if kind == "link" else reach
@@ -167,15 +187,8 @@ class Surveyor:
                     yield path, kind, reach
 
     def _configuration(self, repositories: set[str]) -> Iterator[str]:
-        """What configures an agent or git, or is a program that we run outside the sandbox."""
+        """What configures git, or is a program that we run outside the sandbox."""
         policy = self.policy
-        yield str(config_folder())
-        folder = policy.workspace
-        while folder != "/":
-            yield from (os.path.join(folder, name) for name in AGENT_FILES)
-            folder = os.path.dirname(folder)
-        yield os.path.join(policy.home, ".claude")
-        yield os.path.join(policy.home, ".gitconfig")
         for folder in os.get_exec_path():
             yield from (os.path.join(policy.workspace, folder, name) for name in _RUN_OUTSIDE)
         for repository in repositories:

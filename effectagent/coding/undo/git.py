@@ -112,7 +112,7 @@ class Git:
             **(env or {}),
         }
         settings = [word for pair in _SETTINGS.items() for word in ("-c", "=".join(pair))]
-        return self._spawn([*settings, *words], tree or "/", own)
+        return _spawn([self.program, *settings, *words], tree or "/", own, self._held)
 
     def run(
         self,
@@ -123,27 +123,31 @@ class Git:
     ) -> bytes:
         return finished(self.start(*words, tree=tree, env=env), feed)
 
-    def ask_theirs(self, workspace: str, *words: str) -> bytes:
-        """A question that changes nothing, to the user's repository. No answer if there is none."""
-        with suppress(GitFailed):
-            quiet = ["-c", "core.fsmonitor=false", "--no-optional-locks"]
-            # A sandboxed command may have written that config, so it must not get to run anything.
-            offline = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
-            return finished(self._spawn([*quiet, *words], workspace, offline))
-        return b""
 
-    def _spawn(self, words: list[str], cwd: str, own: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-        return subprocess.Popen(
-            [self.program, *words],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            cwd=cwd,
-            env={**env, **own},
-            pass_fds=self._held,
-            start_new_session=True,  # Ctrl-C is when a checkpoint matters most.
-        )
+def ask_theirs(program: str, workspace: str, *words: str) -> bytes:
+    """A question that changes nothing, to the user's repository. No answer if there is none."""
+    with suppress(GitFailed):
+        quiet = [program, "-c", "core.fsmonitor=false", "--no-optional-locks"]
+        # A sandboxed command may have written that config, so it must not get to run anything.
+        offline = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
+        return finished(_spawn([*quiet, *words], workspace, offline))
+    return b""
+
+
+def _spawn(
+    words: list[str], cwd: str, own: Mapping[str, str], held: tuple[int, ...] = ()
+) -> subprocess.Popen[bytes]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    return subprocess.Popen(
+        words,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=cwd,
+        env={**env, **own},
+        pass_fds=held,
+        start_new_session=True,  # Ctrl-C is when a checkpoint matters most.
+    )
 
 
 def finished(process: subprocess.Popen[bytes], feed: bytes = b"", *, fine: int = 0) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from attrs import frozen
 
-from effectagent.coding.undo.git import Git, finished, joined, parted
+from effectagent.coding.undo.git import Git, ask_theirs, finished, joined, parted
 
 
 def with_folders(paths: Iterable[str]) -> set[str]:
@@ -32,7 +32,7 @@ class Ignoring:
     @classmethod
     def of(cls, git: Git, workspace: str) -> Ignoring:
         def asked(*words: str) -> str:
-            return os.fsdecode(git.ask_theirs(workspace, *words)).removesuffix("\n")
+            return os.fsdecode(ask_theirs(git.program, workspace, *words)).removesuffix("\n")
 
         (own := git.folder / "info/exclude").unlink(missing_ok=True)
         users = asked("config", "--path", "core.excludesFile")
@@ -47,7 +47,7 @@ class Ignoring:
         if below != "." and cls(git, top, "./", options, set()).ignored([below]):
             own.unlink(missing_ok=True)  # That repository has nothing to do with the workspace.
             return alone
-        listed = git.ask_theirs(workspace, "ls-files", "-z", "-ci", "--exclude-standard")
+        listed = ask_theirs(git.program, workspace, "ls-files", "-z", "-ci", "--exclude-standard")
         return cls(git, top, f"./{below}/", options, with_folders(parted(listed)))
 
     def ignored(self, paths: Iterable[str]) -> set[str]:

@@ -1,0 +1,132 @@
+"""Everyday git in the sandbox. It works whole, or is refused before it changes anything."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from attrs import frozen
+
+from effectagent.coding.tools.paths import within
+from effectagent.coding.undo.git import ask_theirs, parted
+
+MOUNT = "/dev/sandbox"  # No rule replaces /dev, so a mount point can always be made there.
+# The rest of the user's settings may hold tokens, or call for keys and programs that are hidden.
+_SETTINGS = re.compile(
+    r"user\.(name|email)|core\.(autocrlf|eol|hookspath|excludesfile)|init\.defaultbranch"
+    r"|merge\.(ff|conflictstyle)|(pull|rebase|safe|filter)\..*"
+)
+# Git goes on when it cannot write a file, so this stands before it on PATH. It is no guard.
+_FRONT = r"""
+all=("$@") start=() words=() revs=() paths=()
+while [[ $1 == -* ]]; do [[ $1 == -[cC] ]] && start+=("$1") && shift; start+=("$1"); shift; done
+case $1 in
+  checkout|switch|restore|reset|stash|merge|pull|rebase|cherry-pick|revert) ;;
+  *) exec "$git" "${all[@]}" ;;
+esac
+ask() { "$git" "${start[@]}" "$@" 2>/dev/null </dev/null; }
+commit() { ask rev-parse -q --verify "$1^{commit}"; }
+differing() { ask diff -z --name-only --no-renames --no-relative "$@" -- "${paths[@]}"; }
+for word in "${@:2}"; do
+  [[ $word == - ]] && word='@{-1}'
+  [[ $word == -* ]] && continue
+  words+=("$word")
+  if rev=$(commit "$word" || commit "origin/$word"); then revs+=("$rev")
+  elif [[ $(ask ls-files -co -- "$word") ]]; then paths+=("$word"); fi
+done
+rewritten() {
+  case "$* " in
+    stash\ list*|stash\ show*|stash\ drop*|stash\ clear*|*\ --abort\ *) ;;
+    stash\ pop*|stash\ apply*) differing "${revs:-stash}^" "${revs:-stash}" ;;
+    stash*) differing HEAD
+      [[ "$* " =~ \ (-[a-z]*u|--include-untracked) ]] &&
+        ask ls-files -zo --exclude-standard --full-name -- "${paths[@]:-:/}" ;;
+    cherry-pick*|revert*) for rev in "${revs[@]}"; do differing "$rev^" "$rev"; done ;;
+    rebase*) ask log -z --format= --name-only --no-renames "HEAD...${revs:-@{u\}}" ;;
+    merge*) differing "HEAD...${revs:-@{u\}}" ;;
+    pull*) ask fetch -q "${words[@]}"; differing HEAD...FETCH_HEAD ;;
+    *\ --hard\ *|*\ -f\ *|*\ --force\ *) differing "${revs:-HEAD}" ;;
+    reset*|restore\ --staged*) ;;
+    *) if [[ $paths ]]; then differing "${revs[@]:0:1}"; else differing HEAD "${revs:-HEAD}"; fi ;;
+  esac
+}
+top=$(ask rev-parse --show-toplevel)
+while IFS= read -rd '' name; do
+  path=$top/$name
+  until [[ -e $path || -L $path || ! $path ]]; do path=${path%/*}; done
+  if [[ ! -w $path && $(find "$path" -maxdepth 0 ! -type l -perm -u+w) ]]; then
+    echo "Nothing was changed: git $1 would have to change $name, which the sandbox protects." >&2
+    exit 1
+  fi
+done < <(rewritten "$@")
+exec "$git" "${all[@]}"
+"""
+
+
+@frozen
+class Git:
+    """Asks the user's repositories from outside the sandbox, and lets none of them run anything."""
+
+    program: str
+
+    def settings(self, workspace: str) -> list[tuple[str, str]]:
+        listed = ask_theirs(self.program, workspace, "config", "--global", "--includes", "-zl")
+        pairs = ((row if "\n" in row else f"{row}\ntrue").split("\n", 1) for row in parted(listed))
+        return [(key, value) for key, value in pairs if _SETTINGS.fullmatch(key)]
+
+    def tracked(self, top: str, paths: Collection[str]) -> list[str]:
+        """The files at or below `paths` that the repository in `top` has copies of."""
+        if not (names := [name for path in paths if (name := within(top, path))]):
+            return []
+        words = ("-c", "safe.directory=*", "--literal-pathspecs", "ls-files", "-z", "--", *names)
+        return [f"{top}/{name}" for name in parted(ask_theirs(self.program, top, *words))]
+
+    def furnish(
+        self, folder: Path, bash: str, settings: list[tuple[str, str]], ignored: list[str]
+    ) -> None:
+        """Fill the folder that a command sees as `MOUNT`."""
+        (folder / "git").write_text(f"#!{bash}\ngit={shlex.quote(self.program)}{_FRONT}")
+        (folder / "git").chmod(0o700)
+        usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
+        ignores = "".join("/" + re.sub(r"([^\w/])", r"\\\1", name) + "\n" for name in ignored)
+        with suppress(OSError):
+            theirs = Path(os.path.expanduser(dict(settings).get("core.excludesfile", usual)))
+            ignores += os.fsdecode(theirs.read_bytes())
+        (folder / "ignore").write_bytes(os.fsencode(ignores))
+        own = [("include.path", "/etc/gitconfig"), *settings]
+        own.append(("core.excludesfile", f"{MOUNT}/ignore"))
+        (folder / "config").write_bytes(os.fsencode("".join(_setting(*pair) for pair in own)))
+
+
+def _setting(key: str, value: str) -> str:
+    def quoted(text: str) -> str:
+        return '"' + re.sub(r'(["\\])', r"\\\1", text).replace("\n", r"\n") + '"'
+
+    section, *inner, name = key.split(".")
+    return f"[{section}{f' {quoted(chr(46).join(inner))}' * bool(inner)}] {name}={quoted(value)}\n"
+
+
+def storage(git: str) -> str:
+    """The folder with the objects of a `.git`, which may be a file that says where they are."""
+    if os.path.isfile(git):
+        named = Path(git).read_text(errors="replace").removeprefix("gitdir: ").strip("\n\0")
+        git = os.path.realpath(os.path.join(os.path.dirname(git), named))
+    return os.path.dirname(os.path.dirname(git)) if git.split("/")[-2] == "worktrees" else git
+
+
+def enclosing(workspace: str, home: str) -> Iterator[str]:
+    """The repositories that the workspace is a part of: those above it, and a worktree's own."""
+    for folder in (Path(workspace), *Path(workspace).parents):
+        if within(str(folder), home):
+            return
+        if (git := folder / ".git").exists():
+            yield str(folder)
+        # A command may have written a `.git` that leads anywhere, so that place must lead back.
+        for link in Path(kept := storage(str(git))).glob("worktrees/*/gitdir"):
+            theirs = link.is_file() and not within(workspace, os.path.realpath(link))
+            if theirs and link.read_bytes().strip() == bytes(git):
+                yield kept
