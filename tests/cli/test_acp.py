@@ -310,3 +310,29 @@ async def test_the_command_serves_on_stdio_with_the_editors_mcp_server(work):
             assert await editor.say("Go.") == "end_turn"
     assert (editor.text(), process.returncode) == ("It is hot.", 0)
     assert model.requests[-1].messages[-1].text == "Hot."
+
+
+async def test_modes_and_the_model_are_chosen_and_our_commands_are_not_sent(connect, work):
+    write = call("write", path="a", content="rye\n")
+    async with connect(write, "Planned.", write, "Written.") as editor:
+        link, here = editor.link, {"session_id": editor.session}
+        names = {each.name for each in await editor.commands}
+        assert {"undo", "diff", "plan", "cost"} <= names and "exit" not in names
+        await link.set_session_mode(mode_id="plan", **here)
+        await editor.say("Go.")
+        assert not (work / "a").exists()
+        await link.set_config_option(config_id="mode", value="acceptEdits", **here)
+        chosen = await link.set_config_option(config_id="model", value="ollama/big", **here)
+        assert [each.current_value for each in chosen.config_options] == [
+            "acceptEdits",
+            "ollama/big",
+        ]
+        for what, value in (("model", "nope"), ("mode", "nope"), ("nope", "x")):
+            with pytest.raises(RequestError):
+                await link.set_config_option(config_id=what, value=value, **here)
+        await editor.say("Go."), await editor.say("/diff")
+        assert (work / "a").exists() and "```diff" in editor.text() and not editor.questions
+        await editor.say("/undo"), await editor.say("/plan")
+        assert not (work / "a").exists()
+        assert editor.of("current_mode_update")[-1].current_mode_id == "plan"
+    assert [each.model for each in editor.requests] == ["ollama/test"] * 2 + ["ollama/big"] * 2

@@ -1,15 +1,11 @@
-import os
-import pty
 import re
-import select
 import signal
 import subprocess
 import threading
 
 import pytest
-from attrs import evolve
 
-from effectagent.domain import AssistantMessage, ModelError
+from effectagent.domain import ModelError
 from tests.standins.chat import ChatServer
 from tests.standins.server import SILENCE, call, in_turn
 
@@ -71,73 +67,3 @@ def test_a_signal_ends_a_chat_in_a_pipe(cli, text, number):
             process.send_signal(number)
             assert process.wait(60) == 130 and "Traceback" not in process.stderr.read()
     assert len(server.requests) == bool(text)
-
-
-def test_always_answers_the_subagents_that_were_already_asking(cli):
-    both = threading.Barrier(2, timeout=60)
-    tasks = [evolve(call("task", prompt="Echo.").calls[0], id=id) for id in "ab"]
-
-    def decide(seen):
-        if len(seen.messages) > 1:
-            return "Done."
-        if seen.messages[0].text == "Go.":
-            return AssistantMessage("", tuple(tasks))
-        both.wait()
-        return call("bash", command="echo x >> log")
-
-    with ChatServer(decide) as server:
-        terminal, theirs = pty.openpty()
-        environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-        line = cli.line("run", "Go.", "--dir", cli.dir, server=server)
-        process, screen = subprocess.Popen(line, env=environment, **streams), b""
-        try:
-            while b"[o]nce" not in screen:
-                assert select.select([terminal], [], [], 60)[0], screen
-                screen += os.read(terminal, 1024)
-            os.write(terminal, b"a\r")
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
-            os.close(terminal), os.close(theirs)
-    assert (cli.dir / "log").read_text() == "x\nx\n"
-
-
-def test_chat_on_a_terminal_asks_streams_and_survives_ctrl_c(cli):
-    hanging = threading.Event()
-    replies = in_turn(call("write", path="a", content="x"), "Written.", SILENCE, "Still here.")
-
-    def decide(seen):
-        if seen.messages[-1].text == "Hang":
-            hanging.set()
-        return replies(seen)
-
-    def expect(text):
-        screen = b""
-        while text.encode() not in screen:
-            assert select.select([terminal], [], [], 60)[0], screen
-            screen += os.read(terminal, 1)
-        return screen.decode()
-
-    with ChatServer(decide) as server:
-        line = cli.line("chat", "--dir", cli.dir, server=server)
-        terminal, theirs = pty.openpty()
-        environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-        process = subprocess.Popen(line, env=environment, **streams)
-        try:
-            expect("you>"), os.write(terminal, b"Write it\r")
-            assert "context" in expect("wants to: write a")
-            expect("[o]nce"), os.write(terminal, b"o\r")
-            assert "Written." not in expect("Written.")[:-8] + expect("you>")
-            os.write(terminal, b"Hang\r")
-            assert hanging.wait(60)
-            process.send_signal(signal.SIGINT)
-            expect("stopped"), expect("you>"), os.write(terminal, b"Hello\r")
-            expect("Still here."), expect("you>"), os.write(terminal, b"\x04")
-            expect("session ")
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
-            os.close(terminal), os.close(theirs)
-    assert (cli.dir / "a").read_text() == "x"

@@ -1,23 +1,21 @@
-"""What a person sees and types. All but the first test run in this process."""
+"""What a person sees and types, tested in this process."""
 
 import io
 import json
 import os
-import pty
-import select
+import re
 import stat
-import subprocess
 import sys
-import threading
 
 import pytest
+from attrs import evolve
 from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
 from effectagent import Agent, allow, ask, run_sync
 from effectagent.backends.local.config import config_folder
 from effectagent.backends.local.findings import Findings
-from effectagent.coding.cli import asking, changes, keyboard, piped
+from effectagent.coding.cli import asking, changes, piped, screen
 from effectagent.coding.cli.app import invoke
 from effectagent.coding.cli.display import Display, describe
 from effectagent.coding.cli.markdown import Blocks, render
@@ -30,47 +28,7 @@ from effectagent.services import Approval, Exit
 from effectagent.testing import MemoryFiles, ScriptedModel, ScriptedShell, call, doubles
 from tests.standins import server as standin
 from tests.standins.chat import ChatServer
-
-
-def test_keys_typed_before_a_question_are_a_message_and_no_answer(cli):
-    (cli.dir / "keep.txt").touch()
-    thinking, typed = threading.Event(), threading.Event()
-
-    def decide(seen):
-        if len(seen.messages) > 1:
-            return f"Heard {seen.messages[-1].text}"
-        thinking.set()
-        typed.wait(60)
-        return standin.call("bash", command="rm keep.txt")
-
-    def expect(text):
-        screen = b""
-        while text.encode() not in screen:
-            assert select.select([terminal], [], [], 60)[0], screen
-            screen += os.read(terminal, 1)
-
-    with ChatServer(decide) as server:
-        terminal, theirs = pty.openpty()
-        environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-        line = cli.line("chat", "--dir", cli.dir, server=server)
-        process = subprocess.Popen(line, env=environment, **streams)
-        try:
-            # The first prompt reads `once` ahead, and the terminal itself holds the rest.
-            expect("you>"), os.write(terminal, b"Tidy up\ronce\r")
-            assert thinking.wait(60)
-            os.write(terminal, b"yes\ralw"), expect("alw"), typed.set()
-            expect("[o]nce"), os.write(terminal, b"n I need it\r")
-            expect("Heard once"), expect("Heard yes"), expect("alw")
-            os.write(terminal, b"ays\x1b\rso\r"), expect("Heard always"), expect("you>")
-            os.write(terminal, b"\x04"), expect("session ")
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
-            os.close(terminal), os.close(theirs)
-    assert (cli.dir / "keep.txt").exists()
-    assert server.requests[1].messages[-1].text.endswith("I need it")
-    assert server.requests[-1].messages[-1].text == "always\nso"  # That was Alt-Enter.
+from tests.system.harness import fill
 
 
 @pytest.fixture
@@ -78,10 +36,10 @@ def typing(monkeypatch):
     """Answers for the questions to come, all of which must be used."""
     answers = []
 
-    async def read(label):
+    async def read(display, label):
         return answers.pop(0)
 
-    monkeypatch.setattr(asking, "_read", read)
+    monkeypatch.setattr(Display, "ask", read)
     yield answers.extend
     assert not answers
 
@@ -191,6 +149,15 @@ def test_markdown_is_drawn_but_text_stays_text():
     assert drawn == "Bold List<String> __init__.py &#27;[2J [2J\na (b) [red]"
 
 
+@pytest.mark.parametrize("columns", [2, 4, 30])
+def test_a_table_wraps_and_cuts_nothing(columns, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    cells = [["h"] * columns, ["-"] * columns, ["z" * 99] * columns, ["`a|b`"] * columns]
+    drawn = render("\n".join(f"|{'|'.join(row)}|" for row in cells), io.StringIO())
+    assert (drawn.count("z"), drawn.count("a|b")) == (99 * columns, columns)
+    assert max(map(len, drawn.splitlines())) <= 80
+
+
 @pytest.mark.parametrize("size", [1, 7, 999])
 def test_a_streamed_reply_is_cut_only_between_blocks(size):
     parts = ["One\n", "````\n```\n\ncode\n````\n", "- a\n\n  more\n", "End"]
@@ -200,14 +167,19 @@ def test_a_streamed_reply_is_cut_only_between_blocks(size):
 
 
 def test_completion_and_history(tmp_path):
-    (tmp_path / "notes.md").touch()
-    completions = keyboard.Completions(tmp_path, {"/task": ["explore"]})
+    fill(tmp_path, {"notes.md": "", "src/my config.py": ""})
+    completions = screen.Completions(tmp_path, {"/task": ["explore"]})
     completions.commands = {"cost": "", "clear": ""}
-    for typed, wanted in (("/co", "/cost"), ("/task e", "explore"), ("Read no", "tes.md")):
+    for typed, wanted in (
+        ("/co", "/cost"),
+        ("/task e", "explore"),
+        ("Read no", "tes.md"),
+        ("See @con", '@"src/my config.py"'),
+    ):
         found = completions.get_completions(Document(typed), CompleteEvent())
         assert [each.text for each in found] == [wanted]
-    keyboard.history(tmp_path).append_string("Bake")
-    kept = keyboard.history(tmp_path)
+    screen.history(tmp_path).append_string("Bake")
+    kept = screen.history(tmp_path)
     assert list(kept.load_history_strings()) == ["Bake"]
     assert stat.S_IMODE(os.stat(kept.filename).st_mode) == 0o600
 
@@ -307,6 +279,43 @@ def test_clear_model_cost_and_continue(command, cli):
         _, out, err = command(None, "chat", "--continue", waiting=b"Four\n")
         assert out == "y saw 3\n" and "you: Three\ny saw 1\n" in err
         assert command(None, "run", "Five", "--continue")[1] == "y saw 5\n"
+
+
+def test_a_mentioned_file_is_read_under_the_rules(command, cli):
+    fill(cli.dir, {"a b.txt": "rye", "src/c.py": "spelt", "key.txt": "hush"})
+    text = 'See @"a b.txt", (@src/c.py) and @key.txt. Not me@src, nor @dataclass'
+    with ChatServer(lambda _: "Seen.") as server:
+        assert command(server, "run", text, "--deny", "read:key.txt")[:2] == (0, "Seen.\n")
+    ((asked, _, *results),) = (seen.messages for seen in server.requests)
+    assert asked.text == text and [each.text for each in results[:2]] == ["1\trye", "1\tspelt"]
+    assert len(results) == 3 and "denied" in results[2].text
+
+
+def test_plan_mode_changes_nothing_and_diff_shows_what_came_after(command, cli):
+    def decide(seen):
+        write = standin.call("write", path="a", content="rye\n").calls[0]
+        touch = evolve(standin.call("bash", command="touch b").calls[0], id="2")
+        return AssistantMessage("", (write, touch)) if seen.messages[-1].text == "Go" else "Done."
+
+    with ChatServer(decide) as server:
+        command(server, "chat", "/plan Go", "--allow", "*", "--session", "s")
+        command(server, "chat", "Go", "--allow", "*", "--session", "s")
+        command(server, "run", "Go", "--allow", "*", "--plan", "--on-ask=pause", "--session", "t")
+        assert command(server, "resume", "t")[0] == 3
+        assert list(cli.dir.iterdir()) == []
+        assert all("plan mode" in seen.system for seen in server.requests)
+        lines = b"/plan\nGo\n/diff\n/jobs\n"
+        _, _, err = command(server, "chat", "--allow", "*", "--session", "s", waiting=lines)
+    assert "plan mode" not in server.requests[-1].system and (cli.dir / "b").exists()
+    assert "+++ b/a" in err and "+rye" in err and "no job is running" in err
+
+
+def test_jobs_are_listed_and_stopped(command):
+    start = standin.call("bash", command="sleep 600", background=True)
+    with ChatServer(standin.in_turn(start, "Started.")) as server:
+        lines = b"/jobs\n/jobs stop t1.1\n/jobs\n"
+        err = command(server, "chat", "Go", "--allow", "bash", waiting=lines)[2]
+    assert re.search(r"(?s)\nt1.1 .*sleep 600.*was stopped.*no job is running", err)
 
 
 def test_a_run_obeys_what_was_allowed_for_the_project(command, cli):

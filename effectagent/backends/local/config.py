@@ -36,6 +36,13 @@ def config_folder() -> Path:
     return platformdirs.user_config_path("effectagent", appauthor=False)
 
 
+def data_folder() -> Path:
+    """Holds the sessions, the checkpoints and what was typed. It need not exist."""
+    import platformdirs
+
+    return platformdirs.user_data_path("effectagent")
+
+
 def load_config() -> Result[Config, str]:
     """The user's settings, or one line on what is wrong with them. No file is no settings."""
     path = config_folder() / "config.toml"

@@ -118,8 +118,12 @@ class Shown:
         return clean(value) if isinstance(value, str) else ""
 
 
-def content(text: str) -> schema.ContentToolCallContent:
+def fenced(text: str, language: str = "") -> str:
     """Editors draw text as Markdown, so it goes in a fence that nothing in it can close."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+", text)), 0)
-    block = schema.TextContentBlock(type="text", text=f"{fence}\n{text.rstrip()}\n{fence}")
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def content(text: str) -> schema.ContentToolCallContent:
+    block = schema.TextContentBlock(type="text", text=fenced(text))
     return schema.ContentToolCallContent(type="content", content=block)

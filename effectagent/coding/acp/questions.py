@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from secrets import token_hex
 from typing import Any
 
 from acp import RequestError, schema
@@ -42,9 +43,18 @@ class EditorApproval:
             raw_input=shown.arguments,
             **await self.updates.preview(shown),
         )
+        return await self._decision(call, _OPTIONS)
+
+    async def confirm(self, text: str) -> bool:
+        """A question of one of our own commands."""
+        call = schema.ToolCallUpdate(tool_call_id=f"confirm-{token_hex(3)}", title=plain(text))
+        return await self._decision(call, ("once", "no")) == "once"
+
+    async def _decision(self, call: schema.ToolCallUpdate, among: Container[Decision]) -> Decision:
         options = [
             schema.PermissionOption(option_id=decision, name=name, kind=kind)
             for decision, (name, kind) in _OPTIONS.items()
+            if decision in among
         ]
         try:
             reply = await self.updates.client.request_permission(

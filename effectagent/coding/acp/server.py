@@ -25,13 +25,14 @@ from attrs import Factory, define, evolve
 from returns.result import Failure
 from typer import Exit
 
-from effectagent.backends.runtimes.live import open_runtime, run
+from effectagent import open_runtime, run
 from effectagent.coding.acp.buffers import buffers
 from effectagent.coding.acp.prompts import FAILED, INVALID, NOT_FOUND, message_of, servers_of
 from effectagent.coding.acp.questions import EditorApproval
 from effectagent.coding.acp.session import Session
 from effectagent.coding.acp.updates import Updates
 from effectagent.coding.cli import remembered
+from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.output import line, stop
 from effectagent.coding.cli.setup import Options, build, database
 from effectagent.coding.cli.terminal import approval
@@ -109,8 +110,8 @@ class Server:
         self, cwd: str, mcp_servers: Sequence[object] | None = None, **_: Any
     ) -> schema.NewSessionResponse:
         id = token_hex(6)  # It is stored with its first prompt, since editors open many unused.
-        await self._open(id, self._in(cwd), mcp_servers)
-        return schema.NewSessionResponse(session_id=id)
+        session = await self._open(id, self._in(cwd), mcp_servers)
+        return schema.NewSessionResponse(session_id=id, **session.choices())
 
     async def load_session(
         self, cwd: str, session_id: str, mcp_servers: Sequence[object] | None = None, **_: Any
@@ -128,7 +129,7 @@ class Server:
             earlier.closing.set()
         await session.replay()
         self.tasks.start_soon(_announce, session)
-        return schema.LoadSessionResponse()
+        return schema.LoadSessionResponse(**session.choices())
 
     async def list_sessions(
         self, cwd: str | None = None, cursor: str | None = None, **_: Any
@@ -155,9 +156,21 @@ class Server:
     async def prompt(
         self, session_id: str, prompt: Sequence[object], **_: Any
     ) -> schema.PromptResponse:
-        if (session := self.sessions.get(session_id)) is None:
-            raise RequestError(NOT_FOUND, f"no open session is named {line(session_id)}")
-        return schema.PromptResponse(stop_reason=await session.prompt(message_of(prompt)))
+        reason = await self._named(session_id).prompt(message_of(prompt))
+        return schema.PromptResponse(stop_reason=reason)
+
+    async def set_session_mode(
+        self, session_id: str, mode_id: str, **_: Any
+    ) -> schema.SetSessionModeResponse:
+        await self._named(session_id).choose("mode", mode_id)
+        return schema.SetSessionModeResponse()
+
+    async def set_config_option(
+        self, config_id: str, session_id: str, value: str | bool, **_: Any
+    ) -> schema.SetSessionConfigOptionResponse:
+        await (session := self._named(session_id)).choose(config_id, value)
+        options = session.choices()["config_options"]
+        return schema.SetSessionConfigOptionResponse(config_options=options)
 
     async def cancel(self, session_id: str, **_: Any) -> None:
         if session := self.sessions.get(session_id):
@@ -175,6 +188,11 @@ class Server:
         if sent and (session := self.sessions.get(event.message["result"].get("sessionId"))):
             self.tasks.start_soon(_announce, session)
 
+    def _named(self, id: str) -> Session:
+        if (session := self.sessions.get(id)) is None:
+            raise RequestError(NOT_FOUND, f"no open session is named {line(id)}")
+        return session
+
     def _in(self, cwd: str) -> Options:
         if not os.path.isabs(cwd):
             raise RequestError(INVALID, "cwd must be an absolute path")
@@ -191,16 +209,15 @@ class Server:
     async def _open(
         self, id: str, options: Options, servers: Sequence[object] | None, view: View | None = None
     ) -> Session:
-        on_ask = (
-            options.on_ask
-        )  # One that the session remembers was meant for a run with no editor.
+        on_ask = options.on_ask  # One that the session remembers was for a run with no editor.
         with _reported() as warnings:
             if view:
                 options = remembered.completed(options, view, same_run=False)
             setup = build(options, servers=servers_of(servers, str(options.dir)))
         updates = Updates(self.client, id, setup.folder)
-        session = Session(setup, updates, warnings)
+        session = Session(Conversation.of(setup, options, id, view), updates, warnings)
         editor = EditorApproval(updates, self.has_forms, session.cancel)
+        session.talk.confirm = editor.confirm
         asking = (
             approval(on_ask) if on_ask in ("deny", "pause") else provide(Approval).value(editor)
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import anyio
@@ -10,13 +10,15 @@ from acp import RequestError, schema
 from attrs import Factory, define, evolve
 from returns.result import Failure, Result
 
-from effectagent.backends.local.commands import called
-from effectagent.backends.runtimes.live import Runtime
+from effectagent import Runtime
+from effectagent.coding.acp.calls import fenced
 from effectagent.coding.acp.prompts import FAILED, INVALID
 from effectagent.coding.acp.updates import Updates
-from effectagent.coding.cli import commands
+from effectagent.coding.cli import chat_commands
+from effectagent.coding.cli.chat_commands import Conversation
+from effectagent.coding.cli.display import Diff
 from effectagent.coding.cli.output import line
-from effectagent.coding.cli.setup import Setup
+from effectagent.coding.cli.setup import MODES, with_model
 from effectagent.core.session.events import events_of
 from effectagent.core.session.fold import apply
 from effectagent.core.session.positions import in_force
@@ -35,18 +37,22 @@ from effectagent.kernel.effects import T
 from effectagent.services import Store
 
 _CLOSING_SECONDS = 10
-_BUILT_IN = {
-    "compact": ("Summarise the history now.", "what to keep"),
-    "resume": ("Go on after a stop or an error.", ""),
-}
+_TERMINALS = ("clear", "exit")  # The commands that an editor has buttons for.
 _ENDINGS: dict[str, schema.StopReason] = {"length": "max_tokens", "refusal": "refusal"}
+
+
+def _select(id: str, current: str, names: Mapping[str, str]) -> schema.SessionConfigOptionSelect:
+    options = [schema.SessionConfigSelectOption(value=v, name=name) for v, name in names.items()]
+    return schema.SessionConfigOptionSelect(
+        id=id, name=id.title(), category=id, type="select", current_value=current, options=options
+    )
 
 
 @define
 class Session:
     """A session that is open in the editor."""
 
-    setup: Setup
+    talk: Conversation
     updates: Updates
     warnings: Sequence[str]  # Of the project's files. They wait for the first turn to be shown.
     runtime: Runtime | None = None
@@ -61,7 +67,7 @@ class Session:
     async def prompt(self, message: UserMessage) -> schema.StopReason:
         if self.busy:
             raise RequestError(INVALID, "a turn is under way: cancel it, or wait for it")
-        result = None
+        result, before = None, self.choices()
         self.updates.finish, self._idle = "stop", anyio.Event()
         try:
             with anyio.CancelScope() as self._turn:
@@ -70,6 +76,8 @@ class Session:
                     await self.updates.remark(f"Warning: {warning}")
                 result = await self._run(self._work(message))
             await self.updates.abandon()
+            if self.choices() != before:
+                await self._announce_choices()
         finally:
             turn, self._turn = self._turn, None
             self._idle.set()
@@ -90,15 +98,52 @@ class Session:
             with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
                 await self._idle.wait()
 
-    def _work(self, message: UserMessage) -> Effect[object, RunError]:
-        agent, id = self.setup.agent, self.updates.session
-        match called(message.text):
-            case ("compact", focus):
-                return agent.compact(id, focus)
-            case ("resume", ""):
-                return agent.resume(id)
-        return commands.ask(
-            agent, self.setup.folder, message.text, session=id, images=message.images
+    @effect
+    async def _work(self, message: UserMessage) -> None:
+        if chat_commands.builtin(message.text) in map(chat_commands.TABLE.get, _TERMINALS):
+            return await self.updates.remark("Use your editor to start or to end a conversation.")
+        outcome = await chat_commands.handle(self.talk, message.text, message.images)
+        if isinstance(outcome, str) and outcome:
+            await self.updates.say(fenced(outcome, "diff" * isinstance(outcome, Diff)))
+        return None
+
+    def choices(self) -> dict[str, Any]:
+        """The mode and the model, with what else they could be, as a response gives them."""
+        agent, fallbacks = self.talk.setup.agent, self.talk.options.fallback or ()
+        names = [self.talk.setup.first_model, agent.model, *fallbacks, *agent.aliases]
+        models = dict.fromkeys(agent.aliases.get(name, name) for name in names)
+        modes = [
+            schema.SessionMode(id=id, name=name, description=text)
+            for id, (name, text) in MODES.items()
+        ]
+        return {
+            "modes": schema.SessionModeState(current_mode_id=self.talk.mode, available_modes=modes),
+            "config_options": [
+                _select("mode", self.talk.mode, {each.id: each.name for each in modes}),
+                _select("model", agent.model, {name: name for name in models}),
+            ],
+        }
+
+    async def choose(self, what: str, value: object) -> None:
+        if what == "mode" and value in MODES:
+            self.talk.mode = str(value)
+        elif what != "model" or not isinstance(value, str):
+            raise RequestError(INVALID, line(f"the {what} cannot be {value}"))
+        elif isinstance(changed := with_model(self.talk.setup, self.talk.options, value), str):
+            raise RequestError(INVALID, line(changed, 2000))
+        else:
+            self.talk.setup = changed
+        if self.busy:
+            await self.updates.remark(f"The {what} changes with your next message.")
+
+    async def _announce_choices(self) -> None:
+        mode, options = schema.CurrentModeUpdate, schema.ConfigOptionUpdate
+        listed = self.choices()["config_options"]
+        await self.updates.send(
+            mode(session_update="current_mode_update", current_mode_id=self.talk.mode)
+        )
+        await self.updates.send(
+            options(session_update="config_option_update", config_options=listed)
         )
 
     async def _failed(self, error: RunError) -> schema.StopReason:
@@ -110,8 +155,7 @@ class Session:
         return "end_turn" if isinstance(error, Paused) else "refusal"
 
     async def announce_commands(self) -> None:
-        found = (await self._run(commands.available(self.setup.folder))).unwrap()
-        listed = {name: (each.description, each.hint) for name, each in found.items()} | _BUILT_IN
+        listed = (await self._run(chat_commands.described(self.talk))).unwrap()
         available = [
             schema.AvailableCommand.model_validate(
                 {
@@ -120,7 +164,8 @@ class Session:
                     "input": {"hint": hint} if hint else None,
                 }
             )
-            for name, (description, hint) in listed.items()
+            for name, (hint, description) in listed.items()
+            if name not in _TERMINALS
         ]
         update = schema.AvailableCommandsUpdate
         await self.updates.send(

@@ -62,7 +62,7 @@ class Updates:
                 )
             case TextDelta() if main:
                 self._streamed = True
-                await self._say(event.text)
+                await self.say(event.text)
             case ReasoningDelta() if main:
                 chunk = schema.AgentThoughtChunk
                 await self.send(
@@ -70,7 +70,7 @@ class Updates:
                 )
             case StepFinished(reply=reply):
                 if main:
-                    await self._say("" if self._streamed else reply.message.text)
+                    await self.say("" if self._streamed else reply.message.text)
                     self.finish, self._streamed = reply.finish, False
                 for number, call in enumerate(reply.message.calls):
                     await self._announce(source, call, f"{event.position}.{number}")
@@ -106,7 +106,7 @@ class Updates:
 
     async def remark(self, text: str) -> None:
         """Say something of our own, in a paragraph apart from the model's text."""
-        await self._say(f"{self._gap}> {line(text, 2000)}\n\n")
+        await self.say(f"{self._gap}> {line(text, 2000)}\n\n")
         self._gap = ""
 
     async def prompted(self, message: UserMessage) -> None:
@@ -168,7 +168,7 @@ class Updates:
             )
         )
 
-    async def _say(self, text: str) -> None:
+    async def say(self, text: str) -> None:
         if text:
             self._gap = "\n\n"
             chunk = schema.AgentMessageChunk(

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import signal
-import sys
 from pathlib import Path
 
 import anyio
@@ -27,6 +25,7 @@ _WORDS: dict[str, Ruling] = {
     **dict.fromkeys(("a", "always"), "always"),
     **dict.fromkeys(("n", "no", ""), "no"),
 }
+_CHOICES = "Allow? [o]nce, [a]lways, [s]ession, [p]roject, [n]o: "
 _PREVIEW_LINES = 30
 
 
@@ -44,7 +43,7 @@ class Asker:
         async with self._turn:
             if question.schema is not None:
                 with self.display.quiet():
-                    return await forms.fill(question, _read)
+                    return await forms.fill(question, self.display.ask)
             # The project's patterns count as they will after a restart, and so lift no `ask` rule.
             own, *limits = (await service(Sessions).view(question.session)).profile.rules
             rules, grants = [(*self._lasting, *own), *limits], self._grants[earlier:]
@@ -71,7 +70,7 @@ class Asker:
         note(f"  s, p: {visible(offered)} for this session or project, or as in: s PATTERN", DIM)
         note("  n REASON: tell it why" + "    d: show it whole" * (not whole), DIM)
         while True:
-            text = await _read("Allow? [o]nce, [a]lways, [s]ession, [p]roject, [n]o: ") or ""
+            text = await self.display.ask(_CHOICES) or ""
             word, _, rest = text.partition(" ")
             word, rest = word.lower().rstrip(",.:"), rest.strip()
             if not rest and word in _WORDS:
@@ -96,30 +95,6 @@ class Asker:
         except OSError as error:
             note(f"warning: it is allowed only for now: {error.filename}: {error.strerror}", YELLOW)
         return ruling
-
-
-class _Stop(Exception):
-    pass
-
-
-async def _read(label: str) -> str | None:
-    """One line, typed from now on. Ctrl-D gives None."""
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.output import create_output
-
-    from effectagent.coding.cli import keyboard
-
-    prompt = PromptSession[str](output=create_output(sys.stderr), interrupt_exception=_Stop)
-    if await keyboard.set_aside():
-        note("What you typed before this question does not answer it.", YELLOW)
-    try:
-        return (await prompt.prompt_async(label, handle_sigint=False)).strip()
-    except EOFError:
-        pass
-    except _Stop:  # The prompt read Ctrl-C as a key.
-        signal.raise_signal(signal.SIGINT)
-        await anyio.sleep_forever()
-    return None
 
 
 def _preview(question: Question, diff: list[str] | None, limit: int | None) -> bool:

@@ -1,36 +1,60 @@
-"""`effectagent chat`: many turns in one session."""
+"""`effectagent chat`: many turns in one session, each of which can be steered as it runs."""
 
 from __future__ import annotations
 
+import asyncio
 import os
+import signal
 import sys
-from collections.abc import Awaitable, Callable
-from typing import Annotated
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Annotated
 
 import anyio
 import typer
-from returns.result import Failure
-from typer import Option
+from attrs import Factory, define
+from returns.result import Failure, Result
+from typer import Argument, Option
 
-from effectagent.backends.runtimes.live import open_runtime
+from effectagent import Runtime, open_runtime
+from effectagent.backends.local.commands import called
 from effectagent.coding.cli import chat_commands, remembered
-from effectagent.coding.cli.conversation import Conversation
+from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.display import Display
-from effectagent.coding.cli.output import FAILED, INTERRUPTED, line, stop
-from effectagent.coding.cli.setup import Options, build, with_options
-from effectagent.coding.cli.terminal import approval, has_terminal, interruptible
-from effectagent.domain import AgentSpec, SessionNotFound, UserMessage, View
+from effectagent.coding.cli.output import FAILED, INTERRUPTED, RED, line, note, stop
+from effectagent.coding.cli.setup import MODES, Options, build, with_options
+from effectagent.coding.cli.terminal import approval, beside, handling, has_terminal
+from effectagent.domain import (
+    AgentSpec,
+    Answer,
+    Event,
+    RunError,
+    SessionNotFound,
+    StepStarted,
+    ToolCall,
+    ToolError,
+    ToolStarted,
+    UserMessage,
+    View,
+)
 from effectagent.features.subagents.roster import subagents
-from effectagent.kernel import blocking
+from effectagent.kernel import Do, Effect, around, blocking, service
 from effectagent.presets import on_event
+from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
+
+if TYPE_CHECKING:
+    from effectagent.coding.cli.screen import Completions, Screen
 
 _RECALLED_TURNS = 3
 _RECALLED_LINES = 12
+_OVERTAKEN = "Not run: the user has just written to you. Call again if it still fits."
 
 
 @with_options
 def chat(
     options: Options,
+    prompt: Annotated[str, Argument(help="The first message.", show_default=False)] = "",
     session: Annotated[str | None, Option(metavar="ID", help="Start or go on with it.")] = None,
     latest: remembered.Continue = False,
 ) -> None:
@@ -42,31 +66,192 @@ def chat(
             options = remembered.completed(options, view, same_run=False)
         elif isinstance(found, Failure) and not isinstance(found.failure(), SessionNotFound):
             stop(found.failure(), FAILED)
-    setup, display = build(options), Display()
-    asking = approval(options.on_ask, display, setup.folder)
-    interpreter = setup.interpreter.add(asking, on_event(display))
-
-    async def main() -> Conversation:
-        async with open_runtime(interpreter) as runtime:
-            talk = Conversation(runtime, options, setup, display, session or "", view is not None)
-            display.say(f"{setup.agent.model}. /help lists the commands.")
-            if view:
-                _recall(view, display)
-            read = _from_terminal(talk) if has_terminal() else _from_pipe(talk)
-            while not (talk.ended or talk.left):
-                if (text := await interruptible(read, talk.hear)) is None:
-                    break
-                if text:
-                    await chat_commands.handle(talk, text)
-            if talk.started:
-                display.say(f"session {talk.session}")
-        return talk
-
-    talk = anyio.run(main)
-    if talk.ended:
+    talk = Conversation.of(build(options), options, session or "", view)
+    seat = anyio.run(_sit, talk, view, prompt.strip())
+    if seat.ended:
         sys.stdout.flush()
         os._exit(INTERRUPTED)  # All is closed, and an exit would trip over a thread on the pipe.
-    raise typer.Exit(FAILED if talk.failed and not has_terminal() else 0)
+    raise typer.Exit(FAILED if seat.failed and not has_terminal() else 0)
+
+
+async def _sit(talk: Conversation, view: View | None, first: str) -> _Seat:
+    seat = _Seat(talk, deque([first] if first else []))
+    display, setup = seat.display, talk.setup
+    asking = approval(talk.options.on_ask, display, setup.folder)
+    interpreter = setup.interpreter.add(asking, display.layer, on_event(seat.hear), _yielding)
+    async with open_runtime(interpreter) as seat.runtime:
+        display.say(f"{setup.agent.model}. /help lists the commands.")
+        if view:
+            _recall(view, display)
+        with seat.whole, handling(seat.signalled):
+            async with seat.keyboard():
+                while not talk.left and (text := await seat.next()) is not None:
+                    await seat.take_turn(text)
+        if await seat.view():
+            display.say(f"session {talk.session}")
+    return seat
+
+
+@define
+class _Seat:
+    """The person's side of a conversation: what they have typed, and the turn under way."""
+
+    talk: Conversation
+    typed: deque[str | None]  # Not yet acted on. None is the end.
+    display: Display = Factory(Display)
+    runtime: Runtime = None  # type: ignore[assignment]  # It opens with our listener in it.
+    whole: anyio.CancelScope = Factory(anyio.CancelScope)
+    failed: bool = False  # The latest turn did.
+    ended: bool = False  # By a signal.
+    _screen: Screen | None = None
+    _completions: Completions | None = None
+    _turn: anyio.CancelScope | None = None
+    _running: bool = False  # The turn's prompt is stored, so a message would come after it.
+    _sent: bool = False
+    _news: anyio.Event = Factory(anyio.Event)
+    _loop: asyncio.AbstractEventLoop = Factory(asyncio.get_running_loop)
+
+    @asynccontextmanager
+    async def keyboard(self) -> AsyncIterator[None]:
+        if not has_terminal() or os.environ.get("TERM") == "dumb":
+            yield
+            return
+        from effectagent.coding.cli.screen import Completions, Screen, history
+
+        agent, folder = self.talk.setup.agent, self.talk.setup.folder
+        declared = subagents(each for each in agent.subagents if isinstance(each, AgentSpec))
+        arguments = {"/task": [spec.name for spec in declared], "/model": list(agent.aliases)}
+        names = self._completions = Completions(folder, arguments)
+        names.commands = {name: row.description for name, row in chat_commands.TABLE.items()}
+        screen = self._screen = Screen(self._take, self._stop, self._header, names, history(folder))
+        screen.keys.add("s-tab")(lambda _: None if self._turn else self.talk.next_mode())
+        self.display.screen, self.talk.confirm = screen, self._confirm
+        async with screen.open():
+            yield
+        self.display.screen = None
+
+    async def next(self) -> str | None:
+        if not (self._screen or self.typed):
+            text = (await self.runtime.run(blocking(sys.stdin.readline))).unwrap()
+            return text.strip() if text else None
+        async with beside(self._list_names):  # An MCP server may be slow to name its prompts.
+            while not self.typed:
+                await self._wait()
+        self._echo(self.typed[0])
+        return self.typed.popleft()
+
+    async def take_turn(self, text: str) -> None:
+        work: Effect[Answer | str, RunError] | None = chat_commands.handle(self.talk, text)
+        while text and work is not None:
+            result, self._running, self._sent = None, False, False
+            with anyio.CancelScope() as self._turn:
+                async with beside(self._steer, self.display.tick):
+                    result = await self.runtime.run(work)
+            self._turn, self.failed, work = None, isinstance(result, Failure), None
+            self._show(result)
+            if self._sent and result and not self.failed:  # A message may have missed the answer.
+                late = (view := await self.view()) and view.answer is None
+                work = self.talk.agent.resume(self.talk.session) if late else None
+
+    async def view(self) -> View | None:
+        return (await self.runtime.run(service(Sessions).view(self.talk.session))).value_or(None)
+
+    async def _steer(self) -> None:
+        """Give the running agent each message. A command that must wait holds up those after it."""
+        while True:
+            if not (self.typed and (text := self.typed[0]) and self._can_take(text)):
+                await self._wait()
+                continue
+            self._echo(self.typed.popleft())
+            with anyio.CancelScope(shield=True):  # It has left the queue, and must not be lost.
+                if chat_commands.builtin(text):
+                    self._show(await self.runtime.run(chat_commands.handle(self.talk, text)))
+                    continue
+                sent = await self.runtime.run(self.talk.agent.send(self.talk.session, text))
+            self._sent = True
+            if isinstance(sent, Failure):
+                self._show(sent)
+
+    def _can_take(self, text: str) -> bool:
+        if row := chat_commands.builtin(text):
+            return row.any_time
+        call, names = called(text), self._completions.commands if self._completions else {}
+        known = names.keys() - chat_commands.TABLE  # These take pasted lines as their arguments.
+        return self._running and not (call and (call[0] in known or "\n" not in text))
+
+    def hear(self, event: Event) -> None:
+        if not self._running and isinstance(event, StepStarted | ToolStarted):
+            self._running = True
+            self._news.set()
+
+    def signalled(self, number: int, _: object) -> None:
+        """Ctrl-C stops the turn. Any other signal ends the chat. A second skips the cleaning up."""
+        if number != signal.SIGINT or not (self._turn or self._screen):
+            self.ended = True
+        scope = self.whole if self.ended else self._turn
+        if scope and scope.cancel_called:
+            self._screen.quit() if self._screen else os._exit(INTERRUPTED)
+        elif scope:
+            self._loop.call_soon_threadsafe(scope.cancel)
+
+    def _stop(self) -> None:
+        if self._turn:
+            self._turn.cancel()
+
+    def _take(self, text: str | None) -> None:
+        if text != "":
+            self.typed.append(text)
+            self._news.set()
+
+    async def _wait(self) -> None:
+        await self._news.wait()
+        self._news = anyio.Event()
+
+    async def _confirm(self, text: str) -> bool:
+        note(text)
+        with self.display.quiet():
+            return (await self.display.ask("Go on? [y]es, [n]o: ") or "").lower() in ("y", "yes")
+
+    async def _list_names(self) -> None:
+        if self._completions:
+            self._completions.forget_files()
+            found = (await self.runtime.run(chat_commands.described(self.talk))).unwrap()
+            self._completions.commands = {name: text for name, (_, text) in found.items()}
+
+    def _header(self) -> tuple[list[str], str]:
+        rows = self.display.status.rows("Esc stops") if self._turn else []
+        rows += [f"next: {line(text or '/exit', 60)}" for text in self.typed]
+        if (mode := self.talk.mode) != "default":
+            rows.append(f"{MODES[mode][0]}. Shift-Tab changes the mode.")
+        return rows, "steer> " if self._turn else "you> "
+
+    def _echo(self, text: str | None) -> None:
+        if self._screen and text:
+            note(f"you> {text}")
+
+    def _show(self, result: Result[Answer | str, RunError] | None) -> None:
+        if result is None:
+            self.display.say("stopped. /resume goes on.")
+        elif isinstance(result, Failure):
+            self.display.answer(getattr(result.failure(), "text", ""))
+            self.display.say(f"error: {line(str(result.failure()), 1000)}", RED)
+        elif isinstance(outcome := result.unwrap(), Answer):
+            self.display.answer(outcome.text)
+        else:
+            self.display.tell(outcome)
+
+
+@around(Tools.run)
+def _yielding(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Do[ToolOutput, ToolError | RunError]:
+    """The model chose this call before it had read the user's latest words, which may forbid it."""
+    view = yield from service(Sessions).view(context.view.info.id)
+    mine = next((each for each in view.calls if each.key == context.key), None)
+    unread = any(item.id in view.requests for item in view.turn.waiting)
+    if unread and mine and mine.spec and not (mine.spec.read_only or mine.answers):
+        return ToolOutput(_OVERTAKEN, is_error=True)
+    return (yield from inner.run(call, context))
 
 
 def _recall(view: View, display: Display) -> None:
@@ -79,53 +264,9 @@ def _recall(view: View, display: Display) -> None:
             turns[-1] = turns[-1][0], item.message.text or turns[-1][1]
     for prompt, answer in turns[-_RECALLED_TURNS:]:
         lines = answer.strip().splitlines()
-        more = ["…"] if len(lines) > _RECALLED_LINES else []
-        display.say("\n".join([f"you: {line(prompt, 200)}", *lines[:_RECALLED_LINES], *more]))
+        display.say(f"you: {line(prompt, 200)}")
+        display.draw("\n".join(lines[:_RECALLED_LINES]), sys.stderr)
+        if len(lines) > _RECALLED_LINES:
+            display.say("…")
     if turns and view.answer is None:
         display.say("The last turn did not finish. /resume goes on.")
-
-
-def _from_pipe(talk: Conversation) -> Callable[[], Awaitable[str | None]]:
-    async def read() -> str | None:
-        text = (await talk.runtime.run(blocking(sys.stdin.readline))).unwrap()
-        return text.strip() if text else None
-
-    return read
-
-
-def _from_terminal(talk: Conversation) -> Callable[[], Awaitable[str | None]]:
-    from prompt_toolkit import PromptSession
-
-    from effectagent.coding.cli import keyboard
-
-    agent, folder = talk.setup.agent, talk.setup.folder
-    declared = subagents(each for each in agent.subagents if isinstance(each, AgentSpec))
-    arguments = {"/task": [spec.name for spec in declared], "/model": list(agent.aliases)}
-    completions = keyboard.Completions(folder, arguments)
-    prompt = PromptSession[str](
-        history=keyboard.history(folder),
-        completer=completions,
-        complete_while_typing=False,
-        key_bindings=keyboard.bindings(),
-    )
-
-    async def list_commands() -> None:
-        found = await chat_commands.described(talk)
-        completions.commands = {name: text for name, (_, text) in found.items()}
-
-    async def read() -> str | None:
-        keyboard.give_back()
-        completions.commands = completions.commands or dict.fromkeys(chat_commands.TABLE, "")
-        async with anyio.create_task_group() as group:
-            group.start_soon(list_commands)  # An MCP server may be slow to name its prompts.
-            try:
-                return (await prompt.prompt_async("you> ", handle_sigint=False)).strip()
-            except KeyboardInterrupt:
-                return ""
-            except EOFError:
-                pass
-            finally:
-                group.cancel_scope.cancel()
-        return None
-
-    return read

@@ -1,21 +1,40 @@
-"""The slash commands that `run`, `chat` and editors share."""
+"""What `run`, `chat` and editors make of a prompt: its slash command, and its `@file` mentions."""
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import islice, takewhile
 from pathlib import Path
 
 from attrs import frozen
 
+from effectagent import Agent
 from effectagent.backends.local.commands import Command, called, discover_commands, find
 from effectagent.backends.mcp.layer import mcp_commands
-from effectagent.core.agent.agent import Agent
-from effectagent.domain import Answer, Image, RunError, Source, Warned
+from effectagent.domain import (
+    Answer,
+    AssistantMessage,
+    Image,
+    ModelError,
+    ModelRequest,
+    Reply,
+    RunError,
+    Source,
+    ToolCall,
+    ToolError,
+    UserMessage,
+    View,
+    Warned,
+)
 from effectagent.domain.log import Replied
-from effectagent.kernel import Do, blocking, effect, fail, service
-from effectagent.services import Events, Sessions, Store
+from effectagent.kernel import Do, around, blocking, catch, effect, fail, service
+from effectagent.services import Events, Files, Model, Sessions, Store
 
+MAX_MENTIONS = 50  # Files that one message has read.
+_MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]{1,500})"|([^\s"]{1,500}))')
 _events = service(Events)
 
 
@@ -54,6 +73,37 @@ def ask(
         yield from _events.emit(Warned(Source(), warning))
     text += attached and f"\n\n{attached}"
     return (yield from agent.ask(text, session=session, files=images, subagent=subagent))
+
+
+@around(Model.complete)
+def reading_mentions(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
+    """Open the reply to `@file` with a call of `read`, so that rules, hooks and limits all hold."""
+    fresh = takewhile(lambda message: isinstance(message, UserMessage), reversed(request.messages))
+    mentioned = any("@" in message.text for message in fresh) and not request.source.depth
+    if mentioned and request.purpose == "turn" and request.allow_calls:
+        looking = service(Sessions).view(request.source.session)
+        view = yield from looking.alt(lambda error: ModelError(str(error)))
+        paths = (yield from _mentions(view)) if "read" in view.briefing.by_name else []
+        calls = [
+            ToolCall(f"read_{view.replies}_{n}", "read", json.dumps({"path": path}))
+            for n, path in enumerate(paths[:MAX_MENTIONS])
+        ]
+        if calls:
+            return Reply(AssistantMessage("", tuple(calls)))
+    return (yield from inner.complete(request))
+
+
+def _mentions(view: View) -> Do[list[str]]:
+    """The files that the user has named since the model last spoke."""
+    fresh = takewhile(lambda item: isinstance(item.message, UserMessage), reversed(view.history))
+    text = "\n".join(item.message.text for item in [*fresh][::-1] if item.id in view.requests)
+    names = (quoted or bare.rstrip(".,;:!?)'") for quoted, bare in _MENTION.findall(text))
+    found = []
+    for name in islice(filter(None, dict.fromkeys(names)), 20 * MAX_MENTIONS):
+        at = yield from catch(ToolError)(service(Files).locate(name))
+        if not isinstance(at, ToolError) and at.kind in ("file", "folder"):
+            found.append(name)
+    return found
 
 
 @frozen(auto_exc=False)

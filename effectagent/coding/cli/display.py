@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +12,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from attrs import Factory, define
 
-from effectagent.coding.cli import changes
+from effectagent.coding.cli import changes, output
 from effectagent.coding.cli.output import CYAN, DIM, RED, YELLOW, line, note, note_diff, plain
+from effectagent.coding.cli.status import Status, rows_of
 from effectagent.domain import (
     Compacted,
     Event,
@@ -32,16 +32,19 @@ from effectagent.domain import (
     ToolProgress,
     ToolResult,
     ToolStarted,
+    View,
     Warned,
 )
 from effectagent.features.jobs.endings import JOB
+from effectagent.kernel import Interpreter, Layer
+from effectagent.presets import on_event
 
 if TYPE_CHECKING:
     from effectagent.coding.cli.markdown import Blocks
+    from effectagent.coding.cli.screen import Screen
 
 _TAIL, _FAILED_TAIL, _DIFF = 5, 20, 20  # Lines that are shown.
 _WIDEST = 500
-_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _DENIED = re.compile(r"Permission denied: (a rule|a hook|`)").match
 _BAR = 20
 _REASONS = {
@@ -55,6 +58,16 @@ _REASONS = {
 def gauge(tokens: int, window: int) -> str:
     full = min(round(_BAR * tokens / window), _BAR)
     return f"context {'█' * full}{'░' * (_BAR - full)} {tokens:,} of {window:,} tokens"
+
+
+def totals(view: View) -> str:
+    cost = "" if view.usage.cost is None else f", ${view.usage.cost:.4f}"
+    counts = {"step": view.steps, "compaction": view.compactions, "token": view.usage.total}
+    return ", ".join(f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items()) + cost
+
+
+class Diff(str):
+    """Text that is drawn as a diff."""
 
 
 def describe(call: ToolCall) -> str:
@@ -83,8 +96,7 @@ def _is_plan(arguments: dict[str, Any]) -> bool:
 
 
 def _tail(text: str, count: int) -> list[str]:
-    # A progress bar draws its line again after each carriage return.
-    rows = [row.rstrip().rpartition("\r")[2] for row in _STYLE.sub("", text).rstrip().split("\n")]
+    rows = rows_of(text)
     left = [f"… {len(rows) - count:,} lines above"] if len(rows) > count + 1 else []
     return [*left, *(row[:_WIDEST] for row in (rows[-count:] if left else rows))]
 
@@ -96,13 +108,29 @@ class Display:
     as_json: bool = False
     denied: list[ToolFinished] = Factory(list)
     previewed: set[ToolCall] = Factory(set)  # Their diffs were shown with a question.
+    status: Status = Factory(Status)
+    screen: Screen | None = None  # The prompt, if one stays alive.
     _terminal: bool = Factory(lambda: sys.stderr.isatty())
     _streamed: str = ""  # The latest reply, so far as it has been shown.
     _blocks: Blocks | None = None
-    _thought: str = ""
-    _has_status: bool = False
+    _thought: str = ""  # The line of reasoning that has not ended.
     _waiting: list[Event] | None = None  # Not None while a question is on the screen.
     _level: int = -1
+
+    @property
+    def layer(self) -> Layer:
+        return Interpreter(on_event(self), *[self.status.layer] * self._terminal)
+
+    async def ask(self, label: str) -> str | None:
+        """One line, typed from now on. Ctrl-D gives None."""
+        from effectagent.coding.cli.screen import ask_once
+
+        return await (self.screen.ask if self.screen else ask_once)(label)
+
+    async def tick(self) -> None:
+        """Show signs of life until cancelled."""
+        if self._terminal and os.environ.get("TERM") != "dumb":
+            await self.status.animate(self.screen.refresh if self.screen else None)
 
     def __call__(self, event: Event) -> None:
         if self._waiting is not None:
@@ -110,7 +138,7 @@ class Display:
         source = event.source
         match event:
             case StepStarted() if not source.depth:
-                self._streamed = self._thought = ""
+                self._streamed = ""
                 level = _BAR * event.tokens // event.window
                 if self._terminal and level != self._level:
                     self.say(gauge(event.tokens, event.window), DIM)
@@ -118,11 +146,10 @@ class Display:
             case TextDelta() if self._terminal and not source.depth:
                 self._stream(event.text)
             case ReasoningDelta() if self._terminal and not source.depth:
-                self._thought = (self._thought + event.text)[-_WIDEST:]
-                self._status(self._thought)
+                self._think(event.text)
             case ToolProgress() if self._terminal:
                 count = f"{event.done:g} of {event.total:g}" if event.done and event.total else ""
-                self._status(f"{event.text} {count}")
+                self.status.words = f"{event.text} {count}"
             case StepFinished() if not source.depth:
                 self._end_reply()
             case ToolStarted():
@@ -155,10 +182,11 @@ class Display:
         """Hold back what other calls report, so that it cannot push a question off the screen."""
         self._end_reply()
         waiting = self._waiting = []
+        self.status.hidden = True
         try:
             yield
         finally:
-            self._waiting = None
+            self._waiting, self.status.hidden = None, False
             for event in waiting:
                 self(event)
 
@@ -177,7 +205,7 @@ class Display:
             text = rows.pop() if failed else text
         elif _is_plan(arguments) and not failed:
             rows = text.split("\n")
-        self._status("")
+        self.status.words = ""
         for row in rows:
             note(f"{indent}│ {row}", DIM)
         if failed:
@@ -194,51 +222,56 @@ class Display:
     def _streams_answer(self) -> bool:
         return self._terminal and sys.stdout.isatty() and not self.as_json
 
+    def _think(self, text: str) -> None:
+        *ended, self._thought = (self._thought + text).split("\n")
+        for row in filter(str.strip, ended):
+            note(row, DIM)
+        self.status.words = self._thought
+
     def _stream(self, text: str) -> None:
         from effectagent.coding.cli.markdown import Blocks
 
+        self._think("\n")
         self._streamed += text
         self._blocks = self._blocks or Blocks()
         for block in self._blocks.feed(text):
-            self._draw(block, sys.stdout if self._streams_answer else sys.stderr, "\n\n")
-        self._status(self._blocks.partial.rpartition(" ")[0])
+            self.draw(block, sys.stdout if self._streams_answer else sys.stderr, "\n\n")
+        self.status.words = self._blocks.partial.rpartition(" ")[0]
 
     def _end_reply(self) -> None:
-        self._status("")
+        self._think("\n")
         if self._blocks:
-            self._draw(self._blocks.rest, sys.stdout if self._streams_answer else sys.stderr)
+            self.draw(self._blocks.rest, sys.stdout if self._streams_answer else sys.stderr)
         self._blocks = None
 
-    def _draw(self, text: str, file: TextIO, end: str = "\n") -> None:
-        from effectagent.coding.cli.markdown import render
+    def draw(self, text: str, file: TextIO, end: str = "\n") -> None:
+        """As Markdown on a terminal, and as it is anywhere else."""
+        if text.strip() and file.isatty():
+            from effectagent.coding.cli.markdown import render
 
-        self._status("")
-        if text.strip():
-            print(render(text, file), end=end, file=file, flush=True)
-
-    def _status(self, text: str) -> None:
-        """Show the latest words on a line that whatever comes next replaces."""
-        if self._has_status:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-        # In half the width it cannot wrap, even if every character is a wide one.
-        text = line(text[-(shutil.get_terminal_size().columns // 2 - 1) :], _WIDEST)
-        self._has_status = bool(text) and os.environ.get("TERM") != "dumb"
-        if self._has_status:
-            print(text, end="", file=sys.stderr, flush=True)
+            output.write(render(text, file), file, end)
+        elif text.strip():
+            output.write(plain(text), file)
 
     def say(self, text: str, colour: str = DIM, source: Source = Source()) -> None:  # noqa: B008
         if source.depth:
-            self._status("")
             text = f"{'  ' * source.depth}[{line(source.agent, 30)}] {text}"
         else:
             self._end_reply()
         note(text, colour)
 
+    def tell(self, text: str) -> None:
+        """Show what a command of our own gave."""
+        if isinstance(text, Diff):
+            note_diff(text.replace("\r\n", "\n").rstrip("\n").split("\n"), "")
+        elif text:
+            note(text)
+
     def answer(self, text: str) -> None:
         """Put the answer on stdout, unless it has streamed there."""
         self._end_reply()
         if not self._streams_answer:
-            print(plain(text), end="\n" * bool(text), flush=True)
+            output.write(plain(text), sys.stdout, "\n" * bool(text))
         elif self._streamed != text:
-            self._draw(text, sys.stdout)
+            self.draw(text, sys.stdout)
         self._streamed = ""

@@ -6,20 +6,58 @@ import re
 from typing import TextIO
 
 from markdown_it import MarkdownIt
-from rich.console import Console
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.markdown import Markdown, TableElement
+from rich.text import Text
 
 from effectagent.coding.cli.output import plain
 
 # With HTML on, `List<String>` would vanish. With entities on, `&#27;` could steer the terminal.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable("table").disable("entity")
+_CODE = re.compile(r"`[^`]+`")
+_NARROWEST = 10  # Cells across, for a column of a table.
 _FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})")
+
+
+class _Table(TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """Cells wrap, and are never cut. With no room for columns, each cell gets a line."""
+        headings = (
+            [cell.content for cell in self.header.row.cells]
+            if self.header and self.header.row
+            else []
+        )
+        if len(headings) * _NARROWEST <= options.max_width:
+            for table in super().__rich_console__(console, options):
+                for column in getattr(table, "columns", ()):
+                    column.overflow = "fold"
+                yield table
+            return
+        for row in self.body.rows if self.body else ():
+            for heading, cell in zip(headings, row.cells, strict=False):
+                yield Text.assemble((heading.plain, "bold"), ": ", cell.content)
+            yield Text()
+
+
+class _Document(Markdown):
+    elements = {**Markdown.elements, "table_open": _Table}  # noqa: RUF012
+
+
+def _escaped(row: str) -> str:
+    """In a table, a `|` in code would end its cell, and the row's last cell would be dropped."""
+    return _CODE.sub(lambda code: re.sub(r"(?<!\\)\|", r"\\|", code[0]), row)
 
 
 def render(text: str, file: TextIO) -> str:
     """The lines to print to `file`, in its width and colours."""
-    document = Markdown("", code_theme="ansi_dark", hyperlinks=False)
-    document.parsed = _PARSER.parse(plain(text))
+    document, rows = (
+        _Document("", code_theme="ansi_dark", hyperlinks=False),
+        plain(text).split("\n"),
+    )
+    for token in _PARSER.parse("\n".join(rows)):
+        if token.type == "tr_open" and token.map:
+            rows[token.map[0]] = _escaped(rows[token.map[0]])
+    document.parsed = _PARSER.parse("\n".join(rows))
     for token in (child for block in document.parsed for child in block.children or ()):
         if token.type == "softbreak":  # A model means its line breaks.
             token.type = "hardbreak"

@@ -6,12 +6,13 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn, TextIO
 
 import typer
 
-from effectagent.domain.errors import SessionNotFound
+from effectagent.domain import SessionNotFound
 from effectagent.domain.messages import clean
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -22,6 +23,7 @@ _WARNING = re.compile(
 DIM, RED, GREEN, YELLOW, CYAN = "2", "31", "32", "33", "36"
 FAILED, USAGE, PAUSED, INTERRUPTED = 1, 2, 3, 130
 warned: list[str] = []
+_feet: list[Callable[[], None]] = []
 
 
 def plain(text: str) -> str:
@@ -39,6 +41,22 @@ def line(text: str, width: int = 100) -> str:
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
+@contextmanager
+def above(erase: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile something stands at the foot of the terminal, and is erased before we write."""
+    _feet.append(erase)
+    try:
+        yield
+    finally:
+        _feet.remove(erase)
+
+
+def write(text: str, file: TextIO, end: str = "\n") -> None:
+    for erase in _feet:
+        erase()
+    print(text, end=end, file=file, flush=True)
+
+
 def note(text: str, colour: str = "") -> None:
     """Write to stderr. What starts with `warning: ` is also kept in `warned`, for `--json`."""
     text = plain(text)
@@ -46,7 +64,7 @@ def note(text: str, colour: str = "") -> None:
         warned.append(found[1])
     if colour and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
         text = f"\x1b[{colour}m{text}\x1b[0m"
-    print(text, file=sys.stderr, flush=True)
+    write(text, sys.stderr)
 
 
 def note_diff(lines: Iterable[str], indent: str = "  ") -> None:

@@ -84,7 +84,7 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
     if model == profile.model:
         stored["context_window"] = profile.context_window
     if same_run:
-        stored["max_steps"] = profile.max_steps
+        stored |= {"max_steps": profile.max_steps, "plan": "plan" in kept or None}
     restated = {(rule.tool, rule.pattern) for rule in options.rules}
     earlier = [rule for rule in _given_rules(profile) if (rule.tool, rule.pattern) not in restated]
     rules = merged([r for r in earlier if same_run or r.action != "allow"], options.rules)

@@ -15,11 +15,11 @@ from attrs import Factory, asdict, evolve, frozen
 from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
+from effectagent import Runtime, open_runtime
 from effectagent.backends.providers.catalog import PROVIDERS, name_problem
 from effectagent.backends.recordings import read_tape, record, replay
-from effectagent.backends.runtimes.live import open_runtime
 from effectagent.coding.cli import commands, piped, remembered
-from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.display import Display, totals
 from effectagent.coding.cli.events import Events, printing
 from effectagent.coding.cli.output import (
     FAILED,
@@ -32,8 +32,8 @@ from effectagent.coding.cli.output import (
     warned,
 )
 from effectagent.coding.cli.project import user_config
-from effectagent.coding.cli.setup import Json, Options, Setup, build, with_options
-from effectagent.coding.cli.terminal import approval, interruptible
+from effectagent.coding.cli.setup import Json, Options, Setup, build, in_mode, with_options
+from effectagent.coding.cli.terminal import approval, beside, interruptible
 from effectagent.core.agent.agent import Agent
 from effectagent.core.run.runs import usage_so_far
 from effectagent.domain import (
@@ -52,7 +52,6 @@ from effectagent.features.replay.replays import Diverged
 from effectagent.features.subagents.roster import roster
 from effectagent.features.tool_search.shortlist import FINDER
 from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
-from effectagent.presets import on_event
 from effectagent.presets.builtins import BUILTIN
 from effectagent.services import Sessions, Store
 
@@ -231,7 +230,8 @@ class _Job:
             from effectagent.backends.temporal.client import silence_sdk  # The extra is there.
 
             silence_sdk()
-        return evolve(setup, interpreter=setup.interpreter.add(*layers))
+        agent = in_mode(setup.agent, "plan" if options.plan else "default")
+        return evolve(setup, agent=agent, interpreter=setup.interpreter.add(*layers))
 
     def carry_out(
         self,
@@ -240,15 +240,13 @@ class _Job:
         work: Callable[[str], Effect[Answer, RunError]],
     ) -> None:
         async def main() -> tuple[str | None, Result[Any, RunError] | None, View | None]:
-            async with open_runtime(setup.interpreter.add(on_event(self.display))) as runtime:
+            async with open_runtime(setup.interpreter.add(self.display.layer)) as runtime:
                 opened = await runtime.run(opening)
                 if isinstance(opened, Failure):
                     return self.session, opened, None
                 id = opened.unwrap()
                 try:
-                    running = partial(
-                        interruptible, lambda: runtime.run(work(id).bind(commands.whole))
-                    )
+                    running = partial(interruptible, partial(self._watch, runtime, work(id)))
                     result = await (printing(runtime, id, running) if self.events else running())
                 except Diverged as diverged:
                     problem, _, diff = str(diverged).partition(":\n")
@@ -258,6 +256,12 @@ class _Job:
                 return id, result, (await runtime.run(_latest(id))).value_or(None)
 
         self._report(*anyio.run(main))
+
+    async def _watch(
+        self, runtime: Runtime, work: Effect[Answer, RunError]
+    ) -> Result[Answer, RunError]:
+        async with beside(self.display.tick):
+            return await runtime.run(work.bind(commands.whole))
 
     def _report(
         self,
@@ -322,9 +326,3 @@ def _refused(event: ToolFinished) -> dict[str, Any]:
         "arguments": json.loads(event.call.arguments),
         "text": event.result.text,
     }
-
-
-def totals(view: View) -> str:
-    cost = "" if view.usage.cost is None else f", ${view.usage.cost:.4f}"
-    counts = {"step": view.steps, "compaction": view.compactions, "token": view.usage.total}
-    return ", ".join(f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items()) + cost

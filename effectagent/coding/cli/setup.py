@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatch
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
@@ -15,28 +16,40 @@ from attrs import evolve, frozen
 from typer import Option
 
 from effectagent.backends.agent_files.spelling import parse_rule
-from effectagent.backends.local.config import Config
+from effectagent.backends.local.config import Config, data_folder
 from effectagent.backends.mcp import mcp_servers
 from effectagent.backends.mcp.servers import Server
 from effectagent.backends.providers import model_problem, providers
 from effectagent.backends.providers.catalog import split
+from effectagent.backends.rules.plan_mode import PLAN
+from effectagent.coding.cli.commands import reading_mentions
 from effectagent.coding.cli.output import note, stop
 from effectagent.coding.cli.project import read_project, user_config
 from effectagent.coding.settings.layer import obeying
 from effectagent.core.agent.agent import Agent
 from effectagent.core.run.permissions import is_narrower
-from effectagent.domain import AgentSpec, Rule
+from effectagent.domain import AgentSpec, Rule, StoreError, ToolSpec, View
 from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Action
 from effectagent.domain.policy import MAX_INTEGER
 from effectagent.features.subagents.roster import roster
-from effectagent.kernel import Interpreter, Layer
+from effectagent.kernel import Effect, Interpreter, Layer, around
 from effectagent.layers import budget, checkpoints, fallback
 from effectagent.presets import defaults
+from effectagent.services import SystemPrompt
 
 _ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
 FLAG_RULES = "effectagent.rules"  # A label, named so that no program's own is taken for it.
 _SANDBOXED = {True: "on", False: "off", None: None}
+MODES = {  # Each with its name and what it does. The ids are Claude Code's.
+    "default": ("Default mode", "edits and commands ask first, unless a rule allows them"),
+    "acceptEdits": ("Accepting edits", "files in the workspace are changed without asking"),
+    "plan": ("Plan mode", "no file is edited, and every command asks first"),
+}
+_PLANNING = (
+    "You are in plan mode. Look into the task, but change nothing, not with a command either. "
+    "Answer with a plan, which the user will read before letting you carry it out."
+)
 
 Db = Annotated[
     str | None,
@@ -92,6 +105,7 @@ class Options:
     sandbox_network: Annotated[
         bool | None, _option("The sandbox, but with the network.", "--sandbox-network")
     ] = None
+    plan: Annotated[bool | None, _option("Plan mode: look, and change nothing.", "--plan")] = None
     rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
     ambient: frozenset[str] = frozenset()  # No flag: the options whose value no flag gave.
 
@@ -156,9 +170,7 @@ def database(db: str | None) -> str:
         stop("--db is empty: give a file or a postgresql:// URL")
     if db and "://" in db and not db.startswith(("postgresql://", "postgres://")):
         stop(f"--db takes a file or a postgresql:// URL, not {db.partition('://')[0]}://")
-    import platformdirs
-
-    return db or str(platformdirs.user_data_path("effectagent") / "sessions.db")
+    return db or str(data_folder() / "sessions.db")
 
 
 def workspace(folder: Path | None) -> Path:
@@ -235,7 +247,7 @@ def build(
         obeying(found.guards, folder),
     )
     # After the hooks, so that a checkpoint covers what they change too.
-    interpreter = interpreter.add(*_sandbox(options), checkpoints())
+    interpreter = interpreter.add(*_sandbox(options), checkpoints(), _planning, reading_mentions)
     if spares:
         interpreter = interpreter.add(fallback(*spares))
     if options.budget_tokens is not None or options.budget_usd is not None:
@@ -270,6 +282,28 @@ def with_model(setup: Setup, options: Options, name: str) -> Setup | str:
     window = options.context_window if model == setup.first_model else None
     agent = evolve(agent, model=model, context_window=window, role=role, labels=labels)
     return evolve(setup, agent=agent)
+
+
+def in_mode(agent: Agent, mode: str) -> Agent:
+    if mode == "acceptEdits":  # First, so that every rule of the user's wins over it.
+        return evolve(agent, permissions=(Rule("edit", "*", "allow"), *agent.permissions))
+    if mode != "plan":
+        return agent
+    role = agent.role or AgentSpec(agent.name)  # A role's rules can only narrow the others.
+    rules = [Rule("bash", "*", "ask")]
+    for rule in role.permissions:  # Its own come later and win, but no longer allow a command.
+        opens = rule.action == "allow" and fnmatch("bash", rule.tool.lower())
+        rules += [rule, Rule("bash", rule.pattern, "ask")] if opens else [rule]
+    role = evolve(role, permissions=(*rules, *PLAN))
+    return evolve(agent, role=role, labels={**agent.labels, "plan": "on"})
+
+
+@around(SystemPrompt.build)
+def _planning(
+    inner: SystemPrompt, view: View, tools: Sequence[ToolSpec], window: int
+) -> Effect[dict[str, str], StoreError]:
+    more = {"mode": _PLANNING} if "plan" in view.profile.labels else {}
+    return inner.build(view, tools, window).map(lambda parts: parts | more)
 
 
 def _sandbox(options: Options) -> list[Layer]:

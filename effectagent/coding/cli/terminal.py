@@ -6,10 +6,10 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import anyio
 
@@ -41,6 +41,19 @@ async def interruptible(
         with handling(interrupt):
             return await work()
     return None
+
+
+@asynccontextmanager
+async def beside(*chores: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    """Keep them going while the block runs. What is raised comes out as it is, in no group."""
+    try:
+        async with anyio.create_task_group() as group:
+            for chore in chores:
+                group.start_soon(chore)
+            yield
+            group.cancel_scope.cancel()
+    except BaseExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 @contextmanager
