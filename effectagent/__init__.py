@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from effectagent.backends.runtimes.live import run, run_sync, to_future_result
     from effectagent.backends.runtimes.runtime import Runtime, open_runtime
     from effectagent.backends.runtimes.simulation import run_pure
-    from effectagent.core.agent.agent import Agent
-    from effectagent.core.agent.operation import Operation
     from effectagent.core.session.reader import Moment, Reader
     from effectagent.core.session.state import State, charge
     from effectagent.domain import (
@@ -29,6 +27,8 @@ if TYPE_CHECKING:
         ToolError,
     )
     from effectagent.domain.permissions import allow, ask, deny
+    from effectagent.facade.agent import Agent
+    from effectagent.facade.operation import Operation
     from effectagent.features.function_tools.ask_user import ask_user
     from effectagent.features.function_tools.external import external
     from effectagent.features.function_tools.function import tool
@@ -43,8 +43,8 @@ else:
             "core.session.reader": "Moment Reader",
             "domain": "Answer Approve CompactionConfig Refuse Retry RunError Supply ToolError",
             "domain.permissions": "allow ask deny",
-            "core.agent.agent": "Agent",
-            "core.agent.operation": "Operation",
+            "facade.agent": "Agent",
+            "facade.operation": "Operation",
             "kernel": "around",
             "presets.wiring": "defaults",
             "backends.runtimes.launches": "StartedRun",

@@ -1,9 +1,9 @@
 """The runtime's decisions as plain functions, to import and test with no interpreter."""
 
-from effectagent.core.agent.profiles import configuring, resolve_compaction
-from effectagent.core.run.masking import mask
+from effectagent.core.run.containment import mask
 from effectagent.core.run.openings import Prompting
 from effectagent.core.run.permissions import verdict
+from effectagent.core.run.profiles import configuring, resolve_compaction
 from effectagent.core.run.progress import answer_of
 from effectagent.core.run.validity import history_problem
 from effectagent.core.session.children import Delegation, child_id, delegations

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from returns.result import Failure
 
 from effectagent import Agent, RunError, ToolError, deny, run_pure, tool
-from effectagent.core.run.basics import FixedSecrets
 from effectagent.core.run.toolbox import Toolbox
 from effectagent.core.session.fold import fold
 from effectagent.domain import Access, Answer, ToolCall, ToolResult, Usage, View
@@ -17,6 +16,7 @@ from effectagent.domain.log import Hidden, Marked, Nudged, Returned, Summarized
 from effectagent.features.subagents.tasks import Subagents
 from effectagent.kernel import Interpreter, around, fail, provide, service
 from effectagent.presets import SlidingWindow
+from effectagent.presets.basics import FixedSecrets
 from effectagent.rules import estimate, history_problem
 from effectagent.services import Compaction, Secrets, Sessions, Store, Tasks, ToolOutput, Tools
 from effectagent.services.seams import Bugs

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from effectagent.core.agent.profiles import resolve
 from effectagent.core.run.permissions import is_denied
+from effectagent.core.run.profiles import resolve
 from effectagent.domain import Access, AgentSpec, Profile, Rule
 from effectagent.rules import verdict
 

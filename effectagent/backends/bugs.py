@@ -7,7 +7,7 @@ import traceback
 
 from attrs import frozen
 
-from effectagent.core.run.masking import mask
+from effectagent.core.run.containment import mask
 from effectagent.kernel import Do, effect
 from effectagent.kernel.fiber import trim
 from effectagent.services import Secrets

@@ -53,6 +53,11 @@ class SessionInfo:
     updated: float = field(default=0.0, eq=False)
     owner: str | None = None
 
+    @property
+    def is_subagents(self) -> bool:
+        """Whether another session has started this one."""
+        return self.parent is not None
+
 
 @frozen
 class Briefing:

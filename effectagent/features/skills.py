@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from attrs import evolve
 
-from effectagent.core.agent.profiles import has_skill
+from effectagent.core.run.profiles import has_skill
 from effectagent.core.session.carrying import INSTRUCTIONS
 from effectagent.domain import Access, Profile, ToolError, ToolSpec
 from effectagent.features.function_tools.function import tool

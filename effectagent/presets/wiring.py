@@ -12,11 +12,10 @@ from attrs import frozen
 from effectagent.backends.bugs import LoggedBugs
 from effectagent.backends.keys import is_key, provider_keys
 from effectagent.backends.stores.memory import MemoryStore
-from effectagent.core.agent.functions import Functions, invoke
-from effectagent.core.agent.resolver import Resolver
-from effectagent.core.run import basics
+from effectagent.core.run.functions import Functions, invoke
 from effectagent.core.run.guards import GUARDS
 from effectagent.core.run.loop import AgentLoop
+from effectagent.core.run.profiles import Resolver
 from effectagent.core.run.questions import LoggedQuestions, is_ruling
 from effectagent.core.run.toolbox import Toolbox
 from effectagent.core.session.sessions import LoggedSessions
@@ -38,6 +37,7 @@ from effectagent.kernel import (
     effect,
     provide,
 )
+from effectagent.presets import basics
 from effectagent.services import (
     Approval,
     Catalog,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from effectagent.domain import Question, SessionInfo, SessionNotFound, StoreError
-from effectagent.kernel import Do, Effect, bracket, catch, effect, fail, service
+from effectagent.kernel import Do, Effect, bracket, catch, effect, fail, service, succeed
 from effectagent.kernel.effects import T, Y
 from effectagent.services.core import Sessions
 from effectagent.services.storage import Store
@@ -38,6 +38,12 @@ def _owned(session: str, owner: str | None) -> Do[SessionInfo, StoreError]:
     if isinstance(info, SessionNotFound) or owner not in (None, info.owner):
         return (yield from fail(SessionNotFound.of(session)))
     return info
+
+
+def main_only(info: SessionInfo) -> Effect[None, StoreError]:
+    """Fail for a subagent's session, which is only ever changed through its root."""
+    problem = f"{info.id} is a subagent's session: use its root, {info.root}"
+    return fail(StoreError(problem, session=info.id)) if info.is_subagents else succeed(None)
 
 
 @effect

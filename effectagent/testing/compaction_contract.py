@@ -7,8 +7,8 @@ from typing import Any
 
 from effectagent.backends.runtimes.simulation import run_pure
 from effectagent.backends.stores.memory import MemoryStore
-from effectagent.core.agent.agent import Agent
 from effectagent.domain import CompactionConfig, ContextOverflow, ModelRequest, Record, View
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Effect, Interpreter, Layer, service
 from effectagent.services import Compaction, Sessions, Store
 from effectagent.testing.models import ScriptedModel, StrictModel, call

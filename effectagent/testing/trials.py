@@ -13,7 +13,6 @@ from returns.result import Failure, Result
 
 from effectagent.backends.runtimes.simulation import run_pure
 from effectagent.backends.stores.memory import MemoryStore
-from effectagent.core.agent.agent import Agent
 from effectagent.core.run.replies import result_id
 from effectagent.core.run.validity import history_problem
 from effectagent.core.session.fold import fold
@@ -35,6 +34,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Prompted, Returned
+from effectagent.facade.agent import Agent
 from effectagent.kernel import (
     Do,
     Effect,

@@ -6,7 +6,6 @@ from itertools import pairwise
 import pytest
 
 from effectagent import Agent, CompactionConfig, allow, defaults, run_pure
-from effectagent.core.run.basics import NoProject
 from effectagent.core.session.clipping import hide
 from effectagent.core.session.tokens import size, text_of
 from effectagent.domain import (
@@ -26,6 +25,7 @@ from effectagent.domain import (
 from effectagent.features.compaction.summaries import MAX_CHUNKS
 from effectagent.kernel import around, provide, succeed
 from effectagent.layers import fallback
+from effectagent.presets.basics import NoProject
 from effectagent.rules import estimate
 from effectagent.services import Model, Project, Tools
 from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call

@@ -4,10 +4,10 @@ import pytest
 
 from effectagent import Agent, CompactionConfig, deny, tool
 from effectagent.backends.runtimes.simulation import EPOCH
-from effectagent.core.run.basics import NoProject
 from effectagent.domain import Instructions, Skill
 from effectagent.features.system_prompt.parts import PROMPTS
 from effectagent.kernel import Clock, intercept, provide, service, sleep
+from effectagent.presets.basics import NoProject
 from effectagent.rules import family
 from effectagent.services import Mcp, Project
 from effectagent.testing import call

@@ -3,8 +3,8 @@
 import pytest
 
 from effectagent.backends.agent_files import load_agents
-from effectagent.core.agent.profiles import is_offered, resolve
 from effectagent.core.run.permissions import FAMILIES, verdict
+from effectagent.core.run.profiles import is_offered, resolve
 from effectagent.domain import Access, Profile, Rule
 from tests.project.support import put
 

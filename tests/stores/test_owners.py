@@ -186,7 +186,7 @@ def test_a_new_session_gets_nothing_from_a_deleted_one_of_its_name(world):
             assert [info.owner for info in (yield from STORE.sessions("c1"))] == [str(n)] * 2
             if deleting is not None:
                 yield from deleting
-        assert "delete c1" in (yield from failure(AGENT.delete("c1/t1.1"))).message
+        assert "its root, c1" in (yield from failure(AGENT.delete("c1/t1.1"))).message
         claim = yield from STORE.claim("c1")
         assert isinstance((yield from failure(AGENT.delete("c1"))), SessionBusy)
         yield from STORE.release("c1", claim)

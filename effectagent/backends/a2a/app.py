@@ -10,17 +10,17 @@ from returns.result import Result
 
 from effectagent.backends.runtimes.live import run
 from effectagent.backends.runtimes.runtime import Runtime, open_runtime
-from effectagent.core.run.basics import Nobody
 from effectagent.domain import RunError
 from effectagent.extras import require
 from effectagent.kernel import Do, Interpreter, effect, provide, service
+from effectagent.presets.basics import Nobody
 from effectagent.presets.wiring import defaults
 from effectagent.services import Approval, Project
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
-    from effectagent.core.agent.agent import Agent
+    from effectagent.facade.agent import Agent
 
 
 def a2a_app(

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from effectagent.backends.runtimes.runtime import Runtime
-from effectagent.core.run.basics import Nobody
 from effectagent.extras import MissingExtra, require
 from effectagent.kernel import Interpreter, provide
+from effectagent.presets.basics import Nobody
 from effectagent.presets.wiring import defaults
 from effectagent.services import Approval
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
     from starlette.requests import Request
 
-    from effectagent.core.agent.agent import Agent
+    from effectagent.facade.agent import Agent
 
 
 def ag_ui_app(

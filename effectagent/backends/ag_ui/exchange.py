@@ -16,7 +16,6 @@ from effectagent.backends.ag_ui import interrupts, messages
 from effectagent.backends.ag_ui.telling import Teller, call_id
 from effectagent.backends.local.attachments import attached
 from effectagent.backends.runtimes.runtime import Runtime
-from effectagent.core.agent.agent import Agent
 from effectagent.core.run import questions as approvals
 from effectagent.core.session.chat import chat
 from effectagent.domain import (
@@ -38,6 +37,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Entry, Prompted, Sound, Suspended
+from effectagent.facade.agent import Agent
 from effectagent.features.following import follower as following
 from effectagent.features.function_tools.external import external
 from effectagent.kernel import Do, Effect, Layer, around, blocking, catch, effect, locally, service

@@ -23,7 +23,7 @@ from starlette.types import Receive, Scope, Send
 from effectagent.backends.ag_ui.exchange import Exchange
 from effectagent.backends.http_guard import Guard, check_token
 from effectagent.backends.runtimes.runtime import Runtime, open_runtime
-from effectagent.core.agent.agent import Agent
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Interpreter, Layer
 from effectagent.services.helpers import check_owner
 

@@ -12,7 +12,6 @@ from returns.result import Failure, Result, Success
 
 from effectagent.backends.runtimes.feeds import Feed
 from effectagent.backends.runtimes.live import Runtime
-from effectagent.core.run.basics import Nobody
 from effectagent.domain import (
     Answer,
     Continue,
@@ -41,6 +40,7 @@ from effectagent.kernel import (
     sleep,
 )
 from effectagent.kernel.fiber import HANDLERS
+from effectagent.presets.basics import Nobody
 from effectagent.presets.wiring import approvals
 from effectagent.services import Approval, Events, Loop, Opening, Sessions, holding
 

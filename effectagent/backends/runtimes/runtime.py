@@ -15,8 +15,8 @@ from returns.result import Failure, Result
 from effectagent.backends.runtimes import live
 from effectagent.backends.runtimes.feeds import Feed
 from effectagent.backends.runtimes.launches import Launch, StartedRun
-from effectagent.core.agent.operation import Operation
 from effectagent.domain import Event, RunError, StoreError
+from effectagent.facade.operation import Operation
 from effectagent.features.following import follower as following
 from effectagent.kernel import Effect, Interpreter
 from effectagent.kernel.effects import T

@@ -8,10 +8,10 @@ from functools import partial
 from returns.result import Failure, Result, Success
 
 from effectagent.backends.runtimes.live import open_runtime
-from effectagent.core.agent.agent import Agent
-from effectagent.core.agent.running import D
 from effectagent.domain import RunError, View
 from effectagent.extras import require
+from effectagent.facade.agent import Agent
+from effectagent.facade.running import D
 from effectagent.kernel import Interpreter, Layer
 
 __all__ = ["temporal", "work"]

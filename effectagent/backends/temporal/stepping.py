@@ -13,8 +13,8 @@ from typing import Literal, TypeAlias
 
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.backends.temporal.workflow import Progress
-from effectagent.core.agent.functions import depending_on, invoke
 from effectagent.core.run import questions as approvals
+from effectagent.core.run.functions import depending_on, invoke
 from effectagent.core.run.progress import answer_of
 from effectagent.core.session.sessions import LoggedSessions
 from effectagent.domain import (

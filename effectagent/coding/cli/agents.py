@@ -15,8 +15,8 @@ from effectagent.backends.agent_files.loading import agents_at, default_name, ev
 from effectagent.backends.agent_files.tool_names import BUILT_IN
 from effectagent.backends.local.findings import Findings
 from effectagent.coding.cli.output import FAILED, line, print_json, stop
-from effectagent.core.agent.profiles import resolve_compaction
 from effectagent.core.run.permissions import FAMILIES, matches
+from effectagent.core.run.profiles import resolve_compaction
 from effectagent.domain import AgentSpec, Custom, Disabled
 from effectagent.features.subagents.roster import roster
 

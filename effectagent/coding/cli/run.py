@@ -34,7 +34,6 @@ from effectagent.coding.cli.output import (
 from effectagent.coding.cli.project import user_config
 from effectagent.coding.cli.setup import Json, Options, Setup, build, in_mode, with_options
 from effectagent.coding.cli.terminal import approval, beside, interruptible
-from effectagent.core.agent.agent import Agent
 from effectagent.core.run.runs import usage_so_far
 from effectagent.domain import (
     AgentSpec,
@@ -48,6 +47,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.permissions import Decision
+from effectagent.facade.agent import Agent
 from effectagent.features.replay.replays import Diverged
 from effectagent.features.subagents.roster import roster
 from effectagent.features.tool_search.shortlist import FINDER

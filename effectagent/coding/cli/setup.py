@@ -26,12 +26,12 @@ from effectagent.coding.cli.commands import reading_mentions
 from effectagent.coding.cli.output import note, stop
 from effectagent.coding.cli.project import read_project, user_config
 from effectagent.coding.settings.layer import obeying
-from effectagent.core.agent.agent import Agent
 from effectagent.core.run.permissions import is_narrower
 from effectagent.domain import AgentSpec, Rule, StoreError, ToolSpec, View
 from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Action
 from effectagent.domain.policy import MAX_INTEGER
+from effectagent.facade.agent import Agent
 from effectagent.features.subagents.roster import roster
 from effectagent.kernel import Effect, Interpreter, Layer, around
 from effectagent.layers import budget, checkpoints, fallback

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from attrs import evolve, frozen
 
 from effectagent.coding.hooks.firing import Hooks, contexts, objections
-from effectagent.core.agent.profiles import reconfiguring
+from effectagent.core.run.profiles import reconfiguring
 from effectagent.domain import (
     Answer,
     Continue,

@@ -11,7 +11,6 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.core.run.masking import mask
 from effectagent.domain import Image, RunError, ToolError, Usage
 from effectagent.kernel import Do, Effect, service
 from effectagent.kernel.calls import Scheduler
@@ -96,3 +95,13 @@ def without_keys(output: ToolOutput, secrets: Sequence[str]) -> ToolOutput:
         if (text, pins) == (output.text, output.pins)
         else evolve(output, text=text, pins=pins)
     )
+
+
+MASK = "[hidden-api-key]"
+
+
+def mask(text: str, secrets: Sequence[str]) -> str:
+    """Give the text with a placeholder for each of these secrets."""
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text

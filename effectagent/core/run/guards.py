@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from attrs import fields
 
 from effectagent.core.run import guarantees
+from effectagent.core.run.calls import judge_rewritten
 from effectagent.core.run.containment import masked
-from effectagent.core.run.judging import judge_rewritten
 from effectagent.core.session.sessions import records_of
 from effectagent.domain import (
     GuaranteeBroken,

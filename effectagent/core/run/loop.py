@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from attrs import evolve, frozen
 
-from effectagent.core.agent.functions import Functions
 from effectagent.core.run import calls, turns
 from effectagent.core.run import overflow as room
+from effectagent.core.run.functions import Functions
 from effectagent.core.run.progress import answer_of, dead_end
 from effectagent.domain import (
     Answer,

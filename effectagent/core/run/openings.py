@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import takewhile
 
 from attrs import evolve, frozen
 
-from effectagent.core.agent.profiles import configuring
 from effectagent.core.run.calls import INTERRUPTED, was_cut_off
+from effectagent.core.run.profiles import configuring
 from effectagent.core.run.replies import refusal
 from effectagent.core.session.asides import answer_to, aside_note, can_take_up
-from effectagent.core.session.children import task_of
+from effectagent.core.session.children import task_of, unfinished
+from effectagent.core.session.rulings import is_yes
 from effectagent.domain import (
     AssistantMessage,
     ModelError,
@@ -34,7 +35,7 @@ from effectagent.domain.log import (
     Sound,
     TakenUp,
 )
-from effectagent.domain.view import OpenCall
+from effectagent.domain.view import OpenCall, Turn
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
 _BACK = "Now back to the calls that were waiting."
@@ -69,6 +70,7 @@ class Prompting:
         message: What the user says.
         call: A call to make in the model's place, as its first reply.
         aside: Leave the open calls waiting. Without it, they are closed.
+        approved: The keys of calls and jobs that are to go on all the same, before the prompt.
     """
 
     profile: Profile
@@ -76,12 +78,14 @@ class Prompting:
     message: UserMessage
     call: ToolCall | None = None
     aside: bool = False
+    approved: frozenset[str] = frozenset()
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        entries = Sound(_setting_aside(view) if self.aside else _closing(view) | _overtaken(view))
+        kept = frozenset() if self.call else self.approved | approved_calls(view)
+        entries = Sound(_setting_aside(view) if self.aside else _closing(view, kept))
         if self.profile.model == view.profile.model and (ids := _rejected(view)):
             entries[f"hide{view.length}"] = Hidden(ids)
-        waits = self.aside and (view.calls or view.parked)
+        waits = kept or (self.aside and (view.calls or view.parked))
         entries |= configuring(view, keeping_tools(view, self.profile) if waits else self.profile)
         entries |= {self.id: Prompted(self.message), f"began-{self.id}": Began()}
         if self.call is not None:
@@ -119,19 +123,41 @@ def _taking_up(view: View, key: str) -> dict[str, Entry]:
     return {f"n{view.length}-{key}": Nudged(_BACK), f"up{view.length}-{key}": TakenUp(key)}
 
 
-def _closing(view: View) -> dict[str, Entry]:
-    """The user has moved on, so the calls that are left must not run after all."""
-    return closing(view, lambda left: refusal(left.key, left.call, _abandoned(left)))
+def approved_calls(view: View) -> set[str]:
+    """The keys of the calls that a person has approved, and that have not run yet."""
+    return {
+        each.key
+        for each in unfinished(view)
+        if any(is_yes(given.ruling) for given in each.answers)
+        and not (each.question or was_cut_off(each))
+    }
 
 
-def _overtaken(view: View) -> dict[str, Entry]:
+def _closing(view: View, kept: Collection[str]) -> dict[str, Entry]:
+    """The user has moved on, so the calls that are left must not run, but for those `kept`."""
+
+    def result(left: OpenCall) -> dict[str, Entry]:
+        return {} if left.key in kept else refusal(left.key, left.call, _abandoned(left))
+
+    def goes_on(turn: Turn) -> bool:
+        return any(each.key in kept for each in turn.calls)
+
+    # Only one turn can be open, so the first that goes on comes last, and any others still wait.
+    parked = [turn for turn in view.parked if not goes_on(turn)]
+    parked = (
+        [] if goes_on(view.turn) else [*parked, *filter(goes_on, view.parked)][: len(parked) + 1]
+    )
+    return closing(view.but({"parked": tuple(parked)}), result) | _overtaken(view, kept)
+
+
+def _overtaken(view: View, kept: Collection[str]) -> dict[str, Entry]:
     """The subagents of a run that was cut short must not go on either."""
     detail = "was stopped, since the user sent a new message first"
     detail += ". It may have done some or all of the work"
     return {
         f"reaped{job.key}-{view.length}": Reaped(job.key, "stopped", detail, job.notice(detail))
         for job in view.jobs
-        if job.task
+        if job.task and job.key not in kept
     }
 
 

@@ -7,21 +7,22 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure
 
-from effectagent.core.agent.functions import Parser
-from effectagent.core.agent.profiles import reconfiguring
 from effectagent.core.run import overflow as room
 from effectagent.core.run import questions as approvals
 from effectagent.core.run import turns
-from effectagent.core.run.openings import Correcting, Prompting, Resuming
+from effectagent.core.run.functions import Parser
+from effectagent.core.run.openings import Correcting, Prompting, Resuming, approved_calls
+from effectagent.core.run.profiles import reconfiguring
 from effectagent.core.session import owners
 from effectagent.core.session.asides import can_take_up, is_idle
-from effectagent.core.session.children import child_id, task_of
+from effectagent.core.session.children import delegations
 from effectagent.domain import (
     Answer,
     InvalidOutput,
     Paused,
     Profile,
     Record,
+    Refuse,
     RunError,
     SessionNotFound,
     StoreError,
@@ -33,16 +34,15 @@ from effectagent.domain import (
 from effectagent.domain.agents import Check
 from effectagent.domain.log import Prompted, Sound, Unmarked
 from effectagent.kernel import Do, Entropy, catch, effect, fail, service
-from effectagent.services import Compaction, Loop, Model, Sessions, Store, holding
+from effectagent.services import Compaction, Loop, Model, Opening, Sessions, Store, holding
+from effectagent.services.helpers import main_only
 
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
 
 
 def _root(session: str) -> Do[View, RunError]:
     view = yield from _sessions.view(session)
-    if view.info.parent is not None:
-        problem = f"{session} is a subagent's session: use its root, {view.info.root}"
-        return (yield from fail(RunError(problem)))
+    yield from main_only(view.info)
     return view
 
 
@@ -66,8 +66,33 @@ def start(
 ) -> Do[Answer, RunError]:
     yield from _refuse_empty(message)
     session = yield from owners.enter(session, owner, message.text)
-    id = yield from _message_id((yield from _root(session)))
-    return (yield from _loop.run(session, Prompting(profile, id, message, call, aside)))
+    view = yield from _root(session)
+    approved = frozenset(() if aside else (yield from _approved(view)))
+    if approved and (view.parked or delegations(view)):  # The opening reaches only the open turn.
+        yield from holding(_sessions, session, _refuse_the_rest(session))
+    if approved and call:  # That call is a turn of its own, so it cannot wait behind them.
+        yield from resume(profile, session)
+    opening = Prompting(profile, (yield from _message_id(view)), message, call, aside, approved)
+    if approved and view.parked:
+        return (yield from _through_parked(profile, session, opening))
+    return (yield from _loop.run(session, opening))
+
+
+@effect
+def _refuse_the_rest(session: str) -> Do[None, StoreError]:
+    for question in (yield from approvals.questions(session)):
+        yield from approvals.answer(question, Refuse("the user sent a new message first"))
+
+
+def _approved(view: View) -> Do[set[str], StoreError]:
+    """The keys of the calls that are approved, or whose subagent has one that is."""
+    keys = approved_calls(view)
+    for id, work in delegations(view).items():
+        child = yield from catch(SessionNotFound)(_sessions.view(id))
+        is_ours = isinstance(child, View) and child.info.parent == view.info.id
+        if isinstance(child, View) and is_ours and (yield from _approved(child)):
+            keys |= {each.key for each in work}
+    return keys
 
 
 @effect
@@ -79,11 +104,17 @@ def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
         return (yield from _loop.run(session, Resuming(profile)))
     # Taking up a turn that still waits lets `Approval` and new rules have their say.
     first = view.parked[0].calls[0].key if is_idle(view) else None
-    take = (yield from _ready(view)) or first
+    opening = Resuming(profile, (yield from _ready(view)) or first)
+    return (yield from _through_parked(profile, session, opening))
+
+
+def _through_parked(profile: Profile, session: str, opening: Opening) -> Do[Answer, RunError]:
+    """Run, and then take up each turn that was set aside and has all its answers."""
     while True:
-        outcome = yield from catch(Paused)(_loop.run(session, Resuming(profile, take)))
+        outcome = yield from catch(Paused)(_loop.run(session, opening))
         if not (take := (yield from _ready((yield from _sessions.view(session))))):
             return (yield from fail(outcome)) if isinstance(outcome, Paused) else outcome
+        opening = Resuming(profile, take)
 
 
 def _ready(view: View) -> Do[str | None, StoreError]:
@@ -127,13 +158,10 @@ def usage_so_far(session: str) -> Do[Usage, StoreError]:
     """The run's usage, with that of the subagents that have yet to return theirs."""
     view = yield from _sessions.view(session)
     usage = view.usage
-    tasks = {call.key: task_of(call) for call in view.calls if not call.result}
-    for key, task in (tasks | {job.key: job.task for job in view.jobs}).items():
-        if task:
-            child = child_id(session, task)
-            begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{key}"))
-            if isinstance(begun, Record):
-                usage += yield from usage_so_far(child)
+    for child, work in delegations(view).items():
+        begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{work[0].key}"))
+        if isinstance(begun, Record):
+            usage += yield from usage_so_far(child)
     return usage
 
 
@@ -142,7 +170,7 @@ def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
     @effect
     def work() -> Do[View, RunError]:
         view = yield from _sessions.view(session)
-        if view.info.parent is None and (entries := reconfiguring(view, profile)):
+        if not view.info.is_subagents and (entries := reconfiguring(view, profile)):
             view = yield from _sessions.append(session, entries)
         yield from turns.brief(service(Model), view)
         yield from _compaction.create(session, auto=False, focus=focus)

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from attrs import evolve, frozen
 
 from effectagent.backends.rules.plan_mode import MUTATING
-from effectagent.core.agent.profiles import is_offered
-from effectagent.core.run.containment import contained
-from effectagent.core.run.judging import by_name, named
-from effectagent.core.run.masking import MASK
+from effectagent.core.run.calls import by_name, named
+from effectagent.core.run.containment import MASK, contained
 from effectagent.core.run.permissions import is_denied, verdict
+from effectagent.core.run.profiles import is_offered
 from effectagent.domain import Access, Paused, Profile, RunError, ToolCall, ToolError, ToolSpec
 from effectagent.domain.errors import Waiting
 from effectagent.kernel import Do, Effect, TimedOut, effect, fail, succeed, timeout

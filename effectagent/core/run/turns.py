@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from effectagent.core.agent.functions import Functions
 from effectagent.core.run.endings import as_overflow
+from effectagent.core.run.functions import Functions
 from effectagent.core.run.guarantees import conversation_problem, invalid_request
 from effectagent.core.run.progress import at_limit, nudge
 from effectagent.core.run.replies import entries_for
@@ -57,7 +57,7 @@ def brief(model: Model, view: View) -> Do[View, RunError]:
     if window is None:
         info = yield from model.info(view.profile.model)
         window = info.window
-        if info.warning and not view.briefing.tokens and not view.profile.depth:
+        if info.warning and not view.briefing.tokens and not view.info.is_subagents:
             yield from _events.emit(Warned(view.source, info.warning))
     tools = tuple((yield from service(Tools).offer(view.profile)))
     if len({tool.name for tool in tools}) < len(tools):

@@ -26,6 +26,7 @@ from effectagent.domain.log import Began, Returned
 from effectagent.kernel import Do, Effect, around, blocking, effect, fail, locally, service
 from effectagent.kernel.effects import T, Y
 from effectagent.services import Sessions, Store, holding, owned
+from effectagent.services.helpers import main_only
 
 MAX_PAGE = 1000
 _RECORDS = 200
@@ -93,6 +94,5 @@ def _place(cursor: str) -> tuple[float, str]:
 @effect
 def delete(session: str, owner: str | None) -> Do[None, StoreError]:
     info = yield from owned(session, owner)
-    if info.parent is not None:
-        yield from fail(StoreError(f"{session} is a subagent's: delete {info.root}"))
+    yield from main_only(info)
     yield from holding(_sessions, session, delete_tree(_store, session))

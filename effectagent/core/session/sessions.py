@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 from attrs import Factory, evolve, frozen
 
-from effectagent.core.run.basics import unheard
 from effectagent.core.session.entries import message_of
 from effectagent.core.session.events import events_of
 from effectagent.core.session.fold import apply
@@ -25,16 +24,19 @@ from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, R
 from effectagent.kernel import (
     Clock,
     Do,
+    Effect,
     Entropy,
     attempt,
     catch,
     effect,
     fail,
     service,
+    succeed,
 )
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.handlers import Handlers
 from effectagent.services import Events, Project, Sessions, Store, Tokens, holding
+from effectagent.services.helpers import main_only
 
 MAX_ID = 200
 _EDITS = {Hidden, Rewound, Summarized}
@@ -54,6 +56,10 @@ def delete_tree(store: Store, root: str) -> Do[None, StoreError]:
     """The root goes last, so that an interruption leaves nothing unreachable."""
     for info in sorted((yield from store.sessions(root)), key=lambda info: info.parent is None):
         yield from store.delete(info.id)
+
+
+def unheard(event: Event) -> Effect[None]:
+    return succeed(None)
 
 
 def is_heard(handlers: Handlers) -> bool:
@@ -202,8 +208,7 @@ class LoggedSessions:
     @effect
     def fork(self, session: str) -> Do[str, StoreError]:
         source = yield from self.store.find(session)
-        if source.parent is not None:
-            return (yield from fail(StoreError(f"{session} is a subagent's: fork {source.root}")))
+        yield from main_only(source)
         now, copy = (yield from self.clock.now()), session
         while not (yield from self.store.create(evolve(source, id=copy, root=copy, created=now))):
             copy = yield from self.entropy.token()

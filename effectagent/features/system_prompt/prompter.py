@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
-from effectagent.core.agent.profiles import has_skill
+from effectagent.core.run.profiles import has_skill
 from effectagent.core.session.owner_rules import memory_key
 from effectagent.domain import StoreError, ToolSpec, View
 from effectagent.features.system_prompt import parts as prompts

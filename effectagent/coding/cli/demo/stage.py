@@ -15,7 +15,6 @@ from effectagent.backends.runtimes.live import run_sync
 from effectagent.coding.cli.demo.surveyor import survey
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import FAILED, stop
-from effectagent.core.agent.agent import Agent
 from effectagent.domain import (
     CompactionConfig,
     Event,
@@ -25,6 +24,7 @@ from effectagent.domain import (
     ToolCall,
     ToolError,
 )
+from effectagent.facade.agent import Agent
 from effectagent.kernel import Do, Effect, Layer, around, provide
 from effectagent.presets import defaults, on_event
 from effectagent.services import Model, Project, ToolContext, ToolOutput, Tools

@@ -7,11 +7,11 @@ from typing import Literal
 
 from attrs import field, frozen
 
+from effectagent.core.session.sessions import unheard
 from effectagent.core.session.tokens import estimate
 from effectagent.domain import (
     AgentSpec,
     Environment,
-    Event,
     Instructions,
     Question,
     Skill,
@@ -19,12 +19,6 @@ from effectagent.domain import (
 )
 from effectagent.kernel import Effect, effect, fail, succeed
 from effectagent.services import Memory, Store, Tool
-
-_NOTHING = succeed(None)
-
-
-def unheard(event: Event) -> Effect[None]:
-    return _NOTHING
 
 
 class Unheard:

@@ -86,7 +86,7 @@ def invoke(function: Callable[..., Any], *arguments: Any) -> Do[Any, Any]:
 
 
 @frozen
-class Own:
+class Code:
     """The functions of one agent."""
 
     prompt: Callable[..., Any] | None = None
@@ -103,14 +103,14 @@ class Own:
 class Functions:
     """Those of the agent that was asked, and of its subagents by name."""
 
-    root: Own = Own()
-    subagents: Mapping[str, Own] = field(factory=dict, hash=False)
+    root: Code = Code()
+    subagents: Mapping[str, Code] = field(factory=dict, hash=False)
     has_deps: bool = False
     parse: Parser | None = None  # For the `output` of this run.
 
     @effect
     def check_for(self, subagent: str) -> Check | None:
-        return self.subagents.get(subagent, Own()).check()
+        return self.subagents.get(subagent, Code()).check()
 
     @effect
     def prompt(self, view: View) -> Do[str, RunError]:
@@ -129,7 +129,7 @@ class Functions:
         lacks_class = check.schema is not None and parse is None
         if lacks_class or (check.validated and not self._of(view).validators):
             problem = f"only the program that asked {view.profile.name} can check its answer"
-            if view.profile.depth:
+            if view.info.is_subagents:
                 return (yield from fail(RunError(problem)))
             return Paused(problem, session=session)
 
@@ -161,8 +161,9 @@ class Functions:
                 raise TypeError(f"a validator gave {said!r:.60}: return None, or raise Retry")
         return None
 
-    def _of(self, view: View) -> Own:
-        return self.subagents.get(view.profile.name, Own()) if view.profile.depth else self.root
+    def _of(self, view: View) -> Code:
+        below = view.info.is_subagents
+        return self.subagents.get(view.profile.name, Code()) if below else self.root
 
     def _call(self, function: Callable[..., Any], view: View, *rest: object) -> Effect[Any, Any]:
         """The context comes first, for a function that has a parameter for it."""

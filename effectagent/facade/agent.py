@@ -5,35 +5,28 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any, TypeAlias
+from types import NoneType
+from typing import Any, TypeAlias, is_typeddict
 from warnings import warn
 
 from attrs import Attribute, evolve, field, frozen
 from attrs.validators import deep_mapping, instance_of, optional
 
 from effectagent.backends.rules.coded import check, followed, settled, translated
-from effectagent.core.agent.answering import Answering
-from effectagent.core.agent.browsing import Browsing
-from effectagent.core.agent.declared import check_deps, own_functions
-from effectagent.core.agent.functions import INJECTING, Functions
-from effectagent.core.agent.rewinding import Rewinding
-from effectagent.core.agent.running import D, Running
-from effectagent.core.run.basics import FixedCatalog
+from effectagent.core.run.functions import INJECTING, Code, Functions
 from effectagent.core.run.permissions import matches
-from effectagent.domain import (
-    AgentSpec,
-    Inherit,
-    Profile,
-    Rule,
-)
+from effectagent.domain import AgentSpec, Inherit, Profile, Rule
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
+from effectagent.facade.running import D, Running
+from effectagent.facade.sessions import OnSessions
 from effectagent.features.function_tools.function import tool
 from effectagent.features.jobs.endings import JOB
 from effectagent.features.jobs.services import STARTERS
 from effectagent.features.subagents.roster import RESERVED, TASK
 from effectagent.features.tool_search.tool import find_tools
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
+from effectagent.presets.basics import FixedCatalog
 from effectagent.presets.builtins import BUILTIN, builtin
 from effectagent.services import Catalog, Profiles, Tool, ToolContext
 
@@ -92,7 +85,7 @@ def _at_least(least: int) -> Callable[[Any, Attribute[Any], Any], object]:
 
 
 @frozen(kw_only=True)
-class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
+class Agent(Running[D], OnSessions, CompactionSetters):
     """An agent: a model, a prompt, tools, and the rules that they work under.
 
     ```python
@@ -286,3 +279,27 @@ class Agent(Running[D], Answering, Browsing, Rewinding, CompactionSetters):
 
 def _named(tools: Iterable[Tool | str] | None) -> set[str]:
     return {each for each in tools or () if isinstance(each, str) and each in BUILTIN}
+
+
+def own_functions(prompt: Any, validate: Any, retries: int) -> Code:
+    validators = tuple(validate) if isinstance(validate, Iterable) else (validate,)
+    validators = tuple(each for each in validators if each is not None)
+    if not all(map(callable, validators)):
+        raise TypeError(f"validate takes a function or a list of them, not {validate!r:.60}")
+    return Code(prompt if callable(prompt) else None, validators, retries)
+
+
+def check_deps(declared: Any, wanted: Any, who: str) -> None:
+    """Type checkers cannot see into a list of tools, so compare the classes here."""
+    if wanted in (None, NoneType, Any, object) or not isinstance(wanted, type):
+        return
+    if declared is None:
+        raise TypeError(f"{who} needs dependencies: declare the agent with deps={wanted.__name__}")
+    if _is_nominal(wanted) and _is_nominal(declared) and not issubclass(declared, wanted):
+        problem = f"{who} needs {wanted.__name__} as its dependencies"
+        raise TypeError(f"{problem}, but the agent has deps={declared.__name__}")
+
+
+def _is_nominal(kind: Any) -> bool:
+    """Whether only a subclass can stand in for it."""
+    return isinstance(kind, type) and not (is_typeddict(kind) or vars(kind).get("_is_protocol"))

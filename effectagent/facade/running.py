@@ -11,12 +11,12 @@ from returns.result import Result
 from typing_extensions import TypeVar
 
 from effectagent.backends.local.attachments import File, attached
-from effectagent.core.agent.functions import Functions, depending_on
-from effectagent.core.agent.operation import Operation, Operations
 from effectagent.core.run import runs
+from effectagent.core.run.functions import Functions, depending_on
 from effectagent.core.session.owners import as_owner
 from effectagent.domain import Answer, Profile, RunError, UserMessage, View
 from effectagent.domain.agents import External
+from effectagent.facade.operation import Operation, Operations
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.subagents.tool import handing_over
 from effectagent.kernel import Do, Effect, Interpreter, effect, fail, locally, provide
@@ -78,7 +78,8 @@ class Running(Operations, Generic[D]):
                 stored.
             files: Pictures and PDFs, each a `Path` or an `Image`.
             tools: Tools made with `external`, for this run only.
-            aside: Leave the session's open questions waiting. Without it, they are closed.
+            aside: Leave the session's open questions waiting. Without it, they are closed, and
+                only the calls that were approved already still run.
             subagent: Hand the prompt straight to this subagent, and let the agent report on it. The
                 agent must have the `task` tool.
             owner: Whose session it is. A new session keeps it, and a session that is not this

@@ -1,1 +1,0 @@
-"""`Agent`: a declaration with its code, and the operations on its sessions."""

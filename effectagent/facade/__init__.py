@@ -1,0 +1,1 @@
+"""`Agent`, which joins the core to the default features and back ends."""

@@ -1,0 +1,155 @@
+"""The operations on stored sessions that call no model."""
+
+from __future__ import annotations
+
+from effectagent.core.run import questions as approvals
+from effectagent.core.run import runs
+from effectagent.core.session import owners, rewinding
+from effectagent.core.session.owners import as_owner
+from effectagent.core.session.rulings import edited
+from effectagent.domain import (
+    ChatMessage,
+    InvalidAnswer,
+    Question,
+    Rewind,
+    Ruling,
+    RunError,
+    SessionPage,
+    StoreError,
+    Supply,
+)
+from effectagent.domain.policy import whole
+from effectagent.facade.operation import Operation, Operations
+from effectagent.features.function_tools.external import ExternalTool
+from effectagent.kernel import Do, effect, fail, locally, service
+from effectagent.services import Catalog, Sessions
+from effectagent.services.helpers import check_owner
+
+
+class OnSessions(Operations):
+    __slots__ = ()
+
+    def questions(
+        self, session: str, *, owner: str | None = None
+    ) -> Operation[list[Question], StoreError]:
+        """List the open questions of a session and of its subagents."""
+        return self._operation(as_owner(owner, session, approvals.questions(session)))
+
+    def decide(
+        self, question: Question | str, decision: Ruling, *, owner: str | None = None
+    ) -> Operation[None, StoreError]:
+        """Store an answer to a question, from any process. It acts when the session resumes.
+
+        ```py
+        for question in await agent.questions(session):
+            await agent.decide(question, Approve())
+        answer = await agent.resume(session)
+        ```
+
+        The first answer stands, and giving the same one again succeeds. Any other fails with
+        `QuestionClosed`. One that does not fit the question fails with `InvalidAnswer`.
+
+        Args:
+            question: A `Question`, or its `id`.
+            decision: An `Approve`, a `Refuse` or a `Supply`.
+        """
+        if isinstance(question, str):
+            check_owner(owner)
+            found = approvals.named(question, owner)
+            return self._operation(found.bind(lambda it: self.decide(it, decision)))
+        vetted = locally(_vetted(question, decision), self.layer)
+        answering = vetted.bind(lambda _: approvals.answer(question, decision))
+        return self._operation(as_owner(owner, question.session, answering))
+
+    def send(
+        self, session: str, text: str, *, owner: str | None = None
+    ) -> Operation[bool, RunError]:
+        """Add a message from the user to a session, even while it runs.
+
+        It gives True if an unfinished run will see the message. After False the message is still
+        stored, and `resume` has it answered.
+        """
+        return self._operation(as_owner(owner, session, runs.send(session, text)))
+
+    def sessions(
+        self, *, owner: str | None = None, limit: int = 50, after: str | None = None
+    ) -> Operation[SessionPage, StoreError]:
+        """List sessions, the newest first. Their subagents' sessions are left out.
+
+        Args:
+            owner: List only this owner's. Without it, everybody's are listed.
+            limit: The most sessions on the page, from 1 to 1,000.
+            after: The `next` of the page before.
+        """
+        check_owner(owner)
+        if (limit := whole("limit", limit, 1)) > owners.MAX_PAGE:
+            raise ValueError(f"limit must be at most {owners.MAX_PAGE:,}, not {limit:,}")
+        return self._operation(owners.page(owner, limit, after))
+
+    def history(
+        self, session: str, *, owner: str | None = None, tools: bool = False
+    ) -> Operation[list[ChatMessage], StoreError]:
+        """What the user and the agent have said to each other, the oldest first.
+
+        It is whole, whatever was compacted. It has none of the runtime's own words to the model,
+        and no answer that was sent back for repair.
+
+        Args:
+            tools: Include the tool calls and their results.
+        """
+        return self._operation(owners.as_owner(owner, session, owners.history(session, tools)))
+
+    def fork(self, session: str, *, owner: str | None = None) -> Operation[str, StoreError]:
+        """Copy a session with its subagents', and give the copy's id. It has the same owner."""
+        return self._operation(owners.as_owner(owner, session, service(Sessions).fork(session)))
+
+    def delete(self, session: str, *, owner: str | None = None) -> Operation[None, StoreError]:
+        """Remove a session for good, with its subagents' sessions and its search index.
+
+        It fails with `SessionBusy` while the session runs.
+        """
+        check_owner(owner)
+        return self._operation(owners.delete(session, owner))
+
+    def rewind(
+        self,
+        session: str,
+        turn: int | None = None,
+        *,
+        keep_files: bool = False,
+        force: bool = False,
+        owner: str | None = None,
+    ) -> Operation[Rewind, RunError]:
+        """Go back to just before a prompt. The `checkpoints` layer takes the files back too.
+
+        It fails with a `RewindError`, and changes nothing, if a file that the run touched has
+        changed since.
+
+        Args:
+            turn: Which prompt, counted from 1. The default is the last.
+            keep_files: Rewind the conversation alone.
+            force: Overwrite such files. `redo` can still bring them back.
+        """
+        if turn is not None and type(turn) is not int:
+            raise TypeError(f"turn is a whole number, not {turn!r:.60}")
+        work = rewinding.rewind(session, turn, keep_files=keep_files, force=force)
+        return self._operation(as_owner(owner, session, work))
+
+    def redo(
+        self, session: str, *, force: bool = False, owner: str | None = None
+    ) -> Operation[Rewind, RunError]:
+        """Take back the latest rewind, unless the conversation has gone on since."""
+        return self._operation(as_owner(owner, session, rewinding.redo(session, force=force)))
+
+
+@effect
+def _vetted(question: Question, decision: Ruling) -> Do[None, InvalidAnswer]:
+    """Check now what the tool would find wrong later, while the person can still mend it."""
+    tool = (yield from service(Catalog).tools()).get(question.call.name)
+    problem = None
+    if tool and tool.check and (call := edited(question.call, decision)):
+        problem = tool.check(call.arguments)
+    elif isinstance(tool, ExternalTool) and isinstance(decision, Supply):
+        problem = tool.problem(decision.value)
+    if problem:
+        yield from fail(InvalidAnswer(problem, session=question.session))
