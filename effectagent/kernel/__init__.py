@@ -20,7 +20,7 @@ from effectagent.kernel.effects import Call, Do, Effect, effect, fail, is_failur
 from effectagent.kernel.hooks import around
 from effectagent.kernel.interpreter import Interpreter, Layer, intercept, locally, provide
 from effectagent.kernel.mistakes import MissingService, is_mistake, mistake
-from effectagent.kernel.places import Place, placed, within
+from effectagent.kernel.places import Place, at_top, placed, within
 from effectagent.kernel.tasks import Task, spawn, stop, wait_for_any
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "Task",
     "TimedOut",
     "around",
+    "at_top",
     "attempt",
     "blocking",
     "bracket",

@@ -88,7 +88,20 @@ def placed(work: Callable[[Place | None], Effect[T, Y]]) -> Effect[T, Y]:
 
 @effect
 def _placed(work: Callable[[Place | None], Effect[Any, Any]]) -> Do[Any, Any]:
-    if (above := (yield COUNTER)) is None:
+    if (above := (yield COUNTER)) is None or above.scope is None:
         return (yield work(None))
     place = Place(above.scope, above.take())
     return (yield from counted(Counter(place.scope, None, f"{place.path}."), work(place)))
+
+
+def outermost(inner: Effect[T, Y]) -> Effect[T, Y]:
+    """How a runtime starts an effect. It is in no scope, but `at_top` can tell its parts apart."""
+    return Program(lambda: counted(Counter(None), inner), (), {})
+
+
+@effect
+def at_top(work: Callable[[str | None], Effect[T, Y]]) -> Do[T, Y]:
+    """`placed`, for work in no scope and no run. Any other gets None for a path, and takes none."""
+    if (above := (yield COUNTER)) is None or above.scope is not None:
+        return (yield from work(None))
+    return (yield from counted(None, work(above.take())))

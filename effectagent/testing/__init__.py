@@ -17,6 +17,7 @@ from effectagent.testing.faults import (
 )
 from effectagent.testing.models import CutStream, FunctionModel, ScriptedModel, StrictModel, call
 from effectagent.testing.stepping import Stepper, Trace
+from effectagent.testing.story import Happening, Story
 from effectagent.testing.system import MemoryFiles, ScriptedShell
 from effectagent.testing.trials import crash_everywhere, simulate
 from effectagent.testing.world import ManualClock, ScriptedApproval, doubles
@@ -26,6 +27,7 @@ __all__ = [
     "CutStream",
     "Diverged",
     "FunctionModel",
+    "Happening",
     "ManualClock",
     "MemoryFiles",
     "MemoryStore",
@@ -33,6 +35,7 @@ __all__ = [
     "ScriptedModel",
     "ScriptedShell",
     "Stepper",
+    "Story",
     "StrictModel",
     "Trace",
     "call",

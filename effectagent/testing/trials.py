@@ -1,71 +1,34 @@
-"""Running an agent through faults and crashes, and checking that nothing is lost."""
+"""Running an effect through faults and crashes, and checking that nothing is lost."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from random import Random
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
-from attrs import Factory, define
+from attrs import frozen
 from returns.result import Failure, Result
 
+from effectagent import Agent
 from effectagent.backends.runtimes.simulation import run_pure
-from effectagent.backends.stores.memory import MemoryStore
-from effectagent.core.run.replies import result_id
-from effectagent.core.run.validity import history_problem
-from effectagent.core.session.fold import fold
-from effectagent.domain import (
-    Answer,
-    CompactionError,
-    ModelError,
-    ModelRequest,
-    Paused,
-    Question,
-    Record,
-    Reply,
-    Ruling,
-    RunError,
-    SessionInfo,
-    StoreError,
-    ToolCall,
-    ToolError,
-    View,
-)
-from effectagent.domain.log import Prompted, Returned
-from effectagent.facade.agent import Agent
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Layer,
-    around,
-    attempt,
-    effect,
-    fail,
-    from_result,
-    intercept,
-    provide,
-    service,
-)
-from effectagent.kernel.effects import T, Y
-from effectagent.services import Approval, Model, Sessions, Store, ToolContext, ToolOutput, Tools
-from effectagent.testing.faults import CANCELLED, Crashed, Fuse
+from effectagent.domain import StoreError
+from effectagent.kernel import Effect, Interpreter, Layer, intercept
+from effectagent.testing import lives
+from effectagent.testing.faults import Fuse
+from effectagent.testing.lives import Decide, Trial
 from effectagent.testing.rewinds import RoundTrip
+from effectagent.testing.story import Story
 
-Outcome: TypeAlias = Result[Answer, RunError]
-World: TypeAlias = Callable[[], Interpreter]
-Decide: TypeAlias = Callable[[Question], Ruling]
+Work: TypeAlias = Effect[Any, Any] | Callable[[], Effect[Any, Any]] | Agent
+Fresh: TypeAlias = Callable[[], Interpreter]
 
-_SESSION = "trial"
 _FAULTY_LIVES = 4
 
 
 def simulate(
-    agent: Agent,
-    prompt: str,
-    world: World,
+    work: Work,
+    prompt: str | Fresh = "",
+    world: Fresh | None = None,
     *,
     seeds: Iterable[int] = range(20),
     faults: Sequence[Layer] = (),
@@ -74,234 +37,122 @@ def simulate(
     deps: object = None,
     output: Any = None,
     decide: Decide | None = None,
-) -> list[Outcome]:
-    """Run once for each seed, resuming after every fault, and check the invariants.
+    check: Callable[[Story], object] | None = None,
+) -> list[Result[Any, Any]]:
+    """Run once for each seed, resuming after every fault, and give each run's `Result`.
+
+    Write `simulate(effect, world)`, or `simulate(agent, prompt, world)` for one prompt.
 
     Args:
+        work: Any effect, or a function that makes one for each run.
         world: Makes a fresh interpreter of doubles. Its store is replaced.
         seeds: Each picks an order of concurrent work, and where the faults strike.
         crashes: Also kill the process at random calls.
         rewind: Take checkpoints, and when the run has ended, rewind it and redo it. The
             conversation and the `MemoryFiles` must come back exactly, each time.
-        deps: Given to each run, as is `output`.
+        deps: Given to `agent.ask`, as is `output`.
         decide: Answers the questions of a run that has paused, which is then resumed.
+        check: Called after each run with its `Story`, to assert on what happened.
     """
-    trial = partial(_Trial, agent, prompt, rewind=rewind, deps=deps, output=output, decide=decide)
-    calls = trial(world(), 0).calls(faults) if crashes else 0
+    plan = _Plan(*_work_and_world(work, prompt, world, deps, output), rewind, decide, check)
+    calls = plan.calls(0, faults) if crashes else 0
     outcomes = []
     for seed in seeds:
         random = Random(seed)
-        fuses = [Fuse(random.randint(1, calls), random.random() < 0.5) for _ in range(2 * crashes)]
-        hint = f"Reproduce it with seeds=[{seed}]."
-        outcomes.append(trial(world(), seed).run(faults, fuses, hint))
+        fuses = [Fuse(random.randint(1, calls), random.random() < 0.5) for _ in range(2) if calls]
+        outcomes.append(plan.run(seed, faults, fuses, f"Reproduce it with seeds=[{seed}]."))
+    if not outcomes:
+        raise ValueError("simulate was given no seeds, so it would check nothing")
     return outcomes
 
 
 def crash_everywhere(
-    agent: Agent,
-    prompt: str,
-    world: World,
+    work: Work,
+    prompt: str | Fresh = "",
+    world: Fresh | None = None,
     *,
     seed: int = 0,
     rewind: bool = False,
     deps: object = None,
     output: Any = None,
     decide: Decide | None = None,
-) -> list[Outcome]:
-    """Crash before and after each service call of a run in turn, resume, and check each.
+    check: Callable[[Story], object] | None = None,
+) -> list[Result[Any, Any]]:
+    """Crash before and after each service call of a run in turn, resume, and give each `Result`.
 
-    With `rewind`, the calls of a rewind and a redo follow, as in `simulate`. `deps`, `output`
-    and `decide` are as there too.
+    It takes its arguments as `simulate` does. With `rewind`, a rewind and a redo are crashed too.
     """
-    trial = partial(_Trial, agent, prompt, rewind=rewind, deps=deps, output=output, decide=decide)
+    plan = _Plan(*_work_and_world(work, prompt, world, deps, output), rewind, decide, check)
+    hint = f"It crashed {{}} call {{}}: reproduce it with seed={seed}."
     return [
-        trial(world(), seed).run(
-            (),
-            [Fuse(at, when == "after")],
-            f"It crashed {when} call {at}: reproduce it with seed={seed}.",
-        )
-        for at in range(1, trial(world(), seed).calls(()) + 1)
+        plan.run(seed, (), [Fuse(at, when == "after")], hint.format(when, at))
+        for at in range(1, max(plan.calls(seed, ()), 1) + 1)
         for when in ("before", "after")
     ]
 
 
-def _check(condition: object, problem: str) -> None:
-    if not condition:
-        raise _Broken(problem)
+def _work_and_world(
+    work: Work, prompt: str | Fresh, world: Fresh | None, deps: object, output: Any
+) -> tuple[Callable[[], Effect[Any, Any]], Fresh]:
+    if isinstance(work, Agent) and isinstance(prompt, str):
+        work, prompt = work.ask(prompt, session="trial", deps=deps, output=output), ""
+    elif deps is not None or output is not None:
+        raise TypeError("give deps= and output= to the effect itself, as in agent.ask(...)")
+    fresh = prompt or world
+    if isinstance(work, Agent) or not callable(fresh):
+        raise TypeError("give an effect, and then a function that makes an interpreter for it")
+    return (work if callable(work) else lambda: work), fresh
 
 
-class _Broken(BaseException):
-    """An invariant does not hold. Nothing may turn this into a tool's error result."""
-
-    _is_mistake = True
-
-
-@define
-class _Trial:
-    """One session, over as many process lives as it takes."""
-
-    agent: Agent
-    prompt: str
-    world: Interpreter
-    seed: int
+@frozen
+class _Plan:
+    work: Callable[[], Effect[Any, Any]]
+    world: Fresh
     rewind: bool
-    deps: object
-    output: Any
     decide: Decide | None
-    store: MemoryStore = Factory(MemoryStore)
-    stored: set[tuple[str, str]] = Factory(set)
-    starts: Counter[object] = Factory(Counter)
-    answers: dict[object, tuple[int, Any]] = Factory(dict)
-    life: int = 0
+    check: Callable[[Story], object] | None
 
-    def calls(self, faults: Sequence[Layer]) -> int:
-        """How many service calls the first life makes."""
+    def calls(self, seed: int, faults: Sequence[Layer]) -> int:
+        """How many service calls the first life makes, with those of its rewind."""
         counter = Fuse(0, after=False)
-        self.run(faults, [counter], f"It fails with no crash at all, with seeds=[{self.seed}].")
+        self.run(seed, faults, [counter], f"It fails with no crash at all, with seeds=[{seed}].")
         return counter.calls
 
-    def run(self, faults: Sequence[Layer], fuses: Sequence[Fuse], hint: str) -> Outcome:
-        trip = RoundTrip(self.world) if self.rewind else None
-        self.world = self.world.add(trip.layer) if trip else self.world
-        outcome = None
+    def run(
+        self, seed: int, faults: Sequence[Layer], fuses: list[Fuse], hint: str
+    ) -> Result[Any, Any]:
+        world = self.world()
+        trip = RoundTrip(world) if self.rewind else None
+        world = world.add(trip.layer) if trip else world
+        trial = Trial(world, seed, self.decide, excuses=_FAULTY_LIVES if faults else 0)
+
+        def layers() -> list[Layer]:
+            armed = [intercept(fuse) for fuse in fuses if not fuse.blown]
+            return [*armed[:1], *(faults if trial.life < _FAULTY_LIVES else ())]
+
         try:
-            while True:
-                faulty = self.life < _FAULTY_LIVES
-                layers = [intercept(fuse) for fuse in fuses[self.life : self.life + 1]]
-                layers += faults if faulty else ()
-                self.store = self.store.reopened()
-                if outcome is None:
-                    outcome = self._live(*layers)
-                    if outcome is not None and faults and faulty and _injected(outcome):
-                        outcome = None
-                over = outcome is not None and (not trip or self._travel(trip, layers))
-                self._audit()
-                if over and outcome is not None:
-                    return outcome
-                self.life += 1
-        except _Broken as broken:
-            raise AssertionError(f"{broken}. {hint}") from None
+            outcome = trial.finish(self.work(), layers)
+            if trip:
+                _travel(trial, trip, layers)
+            if self.check:
+                self.check(trial.story)
+        except lives.Broken as broken:
+            raise AssertionError(f"{broken}. {hint}\n{trial.story}") from None
         except Exception as bug:
-            bug.__notes__ = [hint]
+            bug.add_note(f"{trial.story}\n{hint}".strip())
             raise
-
-    def _travel(self, trip: RoundTrip, faults: Sequence[Layer]) -> bool:
-        """Go on with the rewind and the redo. False if this life ends before they do."""
-        while True:
-            self.store = self.store.reopened()  # A fault may have kept a claim from its release.
-            records = run_pure(self.store.read(_SESSION)).unwrap()
-            work = trip.next(self.agent, _SESSION, records)
-            if work is None or isinstance(work, str):
-                _check(work is None, str(work))
-                return True
-            try:
-                moved = run_pure(work, self._watched(faults), seed=self.seed * 100 + self.life)
-            except Crashed:
-                return False
-            if isinstance(moved, Failure):
-                injected = faults and isinstance(moved.failure(), StoreError)
-                _check(injected, f"A rewind or a redo failed: {moved.failure()}")
-                return False
-
-    def _live(self, *faults: Layer) -> Outcome | None:
-        records = run_pure(self.store.read(_SESSION)).value_or([])
-        begun = any(isinstance(record.entry, Prompted) for record in records)
-        work: Effect[Answer, RunError]
-        if begun:
-            work = self._resuming()
-        else:
-            work = self.agent.ask(self.prompt, session=_SESSION, deps=self.deps, output=self.output)
-        work = work.lash(self._deciding) if self.decide else work
-        try:
-            return run_pure(work, self._watched(faults), seed=self.seed * 100 + self.life)
-        except Crashed:
-            # A failure that was stored stands. Resuming would start the run anew.
-            records = run_pure(self.store.read(_SESSION)).value_or([])
-            failure = fold(View(SessionInfo(_SESSION, _SESSION)), records).failure
-            return None if failure is None else Failure(failure)
-
-    def _resuming(self) -> Effect[Answer, RunError]:
-        return self.agent.resume(_SESSION, deps=self.deps, output=self.output)
-
-    @effect
-    def _deciding(self, error: RunError) -> Do[Answer, RunError]:
-        if not (self.decide and isinstance(error, Paused) and error.questions):
-            return (yield from fail(error))
-        for question in error.questions:
-            ruling = yield from self._remembered(
-                ("decide", question), effect(self.decide)(question)
-            )
-            yield from self.agent.decide(question, ruling)
-        return (yield from self._resuming().lash(self._deciding))
-
-    def _watched(self, faults: Sequence[Layer]) -> Interpreter:
-        return Interpreter(
-            around(Model.complete)(self._watch_model),
-            around(Approval.ask)(self._watch_approval),
-            around(Tools.run)(self._watch_tools),
-            around(Store.append)(self._watch_store),
-            *faults,
-            self.world,
-            provide(Store).value(self.store),
-        )
-
-    def _watch_model(self, inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
-        problem = history_problem(request.messages)
-        _check(not problem, f"A request is invalid: {problem}")
-        if request.purpose == "turn" and not request.source.depth:
-            texts = (message.text for message in request.messages)
-            _check(self.prompt in texts, "A request has lost the user's task")
-        key = request.source.session, request.system, tuple(request.messages)
-        return (yield from self._remembered(key, inner.complete(request)))
-
-    def _watch_approval(self, inner: Approval, question: Question) -> Do[Ruling | Literal["pause"]]:
-        return self._remembered(question, inner.ask(question))
-
-    def _remembered(self, key: object, asking: Effect[T, Y]) -> Do[T, Y]:
-        """An answer that died with its process is given again, or a script would get ahead."""
-        life, outcome = self.answers.get(key, (self.life, None))
-        if life == self.life:
-            outcome = yield from attempt(asking)
-        self.answers[key] = self.life, outcome
-        value: T = yield from from_result(outcome)
-        return value
-
-    def _watch_tools(
-        self, inner: Tools, call: ToolCall, context: ToolContext
-    ) -> Effect[ToolOutput, ToolError | RunError]:
-        name, place = call.name, (context.view.info.id, result_id(context.key))
-        # A call that paused to ask for a value runs again for each one that it is given.
-        answers = (a for c in context.view.calls if c.key == context.key for a in c.answers)
-        turn = place, sum(each.question.schema is not None for each in answers)
-        self.starts[turn] += 1
-        _check(place not in self.stored, f"{name} ran again after it had finished, at {place}")
-        once = self.starts[turn] == 1 or context.view.briefing.by_name[name].repeatable
-        _check(once, f"{name} is not safe to repeat, but ran twice, at {place}")
-        return inner.run(call, context)
-
-    def _watch_store(
-        self, inner: Store, session: str, records: Sequence[Record], after: int, claim: str | None
-    ) -> Do[list[Record], StoreError]:
-        stored = yield from inner.append(session, records, after, claim)
-        self.stored |= {(session, record.id) for record in records}
-        return stored
-
-    def _audit(self) -> None:
-        """The logs hold all that was written, and loading one gives what folding it gives."""
-        found = set()
-        loader = self.world.add(provide(Store).value(self.store))
-        for info in run_pure(self.store.sessions(_SESSION)).unwrap():
-            records = run_pure(self.store.read(info.id)).unwrap()
-            found |= {(info.id, record.id) for record in records}
-            view = run_pure(service(Sessions).view(info.id), loader).unwrap()
-            _check(view == fold(View(info), records), f"{info.id} loads as another state")
-            keys = Counter(r.entry.key for r in records if isinstance(r.entry, Returned))
-            _check(max(keys.values(), default=1) == 1, f"A call of {info.id} has two results")
-        _check(self.stored <= found, f"Stored entries are lost: {sorted(self.stored - found)}")
+        return outcome
 
 
-def _injected(outcome: Outcome) -> bool:
-    """Whether a fault can be what ended the run."""
-    error = outcome.failure() if isinstance(outcome, Failure) else None
-    transient = isinstance(error, ModelError) and error.transient
-    return transient or error == CANCELLED or isinstance(error, StoreError | CompactionError)
+def _travel(trial: Trial, trip: RoundTrip, layers: Callable[[], Sequence[Layer]]) -> None:
+    """Rewind the first session, and redo it."""
+    session = run_pure(trial.store.sessions()).unwrap()[0].id
+    while True:
+        work = trip.next(Agent(), session, run_pure(trial.store.read(session)).unwrap())
+        if work is None or isinstance(work, str):
+            lives.check(work is None, str(work))
+            return trial.audit()
+        faulty = trial.life < _FAULTY_LIVES
+        if isinstance(moved := trial.live(work, layers()), Failure):
+            injected = faulty and isinstance(moved.failure(), StoreError)
+            lives.check(injected, f"A rewind or a redo failed: {moved.failure()}")

@@ -7,13 +7,14 @@ from typing import Literal
 
 from attrs import define
 
-from effectagent.backends.runtimes.simulation import EPOCH
+from effectagent.backends.runtimes.simulation import EPOCH, is_assertion
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.domain import Question, Ruling
-from effectagent.kernel import Interpreter, effect, provide
+from effectagent.kernel import Effect, Interpreter, around, effect, mistake, provide
 from effectagent.layers import retry
 from effectagent.presets import core
 from effectagent.services import Files, Model, Shell, Store
+from effectagent.services.seams import Bugs
 from effectagent.testing.system import MemoryFiles, ScriptedShell
 
 
@@ -53,6 +54,14 @@ class ScriptedApproval:
         return next(self._decisions, "no")
 
 
+@around(Bugs.report)
+def _asserting(inner: Bugs, message: str, error: BaseException) -> Effect[None]:
+    """A test's `assert` in a tool must fail the test, and not become a result for the model."""
+    if is_assertion(error):
+        raise mistake(error)
+    return inner.report(message, error)
+
+
 def doubles(
     model: Model,
     *,
@@ -76,4 +85,5 @@ def doubles(
         provide(Files).value(files if isinstance(files, MemoryFiles) else MemoryFiles(files or {})),
         provide(Shell).value(shell or ScriptedShell({})),
         retry(),
+        _asserting,
     )

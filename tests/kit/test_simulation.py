@@ -1,14 +1,16 @@
 """Our own runtime, under the simulator. SIMULATION_SEEDS=20000 runs the long version."""
 
+import asyncio
 import os
 
+import anyio
 import pytest
 
-from effectagent import Agent, CompactionConfig, ask, run_pure, tool
+from effectagent import Agent, CompactionConfig, around, ask, run_pure, run_sync, tool
 from effectagent.domain import ModelError, ToolResult
-from effectagent.kernel import Interpreter, intercept, sleep, succeed
+from effectagent.kernel import Interpreter, effect, gather, intercept, sleep, succeed
 from effectagent.presets import approvals
-from effectagent.services import Approval, Model, Store
+from effectagent.services import Approval, Model, Store, Tools
 from effectagent.testing import (
     Crashed,
     FunctionModel,
@@ -159,3 +161,130 @@ def test_an_approval_that_died_with_its_process_is_given_again():
 
     outcomes = crash_everywhere(Agent(tools=[echo], permissions=[ask("echo")]), "Go.", approving)
     assert {outcome.unwrap().text[:11] for outcome in outcomes} == {"ran", "Interrupted"}
+
+
+def test_any_effect_is_crashed_everywhere_and_each_run_is_found_by_its_place():
+    paid = []
+
+    def send(who: str) -> str:
+        paid.append(who)
+        return who
+
+    def model(request):
+        last = request.messages[-1]
+        return "Sent." if isinstance(last, ToolResult) else call("send", who=request.system[:3])
+
+    ann, bob = Agent(prompt="ann", tools=[send]), Agent(prompt="bob", tools=[send])
+
+    @effect
+    def program():
+        first, second = yield from gather([ann.ask("Go."), bob.ask("Go.")])
+        yield from ann.ask("Again.", session=first.session)
+        return len((yield from ann.history(first.session))), second.text
+
+    def fresh():
+        paid.clear()
+        return doubles(FunctionModel(model))
+
+    def check(story):
+        assert paid.count("ann") <= 2 and paid.count("bob") <= 1 and len(paid) >= 1
+
+    outcomes = crash_everywhere(program(), fresh, check=check)
+    outcomes += simulate(program, fresh, faults=FAULTS, crashes=True, check=check)
+    assert {outcome.unwrap() for outcome in outcomes} == {(4, "Sent.")}
+
+
+def test_a_plain_program_is_shown_not_to_be_durable():
+    sent = []
+
+    @effect
+    def program():
+        sent.append("invoice")
+        yield from Agent().ask("Hi.")
+
+    def fresh():
+        sent.clear()
+        return doubles(ScriptedModel("Hello."))
+
+    def check(story):
+        assert sent == ["invoice"]
+
+    with pytest.raises(AssertionError, match="It crashed before call 1"):
+        crash_everywhere(program(), fresh, check=check)
+
+
+def test_a_test_can_assert_on_the_order_of_calls_and_approvals():
+    agent = Agent(tools=[echo, page], permissions=[ask("echo")])
+    stories = []
+
+    def fresh():
+        model = ScriptedModel(call("page", n=1), call("echo", text="a"), "Done.")
+        return doubles(model).add(approvals(lambda question: "pause"))
+
+    simulate(agent.ask("Go."), fresh, decide=lambda question: "once", check=stories.append)
+    assert {tuple(story.names) for story in stories} == {("ran page", "approved echo", "ran echo")}
+    assert [(each.arguments, each.approved) for each in stories[0].ran()] == [
+        ({"n": 1}, False),
+        ({"text": "a"}, True),
+    ]
+
+
+def _plain():
+    assert 1 == 2, "mine"
+
+
+async def _async():
+    pytest.fail("mine")
+
+
+@around(Tools.run)
+def _hook(inner, call, context):
+    raise AssertionError("mine")
+
+
+@pytest.mark.parametrize(
+    ("function", "layers"), [(_plain, []), (_async, []), (lambda: "fine", [_hook])]
+)
+@pytest.mark.parametrize("delegated", [False, True])
+@pytest.mark.parametrize("run", [run_pure, run_sync, lambda work, on: simulate(work, lambda: on)])
+def test_an_assertion_in_a_tool_or_a_hook_reaches_the_test(function, layers, delegated, run):
+    script = [call("look"), "Done."]
+    model = ScriptedModel(*script)
+    if delegated:
+        model = ScriptedModel(call("task", prompt="Look."), agents={"general-purpose": script})
+    agent = Agent(tools=[tool(function, name="look"), "task"])
+    with pytest.raises((AssertionError, pytest.fail.Exception), match="mine"):
+        run(agent.ask("Go."), doubles(model).add(*layers))
+
+
+def test_the_waits_of_asyncio_and_anyio_take_virtual_time():
+    lock, inside = asyncio.Lock(), []
+
+    async def work(n: int) -> str:
+        async with lock:
+            inside.append(n)
+            await asyncio.gather(asyncio.sleep(3600), anyio.sleep(60))
+            await asyncio.to_thread(inside.remove, n)
+            assert not inside
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(5):
+                await asyncio.sleep(3600)
+        with pytest.raises(TimeoutError), anyio.fail_after(5):
+            await anyio.sleep(3600)
+        return "worked"
+
+    def fresh():
+        return doubles(ScriptedModel([call("work", n=n) for n in range(3)], "Done."))
+
+    def check(story):
+        assert [each.text for each in story.ran()] == ["worked"] * 3
+
+    simulate(Agent(tools=[work]).ask("Go."), fresh, check=check)
+
+
+def test_real_io_in_a_simulation_is_no_error_result():
+    async def fetch() -> None:
+        await asyncio.open_connection("127.0.0.1", 9)
+
+    with pytest.raises(NotImplementedError, match="no real I/O"):
+        simulate(Agent(tools=[fetch]), "Go.", lambda: doubles(ScriptedModel(call("fetch"), "Ok.")))

@@ -22,6 +22,7 @@ from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import Program, T, Y
 from effectagent.kernel.fiber import fiber, trim, worst
 from effectagent.kernel.handlers import Handlers
+from effectagent.kernel.places import outermost
 
 EPOCH = 1_767_225_600.0  # 2026-01-01, UTC
 _MAX_WAITS = 5_000_000
@@ -33,6 +34,11 @@ class Interrupted(BaseException):
     """What a cancelled task sees."""
 
 
+def is_assertion(error: BaseException) -> bool:
+    """Whether this fails a test. `pytest.fail` raises no `AssertionError`."""
+    return isinstance(error, AssertionError) or "pytrace" in vars(error)
+
+
 @frozen
 class Escape:
     """Yield one to hand `payload` to whoever drives the simulation, and get their reply."""
@@ -41,28 +47,28 @@ class Escape:
 
 
 @frozen
-class _Wait:
+class Wait:
     seconds: float = 0
     fibers: Sequence[Fiber] = ()
 
 
 @define(eq=False)
-class _Task:
+class Task:
     fiber: Fiber
-    parent: _Task | None
+    parent: Task | None
     cancelled: bool = False
     started: bool = False
     shields: int = 0
     ticket: int = 0  # Only the latest wake-up counts.
-    children: list[_Task] = Factory(list)
+    children: list[Task] = Factory(list)
     errors: list[BaseException] = Factory(list)
 
 
 @define(eq=False)
 class _Spawned:
     simulation: Simulation
-    task: _Task
-    waiters: list[_Task] = Factory(list)
+    task: Task
+    waiters: list[Task] = Factory(list)
 
     def cancel(self) -> None:
         if self.task in self.simulation._spawned:
@@ -73,10 +79,10 @@ class _Spawned:
 
     def _wait(self) -> Fiber:
         if self.task not in self.simulation._spawned:
-            return (yield _Wait())
+            return (yield Wait())
         self.waiters.append(waiter := self.simulation._current)
         try:
-            yield _Wait(math.inf)
+            yield Wait(math.inf)
         finally:
             self.waiters.remove(waiter)
 
@@ -84,17 +90,19 @@ class _Spawned:
 class Simulation:
     """Without a seed, ready tasks run in turn. With one, any may run before any service call."""
 
+    interruption = Interrupted
+
     def __init__(self, seed: int | None) -> None:
         self._seed = seed
         self._random = Random(seed or 0)
-        self._elapsed = 0.0
+        self.elapsed = 0.0
         self._tickets = itertools.count()
-        self._queue: list[tuple[float, float, int, _Task]] = []
-        self._spawned: dict[_Task, _Spawned] = {}
-        self._current: _Task
+        self._queue: list[tuple[float, float, int, Task]] = []
+        self._spawned: dict[Task, _Spawned] = {}
+        self._current: Task
 
     def now(self) -> float:
-        return EPOCH + self._elapsed
+        return EPOCH + self.elapsed
 
     def random(self) -> float:
         return self._random.random()
@@ -103,12 +111,14 @@ class Simulation:
         return self._random.randbytes(6).hex()
 
     def sleep(self, seconds: float) -> Fiber:
-        yield _Wait(max(seconds, 0))
+        yield Wait(max(seconds, 0))
 
     def is_cancellation(self, error: BaseException) -> bool:
         return isinstance(error, Interrupted)
 
     def lacks(self, error: BaseException) -> bool:
+        if is_assertion(error):
+            return True
         # asyncio, anyio, sniffio and trio each say so with a RuntimeError in their own words.
         cause = error.__cause__ or error.__context__
         if isinstance(error, RuntimeError) and _NO_LOOP.search(str(error)):
@@ -119,10 +129,10 @@ class Simulation:
         return any(map(self.lacks, inner))
 
     def checkpoint(self) -> Fiber:
-        yield _Wait()
+        yield Wait()
 
     def blocking(self, function: Callable[[], Any]) -> Fiber:
-        yield _Wait()
+        yield Wait()
         return function()
 
     def from_thread(self, running: Fiber) -> None:
@@ -130,10 +140,10 @@ class Simulation:
             pass
 
     def join(self, fibers: Sequence[Fiber]) -> Fiber:
-        yield _Wait(fibers=fibers)
+        yield Wait(fibers=fibers)
 
     def spawn(self, running: Fiber) -> _Spawned:
-        self._wake(task := _Task(running, None))
+        self._wake(task := Task(running, None))
         return self._spawned.setdefault(task, _Spawned(self, task))
 
     def _close(self) -> Do[None]:
@@ -149,14 +159,21 @@ class Simulation:
         finally:
             task.shields -= 1
 
+    def run(self, effect: Effect[T, Y], interpreter: Interpreter) -> Result[T, Y]:
+        try:
+            next(self.drive(effect, interpreter))
+        except StopIteration as stop:
+            return cast("Result[T, Y]", stop.value)
+        raise RuntimeError("only a Stepper can answer a call by hand")
+
     def drive(
         self, effect: Effect[T, Y], interpreter: Interpreter
     ) -> Generator[Any, Any, Result[T, Y]]:
         """Run to the end, yielding the payload of each `Escape`."""
         provided = dict.fromkeys((Scheduler, Clock, Entropy), self)
         base = Handlers(provided, fuel=1000 if self._seed is None else 1)
-        scoped = ensuring(effect, Program(self._close, (), {}), math.inf)
-        self._wake(_Task(fiber(attempt(locally(scoped, interpreter)), base), None))
+        scoped = ensuring(outermost(effect), Program(self._close, (), {}), math.inf)
+        self._wake(Task(fiber(attempt(locally(scoped, interpreter)), base), None))
         for _ in range(_MAX_WAITS):
             task = self._current = self._next()
             try:
@@ -180,39 +197,39 @@ class Simulation:
             self._park(task, wait)
         raise RuntimeError(f"the program hangs: it has not ended after {_MAX_WAITS:,} waits")
 
-    def _next(self) -> _Task:
+    def _next(self) -> Task:
         while self._queue:
             when, _, ticket, task = heapq.heappop(self._queue)
             if ticket == task.ticket and when < math.inf:
-                self._elapsed = when
+                self.elapsed = when
                 return task
         raise RuntimeError("the program hangs: every task waits for ever")
 
-    def _wake(self, task: _Task, delay: float = 0) -> None:
+    def _wake(self, task: Task, delay: float = 0) -> None:
         task.ticket = next(self._tickets)
         order = 0 if self._seed is None else self._random.random()
-        heapq.heappush(self._queue, (self._elapsed + delay, order, task.ticket, task))
+        heapq.heappush(self._queue, (self.elapsed + delay, order, task.ticket, task))
 
-    def _resume(self, task: _Task) -> Any:
+    def _resume(self, task: Task) -> Any:
         errors, task.errors = task.errors, []
         started, task.started = task.started, True
         if errors:
             return task.fiber.throw(worst(errors))
         if started and task.cancelled and not task.shields:
-            return task.fiber.throw(Interrupted())
+            return task.fiber.throw(self.interruption())
         return task.fiber.send(None)
 
-    def _park(self, task: _Task, wait: Any) -> None:
+    def _park(self, task: Task, wait: Any) -> None:
         if wait is None:  # asyncio.sleep(0)
-            wait = _Wait()
-        if not isinstance(wait, _Wait):
+            wait = Wait()
+        if not isinstance(wait, Wait):
             raise RuntimeError(f"{wait!r} needs an event loop: provide a double, or use run_sync")
         cancelled = task.cancelled and not task.shields
-        task.children = [_Task(running, task, cancelled) for running in wait.fibers]
+        task.children = [Task(running, task, cancelled) for running in wait.fibers]
         for ready in task.children or [task]:
             self._wake(ready, 0 if cancelled else wait.seconds)
 
-    def _exit(self, task: _Task, parent: _Task, end: BaseException) -> None:
+    def _exit(self, task: Task, parent: Task, end: BaseException) -> None:
         parent.children.remove(task)
         if not isinstance(end, StopIteration | Interrupted):
             parent.errors.append(end)
@@ -220,7 +237,7 @@ class Simulation:
         if not parent.children:
             self._wake(parent)
 
-    def _cancel(self, doomed: list[_Task]) -> None:
+    def _cancel(self, doomed: list[Task]) -> None:
         while doomed:
             task = doomed.pop()
             task.cancelled = True
@@ -239,11 +256,8 @@ def run_pure(
     order every time.
     """
     try:
-        next(Simulation(seed).drive(effect, interpreter))
-    except StopIteration as stop:
-        return cast("Result[T, Y]", stop.value)
+        return Simulation(seed).run(effect, interpreter)
     except Exception as bug:
         if seed is not None:
             bug.add_note(f"Reproduce it with seed={seed}.")
         raise
-    raise RuntimeError("only a Stepper can answer a call by hand")
