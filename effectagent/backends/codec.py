@@ -48,6 +48,11 @@ _ENTRIES = {kind.__name__.lower(): kind for kind in (*get_args(Entry), Unknown) 
 _OWN: dict[
     str, type
 ] = {}  # Users' classes that were written here, which may be local to a function.
+# Format 2 stored these under tags of their own.
+_MOVED = {
+    name.lower(): f"effectagent.coding.undo.snapshots:{name}"
+    for name in ("Checkpointed", "Restoring")
+}
 _RULINGS = (Ruling, Ruling | Literal["pause"] | None)
 _ANSWERS = {"approve": Approve, "refuse": Refuse, "supply": Supply}
 _MESSAGES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResult}
@@ -134,6 +139,9 @@ def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, typ
             return None
         if kinds is _ENTRIES and data["type"] == "found":
             return _found(data.get("names", ()))
+        if kinds is _ENTRIES and data["type"] in _MOVED:
+            fields = {name: each for name, each in data.items() if name != "type"}
+            return _as_own(Unknown(_MOVED[data["type"]], fields))
         value = reader(data["type"])(data)
         return _as_own(value) if type(value) is Unknown else value
 

@@ -5,7 +5,6 @@ What a log keeps has slots, to be small. What a step makes and drops has none, t
 
 from effectagent.domain.agents import AgentSpec, Answer, Continue, Done, Profile
 from effectagent.domain.chat import ChatMessage, SessionPage
-from effectagent.domain.checkpoints import Rewind, RewindError
 from effectagent.domain.errors import (
     BudgetExceeded,
     CompactionError,
@@ -77,6 +76,7 @@ from effectagent.domain.policy import (
     Policy,
 )
 from effectagent.domain.questions import Approve, Question, Refuse, Ruling, Supply
+from effectagent.domain.rewinds import Rewind, RewindError
 from effectagent.domain.view import View
 from effectagent.domain.workspace import Environment, Instructions, Skill
 

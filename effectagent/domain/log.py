@@ -11,7 +11,6 @@ from attrs import field, frozen
 
 from effectagent.domain.agents import Profile
 from effectagent.domain.carried import Notes
-from effectagent.domain.checkpoints import Snapshot
 from effectagent.domain.errors import RunError
 from effectagent.domain.events import JobStatus
 from effectagent.domain.messages import (
@@ -394,26 +393,6 @@ class Reaped:
 
 
 @frozen
-class Checkpointed:
-    """The workspace just before a call that may write, or, if `done`, just after it."""
-
-    call: str  # The same in both of its marks.
-    snapshot: Snapshot
-    done: bool
-    # A background command has marks of its own. These are the files that its line redirects to.
-    job: tuple[str, ...] | None = None
-
-
-@frozen
-class Restoring:
-    """A rewind is about to take the workspace from `snapshot` to these states of its paths."""
-
-    snapshot: Snapshot
-    planned: Mapping[str, str] = field(hash=False)
-    redo: bool = False
-
-
-@frozen
 class Rewound:
     """The session was taken back to an earlier state. What it has spent stays spent.
 
@@ -475,8 +454,6 @@ Entry: TypeAlias = (
     | Accepted
     | Spawned
     | Reaped
-    | Checkpointed
-    | Restoring
     | Rewound
     | Own
 )

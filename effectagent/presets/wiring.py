@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from effectagent.backends.bugs import LoggedBugs
 from effectagent.backends.keys import is_key, provider_keys
@@ -18,8 +18,10 @@ from effectagent.core.run.loop import AgentLoop
 from effectagent.core.run.profiles import Resolver
 from effectagent.core.run.questions import LoggedQuestions, is_ruling
 from effectagent.core.run.toolbox import Toolbox
+from effectagent.core.session.rewinding import LoggedRewinds
 from effectagent.core.session.sessions import LoggedSessions
-from effectagent.domain import Event, Question
+from effectagent.domain import Event, Question, Rewind, RewindError, RunError
+from effectagent.domain.log import Replied
 from effectagent.extras import require
 from effectagent.features.compaction.strategies import Summarizing
 from effectagent.features.compaction.summaries import Summaries
@@ -31,10 +33,12 @@ from effectagent.features.system_prompt.prompter import Prompter
 from effectagent.features.tool_search.shortlist import holding_back
 from effectagent.kernel import (
     Do,
+    Effect,
     Interpreter,
     Layer,
     around,
     effect,
+    fail,
     provide,
 )
 from effectagent.presets import basics
@@ -48,10 +52,12 @@ from effectagent.services import (
     Mcp,
     Memory,
     Mending,
+    Move,
     Profiles,
     Project,
     Remote,
     Review,
+    Rewinds,
     Secrets,
     Sessions,
     Shell,
@@ -97,13 +103,31 @@ def core() -> Interpreter:
         # Parts of the above. They are services so that their needs are checked like any other's.
         provide(Summaries).using(Summaries),
         provide(Profiles).using(Resolver),
+        provide(Rewinds).value(LoggedRewinds()),
         provide(Shortlist).value(defaulted),
         provide(Review).value(defaulted),
         provide(Mending).value(Forgiving()),
         holding_back,
+        _without_checkpoints,
         JOBS,
         GUARDS,
     )
+
+
+@around(Rewinds.move)
+def _without_checkpoints(inner: Rewinds, move: Move) -> Effect[Rewind, RunError]:
+    """Files that no layer has seen to must not pass for taken back."""
+    if move.keep_files or move.to is None:
+        return inner.move(move)
+    later = move.records[move.to - move.redo :]  # A rewind restores files just before it is logged.
+    if any(record.id.startswith(("checkpoint-", "restoring")) for record in later):
+        problem = "these turns have checkpoints: add the `checkpoints()` layer, or keep the files"
+        return fail(RewindError(problem, session=move.view.info.id))
+    replies = (r.entry.reply.message for r in later[move.redo :] if isinstance(r.entry, Replied))
+    tools = (move.view.briefing.by_name.get(call.name) for each in replies for call in each.calls)
+    writing = any(spec and not (spec.read_only or spec.delegates) for spec in tools)
+    warnings = ("no checkpoint was taken in those turns, so no file is covered",) * writing
+    return inner.move(move).map(functools.partial(evolve, warnings=warnings))
 
 
 def defaults(

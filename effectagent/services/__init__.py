@@ -15,6 +15,7 @@ from effectagent.services.core import (
 )
 from effectagent.services.helpers import holding, is_answered, owned
 from effectagent.services.project import Project
+from effectagent.services.rewinds import Move, Rewinds
 from effectagent.services.seams import Background, Mending, Profiles, Review, Secrets, Shortlist
 from effectagent.services.storage import Memory, Store
 from effectagent.services.system import Exit, Files, Location, Shell
@@ -34,11 +35,13 @@ __all__ = [
     "Memory",
     "Mending",
     "Model",
+    "Move",
     "Opening",
     "Profiles",
     "Project",
     "Remote",
     "Review",
+    "Rewinds",
     "Secrets",
     "Sessions",
     "Shell",

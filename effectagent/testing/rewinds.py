@@ -7,16 +7,15 @@ from collections.abc import Mapping, Sequence
 from attrs import Factory, define
 
 from effectagent.backends.runtimes.simulation import run_pure
-from effectagent.coding.undo.checkpointing import checkpointing
+from effectagent.coding.undo.layer import checkpointing
+from effectagent.coding.undo.snapshots import Change, Checkpoints, Node, Snapshot
 from effectagent.core.session.fold import fold
 from effectagent.domain import Record, Rewind, RunError, SessionInfo, View
-from effectagent.domain.checkpoints import Change, Node, Snapshot
 from effectagent.domain.log import Rewound
 from effectagent.facade.agent import Agent
 from effectagent.kernel import Do, Effect, Interpreter, Layer, attempt, effect, provide, service
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.services import Files
-from effectagent.services.checkpoints import Checkpoints
 from effectagent.testing.system import MemoryFiles
 
 

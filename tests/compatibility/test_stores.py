@@ -1,14 +1,19 @@
 """A store of each format opens whole, on SQLite and on Postgres. Never edit the files to pass."""
 
+import hashlib
 import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from effectagent import Agent, run_sync
+from effectagent import Agent, defaults, run_sync
 from effectagent.domain import SessionNotFound
 from effectagent.domain.log import Unknown
 from effectagent.kernel import service
+from effectagent.layers import checkpoints
 from effectagent.presets import store
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, StrictModel, call, doubles
@@ -74,3 +79,17 @@ def test_format_2(opened):
     seen = "\n".join(message.text for message in model.requests[-1].messages)
     assert "Never burn the 面包." in seen and "The rye took 47 minutes." in seen
     assert "Write a note." not in seen  # That turn was rewound.
+
+
+def test_checkpoints_of_format_2_still_rewind(tmp_path):
+    subprocess.run(["tar", "-xf", HERE / "checkpoints-v2.tar.gz"], cwd=tmp_path, check=True)
+    work, kept = tmp_path / "work", tmp_path / "kept"
+    # They name their workspace, which is now somewhere else.
+    [repository] = kept.glob("*/")
+    repository.rename(kept / hashlib.sha256(bytes(work)).hexdigest()[:32])
+    with closing(sqlite3.connect(tmp_path / "s.db")) as db, db:
+        db.execute("UPDATE entries SET entry = replace(entry, '/tmp/pantry/work', ?)", [str(work)])
+    world = defaults(workspace=work, db=tmp_path / "s.db").add(checkpoints(kept))
+    assert run_sync(Agent().redo("s"), world).unwrap().restored == ("salt",)
+    assert run_sync(Agent().rewind("s", 1), world).unwrap().restored == ("flour", "salt")
+    assert {path.name: path.read_text() for path in work.iterdir()} == {"flour": "rye\n"}

@@ -46,10 +46,13 @@ def test_rewind_redo_diff_fork_show_and_prune(desk, tmp_path, capsys):
     assert sessions("rewind", "s", "--turn", 1, "--force").splitlines() == [
         "back before turn 1: Turn 1.",
         "restored: a, b",
+        "what they held is kept: effectagent sessions restore s [PATH...]",
         "left out, as ignored or very large: **/y.log, x.log",
     ]
     assert "took back 8 messages" in sessions("show", "s")
-    assert "restored: a, b" in sessions("redo", "s") and (desk.work / "a").read_text() == "mine"
+    assert sessions("restore", "s", "a") == "restored: a\n"
+    assert "no rewind has" in sessions("restore", "s", "x.log", code=1)
+    assert "restored: b" in sessions("redo", "s") and (desk.work / "a").read_text() == "mine"
     assert "no file changed" in sessions("rewind", "s", "--turn", 2, "--keep-files")
 
     assert "no turn 2" in sessions("rewind", "s", "--turn", 2, code=1)
@@ -65,9 +68,10 @@ def test_a_chat_in_the_sandbox_needs_no_approval_and_can_undo(tmp_path):
     bash = partial(standin.call, "bash")
     script = [bash(command="touch one"), "1", bash(command="touch two ../out"), "2"]
     with ChatServer(standin.in_turn(*script, bash(command="touch three ../out"), "3")) as server:
-        typed = "First.\nSecond.\n/undo\n/undo\n/redo\n"
+        typed = "First.\nSecond.\n/undo\n/undo --force\n/undo --force\n/redo\n"
         done = cli("chat", "--sandbox", "--session", "s", server=server, input=typed)
         assert done.returncode == 0 and "back before turn 2: Second." in done.stderr
+        assert "while a command or tool ran: two." in done.stderr
         assert cli("run", "Third.", "--session", "s").returncode == 0  # It remembers the sandbox.
     assert sorted(path.name for path in cli.dir.iterdir()) == ["one", "three"]
     assert not (tmp_path / "out").exists()

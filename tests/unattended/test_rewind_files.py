@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from effectagent import Agent, allow, run_pure
-from effectagent.coding.undo import restoring, scanning
-from effectagent.core.session import rewinding
+from effectagent.coding.undo import restoring, rewinding, scanning
 from effectagent.domain import Warned
 from effectagent.kernel import Interpreter, effect, provide, race, service, sleep
 from effectagent.layers import checkpoints
@@ -132,6 +131,39 @@ def test_an_ignored_file_that_the_run_moved_is_kept(desk, source, kept):
     desk.redo().unwrap()
     desk.rewind(force=True).unwrap()
     assert not (desk.work / "moved").exists()
+
+
+def test_what_a_rewind_overwrote_or_removed_comes_back_after_later_prompts(desk, tmp_path):
+    fill(tmp_path, {"only": "the only copy"})
+    desk.turn("mkdir in; mv ../only in; echo saved > a.txt")
+    desk.turn("echo later >> a.txt")
+    end = tree(desk.work)
+    assert desk.rewind().unwrap() and desk.rewind().unwrap()
+    desk.turn("echo new > a.txt")
+    assert desk.run(rewinding.restore("s", ["in/"])).unwrap() == ("in", "in/only")
+    assert desk.run(rewinding.restore("s")).unwrap() == ("a.txt",) and tree(desk.work) == end
+    assert desk.run(rewinding.restore("s")).unwrap() == ()
+    assert desk.rewind().failure().conflicts == ("a.txt",)
+    desk.run(rewinding.restore("s", [str(desk.work / "a.txt")], older=1)).unwrap()
+    assert (desk.work / "a.txt").read_text() == "new\n"
+    assert "no rewind has" in str(desk.run(rewinding.restore("s", ["src"])).failure())
+
+
+def test_only_what_no_file_tool_wrote_is_of_unknown_author(desk):
+    desk.turn(call("write", path="a.txt", content="2"), "rm src/b.txt; touch c; echo > d")
+    length = desk.view().length
+    assert desk.run(rewinding.unclaimed("s")).unwrap() == ("c",) and desk.view().length == length
+
+
+def test_an_ignored_file_that_a_file_tool_changed_is_restored(desk):
+    fill(desk.work, {".gitignore": "out/\n*.local", "out/x/a": "1", "out/b": "1", "my.local": "1"})
+    start = tree(desk.work)
+    edits = (call("edit", path=path, old="1", new="2") for path in ("out/x/a", "my.local"))
+    desk.turn(*edits, call("write", path="out/new/c", content="2"))
+    end, desk.layer = tree(desk.work), checkpoints(desk.kept)
+    assert desk.rewind().unwrap().left_out == ("out/b",) and tree(desk.work) == start
+    desk.layer = checkpoints(desk.kept)
+    assert desk.redo().unwrap() and tree(desk.work) == end
 
 
 def test_very_large_files_are_left_out_and_named(desk, monkeypatch):

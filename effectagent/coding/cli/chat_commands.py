@@ -18,7 +18,7 @@ from effectagent.coding.cli import commands, undo
 from effectagent.coding.cli.display import Diff, gauge, totals
 from effectagent.coding.cli.output import line
 from effectagent.coding.cli.setup import MODES, Options, Setup, in_mode, with_model
-from effectagent.core.session import rewinding
+from effectagent.coding.undo import rewinding
 from effectagent.domain import Answer, Image, RunError, SessionNotFound, ToolError, View
 from effectagent.features.jobs.services import Jobs
 from effectagent.kernel import Do, catch, effect, fail, service
@@ -188,6 +188,9 @@ async def _task(chat: Conversation, rest: str) -> Answer | str:
 async def _undo(chat: Conversation, flag: str, *, redo: bool = False) -> str:
     if flag not in ("", "--force"):
         return "it takes only --force"
+    doubt = "" if flag or redo else await undo.doubt(chat.session)
+    if doubt and not await chat.confirm(doubt):
+        return "nothing was undone; /undo --force does not ask"
     move = chat.agent.redo if redo else chat.agent.rewind
     return "\n".join(undo.told(await undo.advised(move(chat.session, force=bool(flag)))))
 

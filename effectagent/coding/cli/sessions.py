@@ -13,6 +13,7 @@ from attrs import asdict
 from returns.result import Failure
 from typer import Argument, Option
 
+from effectagent import Agent
 from effectagent.backends import codec
 from effectagent.backends.runtimes.live import run_sync
 from effectagent.backends.stores import FORMAT
@@ -21,8 +22,8 @@ from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.events import events
 from effectagent.coding.cli.output import FAILED, line, note, plain, print_json, stop
 from effectagent.coding.cli.setup import Db, Json, Options, build, database, with_options
+from effectagent.coding.undo import rewinding
 from effectagent.core.run.questions import questions
-from effectagent.core.session import rewinding
 from effectagent.domain import Event, Record, Rewind, RunError, StoreError, Warned
 from effectagent.kernel import Do, Effect, Interpreter, effect, service
 from effectagent.kernel.effects import T
@@ -140,7 +141,7 @@ def fork(
     as_json: Json = False,
 ) -> None:
     """Copy a session, and print the copy's id. The files stay as they are."""
-    copy = _do(_sessions.fork(id) if turn is None else rewinding.fork(id, turn), _with_files(db))
+    copy = _do(_sessions.fork(id) if turn is None else undo.fork(id, turn), _with_files(db))
     print_json({"session": copy}) if as_json else print(copy)
 
 
@@ -154,13 +155,26 @@ def rewind(
     as_json: Json = False,
 ) -> None:
     """Take the conversation and the files back to an earlier turn."""
-    _move(rewinding.rewind(id, turn, keep_files=keep_files, force=force), db, as_json)
+    _move(Agent().rewind(id, turn, keep_files=keep_files, force=force), db, as_json)
 
 
 @app.command()
 def redo(id: Id, force: Force = False, db: Db = None, as_json: Json = False) -> None:
     """Take back the latest rewind."""
-    _move(rewinding.redo(id, force=force), db, as_json)
+    _move(Agent().redo(id, force=force), db, as_json)
+
+
+@app.command()
+def restore(
+    id: Id,
+    paths: Annotated[list[str] | None, Argument(metavar="[PATH]...", show_default=False)] = None,
+    older: Annotated[int, Option(metavar="N", min=0, help="Pass over N newer versions.")] = 0,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Bring back files that a rewind overwrote or removed. Paths start at the workspace."""
+    done = _do(rewinding.restore(id, paths or (), older=older), _with_files(db))
+    print_json({"session": id, "restored": done}) if as_json else print(undo.restored(done))
 
 
 def _move(work: Effect[Rewind, RunError], db: str | None, as_json: bool) -> None:

@@ -1,13 +1,55 @@
-"""The `checkpoints` layer."""
+"""The `checkpoints` layer, which takes snapshots around each call that may write."""
 
 from __future__ import annotations
 
 import os
 
-from effectagent.coding.undo.checkpointing import checkpointing
+from effectagent.coding.undo.rewinding import moving
+from effectagent.coding.undo.snapshots import Checkpointed, Checkpoints, Snapshot
 from effectagent.coding.undo.store import GitCheckpoints
-from effectagent.kernel import Interpreter, Layer, provide
-from effectagent.services.checkpoints import Checkpoints
+from effectagent.domain import (
+    RewindError,
+    RunError,
+    SessionInfo,
+    Source,
+    StoreError,
+    ToolCall,
+    ToolError,
+    View,
+    Warned,
+)
+from effectagent.domain.log import Spawned
+from effectagent.features.jobs.services import Jobs
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Entropy,
+    Interpreter,
+    Layer,
+    around,
+    attempt,
+    catch,
+    effect,
+    ensuring,
+    fail,
+    provide,
+    service,
+    shield,
+)
+from effectagent.services import (
+    Events,
+    Exit,
+    Files,
+    Sessions,
+    Store,
+    ToolContext,
+    ToolOutput,
+    Tools,
+)
+
+_CLOSING_SECONDS = 120
+_WARNINGS = 1000
+_checkpoints, _sessions, _store = service(Checkpoints), service(Sessions), service(Store)
 
 
 def checkpoints(folder: str | os.PathLike[str] | None = None) -> Layer:
@@ -24,3 +66,105 @@ def checkpoints(folder: str | os.PathLike[str] | None = None) -> Layer:
 
         folder = platformdirs.user_data_path("effectagent") / "checkpoints"
     return Interpreter(provide(Checkpoints).value(GitCheckpoints(folder)), checkpointing())
+
+
+def checkpointing() -> Layer:
+    """The same for any `Checkpoints` service."""
+    warned: set[tuple[str, str]] = set()
+
+    @effect
+    def mark(
+        view: View,
+        call: str,
+        done: bool,
+        job: tuple[str, ...] | None = None,
+        named: tuple[str, ...] = (),
+    ) -> Do[None, StoreError | ToolError]:
+        """A subagent's marks go in the root's log, so that one log tells all that was changed."""
+        root = view.info if view.info.parent is None else (yield from _store.find(view.info.root))
+        workspace = (yield from service(Files).locate(".")).workspace
+        taken = yield from catch(RewindError)(_checkpoints.take(root, workspace, named))
+        if isinstance(taken, RewindError):
+            if (root.id, taken.message) not in warned:
+                if len(warned) >= _WARNINGS:
+                    warned.clear()
+                warned.add((root.id, taken.message))
+                problem = f"no checkpoint was taken, so a rewind may miss changes: {taken}"
+                yield from service(Events).emit(Warned(view.source, problem))
+            taken = Snapshot(workspace, "")
+        entry = {f"checkpoint-{call}-{int(done)}": Checkpointed(call, taken, done, job, named)}
+        yield from _sessions.append(root.id, entry)
+
+    @around(Tools.run)
+    def marking(
+        inner: Tools, call: ToolCall, context: ToolContext
+    ) -> Do[ToolOutput, ToolError | RunError]:
+        view = context.view
+        spec = view.briefing.by_name.get(call.name)
+        if spec and (spec.read_only or spec.delegates):  # A subagent's own calls pass here too.
+            return (yield from inner.run(call, context))
+        name = f"{context.key}-{(yield from service(Entropy).token())}"
+        needed = yield from catch(ToolError)(inner.needs(call, context))
+        edits = () if isinstance(needed, ToolError) else (a for a in needed if a.family == "edit")
+        # These are recorded even if git ignores them.
+        named = tuple({a.target: 0 for a in edits if not {"", ".", ".."} & {*a.target.split("/")}})
+        yield from mark(view, name, False, named=named)
+        # The work is done, so its result must be stored even if this mark cannot be.
+        closing = attempt(mark(view, name, True, named=named))
+        return (yield from ensuring(inner.run(call, context), closing, _CLOSING_SECONDS))
+
+    # A background command writes between calls too. Its marks span it, but only to the end of the
+    # run that started it, since the user may edit for hours beside a server.
+    spanned: dict[str, dict[str, View]] = {}
+
+    @effect
+    def close(session: str, *names: str) -> Do[None]:
+        for name in names:
+            if view := spanned.get(session, {}).pop(name, None):
+                yield from attempt(mark(view, name, True, ()))
+
+    @around(Jobs.command)
+    def spanning(
+        inner: Jobs,
+        context: ToolContext,
+        job: Spawned,
+        work: Effect[Exit, ToolError],
+        writes: tuple[str, ...],
+    ) -> Do[ToolOutput, ToolError | RunError]:
+        session, name = context.view.info.id, f"{job.id}-{(yield from service(Entropy).token())}"
+        yield from mark(context.view, name, False, writes)
+        spanned.setdefault(session, {})[name] = context.view
+        closing = close(session, name)
+        started = inner.command(context, job, ensuring(work, closing, _CLOSING_SECONDS), writes)
+        return (yield from started.lash(lambda error: closing.bind(lambda _: fail(error))))
+
+    @around(Sessions.release)
+    def ending(inner: Sessions, session: str) -> Effect[None]:
+        if session not in spanned:
+            return inner.release(session)
+        closing = close(session, *spanned[session]).map(lambda _: spanned.pop(session, None))
+        return ensuring(shield(closing), inner.release(session)).map(lambda _: None)
+
+    return Interpreter(marking, spanning, ending, moving, _sharing, _freeing)
+
+
+@around(Sessions.fork)
+def _sharing(inner: Sessions, session: str) -> Do[str, StoreError]:
+    copy = yield from inner.fork(session)
+    sharing = _checkpoints.share((yield from _store.find(session)), (yield from _store.find(copy)))
+    yield from _or_warn(sharing, copy, "the copy may lose its checkpoints")
+    return copy
+
+
+@around(Store.delete)
+def _freeing(inner: Store, session: str) -> Do[None, StoreError]:
+    info = yield from catch(StoreError)(inner.find(session))
+    yield from inner.delete(session)
+    if isinstance(info, SessionInfo) and info.parent is None:
+        yield from _or_warn(_checkpoints.release(info), session, "its checkpoints were not freed")
+
+
+def _or_warn(work: Effect[None, RewindError], session: str, problem: str) -> Do[None]:
+    if error := (yield from catch(RewindError)(work)):
+        warning = Warned(Source(session, session), f"{session}: {problem}: {error}")
+        yield from service(Events).emit(warning)

@@ -16,9 +16,18 @@ from typing import Literal, TypeAlias
 
 from attrs import Factory, define, evolve, frozen
 
+from effectagent.coding.undo.snapshots import (
+    LEFT_OUT,
+    NOTHING,
+    Change,
+    Checkpointed,
+    Node,
+    Restoring,
+    Snapshot,
+    is_folder,
+)
 from effectagent.domain import Record
-from effectagent.domain.checkpoints import LEFT_OUT, NOTHING, Change, Node, Snapshot, is_folder
-from effectagent.domain.log import Checkpointed, Prompted, Replied, Restoring
+from effectagent.domain.log import Prompted, Replied
 
 Nodes: TypeAlias = Mapping[str, Node]
 Author: TypeAlias = Literal["run", "user", "either", "doubt"]
@@ -33,7 +42,7 @@ class Span:
     after: Snapshot | None = None
     author: Author = "run"
     planned: Mapping[str, Node] | None = None  # A rewind is known to have changed nothing else.
-    claimed: frozenset[str] = frozenset()  # These are the run's, whoever the `author` is.
+    claimed: frozenset[str] = frozenset()  # These are surely the run's, whoever the `author` is.
 
 
 def spans(records: Sequence[Record]) -> list[Span]:
@@ -46,6 +55,7 @@ def spans(records: Sequence[Record]) -> list[Span]:
     found: list[Span] = []
     group: list[Snapshot] = []
     running: set[str] = set()
+    named: set[str] = set()
     jobs: dict[str, tuple[str, ...]] = {}
     cut_short = False
     for mark in entries:
@@ -60,7 +70,8 @@ def spans(records: Sequence[Record]) -> list[Span]:
             if found and found[-1].after is None:
                 found[-1] = evolve(found[-1], after=mark.snapshot)
         if isinstance(mark, Restoring):
-            found.append(Span(mark.snapshot, planned=mark.planned))
+            author: Author = "user" if mark.by_hand else "run"
+            found.append(Span(mark.snapshot, None, author, mark.planned))
         elif mark.job is not None and mark.done:
             jobs.pop(mark.call, None)
         elif mark.job is not None:  # After a crash, the user may have had its files for days.
@@ -70,18 +81,21 @@ def spans(records: Sequence[Record]) -> list[Span]:
             cut_short |= not mark.snapshot.id
         elif mark.call in ended:
             running.add(mark.call)
+            named.update(mark.named)
         else:
             cut_short = True
         if not running:
             if group and isinstance(mark, Checkpointed):
                 first, *_, last = sorted(group * 2, key=lambda snapshot: snapshot.order)
-                found += [Span(first, last)] if first.id != last.id else []
+                found += (
+                    [Span(first, last, claimed=frozenset(named))] if first.id != last.id else []
+                )
                 if cut_short:  # What changed next may be the call's doing or the user's.
                     found.append(Span(last, author="either"))
                 elif jobs:
                     claimed = frozenset(path for files in jobs.values() for path in files)
                     found.append(Span(last, author="doubt", claimed=claimed))
-            group = []
+            group, named = [], set()
     return found
 
 
@@ -95,7 +109,7 @@ def _above(path: str) -> Iterator[str]:
         yield path
 
 
-def _node(nodes: Nodes, path: str) -> Node:
+def node_at(nodes: Nodes, path: str) -> Node:
     if path in nodes:
         return nodes[path]
     return LEFT_OUT if any(nodes.get(up) == LEFT_OUT for up in _above(path)) else NOTHING
@@ -107,6 +121,7 @@ class Plan:
     conflicts: tuple[str, ...]
     left_out: tuple[str, ...]
     doubtful: tuple[str, ...]  # Only `force` takes these all the way back.
+    unclaimed: tuple[str, ...]  # These changed during a call, but the user may have saved them.
 
 
 @define
@@ -119,6 +134,7 @@ class Trails:
 
     _steps: dict[str, list[tuple[Node, Author]]] = Factory(dict)
     _lost: set[str] = Factory(set)  # The run changed these, but they are left out on one side.
+    _unclaimed: set[str] = Factory(set)
 
     @property
     def paths(self) -> list[str]:
@@ -127,10 +143,10 @@ class Trails:
     def add(self, span: Span, before: Nodes, after: Nodes) -> None:
         changed = {path for path, _ in before.items() ^ after.items()}
         moved = span.planned is None and any(
-            before.get(path) == LEFT_OUT and _node(after, path) == NOTHING for path in changed
+            before.get(path) == LEFT_OUT and node_at(after, path) == NOTHING for path in changed
         )
         for path in changed:
-            old, new = _node(before, path), _node(after, path)
+            old, new = node_at(before, path), node_at(after, path)
             if span.planned is not None:
                 wanted = span.planned.get(plan_key(path))
                 halfway = wanted is not None and (not new or (is_folder(new) and is_folder(wanted)))
@@ -142,6 +158,8 @@ class Trails:
             self._step(path, old, "user")
             author = "doubt" if moved and old == NOTHING else span.author
             self._step(path, new, "run" if path in span.claimed else author)
+            if span.planned is None and path not in span.claimed:
+                self._unclaimed.add(path)
 
     def _step(self, path: str, node: Node, author: Author) -> None:
         steps = self._steps.setdefault(path, [])
@@ -164,7 +182,7 @@ class Trails:
         conflicts, doubtful = set(), []
         left_out = self._lost | {path for path, node in now.items() if node == LEFT_OUT}
         for path in self.paths:
-            self._step(path, node := _node(now, path), "user")
+            self._step(path, node := node_at(now, path), "user")
             steps = self._since_touched(path, force)
             if len(steps) < len(self._since_touched(path)):
                 doubtful.append(path)
@@ -176,14 +194,26 @@ class Trails:
                 continue
             if any(author != "run" for _, author in steps[1:]):
                 conflicts.add(path)
-        conflicts |= _make_room(wanted, now) | _spare_contents(wanted, now)
-        changes = {p: (now.get(p, NOTHING), node) for p, node in sorted(wanted.items())}
+        changes, in_the_way = changes_to(wanted, now)
+        overwritten = (path for path, (node, _) in changes.items() if is_file(node))
         return Plan(
-            {path: change for path, change in changes.items() if change[0] != change[1]},
-            tuple(sorted(conflicts)),
-            tuple(sorted(left_out - {".git"})),
+            changes,
+            tuple(sorted(conflicts | in_the_way)),
+            tuple(sorted(left_out - {".git", *changes})),
             tuple(doubtful),
+            tuple(path for path in overwritten if path in self._unclaimed),
         )
+
+
+def is_file(node: Node) -> bool:
+    return node.startswith(("file", "link"))
+
+
+def changes_to(wanted: dict[str, Node], now: Nodes) -> tuple[dict[str, Change], set[str]]:
+    """All that must change for these paths to be as wanted, and what is in the way of that."""
+    conflicts = _make_room(wanted, now) | _spare_contents(wanted, now)
+    changes = ((path, now.get(path, NOTHING), node) for path, node in sorted(wanted.items()))
+    return {path: (old, new) for path, old, new in changes if old != new}, conflicts
 
 
 def _make_room(wanted: dict[str, Node], now: Nodes) -> set[str]:

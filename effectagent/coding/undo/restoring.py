@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from effectagent.coding.undo.git import Git, GitFailed
 from effectagent.coding.undo.scanning import DRAFT
-from effectagent.domain.checkpoints import Change, Node, is_folder
+from effectagent.coding.undo.snapshots import Change, Node, is_folder
 
 
 def restore(git: Git, workspace: str, changes: Mapping[str, Change]) -> None:

@@ -19,7 +19,7 @@ from attrs import Factory, define
 from effectagent.backends.stores.held import is_held
 from effectagent.coding.undo.git import Git, GitFailed, TooBig, finished, joined, parted
 from effectagent.coding.undo.ignoring import Ignoring, with_folders
-from effectagent.domain.checkpoints import LEFT_OUT
+from effectagent.coding.undo.snapshots import LEFT_OUT
 
 MAX_FILE_BYTES = 10_000_000
 MAX_BYTES = 2_000_000_000
@@ -64,7 +64,7 @@ class Scanner:
         warm = bool(self._id)
         asking = warm and self.git.start("diff-files", "--name-only", "-z", tree=self.workspace)
         changed = self._changed() | set(parted(finished(asking)) if asking else ())
-        self._visit(changed | (forced - self._sizes.keys()), forced)
+        self._visit(changed | {path for path in forced if path not in self._sizes}, forced)
         touched = self._added.keys() | self._removed
         if warm and any(path.rpartition("/")[2] == ".gitignore" for path in touched):
             # All must be judged again. A file that changed along with the rules still counts.
@@ -130,7 +130,9 @@ class Scanner:
                 self._drop(path)
             start = f"{path}/" if path else ""
             names = {start + name for name in os.listdir(whole) if name != DRAFT}
-            below = (names | self._children.get(path, set())) - self._sizes.keys()
+            # The index watches the files that it holds, and each known folder is watched itself.
+            known = names | self._children.get(path, set())
+            below = {p for p in known if p not in self._sizes and p not in self._children}
             self._children[path] = names
             self._note(path, f"folder {mode:o}")
         elif _is_storable(whole, info):

@@ -11,15 +11,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from effectagent.backends.stores.held import CHECKPOINTS
 from effectagent.coding.undo.git import Git, GitFailed, TooBig, joined, parted
 from effectagent.coding.undo.restoring import restore
 from effectagent.coding.undo.scanning import Scanner
-from effectagent.domain import SessionInfo
-from effectagent.domain.checkpoints import Change, Node, RewindError, Snapshot, is_folder
+from effectagent.coding.undo.snapshots import Change, Node, Snapshot, is_folder
+from effectagent.domain import RewindError, SessionInfo
 from effectagent.kernel import Do, Effect, blocking, effect, fail
-from effectagent.kernel.effects import T
+
+T = TypeVar("T")
 
 _KINDS = {"100644": "file 644 ", "100755": "file 755 ", "120000": "link 777 "}
 _SCANNERS = 8

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from attrs import frozen
-
 from effectagent.domain import Record
-from effectagent.domain.log import Prompted, Replied, Restoring, Rewound
+from effectagent.domain.log import Prompted, Replied, Rewound
 
 
 def in_force(records: Sequence[Record]) -> list[tuple[int, Record]]:
@@ -27,35 +25,17 @@ def in_force(records: Sequence[Record]) -> list[tuple[int, Record]]:
     return found[::-1]
 
 
-def prompts(records: Sequence[Record]) -> list[tuple[int, Prompted]]:
-    """The user's messages that are in force. Turn N starts at the Nth."""
-    return [(at, r.entry) for at, r in in_force(records) if isinstance(r.entry, Prompted)]
-
-
-@frozen
-class Destination:
-    conversation: int
-    files: int  # Earlier for a redo, since a rewind restores files before it logs `Rewound`.
-
-
-def redo_destination(records: Sequence[Record]) -> Destination | None:
+def redo_destination(records: Sequence[Record]) -> int | None:
     """Where the latest rewind started, unless the conversation has gone on since."""
-    undone: list[Destination] = []
-    restoring: int | None = None
+    undone: list[int] = []
     for before, record in enumerate(records):
         entry = record.entry
         if isinstance(entry, Prompted | Replied):
-            undone, restoring = [], None
-        elif isinstance(entry, Restoring) and not entry.redo and restoring is None:
-            restoring = before
-        elif isinstance(entry, Rewound):
-            if not entry.redo:
-                undone.append(Destination(before, before if restoring is None else restoring))
-            elif restoring is None and undone:
-                undone.pop()
-            restoring = None
-    if restoring is not None:  # That rewind was cut short, so only files have changed.
-        return Destination(len(records), restoring)
+            undone = []
+        elif isinstance(entry, Rewound) and not entry.redo:
+            undone.append(before)
+        elif isinstance(entry, Rewound) and undone[-1:] == [entry.to]:
+            undone.pop()
     return undone[-1] if undone else None
 
 

@@ -1,0 +1,231 @@
+"""Taking files back with the conversation, and bringing back what that overwrote.
+
+The plan goes in the log, then the files are restored, and last the conversation moves. So after a
+kill the same rewind finishes the work, and a redo takes it back. The plan names a snapshot of all
+that it overwrites, which is kept for as long as the session is.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from attrs import evolve
+
+from effectagent.coding.tools.paths import within
+from effectagent.coding.undo.planning import (
+    Nodes,
+    Plan,
+    Span,
+    Trails,
+    changes_to,
+    is_file,
+    node_at,
+    plan_key,
+    spans,
+)
+from effectagent.coding.undo.snapshots import (
+    LEFT_OUT,
+    Change,
+    Checkpointed,
+    Checkpoints,
+    Node,
+    Restoring,
+    Snapshot,
+)
+from effectagent.domain import Record, Rewind, RewindError, RunError, SessionInfo, View
+from effectagent.domain.log import Prompted, Replied, Rewound
+from effectagent.kernel import Do, Effect, around, blocking, effect, fail, service, shield
+from effectagent.services import Move, Rewinds, Sessions, Store, holding
+
+_NAMED = 20
+_DOUBTFUL = "what replaced an ignored path or changed while a background command ran"
+_sessions, _store, _checkpoints = service(Sessions), service(Store), service(Checkpoints)
+
+
+@around(Rewinds.move)
+def moving(inner: Rewinds, move: Move) -> Do[Rewind, RunError]:
+    start, info = move.to, move.view.info
+    if move.redo and (cut_short := _first_restoring(move.records)) is not None:
+        move, start = evolve(move, to=len(move.records)), cut_short  # Only files have changed.
+    elif move.redo and move.to is not None:
+        start = _first_restoring(move.records[: move.to]) or move.to
+    records = () if start is None or move.keep_files else move.records[start:]
+    if not any(isinstance(record.entry, Checkpointed | Restoring) for record in records):
+        return (yield from inner.move(move))
+    stretches, warnings = _spans(records)
+    plan = Plan({}, (), (), (), ())
+    if planned := (yield from _plan(info, records, stretches, move.force)):
+        now, plan = planned
+        if plan.conflicts and not move.force:
+            problem = _conflicts(plan, any(span.author == "either" for span in stretches))
+            return (yield from fail(RewindError(problem, plan.conflicts, session=info.id)))
+        yield from _write(move.view, now, plan.changes, redo=move.redo)
+    if plan.doubtful and not move.redo:
+        kept = f"{_DOUBTFUL} was kept, since it may be your work: {listed(plan.doubtful)}"
+        warnings.append(f"{kept}. To take that back too, redo, and then rewind with force")
+    done = yield from inner.move(evolve(move, keep_files=True))
+    return evolve(done, restored=(*plan.changes,), left_out=plan.left_out, warnings=(*warnings,))
+
+
+@effect
+def unclaimed(session: str, turn: int | None = None) -> Do[tuple[str, ...], RunError]:
+    """The files that a rewind would overwrite or remove, though their author is not known."""
+    move = yield from service(Rewinds).plan(session, turn)
+    records = move.records[move.to :]
+    planned = yield from _plan(move.view.info, records, _spans(records)[0], False)
+    return planned[1].unclaimed if planned and not planned[1].conflicts else ()
+
+
+@effect
+def diff(session: str, turn: int | None = None) -> Do[tuple[str, Sequence[str]], RunError]:
+    """What the run has changed from that turn on, or in all, and the warnings."""
+    start = None if turn is None else (yield from service(Rewinds).plan(session, turn)).to
+    view, records = yield from _whole(session)
+    stretches, warnings = _spans(records[start:])
+    if not stretches:
+        return "", warnings
+    changes = (yield from _trails(view.info, stretches)).changes()
+    return (yield from _checkpoints.diff(stretches[-1].before.workspace, changes)), warnings
+
+
+def restore(
+    session: str, paths: Sequence[str] = (), *, older: int = 0
+) -> Effect[tuple[str, ...], RunError]:
+    """Bring back files that rewinds overwrote or removed, and give the paths that this changed.
+
+    It needs the `checkpoints` layer. The conversation stays as it is.
+
+    Args:
+        paths: Files or folders, relative to the workspace. By default they are all that the latest
+            rewinds changed, counting back to the prompt before them.
+        older: How many of a file's kept versions to pass over. The second is what an earlier
+            `restore` replaced, if that was new.
+    """
+
+    @effect
+    def work() -> Do[tuple[str, ...], RunError]:
+        view, records = yield from _whole(session)
+        workspace, kept, latest = yield from _kept(records)
+        chosen = [] if paths else latest
+        for path in paths:
+            whole = os.path.normpath(os.path.join(workspace, path))
+            if not (below := [each for each in kept if within(whole, f"{workspace}/{each}")]):
+                yield from fail(RewindError(f"no rewind has overwritten or removed {path}"))
+            chosen += below
+        if not (wanted := {p: kept[p][older] for p in chosen if older < len(kept[p])}):
+            what = "so old a version" if chosen else "any file: no rewind has overwritten one"
+            return (yield from fail(RewindError(f"the session has not kept {what}")))
+        now = yield from _checkpoints.take(view.info, workspace, list(wanted))
+        nodes = yield from _checkpoints.nodes(now)
+        if lost := [path for path in wanted if node_at(nodes, path) == LEFT_OUT]:
+            problem = f"no copy could be kept of what is there now, so move it: {listed(lost)}"
+            return (yield from fail(RewindError(problem)))
+        changes, _ = changes_to(wanted, nodes)
+        yield from _write(view, now, changes, redo=True, by_hand=True)
+        return tuple(changes)
+
+    return holding(_sessions, session, work())
+
+
+def _kept(records: Sequence[Record]) -> Do[tuple[str, dict[str, list[Node]], list[str]], RunError]:
+    """The workspace, the overwritten versions of each path, and the paths of the latest rewinds."""
+    marks = [record.entry for record in records if isinstance(record.entry, Restoring)]
+    workspace = marks[-1].snapshot.workspace if marks else ""
+    kept: dict[str, list[Node]] = {}
+    left: dict[str, Node] = {}  # What we have put there since the last prompt, which is no loss.
+    latest: list[str] = []
+    for mark in (record.entry for record in records):
+        if isinstance(mark, Prompted):
+            left = {}
+        elif isinstance(mark, Restoring) and mark.snapshot.workspace == workspace:
+            latest = latest if left or mark.redo else []
+            for path, node in (yield from _checkpoints.nodes(mark.snapshot)).items():
+                key = plan_key(path)
+                if is_file(node) and key in mark.planned and left.get(key) != node:
+                    kept.setdefault(path, []).insert(mark.by_hand, node)
+                    latest += [] if mark.by_hand else [path]
+            left |= mark.planned
+    return workspace, {path: [*dict.fromkeys(nodes)] for path, nodes in kept.items()}, latest
+
+
+def _whole(session: str) -> Do[tuple[View, list[Record]], RunError]:
+    view = yield from _sessions.view(session)
+    if view.info.parent is not None:
+        problem = f"{session} is a subagent's session: use its root, {view.info.root}"
+        return (yield from fail(RewindError(problem, session=session)))
+    return view, (yield from _store.read(session))
+
+
+def _first_restoring(records: Sequence[Record]) -> int | None:
+    """Where a rewind that `records` end in the middle of began to restore files."""
+    found = None
+    for at in reversed(range(len(records))):
+        if isinstance(entry := records[at].entry, Prompted | Replied | Rewound):
+            break
+        found = at if isinstance(entry, Restoring) and not entry.redo else found
+    return found
+
+
+def _spans(records: Sequence[Record]) -> tuple[list[Span], list[str]]:
+    """When the run could change files in its latest workspace, and what is not covered."""
+    found, warnings = spans(records), []
+    if not all(r.entry.snapshot.id for r in records if isinstance(r.entry, Checkpointed)):
+        warnings.append("some checkpoints could not be taken, so some changes are not covered")
+    workspace = found[-1].before.workspace if found else ""
+    for other in sorted({span.before.workspace for span in found} - {workspace}):
+        warnings.append(f"the changes in {other} are not covered, since the session moved on")
+    here = (span for span in found if span.before.workspace == workspace)
+    return [span for span in here if (span.after or span.before).workspace == workspace], warnings
+
+
+def _trails(owner: SessionInfo, stretches: Sequence[Span]) -> Do[Trails, RewindError]:
+    trails = Trails()
+    latest: dict[str, Nodes] = {}  # One span mostly starts where the last one ended.
+    for span in stretches:
+        before = latest.get(span.before.id) or (yield from _checkpoints.nodes(span.before))
+        also = [path for path in before if plan_key(path) in span.planned] if span.planned else ()
+        after = span.after or (yield from _checkpoints.take(owner, span.before.workspace, also))
+        latest = {after.id: (yield from _checkpoints.nodes(after))}
+        yield from blocking(partial(trails.add, span, before, latest[after.id]))
+    return trails
+
+
+def _plan(
+    owner: SessionInfo, records: Sequence[Record], stretches: Sequence[Span], force: bool
+) -> Do[tuple[Snapshot, Plan] | None, RewindError]:
+    """The workspace as it is, and how to take it back. None if no checkpoint could be taken."""
+    taken = [r.entry.snapshot for r in records if isinstance(r.entry, Checkpointed)]
+    if not (known := [each for each in taken if each.id] + [span.before for span in stretches]):
+        return None
+    trails = yield from _trails(owner, stretches)
+    now = yield from _checkpoints.take(owner, known[-1].workspace, trails.paths)
+    nodes = yield from _checkpoints.nodes(now)
+    return now, (yield from blocking(partial(trails.plan, nodes, force)))
+
+
+def _write(
+    view: View, now: Snapshot, changes: Mapping[str, Change], redo: bool, by_hand: bool = False
+) -> Do[None, RunError]:
+    if changes:
+        session, mark = view.info.id, f"restoring{view.length}"
+        planned = {plan_key(path): after for path, (_, after) in changes.items()}
+        yield from _sessions.append(session, {mark: Restoring(now, planned, redo, by_hand)})
+        yield from shield(_checkpoints.restore(now.workspace, changes))
+        after = yield from _checkpoints.take(view.info, now.workspace, list(changes))
+        yield from _sessions.append(session, {f"{mark}e": Checkpointed(mark, after, True)})
+
+
+def listed(paths: Sequence[str]) -> str:
+    more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
+    return ", ".join(paths[:_NAMED]) + more
+
+
+def _conflicts(plan: Plan, killed: bool) -> str:
+    cause = "changed since the run touched them"
+    cause += ", or since it was killed in the middle of a call" * killed
+    problem = f"nothing was changed, because these files have {cause}: {listed(plan.conflicts)}"
+    if others := sorted({*plan.doubtful} - {*plan.conflicts}):
+        problem += f". Forcing it would also take back {_DOUBTFUL}: {listed(others)}"
+    return problem
