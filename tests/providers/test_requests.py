@@ -196,12 +196,12 @@ def test_cache_marks_stand_at_the_system_prompt_and_the_last_two_turns():
     ("room", "tells", "settings", "sent"),
     [
         (None, True, {}, MOST_OUTPUT),
-        (None, False, {}, 8192),
+        (None, False, {}, 32_000),
         (900, True, {}, 900),
         (1, True, {}, 256),
         (900, True, {"max_tokens": 5000}, 900),
         (900, True, {"max_tokens": 50}, 50),
-        (None, False, {"thinking": {"type": "enabled", "budget_tokens": 10_000}}, 11_024),
+        (900, False, {"thinking": {"type": "enabled", "budget_tokens": 10_000}}, 11_024),
     ],
 )
 def test_max_tokens_fits_the_model_and_the_room(room, tells, settings, sent):

@@ -36,6 +36,14 @@ def _signature(body, turns, thinking):
     return sha256(json.dumps(prefix).encode()).hexdigest()
 
 
+def _open_turn(turns):
+    """The first message of the assistant's turn, if tool results carry that turn on."""
+    at = len(turns) - 1
+    while turns[at]["content"][0]["type"] == "tool_result":
+        at -= 2
+    return turns[at + 1] if at + 1 < len(turns) else None
+
+
 def _content(blocks):
     if isinstance(blocks, str):
         return blocks, ()
@@ -50,6 +58,7 @@ def _content(blocks):
 
 class MessagesServer(StandIn):
     provider, endpoint = "anthropic", "/v1/messages"
+    most = MOST_OUTPUT
 
     def describe(self, route):
         if route.startswith("/v1/models/"):
@@ -57,7 +66,9 @@ class MessagesServer(StandIn):
         return None
 
     def understand(self, body):
-        require(0 < body.get("max_tokens", 0) <= MOST_OUTPUT, "max_tokens: out of range")
+        most = body.get("max_tokens", 0)
+        problem = f"max_tokens: {most} > {self.most}, the maximum allowed number of output tokens"
+        require(0 < most <= self.most, problem)
         require(not body.keys() & {"temperature", "top_p", "top_k"}, "sampling is not supported")
         budget = body.get("thinking", {}).get("budget_tokens", 0)
         require(budget < body["max_tokens"], "max_tokens must be greater than budget_tokens")
@@ -69,6 +80,9 @@ class MessagesServer(StandIn):
             require(turn["role"] == ("user", "assistant")[at % 2], "roles must take turns")
             require(turn["content"], "messages must have non-empty content")
             messages += self._assistant(body, at) if at % 2 else self._user(turn["content"])
+        if budget and (opening := _open_turn(turns)):
+            problem = "a final `assistant` message must start with a thinking block"
+            require(opening["content"][0]["type"] == "thinking", problem)
         tools = (
             ToolSpec(t["name"], t["description"], t["input_schema"]) for t in body.get("tools", ())
         )
@@ -83,6 +97,7 @@ class MessagesServer(StandIn):
             if block["type"] == "tool_result":
                 text, images = _content(block["content"])
                 failed = block.get("is_error", False)
+                require(not (failed and images), "all content must be `text` if `is_error` is true")
                 messages.append(ToolResult(block["tool_use_id"], "", text, failed, images))
             elif "source" in block and messages and isinstance(messages[-1], UserMessage):
                 last = messages.pop()

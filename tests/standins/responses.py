@@ -44,7 +44,7 @@ class ResponsesServer(StandIn):
             elif kind == "function_call_output":
                 text, images = _content(item["output"])
                 messages.append(ToolResult(item["call_id"], "", text, images=images))
-            elif item.get("role") == "user":
+            elif item.get("role") in ("user", "developer"):
                 messages.append(UserMessage(*_content(item["content"])))
             else:
                 self._assistant(item, messages)

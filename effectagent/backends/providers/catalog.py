@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 from urllib.parse import urlsplit
+
+from attrs import field, frozen
 
 from effectagent.backends.providers.presets import PRESETS, Preset
 
@@ -13,6 +18,39 @@ PROVIDERS = tuple(PRESETS)
 
 _LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
 _ENDPOINT = re.compile(r"/(chat/completions|responses|messages)$")
+_OURS = {"model", "messages", "input", "system", "instructions", "tools"}
+
+
+@frozen
+class Config:
+    """What the providers' layer is told, checked when the layer is made."""
+
+    base_url: str | None = field(repr=False)
+    base_url_for: str | None
+    clients: Mapping[str, Any]
+    settings: Mapping[tuple[str, str], Mapping[str, Any]] = field(repr=False)
+    timeout: float | None
+
+    def __attrs_post_init__(self) -> None:
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise ValueError(f"timeout must be a number of seconds over 0, not {self.timeout!r}")
+        for name, client in self.clients.items():
+            if sdk_of(client) not in ("openai", "anthropic"):
+                kind = type(client).__name__
+                raise TypeError(f"clients[{name!r}] must be an async SDK client, not {kind}")
+        for (provider, _), fields in self.settings.items():
+            if problem := name_problem(f"{provider}/any", self.known):
+                raise ValueError(f"settings: {problem}")
+            if taken := _OURS & fields.keys():
+                raise ValueError(f"settings for {provider} cannot replace {min(taken)!r}")
+            try:
+                _ = json.dumps(fields, allow_nan=False, default=dict)
+            except (TypeError, ValueError):
+                raise ValueError(f"settings for {provider} must be JSON values") from None
+
+    @property
+    def known(self) -> list[str]:
+        return list(dict.fromkeys([*PROVIDERS, *self.clients]))
 
 
 def split(model: str) -> tuple[str, str]:
@@ -103,17 +141,18 @@ def shown(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
 
 
+def is_local(url: str) -> bool:
+    return _LOOPBACK.fullmatch(urlsplit(url).hostname or "") is not None
+
+
 def takes_openai_key(provider: str, url: str) -> bool:
     """Whether the user's OPENAI_ variables are meant for this server."""
     if provider != "compatible":
         return provider == "openai"
-    host = urlsplit(url).hostname or ""
     paired = [PRESETS["openai"].url]
     if not _url_problem("openai", None):
         paired.append(_chosen_url("openai", None))
-    return bool(_LOOPBACK.fullmatch(host)) or any(
-        urlsplit(url)[:2] == urlsplit(p)[:2] for p in paired
-    )
+    return is_local(url) or any(urlsplit(url)[:2] == urlsplit(p)[:2] for p in paired)
 
 
 def key(provider: str, url: str) -> tuple[str, str]:

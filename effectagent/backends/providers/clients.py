@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import ssl
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -57,7 +58,10 @@ def connect(provider: str, base_url: str | None, timeout: float | None) -> Conne
             headers = {name: sdk.Omit() for name in names if name.lower() != "authorization"}
         headers["Authorization"] = f"Bearer {key}" if key else sdk.Omit()
     try:
-        trusted = _certificates(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
+        if parts.scheme == "http" and catalog.is_local(url):
+            trusted = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # There is no certificate to check.
+        else:
+            trusted = _certificates(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
         client = make(**arguments, http_client=sdk.DefaultAsyncHttpxClient(verify=trusted))
     except Exception as error:  # A proxy or certificate variable that it cannot use.
         where = catalog.shown(url) if url else f"{provider}/"

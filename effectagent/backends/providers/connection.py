@@ -6,16 +6,19 @@ time in proportion to the history, and they hide whether a stream was whole.
 
 from __future__ import annotations
 
+import asyncio
 import importlib
 import json
 import re
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, Literal
 from urllib.parse import quote, quote_plus, unquote, urlsplit
+from weakref import WeakSet
 
 import anyio
+import anyio.lowlevel
 from attrs import evolve, field, frozen
 
 from effectagent.backends.providers import catalog
@@ -30,6 +33,8 @@ _MAX_MESSAGE = 500
 DONE = {"type": "[DONE]"}
 
 _IMPORTING = threading.Lock()
+# For each event loop, the sockets that users' clients opened on it, and what will close them.
+_LENT: dict[object, tuple[WeakSet[Any], AsyncGenerator[None, None]]] = {}
 
 
 def load(module: str) -> Any:
@@ -44,6 +49,27 @@ def parse(text: bytes) -> Any:
         return json.loads(text.decode("utf-8-sig", "replace"), strict=False)
     except (ValueError, RecursionError):
         return None
+
+
+async def _close_with_loop(response: Any) -> None:
+    """A user's client outlives the loop of a `run_sync`, and would use its sockets in the next."""
+    loop = anyio.lowlevel.current_token().native_token
+
+    async def closer() -> AsyncGenerator[None, None]:
+        try:
+            yield
+        finally:  # A loop closes its generators just before it ends.
+            for socket in list(_LENT.pop(loop)[0]):
+                with suppress(Exception):
+                    await anyio.aclose_forcefully(socket)
+
+    if not isinstance(loop, asyncio.AbstractEventLoop):  # Trio's sockets belong to no loop.
+        return
+    if loop not in _LENT:
+        _LENT[loop] = WeakSet(), closer()
+        await anext(_LENT[loop][1])
+    if socket := response.extensions.get("network_stream"):
+        _LENT[loop][0].add(socket)
 
 
 @frozen
@@ -71,6 +97,18 @@ class Connection:
             options["timeout"] = httpx2.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
         return options
 
+    async def _send(self, request: Awaitable[Any]) -> Any:
+        response = None
+        try:
+            response = await request
+            return response
+        except Exception as error:
+            response = getattr(error, "response", None)
+            raise
+        finally:
+            if hasattr(response, "extensions") and not self.variable:
+                await _close_with_loop(response)
+
     async def get(self, path: str, headers: Mapping[str, Any] | None = None) -> Any:
         """What an optional route says, or None. Fails only if no request could succeed."""
         import httpx2
@@ -79,8 +117,8 @@ class Connection:
         options = self._options(seconds, headers or {})
         try:
             with anyio.move_on_after(2 * seconds):
-                response = await self.client.get(path, cast_to=httpx2.Response, options=options)
-                return parse(response.content)
+                request = self.client.get(path, cast_to=httpx2.Response, options=options)
+                return parse((await self._send(request)).content)
         except Exception as error:
             fault = self._fault(error, path)
             # A key that is refused here may only lack the right to list models.
@@ -101,9 +139,10 @@ class Connection:
         payload = {"content": body} if self.plain else {"body": json.loads(body)}
         options = self._options(self.timeout, headers)
         try:
-            response = await self.client.post(
+            request = self.client.post(
                 path, cast_to=httpx2.Response, stream=True, options=options, **payload
             )
+            response = await self._send(request)
             if "amazon.eventstream" in response.headers.get("content-type", ""):
                 stream = load("anthropic").AsyncStream
                 async for event in stream(cast_to=object, response=response, client=self.client):

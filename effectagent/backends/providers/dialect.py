@@ -24,7 +24,7 @@ _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 LEAST_ROOM = 256  # The room is an estimate, and a refusal is better than a reply of one word.
 
 
-def output_limit(options: Json) -> int:
+def output_limit(options: Mapping[str, Any]) -> int:
     return max(count(options.get(name)) for name in _OUTPUT_LIMITS)
 
 
@@ -52,6 +52,7 @@ class Dialect(ABC, Generic[Piece]):
     ) -> None:
         self.origin, self.name, self.settings, self.habits = origin, name, settings, habits
         self.quirks = {*self.never, *habits.quirks}
+        self.cap = 0  # The model's output limit, if a refusal has named it.
         self._refused: set[bytes] = set()  # The tools and output schemas that the server refused.
         # By identity, as hashing a message would read it. An entry goes when its message does.
         self._encoded: dict[int, Any] = {}

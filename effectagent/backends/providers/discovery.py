@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
 from attrs import frozen
 
-from effectagent.backends.providers.catalog import sdk_of
+from effectagent.backends.providers.catalog import is_local, sdk_of
 from effectagent.backends.providers.connection import Connection, load
 from effectagent.backends.providers.presets import PRESETS
 from effectagent.backends.providers.wire import count
@@ -23,6 +24,20 @@ _WINDOWS = (
     "max_context_length",
     "inputTokenLimit",
 )
+# GPT-5 and its successors set the longest reply aside, but are listed with input plus output.
+# Each row holds a pattern for the name, the listed window from which it applies, and the input.
+_INPUTS = (
+    (r"gpt-5[\d.]*-chat|gpt-5\.3$", 128_000, 111_616),
+    (r"gpt-5-pro", 400_000, 128_000),
+    (r"gpt-[5-9]", 1_000_000, 922_000),
+    (r"gpt-[5-9]", 400_000, 272_000),
+)
+
+
+def input_limit(name: str, window: int) -> int:
+    """How much of a model's listed window a request may fill."""
+    rows = (row for row in _INPUTS if re.search(row[0], name.lower()) and window >= row[1])
+    return next((limit for _, _, limit in rows), window)
 
 
 @frozen
@@ -106,7 +121,8 @@ def listing(provider: str, name: str, url: str) -> Listing:
         return Listing()
     prices = load("genai_prices")
     known = PRESETS[provider].prices if provider in PRESETS else None
-    for hint in ({"provider_api_url": url}, {"provider_id": known}):
+    hints = [{"provider_api_url": url}, {"provider_id": known}]
+    for hint in hints[is_local(url) :]:  # Comparing a host with every provider's takes a while.
         with suppress(LookupError, ValueError):
             row = prices.calc_price(prices.Usage(input_tokens=1000), name, **hint)
             # Some rows have no prices yet, which is not the same as free.

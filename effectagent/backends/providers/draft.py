@@ -31,11 +31,22 @@ _FINISHES: dict[str, Literal["stop", "refusal", "malformed"]] = {
 }
 # These say no more than `Reply.finish` does.
 _PLAIN_WORDS = ("length", "max_tokens", "max_output_tokens", "refusal")
+_KEEP_ALIVES = ("ping", "keepalive", "heartbeat", "response.queued", "response.in_progress")
 
 
 def meaning_of(ending: str) -> str:
+    if not ending:
+        return "unknown"
     found = (meaning for meaning, words in _ENDINGS.items() if re.search(words, ending.lower()))
     return next(found, "unknown")
+
+
+def is_keep_alive(event: Json) -> bool:
+    """Whether an event only shows that the server is there."""
+    if "choices" in event:
+        deltas = (choice.get("delta") or {} for choice in event["choices"] or ())
+        return not any(value for delta in deltas for key, value in delta.items() if key != "role")
+    return not event or event.get("type") in _KEEP_ALIVES or event.get("delta") == ""
 
 
 def cost(usage: Json) -> float | None:

@@ -71,6 +71,8 @@ _MALFORMED = (
     r"|failed to call a function|error parsing tool call|malformed_function_call"
     r"|invalid sequence as part of tooluse"
 )
+_TOO_HIGH = r"max(imum |_)tokens.{0,60}(\d > |exceed|range|too (large|high)|less than|at most|<=)"
+_OUTPUT_CAP = r"(?:\d > |limit of |equal to |at most |<= ?|\[1, ?)`?" + _NUMBER
 _ALLOWANCE = r"limit:? (\d[\d,]{0,14})\W+(?:used:? [\d,]+\W+)?requested:? ~?(\d[\d,]{0,14})"
 
 
@@ -117,6 +119,14 @@ def _limit(error: Mapping[str, Any], said: str) -> int | None:
         if found := re.search(pattern.replace("#", _NUMBER) + r"(?! bytes| char)", said):
             return int(found[1].replace(",", "")) or None
     return None
+
+
+def output_cap(fault: Fault, sent: int) -> int:
+    """A lower `max_tokens` to try, if the one that was sent is refused as too high."""
+    if type(fault.error) is not ModelError or not re.search(_TOO_HIGH, fault.said):
+        return 0
+    named = [int(number.replace(",", "")) for number in re.findall(_OUTPUT_CAP, fault.said)]
+    return next((cap for cap in (*named, 64_000, 32_000, 8192, 4096) if 0 < cap < sent), 0)
 
 
 def _wait(headers: Mapping[str, str], said: str) -> float | None:

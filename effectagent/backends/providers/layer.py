@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from effectagent.backends.keys import is_key
-from effectagent.backends.providers.catalog import split
-from effectagent.backends.providers.config import Config
+from effectagent.backends.providers.catalog import Config, split
 from effectagent.kernel import Effect, Interpreter, Layer, around, provide
+from effectagent.lazy import importing
 from effectagent.services import Events, Model, Secrets
 
 
@@ -28,7 +28,8 @@ def providers(
         base_url_for: The one provider that `base_url` is for. None means all of them.
         clients: Async openai or anthropic clients of yours, by provider. They are left open.
         settings: More fields for the request's body, by provider or by full model name.
-        timeout: Seconds that a server may stay silent. By default 300, or your client's own.
+        timeout: Seconds that a reply may make no progress. By default a server may be silent for
+            300, or for your client's own limit, and may send only keep-alives for 1,800.
     """
     config = Config(
         base_url,
@@ -40,7 +41,8 @@ def providers(
 
     @asynccontextmanager
     async def open_router(events: Events) -> AsyncIterator[Model]:
-        from effectagent.backends.providers.router import Router
+        with importing():
+            from effectagent.backends.providers.router import Router
 
         router = Router(config, events)
         try:

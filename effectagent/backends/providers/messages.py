@@ -2,16 +2,18 @@
 
 A thinking block is valid only after the very prefix that it was written after. So each reply
 keeps a digest of that prefix, and its thinking is left out of any request that starts otherwise.
+With a thinking budget, a turn that has lost its thinking cannot think again, so we end that turn.
 """
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any, TypeAlias
 
-from attrs import define, evolve, field
+from attrs import define, field
 
 from effectagent.backends.providers import schemas
 from effectagent.backends.providers.dialect import Dialect, marks_before, output_limit
@@ -36,19 +38,45 @@ from effectagent.domain import (
     Usage,
 )
 
-_OUTPUT_TOKENS = 8192  # When the server does not say what the model can write.
+# The longest replies, for servers that do not say. Where a guess is too high, the refusal does.
+_OLDER = (
+    (r"claude-3-7|(sonnet|haiku|opus)-4-5|sonnet-4(?!-[1-9]\b)", 64_000),
+    (r"opus-4(?!-[2-9]\b)", 32_000),
+    (r"claude-3-5", 8192),
+    (r"claude-(3|v?2|instant)", 4096),
+)
+_CLAUDE_OUTPUT, _OTHER_OUTPUT = 128_000, 32_000
 _MARK = b',"cache_control":{"type":"ephemeral"}}'
 # Each closes the turn before it and opens its own.
 _USER, _ASSISTANT = b']},{"role":"user","content":[', b']},{"role":"assistant","content":['
+_RESULT = b'{"type":"tool_result"'
+_ENDING = dumps({"type": "text", "text": "I have these results."})
+_GO_ON = dumps({"type": "text", "text": "Continue."})
 
 # Whose turn it is in, its blocks and their digest. For a reply with thinking, also the prefix that
-# it is bound to and the same without it. A plain tuple, which unpacks much faster than a named one.
-_Blocks: TypeAlias = tuple[bytes, bytes, bytes, str, Any]
+# it is bound to, whether we ended a turn before it, and its blocks and digest without the thinking.
+# A plain tuple, which unpacks much faster than a named one.
+_Blocks: TypeAlias = tuple[bytes, bytes, bytes, tuple[str, bool, bytes, bytes] | None]
 
 
-def _blocks(opening: bytes, blocks: list[Json], prefix: str = "", bare: Any = None) -> _Blocks:
+def _blocks(opening: bytes, blocks: list[Json]) -> _Blocks:
     encoded = joined(blocks)
-    return opening, encoded, blake2b(opening + encoded, digest_size=8).digest(), prefix, bare
+    return opening, encoded, blake2b(opening + encoded, digest_size=8).digest(), None
+
+
+def _is_thinking(block: Json) -> bool:
+    return bool(block.get("type", "").endswith("thinking"))
+
+
+def _older_output(name: str) -> int:
+    """The output limit of a Claude from before adaptive thinking, or 0."""
+    name = name.lower().replace(".", "-")
+    return next((limit for pattern, limit in _OLDER if re.search(pattern, name)), 0)
+
+
+def _end_turn(turns: list[bytes], at: int) -> None:
+    """End the model's turn after the results that stop at `at`, so that the next is a new one."""
+    turns[at : at + 1] = (_ASSISTANT, _ENDING, _USER, *([] if turns[at:] else [_GO_ON]))
 
 
 def _input(call: ToolCall) -> Any:
@@ -82,8 +110,11 @@ class Messages(Dialect[_Blocks]):
             blocks.append({"type": "document" if is_document(image) else "image", "source": source})
         if isinstance(message, ToolResult):
             result: Json = {"type": "tool_result", "tool_use_id": message.call_id}
-            result["content"] = blocks if message.images else message.text
-            blocks = [result | {"is_error": True} if message.is_error else result]
+            if message.is_error and message.images:  # A result that is marked so must be text.
+                blocks.insert(0, {"type": "text", "text": "The call failed."})
+            elif message.is_error:
+                result["is_error"] = True
+            blocks = [result | {"content": blocks if message.images else message.text}]
         return _blocks(_USER, blocks)
 
     def _assistant(self, message: AssistantMessage) -> _Blocks:
@@ -97,12 +128,23 @@ class Messages(Dialect[_Blocks]):
                 blocks.append({"type": "text", "text": content})
             elif "type" in slot:
                 blocks.append(slot)
-        while blocks and blocks[-1]["type"].endswith("thinking"):  # It led to a dropped call.
+        while blocks and _is_thinking(blocks[-1]):  # It led to a dropped call.
             del blocks[-1]
-        bare = self._assistant(evolve(message, reasoning=None)) if data else None
-        return _blocks(_ASSISTANT, blocks, data.get("prefix", ""), bare)
+        whole = _blocks(_ASSISTANT, blocks)
+        if len(rest := [block for block in blocks if not _is_thinking(block)]) == len(blocks):
+            return whole
+        _, bare, digest, _ = _blocks(_ASSISTANT, rest)
+        return *whole[:3], (data.get("prefix", ""), "anew" in data, bare, digest)
 
     def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
+        guess = _CLAUDE_OUTPUT if re.search("claude|^arn:", self.name) else _OTHER_OUTPUT
+        options = self.options(
+            request,
+            max_tokens=most or _older_output(self.name) or guess,
+            tool_choice=None if request.allow_calls else {"type": "none"},
+        )
+        if budget := count((options.get("thinking") or {}).get("budget_tokens")):
+            options["max_tokens"] = max(options.get("max_tokens", 0), budget + 1024)
         tools = self.tools(request)
         system = dumps({"type": "text", "text": request.system}) if request.system.strip() else b""
         prefix = blake2b(tools + system, digest_size=16)
@@ -110,21 +152,33 @@ class Messages(Dialect[_Blocks]):
         digests: list[bytes] = []  # Of what `prefix` has not taken in yet.
         ends: list[int] = []  # Where each of the user's turns ends.
         speaker = b""
+        results = 0  # Where the results after the latest reply stop, if there are any.
+        thinks = False  # The model's latest turn, which results carry on, began with thinking.
         pieces, worth = self.pieces(request), marks_before(request)
         last = pieces[worth] if worth < len(pieces) else None  # A summary's instruction.
-        for opening, blocks, digest, bound, bare in pieces:
-            if bound:
+        for opening, blocks, digest, thought in pieces:
+            if thought:
+                if thought[1] and results:
+                    _end_turn(turns, results)
+                    results = 0
                 prefix.update(b"".join(digests))
                 digests.clear()
-                if bound != prefix.hexdigest():
-                    _, blocks, digest, _, _ = bare
+                if thought[0] != prefix.hexdigest():
+                    (_, _, blocks, digest), thought = thought, None
             if not blocks:
                 continue
             digests.append(digest)
             if opening is not speaker and speaker is _USER:
                 ends.append(len(turns) - 1)
             turns += (b"," if opening is speaker else opening, blocks)
+            if opening is _USER:
+                results = len(turns) if blocks.startswith(_RESULT) else results
+            elif speaker is _USER:
+                thinks, results = thinks if results else thought is not None, 0
             speaker = opening
+        strict = budget or "thoughtless turns" in self.quirks
+        if anew := bool(strict and results and not thinks):
+            _end_turn(turns, results)
         prefix.update(b"".join(digests))
         if speaker is _USER:
             ends.append(len(turns) - 1)
@@ -134,26 +188,18 @@ class Messages(Dialect[_Blocks]):
             system = system and system[:-1] + _MARK
             for end in ends[-2:]:  # The last request's end is read, and this one's written.
                 turns[end] = turns[end][:-1] + _MARK
-        options = self.options(
-            request,
-            max_tokens=most or _OUTPUT_TOKENS,
-            tool_choice=None if request.allow_calls else {"type": "none"},
-        )
-        if budget := count((options.get("thinking") or {}).get("budget_tokens")):
-            options["max_tokens"] = max(options.get("max_tokens", 0), budget + 1024)
         head = tools + (system and b'"system":[%b],' % system) + b'"messages":['
         if turns:
             turns[0] = turns[0].removeprefix(b"]},")
             turns.append(b"]}")
         body = self.body(head, turns, options, between=b"")
-        return body, _MessagesDraft(
-            self.origin, most=output_limit(options), prefix=prefix.hexdigest()
-        )
+        binding = {"prefix": prefix.hexdigest(), **({"anew": True} if anew else {})}
+        return body, _MessagesDraft(self.origin, most=output_limit(options), binding=binding)
 
 
 @define
 class _MessagesDraft(Draft):
-    prefix: str = ""
+    binding: Json = field(factory=dict)  # What its thinking is bound to.
     blocks: dict[Any, Part] = field(factory=dict)
     counts: Json = field(factory=dict)
     reason: str | None = None
@@ -214,4 +260,4 @@ class _MessagesDraft(Draft):
     def replay(self) -> Json | None:
         # Thinking that was cut before its signature cannot go back.
         slots = [s for s in self.layout() if s.get("type") != "thinking" or s.get("signature")]
-        return {"prefix": self.prefix, "layout": slots} if any("type" in s for s in slots) else None
+        return {**self.binding, "layout": slots} if any("type" in s for s in slots) else None

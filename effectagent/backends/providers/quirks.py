@@ -41,6 +41,7 @@ QUIRKS = (
     Quirk("unsigned calls", b'"tool_calls":', ("thought.signature", "missing")),
     Quirk("unreasoned calls", b'"tool_calls":', ("reasoning_content", "missing|must be passed")),
     Quirk("reasoning fields", b',"reasoning', (r"messages.{0,60}\breasoning(_content)?\b", _NOT)),
+    Quirk("thoughtless turns", b'"tool_result"', ("must start with a thinking block",)),
     Quirk("prompt_cache_key", b'"prompt_cache_key":', ("prompt_cache_key",)),
     Quirk("short ids", b'"tool_calls":', ("tool.call.id", "length of 9|9 char")),
     Quirk("answered results", b'"role":"tool"', ("role .user. after role .tool",)),

@@ -108,7 +108,12 @@ class Responses(Dialect[bytes]):
         )
         system = b'"instructions":%b,' % dumps(request.system) if request.system else b""
         head = system + self.tools(request) + b'"input":['
-        body = self.body(head, list(filter(None, self.pieces(request))), options)
+        pieces = list(filter(None, self.pieces(request)))
+        # A user's message would start a new turn, and the server would drop the reasoning before
+        # it from the prompt, which then misses the cache. A developer's message starts none.
+        if request.purpose != "turn" and any(b'"encrypted_content":' in each for each in pieces):
+            pieces[-1] = pieces[-1].replace(b'{"role":"user"', b'{"role":"developer"', 1)
+        body = self.body(head, pieces, options)
         return body, _ResponsesDraft(self.origin, most=output_limit(options))
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from attrs import define, evolve, field
 
 from effectagent.backends.providers import quirks
 from effectagent.backends.providers.catalog import (
+    Config,
     habits,
     model_problem,
     name_problem,
@@ -21,12 +23,11 @@ from effectagent.backends.providers.catalog import (
 )
 from effectagent.backends.providers.chat import Chat
 from effectagent.backends.providers.clients import connect
-from effectagent.backends.providers.config import Config
 from effectagent.backends.providers.connection import Connection
-from effectagent.backends.providers.dialect import LEAST_ROOM, Dialect
-from effectagent.backends.providers.discovery import Limits, Listing, discover, listing
-from effectagent.backends.providers.draft import Draft
-from effectagent.backends.providers.failures import Fault
+from effectagent.backends.providers.dialect import LEAST_ROOM, Dialect, output_limit
+from effectagent.backends.providers.discovery import Limits, Listing, discover, input_limit, listing
+from effectagent.backends.providers.draft import Draft, is_keep_alive
+from effectagent.backends.providers.failures import Fault, output_cap
 from effectagent.backends.providers.messages import Messages
 from effectagent.backends.providers.responses import Responses
 from effectagent.domain import (
@@ -37,22 +38,25 @@ from effectagent.domain import (
     ModelRequest,
     ReasoningDelta,
     Reply,
+    Source,
     TextDelta,
     Warned,
 )
 from effectagent.domain.messages import clean
 from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.kernel import effect, fail
+from effectagent.lazy import importing
 from effectagent.services import Events
 
 T = TypeVar("T")
 
+STALL_SECONDS = 1800.0  # A model may think for a long time, with only keep-alives to show.
 _DRAIN_SECONDS = 0.25
 
 
 async def _in_thread(function: Callable[..., T], *args: Any) -> T:
     """For imports, which take long enough to stall other sessions and Ctrl-C."""
-    return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=True)
+    return await anyio.to_thread.run_sync(importing()(function), *args, abandon_on_cancel=True)
 
 
 @define
@@ -104,7 +108,7 @@ class Router:
             advice = f"assuming {window or DEFAULT_WINDOW:,}; give --context-window to be sure"
             known = route.dialect.habits
             return ModelInfo(
-                window or DEFAULT_WINDOW,
+                input_limit(route.dialect.name, window) if window else DEFAULT_WINDOW,
                 warning and f"{warning}: {advice}",
                 known.max_tools,
                 known.output == "always",
@@ -158,7 +162,7 @@ class Router:
         while True:  # Each further round has given something up, so this ends.
             known = set(dialect.quirks)
             request = await self._fitted(route, request)
-            body, draft = dialect.prepare(request, limits.output)
+            body, draft = dialect.prepare(request, dialect.cap or limits.output)
             try:
                 reply = await self._exchange(route, request, body, draft)
                 break
@@ -172,6 +176,8 @@ class Router:
                 # An allowance counts the reply's limit too, so a lower one may be all it takes.
                 if fault.excess and LEAST_ROOM <= room < (request.room or draft.most):
                     request = evolve(request, room=room)
+                elif (cap := output_cap(fault, draft.most)) and not output_limit(dialect.settings):
+                    dialect.cap = cap
                 elif not await self._gave_way(dialect, request, fault, body, known):
                     raise
         usage = reply.usage
@@ -229,19 +235,10 @@ class Router:
         self, route: _Route, request: ModelRequest, body: bytes, draft: Draft
     ) -> Reply:
         connection, dialect = route.connection, route.dialect
-        async with aclosing(
-            connection.post(dialect.path, body, dialect.headers(request))
-        ) as events:
+        events = connection.post(dialect.path, body, dialect.headers(request))
+        async with aclosing(events):
             try:
-                async for event in events:
-                    text = _read(connection, draft.take, event)
-                    if draft.thoughts:
-                        thought, draft.thoughts = clean("".join(draft.thoughts)), []
-                        await self.events.emit(ReasoningDelta(request.source, thought))
-                    if text:
-                        await self.events.emit(TextDelta(request.source, clean(text)))
-                    if draft.error or draft.closed:
-                        break
+                await self._receive(connection, events, draft, request.source)
             except Fault:
                 if draft.ending is None:  # Else only the usage is lost.
                     raise
@@ -256,6 +253,28 @@ class Router:
         if (reply := _read(connection, draft.reply)) is None:
             raise connection.refused(200, draft.error, {})
         return evolve(reply, reason=connection.line(reply.reason)) if reply.reason else reply
+
+    async def _receive(
+        self, connection: Connection, events: AsyncIterator[Any], draft: Draft, source: Source
+    ) -> None:
+        seconds = connection.timeout or STALL_SECONDS
+        patience = 1.1 * seconds  # On plain silence, the client's own error says more.
+        with anyio.move_on_after(patience) as stall:
+            async for event in events:
+                text = _read(connection, draft.take, event)
+                deadline, stall.deadline = stall.deadline, math.inf  # A reader may be slow.
+                if draft.thoughts:
+                    thought, draft.thoughts = clean("".join(draft.thoughts)), []
+                    await self.events.emit(ReasoningDelta(source, thought))
+                if text:
+                    await self.events.emit(TextDelta(source, clean(text)))
+                if draft.error or draft.closed:
+                    break
+                idle = not text and _read(connection, is_keep_alive, event)
+                stall.deadline = deadline if idle else anyio.current_time() + patience
+        if stall.cancelled_caught:
+            problem = f"timed out: its reply made no progress for {seconds:g} s"
+            raise connection.fault(problem, "timeout")
 
 
 def _read(connection: Connection, step: Callable[..., T], *args: Any) -> T:

@@ -1,0 +1,202 @@
+"""The providers' real limits: on input, on output, on thinking and on time."""
+
+from itertools import count
+
+import anthropic
+import anyio
+import openai
+import pytest
+from attrs import evolve
+
+from effectagent import Agent, defaults, run, run_sync
+from effectagent.domain import (
+    AssistantMessage,
+    Image,
+    ModelError,
+    Reply,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserMessage,
+)
+from effectagent.layers import providers
+from tests.providers.support import HELLO, ask, complete, each_api, info, play, step, wired
+from tests.standins.chat import ChatServer, chunk
+from tests.standins.messages import MessagesServer
+from tests.standins.responses import ResponsesServer
+from tests.standins.server import Raw, call, in_turn
+
+BUDGET = {"anthropic": {"thinking": {"type": "enabled", "budget_tokens": 1024}}}
+
+
+@pytest.mark.parametrize(
+    ("model", "window"),
+    [
+        ("openai/gpt-5", 272_000),
+        ("openai/gpt-5.3-codex", 272_000),
+        ("openai/gpt-5.4-mini", 272_000),
+        ("openai/gpt-5-pro", 128_000),
+        ("openai/gpt-5-chat-latest", 111_616),
+        ("openai/gpt-5.4", 922_000),
+        ("openai/gpt-5.5", 922_000),
+        ("azure/gpt-5-mini", 272_000),
+        ("openrouter/openai/gpt-5.1", 272_000),
+        ("openai/o3", 200_000),
+        ("anthropic/claude-haiku-4-5", 200_000),
+    ],
+)
+def test_the_window_is_what_a_request_may_fill(model, window):
+    with ChatServer(tells_window=False) as server:
+        assert info(server, model).unwrap().window == window
+
+
+def test_a_gateway_that_lists_input_plus_output_is_not_believed():
+    with ChatServer(window=400_000) as server:
+        server.names = ("openai/gpt-5", "other")
+        windows = [info(server, f"compatible/{name}").unwrap().window for name in server.names]
+    assert windows == [272_000, 400_000]
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [
+        ("us.anthropic.claude-opus-4-6-v1", 128_000),
+        ("claude-sonnet-5-5", 128_000),
+        ("us.anthropic.claude-sonnet-4-5-20250929-v1:0", 64_000),
+        ("claude-sonnet-4@20250514", 64_000),
+        ("claude-opus-4-1@20250805", 32_000),
+        ("anthropic.claude-opus-4-20250514-v1:0", 32_000),
+        ("claude-3-5-haiku@20241022", 8192),
+        ("anthropic.claude-3-haiku-20240307-v1:0", 4096),
+    ],
+)
+def test_claude_may_write_up_to_its_own_limit_where_no_server_names_it(name, most):
+    with MessagesServer(tells_window=False) as server:
+        server.most = most
+        ask(server, f"anthropic/{name}").unwrap()
+    assert (server.requests[0].body["max_tokens"], server.refusals) == (most, [])
+
+
+@pytest.mark.parametrize(
+    ("words", "sent"),
+    [
+        ("max_tokens: 128000 > 50000, which is the maximum allowed", [128_000, 50_000]),
+        ("The maximum tokens you requested exceeds the model limit of 32768.", [128_000, 32_768]),
+        ("max_tokens is out of range", [128_000, 64_000, 32_000]),
+    ],
+)
+def test_a_lower_output_limit_is_learned_once(words, sent):
+    def program():
+        for _ in range(2):
+            yield from complete(server, model="anthropic/arn:aws:bedrock:profile/x")
+
+    def decide(seen):
+        return ModelError(words) if seen.body["max_tokens"] > 50_000 else "Done."
+
+    with MessagesServer(decide, tells_window=False) as server:
+        server.most = 10**6
+        play(server, program)
+    assert [seen.body["max_tokens"] for seen in server.requests] == [*sent, sent[-1]]
+
+
+def test_an_output_limit_that_the_user_set_is_not_second_guessed():
+    with MessagesServer() as server:
+        error = ask(server, settings={"anthropic": {"max_tokens": 99_000}}).failure()
+    assert "99000 > 32000" in error.message and len(server.refusals) == 1
+
+
+def test_claude_sees_the_screenshot_of_a_failed_call():
+    shot = Image("image/png", b"png")
+    made = AssistantMessage("", (ToolCall("a", "look"),))
+    with MessagesServer() as server:
+        failed = ToolResult("a", "look", "No such button.", True, (shot,))
+        run_sync(complete(server, HELLO, made, failed), wired(server)).unwrap()
+    result = server.requests[0].messages[-1]
+    assert (result.text, result.images) == ("The call failed.No such button.", (shot,))
+
+
+def test_claude_thinks_on_after_a_summary_in_the_middle_of_a_tool_loop():
+    def page(number: int) -> str:
+        """Read a page."""
+        return f"Page {number} says something long. " * 40
+
+    def decide(seen):
+        if "Write a summary" in seen.messages[-1].text:
+            return "Pages were read."
+        number = next(numbers)
+        return evolve(call("page", number=number), text="Next. " * 60) if number < 50 else "Read."
+
+    numbers = count()
+    with MessagesServer(decide, window=6000, thinks=True) as server:
+        layers = defaults().add(providers(base_url=server.url, settings=BUDGET))
+        answer = Agent(server.model, tools=[page]).ask("Read.").run_sync(layers).unwrap()
+    assert (answer.text, server.refusals) == ("Read.", []) and answer.compactions > 0
+    assert all(seen.body["thinking"]["type"] == "enabled" for seen in server.requests)
+
+
+def test_a_turn_that_lost_its_thinking_is_ended_once_and_then_stays_so():
+    def program():
+        history = [HELLO, AssistantMessage("", (ToolCall("a", "look"),))]
+        history.append(ToolResult("a", "look", "Seen."))
+        for _ in range(3):
+            yield from step(server, history)
+
+    with MessagesServer(lambda _: call("look"), thinks=True) as server:
+        play(server, program, settings=BUDGET)
+    last = server.requests[-1]
+    assert [m.text for m in last.messages].count("Continue.") == 1 and not server.refusals
+    assert last.raw.count(b'"signature"') == 2
+
+
+@pytest.mark.parametrize(("thinks", "role"), [(True, "developer"), (False, "user")])
+def test_the_request_for_a_summary_starts_no_turn_that_would_drop_reasoning(thinks, role):
+    def program():
+        yield from step(server, history := [HELLO])
+        yield from complete(server, *history)
+        yield from complete(server, *history, UserMessage("Summarise."), purpose="summary")
+
+    with ResponsesServer(in_turn(call("look"), "Done."), thinks=thinks) as server:
+        play(server, program)
+    _, turn, summary = (seen.body["input"] for seen in server.requests)
+    assert summary == [*turn, {"role": role, "content": "Summarise."}]
+
+
+@pytest.mark.parametrize(
+    ("api", "beat"),
+    [
+        (ChatServer, ": still here\n\n"),
+        (ChatServer, " "),
+        (ChatServer, chunk(role="assistant", content="")),
+        (MessagesServer, {"type": "ping"}),
+        (ResponsesServer, {"type": "keepalive"}),
+    ],
+)
+def test_keep_alives_are_no_progress(api, beat):
+    with api(lambda _: Raw([beat, lambda: server.stopping.wait(0.01)] * 10_000)) as server:
+        error = ask(server, timeout=0.2).failure()
+    assert error.kind == "timeout" and error.transient
+
+
+def test_a_slow_reader_does_not_count_against_the_server():
+    class Slow:
+        async def emit(self, _):
+            await anyio.sleep(1.2)
+
+    with ChatServer(lambda _: Reply(AssistantMessage("Hi."), Usage(1, 1))) as server:
+        assert ask(server, heard=Slow(), timeout=1).unwrap().message.text == "Hi."
+
+
+@each_api
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_users_client_serves_one_event_loop_after_another(api, backend):
+    with api(in_turn("One.", ModelError("No."), "Three.")) as server:
+        if api is MessagesServer:
+            client = anthropic.AsyncAnthropic(base_url=server.root, api_key="x")
+        else:
+            client = openai.AsyncOpenAI(base_url=server.url, api_key="x")
+        layers = wired(server, clients={server.provider: client})
+        first, second, third = (
+            anyio.run(run, complete(server), layers, backend=backend) for _ in range(3)
+        )
+    assert (first.unwrap().message.text, third.unwrap().message.text) == ("One.", "Three.")
+    assert second.failure().message.endswith("No.") and len(server.requests) == 3
