@@ -40,7 +40,8 @@ async def measure(work: Path, store: Path) -> None:
         theirs, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
         edits = []
         for n in range(ROUNDS):
-            (work / "0/0/0.txt").write_text(f"edit {n}")
+            (work / "new").write_text(f"edit {n}")
+            (work / "new").rename(work / "top.txt")  # As `edit` does, which changes the folder.
             edits.append(await checkpoint())
         again = await checkpoint(GitCheckpoints(store).take(SessionInfo("s", "s"), str(work)))
     print(f"git status              {theirs * 1000:7.1f} ms")

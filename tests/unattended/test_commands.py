@@ -68,10 +68,9 @@ def test_a_chat_in_the_sandbox_needs_no_approval_and_can_undo(tmp_path):
     bash = partial(standin.call, "bash")
     script = [bash(command="touch one"), "1", bash(command="touch two ../out"), "2"]
     with ChatServer(standin.in_turn(*script, bash(command="touch three ../out"), "3")) as server:
-        typed = "First.\nSecond.\n/undo\n/undo --force\n/undo --force\n/redo\n"
+        typed = "First.\nSecond.\n/undo\n/undo\n/redo\n"
         done = cli("chat", "--sandbox", "--session", "s", server=server, input=typed)
         assert done.returncode == 0 and "back before turn 2: Second." in done.stderr
-        assert "while a command or tool ran: two." in done.stderr
         assert cli("run", "Third.", "--session", "s").returncode == 0  # It remembers the sandbox.
     assert sorted(path.name for path in cli.dir.iterdir()) == ["one", "three"]
     assert not (tmp_path / "out").exists()

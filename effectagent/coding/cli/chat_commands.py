@@ -188,9 +188,9 @@ async def _task(chat: Conversation, rest: str) -> Answer | str:
 async def _undo(chat: Conversation, flag: str, *, redo: bool = False) -> str:
     if flag not in ("", "--force"):
         return "it takes only --force"
-    doubt = "" if flag or redo else await undo.doubt(chat.session)
-    if doubt and not await chat.confirm(doubt):
-        return "nothing was undone; /undo --force does not ask"
+    asks = chat.confirm is not _nobody and not (flag or redo)  # A script goes on: all is kept.
+    if asks and (doubt := await undo.doubt(chat.session)) and not await chat.confirm(doubt):
+        return "nothing was undone"
     move = chat.agent.redo if redo else chat.agent.rewind
     return "\n".join(undo.told(await undo.advised(move(chat.session, force=bool(flag)))))
 
