@@ -5,13 +5,13 @@ import sys
 
 
 def main() -> None:
+    # Starting makes mostly what lasts, so collecting every 700 objects would free next to nothing.
+    gc.set_threshold(200_000)
     try:
-        gc.disable()  # Importing makes only what lasts, so collecting would free nothing.
         from effectagent.coding.cli.app import invoke
 
-        gc.freeze()
-        gc.enable()
-
-        sys.exit(invoke(sys.argv[1:]))
+        code = invoke(sys.argv[1:])
     except KeyboardInterrupt:
-        sys.exit(130)
+        code = 130
+    gc.freeze()  # Or the exit would search all of it for cycles.
+    sys.exit(code)

@@ -8,30 +8,42 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from effectagent.coding.acp import acp
-from effectagent.coding.cli import mcp, sessions
-from effectagent.coding.cli.agents import agents
-from effectagent.coding.cli.chat import chat
-from effectagent.coding.cli.demo import demo
-from effectagent.coding.cli.doctor import doctor
 from effectagent.coding.cli.output import FAILED, INTERRUPTED, USAGE, line, note, warned
-from effectagent.coding.cli.prompt import prompt
-from effectagent.coding.cli.run import resume, run
-from effectagent.coding.cli.serve import serve
-from effectagent.coding.cli.worker import worker
 from effectagent.extras import MissingExtra
 
-app = typer.Typer(
-    name="effectagent", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
-for command in (demo, run, resume, chat, acp, agents, doctor, prompt, serve, worker):
-    app.command()(command)
-app.add_typer(sessions.app, name="sessions")
-app.add_typer(mcp.app, name="mcp")
+# The module of each command, under `effectagent.coding`. A group of commands is its `app`.
+_HOMES = {
+    "demo": "cli.demo",
+    "run": "cli.run",
+    "resume": "cli.run",
+    "chat": "cli.chat",
+    "acp": "acp",
+    "agents": "cli.agents",
+    "doctor": "cli.doctor",
+    "prompt": "cli.prompt",
+    "serve": "cli.serve",
+    "worker": "cli.worker",
+    "sessions": "cli.sessions",
+    "mcp": "cli.mcp",
+}
+
+
+def application(first: str = "") -> typer.Typer:
+    """With the command that `first` names, or else with all. Loading one is much quicker."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for name in [first] if first in _HOMES else _HOMES:
+        module = import_module(f"effectagent.coding.{_HOMES[name]}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command()(getattr(module, name))
+    return app
 
 
 def _version(wanted: bool) -> None:
@@ -42,7 +54,6 @@ def _version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print it.")
@@ -62,6 +73,7 @@ def invoke(arguments: Sequence[str]) -> int:
     warned.clear()
     given = list(arguments) or ["--help"]
     try:
+        app = application(given[0])
         code = app(given, "effectagent", standalone_mode=False, obj={"arguments": given})
         sys.stdout.flush()
         return code or 0
