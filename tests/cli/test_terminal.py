@@ -176,7 +176,9 @@ def test_completion_and_history(tmp_path):
         ("Read no", "tes.md"),
         ("See @con", '@"src/my config.py"'),
     ):
-        found = completions.get_completions(Document(typed), CompleteEvent())
+        found = completions.get_completions(
+            Document(typed), CompleteEvent(completion_requested=True)
+        )
         assert [each.text for each in found] == [wanted]
     screen.history(tmp_path).append_string("Bake")
     kept = screen.history(tmp_path)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +33,22 @@ def config_folder() -> Path:
     """Holds config.toml, mcp.json, AGENTS.md, agents/ and skills/. It need not exist."""
     import platformdirs
 
-    return platformdirs.user_config_path("effectagent", appauthor=False)
+    return _own(lambda: platformdirs.user_config_path("effectagent", appauthor=False))
 
 
 def data_folder() -> Path:
     """Holds the sessions, the checkpoints and what was typed. It need not exist."""
     import platformdirs
 
-    return platformdirs.user_data_path("effectagent")
+    return _own(lambda: platformdirs.user_data_path("effectagent"))
+
+
+def _own(find: Callable[[], Path]) -> Path:
+    """A user with no home has no files. A `~` left as it is would name one in the workspace."""
+    try:
+        return find().expanduser()
+    except RuntimeError:
+        return Path("/nonexistent/effectagent")
 
 
 def load_config() -> Result[Config, str]:
@@ -115,9 +123,9 @@ def _aliases(table: object) -> dict[str, str]:
 
 def claude_folder() -> Path:
     """Where Claude Code keeps the user's own files."""
-    return Path(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+    return _own(lambda: Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
 
 
 def opencode_folder() -> Path:
     """Where opencode keeps the user's own files, which is the same on every platform."""
-    return Path(os.path.expanduser(os.environ.get("XDG_CONFIG_HOME") or "~/.config"), "opencode")
+    return _own(lambda: Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "opencode"))

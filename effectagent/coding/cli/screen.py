@@ -202,6 +202,8 @@ class Completions(Completer):
             names = {f"/{name}": text for name, text in self.commands.items()}
         elif len(before) == 1 and before[0] in self._arguments:
             names = dict.fromkeys(self._arguments[before[0]], "")
+        elif not (event.completion_requested or word.startswith("@")):
+            return  # The text has changed since the menu was asked for.
         else:
             mentions = list(self._mentions(word)) if word.startswith("@") else []
             path = Document(word.removeprefix("@"))

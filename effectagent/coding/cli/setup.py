@@ -170,7 +170,14 @@ def database(db: str | None) -> str:
         stop("--db is empty: give a file or a postgresql:// URL")
     if db and "://" in db and not db.startswith(("postgresql://", "postgres://")):
         stop(f"--db takes a file or a postgresql:// URL, not {db.partition('://')[0]}://")
-    return db or str(data_folder() / "sessions.db")
+    if db:
+        return db
+    folder = data_folder()
+    if not os.path.isdir(folder) and not os.access(
+        next(filter(os.path.exists, folder.parents)), os.W_OK
+    ):
+        stop(f"there is no home folder to keep sessions in ({folder}): give --db, or set HOME")
+    return str(folder / "sessions.db")
 
 
 def workspace(folder: Path | None) -> Path:
