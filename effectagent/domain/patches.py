@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from msgspec.json import encode
+
 
 def difference(old: Any, new: Any, path: str = "") -> Iterator[dict[str, Any]]:
     """The operations that turn `old` into `new`."""
@@ -14,11 +16,11 @@ def difference(old: Any, new: Any, path: str = "") -> Iterator[dict[str, Any]]:
         for key, value in new.items():
             if key not in old:
                 yield {"op": "add", "path": below(path, key), "value": value}
-            elif old[key] != value or type(old[key]) is not type(value):
+            elif encode(old[key]) != encode(value):  # As text, since 1 == True.
                 yield from difference(old[key], value, below(path, key))
-    elif isinstance(old, list) and isinstance(new, list) and new[: len(old)] == old:
+    elif isinstance(old, list) and isinstance(new, list) and encode(new[: len(old)]) == encode(old):
         yield from ({"op": "add", "path": f"{path}/-", "value": item} for item in new[len(old) :])
-    elif old != new or type(old) is not type(new):
+    elif encode(old) != encode(new):
         yield {"op": "replace", "path": path, "value": new}
 
 

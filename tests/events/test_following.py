@@ -25,7 +25,7 @@ from effectagent.features.following import follower as following
 from effectagent.kernel import around, provide, service, sleep
 from effectagent.presets import approvals, core, on_event, store
 from effectagent.services import Events, Model, Sessions, Store, ToolContext
-from effectagent.testing import FunctionModel, ScriptedModel, call
+from effectagent.testing import FunctionModel, ScriptedModel, call, doubles
 
 pytestmark = pytest.mark.anyio
 
@@ -314,3 +314,27 @@ async def test_a_waiting_reader_ends_when_a_shorter_session_takes_its_id(tmp_pat
             await runtime.run(agent.ask("Anew", session="s"))
             with anyio.fail_after(20), pytest.raises(SessionNotFound):
                 await anext(events)
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_undoing_a_message_sent_during_a_subagents_work_repeats_none_of_it(background):
+    async def interrupt(context: ToolContext) -> str:
+        await agent.send("s", "Hurry.")
+        return "Sent."
+
+    def reply(request):
+        if len(request.messages) > 1:
+            return "Done."
+        below = call("task", agent="clerk", prompt="Go.", background=background)
+        return call("interrupt") if request.source.depth else below
+
+    agent = Agent(subagents=[Agent(name="clerk", tools=[interrupt])])
+    async with open_runtime(doubles(FunctionModel(reply))) as runtime:
+        (await runtime.run(agent.ask("Go.", session="s"))).unwrap()
+        (await runtime.run(agent.rewind("s"))).unwrap()
+        (await runtime.run(agent.ask("Again.", session="s"))).unwrap()
+        heard = await every(runtime.events("s"))
+        told = [(event.source.session, event.position, type(event)) for event in heard]
+        assert len(set(told)) == len(told) and any(event.source.depth for event in heard)
+        for at, event in enumerate(heard, 1):
+            assert await every(runtime.events("s", after=event.cursor)) == heard[at:]

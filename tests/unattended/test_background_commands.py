@@ -319,3 +319,55 @@ def test_a_rewind_restores_what_a_job_wrote_between_calls_and_stops_it(tmp_path)
     chatting(defaults(workspace=work).add(checkpoints(tmp_path / "kept"), thinking), talk)
     files = {path: content for path, (_, content) in tree(work).items()}
     assert files == {"a": b"old", "mine": b"between the turns"}
+
+
+def on_two_servers(tmp_path, talk):
+    """The command starts on the first, and the next turn lands on the second."""
+    world = defaults(workspace=tmp_path, db=tmp_path / "s.db")
+
+    async def main():
+        async with open_runtime(world) as one, open_runtime(world) as two:
+            script = "echo secret; echo $$ > pid; until [ -e go ]; do sleep 0.01; done; exit 3"
+            await Chat(one).turn(behind(script), once("pid"))
+            await talk(Chat(one), Chat(two))
+
+    anyio.run(main)
+
+
+async def until_dead(pid_file):
+    with anyio.fail_after(30):
+        while is_alive(pid_file):
+            await anyio.sleep(0.02)
+
+
+def test_another_server_tells_the_truth_about_a_command(tmp_path):
+    async def talk(first, second):
+        [running] = await second.turn(job("t1.1"))
+        assert running.endswith("[Job t1.1 is still running.]") and not second.notices
+        (tmp_path / "go").touch()
+        await until_dead(tmp_path / "pid")
+        heard = await second.turn(job("t1.1", "wait"))
+        assert "ended with exit code 3" in "".join([*heard, *second.notices])
+
+    on_two_servers(tmp_path, talk)
+
+
+@pytest.mark.parametrize("how", ["stop", "delete", "rewind"])
+def test_another_server_stops_a_command(tmp_path, how):
+    async def talk(first, second):
+        if how == "stop":
+            assert (await second.turn(job("t1.1", "stop")))[0].endswith("was stopped.]")
+        else:
+            (await second.runtime.run(getattr(AGENT, how)("s"))).unwrap()
+        await until_dead(tmp_path / "pid")
+
+    on_two_servers(tmp_path, talk)
+
+
+def test_a_new_session_with_a_deleted_ones_id_gets_none_of_its_output(tmp_path):
+    async def talk(first, second):
+        (await second.runtime.run(AGENT.delete("s"))).unwrap()
+        await second.turn(behind("true"), job("t1.1", "wait"))
+        assert "secret" not in (await first.turn(job("t1.1")))[0]
+
+    on_two_servers(tmp_path, talk)

@@ -268,3 +268,13 @@ def test_a_background_subagent_goes_on_after_a_crash_at_any_call():
 
     for outcome in crash_everywhere(team(), "main", world):
         assert outcome.unwrap().text.count("Finished child.") == 1
+
+
+@pytest.mark.parametrize("second", ["stop", "wait", "read"])
+def test_a_stop_beside_another_call_on_that_job_works_in_every_order(second):
+    for seed in range(40):
+        both = [job("t1.1", second), job("t1.1", "stop")][:: 1 if seed % 2 else -1]
+        office = Office(main=[behind("child"), both], child=[nap(1), nap(1000)])
+        assert office.run(office.asking, seed=seed).unwrap().text == "Finished main."
+        stopped = [text for text in office.results() if "was stopped" in text]
+        assert len(stopped) >= 2 - (second == "read") and office.took < 10, (seed, office.results())

@@ -125,7 +125,7 @@ class State(Generic[T]):
 def _model(kind: Any, data: object) -> Any:
     if hasattr(kind, "model_validate_json"):
         return kind.model_validate_json(msgspec.json.encode(data))
-    raise NotImplementedError
+    return data  # msgspec checks that it is of that kind.
 
 
 @effect
@@ -138,7 +138,7 @@ def _commit(
         # Within one tree the root's id is left out, since a fork has another.
         name = f"{call.view.info.id.removeprefix(view.info.root)}/{call.key}#{place.path}"
     else:
-        name, place = (yield from service(Entropy).token()), None
+        name, place = (yield from _fresh(view)), None
     for id in (f"state{name}-{attempt}" for attempt in itertools.count()):
         if not (stored := place and (yield from _store.get(session, id))):
             view = yield from _sessions.append(session, {id: (change := entry(view))})
@@ -165,5 +165,10 @@ def charge(session: str, usage: Usage) -> Do[None, StoreError]:
 
     A layer around `Model.complete` finds the session in `request.source.session`.
     """
-    token = yield from service(Entropy).token()
-    yield from _sessions.append(session, {f"spent-{token}": Spent(usage)})
+    name = yield from _fresh((yield from _sessions.view(session)))
+    yield from _sessions.append(session, {f"spent{name}": Spent(usage)})
+
+
+def _fresh(view: View) -> Do[str]:
+    """A name that no entry has. A simulation draws the same tokens in every run."""
+    return f"{view.length}-{(yield from service(Entropy).token())}"

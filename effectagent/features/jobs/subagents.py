@@ -59,10 +59,10 @@ class Children:
             child = yield from child_of(view, job)
             if self.task(view, job) is not task or place in self._stopping:
                 return None  # A call beside this one is seeing to it.
-            # One whose log has ended only has to say so, and needs no task for that.
-            apart = self.here and not (child and child.status in ("done", "failed"))
+            if child and child.status in ("done", "failed"):
+                return (yield from last_word(view, job))
             ahead = list(self._working.get(view.info.id, {}).values())
-            if not (task := (yield from spawn(_work(view, job, ahead))) if apart else None):
+            if not (task := (yield from spawn(_work(view, job, ahead))) if self.here else None):
                 return (yield from _state(view, job, (yield from attempt(_work(view, job, [])))))
             self._working.setdefault(view.info.id, {})[job.key] = task
         outcome = task.outcome()

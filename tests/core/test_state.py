@@ -1,0 +1,197 @@
+"""`State`: typed values in the log."""
+
+import dataclasses
+import datetime
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from effectagent import (
+    Agent,
+    State,
+    ToolContext,
+    around,
+    charge,
+    open_runtime,
+    run_pure,
+    run_sync,
+    tool,
+)
+from effectagent.domain import BudgetExceeded, StateChanged, Usage
+from effectagent.kernel import gather, service
+from effectagent.layers import budget, on_event, store
+from effectagent.presets import encode_entry
+from effectagent.services import Model, Sessions, Store
+from effectagent.testing import FunctionModel, ScriptedModel, call, crash_everywhere, doubles
+
+basket = State("basket", list[str], default=[], note=lambda items: f"Basket: {items}")
+sessions = service(Sessions)
+
+
+@tool(repeatable=True)
+async def add(context: ToolContext, item: str) -> str:
+    await basket.update(context.view.info.id, lambda items: [*items, item])
+    return "Added."
+
+
+@tool(repeatable=True)
+def add_pair(context: ToolContext, item: str) -> str:
+    for _ in range(2):
+        basket.update(context.view.info.id, lambda items: [*items, item])
+    return "Added."
+
+
+AGENT = Agent(tools=[add, add_pair])
+
+
+def session(*script, layers=()):
+    world = doubles(ScriptedModel(*script)).add(*layers)
+    run_pure(sessions.create("s"), world).unwrap()
+    return lambda work, **options: run_pure(work, world, **options).unwrap()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_concurrent_updates_lose_nothing(seed):
+    heard = []
+    do = session([call("add", item=c) for c in "abcdef"], "Done.", layers=[on_event(heard.append)])
+    outside = [basket.update("s", lambda items, c=c: [*items, c]) for c in "xyz"]
+    do(gather([AGENT.ask("Shop.", session="s"), *outside]), seed=seed)
+    assert sorted(do(basket.get("s"))) == list("abcdefxyz")
+    assert sum(isinstance(event, StateChanged) for event in heard) == 9
+
+
+def test_two_processes_lose_nothing(tmp_path):
+    count, world = (
+        State("count", int, default=0),
+        doubles(ScriptedModel()).add(store(tmp_path / "s.db")),
+    )
+
+    async def main():
+        async with open_runtime(world) as one, open_runtime(world) as two:
+            await one.run(sessions.create("s"))
+            async with anyio.create_task_group() as group:
+                for runtime in [one, two] * 20:
+                    group.start_soon(runtime.run, count.update("s", lambda n: n + 1))
+            return (await two.run(count.get("s"))).unwrap()
+
+    assert anyio.run(main) == 40
+
+
+def test_a_call_that_runs_again_after_a_crash_applies_nothing_twice():
+    def reply(request):
+        if len(request.messages) == 1:
+            return [call("add", item="a"), call("add_pair", item="b")]
+        assert sorted((yield from basket.get(request.source.session))) == ["a", "b", "b"]
+        return "Done."
+
+    assert len(crash_everywhere(AGENT, "Shop.", lambda: doubles(FunctionModel(reply)))) > 50
+
+
+def test_it_survives_a_summary_and_a_fork_and_a_rewind_takes_it_back():
+    do = session(call("add", item="a"), "One.", call("add", item="b"), "Two.")
+    do(AGENT.ask("First.", session="s"))
+    do(AGENT.ask("Second.", session="s"))
+    assert "Basket: ['a', 'b']" in do(AGENT.compact("s")).history[0].message.text
+    copy = do(AGENT.fork("s"))
+    do(AGENT.rewind("s"))
+    do(basket.update("s", lambda items: [*items, "c"]))
+    assert (do(basket.get("s")), do(basket.get(copy))) == (["a", "c"], ["a", "b"])
+
+
+def test_a_process_that_never_imported_it_folds_the_same_view(tmp_path):
+    do = session(call("add", item="a"), "Done.", layers=[store(db := tmp_path / "s.db")])
+    do(AGENT.ask("Shop.", session="s"))
+    code = f"""
+from effectagent import defaults, run_sync
+from effectagent.kernel import service
+from effectagent.services import Sessions
+view = run_sync(service(Sessions).view("s"), defaults(db={str(db)!r})).unwrap()
+print(view.state, view.pins)"""
+    view = do(sessions.view("s"))
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == f"{view.state} {view.pins}\n" and view.state == {"basket": ["a"]}
+
+
+@pytest.mark.parametrize("how", ["update", "put"])
+def test_changing_one_key_of_a_large_map_stores_that_key_alone(how):
+    prices, do = State("prices", dict[str, int], default={}), session()
+    do(prices.update("s", lambda _: {f"item/{n}": n for n in range(5000)}))
+    changing = prices.update("s", lambda all: all | {"item/7": -1})
+    do(changing if how == "update" else prices.put("s", "item/7", -1))
+    assert len(encode_entry(do(service(Store).read("s"))[-1].entry)) < 200
+    assert do(prices.get("s")) == {f"item/{n}": -1 if n == 7 else n for n in range(5000)}
+
+
+keys = st.sampled_from(["a", "b", "-", "", "~/", "0"])
+data = st.recursive(
+    st.none() | st.booleans() | st.integers(0, 1) | keys,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.lists(data, min_size=2, max_size=4))
+def test_any_value_comes_back_and_an_older_view_keeps_its_own(values):
+    state, do, views = State("any", object, default=None), session(), []
+    for value in values:
+        do(state.update("s", lambda _, value=value: value))
+        views.append(do(sessions.view("s")))
+    got = [state.of(view) for view in views]
+    assert json.dumps(got, sort_keys=True) == json.dumps(values, sort_keys=True)
+
+
+class Order(pydantic.BaseModel):
+    due: datetime.date
+
+
+@dataclasses.dataclass
+class Book:
+    orders: dict[int, Order]
+
+
+def test_values_come_back_typed_and_as_copies_and_a_wrong_one_is_refused():
+    book, do = State("book", Book, default=Book({})), session()
+    full = Book({7: Order(due=datetime.date(2026, 1, 2))})
+    do(book.update("s", lambda _: full))
+    do(book.get("s")).orders.clear()
+    with pytest.raises(TypeError, match="does not fit the state 'book'"):
+        do(book.update("s", lambda _: "a text"))
+    assert do(book.get("s")) == full
+
+
+def test_the_example_feature_holds_through_a_crash_anywhere():
+    example = runpy.run_path(Path(__file__).parents[2] / "docs/examples/unlocking.py")
+
+    def reply(request):
+        step, offered = len(request.messages) // 2, {each.name for each in request.tools}
+        assert ("pay" in offered) == (step > 0)
+        return [call("check", customer="A"), call("pay", customer="A"), "Done."][step]
+
+    def world():
+        return doubles(FunctionModel(reply)).add(example["unlocking"])
+
+    assert len(crash_everywhere(example["agent"], "Pay A.", world)) > 50
+
+
+def test_a_layer_knows_the_owner_and_charges_a_call_on_the_side():
+    owners = []
+
+    @around(Model.complete)
+    def judging(inner, request):
+        owners.append(request.source.owner)
+        reply = yield from inner.complete(request)
+        yield from charge(request.source.session, Usage(input=1_000_000))
+        return reply
+
+    world = doubles(ScriptedModel("One.", "Two.")).add(judging, budget(tokens=500_000))
+    asking = AGENT.ask("Go.", session="s", owner="ann")
+    assert run_sync(asking, world).unwrap().usage.input >= 1_000_000 and owners == ["ann"]
+    assert isinstance(run_sync(asking, world).failure(), BudgetExceeded)
