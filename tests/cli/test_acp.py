@@ -335,4 +335,7 @@ async def test_modes_and_the_model_are_chosen_and_our_commands_are_not_sent(conn
         await editor.say("/undo"), await editor.say("/plan")
         assert not (work / "a").exists()
         assert editor.of("current_mode_update")[-1].current_mode_id == "plan"
+        editor.updates.clear()
+        await link.load_session(cwd=str(work), mcp_servers=[], **here)
+        assert (editor.text(), editor.statuses()) == ("Planned.", ["pending", "failed"])
     assert [each.model for each in editor.requests] == ["ollama/test"] * 2 + ["ollama/big"] * 2

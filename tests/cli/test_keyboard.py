@@ -96,7 +96,7 @@ def test_a_paste_steers_a_running_turn_whole_and_no_more_commands_start(cli):
         shown = it.expect("│ live", "Esc stops")
         it.type(f"\x1b[200~{paste}\x1b[201~\r".replace("\n", "\r"))
         shown += it.expect("you> /undo")
-        it.type("/jobs\r"), it.expect("no job is running")  # So the paste is stored.
+        it.type("/jobs\r"), it.expect("No job is running")  # So the paste is stored.
         (cli.dir / "go").touch()
         shown += it.expect("Heard.")
         it.leave()

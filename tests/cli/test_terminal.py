@@ -293,6 +293,29 @@ def test_a_mentioned_file_is_read_under_the_rules(command, cli):
     assert len(results) == 3 and "denied" in results[2].text
 
 
+def test_only_so_many_mentioned_files_are_read(command, cli):
+    fill(cli.dir, {f"f{n}": "rye" for n in range(51)})
+    with ChatServer(lambda _: "Seen.") as server:
+        command(server, "run", " ".join(f"@f{n}" for n in range(51)))
+    assert len(server.requests[0].messages[1].calls) == 50
+
+
+def test_a_user_with_no_home_needs_only_a_database(command, cli, monkeypatch, capsys):
+    def nobody(_):
+        raise KeyError
+
+    for name in ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "CLAUDE_CONFIG_DIR", "EFFECTAGENT_DB"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", nobody), monkeypatch.chdir(cli.dir)
+    fill(cli.dir, {"~/.claude/CLAUDE.md": "Not the user's."})
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *_: False)  # Root could make any folder.
+        assert invoke(["sessions", "list"]) == 2 and "give --db" in capsys.readouterr().err
+    with ChatServer(lambda _: "Here.") as server:
+        assert command(server, "run", "Go.")[:2] == (0, "Here.\n")
+    assert "Not the user's." not in server.requests[0].system
+
+
 def test_plan_mode_changes_nothing_and_diff_shows_what_came_after(command, cli):
     def decide(seen):
         write = standin.call("write", path="a", content="rye\n").calls[0]
@@ -309,7 +332,7 @@ def test_plan_mode_changes_nothing_and_diff_shows_what_came_after(command, cli):
         lines = b"/plan\nGo\n/diff\n/jobs\n"
         _, _, err = command(server, "chat", "--allow", "*", "--session", "s", waiting=lines)
     assert "plan mode" not in server.requests[-1].system and (cli.dir / "b").exists()
-    assert "+++ b/a" in err and "+rye" in err and "no job is running" in err
+    assert "+++ b/a" in err and "+rye" in err and "No job is running" in err
 
 
 def test_jobs_are_listed_and_stopped(command):
@@ -317,7 +340,7 @@ def test_jobs_are_listed_and_stopped(command):
     with ChatServer(standin.in_turn(start, "Started.")) as server:
         lines = b"/jobs\n/jobs stop t1.1\n/jobs\n"
         err = command(server, "chat", "Go", "--allow", "bash", waiting=lines)[2]
-    assert re.search(r"(?s)\nt1.1 .*sleep 600.*was stopped.*no job is running", err)
+    assert re.search(r"(?s)- t1.1 .*sleep 600\) is running.*was stopped.*No job is running", err)
 
 
 def test_a_run_obeys_what_was_allowed_for_the_project(command, cli):

@@ -11,8 +11,7 @@ from attrs import frozen
 
 from effectagent.coding.acp.updates import Updates
 from effectagent.coding.cli.output import plain
-from effectagent.domain import Question, Refuse, Ruling, Source, Supply
-from effectagent.domain.permissions import Decision
+from effectagent.domain import Decision, Question, Refuse, Ruling, Source, Supply
 from effectagent.kernel import effect
 
 _OPTIONS: dict[Decision, tuple[str, schema.PermissionOptionKind]] = {

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from secrets import token_hex
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import acp
 import anyio
@@ -39,10 +39,10 @@ from effectagent.coding.cli.terminal import approval
 from effectagent.domain import SessionNotFound, StoreError, View
 from effectagent.extras import MissingExtra
 from effectagent.kernel import Effect, provide, service
-from effectagent.kernel.effects import T
 from effectagent.presets import defaults, on_event
 from effectagent.services import Approval, Sessions, Store
 
+T = TypeVar("T")
 PAGE = 200  # Stored sessions that one `session/list` looks through.
 
 

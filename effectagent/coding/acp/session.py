@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from acp import RequestError, schema
-from attrs import Factory, define, evolve
+from attrs import Factory, define
 from returns.result import Failure, Result
 
-from effectagent import Runtime
+from effectagent import Reader, Runtime
 from effectagent.coding.acp.calls import fenced
 from effectagent.coding.acp.prompts import FAILED, INVALID
 from effectagent.coding.acp.updates import Updates
@@ -19,23 +19,20 @@ from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.display import Diff
 from effectagent.coding.cli.output import line
 from effectagent.coding.cli.setup import MODES, with_model
-from effectagent.core.session.events import events_of
-from effectagent.core.session.fold import apply
-from effectagent.core.session.positions import in_force
 from effectagent.domain import (
     ModelRefused,
     Paused,
     RunError,
     SessionNotFound,
     StepLimit,
+    ToolStarted,
     UserMessage,
-    View,
 )
 from effectagent.domain.log import Prompted
 from effectagent.kernel import Effect, effect, service
-from effectagent.kernel.effects import T
-from effectagent.services import Store
+from effectagent.services import Sessions
 
+T = TypeVar("T")
 _CLOSING_SECONDS = 10
 _TERMINALS = ("clear", "exit")  # The commands that an editor has buttons for.
 _ENDINGS: dict[str, schema.StopReason] = {"length": "max_tokens", "refusal": "refusal"}
@@ -181,15 +178,15 @@ class Session:
 
     @effect
     async def _replay(self) -> None:
-        store, id = service(Store), self.updates.session
-        view = View(await store.find(id))
-        for position, record in in_force(await store.read(id)):
-            before = evolve(view, length=position - 1)  # Rewound turns leave gaps.
-            view = apply(before, record)
-            if isinstance(record.entry, Prompted):
-                await self.updates.prompted(record.entry.message)
-            for event in events_of(before, record, view):
-                await self.updates(event, stored=True)
+        view = await service(Sessions).view(self.updates.session)
+        reader = Reader(view.info)
+        while moments := await reader.read():
+            for moment in (each for each in moments if each.record.id not in view.rewound):
+                if isinstance(moment.record.entry, Prompted):
+                    await self.updates.prompted(moment.record.entry.message)
+                for event in moment.events:
+                    if not isinstance(event, ToolStarted):  # That reads the file as it is now.
+                        await self.updates(event)
 
     async def _run(self, work: Effect[T, Any]) -> Result[T, Any]:
         assert self.runtime is not None  # The server opens it before it hands the session out.

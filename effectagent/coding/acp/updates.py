@@ -33,8 +33,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, catch, service
-from effectagent.services import Files
-from effectagent.services.system import Location
+from effectagent.services import Files, Location
 
 _files = service(Files)
 
@@ -49,8 +48,7 @@ class Updates:
     _streamed: bool = False
     _gap: str = ""  # What parts the next reply from the text before it.
 
-    async def __call__(self, event: Event, *, stored: bool = False) -> None:
-        """A `stored` event is from the past, so the files no longer show what it changed."""
+    async def __call__(self, event: Event) -> None:
         source, main = event.source, not event.source.depth
         match event:
             case StepStarted() if main:
@@ -76,9 +74,7 @@ class Updates:
                     await self._announce(source, call, f"{event.position}.{number}")
             case ToolStarted():
                 shown = await self.shown(source, event.call)
-                await self._progress(
-                    shown, "in_progress", **({} if stored else await self.preview(shown))
-                )
+                await self._progress(shown, "in_progress", **await self.preview(shown))
             case ToolProgress() if event.text:
                 shown = await self.shown(source, event.call)
                 await self._progress(

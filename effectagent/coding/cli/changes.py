@@ -10,7 +10,7 @@ from typing import Any
 
 from effectagent.domain import ToolCall, ToolError
 from effectagent.kernel import Do, blocking, catch, effect, service
-from effectagent.services.system import Files
+from effectagent.services import Files
 
 TEXTS = ("old", "new", "content")  # The arguments that a diff stands for.
 _CONTEXT = 3

@@ -157,11 +157,9 @@ async def _jobs(chat: Conversation, rest: str) -> str:
     words = rest.split()
     if words and (len(words) != 2 or words[0] != "stop"):
         return "write /jobs, or /jobs stop ID"
-    if words:
-        done = await catch(ToolError)(service(Jobs).act(chat.session, words[1], "stop", 0))
-        return str(done.message) if isinstance(done, ToolError) else done.text
-    jobs = (await _sessions.view(chat.session)).jobs
-    return "\n".join(f"{job.id}  {job.description}" for job in jobs) or "no job is running"
+    act = service(Jobs).act(chat.session, "".join(words[1:]), "stop" if words else "read", 0)
+    done = await catch(ToolError)(act)
+    return str(done.message) if isinstance(done, ToolError) else done.text
 
 
 async def _model(chat: Conversation, name: str) -> str:

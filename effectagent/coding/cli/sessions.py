@@ -6,16 +6,15 @@ import os
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from attrs import asdict
 from returns.result import Failure
 from typer import Argument, Option
 
-from effectagent import Agent
+from effectagent import Agent, run_sync
 from effectagent.backends import codec
-from effectagent.backends.runtimes.live import run_sync
 from effectagent.backends.stores import FORMAT
 from effectagent.coding.cli import remembered, undo
 from effectagent.coding.cli.display import Display
@@ -23,14 +22,13 @@ from effectagent.coding.cli.events import events
 from effectagent.coding.cli.output import FAILED, line, note, plain, print_json, stop
 from effectagent.coding.cli.setup import Db, Json, Options, build, database, with_options
 from effectagent.coding.undo import rewinding
-from effectagent.core.run.questions import questions
 from effectagent.domain import Event, Record, Rewind, RunError, StoreError, Warned
 from effectagent.kernel import Do, Effect, Interpreter, effect, service
-from effectagent.kernel.effects import T
 from effectagent.layers import checkpoints
 from effectagent.presets import defaults, on_event
 from effectagent.services import Sessions, Store
 
+T = TypeVar("T")
 app = typer.Typer(help="List, show, export, fork, rewind, compact and prune stored sessions.")
 Id = Annotated[str, Argument(help="The session.", metavar="ID")]
 Force = Annotated[bool, Option("--force", help="Overwrite files that have changed since.")]
@@ -66,7 +64,7 @@ def list_(db: Db = None, as_json: Json = False) -> None:
         found = []
         for info in sorted((yield from _store.sessions()), key=lambda info: -info.updated):
             view = yield from _sessions.view(info.id)
-            status = "paused" if (yield from questions(info.id)) else view.status
+            status = "paused" if (yield from Agent().questions(info.id)) else view.status
             row = asdict(info, filter=lambda field, _: field.name != "root")
             found.append(
                 row | {"status": status, "model": view.profile.model, "steps": view.replies}

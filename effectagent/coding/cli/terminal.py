@@ -16,8 +16,7 @@ import anyio
 from effectagent.coding.cli.asking import Asker
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import INTERRUPTED, line, note, stop
-from effectagent.domain import Question
-from effectagent.domain.permissions import Decision
+from effectagent.domain import Decision, Question
 from effectagent.kernel import Layer, provide
 from effectagent.presets import approvals
 from effectagent.services import Approval

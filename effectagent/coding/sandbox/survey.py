@@ -15,7 +15,7 @@ from glob import escape, glob
 
 from attrs import Factory, define, frozen
 
-from effectagent.backends.local.config import config_folder
+from effectagent.backends.local.config import config_folder, data_folder
 from effectagent.backends.stores.held import CHECKPOINTS, HELD, is_held
 from effectagent.coding.sandbox.git import Git, storage
 from effectagent.coding.sandbox.policy import Policy, Reach
@@ -209,9 +209,7 @@ def _repositories(git: str) -> Iterator[str]:
 
 def _ours() -> Iterator[str]:
     """Conversations, checkpoints, and the credentials of MCP servers."""
-    import platformdirs
-
-    yield str(platformdirs.user_data_path("effectagent"))
+    yield str(data_folder())
     yield from (str(config_folder() / name) for name in ("mcp.json", "oauth"))
     yield from list(CHECKPOINTS)
     for database in list(HELD):

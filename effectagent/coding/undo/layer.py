@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from effectagent.backends.local.config import data_folder
 from effectagent.coding.undo.rewinding import moving
 from effectagent.coding.undo.snapshots import Checkpointed, Checkpoints, Snapshot
 from effectagent.coding.undo.store import GitCheckpoints
@@ -62,9 +63,7 @@ def checkpoints(folder: str | os.PathLike[str] | None = None) -> Layer:
         folder: Where to keep them. The default is in the user's data folder, as in the CLI.
     """
     if folder is None:
-        import platformdirs
-
-        folder = platformdirs.user_data_path("effectagent") / "checkpoints"
+        folder = data_folder() / "checkpoints"
     return Interpreter(provide(Checkpoints).value(GitCheckpoints(folder)), checkpointing())
 
 

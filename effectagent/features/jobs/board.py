@@ -90,10 +90,11 @@ class Board:
         self, session: str, id: str, action: Action, seconds: float
     ) -> Do[ToolOutput, ToolError | RunError]:
         view = yield from _sessions.view(session)
-        running = "".join(f"\n- {job}" for job in view.jobs)
-        running = (
-            f"[Background jobs that are running.]{running}" if running else "No job is running."
+        running = "".join(
+            f"\n- {job} {state.detail if isinstance(state, Ending) else 'is running'}"
+            for job, state in (yield from self._states(view)).items()
         )
+        running = f"[Background jobs.]{running}" if running else "No job is running."
         if not id and action == "read":
             return ToolOutput(running)
         job = yield from _look_up(session, id.removeprefix("t"))

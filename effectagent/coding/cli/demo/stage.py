@@ -10,6 +10,7 @@ from typing import TypeVar
 from attrs import frozen
 from returns.result import Failure
 
+from effectagent import Agent
 from effectagent.backends.local.project import LocalProject
 from effectagent.backends.runtimes.live import run_sync
 from effectagent.coding.cli.demo.surveyor import survey
@@ -24,7 +25,6 @@ from effectagent.domain import (
     ToolCall,
     ToolError,
 )
-from effectagent.facade.agent import Agent
 from effectagent.kernel import Do, Effect, Layer, around, provide
 from effectagent.presets import defaults, on_event
 from effectagent.services import Model, Project, ToolContext, ToolOutput, Tools
