@@ -52,6 +52,7 @@ _REASONS = {
     "messages": "the message trigger was reached",
     "refused": "the provider refused the request as too long",
     "manual": "it was asked for",
+    "strategy": "the strategy's own trigger was reached",
 }
 
 

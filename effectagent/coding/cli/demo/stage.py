@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import TypeVar
 
+import typer
 from attrs import frozen
 from returns.result import Failure
 
-from effectagent import Agent
+from effectagent import Agent, CompactionConfig, run_sync
 from effectagent.backends.local.project import LocalProject
-from effectagent.backends.runtimes.live import run_sync
-from effectagent.coding.cli.demo.surveyor import survey
+from effectagent.coding.cli.demo.surveyor import SURVEY, survey
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import FAILED, stop
 from effectagent.domain import (
-    CompactionConfig,
     Event,
+    ModelError,
+    ModelRequest,
+    Reply,
     RunError,
     StepStarted,
     TextDelta,
     ToolCall,
     ToolError,
+    ToolResult,
 )
 from effectagent.kernel import Do, Effect, Layer, around, provide
 from effectagent.presets import defaults, on_event
@@ -86,3 +91,21 @@ class Stage:
     def _note(self, state: str, call: ToolCall) -> None:
         with open(self.tally, "a") as file:
             print(json.dumps([state, call.name, call.arguments]), file=file)
+
+
+@around(Model.complete)
+def stall(inner: Model, request: ModelRequest) -> Effect[Reply, ModelError]:
+    """Keep the subagent waiting for its second reply, so the kill lands in the middle of a call."""
+    if request.source.depth and isinstance(request.messages[-1], ToolResult):
+        print("now", flush=True)
+        sys.stdin.read()
+        os._exit(1)  # The demo itself has gone, so nobody is left to do the killing.
+    return inner.complete(request)
+
+
+if __name__ == "__main__":  # The process that the demo kills. It says on stdout when to.
+    session, *stage = json.loads(sys.stdin.readline())
+    try:
+        Stage(*stage).run(AGENT.ask(SURVEY, session=session), stall)
+    except typer.Exit as stopped:
+        sys.exit(stopped.exit_code)

@@ -1,24 +1,45 @@
-"""The demo's story. Each claim at its end is checked against what the run really did."""
+"""`effectagent demo`. Each claim at its end is checked against what the run really did."""
 
 from __future__ import annotations
 
 import json
 import os
 import random
+import shlex
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
 
 from attrs import astuple, evolve
+from typer import Argument, Option
 
 from effectagent.coding.cli.demo.stage import AGENT, Stage
 from effectagent.coding.cli.demo.surveyor import FOLLOW_UP, ORDER, SURVEY
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import DIM, FAILED, GREEN, RED, line, note, stop
+from effectagent.coding.cli.setup import database, workspace
 from effectagent.domain import View
 from effectagent.domain.log import Replied, Summarized
 from effectagent.kernel import service
 from effectagent.services import Sessions, Store
+
+
+def demo(
+    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="By default, this one.")] = None,
+    db: Annotated[str | None, Option(help="Keep the session here, to look at later.")] = None,
+) -> None:
+    """See a run compacted, killed and resumed. Needs no key, and changes nothing in the folder."""
+    folder = workspace(folder)
+    kept = database(db) if db and db != ":memory:" else None  # Two processes share no memory.
+    with tempfile.TemporaryDirectory() as scratch:
+        session = tour(Stage(str(folder), kept or f"{scratch}/demo.db", f"{scratch}/calls"))
+    if kept:
+        where = "URL" if "://" in kept else shlex.quote(kept)  # A URL may hold a password.
+        note(f"\nSee it again: effectagent sessions show {session} --db {where}", DIM)
+    note("\nNext, with a real model: effectagent run 'your task' --model PROVIDER/NAME", DIM)
 
 
 def tour(stage: Stage) -> str:
@@ -71,7 +92,7 @@ def _survey_until_killed(stage: Stage, session: str) -> int:
     """Start the survey in another process, kill that, and give its exit status."""
     with subprocess.Popen(
         # It imports from where this process does, and not from the folder that it stands in.
-        [sys.executable, "-P", "-m", "effectagent.coding.cli.demo.victim"],
+        [sys.executable, "-P", "-m", "effectagent.coding.cli.demo.stage"],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING
+
+from rich.console import Console, RenderableType
+from rich.segment import Segment, Segments
+from rich.table import Table
+from rich.text import Text
 
 from effectagent.coding.cli.output import line, plain
 from effectagent.coding.cli.report import words
 from effectagent.coding.cli.report.facts import Report
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-    from rich.text import Text
 
 _HEIGHT = 10
 _WIDEST = 100
@@ -26,9 +26,6 @@ _MARKS = {"prune": ("p", "yellow"), "compaction": ("C", "magenta"), "rewind": ("
 
 def render(report: Report) -> None:
     """Print the tree of subagents and the chart of the context."""
-    from rich.console import Console
-    from rich.segment import Segment, Segments
-
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000  # So that nothing wraps.
@@ -44,8 +41,6 @@ def render(report: Report) -> None:
 
 
 def _parts(report: Report, width: int) -> Iterator[RenderableType]:
-    from rich.text import Text
-
     total = report.total
     yield Text.assemble((line(report.info.id, 200), "bold"), "  ", line(report.info.title))
     yield Text(
@@ -80,9 +75,6 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
 
 
 def _table(report: Report) -> RenderableType:
-    from rich.table import Table
-    from rich.text import Text
-
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2), header_style="bold")
     table.add_column("Agent", overflow="fold")
     table.add_column("Status")
@@ -104,8 +96,6 @@ def _branches(report: Report, own: str, below: str) -> Iterator[tuple[str, Repor
 
 def _chart(report: Report, room: int, first: int) -> Iterator[Text]:
     """The steps after `first`. Where a column stands for many steps, it shows the largest."""
-    from rich.text import Text
-
     count = len(report.steps) - first
     width = room if count > room else count * min(room // count, 4)
     starts = [first + column * count // width for column in range(width + 1)]
