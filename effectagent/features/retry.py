@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from attrs import evolve
 
@@ -32,9 +33,13 @@ from effectagent.kernel import (
     service,
     sleep,
 )
-from effectagent.kernel.effects import T
 from effectagent.services import Events, Model
 
+T = TypeVar("T")
+
+# A refused connection is usually a wrong address, which the user should hear of soon. A throttle
+# usually counts by the minute, which the retries must outlast.
+_SCALES = {"unreachable": 0.2, "rate_limit": 10}
 _events, _model = service(Events), service(Model)
 
 
@@ -43,7 +48,8 @@ def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
 
     Args:
         times: The most retries of one call.
-        delay: The first wait, in seconds. It doubles each time, and is varied at random.
+        delay: The first wait, in seconds. It doubles each time, and is varied at random. After a
+            rate limit it is ten times as long. A wait that the server asks for is used instead.
         cap: The longest wait, in seconds.
     """
 
@@ -57,8 +63,7 @@ def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
                     raise
                 error = failure.with_traceback(None)
             jitter = 0.5 + (yield from service(Entropy).random()) / 2
-            # A refused connection is usually a wrong address, which the user should hear of soon.
-            backoff = delay * 2**attempt * jitter / (5 if error.kind == "unreachable" else 1)
+            backoff = delay * 2**attempt * jitter * _SCALES.get(error.kind, 1)
             seconds = min(backoff if error.retry_after is None else error.retry_after, cap)
             attempt += 1
             yield from _events.emit(Retrying(source, error, attempt, seconds))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
 from attrs import frozen
 
@@ -47,12 +47,11 @@ from effectagent.kernel import (
     catch,
     effect,
     locally,
+    provide,
+    resuming,
     service,
+    succeed,
 )
-from effectagent.kernel.calls import Fiber
-from effectagent.kernel.effects import T, Y
-from effectagent.kernel.fiber import HANDLERS, fiber, relayed
-from effectagent.kernel.interpreter import Provide
 from effectagent.services import (
     Compaction,
     Events,
@@ -71,7 +70,17 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer, TracerProvider
 
 Attributes: TypeAlias = Mapping[str, Any]
-_PROVIDERS = {"gemini": "gcp.gemini"}  # Where the conventions' name is not ours.
+T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
+_PROVIDERS = {  # Where the conventions' name is not ours.
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "kimi": "moonshot_ai",
+    "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
 _FINISHES = {"refusal": "content_filter", "malformed": "error"}
 
 
@@ -85,7 +94,11 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
     require("otel")
     from opentelemetry import trace
 
-    spans = _Spans(trace.get_tracer("effectagent", tracer_provider=tracer_provider), content)
+    class Parent(_Parent, Protocol):
+        """A service of this layer alone, since two layers may trace to two places."""
+
+    tracer = trace.get_tracer("effectagent", tracer_provider=tracer_provider)
+    spans = _Spans(tracer, content, Parent)
 
     @around(Loop.run)
     def run(inner: Loop, session: str, opening: Opening | None = None) -> Do[Answer, RunError]:
@@ -123,7 +136,7 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
         yield from spans.note(event)
         yield from inner.emit(event)
 
-    return Interpreter(run, remote, complete, tool, prune, compact, emit)
+    return Interpreter(spans.under(None), run, remote, complete, tool, prune, compact, emit)
 
 
 @frozen
@@ -137,20 +150,35 @@ class _Operation:
     remote: bool = False
 
 
+class _Parent(Protocol):
+    def span(self) -> Effect[Span | None]: ...
+
+
+@frozen
+class _Under:
+    _span: Span | None
+
+    def span(self) -> Effect[Span | None]:
+        return succeed(self._span)
+
+
 @frozen(eq=False)
 class _Spans:
     tracer: Tracer
     content: bool
+    parent: Callable[..., _Parent]
 
-    def span(self, operation: _Operation, work: Effect[T, Y]) -> Effect[T, Y]:
+    def under(self, span: Span | None) -> Layer:
+        return provide(self.parent).value(_Under(span))
+
+    def span(self, operation: _Operation, work: Effect[T, E]) -> Effect[T, E]:
         return self._span(operation, work)
 
     @effect
     def _span(self, operation: _Operation, work: Effect[Any, Any]) -> Do[Any, Any]:
         from opentelemetry import trace
 
-        handlers = yield from HANDLERS
-        parent = handlers.provider(self)
+        parent = yield from service(self.parent).span()
         span = self.tracer.start_span(
             operation.name,
             trace.set_span_in_context(parent) if parent else None,
@@ -161,8 +189,8 @@ class _Spans:
         try:
             if content:
                 span.set_attributes(operation.asked())
-            running = fiber(locally(work, Provide(self, span)), handlers)
-            value = yield from _within(trace.set_span_in_context(span), running)
+            work = locally(work, self.under(span))
+            value = yield from _within(trace.set_span_in_context(span), work)
             outcome = _known(operation.outcome(value))
             span.set_attributes({**outcome, **(operation.answered(value) if content else {})})
             if "error.type" in outcome:
@@ -181,7 +209,7 @@ class _Spans:
             span.end()
 
     def note(self, event: Event) -> Do[None]:
-        span: Span | None = (yield from HANDLERS).provider(self)
+        span = yield from service(self.parent).span()
         if span and isinstance(event, Retrying):
             span.add_event("retry", {"error.type": _error_type(event.error), "n": event.attempt})
         elif span and isinstance(event, Pruned | Compacted):
@@ -189,9 +217,8 @@ class _Spans:
             span.set_attributes({f"effectagent.context.{k}": getattr(event, k) for k in facts})
 
 
-@effect
-async def _within(context: Context, running: Fiber) -> Any:
-    """Run a fiber with `context` current whenever it runs, and never while it waits."""
+def _within(context: Context, work: Effect[T, E]) -> Effect[T, E]:
+    """Do the work with `context` current whenever it runs, and never while it waits."""
     from opentelemetry.context import attach, detach, get_current
 
     def through(resume: Callable[[Any], Any], value: Any) -> Any:
@@ -203,7 +230,7 @@ async def _within(context: Context, running: Fiber) -> Any:
             context = get_current()  # A tool may be inside a span of its own.
             detach(token)
 
-    return await relayed(running, through)
+    return resuming(work, through)
 
 
 def _agent(session: str, opening: Opening | None) -> Do[_Operation]:
@@ -300,6 +327,7 @@ def _common(operation: str, agent: str, session: str) -> Attributes:
 
 def _model(name: str) -> Attributes:
     provider, _, model = name.partition("/") if "/" in name else ("", "", name)
+    provider = provider.strip().lower()
     return {
         "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
         "gen_ai.request.model": model,

@@ -22,7 +22,7 @@ from effectagent.kernel.effects import (
     is_failure,
     succeed,
 )
-from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber, trim
+from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber, relayed, trim
 from effectagent.kernel.places import branches, counted
 
 if TYPE_CHECKING:
@@ -254,3 +254,13 @@ def _ensuring(inner: Effect[Any, Any], finalizer: Effect[object], seconds: float
         raise
     yield finish
     return value
+
+
+@effect
+async def resuming(inner: Effect[Any, Any], through: Callable[[Any, Any], Any]) -> Any:
+    """Run `inner`, starting it and waking it from each wait by `through(resume, value)`.
+
+    That must return `resume(value)`. What it sets around the call, such as a context variable,
+    holds while `inner` runs and never while it waits.
+    """
+    return await relayed(fiber(inner, await HANDLERS, await COUNTER), through)

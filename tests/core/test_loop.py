@@ -234,6 +234,13 @@ def test_transient_errors_are_retried_and_leave_nothing():
     assert 0.25 <= first <= 0.5 <= second <= 1 and capped == 60
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_retries_outlast_a_throttle_of_a_minute(seed):
+    bench = Bench(*[ModelError("slow down", "rate_limit")] * 5, "Whole.")
+    assert bench.run(Agent().ask("Go."), seed=seed).unwrap().text == "Whole."
+    assert 75 < sum(event.seconds for event in bench.heard(Retrying)) <= 135
+
+
 @pytest.mark.parametrize(
     ("kind", "tries"), [("server", 6), ("auth", 1), ("quota", 1), ("invalid", 1)]
 )

@@ -211,3 +211,10 @@ def test_a_login_that_nobody_finishes_ends(issuer, monkeypatch, capfd):
     monkeypatch.setattr("webbrowser.open", lambda *_, **__: True)
     assert invoke(["mcp", "login", "oven"]) == 1
     assert "Timed out" in capfd.readouterr().err.splitlines()[-1]
+
+
+def test_a_login_registers_again_when_the_server_has_forgotten_the_client(issuer):
+    assert invoke(["mcp", "login", "oven"]) == 0
+    issuer.clients.clear()
+    assert invoke(["mcp", "login", "oven"]) == 0
+    assert run(issuer)[1] == []

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import sys
 
 import pytest
@@ -9,7 +10,10 @@ from starlette.applications import Starlette
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from effectagent.backends.mcp import HttpServer, StdioServer, wire
+from effectagent import Agent, defaults
+from effectagent.backends.mcp import HttpServer, StdioServer, mcp_servers, wire
+from effectagent.services import Model
+from effectagent.testing import ScriptedModel, call
 from tests.project import odd_server
 from tests.project.mcp_support import connected, mcp
 from tests.project.test_mcp import SERVER
@@ -152,3 +156,59 @@ async def test_all_of_a_result_reaches_the_model_once():
         for content, data, expected in RESULTS:
             result = json.dumps({"content": content, "structuredContent": data})
             assert (await client.call("say", result)).text == expected
+
+
+@pytest.mark.parametrize(
+    ("pages", "names"),
+    [
+        ([("a", ""), ("b", None)], "ab"),
+        ([("a", ""), ("b", ""), ("c", None)], "abc"),
+        ([("a", ""), ("a", "")], "a"),  # It means "the end", and starts again if asked.
+        ([("a", "")], "a"),  # It means "the end", and refuses if asked.
+    ],
+)
+async def test_an_empty_cursor_is_a_cursor(pages, names):
+    cursors, pages = [], iter(pages)
+
+    async def respond(request):
+        message = await request.json()
+        if "id" not in message:
+            return Response(status_code=202)
+        said = json.loads(odd_server.answer(message, []))
+        if message["method"] == "tools/list":
+            cursors.append(message.get("params", {}).get("cursor"))
+            if page := next(pages, None):
+                said["result"] = {"tools": [{"name": page[0]}], "nextCursor": page[1]}
+            else:
+                del said["result"]
+                said["error"] = {"code": -32602, "message": "Invalid cursor"}
+        return Response(json.dumps(said), media_type="application/json")
+
+    with listening(lambda _: Starlette(routes=[Route("/", respond, methods=["POST"])])) as address:
+        async with connected({"oven": HttpServer(address)}) as client:
+            assert [name[-1] for name in await client.run(mcp.tools())] == list(names)
+    assert cursors[:2] == [None, ""]
+
+
+ROOTS = """
+import json, sys
+from odd_server import answer
+for request in map(json.loads, sys.stdin):
+    if request["method"] == "tools/call":
+        print(json.dumps({"jsonrpc": "2.0", "id": "r", "method": "roots/list"}), flush=True)
+        uris = [root["uri"] for root in json.loads(input())["result"]["roots"]]
+        request["params"]["arguments"] = {"text": json.dumps({"content": uris})}
+    if "id" in request:
+        print(answer(request, [{"name": "roots"}]).decode(), flush=True)
+"""
+
+
+@pytest.mark.parametrize("confined", [False, True])
+def test_a_server_that_asks_for_roots_gets_the_workspace_unless_it_was_confined(tmp_path, confined):
+    (inner := tmp_path / "only here").mkdir()
+    arguments = ["-S", "-c", ROOTS, *(["server-filesystem", str(inner)] if confined else [])]
+    server = StdioServer(sys.executable, arguments, cwd=os.path.dirname(odd_server.__file__))
+    model = ScriptedModel(call("mcp__oven__roots"), "Done.")
+    layers = defaults(workspace=tmp_path).add(mcp_servers({"oven": server})).provide(Model, model)
+    Agent().ask("Go.").run_sync(layers).unwrap()
+    assert model.requests[-1].messages[-1].text == (inner if confined else tmp_path).as_uri()

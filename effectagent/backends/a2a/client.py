@@ -26,8 +26,7 @@ from a2a.types import (
 )
 from a2a.utils.errors import A2AError, InvalidParamsError
 
-from effectagent.backends.a2a.connection import PATIENCE, Problem, connected
-from effectagent.backends.a2a.parts import text_of
+from effectagent.backends.a2a.connection import PATIENCE, Problem, connected, text_of
 
 __all__ = ["Conversation", "Problem"]
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+import json
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from itertools import groupby
 from typing import Any
 
 import httpx2
 from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
 from a2a.client.errors import AgentCardResolutionError
-from a2a.types import AgentCard
+from a2a.types import AgentCard, Part
 from attrs import frozen
+from google.protobuf.json_format import MessageToDict
 
 PATIENCE = 30  # Seconds to connect, and for a request that does no work.
 MAX_REPLY = 32_000_000  # Bytes.
@@ -96,3 +99,24 @@ class _Bounded(httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         await self.inner.aclose()
+
+
+def text_of(parts: Iterable[Part], between: str = "\n") -> str:
+    """A message as text. `between` joins neighbouring texts, and each other part gets a line."""
+    runs = groupby(parts, lambda part: part.HasField("text"))
+    return "\n".join((between if is_text else "\n").join(map(_text, run)) for is_text, run in runs)
+
+
+def _text(part: Part) -> str:
+    if part.HasField("data"):
+        data = json.loads(json.dumps(MessageToDict(part.data)), parse_float=_number)
+        return json.dumps(data, ensure_ascii=False)
+    if part.HasField("url") or part.HasField("raw"):
+        where = part.url or f"{len(part.raw):,} bytes, not shown"
+        return f"[file {part.filename or part.media_type}: {where}]"
+    return part.text
+
+
+def _number(text: str) -> float:
+    """Protobuf has only floats, so 3 arrives as 3.0."""
+    return int(text[:-2]) if text.endswith(".0") else float(text)

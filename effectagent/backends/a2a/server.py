@@ -29,7 +29,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from effectagent.backends.a2a.parts import text_of
+from effectagent.backends.a2a.connection import text_of
 from effectagent.backends.http_guard import CARD, Guard, check_token
 from effectagent.domain import RunError
 

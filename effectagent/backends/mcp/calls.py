@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import anyio
 import msgspec
@@ -11,15 +11,12 @@ from attrs import evolve
 from mcp import Client
 from mcp.shared.dispatcher import ProgressFnT
 
-from effectagent.backends.mcp.connection import Connection, timed_out
+from effectagent.backends.mcp.connection import Connection, Connections, timed_out
 from effectagent.backends.mcp.exchange import Exchange
 from effectagent.domain import Paused, ToolError
 from effectagent.kernel import effect, fail, service
 from effectagent.services import ToolContext, ToolOutput
 from effectagent.services.questions import Questions
-
-if TYPE_CHECKING:
-    from effectagent.backends.mcp.pool import Pool
 
 MAX_QUESTION = 4000  # Characters of a server's question, or of a report of progress.
 
@@ -27,7 +24,9 @@ Send: TypeAlias = Callable[[Client, dict[str, Any], ProgressFnT], Awaitable[Tool
 
 
 @effect
-async def call(pool: Pool, server: str, send: Send, text: str, context: ToolContext) -> ToolOutput:
+async def call(
+    pool: Connections, server: str, send: Send, text: str, context: ToolContext
+) -> ToolOutput:
     try:
         arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import logging
+import os
 import shlex
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 import anyio
 import httpx2
+from anyio.abc import TaskGroup
 from attrs import define, field
 from mcp import Client
 from mcp.client import MCPMessage, NotificationFilter, SendNext
 from mcp.client.oauth import AuthorizationRequiredError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
-from mcp.types import INVALID_REQUEST, REQUEST_TIMEOUT, ElicitRequestParams, ElicitResult, ErrorData
+from mcp.types import (
+    INVALID_REQUEST,
+    REQUEST_TIMEOUT,
+    ElicitRequestParams,
+    ElicitResult,
+    ErrorData,
+    ListRootsResult,
+)
 
 from effectagent.backends.mcp.exchange import Exchange, asker
 from effectagent.backends.mcp.listing import Listing, read_listing
@@ -47,6 +57,7 @@ class Connection:
     on_change: Callable[[], object] = lambda: None  # The server says that its list has changed.
     auth: httpx2.Auth | None = None  # By default, the stored login if there is one.
     legacy: bool = False  # It is known to need `initialize` before all else.
+    workspace: str = ""  # For a server that asks for roots.
     client: Client | None = None
     listing: Listing = Listing()
     instructions: str = ""
@@ -162,6 +173,7 @@ class Connection:
             mode="legacy" if legacy else "auto",
             middleware=[self._mend, NotificationFilter(self._notice)],
             elicitation_callback=self._elicit,
+            list_roots_callback=self._roots if self.workspace else None,
             cache=None,
             validate_tool_results=False,  # A result that misses its schema is still of use.
         )
@@ -189,6 +201,16 @@ class Connection:
         if exchange := asker(self.exchanges, may_guess=not context.session.discover_result):
             return await exchange.ask(params)
         return ErrorData(code=INVALID_REQUEST, message="The client cannot tell whom to ask.")
+
+    async def _roots(self, context: Any) -> ListRootsResult:
+        folders = [Path(self.workspace)]
+        server = self.server
+        if isinstance(server, StdioServer) and "filesystem" in f"{server.command} {server.args}":
+            # The reference server lets roots replace the folders that the user has confined it to.
+            named = (Path(server.cwd or "", os.path.expanduser(each)) for each in server.args)
+            folders = [folder for folder in named if os.path.isdir(folder)] or folders
+        roots = [{"uri": each.resolve().as_uri(), "name": each.name} for each in folders]
+        return ListRootsResult.model_validate({"roots": roots})
 
     def _notice(self, message: MCPMessage[Any]) -> MCPMessage[Any]:
         """Notifications pass here in order, so a change is known before the result after it."""
@@ -237,3 +259,13 @@ class Connection:
         tail = self.redact(self._transport.last_words())
         words = " ".join("".join(c if c.isprintable() else " " for c in tail).split())
         return f"; it last wrote: {words[-300:]}" if words else ""
+
+
+class Connections(Protocol):
+    """What a tool or a command needs of the pool, which makes them."""
+
+    timeout: float
+    start_timeout: float
+    group: TaskGroup
+
+    def connection(self, name: str) -> Connection: ...

@@ -30,18 +30,25 @@ async def read_listing(client: Client) -> Listing:
 
 
 async def every(list_page: Callable[..., Awaitable[Any]], kind: str) -> list[Any]:
-    """The items of all pages. A cursor that comes round again ends the list."""
-    items: list[Any] = []
+    """The items of all pages. A cursor that comes round again with nothing new ends the list."""
+    items: dict[object, Any] = {}
     cursor: str | None = None
     seen: set[str | None] = set()
-    while cursor not in seen:
-        seen.add(cursor)
-        page = await list_page(cursor=cursor)
-        items += getattr(page, kind)
-        if len(items) > MAX_LISTED:
+    while True:
+        try:
+            page = await list_page(cursor=cursor)
+        except MCPError:
+            if cursor != "":  # It is a cursor like any other, but some servers mean "the end".
+                raise
+            break
+        known, listed = len(items), getattr(page, kind)
+        items |= {(each.name, getattr(each, "uri_template", "")): each for each in listed}
+        if known + len(listed) > MAX_LISTED:
             raise ValueError(f"it has more {kind} than the limit, {MAX_LISTED:,}")
-        cursor = page.next_cursor or None
-    return items
+        seen.add(cursor)
+        if (cursor := page.next_cursor) is None or (cursor in seen and len(items) == known):
+            break
+    return list(items.values())
 
 
 def _is_for_models(tool: Tool) -> bool:
@@ -54,7 +61,7 @@ async def _has_resources(client: Client) -> bool:
     """Many servers say that they have resources, and list none."""
     with anyio.move_on_after(_GLANCE_SECONDS):
         with suppress(MCPError, ValueError):
-            if (await client.list_resources()).resources:
+            if (page := await client.list_resources()).resources or page.next_cursor is not None:
                 return True
         with suppress(MCPError, ValueError):
             return bool((await client.list_resource_templates()).resource_templates)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import anyio
 from attrs import field, frozen
@@ -77,7 +78,8 @@ class _Steps(OAuthSteps):
         self, ctx: StepContext, discovery: Discovery, scopes: Sequence[str], /
     ) -> RegisteredClient:
         if "clientId" not in self.given:
-            return await super().get_client(ctx, discovery, scopes)
+            # A server that has forgotten a client tells only the browser, so none is used again.
+            return await super().get_client(replace(ctx, reusable_client=None), discovery, scopes)
         return RegisteredClient(
             issuer=discovery.authorization_server.issuer,
             client_id=self.given["clientId"],

@@ -14,7 +14,8 @@ from effectagent.backends.mcp.servers import Server
 from effectagent.domain import Instructions, Source, ToolError, Warned
 from effectagent.extras import MissingExtra, require
 from effectagent.kernel import blocking, effect, service
-from effectagent.services import Events, Tool
+from effectagent.kernel.fiber import HANDLERS
+from effectagent.services import Events, Project, Tool
 
 if TYPE_CHECKING:
     from effectagent.backends.mcp.connection import Connection
@@ -36,6 +37,7 @@ class Pool:
     _logins: Logins | None = None
     _told: set[str] | None = None  # The sessions that know of the latest change, if any has come.
     _started: bool = False
+    _workspace: str = ""
     _connections: dict[str, Connection] = field(factory=dict)
     # A server that is lost keeps its listing, so that a call can start it again.
     _listings: dict[str, tuple[Listing, str]] = field(factory=dict)
@@ -94,6 +96,7 @@ class Pool:
                 self._logins,
                 self._changed,
                 legacy=bool(last and last.legacy and name in self._listings),
+                workspace=self._workspace,
             )
             self.group.start_soon(self._connections[name].hold)
             if last:  # It may come back with other tools.
@@ -129,6 +132,8 @@ class Pool:
             await self._warn(f"No MCP server was started: {error}")
             return
         await blocking(lambda: importlib.import_module("effectagent.backends.mcp.tools"))
+        if (await HANDLERS).provider(Project):
+            self._workspace = (await service(Project).environment()).folder
         for connection in [self._connections.get(n) or self.connection(n) for n in self.servers]:
             await connection.settled()
             if problem := connection.problem:

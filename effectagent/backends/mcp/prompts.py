@@ -5,22 +5,19 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from mcp import Client, types
 
 from effectagent.backends.local.commands import Command
+from effectagent.backends.mcp.connection import Connections
 from effectagent.backends.mcp.listing import every
 from effectagent.backends.mcp.names import tool_name
 from effectagent.backends.mcp.results import to_part
 from effectagent.domain import RunError, ToolError
 from effectagent.kernel import effect, fail
 
-if TYPE_CHECKING:
-    from effectagent.backends.mcp.pool import Pool
 
-
-async def commands_of(pool: Pool, server: str) -> list[Command] | ToolError:
+async def commands_of(pool: Connections, server: str) -> list[Command] | ToolError:
     """They are listed each time, so they are never out of date."""
 
     async def listed(client: Client) -> list[types.Prompt]:
@@ -33,7 +30,7 @@ async def commands_of(pool: Pool, server: str) -> list[Command] | ToolError:
     )
 
 
-def _command(pool: Pool, server: str, prompt: types.Prompt) -> Command:
+def _command(pool: Connections, server: str, prompt: types.Prompt) -> Command:
     name = tool_name(server, prompt.name).replace("*", "_")
     description = (prompt.description or prompt.title or "").strip()[:200]
     return Command(
@@ -46,7 +43,9 @@ def _hint(prompt: types.Prompt) -> str:
 
 
 @effect
-async def _expand(pool: Pool, server: str, prompt: types.Prompt, name: str, text: str) -> str:
+async def _expand(
+    pool: Connections, server: str, prompt: types.Prompt, name: str, text: str
+) -> str:
     try:
         arguments = _arguments(prompt.arguments or (), text)
     except ValueError as error:

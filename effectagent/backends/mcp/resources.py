@@ -14,6 +14,8 @@ from effectagent.backends.mcp.listing import every
 from effectagent.backends.mcp.results import joined, to_part
 from effectagent.services import ToolOutput
 
+_EMPTY = "(empty)"  # Stands for the cursor "", which from a model means the first page.
+
 
 def _tool(name: str, description: str, **parameters: Any) -> Tool:
     return Tool(
@@ -26,15 +28,15 @@ def _tool(name: str, description: str, **parameters: Any) -> Tool:
 
 async def _list(client: Client, arguments: Mapping[str, Any], _: object) -> ToolOutput:
     cursor = arguments.get("cursor") or None
-    page = await client.list_resources(cursor=cursor)
+    page = await client.list_resources(cursor="" if cursor == _EMPTY else cursor)
     items: list[tuple[str, Any]] = [(item.uri, item) for item in page.resources]
     if cursor is None:
         with suppress(MCPError):  # A server need not have templates.
             templates = await every(client.list_resource_templates, "resource_templates")
             items += [(item.uri_template, item) for item in templates]
     lines = [f"{uri} ({item.name}) {item.description or ''}".strip() for uri, item in items]
-    if page.next_cursor:
-        lines.append(f"There are more. List them with this cursor: {page.next_cursor}")
+    if page.next_cursor is not None and (following := page.next_cursor or _EMPTY) != cursor:
+        lines.append(f"There are more. List them with this cursor: {following}")
     return joined(lines)
 
 

@@ -116,14 +116,12 @@ def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
         schema["required"] = [key for key in required if isinstance(key, str)]
     if not isinstance(schema.get("$schema", ""), str):
         del schema["$schema"]
-    texts = (tool.get("description"), tool.get("title"))
+    texts, hints = (tool.get("description"), tool.get("title")), _object(tool.get("annotations"))
     return {
         "name": name,
         "description": next((text for text in texts if text and isinstance(text, str)), ""),
         "inputSchema": schema,
-        "annotations": {
-            "readOnlyHint": _object(tool.get("annotations")).get("readOnlyHint") is True
-        },
+        "annotations": {key: hints.get(key) is True for key in ("readOnlyHint", "destructiveHint")},
         "_meta": {"ui": _object(_object(tool.get("_meta")).get("ui"))},
     }
 

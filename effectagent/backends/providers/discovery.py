@@ -121,7 +121,7 @@ def listing(provider: str, name: str, url: str) -> Listing:
         return Listing()
     prices = load("genai_prices")
     known = PRESETS[provider].prices if provider in PRESETS else None
-    hints = [{"provider_api_url": url}, {"provider_id": known}]
+    hints: list[dict[str, Any]] = [{"provider_api_url": url}, {"provider_id": known}]
     for hint in hints[is_local(url) :]:  # Comparing a host with every provider's takes a while.
         with suppress(LookupError, ValueError):
             row = prices.calc_price(prices.Usage(input_tokens=1000), name, **hint)

@@ -17,7 +17,7 @@ from effectagent.backends.stores.postgres_claims import Claims
 from effectagent.backends.stores.postgres_pool import Connection, Pool, escape
 from effectagent.domain import Record, SessionInfo, StoreError, View
 from effectagent.features.recall.search import Match
-from effectagent.kernel import Effect, effect, shield
+from effectagent.kernel import Effect, effect, shield, succeed
 
 _DESCRIBE = "SELECT info, updated FROM effectagent_sessions"
 # No row means no session, and a row of nulls no entry.
@@ -195,6 +195,9 @@ class PostgresStore:
             return _records(db, _READ, session, after, None)
 
         return self._pool.run(append)
+
+    def sync(self) -> Effect[None, StoreError]:
+        return succeed(None)  # A commit has waited for the disk.
 
     def read(
         self, session: str, after: int = 0, limit: int | None = None

@@ -18,9 +18,8 @@ from contextlib import suppress
 import psycopg
 from attrs import frozen
 
-from effectagent.backends.stores import busy, not_found
+from effectagent.backends.stores import Unavailable, busy, not_found
 from effectagent.backends.stores.postgres_pool import Connection, Pool, escape
-from effectagent.backends.stores.waiting import Unavailable
 from effectagent.domain import StoreError
 from effectagent.kernel import Do, effect, fail, sleep
 

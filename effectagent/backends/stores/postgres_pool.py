@@ -20,8 +20,8 @@ from psycopg.conninfo import conninfo_to_dict
 
 from effectagent.backends.codec import Undecodable
 from effectagent.backends.runtimes.threads import in_thread
+from effectagent.backends.stores import Unavailable, patiently
 from effectagent.backends.stores.postgres_schema import prepare
-from effectagent.backends.stores.waiting import Unavailable, patiently
 from effectagent.domain import StoreError
 from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, effect, fail

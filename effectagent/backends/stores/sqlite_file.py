@@ -20,10 +20,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from effectagent.backends.codec import Undecodable
-from effectagent.backends.stores import FORMAT
+from effectagent.backends.stores import FORMAT, Unavailable, patiently
 from effectagent.backends.stores.held import HELD
 from effectagent.backends.stores.sqlite_schema import format_of, migrate
-from effectagent.backends.stores.waiting import Unavailable, patiently
 from effectagent.domain import StoreError
 from effectagent.kernel import Do, Effect, attempt, blocking, effect, fail, succeed
 from effectagent.kernel.effects import T
