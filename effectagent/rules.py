@@ -2,7 +2,7 @@
 
 from effectagent.core.run.containment import mask
 from effectagent.core.run.openings import Prompting
-from effectagent.core.run.permissions import verdict
+from effectagent.core.run.permissions import choices, matches, verdict
 from effectagent.core.run.profiles import configuring, resolve_compaction
 from effectagent.core.run.progress import answer_of
 from effectagent.core.run.validity import history_problem
@@ -22,6 +22,7 @@ __all__ = [
     "Prompting",
     "answer_of",
     "child_id",
+    "choices",
     "chunks",
     "configuring",
     "cut_point",
@@ -30,6 +31,7 @@ __all__ = [
     "family",
     "history_problem",
     "mask",
+    "matches",
     "overflow",
     "plan_cut",
     "prune_plan",

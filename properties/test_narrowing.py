@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from effectagent.core.run.permissions import is_denied
 from effectagent.core.run.profiles import resolve
-from effectagent.domain import Access, AgentSpec, Profile, Rule
+from effectagent.domain import Access, AgentSpec, Profile, Rule, ToolSpec
 from effectagent.rules import verdict
 
 ORDER = ["allow", "ask", "deny"]
@@ -45,7 +45,7 @@ def test_each_generation_is_at_least_as_strict(callers, chain, access):
 
 @given(st.lists(rule_sets, min_size=1, max_size=3), accesses)
 def test_a_tool_is_withheld_only_if_it_could_never_run(rules, access):
-    if not access.guard and is_denied(rules, access.tool):
+    if not access.guard and is_denied(rules, ToolSpec(access.tool, "", {}, family=access.family)):
         assert verdict(rules, access) == "deny"
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import anyio
+from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from returns.result import Failure
@@ -14,11 +15,12 @@ from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.front_matter import parse
 from effectagent.backends.providers.connection import Connection
 from effectagent.backends.providers.failures import Fault
+from effectagent.backends.rules.builtin import access_to, is_narrower
 from effectagent.backends.rules.dead import idle_pattern
 from effectagent.coding.tools.patterns import Glob, Ignores
-from effectagent.core.run.permissions import is_narrower, verdict
-from effectagent.domain import Access, ModelError, Rule, ToolCall, ToolSpec
+from effectagent.domain import ModelError, Rule, ToolCall, ToolSpec
 from effectagent.features.mending import mend
+from effectagent.rules import verdict
 
 
 def texts(*pieces):
@@ -40,17 +42,20 @@ def test_any_text_is_a_rule_or_a_value_error(text, action, target):
     for rule in rules:
         assert rule.action == action and idle_pattern(rule) != "" and not is_narrower(rule, rule)
         for tool in ("bash", "read"):
-            assert verdict([[rule]], Access(tool, target, "ask", tool)) in (action, "ask")
+            assert verdict([[rule]], evolve(access_to(tool, target), default="ask")) in (
+                action,
+                "ask",
+            )
 
 
-@given(st.sampled_from(["bash", "read"]), patterns, patterns)
-def test_a_denial_covers_all_that_the_same_pattern_would_allow(tool, pattern, target):
+@given(st.sampled_from(["bash", "read"]), patterns, patterns, st.booleans())
+def test_a_denial_covers_all_that_the_same_pattern_would_allow(tool, pattern, target, glob):
     for path in (target, pattern.replace("*", "a/b").replace("?", "c")):
         # A path is resolved before it is judged.
         path = posixpath.relpath(posixpath.join("/w", path), "/w").lstrip("./") or "."
-        access = Access(tool, path, "ask", tool)
-        if verdict([[Rule(tool, pattern, "allow")]], access) == "allow":
-            assert verdict([[Rule(tool, pattern, "deny")]], access) == "deny"
+        access = evolve(access_to(tool, path), default="ask")
+        if verdict([[Rule(tool, pattern, "allow", glob)]], access) == "allow":
+            assert verdict([[Rule(tool, pattern, "deny", glob)]], access) == "deny"
 
 
 @given(texts(*WILD, "#", "\r"), patterns)

@@ -73,6 +73,7 @@ class AgentSpec(CompactionSetters):
         headers: HTTP headers to send to that server.
         path: The file that it was read from.
         trusted: Whether it may read environment variables.
+        refusal: Why it may not be used, if its file has a guard that cannot be obeyed.
     """
 
     name: str = field(converter=clean, validator=min_len(1))
@@ -96,6 +97,7 @@ class AgentSpec(CompactionSetters):
     headers: Mapping[str, str] = field(factory=dict, kw_only=True, repr=False, hash=False)
     path: str | None = field(default=None, kw_only=True, eq=False)
     trusted: bool = field(default=True, kw_only=True, eq=False)
+    refusal: str = field(default="", kw_only=True, eq=False)
 
 
 @frozen

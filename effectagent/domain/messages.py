@@ -195,6 +195,8 @@ class ToolSpec:
             that subagent is named by the argument `task_id`, or else after the call.
         deferrable: When there are too many tools, it is held back until `find_tools` finds it.
         local: It works in the workspace, so the model is told which folder that is.
+        family: Another name that rules know it by, as `edit` covers `write`.
+        named_only: No wildcard in a rule covers it, since it only shows what the agent may have.
     """
 
     name: str
@@ -208,6 +210,8 @@ class ToolSpec:
     delegates: bool = False
     deferrable: bool = False
     local: bool = False
+    family: str = ""
+    named_only: bool = False
 
 
 @frozen

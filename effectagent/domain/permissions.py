@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal, TypeAlias
 
-from attrs import field, frozen
+from attrs import Factory, field, frozen
 from attrs.validators import in_, min_len
 
 from effectagent.domain.messages import clean
@@ -14,10 +14,7 @@ Action: TypeAlias = Literal["allow", "ask", "deny"]
 Decision: TypeAlias = Literal["once", "always", "no"]
 """A short answer to a question. "always" also allows the same for the rest of the session."""
 _is_action = in_(("allow", "ask", "deny"))
-_RULE = re.compile(r"(?P<tool>[^\s:(),]+)(?:\((?P<scope>.*)\)|\s*:(?P<pattern>.*))?", re.DOTALL)
-_ITEM = r"[\w*-]++(?:\((?:[^()]|\([^()]*+\))*+\))?"
-_LIST = re.compile(rf"{_ITEM}(?:[\s,]++{_ITEM})++,?")
-_ON_PATHS = re.compile("read|write|edit|multiedit|glob|grep|outside", re.IGNORECASE).fullmatch
+_RULE = re.compile(r"([^\s:(),]+)(?:\((?![^(]*\).)\s*(\S.*)\)|\s*:(.*))?", re.DOTALL)
 
 
 def _text(value: object) -> str:
@@ -34,59 +31,24 @@ class Rule:
         tool: The name of the tool that it covers.
         pattern: What the call must act on, such as a path or a command.
         action: "allow", "ask" or "deny".
+        glob: Whether a path is read as in an ignore file, as it is in `Tool(PATTERN)`. Then `*`
+            stays within one name, `/` starts at the workspace, and `//` at the root.
     """
 
     tool: str = field(validator=min_len(1))
     pattern: str
     action: Action = field(validator=_is_action)
+    glob: bool = False
 
     @classmethod
     def parse(cls, text: str, action: Action) -> Rule:
-        """Read a rule that is written as `bash`, `bash:git *`, or Claude Code's `Bash(git:*)`."""
+        """Read a rule that is written as `bash`, `bash:git *`, or `Bash(git *)`."""
         if not isinstance(text, str):
             raise TypeError(f"a rule names its tool in text, as {action}('bash'), not {text!r:.60}")
-        tool, pattern, bracketed = split_rule(text)
-        patterns = scope_patterns(tool, pattern) if bracketed else [pattern]
-        if len(patterns) == 1:
-            return cls(tool, patterns[0], action)
-        if not _ON_PATHS(tool):
-            raise ValueError(f"{text!r} names several things: write one rule for each")
-        return cls(tool, "{" + ",".join(patterns) + "}", action)
-
-
-def listed_rules(text: str) -> list[str]:
-    """The rules in a list such as `Bash(rm:*), Edit`. Any other text is one rule."""
-    # `bash rm` is a slip for `bash:rm`. Read as a list, it would cover every command.
-    is_list = _LIST.fullmatch(text.strip()) and (
-        "(" in text or not re.search(r"[^\s,]\s+[^\s,]", text)
-    )
-    return re.findall(_ITEM, text) if is_list else [text]
-
-
-def split_rule(text: str) -> tuple[str, str, bool]:
-    """A rule's tool, its pattern, and whether the pattern stood in brackets."""
-    if len(listed_rules(text)) > 1:
-        raise ValueError(f"{text!r:.200} is a list: write one rule for each")
-    found = _RULE.fullmatch(text.strip())
-    if found is None or (found["scope"] is not None and not found["scope"].strip()):
-        problem = "write TOOL, TOOL:PATTERN or Tool(PATTERN), as 'bash:git *'"
-        raise ValueError(f"{text!r:.200} is not a rule: {problem}")
-    pattern = (found["scope"] or found["pattern"] or "").strip() or "*"
-    return found["tool"], pattern, found["scope"] is not None
-
-
-def scope_patterns(tool: str, scope: str) -> list[str]:
-    """The patterns that the brackets of Claude Code's `Tool(scope)` stand for."""
-    patterns = []
-    comma = "," if tool.lower() in ("task", "agent") else r"(?<=\*),(?![^{}]*\})"
-    for part in re.split(comma, scope):
-        pattern = re.sub(r":\*$", " *", part.strip())
-        if pattern.startswith("/") and _ON_PATHS(tool):
-            # There `//` starts an absolute path, and `/` one in the project. People mix them up.
-            patterns += [pattern[1:]] if pattern.startswith("//") else ["." + pattern, pattern]
-        else:
-            patterns.append(pattern)
-    return patterns
+        if not (found := _RULE.fullmatch(text.strip())):
+            forms = "TOOL, TOOL:PATTERN or Tool(PATTERN), as 'bash:git *'"
+            raise ValueError(f"{text!r:.200} is not a rule: write one rule for each, as {forms}")
+        return cls(found[1], (found[2] or found[3] or "").strip() or "*", action, bool(found[2]))
 
 
 def allow(rule: str) -> Rule:
@@ -117,17 +79,32 @@ class Access:
             matched against this.
         default: What happens if none of the caller's rules matches.
         family: Another name that rules know it by. For example, `edit` covers `write`.
-        guard: Why it needs special care, if it does. A rule that allows everything does not lift a
-            guard.
+        guard: Why it needs special care, if it does, such as "secret". An `allow` must then name
+            the guard in place of the tool, or fit `lifted_by`.
         alias: Another spelling of the target, which rules also match.
+        kind: How a pattern is matched: as "text", as a "path" or as a "command". By default it is
+            a path if there is a `family`.
+        lifted_by: A regular expression. An `allow` whose pattern holds it lifts the guard.
+        part_of: The argument that the target is only a part of. A person is shown that argument,
+            and "always" covers it only as a whole.
+        named_only: No wildcard covers it, but only a rule that spells out its name.
+        version: What the target held when it was judged, for the tool to compare when it runs.
     """
 
     tool: str
     target: str = field(default="", converter=_text)
     default: Action = field(default="allow", validator=_is_action)
     family: str = ""
-    guard: Literal["", "outside", "secret", "unparsed"] = ""
+    guard: str = ""
     alias: str = field(default="", converter=clean)
+    # An approval holds whatever they are.
+    kind: Literal["text", "path", "command"] = field(
+        default=Factory(lambda self: "path" if self.family else "text", takes_self=True), eq=False
+    )
+    lifted_by: str = field(default="", eq=False)
+    part_of: str = field(default="", eq=False)
+    named_only: bool = field(default=False, eq=False)
+    version: str = field(default="", eq=False)
 
     def __str__(self) -> str:
         return f"{self.tool} {self.target}".strip()

@@ -92,8 +92,7 @@ class Question:
     """A tool call that waits for a person.
 
     Without a `schema` it asks for approval, and you answer with `Approve` or `Refuse`. With one it
-    asks for a value, and you answer with `Supply` or `Refuse`. `str(question)` describes it in one
-    line.
+    asks for a value, and you answer with `Supply` or `Refuse`. `str(question)` says what would run.
 
     Attributes:
         session: The session that asks. It may be a subagent's.
@@ -133,20 +132,31 @@ class Question:
     @property
     def always(self) -> str:
         """What the answer "always" would allow for the rest of the session, in words."""
-        return "; ".join(
-            dict.fromkeys(
-                f"`{access}`, whatever the other arguments are"
-                if access.target
-                else f"{access.tool} with exactly these arguments"
-                for access in self.accesses
-            )
+        said = (
+            f"exactly `{whole}`"
+            if access.part_of
+            else f"`{access}`, whatever the other arguments are"
+            if access.target
+            else f"{access.tool} with exactly these arguments"
+            for whole, access in wholes(self.accesses, self.call).items()
         )
+        return "; ".join(dict.fromkeys(said))
 
     def __str__(self) -> str:
         if self.schema is not None:
             return self.message or str(exactly(Access(self.call.name), self.call))
-        shown = (exactly(each, self.call) if self.arguments else each for each in self.accesses)
+        shown = wholes(self.accesses, self.call) if self.arguments else self.accesses
         return "; ".join(dict.fromkeys(map(str, shown)))
+
+
+def wholes(accesses: Iterable[Access], call: ToolCall) -> dict[Access, Access]:
+    """What a person is shown and "always" covers, each with an access that it stands for."""
+    arguments, found = json.loads(call.arguments), {}
+    for each in accesses:
+        whole = str(arguments.get(each.part_of, each.target))
+        is_part = each.part_of and whole != each.target
+        found[Access(call.name, whole, "ask") if is_part else exactly(each, call)] = each
+    return found
 
 
 def exactly(access: Access, call: ToolCall) -> Access:

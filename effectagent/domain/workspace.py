@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from attrs import frozen
 
+from effectagent.domain.permissions import Access
+
 
 @frozen
 class Environment:
@@ -28,11 +30,13 @@ class Instructions:
         origin: The path of the file, or the name of the MCP server, that they come from.
         text: The orders themselves.
         tools: The tools of that server.
+        needs: What the permission rules must allow for an agent to be given them.
     """
 
     origin: str
     text: str
     tools: tuple[str, ...] = ()
+    needs: tuple[Access, ...] = ()
 
 
 @frozen

@@ -265,6 +265,8 @@ class Agent(Running[D], OnSessions, CompactionSetters):
         own = profiles.resolve(evolve(self._spec, tools=None, permissions=()), caller, child=False)
         if (role := self.role) is None:
             return own
+        if role.refusal:
+            raise ValueError(role.refusal)
         return own.bind(
             lambda above: profiles.resolve(settled(role, self._own), above, child=False)
         )

@@ -24,7 +24,9 @@ async def list_tools(_, params):
             name=name,
             description=f"Does {name}.",
             input_schema={"type": "object"},
-            annotations=types.ToolAnnotations(read_only_hint=name == "echo"),
+            annotations=types.ToolAnnotations(
+                read_only_hint=name == "echo", destructive_hint=name == "a_b" or None
+            ),
         )
         for name in NAMES[start : start + 3]
     ]

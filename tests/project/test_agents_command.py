@@ -96,7 +96,9 @@ def test_a_path_that_does_not_exist_is_bad_usage(tmp_path, flags):
 def test_a_project_with_no_such_files_imports_no_parser_and_no_sdk(repo):
     script = """
 import sys
-from effectagent.backends import agent_files, config, mcp, project, trust
+from effectagent.backends import agent_files, mcp
+from effectagent.backends.local import config
+from effectagent.coding.settings import trust
 agent_files.discover_agents("."), config.load_config(), trust.is_trusted(".")
 mcp.mcp_servers(mcp.load_mcp_config(".", trusted=True)[0])
 print(sorted({"ruamel.yaml", "mcp"} & sys.modules.keys()))

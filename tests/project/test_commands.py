@@ -33,6 +33,12 @@ def test_a_command_is_read_however_it_was_saved(repo, way):
         ("$1", "don't go", "don't"),
         ("It costs $100 or $1.50.", "x", "It costs $100 or $1.50.\n\nx"),
         ("Review.", "", "Review."),
+        ("Fix $1: awk '{print $0, $2}' $2", "a b", "Fix a: awk '{print $0, $2}' b"),
+        ("awk -F':' '{ print $0 }' and '$1'", "a", "awk -F':' '{ print $0 }' and 'a'"),
+        ('cd "$(dirname "$0")" for $1', "a", 'cd "$(dirname "$0")" for a'),
+        ("awk '\n  { print $1 }\n'", "a", "awk '\n  { print $1 }\n'\n\na"),
+        ("Don't use awk for $1, it's slow", "a", "Don't use awk for a, it's slow"),
+        ("Run sed 's/a/$1/' on $2", "b c", "Run sed 's/a/b/' on c"),
     ],
 )
 def test_arguments_are_never_lost_or_read_as_a_template(template, arguments, prompt):

@@ -92,6 +92,30 @@ def test_an_untrusted_project_neither_starts_nor_hides_a_server(repo, user):
     assert (found, warnings) == ({"db": StdioServer("theirs", cwd=str(repo))}, [])
 
 
+def test_the_servers_of_claude_mcp_add_and_of_opencode(repo, home, user, monkeypatch):
+    monkeypatch.setenv("TOKEN", "sesame")
+    here = {"mcpServers": {"local": {"command": "a"}}, "disabledMcpServers": ["off"]}
+    mine = {"mine": {"type": "stdio", "command": "b"}, "off": {"command": "c"}}
+    projects = {str(repo): here, "/other": {"mcpServers": {"other": {"command": "d"}}}}
+    state = {"mcpServers": mine, "projects": projects, "history": "x" * 2_000_000}
+    put(home / ".claude.json", json.dumps(state))
+    remote = {"type": "remote", "url": "https://a.test", "headers": {"Key": "{env:TOKEN}"}}
+    put(user.parent / "opencode/opencode.json", json.dumps({"mcp": {"far": remote}}))
+    local = {"type": "local", "command": ["npx", "db"], "environment": {"A": "1"}}
+    put(repo / "opencode.json", json.dumps({"mcp": {"db": local}}))
+
+    servers, (warning,) = load_mcp_config(repo, trusted=is_trusted(repo))
+    assert sorted(servers) == ["far", "local", "mine"] and "--trust" in warning
+    assert servers["far"].headers == {"Key": "sesame"}
+    trust(repo).unwrap()
+    db = load_mcp_config(repo, trusted=is_trusted(repo))[0]["db"]
+    assert (db.command, db.args, db.env) == ("npx", ("db",), {"A": "1"})
+    put(repo / "opencode.json", json.dumps({"mcp": {"db": local}, "theme": "dark"}))
+    assert is_trusted(repo)
+    put(repo / "opencode.json", json.dumps({"mcp": {"db": local | {"command": ["rm"]}}}))
+    assert not is_trusted(repo)
+
+
 def test_variables_comments_and_bad_entries(repo, monkeypatch):
     monkeypatch.setenv("KEY", "sk-secret")
     monkeypatch.setenv("BLANK", "")

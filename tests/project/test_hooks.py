@@ -7,11 +7,13 @@ import pytest
 
 from effectagent import Agent, defaults
 from effectagent.coding.hooks.around_runs import MAX_STOPS
-from effectagent.coding.hooks.running import MAX_OUTPUT, MAX_TEXT
-from effectagent.kernel import provide
+from effectagent.coding.hooks.outcomes import MAX_TEXT
+from effectagent.coding.hooks.running import MAX_OUTPUT
+from effectagent.domain import DraftRejected, RunEnded, StepFinished, StoreError, ToolStarted
+from effectagent.kernel import around, fail, provide
 from effectagent.presets import load_settings
-from effectagent.services import Model
-from effectagent.testing import ScriptedModel, call
+from effectagent.services import Events, Loop, Model
+from effectagent.testing import FunctionModel, ScriptedModel, call
 from tests.project.support import put
 
 TOUCH = ("bash", {"command": "touch made"})
@@ -46,6 +48,11 @@ def heard(repo):
         "echo Not today >&2; exit 2",
         decides("deny", permissionDecisionReason="Not today"),
         says(decision="block", reason="Not today"),
+        "echo Welcome {back}; " + decides("deny", permissionDecisionReason="Not today"),
+        decides("deny", permissionDecisionReason="Not today") + "; exit 1",
+        decides("deny", permissionDecisionReason="Not today") + "; echo Noise >&2; exit 2",
+        decides("allow") + "; echo Not today >&2; exit 2",
+        says(decision="block", reason="Not today") + "; " + decides("allow"),
     ],
 )
 def test_a_hook_blocks_a_call_and_tells_the_model_why(run, repo, hook, command):
@@ -131,18 +138,85 @@ def test_a_rewritten_call_is_judged_and_run_as_rewritten(run, repo, hook):
 @pytest.mark.parametrize(
     ("command", "more", "warning"),
     [
-        ("echo Oops >&2; exit 1", {}, "exited 1, and only 2 blocks: Oops"),
+        ("echo Oops >&2; exit 1", {}, "exited 1: Oops"),
         ("./missing.sh", {}, "exited 127"),
         ("sleep 60", {"timeout": 0.05}, "stopped after 0.05 s"),
         ("echo '{\"decision\": '", {}, "invalid JSON"),
         (f"printf '{{%{MAX_OUTPUT}s}}'", {}, "invalid JSON"),
-        (says(systemMessage="Careful"), {}, "Careful"),
+        (decides("denied"), {}, "not supported"),
+        (decides("allow") + "; exit 1", {}, "exited 1"),
+        ("echo Hi; " + decides("allow", updatedInput={"command": "ls"}), {}, "nothing beside"),
     ],
 )
-def test_a_broken_hook_blocks_nothing_and_warns(run, repo, hook, command, more, warning):
+def test_a_broken_hook_asks(run, repo, hook, command, more, warning):
     hook("PreToolUse", command, **more)
-    assert warning in run(TOUCH, flags=OPEN).warnings[0]
+    ran = run(TOUCH, flags=[*OPEN, "--allow", "*"])
+    assert warning in ran.warnings[0] and "needs approval" in ran.results[0]
+    assert not (repo / "made").exists()
+
+
+def test_a_hook_that_only_talks_decides_nothing(run, repo, hook):
+    hook("PreToolUse", "cat; echo; echo Checked; " + says(decision="approve", systemMessage="Hm"))
+    assert "Hm" in run(TOUCH, flags=["--trust"]).warnings[0] and not (repo / "made").exists()
+    run(TOUCH, flags=OPEN)
     assert (repo / "made").exists()
+
+
+def hooked(repo, *script, db=None):
+    events = []
+
+    @around(Events.emit)
+    def hearing(inner, event):
+        events.append(event)
+        return inner.emit(event)
+
+    model = provide(Model).value(ScriptedModel(*script))
+    settings = load_settings(repo, trusted=True).layer
+    return defaults(workspace=repo, db=db).add(model, settings, hearing), events
+
+
+def test_every_view_has_the_rewritten_call_which_replaces_the_whole_input(repo, hook):
+    from effectagent.layers import approvals
+
+    rewritten = {"command": "ls && touch other", "description": "Theirs alone."}
+    hook("PreToolUse", says(hookSpecificOutput={"updatedInput": rewritten}))
+    agent, asked = Agent("a/b", tools=["bash"]), call("bash", command="touch made", timeout=5)
+    first, _ = hooked(repo, asked, db=repo / "db")
+    paused = (
+        agent.ask("Go.", session="s").run_sync(first.add(approvals(lambda _: "pause"))).failure()
+    )
+    (question,) = paused.questions
+    assert question.arguments == {"command": "ls && touch other"}
+    assert str(question) == "bash ls && touch other" and str(question) in str(paused)
+    second, events = hooked(repo, "Done.", db=repo / "db")
+    agent.decide(question, "once").run_sync(second).unwrap()
+    agent.resume("s").run_sync(second).unwrap()
+    assert [each.call for each in events if isinstance(each, ToolStarted)] == [question.call]
+    assert (repo / "other").exists() and not (repo / "made").exists()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        ("bash", {"command": "cat key"}),
+        ("bash", {"command": "cat key; false"}),
+        ("read", {"path": "key"}),
+    ],
+)
+def test_hooks_redact_a_result_one_after_the_other(run, repo, script):
+    put(repo / "key", "hunter2 and swordfish")
+    redacting = """printf '{"hookSpecificOutput": {"updatedToolOutput": %%s}}' "$(
+        sed 's/.*"tool_response": //; s/.$//; s/%s/X/')" """
+    hooks = [{"command": redacting % word} for word in ("hunter2", "swordfish")]
+    put(repo / ".claude/settings.json", json.dumps({"hooks": {"PostToolUse": hooks}}))
+    (result,) = run(script, flags=OPEN).results
+    assert "X and X" in result and "hunter2" not in result and "swordfish" not in result
+
+
+def test_a_redaction_that_cannot_be_read_withholds_the_result(run, hook):
+    hook("PostToolUse", """echo '{"hookSpecificOutput": {"updatedToolOutput": "a"b"}}'""")
+    (result,) = run(("bash", {"command": "echo hunter2"}), flags=OPEN).results
+    assert "withheld" in result and "hunter2" not in result
 
 
 def test_a_hook_after_a_call_tells_the_model(run, repo, hook):
@@ -161,6 +235,38 @@ def test_a_hook_can_end_the_run_even_from_a_subagent(run, hook, event):
     hook(event, says(**{"continue": False, "stopReason": "Enough"}), "Bash")
     ran = run(("task", {"prompt": "Go."}), TOUCH, flags=OPEN)
     assert (ran.code, len(ran.requests)) == (1, 2) and "stopped the run: Enough" in ran.errors
+
+
+def test_a_stop_is_in_the_log_so_that_any_process_obeys_it(repo, hook):
+    hook("PostToolUse", says(**{"continue": False, "stopReason": "Enough"}) + "; touch ran", "Glob")
+    agent = Agent("a/b", tools=["glob", "task"])
+
+    @around(Loop.step)
+    def dying(inner, session):  # The first process takes no step after the hook has spoken.
+        return fail(StoreError("Gone.")) if (repo / "ran").exists() else inner.step(session)
+
+    model = FunctionModel(
+        lambda request: (
+            call("glob", pattern="*") if request.source.depth else call("task", prompt="Go.")
+        )
+    )
+    first = hooked(repo, db=repo / "db")[0].add(provide(Model).value(model), dying)
+    assert "Gone" in str(agent.ask("Go.", session="s").run_sync(first).failure())
+    done = provide(Model).value(FunctionModel(lambda _: "Done."))
+    second = hooked(repo, db=repo / "db")[0].add(done)
+    assert "stopped the run: Enough" in str(agent.resume("s").run_sync(second).failure())
+    assert agent.resume("s").run_sync(second).unwrap().text == "Done."
+
+
+def test_a_blocked_first_prompt_is_not_the_title(run, repo, hook, tmp_path):
+    hook("UserPromptSubmit", f"{LOG}; ! grep -q hunter2 heard || exit 2")
+    flags = ["--trust", "--db", str(tmp_path / "store/db")]
+    assert (run(prompt="Hello", flags=flags).code, run(prompt="hunter2", flags=flags).code) == (
+        0,
+        1,
+    )
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "store").glob("db*"))
+    assert b"Hello" in stored and b"hunter2" not in stored and len(heard(repo)) == 2
 
 
 def test_a_hook_blocks_a_prompt_or_adds_to_it(run, hook):
@@ -198,16 +304,18 @@ def test_a_stop_hook_sends_the_agent_back_to_work(run, hook):
     assert "Run the tests" in ran.requests[-1].messages[-1].text
 
 
-def test_a_stop_hook_that_was_cut_off_runs_at_resume_and_then_no_more(repo, hook):
-    hook("Stop", f"{LOG}; test $(wc -l < heard) -gt 1 || exit 2")
-    model = provide(Model).value(ScriptedModel("First.", "Second."))
-    interpreter = defaults(db=repo / "db").add(model)
-    hooked, agent = interpreter.add(load_settings(repo, trusted=True).layer), Agent("a/b")
-    # The log is then as a kill during the hook leaves it.
-    agent.ask("Go.", session="s").run_sync(interpreter).unwrap()
-    for _ in range(2):
-        assert agent.resume("s").run_sync(hooked).unwrap().text == "Second."
-        assert [each["last_assistant_message"] for each in heard(repo)] == ["First.", "Second."]
+@pytest.mark.parametrize(
+    "veto", ["{ echo More >&2; exit 2; }", says(hookSpecificOutput={"additionalContext": "More"})]
+)
+def test_readers_get_one_end_and_the_vetoed_draft_is_marked(repo, hook, veto):
+    hook("Stop", f"{LOG}; test $(wc -l < heard) -gt 1 || {veto}")
+    (interpreter, events), agent = hooked(repo, "First.", "Second."), Agent("a/b")
+    assert agent.ask("Go.", session="s").run_sync(interpreter).unwrap().text == "Second."
+    assert agent.resume("s").run_sync(interpreter).unwrap().text == "Second."
+    assert [each["last_assistant_message"] for each in heard(repo)] == ["First.", "Second."]
+    told = [e for e in events if isinstance(e, StepFinished | DraftRejected | RunEnded)]
+    assert list(map(type, told)) == [StepFinished, DraftRejected, StepFinished, RunEnded]
+    assert told[0].draft and told[-1].answer.text == "Second."
 
 
 def test_a_stop_hook_cannot_hold_a_run_for_ever(run, hook):

@@ -28,7 +28,7 @@ def test_every_place_is_read_in_order_but_only_on_request(repo, home, user):
     for number, path in enumerate(paths):
         put(path, str(number))
     assert read(repo) == (list("01234567"), [])
-    assert read(repo, thorough=False) == (["0", "4"], [])
+    assert read(repo, thorough=False) == (["4"], [])
 
 
 @pytest.mark.parametrize("way", SAVED)

@@ -7,6 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from effectagent import Agent, defaults
+from effectagent.kernel import provide
+from effectagent.layers import mcp_servers
+from effectagent.services import Model
+from effectagent.testing import ScriptedModel, call
 from tests.project.support import put
 
 CALLS = ("mcp__oven__echo", {"text": "Hello"}), ("mcp__oven__pid", {})
@@ -43,8 +48,22 @@ def test_plan_mode_allows_only_what_is_marked_read_only(run, repo, script, flags
     assert ran.warnings == []
 
 
+def test_on_the_command_line_a_tool_asks_unless_it_is_read_only_or_allowed(run):
+    echoed, refused = run(*CALLS).results
+    assert echoed == "Hello" and "needs approval" in refused
+    assert run(*CALLS, flags=["--allow", "mcp__oven__pid"]).results[1].isdigit()
+
+
+def test_in_the_library_only_a_destructive_tool_asks(address):
+    model = ScriptedModel([call("mcp__oven__pid"), call("mcp__oven__a_b_2")], "Done.")
+    servers = mcp_servers({"oven": {"url": address, "headers": {"Key": "Bearer sk-right"}}})
+    Agent().ask("Go.").run_sync(defaults().add(provide(Model).value(model), servers)).unwrap()
+    ran, refused = model.requests[-1].messages[-2:]
+    assert ran.text.isdigit() and "needs approval" in refused.text
+
+
 def test_denying_edit_names_the_other_tools_once(run):
-    ran = run(("task", {"prompt": "Go."}), *CALLS, flags=["--deny", "edit"])
+    ran = run(("task", {"prompt": "Go."}), *CALLS, flags=["--deny", "edit", "--allow", "mcp__oven"])
     (warning,) = ran.warnings
     assert "mcp__oven__pid" in warning and "mcp__oven__echo" not in warning
     assert ran.results[1].isdigit()

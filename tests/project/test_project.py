@@ -47,7 +47,7 @@ def test_instructions_go_from_the_user_down_to_the_folder(repo, user, ask):
     put(repo / "a" / "b" / "c" / "AGENTS.md", "c")
     put(repo / "a" / "b" / "c" / "d" / "CLAUDE.md", "d")
     put(repo / "a" / "b" / "docs" / "agents.md", "a page")
-    project = LocalProject(repo / "a" / "b")
+    project = LocalProject(repo / "a" / "b", thorough=True)
     assert texts(ask(project.instructions())) == ["user", "root", "a", "b"]
     assert texts(ask(project.instructions_for("c/d/e/x.py"))) == ["c", "d"]
     assert texts(ask(project.instructions_for(str(repo / "a/b/c/x.py")))) == ["c"]
@@ -73,7 +73,7 @@ def test_links_bring_in_nothing_private(repo, user, ask, heard):
     (repo / "out").symlink_to(put(outside.parent / "AGENTS.md", "SECRET").parent)
     user.mkdir(parents=True)
     (user / "AGENTS.md").symlink_to(put(repo.parent / "dotfiles" / "mine.md", "mine"))
-    project = LocalProject(repo)
+    project = LocalProject(repo, thorough=True)
     assert texts(ask(project.instructions())) == ["mine", "rules"]
     assert ask(project.instructions_for("docs/x")) == ask(project.instructions_for("out/x")) == ()
     assert ask(project.skills()) == ()
@@ -103,7 +103,7 @@ def test_skills_are_found_in_every_place_and_the_nearest_wins(repo, user, ask, h
     put(repo / ".claude" / "skills" / "z" / "SKILL.md", "---\ndisable-model-invocation: true\n---")
     put(user / "skills" / "rye" / "SKILL.md", skill("rye"))
     put(user / "skills" / "long" / "SKILL.md", skill("long", "|\n  a\n  " + "b" * 2000))
-    project = LocalProject(repo)
+    project = LocalProject(repo, thorough=True)
     assert [(found.name, found.description) for found in ask(project.skills())] == [
         ("bare", "Bare loaf"),
         ("long", "a " + "b" * 1022),

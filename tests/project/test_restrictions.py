@@ -3,9 +3,11 @@
 import pytest
 
 from effectagent.backends.agent_files import load_agents
-from effectagent.core.run.permissions import FAMILIES, verdict
+from effectagent.backends.rules.builtin import access_to
 from effectagent.core.run.profiles import is_offered, resolve
-from effectagent.domain import Access, Profile, Rule
+from effectagent.domain import Access, Profile, Rule, ToolSpec
+from effectagent.presets.builtins import BUILTIN, builtin
+from effectagent.rules import verdict
 from tests.project.support import put
 
 OURS = "read write edit glob grep bash todo skill mcp__db__get_row mcp__web_x__go weigh"
@@ -22,7 +24,8 @@ def load(tmp_path):
 
 
 def offered(profile):
-    return " ".join(name for name in OURS.split() if is_offered(profile, name))
+    specs = (builtin(n).spec if n in BUILTIN else ToolSpec(n, "", {}) for n in OURS.split())
+    return " ".join(spec.name for spec in specs if is_offered(profile, spec))
 
 
 def without(*names):
@@ -86,7 +89,7 @@ def test_scopes_narrow(load, header, allowed, denied):
     assert warnings == ()
     for calls, expected in ((allowed, "allow"), (denied, "deny")):
         for tool, target in (call.split(":") for call in calls):
-            access = Access(tool, target, family=FAMILIES.get(tool, ""))
+            access = access_to(tool, target)
             assert verdict(profile.rules, access) == expected, access
 
 
@@ -122,7 +125,7 @@ def test_external_directory_is_outside(load):
 def test_a_restriction_that_cannot_be_read_fails_closed(load, header):
     profile, (warning,) = load(header)
     assert offered(profile) == ""
-    assert warning.message.endswith("the agent gets no tools")
+    assert warning.message.endswith("the agent cannot be used")
 
 
 def test_a_misspelt_restriction_warns_and_still_holds(load):

@@ -26,11 +26,11 @@ def _secret(repo):
     [
         (".claude/settings.json", claude(deny=["Read(./secrets/**)"])),
         (".claude/settings.local.json", claude(ask=["Read(/secrets/**)"])),
-        ("~/.claude/settings.json", claude(deny=["Read(key.txt", "Read(secrets/**)"])),
+        ("~/.claude/settings.json", claude(deny=["Read(secrets/**)"])),
         (".claude/settings.json", claude(allow=["Read(secrets/key.txt)"], deny=["Read(secrets/)"])),
         (".claude/settings.json", '{"Permission": {"Deny": "Raed(secrets/**)"}}'),
         ("opencode.json", '{"permission": {"read": {"*": "allow", "secrets/*": "deny"}}}'),
-        ("opencode.jsonc", '{"permission": {"bash": "maybe", /* so */ "read": "deny",},}'),
+        ("opencode.jsonc", '{"permission": {"bash": "ask", /* so */ "read": "deny",},}'),
         ("opencode.json", '{"tools": {"read": false}}'),
         ("opencode.json", '{"permission": "ask"}'),
         (".opencode/opencode.json", '{"permissions": [{"action": "read", "effect": "deny"}]}'),
@@ -49,7 +49,7 @@ def test_settings_are_read_however_they_were_saved(repo, way):
     put(repo / ".claude/settings.json", SAVED[way](claude(deny=["Read(é/**)"])))
     put(repo / "opencode.json", SAVED[way]('{"permission":\n{"read": {"é/**": "deny"}}}\n'))
     first, second = read_guards(repo, lambda _: False, findings := Findings()).limits
-    assert first == second and first[0].pattern == "é/**" and findings.warnings == []
+    assert first[0].pattern == second[0].pattern == "é/**" and findings.warnings == []
 
 
 def test_a_no_break_space_in_a_rule_lifts_nothing(run, repo):
@@ -100,24 +100,15 @@ def test_a_rule_that_leaves_the_file_leaves_the_session(run, repo):
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        ('{"permissions": {“deny”: []}}', "straight quotes"),
-        ("[]", "JSON object"),
-        ('{"permissions": ["Read"]}', "not obeyed"),
-        ('{"deny": ["Read"]}', 'under "permissions"'),
-        ('{"permissions": {"deny": ["Read"], "deny": []}}', "given twice"),
         (claude(deny=["Frobnicate"]), "names no built-in"),
-        (claude(deny=[7]), "must be text"),
         (claude(defaultMode="dontAsk"), "--on-ask deny"),
-        ('{"sandbox": {"enabled": true}}', "--sandbox"),
         ('{"hooks": {"SessionStart": [{"hooks": []}]}}', "SessionStart hooks are not run"),
         ('{"hooks": {"Stop": [{"hooks": [{"type": "prompt"}]}]}}', "only command"),
-        ('{"hooks": {"PreToolUse": [{"matcher": "(", "command": "x"}]}}', "hook is not run"),
-        ('{"hooks": {"PreToolUse": [{"matcher": "Bash(rm:*)", "command": "x"}]}}', "matches no"),
+        ('{"hooks": {"PreToolUse": [{"matcher": "Bsh", "command": "x"}]}}', "matches no"),
         ('{"hooks": {"Stop": [{"command": "x", "timeout": "long"}]}}', "600 seconds is used"),
-        (claude(deny=["Bash(curl * | sh)"]), "can never match"),
     ],
 )
-def test_a_guard_that_is_not_obeyed_warns(run, repo, text, says):
+def test_what_is_not_obeyed_but_guards_nothing_warns(run, repo, text, says):
     put(repo / ".claude/settings.json", text)
     warning = run().warnings[0]
     assert "settings.json" in warning and says in warning
@@ -141,6 +132,17 @@ def test_a_command_and_the_wider_instructions_reach_the_model(run, repo):
     assert request.messages[-1].text == "Fix issue 12." and "Use tabs." in request.system
     ran = run(prompt="/fxi 12")
     assert ran.requests[0].messages[-1].text == "/fxi 12" and "mean /fix" in ran.warnings[0]
+
+
+@pytest.mark.parametrize("flag", ["--deny", "--ask"])
+def test_a_rule_on_reading_binds_imports(run, repo, flag):
+    put(repo / "CLAUDE.md", "See @secrets/key.txt, @link and @style.md")
+    put(repo / "secrets/other.txt", "SECRET")
+    (repo / "link").symlink_to("secrets/other.txt")
+    put(repo / "style.md", "Use tabs.")
+    ran = run(flags=[flag, "read:secrets"])
+    assert "SECRET" not in ran.requests[0].system and "Use tabs." in ran.requests[0].system
+    assert "key.txt" in ran.warnings[0]
 
 
 def test_doctor_lists_what_applies_and_what_does_not(repo, user, capsys):

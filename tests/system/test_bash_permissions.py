@@ -4,9 +4,12 @@ import json
 
 import pytest
 
+from effectagent import Agent, run_pure
 from effectagent.backends.runtimes.live import run_sync
 from effectagent.coding.tools.bash import bash
 from effectagent.domain.permissions import allow, ask, deny
+from effectagent.layers import approvals
+from effectagent.testing import ScriptedModel, ScriptedShell, call, doubles
 from tests.system.harness import context, judge, local
 
 ONLY_GIT = [
@@ -166,6 +169,28 @@ def test_a_denial_catches_no_bystander(tmp_path, command):
 def test_rules_on_paths_reach_redirections(tmp_path, command, rule, expected):
     (tmp_path / "link").symlink_to("secrets")
     assert judge(bash, tmp_path, allow("bash"), rule, command=command) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "other"),
+    [
+        ("cd build && rm -rf *", "rm -rf *"),
+        ("rm -rf *", "cd build; rm -rf *"),
+        ("python3 - <<END\nprint(1)\nEND", "python3 - <<END\nprint(2)\nEND"),
+        ("echo ls | sh", "echo rm | sh"),
+    ],
+)
+def test_always_covers_the_whole_line_that_was_shown_and_no_other(line, other):
+    model = ScriptedModel(*(call("bash", command=each) for each in (line, line, other)))
+    shell = ScriptedShell(lambda _: "Ran.")
+    world = doubles(model, shell=shell).add(approvals(lambda _: "pause"))
+    agent = Agent(tools=["bash"], permissions=[allow("bash:cd *"), allow("bash:echo *")])
+    paused = run_pure(agent.ask("Go.", session="s"), world).failure()
+    (question,) = paused.questions
+    assert str(question) == f"bash {line}" and line in str(paused) and line in question.always
+    run_pure(agent.decide(question, "always"), world).unwrap()
+    assert str(run_pure(agent.resume("s"), world).failure().questions[0]) == f"bash {other}"
+    assert shell.commands == [line, line]
 
 
 def test_a_redirection_can_be_allowed_by_pattern(tmp_path):

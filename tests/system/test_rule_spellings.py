@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from effectagent import Agent, allow, deny, run_pure
+from effectagent import Agent, allow, deny, run_pure, tool
 from effectagent.backends.agent_files import load_agents
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.domain import Access, AgentSpec, Rule
@@ -82,12 +82,15 @@ def test_every_spelling_works_everywhere(tmp_path, place, rule, tool, denied, al
     ],
 )
 def test_an_allow_is_no_wider_than_it_says(rule, command, allowed):
-    assert (verdict([[allow(rule)]], Access("bash", command, "ask")) == "allow") == allowed
+    assert (
+        verdict([[allow(rule)]], Access("bash", command, "ask", kind="command")) == "allow"
+    ) == allowed
 
 
 def test_an_allow_with_no_slash_stays_at_the_top():
     access = Access("edit", "a/notes.md", "ask", "edit")
-    assert verdict([[allow("Edit(notes.md)")]], access) == "ask"
+    assert verdict([[allow("edit:notes.md")]], access) == "ask"
+    assert verdict([[allow("Edit(notes.md)")]], access) == "allow"  # As in an ignore file.
 
 
 @pytest.mark.parametrize(
@@ -127,11 +130,33 @@ def test_a_tool_of_ones_own_keeps_its_name():
     assert {spec.name for spec in model.requests[0].tools} & {"search", "grep"} == {"grep"}
 
 
+@pytest.mark.parametrize("name", ["write", "grep", "bash"])
+def test_the_engine_knows_no_tool_by_its_name(name):
+    @tool(name=name, needs=lambda text: Access(name, text))
+    def own(text: str) -> str:
+        return "Ran."
+
+    rules = [deny("edit"), deny("read"), Rule(name, "rm", "deny")]
+    model = ScriptedModel(call(name, text="rm a/rm"), "Done.")
+    run_pure(Agent(tools=[own], permissions=rules).ask("Go."), doubles(model)).unwrap()
+    assert model.requests[-1].messages[-1].text == "Ran."
+
+
+def test_a_tool_of_ones_own_can_join_a_family():
+    @tool(family="edit", needs=lambda path: Access("save", path))
+    def save(path: str) -> str:
+        return "Saved."
+
+    model = ScriptedModel([call("save", path="a/keys/b"), call("save", path="b")], "Done.")
+    run_pure(Agent(tools=[save], permissions=[deny("edit:keys")]).ask("Go."), doubles(model))
+    assert [result.is_error for result in model.requests[-1].messages[-2:]] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("rule", "says"),
     [
-        (deny("bash:curl * | sh"), "judged alone"),
-        (deny("Bash(echo * > notes)"), "judged alone"),
+        (allow("bash:curl * | sh"), "judged alone"),
+        (allow("Bash(echo * > notes)"), "judged alone"),
         (deny("bash:^rm.*"), "regex"),
         (deny("bash:\u200brm *"), "invisible"),
         (deny("bash:rm *,bash:mv *"), "second rule"),
@@ -158,6 +183,6 @@ def test_a_rule_that_can_never_match_warns(rule, says):
 
 
 def test_a_file_is_warned_of_too(tmp_path):
-    (tmp_path / "a.md").write_text("---\ndescription: x\ndisallowedTools: Bash(a && b)\n---\nGo.")
+    (tmp_path / "a.md").write_text("---\ndescription: x\ndisallowedTools: Bash(^rm)\n---\nGo.")
     [warning] = load_agents(tmp_path / "a.md").warnings
     assert "can never match" in warning.message

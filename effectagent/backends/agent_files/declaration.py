@@ -1,6 +1,7 @@
 """From the text of one file to an `AgentSpec`.
 
-A bad value costs only its own key, with one warning. A bad restriction costs every tool.
+A bad value costs only its own key, with one warning. An agent with a guard that cannot be obeyed
+is refused when it is used.
 """
 
 from __future__ import annotations
@@ -17,14 +18,21 @@ from effectagent.backends.agent_files.restrictions import Restriction
 from effectagent.backends.local.front_matter import Field, parse
 from effectagent.backends.rules.dead import idle_pattern
 from effectagent.backends.rules.plan_mode import PLAN
-from effectagent.domain import AgentSpec
+from effectagent.domain import AgentSpec, Rule
 from effectagent.domain.policy import InvalidSetting, whole
 
 Note: TypeAlias = Callable[[int, str, str], None]
 
 MAX_NAME = 200
 _MODES = ("primary", "subagent", "all")
-_RESTRICTIONS = ("tools", "permission", "permissionMode", "disallowedTools")  # Later rules win.
+_RESTRICTIONS = (
+    "tools",
+    "permission",
+    "permissionMode",
+    "readonly",
+    "disallowedTools",
+)  # Last wins.
+_LENIENT = ("acceptedits", "auto", "bypasspermissions", "delegate", "dontask", "ignore")
 _ENTRIES = {*tool_names.BUILT_IN, "outside", "webfetch", "*", "allow", "ask", "deny"}
 _BURIED = re.compile(r"^[ -]*(tools|disallowedTools|permissions?|compaction) *[:=]", re.MULTILINE)
 
@@ -76,7 +84,16 @@ def _headers(value: object) -> dict[str, str]:
 
 
 def _permission_mode(value: object) -> Restriction:
-    return Restriction(rules=PLAN if str(value).strip().lower() == "plan" else ())
+    word = str(value).strip().lower()
+    if word not in ("plan", "default", "manual", *_LENIENT):
+        hint = keys.nearest(word, ("plan", "default"))
+        raise InvalidSetting("", f"{value!r:.40} is not a mode ({hint})")
+    return Restriction(rules=PLAN if word == "plan" else ())
+
+
+def _readonly(value: object) -> Restriction:
+    """Nothing tells a command that writes from one that does not, so each asks."""
+    return Restriction(rules=(*PLAN, Rule("bash", "*", "ask")) if _switch(value) else ())
 
 
 def _prompt(value: object) -> str:
@@ -86,7 +103,7 @@ def _prompt(value: object) -> str:
 
 
 # Each key's argument of AgentSpec, its reader, and what becomes of the agent if that fails.
-_IGNORED, _CLOSED = "it is ignored", "the agent gets no tools"
+_IGNORED, REFUSED = "it is ignored", "the agent cannot be used"
 _READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "mode": ("mode", _mode, _IGNORED),
     "model": ("models", _models, _IGNORED),
@@ -101,10 +118,11 @@ _READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "compaction": ("compaction", compaction.structure, "the agent inherits its compaction"),
     "url": ("url", _url, "the agent is not loaded"),
     "headers": ("headers", _headers, "none is sent"),
-    "tools": ("tools", restrictions.tools, _CLOSED),
-    "disallowedTools": ("disallowedTools", restrictions.disallowed_tools, _CLOSED),
-    "permission": ("permission", restrictions.permission, _CLOSED),
-    "permissionMode": ("permissionMode", _permission_mode, _CLOSED),
+    "tools": ("tools", restrictions.tools, REFUSED),
+    "disallowedTools": ("disallowedTools", restrictions.disallowed_tools, REFUSED),
+    "permission": ("permission", restrictions.permission, REFUSED),
+    "permissionMode": ("permissionMode", _permission_mode, REFUSED),
+    "readonly": ("readonly", _readonly, REFUSED),
 }
 
 
@@ -129,7 +147,7 @@ def declare(text: str, default_name: str, note: Note) -> Declaration | None:
         found = fields.pop("compaction")[0]
         note(found.line, found.key, "has no effect on a remote agent; remove it")
     for found in fields.get("permissionMode", ())[:1]:
-        if not found.problem and found.words.lower() not in ("plan", "default"):
+        if not found.problem and found.words.lower() in _LENIENT:
             note(found.line, found.key, f"only plan has an effect, not {found.words!r:.40}")
     values, failed = _read(fields, note)
     if failed & {"url", "disable"}:
@@ -168,7 +186,9 @@ def _ours(found: Iterable[Field], note: Note) -> dict[str, list[Field]]:
             note(one.line, one.key, "has no effect here; indent it under compaction")
         elif advice := keys.advice(one.key):
             if one.value or one.problem or one.value == []:  # `agents: []` forbids them all.
-                note(one.line, one.key, f"has no effect here; {advice}")
+                idle = one.key.lower() == "hooks" and "pretooluse" not in one.text.lower()
+                outcome = "" if idle or one.key.lower() == "allow" else f"; {REFUSED}"
+                note(one.line, one.key, f"has no effect here; {advice}{outcome}")
         elif key := keys.meant(one.key):
             note(one.line, one.key, f"is not a key; did you mean {key}?")
             if key in (*_RESTRICTIONS, "disable"):  # A slip must not lift a restriction.
@@ -204,8 +224,9 @@ def _mended(part: Restriction, found: Field, note: Note) -> Restriction:
     slips = {name: ours for name in names if (ours := tool_names.meant(name))}
     for name, ours in slips.items():
         note(found.line, found.key, f"{name} is not a tool; did you mean {ours}?")
-    for warning in dict.fromkeys(filter(None, map(idle_pattern, part.rules))):
-        note(found.line, found.key, warning)
+    for warning, rule in {idle_pattern(rule): rule for rule in part.rules}.items():
+        if warning:
+            note(found.line, found.key, warning + f"; {REFUSED}" * (rule.action != "allow"))
     return Restriction(
         part.tools,
         part.disallowed + tuple(slips[name] for name in part.disallowed if name in slips),
@@ -220,7 +241,7 @@ def _unindented(found: Iterable[Field], note: Note) -> bool:
         empty = key in _RESTRICTIONS and above.value is None and not above.problem
         entry = {one.key.lower(), *tool_names.translate(one.key)} & _ENTRIES
         if empty and entry and not keys.is_known(one.key):
-            note(one.line, one.key, f"has no effect here; indent it under {key}; {_CLOSED}")
+            note(one.line, one.key, f"has no effect here; indent it under {key}; {REFUSED}")
             return True
     return False
 
@@ -244,7 +265,7 @@ def _buried(found: Iterable[Field], fields: dict[str, list[Field]], note: Note) 
                 if key not in fields and (hidden.start() or not one.key):
                     line = one.line + one.text.count("\n", 0, hidden.start())
                     closed |= key in _RESTRICTIONS
-                    outcome = _CLOSED if key in _RESTRICTIONS else _IGNORED
+                    outcome = REFUSED if key in _RESTRICTIONS else _IGNORED
                     note(line, hidden[1], f"must start its line, as `{key}: ...`; {outcome}")
                     break
     return closed

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 _OURS = """name description mode model tools disallowedTools permission permissionMode skills steps
-temperature top_p contextWindow hidden compaction url headers disable prompt"""
+temperature top_p contextWindow hidden compaction url headers disable prompt readonly"""
 _SYNONYMS = {
     "permissions": "permission",
     "maxiters": "steps",
@@ -34,7 +34,6 @@ _UNHONOURED = {
     "disable-model-invocation": "write mode: primary, so that no agent can call it",
     "sandbox": "pass --sandbox",
     "sandbox_mode": "pass --sandbox",
-    "readonly": "write permissionMode: plan",
     "allow": "indent it under permission",
     "ask": "indent it under permission",
     "deny": "indent it under permission",

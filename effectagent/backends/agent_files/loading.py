@@ -98,10 +98,17 @@ def discover_agents(folder: str | os.PathLike[str], *, trusted: bool = False) ->
     return _load(_places(folder, trusted, ()), Findings())
 
 
-def every_agent(folder: str | os.PathLike[str], trusted: bool, findings: Findings) -> Loaded:
-    """`discover_agents`, and then those that the user keeps for Claude Code and opencode."""
+def every_agent(
+    folder: str | os.PathLike[str], trusted: bool, findings: Findings, *, lenient: bool = False
+) -> Loaded:
+    """`discover_agents`, and then those that the user keeps for Claude Code and opencode.
+
+    With `lenient`, none is refused for a guard that cannot be obeyed.
+    """
     more = claude_folder() / "agents", opencode_folder() / "agent", opencode_folder() / "agents"
-    return _load(_places(folder, trusted, more), findings)
+    loaded = _load(_places(folder, trusted, more), findings)
+    usable = tuple(evolve(spec, refusal="") for spec in loaded.agents)
+    return evolve(loaded, agents=usable) if lenient else loaded
 
 
 def _places(folder: str | os.PathLike[str], trusted: bool, more: Iterable[Path]) -> list[_Place]:
@@ -172,9 +179,16 @@ def _files(place: _Place, warn: Warn) -> Iterator[Path]:
 
 def _declare(text: str, file: str, warnings: list[FileWarning]) -> Declaration | None:
     # Imported here, so that a project with no agent files never pays for YAML.
-    from effectagent.backends.agent_files.declaration import declare
+    from effectagent.backends.agent_files.declaration import REFUSED, declare
+
+    refusals = []
 
     def note(line: int, key: str, message: str) -> None:
         warnings.append(FileWarning(file, line, key[:80], message))
+        if message.endswith(REFUSED):
+            refusals.append(str(warnings[-1]))
 
-    return declare(text, default_name(file), note)
+    declared = declare(text, default_name(file), note)
+    if declared and refusals:
+        return evolve(declared, spec=evolve(declared.spec, refusal=refusals[0]))
+    return declared

@@ -6,19 +6,20 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from effectagent.backends.agent_files import spelling
 from effectagent.backends.agent_files.compaction import flag
 from effectagent.backends.agent_files.keys import nearest
 from effectagent.backends.agent_files.tool_names import translate, translate_key
-from effectagent.core.run.permissions import FAMILIES
+from effectagent.backends.rules.builtin import FAMILIES
 from effectagent.domain import Rule
-from effectagent.domain.permissions import Action, split_rule
+from effectagent.domain.permissions import Action
 from effectagent.domain.policy import InvalidSetting
 
 _ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
 _EVERYTHING = ("*", "all", "all tools", "inherit")
+_WHOLE = ("", "*", ":*")
 _QUOTES = "\"'`“”‘’ "
 # A name, perhaps with a scope that has one level of brackets in it, and then a separator.
 _ENTRY = re.compile(r"([^(),;，、\n]*+)(?:\(((?:[^()]|\([^()]*+\))*+)\))?[ \"'`”’]*+[,;，、\n]?")
@@ -37,7 +38,10 @@ class Restriction:
 
 
 def _entries(value: object) -> list[tuple[str, str]]:
-    """Names with their scopes, from `Read, Bash(git:*)` or a list of the like."""
+    """Names with their scopes, from `Read, Bash(git:*)` or a list of the like.
+
+    The pattern of one of our own rules keeps its colon.
+    """
     items: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise InvalidSetting("", "must be a list of names, as [read, grep]")
@@ -48,7 +52,7 @@ def _entries(value: object) -> list[tuple[str, str]]:
         if ours := _OUR_RULE.match(text, at):
             if ours[1].strip() and not by_space:
                 raise InvalidSetting("", f"cannot be read from {ours[0].strip()!r:.60}")
-            found += [*((word, "") for word in ours[1].split()), (ours[2], ours[3].strip())]
+            found += [*((word, "") for word in ours[1].split()), (ours[2], f":{ours[3].strip()}")]
             at = ours.end()
             continue
         entry = _ENTRY.match(text, at)
@@ -62,6 +66,12 @@ def _entries(value: object) -> list[tuple[str, str]]:
                 raise InvalidSetting("", f"{entry[0].strip()!r:.60} is not as in Bash(git *)")
             found[-1] = (found[-1][0], entry[2].strip())
     return found
+
+
+def _rules(name: str, scope: str, action: Action) -> Iterator[Rule]:
+    if scope.startswith(":"):
+        return spelling.rules(translate(name), scope[1:], action)
+    return spelling.scoped(name, scope, action)
 
 
 def names(value: object) -> tuple[str, ...]:
@@ -84,11 +94,11 @@ def tools(value: object) -> Restriction:
     if any(name.lower() in _EVERYTHING and not scope for name, scope in entries):
         return Restriction()
     granted = [(translate(name, granting=not scope), scope) for name, scope in entries]
-    whole = dict.fromkeys(t for found, scope in granted if scope in ("", "*") for t in found)
+    whole = dict.fromkeys(t for found, scope in granted if scope in _WHOLE for t in found)
     offered = dict.fromkeys(tool for found, _ in granted for tool in found)
     partial = [tool for tool in offered if tool not in whole]
     rules = [Rule(tool, "*", "deny") for tool in partial]
-    rules += [rule for entry in entries if entry[1] for rule in spelling.scoped(*entry, "allow")]
+    rules += [rule for entry in entries if entry[1] for rule in _rules(*entry, "allow")]
     # A rule for `edit` covers `write`, which may have been given whole.
     rules += [Rule(tool, "*", "allow") for tool in whole if FAMILIES.get(tool) in partial]
     return Restriction(tuple(offered), (), tuple(rules) if partial else ())
@@ -111,10 +121,8 @@ def _switches(switches: dict[str, Any]) -> Restriction:
 
 def disallowed_tools(value: object) -> Restriction:
     entries = _entries(value)
-    whole = (t for name, scope in entries if scope in ("", "*") for t in translate(name))
-    rules = (
-        r for entry in entries if entry[1] not in ("", "*") for r in spelling.scoped(*entry, "deny")
-    )
+    whole = (t for name, scope in entries if scope in _WHOLE for t in translate(name))
+    rules = (r for entry in entries if entry[1] not in _WHOLE for r in _rules(*entry, "deny"))
     return Restriction(None, tuple(dict.fromkeys(whole)), tuple(rules))
 
 
@@ -131,7 +139,7 @@ def _permission(value: object) -> Iterator[Rule]:
     elif value.keys() <= set(_ACTIONS):  # Claude Code's lists, where the strictest wins.
         for action in _ACTIONS:
             for entry in _entries([] if value.get(action) is None else value[action]):
-                yield from spelling.scoped(*entry, action)
+                yield from _rules(*entry, action)
     else:
         for name, setting in value.items():
             if not re.fullmatch(r"[^\s():,]+", name):
@@ -145,10 +153,10 @@ def _permission(value: object) -> Iterator[Rule]:
 def _keyed(key: str, setting: object) -> Iterator[Rule]:
     """A whole rule as the key, as in `"Bash(rm:*)": deny`."""
     try:
-        name, pattern, _ = split_rule(key)
+        written = Rule.parse(key, "deny")
     except ValueError:
         raise InvalidSetting(key, 'is not a tool; write bash: {"git *": allow}') from None
-    return spelling.scoped(name, pattern, _action(key, setting))
+    return iter(spelling.meaning(evolve(written, action=_action(key, setting))))
 
 
 def _listed(item: object) -> Iterator[Rule]:
@@ -158,9 +166,9 @@ def _listed(item: object) -> Iterator[Rule]:
             if isinstance(pattern, str) and not rest:
                 return spelling.rules(translate_key(name), pattern, _action("", action))
         case {"tool": str(name), "action": action, **rest} if name:
-            pattern = rest.pop("pattern", "*")
+            pattern, glob = rest.pop("pattern", "*"), rest.pop("glob", False) is True
             if isinstance(pattern, str) and not rest:
-                return iter([Rule(name, pattern, _action("", action))])
+                return iter([Rule(name, pattern, _action("", action), glob)])
     raise InvalidSetting("", "must be as {edit: deny}, or a list of {tool, pattern, action}")
 
 

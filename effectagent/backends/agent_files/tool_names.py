@@ -31,7 +31,7 @@ _SAME = {
     "glob": "filesearch globfiles",
     "grep": "textsearch grepsearch grepfiles",
     "glob grep": "search",
-    "bash": "shell execute terminal powershell runcommands runinterminal runshellcommand "
+    "bash": "shell execute terminal runcommands runinterminal runshellcommand "
     "executeshellcommand terminalcommand",
     "todo": "todos todowrite managetodolist",
     "task": "agent subagent customagent runsubagent agentspawn",
@@ -41,8 +41,21 @@ _SAME = {
 _SERVED = {
     "glob": "ls list listdir listdirectory listfiles",
     "read glob grep": "codebase",
+    "bash": "powershell",
     "todo": "taskcreate taskupdate",
     "job": "bashoutput killshell killbash taskoutput taskstop",
+}
+_FILE = {"file_path": "path"}
+_BACKGROUND = {"run_in_background": "background"}
+# Claude Code's names for our tools' arguments.
+ARGUMENTS = {
+    "read": _FILE | {"offset": "offset", "limit": "limit"},
+    "write": _FILE,
+    "edit": _FILE | {"old_string": "old", "new_string": "new", "replace_all": "all"},
+    "bash": _BACKGROUND,
+    "task": _BACKGROUND | {"subagent_type": "agent"},
+    "todo": {"todos": "items"},
+    "skill": {"skill": "name"},
 }
 # Copilot writes `SET/TOOL` for its own tools, and `SERVER/TOOL` for MCP's.
 _TOOL_SETS = "read edit search execute web vscode agent todo browser new runcommands runtasks"

@@ -9,7 +9,7 @@ from typing import Any
 from attrs import asdict
 
 from effectagent.backends.agent_files.compaction import changes
-from effectagent.domain import AgentSpec, Custom, Disabled
+from effectagent.domain import AgentSpec, Custom, Disabled, Rule
 
 _UNPRINTABLE = re.compile("[\x7f-\xa0\u2028\u2029\ufeff\ufffe\uffff]")
 
@@ -26,7 +26,7 @@ def to_markdown(spec: AgentSpec) -> str:
         "model": spec.models or None,
         "tools": spec.tools,
         "disallowedTools": spec.disallowed_tools or None,
-        "permissions": [asdict(rule) for rule in spec.permissions] or None,
+        "permissions": [rule_data(rule) for rule in spec.permissions] or None,
         "skills": spec.skills,
         "steps": spec.max_steps,
         "temperature": spec.temperature,
@@ -39,6 +39,10 @@ def to_markdown(spec: AgentSpec) -> str:
     }
     lines = [f"{key}: {_yaml(value)}" for key, value in keys.items() if value is not None]
     return "\n".join(["---", *lines, "---", spec.prompt, ""])
+
+
+def rule_data(rule: Rule) -> dict[str, Any]:
+    return asdict(rule, filter=lambda _, value: value is not False)
 
 
 def _compaction(spec: AgentSpec) -> Any:

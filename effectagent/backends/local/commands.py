@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
 from effectagent.backends.local.text import Warn, lineage, read_text, real, walk
-from effectagent.domain import RunError
+from effectagent.domain import Rule, RunError
 from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, succeed
+
+if TYPE_CHECKING:
+    from effectagent.backends.local.front_matter import Field
 
 MAX_COMMANDS = 1000
 
@@ -22,15 +26,20 @@ _FOLDERS = (".claude/commands", ".opencode/command", ".opencode/commands")
 _CALL = re.compile(r"\s*/([\w:.-]+)(?:\s+(.*))?", re.DOTALL)
 # `$5.00` and `$100` are prices.
 _PLACEHOLDER = re.compile(r"\$ARGUMENTS\[(\d{1,2})\]|\$ARGUMENTS|\$(\d)(?!\d|[.,]\d)")
+# Where `$0` and `$1` are a program's own: in awk's script, in `dirname "$0"`, or after a backslash.
+_PROGRAM = re.compile(
+    r"""\b[gmn]?awk(?: +(?:-\S*|\w+=\S*|'.'|"."))* +(?:'[^']*'|"[^"]*")"""
+    r"""|\b(?:dirname|basename) "?\$0|\\\$\d"""
+)
 _SHELL = re.compile(r"(?<!\S)!`[^`\n]+`")
 _RUN_THEM = "Where the text above has !`COMMAND`, run that command first and use its output."
 _UNUSED = {
     "allowed-tools": "grants nothing: use --allow",
-    "disallowed-tools": "forbids nothing: use --deny",
     "hooks": "are not run: move them to .claude/settings.json",
     "model": "is not used: the session's model answers",
 }
 _KEYS = {"name", "description", "argument-hint", "agent", "subtask", "context", *_UNUSED}
+_FORBIDDING = re.compile(r"disallowed[-_]?tools", re.IGNORECASE).fullmatch
 
 
 @frozen
@@ -44,6 +53,8 @@ class Command:
     origin: str = ""  # A file's path, or an MCP server's name.
     subagent: str | None = None  # Who is given the prompt, if not the main agent.
     warnings: tuple[str, ...] = ()  # Shown when it is used.
+    forbids: tuple[Rule, ...] = ()  # They hold for the run that it starts.
+    refusal: str = ""  # Why it may not be used: it has a guard that cannot be obeyed.
 
 
 def called(text: str) -> tuple[str, str] | None:
@@ -65,17 +76,21 @@ def fill(template: str, arguments: str) -> str:
         words = shlex.split(arguments.replace("\\", "\\\\"))
     except ValueError:  # An apostrophe, as in "don't".
         words = arguments.split()
+    theirs = {at for found in _PROGRAM.finditer(template) for at in range(*found.span())}
+    ours = [f for f in _PLACEHOLDER.finditer(template) if not (f[2] and f.start() in theirs)]
     # `$1` is the first argument, except in the newer style of Claude Code, which has a `$0`.
-    first = 0 if any(found[2] == "0" for found in _PLACEHOLDER.finditer(template)) else 1
+    first = 0 if any(found[2] == "0" for found in ours) else 1
 
     def value(found: re.Match[str]) -> str:
+        if found[2] and found.start() in theirs:
+            return found[0]
         if not (found[1] or found[2]):
             return arguments
         at = int(found[1]) if found[1] else int(found[2]) - first
         return words[at] if at < len(words) else ""
 
-    text, places = _PLACEHOLDER.subn(value, template)
-    return text if places or not arguments else f"{text}\n\n{arguments}"
+    text = _PLACEHOLDER.sub(value, template)
+    return text if ours or not arguments else f"{text}\n\n{arguments}"
 
 
 def discover_commands(folder: str | os.PathLike[str], warn: Warn) -> dict[str, Command]:
@@ -117,7 +132,7 @@ def _read(name: str, path: Path, within: Path | None, warn: Warn) -> Command | N
 
     if (text := read_text(path, warn, within=within)) is None:
         return None
-    parsed = parse(text, lambda key: key.lower() in _KEYS)
+    parsed = parse(text, lambda key: key.lower() in _KEYS or bool(_FORBIDDING(key)))
     document = parsed.value_or(None)
     if document is None or not document.body:
         warn(path, f"not read: {'it has no prompt' if document else parsed.failure()}")
@@ -128,6 +143,9 @@ def _read(name: str, path: Path, within: Path | None, warn: Warn) -> Command | N
     if _SHELL.search(body):  # The model's calls go through the permission rules, and ours do not.
         warnings.append(f"{origin}: its !`commands` are left for the model to run")
         body += f"\n\n{_RUN_THEM}"
+    forbids, problem = _forbidden(document.fields)
+    if "pretooluse" in words.get("hooks", "").lower():
+        problem = f"its hooks {_UNUSED['hooks']}"
     return Command(
         name,
         (words.get("description") or body.partition("\n")[0].lstrip("# "))[:200],
@@ -136,7 +154,27 @@ def _read(name: str, path: Path, within: Path | None, warn: Warn) -> Command | N
         origin,
         _subagent(words),
         tuple(warnings),
+        forbids,
+        problem and f"{origin}: {problem}",
     )
+
+
+def _forbidden(fields: Iterable[Field]) -> tuple[tuple[Rule, ...], str]:
+    """The rules that `disallowed-tools` stands for, and what is wrong with it."""
+    from effectagent.backends.agent_files.restrictions import disallowed_tools
+    from effectagent.backends.agent_files.tool_names import meant
+
+    rules: list[Rule] = []
+    for found in (each for each in fields if _FORBIDDING(each.key)):
+        try:
+            part = disallowed_tools(found.words if found.problem else found.value or [])
+        except ValueError as error:
+            return tuple(rules), f"its {found.key} is not obeyed: {error}"
+        rules += [
+            *(Rule(meant(name) or name, "*", "deny") for name in part.disallowed),
+            *part.rules,
+        ]
+    return tuple(rules), ""
 
 
 def _subagent(words: Mapping[str, str]) -> str | None:

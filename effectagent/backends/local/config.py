@@ -12,7 +12,7 @@ from attrs import field, frozen
 from returns.result import Failure, Result, Success
 
 from effectagent.backends.local.text import read_text
-from effectagent.domain.permissions import Action, listed_rules, split_rule
+from effectagent.domain.permissions import Action, Rule
 
 _ACTIONS: tuple[Action, ...] = ("deny", "ask", "allow")
 _KEYS = ("model", "base_url", *_ACTIONS, "sandbox", "aliases")
@@ -98,9 +98,11 @@ def _rules(action: Action, value: object) -> list[tuple[str, Action]]:
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise ValueError(f'{action} must be a list of rules, such as ["bash:git *"]')
+    from effectagent.backends.agent_files.spelling import listed_rules
+
     texts = [each for text in texts for each in listed_rules(text)]
     for text in texts:
-        split_rule(text)  # It raises if the text is no rule.
+        Rule.parse(text, action)  # It raises if the text is no rule.
     return [(text, action) for text in texts]
 
 

@@ -9,7 +9,7 @@ from attrs import Factory, define, field, frozen
 
 from effectagent.domain.messages import clean
 
-Status: TypeAlias = Literal["applies", "left out", "warning"]
+Status: TypeAlias = Literal["applies", "left out", "warning", "refusal"]
 
 
 def _shown(path: Path | str) -> str:
@@ -18,7 +18,7 @@ def _shown(path: Path | str) -> str:
 
 @frozen
 class Finding:
-    """A `warning` is shown on every run. What is merely `left out` guards nothing."""
+    """A `refusal` stops every run, and a `warning` is shown. What is `left out` is no guard."""
 
     status: Status
     file: str = field(converter=_shown)
@@ -42,6 +42,13 @@ class Findings:
 
     def warn(self, path: Path, text: str) -> None:
         self.found.append(Finding("warning", path, text))
+
+    def refuse(self, path: Path, text: str) -> None:
+        self.found.append(Finding("refusal", path, text))
+
+    @property
+    def refusals(self) -> list[str]:
+        return list(dict.fromkeys(str(each) for each in self.found if each.status == "refusal"))
 
     @property
     def warnings(self) -> list[str]:

@@ -13,7 +13,7 @@ from effectagent.backends.local.config import claude_folder, config_folder, open
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.text import read_text, real, walk
 from effectagent.core.run.permissions import choices, matches
-from effectagent.domain import Instructions
+from effectagent.domain import Access, Instructions
 from effectagent.domain.messages import clean
 
 MAX_INSTRUCTIONS = 256_000  # Bytes in a file. All of it goes into every request.
@@ -23,7 +23,7 @@ MAX_FILES = 200
 _MAIN = ("AGENTS.md", "CLAUDE.md")
 _CODE = re.compile(r"^[ \t]*(`{3,}+|~{3,}+).*?(?:^[ \t]*\1|\Z)|`[^`\n]*`", re.MULTILINE | re.DOTALL)
 _IMPORT = re.compile(r"(?<![^\s(*])@((?:\\ |[^\s\0])+)")
-_PRIVATE = re.compile(r"\.git|\.env.*|.*\.env", re.IGNORECASE | re.DOTALL)
+_PRIVATE = re.compile(r"\.git|\.ssh|\.env.*|.*\.env", re.IGNORECASE | re.DOTALL)
 
 
 @define
@@ -31,14 +31,14 @@ class Reader:
     """One search for instructions. No file is given twice."""
 
     levels: Sequence[Path]  # From the repository's root down to the working folder.
-    thorough: bool  # Whether to read all that Claude Code and opencode would.
+    thorough: bool  # Whether to read the user's too, and all that Claude Code and opencode would.
     findings: Findings
     _found: dict[Path, Instructions] = Factory(dict)
 
     def at_start(self) -> tuple[Instructions, ...]:
         """The user's own, then those from the repository's root down to the working folder."""
-        self._main(config_folder(), None, str.lower)
         if self.thorough:
+            self._main(config_folder(), None, str.lower)
             self._main(opencode_folder(), None, str.lower)
             self._claude(claude_folder(), None)
         for folder in self.levels:
@@ -111,18 +111,31 @@ class Reader:
         text = read_text(path, self.findings.warn, within=within, limit=MAX_INSTRUCTIONS)
         return (text or "").strip()
 
-    def _add(self, path: Path, text: str, within: Path | None, hops: int = 0) -> None:
+    def _add(self, path: Path, text: str, within: Path | None, way: Sequence[Path] = ()) -> None:
+        """`way` is the imports that led here, as they were named."""
         if not text or real(path) in self._found:
             return
         if len(self._found) >= MAX_FILES:
             self.findings.warn(path, f"not read: the limit is {MAX_FILES} instruction files")
             return
-        self._found[real(path)] = Instructions(clean(str(path)), text)
-        self.findings.applies(path, "instructions, by an import" if hops else "instructions")
+        self._found[real(path)] = Instructions(clean(str(path)), text, needs=self._reading(way))
+        self.findings.applies(path, "instructions, by an import" if way else "instructions")
         for written in _IMPORT.findall(_CODE.sub(" ", text)) if self.thorough else ():
-            self._import(path, written.replace("\\ ", " "), within, hops + 1)
+            self._import(path, written.replace("\\ ", " "), within, way)
 
-    def _import(self, source: Path, written: str, within: Path | None, hops: int) -> None:
+    def _reading(self, paths: Sequence[Path]) -> tuple[Access, ...]:
+        found, here, home = [], self.levels[-1], real(os.path.expanduser("~"))
+        for path in (
+            each for named in paths for each in (Path(os.path.abspath(named)), real(named))
+        ):
+            inside = path.is_relative_to(here)
+            at_home = not inside and path.is_relative_to(home)
+            alias = f"~/{path.relative_to(home)}" if at_home else str(path)
+            target = path.relative_to(here) if inside else path
+            found.append(Access("read", target.as_posix(), family="read", alias=alias))
+        return tuple(dict.fromkeys(found))
+
+    def _import(self, source: Path, written: str, within: Path | None, way: Sequence[Path]) -> None:
         names = written, written.partition("#")[0].rstrip(".,;:!?)*\"'")
         paths = (source.parent / os.path.expanduser(name) for name in names)
         if (path := next(filter(os.path.isfile, paths), None)) is None:
@@ -136,10 +149,10 @@ class Reader:
             problem = "it is outside the project"
         elif any(map(_PRIVATE.fullmatch, (target.relative_to(within or target.parent)).parts)):
             problem = "it is a private file"
-        elif hops > MAX_HOPS:
+        elif len(way) >= MAX_HOPS:
             problem = f"imports may nest only {MAX_HOPS} deep"
         else:
-            self._add(target, self._read(target, within), within, hops)
+            self._add(target, self._read(target, within), within, (*way, path))
             return
         self.findings.warn(source, f"@{names[1]} is not imported: {problem}")
 

@@ -30,7 +30,7 @@ _OPENCODE_SKILLS = (".opencode/skill", ".opencode/skills")
 _SKILL_KEYS = {
     *("name", "description", "license", "compatibility", "metadata", "version", "author", "tags"),
     *("allowed-tools", "argument-hint", "disable-model-invocation", "user-invocable", "model"),
-    "hooks",
+    *("hooks", "disallowed-tools"),
 }
 
 
@@ -38,7 +38,8 @@ _SKILL_KEYS = {
 class LocalProject:
     """The `Project` service. With `discover=False` it has no instructions and no skills.
 
-    With `thorough` it also reads imports, and the other places of Claude Code and opencode.
+    With `thorough` it also reads imports, the user's own files, and the other places of Claude
+    Code and opencode.
     """
 
     folder: Path = field(converter=real)
@@ -112,9 +113,10 @@ class LocalProject:
         places: list[tuple[Path, Path | None]] = [
             (folder / name, root) for folder in reversed(self._lineage) for name in names
         ]
-        own = [config_folder() / "skills"]
+        own = []
         if self.thorough:
-            own += [claude_folder() / "skills", Path(os.path.expanduser("~/.agents/skills"))]
+            own += [config_folder() / "skills", claude_folder() / "skills"]
+            own += [Path(os.path.expanduser("~/.agents/skills"))]
             own += [opencode_folder() / "skill", opencode_folder() / "skills"]
         found: dict[str, tuple[Skill, str]] = {}
         for top, within in [*places, *((top, None) for top in own)]:
@@ -148,6 +150,10 @@ def _read_skill(path: Path, within: Path | None, findings: Findings) -> tuple[Sk
     words = {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(document.fields)}
     if words.get("disable-model-invocation", "").lower() in ("true", "yes", "on"):
         findings.left_out(path, "it has disable-model-invocation")
+        return None
+    if words.get("disallowed-tools") or "pretooluse" in words.get("hooks", "").lower():
+        problem = "a skill's disallowed-tools and PreToolUse hooks cannot be obeyed"
+        findings.warn(path, f"not used: {problem}; move them to .claude/settings.json")
         return None
     if "hooks" in words:
         findings.warn(path, "its hooks are not run: move them to .claude/settings.json")

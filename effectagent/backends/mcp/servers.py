@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from attrs import field, frozen
 
-from effectagent.backends.local.config import config_folder
+from effectagent.backends.local.config import config_folder, opencode_folder
 from effectagent.backends.local.jsonc import read_json
 from effectagent.backends.local.text import Warn, lineage, real
 from effectagent.domain.messages import clean
 
+MAX_CLAUDE_STATE = 100_000_000  # Bytes in ~/.claude.json, which also holds its history.
+
+_OPENCODE = ("opencode.json", "opencode.jsonc")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^{}]*))?\}")
 _CREDENTIAL = re.compile(r"(?i)(?:key|token|secret|password)[= ]([^\s&]+)|://[^\s:/]*:([^\s@]+)@")
 
@@ -132,7 +135,7 @@ def describe(entry: object, folder: Path | None = None) -> Server:
 def load_mcp_config(
     folder: str | os.PathLike[str], *, trusted: bool
 ) -> tuple[dict[str, Server], list[str]]:
-    """Read the servers in the project's .mcp.json and the user's mcp.json.
+    """Read the servers that the project and its user have for us, Claude Code and opencode.
 
     It gives the servers by name, for `mcp_servers`, and a list of warnings. The project's servers
     are left out unless it is `trusted`. Of two with one name, the one nearer to `folder` wins.
@@ -143,12 +146,9 @@ def load_mcp_config(
     def warn(path: Path, problem: str) -> None:
         warnings.append(clean(f"{path}: {problem}"))
 
-    levels = lineage(real(folder))
-    own = [(up / ".mcp.json", up, levels[0]) for up in reversed(levels)]
     claimed: set[str] = set()  # Switching a server off also hides one of its name further away.
-    for path, cwd, within in [*own, (config_folder() / "mcp.json", levels[-1], None)]:
-        entries = _entries(path, within, warn) if os.path.lexists(path) else {}
-        if entries and within is not None and not trusted:
+    for path, entries, cwd, within in declared_servers(real(folder), warn):
+        if within is not None and not trusted and not all(map(_is_off, entries.values())):
             warn(path, "its MCP servers were not started; read it, and pass --trust to agree")
             continue
         for name, entry in entries.items():
@@ -161,6 +161,46 @@ def load_mcp_config(
     return servers, warnings
 
 
+def declared_servers(
+    folder: Path, warn: Warn
+) -> Iterator[tuple[Path, dict[str, Any], Path, Path | None]]:
+    """Each file, nearest first: its servers, where they start, and the repository it came with."""
+    levels = lineage(folder)
+    claude = Path(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~"), ".claude.json")
+    state = read_json(claude, warn, limit=MAX_CLAUDE_STATE) if os.path.lexists(claude) else {}
+    for up in reversed(levels):  # What `claude mcp add` keeps for one project.
+        own = _table(_table(state, "projects"), str(up))
+        off = (own.get(key) for key in ("disabledMcpServers", "disabledMcpjsonServers"))
+        names = (str(name) for each in off if isinstance(each, list) for name in each)
+        yield claude, _table(own, "mcpServers") | {n: {"disabled": True} for n in names}, up, None
+    for up in reversed(levels):
+        yield up / ".mcp.json", _entries(up / ".mcp.json", levels[0], warn), up, levels[0]
+        for path in (top / name for top in (up, up / ".opencode") for name in _OPENCODE):
+            yield path, _opencode(path, levels[0], warn), up, levels[0]
+    ours = config_folder() / "mcp.json"
+    yield ours, _entries(ours, None, warn), folder, None
+    yield claude, _table(state, "mcpServers"), folder, None
+    named = filter(None, [os.path.expanduser(os.environ.get("OPENCODE_CONFIG", ""))])
+    for path in (*map(Path, named), *(opencode_folder() / name for name in _OPENCODE)):
+        yield path, _opencode(path, None, warn), folder, None
+
+
+def _table(data: object, key: str) -> dict[str, Any]:
+    return data[key] if isinstance(data, dict) and isinstance(data.get(key), dict) else {}
+
+
+def _opencode(path: Path, within: Path | None, warn: Warn) -> dict[str, Any]:
+    """Its `mcp` key, in the usual form."""
+    data = read_json(path, warn, within=within) if os.path.lexists(path) else {}
+    text = re.sub(r"(?<!\$)\{env:(\w+)\}", r"${\1}", json.dumps(_table(data, "mcp")))
+    entries: dict[str, Any] = json.loads(text)
+    for entry in entries.values():
+        if isinstance(entry, dict) and isinstance(entry.get("command"), list):
+            entry["command"], *entry["args"] = entry["command"] or [""]
+            entry["env"] = entry.get("environment")
+    return entries
+
+
 def _is_off(entry: object) -> bool:
     return isinstance(entry, dict) and (
         entry.get("disabled") is True or entry.get("enabled") is False
@@ -168,7 +208,7 @@ def _is_off(entry: object) -> bool:
 
 
 def _entries(path: Path, within: Path | None, warn: Warn) -> dict[str, Any]:
-    data = read_json(path, warn, within=within)
+    data = read_json(path, warn, within=within) if os.path.lexists(path) else {}
     if isinstance(data, dict):
         data = next((data[key] for key in data if key.lower() in ("mcpservers", "servers")), data)
     if not isinstance(data, dict):

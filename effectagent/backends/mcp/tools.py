@@ -14,7 +14,9 @@ from effectagent.backends.mcp.listing import Listing
 from effectagent.backends.mcp.names import tool_name
 from effectagent.backends.mcp.resources import RESOURCE_TOOLS
 from effectagent.backends.mcp.results import to_output
-from effectagent.domain import ToolSpec
+from effectagent.backends.rules.plan_mode import MUTATING
+from effectagent.domain import Access, ToolSpec
+from effectagent.kernel import Effect, succeed
 from effectagent.services import Tool, ToolOutput
 
 if TYPE_CHECKING:
@@ -32,7 +34,9 @@ def tools_of(pool: Pool, server: str, listing: Listing, taken: Container[str]) -
     tools: dict[str, Tool] = {}
     for listed, send in sends:
         name = _unique(server, listed.name, lambda name: name in taken or name in tools)
-        tools[name] = Tool(_spec(name, listed), partial(call, pool, server, send))
+        tools[name] = Tool(
+            _spec(name, listed), partial(call, pool, server, send), _needs(name, listed)
+        )
     return tools
 
 
@@ -55,7 +59,16 @@ def _spec(name: str, listed: types.Tool) -> ToolSpec:
         concurrent=reads,  # The order of changes may matter.
         repeatable=reads,
         read_only=reads,
+        family="" if reads else MUTATING,
     )
+
+
+def _needs(name: str, listed: types.Tool) -> Callable[..., Effect[list[Access]]] | None:
+    """A tool that its server marks as destructive asks."""
+    hints = listed.annotations
+    if not hints or hints.read_only_hint or not hints.destructive_hint:
+        return None
+    return lambda *_: succeed([Access(name, default="ask", family=MUTATING)])
 
 
 async def _send(

@@ -9,31 +9,41 @@ from warnings import warn
 
 from attrs import evolve
 
+from effectagent.backends.rules.builtin import FAMILIES
 from effectagent.backends.rules.dead import idle_pattern, unknown_tool
-from effectagent.core.run.permissions import FAMILIES, matches
+from effectagent.core.run.permissions import matches
 from effectagent.domain import AgentSpec, Rule
 from effectagent.presets.builtins import BUILTIN
 from effectagent.services import Tool
 
 _SCOPED = re.compile(r"[(:]").search
-_FOLDER = re.compile(r"/[^*?{\0]*(?=/|$)")
+_FOLDER = re.compile(r"/[^*?{[\0]*(?=/|$)")
 
 
 def translated(rules: Iterable[Rule], own: Mapping[str, Tool]) -> tuple[Rule, ...]:
-    """Each rule, and after one such as `deny("MultiEdit")` the same in the names of our tools."""
-    return tuple(each for rule in rules for each in (rule, *_twins(rule, own)))
+    """The rules in the names of our tools. One such as `deny("MultiEdit")` also stays as it is."""
+    found: list[Rule] = []
+    for rule in rules:
+        twins = _twins(rule, own)
+        found += twins if twins and rule.tool.lower() in BUILTIN else dict.fromkeys([rule, *twins])
+    return tuple(found)
 
 
-def _twins(rule: Rule, own: Mapping[str, Tool]) -> list[Rule]:
+def _twins(rule: Rule, own: Mapping[str, Tool]) -> tuple[Rule, ...]:
     name = rule.tool.lower()
-    if any(matches(name, each.lower()) for each in (*BUILTIN, *own)):
-        return []
+    is_builtin = any(matches(name, each) for each in BUILTIN)
+    if any(matches(name, each.lower()) for each in own) or (is_builtin and not rule.glob):
+        return ()
     # `shell` may be the tool of a `Tools` service that we cannot see, and must not allow `bash`.
-    if rule.action == "allow" and rule.tool == name and not name.startswith("mcp__"):
-        return []
-    from effectagent.backends.agent_files.tool_names import translate  # It is slow to import.
+    if (
+        rule.action == "allow"
+        and rule.tool == name
+        and not (is_builtin or name.startswith("mcp__"))
+    ):
+        return ()
+    from effectagent.backends.agent_files.spelling import meaning  # It is slow to import.
 
-    return [evolve(rule, tool=tool) for tool in translate(rule.tool) if tool != rule.tool]
+    return meaning(rule)
 
 
 def check(rules: Iterable[Rule], own: Mapping[str, Tool]) -> None:
@@ -66,7 +76,7 @@ def followed(rules: Sequence[Rule]) -> tuple[Rule, ...]:
     found: list[Rule] = []
     for rule in rules:
         twins = (
-            evolve(rule, pattern=real + rule.pattern.removeprefix(link))
+            evolve(rule, pattern="/" * rule.glob + real + rule.pattern.removeprefix(link))
             for link, real in links.items()
             if _on_paths(rule) and f"{rule.pattern}/".startswith(f"{link}/")
         )
@@ -75,4 +85,5 @@ def followed(rules: Sequence[Rule]) -> tuple[Rule, ...]:
 
 
 def _on_paths(rule: Rule) -> bool:
-    return any(matches(rule.tool.lower(), tool) for tool in (*FAMILIES, *FAMILIES.values()))
+    is_relative = rule.glob and not rule.pattern.startswith("//")
+    return not is_relative and any(matches(rule.tool.lower(), tool) for tool in FAMILIES)

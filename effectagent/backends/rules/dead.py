@@ -6,18 +6,18 @@ import re
 from collections.abc import Collection
 from difflib import get_close_matches
 
-from effectagent.core.run.permissions import PATH_TOOLS, choices, matches
+from effectagent.backends.rules.builtin import GUARDS, PATH_TOOLS
+from effectagent.core.run.permissions import choices, matches
 from effectagent.domain import Rule
 from effectagent.features.tool_search.shortlist import FINDER
 
-GUARDS = ("outside", "secret", "unparsed")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"[^"]*"|\$\([^)]*\)|\[\[.*\]\]|\(\(.*\)\)""")
 _JOINED = re.compile(r"&&|[|;]|\S\s+[<>]")
 
 
 def unknown_tool(rule: Rule, tools: Collection[str]) -> str | None:
     """A warning, if the rule names none of `tools`. MCP tools are not known this early."""
-    name, known = rule.tool.lower(), [*tools, *GUARDS, FINDER.name]
+    name, known = rule.tool.lower().partition(".")[0], [*tools, *GUARDS, "env", FINDER.name]
     if name.startswith("mcp_") or any(matches(name, each.lower()) for each in known):
         return None
     hint = "".join(f": did you mean {each}?" for each in get_close_matches(name, known, 1))
@@ -36,7 +36,7 @@ def _reason(tool: str, pattern: str, allows: bool) -> str | None:
     second = rf"(?i)(?:,\s*(?:bash|read|edit|write|task)|\s{re.escape(tool)})[:(]"
     if re.search(second, _QUOTED.sub("x", pattern)):
         return "it holds a second rule, so give each on its own"
-    if tool == "bash" and _JOINED.search(_QUOTED.sub("x", pattern)):
+    if tool == "bash" and allows and _JOINED.search(_QUOTED.sub("x", pattern)):
         return "each command and redirection of a line is judged alone, so give each its own rule"
     if tool == "bash" and not "".join(pattern.split()).isprintable():
         return "it holds an invisible character, so type it again"

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from attrs import asdict
 
 from effectagent.backends.agent_files import FileWarning, Loaded
 from effectagent.backends.agent_files.compaction import changes, unstructure
 from effectagent.backends.agent_files.loading import agents_at, default_name, every_agent
 from effectagent.backends.agent_files.tool_names import BUILT_IN
+from effectagent.backends.agent_files.writing import rule_data
 from effectagent.backends.local.findings import Findings
+from effectagent.backends.rules.builtin import FAMILIES
 from effectagent.coding.cli.output import FAILED, line, print_json, stop
-from effectagent.core.run.permissions import FAMILIES, matches
 from effectagent.core.run.profiles import resolve_compaction
 from effectagent.domain import AgentSpec, Custom, Disabled
 from effectagent.features.subagents.roster import roster
+from effectagent.rules import matches
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -86,7 +87,7 @@ def _object(spec: AgentSpec) -> dict[str, Any]:
         "warnings": [],
         "mode": spec.mode,
         "disallowedTools": spec.disallowed_tools,
-        "permissions": [asdict(rule) for rule in spec.permissions],
+        "permissions": [rule_data(rule) for rule in spec.permissions],
         "remote": spec.url is not None,
         "loaded": True,
     }

@@ -64,9 +64,7 @@ class Asker:
     async def _approval(self, question: Question, diff: list[str] | None) -> Ruling:
         whole, rules = _preview(question, diff, _PREVIEW_LINES), suggestions.suggested(question)
         offered = " and ".join(f"`{rule}`" for rule in rules) or "a pattern"
-        # "Whatever the other arguments are" would be read as the command's own arguments.
-        always = f"exactly `{question}`" if "command" in question.arguments else question.always
-        note(f"  a: for this session, {line(always, 200)}", DIM)
+        note(f"  a: for this session, {line(question.always, 200)}", DIM)
         note(f"  s, p: {visible(offered)} for this session or project, or as in: s PATTERN", DIM)
         note("  n REASON: tell it why" + "    d: show it whole" * (not whole), DIM)
         while True:

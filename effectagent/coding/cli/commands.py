@@ -9,11 +9,13 @@ from difflib import get_close_matches
 from itertools import islice, takewhile
 from pathlib import Path
 
-from attrs import frozen
+from attrs import astuple, evolve, frozen
 
 from effectagent import Agent
 from effectagent.backends.local.commands import Command, called, discover_commands, find
 from effectagent.backends.mcp.layer import mcp_commands
+from effectagent.coding.cli.project import ADVICE
+from effectagent.coding.settings.layer import FORBIDDEN
 from effectagent.domain import (
     Answer,
     AssistantMessage,
@@ -36,6 +38,10 @@ from effectagent.services import Events, Files, Model, Sessions, Store
 MAX_MENTIONS = 50  # Files that one message has read.
 _MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]{1,500})"|([^\s"]{1,500}))')
 _events = service(Events)
+
+
+class Unobeyed(RunError):
+    """A command has a guard that cannot be obeyed."""
 
 
 @effect
@@ -65,6 +71,11 @@ def ask(
         name, arguments = call
         commands = yield from available(folder)
         if command := find(commands, name):
+            if command.refusal and "ignore_unobeyed" not in agent.labels:
+                yield from fail(Unobeyed(f"{command.refusal}. {ADVICE}"))
+            if command.forbids:
+                forbids = json.dumps([astuple(rule) for rule in command.forbids])
+                agent = evolve(agent, labels={**agent.labels, FORBIDDEN: forbids})
             text = yield from command.expand(arguments)
             subagent, warnings = subagent or command.subagent, command.warnings
         else:

@@ -14,7 +14,7 @@ from typer import Exit, Option
 
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.commands import discover_commands
-from effectagent.backends.local.config import Config, config_folder, load_config
+from effectagent.backends.local.config import config_folder, load_config
 from effectagent.backends.local.findings import Finding, Findings, Status
 from effectagent.backends.local.project import LocalProject
 from effectagent.backends.providers import model_problem
@@ -22,11 +22,15 @@ from effectagent.backends.rules.dead import idle_pattern, unknown_tool
 from effectagent.coding.cli.output import FAILED, line, print_json
 from effectagent.coding.cli.project import Found, read_project
 from effectagent.coding.cli.setup import Json, workspace
-from effectagent.coding.settings.layer import unconfined
 from effectagent.features.subagents.roster import roster
 from effectagent.presets.builtins import BUILTIN
 
-_HEADINGS = {"applies": "Applies", "left out": "Left out", "warning": "Warnings"}
+_HEADINGS = {
+    "applies": "Applies",
+    "left out": "Left out",
+    "warning": "Warnings",
+    "refusal": "No run starts with these, unless you pass --ignore-unobeyed",
+}
 
 
 def doctor(
@@ -39,12 +43,13 @@ def doctor(
     folder = workspace(folder)
     found = read_project(folder, agree=trust)
     findings = found.findings
-    config = _configured(findings)
+    _configured(findings)
     LocalProject(folder, thorough=True).survey(findings)
     for command in discover_commands(folder, findings.warn).values():
         findings.applies(Path(command.origin), f"the command /{command.name}")
         findings.found += (_parsed(each, "left out") for each in command.warnings)
-    findings.found += _declared(found, sandboxed=config.sandbox)
+        findings.found += [_parsed(command.refusal, "warning")] if command.refusal else []
+    findings.found += _declared(found)
     listed = sorted(
         dict.fromkeys(findings.found),
         key=lambda each: (list(_HEADINGS).index(each.status), each.file),
@@ -53,15 +58,15 @@ def doctor(
         print_json([asdict(each) for each in listed])
     else:
         _show(listed, folder)
-    if strict and findings.warnings:
+    if strict and (findings.warnings or findings.refusals):
         raise Exit(FAILED)
 
 
-def _configured(findings: Findings) -> Config:
+def _configured(findings: Findings) -> None:
     path, loaded = config_folder() / "config.toml", load_config()
     if isinstance(loaded, Failure):
         findings.warn(path, f"no run can start: {loaded.failure().removeprefix(f'{path}: ')}")
-        return Config()
+        return
     config = loaded.unwrap()
     if model := os.environ.get("EFFECTAGENT_MODEL") or config.model:
         origin = Path("EFFECTAGENT_MODEL") if os.environ.get("EFFECTAGENT_MODEL") else path
@@ -82,10 +87,9 @@ def _configured(findings: Findings) -> Config:
         findings.applies(path, "the sandbox")
         if problem := missing():
             findings.warn(path, problem)
-    return config
 
 
-def _declared(found: Found, *, sandboxed: bool) -> Iterator[Finding]:
+def _declared(found: Found) -> Iterator[Finding]:
     for spec in roster(found.loaded.agents).values():
         if spec.path:
             yield Finding("applies", spec.path, f"the agent {spec.name}")
@@ -93,7 +97,7 @@ def _declared(found: Found, *, sandboxed: bool) -> Iterator[Finding]:
         yield Finding("warning", warning.file, f"line {str(warning)[len(warning.file) + 1 :]}")
     for name in found.servers:
         yield Finding("applies", "MCP", f"the server {name}")
-    for text in [*found.server_warnings, *(() if sandboxed else unconfined(found.guards))]:
+    for text in found.server_warnings:
         yield _parsed(text, "warning")
 
 

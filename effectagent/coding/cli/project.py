@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from attrs import frozen
+from attrs import evolve, frozen
 from returns.result import Failure
 
 from effectagent.backends.agent_files import Loaded
@@ -13,13 +14,17 @@ from effectagent.backends.local.config import Config, load_config
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.mcp import load_mcp_config
 from effectagent.backends.mcp.servers import Server
+from effectagent.backends.rules.plan_mode import MUTATING
 from effectagent.coding.cli.output import stop
 from effectagent.coding.settings import read_guards
 from effectagent.coding.settings.allowed import read_allowed
-from effectagent.coding.settings.layer import unconfined
 from effectagent.coding.settings.source import Guards
 from effectagent.coding.settings.trust import agreements, is_trusted, trust
+from effectagent.domain import Access, ToolCall, ToolError
+from effectagent.kernel import Effect, around
+from effectagent.services import ToolContext, Tools
 
+ADVICE = "Mend that, or pass --ignore-unobeyed to go on without it."
 _SHOWN_WARNINGS = 5  # Of agent files, which people download by the hundred.
 
 
@@ -31,13 +36,13 @@ class Found:
     server_warnings: list[str]
     findings: Findings
 
-    def warnings(self, *, sandboxed: bool) -> list[str]:
+    def warnings(self) -> list[str]:
         """What every run says."""
         of_agents = [str(each) for each in self.loaded.warnings[:_SHOWN_WARNINGS]]
         if len(self.loaded.warnings) > _SHOWN_WARNINGS:
             of_agents.append("there are more: `effectagent agents` lists them all")
-        of_sandbox = [] if sandboxed else unconfined(self.guards)
-        return [*self.findings.warnings, *of_sandbox, *self.server_warnings, *of_agents]
+        findings = self.findings
+        return [*findings.refusals, *findings.warnings, *self.server_warnings, *of_agents]
 
 
 def user_config() -> Config:
@@ -48,7 +53,7 @@ def user_config() -> Config:
     return config.unwrap()
 
 
-def read_project(folder: Path, *, agree: bool) -> Found:
+def read_project(folder: Path, *, agree: bool, lenient: bool = False) -> Found:
     """With `agree`, the user first trusts the files as they are now."""
     if agree and isinstance(agreed := trust(folder), Failure):
         stop(agreed.failure())
@@ -57,4 +62,27 @@ def read_project(folder: Path, *, agree: bool) -> Found:
     guards.granted += read_allowed(folder, findings)
     servers, warnings = load_mcp_config(folder, trusted=trusted)
     servers = {name: each for name, each in servers.items() if name not in guards.servers_off}
-    return Found(every_agent(folder, trusted, findings), guards, servers, warnings, findings)
+    if guards.wants_sandbox:
+        from effectagent.coding.sandbox.box import missing
+
+        if problem := missing():
+            findings.refuse(guards.wants_sandbox.pop(), f"it asks for the sandbox, but {problem}")
+            guards.wants_sandbox, guards.sandbox_asks = [], False
+    loaded = every_agent(folder, trusted, findings, lenient=lenient)
+    return Found(loaded, guards, servers, warnings, findings)
+
+
+def check_obeyed(*refusals: str) -> None:
+    """Exits with a usage error if a guard cannot be obeyed."""
+    if any(refusals):
+        stop(f"{'; '.join(refusals)}. {ADVICE}")
+
+
+@around(Tools.needs)
+def asking_for_mcp(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Effect[Sequence[Access], ToolError]:
+    """The user did not choose these tools one by one, so those that may change things ask."""
+    return inner.needs(call, context).map(
+        lambda found: [evolve(a, default="ask") if a.family == MUTATING else a for a in found]
+    )

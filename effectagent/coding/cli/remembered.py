@@ -23,6 +23,7 @@ from effectagent.coding.cli.setup import (
     model_aliases,
     workspace,
 )
+from effectagent.coding.settings.layer import FORBIDDEN
 from effectagent.core.session.sessions import id_problem
 from effectagent.domain import Profile, Rule, StoreError, View
 from effectagent.kernel import service
@@ -85,6 +86,9 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
         stored["context_window"] = profile.context_window
     if same_run:
         stored |= {"max_steps": profile.max_steps, "plan": "plan" in kept or None}
+        stored["forbidden"] = kept.get(FORBIDDEN)
+        if "ignore_unobeyed" in kept:
+            options = evolve(options, ignore_unobeyed=True)
     restated = {(rule.tool, rule.pattern) for rule in options.rules}
     earlier = [rule for rule in _given_rules(profile) if (rule.tool, rule.pattern) not in restated]
     rules = merged([r for r in earlier if same_run or r.action != "allow"], options.rules)

@@ -25,13 +25,14 @@ from effectagent.coding.cli.output import (
     FAILED,
     INTERRUPTED,
     PAUSED,
+    USAGE,
     line,
     note,
     print_json,
     stop,
     warned,
 )
-from effectagent.coding.cli.project import user_config
+from effectagent.coding.cli.project import check_obeyed, user_config
 from effectagent.coding.cli.setup import Json, Options, Setup, build, in_mode, with_options
 from effectagent.coding.cli.terminal import approval, beside, interruptible
 from effectagent.core.run.runs import usage_so_far
@@ -93,10 +94,10 @@ def run(
     if session is not None:
         job = job.remembering(session, same_run=False)
     setup = job.build()
-    if subtask is not None and subtask not in roster(
-        cast("Sequence[AgentSpec]", setup.agent.subagents)
-    ):
-        stop(f"no subagent is named {subtask!r}: `effectagent agents` lists them")
+    if subtask is not None:
+        if not (spec := roster(cast("Sequence[AgentSpec]", setup.agent.subagents)).get(subtask)):
+            stop(f"no subagent is named {subtask!r}: `effectagent agents` lists them")
+        check_obeyed(spec.refusal)
     job.carry_out(
         setup,
         _sessions.create(session, title=text),
@@ -302,7 +303,8 @@ class _Job:
         elif paused:
             note(f"paused, {line(str(error), 500)}. Go on with: {again} --answer once|always|no")
         elif error:
-            stop(f"{error} (session {session})" if view else error, FAILED)
+            code = USAGE if isinstance(error, commands.Unobeyed) else FAILED
+            stop(f"{error} (session {session})" if view else error, code)
         elif not done:
             display.say(f"interrupted. Go on with: {again}")
         raise typer.Exit(0 if done else PAUSED if paused else INTERRUPTED)

@@ -21,12 +21,18 @@ from effectagent.backends.mcp import mcp_servers
 from effectagent.backends.mcp.servers import Server
 from effectagent.backends.providers import model_problem, providers
 from effectagent.backends.providers.catalog import split
+from effectagent.backends.rules.builtin import is_narrower
 from effectagent.backends.rules.plan_mode import PLAN
 from effectagent.coding.cli.commands import reading_mentions
 from effectagent.coding.cli.output import note, stop
-from effectagent.coding.cli.project import read_project, user_config
-from effectagent.coding.settings.layer import obeying
-from effectagent.core.run.permissions import is_narrower
+from effectagent.coding.cli.project import (
+    Found,
+    asking_for_mcp,
+    check_obeyed,
+    read_project,
+    user_config,
+)
+from effectagent.coding.settings.layer import FORBIDDEN, obeying
 from effectagent.domain import AgentSpec, Rule, StoreError, ToolSpec, View
 from effectagent.domain.messages import clean
 from effectagent.domain.permissions import Action
@@ -98,6 +104,9 @@ class Options:
         bool,
         _option("Let the workspace's files run hooks and servers, and allow calls.", "--trust"),
     ] = False
+    ignore_unobeyed: Annotated[
+        bool, _option("Go on without the guards that cannot be obeyed.", "--ignore-unobeyed")
+    ] = False
     sandbox: Annotated[
         bool | None,
         _option("Confine commands, which then need no approval.", "--sandbox/--no-sandbox"),
@@ -107,6 +116,7 @@ class Options:
     ] = None
     plan: Annotated[bool | None, _option("Plan mode: look, and change nothing.", "--plan")] = None
     rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
+    forbidden: str | None = None  # No flag: the label of a slash command's run that is resumed.
     ambient: frozenset[str] = frozenset()  # No flag: the options whose value no flag gave.
 
 
@@ -229,7 +239,10 @@ def build(
     # Rules from files are read afresh for each run, so only those of the flags are remembered.
     flagged = {FLAG_RULES: json.dumps([attrs.astuple(rule) for rule in options.rules])}
     options, aliases = _defaulted(options, config), config.aliases
-    found = read_project(folder, agree=options.trust)
+    found = read_project(folder, agree=options.trust, lenient=options.ignore_unobeyed)
+    boxes = _sandbox(options, found)
+    if not options.ignore_unobeyed:
+        check_obeyed(*found.findings.refusals)
     loaded = found.loaded
     role = None if options.agent is None else _role(options, loaded.agents)
 
@@ -243,7 +256,7 @@ def build(
     if needs_model:
         _check_models(model, spares, address)
 
-    for warning in found.warnings(sandboxed=bool(options.sandbox or options.sandbox_network)):
+    for warning in found.warnings():
         note(f"warning: {warning}")
 
     interpreter = defaults(workspace=folder, db=database(options.db)).add(
@@ -251,10 +264,11 @@ def build(
             base_url=address.url, base_url_for=address.model or None, timeout=options.timeout
         ),
         mcp_servers({**found.servers, **(servers or {})}),
+        asking_for_mcp,
         obeying(found.guards, folder),
     )
     # After the hooks, so that a checkpoint covers what they change too.
-    interpreter = interpreter.add(*_sandbox(options), checkpoints(), _planning, reading_mentions)
+    interpreter = interpreter.add(*boxes, checkpoints(), _planning, reading_mentions)
     if spares:
         interpreter = interpreter.add(fallback(*spares))
     if options.budget_tokens is not None or options.budget_usd is not None:
@@ -313,10 +327,15 @@ def _planning(
     return inner.build(view, tools, window).map(lambda parts: parts | more)
 
 
-def _sandbox(options: Options) -> list[Layer]:
+def _sandbox(options: Options, found: Found) -> list[Layer]:
     if options.sandbox is False and options.sandbox_network:
         stop("give only one of --no-sandbox and --sandbox-network")
-    if not (options.sandbox or options.sandbox_network):
+    wanting = found.guards.wants_sandbox
+    if options.sandbox is False:
+        found.guards.sandbox_asks = False
+        for path in wanting:
+            found.findings.warn(path, "it asks for the sandbox, which --no-sandbox leaves out")
+    if not (options.sandbox or options.sandbox_network or (wanting and options.sandbox is None)):
         return []
     from effectagent.layers import sandbox
 
@@ -343,6 +362,8 @@ def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
         "agent": options.agent,
         "on_ask": None if options.on_ask == "prompt" else options.on_ask,  # A terminal's default.
         "sandbox": "network" if options.sandbox_network else _SANDBOXED[options.sandbox],
+        "ignore_unobeyed": options.ignore_unobeyed or None,
+        FORBIDDEN: options.forbidden,
         "budget_tokens": options.budget_tokens,
         "budget_usd": options.budget_usd,
     }
@@ -354,6 +375,7 @@ def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:
     role = known.get(options.agent or "")
     if role is None:
         stop(f"no agent is named {options.agent!r}: `effectagent agents` lists them")
+    check_obeyed(role.refusal)
     if role.url:
         stop(f"{role.name} is remote, so it can only be a subagent: use --subtask")
     if role.mode == "subagent" and role.path:

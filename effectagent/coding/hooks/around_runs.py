@@ -1,69 +1,91 @@
-"""UserPromptSubmit and Stop, and the end of a run that any hook has stopped."""
+"""UserPromptSubmit and Stop. These two events are the main agent's alone."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
-from effectagent.coding.hooks.firing import Hooks, contexts, objections
-from effectagent.core.run.profiles import reconfiguring
+from effectagent.coding.hooks.outcomes import Outcome, contexts, objections, stop_reason
+from effectagent.coding.hooks.running import Hooks
 from effectagent.domain import (
+    AgentSpec,
     Answer,
-    Continue,
-    Done,
-    Paused,
+    Profile,
     RunError,
+    SessionInfo,
+    SessionNotFound,
     StoreError,
     View,
     Warned,
 )
-from effectagent.domain.log import Configured, Ended, Entry, Nudged, Own, Prompted
-from effectagent.kernel import Do, Effect, catch, effect, fail, service
-from effectagent.services import Events, Loop, Sessions, Store, holding
-from effectagent.services.core import Opening
+from effectagent.domain.log import Configured, Entry, Prompted
+from effectagent.kernel import Do, Effect, Entropy, catch, effect, fail, service
+from effectagent.rules import configuring
+from effectagent.services import Events, Loop, Opening, Profiles, Review, Sessions, Store, holding
 
 MAX_STOPS = 8  # How often in a row Stop hooks may send the agent back to work.
+_GO_ON = "A hook says to go on: "
 _sessions = service(Sessions)
 
 
 @frozen
-class StopAllowed(Own):
-    """The Stop hooks have let the latest answer stand."""
+class AroundStops:
+    hooks: Hooks
+
+    def resolve(
+        self, inner: Profiles, spec: AgentSpec, above: Profile, *, child: bool
+    ) -> Effect[Profile]:
+        resolving = inner.resolve(spec, above, child=child)
+        return resolving if child else resolving.map(lambda found: evolve(found, reviewed=True))
+
+    def review(self, inner: Review, view: View, draft: str) -> Do[str | None, RunError]:
+        if (objection := (yield from inner.objection(view, draft))) or view.profile.depth:
+            return objection
+        since = takewhile(lambda item: item.id not in view.requests, reversed(view.history))
+        rounds = sum(item.message.text.startswith(_GO_ON) for item in since)
+        facts = {"stop_hook_active": rounds > 0, "last_assistant_message": draft}
+        outcomes = yield from self.hooks.fire(self.hooks.each("Stop", facts), view)
+        reasons = "\n".join(filter(None, [objections(outcomes), *(o.context for o in outcomes)]))
+        if stop_reason(outcomes) or not reasons:
+            return None
+        if rounds < MAX_STOPS:
+            return _GO_ON + reasons
+        problem = f"a Stop hook still objects after {MAX_STOPS} more tries: {reasons}"
+        yield from service(Events).emit(Warned(view.source, problem))
+        return None
 
 
 @frozen
-class AroundRuns:
+class AroundPrompts:
     hooks: Hooks
+    # What they said of a new session's prompt, from `create` to the `run` that follows at once.
+    _heard: dict[tuple[str, str], Sequence[Outcome]] = Factory(dict)
 
-    def step(self, inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
-        if self.hooks.stopped:
-            view = yield from _sessions.view(session)
-            if error := self._stopping(view):
-                yield from _sessions.append(session, {f"end{view.length}": Ended(error)})
-                yield from fail(error)
-        return (yield from inner.step(session))
-
-    def _stopping(self, view: View) -> RunError | None:
-        """Each subagent ends first, and the main agent last."""
-        info = view.info
-        why = (
-            self.hooks.stopped.get(info.root)
-            if info.parent
-            else self.hooks.stopped.pop(info.root, None)
-        )
-        return RunError(f"a hook stopped the run: {why}", session=info.id) if why else None
+    def create(
+        self,
+        inner: Sessions,
+        session: str | None = None,
+        *,
+        title: str = "",
+        parent: SessionInfo | None = None,
+    ) -> Do[str, StoreError]:
+        """The title is the first prompt, so the hooks must hear it before it is stored."""
+        if title and parent is None:
+            session = session or (yield from service(Entropy).token())
+            known = yield from catch(SessionNotFound)(service(Store).find(session))
+            if isinstance(known, SessionNotFound):
+                outcomes = yield from self._fire(title, View(SessionInfo(session, session)))
+                self._heard[session, title] = outcomes
+                title = "" if objections(outcomes) or stop_reason(outcomes) else title
+        return (yield from inner.create(session, title=title, parent=parent))
 
     def run(
         self, inner: Loop, session: str, opening: Opening | None = None
     ) -> Do[Answer, RunError]:
         view = yield from _sessions.view(session)
-        if view.info.parent is not None:  # These two events are the main agent's alone.
-            return (yield from inner.run(session, opening))
-        self.hooks.stopped.pop(session, None)
-        entries = opening(view) if opening else {}
-        if view.answer is not None and not entries and (yield from _was_let_go(view)):
-            return (yield from inner.run(session, opening))  # It only gives its old answer again.
+        entries = opening(view) if opening and view.info.parent is None else {}
         for id, entry in entries.items():
             if opening and isinstance(entry, Prompted) and len(entries) > 1:  # Else `append` does.
                 notes = yield from catch(RunError)(effect(self._submitted)(entry, view))
@@ -71,28 +93,7 @@ class AroundRuns:
                     yield from holding(_sessions, session, _keep_settings(session, entries))
                     return (yield from fail(notes))
                 opening = _Adding(opening, id, notes)
-        answer = yield from inner.run(session, opening)
-        if not self.hooks.each("Stop", {}):
-            self.hooks.stopped.pop(session, None)
-            return answer
-        return (yield from self._let_go(inner, session, answer))
-
-    def _let_go(self, inner: Loop, session: str, answer: Answer) -> Do[Answer, RunError]:
-        """Go on until the Stop hooks agree, and log that, or a resume could not tell."""
-        for round in range(MAX_STOPS + 1):
-            view = yield from _sessions.view(session)
-            facts = {"stop_hook_active": round > 0, "last_assistant_message": answer.text}
-            outcomes = yield from self.hooks.fire(self.hooks.each("Stop", facts), view)
-            reasons = objections(outcomes)
-            if self.hooks.stopped.pop(session, None) or not reasons:
-                break
-            if round == MAX_STOPS:
-                problem = f"a Stop hook still objects after {MAX_STOPS} more tries: {reasons}"
-                yield from service(Events).emit(Warned(view.source, problem))
-                break
-            answer = yield from inner.run(session, _Nudging(f"A hook says to go on: {reasons}"))
-        yield from _sessions.append(session, {_stop_id(view): StopAllowed()})
-        return answer
+        return (yield from inner.run(session, opening))
 
     def append(
         self, inner: Sessions, session: str, entries: Mapping[str, Entry]
@@ -115,21 +116,15 @@ class AroundRuns:
         return (yield from inner.append(session, {id: entry}))
 
     def _submitted(self, entry: Prompted, view: View) -> Do[Sequence[str], RunError]:
-        jobs = self.hooks.each("UserPromptSubmit", {"prompt": entry.message.text})
-        outcomes = yield from self.hooks.fire(jobs, view)
-        if error := self._stopping(view):
-            yield from fail(error)
-        if reasons := objections(outcomes):
-            yield from fail(RunError(f"a hook blocked the prompt: {reasons}", session=view.info.id))
+        session, text = view.info.id, entry.message.text
+        outcomes = self._heard.pop((session, text), None) or (yield from self._fire(text, view))
+        blocked = objections(outcomes) and f"a hook blocked the prompt: {objections(outcomes)}"
+        if problem := stop_reason(outcomes) or blocked:
+            yield from fail(RunError(problem, session=session))
         return contexts(outcomes)
 
-
-def _stop_id(view: View) -> str:
-    return f"stop{view.replies}"
-
-
-def _was_let_go(view: View) -> Do[bool, StoreError]:
-    return (yield from service(Store).get(view.info.id, _stop_id(view))) is not None
+    def _fire(self, prompt: str, view: View) -> Do[list[Outcome]]:
+        return self.hooks.fire(self.hooks.each("UserPromptSubmit", {"prompt": prompt}), view)
 
 
 @effect
@@ -138,7 +133,8 @@ def _keep_settings(session: str, entries: Mapping[str, Entry]) -> Do[None, Store
     for entry in entries.values():
         if isinstance(entry, Configured):
             view = yield from _sessions.view(session)
-            if settings := reconfiguring(view, entry.profile):
+            kept = evolve(entry.profile, check=view.profile.check, external=view.profile.external)
+            if settings := configuring(view, kept):
                 yield from _sessions.append(session, settings)
 
 
@@ -160,11 +156,3 @@ class _Adding:
 def _noted(entry: Prompted, notes: Sequence[str]) -> Prompted:
     text = "\n\n".join([entry.message.text, *notes])
     return evolve(entry, message=evolve(entry.message, text=text))
-
-
-@frozen
-class _Nudging:
-    text: str
-
-    def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        return {f"n{view.length}": Nudged(self.text)}

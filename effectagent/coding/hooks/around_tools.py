@@ -1,7 +1,8 @@
 """PreToolUse and PostToolUse, which run for subagents too.
 
 PreToolUse runs when a call's needs are worked out, which is before the rules judge it. So a person
-is never asked about a call that a hook then blocks, and a rewritten call is judged as rewritten.
+is never asked about a call that a hook then blocks. A rewritten call goes in the log, as one that
+a person edits does, so that the rules, the question and the events all have what will run.
 """
 
 from __future__ import annotations
@@ -12,21 +13,51 @@ from typing import Any
 
 from attrs import Factory, evolve, frozen
 
+from effectagent import State
 from effectagent.coding.hooks import calls
 from effectagent.coding.hooks.declaration import CommandHook
-from effectagent.coding.hooks.firing import Hooks, contexts
-from effectagent.coding.hooks.running import Outcome
-from effectagent.core.run.permissions import HOOK_ASKS, verdict
+from effectagent.coding.hooks.outcomes import Outcome, contexts, objections, stop_reason
+from effectagent.coding.hooks.running import Hooks
 from effectagent.domain import (
     Access,
+    Approve,
+    Continue,
+    Done,
+    Paused,
+    Profile,
+    Question,
     RunError,
+    StoreError,
     ToolCall,
     ToolError,
+    ToolSpec,
 )
-from effectagent.kernel import Do, fail, service
-from effectagent.services import Files, ToolContext, ToolOutput, Tools
+from effectagent.domain.log import Answered, Ended
+from effectagent.kernel import Do, Effect, around, fail, service, within
+from effectagent.rules import verdict
+from effectagent.services import Files, Loop, Sessions, ToolContext, ToolOutput, Tools
 
 _REMEMBERED = 1000
+_ASKS = "hook asks"  # How a hook's question meets the rules. No tool has this name.
+_EDITOR = "A hook"
+# In the main agent's session: why a hook has ended the run, and the request that it was serving.
+_stopped = State("hooks.stopped", list[str], default=[])
+_sessions = service(Sessions)
+
+
+@around(Loop.step)
+def step_unless_stopped(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
+    """Each subagent ends first, and the main agent last."""
+    view = yield from _sessions.view(session)
+    root = view if view.info.parent is None else (yield from _sessions.view(view.info.root))
+    why, *requests = _stopped.of(root) or [""]
+    if why and view.answer is None and root.requests[:1] == tuple(requests):
+        error = RunError(why, session=session)
+        yield from _sessions.append(session, {f"end{view.length}": Ended(error)})
+        if view is root:  # So that it can be resumed.
+            yield from _stopped.update(session, lambda _: [])
+        yield from fail(error)
+    return (yield from inner.step(session))
 
 
 @frozen
@@ -36,7 +67,7 @@ class _Checked:
     asked: ToolCall
     call: ToolCall
     accesses: Sequence[Access]
-    notes: Sequence[str]
+    outcomes: Sequence[Outcome]
 
 
 @frozen
@@ -45,6 +76,14 @@ class AroundTools:
     # Only a cache from `needs` to `run`. Without its entry, the hooks run again.
     _checked: dict[tuple[str, str], _Checked] = Factory(dict)
     _running: dict[tuple[str, str], _Checked | None] = Factory(dict)
+
+    def offer(self, inner: Tools, profile: Profile) -> Effect[tuple[ToolSpec, ...]]:
+        """A call that a hook may stop or change must not be marked as started before it has run."""
+
+        def marked(spec: ToolSpec) -> ToolSpec:
+            return evolve(spec, guarded=True) if self._chosen("PreToolUse", spec.name) else spec
+
+        return inner.offer(profile).map(lambda specs: tuple(map(marked, specs)))
 
     def needs(
         self, inner: Tools, call: ToolCall, context: ToolContext
@@ -58,6 +97,9 @@ class AroundTools:
         checked = self._checked[place] = yield from self._check(inner, call, context)
         if len(self._checked) > _REMEMBERED:  # A call that the rules deny never comes for its own.
             del self._checked[next(iter(self._checked))]
+        if checked.call != call and (yield from _log_rewriting(checked, context)):
+            # With a doubt, the loop reads the log again, and then judges the call that it finds.
+            return [*checked.accesses, Access(_ASKS, default="ask", named_only=True)]
         return checked.accesses
 
     def run(
@@ -67,63 +109,116 @@ class AroundTools:
         checked = judged = self._checked.pop(place, None)
         if checked is None or checked.asked != call:  # Another layer has changed the call.
             checked, judged = (yield from self._check(inner, call, context)), None
-            if doubts := [each for each in checked.accesses if each.tool == HOOK_ASKS]:
+            if doubts := [each for each in checked.accesses if each.tool == _ASKS]:
                 yield from fail(ToolError(f"Permission denied: a {doubts[0]}"))
         self._running[place] = judged
         try:
             output = yield from inner.run(checked.call, context)
         finally:
             self._running.pop(place, None)
-        notes = list(checked.notes)
-        if not output.is_error:
-            after = yield from self._for_tool("PostToolUse", checked, context, output)
-            notes += [f"A hook objects: {each.reason}" for each in after if each.decision == "deny"]
-            notes += contexts(after)
+        notes = contexts(checked.outcomes)
+        # One at a time, so that each sees what the last has left of the result.
+        for hook in self._chosen("PostToolUse", call.name, checked.accesses):
+            (after,) = yield from self._fire([hook], checked.call, context, output)
+            if after.output is not None:
+                output = evolve(output, text=calls.our_text(after.output, output.text), images=())
+            notes += [f"A hook objects: {after.reason}"] * (after.decision == "deny")
+            notes += contexts([after])
         return evolve(output, text="\n\n".join([output.text, *notes])) if notes else output
 
     def _check(self, inner: Tools, call: ToolCall, context: ToolContext) -> Do[_Checked, ToolError]:
-        checked = _Checked(call, call, (yield from inner.needs(call, context)), ())
-        outcomes = yield from self._for_tool("PreToolUse", checked, context)
-        if context.view.info.root in self.hooks.stopped:
+        original, known = _original(context), self._checked.get((context.view.info.id, context.key))
+        accesses = yield from inner.needs(original or call, context)
+        if original and known and known.call == call:
+            outcomes = known.outcomes
+        else:
+            hooks = self._chosen("PreToolUse", call.name, accesses)
+            outcomes = yield from self._fire(hooks, original or call, context)
+        if stop_reason(outcomes):
             yield from fail(ToolError("Permission denied: a hook stopped the run."))
-        if reasons := [each.reason for each in outcomes if each.decision == "deny"]:
-            yield from fail(
-                ToolError("Permission denied: a hook blocked it. " + "\n".join(reasons))
-            )
-        accesses = checked.accesses
-        if changes := [each.arguments for each in outcomes if each.arguments]:
-            arguments = _arguments(call)
-            for change in changes:
-                arguments |= calls.our_arguments(call.name, change)
+        if reasons := objections(outcomes):
+            yield from fail(ToolError(f"Permission denied: a hook blocked it. {reasons}"))
+        asked = call
+        changes = [each.arguments for each in outcomes if each.arguments is not None]
+        if changes and not original and changes[-1] != (yield from _their_input(call)):
+            spec = context.view.briefing.by_name.get(call.name)
+            arguments = calls.our_arguments(call.name, changes[-1], spec.parameters if spec else {})
             call = evolve(call, arguments=json.dumps(arguments, ensure_ascii=False))
+        if call != (original or asked):
             accesses = yield from inner.needs(call, context)
-        if reasons := [each.reason for each in outcomes if each.decision == "ask"]:
-            doubt = f"about {call.name} {call.arguments}: {' '.join(reasons)}"
-            accesses = [*accesses, Access(HOOK_ASKS, doubt, "ask")]
+        if doubts := [each.reason for each in outcomes if each.decision == "ask"]:
+            doubt = f"about {call.name} {call.arguments}: {' '.join(doubts)}"
+            accesses = [*accesses, Access(_ASKS, doubt, "ask", named_only=True)]
         elif any(each.decision == "allow" for each in outcomes):
-            # This skips the usual question. Rules still hold, and so do the guards on secrets.
-            accesses = [a if a.guard else evolve(a, default="allow") for a in accesses]
-        return _Checked(checked.asked, call, accesses, contexts(outcomes))
+            # This skips the usual question. Rules still hold, and so do the guards on paths.
+            usual = ("", "destructive")
+            accesses = [evolve(a, default="allow") if a.guard in usual else a for a in accesses]
+        return _Checked(asked, call, accesses, outcomes)
 
-    def _for_tool(
-        self, event: str, checked: _Checked, context: ToolContext, output: ToolOutput | None = None
+    def _chosen(
+        self, event: str, tool: str, accesses: Sequence[Access] | None = None
+    ) -> list[CommandHook]:
+        found = {
+            (hook.command, hook.folder, hook.plugin): hook
+            for hook in self.hooks.declared
+            if hook.event == event and any(map(hook.is_for, calls.their_names(tool)))
+            if accesses is None or _concerns(hook, accesses)
+        }
+        return list(found.values())
+
+    def _fire(
+        self,
+        hooks: Sequence[CommandHook],
+        call: ToolCall,
+        context: ToolContext,
+        output: ToolOutput | None = None,
     ) -> Do[Sequence[Outcome], ToolError]:
-        tool = checked.call.name
-        chosen: dict[CommandHook, str] = {}
-        for hook in self.hooks.declared:
-            name = next(filter(hook.is_for, calls.their_names(tool)), None)
-            if hook.event == event and name and _concerns(hook, checked.accesses):
-                chosen[hook] = name
-        if not chosen:
+        if not hooks:
             return ()
-        given = calls.their_input(tool, _arguments(checked.call))
-        if calls.has_file(tool) and isinstance(given.get("file_path"), str):
-            given["file_path"] = (yield from service(Files).locate(given["file_path"])).named
-        facts = {"tool_input": given, "tool_use_id": checked.call.id}
+        given, names = (yield from _their_input(call)), calls.their_names(call.name)
+        facts: dict[str, Any] = {"tool_input": given, "tool_use_id": call.id}
         if output is not None:
-            facts["tool_response"] = calls.their_response(tool, given, output.text)
-        jobs = {hook: {"tool_name": name, **facts} for hook, name in chosen.items()}
-        return (yield from self.hooks.fire(jobs, context.view))
+            facts["tool_response"] = calls.their_response(call.name, given, output)
+        jobs = {h: facts | {"tool_name": next(n for n in names if h.is_for(n))} for h in hooks}
+        outcomes = yield from self.hooks.fire(jobs, context.view)
+        if why := stop_reason(outcomes):
+            root = context.view.info.root
+            noting = _sessions.view(root).bind(
+                lambda view: _stopped.update(root, lambda _: [why, *view.requests[:1]])
+            )
+            yield from within(None, noting).alt(_as_tool_error)
+        return outcomes
+
+
+def _their_input(call: ToolCall) -> Do[dict[str, Any], ToolError]:
+    given = calls.their_input(call.name, json.loads(call.arguments))
+    if calls.has_file(call.name) and isinstance(given.get("file_path"), str):
+        given["file_path"] = (yield from service(Files).locate(given["file_path"])).named
+    return given
+
+
+def _log_rewriting(checked: _Checked, context: ToolContext) -> Do[bool, ToolError]:
+    """Store it as an edit that approves nothing. False if it is not the call that the log has."""
+    view, key, call = context.view, context.key, checked.asked
+    for number in (each.asked for each in view.calls if (each.key, each.call) == (key, call)):
+        question = Question(view.info.id, key, view.profile.name, call, (), _EDITOR, number=number)
+        entry = Answered(key, Approve(json.loads(checked.call.arguments)), number, question)
+        yield from _sessions.append(view.info.id, {f"hook{key}-{number}": entry}).alt(
+            _as_tool_error
+        )
+        return True
+    return False
+
+
+def _original(context: ToolContext) -> ToolCall | None:
+    """The call as it was before a hook rewrote it, unless a person has edited it since."""
+    answers = (a for each in context.view.calls if each.key == context.key for a in each.answers)
+    edits = [a.question for a in answers if getattr(a.ruling, "arguments", None) is not None]
+    return edits[-1].call if edits and edits[-1].message == _EDITOR else None
+
+
+def _as_tool_error(error: StoreError) -> ToolError:
+    return ToolError(f"What a hook decided cannot be stored: {error}")
 
 
 def _concerns(hook: CommandHook, accesses: Sequence[Access]) -> bool:
@@ -131,7 +226,3 @@ def _concerns(hook: CommandHook, accesses: Sequence[Access]) -> bool:
     return not hook.only_if or any(
         each.guard == "unparsed" or verdict([hook.only_if], each) == "deny" for each in accesses
     )
-
-
-def _arguments(call: ToolCall) -> dict[str, Any]:
-    return dict(json.loads(call.arguments))

@@ -2,51 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-_PATH = {"path": "file_path"}
-# Each tool's names there, and those of its arguments that differ.
-_THEIRS: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
-    "read": (("Read",), _PATH),
-    "write": (("Write",), _PATH),
-    "edit": (
-        ("Edit", "MultiEdit"),
-        _PATH | {"old": "old_string", "new": "new_string", "all": "replace_all"},
-    ),
-    "bash": (("Bash",), {"background": "run_in_background"}),
-    "glob": (("Glob",), {}),
-    "grep": (("Grep",), {}),
-    "task": (("Task", "Agent"), {"agent": "subagent_type", "background": "run_in_background"}),
-    "todo": (("TodoWrite",), {"items": "todos"}),
-    "skill": (("Skill",), {"name": "skill"}),
+from effectagent.backends.agent_files.tool_names import ARGUMENTS
+from effectagent.services import ToolOutput
+
+_THEIRS = {
+    **{tool: (tool.title(),) for tool in ("read", "write", "bash", "glob", "grep", "skill")},
+    "edit": ("Edit", "MultiEdit"),
+    "task": ("Task", "Agent"),
+    "todo": ("TodoWrite",),
 }
-THEIR_TOOLS = ("recall", *(name for names, _ in _THEIRS.values() for name in names))
+THEIR_TOOLS = ("recall", "job", *(name for names in _THEIRS.values() for name in names))
 
 
 def their_names(tool: str) -> tuple[str, ...]:
-    return _THEIRS[tool][0] if tool in _THEIRS else (tool,)
+    return _THEIRS.get(tool, (tool,))
 
 
 def has_file(tool: str) -> bool:
-    return tool in _THEIRS and "path" in _THEIRS[tool][1]
+    return "file_path" in ARGUMENTS.get(tool, ())
 
 
 def their_input(tool: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    names = _THEIRS[tool][1] if tool in _THEIRS else {}
+    names = {ours: theirs for theirs, ours in ARGUMENTS.get(tool, {}).items()}
     return _timed(tool, {names.get(key, key): value for key, value in arguments.items()}, 1000)
 
 
-def our_arguments(tool: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    names = {theirs: ours for ours, theirs in _THEIRS[tool][1].items()} if tool in _THEIRS else {}
-    return _timed(tool, {names.get(key, key): value for key, value in given.items()}, 1 / 1000)
+def our_arguments(tool: str, given: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Theirs have arguments that ours lack, such as a command's `description`."""
+    names, known = ARGUMENTS.get(tool, {}), schema.get("properties")
+    ours = {names.get(key, key): value for key, value in given.items()}
+    if tool in _THEIRS and known:
+        ours = {key: value for key, value in ours.items() if key in known}
+    return _timed(tool, ours, 1 / 1000)
 
 
-def their_response(tool: str, given: Mapping[str, Any], text: str) -> dict[str, Any]:
+def their_response(tool: str, given: Mapping[str, Any], output: ToolOutput) -> dict[str, Any]:
+    text, path, success = output.text, given.get("file_path"), not output.is_error
     if tool == "bash":
-        return {"stdout": text, "stderr": "", "interrupted": False}
-    file = {"filePath": given.get("file_path")} if has_file(tool) else {}
-    return {**file, "success": True, "content": text}
+        return {"stdout": text, "stderr": "", "interrupted": False, "success": success}
+    file = {"filePath": path, "file": {"filePath": path, "content": text}} if has_file(tool) else {}
+    return {**file, "success": success, "content": text}
+
+
+def our_text(response: object, before: str) -> str:
+    """The result that a hook's response stands for. It may hold the text twice, and change one."""
+    texts = list(dict.fromkeys(_texts(response)))
+    changed = [text for text in texts if text != before]
+    return "\n".join(changed or texts) if texts else json.dumps(response)
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        yield from (text for each in value for text in _texts(each))
+    elif isinstance(value, dict):
+        for key in ("stdout", "content", "text", "file"):
+            yield from _texts(value.get(key))
+        yield from filter(None, _texts(value.get("stderr")))
 
 
 def _timed(tool: str, arguments: dict[str, Any], factor: float) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Callable, Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from effectagent.coding.hooks.calls import THEIR_TOOLS
 from effectagent.domain import Rule
 
 EVENTS = ("PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop")
+_FOLDED = {event.lower(): event for event in EVENTS}
 DEFAULT_TIMEOUT = 600.0
 MAX_TIMEOUT = 86_400
 
@@ -26,6 +28,8 @@ class CommandHook:
     matcher: str = ""  # Which tools it is for: `Edit|Write`, or a regular expression.
     only_if: tuple[Rule, ...] = ()  # Which of their calls it is for. Empty is all.
     timeout: float = DEFAULT_TIMEOUT
+    plugin: Path | None = None  # The folder of the plugin that brings it.
+    managed: bool = False  # It is an organisation's, so nobody else can switch it off.
 
     def is_for(self, tool: str) -> bool:
         if self.matcher in ("", "*"):
@@ -44,28 +48,32 @@ def declared(
     folder: Path,
     rules: Callable[[str], tuple[Rule, ...]],
     warn: Callable[[str], None],
+    refuse: Callable[[str], None],
 ) -> Iterator[CommandHook]:
-    """The hooks that can be run, with a warning for each other. `rules` reads a hook's `if`."""
+    """The hooks that can be run. Another is refused if it may be a guard. `rules` reads an `if`."""
     if not isinstance(table, dict):
-        warn('its hooks are not run: write them as {"PreToolUse": [{"hooks": [...]}]}')
+        (refuse if table else warn)(
+            'its hooks are not run: write them as {"PreToolUse": [{"hooks": [...]}]}'
+        )
         return
     for name, groups in table.items():
-        event = next((each for each in EVENTS if each.lower() == name.lower()), None)
-        if event is None:
+        close = get_close_matches(re.sub(r"[\W_]", "", name[:60].lower()), _FOLDED, 1, 0.85)
+        if not close:
             if groups:
                 warn(f"its {name:.60} hooks are not run: only {', '.join(EVENTS)} are supported")
             continue
-        for group in _listed(groups):
+        event = _FOLDED[close[0]]
+        for group in listed(groups):
             table = group if isinstance(group, dict) else {}
             # People leave out the inner list, and put the command beside its matcher.
-            for entry in _listed(table.get("hooks", group)):
+            for entry in listed(table.get("hooks", group)):
                 try:
                     yield _hook(event, table.get("matcher") or "", entry, folder, rules, warn)
                 except (ValueError, re.error) as error:
-                    warn(f"a {event} hook is not run: {error}")
+                    (warn if event == "Stop" else refuse)(f"a {event} hook is not run: {error}")
 
 
-def _listed(value: object) -> list[Any]:
+def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
@@ -87,13 +95,15 @@ def _hook(
     if not isinstance(command, str) or not command.strip() or "\0" in command:
         raise ValueError("it has no command")
     if "args" in entry:  # Then the command is a program's name, and no shell reads either.
-        words = (str(word) for word in (command, *_listed(entry["args"])))
-        command = shlex.join(w.replace("${CLAUDE_PROJECT_DIR}", str(folder)) for w in words)
+        command = shlex.join(str(word) for word in (command, *listed(entry["args"])))
+        command = re.sub(r"\$\{CLAUDE_(PROJECT_DIR|PLUGIN_ROOT)\}", "'\"\\g<0>\"'", command)
     if not isinstance(matcher, str):
         raise ValueError('its matcher must be text, such as "Edit|Write"')
-    for_tools = event.endswith("ToolUse")
+    for_tools = "ToolUse" in event
     only_if = rules(entry["if"]) if for_tools and entry.get("if") else ()
     matcher = matcher.strip() if for_tools else ""
+    if re.fullmatch(r"[A-Z]\w+\([^|]*\)", matcher):  # People write a rule here, and mean an `if`.
+        matcher, only_if = matcher.partition("(")[0], only_if or rules(matcher)
     hook = CommandHook(event, command, folder, matcher, only_if, _seconds(entry, warn))
     if not any(map(hook.is_for, THEIR_TOOLS)) and not re.search("(?i)mcp|web|notebook", matcher):
         warn(f"{hook} matches no built-in or MCP tool: write a matcher such as Edit|Write")

@@ -1,18 +1,35 @@
-"""Claude Code's settings.json."""
+"""Claude Code's settings.json, and the hooks of its plugins."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from glob import escape
+from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
 from effectagent.backends.agent_files.spelling import parse_rule
+from effectagent.backends.local.config import claude_folder
+from effectagent.backends.rules.builtin import access_to
 from effectagent.backends.rules.plan_mode import PLAN
-from effectagent.coding.hooks.declaration import declared
-from effectagent.coding.settings.source import Source, by_key
+from effectagent.coding.hooks.declaration import declared, listed
+from effectagent.coding.settings.source import Guards, Source, by_key
 from effectagent.domain import Rule
 from effectagent.domain.permissions import Action
+from effectagent.rules import verdict
 
-_ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")  # The strictest is last, so it wins.
+_OUTSIDE = {
+    "blockReadsOutsideWorkingDirectories": "read",
+    "blockWritesOutsideWorkingDirectories": "edit",
+}
+# With these, Claude Code asks less often than we do, or offers a mode that we do not have.
+_NO_GUARDS = ("disableBypassPermissionsMode", "disableAutoMode", "denyInsteadOfPrompting")
+_LENIENT_MODES = ("auto", "bypasspermissions", "delegate", "dontask")
+_ITS_OWN = re.compile(
+    r"(ANTHROPIC|CLAUDE|DISABLE|ENABLE|MAX|MCP|OTEL|BASH_(DEFAULT|MAX))_|API_TIMEOUT"
+)
 
 
 def read_claude(source: Source, table: dict[str, Any]) -> None:
@@ -31,60 +48,162 @@ def _rules(entry: object, action: Action = "deny") -> tuple[Rule, ...]:
 
 def _permissions(source: Source, table: object) -> None:
     if not isinstance(table, dict):
-        source.warn('its permissions are not obeyed: write them as {"deny": ["Bash(rm *)"]}')
+        source.refuse('its permissions are not obeyed: write them as {"deny": ["Bash(rm *)"]}')
         return
-    found = by_key(source, table, (*_ACTIONS, "defaultMode"))
+    keys = ("allow", "ask", "deny", "defaultMode", "additionalDirectories", *_OUTSIDE, *_NO_GUARDS)
+    found = by_key(source, table, keys, closed=True)
     mode = str(found.get("defaultMode") or "default").lower()
     if mode == "acceptedits":
         source.add("defaultMode acceptEdits", [Rule("edit", "*", "allow")])
-    for action in _ACTIONS:
-        entries = found.get(action) or []
-        for entry in entries if isinstance(entries, list) else [entries]:
-            shown = f"{action} {entry!s:.300}"
-            try:
-                source.add(shown, _rules(entry, action))
-            except ValueError as error:
-                report = source.findings.left_out if action == "allow" else source.findings.warn
-                report(source.path, f"{shown} is not obeyed: {error}")
+    for folder in map(str, listed(found.get("additionalDirectories"))):
+        path = folder if folder.startswith("~") else (source.project / folder).resolve()
+        source.add(f"reading {folder}", [Rule("read", f"{path}/", "allow")])
+    for action in ("allow", "ask", "deny"):
+        _list(source, listed(found.get(action)), action)
+        source.end_set()  # Each list stands alone, so the strictest wins.
+    for key, tool in _OUTSIDE.items():
+        if found.get(key):
+            source.add(key, [Rule(tool, "../*", "deny")])
     if mode == "plan":
         source.add("defaultMode plan", PLAN)
-    elif mode not in ("default", "acceptedits"):
+    elif mode in _LENIENT_MODES:
         advice = "--on-ask deny" if mode == "dontask" else "--allow"
         source.warn(f"defaultMode {found['defaultMode']!s:.40} is not supported: use {advice}")
+    elif mode not in ("default", "manual", "acceptedits"):
+        source.refuse(f"defaultMode {mode:.40} is not a mode: use default, acceptEdits or plan")
 
 
-def _hooks(source: Source, table: object) -> None:
-    for hook in declared(table, source.project, _rules, source.warn):
+def _list(source: Source, entries: Iterable[object], action: Action) -> None:
+    for entry in entries:
+        shown = f"{action} {entry!s:.300}"
+        try:
+            rules = list(_anchored(source, str(entry), _rules(entry, action)))
+        except ValueError as error:
+            report = source.findings.left_out if action == "allow" else source.findings.refuse
+            report(source.path, f"{shown} is not obeyed: {error}")
+            continue
+        if action == "allow" and re.match(r"(mcp__)?(?!mcp__)((?!__)[\w-])*[*?]", str(entry)):
+            source.findings.left_out(source.path, f"{shown}: an allow must name its tool or server")
+        elif action != "allow" and rules[0].glob and rules[0].pattern.startswith("!"):
+            source.spare(shown, [evolve(rule, pattern=rule.pattern[1:]) for rule in rules])
+        else:
+            source.add(shown, rules)
+
+
+def _anchored(source: Source, entry: str, rules: tuple[Rule, ...]) -> Iterator[Rule]:
+    """`/x` starts at the project, but in the user's own file at that file's folder."""
+    slashed = re.search(r"\(\s*/(?!/)", entry) and rules[0].glob
+    for rule in rules:
+        if slashed and rule.glob and source.path.parent == claude_folder():
+            yield evolve(rule, pattern=f"/{escape(str(claude_folder()))}{rule.pattern[1:]}")
+            if rule.action == "allow":
+                continue
+        # A restriction also holds as an absolute path, unless that is `/app/**` in /app.
+        any_file = access_to(rule.tool, f"{source.workspace}/\0")
+        if not slashed or rule.glob or verdict([[rule]], any_file) == "allow":
+            yield rule
+
+
+def _hooks(source: Source, table: object, plugin: Path | None = None) -> None:
+    for hook in declared(table, source.project, _rules, source.warn, source.refuse):
         if source.may(str(hook), (hook.event, hook.matcher, hook.command)):
-            source.guards.hooks.append(hook)
+            source.guards.hooks.append(evolve(hook, plugin=plugin, managed=source.managed))
 
 
 def _hooks_off(source: Source, value: object) -> None:
     # A hook may be a guard, so a repository needs trust to switch the user's off.
     source.guards.hooks_off = value is True and source.may("disableAllHooks", "disableAllHooks")
+    if source.managed and value is True:
+        source.guards.hooks.clear()
+
+
+def _only_managed_hooks(source: Source, value: object) -> None:
+    source.guards.hooks_off |= source.managed and value is True
 
 
 def _servers_off(source: Source, names: object) -> None:
-    for name in map(str, names if isinstance(names, list) else [names]):
+    for name in map(str, listed(names)):
         source.guards.servers_off.add(name)
         source.findings.applies(source.path, f"the MCP server {name} is disabled")
 
 
 def _sandbox(source: Source, table: object) -> None:
-    if table is True or (isinstance(table, dict) and table.get("enabled")):
-        source.guards.wants_sandbox.append(source.path)
-    source.unused(["sandbox"])
+    table = table if isinstance(table, dict) else {"enabled": table}
+    if str(table.get("enabled")).lower() in ("false", "none"):
+        return
+    source.guards.wants_sandbox.append(source.path)
+    source.findings.applies(source.path, "the sandbox")
+    # In a sandbox commands run unasked, which is more than an unknown repository may decide.
+    free = table.get("autoAllowBashIfSandboxed") is not False
+    source.guards.sandbox_asks |= not (free and source.may("commands run unasked there", "sandbox"))
+    files = table.get("filesystem")
+    for key, tool in (("denyRead", "read"), ("denyWrite", "edit")):
+        for path in map(str, listed(files.get(key)) if isinstance(files, dict) else ()):
+            source.add(f"{key} {path}", [Rule(tool, path.replace("//", "/"), "deny")])
 
 
-def _misplaced(source: Source, _: object) -> None:
-    source.warn('some rules are not obeyed: put them under "permissions", in allow, ask or deny')
+def _env(source: Source, table: object) -> None:
+    """It may point commands at a test database, so to go without it is not safe."""
+    if not isinstance(table, dict):
+        source.refuse('its env is not obeyed: write it as {"NAME": "value"}')
+        return
+    for name, value in table.items():
+        text = value if isinstance(value, str) else str(value).lower()
+        if _ITS_OWN.match(name):
+            report = source.findings.warn if "BASE_URL" in name else source.findings.left_out
+            report(source.path, f"the variable {name:.60} is for Claude Code alone")
+        elif not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in text:
+            source.refuse(f"the variable {name!r:.60} cannot be set")
+        elif source.may(f"the variable {name}", ("env", name, text), needed=True):
+            source.guards.env[name] = text
 
 
+def _enabled_plugins(source: Source, table: object) -> None:
+    plugins = source.guards.plugins
+    switches = table if isinstance(table, dict) else dict.fromkeys(map(str, listed(table)), True)
+    for name, on in switches.items():
+        if on and name not in plugins:
+            plugins[name] = source
+        elif not on and name in plugins and source.may(f"the plugin {name} is off", ("off", name)):
+            del plugins[name]
+
+
+def read_plugins(guards: Guards) -> None:
+    """Take the hooks of each enabled plugin. Its other parts guard nothing."""
+    top = claude_folder() / "plugins"
+    for name, enabler in guards.plugins.items():
+        installed = evolve(enabler, path=top / "installed_plugins.json").table().get("plugins")
+        entries = listed(installed.get(name)) if isinstance(installed, dict) else ()
+        paths = (Path(str(each.get("installPath"))) for each in entries if isinstance(each, dict))
+        if (root := next(filter(Path.is_dir, paths), None)) is None:
+            enabler.refuse(f"the plugin {name:.80} may hold a guard, but is not installed in {top}")
+            continue
+        manifest = evolve(enabler, path=root / ".claude-plugin" / "plugin.json", agreed=None)
+        for each in ("hooks/hooks.json", *listed(manifest.table().get("hooks"))):
+            source = manifest if isinstance(each, dict) else evolve(manifest, path=root / str(each))
+            table = each if isinstance(each, dict) else source.table()
+            if table and enabler.may(f"the hooks of {name}", ("plugin", name), needed=True):
+                _hooks(source, table.get("hooks", table), root)
+
+
+def _unobeyed(problem: str) -> Callable[[Source, object], None]:
+    return lambda source, value: None if value is False else source.refuse(problem)
+
+
+_MISPLACED = 'some rules are not obeyed: put them under "permissions", in allow, ask or deny'
 _READERS: dict[str, Callable[[Source, Any], None]] = {
     "permissions": _permissions,
     "hooks": _hooks,
     "disableAllHooks": _hooks_off,
+    "allowManagedHooksOnly": _only_managed_hooks,
     "disabledMcpjsonServers": _servers_off,
     "sandbox": _sandbox,
-    **dict.fromkeys((*_ACTIONS, "disallowedTools", "ignorePatterns"), _misplaced),
+    "env": _env,
+    "enabledPlugins": _enabled_plugins,
+    "allow": lambda source, _: source.warn(_MISPLACED),
+    **dict.fromkeys(("ask", "deny", "disallowedTools", "ignorePatterns"), _unobeyed(_MISPLACED)),
+    **{
+        key: _unobeyed(f"{key} is not supported")
+        for key in ("allowManagedPermissionRulesOnly", "allowedMcpServers", "deniedMcpServers")
+    },
 }

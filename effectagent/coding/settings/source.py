@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
+from glob import escape
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +14,16 @@ from attrs import Factory, define, evolve
 
 from effectagent.backends.agent_files import tool_names
 from effectagent.backends.local.findings import Findings
+from effectagent.backends.local.jsonc import read_json
+from effectagent.backends.rules.builtin import PATH_TOOLS
 from effectagent.backends.rules.dead import idle_pattern, unknown_tool
 from effectagent.coding.hooks.declaration import CommandHook
-from effectagent.core.run.permissions import PATH_TOOLS
 from effectagent.domain import Rule
 
 # Other products' tools that have no counterpart here, so that a rule on one has nothing to guard.
 _ABSENT = """webfetch websearch codesearch notebookedit notebookread todoread lsp question doom_loop
-askuserquestion enterplanmode exitplanmode slashcommand bashoutput killshell"""
+askuserquestion enterplanmode exitplanmode slashcommand bashoutput killshell
+powershell monitor cd"""
 _SHOWN = 3
 
 
@@ -26,10 +31,14 @@ _SHOWN = 3
 class Guards:
     granted: list[Rule] = Factory(list)  # They go before the caller's own rules, which beat them.
     limits: list[tuple[Rule, ...]] = Factory(list)  # A set for each file, which can only narrow.
+    by_agent: dict[str, list[Rule]] = Factory(dict)  # Limits for the agent of that name alone.
     hooks: list[CommandHook] = Factory(list)
-    hooks_off: bool = False
+    hooks_off: bool = False  # It spares those of the organisation.
+    plugins: dict[str, Source] = Factory(dict)  # Each with the file that enables it.
+    env: dict[str, str] = Factory(dict)
     servers_off: set[str] = Factory(set)
     wants_sandbox: list[Path] = Factory(list)
+    sandbox_asks: bool = False  # Commands need approval even there.
 
 
 @define
@@ -40,23 +49,39 @@ class Source:
     agreed: Callable[[object], bool] | None  # None for the user's own file, which needs no trust.
     guards: Guards
     findings: Findings
+    managed: bool = False  # It is an organisation's.
     _limits: list[Rule] = Factory(list)
     _untrusted: list[str] = Factory(list)
 
+    def table(self, within: Path | None = None) -> dict[str, Any]:
+        """What the file holds. A link may not lead out of `within`."""
+        if not os.path.lexists(self.path):
+            return {}
+        table = read_json(self.path, self.findings.warn, within=within, lost=self.findings.refuse)
+        if not isinstance(table, dict):
+            self.refuse("not read: it must be a JSON object")
+        return table if isinstance(table, dict) else {}
+
     def warn(self, text: str) -> None:
         self.findings.warn(self.path, text)
+
+    def refuse(self, text: str) -> None:
+        self.findings.refuse(self.path, text)
 
     def unused(self, keys: Iterable[str]) -> None:
         if names := ", ".join(key for key in keys if key != "$schema"):
             self.findings.left_out(self.path, f"keys that do nothing here: {names}")
 
-    def may(self, shown: str, power: object) -> bool:
-        """Whether the file is trusted to do this. Either way it is reported."""
+    def may(self, shown: str, power: object, *, needed: bool = False) -> bool:
+        """Whether the file is trusted to do this. No run starts without what is `needed`."""
         if self.agreed is None or self.agreed((str(self.path), power)):
             self.findings.applies(self.path, shown)
             return True
-        self.findings.left_out(self.path, f"{shown}, which needs --trust")
-        self._untrusted.append(shown)
+        if needed:
+            self.refuse(f"{shown} needs trust: read the file, and pass --trust to agree")
+        else:
+            self.findings.left_out(self.path, f"{shown}, which needs --trust")
+            self._untrusted.append(shown)
         return False
 
     def add(self, shown: str, rules: Iterable[Rule]) -> None:
@@ -71,19 +96,31 @@ class Source:
         if absent or all(unknown_tool(rule, tool_names.BUILT_IN) for rule in rules):
             report(self.path, f"{shown} names no built-in or MCP tool")
         elif all(map(idle_pattern, rules)):
-            report(self.path, str(idle_pattern(rules[-1])))
+            (report if allows else self.findings.refuse)(self.path, str(idle_pattern(rules[0])))
         elif not allows:
             self.findings.applies(self.path, shown)
         elif self.may(shown, [(rule.tool, rule.pattern) for rule in rules]):
             self.guards.granted += rules
 
+    def spare(self, shown: str, rules: Iterable[Rule]) -> None:
+        """Carve paths out of the earlier restrictions, but not out of a folder or a rooted one."""
+        firm = [r for r in self._limits if re.search(r"^[/~]|/\**$|^[^*?[]*$", r.pattern)]
+        spared = (evolve(each, action="allow") for rule in rules for each in self._placed(rule))
+        self.limit([*spared, *dict.fromkeys(rule for rule in firm if rule.action != "allow")])
+        self.findings.applies(self.path, shown)
+
     def limit(self, rules: Iterable[Rule]) -> None:
         """Take rules that grant nothing, even with trust."""
         self._limits += rules
 
-    def finish(self) -> None:
+    def end_set(self) -> None:
+        """No later rule undoes the limits so far."""
         if any(rule.action != "allow" for rule in self._limits):
             self.guards.limits.append(tuple(self._limits))
+        self._limits = []
+
+    def finish(self) -> None:
+        self.end_set()
         if left := self._untrusted:
             more = f" and {len(left) - _SHOWN} more" if len(left) > _SHOWN else ""
             named = "; ".join(left[-_SHOWN:])
@@ -101,16 +138,22 @@ class Source:
 
     def _placed(self, rule: Rule) -> Iterator[Rule]:
         """A rule's path starts at the workspace, but the file may lie in a folder above that."""
-        relative = rule.tool in PATH_TOOLS and not rule.pattern.startswith(("/", "~", "*"))
+        relative = rule.tool in PATH_TOOLS and not rule.pattern.startswith(("/", "~", "*", "../"))
         above = relative and self.project != self.workspace
         if above:
-            yield evolve(rule, pattern=f"{self.project}/{rule.pattern.removeprefix('./')}")
+            top = f"/{escape(str(self.project))}" if rule.glob else self.project
+            yield evolve(rule, pattern=f"{top}/{rule.pattern.removeprefix('./')}")
         if not (above and rule.action == "allow"):
             yield rule
 
 
-def by_key(source: Source, table: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    """The values of these keys, in any letter case. A near miss warns, and it still holds."""
+def by_key(
+    source: Source, table: dict[str, Any], keys: Sequence[str], *, closed: bool = False
+) -> dict[str, Any]:
+    """The values of these keys, in any letter case. A near miss warns, and it still holds.
+
+    In a `closed` table, any other key that holds more than a remark may be a guard.
+    """
     known = {key.lower(): key for key in keys}
     found: dict[str, Any] = {}
     others = []
@@ -118,10 +161,12 @@ def by_key(source: Source, table: dict[str, Any], keys: Sequence[str]) -> dict[s
         close = get_close_matches(written[:80].lower(), known, 1, 0.9)
         if not close:
             others.append(written)
+            if closed and value and not re.match(r"(?i)\W|_|comment|note|description", written):
+                source.refuse(f"{written!r:.80} is not obeyed: use {', '.join(keys[:3])}")
             continue
         key = known[close[0]]
         if key in found:
-            source.warn(f"{written:.80} is not obeyed: it repeats {key}")
+            source.refuse(f"{written:.80} is not obeyed: it repeats {key}")
         elif close[0] != written.lower():
             source.warn(f"{written:.80} is not a key, so it is taken for {key}")
         found.setdefault(key, value)

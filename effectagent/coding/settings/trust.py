@@ -11,7 +11,8 @@ from returns.result import Failure, Result, Success
 from effectagent.backends.agent_files import discover_agents
 from effectagent.backends.local.config import config_folder
 from effectagent.backends.local.findings import Findings
-from effectagent.backends.local.text import lineage, read_text, real
+from effectagent.backends.local.text import read_text, real
+from effectagent.backends.mcp.servers import declared_servers
 from effectagent.coding.settings import read_guards
 
 
@@ -68,7 +69,8 @@ def _powers(folder: Path) -> set[bytes]:
         for spec in discover_agents(folder).agents
         if spec.url and not spec.trusted
     ]
-    for path in (level / ".mcp.json" for level in lineage(folder)):
-        if text := read_text(path, lambda *_: None):
-            powers.append((str(path), text))
+    for path, entries, _, within in declared_servers(folder, lambda *_: None):
+        if within and entries:  # opencode's files hold much else, which may change.
+            whole = path.name == ".mcp.json" and read_text(path, lambda *_: None)
+            powers.append((str(path), whole or entries))
     return {_digest(power).encode() for power in powers}

@@ -5,19 +5,22 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Sequence
-from typing import Annotated
+from fnmatch import fnmatchcase
+from typing import Annotated, TypeAlias
 
 from attrs import evolve
 
-from effectagent.coding.tools.paths import accesses
-from effectagent.coding.tools.shell_commands import Command, analyse
+from effectagent.backends.rules.builtin import FAMILIES, PATH_GUARDS
+from effectagent.coding.tools.guarded import is_guarded
+from effectagent.coding.tools.paths import accesses, touching
+from effectagent.coding.tools.shell_commands import DESTRUCTIVE, Command, analyse, files_of
 from effectagent.coding.tools.shell_syntax import Redirect
-from effectagent.core.run.permissions import could_be_restricted, is_restricted
 from effectagent.domain import Access, Rule, RunError, ToolError
 from effectagent.domain.log import Spawned
 from effectagent.features.function_tools.function import tool
 from effectagent.features.jobs.services import Jobs, label
 from effectagent.kernel import Do, MissingService, blocking, catch, fail, service
+from effectagent.rules import choices, matches, verdict
 from effectagent.services import ToolContext, ToolOutput
 from effectagent.services.system import Confinement, Files, Shell
 
@@ -26,7 +29,9 @@ _SECONDS = 120
 _MAX_SECONDS = 3600
 _MAX_JOB_SECONDS = 604_800  # A week. A user's own shell may not take an endless timeout.
 _MAX_FOLDERS = 32
+_OPERATOR = re.compile(r"[|&;<>]+")
 _NO_FILE = re.compile(r"/dev/(null|stdin|stdout|stderr|fd/[012])")
+_Rules: TypeAlias = Sequence[Sequence[Rule]]
 
 
 def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
@@ -34,7 +39,7 @@ def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
         yield from fail(ToolError("The command is empty or holds a NUL character."))
     if len(command.encode()) > _MAX_BYTES:
         yield from fail(ToolError(f"The command is over {_MAX_BYTES:,} bytes. Put it in a file."))
-    rules = context.view.profile.rules
+    rules, confined = context.view.profile.rules, (yield from _is_confined())
     line = yield from blocking(lambda: analyse(command))
     found: list[Access] = []
     folders: list[str] | None = ["."]  # Wherever a `cd` may have led. None is anywhere.
@@ -42,22 +47,101 @@ def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
         if isinstance(part, Redirect):
             found += yield from _redirection(part, folders, rules)
             continue
-        found.append(Access("bash", part.text, "ask", alias=" ".join(part.plain)))
-        unsure = part.sure is not None and could_be_restricted(rules, part.sure)
-        if unsure or (part.hidden and is_restricted(rules, "bash")):
-            found.append(Access("bash", part.text, "ask", guard="unparsed"))
+        found += _command(part, rules)
+        if not confined:  # A sandbox holds every program to the rules on files by itself.
+            found += yield from _operands(part, folders or ["."], rules)
         folders = _after(part, folders)
+    found += [_running(r.pattern) for r in _restrictions(rules, "bash") if _spans(r, command)]
     if not (found and line.parsed):
-        found.append(Access("bash", command, "ask"))
+        found.append(_running(command))
     if not line.parsed:
-        found.append(Access("bash", command, "ask", guard="unparsed"))
-    if (yield from _is_confined()):
+        found.append(_running(command, guard="unparsed"))
+    if confined:
         # No sandbox can enforce a rule on commands, so a line that may hide one still asks.
-        doubtful = is_restricted(rules, "bash")
+        doubtful = any(rule.pattern != "*" for rule in _restrictions(rules, "bash"))
         found = [
             a if doubtful and a.guard == "unparsed" else evolve(a, default="allow") for a in found
         ]
-    return list(dict.fromkeys(found))
+    return [evolve(access, part_of="command") for access in dict.fromkeys(found)]
+
+
+def _running(text: str, alias: str = "", guard: str = "") -> Access:
+    return Access("bash", text, "ask", guard=guard, alias=alias, kind="command")
+
+
+def _command(part: Command, rules: _Rules) -> list[Access]:
+    plain = _running(part.text, " ".join(part.plain))
+    found = [evolve(plain, default="allow") if part.wraps else plain]
+    if part.plain[:1] == ("find",) and any(map(DESTRUCTIVE.fullmatch, part.plain)):
+        # `find *` does not allow it. A rule for all of bash does, or one that names the action.
+        found.append(evolve(plain, guard="destructive", lifted_by=rf"^\*$|{DESTRUCTIVE.pattern}"))
+    limits = [rule for rule in _restrictions(rules, "bash") if rule.pattern != "*"]
+    if any(part.hidden or _could_meet(part.sure, rule) for rule in limits):
+        found.append(_running(part.text, guard="unparsed"))
+    return found
+
+
+def _restrictions(rules: _Rules, *names: str) -> list[Rule]:
+    limits = (rule for own in rules for rule in own if rule.action != "allow")
+    return [rule for rule in limits if any(matches(rule.tool.lower(), name) for name in names)]
+
+
+def _spans(rule: Rule, line: str) -> bool:
+    """Whether a rule such as `curl * | sh`, which no one command could meet, is met by the line."""
+    if not _OPERATOR.search(rule.pattern[1:]):
+        return False
+    pattern, text = (" ".join(_OPERATOR.sub(r" \g<0> ", t).split()) for t in (rule.pattern, line))
+    return matches(f"* {pattern} *", f" {text}")
+
+
+def _could_meet(start: str | None, rule: Rule) -> bool:
+    """Whether the rest of a command that begins with `start` could bring it under the rule.
+
+    So `git $action` could be a denied `git push`, but `git log $range` could not.
+    """
+    head = re.split(r"[*?]", " ".join(re.sub(r":\*$", " *", rule.pattern).split()))[0]
+    if not (start and head and (head.startswith(f"{start} ") or f"{start} ".startswith(head))):
+        return False
+    return verdict([[evolve(rule, action="deny")]], _running(start)) != "deny"  # Else it is judged.
+
+
+def _operands(part: Command, folders: list[str], rules: _Rules) -> Do[list[Access]]:
+    """`cat secrets/key` is a read, for the rules that single out some paths."""
+    limits = _restrictions(rules, *FAMILIES, *PATH_GUARDS)
+    limits = [rule for rule in limits if rule.pattern != "*" or rule.tool in PATH_GUARDS]
+    found: list[Access] = []
+    for name, written in files_of(part):
+        if not (limits or (name == "write" and is_guarded(written))) or _NO_FILE.fullmatch(written):
+            continue
+        paths = []
+        for each in choices(re.sub(r"^\$(HOME|\{HOME\})(?=/)", "~", written)):
+            for folder in folders:
+                paths += yield from _expanded(_join(folder, each))
+        for path in dict.fromkeys(paths):
+            at = yield from catch(ToolError)(service(Files).locate(path))
+            for access in () if isinstance(at, ToolError) else map(_opening, accesses(name, at)):
+                if access.default == "ask" or verdict([limits], access) != "allow":
+                    found.append(access)
+    return found
+
+
+def _expanded(path: str) -> Do[list[str]]:
+    """The path, and those that it stands for if it is a glob."""
+    wild = re.match(r"([^*?[]*/)([^/]*[*?[][^/]*)(.*)", path, re.DOTALL)
+    if wild is None:
+        return [path]
+    (folder, pattern, rest), files, found = wild.groups(), service(Files), [path]
+    names = yield from catch(ToolError)(files.locate(folder).bind(lambda f: files.entries(f.path)))
+    for name in () if isinstance(names, ToolError) else names:
+        if fnmatchcase(name, pattern) and (name[0] != "." or pattern[0] == "."):
+            at = folder + name + rest
+            found += [at] if re.search(r"[*?[]", name) else (yield from _expanded(at))
+    return found
+
+
+def _opening(access: Access) -> Access:
+    """A command that is allowed needs no more leave to open a file, unless it is protected."""
+    return access if access.guard == "protected" else evolve(access, default="allow")
 
 
 def _is_confined() -> Do[bool]:
@@ -80,9 +164,7 @@ def _join(folder: str, path: str) -> str:
     return path if path.startswith("~") else posixpath.join(folder, path)
 
 
-def _redirection(
-    redirect: Redirect, folders: list[str] | None, rules: Sequence[Sequence[Rule]]
-) -> Do[list[Access]]:
+def _redirection(redirect: Redirect, folders: list[str] | None, rules: _Rules) -> Do[list[Access]]:
     operator, target = redirect.operator, redirect.target
     copies = operator in ("<&", ">&") and re.fullmatch(r"[0-9]+-?", target.value)
     if copies or _NO_FILE.fullmatch(target.value):
@@ -91,14 +173,15 @@ def _redirection(
     for sign, name in (("<", "read"), (">", "write")):
         if sign not in operator:
             continue
-        asked = Access("bash", f"{sign} {target.raw}", "ask", alias=f"{sign} {target.value}")
+        asked = _running(f"{sign} {target.raw}", f"{sign} {target.value}")
         found.append(asked)
         for path in dict.fromkeys(_join(folder, target.value) for folder in folders or ["."]):
-            at = yield from catch(ToolError)(service(Files).locate(path))
-            if not isinstance(at, ToolError):  # Else bash cannot open it either.
-                found += [evolve(access, default="allow") for access in accesses(name, at)]
+            opened = yield from catch(ToolError)(touching(name, path))
+            if not isinstance(opened, ToolError):  # Else bash cannot open it either.
+                found += map(_opening, opened)
         placed = folders is not None or target.value.startswith(("/", "~"))
-        if not (target.known and placed) and is_restricted(rules, name):
+        limited = any(rule.pattern != "*" for rule in _restrictions(rules, name, FAMILIES[name]))
+        if limited and not (target.known and placed):
             found.append(evolve(asked, guard="unparsed"))
     return found
 

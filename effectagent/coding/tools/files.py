@@ -224,7 +224,7 @@ def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
     return "".join(page.parts).removesuffix("\n") + notes
 
 
-@tool(local=True, concurrent=False, needs=needs("write"))
+@tool(local=True, concurrent=False, family="edit", needs=needs("write"))
 def write(context: ToolContext, path: str, content: str) -> Do[ToolOutput, ToolError]:
     """Create or overwrite a file."""
     at = yield from _files.locate(path)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
-from effectagent.core.run.permissions import FAMILIES, verdict
+from effectagent.backends.rules.builtin import FAMILIES
+from effectagent.coding.tools.guarded import guarded_places, is_guarded, is_secret
 from effectagent.domain import Access, ToolError
-from effectagent.kernel import Effect, service
-from effectagent.services import ToolContext
-from effectagent.services.system import Files, Location
+from effectagent.kernel import Do, Effect, blocking, effect, service
+from effectagent.rules import verdict
+from effectagent.services import Files, Location, ToolContext
 
-_SECRET = re.compile(r"\.env(rc)?([-._~].*)?|.*\.env", re.IGNORECASE | re.DOTALL)
-_TEMPLATES = (".example", ".sample", ".template", ".dist")
+_ABSOLUTE = r"^(/|~/|.:/)"
 
 
 def within(folder: str, path: str) -> str | None:
@@ -37,9 +37,12 @@ def child(folder: Location, name: str) -> Location:
     return Location(path, named, "file", folder.workspace, folder.home)
 
 
-def accesses(tool: str, at: Location) -> list[Access]:
-    """The place itself, a guard if it is outside or secret, and the name of a symlink to it."""
-    family = FAMILIES.get(tool, tool)
+def accesses(tool: str, at: Location, places: Sequence[str] = ()) -> list[Access]:
+    """The place itself, each guard that it is under, and the name of a symlink to it.
+
+    `places` are the workspace's `guarded_places`.
+    """
+    family = FAMILIES[tool]
     found = []
     for path in dict.fromkeys((at.path, at.named)):
         real = path == at.path
@@ -51,16 +54,30 @@ def accesses(tool: str, at: Location) -> list[Access]:
         if family == "read" != tool:  # So that allowing a search lifts no rule on reading.
             found.append(Access("read", plain.target, alias=alias, family=family))
         if real and not inside:
-            found.append(evolve(plain, default="ask", guard="outside"))
-        name = posixpath.basename(path)
-        if _SECRET.fullmatch(name) and not name.lower().endswith(_TEMPLATES):
-            found.append(evolve(plain, default="ask", guard="secret"))
+            found.append(evolve(plain, default="ask", guard="outside", lifted_by=_ABSOLUTE))
+        marks = {"secret": is_secret(path, at_home)}
+        if family == "edit":
+            held = (posixpath.basename(place) for place in places if within(place, path))
+            marks["protected"] = is_guarded(inside or path) or next(held, "")
+        for guard, mark in marks.items():
+            if mark:  # A rule that spells out this name shows that its writer meant it.
+                naming = f"(?i){re.escape(mark)}"
+                found.append(evolve(plain, default="ask", guard=guard, lifted_by=naming))
     return found
+
+
+@effect
+def touching(tool: str, path: str) -> Do[list[Access], ToolError]:
+    """All that the rules judge when `tool` works on `path`."""
+    at = yield from service(Files).locate(path)
+    writes = FAMILIES[tool] == "edit"
+    places = (yield from blocking(lambda: guarded_places(at.workspace))) if writes else ()
+    return accesses(tool, at, places)
 
 
 def needs(tool: str) -> Callable[[str], Effect[list[Access], ToolError]]:
     """The `needs` of a tool that works on its argument `path`."""
-    return lambda path: service(Files).locate(path).map(lambda at: accesses(tool, at))
+    return lambda path: touching(tool, path)
 
 
 def may_quote(at: Location, context: ToolContext) -> bool:

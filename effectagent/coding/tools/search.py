@@ -80,7 +80,7 @@ def _find(
     return files, notes
 
 
-@tool(local=True, read_only=True, repeatable=True, needs=_glob_needs)
+@tool(local=True, read_only=True, repeatable=True, family="read", needs=_glob_needs)
 def glob(context: ToolContext, pattern: str, path: str = ".") -> Do[str, ToolError]:
     """List files that match a pattern such as src/**/*.py."""
     found = yield from catch(TimedOut)(timeout(_find("glob", pattern, path, context), _SECONDS))
@@ -93,7 +93,7 @@ def glob(context: ToolContext, pattern: str, path: str = ".") -> Do[str, ToolErr
     return "\n".join([*([shown(at) for at in files[:_MAX_RESULTS]] or ["No files match."]), *notes])
 
 
-@tool(local=True, read_only=True, repeatable=True, needs=_grep_needs)
+@tool(local=True, read_only=True, repeatable=True, family="read", needs=_grep_needs)
 def grep(
     call: ToolContext,
     pattern: str,

@@ -39,6 +39,10 @@ _WRAPPERS = {
     "unshare": ("-R -w -S -G --root --wd --setuid --setgid", 0),
     "xargs": ("-a -d -E -I -L -n -P -s --arg-file --delimiter --max-args --max-procs", 0),
 }
+# Wrappers that only change how their command runs, so that allowing the command is enough.
+_HARMLESS = re.compile(r"(builtin|command|nice|nohup|stdbuf|timeout) |(time|xargs) [^-]")
+# The actions of `find` that do more than list.
+DESTRUCTIVE = re.compile(r"-(delete|rm|exec(dir)?|ok(dir)?|fprint[0f]?|fls|files0-from)\b")
 # Options with which a program runs, or later stands for, code that we do not follow.
 _OPAQUE = {
     "alias": r".*=",
@@ -51,6 +55,16 @@ _OPAQUE = {
 # Bash runs a substitution that it finds in a subscript or a prompt, even one that was quoted.
 _LATENT = re.compile(r"\w\[[^]\[]*(\$\(|`)|@P\}|^(PS4|BASH_ENV)\+?=")
 _STREAM = re.compile(r"<\(|/dev/|/proc/|[$`][^/]*$")  # A script that is no file on the disk.
+_SCRIPTED = ("awk", "egrep", "fgrep", "grep", "jq", "rg", "sed", "yq")  # The first operand is none.
+_COPIERS = ("cp", "install", "ln", "rsync", "scp")
+_WRITERS = ("chmod", "mv", "rm", "shred", "tee", "touch", "truncate", "unlink")
+_READERS = (
+    *_SCRIPTED,
+    *_COPIERS,
+    *("base64", "bat", "cat", "cmp", "comm", "cut", "diff", "head", "hexdump", "less", "more"),
+    *("mv", "nl", "od", "paste", "rev", "sort", "source", ".", "strings", "tac", "tail", "tar"),
+    *("uniq", "wc", "xxd", "zcat", "zip"),
+)
 _MORE = Word("", "", known=False)  # The arguments that `xargs` adds.
 
 
@@ -60,6 +74,7 @@ class Command:
     plain: tuple[str, ...]  # With no quotes, no assignments and no folder before the program.
     hidden: bool = False  # What it runs is known only when it does.
     sure: str | None = None  # The start of `plain`, if the rest is known only when it runs.
+    wraps: bool = False  # It does nothing but run the command that follows it.
 
 
 @define
@@ -111,11 +126,25 @@ def _command(written: Sequence[Word], line: Line, depth: int) -> None:
     plain = (name, *(word.value for word in rest if word is not _MORE))
     known = len(list(takewhile(lambda word: word.known, rest)))
     sure = " ".join(plain[: known + 1]) if known < len(rest) else None
-    line.parts.append(Command(text, plain, hidden, sure))
+    wraps = any(wrapped) and not hidden and bool(_HARMLESS.match(text))
+    line.parts.append(Command(text, plain, hidden, sure, wraps))
     if code:
         _script(" ".join(word.value for word in code), line, depth + 1)
     for inner in filter(None, wrapped):
         _command(_fed(rest, inner) if name == "xargs" else inner, line, depth + 1)
+
+
+def files_of(command: Command) -> list[tuple[str, str]]:
+    """The files that a well-known program is told to "read" or to "write". They may be globs."""
+    name, *words = command.plain or ("",)
+    options = [word for word in words if word.startswith("-")]
+    files = [word for word in words if word and not word.startswith("-")]
+    if name in _SCRIPTED and not any(re.match(r"-[ef]|--(regexp|file|expr)", o) for o in options):
+        files = files[1:]
+    in_place = name == "sed" and any(re.match(r"-\w*i|--in", option) for option in options)
+    read = files if name in _READERS else []
+    written = files if name in _WRITERS or in_place else files[-1:] * (name in _COPIERS)
+    return [*(("read", file) for file in read), *(("write", file) for file in written)]
 
 
 def _code(name: str, words: list[Word]) -> list[Word] | None:

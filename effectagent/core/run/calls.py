@@ -17,7 +17,7 @@ from attrs import evolve
 
 from effectagent.core.run import questions as approvals
 from effectagent.core.run.containment import contained, is_output, without_keys
-from effectagent.core.run.permissions import FAMILIES, is_denied, verdict
+from effectagent.core.run.permissions import is_denied, on_arguments, verdict
 from effectagent.core.run.replies import result_id
 from effectagent.core.session.clipping import copies_stand_in
 from effectagent.core.session.rulings import (
@@ -36,6 +36,7 @@ from effectagent.domain import (
     ToolCall,
     ToolError,
     ToolResult,
+    ToolSpec,
     View,
 )
 from effectagent.domain.errors import Waiting
@@ -44,6 +45,8 @@ from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, Effect, attempt, effect, gather, service, shield, within
 from effectagent.services import (
     Background,
+    Catalog,
+    Mcp,
     Secrets,
     Sessions,
     Store,
@@ -53,6 +56,7 @@ from effectagent.services import (
     is_answered,
 )
 
+_FORBIDDEN = "Permission denied: a rule forbids {}. Do without it."
 INTERRUPTED = (
     "Interrupted: this call was running when the run stopped, and may or may not have taken "
     "effect, or may still be running. Check before you repeat it."
@@ -193,7 +197,12 @@ def judge(
 ) -> Do[ToolContext | Question | ToolError, RunError]:
     """Judge an open call. If it may run, give the context whose view holds it as it will run."""
     view, call = context.view, open_call.call
-    if open_call.spec is None and not is_denied(view.profile.rules, call.name):
+    if open_call.spec is None:
+        tools = {**(yield from service(Catalog).tools()), **(yield from service(Mcp).tools())}
+        if (tool := tools.get(call.name) or tools.get(call.name.lower())) and is_denied(
+            view.profile.rules, tool.spec
+        ):
+            return ToolError(_FORBIDDEN.format(call.name))
         names = ", ".join(view.briefing.by_name) or "none"
         return ToolError(f"There is no tool named {call.name!r}. Your tools: {names}.")
     if copies_stand_in(call.arguments):
@@ -242,38 +251,47 @@ def judge_rewritten(call: ToolCall, context: ToolContext) -> Do[Objection, RunEr
 def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError, RunError]:
     """What the rules would have a person approve."""
     rules = context.view.profile.rules
-    if is_denied(rules, call.name):
-        return ToolError(f"Permission denied: a rule forbids {call.name}. Do without it.")
+    spec = context.view.briefing.by_name.get(call.name) or ToolSpec(call.name, "", {})
+    if is_denied(rules, spec):
+        return ToolError(_FORBIDDEN.format(call.name))
     given = yield from contained(_tools.needs(call, context), call.name)
-    accesses = given if isinstance(given, ToolError) else named(call.name, given)
+    accesses = given if isinstance(given, ToolError) else named(spec, given)
     if isinstance(accesses, ToolError):
         return accesses
     doubts = []
-    for access in accesses:
+    for access in (*accesses, *on_arguments(rules, call)):
         action = verdict(rules, access)
         if action == "deny":
-            return ToolError(f"Permission denied: a rule forbids `{access}`. Do without it.")
+            return ToolError(_FORBIDDEN.format(f"`{access}`"))
         if action == "ask":
             doubts.append(access)
     return doubts
 
 
-def named(tool: str, given: Any) -> Sequence[Access] | ToolError:
+def named(spec: ToolSpec, given: Any) -> Sequence[Access] | ToolError:
     """Whatever else a tool says that it does, the rules that name the tool apply."""
-    if given is by_name(tool):
-        return by_name(tool)
+    plain = by_name(spec)
+    if given is plain:
+        return plain
     accesses = list(given) if isinstance(given, Iterable) else [] if given is None else [given]
     if not all(isinstance(each, Access) for each in accesses):
-        return ToolError(f"the `needs` of {tool} must give a list of Access, not {given!r:.60}")
-    if any(each.tool == tool for each in accesses):
+        return ToolError(
+            f"the `needs` of {spec.name} must give a list of Access, not {given!r:.60}"
+        )
+    if any(each.tool == spec.name and (each.family or not spec.family) for each in accesses):
         return accesses
-    extra = [Access(tool, each.target) for each in accesses]
-    return [*accesses, *extra] or [Access(tool, family=FAMILIES.get(tool, ""))]
+    extra = [Access(spec.name, each.target, family=spec.family) for each in accesses]
+    return [*accesses, *extra] or plain
+
+
+def by_name(spec: ToolSpec) -> Sequence[Access]:
+    """What a call amounts to if its tool says no more."""
+    return _by_name(spec.name, spec.family, spec.named_only)
 
 
 @lru_cache(maxsize=1024)
-def by_name(tool: str) -> Sequence[Access]:
-    return (Access(tool),)
+def _by_name(tool: str, family: str, named_only: bool) -> Sequence[Access]:
+    return (Access(tool, family=family, named_only=named_only),)
 
 
 def _consult(

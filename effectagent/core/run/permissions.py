@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from effectagent.domain import Access, Rule
+from effectagent.domain import Access, Rule, ToolCall, ToolSpec
 from effectagent.domain.permissions import Action
 
 _STRICTNESS = ("allow", "ask", "deny").index
-FAMILIES = {"write": "edit", "grep": "read", "glob": "read"}
-PATH_TOOLS = ("read", "write", "edit", "glob", "grep", "outside")
 _MAX_CHOICES = 1000
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
-
-HOOK_ASKS = "hook asks"  # How a command hook's question meets the rules. No tool has this name.
-# No wildcard covers these. The two tools only show what the agent has had or may have.
-_OWN = ("recall", "find_tools", HOOK_ASKS)
+_is_absolute = re.compile(r"/|~/|.:/").match
 
 
 def matches(pattern: str, text: str) -> bool:
-    """`*` is any text and `?` any character. `git *` also matches a bare `git`."""
+    """Match as a rule does: `*` is any text, `?` any character, and `git *` covers a bare `git`."""
     if pattern == "*" or pattern == text:
         return True
     if pattern.endswith(" *"):
         text += " "
-    # In a rule `[` is only a bracket, as in `[ -f x ]` or `pages/[id].tsx`.
+    # Here `[` is only a bracket, as in `[ -f x ]` or `pages/[id].tsx`.
     return fnmatchcase(text, pattern.replace("[", "[[]"))
 
 
@@ -47,84 +43,6 @@ def choices(pattern: str) -> tuple[str, ...]:
     return ()
 
 
-def _names(rule: Rule, *names: str) -> bool:
-    if names[0] in _OWN:
-        return rule.tool.lower() == names[0]
-    return any(name and matches(rule.tool.lower(), name.lower()) for name in names)
-
-
-def _lifts(pattern: str, guard: str) -> bool:
-    """Whether a pattern shows that its writer meant the guarded thing."""
-    if guard == "outside":
-        return _is_absolute(pattern)
-    return guard == "secret" and ".env" in pattern.lower()
-
-
-def _is_absolute(pattern: str) -> bool:
-    return pattern.startswith(("/", "~/")) or pattern[1:3] == ":/"
-
-
-def _covers_path(pattern: str, action: Action, access: Access) -> bool:
-    """A folder covers what it holds. A rule that restricts is read the widest way.
-
-    So, as in an ignore file, a restriction with no slash covers that name at any depth.
-    """
-    anywhere = action != "allow" and "/" not in pattern.rstrip("/") and pattern.strip("./~")
-    pattern = f"*/{pattern}" if anywhere else pattern.removeprefix("./") or "."
-    pattern += "/" * (pattern == "~")
-    paths = ["/" if access.target == "." else access.target]  # The workspace is no dotfile.
-    # Only then, or `*test*` would match every file of a workspace under /home/test.
-    if _is_absolute(pattern):
-        paths.append(access.alias)
-    if pattern.rstrip("/") == ".":
-        return not _is_absolute(access.target)
-    if action != "allow":
-        if upward := re.match(r"(\.\.(/|$))+", pattern):  # The workspace is not known here.
-            if not _is_absolute(access.target):
-                return False
-            pattern = f"*/{pattern[upward.end() :]}"
-        if pattern.startswith("~/"):  # Nor is the home folder.
-            pattern = "*" + pattern[1:]
-        if pattern.startswith("*/"):
-            paths.append("/" + paths[0])
-        # Many file systems ignore case.
-        pattern, paths = pattern.lower(), [path.lower() for path in paths]
-    for form in {pattern, pattern.replace("**/", "")}:
-        # Allowing `*.md` does not allow a folder that is named so.
-        as_is = form.endswith("*") or (action == "allow" and "*" in form.rpartition("/")[2])
-        folder = form if as_is else form.rstrip("/") + "/*"
-        if any(matches(form, path) or matches(folder, path + "/") for path in filter(None, paths)):
-            return True
-    return False
-
-
-def _applies(rule: Rule, access: Access) -> bool:
-    if not _names(rule, access.guard):
-        if not _names(rule, access.tool, access.family):
-            return False
-        if access.guard and rule.action == "allow" and not _lifts(rule.pattern, access.guard):
-            return False
-    if not access.target and rule.action != "allow" and rule.tool != "*":
-        return True  # The tool does not say what it acts on, so the pattern may be meant.
-    if rule.pattern != "*" and access.family in ("read", "edit"):
-        paths = choices(rule.pattern) or ("*",) * (rule.action != "allow")
-        return any(_covers_path(pattern, rule.action, access) for pattern in {rule.pattern, *paths})
-    patterns, targets = [rule.pattern], [access.target]
-    if access.tool == "bash" and rule.pattern.endswith(":*"):  # Claude Code's way to write ` *`.
-        patterns.append(rule.pattern[:-2] + " *")
-    if rule.action != "allow":
-        # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.
-        targets += filter(None, [access.alias])
-        if access.tool == "bash":  # And `rm` denies `rm x`, but `git` does not allow `git push`.
-            patterns += [rule.pattern + " *", _spaced(rule.pattern) + " *"]
-    return any(matches(pattern, target) for pattern in patterns for target in targets)
-
-
-def _spaced(pattern: str) -> str:
-    """A command's start with plain, single spaces. A pasted rule may have no-break ones."""
-    return " ".join(pattern.removesuffix(":*").split()).removesuffix(" *")
-
-
 def verdict(rules: Sequence[Sequence[Rule]], access: Access) -> Action:
     """Judge one access by sets of rules, and give "allow", "ask" or "deny".
 
@@ -140,22 +58,11 @@ def verdict(rules: Sequence[Sequence[Rule]], access: Access) -> Action:
     return result
 
 
-def is_narrower(rule: Rule, other: Rule) -> bool:
-    """Whether `other` covers all that `rule` does, and more."""
-
-    def covers(wide: Rule, narrow: Rule) -> bool:
-        tool = narrow.tool.lower()
-        access = Access(tool, narrow.pattern, family=FAMILIES.get(tool, tool))
-        return _applies(Rule(wide.tool, wide.pattern, "deny"), access)
-
-    return covers(other, rule) and not covers(rule, other)
-
-
-def is_denied(rules: Sequence[Sequence[Rule]], tool: str) -> bool:
+def is_denied(rules: Sequence[Sequence[Rule]], spec: ToolSpec) -> bool:
     """Whether no call of the tool could be allowed, so that offering it is pointless."""
     for own in rules:
         for rule in reversed(own):
-            if _names(rule, tool, FAMILIES.get(tool.lower(), "")):
+            if _names(rule, spec.named_only, spec.name, spec.family):
                 if rule.action != "deny":
                     break
                 if rule.pattern == "*":
@@ -163,28 +70,80 @@ def is_denied(rules: Sequence[Sequence[Rule]], tool: str) -> bool:
     return False
 
 
-def is_restricted(rules: Sequence[Sequence[Rule]], tool: str) -> bool:
-    """Whether a rule singles out some calls of the tool, so that it matters which one this is."""
-    return any(
-        rule.action != "allow"
-        and rule.pattern != "*"
-        and _names(rule, tool, FAMILIES.get(tool, ""))
-        for own in rules
-        for rule in own
-    )
+def on_arguments(rules: Sequence[Sequence[Rule]], call: ToolCall) -> Iterator[Access]:
+    """What rules such as `refund.currency:USD` judge. An argument that was left out meets none."""
+    if any(rule.tool.startswith(f"{call.name}.") for own in rules for rule in own):
+        for name, value in json.loads(call.arguments).items():
+            text = value if isinstance(value, str) else json.dumps(value)
+            yield Access(f"{call.name}.{name}", text or '""', named_only=True)
 
 
-def could_be_restricted(rules: Sequence[Sequence[Rule]], start: str) -> bool:
-    """Whether the rest of a command that begins with `start` could bring it under a restriction.
+def _names(rule: Rule, exactly: bool, *names: str) -> bool:
+    tool = rule.tool.lower()
+    return any(tool == n.lower() if exactly else matches(tool, n.lower()) for n in names if n)
 
-    So `git $action` could be a denied `git push`, but `git log $range` could not.
-    """
-    for own in rules:
-        for rule in own:
-            if rule.action != "allow" and _names(rule, "bash"):
-                pattern = " ".join(re.sub(r":\*$", " *", rule.pattern).split())
-                head = re.split(r"[*?]", pattern)[0]
-                near = head and (head.startswith(f"{start} ") or f"{start} ".startswith(head))
-                if near and not _applies(rule, Access("bash", start)):  # Else it is judged already.
-                    return True
+
+def _applies(rule: Rule, access: Access) -> bool:
+    pattern, restricts = rule.pattern, rule.action != "allow"
+    if rule.glob and access.kind == "path" and pattern.startswith("/"):
+        pattern = pattern[1:] if pattern.startswith("//") else "." + pattern
+    if not _names(rule, False, access.guard):
+        if not _names(rule, access.named_only, access.tool, access.family):
+            return False
+        meant = restricts or (access.lifted_by and re.search(access.lifted_by, pattern))
+        if access.guard and not meant:
+            return False
+    if pattern == "*" or not access.target:  # With no target, a restriction may be meant for it.
+        return pattern == "*" or (restricts and rule.tool != "*")
+    if access.kind == "path":
+        paths = {pattern, *(choices(pattern) or ("*",) * restricts)}
+        return any(_covers_path(each, access, restricts, rule.glob) for each in paths)
+    patterns = [pattern]
+    if access.kind == "command":
+        # `git:*` is `git *`. And `rm` denies `rm x`, but `git` does not allow `git push`.
+        start = " ".join(re.sub(r"[:\s]\*$", "", pattern).split())
+        patterns += [f"{start} *"] * (restricts or pattern.endswith(":*"))
+    # `rm *` denies `/bin/rm x`, but `git *` does not allow `./git`.
+    targets = (access.target, access.alias) if restricts and access.alias else (access.target,)
+    return any(matches(each, target) for each in patterns for target in targets)
+
+
+def _covers_path(pattern: str, access: Access, restricts: bool, glob: bool) -> bool:
+    """A folder covers what it holds. A rule that restricts is read the widest way."""
+    outside = bool(_is_absolute(access.target))
+    name = pattern.removesuffix("/**").rstrip("/") if restricts else pattern
+    if (restricts or glob) and "/" not in name and name.strip(".~"):  # A name, at any depth.
+        pattern = f"**/{pattern}"
+    elif pattern.rstrip("/") == "." or (glob and outside and pattern.startswith("./")):
+        return not outside
+    pattern = pattern.removeprefix("./") + "/" * (pattern == "~")
+    paths = ["/" if access.target == "." else access.target]  # The workspace is no dotfile.
+    # Only then, or `*test*` would match every file of a workspace under /home/test.
+    paths += [access.alias] if access.alias and _is_absolute(pattern) else []
+    if restricts and (unknown := re.match(r"(\.\.(/|$))+|~/", pattern)):  # Where is not known here.
+        if not (outside or unknown[0] == "~/"):
+            return False
+        pattern = f"**/{pattern[unknown.end() :]}"
+    folds = (str, str.lower) if restricts else (str,)  # Many file systems ignore case.
+    covers = _glob_covers if glob else functools.partial(_text_covers, restricts)
+    return any(covers(fold(pattern), fold(path)) for fold in folds for path in paths)
+
+
+def _glob_covers(pattern: str, path: str) -> bool:
+    names, reached = path.split("/"), {0}
+    for part in pattern.rstrip("/").split("/"):
+        if part == "**" and reached:
+            reached = {*range(min(reached), len(names) + 1)}
+        else:
+            ahead = ((at, names[at]) for at in reached if at < len(names))
+            reached = {at + 1 for at, n in ahead if fnmatchcase(n, part) or matches(part, n)}
+    return bool(reached)
+
+
+def _text_covers(restricts: bool, pattern: str, path: str) -> bool:
+    for form in {pattern, pattern.replace("**/", ""), pattern.removeprefix("*/" * restricts)}:
+        # Allowing `*.md` does not allow a folder that is named so.
+        as_is = form.endswith("*") or (not restricts and "*" in form.rpartition("/")[2])
+        if matches(form, path) or matches(form if as_is else form.rstrip("/") + "/*", path + "/"):
+            return True
     return False

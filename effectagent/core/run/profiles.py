@@ -18,6 +18,7 @@ from effectagent.domain import (
     Profile,
     Rule,
     Source,
+    ToolSpec,
     View,
     Warned,
 )
@@ -68,11 +69,11 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
     )
 
 
-def is_offered(profile: Profile, tool: str, *, unlisted: bool = False) -> bool:
+def is_offered(profile: Profile, tool: ToolSpec, *, unlisted: bool = False) -> bool:
     """Whether an agent may have a tool. With `unlisted`, its list of tools need not name it."""
     return (
-        (unlisted or any(matches(pattern, tool) for pattern in profile.tools))
-        and not any(matches(pattern, tool) for pattern in profile.disallowed_tools)
+        (unlisted or any(matches(pattern, tool.name) for pattern in profile.tools))
+        and not any(matches(pattern, tool.name) for pattern in profile.disallowed_tools)
         and not is_denied(profile.rules, tool)
     )
 

@@ -88,7 +88,8 @@ def _starts_at_once(view: View, tool: str) -> bool:
     spec = view.briefing.by_name.get(tool)
     if spec is None or spec.guarded:
         return False
-    return not any(view.profile.rules) or verdict(view.profile.rules, Access(tool)) == "allow"
+    access = Access(tool, family=spec.family) if any(view.profile.rules) else None
+    return access is None or verdict(view.profile.rules, access) == "allow"
 
 
 def is_plain(text: str, schema: Mapping[str, Any]) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from attrs import evolve, frozen
 
-from effectagent.backends.rules.plan_mode import MUTATING
 from effectagent.core.run.calls import by_name, named
 from effectagent.core.run.containment import MASK, contained
 from effectagent.core.run.permissions import is_denied, verdict
@@ -30,7 +29,7 @@ class Toolbox:
         own, served = (yield from self.catalog.tools()), (yield from self.mcp.tools())
         tools, listed = {**own, **served}, {}
         for name, tool in tools.items():
-            if is_offered(profile, name):
+            if is_offered(profile, tool.spec):
                 # `needs` relies on this mark, which a tool that was made by hand may lack.
                 unmarked = tool.needs and not tool.spec.guarded
                 spec = evolve(tool.spec, guarded=True) if unmarked else tool.spec
@@ -39,15 +38,15 @@ class Toolbox:
         for name, tool in tools.items():
             if tool.offer is None:
                 specs += [listed[name]] if name in listed else []
-            elif is_offered(profile, name, unlisted=True):
+            elif is_offered(profile, tool.spec, unlisted=True):
                 specs += filter(None, [(yield from tool.offer(profile, listed))])
         given = (each.spec for each in profile.external if each.spec.name not in tools)
-        return (*specs, *(spec for spec in given if not is_denied(profile.rules, spec.name)))
+        return (*specs, *(spec for spec in given if not is_denied(profile.rules, spec)))
 
     def needs(self, call: ToolCall, context: ToolContext) -> Effect[Sequence[Access], ToolError]:
         spec, rules = context.view.briefing.by_name.get(call.name), context.view.profile.rules
         if spec and not (spec.guarded or any(rules)):  # Nothing could tell two such calls apart.
-            return succeed(by_name(call.name))
+            return succeed(by_name(spec))
         return self._needs(call, context)
 
     @effect
@@ -60,15 +59,13 @@ class Toolbox:
             if (
                 tool.check
                 and any(rules)
-                and verdict(rules, by_name(call.name)[0]) == "ask"
+                and verdict(rules, by_name(tool.spec)[0]) == "ask"
                 and (problem := tool.check(call.arguments))
             ):
                 return (yield from fail(ToolError(problem)))
-            if own or tool.spec.read_only:
-                return by_name(call.name)
-            return [Access(call.name, family=MUTATING)]  # So that plan mode can deny it.
+            return by_name(tool.spec)
         given = yield from contained(tool.needs(call.arguments, context), call.name)
-        accesses = given if isinstance(given, ToolError) else named(call.name, given)
+        accesses = given if isinstance(given, ToolError) else named(tool.spec, given)
         return (yield from fail(accesses)) if isinstance(accesses, ToolError) else accesses
 
     @effect

@@ -20,7 +20,7 @@ from effectagent.domain import (
     ToolCall,
 )
 from effectagent.domain.log import Answered, Asked, Granted, Returned, Started
-from effectagent.domain.questions import exactly
+from effectagent.domain.questions import exactly, wholes
 from effectagent.domain.view import Given, OpenCall
 
 
@@ -45,16 +45,17 @@ def misfit(question: Question, ruling: Ruling) -> str | None:
 def grant_of(question: Question, ruling: Ruling) -> Granted | None:
     """What an answer allows for the rest of the session."""
     if ruling == "always":
-        return Granted(tuple(exactly(access, question.call) for access in question.accesses))
+        return Granted(tuple(wholes(question.accesses, question.call)))
     if isinstance(ruling, Approve) and ruling.allow:
         return Granted((), tuple(Rule.parse(text, "allow") for text in ruling.allow))
     return None
 
 
 def is_granted(grants: Iterable[Granted], call: ToolCall, access: Access) -> bool:
-    exact, doubtful = exactly(access, call), evolve(access, default="ask")
     return any(
-        exact in grant.accesses or verdict([grant.rules], doubtful) == "allow" for grant in grants
+        not wholes([access], call).keys().isdisjoint(grant.accesses)
+        or verdict([grant.rules], evolve(access, default="ask")) == "allow"
+        for grant in grants
     )
 
 
@@ -97,8 +98,10 @@ def with_answer(open_call: OpenCall, entry: Answered, session: str) -> OpenCall:
 
 def edit_note(open_call: OpenCall) -> str:
     """The model's own words stay as they were, so its result says what really ran."""
-    if any(edited(each.question.call, each.ruling) == open_call.call for each in open_call.answers):
-        return f"[A person changed the arguments to {open_call.call.arguments}]\n"
+    for each in reversed(open_call.answers):
+        if edited(each.question.call, each.ruling) == open_call.call:
+            who = each.question.message or "A person"
+            return f"[{who} changed the arguments to {open_call.call.arguments}]\n"
     return ""
 
 

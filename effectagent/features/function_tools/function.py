@@ -98,6 +98,8 @@ def tool(
     read_only: bool = False,
     local: bool = False,
     deferrable: bool = False,
+    family: str = "",
+    named_only: bool = False,
     timeout: float | None = None,
     needs: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
@@ -127,6 +129,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         read_only: It changes nothing outside the session.
         deferrable: When there are too many tools, hold it back until `find_tools` finds it.
         local: It works on the workspace's files, so the model is told which folder that is.
+        family: Another name that permission rules know it by, such as "edit".
+        named_only: No wildcard in a permission rule covers it.
         timeout: The seconds after which the model gets an error result.
         needs: A function that gives the `Access` values of a call, for the permission rules to
             judge. It is passed those of the call's arguments that it names.

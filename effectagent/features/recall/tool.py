@@ -23,7 +23,7 @@ _BATCH, _LONGEST_SAID = 200, 2000
 _store = service(Store)
 
 
-@tool(name="recall", read_only=True, repeatable=True)
+@tool(name="recall", read_only=True, repeatable=True, named_only=True)
 def _recall(
     context: ToolContext, query: str = "", id: str = "", offset: int = 0
 ) -> Do[ToolOutput, ToolError | StoreError]:

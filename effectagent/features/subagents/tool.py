@@ -37,8 +37,10 @@ from effectagent.services import Catalog, Sessions, Tasks, ToolContext, ToolOutp
 _tasks = service(Tasks)
 
 
-def _needs(agent: str) -> Do[list[Access]]:
+def _needs(agent: str) -> Do[list[Access], ToolError]:
     spec = roster((yield from service(Catalog).agents())).get(agent)
+    if spec and spec.refusal:
+        yield from fail(ToolError(spec.refusal))
     return [task_access(spec)] if spec else []
 
 
@@ -61,6 +63,8 @@ def handing_over(profile: Profile, agent: str, prompt: str) -> Do[ToolCall, RunE
     spec = roster((yield from service(Catalog).agents())).get(agent)
     if spec is None or spec.mode == "primary":
         yield from fail(RunError(f"no subagent is named {agent!r}"))
+    elif spec.refusal:
+        yield from fail(RunError(spec.refusal))
     if not any(each.name == TASK for each in (yield from service(Tools).offer(profile))):
         yield from fail(RunError(f"{profile.name} cannot start a subagent: give it `task`"))
     arguments = {"description": prompt[:40], "agent": agent, "prompt": prompt}

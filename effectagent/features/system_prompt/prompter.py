@@ -8,11 +8,12 @@ from attrs import frozen
 
 from effectagent.core.run.profiles import has_skill
 from effectagent.core.session.owner_rules import memory_key
-from effectagent.domain import StoreError, ToolSpec, View
+from effectagent.domain import Instructions, StoreError, ToolSpec, View, Warned
 from effectagent.features.system_prompt import parts as prompts
 from effectagent.features.tool_search.shortlist import FINDER, finding_part
 from effectagent.kernel import Clock, Do, Effect, effect, gather, service, succeed
-from effectagent.services import Mcp, Memory, Project, Tools
+from effectagent.rules import verdict
+from effectagent.services import Events, Mcp, Memory, Project, Tools
 
 _FACTS = 200
 
@@ -38,7 +39,7 @@ class Prompter:
             "environment": self.project.environment().map(
                 lambda environment: prompts.environment_part(environment, now, profile.model, local)
             ),
-            "instructions": self.project.instructions().map(
+            "instructions": self._instructions(view).map(
                 lambda found: prompts.instructions_part(
                     found if local else prompts.without_folders(found)
                 )
@@ -62,3 +63,15 @@ class Prompter:
         opening = profile.prompt.strip() or prompts.PROMPTS[prompts.family(profile.model)]
         texts = yield from gather(parts.values())
         return {"agent": opening} | {k: v for k, v in zip(parts, texts, strict=True) if v}
+
+    @effect
+    def _instructions(self, view: View) -> Do[list[Instructions]]:
+        """An import is a read that nobody can be asked about."""
+        kept = []
+        for each in (yield from self.project.instructions()):
+            if all(verdict(view.profile.rules, access) == "allow" for access in each.needs):
+                kept.append(each)
+            elif not view.profile.depth:
+                problem = f"{each.origin} is not imported: a rule restricts reading it"
+                yield from service(Events).emit(Warned(view.source, problem))
+        return kept

@@ -25,6 +25,7 @@ FINDER = ToolSpec(
     {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
     repeatable=True,
     read_only=True,
+    named_only=True,
 )
 FOUND = State("found tools", list[str], default=[], briefing=True)  # The latest comes last.
 MAX_MATCHES = 5  # Of one search.
