@@ -13,11 +13,11 @@ from pathlib import Path
 
 ROUNDS = 5
 WORK = {
-    "100": ["smolagents"],
-    "1000": ["langchain"],
+    "100": ["agno", "smolagents"],
+    "1000": ["agno", "langchain"],
     "10000": [],
     "100 --durable": ["openai-agents"],
-    "10 --sessions 1000": ["agentscope"],
+    "10 --sessions 1000": ["agno", "agentscope"],
 }
 
 

@@ -13,6 +13,7 @@ Run it with the interpreter of a venv that holds the peer (POSIX only):
 
     PEER             install             also, for --durable
     effectagent      (this project)
+    agno             agno                sqlalchemy[asyncio]
     pydantic-ai      pydantic-ai-slim    pydantic-ai-harness
     langchain        langchain           langgraph-checkpoint-sqlite
     deepagents       deepagents          langgraph-checkpoint-sqlite
@@ -20,8 +21,8 @@ Run it with the interpreter of a venv that holds the peer (POSIX only):
     agentscope       agentscope>=2       agentscope[storage-sql,service] aiosqlite
     smolagents       smolagents          (has no persistence)
 
---durable keeps each store's defaults. All write at every step except agentscope,
-which saves once per reply, as its own chat service does.
+--durable keeps each store's defaults. All write at every step except agno, which saves
+once per run, and agentscope, which saves once per reply, as its own chat service does.
 """
 
 from __future__ import annotations
@@ -122,6 +123,38 @@ async def effectagent_peer(db: Path | None) -> AsyncIterator[Run]:
             return (await runtime.run(agent.ask(PROMPT))).unwrap().text
 
         yield run
+
+
+@asynccontextmanager
+async def agno_peer(db: Path | None) -> AsyncIterator[Run]:
+    """Agno; durable through its `SqliteDb`, once per run."""
+    from agno.agent import Agent
+    from agno.models.base import Model
+    from agno.models.response import ModelResponse
+
+    async def respond(*_args: Any, **_kwargs: Any) -> ModelResponse:
+        reply = ModelResponse(role="assistant")
+        if i := next_step():
+            asked = {"name": "work", "arguments": json.dumps({"i": i})}
+            reply.tool_calls = [{"type": "function", "id": f"call_{i}", "function": asked}]
+        else:
+            reply.content = ANSWER
+        return reply
+
+    # A run that is async and not streamed calls `ainvoke` alone.
+    methods = dict.fromkeys(Model.__abstractmethods__) | {"ainvoke": respond}
+    store = None
+    if db:
+        from agno.db.sqlite import SqliteDb
+
+        store = SqliteDb(db_file=str(db))
+    model = type("Scripted", (Model,), methods)("scripted")
+    agent = Agent(model=model, instructions=SYSTEM, tools=[work], db=store, telemetry=False)
+
+    async def run() -> str:
+        return (await agent.arun(PROMPT, session_id=SCRIPT.get().id)).content
+
+    yield run
 
 
 @asynccontextmanager
@@ -340,6 +373,7 @@ async def smolagents_peer(db: Path | None) -> AsyncIterator[Run]:
 
 PEERS = {  # name: (distribution, context manager that yields a Run)
     "effectagent": ("effectagent", effectagent_peer),
+    "agno": ("agno", agno_peer),
     "pydantic-ai": ("pydantic-ai-slim", pydantic_ai_peer),
     "langchain": ("langchain", partial(langgraph_peer, deep=False)),
     "deepagents": ("deepagents", partial(langgraph_peer, deep=True)),
