@@ -18,7 +18,7 @@ class Move:
     Attributes:
         view: The session as it is.
         records: Its whole log.
-        to: It is to be as it was after this many entries. None for a redo with nothing to redo.
+        to: It is to be as it was after this many entries. None if there is nowhere to go.
         prompt: The first prompt that is taken back.
         redo: It takes an earlier rewind back.
         keep_files: Only the conversation is to move.

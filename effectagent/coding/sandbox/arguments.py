@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from effectagent.coding.sandbox.git import MOUNT
 from effectagent.coding.sandbox.policy import Policy, Reach
-from effectagent.coding.sandbox.survey import Survey, TooMuch
+from effectagent.coding.sandbox.survey import Survey, Unavailable
 
 MAX_MOUNTS = 2000  # bubblewrap takes 9,000 arguments.
 # These tools fail when they cannot write their cache, so they get one in the private /tmp.
@@ -59,7 +59,9 @@ def arguments(
         if reach is not Reach.WRITE:
             pins |= {up for up in _ancestors(path) if survey.at(up) is Reach.WRITE}
     if len(mounts) + len(pins) > MAX_MOUNTS:
-        raise TooMuch(f"the rules single out over {MAX_MOUNTS:,} paths: name their folders instead")
+        raise Unavailable(
+            f"the rules single out over {MAX_MOUNTS:,} paths: name their folders instead"
+        )
 
     words = ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL"]
     words += ["--bind" if survey.at("/") is Reach.WRITE else "--ro-bind", "/", "/"]

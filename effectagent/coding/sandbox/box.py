@@ -26,9 +26,10 @@ from effectagent.backends.local import shell
 from effectagent.coding.sandbox.arguments import arguments, environment
 from effectagent.coding.sandbox.git import Git, enclosing
 from effectagent.coding.sandbox.policy import Policy, Reach
-from effectagent.coding.sandbox.survey import Survey, Surveyor
-from effectagent.coding.sandbox.toolchains import toolchains, variables
+from effectagent.coding.sandbox.survey import Survey, Surveyor, Unavailable
+from effectagent.coding.sandbox.toolchains import forms, toolchains, variables
 from effectagent.coding.tools.paths import within
+from effectagent.coding.undo.scanning import STAND_IN
 
 _PROGRAMS = {"bwrap": "bubblewrap", "nsenter": "util-linux", "bash": "bash"}
 _KEEP = '"$@"; exec 2>/dev/null; xargs -0r rmdir <"$0/reserved"; chmod -R u+rwx "$0"; rm -rf "$0"'
@@ -36,10 +37,6 @@ _RUN_UNASKED = (".claude", ".opencode")  # Other agents run what they find in th
 _WORDS = re.compile(r"[\w./~-]+").findall
 _CLOSING_SECONDS = 5
 _SURVEYORS = 16
-
-
-class Unavailable(Exception):
-    """There can be no sandbox here."""
 
 
 def missing() -> str | None:
@@ -104,13 +101,8 @@ class Box:
     def prepare(self, command: str, policy: Policy) -> Launch:
         keeper, given, workspace = self.open(), shell.environment(), policy.workspace
         settings = keeper.git.settings(workspace) if keeper.git else []
-        hooks = os.path.expanduser(dict(settings).get("core.hookspath", ""))
-        tools = _forms(hooks, *toolchains(policy.home, given))
-        policy = evolve(
-            policy,
-            toolchains=tuple(path for path in tools if _is_toolchain(path, policy)),
-            enclosing=tuple(enclosing(workspace, policy.home)),
-        )
+        shown = toolchains(policy, given, dict(settings).get("core.hookspath", ""))
+        policy = evolve(policy, toolchains=shown, enclosing=(*enclosing(workspace, policy.home),))
         with self._lock:
             if len(self._surveyors) > _SURVEYORS:
                 self._surveyors.clear()
@@ -123,14 +115,14 @@ class Box:
             launch = self._running[line] = Launch(line, folder, surveyor, survey, reserved)
             for path in reserved:
                 with suppress(OSError):
-                    os.mkdir(path)
+                    os.mkdir(path, STAND_IN)
                 survey.lock(path)
             self._note_reserved(keeper.folder)
             unseen = [within(workspace, path) for path in (*survey.hidden, *self._reserved)]
         try:
             if keeper.git:
                 keeper.git.furnish(folder, keeper.bash, settings, list(filter(None, unseen)))
-            needed = _forms(*os.get_exec_path(), "/etc/resolv.conf", policy.home, keeper.bash)
+            needed = forms(*os.get_exec_path(), "/etc/resolv.conf", policy.home, keeper.bash)
             options = arguments(policy, survey, f"{keeper.folder}/tmp", str(folder), needed)
             options += environment(policy, survey, variables(given, policy.rules))
             words = [*keeper.enter, *options, "--", keeper.bash, "-c", "--", command, "bash"]
@@ -190,18 +182,6 @@ class Box:
             return sorted(found)
 
 
-def _forms(*paths: str) -> list[str]:
-    """Those that exist, both as they are written and with their symlinks followed."""
-    found = [path for path in paths if os.path.isabs(path) and os.path.exists(path)]
-    return sorted({*map(os.path.normpath, found), *map(os.path.realpath, found)})
-
-
-def _is_toolchain(path: str, policy: Policy) -> bool:
-    """A folder that holds more than programs is none, even if it is on PATH."""
-    below = within(policy.home, path)
-    return below not in (None, ".", ".local") and not within(policy.workspace, path)
-
-
 def _absent(command: str, policy: Policy, survey: Survey, reserved: set[str]) -> Iterator[str]:
     """The missing paths to protect, each with an empty folder, since a mount needs a path.
 
@@ -250,18 +230,7 @@ def _start(network: bool) -> _Keeper:
             pid = json.JSONDecoder().raw_decode(said[said.index(b"{") :].decode())[0]["child-pid"]
             spaces = ["--user", "--mount", "--pid", *([] if network else ["--net"])]
             enter = [nsenter, f"--target={pid}", *spaces, "--preserve-credentials", bwrap]
-            trial = [
-                *enter,
-                "--unshare-pid",
-                "--ro-bind",
-                "/",
-                "/",
-                "--proc",
-                "/proc",
-                bash,
-                "-c",
-                "",
-            ]
+            trial = [*enter, "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", bash]
             tried = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True)
             if not tried.returncode:
                 git = shutil.which("git")

@@ -7,15 +7,15 @@ import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import anyio
 import anyio.to_thread
 from attrs import evolve, frozen
 
-from effectagent.coding.sandbox.box import Box, Launch, Unavailable
+from effectagent.coding.sandbox.box import Box, Launch
 from effectagent.coding.sandbox.policy import Policy
-from effectagent.coding.sandbox.survey import TooMuch
+from effectagent.coding.sandbox.survey import Unavailable
 from effectagent.domain import (
     Continue,
     Done,
@@ -35,7 +35,6 @@ from effectagent.kernel import (
     around,
     blocking,
     bracket,
-    catch,
     effect,
     fail,
     locally,
@@ -74,17 +73,16 @@ def sandbox(*, network: bool = False) -> Layer:
         raise TypeError(f"network is True or False, not {network!r:.60}")
 
     @asynccontextmanager
-    async def opened() -> AsyncIterator[Boxes]:
+    async def opened() -> AsyncIterator[Sandbox]:
         box = Box(network)
         try:
-            yield _Held(box)
+            yield Sandbox(box)
         finally:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(box.close)
 
     return Interpreter(
-        provide(Boxes).owning(opened),
-        provide(Caller).value(_Ruled(((),))),
+        provide(Sandbox).owning(opened),
         provide(Confinement).value(_Confining()),
         _checking,
         _naming_the_caller,
@@ -93,30 +91,15 @@ def sandbox(*, network: bool = False) -> Layer:
     )
 
 
-class Boxes(Protocol):
-    def box(self) -> Effect[Box]:
-        """The sandbox of this open interpreter."""
-
-
-class Caller(Protocol):
-    def rules(self) -> Effect[tuple[tuple[Rule, ...], ...]]:
-        """The rules of the agent whose tool is running. A subagent's hold its parent's."""
-
-
 @frozen
-class _Held:
-    _box: Box
+class Sandbox:
+    """The box of this open interpreter, and the rules of the agent whose tool is running."""
 
-    def box(self) -> Effect[Box]:
-        return succeed(self._box)
+    box: Box
+    rules: tuple[tuple[Rule, ...], ...] = ((),)
 
-
-@frozen
-class _Ruled:
-    _rules: tuple[tuple[Rule, ...], ...]
-
-    def rules(self) -> Effect[tuple[tuple[Rule, ...], ...]]:
-        return succeed(self._rules)
+    def current(self) -> Effect[Sandbox]:
+        return succeed(self)
 
 
 class _Confining:
@@ -130,7 +113,7 @@ class _Confined(str):
 
 @around(Loop.step)
 def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
-    box = yield from service(Boxes).box()
+    box = (yield from service(Sandbox).current()).box
     if not box.is_open:
         try:
             yield from blocking(box.open)
@@ -144,9 +127,7 @@ def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunErro
 @effect
 def _warning(look: Callable[[], list[str]]) -> Do[list[str]]:
     """Tell the user of the protected paths that have appeared."""
-    found = yield from catch(ToolError)(_carefully(look))
-    if isinstance(found, ToolError):
-        return []
+    found = yield from _carefully(look).lash(lambda _: succeed(list[str]()))
     for path in found:
         problem = f"{path} appeared while a sandboxed command ran. Unless you made it, check it"
         yield from service(Events).emit(Warned(Source(), problem))
@@ -156,26 +137,21 @@ def _warning(look: Callable[[], list[str]]) -> Do[list[str]]:
 @around(Tools.run)
 def _naming_the_caller(
     inner: Tools, call: ToolCall, context: ToolContext
-) -> Effect[ToolOutput, ToolError | RunError]:
-    caller = provide(Caller).value(_Ruled(context.view.profile.rules))
-    return locally(inner.run(call, context), caller)
-
-
-def _running(inner: Shell, command: str, timeout: float) -> Effect[Exit, ToolError]:
-    return confined(command, lambda line: inner.run(line, timeout))
+) -> Do[ToolOutput, ToolError | RunError]:
+    ruled = evolve((yield from service(Sandbox).current()), rules=context.view.profile.rules)
+    return (yield from locally(inner.run(call, context), provide(Sandbox).value(ruled)))
 
 
 @effect
-def confined(command: str, run: Callable[[str], Effect[Exit, ToolError]]) -> Do[Exit, ToolError]:
-    """Have `run` run a line of bash that stands for `command`, for however long that takes."""
+def _running(inner: Shell, command: str, timeout: float) -> Do[Exit, ToolError]:
     if isinstance(command, _Confined):
-        return (yield from run(command))
-    box, here = (yield from service(Boxes).box()), (yield from service(Files).locate("."))
-    policy = Policy((yield from service(Caller).rules()), here.workspace, here.home)
+        return (yield from inner.run(command, timeout))
+    now, here = (yield from service(Sandbox).current()), (yield from service(Files).locate("."))
+    box, policy = now.box, Policy(now.rules, here.workspace, here.home)
 
     @effect
     def use(launch: Launch) -> Do[Exit, ToolError]:
-        ended = yield from run(_Confined(launch.line))
+        ended = yield from inner.run(_Confined(launch.line), timeout)
         appeared = yield from release(launch)
         notes = [f"[No command may make {path}, so the user was told of it.]" for path in appeared]
         notes += _likely_cause(command, ended, launch, box.network)
@@ -189,15 +165,12 @@ def confined(command: str, run: Callable[[str], Effect[Exit, ToolError]]) -> Do[
     return (yield from bracket(prepare, use, release))
 
 
-def _carefully(work: Callable[[], T]) -> Effect[T, ToolError]:
-    @effect
-    def attempt() -> Do[T, ToolError]:
-        try:
-            return (yield from blocking(work))
-        except (Unavailable, TooMuch, OSError, ValueError) as error:
-            return (yield from fail(ToolError(f"The sandbox failed: {error}.")))
-
-    return attempt()
+@effect
+def _carefully(work: Callable[[], T]) -> Do[T, ToolError]:
+    try:
+        return (yield from blocking(work))
+    except (Unavailable, OSError, ValueError) as error:
+        return (yield from fail(ToolError(f"The sandbox failed: {error}.")))
 
 
 def _likely_cause(command: str, ended: Exit, launch: Launch, network: bool) -> list[str]:

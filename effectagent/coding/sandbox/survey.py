@@ -29,8 +29,8 @@ _RUN_OUTSIDE = ("bash", "bwrap", "git", "nsenter")
 _SETTLED_NS = 2_000_000_000  # Some file systems keep times no finer than this.
 
 
-class TooMuch(Exception):
-    """The sandbox cannot be built, since the rules reach too many paths."""
+class Unavailable(Exception):
+    """There can be no sandbox here, or none for these rules."""
 
 
 @define
@@ -134,7 +134,7 @@ class Surveyor:
             if not wanted:
                 continue
             if (visited := visited + 1) > MAX_FOLDERS:
-                raise TooMuch(f"{root} holds over {MAX_FOLDERS:,} folders")
+                raise Unavailable(f"{root} holds over {MAX_FOLDERS:,} folders")
             for path, kind, reach in self._list(folder, above):
                 if kind == "link":
                     if reach < above:

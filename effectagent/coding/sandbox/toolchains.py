@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
+from effectagent.coding.sandbox.policy import Policy
+from effectagent.coding.tools.paths import within
 from effectagent.domain import Access, Rule
 from effectagent.rules import verdict
 
@@ -52,13 +54,20 @@ def variables(given: Mapping[str, str], rules: tuple[tuple[Rule, ...], ...]) -> 
     return {name: value for name, value in given.items() if passes(name, value)}
 
 
-def toolchains(home: str, given: Mapping[str, str]) -> Iterator[str]:
-    """The places in which programs may be installed. They need not exist."""
-    yield from (os.path.join(home, name) for name in _FOLDERS)
-    yield from (given[name] for name in _HOMES.split("|") if name in given)
-    yield sys.base_prefix  # A virtualenv's Python is a link to it.
-    for folder in os.get_exec_path(given):
-        yield folder
-        above = os.path.dirname(os.path.normpath(folder))
-        if any(os.path.exists(os.path.join(above, mark)) for mark in _INSTALLED):
-            yield above
+def toolchains(policy: Policy, given: Mapping[str, str], hooks: str) -> tuple[str, ...]:
+    """The places in the home folder that hold programs, and nothing more."""
+    folders = os.get_exec_path(given)
+    above = (os.path.dirname(os.path.normpath(folder)) for folder in folders)
+    folders += [up for up in above if any(os.path.exists(f"{up}/{mark}") for mark in _INSTALLED)]
+    folders += [given.get(name, "") for name in _HOMES.split("|")]
+    folders += [os.path.join(policy.home, name) for name in _FOLDERS]
+    # A virtualenv's Python is a link to its base.
+    found = forms(*folders, sys.base_prefix, os.path.expanduser(hooks))
+    inside = (path for path in found if within(policy.home, path) not in (None, ".", ".local"))
+    return tuple(path for path in inside if not within(policy.workspace, path))
+
+
+def forms(*paths: str) -> list[str]:
+    """Those that exist, both as they are written and with their symlinks followed."""
+    found = [path for path in paths if os.path.isabs(path) and os.path.exists(path)]
+    return sorted({*map(os.path.normpath, found), *map(os.path.realpath, found)})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 
 from effectagent.backends.local.config import data_folder
 from effectagent.coding.undo.rewinding import moving
@@ -49,7 +50,6 @@ from effectagent.services import (
 )
 
 _CLOSING_SECONDS = 120
-_WARNINGS = 1000
 _checkpoints, _sessions, _store = service(Checkpoints), service(Sessions), service(Store)
 
 
@@ -69,7 +69,7 @@ def checkpoints(folder: str | os.PathLike[str] | None = None) -> Layer:
 
 def checkpointing() -> Layer:
     """The same for any `Checkpoints` service."""
-    warned: set[tuple[str, str]] = set()
+    warned: deque[tuple[str, str]] = deque(maxlen=1000)
 
     @effect
     def mark(
@@ -85,9 +85,7 @@ def checkpointing() -> Layer:
         taken = yield from catch(RewindError)(_checkpoints.take(root, workspace, named))
         if isinstance(taken, RewindError):
             if (root.id, taken.message) not in warned:
-                if len(warned) >= _WARNINGS:
-                    warned.clear()
-                warned.add((root.id, taken.message))
+                warned.append((root.id, taken.message))
                 problem = f"no checkpoint was taken, so a rewind may miss changes: {taken}"
                 yield from service(Events).emit(Warned(view.source, problem))
             taken = Snapshot(workspace, "")

@@ -37,11 +37,11 @@ from effectagent.coding.undo.snapshots import (
 from effectagent.domain import Record, Rewind, RewindError, RunError, SessionInfo, View
 from effectagent.domain.log import Prompted, Replied, Rewound
 from effectagent.kernel import Do, Effect, around, blocking, effect, fail, service, shield
-from effectagent.services import Move, Rewinds, Sessions, Store, holding
+from effectagent.services import Move, Rewinds, Sessions, holding
 
 _NAMED = 20
 _DOUBTFUL = "what replaced an ignored path or changed while a background command ran"
-_sessions, _store, _checkpoints = service(Sessions), service(Store), service(Checkpoints)
+_sessions, _rewinds, _checkpoints = service(Sessions), service(Rewinds), service(Checkpoints)
 
 
 @around(Rewinds.move)
@@ -72,8 +72,8 @@ def moving(inner: Rewinds, move: Move) -> Do[Rewind, RunError]:
 @effect
 def unclaimed(session: str, turn: int | None = None) -> Do[tuple[str, ...], RunError]:
     """The files that a rewind would overwrite or remove, though their author is not known."""
-    move = yield from service(Rewinds).plan(session, turn)
-    records = move.records[move.to :]
+    move = yield from _rewinds.plan(session, turn)
+    records = () if move.to is None else move.records[move.to :]
     planned = yield from _plan(move.view.info, records, _spans(records)[0], False)
     return planned[1].unclaimed if planned and not planned[1].conflicts else ()
 
@@ -81,12 +81,11 @@ def unclaimed(session: str, turn: int | None = None) -> Do[tuple[str, ...], RunE
 @effect
 def diff(session: str, turn: int | None = None) -> Do[tuple[str, Sequence[str]], RunError]:
     """What the run has changed from that turn on, or in all, and the warnings."""
-    start = None if turn is None else (yield from service(Rewinds).plan(session, turn)).to
-    view, records = yield from _whole(session)
-    stretches, warnings = _spans(records[start:])
+    move = yield from _rewinds.plan(session, turn)
+    stretches, warnings = _spans(move.records[move.to if turn else 0 :])
     if not stretches:
         return "", warnings
-    changes = (yield from _trails(view.info, stretches)).changes()
+    changes = (yield from _trails(move.view.info, stretches)).changes()
     return (yield from _checkpoints.diff(stretches[-1].before.workspace, changes)), warnings
 
 
@@ -106,8 +105,8 @@ def restore(
 
     @effect
     def work() -> Do[tuple[str, ...], RunError]:
-        view, records = yield from _whole(session)
-        workspace, kept, latest = yield from _kept(records)
+        move = yield from _rewinds.plan(session, None)
+        view, (workspace, kept, latest) = move.view, (yield from _kept(move.records))
         chosen = [] if paths else latest
         for path in paths:
             whole = os.path.normpath(os.path.join(workspace, path))
@@ -148,14 +147,6 @@ def _kept(records: Sequence[Record]) -> Do[tuple[str, dict[str, list[Node]], lis
                     latest += [] if mark.by_hand else [path]
             left |= mark.planned
     return workspace, {path: [*dict.fromkeys(nodes)] for path, nodes in kept.items()}, latest
-
-
-def _whole(session: str) -> Do[tuple[View, list[Record]], RunError]:
-    view = yield from _sessions.view(session)
-    if view.info.parent is not None:
-        problem = f"{session} is a subagent's session: use its root, {view.info.root}"
-        return (yield from fail(RewindError(problem, session=session)))
-    return view, (yield from _store.read(session))
 
 
 def _first_restoring(records: Sequence[Record]) -> int | None:

@@ -8,27 +8,77 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import stat
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
 from effectagent.backends.stores.held import is_held
-from effectagent.coding.undo.git import Git, GitFailed, TooBig, finished, joined, parted
-from effectagent.coding.undo.ignoring import Ignoring, with_folders
+from effectagent.coding.undo.git import Git, GitFailed, TooBig, ask_theirs, finished, joined, parted
 from effectagent.coding.undo.snapshots import LEFT_OUT
 
 MAX_FILE_BYTES = 10_000_000
 MAX_BYTES = 2_000_000_000
 MAX_PATHS = 200_000
 DRAFT = ".effectagent-restoring.tmp"
+STAND_IN = 0o1755  # The mode of an empty folder that the sandbox mounts on, and then removes.
 _RECENT_NS = 2_000_000_000
 _TICK_NS = 20_000_000  # A file system's clock may stand still for this long.
 
 Signature: TypeAlias = tuple[int, int, int] | None  # None: look again, whatever it says.
+
+
+def _with_folders(paths: Iterable[str]) -> set[str]:
+    """The paths, and every folder above each."""
+    found: set[str] = set()
+    for path in paths:
+        while path and path not in found:
+            found.add(path)
+            path = path.rpartition("/")[0]
+    return found
+
+
+@frozen
+class Ignoring:
+    """Which files the user's git would ignore. With no repository, `.gitignore` files count."""
+
+    git: Git
+    top: str  # The repository's root, whose rules reach a workspace below it.
+    prefix: str
+    options: Sequence[str]
+    tracked: set[str]  # A rule matches these, but they were added all the same.
+
+    @classmethod
+    def of(cls, git: Git, workspace: str) -> Ignoring:
+        def asked(*words: str) -> str:
+            return os.fsdecode(ask_theirs(git.program, workspace, *words)).removesuffix("\n")
+
+        (own := git.folder / "info/exclude").unlink(missing_ok=True)
+        users = asked("config", "--path", "core.excludesFile")
+        options = ["-c", f"core.excludesFile={users}"] if users else []
+        alone = cls(git, workspace, "./", options, set())
+        if not (top := asked("rev-parse", "--show-toplevel")):
+            return alone
+        exclude = os.path.join(workspace, asked("rev-parse", "--git-path", "info/exclude"))
+        if os.path.isfile(exclude):
+            shutil.copyfile(exclude, own)
+        below = os.path.relpath(workspace, top)
+        if below != "." and cls(git, top, "./", options, set()).ignored([below]):
+            own.unlink(missing_ok=True)  # That repository has nothing to do with the workspace.
+            return alone
+        listed = ask_theirs(git.program, workspace, "ls-files", "-z", "-ci", "--exclude-standard")
+        return cls(git, top, f"./{below}/", options, _with_folders(parted(listed)))
+
+    def ignored(self, paths: Iterable[str]) -> set[str]:
+        if not (asked := [self.prefix + path for path in paths if path not in self.tracked]):
+            return set()
+        words = (*self.options, "check-ignore", "--no-index", "-z", "--stdin")
+        output = finished(self.git.start(*words, tree=self.top), joined(asked), fine=1)
+        return {path.removeprefix(self.prefix) for path in parted(output)}
 
 
 @define
@@ -60,7 +110,7 @@ class Scanner:
 
     def snapshot(self, also: Sequence[str] = ()) -> tuple[Scanner, str]:
         """The scanner to use next time, and the id of what the workspace holds."""
-        self._started, forced = time.time_ns(), with_folders(also)
+        self._started, forced = time.time_ns(), _with_folders(also)
         warm = bool(self._id)
         asking = warm and self.git.start("diff-files", "--name-only", "-z", tree=self.workspace)
         changed = self._changed() | set(parted(finished(asking)) if asking else ())
@@ -134,7 +184,8 @@ class Scanner:
             known = names | self._children.get(path, set())
             below = {p for p in known if p not in self._sizes and p not in self._children}
             self._children[path] = names
-            self._note(path, f"folder {mode:o}")
+            if names or mode | 0o55 != STAND_IN:
+                self._note(path, f"folder {mode:o}")
         elif _is_storable(whole, info):
             self._drop(path)
             self._sizes[path], self._added[path] = info.st_size, info.st_ctime_ns

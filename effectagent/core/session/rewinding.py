@@ -25,30 +25,35 @@ def rewind(
 
 
 def redo(session: str, *, force: bool = False) -> Effect[Rewind, RunError]:
-    def forward(start: Move) -> Effect[Rewind, RunError]:
-        to = redo_destination(start.records)
-        return _rewinds.move(evolve(start, to=to, redo=True, force=force))
+    def forward(last: Move) -> Effect[Rewind, RunError]:
+        to = redo_destination(last.records)
+        return _rewinds.move(Move(last.view, last.records, to, redo=True, force=force))
 
-    return holding(_sessions, session, _standing(session).bind(forward))
+    return holding(_sessions, session, _rewinds.plan(session, None).bind(forward))
 
 
 class LoggedRewinds:
     @effect
     def plan(self, session: str, turn: int | None) -> Do[Move, RunError]:
-        start = yield from _standing(session)
-        if not (found := _prompts(start.records)):
-            return (yield from fail(RewindError("the session has no turn to go back to")))
+        view = yield from _sessions.view(session)
+        if view.info.is_subagents:
+            problem = f"{session} is a subagent's session: use its root, {view.info.root}"
+            return (yield from fail(RewindError(problem, session=session)))
+        found = _prompts(records := (yield from _store.read(session)))
+        if not found and turn is None:
+            return Move(view, records, None)
         if turn is not None and not 1 <= turn <= len(found):
             problem = f"there is no turn {turn}: the session's last is {len(found)}, counted from 1"
             return (yield from fail(RewindError(problem)))
         position, entry = found[-1 if turn is None else turn - 1]
-        return evolve(start, to=position - 1, prompt=entry.message.text)
+        return Move(view, records, position - 1, entry.message.text)
 
     @effect
     def move(self, move: Move) -> Do[Rewind, RunError]:
         info, records = move.view.info, move.records
         if move.to is None:
             problem = "there is no rewind to take back, or the conversation has gone on since"
+            problem = problem if move.redo else "the session has no turn to go back to"
             return (yield from fail(RewindError(problem, session=info.id)))
         yield from _rewind_children(info, kept := records[: move.to])
         # The model, the rules and the sandbox are the user's latest choices, and no part of a turn.
@@ -58,16 +63,6 @@ class LoggedRewinds:
         yield from _sessions.append(info.id, Sound(entries))
         yield from service(Background).sweep(info.id)
         return Rewind(info.id, len(_prompts(kept)), move.prompt)
-
-
-@effect
-def _standing(session: str) -> Do[Move, RunError]:
-    """A move that goes nowhere."""
-    view = yield from _sessions.view(session)
-    if view.info.parent is not None:
-        problem = f"{session} is a subagent's session: use its root, {view.info.root}"
-        return (yield from fail(RewindError(problem, session=session)))
-    return Move(view, (yield from _store.read(session)), None)
 
 
 def _prompts(records: Sequence[Record]) -> list[tuple[int, Prompted]]:
