@@ -62,6 +62,7 @@ nav:
   - Start: [tutorial.md, concepts.md, how-it-works.md, migrating.md]
   - Build an agent:
       - tools.md
+      - file-tools.md
       - permissions.md
       - dependencies.md
       - answers.md
