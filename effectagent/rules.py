@@ -1,26 +1,74 @@
 """The runtime's decisions as plain functions, to import and test with no interpreter."""
 
-from effectagent.core.run.containment import mask
-from effectagent.core.run.openings import Prompting
-from effectagent.core.run.permissions import choices, matches, verdict
-from effectagent.core.run.profiles import configuring, resolve_compaction
-from effectagent.core.run.progress import answer_of
-from effectagent.core.run.validity import history_problem
-from effectagent.core.session.children import Delegation, child_id, delegations
-from effectagent.core.session.clipping import PRUNE_MINIMUM, PRUNE_PROTECT, prune_plan
-from effectagent.core.session.limits import overflow, trigger, usable
-from effectagent.core.session.tokens import estimate, schema_text
-from effectagent.features.compaction.cutting import Cut, chunks, cut_point, plan_cut
-from effectagent.features.recall.search import searchable, terms
-from effectagent.features.system_prompt.parts import family
+from typing import TYPE_CHECKING
+
+from effectagent.lazy import exports
+
+if TYPE_CHECKING:
+    from effectagent.core.run.containment import mask
+    from effectagent.core.run.endings import holds_markup
+    from effectagent.core.run.openings import Prompting
+    from effectagent.core.run.permissions import choices, matches, verdict
+    from effectagent.core.run.profiles import configuring, resolve_compaction
+    from effectagent.core.run.progress import answer_of
+    from effectagent.core.run.thinking import without_thinking
+    from effectagent.core.run.turns import request_for
+    from effectagent.core.run.validity import history_problem
+    from effectagent.core.session.carrying import INSTRUCTIONS, carry
+    from effectagent.core.session.children import Delegation, child_id, delegations
+    from effectagent.core.session.clipping import hide, is_path
+    from effectagent.core.session.entries import message_of
+    from effectagent.core.session.events import pruned
+    from effectagent.core.session.limits import Limits, trigger, usable
+    from effectagent.core.session.tokens import estimate, fit, head_and_tail, schema_text, text_of
+    from effectagent.features.compaction.cutting import Cut, chunks, cut_point, plan_cut
+    from effectagent.features.compaction.pruning import (
+        PRUNE_MINIMUM,
+        PRUNE_PROTECT,
+        overflow,
+        prune_plan,
+    )
+    from effectagent.features.recall.search import searchable
+    from effectagent.features.recall.words import terms
+    from effectagent.features.system_prompt.parts import family
+else:
+    __getattr__ = exports(
+        __name__,
+        {
+            "core.run.containment": "mask",
+            "core.run.endings": "holds_markup",
+            "core.run.openings": "Prompting",
+            "core.run.permissions": "choices matches verdict",
+            "core.run.profiles": "configuring resolve_compaction",
+            "core.run.progress": "answer_of",
+            "core.run.thinking": "without_thinking",
+            "core.run.turns": "request_for",
+            "core.run.validity": "history_problem",
+            "core.session.carrying": "INSTRUCTIONS carry",
+            "core.session.children": "Delegation child_id delegations",
+            "core.session.clipping": "hide is_path",
+            "core.session.entries": "message_of",
+            "core.session.events": "pruned",
+            "core.session.limits": "Limits trigger usable",
+            "core.session.tokens": "estimate fit head_and_tail schema_text text_of",
+            "features.compaction.cutting": "Cut chunks cut_point plan_cut",
+            "features.compaction.pruning": "PRUNE_MINIMUM PRUNE_PROTECT overflow prune_plan",
+            "features.recall.search": "searchable",
+            "features.recall.words": "terms",
+            "features.system_prompt.parts": "family",
+        },
+    )
 
 __all__ = [
+    "INSTRUCTIONS",
     "PRUNE_MINIMUM",
     "PRUNE_PROTECT",
     "Cut",
     "Delegation",
+    "Limits",
     "Prompting",
     "answer_of",
+    "carry",
     "child_id",
     "choices",
     "chunks",
@@ -29,17 +77,27 @@ __all__ = [
     "delegations",
     "estimate",
     "family",
+    "fit",
+    "head_and_tail",
+    "hide",
     "history_problem",
+    "holds_markup",
+    "is_path",
     "mask",
     "matches",
+    "message_of",
     "overflow",
     "plan_cut",
     "prune_plan",
+    "pruned",
+    "request_for",
     "resolve_compaction",
     "schema_text",
     "searchable",
     "terms",
+    "text_of",
     "trigger",
     "usable",
     "verdict",
+    "without_thinking",
 ]

@@ -6,6 +6,7 @@ What a log keeps has slots, to be small. What a step makes and drops has none, t
 from effectagent.domain.agents import AgentSpec, Answer, Continue, Done, Profile
 from effectagent.domain.chat import ChatMessage, SessionPage
 from effectagent.domain.errors import (
+    BadCompaction,
     BudgetExceeded,
     CompactionError,
     ContextOverflow,
@@ -35,6 +36,7 @@ from effectagent.domain.events import (
     JobStarted,
     Pruned,
     QuestionAsked,
+    Reason,
     ReasoningDelta,
     Retrying,
     RunEnded,
@@ -86,6 +88,7 @@ __all__ = [
     "Answer",
     "Approve",
     "AssistantMessage",
+    "BadCompaction",
     "BudgetExceeded",
     "ChatMessage",
     "Compacted",
@@ -123,6 +126,7 @@ __all__ = [
     "Question",
     "QuestionAsked",
     "QuestionClosed",
+    "Reason",
     "Reasoning",
     "ReasoningDelta",
     "Record",

@@ -17,6 +17,7 @@ from effectagent.domain.messages import Reply, Source, ToolCall, ToolResult
 from effectagent.domain.questions import Question
 
 Reason: TypeAlias = Literal["tokens", "messages", "refused", "manual", "strategy"]
+"""Why a context shrinks: a trigger, a provider's refusal, a person, or the strategy's own rule."""
 JobStatus: TypeAlias = Literal["done", "failed", "stopped", "lost"]
 
 

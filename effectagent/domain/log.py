@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from attrs import field, frozen
 
 from effectagent.domain.agents import Profile
-from effectagent.domain.carried import Notes
+from effectagent.domain.carried import Notes, Term
 from effectagent.domain.errors import RunError
 from effectagent.domain.events import JobStatus
 from effectagent.domain.messages import (
@@ -499,6 +499,7 @@ __all__ = [
     "Granted",
     "Hidden",
     "Marked",
+    "Notes",
     "Nudged",
     "Own",
     "Prompted",
@@ -511,6 +512,7 @@ __all__ = [
     "Spent",
     "Started",
     "Summarized",
+    "Term",
     "Unknown",
     "Unmarked",
 ]

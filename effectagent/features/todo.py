@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
-from effectagent.core.session.limits import config_of, usable
-from effectagent.core.session.tokens import estimate
 from effectagent.domain import ToolError
 from effectagent.features.function_tools.function import tool
 from effectagent.kernel import effect
+from effectagent.rules import Limits, estimate
 from effectagent.services import ToolContext, ToolOutput
 
 _MARKS = {"pending": " ", "active": ">", "done": "x"}
@@ -24,9 +23,8 @@ class Todo(TypedDict):
 def todo(context: ToolContext, items: list[Todo]) -> ToolOutput:
     """Replace your to-do list. Use it for long tasks."""
     lines = "".join(f"\n[{_MARKS[item['status']]}] {item['text']}" for item in items)
-    view = context.view
     # No summary may shorten it, so it must never be what fills the window.
-    if estimate(lines) > usable(view.window, config_of(view)) // 8:
+    if estimate(lines) > Limits(context.view).usable // 8:
         raise ToolError("The list is too long to keep in context. Use fewer, shorter items.")
     text = lines and f"To-do list:{lines}"
     return ToolOutput(text or "The list is empty.", pins={"todo": text})

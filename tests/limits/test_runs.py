@@ -8,7 +8,7 @@ from effectagent.backends.ag_ui import ag_ui_app
 from effectagent.backends.runtimes import simulation
 from effectagent.domain import CompactionError, ContextOverflow
 from effectagent.domain.policy import InvalidSetting
-from effectagent.features.recall.search import query_terms
+from effectagent.features.recall.search import Query
 from effectagent.kernel import effect, service, sleep
 from effectagent.services import Memory, Store
 from effectagent.testing import call
@@ -47,7 +47,7 @@ def test_a_result_is_shown_whole_up_to_its_limits(unit, most):
 
 def test_a_query_keeps_its_first_words():
     words = [a + b + "x" for a in "bcdfghjkl" for b in "bcdfghjkl"]
-    assert query_terms(" ".join(words[:65])) == words[:64]
+    assert list(Query.of(" ".join(words[:65])).terms) == words[:64]
 
 
 def test_a_search_gives_the_best_few_tools():

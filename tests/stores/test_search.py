@@ -9,7 +9,7 @@ import pytest
 
 from effectagent.backends.stores import index
 from effectagent.domain import Record, SessionInfo, UserMessage, log
-from effectagent.features.recall import search
+from effectagent.features.recall import search, words
 from effectagent.kernel import effect, gather
 from tests.stores.support import STORE, on
 
@@ -40,9 +40,9 @@ def test_terms_are_counted_outside_the_lock_and_an_interrupted_index_goes_on(pat
         sizes.append(len(text))
         if len(sizes) == 3:
             raise InterruptedError
-        return search.count_terms(text)
+        return search.row_of(text)
 
-    monkeypatch.setattr(index, "count_terms", counting)
+    monkeypatch.setattr(index, "row_of", counting)
     on(path, session("s", "straw " * 30_000 + "needle")).unwrap()
     with pytest.raises(InterruptedError):
         on(path, STORE.search("s", "needle", 0, 5))
@@ -52,16 +52,16 @@ def test_terms_are_counted_outside_the_lock_and_an_interrupted_index_goes_on(pat
 
 @pytest.mark.parametrize("seed", range(5))
 def test_cutting_a_text_loses_no_term_and_moves_no_match(monkeypatch, seed):
-    words = ["parseHttp", "été", "数据库密码" * 300, "MAX_2", "rye", "ryebread", " ", "\n", ", "]
-    text = " ".join(random.Random(seed).choices(words, k=40))
+    parts = ["parseHttp", "été", "数据库密码" * 300, "MAX_2", "rye", "ryebread", " ", "\n", ", "]
+    text = " ".join(random.Random(seed).choices(parts, k=40))
     queries = ("rye", "yebrea", "ÉTÉ", "密码", "http absent", "absent")
-    whole = [list(search.locate(text, query))[-1] for query in queries]
-    monkeypatch.setattr(search, "_PIECE", 7)
+    whole = [list(search.locate(text, search.Query.of(query)))[-1] for query in queries]
+    monkeypatch.setattr(words, "_PIECE", 7)
     monkeypatch.setattr(search, "_WINDOW", 97)
-    assert search.count_terms(text) == Counter(search.terms(text))
-    found = {term for span in search.pieces(text) for term in search.terms(text[span])}
-    assert found == set(search.terms(text))
-    assert [list(search.locate(text, query))[-1] for query in queries] == whole
+    assert words.count_terms(text) == Counter(words.terms(text))
+    found = {term for span in words.pieces(text) for term in words.terms(text[span])}
+    assert found == set(words.terms(text))
+    assert [list(search.locate(text, search.Query.of(query)))[-1] for query in queries] == whole
 
 
 def test_a_delete_takes_the_sessions_below_and_no_others(anywhere):
@@ -88,7 +88,7 @@ def test_deleted_words_leave_the_file_and_other_indexes_stay(path, monkeypatch):
         yield from gather(STORE.search(id, "walrus", 0, 5) for id in ("other", "s", "s/t1.1"))
         yield from STORE.delete("s")
         assert path.with_name(f"{path.name}-wal").stat().st_size == 0
-        monkeypatch.delattr(index, "count_terms")
+        monkeypatch.delattr(index, "row_of")
         return (yield from STORE.search("other", "narwhal", 0, 5))
 
     assert on(path, work()).unwrap() == ["1"]

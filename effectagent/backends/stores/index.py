@@ -9,19 +9,13 @@ for the interpreter, so it is given one small batch at a time, and waits for the
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from effectagent.domain import Record, StoreError
-from effectagent.features.recall.search import (
-    Match,
-    count_terms,
-    pieces,
-    query_terms,
-    rank,
-    searchable,
-)
+from effectagent.features.recall.search import Matches, Query, rank, row_of, searchable
+from effectagent.features.recall.words import pieces
 from effectagent.kernel import Do, Effect, blocking, effect
 
 READ_BYTES = 1 << 18  # Of entries at a time, but always at least one entry.
@@ -34,7 +28,7 @@ class Row(NamedTuple):
     remaining: int  # The pieces of this entry that follow, so that 0 marks the entry as done.
     id: str
     size: int
-    terms: str  # Such as " apple:2 pear:1 ". No term holds a space or a colon.
+    terms: str  # As `row_of` gives them. No term holds a space or a colon.
 
 
 class Index(Protocol):
@@ -44,7 +38,7 @@ class Index(Protocol):
     def add(self, rows: Sequence[Row]) -> Effect[None, StoreError]:
         """Keep the rows that are new."""
 
-    def scan(self, low: int, high: int, wanted: Sequence[str]) -> Effect[list[Match], StoreError]:
+    def scan(self, low: int, high: int, wanted: Query) -> Effect[Matches, StoreError]:
         """`matches` over the rows with `low < position <= high`, in order of position."""
 
 
@@ -57,11 +51,12 @@ def search(index: Index, query: str, after: int, limit: int) -> Do[list[str], St
         while rows := (yield from blocking(partial(next, work, None))):
             yield from index.add(rows)
         done, records = yield from index.unindexed()
-    wanted = query_terms(query)
-    found: list[Match] = []
-    for low in range(after, done if wanted else 0, _SCAN_ENTRIES):
-        found += yield from index.scan(low, low + _SCAN_ENTRIES, wanted)
-    return (yield from blocking(lambda: rank(found)[:limit]))
+    wanted = Query.of(query)
+    found: list[Matches] = []
+    for low in range(after, done if wanted.terms else 0, _SCAN_ENTRIES):
+        found.append((yield from index.scan(low, low + _SCAN_ENTRIES, wanted)))
+    ranked = (yield from blocking(partial(rank, found))) if len(found) > 1 else rank(found)
+    return ranked[:limit]
 
 
 def _batches(records: Sequence[Record], done: int) -> Iterator[list[Row]]:
@@ -73,23 +68,9 @@ def _batches(records: Sequence[Record], done: int) -> Iterator[list[Row]]:
             continue
         spans = pieces(text)
         for number, span in enumerate(spans, 1):
-            counts = count_terms(piece := text[span])
-            terms = "".join([f" {term}:{count}" for term, count in counts.items()])
-            rows.append(Row(position, len(spans) - number, record.id, counts.total(), f"{terms} "))
+            rows.append(Row(position, len(spans) - number, record.id, *row_of(piece := text[span])))
             if (characters := characters + len(piece)) >= _BATCH_CHARACTERS:
                 yield rows
                 rows, characters = [], 0
     if rows:
         yield rows
-
-
-def matches(rows: Iterable[tuple[str, int, str]], wanted: Sequence[str]) -> list[Match]:
-    """How often each piece, given as its id, size and terms, has each of the wanted terms."""
-    keys = [f" {term}:" for term in wanted]
-    return [Match(id, size, [_count(terms, key) for key in keys]) for id, size, terms in rows]
-
-
-def _count(terms: str, key: str) -> int:
-    if (at := terms.find(key)) < 0:
-        return 0
-    return int(terms[at + len(key) : terms.index(" ", at + 1)])

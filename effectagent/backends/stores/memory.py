@@ -9,7 +9,7 @@ from attrs import Factory, define, evolve
 
 from effectagent.backends.stores import busy, index, not_found
 from effectagent.domain import Record, SessionInfo, StoreError, View
-from effectagent.features.recall.search import Match
+from effectagent.features.recall.search import Matches, Query, matches
 from effectagent.kernel import Effect, blocking, effect, fail, succeed
 from effectagent.kernel.effects import T
 from effectagent.services import Store
@@ -38,10 +38,10 @@ class _Log:
             if not row.remaining:
                 self.indexed = max(self.indexed, row.position)
 
-    def scan(self, low: int, high: int, wanted: Sequence[str]) -> Effect[list[Match]]:
+    def scan(self, low: int, high: int, wanted: Query) -> Effect[Matches]:
         entries = (self.rows.get(position, {}) for position in range(low + 1, high + 1))
         rows = [(row.id, row.size, row.terms) for entry in entries for row in entry.values()]
-        return blocking(lambda: index.matches(rows, wanted))
+        return blocking(lambda: matches(rows, wanted))
 
 
 @define

@@ -16,8 +16,8 @@ from effectagent.backends.stores import busy, index, not_found
 from effectagent.backends.stores.postgres_claims import Claims
 from effectagent.backends.stores.postgres_pool import Connection, Pool, escape
 from effectagent.domain import Record, SessionInfo, StoreError, View
-from effectagent.features.recall.search import Match
 from effectagent.kernel import Effect, effect, shield, succeed
+from effectagent.features.recall.search import Matches, Query, matches
 
 _DESCRIBE = "SELECT info, updated FROM effectagent_sessions"
 # No row means no session, and a row of nulls no entry.
@@ -284,13 +284,13 @@ class _Index:
         values = (*map(list, columns), self.n)
         return self.pool.run(lambda db: db.execute(query, values).close())
 
-    def scan(self, low: int, high: int, wanted: Sequence[str]) -> Effect[list[Match], StoreError]:
-        def scan(db: Connection) -> list[Match]:
+    def scan(self, low: int, high: int, wanted: Query) -> Effect[Matches, StoreError]:
+        def scan(db: Connection) -> Matches:
             query = (
                 "SELECT id, size, terms FROM effectagent_terms "
                 "WHERE session = %s AND position > %s AND position <= %s ORDER BY position"
             )
             rows = db.execute(query, (self.n, low, high))
-            return index.matches(((_unescape(id), n, terms) for id, n, terms in rows), wanted)
+            return matches(((_unescape(id), n, terms) for id, n, terms in rows), wanted)
 
         return self.pool.run(scan)

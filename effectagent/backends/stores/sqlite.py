@@ -17,7 +17,7 @@ from effectagent.backends.stores import HEAVY_TOKENS, busy, index, not_found
 from effectagent.backends.stores.sqlite_file import RUN_SECONDS, Database
 from effectagent.domain import Record, SessionInfo, StoreError, View
 from effectagent.domain.messages import clean
-from effectagent.features.recall.search import Match
+from effectagent.features.recall.search import Matches, Query, matches
 from effectagent.kernel import Do, Effect, effect, service, succeed
 from effectagent.kernel.calls import Scheduler
 
@@ -262,7 +262,7 @@ class _Index:
 
         return self.database.transact(add, write=True, seconds=RUN_SECONDS)
 
-    def scan(self, low: int, high: int, wanted: Sequence[str]) -> Effect[list[Match], StoreError]:
+    def scan(self, low: int, high: int, wanted: Query) -> Effect[Matches, StoreError]:
         query = "SELECT id, size, terms FROM terms WHERE n > ? AND n <= ? ORDER BY n"
         span = self.base + low, self.base + high
-        return self.database.aside(lambda db: index.matches(db.execute(query, span), wanted))
+        return self.database.aside(lambda db: matches(db.execute(query, span), wanted))

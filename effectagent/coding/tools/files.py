@@ -16,13 +16,10 @@ from effectagent.coding.tools.nearest import nearest_name
 from effectagent.coding.tools.paths import child, may_quote, needs, permitted, shown
 from effectagent.coding.tools.replace import replace
 from effectagent.coding.tools.text import Decoder
-from effectagent.core.session.carrying import INSTRUCTIONS
-from effectagent.core.session.clipping import MAX_BYTES, MAX_LINES
-from effectagent.core.session.limits import result_room
-from effectagent.core.session.tokens import estimate
 from effectagent.domain import Image, ToolError, View
 from effectagent.features.function_tools.function import tool
 from effectagent.kernel import Do, blocking, catch, effect, fail, service
+from effectagent.rules import INSTRUCTIONS, Limits, estimate
 from effectagent.services import Project, ToolContext, ToolOutput
 from effectagent.services.system import Files, Location
 
@@ -130,10 +127,10 @@ def _room(notes: Mapping[str, str], view: View) -> int:
     """The characters that a page may take. It is the page that gives way to instructions."""
     if not (text := "".join(notes.values())):
         return MAX_TEXT
-    one, together = result_room(view)
-    tokens = min(one, together // max(len(view.calls), 1)) - estimate(text) - 100
-    lines = MAX_LINES - text.count("\n") - 10
-    return max(min(tokens, (MAX_BYTES - len(text.encode())) // 4, lines * 3), _LEAST_PAGE)
+    limits = Limits(view)
+    tokens = min(limits.result, limits.results // max(len(view.calls), 1)) - estimate(text) - 100
+    lines = limits.lines - text.count("\n") - 10
+    return max(min(tokens, (limits.bytes - len(text.encode())) // 4, lines * 3), _LEAST_PAGE)
 
 
 def _listing(at: Location, context: ToolContext, offset: int, limit: int) -> Do[str, ToolError]:

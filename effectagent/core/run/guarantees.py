@@ -12,9 +12,9 @@ import attrs
 from effectagent.core.run.thinking import without_thinking
 from effectagent.core.run.validity import history_problem
 from effectagent.core.session.fold import apply
+from effectagent.core.session.limits import Limits
 from effectagent.domain import AssistantMessage, Message, Record, ToolResult, UserMessage, View, log
 from effectagent.domain.errors import Guarantee
-from effectagent.features.compaction.cutting import active_requests
 
 Broken: TypeAlias = tuple[str, Guarantee]
 """A message for the programmer, and the name of the guarantee."""
@@ -90,17 +90,17 @@ def broken_by_strategy(before: View, after: View) -> Broken | None:
 
 def _bad_summary(entry: log.Summarized, after: View) -> Broken | None:
     if not without_thinking(entry.summary).strip():
-        return unsound_summary("is empty")
+        return _say("sound summary", "the summary is empty")
     summary = after.history[0].tokens
-    others = after.briefing.tokens + sum(i.tokens for i in active_requests(after)[-1:])
+    others = after.briefing.tokens + sum(i.tokens for i in Limits(after).requests()[-1:])
     if summary + others >= after.window:
         free = max(after.window - others, 0)
-        return unsound_summary(f"takes {summary:,} tokens, of {free:,} free")
+        return _say("sound summary", f"the summary takes {summary:,} tokens, of {free:,} free")
     return None
 
 
 def _lost_request(before: View, after: View, seen: int | None = None) -> Broken | None:
-    active = [] if before.answer is not None else active_requests(before, seen)
+    active = [] if before.answer is not None else Limits(before).requests(seen)
     shown = {item.id: item.message for item in after.history}
     for item in active[:1] + active[-1:]:
         if shown.get(item.id) != item.message:
@@ -113,10 +113,6 @@ def _invalid(before: View, after: View) -> Broken | None:
     if (problem := conversation_problem(after)) and not conversation_problem(before):
         return invalid_request(problem)
     return None
-
-
-def unsound_summary(problem: str) -> Broken:
-    return _say("sound summary", f"the summary {problem}")
 
 
 def invalid_request(problem: str) -> Broken:

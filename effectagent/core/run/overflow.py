@@ -11,6 +11,7 @@ from typing import Any
 
 from effectagent.core.run.guarantees import broken_by_strategy
 from effectagent.core.run.guards import check_conversation
+from effectagent.core.session.limits import MAX_ATTEMPTS
 from effectagent.domain import (
     Compacted,
     CompactionError,
@@ -23,7 +24,6 @@ from effectagent.domain import (
 )
 from effectagent.domain.errors import BadCompaction
 from effectagent.domain.log import Hidden, Summarized, Unmarked
-from effectagent.features.compaction.cutting import MAX_ATTEMPTS
 from effectagent.kernel import Do, Effect, Layer, around, fail, locally, service, succeed
 from effectagent.kernel.effects import T
 from effectagent.services import Compaction, Events, Sessions, Store

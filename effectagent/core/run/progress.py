@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Sequence
 
 from effectagent.core.run.endings import MALFORMED
+from effectagent.core.session.limits import MAX_ATTEMPTS
 from effectagent.domain import Answer, CompactionError, RunError, Stuck, View
-from effectagent.features.compaction.cutting import MAX_ATTEMPTS
 
 _WARN_AT, _FAIL_AT = 3, 6
 _LONGEST_CYCLE = 4

@@ -10,18 +10,19 @@ from collections.abc import Collection, Mapping, Sequence
 
 from attrs import evolve, frozen
 
-from effectagent.core.session.limits import MOST_CARRIED, Budgets, budgets, config_of
+from effectagent.core.session.limits import Limits
 from effectagent.core.session.tokens import estimate, fit
 from effectagent.domain import Item, UserMessage, View
 from effectagent.domain.carried import Carried, Loaded, Said
 
-INSTRUCTIONS = "instructions:"  # The pins that are carried within a budget start so.
-ALL_SAID = "user"  # The id under which `recall` reads all the user's messages.
+INSTRUCTIONS = "instructions:"
+"""A pin whose name starts so holds loaded instructions, which summaries carry within a budget."""
 
 _SAID = (
     "[The user's earlier messages, oldest first. They were already answered, so do not do them "
     "again. The rules and preferences in them still hold.]"
 )
+_MOST = 20_000  # Tokens of each part, by default.
 _LEFT_OUT = " [Left out for room. Load or read it again before you rely on it.]"
 _UNNAMED = "[Older instructions are left out. Load them again as needed.]"
 _CLIPS = (50, 16)  # The least tokens of a head and tail, and the least before a message must go.
@@ -47,28 +48,32 @@ class Opening:
 
 
 def carry(view: View, kept: Collection[str]) -> Opening:
-    """What a summary of `view` carries, if only the entries in `kept` stay in the history."""
-    config, carried = config_of(view), view.carried
-    reachable, limits = config.offload_before_compact, budgets(view, kept)
+    """Give what a summary would carry, if only the entries in `kept` stay in the history.
+
+    The result's `text(summary)` is the message that the model would then see first.
+    """
+    limits, carried = Limits(view), view.carried
+    config, usual = limits.config, min(limits.usable // 5, _MOST)
+    reachable, room = (
+        config.offload_before_compact,
+        limits.budget(kept, config.keep_user_tokens, usual),
+    )
     leaving = [_said(item) for item in view.history if _is_users(item) and item.id not in kept]
     every = sorted((*carried.said, *leaving), key=lambda said: said.position)
     unanswered = frozenset(view.requests if view.answer is None else ())
     # More is remembered than is shown, since a cramped moment must not cost the words for good.
     # The window bounds it, because a small window pays for going through it at many more steps.
-    memory = max(limits.said, min(view.briefing.window, MOST_CARRIED))
+    memory = max(room, min(view.briefing.window, _MOST))
     remembered = _within(every, memory, reachable, unanswered)
     carried = evolve(carried, said=remembered, unsaid=carried.unsaid + len(every) - len(remembered))
-    said, shown = _said_text(carried, unanswered, limits.said, reachable)
+    said, shown = _said_text(carried, unanswered, room, reachable)
 
-    room = min(limits.loaded, limits.together - estimate(said))
+    room = limits.budget(kept, config.keep_instruction_tokens, usual)
+    room = min(room, limits.budget(kept) - estimate(said))
     loaded, whole = _loaded_text([each for each in carried.loaded if each.id not in kept], room)
     in_sight = whole | {each.pin for each in carried.loaded if each.id in kept}
     pins = {name: text for name, text in view.pins.items() if text or name in in_sight}
     return Opening(carried, said, loaded, pins, reachable, shown, whole)
-
-
-def notes_room(limits: Budgets, opening: Opening) -> int:
-    return max(min(limits.notes, limits.together - estimate(opening.said + opening.loaded)), 0)
 
 
 def with_pins(view: View, pins: Mapping[str, str], id: str) -> tuple[dict[str, str], Carried]:
@@ -101,7 +106,7 @@ def _said_text(
     carried: Carried, unanswered: Collection[str], budget: int, reachable: bool
 ) -> tuple[str, tuple[Said, ...]]:
     def gap(count: int) -> str:
-        way_back = f' Read them all with recall(id="{ALL_SAID}").' * reachable
+        way_back = ' Read them all with recall(id="user").' * reachable
         return f"\n[{count:,} of them are left out for room.{way_back}]" * bool(count)
 
     total = carried.unsaid + len(carried.said)

@@ -4,41 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, cast
 
 from attrs import evolve
 
-from effectagent.core.session.limits import (
-    config_of,
-    must_shrink,
-    result_room,
-    trigger_in_force,
-    usable,
-)
+from effectagent.core.session.limits import MAX_BYTES, MAX_LINES, Limits
 from effectagent.core.session.tokens import PER_IMAGE, estimate, fit, head_and_tail, overhead, size
-from effectagent.domain import (
-    AssistantMessage,
-    CompactionConfig,
-    Item,
-    Message,
-    ToolResult,
-    UserMessage,
-    View,
-)
+from effectagent.domain import AssistantMessage, Item, Message, ToolResult, UserMessage, View
 
-MAX_LINES = 2000
-MAX_BYTES = 50 * 1024
-PRUNE_PROTECT = 40_000
-"""The tokens of the newest tool output that a prune leaves alone. Small windows scale it down."""
-PRUNE_MINIMUM = 20_000
-"""The tokens that a prune must gain to be worth doing. Small windows scale it down."""
-# A prune is the better buy if it leaves few tokens, if it frees most of the history, or if the
-# history is so nearly all output that a summary would have little to say.
-_CHEAP_REST, _MOST_OF_IT, _ALL_OUTPUT = 20_000, 0.6, 0.9
-_FULL_SCALE = 80_000
 _NOTICE_TOKENS = 60
 _STAND_IN = re.compile(r"\"\[[\d,]+ characters hidden: recall\(id='a\d+'\)\]\"")
 _LONG_VALUE, _LONGEST_PATH = 200, 1024
@@ -49,7 +24,7 @@ def clip_results(results: list[Item], view: View) -> list[Item]:
     """Keep each result and all of them within their room, cutting the largest first."""
     if len(results) == 1 and results[0].tokens <= _NOTICE_TOKENS:  # No notice would be shorter.
         return results
-    cap, left = result_room(view)
+    cap, left = (limits := Limits(view)).result, limits.results
     if len(results) == 1 and not _too_large(results[0], cap):
         return results
     rooms = []  # Pictures cannot be cut, so the first that fit get room of their own.
@@ -108,12 +83,12 @@ def _clip(item: Item, cap: int, pictures: bool) -> Item:
 
 
 def is_path(key: str, value: str) -> bool:
-    """Whether an argument names a file."""
+    """Say whether a call's argument names a file. A prune leaves such an argument in sight."""
     return bool(_PATH_KEY(key)) and len(value) <= _LONGEST_PATH and "\n" not in value
 
 
 def hide(item: Item) -> Item:
-    """What stands for a pruned result or reply, or for a prompt that the provider rejected."""
+    """Give what the model sees of a result, a reply or a prompt once `log.Hidden` names it."""
     message: Message = item.message
     if isinstance(message, AssistantMessage):
         calls = (evolve(c, arguments=_slim_json(c.arguments, item.id)) for c in message.calls)
@@ -172,45 +147,3 @@ def _notice(text: str, id: str) -> str:
 def copies_stand_in(arguments: str) -> bool:
     """Whether a call passes on the stand-in of an old argument, as if that were the text."""
     return "hidden" in arguments and _STAND_IN.search(arguments) is not None
-
-
-def prune_plan(items: Sequence[Item], window: int, config: CompactionConfig) -> tuple[str, ...]:
-    """Give the ids of the results to hide, and of the replies whose long arguments to hide.
-
-    The newest ones are left alone. If hiding the rest would gain too little, it gives none.
-    """
-    scale = min(usable(window, config) / _FULL_SCALE, 1)
-    newer = gain = 0
-    seen = False  # Whether the model has replied since.
-    doomed: list[str] = []
-    for item in reversed(items):
-        if item.shown != "hidden" and not item.protected and (tokens := _hideable(item)):
-            newer += tokens
-            if seen and newer > PRUNE_PROTECT * scale and tokens > _NOTICE_TOKENS:
-                doomed.append(item.id)
-                gain += tokens
-        seen = seen or item.is_reply
-    return tuple(reversed(doomed)) if gain > PRUNE_MINIMUM * scale else ()
-
-
-def is_summary_better(view: View, ids: Collection[str]) -> bool:
-    """Whether a prune would buy too little for its price, which is to send what is left afresh.
-
-    A summary reads the provider's cache, so it must not come straight after a prune either.
-    """
-    reason, whole = must_shrink(view), view.history.tokens
-    if reason is None or view.progress.attempts:
-        return False
-    gain = sum(item.tokens - hide(item).tokens for item in view.history if item.id in ids)
-    if reason == "messages" or view.tokens - gain >= trigger_in_force(view, config_of(view)):
-        return True
-    output = sum(map(_hideable, view.history))
-    cheap = whole - gain < _CHEAP_REST
-    return not (cheap or gain >= _MOST_OF_IT * whole or output >= _ALL_OUTPUT * whole)
-
-
-def _hideable(item: Item) -> int:
-    if isinstance(message := item.message, AssistantMessage):
-        long = any(len(call.arguments) > _LONG_VALUE for call in message.calls)
-        return max(size(message) - hide(item).tokens, 0) if long else 0
-    return item.tokens if isinstance(message, ToolResult) and item.shown != "hidden" else 0

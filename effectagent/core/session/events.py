@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from effectagent.core.run.endings import warning_for
 from effectagent.core.run.progress import answer_of
-from effectagent.core.session.limits import reason_to_shrink
+from effectagent.core.session.limits import Limits
 from effectagent.domain import (
     Compacted,
     DraftRejected,
@@ -75,7 +75,7 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
         case log.Hidden() if before.failure is None:  # Otherwise the provider rejected them.
             yield pruned(before, after)
         case log.Summarized():
-            reason = reason_to_shrink(before)
+            reason = Limits(before).reason
             yield Compacted(source, reason, before.tokens, after.tokens, position=at)
         case log.Rewound(to=to):
             yield SessionRewound(source, to, position=at)
@@ -89,9 +89,10 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
 
 
 def pruned(before: View, after: View) -> Pruned:
+    """Give what `Compaction.prune` returns, from the views on either side of its work."""
     pairs = zip(before.history, after.history, strict=False)
     count = sum(
         old.shown != new.shown and isinstance(old.message, ToolResult) for old, new in pairs
     )
-    reason = reason_to_shrink(before)
+    reason = Limits(before).reason
     return Pruned(before.source, reason, before.tokens, after.tokens, count, position=after.length)

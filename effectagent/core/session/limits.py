@@ -1,25 +1,21 @@
-"""How large a context may grow."""
+"""How large a context, and each part of it, may grow."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from attrs import frozen
-
-from effectagent.domain import CompactionConfig, ContextOverflow, View
+from effectagent.core.session.tokens import estimate
+from effectagent.domain import CompactionConfig, ContextOverflow, Item, View
 from effectagent.domain.events import Reason
 
-DEFAULTS = CompactionConfig()
-MOST_CARRIED = 20_000
+MAX_ATTEMPTS = 3
+MAX_LINES = 2000
+MAX_BYTES = 50 * 1024
+_DEFAULTS = CompactionConfig()
 _MOST_SCALE = 1.5
-_MOST_NOTES = 8000
 _LEAST_GUESS = 2048
 _LEAST_WORK = 8000  # The room that a trigger below the system prompt is raised to leave.
-
-
-def config_of(view: View) -> CompactionConfig:
-    """The defaults stand in when compaction is off, for clipping and manual compaction."""
-    return view.profile.compaction.config or DEFAULTS
+_SMALL_SUMMARY = 306  # With the lines around it.
 
 
 def usable(window: int, config: CompactionConfig) -> int:
@@ -33,98 +29,96 @@ def trigger(window: int, config: CompactionConfig) -> int:
     return min(config.trigger_tokens or room, room)
 
 
-def trigger_in_force(view: View, config: CompactionConfig) -> int:
-    """`trigger`, raised if no summary could get far enough under it to last a few steps."""
-    limit = wanted = trigger(view.window, config)
-    if wanted <= view.briefing.tokens:
-        limit = view.briefing.tokens + _LEAST_WORK
-    return min(max(limit, view.sizing.compacted + limit // 3), usable(view.window, config))
+class Limits:
+    """The sizes that hold for a session as it is now. They are in tokens, unless they say so.
 
-
-@frozen
-class Budgets:
-    """The tokens that each thing carried past a summary may take, and all of them together."""
-
-    said: int
-    loaded: int
-    notes: int
-    together: int
-
-
-def budgets(view: View, kept: Collection[str]) -> Budgets:
-    """They never take more than half the room that the active request leaves."""
-    config = config_of(view)
-    room = usable(view.window, config)
-    requests = sum(i.tokens for i in view.history if i.id in view.requests and i.id in kept)
-    # They are measured by our estimate, which the provider's count may have shown to be high.
-    scale = min(1 - min(view.sizing.drift, 0) / max(view.tokens, 1), _MOST_SCALE)
-    together = max(int(room * scale) - view.briefing.tokens - requests, 0) // 2
-
-    def budget(key: int, scaled: int) -> int:
-        return min(int(scale * (scaled if key < 0 else key)), together)
-
-    return Budgets(
-        budget(config.keep_user_tokens, min(room // 5, MOST_CARRIED)),
-        budget(config.keep_instruction_tokens, min(room // 5, MOST_CARRIED)),
-        budget(config.keep_notes_tokens, min(trigger(view.window, config) // 12, _MOST_NOTES)),
-        together,
-    )
-
-
-def result_room(view: View) -> tuple[int, int]:
-    """The tokens that one result may take, and all those of one reply.
-
-    A compaction can keep under half the trigger, so with their reply they should stay below that.
+    Attributes:
+        config: Its settings. The defaults stand in when compaction is off.
+        usable: Its window, less the room kept for the reply.
+        attempts: How many compactions may come in a row.
+        lines: The lines that a tool's result may have before it is clipped.
+        bytes: The same, in bytes.
     """
-    config = config_of(view)
-    room = usable(view.window, config)
-    half = (trigger_in_force(view, config) if config.trigger_tokens else room) // 2
-    beside = half - 1 - view.turn.reply.tokens if view.turn.reply else half
-    together = min(half * 9 // 10, max(beside, half // 2))
-    return min(room // 4, together), together
 
+    attempts, lines, bytes = MAX_ATTEMPTS, MAX_LINES, MAX_BYTES
 
-def overflow(
-    tokens: int, messages: int, window: int, config: CompactionConfig | None
-) -> Reason | None:
-    """Say which trigger a context has reached: "tokens", "messages" or None.
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self.config = view.profile.compaction.config or _DEFAULTS
+        self.usable = usable(view.window, self.config)
 
-    A `config` of None means that compaction is off, so no trigger is ever reached.
-    """
-    if config is None:
-        return None
-    if tokens >= trigger(window, config):
-        return "tokens"
-    return "messages" if 0 < config.trigger_messages <= messages else None
+    @property
+    def trigger(self) -> int:
+        """The trigger, raised if no summary could get far enough under it to last a few steps."""
+        view, limit = self._view, trigger(self._view.window, self.config)
+        if limit <= view.briefing.tokens:
+            limit = view.briefing.tokens + _LEAST_WORK
+        return min(max(limit, view.sizing.compacted + limit // 3), self.usable)
 
+    @property
+    def reached(self) -> Reason | None:
+        """Which trigger the context has reached, if any."""
+        view, config = self._view, self.config
+        if view.profile.compaction.config is None:
+            return None
+        if view.tokens >= self.trigger:
+            return "tokens"
+        return "messages" if 0 < config.trigger_messages <= len(view.history) else None
 
-def _reached(view: View) -> Reason | None:
-    if (config := view.profile.compaction.config) is None:
-        return None
-    tokens = view.tokens
-    if tokens >= trigger(view.window, config) and tokens >= trigger_in_force(view, config):
-        return "tokens"
-    return "messages" if 0 < config.trigger_messages <= len(view.history) else None
+    @property
+    def reason(self) -> Reason:
+        """Why a prune or a summary would happen now."""
+        if (due := self._view.pending) and (due.overflow or not due.auto):
+            return "refused" if due.overflow else "manual"
+        return self.reached or ("strategy" if due else "manual")
 
+    @property
+    def results(self) -> int:
+        """What all the results of one reply may take, so that a summary can keep them with it."""
+        half = (self.trigger if self.config.trigger_tokens else self.usable) // 2
+        beside = half - 1 - reply.tokens if (reply := self._view.turn.reply) else half
+        return min(half * 9 // 10, max(beside, half // 2))
 
-def must_shrink(view: View) -> Reason | None:
-    """The trigger that is reached, unless the request fits and compacting could gain nothing."""
-    if (reason := _reached(view)) is None:
-        return None
-    room = usable(view.window, config_of(view))
-    just_compacted = view.progress.attempts > 0 and view.tokens < room
-    bare = len(view.history) - bool(view.summary) <= 1 and view.tokens < view.window
-    return None if just_compacted or bare else reason
+    @property
+    def result(self) -> int:
+        """What one result may take before it is clipped."""
+        return min(self.usable // 4, self.results)
+
+    def budget(self, kept: Collection[str], setting: int = -1, default: int = 1 << 31) -> int:
+        """What something may take that is carried past a summary which keeps the entries `kept`.
+
+        That is `setting`, or `default` for -1, but at most half the room beside the request.
+        """
+        view = self._view
+        requests = sum(i.tokens for i in view.history if i.id in view.requests and i.id in kept)
+        # It is measured by our estimate, which the provider's count may have shown to be high.
+        scale = min(1 - min(view.sizing.drift, 0) / max(view.tokens, 1), _MOST_SCALE)
+        most = max(int(self.usable * scale) - view.briefing.tokens - requests, 0) // 2
+        return min(int(scale * (default if setting < 0 else setting)), most)
+
+    def requests(self, seen: int | None = None) -> list[Item]:
+        """The user's messages that a summary must keep, among the first `seen` entries.
+
+        The latest always stays, and the first if both fit. Those between must leave room for work.
+        """
+        view = self._view
+        seen = view.length if seen is None else seen
+        kept = [item for item in view.history if item.id in view.requests and item.position <= seen]
+        fixed = view.briefing.tokens + sum(map(estimate, view.pins.values())) + _SMALL_SUMMARY
+        while len(kept) > 2 and sum(item.tokens for item in kept) > (self.usable - fixed) * 3 // 4:
+            kept.remove(max(kept[1:-1], key=lambda item: item.tokens))
+        both = len(kept) == 2 and fixed + kept[0].tokens + kept[1].tokens >= view.window
+        return kept[1:] if both else kept
 
 
 def trigger_warning(view: View) -> str:
     """What to tell a user whose trigger cannot be obeyed."""
-    config, system = view.profile.compaction.config, view.briefing.tokens
-    if not (config and 0 < config.trigger_tokens <= system):
+    limits, system = Limits(view), view.briefing.tokens
+    if not 0 < (wanted := limits.config.trigger_tokens) <= system:
         return ""
     return (
-        f"the compaction trigger of {config.trigger_tokens:,} tokens is below the {system:,} of "
-        f"the system prompt and tools, so {trigger_in_force(view, config):,} is used: raise it"
+        f"the compaction trigger of {wanted:,} tokens is below the {system:,} of the system prompt "
+        f"and tools, so {limits.trigger:,} is used: raise it"
     )
 
 
@@ -135,10 +129,3 @@ def learned_window(view: View, refusal: ContextOverflow) -> int:
     # With no number, step down from what was refused, but never to a window that holds nothing.
     essential = view.briefing.tokens + sum(i.tokens for i in view.history if i.id in view.requests)
     return min(max(view.tokens * 3 // 4, essential * 2, _LEAST_GUESS), view.window)
-
-
-def reason_to_shrink(view: View) -> Reason:
-    """Why a prune or compaction of this view happens."""
-    if view.pending and (view.pending.overflow or not view.pending.auto):
-        return "refused" if view.pending.overflow else "manual"
-    return _reached(view) or ("strategy" if view.pending else "manual")

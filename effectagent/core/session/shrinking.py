@@ -6,27 +6,26 @@ from attrs import evolve
 
 from effectagent.core.session.carrying import carry
 from effectagent.core.session.clipping import hide, shorten
-from effectagent.core.session.limits import config_of, usable
+from effectagent.core.session.limits import Limits
 from effectagent.core.session.tokens import estimate
 from effectagent.domain import Item, Record, ToolResult, UserMessage, View
 from effectagent.domain.history import History
-from effectagent.domain.log import Hidden, Summarized
+from effectagent.domain.log import Hidden, Notes, Summarized
 from effectagent.domain.view import Changes, Sizing
-from effectagent.features.compaction.notes import with_notes, without_notes
 
 _REFUSED = 100  # The tokens that stay of a prompt that was too large to send.
 
 
 def after_prune(view: View, entry: Hidden) -> Changes:
     ids, carried = set(entry.ids), view.carried
-    items = [without_notes(i, carried.notes) if entry.notes else i for i in view.history]
+    items = [_without_notes(i, carried.notes) if entry.notes else i for i in view.history]
     items = [hide(item) if item.id in ids else item for item in items]
     if entry.notes:
         # They go where the prune ends, since the provider's cache is lost from there on anyway.
         last = max((at for at, item in enumerate(items) if item.id in ids), default=0)
         for at in range(last, len(items)):
             if isinstance(items[at].message, ToolResult):
-                items[at] = with_notes(items[at], entry.notes)
+                items[at] = _with_notes(items[at], entry.notes)
                 break
         carried = evolve(carried, notes=entry.notes)
     # An empty pin marks something as in sight, which only instructions are sure to be still.
@@ -39,17 +38,17 @@ def after_prune(view: View, entry: Hidden) -> Changes:
 def after_summary(view: View, entry: Summarized, record: Record) -> Changes:
     keep, nudge = set(entry.keep), view.progress.nudge
     kept = [i for i in view.history if i.position and (i.id in keep or i.position > entry.seen)]
-    kept = [without_notes(item, view.carried.notes) for item in kept]
+    kept = [_without_notes(item, view.carried.notes) for item in kept]
     visible = {item.id for item in (*kept, *view.turn.waiting)}
     opening, notes = carry(view, visible), entry.notes or evolve(view.carried.notes, text="")
     tokens = record.tokens + estimate(opening.text(""))
     summary = Item(record.id, UserMessage(opening.text(entry.summary)), tokens)
-    history = History((with_notes(summary, notes), *kept))
+    history = History((_with_notes(summary, notes), *kept))
     sizing = _resized(view, history)
     # A request that is carried is still to be answered, and the next summary must say so too.
     known = visible | {said.id for said in opening.carried.said}
     floor = view.floor
-    if not config_of(view).offload_before_compact:
+    if not Limits(view).config.offload_before_compact:
         floor = max([floor, *(i.position for i in view.history if i.id not in visible)])
     return {
         "history": history,
@@ -70,15 +69,15 @@ def after_summary(view: View, entry: Summarized, record: Record) -> Changes:
 
 def sendable(view: View, reply: Item) -> Item:
     """A reply that no request could hold is shown short. Its calls still run as they were made."""
-    if reply.tokens < _REFUSED or not (config := view.profile.compaction.config):
+    if reply.tokens < _REFUSED or not view.profile.compaction.config:
         return reply
-    room = usable(view.window, config)
+    room = Limits(view).usable
     return shorten(reply, room // 4) if reply.tokens > room else reply
 
 
 def without_refused(view: View) -> History:
     """The history with a prompt that was too large cut short, so that nobody pays to sum it up."""
-    room = usable(view.window, config_of(view)) // 2
+    room = Limits(view).usable // 2
     return History(
         _refused(item) if item.id in view.requests and item.tokens > room else item
         for item in view.history
@@ -96,3 +95,16 @@ def _resized(view: View, history: History) -> Sizing:
     before, after = view.history.tokens, history.tokens
     share = (view.briefing.tokens + after) / max(view.briefing.tokens + before, 1)
     return evolve(view.sizing, drift=int(min(view.sizing.drift, 0) * min(share, 1)))
+
+
+def _without_notes(item: Item, notes: Notes) -> Item:
+    """Notes stand at the end of one message, until newer ones replace them."""
+    if not (notes.text and item.message.text.endswith(notes.text)):
+        return item
+    message = evolve(item.message, text=item.message.text.removesuffix(notes.text))
+    return evolve(item, message=message, tokens=item.tokens - estimate(notes.text))
+
+
+def _with_notes(item: Item, notes: Notes) -> Item:
+    message = evolve(item.message, text=item.message.text + notes.text)
+    return evolve(item, message=message, tokens=item.tokens + estimate(notes.text))

@@ -43,7 +43,7 @@ def estimate(text: str) -> int:
 
 
 def text_of(message: Message) -> str:
-    """All the text of a message, the arguments of its calls included."""
+    """Give all the text of a message, the arguments of its calls included."""
     if isinstance(message, AssistantMessage) and message.calls:
         lines = [message.text] if message.text else []
         for call in message.calls:
@@ -73,7 +73,7 @@ def schema_text(tools: Sequence[ToolSpec]) -> str:
 
 
 def fit(text: str, tokens: int, *, lines: int | None = None, size: int | None = None) -> int:
-    """The length of the longest start of `text` within so many tokens, lines and bytes."""
+    """Give the length of the longest start of `text` within so many tokens, lines and bytes."""
     low, high = 0, min(len(text), tokens * 10)  # Spaces are the cheapest text.
     while low < high:
         middle = (low + high + 1) // 2
@@ -89,17 +89,8 @@ def fit(text: str, tokens: int, *, lines: int | None = None, size: int | None = 
     return low
 
 
-def fair_share(sizes: Sequence[int], total: int) -> int:
-    """The largest cap under which the sizes fit the total, so that the largest are cut first."""
-    for index, each in enumerate(sorted(sizes)):
-        if each > (share := total // (len(sizes) - index)):
-            return share
-        total -= each
-    return max(sizes, default=0)
-
-
 def head_and_tail(text: str, tokens: int, way_back: str = "") -> str:
-    """The text within about so many tokens, with a notice where its middle was."""
+    """Give the text within about so many tokens, with a notice where its middle was."""
     if len(text) <= tokens * 10 and estimate(text) <= tokens:
         return text
     half = max(tokens - 20 - estimate(way_back), 0) // 2

@@ -8,21 +8,12 @@ from collections.abc import Iterator, Sequence
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
-from effectagent.core.session.carrying import carry, notes_room
-from effectagent.core.session.limits import (
-    budgets,
-    config_of,
-    reason_to_shrink,
-    trigger_in_force,
-    usable,
-)
-from effectagent.core.session.tokens import estimate, fair_share, fit, head_and_tail, text_of
 from effectagent.domain import CompactionConfig, Item, TooLarge, ToolResult, View
+from effectagent.features.compaction.notes import notes_room
+from effectagent.rules import Limits, carry, estimate, fit, head_and_tail, text_of, usable
 
-MAX_ATTEMPTS = 3
 _LEAST_SUMMARY = 64
 _MOST_SUMMARY = 4000
-_FRAME = 50  # Tokens for the lines around a summary.
 _SPEAKER = re.compile(r"(?i)\[(user|agent|earlier summary)\]")
 
 
@@ -73,33 +64,33 @@ def cut_point(items: Sequence[Item], tokens: float, messages: float) -> int:
 
 def plan_cut(view: View) -> Result[Cut, TooLarge]:
     """Decide what a compaction summarises and what it keeps. It fails if nothing would fit."""
-    config, window = config_of(view), view.window
+    limits = Limits(view)
+    config, window = limits.config, view.window
     items = view.history[bool(view.summary) :]
-    requests = active_requests(view)
+    requests = limits.requests()
     fixed = view.briefing.tokens + sum(item.tokens for item in requests)
     loose = sum(item.tokens for item in items if item not in requests)
     # At its largest, which is when no tail is kept.
     opening = carry(view, ids := {item.id for item in requests})
-    notes = min(
-        notes_room(budgets(view, ids), opening), estimate(view.carried.notes.text) + loose // 4
-    )
+    left = max(limits.budget(ids) - estimate(opening.said + opening.loaded), 0)
+    notes = min(notes_room(view, ids), left, estimate(view.carried.notes.text) + loose // 4)
     fixed += estimate(opening.text("")) + notes + 10
     # The reply's room is given up only for a request that would not fit otherwise.
-    ceiling = usable(window, config)
+    ceiling = limits.usable
     cramped = fixed + _LEAST_SUMMARY >= ceiling
     ceiling = window if cramped else ceiling
     if fixed + _LEAST_SUMMARY >= ceiling:
         return Failure(still_refused(view) if view.sizing.guessed else too_large(view))
-    limit = trigger_in_force(view, config)
+    limit = limits.trigger
     target = max(min(limit // 8, (ceiling - fixed) // 3, _MOST_SUMMARY), _LEAST_SUMMARY)
 
     most = 0 if cramped else min((limit - 1) // 2, ceiling - fixed - 2 * target)
     if forced := view.pending and (view.pending.overflow or not view.pending.auto):
         # The trigger said nothing of this size, so make sure that something goes.
-        most = min(most, loose // 2) if view.progress.attempts < MAX_ATTEMPTS else 0
+        most = min(most, loose // 2) if view.progress.attempts < limits.attempts else 0
     spare = min(most, limit - fixed - 2 * target)
     count = (config.trigger_messages - 1) // 2 if config.trigger_messages else len(items)
-    if reason_to_shrink(view) == "strategy":  # Its measure is unknown, so halve by both of ours.
+    if limits.reason == "strategy":  # Its measure is unknown, so halve by both of ours.
         target = max(min(target, loose // 4), _LEAST_SUMMARY)
         spare, count = min(spare, loose // 2), min(count, len(items) // 2 - 1)
     if view.sizing.drift > 0:  # The provider counts more than we estimate.
@@ -117,22 +108,8 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
     )
 
 
-def active_requests(view: View, seen: int | None = None) -> list[Item]:
-    """The latest always, and the first if both fit. Those between must leave room for work."""
-    seen = view.length if seen is None else seen
-    kept = [item for item in view.history if item.id in view.requests and item.position <= seen]
-    fixed = (
-        view.briefing.tokens + sum(map(estimate, view.pins.values())) + _FRAME + 4 * _LEAST_SUMMARY
-    )
-    roomy = (usable(view.window, config_of(view)) - fixed) * 3 // 4
-    while len(kept) > 2 and sum(item.tokens for item in kept) > roomy:
-        kept.remove(max(kept[1:-1], key=lambda item: item.tokens))
-    both = len(kept) == 2 and fixed + kept[0].tokens + kept[1].tokens >= view.window
-    return kept[1:] if both else kept
-
-
 def _tail_start(items: Sequence[Item], view: View, spare: int, count: int, most: int) -> int:
-    config = config_of(view)
+    config = Limits(view).config
     if config.keep_tokens == 0:
         if not config.keep_messages:
             return len(items)
@@ -190,7 +167,7 @@ def transcript(
     The longest messages are clipped to keep each within `longest` tokens, and all within `total`.
     """
     sizes = [min(item.tokens, longest or item.tokens) for item in items]
-    cap = fair_share(sizes, sum(sizes) if total is None else total)
+    cap = _fair_share(sizes, sum(sizes) if total is None else total)
     lines = [f"[earlier summary]\n{previous}"] if previous else []
     for item in items:
         message, text = item.message, text_of(item.message)
@@ -202,6 +179,15 @@ def transcript(
             text = _SPEAKER.sub(r"(\1)", text)  # So that no output can pose as the user.
         lines.append(f"[{speaker}]\n{text}")
     return "\n\n".join(lines)
+
+
+def _fair_share(sizes: Sequence[int], total: int) -> int:
+    """The largest cap under which the sizes fit the total, so that the largest are cut first."""
+    for index, each in enumerate(sorted(sizes)):
+        if each > (share := total // (len(sizes) - index)):
+            return share
+        total -= each
+    return max(sizes, default=0)
 
 
 def chunks(text: str, tokens: int) -> Iterator[str]:

@@ -14,15 +14,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 from attrs import evolve
 
-from effectagent.core.session.clipping import hide, is_path
-from effectagent.core.session.limits import config_of
-from effectagent.core.session.tokens import estimate, text_of
 from effectagent.domain import AssistantMessage, Item, ToolCall, ToolResult, View
-from effectagent.domain.carried import Notes, Term
+from effectagent.domain.log import Notes, Term
+from effectagent.rules import Limits, estimate, hide, is_path, text_of, trigger
 
 _HALF_LIFE = 100  # Entries of the log, which is some forty steps.
 _USED, _MENTIONED, _SEEN = 1.0, 0.5, 0.25  # In a call, in the model's text, and in a result.
 _REMEMBERED = 2  # Terms that are ranked, for each that the budget could show.
+_MOST_TOKENS = 8000
 _LONGEST, _COMMAND = 200, 120
 _WORD = re.compile(r"(?:[~.]{0,2}/)?\w[\w-]*(?:(?:[./]|::)\.?[\w@-]+)*")
 _EXACT = re.compile(
@@ -39,26 +38,25 @@ _SHARES = {"file": 4, "command": 10, "name": 1}  # Each takes at most one such p
 def notes_on(view: View, ids: Collection[str], budget: int, *, pruning: bool) -> Notes:
     """Notes of at most `budget` tokens, for when these entries are pruned or summarised."""
     ids, notes = set(ids), view.carried.notes
-    history = [without_notes(item, notes) for item in view.history]
+    history = [_bare(item, notes) for item in view.history]
     leaving = [item for item in history if item.id in ids and item.shown != "hidden"]
     staying = [hide(i) if i.id in ids else i for i in history if pruning or i.id not in ids]
     visible = "\n".join(text_of(item.message) for item in staying)
     ranked = _ranked(notes, leaving, view.length)[: _REMEMBERED * budget // 4]
-    text = _text(ranked, visible, budget, config_of(view).offload_before_compact or pruning)
+    text = _text(ranked, visible, budget, Limits(view).config.offload_before_compact or pruning)
     return Notes(text, tuple(evolve(t, score=float(f"{t.score:.3g}")) for t in ranked), view.length)
 
 
-def without_notes(item: Item, notes: Notes) -> Item:
-    """Notes stand at the end of one message, until newer ones replace them."""
-    if not (notes.text and item.message.text.endswith(notes.text)):
-        return item
-    message = evolve(item.message, text=item.message.text.removesuffix(notes.text))
-    return evolve(item, message=message, tokens=item.tokens - estimate(notes.text))
+def notes_room(view: View, kept: Collection[str]) -> int:
+    config = (limits := Limits(view)).config
+    usual = min(trigger(view.window, config) // 12, _MOST_TOKENS)
+    return limits.budget(kept, config.keep_notes_tokens, usual)
 
 
-def with_notes(item: Item, notes: Notes) -> Item:
-    message = evolve(item.message, text=item.message.text + notes.text)
-    return evolve(item, message=message, tokens=item.tokens + estimate(notes.text))
+def _bare(item: Item, notes: Notes) -> Item:
+    """Without the earlier notes, which stand at the end of one message."""
+    text = item.message.text.removesuffix(notes.text)
+    return evolve(item, message=evolve(item.message, text=text))
 
 
 def _ranked(earlier: Notes, leaving: Sequence[Item], position: int) -> list[Term]:

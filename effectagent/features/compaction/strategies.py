@@ -6,35 +6,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
-from attrs import define, resolve_types
-
-from effectagent.core.run.guarantees import unsound_summary
-from effectagent.core.session.clipping import is_summary_better, prune_plan
-from effectagent.core.session.events import pruned
-from effectagent.core.session.limits import budgets, must_shrink
-from effectagent.core.session.tokens import estimate
-from effectagent.domain import Pruned, RunError, StoreError, View
-from effectagent.domain.carried import Notes
-from effectagent.domain.errors import BadCompaction
-from effectagent.domain.log import Hidden, Marked, Summarized, Unmarked
+from effectagent.domain import BadCompaction, Pruned, RunError, StoreError, View
+from effectagent.domain.log import Hidden, Marked, Notes, Summarized, Unmarked
 from effectagent.features.compaction.cutting import Cut, plan_cut, still_refused
-from effectagent.features.compaction.notes import notes_on
+from effectagent.features.compaction.notes import notes_on, notes_room
+from effectagent.features.compaction.pruning import is_summary_better, must_shrink, prune_plan
 from effectagent.features.compaction.summaries import Summaries
 from effectagent.kernel import Do, Effect, blocking, effect, fail, from_result, service, succeed
+from effectagent.rules import estimate, pruned
 from effectagent.services import Events, Sessions, Tokens
 
-_SESSIONS, _EVENTS, _SUMMARIES = service(Sessions), service(Events), service(Summaries)
 
-
-class _Clients:
-    """For a subclass whose own `__init__` does not call ours."""
-
-    sessions, events, summaries = _SESSIONS, _EVENTS, _SUMMARIES
-
-
-@resolve_types  # A subclass made with attrs inherits the annotations, in a module of its own.
-@define(slots=False, init=False, eq=False, repr=False)
-class SlidingWindow(_Clients):
+class SlidingWindow:
     """A `Compaction` that drops the oldest messages, with no model call.
 
     A subclass may override any method alone, and may keep state. Override `summarize` to say more
@@ -45,11 +28,10 @@ class SlidingWindow(_Clients):
         events: A client of the `Events` service.
     """
 
-    sessions: Sessions
-    events: Events
+    sessions, events = service(Sessions), service(Events)
 
-    def __init__(self, sessions: Sessions = _SESSIONS, events: Events = _EVENTS) -> None:
-        vars(self).update(sessions=sessions, events=events)  # A subclass may be frozen.
+    def __init__(self, sessions: Sessions = sessions, events: Events = events) -> None:
+        self.sessions, self.events = sessions, events
 
     def is_overflow(self, view: View) -> Effect[bool]:
         """Whether the context has reached a trigger of the agent's `CompactionConfig`."""
@@ -62,7 +44,7 @@ class SlidingWindow(_Clients):
         config = before.profile.compaction.config
         ids = prune_plan(before.history, before.window, config) if config else ()
         if ids and not is_summary_better(before, ids):
-            room = budgets(before, before.requests).notes
+            room = notes_room(before, before.requests)
             entry = Hidden(ids, (yield from _notes(before, ids, room, pruning=True)))
             after = yield from self.sessions.append(session, {f"prune{before.length}": entry})
         return pruned(before, after)
@@ -103,35 +85,24 @@ class SlidingWindow(_Clients):
     def _summary(self, view: View, cut: Cut) -> Do[str, RunError]:
         text: object = yield from effect(self.summarize)(view, cut)
         if not isinstance(text, str):
-            return (yield from fail(BadCompaction(*unsound_summary(f"is {text!r:.60}, not text"))))
+            return (yield from fail(_unsound(f"is {text!r:.60}, not text")))
         if (tokens := (yield from service(Tokens).estimate(text))) > cut.room:
             problem = f"takes {tokens:,} tokens, of {cut.room:,} free"
-            return (yield from fail(BadCompaction(*unsound_summary(problem))))
+            return (yield from fail(_unsound(problem)))
         return text
 
 
-@resolve_types
-@define(slots=False, init=False, eq=False, repr=False)
-class Summarizing(SlidingWindow):  # type: ignore[override]
-    """The default `Compaction`. It is a `SlidingWindow` that has a model summarise what goes.
-
-    Attributes:
-        summaries: The private service that asks the model. Leave it at its default.
-    """
-
-    summaries: Summaries
-
-    def __init__(
-        self,
-        sessions: Sessions = _SESSIONS,
-        events: Events = _EVENTS,
-        summaries: Summaries = _SUMMARIES,
-    ) -> None:
-        vars(self).update(sessions=sessions, events=events, summaries=summaries)
+class Summarizing(SlidingWindow):
+    """The default `Compaction`. It is a `SlidingWindow` that has a model summarise what goes."""
 
     def summarize(self, view: View, cut: Cut) -> Effect[str, RunError]:
         """Ask the model for a summary."""
-        return self.summaries.write(view, cut)
+        return service(Summaries).write(view, cut)
+
+
+def _unsound(problem: str) -> BadCompaction:
+    message = f"the guarantee 'sound summary' would be broken: the summary {problem}"
+    return BadCompaction(message, "sound summary")
 
 
 def _notes(view: View, ids: Sequence[str], budget: int, *, pruning: bool) -> Effect[Notes]:

@@ -10,14 +10,10 @@ from collections.abc import Sequence
 
 from attrs import evolve, frozen
 
-from effectagent.core.run.endings import holds_markup
-from effectagent.core.run.thinking import without_thinking
-from effectagent.core.run.turns import request_for
-from effectagent.core.session.limits import DEFAULTS, config_of, usable
 from effectagent.core.session.owner_rules import memory_key
-from effectagent.core.session.tokens import estimate
 from effectagent.domain import (
     BudgetExceeded,
+    CompactionConfig,
     CompactionError,
     ContextOverflow,
     Message,
@@ -30,12 +26,14 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.domain.log import Spent
-from effectagent.domain.policy import SUMMARY_OUTLINE, SUMMARY_PROMPT
 from effectagent.features.compaction.cutting import Cut, chunks, last_request, transcript
 from effectagent.kernel import Do, catch, effect, fail
+from effectagent.rules import Limits, estimate, holds_markup, request_for, usable, without_thinking
 from effectagent.services import Events, Memory, Model, Sessions, Tokens
 
 MAX_CHUNKS = 32  # A transcript is clipped to what about so many requests can take.
+_DEFAULTS = CompactionConfig()
+_OUTLINE = _DEFAULTS.summary_prompt.partition("continue the work. ")[2]
 _TRIES = 3
 _LEAST_CHUNK = 50
 _MAX_FACTS = 20
@@ -60,14 +58,18 @@ class Summaries:
 
     @effect
     def write(self, view: View, cut: Cut) -> Do[str, RunError]:
-        config, window = config_of(view), view.window
+        config, window = Limits(view).config, view.window
         own_model = config.model in (None, view.profile.model)
         if config.model and not own_model:
             window = (yield from self.model.info(config.model)).window
         if config.flush_before_compact:
             yield from self._flush(view, _transcript(view, cut, window), window)
         tries = _TRIES
-        if own_model and config.summary_prompt == SUMMARY_PROMPT and (request := _again(view, cut)):
+        if (
+            own_model
+            and config.summary_prompt == _DEFAULTS.summary_prompt
+            and (request := _again(view, cut))
+        ):
             reply = yield from catch(ModelError)(self._ask(request))
             if not isinstance(reply, ContextOverflow):
                 if not (yield from self._problem(view, reply, cut.room)) and isinstance(
@@ -79,10 +81,10 @@ class Summaries:
 
     def _in_chunks(self, view: View, cut: Cut, window: int, tries: int) -> Do[str, RunError]:
         """Summarise chunk by chunk, each time with the summary so far."""
-        template, rest = config_of(view).summary_prompt, _transcript(view, cut, window)
+        template, rest = Limits(view).config.summary_prompt, _transcript(view, cut, window)
         notes, wrote_for, failures, most = "", window, 0, window
         for _ in range(4 * MAX_CHUNKS):
-            room = usable(window, DEFAULTS)
+            room = usable(window, _DEFAULTS)
             system = f"You write summaries. {_limits(view, min(cut.target, room // 4) >> failures)}"
             earlier = f"{transcript((), notes)}\n\n" if notes else ""
             spare = (room - estimate(system + template) - 20) // template.count("{messages}")
@@ -136,7 +138,7 @@ class Summaries:
 
     @effect
     def _extract(self, view: View, text: str, window: int) -> Do[None, RunError]:
-        room = max(usable(window, DEFAULTS) - estimate(_FACTS) - 20, _LEAST_CHUNK)
+        room = max(usable(window, _DEFAULTS) - estimate(_FACTS) - 20, _LEAST_CHUNK)
         for chunk in chunks(text, room):
             reply = yield from self._ask(
                 evolve(_flat(view, _FACTS, chunk, window), purpose="memory")
@@ -158,7 +160,7 @@ class Summaries:
 def _again(view: View, cut: Cut) -> ModelRequest | None:
     """The last request with the instruction added, if that leaves room for the summary."""
     items = last_request(view, cut)
-    instruction = f"{_IN_PLACE} {_limits(view, cut.target)}\n\n{SUMMARY_OUTLINE}"
+    instruction = f"{_IN_PLACE} {_limits(view, cut.target)}\n\n{_OUTLINE}"
     unsent = sum(item.tokens for item in view.history[len(items) :])
     room = view.window - (view.tokens - unsent) - estimate(instruction) - 20
     if room < cut.target:
@@ -171,7 +173,7 @@ def _again(view: View, cut: Cut) -> ModelRequest | None:
 
 def _flat(view: View, system: str, text: str, window: int) -> ModelRequest:
     return ModelRequest(
-        config_of(view).model or view.profile.model,
+        Limits(view).config.model or view.profile.model,
         system,
         (UserMessage(text),),
         room=max(window - estimate(system + text) - 20, 1),
@@ -181,8 +183,8 @@ def _flat(view: View, system: str, text: str, window: int) -> ModelRequest:
 
 
 def _transcript(view: View, cut: Cut, window: int) -> str:
-    longest = usable(view.window, DEFAULTS) // 2  # The model itself can never have seen much more.
-    return transcript(cut.head, view.summary, MAX_CHUNKS * usable(window, DEFAULTS) // 2, longest)
+    longest = usable(view.window, _DEFAULTS) // 2  # The model itself can never have seen much more.
+    return transcript(cut.head, view.summary, MAX_CHUNKS * usable(window, _DEFAULTS) // 2, longest)
 
 
 def _said(reply: Reply) -> str:

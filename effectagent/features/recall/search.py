@@ -1,109 +1,30 @@
-"""What `recall` searches, and by which terms. Every store indexes the same ones."""
+"""What `recall` searches, how entries are ranked, and where in an entry a query matches.
+
+An index holds each term as it is written. A query's word is matched to its other forms only when it
+is searched for, so that indexing a huge result stems nothing.
+"""
 
 from __future__ import annotations
 
-import math
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from operator import add
+from itertools import islice
 from typing import NamedTuple
 
-from effectagent.core.session.entries import message_of
-from effectagent.core.session.tokens import text_of
+from attrs import Factory, define, frozen
+
 from effectagent.domain import AssistantMessage, ToolResult
 from effectagent.domain.log import Entry
+from effectagent.features.recall import words
+from effectagent.rules import message_of, text_of
 
-MAX_QUERY_TERMS = 64
-_MAX_TERM = 100
-# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: words are not set apart by spaces.
-_DENSE = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = rf"[{_DENSE}]+|[^\W{_DENSE}]+"  # Slow to compile, so not done at import.
-_PART = re.compile(r"\d+|[A-Z]+(?![^\W\d_A-Z])|[^\W\d_][^\W\d_A-Z]*")
-_PIECE = 1 << 15
+# An answer seldom repeats the words of its question. So a word that an entry lacks counts for a
+# share if a neighbour has it, at these distances.
+_NEIGHBOURS = ((-2, 0.4), (-1, 0.6), (1, 0.6), (2, 0.4))
+_Row = tuple[str, int, str]
+_ROWS = 256  # That are held at a time.
 _WINDOW = 1 << 17
-_GAPS = {code: " " for code in range(128) if not (chr(code).isalnum() or chr(code) == "_")}
-_BREAK = re.compile(r"\W")
-
-
-class Match(NamedTuple):
-    """A piece of an entry, as a query sees it."""
-
-    id: str
-    size: int  # How many terms it has in all.
-    counts: Sequence[int]  # How often it has each term of the query.
-
-
-def terms(text: str) -> list[str]:
-    """Split a text or a query into the terms that a store should index or look up.
-
-    They are words, the parts of identifiers, and single characters and pairs in scripts such as
-    Chinese.
-    """
-    return [term for word in _words(text) for term in _terms_of(word)]
-
-
-def count_terms(text: str) -> Counter[str]:
-    """`Counter(terms(text))`, which takes each distinct word apart only once."""
-    found: list[str] = []
-    for word, times in Counter(_words(text)).items():
-        found += _terms_of(word) * times
-    return Counter(found)
-
-
-def _words(text: str) -> list[str]:
-    if text.isascii():  # The same words, five times sooner.
-        return text.translate(_GAPS).split()
-    return re.findall(_WORD, unicodedata.normalize("NFKC", text))
-
-
-def _terms_of(word: str) -> list[str]:
-    if not word.isascii() and re.match(f"[{_DENSE}]", word):
-        return [*word, *(word[i : i + 2] for i in range(len(word) - 1))]
-    whole = word.casefold()[:_MAX_TERM]
-    if word.isdigit() or (word.isalpha() and word[1:].islower()):
-        return [whole]
-    parts = _PART.findall(word[:_MAX_TERM])
-    return [whole] if parts == [word] else [whole, *map(str.casefold, parts)]
-
-
-def pieces(text: str) -> list[slice]:
-    """Cut a text between words, so that a huge one can be worked on a little at a time.
-
-    Neighbours share a character, which keeps every pair in a script that has no spaces.
-    """
-    spans, start = [], 0
-    while (end := start + _PIECE) < len(text):
-        gap = _BREAK.search(text, end, reach := end + 10 * _MAX_TERM)
-        end = gap.start() if gap else reach
-        spans.append(slice(start, end + 1))
-        start = end
-    return [*spans, slice(start, len(text))]
-
-
-def rank(matches: Iterable[Match]) -> list[str]:
-    """The ids of the entries that match: those with every term first, then by BM25."""
-    sizes: dict[str, int] = {}
-    hits: dict[str, Sequence[int]] = {}
-    for id, size, counts in matches:
-        sizes[id] = sizes.get(id, 0) + size
-        if any(counts):
-            hits[id] = list(map(add, counts, hits[id])) if id in hits else counts
-    average = sum(sizes.values()) / max(len(sizes), 1)
-    places = [len(column) - column.count(0) for column in zip(*hits.values(), strict=True)]
-    rarities = [math.log(1 + (len(sizes) - n + 0.5) / (n + 0.5)) for n in places]
-
-    def order(id: str) -> tuple[bool, float]:
-        damping = 1.2 * (0.25 + 0.75 * sizes[id] / average)
-        score = sum(r * n / (n + damping) for r, n in zip(rarities, hits[id], strict=True))
-        return not all(hits[id]), -score
-
-    return sorted(hits, key=order)
-
-
-def query_terms(query: str) -> list[str]:
-    return list(dict.fromkeys(terms(query)))[:MAX_QUERY_TERMS]
+_PLACES, _NEAR = 8, 80  # The places of each word that are tried, and the characters on each side.
 
 
 def searchable(entry: Entry) -> str:
@@ -120,32 +41,140 @@ def searchable(entry: Entry) -> str:
     return text_of(message)
 
 
-def locate(text: str, query: str) -> Iterator[tuple[bool, int] | None]:
-    """Whether `text` holds the query as written, and where it matches best.
+def row_of(text: str) -> tuple[int, str]:
+    """How many terms a text has, and their counts, such as " apple:2 pear:1 "."""
+    counts = words.count_terms(text)
+    return counts.total(), "".join([f" {term}:{count}" for term, count in counts.items()]) + " "
 
-    The answer comes last. A None comes before it for each window searched, where a caller with a
-    huge text can let other work in.
-    """
-    literal = re.escape(query := query.strip())
-    alone = re.compile(rf"(?<![^\W{_DENSE}]){literal}(?![^\W{_DENSE}])", re.IGNORECASE)
-    anywhere = re.compile(literal, re.IGNORECASE)
+
+@frozen
+class Query:
+    text: str
+    terms: tuple[str, ...]
+    stems: dict[str, str]  # Of the terms that say something, with the start that their forms share.
+
+    @staticmethod
+    def of(text: str) -> Query:
+        terms = tuple(dict.fromkeys(words.terms(text)))[: words.MAX_QUERY_TERMS]
+        stems: dict[str, str] = {}
+        for term in [term for term in terms if term not in words.FILLER] or terms:
+            stem = words.stem(term)
+            # The end of a stem may be respelt, as in "city" and "cities", or "bake" and "baking".
+            start = stem[:-1] if len(stem) > 2 and stem[-1] in "ei" else stem
+            stems[stem] = start if term.startswith(start) else term
+        return Query(text.strip(), terms, stems)
+
+
+@define
+class Matches:
+    """What some entries hold of a query. Each mapping is by the ids of the entries."""
+
+    sizes: dict[str, int] = Factory(dict)  # In the order of the log.
+    counts: dict[str, dict[str, int]] = Factory(dict)  # For each stem.
+    whole: set[str] = Factory(set)  # Those that have every term, as it is written.
+
+
+def matches(rows: Iterable[_Row], query: Query) -> Matches:
+    """Match the pieces of some entries, each given as its entry's id and its `row_of`."""
+    found = Matches(counts={stem: {} for stem in query.stems})
+    holders: dict[str, set[str]] = {f" {term}:": set() for term in query.terms}
+    left = iter(rows)
+    while batch := list(islice(left, _ROWS)):
+        for id, size, _ in batch:
+            if size:
+                found.sizes[id] = found.sizes.get(id, 0) + size
+        for stem, start in query.stems.items():
+            _count(found.counts[stem], batch, stem, f" {start}")
+        # Few entries can have every term: those with every stem, and any that a batch has cut.
+        able = set.intersection(*map(set, found.counts.values())) | {batch[0][0], batch[-1][0]}
+        batch = [row for row in batch if row[0] in able]
+        for key, ids in holders.items():
+            ids.update([id for id, _, terms in batch if key in terms])
+    found.whole = set.intersection(*holders.values())
+    return found
+
+
+def _count(counts: dict[str, int], rows: Sequence[_Row], stem: str, key: str) -> None:
+    forms: dict[str, bool] = {}
+    for id, _, terms in [row for row in rows if key in row[2]]:
+        for rest in terms.split(key)[1:]:
+            ending, _, count = rest.partition(" ")[0].partition(":")
+            if ending not in forms:
+                forms[ending] = words.stem(key[1:] + ending) == stem
+            if forms[ending]:
+                counts[id] = counts.get(id, 0) + int(count)
+
+
+def rank(parts: Sequence[Matches], *, in_order: bool = True) -> list[str]:
+    """The ids of the entries that match: those with every term first, then by BM25."""
+    sizes = {id: size for part in parts for id, size in part.sizes.items()}
+    ids, usual = list(sizes), sum(sizes.values()) / max(len(sizes), 1)
+    places = {id: place for place, id in enumerate(ids)}
+    scores: dict[int, float] = {}
+    matched: set[int] = set()
+    for stem in parts[0].counts if parts else ():
+        counts = [pair for part in parts for pair in part.counts[stem].items()]
+        own = {
+            places[id]: words.bm25(count / words.damping(sizes[id], usual), len(counts), len(ids))
+            for id, count in counts
+        }
+        best = dict(own)
+        for distance, share in _NEIGHBOURS if in_order else ():
+            for place, score in own.items():
+                if score * share > best.get(place + distance, 0):
+                    best[place + distance] = score * share
+        for place, score in best.items():
+            scores[place] = scores.get(place, 0) + score
+        matched.update(own)
+    whole = {id for part in parts for id in part.whole}
+    order = sorted(matched, key=lambda place: (ids[place] not in whole, -scores[place], place))
+    return [ids[place] for place in order]
+
+
+class Spot(NamedTuple):
+    """Where a text matches best."""
+
+    start: int
+    end: int
+    exact: bool  # It holds the query as it is written.
+    whole: bool  # It holds every term.
+
+
+def locate(text: str, query: Query) -> Iterator[Spot | None]:
+    """The answer comes last. None comes between the windows of a huge text, to let work in."""
     inside: int | None = None
     counts: Counter[str] = Counter()
-    firsts: dict[str, int] = {}
+    places: list[int] = []
+    phrase, missing = _lower(query.text), set(query.terms)
     for start in range(0, len(text), _WINDOW):
-        end = start + _WINDOW
-        reach = end + len(query) + _MAX_TERM  # A match that starts in the window may end past it.
-        if (found := anywhere.search(text, start, reach)) and found.start() < end:
-            if (whole := alone.search(text, found.start(), reach)) and whole.start() < end:
-                yield True, whole.start()
+        if start:
+            yield None
+        folded = _lower(text[start : start + _WINDOW + len(phrase)])
+        for at in _places(folded, phrase, start):
+            end = at + len(phrase)
+            if not any(map(words.is_in_word, text[max(at - 1, 0) : at] + text[end : end + 1])):
+                yield Spot(at, end, exact=True, whole=True)
                 return
-            inside = found.start() if inside is None else inside
-        if inside is None:
-            folded = text[start:reach].lower()
-            for term in query_terms(query):
-                if times := folded.count(term):
-                    counts[term] += times
-                    firsts.setdefault(term, start + folded.find(term))
-        yield None
-    rarest = min(counts, key=lambda term: (counts[term], -len(term), term), default="")
-    yield False, firsts.get(rarest, 0) if inside is None else inside
+            inside = at if inside is None else inside
+        missing = {term for term in missing if term not in folded}
+        for word in query.stems.values():
+            places += islice(_places(folded, word, start), max(_PLACES - counts[word], 0))
+            counts[word] += folded.count(word)
+
+    def worth(at: int) -> tuple[float, int]:  # Many words together, and rare ones.
+        around = _lower(text[max(at - _NEAR, 0) : at + _NEAR])
+        return sum(1 / count for word, count in counts.items() if count and word in around), -at
+
+    at = max(places, key=worth, default=0) if inside is None else inside
+    yield Spot(at, at, exact=False, whole=not missing)
+
+
+def _places(folded: str, word: str, start: int) -> Iterator[int]:
+    at = -1
+    while 0 <= (at := folded.find(word, at + 1)) < _WINDOW:
+        yield start + at
+
+
+def _lower(text: str) -> str:
+    """The dotted capital I would become two characters, and move all that follows."""
+    return text.replace("\u0130", "i").lower()

@@ -4,21 +4,15 @@ from __future__ import annotations
 
 from attrs import evolve
 
-from effectagent.core.session.carrying import ALL_SAID
-from effectagent.core.session.clipping import MAX_BYTES, MAX_LINES
-from effectagent.core.session.entries import message_of
-from effectagent.core.session.limits import result_room
-from effectagent.core.session.tokens import fit, head_and_tail, text_of
-from effectagent.domain import Message, StoreError, ToolError, ToolResult, UserMessage, View
+from effectagent import tool
+from effectagent.domain import Message, StoreError, ToolError, UserMessage, View
 from effectagent.domain.log import Prompted
-from effectagent.features.function_tools.function import tool
-from effectagent.features.recall.search import locate, searchable
-from effectagent.kernel import Do, blocking, fail, service, succeed
+from effectagent.features.recall.hits import found_in, shown
+from effectagent.features.recall.search import Query
+from effectagent.kernel import Do, fail, service, succeed
+from effectagent.rules import Limits, fit, head_and_tail, message_of, text_of
 from effectagent.services import Store, ToolContext, ToolOutput
 
-_CANDIDATES = 40
-_HITS = 5
-_AROUND = 200
 _BATCH, _LONGEST_SAID = 200, 2000
 _store = service(Store)
 
@@ -29,12 +23,12 @@ def _recall(
 ) -> Do[ToolOutput, ToolError | StoreError]:
     """Search history that has left your context, or read an entry by id."""
     view = context.view
-    room = result_room(view)[0] - 80  # So that a page is never clipped.
+    room = Limits(view).result - 80  # So that a page is never clipped.
     if id:
         return (yield from _page(view, id, max(offset, 0), max(room, 20)))
     if not query.strip():
         return (yield from fail(ToolError("Give a query to search for, or an id to read.")))
-    return ToolOutput((yield from _search(view, query, max(room, 60))))
+    return ToolOutput((yield from _search(view, Query.of(query), max(room, 60))))
 
 
 # It is how the model reads what was clipped, so no list of tools leaves it out.
@@ -43,7 +37,7 @@ recall = evolve(_recall, offer=lambda profile, listed: succeed(_recall.spec))
 
 def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolError | StoreError]:
     message: Message | None
-    if id == ALL_SAID:
+    if id == "user":
         message = UserMessage((yield from _all_said(view)))
     else:
         record = yield from _store.get(view.info.id, id, view.floor)
@@ -53,8 +47,8 @@ def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolErr
     text = text_of(message)
     if offset and offset >= len(text):
         return (yield from fail(ToolError(f"Entry {id} has only {len(text)} characters.")))
-    rest = text[offset : offset + MAX_BYTES]
-    end = fit(rest, room, lines=MAX_LINES - 2, size=MAX_BYTES - 200)
+    rest = text[offset : offset + Limits.bytes]
+    end = fit(rest, room, lines=Limits.lines - 2, size=Limits.bytes - 200)
     more = f'\n[More: recall(id="{id}", offset={offset + end})]' if end < len(rest) else ""
     return ToolOutput(rest[:end] + more, () if offset else getattr(message, "images", ()))
 
@@ -71,27 +65,7 @@ def _all_said(view: View) -> Do[str, StoreError]:
     return "\n\n".join(said)
 
 
-def _search(view: View, query: str, room: int) -> Do[str, StoreError]:
-    session = view.info.id
-    unwanted = {item.id for item in view.history if item.shown == "whole"} | view.rewound
-    ids = yield from _store.search(session, query, view.floor, _CANDIDATES + len(unwanted))
-    hits = []
-    for id in [id for id in ids if id not in unwanted][:_CANDIDATES]:
-        if record := (yield from _store.get(session, id)):
-            text = searchable(record.entry)
-            exact, at = yield from _locate(text, query)
-            start = max(at - min(_AROUND, room // 4), 0)
-            message = message_of(record.entry)
-            origin = f" from {message.name}" if isinstance(message, ToolResult) else ""
-            excerpt = text[start : at + len(query) + _AROUND]
-            hits.append((not exact, f'[id="{id}" offset={start}{origin}]\n{excerpt}'))
-    found = "\n\n".join(text for _, text in sorted(hits, key=lambda hit: hit[0])[:_HITS])
+def _search(view: View, query: Query, room: int) -> Do[str, StoreError]:
+    in_sight = [item.id for item in view.history if item.shown == "whole"]
+    found = shown((yield from found_in(view, query, in_sight)), room)
     return found[: fit(found, room)] or "Nothing that has left your context matches."
-
-
-def _locate(text: str, query: str) -> Do[tuple[bool, int]]:
-    """A huge text is searched a window at a time, with the event loop free in between."""
-    progress = locate(text, query)
-    while (found := (yield from blocking(lambda: next(progress)))) is None:
-        pass
-    return found

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 from attrs import evolve
 
-from effectagent.core.session.tokens import estimate
 from effectagent.domain import Environment, Instructions, Skill
+from effectagent.rules import estimate
 
 _BASE = (
     "You are a capable agent. Use your tools to find things out rather than guessing. "

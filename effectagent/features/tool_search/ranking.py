@@ -6,7 +6,6 @@ also matches, for less, its synonyms, its shortened or longer forms, and its lik
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -14,20 +13,15 @@ from functools import lru_cache
 from itertools import pairwise
 
 from effectagent.domain import ToolSpec
-from effectagent.features.recall.search import MAX_QUERY_TERMS, terms
+from effectagent.features.recall.words import FILLER, MAX_QUERY_TERMS, bm25, damping, terms
+from effectagent.features.recall.words import stem as _stem
 
 _WEIGHTS = (3.0, 1.0, 0.4)  # Of a word in the name, the description and the parameters.
-_SATURATION = 1.2  # BM25's k1: how soon a repeated word stops counting.
-_LENGTH = 0.6  # BM25's b: how much a long text is marked down.
 _NEAR = 0.6  # What a related word counts for.
 _WEAK = 0.3  # A score below this share of the best is no match.
 
-_FILLER_WORDS = """
-    a about an and any are as at be by can could do does for from how i in into is it its let me
-    mcp my need of on or our please s should so some that the their them then there these this to
-    tool tools us use using want we what when which who will with would you your
-"""
-_FILLER = frozenset(_FILLER_WORDS.split())
+_REQUEST_WORDS = "let mcp need please tool tools us use using want will"
+_FILLER = FILLER.union(_REQUEST_WORDS.split())
 # Each line is a set of words that tools' authors use for one thing.
 _ALIKE = """
     create add new make made insert open
@@ -71,9 +65,8 @@ def rank(query: str, tools: Sequence[ToolSpec]) -> list[ToolSpec]:
         for stem, share in forms.items():
             # A related word is as common as all the forms together, so a rare one gains nothing.
             count = len(holders[stem]) if share == 1 else len(matched)
-            rarity = math.log(1 + (len(tools) - count + 0.5) / (count + 0.5))
             for at in holders[stem]:
-                score = share * rarity * _presence(stem, fields[at], lengths)
+                score = share * bm25(_count(stem, fields[at], lengths), count, len(tools))
                 best[at] = max(best.get(at, 0), score)
         for at, score in best.items():
             scores[at] += score
@@ -99,12 +92,11 @@ def _named(query: str, tools: Sequence[ToolSpec]) -> set[int]:
     }
 
 
-def _presence(stem: str, fields: Sequence[Counter[str]], lengths: Sequence[float]) -> float:
-    count = sum(
-        weight * counts[stem] / (1 - _LENGTH + _LENGTH * counts.total() / usual)
+def _count(stem: str, fields: Sequence[Counter[str]], lengths: Sequence[float]) -> float:
+    return sum(
+        weight * counts[stem] / damping(counts.total(), usual)
         for weight, counts, usual in zip(_WEIGHTS, fields, lengths, strict=True)
     )
-    return count / (count + _SATURATION)
 
 
 def _asked(query: str, known: Collection[str]) -> Iterator[Mapping[str, float]]:
@@ -161,11 +153,3 @@ def _parameter_texts(schema: Mapping[str, object]) -> Iterator[str]:
 @lru_cache(maxsize=8192)
 def _stems(text: str) -> Counter[str]:
     return Counter(map(_stem, keywords(text)))
-
-
-@lru_cache(maxsize=65_536)
-def _stem(word: str) -> str:
-    import snowballstemmer  # type: ignore[import-untyped]
-
-    # A stemmer keeps state, so threads must not share one.
-    return str(snowballstemmer.stemmer("english").stemWord(word))

@@ -9,13 +9,11 @@ from attrs import asdict, frozen
 
 from effectagent import Reader
 from effectagent.coding.cli.report.actions import Action, actions_of, unfinished
-from effectagent.core.session.carrying import carry
-from effectagent.core.session.limits import reason_to_shrink, trigger_in_force
-from effectagent.core.session.tokens import estimate, text_of
 from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
 from effectagent.domain.events import Reason
 from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import Do, effect, service
+from effectagent.rules import Limits, carry, estimate, text_of
 from effectagent.services import Sessions, Store
 
 _PAGE = 1000
@@ -145,7 +143,7 @@ def _collect(
                     spent = NO_USAGE
                 case log.Hidden(ids):
                     sizes = before.tokens, view.tokens
-                    edits.append(Edit("prune", len(steps), reason_to_shrink(before), *sizes, ids))
+                    edits.append(Edit("prune", len(steps), Limits(before).reason, *sizes, ids))
                 case log.Summarized():
                     edits.append(_compaction(before, view, len(steps), spent))
                 case log.Rewound():
@@ -176,7 +174,7 @@ def _collect(
 
 def _step(view: View, usage: Usage) -> Step:
     config = None if view.profile.remote else view.profile.compaction.config
-    limit = trigger_in_force(view, config) if config else None
+    limit = Limits(view).trigger if config else None
     return Step(usage.total - usage.output or view.tokens, limit, view.window, usage)
 
 
@@ -192,7 +190,7 @@ def _compaction(before: View, after: View, step: int, usage: Usage) -> Edit:
     return Edit(
         "compaction",
         step,
-        reason_to_shrink(before),
+        Limits(before).reason,
         before.tokens,
         after.tokens,
         ids,
