@@ -21,6 +21,7 @@ from effectagent.domain import (
 from effectagent.domain.policy import whole
 from effectagent.facade.operation import Operation, Operations
 from effectagent.features.function_tools.external import ExternalTool
+from effectagent.features.memory import facts as memory
 from effectagent.kernel import Do, effect, fail, locally, service
 from effectagent.services import Catalog, Sessions
 from effectagent.services.helpers import check_owner
@@ -85,6 +86,25 @@ class OnSessions(Operations):
         if (limit := whole("limit", limit, 1)) > owners.MAX_PAGE:
             raise ValueError(f"limit must be at most {owners.MAX_PAGE:,}, not {limit:,}")
         return self._operation(owners.page(owner, limit, after))
+
+    def facts(self, *, owner: str | None = None) -> Operation[list[str], StoreError]:
+        """List the facts that are remembered, the newest first.
+
+        Args:
+            owner: Whose they are. Without it, they are those of the sessions that have no owner.
+        """
+        check_owner(owner)
+        return self._operation(memory.facts(owner))
+
+    def remember(self, fact: str, *, owner: str | None = None) -> Operation[bool, StoreError]:
+        """Add a fact for `owner`'s later runs. It gives False if that was already known."""
+        check_owner(owner)
+        return self._operation(memory.edit(owner, add=[memory.as_fact(fact)]))
+
+    def forget(self, fact: str, *, owner: str | None = None) -> Operation[bool, StoreError]:
+        """Delete one of `owner`'s facts. It gives False if there was no such fact."""
+        check_owner(owner)
+        return self._operation(memory.edit(owner, add=[], remove=fact))
 
     def history(
         self, session: str, *, owner: str | None = None, tools: bool = False

@@ -26,6 +26,7 @@ from effectagent.extras import require
 from effectagent.features.compaction.strategies import Summarizing
 from effectagent.features.compaction.summaries import Summaries
 from effectagent.features.jobs.board import JOBS
+from effectagent.features.memory.facts import following_rewinds
 from effectagent.features.mending import Forgiving
 from effectagent.features.retry import retry
 from effectagent.features.subagents.tasks import Subagents
@@ -108,6 +109,7 @@ def core() -> Interpreter:
         provide(Review).value(defaulted),
         provide(Mending).value(Forgiving()),
         holding_back,
+        following_rewinds,
         _without_checkpoints,
         JOBS,
         GUARDS,

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from effectagent.domain import Record, SessionInfo, StoreError, View
-from effectagent.kernel import Do, Effect, effect, succeed
+from effectagent.kernel import Do, Effect, effect, fail, succeed
 
 
 class Memory(Protocol):
     """Keeps facts that outlast a session. By default they are in the `Store`.
 
-    `workspace` is a key. It is the session's folder, with its owner in front if it has one.
+    `workspace` is a key. It is made of a session's owner, or its folder, or both.
 
     Laws:
 
     - A fact is kept once for each key, and is never given for another key.
 
-    `effectagent.testing.contracts.StoreContract` tests a store's two methods.
+    `effectagent.testing.contracts.StoreContract` tests a store's methods.
     """
 
     def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
@@ -26,6 +26,10 @@ class Memory(Protocol):
 
     def facts(self, workspace: str, limit: int) -> Effect[list[str], StoreError]:
         """Give at most `limit` facts, the newest first."""
+
+    def forget(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
+        """Remove those of the facts that are there. Without this method, none can be deleted."""
+        return fail(StoreError("this store cannot delete facts: give it a `forget` method"))
 
 
 class Store(Memory, Protocol):

@@ -369,6 +369,16 @@ class StoreContract(ABC):
         assert (yield from _store.facts(_ODD, 10)) == ["elsewhere", "one"]
         assert (yield from _store.facts("/", 10)) == []
 
+    @_program
+    def test_a_forgotten_fact_goes_from_one_workspace(self) -> Steps:
+        for workspace in ("/a", "/b"):
+            yield from _store.remember(workspace, ["one", _ODD, "One"])
+        if error := (yield from catch(StoreError)(_store.forget("/a", [_ODD, "one", "absent"]))):
+            assert "`forget` method" in error.message  # A store need not have it.
+        else:
+            assert (yield from _store.facts("/a", 10)) == ["One"]
+        assert (yield from _store.facts("/b", 10)) == ["One", _ODD, "one"]
+
     def test_facts_outlive_the_process(self) -> None:
         for layer, work, result in (
             (self.open, _store.remember("/a", ["one"]), None),

@@ -157,3 +157,8 @@ class MemoryStore(Store):
     @effect
     def facts(self, workspace: str, limit: int) -> list[str]:
         return list(itertools.islice(reversed(self._facts.get(workspace, {})), limit))
+
+    @effect
+    def forget(self, workspace: str, facts: Sequence[str]) -> None:
+        for fact in facts:
+            self._facts.get(workspace, {}).pop(fact, None)

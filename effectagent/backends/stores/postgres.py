@@ -250,6 +250,11 @@ class PostgresStore:
 
         return self._pool.run(remember)
 
+    def forget(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
+        query = "DELETE FROM effectagent_facts WHERE workspace = %s AND fact = ANY(%s)"
+        values = escape(workspace), list(map(escape, facts))
+        return self._pool.run(lambda db: db.execute(query, values).close())
+
     def facts(self, workspace: str, limit: int) -> Effect[list[str], StoreError]:
         query = "SELECT fact FROM effectagent_facts WHERE workspace = %s ORDER BY n DESC LIMIT %s"
         values = escape(workspace), limit

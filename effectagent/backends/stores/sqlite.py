@@ -224,6 +224,12 @@ class SqliteStore:
 
         return self._database.transact(remember, write=True)
 
+    def forget(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
+        query = "DELETE FROM facts WHERE workspace = ? AND fact = ?"
+        rows = [(workspace, fact) for fact in facts]
+        deleted = self._database.transact(lambda db: db.executemany(query, rows), write=True)
+        return deleted.bind(lambda _: self._database.flush("TRUNCATE"))  # The WAL has copies.
+
     def facts(self, workspace: str, limit: int) -> Effect[list[str], StoreError]:
         query = "SELECT fact FROM facts WHERE workspace = ? ORDER BY n DESC LIMIT ?"
         return self._database.transact(

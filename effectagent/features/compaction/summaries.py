@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from attrs import evolve, frozen
 
-from effectagent.core.session.owner_rules import memory_key
 from effectagent.domain import (
     BudgetExceeded,
     CompactionConfig,
@@ -27,6 +26,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Spent
 from effectagent.features.compaction.cutting import Cut, chunks, last_request, transcript
+from effectagent.features.memory.facts import MAX_FACT, commit, keys_of, plan
 from effectagent.kernel import Do, catch, effect, fail
 from effectagent.rules import Limits, estimate, holds_markup, request_for, usable, without_thinking
 from effectagent.services import Events, Memory, Model, Sessions, Tokens
@@ -146,7 +146,9 @@ class Summaries:
             lines = _said(reply).splitlines()[: None if reply.finish == "stop" else -1]
             facts = [line.strip().removeprefix("- ").removeprefix("* ") for line in lines]
             facts = [fact for fact in facts if fact.upper().strip(".") not in ("", "NONE")]
-            yield from self.memory.remember(memory_key(view.info), facts[:_MAX_FACTS])
+            facts = [fact for fact in facts if len(fact) <= MAX_FACT][:_MAX_FACTS]
+            keys = keys_of(view.info.owner, view.info.workspace)[::-1]  # They are about the folder.
+            yield from commit(view.info, (yield from plan(keys, facts)))
 
     @effect
     def _ask(self, request: ModelRequest) -> Do[Reply, RunError]:

@@ -7,6 +7,7 @@ from attrs import evolve
 from effectagent import tool
 from effectagent.domain import Message, StoreError, ToolError, UserMessage, View
 from effectagent.domain.log import Prompted
+from effectagent.features.recall import earlier
 from effectagent.features.recall.hits import found_in, shown
 from effectagent.features.recall.search import Query
 from effectagent.kernel import Do, fail, service, succeed
@@ -25,6 +26,8 @@ def _recall(
     view = context.view
     room = Limits(view).result - 80  # So that a page is never clipped.
     if id:
+        if ":" in id and earlier.remembers(view):
+            view, id = yield from earlier.home_of(view, id)
         return (yield from _page(view, id, max(offset, 0), max(room, 20)))
     if not query.strip():
         return (yield from fail(ToolError("Give a query to search for, or an id to read.")))
@@ -67,5 +70,8 @@ def _all_said(view: View) -> Do[str, StoreError]:
 
 def _search(view: View, query: Query, room: int) -> Do[str, StoreError]:
     in_sight = [item.id for item in view.history if item.shown == "whole"]
-    found = shown((yield from found_in(view, query, in_sight)), room)
+    hits = yield from found_in(view, query, in_sight)
+    if earlier.remembers(view):
+        hits = yield from earlier.with_earlier(view, query, hits)
+    found = shown(hits, room)
     return found[: fit(found, room)] or "Nothing that has left your context matches."

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from effectagent.core.run.profiles import has_skill
-from effectagent.core.session.owner_rules import memory_key
 from effectagent.domain import Instructions, StoreError, ToolSpec, View, Warned
+from effectagent.features.memory.facts import keys_of, known
 from effectagent.features.system_prompt import parts as prompts
 from effectagent.features.tool_search.shortlist import FINDER, finding_part
 from effectagent.kernel import Clock, Do, Effect, effect, gather, service, succeed
@@ -56,7 +56,7 @@ class Prompter:
                     s for s in skills if "skill" in offered and has_skill(profile, s.name)
                 )
             ),
-            "memory": self.memory.facts(memory_key(view.info), _FACTS).map(
+            "memory": known(keys_of(view.info.owner, view.info.workspace), _FACTS).map(
                 lambda facts: prompts.memory_part(facts, window)
             ),
         }
