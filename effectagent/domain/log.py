@@ -262,12 +262,27 @@ class Refused:
         window: The window to use from here on, in tokens.
         guessed: The provider gave no number, so the window holds for this run only.
         message: What the provider said.
+        silent: It gave no error, but cut the request to that size.
     """
 
     window: int
     guessed: bool = False
     message: str = ""
     borrowed: bool = False  # The window is a fallback model's, so this holds until the next reply.
+    silent: bool = False
+
+
+@frozen
+class Shed:
+    """The provider refused so many pictures, or so many bytes, so the oldest are left out.
+
+    Attributes:
+        count: How many pictures the model no longer sees.
+        message: What the provider said.
+    """
+
+    count: int
+    message: str = ""
 
 
 @frozen
@@ -442,6 +457,7 @@ Entry: TypeAlias = (
     | Answered
     | Granted
     | Refused
+    | Shed
     | Marked
     | Unmarked
     | Hidden
@@ -508,6 +524,7 @@ __all__ = [
     "Replied",
     "Returned",
     "Rewound",
+    "Shed",
     "Spawned",
     "Spent",
     "Started",

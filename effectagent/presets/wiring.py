@@ -129,7 +129,7 @@ def _without_checkpoints(inner: Rewinds, move: Move) -> Effect[Rewind, RunError]
     tools = (move.view.briefing.by_name.get(call.name) for each in replies for call in each.calls)
     writing = any(spec and not (spec.read_only or spec.delegates) for spec in tools)
     warnings = ("no checkpoint was taken in those turns, so no file is covered",) * writing
-    return inner.move(move).map(functools.partial(evolve, warnings=warnings))
+    return inner.move(move).map(lambda done: evolve(done, warnings=(*done.warnings, *warnings)))
 
 
 def defaults(

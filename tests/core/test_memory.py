@@ -161,7 +161,7 @@ def test_a_memory_that_cannot_forget_says_so_and_bars_no_rewind(shop):
     shop.world = shop.world.add(provide(Memory).value(Own()))
     shop.say("memory add=One.", "s")
     assert "`forget` method" in str(run_sync(AGENT.forget("One.", owner="ann"), shop.world))
-    assert "not taken back" in shop.do(AGENT.rewind("s")).warnings[-1]
+    assert "not taken back" in shop.do(AGENT.rewind("s")).warnings[0]
 
 
 def test_a_crash_anywhere_leaves_a_correction_whole():

@@ -11,11 +11,8 @@ from attrs import evolve
 from effectagent.core.run.thinking import without_thinking
 from effectagent.domain import (
     AssistantMessage,
-    ContextOverflow,
-    ModelError,
     ModelRefused,
     Reply,
-    View,
 )
 
 MALFORMED = "Your last reply held a tool call that could not be read, so nothing was run: "
@@ -110,18 +107,3 @@ def warning_for(reply: Reply) -> str:
     if reply.finish == "refusal":
         return f"a refusal or a filter cut the answer short{told}"
     return f"{'the provider' if told else 'the output limit'} cut the answer short{told}"
-
-
-def as_overflow(error: object, view: View) -> ContextOverflow | None:
-    """The error as a refusal of the request's size, if it is one or may well be.
-
-    Servers word that in ever new ways. So an unexplained refusal of a large request gets one
-    compaction, and is believed if it comes again.
-    """
-    if isinstance(error, ContextOverflow):
-        return error
-    if type(error) is not ModelError or error.kind != "invalid":
-        return None
-    untried = view.profile.compaction.config and not view.progress.attempts
-    large = view.tokens * 2 >= view.window and len(view.history) > 3
-    return ContextOverflow(error.message) if untried and large else None

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from effectagent.core.run.endings import as_overflow
 from effectagent.core.run.functions import Functions
 from effectagent.core.run.guarantees import conversation_problem, invalid_request
 from effectagent.core.run.progress import at_limit, nudge
 from effectagent.core.run.replies import entries_for
-from effectagent.core.session.limits import learned_window, trigger_warning
+from effectagent.core.run.sizing import as_overflow, learned_window, pictures_to_shed, window_of_cut
+from effectagent.core.session.limits import trigger_warning
 from effectagent.core.session.sessions import is_heard
 from effectagent.core.session.tokens import schema_text
 from effectagent.domain import (
@@ -27,7 +27,7 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.log import Briefed, Briefing, Ended, Nudged, Refused, Sound
+from effectagent.domain.log import Briefed, Briefing, Ended, Nudged, Refused, Shed, Sound
 from effectagent.kernel import Do, fail, service
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.services import Events, Model, Sessions, Shortlist, SystemPrompt, Tokens, Tools
@@ -111,6 +111,10 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
     try:
         reply = yield from model.complete(request)
     except RunError as error:
+        if count := pictures_to_shed(view, error):
+            shed = Sound({f"shed{view.length}": Shed(count, error.message)})
+            yield from _sessions.append(session, shed)
+            return (yield from ask(model, (yield from _sessions.view(session))))
         if (refusal := as_overflow(error, view)) is None:
             raise
         borrowed = refusal.model not in ("", request.model)
@@ -123,6 +127,8 @@ def ask(model: Model, view: View) -> Do[View | ContextOverflow, RunError]:
         advice = "the model, and each hook around it, must return a Reply"
         raise TypeError(f"Model.complete gave {reply!r:.60}: {advice}")
     entries = yield from entries_for(view, reply, wrap_up=not request.allow_calls)
+    if window := window_of_cut(view, reply.usage):
+        entries[f"refused{view.length}"] = Refused(window, silent=True)
     if not request.allow_calls:
         problem = f"reached the limit of {view.profile.max_steps} steps: resume to go on"
         entries[f"end{view.length}"] = Ended(StepLimit(problem, reply.message.text))

@@ -74,6 +74,13 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             yield RunPaused(source, after.turn.paused, position=at)
         case log.Hidden() if before.failure is None:  # Otherwise the provider rejected them.
             yield pruned(before, after)
+        case log.Shed(count=count, message=said):
+            yield Warned(
+                source, f"the {count} oldest picture(s) were left out: {said}", position=at
+            )
+        case log.Refused(window=window, silent=True):
+            problem = f"the server read only {window:,} tokens of the request, and cut the rest"
+            yield Warned(source, f"{problem}: that is now the window", position=at)
         case log.Summarized():
             reason = Limits(before).reason
             yield Compacted(source, reason, before.tokens, after.tokens, position=at)

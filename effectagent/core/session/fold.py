@@ -20,7 +20,13 @@ from effectagent.core.session.carrying import repinned, with_pins
 from effectagent.core.session.clipping import clip_results
 from effectagent.core.session.entries import message_of
 from effectagent.core.session.rulings import edit_note, with_answer
-from effectagent.core.session.shrinking import after_prune, after_summary, sendable, without_refused
+from effectagent.core.session.shrinking import (
+    after_prune,
+    after_shed,
+    after_summary,
+    sendable,
+    without_refused,
+)
 from effectagent.core.session.tokens import estimate
 from effectagent.domain import (
     Item,
@@ -218,7 +224,9 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     item = sendable(view, Item(record.id, message, record.tokens, view.length + 1))
     old, drift = view.sizing, view.sizing.drift
     if (usage.input or usage.cache_read or usage.cache_write) and item.shown == "whole":
-        drift = usage.total - view.briefing.tokens - history.tokens - item.tokens
+        # The bill may include far more reasoning than is ever sent back.
+        unsent = usage.output - item.tokens if usage.output > 2 * item.tokens else 0
+        drift = usage.total - unsent - view.briefing.tokens - history.tokens - item.tokens
     if drift != old.drift or old.borrowed:
         changes["sizing"] = Sizing(
             drift, old.learned, old.guessed, old.refusal, None, old.compacted
@@ -398,7 +406,12 @@ def _refused(entry: log.Refused, view: View, _: Record) -> Changes:
     if entry.borrowed:
         return {"sizing": evolve(old, borrowed=window, refusal=entry.message)}
     learned, guessed = (old.learned, window) if entry.guessed else (window, None)
-    return {"sizing": Sizing(old.drift, learned, guessed, entry.message)}
+    return {"sizing": Sizing(0 if entry.silent else old.drift, learned, guessed, entry.message)}
+
+
+@_transition.register
+def _shed(entry: log.Shed, view: View, _: Record) -> Changes:
+    return after_shed(view, entry.count)
 
 
 @_transition.register

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from effectagent.core.session.tokens import estimate
-from effectagent.domain import CompactionConfig, ContextOverflow, Item, View
+from effectagent.domain import CompactionConfig, Item, View
 from effectagent.domain.events import Reason
 
 MAX_ATTEMPTS = 3
@@ -13,7 +13,6 @@ MAX_LINES = 2000
 MAX_BYTES = 50 * 1024
 _DEFAULTS = CompactionConfig()
 _MOST_SCALE = 1.5
-_LEAST_GUESS = 2048
 _LEAST_WORK = 8000  # The room that a trigger below the system prompt is raised to leave.
 _SMALL_SUMMARY = 306  # With the lines around it.
 
@@ -120,12 +119,3 @@ def trigger_warning(view: View) -> str:
         f"the compaction trigger of {wanted:,} tokens is below the {system:,} of the system prompt "
         f"and tools, so {limits.trigger:,} is used: raise it"
     )
-
-
-def learned_window(view: View, refusal: ContextOverflow) -> int:
-    """The window that a refusal shows."""
-    if refusal.limit:
-        return min(refusal.limit, view.sizing.learned or view.briefing.window)
-    # With no number, step down from what was refused, but never to a window that holds nothing.
-    essential = view.briefing.tokens + sum(i.tokens for i in view.history if i.id in view.requests)
-    return min(max(view.tokens * 3 // 4, essential * 2, _LEAST_GUESS), view.window)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from attrs import evolve
 
 from effectagent.core.session.carrying import carry
 from effectagent.core.session.clipping import hide, shorten
 from effectagent.core.session.limits import Limits
-from effectagent.core.session.tokens import estimate
+from effectagent.core.session.tokens import estimate, size
 from effectagent.domain import Item, Record, ToolResult, UserMessage, View
 from effectagent.domain.history import History
 from effectagent.domain.log import Hidden, Notes, Summarized
@@ -65,6 +67,22 @@ def after_summary(view: View, entry: Summarized, record: Record) -> Changes:
             view.progress, nudge=nudge if kept and kept[-1].message.text == nudge else ""
         ),
     }
+
+
+def after_shed(view: View, count: int) -> Changes:
+    items = []
+    for item in view.history:
+        if gone := min(len(images := getattr(item.message, "images", ())), count):
+            notice = f'[Images left out for room. See them again with recall(id="{item.id}")]\n'
+            text = notice + item.message.text.removeprefix(notice)
+            message = evolve(cast("UserMessage", item.message), text=text, images=images[gone:])
+            tokens = item.tokens - size(item.message) + size(message)
+            item, count = (
+                evolve(item, message=message, tokens=tokens, shown="clipped"),
+                count - gone,
+            )
+        items.append(item)
+    return {"history": History(items)}
 
 
 def sendable(view: View, reply: Item) -> Item:
