@@ -200,7 +200,7 @@ def encode(value: object, kind: Any = None) -> str:
     return json.encode(to_data(value, kind)).decode()
 
 
-def decode(text: str, kind: type[T] | Any) -> T:
+def decode(text: str | bytes, kind: type[T] | Any) -> T:
     try:
         data = json.decode(text)
     except (ValueError, TypeError, RecursionError) as error:
@@ -213,7 +213,12 @@ def encode_entry(entry: Entry) -> str:
     return encode(entry, Entry)
 
 
-def decode_entry(text: str) -> Entry:
+def entry_bytes(entry: Entry) -> bytes:
+    """`encode_entry` in UTF-8. As a `str`, one emoji would make a huge entry four times as large."""
+    return json.encode(to_data(entry, Entry))
+
+
+def decode_entry(text: str | bytes) -> Entry:
     """Read a log entry from the JSON that `encode_entry` wrote. Other text raises `ValueError`."""
     return decode(text, Entry)
 

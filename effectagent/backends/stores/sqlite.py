@@ -27,6 +27,8 @@ _OWN = f"entries.n BETWEEN sessions.n << 32 AND (sessions.n << 32) + {_SPAN - 1}
 _LAST = f"FROM entries WHERE {_OWN} ORDER BY entries.n DESC LIMIT 1"
 _DESCRIBE = f"SELECT info, (SELECT time {_LAST}) FROM sessions"
 _LOCATE = f"SELECT n << 32, claim, (SELECT entries.n {_LAST}) FROM sessions WHERE id = ?"
+_RECORD = "id, CAST(entry AS BLOB), time, tokens"
+_INSERT = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, CAST(? AS TEXT))"
 _DELETE = """
 DELETE FROM sessions WHERE root = (SELECT root FROM sessions WHERE id = :id)
 AND (:id IN (id, root) OR instr(id, :id || '/') = 1) RETURNING n
@@ -45,7 +47,7 @@ def _locate(db: Connection, session: str) -> tuple[int, str | None, int]:
 
 
 def _read(db: Connection, base: int, after: int, limit: int | None = None) -> list[Record]:
-    query = "SELECT id, entry, time, tokens FROM entries WHERE n > ? AND n < ? ORDER BY n LIMIT ?"
+    query = f"SELECT {_RECORD} FROM entries WHERE n > ? AND n < ? ORDER BY n LIMIT ?"
     rows = db.execute(query, (base + after, base + _SPAN, -1 if limit is None else limit))
     return [_record(row) for row in rows]
 
@@ -142,9 +144,9 @@ class SqliteStore:
                 raise busy(session)
             end = length
             for record in records:
-                entry = codec.encode_entry(record.entry)
+                entry = codec.entry_bytes(record.entry)
                 row = base + end + 1, record.id, record.time, record.tokens, entry
-                end += db.execute("INSERT OR IGNORE INTO entries VALUES (?,?,?,?,?)", row).rowcount
+                end += db.execute(_INSERT, row).rowcount
             alone = length == after and end - length == len(records)
             return list(records) if alone else _read(db, base, after)
 
@@ -179,7 +181,7 @@ class SqliteStore:
     def get(self, session: str, id: str, after: int = 0) -> Effect[Record | None, StoreError]:
         def get(db: Connection) -> Record | None:
             base, _, _ = _locate(db, session)
-            query = "SELECT id, entry, time, tokens, n FROM entries WHERE n >> 32 = ? AND id = ?"
+            query = f"SELECT {_RECORD}, n FROM entries WHERE n >> 32 = ? AND id = ?"
             row = db.execute(query, (base >> 32, clean(id))).fetchone()
             return _record(row) if row and row[4] > base + after else None
 
@@ -250,7 +252,7 @@ class _Index:
             done = db.execute(query, _range(self.base)).fetchone()[0] or self.base
             records: list[Record] = []
             size = 0
-            query = "SELECT id, entry, time, tokens FROM entries WHERE n = ?"
+            query = f"SELECT {_RECORD} FROM entries WHERE n = ?"
             while size < index.READ_BYTES:
                 if not (row := db.execute(query, (done + len(records) + 1,)).fetchone()):
                     break

@@ -53,7 +53,7 @@ def _too_large(item: Item, cap: int) -> bool:
     if item.tokens > max(cap, _NOTICE_TOKENS):
         return True
     return len(text) > MAX_LINES and (
-        text.count("\n", 0, -1) >= MAX_LINES or len(text.encode()) > MAX_BYTES
+        text.count("\n", 0, -1) >= MAX_LINES or len(text[: MAX_BYTES + 1].encode()) > MAX_BYTES
     )
 
 
@@ -67,7 +67,7 @@ def _clip(item: Item, cap: int, pictures: bool) -> Item:
     half = max(int((cap - overhead(message)) / scale) - _NOTICE_TOKENS, 0) // 2
     bounds: dict[str, Any] = {"lines": MAX_LINES // 2 - 5, "size": MAX_BYTES // 2 - 200}
     head = fit(text, half, **bounds)
-    end = len(text) - fit(text[: head - 1 if head else None : -1], half, **bounds)
+    end = len(text) - fit(text[max(head, len(text) - MAX_BYTES) :][::-1], half, **bounds)
     # Whole lines, where that costs little: half a path or number reads like a whole one.
     head = text.rfind("\n", head * 3 // 4, head) + 1 or head
     end = text.find("\n", end - 1, end + (len(text) - end) // 4) + 1 or end

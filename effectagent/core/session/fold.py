@@ -19,6 +19,7 @@ from effectagent.core.session.asides import parked_requests, unanswered_requests
 from effectagent.core.session.carrying import repinned, with_pins
 from effectagent.core.session.clipping import clip_results
 from effectagent.core.session.entries import message_of
+from effectagent.core.session.limits import MAX_BYTES
 from effectagent.core.session.rulings import edit_note, with_answer
 from effectagent.core.session.shrinking import (
     after_prune,
@@ -346,7 +347,8 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
             return changes | _call(view, entry.key, lambda c: evolve(c, result=item, question=None))
         results.append(result)
         if not (each.spec and each.spec.polling):
-            text = result.message.text
+            text = result.message.text  # Of a huge one, the model sees only the ends.
+            text = text[:MAX_BYTES] + text[max(MAX_BYTES, len(text) - MAX_BYTES) :]
             if each.spec and each.spec.delegates:  # The last line is an id, which always differs.
                 text = text.rpartition("\n")[0]
             watched.append(f"{each.call.name}\0{each.call.arguments}\0{text}")

@@ -15,6 +15,7 @@ from effectagent.domain import AssistantMessage, Message, ToolSpec
 _PER_MESSAGE = 5
 PER_IMAGE = 1600
 _SCALE = 20
+_PIECE = 1 << 20
 _BLOCK = 65_520 // _SCALE  # So many bytes that their weights cannot wrap around.
 
 
@@ -34,12 +35,18 @@ _WEIGHTS = bytes(round(_weight(byte) * _SCALE) for byte in range(256))
 
 def estimate(text: str) -> int:
     """Estimate the tokens in a text, with no tokenizer. The count is seldom too low."""
+    return -(-_weigh(text) // _SCALE)
+
+
+def _weigh(text: str) -> int:
+    if len(text) > _PIECE:  # A copy of a huge result would cost several times its size.
+        return sum(_weigh(text[at : at + _PIECE]) for at in range(0, len(text), _PIECE))
     weights = text.encode("utf-8", "replace").translate(_WEIGHTS)
     # The low half of an Adler checksum is the sum of the bytes, ten times sooner than `sum`.
     total, start = zlib.adler32(weights[:_BLOCK], 0) & 0xFFFF, 0
     while (start := start + _BLOCK) < len(weights):
         total += zlib.adler32(weights[start : start + _BLOCK], 0) & 0xFFFF
-    return -(-total // _SCALE)
+    return total
 
 
 def text_of(message: Message) -> str:
