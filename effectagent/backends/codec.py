@@ -214,7 +214,7 @@ def encode_entry(entry: Entry) -> str:
 
 
 def entry_bytes(entry: Entry) -> bytes:
-    """`encode_entry` in UTF-8. As a `str`, one emoji would make a huge entry four times as large."""
+    """`encode_entry` in UTF-8. As a `str`, one emoji makes a huge entry four times as large."""
     return json.encode(to_data(entry, Entry))
 
 

@@ -33,22 +33,36 @@ class Loaded:
 
 @frozen
 class Term:
-    """Something in play in the work: a file, a command, or any other name."""
+    """Something in play in the work, which `Notes` may list.
+
+    Attributes:
+        kind: Whether it is a file, a command, or any other name.
+        text: How it is spelt.
+        score: How recently and how often it was used.
+        id: The latest entry that used a file or a command.
+        tools: Those that were used on a file.
+    """
 
     kind: Literal["file", "command", "name"]
     text: str
-    score: float  # How recently and how often it was used.
-    id: str = ""  # Of the latest entry that used a file or a command.
-    tools: tuple[str, ...] = ()  # Those that were used on a file.
+    score: float
+    id: str = ""
+    tools: tuple[str, ...] = ()
 
 
 @frozen
 class Notes:
-    """Working notes: the `text` that the model sees, and the ranking that later notes build on."""
+    """Working notes on what a prune or a summary has removed. They replace the earlier notes.
+
+    Attributes:
+        text: What the model sees.
+        terms: The ranking that later notes build on.
+        position: The log's length when the terms were scored.
+    """
 
     text: str = ""
     terms: tuple[Term, ...] = field(default=(), repr=False)
-    position: int = 0  # The log's length when they were scored.
+    position: int = 0
 
 
 @frozen

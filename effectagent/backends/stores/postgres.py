@@ -16,8 +16,8 @@ from effectagent.backends.stores import busy, index, not_found
 from effectagent.backends.stores.postgres_claims import Claims
 from effectagent.backends.stores.postgres_pool import Connection, Pool, escape
 from effectagent.domain import Record, SessionInfo, StoreError, View
-from effectagent.kernel import Effect, effect, shield, succeed
 from effectagent.features.recall.search import Matches, Query, matches
+from effectagent.kernel import Effect, effect, shield, succeed
 
 _DESCRIBE = "SELECT info, updated FROM effectagent_sessions"
 # No row means no session, and a row of nulls no entry.
