@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from effectagent.backends.agent_files import load_agents, to_markdown
 from effectagent.backends.agent_files.declaration import declare
 from effectagent.backends.local.front_matter import _Reader
-from effectagent.backends.rules.dead import idle_pattern
+from effectagent.backends.rules.builtin import idle_pattern
 from effectagent.core.run.profiles import resolve, resolve_compaction
 from effectagent.domain import (
     AgentSpec,

@@ -15,8 +15,7 @@ from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.front_matter import parse
 from effectagent.backends.providers.connection import Connection
 from effectagent.backends.providers.failures import Fault
-from effectagent.backends.rules.builtin import access_to, is_narrower
-from effectagent.backends.rules.dead import idle_pattern
+from effectagent.backends.rules.builtin import access_to, idle_pattern, is_narrower
 from effectagent.coding.tools.patterns import Glob, Ignores
 from effectagent.domain import ModelError, Rule, ToolCall, ToolSpec
 from effectagent.features.mending import mend

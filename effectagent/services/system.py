@@ -88,10 +88,3 @@ class Shell(Protocol):
 
     def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
         """Run a line of bash in the workspace, with no input, for at most `timeout` seconds."""
-
-
-class Confinement(Protocol):
-    """Only the sandbox provides this."""
-
-    def is_confined(self) -> Effect[bool]:
-        """Whether a sandbox holds commands to the rules on files, so that they need no approval."""

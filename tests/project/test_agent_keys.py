@@ -6,6 +6,8 @@ from effectagent.backends.agent_files import discover_agents, load_agents
 from effectagent.backends.agent_files.loading import every_agent
 from effectagent.backends.local.findings import Findings
 from effectagent.coding.cli.app import invoke
+from effectagent.domain import Access
+from effectagent.rules import verdict
 from tests.project.support import put
 
 
@@ -20,8 +22,6 @@ def declare(folder, keys, body="Bake."):
         "prompt: '{file:./prompts/baker.txt}'",
         "disable: perhaps",
         "isolation: worktree",
-        "agents: []",
-        "disable-model-invocation: true",
         "permissionMode: dontAsk",
         "deny: [Bash]",
     ],
@@ -43,6 +43,13 @@ def test_a_disabled_agent_is_not_loaded_and_hides_the_users(repo, user, keys):
 def test_prompt_is_honoured(tmp_path, body, prompt):
     loaded = load_agents(declare(tmp_path, "prompt: Knead.", body))
     assert ([spec.prompt for spec in loaded.agents], loaded.warnings) == ([prompt], ())
+
+
+def test_copilots_limits_on_delegation_are_honoured(tmp_path):
+    loaded = load_agents(declare(tmp_path, "agents: [oven]\ndisable-model-invocation: true"))
+    (spec,), tasks = loaded.agents, (Access("task", name) for name in ("oven", "other"))
+    assert [verdict([spec.permissions], each) for each in tasks] == ["allow", "deny"]
+    assert (spec.mode, loaded.warnings) == ("primary", ())
 
 
 def test_labels_are_noted_but_fail_nothing(repo, capsys):

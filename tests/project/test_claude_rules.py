@@ -52,7 +52,7 @@ def runs(repo):
         ("Bash(npm test:*)", "bash timeout 30 nice npm test", "bash timeout 30 npm publish"),
         ("Bash(npm test:*)", "bash xargs npm test", "bash ./timeout 30 npm test"),
         ("Bash", "bash find . -delete", "bash echo > .git/hooks/pre-commit"),
-        ("Bash", "bash tee notes.txt", "bash tee .mcp.json"),
+        ("Bash", "bash tee notes.txt", "bash cd .claude && tee settings.json"),
         *((rule, "read notes.txt", "bash ls") for rule in ("PowerShell", "*", "B*", "mcp__*")),
     ],
 )
@@ -65,7 +65,7 @@ def test_an_allow(runs, rule, allowed, not_allowed):
     [
         (["Read(secrets/**)"], "read a/secrets/k", "read notes.txt"),
         (["Read(secrets/**)"], "write a/secrets/new", "write a/new"),
-        (["Read(secrets/**)"], "bash cat a/secrets/k", "bash grep secrets notes.txt"),
+        (["Read(secrets/**)"], "bash cat a/secrets/k", "bash grep -A 3 secrets notes.txt"),
         (["Read(secrets/**)"], "bash cd a && head -n 1 sec*/?", "bash cat src/*.ts"),
         (["Read(secrets/**)"], "bash sudo cp {secrets,x}/k /tmp", "bash echo secrets"),
         (["Read(/secrets/**)"], "read secrets/k", "read a/secrets/k"),

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from attrs import fields_dict
 
 from effectagent.backends.agent_files.keys import nearest
 from effectagent.domain import CompactionConfig, Custom, Disabled
 from effectagent.domain.policy import CompactionSetting, InvalidSetting
-
-if TYPE_CHECKING:
-    from cattrs import Converter
 
 _CAMEL = {
     name: re.sub("_(.)", lambda found: found[1].upper(), name)
@@ -55,7 +51,7 @@ def structure(value: object) -> CompactionSetting:
 
 def unstructure(config: CompactionConfig) -> dict[str, Any]:
     """Every key, in camelCase."""
-    return dict(_converter().unstructure(config))
+    return {camel: getattr(config, name) for name, camel in _CAMEL.items()}
 
 
 def changes(config: CompactionConfig) -> dict[str, Any]:
@@ -66,15 +62,3 @@ def changes(config: CompactionConfig) -> dict[str, Any]:
     for pair in ({"keepTokens", "keepMessages"}, {"keepTokensMin", "keepTokensMax"}):
         changed |= pair if changed & pair else set()
     return {key: given[key] for key in given if key in changed}
-
-
-@functools.cache
-def _converter() -> Converter:
-    from cattrs import Converter
-    from cattrs.gen import make_dict_unstructure_fn, override
-
-    converter = Converter()
-    names: dict[str, Any] = {name: override(rename=camel) for name, camel in _CAMEL.items()}
-    hook = make_dict_unstructure_fn(CompactionConfig, converter, **names)
-    converter.register_unstructure_hook(CompactionConfig, hook)
-    return converter

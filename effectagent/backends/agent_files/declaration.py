@@ -16,8 +16,7 @@ from attrs import evolve, frozen
 from effectagent.backends.agent_files import compaction, keys, restrictions, tool_names
 from effectagent.backends.agent_files.restrictions import Restriction
 from effectagent.backends.local.front_matter import Field, parse
-from effectagent.backends.rules.dead import idle_pattern
-from effectagent.backends.rules.plan_mode import PLAN
+from effectagent.backends.rules.builtin import MUTATING, PLAN, idle_pattern
 from effectagent.domain import AgentSpec, Rule
 from effectagent.domain.policy import InvalidSetting, whole
 
@@ -25,13 +24,8 @@ Note: TypeAlias = Callable[[int, str, str], None]
 
 MAX_NAME = 200
 _MODES = ("primary", "subagent", "all")
-_RESTRICTIONS = (
-    "tools",
-    "permission",
-    "permissionMode",
-    "readonly",
-    "disallowedTools",
-)  # Last wins.
+# The rules of a later key win.
+_RESTRICTIONS = ("readonly", "tools", "agents", "permission", "permissionMode", "disallowedTools")
 _LENIENT = ("acceptedits", "auto", "bypasspermissions", "delegate", "dontask", "ignore")
 _ENTRIES = {*tool_names.BUILT_IN, "outside", "webfetch", "*", "allow", "ask", "deny"}
 _BURIED = re.compile(r"^[ -]*(tools|disallowedTools|permissions?|compaction) *[:=]", re.MULTILINE)
@@ -93,7 +87,14 @@ def _permission_mode(value: object) -> Restriction:
 
 def _readonly(value: object) -> Restriction:
     """Nothing tells a command that writes from one that does not, so each asks."""
-    return Restriction(rules=(*PLAN, Rule("bash", "*", "ask")) if _switch(value) else ())
+    if not _switch(value):
+        return Restriction()
+    return Restriction(None, ("edit", MUTATING), (Rule("bash", "*", "ask"),))
+
+
+def _agents(value: object) -> Restriction:
+    allowed = (Rule("task", name, "allow") for name in restrictions.names(value))
+    return Restriction(rules=(Rule("task", "*", "deny"), *allowed))
 
 
 def _prompt(value: object) -> str:
@@ -122,6 +123,8 @@ _READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "disallowedTools": ("disallowedTools", restrictions.disallowed_tools, REFUSED),
     "permission": ("permission", restrictions.permission, REFUSED),
     "permissionMode": ("permissionMode", _permission_mode, REFUSED),
+    "agents": ("agents", _agents, REFUSED),
+    "disable-model-invocation": ("primary", _switch, REFUSED),
     "readonly": ("readonly", _readonly, REFUSED),
 }
 
@@ -152,6 +155,8 @@ def declare(text: str, default_name: str, note: Note) -> Declaration | None:
     values, failed = _read(fields, note)
     if failed & {"url", "disable"}:
         return None
+    if values.pop("primary", False):
+        values["mode"] = "primary"
     if "skills" in failed:
         values["skills"] = ()
     parts = [_mended(values.pop(k), fields[k][0], note) for k in _RESTRICTIONS if k in values]
@@ -162,7 +167,7 @@ def declare(text: str, default_name: str, note: Note) -> Declaration | None:
         " ".join(_words(fields.get("name"), note).split())[:MAX_NAME] or default_name,
         _words(fields.get("description"), note),
         "\n\n".join(filter(None, (opening, document.body))),
-        tools=() if closed else next((part.tools for part in parts), None),
+        tools=() if closed else next((p.tools for p in parts if p.tools is not None), None),
         disallowed_tools=tuple(name for part in parts for name in part.disallowed),
         permissions=tuple(rule for part in parts for rule in part.rules),
         **values,
@@ -185,7 +190,7 @@ def _ours(found: Iterable[Field], note: Note) -> dict[str, list[Field]]:
         elif one.key in compaction.KEYS and one.key != "reserved":
             note(one.line, one.key, "has no effect here; indent it under compaction")
         elif advice := keys.advice(one.key):
-            if one.value or one.problem or one.value == []:  # `agents: []` forbids them all.
+            if one.value or one.problem:
                 idle = one.key.lower() == "hooks" and "pretooluse" not in one.text.lower()
                 outcome = "" if idle or one.key.lower() == "allow" else f"; {REFUSED}"
                 note(one.line, one.key, f"has no effect here; {advice}{outcome}")

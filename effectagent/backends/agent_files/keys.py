@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable
 
 _OURS = """name description mode model tools disallowedTools permission permissionMode skills steps
-temperature top_p contextWindow hidden compaction url headers disable prompt readonly"""
+temperature top_p contextWindow hidden compaction url headers disable prompt readonly agents
+disable-model-invocation"""
 _SYNONYMS = {
     "permissions": "permission",
     "maxiters": "steps",
@@ -23,15 +24,13 @@ _SYNONYMS = {
 # These end an unquoted description, and some would pass for slips.
 _THEIRS = """color colour tags category version author license icon emoji priority type target
 metadata hooks memory background isolation effort mcpServers initialPrompt argument-hint handoffs
-agents infer user-invocable user-invokable disable-model-invocation variant
-reasoningEffort options workspace displayName capabilities maxTokens top_k toolset toolsets
-completion composition temperament modes stops heading uri urls"""
+infer user-invocable user-invokable variant reasoningEffort options workspace displayName
+capabilities maxTokens top_k toolset toolsets completion composition temperament modes stops heading
+uri urls"""
 # Other products' keys that limit an agent, and what to do about each.
 _UNHONOURED = {
     "hooks": "move them to .claude/settings.json, whose hooks run for every agent",
     "isolation": "the agent works in the workspace itself",
-    "agents": "write tools: Agent(NAME) to limit whom it may call",
-    "disable-model-invocation": "write mode: primary, so that no agent can call it",
     "sandbox": "pass --sandbox",
     "sandbox_mode": "pass --sandbox",
     "allow": "indent it under permission",

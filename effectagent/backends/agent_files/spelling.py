@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from effectagent.backends.agent_files.tool_names import ARGUMENTS, translate
 from effectagent.backends.rules.builtin import PATH_TOOLS
 from effectagent.domain import Rule
-from effectagent.domain.permissions import Action
+from effectagent.domain.permissions import Action as Action
 
 _ITEM = r"[\w*-]++(?:\((?:[^()]|\([^()]*+\))*+\))?"
 _LIST = re.compile(rf"{_ITEM}(?:[\s,]++{_ITEM})++,?")

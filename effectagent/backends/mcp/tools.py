@@ -14,7 +14,7 @@ from effectagent.backends.mcp.listing import Listing
 from effectagent.backends.mcp.names import tool_name
 from effectagent.backends.mcp.resources import RESOURCE_TOOLS
 from effectagent.backends.mcp.results import to_output
-from effectagent.backends.rules.plan_mode import MUTATING
+from effectagent.backends.rules.builtin import MUTATING
 from effectagent.domain import Access, ToolSpec
 from effectagent.kernel import Effect, succeed
 from effectagent.services import Tool, ToolOutput

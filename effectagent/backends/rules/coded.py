@@ -9,8 +9,7 @@ from warnings import warn
 
 from attrs import evolve
 
-from effectagent.backends.rules.builtin import FAMILIES
-from effectagent.backends.rules.dead import idle_pattern, unknown_tool
+from effectagent.backends.rules.builtin import FAMILIES, idle_pattern, unknown_tool
 from effectagent.core.run.permissions import matches
 from effectagent.domain import AgentSpec, Rule
 from effectagent.presets.builtins import BUILTIN

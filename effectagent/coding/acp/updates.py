@@ -7,7 +7,7 @@ from secrets import token_hex
 from typing import Any
 
 from acp import Client, schema
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 
 from effectagent.backends.local.decoding import decode
 from effectagent.coding.acp.buffers import MAX_BUFFER
@@ -127,6 +127,9 @@ class Updates:
     async def shown(self, source: Source, call: ToolCall) -> Shown:
         """The call as the editor knows it. One that is taken up again is announced anew."""
         known = self._open.get((source.session, call.id))
+        if known and known.call != call:  # A hook has rewritten it.
+            known = self._open[source.session, call.id] = evolve(known, call=call)
+            await self._progress(known, "pending", title=known.title, raw_input=known.arguments)
         return known or await self._announce(source, call, f"{call.id}-{token_hex(3)}")
 
     async def preview(self, shown: Shown) -> dict[str, Any]:

@@ -16,10 +16,9 @@ from effectagent.backends.agent_files.writing import rule_data
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.rules.builtin import FAMILIES
 from effectagent.coding.cli.output import FAILED, line, print_json, stop
-from effectagent.core.run.profiles import resolve_compaction
 from effectagent.domain import AgentSpec, Custom, Disabled
 from effectagent.features.subagents.roster import roster
-from effectagent.rules import matches
+from effectagent.rules import matches, resolve_compaction
 
 if TYPE_CHECKING:
     from rich.table import Table

@@ -11,7 +11,7 @@ from attrs import Factory, frozen
 from effectagent.coding.cli import changes, forms, suggestions
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import DIM, YELLOW, line, note, note_diff, visible
-from effectagent.coding.settings.allowed import add_allowed
+from effectagent.coding.settings.trust import add_allowed
 from effectagent.core.run.permissions import verdict
 from effectagent.core.session.rulings import grant_of, is_granted, is_yes
 from effectagent.domain import Approve, Question, Refuse, Rule, Ruling

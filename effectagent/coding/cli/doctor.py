@@ -18,7 +18,7 @@ from effectagent.backends.local.config import config_folder, load_config
 from effectagent.backends.local.findings import Finding, Findings, Status
 from effectagent.backends.local.project import LocalProject
 from effectagent.backends.providers import model_problem
-from effectagent.backends.rules.dead import idle_pattern, unknown_tool
+from effectagent.backends.rules.builtin import idle_pattern, unknown_tool
 from effectagent.coding.cli.output import FAILED, line, print_json
 from effectagent.coding.cli.project import Found, read_project
 from effectagent.coding.cli.setup import Json, workspace

@@ -14,12 +14,11 @@ from effectagent.backends.local.config import Config, load_config
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.mcp import load_mcp_config
 from effectagent.backends.mcp.servers import Server
-from effectagent.backends.rules.plan_mode import MUTATING
+from effectagent.backends.rules.builtin import MUTATING
 from effectagent.coding.cli.output import stop
 from effectagent.coding.settings import read_guards
-from effectagent.coding.settings.allowed import read_allowed
 from effectagent.coding.settings.source import Guards
-from effectagent.coding.settings.trust import agreements, is_trusted, trust
+from effectagent.coding.settings.trust import agreements, is_trusted, read_allowed, trust
 from effectagent.domain import Access, ToolCall, ToolError
 from effectagent.kernel import Effect, around
 from effectagent.services import ToolContext, Tools
@@ -62,12 +61,6 @@ def read_project(folder: Path, *, agree: bool, lenient: bool = False) -> Found:
     guards.granted += read_allowed(folder, findings)
     servers, warnings = load_mcp_config(folder, trusted=trusted)
     servers = {name: each for name, each in servers.items() if name not in guards.servers_off}
-    if guards.wants_sandbox:
-        from effectagent.coding.sandbox.box import missing
-
-        if problem := missing():
-            findings.refuse(guards.wants_sandbox.pop(), f"it asks for the sandbox, but {problem}")
-            guards.wants_sandbox, guards.sandbox_asks = [], False
     loaded = every_agent(folder, trusted, findings, lenient=lenient)
     return Found(loaded, guards, servers, warnings, findings)
 

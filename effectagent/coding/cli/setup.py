@@ -21,8 +21,7 @@ from effectagent.backends.mcp import mcp_servers
 from effectagent.backends.mcp.servers import Server
 from effectagent.backends.providers import model_problem, providers
 from effectagent.backends.providers.catalog import split
-from effectagent.backends.rules.builtin import is_narrower
-from effectagent.backends.rules.plan_mode import PLAN
+from effectagent.backends.rules.builtin import PLAN, is_narrower
 from effectagent.coding.cli.commands import reading_mentions
 from effectagent.coding.cli.output import note, stop
 from effectagent.coding.cli.project import (
@@ -330,12 +329,18 @@ def _planning(
 def _sandbox(options: Options, found: Found) -> list[Layer]:
     if options.sandbox is False and options.sandbox_network:
         stop("give only one of --no-sandbox and --sandbox-network")
-    wanting = found.guards.wants_sandbox
-    if options.sandbox is False:
-        found.guards.sandbox_asks = False
-        for path in wanting:
+    guards, chosen = found.guards, options.sandbox_network or options.sandbox
+    if chosen is None and guards.wants_sandbox:
+        from effectagent.coding.sandbox.box import missing
+
+        if problem := missing():
+            found.findings.refuse(guards.wants_sandbox[0], f"it asks for the sandbox: {problem}")
+        chosen = not problem
+    else:
+        guards.sandbox_asks = False
+        for path in () if chosen else guards.wants_sandbox:
             found.findings.warn(path, "it asks for the sandbox, which --no-sandbox leaves out")
-    if not (options.sandbox or options.sandbox_network or (wanting and options.sandbox is None)):
+    if not chosen:
         return []
     from effectagent.layers import sandbox
 

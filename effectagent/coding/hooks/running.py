@@ -12,7 +12,7 @@ from typing import Any
 from attrs import frozen
 
 from effectagent.backends.keys import provider_keys
-from effectagent.backends.rules.plan_mode import is_planning
+from effectagent.backends.rules.builtin import PLAN
 from effectagent.coding.hooks.declaration import CommandHook
 from effectagent.coding.hooks.outcomes import Outcome, outcome_of
 from effectagent.domain import View, Warned
@@ -34,12 +34,12 @@ class Hooks:
 
     def fire(self, jobs: Mapping[CommandHook, Mapping[str, Any]], view: View) -> Do[list[Outcome]]:
         """Run these hooks together, each with its own facts."""
-        info = view.info
+        info, planning = view.info, any(PLAN[-1] in own for own in view.profile.rules)
         common = {
             "session_id": info.root,
             "transcript_path": os.devnull,  # The log is in the store, so there is no such file.
             "cwd": self.workspace,
-            "permission_mode": "plan" if is_planning(view.profile.rules) else "default",
+            "permission_mode": "plan" if planning else "default",
             **({"agent_id": info.id, "agent_type": view.profile.name} if info.parent else {}),
         }
         runs = (self._run(h, {**common, "hook_event_name": h.event, **jobs[h]}) for h in jobs)

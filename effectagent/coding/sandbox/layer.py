@@ -16,6 +16,7 @@ from attrs import evolve, frozen
 from effectagent.coding.sandbox.box import Box, Launch
 from effectagent.coding.sandbox.policy import Policy
 from effectagent.coding.sandbox.survey import Unavailable
+from effectagent.coding.tools.bash import Confinement
 from effectagent.domain import (
     Continue,
     Done,
@@ -43,8 +44,7 @@ from effectagent.kernel import (
     succeed,
 )
 from effectagent.kernel.hooks import guard
-from effectagent.services import Events, Files, Loop, Shell, ToolContext, ToolOutput, Tools
-from effectagent.services.system import Confinement, Exit
+from effectagent.services import Events, Exit, Files, Loop, Shell, ToolContext, ToolOutput, Tools
 
 T = TypeVar("T")
 

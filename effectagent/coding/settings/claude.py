@@ -10,14 +10,12 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.backends.agent_files.spelling import parse_rule
+from effectagent.backends.agent_files.spelling import Action, parse_rule
 from effectagent.backends.local.config import claude_folder
-from effectagent.backends.rules.builtin import access_to
-from effectagent.backends.rules.plan_mode import PLAN
+from effectagent.backends.rules.builtin import PLAN, access_to
 from effectagent.coding.hooks.declaration import declared, listed
-from effectagent.coding.settings.source import Guards, Source, by_key
+from effectagent.coding.settings.source import ASKING, Guards, Source, by_key
 from effectagent.domain import Rule
-from effectagent.domain.permissions import Action
 from effectagent.rules import verdict
 
 _OUTSIDE = {
@@ -110,15 +108,11 @@ def _hooks(source: Source, table: object, plugin: Path | None = None) -> None:
             source.guards.hooks.append(evolve(hook, plugin=plugin, managed=source.managed))
 
 
-def _hooks_off(source: Source, value: object) -> None:
+def _hooks_off(source: Source, value: object, *, spare: bool = False) -> None:
     # A hook may be a guard, so a repository needs trust to switch the user's off.
     source.guards.hooks_off = value is True and source.may("disableAllHooks", "disableAllHooks")
-    if source.managed and value is True:
+    if source.managed and value is True and not spare:
         source.guards.hooks.clear()
-
-
-def _only_managed_hooks(source: Source, value: object) -> None:
-    source.guards.hooks_off |= source.managed and value is True
 
 
 def _servers_off(source: Source, names: object) -> None:
@@ -133,9 +127,10 @@ def _sandbox(source: Source, table: object) -> None:
         return
     source.guards.wants_sandbox.append(source.path)
     source.findings.applies(source.path, "the sandbox")
-    # In a sandbox commands run unasked, which is more than an unknown repository may decide.
-    free = table.get("autoAllowBashIfSandboxed") is not False
-    source.guards.sandbox_asks |= not (free and source.may("commands run unasked there", "sandbox"))
+    if table.get("autoAllowBashIfSandboxed") is False:
+        source.guards.granted.insert(0, ASKING)
+    elif not source.may("commands run unasked in the sandbox", "sandbox"):
+        source.guards.sandbox_asks = True  # That is more than an unknown repository may decide.
     files = table.get("filesystem")
     for key, tool in (("denyRead", "read"), ("denyWrite", "edit")):
         for path in map(str, listed(files.get(key)) if isinstance(files, dict) else ()):
@@ -191,11 +186,11 @@ def _unobeyed(problem: str) -> Callable[[Source, object], None]:
 
 
 _MISPLACED = 'some rules are not obeyed: put them under "permissions", in allow, ask or deny'
-_READERS: dict[str, Callable[[Source, Any], None]] = {
+_READERS: dict[str, Callable[[Source, Any], object]] = {
     "permissions": _permissions,
     "hooks": _hooks,
     "disableAllHooks": _hooks_off,
-    "allowManagedHooksOnly": _only_managed_hooks,
+    "allowManagedHooksOnly": lambda source, value: value and _hooks_off(source, value, spare=True),
     "disabledMcpjsonServers": _servers_off,
     "sandbox": _sandbox,
     "env": _env,

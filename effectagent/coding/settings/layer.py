@@ -14,13 +14,12 @@ from effectagent.backends.agent_files.loading import every_agent
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.project import LocalProject
 from effectagent.backends.local.text import real
-from effectagent.backends.rules.builtin import access_to
+from effectagent.backends.rules.builtin import MUTATING, access_to
 from effectagent.backends.rules.coded import followed
-from effectagent.backends.rules.plan_mode import MUTATING
-from effectagent.coding.hooks.layer import command_hooks
+from effectagent.coding.hooks import command_hooks
 from effectagent.coding.settings import read_guards
 from effectagent.coding.settings.opencode import MAIN
-from effectagent.coding.settings.source import Guards
+from effectagent.coding.settings.source import ASKING, Guards
 from effectagent.domain import Access, AgentSpec, Profile, Rule, Source, ToolError, ToolSpec, Warned
 from effectagent.kernel import Do, Effect, Interpreter, Layer, around, provide, service
 from effectagent.rules import verdict
@@ -86,7 +85,7 @@ def obeying(guards: Guards, folder: Path) -> Layer:
 def _ruling(guards: Guards) -> Layer:
     """Put the files' rules in the main agent's profile, which its subagents inherit."""
     granted, limits = followed(guards.granted), tuple(map(followed, guards.limits))
-    granted = (*[Rule("bash", "*", "ask")] * guards.sandbox_asks, *granted)
+    granted = (*[ASKING] * guards.sandbox_asks, *granted)
 
     @around(Profiles.resolve)
     def ruling(inner: Profiles, spec: AgentSpec, above: Profile, *, child: bool) -> Effect[Profile]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from effectagent.backends.agent_files import restrictions
 from effectagent.backends.local.findings import Findings
-from effectagent.backends.rules.plan_mode import PLAN
+from effectagent.backends.rules.builtin import PLAN
 from effectagent.coding.hooks.declaration import listed
 from effectagent.coding.settings.source import Source, by_key
 from effectagent.domain import Rule

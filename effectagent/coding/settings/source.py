@@ -15,8 +15,7 @@ from attrs import Factory, define, evolve
 from effectagent.backends.agent_files import tool_names
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.jsonc import read_json
-from effectagent.backends.rules.builtin import PATH_TOOLS
-from effectagent.backends.rules.dead import idle_pattern, unknown_tool
+from effectagent.backends.rules.builtin import PATH_TOOLS, idle_pattern, unknown_tool
 from effectagent.coding.hooks.declaration import CommandHook
 from effectagent.domain import Rule
 
@@ -25,6 +24,7 @@ _ABSENT = """webfetch websearch codesearch notebookedit notebookread todoread ls
 askuserquestion enterplanmode exitplanmode slashcommand bashoutput killshell
 powershell monitor cd"""
 _SHOWN = 3
+ASKING = Rule("bash", "*", "ask")  # As the first rule, it keeps the questions in a sandbox.
 
 
 @define
@@ -38,7 +38,7 @@ class Guards:
     env: dict[str, str] = Factory(dict)
     servers_off: set[str] = Factory(set)
     wants_sandbox: list[Path] = Factory(list)
-    sandbox_asks: bool = False  # Commands need approval even there.
+    sandbox_asks: bool = False  # Unless the user wants it too, commands ask even there.
 
 
 @define

@@ -1,28 +1,31 @@
-"""Which repositories the user has agreed to let start programs, allow calls and send variables."""
+"""What the user has agreed to for a workspace: the powers of its files, and rules at a prompt.
+
+Both lie in the user's own folder, so no repository can bring them.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from returns.result import Failure, Result, Success
 
 from effectagent.backends.agent_files import discover_agents
+from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.config import config_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.text import read_text, real
 from effectagent.backends.mcp.servers import declared_servers
+from effectagent.backends.rules.builtin import idle_pattern
 from effectagent.coding.settings import read_guards
+from effectagent.domain import Rule
 
 
 def is_trusted(folder: str | os.PathLike[str]) -> bool:
     """Whether the user agreed to the folder's MCP servers and remote agents, as they are now."""
-    try:
-        agreed = _record(real(folder)).read_bytes().split()
-    except OSError:
-        return False
-    return _powers(real(folder)) <= set(agreed)
+    return all(map(agreements(folder), _powers(real(folder))))
 
 
 def agreements(folder: str | os.PathLike[str]) -> Callable[[object], bool]:
@@ -39,22 +42,20 @@ def trust(folder: str | os.PathLike[str]) -> Result[None, str]:
     record, powers = _record(real(folder)), _powers(real(folder))
 
     def agree(power: object) -> bool:
-        powers.add(_digest(power).encode())
+        powers.append(power)
         return True
 
     read_guards(folder, agree, Findings())
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         # A torn write holds fewer digests, so it can only trust less.
-        record.write_bytes(b"\n".join(sorted(powers)))
+        record.write_text("\n".join(sorted(map(_digest, powers))))
     except OSError as error:
         return Failure(f"cannot remember the trust in {record.parent}: {error.strerror}")
     return Success(None)
 
 
 def _digest(value: object) -> str:
-    import hashlib
-
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
@@ -62,8 +63,8 @@ def _record(folder: Path) -> Path:
     return config_folder() / "trusted" / _digest(str(folder))
 
 
-def _powers(folder: Path) -> set[bytes]:
-    """A digest of each MCP file, and of each remote agent's address and headers."""
+def _powers(folder: Path) -> list[object]:
+    """Each MCP file, and each remote agent's address and headers."""
     powers: list[object] = [
         (spec.url, sorted(spec.headers.items()))
         for spec in discover_agents(folder).agents
@@ -73,4 +74,42 @@ def _powers(folder: Path) -> set[bytes]:
         if within and entries:  # opencode's files hold much else, which may change.
             whole = path.name == ".mcp.json" and read_text(path, lambda *_: None)
             powers.append((str(path), whole or entries))
-    return {_digest(power).encode() for power in powers}
+    return powers
+
+
+def read_allowed(folder: Path, findings: Findings) -> list[Rule]:
+    path, rules = _allowed_file(folder), list[Rule]()
+    text = read_text(path, findings.warn) if os.path.lexists(path) else None
+    for entry in map(str.strip, (text or "").split("\n")):
+        if not entry or entry.startswith("#"):
+            continue
+        try:
+            found = parse_rule(entry, "allow")
+        except ValueError as error:
+            findings.warn(path, str(error))
+            continue
+        rules += found
+        idle = idle_pattern(found[0])
+        findings.warn(path, idle) if idle else findings.applies(path, f"allow {entry}")
+    return rules
+
+
+def add_allowed(folder: Path, rules: Iterable[str]) -> Path:
+    """Gives the file that now holds them. Raises `OSError`."""
+    path = _allowed_file(folder)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # It is written anew, since an editor may have saved it in another encoding.
+    kept = read_text(path, _refuse) if os.path.lexists(path) else f"# For {str(folder)!a}"
+    lines = dict.fromkeys([*(kept or "").strip().split("\n"), *rules])
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return draft.replace(path)
+
+
+def _refuse(path: Path, problem: str) -> None:
+    raise OSError(None, problem, str(path))
+
+
+def _allowed_file(folder: Path) -> Path:
+    name = hashlib.sha256(os.fsencode(real(folder))).hexdigest()[:16]
+    return config_folder() / "allowed" / f"{name}.txt"

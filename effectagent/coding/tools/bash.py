@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Annotated, TypeAlias
+from typing import Annotated, Protocol, TypeAlias
 
 from attrs import evolve
 
@@ -19,10 +19,9 @@ from effectagent.domain import Access, Rule, RunError, ToolError
 from effectagent.domain.log import Spawned
 from effectagent.features.function_tools.function import tool
 from effectagent.features.jobs.services import Jobs, label
-from effectagent.kernel import Do, MissingService, blocking, catch, fail, service
+from effectagent.kernel import Do, Effect, MissingService, blocking, catch, fail, service
 from effectagent.rules import choices, matches, verdict
-from effectagent.services import ToolContext, ToolOutput
-from effectagent.services.system import Confinement, Files, Shell
+from effectagent.services import Files, Shell, ToolContext, ToolOutput
 
 _MAX_BYTES = 130_000  # Linux takes no longer argument.
 _SECONDS = 120
@@ -32,6 +31,13 @@ _MAX_FOLDERS = 32
 _OPERATOR = re.compile(r"[|&;<>]+")
 _NO_FILE = re.compile(r"/dev/(null|stdin|stdout|stderr|fd/[012])")
 _Rules: TypeAlias = Sequence[Sequence[Rule]]
+
+
+class Confinement(Protocol):
+    """Only the sandbox provides this."""
+
+    def is_confined(self) -> Effect[bool]:
+        """Whether a sandbox holds commands to the rules on files, so that they need no approval."""
 
 
 def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
@@ -111,12 +117,11 @@ def _operands(part: Command, folders: list[str], rules: _Rules) -> Do[list[Acces
     limits = [rule for rule in limits if rule.pattern != "*" or rule.tool in PATH_GUARDS]
     found: list[Access] = []
     for name, written in files_of(part):
-        if not (limits or (name == "write" and is_guarded(written))) or _NO_FILE.fullmatch(written):
-            continue
+        written = re.sub(r"^\$(HOME|\{HOME\})(?=/)", "~", written)
         paths = []
-        for each in choices(re.sub(r"^\$(HOME|\{HOME\})(?=/)", "~", written)):
-            for folder in folders:
-                paths += yield from _expanded(_join(folder, each))
+        for path in (_join(folder, each) for each in choices(written) for folder in folders):
+            if (limits or (name == "write" and is_guarded(path))) and not _NO_FILE.fullmatch(path):
+                paths += yield from _expanded(path)
         for path in dict.fromkeys(paths):
             at = yield from catch(ToolError)(service(Files).locate(path))
             for access in () if isinstance(at, ToolError) else map(_opening, accesses(name, at)):

@@ -138,8 +138,10 @@ def files_of(command: Command) -> list[tuple[str, str]]:
     """The files that a well-known program is told to "read" or to "write". They may be globs."""
     name, *words = command.plain or ("",)
     options = [word for word in words if word.startswith("-")]
-    files = [word for word in words if word and not word.startswith("-")]
-    if name in _SCRIPTED and not any(re.match(r"-[ef]|--(regexp|file|expr)", o) for o in options):
+    files = [word for word in words if not re.fullmatch(r"-.*|\d*", word, re.DOTALL)]
+    if name in _SCRIPTED and not any(
+        re.match(r"-f|-e.|--(file|regexp=|expression=)", each) for each in options
+    ):
         files = files[1:]
     in_place = name == "sed" and any(re.match(r"-\w*i|--in", option) for option in options)
     read = files if name in _READERS else []
