@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -110,8 +111,9 @@ def _hooks(source: Source, table: object, plugin: Path | None = None) -> None:
 
 def _hooks_off(source: Source, value: object, *, spare: bool = False) -> None:
     # A hook may be a guard, so a repository needs trust to switch the user's off.
-    source.guards.hooks_off = value is True and source.may("disableAllHooks", "disableAllHooks")
-    if source.managed and value is True and not spare:
+    off = value is True and source.may("disableAllHooks", "disableAllHooks")
+    source.guards.hooks_off = off or (spare and source.guards.hooks_off)
+    if source.managed and off and not spare:
         source.guards.hooks.clear()
 
 
@@ -186,11 +188,11 @@ def _unobeyed(problem: str) -> Callable[[Source, object], None]:
 
 
 _MISPLACED = 'some rules are not obeyed: put them under "permissions", in allow, ask or deny'
-_READERS: dict[str, Callable[[Source, Any], object]] = {
+_READERS: dict[str, Callable[[Source, Any], None]] = {
     "permissions": _permissions,
     "hooks": _hooks,
     "disableAllHooks": _hooks_off,
-    "allowManagedHooksOnly": lambda source, value: value and _hooks_off(source, value, spare=True),
+    "allowManagedHooksOnly": partial(_hooks_off, spare=True),
     "disabledMcpjsonServers": _servers_off,
     "sandbox": _sandbox,
     "env": _env,

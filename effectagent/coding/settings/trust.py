@@ -25,7 +25,8 @@ from effectagent.domain import Rule
 
 def is_trusted(folder: str | os.PathLike[str]) -> bool:
     """Whether the user agreed to the folder's MCP servers and remote agents, as they are now."""
-    return all(map(agreements(folder), _powers(real(folder))))
+    known = os.path.isfile(_record(real(folder)))
+    return known and all(map(agreements(folder), _powers(real(folder))))
 
 
 def agreements(folder: str | os.PathLike[str]) -> Callable[[object], bool]:

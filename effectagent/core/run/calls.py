@@ -270,9 +270,8 @@ def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError
 
 def named(spec: ToolSpec, given: Any) -> Sequence[Access] | ToolError:
     """Whatever else a tool says that it does, the rules that name the tool apply."""
-    plain = by_name(spec)
-    if given is plain:
-        return plain
+    if given is by_name(spec):
+        return by_name(spec)
     accesses = list(given) if isinstance(given, Iterable) else [] if given is None else [given]
     if not all(isinstance(each, Access) for each in accesses):
         return ToolError(
@@ -281,7 +280,7 @@ def named(spec: ToolSpec, given: Any) -> Sequence[Access] | ToolError:
     if any(each.tool == spec.name and (each.family or not spec.family) for each in accesses):
         return accesses
     extra = [Access(spec.name, each.target, family=spec.family) for each in accesses]
-    return [*accesses, *extra] or plain
+    return [*accesses, *extra] or by_name(spec)
 
 
 def by_name(spec: ToolSpec) -> Sequence[Access]:
