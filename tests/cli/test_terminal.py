@@ -293,6 +293,16 @@ def test_a_mentioned_file_is_read_under_the_rules(command, cli):
     assert len(results) == 3 and "denied" in results[2].text
 
 
+def test_a_skill_is_a_command_unless_it_says_not(command, cli):
+    skills = {"bake": "disable-model-invocation: true", "inner": "user-invocable: false"}
+    for name, key in skills.items():
+        fill(cli.dir, {f".claude/skills/{name}/SKILL.md": f"---\n{key}\n---\nBake $ARGUMENTS."})
+    with ChatServer(lambda _: "Done.") as server:
+        err = command(server, "chat", waiting=b"/bake rye\n/inner\n")[2]
+    (seen,) = server.requests
+    assert seen.messages[0].text.startswith("Bake rye.") and "no command is named /inner" in err
+
+
 def test_only_so_many_mentioned_files_are_read(command, cli):
     fill(cli.dir, {f"f{n}": "rye" for n in range(51)})
     with ChatServer(lambda _: "Seen.") as server:

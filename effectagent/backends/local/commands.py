@@ -6,12 +6,14 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
+from effectagent.backends.local.project import MAX_SKILLS, skill_files
 from effectagent.backends.local.text import Warn, lineage, read_text, real, walk
 from effectagent.domain import Rule, RunError
 from effectagent.domain.messages import clean
@@ -39,6 +41,7 @@ _UNUSED = {
     "model": "is not used: the session's model answers",
 }
 _KEYS = {"name", "description", "argument-hint", "agent", "subtask", "context", *_UNUSED}
+_KEYS |= {"user-invocable"}
 _FORBIDDING = re.compile(r"disallowed[-_]?tools", re.IGNORECASE).fullmatch
 
 
@@ -111,6 +114,13 @@ def discover_commands(folder: str | os.PathLike[str], warn: Warn) -> dict[str, C
     return found
 
 
+def skill_commands(folder: Path) -> dict[str, Command]:
+    """The skills that a person may call. The nearest of a name wins. `doctor` says what is wrong."""
+    files = islice(skill_files(lineage(real(folder)), True, lambda *_: None), MAX_SKILLS)
+    found = [_read(path.parent.name, path, within, lambda *_: None, True) for path, within in files]
+    return {each.name: each for each in reversed(found) if each}
+
+
 def _files(folder: Path, warn: Warn) -> Iterator[tuple[str, Path, Path | None]]:
     levels = lineage(folder)
     own = (config_folder(), claude_folder(), opencode_folder())
@@ -124,10 +134,16 @@ def _files(folder: Path, warn: Warn) -> Iterator[tuple[str, Path, Path | None]]:
             hidden = path.name.startswith((".", "~$")) or path.stem.lower() == "readme"
             if path.suffix.lower() == ".md" and not hidden:
                 name = ":".join(path.relative_to(top).with_suffix("").parts)
-                yield re.sub(r"[^\w:.-]+", "-", clean(name)), path, within
+                yield _callable(name), path, within
 
 
-def _read(name: str, path: Path, within: Path | None, warn: Warn) -> Command | None:
+def _callable(name: str) -> str:
+    return re.sub(r"[^\w:.-]+", "-", clean(name))
+
+
+def _read(
+    name: str, path: Path, within: Path | None, warn: Warn, skill: bool = False
+) -> Command | None:
     from effectagent.backends.local.front_matter import parse
 
     if (text := read_text(path, warn, within=within)) is None:
@@ -139,6 +155,11 @@ def _read(name: str, path: Path, within: Path | None, warn: Warn) -> Command | N
         return None
     words = {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(document.fields)}
     origin, body = clean(str(path)), document.body
+    if skill:
+        if words.get("user-invocable", "").lower() in ("false", "no", "off"):
+            return None
+        name = _callable(words.get("name") or name)
+        body = f"{body}\n\nPaths in this skill are relative to its folder, {Path(origin).parent}"
     warnings = [f"{origin}: its {key} {why}" for key, why in _UNUSED.items() if words.get(key)]
     if _SHELL.search(body):  # The model's calls go through the permission rules, and ours do not.
         warnings.append(f"{origin}: its !`commands` are left for the model to run")

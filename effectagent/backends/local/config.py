@@ -33,17 +33,17 @@ def config_folder() -> Path:
     """Holds config.toml, mcp.json, AGENTS.md, agents/ and skills/. It need not exist."""
     import platformdirs
 
-    return _own(lambda: platformdirs.user_config_path("effectagent", appauthor=False))
+    return in_home(lambda: platformdirs.user_config_path("effectagent", appauthor=False))
 
 
 def data_folder() -> Path:
     """Holds the sessions, the checkpoints and what was typed. It need not exist."""
     import platformdirs
 
-    return _own(lambda: platformdirs.user_data_path("effectagent"))
+    return in_home(lambda: platformdirs.user_data_path("effectagent"))
 
 
-def _own(find: Callable[[], Path]) -> Path:
+def in_home(find: Callable[[], Path]) -> Path:
     """A user with no home has no files. A `~` left as it is would name one in the workspace."""
     try:
         return find().expanduser()
@@ -125,9 +125,9 @@ def _aliases(table: object) -> dict[str, str]:
 
 def claude_folder() -> Path:
     """Where Claude Code keeps the user's own files."""
-    return _own(lambda: Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+    return in_home(lambda: Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
 
 
 def opencode_folder() -> Path:
     """Where opencode keeps the user's own files, which is the same on every platform."""
-    return _own(lambda: Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "opencode"))
+    return in_home(lambda: Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "opencode"))

@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from attrs import field, frozen
 
-from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
+from effectagent.backends.local.config import claude_folder, config_folder, in_home, opencode_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.instructions import Reader
-from effectagent.backends.local.text import lineage, read_text, real, walk
+from effectagent.backends.local.text import Warn, lineage, read_text, real, walk
 from effectagent.domain import Environment, Instructions, Skill, Source, ToolError, Warned
 from effectagent.domain.messages import clean
 from effectagent.kernel import Do, Effect, blocking, effect, fail, service, succeed
@@ -108,32 +108,35 @@ class LocalProject:
 
     def _skills(self, findings: Findings) -> dict[str, tuple[Skill, str]]:
         """Each skill with its body. The nearest of a name wins, and the user's come last."""
-        root, warn = self._lineage[0], findings.warn
-        names = _SKILL_FOLDERS + _OPENCODE_SKILLS * self.thorough
-        places: list[tuple[Path, Path | None]] = [
-            (folder / name, root) for folder in reversed(self._lineage) for name in names
-        ]
-        own = []
-        if self.thorough:
-            own += [config_folder() / "skills", claude_folder() / "skills"]
-            own += [Path(os.path.expanduser("~/.agents/skills"))]
-            own += [opencode_folder() / "skill", opencode_folder() / "skills"]
         found: dict[str, tuple[Skill, str]] = {}
-        for top, within in [*places, *((top, None) for top in own)]:
-            for files in walk(top, warn, within=within):
-                path = next((file for file in files if file.name.lower() == "skill.md"), None)
-                if path is None:
-                    continue
+        for path, within in skill_files(self._lineage, self.thorough, warn := findings.warn):
+            if len(found) == MAX_SKILLS:
+                warn(path, f"not read, nor any after it: the limit is {MAX_SKILLS:,} skills")
+                break
+            if read := _read_skill(path, within, findings):
+                first, body = found.setdefault(read[0].name, read)
+                if body != read[1]:  # Copies for several tools are common, and harmless.
+                    warn(path, f"not used: {first.path} is also named {first.name!r}")
+        return found
+
+
+def skill_files(
+    levels: list[Path], thorough: bool, warn: Warn
+) -> Iterator[tuple[Path, Path | None]]:
+    """Each SKILL.md, the nearest first, with the repository that it came with."""
+    names = _SKILL_FOLDERS + _OPENCODE_SKILLS * thorough
+    places = [(folder / name, levels[0]) for folder in reversed(levels) for name in names]
+    own = []
+    if thorough:
+        own += [config_folder() / "skills", claude_folder() / "skills"]
+        own += [in_home(lambda: Path("~/.agents/skills"))]
+        own += [opencode_folder() / "skill", opencode_folder() / "skills"]
+    for top, within in [*places, *((top, None) for top in own)]:
+        for files in walk(top, warn, within=within):
+            if path := next((file for file in files if file.name.lower() == "skill.md"), None):
                 if path.parent != top:
                     files.clear()  # What is below belongs to this skill.
-                if len(found) == MAX_SKILLS:
-                    warn(path, f"not read, nor any after it: the limit is {MAX_SKILLS:,} skills")
-                    return found
-                if read := _read_skill(path, within, findings):
-                    first, body = found.setdefault(read[0].name, read)
-                    if body != read[1]:  # Copies for several tools are common, and harmless.
-                        warn(path, f"not used: {first.path} is also named {first.name!r}")
-        return found
+                yield path, within
 
 
 def _read_skill(path: Path, within: Path | None, findings: Findings) -> tuple[Skill, str] | None:
@@ -149,7 +152,7 @@ def _read_skill(path: Path, within: Path | None, findings: Findings) -> tuple[Sk
         return None
     words = {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(document.fields)}
     if words.get("disable-model-invocation", "").lower() in ("true", "yes", "on"):
-        findings.left_out(path, "it has disable-model-invocation")
+        findings.left_out(path, "it has disable-model-invocation, so it is only a command")
         return None
     if words.get("disallowed-tools") or "pretooluse" in words.get("hooks", "").lower():
         problem = "a skill's disallowed-tools and PreToolUse hooks cannot be obeyed"

@@ -12,7 +12,13 @@ from pathlib import Path
 from attrs import astuple, evolve, frozen
 
 from effectagent import Agent
-from effectagent.backends.local.commands import Command, called, discover_commands, find
+from effectagent.backends.local.commands import (
+    Command,
+    called,
+    discover_commands,
+    find,
+    skill_commands,
+)
 from effectagent.backends.mcp.layer import mcp_commands
 from effectagent.coding.cli.project import ADVICE
 from effectagent.coding.settings.layer import FORBIDDEN
@@ -47,7 +53,9 @@ class Unobeyed(RunError):
 @effect
 def available(folder: Path) -> Do[Mapping[str, Command]]:
     """Every command by name. The files are read each time, so a new one works at once."""
-    files = yield from blocking(lambda: discover_commands(folder, lambda *_: None))
+    files = yield from blocking(
+        lambda: skill_commands(folder) | discover_commands(folder, lambda *_: None)
+    )
     return {**(yield from mcp_commands()), **files}
 
 
