@@ -115,7 +115,7 @@ def discover_commands(folder: str | os.PathLike[str], warn: Warn) -> dict[str, C
 
 
 def skill_commands(folder: Path) -> dict[str, Command]:
-    """The skills that a person may call. The nearest of a name wins. `doctor` says what is wrong."""
+    """The skills that a person may call. The nearest of a name wins."""
     files = islice(skill_files(lineage(real(folder)), True, lambda *_: None), MAX_SKILLS)
     found = [_read(path.parent.name, path, within, lambda *_: None, True) for path, within in files]
     return {each.name: each for each in reversed(found) if each}

@@ -224,6 +224,8 @@ class Display:
         return self._terminal and sys.stdout.isatty() and not self.as_json
 
     def _think(self, text: str) -> None:
+        if len(self._thought) > _WIDEST:  # Some models think in one endless line.
+            text = text.replace(" ", "\n", 1)
         *ended, self._thought = (self._thought + text).split("\n")
         for row in filter(str.strip, ended):
             note(row, DIM)
