@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from effectagent.features.function_tools.ask_user import ask_user
     from effectagent.features.function_tools.external import external
     from effectagent.features.function_tools.function import tool
+    from effectagent.features.workflows.steps import ask_for, step
+    from effectagent.features.workflows.values import StepFailed, WorkflowChanged
+    from effectagent.features.workflows.workflow import Workflow, workflow
     from effectagent.kernel import around
     from effectagent.presets.wiring import defaults
     from effectagent.services import ToolContext
@@ -46,6 +49,9 @@ else:
             "facade.agent": "Agent",
             "facade.operation": "Operation",
             "kernel": "around",
+            "features.workflows.steps": "ask_for step",
+            "features.workflows.values": "StepFailed WorkflowChanged",
+            "features.workflows.workflow": "Workflow workflow",
             "presets.wiring": "defaults",
             "backends.runtimes.launches": "StartedRun",
             "backends.runtimes.runtime": "Runtime open_runtime",
@@ -72,12 +78,16 @@ __all__ = [
     "Runtime",
     "StartedRun",
     "State",
+    "StepFailed",
     "Supply",
     "ToolContext",
     "ToolError",
+    "Workflow",
+    "WorkflowChanged",
     "allow",
     "around",
     "ask",
+    "ask_for",
     "ask_user",
     "charge",
     "defaults",
@@ -87,6 +97,8 @@ __all__ = [
     "run",
     "run_pure",
     "run_sync",
+    "step",
     "to_future_result",
     "tool",
+    "workflow",
 ]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from effectagent.core.session.entries import message_of
     from effectagent.core.session.events import pruned
     from effectagent.core.session.limits import Limits, trigger, usable
+    from effectagent.core.session.owners import in_session
     from effectagent.core.session.tokens import estimate, fit, head_and_tail, schema_text, text_of
     from effectagent.features.compaction.cutting import Cut, chunks, cut_point, plan_cut
     from effectagent.features.compaction.pruning import (
@@ -50,6 +51,7 @@ else:
             "core.session.entries": "message_of",
             "core.session.events": "pruned",
             "core.session.limits": "Limits trigger usable",
+            "core.session.owners": "in_session",
             "core.session.tokens": "estimate fit head_and_tail schema_text text_of",
             "features.compaction.cutting": "Cut chunks cut_point plan_cut",
             "features.compaction.pruning": "PRUNE_MINIMUM PRUNE_PROTECT overflow prune_plan",
@@ -82,6 +84,7 @@ __all__ = [
     "hide",
     "history_problem",
     "holds_markup",
+    "in_session",
     "is_path",
     "mask",
     "matches",

@@ -143,6 +143,7 @@ class Profile:
         max_depth: How deep subagents may nest.
         remote: Whether the agent runs on another server.
         labels: Your own notes, from `Agent(labels=...)`.
+        program: The `Programs` service takes its steps, and no model does.
         reviewed: A reply is only a draft until the `Review` service has no objection to it.
     """
 
@@ -165,6 +166,7 @@ class Profile:
     remote: bool = False
     labels: Mapping[str, str] = field(factory=dict, hash=False)
     reviewed: bool = False
+    program: bool = False
     check: Check | None = None
     external: tuple[External, ...] = ()
 

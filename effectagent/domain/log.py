@@ -16,6 +16,7 @@ from effectagent.domain.events import JobStatus
 from effectagent.domain.messages import (
     NO_USAGE,
     Reply,
+    ToolCall,
     ToolResult,
     ToolSpec,
     Usage,
@@ -162,6 +163,35 @@ class Replied:
 
 
 @frozen
+class Called:
+    """A program has made a call, where a model would have replied with one.
+
+    It is open until its `Returned`, and may ask questions meanwhile. No model sees it.
+
+    Attributes:
+        key: The call's place in the program.
+        call: Its name and its arguments.
+        started: The entry also stands for a `Started`.
+    """
+
+    key: str
+    call: ToolCall
+    started: bool = False
+
+
+@frozen
+class Delegated:
+    """A call has begun a run in another session, whose questions and usage are then its own."""
+
+    key: str
+    path: str  # Its place in that call.
+    child: str
+    after: int  # How many entries the child had before.
+    parent: str  # Its id at the time, so that a fork can tell its own copy of the child.
+    usage: Usage = NO_USAGE  # So far. It counts when the call returns.
+
+
+@frozen
 class Started:
     """A tool call is about to run. After a crash, this shows that it may have run.
 
@@ -231,7 +261,13 @@ class TakenUp:
 
 @frozen
 class Accepted:
-    """The last reply has passed its checks, so it is the run's answer."""
+    """The last reply has passed its checks, so it is the run's answer.
+
+    Attributes:
+        answer: What a program has given, in a session that has no replies.
+    """
+
+    answer: str | None = None
 
 
 @frozen
@@ -451,6 +487,8 @@ Entry: TypeAlias = (
     | Prompted
     | Nudged
     | Replied
+    | Called
+    | Delegated
     | Started
     | Returned
     | Asked
@@ -477,7 +515,7 @@ Entry: TypeAlias = (
 
 
 class Sound(dict[str, Entry]):
-    """Entries that the loop has made valid, so that no guard need fold them on trial."""
+    """Entries that their writer has made valid, so that no guard need fold them on trial."""
 
 
 @frozen
@@ -504,10 +542,12 @@ class Record:
 
 
 __all__ = [
+    "Accepted",
     "Answered",
     "Asked",
     "Began",
     "Briefed",
+    "Called",
     "Changed",
     "Configured",
     "Ended",
@@ -525,6 +565,7 @@ __all__ = [
     "Returned",
     "Rewound",
     "Shed",
+    "Sound",
     "Spawned",
     "Spent",
     "Started",

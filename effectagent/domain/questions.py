@@ -102,6 +102,7 @@ class Question:
         accesses: The things that need approval.
         message: What a tool wants to know, if it asks for a value.
         schema: The JSON Schema that the value must fit.
+        approvable: It has a schema, but `Approve` answers it too.
     """
 
     session: str
@@ -112,6 +113,7 @@ class Question:
     message: str = field(default="", converter=clean)
     schema: Mapping[str, Any] | None = field(default=None, hash=False)
     number: int = 0  # How many questions the call has asked before.
+    approvable: bool = False
 
     @property
     def id(self) -> str:

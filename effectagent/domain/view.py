@@ -15,7 +15,7 @@ from effectagent.domain.agents import Check, Profile
 from effectagent.domain.carried import Carried
 from effectagent.domain.errors import RunError
 from effectagent.domain.history import History, Item
-from effectagent.domain.log import Briefing, Granted, Marked, SessionInfo, Spawned
+from effectagent.domain.log import Briefing, Delegated, Granted, Marked, SessionInfo, Spawned
 from effectagent.domain.messages import NO_USAGE, Source, ToolCall, ToolSpec, Usage
 from effectagent.domain.questions import Question, Ruling
 
@@ -132,6 +132,7 @@ class View:
     rewound: frozenset[str] = frozenset()  # Ids of the messages that rewinds have taken back.
     state: Mapping[str, Any] = field(factory=dict, hash=False, repr=False)
     changed: Mapping[str, int] = field(factory=dict, hash=False, repr=False)  # Their positions.
+    delegated: tuple[Delegated, ...] = ()  # By the calls that have no result yet.
     jobs: tuple[Spawned, ...] = ()  # Those whose end is not in the log.
     spawned: int = 0  # How many jobs it has had.
     replies: int = 0
@@ -177,7 +178,8 @@ class View:
         """Whether the latest run has answered, has failed, waits for a person, or can go on."""
         if self.failure is not None:
             return "failed"
-        if any(c.question for c in self.calls) or (self.parked and self.answer is not None):
+        waits = any(c.question for c in self.calls) or (self.delegated and self.turn.paused)
+        if waits or (self.parked and self.answer is not None):
             return "paused"
         return "open" if self.answer is None else "done"
 
@@ -211,6 +213,7 @@ class Changes(TypedDict, total=False):
     rewound: frozenset[str]
     state: Mapping[str, Any]
     changed: Mapping[str, int]
+    delegated: tuple[Delegated, ...]
     jobs: tuple[Spawned, ...]
     spawned: int
     replies: int

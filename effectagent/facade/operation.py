@@ -30,6 +30,13 @@ class Operation(Program[A, E], frozen=True):
     _default: Callable[[], Interpreter]
     _is_run: bool = False  # Only `ask` and `resume` give one that `Runtime.start` can take.
 
+    @staticmethod
+    def of(
+        work: Effect[T, Y], default: Callable[[], Interpreter], *, is_run: bool = False
+    ) -> Operation[T, Y]:
+        """Make one of any effect. `default` gives the interpreter to use where none is given."""
+        return Operation(_itself, (work,), {}, default, is_run)
+
     async def run(self, interpreter: Interpreter | None = None) -> Result[A, E]:
         """Open the interpreter, do the work, and close it again."""
         from effectagent.backends.runtimes import live
@@ -77,4 +84,4 @@ class Operations:
         def _profile(self) -> Effect[Profile]: ...
 
     def _operation(self, work: Effect[T, Y], *, is_run: bool = False) -> Operation[T, Y]:
-        return Operation(_itself, (work,), {}, lambda: self.interpreter, is_run)
+        return Operation.of(work, lambda: self.interpreter, is_run=is_run)

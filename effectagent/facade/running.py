@@ -19,9 +19,19 @@ from effectagent.domain.agents import External
 from effectagent.facade.operation import Operation, Operations
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.subagents.tool import handing_over
-from effectagent.kernel import Do, Effect, Interpreter, effect, fail, locally, provide
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Interpreter,
+    Place,
+    effect,
+    fail,
+    locally,
+    placed,
+    provide,
+)
 from effectagent.presets.builtins import BUILTIN
-from effectagent.services import Tool
+from effectagent.services import Durable, Tool
 from effectagent.services.helpers import check_owner
 
 if TYPE_CHECKING:
@@ -41,6 +51,7 @@ class Options(TypedDict, Generic[D], total=False):
     tools: Sequence[Tool]
     aside: bool
     subagent: str | None
+    key: str | None
     owner: str | None
 
 
@@ -48,6 +59,7 @@ class Running(Operations, Generic[D]):
     __slots__ = ()
 
     if TYPE_CHECKING:
+        name: str
 
         @property
         def _functions(self) -> Functions: ...
@@ -65,6 +77,7 @@ class Running(Operations, Generic[D]):
         tools: Sequence[Tool] = (),
         aside: bool = False,
         subagent: str | None = None,
+        key: str | None = None,
         owner: str | None = None,
     ) -> Operation[Answer[T], RunError]:
         """Give the agent a prompt, and run until it answers.
@@ -82,12 +95,15 @@ class Running(Operations, Generic[D]):
                 only the calls that were approved already still run.
             subagent: Hand the prompt straight to this subagent, and let the agent report on it. The
                 agent must have the `task` tool.
+            key: Makes it safe to ask again. The same key and prompt go on with the run, or give
+                its answer, and another prompt is an error. With no `session`, the key names one.
             owner: Whose session it is. A new session keeps it, and a session that is not this
                 owner's fails with `SessionNotFound`. Every operation takes it, and one that is
                 given none may name any session.
         """
         for name, value in {
             "prompt": prompt,
+            "key": "" if key is None else key,
             "session": "" if session is None else session,
         }.items():
             if not isinstance(value, str):
@@ -101,9 +117,17 @@ class Running(Operations, Generic[D]):
             call = (
                 None if subagent is None else (yield from handing_over(profile, subagent, prompt))
             )
-            return (yield from runs.start(profile, said, session, call, aside, owner))
+            return (yield from runs.start(profile, said, session, call, aside, owner, key))
 
-        return self._operation(self._running(starting, output, deps, tools), is_run=True)
+        run = self._running(starting, output, deps, tools)
+
+        def at(place: Place | None) -> Effect[Answer[Any], RunError]:
+            if place and isinstance(place.scope, Durable):
+                asked = {"prompt": prompt} | ({"files": files} if files else {})
+                return place.scope.keep(place, self.name, asked, output or str, run)
+            return run
+
+        return self._operation(placed(at), is_run=True)
 
     def resume(
         self,

@@ -60,6 +60,7 @@ from effectagent.services import (
     Opening,
     Remote,
     Sessions,
+    Steps,
     ToolContext,
     ToolOutput,
     Tools,
@@ -123,6 +124,11 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
     ) -> Effect[ToolOutput, ToolError | RunError]:
         return spans.span(_tool(call, context), inner.run(call, context))
 
+    @around(Steps.run)
+    def step(inner: Steps, call: ToolCall, context: ToolContext, work: Any) -> Effect[str, Any]:
+        output = inner.run(call, context, work).map(ToolOutput)
+        return spans.span(_tool(call, context), output).map(lambda given: given.text)
+
     @around(Compaction.prune)
     def prune(inner: Compaction, session: str) -> Effect[Pruned, StoreError]:
         return spans.span(_edit("prune", session), inner.prune(session))
@@ -136,7 +142,7 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
         yield from spans.note(event)
         yield from inner.emit(event)
 
-    return Interpreter(spans.under(None), run, remote, complete, tool, prune, compact, emit)
+    return Interpreter(spans.under(None), run, remote, complete, tool, step, prune, compact, emit)
 
 
 @frozen

@@ -1,6 +1,6 @@
 """Effects, services, layers and combinators. Nothing here knows of agents, or does I/O."""
 
-from effectagent.kernel.calls import Clock, Entropy, service
+from effectagent.kernel.calls import Clock, Entropy, Scheduler, service
 from effectagent.kernel.combinators import (
     TimedOut,
     attempt,
@@ -22,7 +22,7 @@ from effectagent.kernel.hooks import around
 from effectagent.kernel.interpreter import Interpreter, Layer, intercept, locally, provide
 from effectagent.kernel.mistakes import MissingService, is_mistake, mistake
 from effectagent.kernel.places import Place, at_top, placed, within
-from effectagent.kernel.tasks import Task, spawn, stop, wait_for_any
+from effectagent.kernel.tasks import Task, spawn, starter, stop, wait_for_any
 
 __all__ = [
     "Call",
@@ -34,6 +34,7 @@ __all__ = [
     "Layer",
     "MissingService",
     "Place",
+    "Scheduler",
     "Task",
     "TimedOut",
     "around",
@@ -61,6 +62,7 @@ __all__ = [
     "shield",
     "sleep",
     "spawn",
+    "starter",
     "stop",
     "succeed",
     "timeout",

@@ -96,10 +96,21 @@ class Handle(Protocol):
 
 
 class Scheduler(Protocol):
-    """All that makes one runtime differ from another. Layers never wrap it."""
+    """All that makes one runtime differ from another.
+
+    Laws:
+
+    - Only an `intercept` that names it wraps it. That is how a workflow orders its own branches.
+    """
 
     def join(self, fibers: Sequence[Fiber]) -> Effect[None, Any]:
         """Run the fibers together. When one raises, cancel the rest, wait, and raise `worst`."""
+
+    def gather(self, effects: Sequence[Effect[Any, Any]], limit: int) -> Effect[list[Any], Any]:
+        """Run effects that have places, `limit` at a time. The default shares out a `join`."""
+        from effectagent.kernel.combinators import pooled
+
+        return pooled(effects, limit)
 
     def spawn(self, fiber: Fiber) -> Effect[Handle | None]:
         """Run the fiber beside all else, and cancel it and wait for it when the runtime closes.

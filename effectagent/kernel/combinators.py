@@ -153,23 +153,32 @@ def gather(effects: Any, limit: Any = None, *more: Any) -> Effect[Any, Any]:
 
 @effect
 def _gather(effects: Sequence[Effect[Any, Any]], limit: int | None) -> Do[Any, Any]:
+    if (counter := (yield COUNTER)) is None:
+        return (yield pooled(effects, limit or len(effects)))
+    pairs = zip(branches(counter, len(effects)), effects, strict=True)
+    placed: list[Any] = [Program(counted, pair, {}) for pair in pairs]
+    run = pooled if counter.scope is None else _scheduler.gather
+    return (yield run(placed, limit or len(effects)))
+
+
+@effect
+def pooled(effects: Sequence[Effect[Any, Any]], limit: int) -> Do[list[Any], Any]:
     values: list[Any] = [None] * len(effects)
-    queue, counters = enumerate(effects), branches((yield COUNTER), len(effects))
+    queue = enumerate(effects)
     broken = False
 
     def work() -> Do[None, Any]:
         nonlocal broken
         try:
             for index, inner in queue:
-                counter = counters[index]
-                values[index] = yield from (counted(counter, inner) if counter else inner)
+                values[index] = yield inner
                 if broken:  # Cancellation is on its way, so start nothing more.
                     return
         except BaseException:
             broken = True
             raise
 
-    workers = min(len(effects), limit or len(effects))
+    workers = min(len(effects), limit)
     if workers <= 1:
         yield from work()
     else:

@@ -7,15 +7,16 @@ whoever asks for it, and none can bring down its siblings.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Generic
 
 from returns.result import Result
 
-from effectagent.kernel.calls import Handle, Scheduler, service
+from effectagent.kernel.calls import Fiber, Handle, Scheduler, service
 from effectagent.kernel.combinators import attempt, fastest
 from effectagent.kernel.effects import Do, Effect, Program, T, Y, effect
-from effectagent.kernel.fiber import HANDLERS, fiber
+from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber
 
 _scheduler = service(Scheduler)
 
@@ -64,6 +65,15 @@ def _spawn(inner: Effect[T, Y]) -> Do[Task[T, Y] | None]:
         return None
     task._spawned = spawned
     return task
+
+
+@effect
+def starter() -> Do[Callable[[Effect[Any, Any]], Fiber]]:
+    """Give a function that makes a fiber of an effect, under the layers and the place of here.
+
+    A fiber is a generator, for `Scheduler.spawn` or for a scheduler of your own.
+    """
+    return partial(fiber, handlers=(yield HANDLERS), counter=(yield COUNTER))
 
 
 def wait_for_any(tasks: Iterable[Task[Any, Any]], seconds: float) -> Effect[None]:

@@ -15,17 +15,28 @@ from effectagent.services.core import (
 )
 from effectagent.services.helpers import holding, is_answered, owned
 from effectagent.services.project import Project
+from effectagent.services.questions import Questions
 from effectagent.services.rewinds import Move, Rewinds
-from effectagent.services.seams import Background, Mending, Profiles, Review, Secrets, Shortlist
+from effectagent.services.seams import (
+    Background,
+    Durable,
+    Mending,
+    Profiles,
+    Programs,
+    Review,
+    Secrets,
+    Shortlist,
+)
 from effectagent.services.storage import Memory, Store
 from effectagent.services.system import Exit, Files, Location, Shell
-from effectagent.services.tools import Catalog, Mcp, Tool, ToolContext, ToolOutput, Tools
+from effectagent.services.tools import Catalog, Mcp, Steps, Tool, ToolContext, ToolOutput, Tools
 
 __all__ = [
     "Approval",
     "Background",
     "Catalog",
     "Compaction",
+    "Durable",
     "Events",
     "Exit",
     "Files",
@@ -38,7 +49,9 @@ __all__ = [
     "Move",
     "Opening",
     "Profiles",
+    "Programs",
     "Project",
+    "Questions",
     "Remote",
     "Review",
     "Rewinds",
@@ -46,6 +59,7 @@ __all__ = [
     "Sessions",
     "Shell",
     "Shortlist",
+    "Steps",
     "Store",
     "SystemPrompt",
     "Tasks",

@@ -6,13 +6,23 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from effectagent.domain import Refuse, RunError, Supply
+from effectagent.domain import Question, Refuse, Ruling, RunError, Supply
 from effectagent.domain.agents import External
 from effectagent.kernel import Do, Effect, effect, service
 from effectagent.services.tools import Tool, ToolContext, ToolOutput
 
 
 class Questions(Protocol):
+    """Puts an open call's questions to `Approval`, or else leaves them in the log.
+
+    Laws:
+
+    - An answer is stored before it is given.
+    """
+
+    def put(self, draft: Question, consulting: bool = True) -> Effect[Ruling, RunError]:
+        """Give what `Approval` says, if `consulting`. Else store the question, and pause."""
+
     def ask(
         self, context: ToolContext, message: str, schema: Mapping[str, Any], number: int = 0
     ) -> Effect[Supply | Refuse, RunError]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from effectagent.domain import (
     AgentSpec,
+    Answer,
     Continue,
     Paused,
     Profile,
@@ -16,7 +18,7 @@ from effectagent.domain import (
     ToolSpec,
     View,
 )
-from effectagent.kernel import Effect, succeed
+from effectagent.kernel import Effect, Place, succeed
 
 
 class Profiles(Protocol):
@@ -93,6 +95,28 @@ class Background(Protocol):
 
     def sweep(self, root: str) -> Effect[None, StoreError]:
         """After a rewind, stop the jobs that no log of this tree lists any more."""
+
+
+class Programs(Protocol):
+    """Takes the steps of sessions whose profile has `program` set. A workflow provides it.
+
+    Laws:
+
+    - It stores its calls as `Called` and `Returned` entries, and its answer as `Accepted`.
+    """
+
+    def step(self, view: View) -> Effect[Paused | None, Any]:
+        """Go on with the program. Give what it waits for, if it can only wait."""
+
+
+class Durable(ABC):
+    """A scope, for `within`, that stores the answers of the agents that are asked in it."""
+
+    @abstractmethod
+    def keep(
+        self, place: Place, agent: str, arguments: object, output: Any, run: Effect[Answer, Any]
+    ) -> Effect[Answer[Any], Any]:
+        """Give the answer that is stored at `place`, or else that of `run`, of type `output`."""
 
 
 class Secrets(Protocol):

@@ -163,6 +163,19 @@ class Tools(Protocol):
         """Run a call that was allowed."""
 
 
+class Steps(Protocol):
+    """Wrap `run` to act on each step of a workflow, as you wrap `Tools.run` for tools.
+
+    Laws:
+
+    - A step whose result is stored does not come here again.
+    """
+
+    def run(self, call: ToolCall, context: ToolContext, work: Effect[str, Any]) -> Effect[str, Any]:
+        """Do `work`, which gives the step's result as JSON."""
+        return work
+
+
 class Catalog(Protocol):
     """An agent's code, which no log can hold. `Agent.layer` provides it.
 

@@ -145,7 +145,7 @@ def _run(session: str, opening: Opening | None) -> Do[Answer, RunError]:
 @effect
 def _open_questions(view: View) -> Do[list[Question], StoreError]:
     """Those that the run waits on, which leaves out any that were set aside."""
-    own = yield from approvals.questions_of(view.info.id, view.calls)
+    own = yield from approvals.questions_of(view, view.calls)
     return (yield from approvals.with_jobs(view, own))
 
 

@@ -29,6 +29,7 @@ from effectagent.services import (
     Loop,
     Model,
     Opening,
+    Programs,
     Sessions,
     Tools,
     holding,
@@ -51,6 +52,9 @@ class AgentLoop:
             return Done(answer_of(view))
         if error := dead_end(view):
             return (yield from fail(error))
+        if view.profile.program:
+            paused = yield from service(Programs).step(view)
+            return (paused and (yield from calls.suspend(session, [paused]))) or CONTINUE
         if view.draft is not None:
             return (yield from service(Functions).review(view))
         if view.jobs and (outcome := (yield from service(Background).tend(view))):

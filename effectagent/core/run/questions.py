@@ -16,6 +16,7 @@ from effectagent.core.session.rulings import grant_of, misfit, plainest, standin
 from effectagent.domain import (
     Approve,
     InvalidAnswer,
+    Paused,
     Question,
     QuestionClosed,
     Refuse,
@@ -41,7 +42,7 @@ _sessions, _store = service(Sessions), service(Store)
 def questions(session: str) -> Do[list[Question], StoreError]:
     """What the session and its subagents are waiting to be told."""
     view = yield from _sessions.view(session)
-    return (yield from with_jobs(view, (yield from questions_of(session, unfinished(view)))))
+    return (yield from with_jobs(view, (yield from questions_of(view, unfinished(view)))))
 
 
 def with_jobs(view: View, found: list[Question]) -> Do[list[Question], StoreError]:
@@ -51,8 +52,9 @@ def with_jobs(view: View, found: list[Question]) -> Do[list[Question], StoreErro
     return found
 
 
-def questions_of(session: str, calls: Iterable[OpenCall]) -> Do[list[Question], StoreError]:
+def questions_of(view: View, calls: Iterable[OpenCall]) -> Do[list[Question], StoreError]:
     found: list[Question] = []
+    session, below = view.info.id, {each.key for each in view.delegated}
     for waiting in calls:
         if waiting.question:
             found.append(waiting.question)
@@ -61,6 +63,10 @@ def questions_of(session: str, calls: Iterable[OpenCall]) -> Do[list[Question], 
             # The model wrote that id, which may be that of a stranger's session.
             if not isinstance(child, SessionNotFound) and child.info.parent == session:
                 found += yield from questions(child.info.id)
+        elif waiting.key in below:
+            for id in [each.child for each in view.delegated if each.key == waiting.key]:
+                more = yield from catch(SessionNotFound)(questions(id))
+                found += [] if isinstance(more, SessionNotFound) else more
     return found
 
 
@@ -123,7 +129,7 @@ def grant(question: Question, ruling: Ruling, root: str) -> Do[None, StoreError]
 def ruling_on(question: Question) -> Do[Ruling | None]:
     """What `Approval` says. None leaves the question open, as does an answer of the wrong kind."""
     said = yield from service(Approval).ask(question)
-    if said == "pause":
+    if said == "pause" or (question.schema is not None and said in ("once", "always")):
         return None
     ruling = plainest(said) if is_ruling(said) else "no"
     return None if misfit(question, ruling) else ruling
@@ -159,6 +165,14 @@ def _numbered(draft: Question, view: View) -> tuple[Question, bool]:
 
 
 class LoggedQuestions:
+    @effect
+    def put(self, draft: Question, consulting: bool = True) -> Do[Ruling, RunError]:
+        view = yield from _sessions.view(draft.session)
+        outcome = (yield from consult(draft, view)) if consulting else _numbered(draft, view)[0]
+        if isinstance(outcome, Question):
+            raise Paused("", ((yield from post(outcome, view)),))
+        return next(each.answers[-1].ruling for each in outcome.calls if each.key == draft.key)
+
     @effect
     def ask(
         self, context: ToolContext, message: str, schema: Mapping[str, Any], number: int = 0

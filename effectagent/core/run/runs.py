@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hashlib import blake2b
 from typing import Any
 
 from attrs import evolve
@@ -13,9 +14,11 @@ from effectagent.core.run import turns
 from effectagent.core.run.functions import Parser
 from effectagent.core.run.openings import Correcting, Prompting, Resuming, approved_calls
 from effectagent.core.run.profiles import reconfiguring
+from effectagent.core.run.progress import answer_of
 from effectagent.core.session import owners
 from effectagent.core.session.asides import can_take_up, is_idle
 from effectagent.core.session.children import delegations
+from effectagent.core.session.reader import Reader
 from effectagent.domain import (
     Answer,
     InvalidOutput,
@@ -40,9 +43,13 @@ from effectagent.services.helpers import main_only
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
 
 
-def _root(session: str) -> Do[View, RunError]:
+def _root(session: str, below: bool = False) -> Do[View, RunError]:
+    """The session of an agent that is no subagent, unless it is asked from `below` its parent."""
     view = yield from _sessions.view(session)
-    yield from main_only(view.info)
+    if not below:
+        yield from main_only(view.info)
+    if view.profile.program:
+        raise RunError(f"{session} is a run of the workflow {view.profile.name}: use that")
     return view
 
 
@@ -63,16 +70,48 @@ def start(
     call: ToolCall | None,
     aside: bool = False,
     owner: str | None = None,
+    key: str | None = None,
 ) -> Do[Answer, RunError]:
     yield from _refuse_empty(message)
-    session = yield from owners.enter(session, owner, message.text)
-    view = yield from _root(session)
+    keyed = key and f"key-{blake2b(repr((owner, profile.name, key)).encode()).hexdigest()[:24]}"
+
+    @effect
+    def work(id: str, placed: str | None) -> Do[Answer, RunError]:
+        view, prompt = (yield from _root(id, placed is not None)), keyed or placed
+        if not (prompt and (stored := (yield from service(Store).get(id, prompt)))):
+            prompt = prompt or (yield from _message_id(view))
+            return (yield from _prompt(view, profile, prompt, message, call, aside))
+        if stored.entry != Prompted(message):
+            what = f"the key {key!r}" if key else "this place in the program"
+            raise RunError(f"{what} was used for another prompt", session=id)
+        return (yield from _again(view, profile, prompt))
+
+    return (yield from owners.in_session(session or keyed or session, owner, message.text, work))
+
+
+def _again(view: View, profile: Profile, prompt: str) -> Do[Answer, RunError]:
+    """Go on with a prompt that is stored, or give the answer that it had."""
+    if prompt in view.requests:
+        return (yield from _resume(profile, view))
+    reader, found = Reader(view.info), False
+    while prompt not in view.rewound and (moments := (yield from reader.read())):
+        for moment in moments:
+            found = found or moment.record.id == prompt
+            if found and moment.after.answer is not None:
+                return answer_of(moment.after)
+    raise RunError("that prompt was taken back: use another key", session=view.info.id)
+
+
+def _prompt(
+    view: View, profile: Profile, id: str, message: UserMessage, call: ToolCall | None, aside: bool
+) -> Do[Answer, RunError]:
+    session = view.info.id
     approved = frozenset(() if aside else (yield from _approved(view)))
     if approved and (view.parked or delegations(view)):  # The opening reaches only the open turn.
         yield from holding(_sessions, session, _refuse_the_rest(session))
     if approved and call:  # That call is a turn of its own, so it cannot wait behind them.
-        yield from resume(profile, session)
-    opening = Prompting(profile, (yield from _message_id(view)), message, call, aside, approved)
+        yield from _resume(profile, (yield from _sessions.view(session)))
+    opening = Prompting(profile, id, message, call, aside, approved)
     if approved and view.parked:
         return (yield from _through_parked(profile, session, opening))
     return (yield from _loop.run(session, opening))
@@ -97,7 +136,11 @@ def _approved(view: View) -> Do[set[str], StoreError]:
 
 @effect
 def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
-    view = yield from _root(session)
+    return (yield from _resume(profile, (yield from _root(session))))
+
+
+def _resume(profile: Profile, view: View) -> Do[Answer, RunError]:
+    session = view.info.id
     if problem := _unchecked(view, profile):
         return (yield from fail(RunError(problem, session=session)))
     if not view.parked:
@@ -121,10 +164,10 @@ def _ready(view: View) -> Do[str | None, StoreError]:
     """A call of a turn that was set aside and has all its answers, unless the open one can move."""
     if not can_take_up(view):
         return None
-    if view.calls and not (yield from approvals.questions_of(view.info.id, view.calls)):
+    if view.calls and not (yield from approvals.questions_of(view, view.calls)):
         return None
     for turn in view.parked:
-        if not (yield from approvals.questions_of(view.info.id, turn.calls)):
+        if not (yield from approvals.questions_of(view, turn.calls)):
             return turn.calls[0].key
     return None
 
@@ -147,7 +190,7 @@ def send(session: str, text: str) -> Do[bool, RunError]:
     """Store a message at once, and say whether an unfinished run will see it."""
     message = UserMessage(text)
     yield from _refuse_empty(message)
-    id = yield from _message_id((yield from _sessions.view(session)))
+    id = yield from _message_id((yield from _root(session, below=True)))
     # The view from the append itself, so that a run which ends meanwhile is judged rightly.
     view = yield from _sessions.append(session, Sound({id: Prompted(message)}))
     return bool(view.source.session) and view.failure is None and not view.reopened

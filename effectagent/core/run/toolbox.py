@@ -78,7 +78,7 @@ class Toolbox:
         if tool.timeout is not None:
             work = timeout(work, tool.timeout).alt(_unsettled)
         # A subagent's pause, or a failure of the store under it, is the runtime's business.
-        kept = RunError if tool.spec.delegates else Paused if tool.spec.polling else Waiting
+        kept = RunError if tool.spec.delegates else Paused if tool.spec.repeatable else Waiting
         output = yield from contained(work, call.name, kept)
         return (yield from fail(output)) if isinstance(output, ToolError) else output
 

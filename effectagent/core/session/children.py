@@ -19,11 +19,13 @@ class Delegation:
         key: The place of the call that gave it.
         started: The call has begun to run.
         background: It is a job, so the call itself has returned.
+        after: Where the work starts in the child's log, if the call's own code asked for it.
     """
 
     key: str
     started: bool
     background: bool = False
+    after: int | None = None
 
 
 def child_id(parent: str, task: str) -> str:
@@ -47,6 +49,8 @@ def delegations(view: View) -> dict[str, list[Delegation]]:
     for job in view.jobs:
         if job.task:
             found[child_id(view.info.id, job.task)] = [Delegation(job.key, True, True)]
+    for given in view.delegated:
+        found.setdefault(given.child, []).append(Delegation(given.key, True, after=given.after))
     for each in unfinished(view):
         if task := task_of(each):
             work = Delegation(each.key, each.started)

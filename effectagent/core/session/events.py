@@ -46,6 +46,8 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             asks_again = after.progress.silences and reply.finish != "refusal"
             if odd and (after.answer is not None or after.draft is not None or asks_again):
                 yield Warned(source, warning_for(reply), position=at)
+        case log.Called(call=call):
+            yield ToolStarted(source, call, position=at)
         case log.Returned(key=key, result=result):
             for each in before.calls:
                 if each.key == key:
@@ -54,7 +56,7 @@ def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             for each in before.calls:
                 # One that was given a value is only going on.
                 resumed = any(given.question.schema is not None for given in each.answers)
-                if each.key == key and not (each.started or resumed):
+                if each.key == key and not (each.started or resumed or before.profile.program):
                     yield ToolStarted(source, each.call, position=at)
         case log.Asked(question=asked):
             for each in after.calls:

@@ -249,6 +249,8 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
 
 @_transition.register
 def _accepted(entry: log.Accepted, view: View, _: Record) -> Changes:
+    if entry.answer is not None:
+        return {"answer": entry.answer}
     # A message that came during the check has withdrawn the draft.
     return {} if view.draft is None else {"answer": view.draft, "draft": None}
 
@@ -260,6 +262,21 @@ def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> Chang
     turn = view.turn
     calls = tuple([change(each) if each.key == key else each for each in turn.calls])
     return {"turn": Turn(turn.reply, calls, turn.waiting)}
+
+
+@_transition.register
+def _called(entry: log.Called, view: View, _: Record) -> Changes:
+    # A place may be tried again, and its questions then need numbers of their own.
+    made = OpenCall(entry.key, entry.call, None, entry.started, asked=view.length)
+    return {"turn": Turn(None, (*view.turn.calls, made))}
+
+
+@_transition.register
+def _delegated(entry: log.Delegated, view: View, _: Record) -> Changes:
+    if entry.child.startswith(f"{entry.parent}/"):
+        entry = evolve(entry, child=view.info.id + entry.child.removeprefix(entry.parent))
+    others = (d for d in view.delegated if d.key != entry.key or d.path != entry.path)
+    return {"delegated": (*others, entry)}
 
 
 @_transition.register
@@ -332,9 +349,14 @@ def _suspended(entry: log.Suspended, view: View, _: Record) -> Changes:
 
 @_transition.register
 def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
-    item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)
     turn, progress = view.turn, view.progress
     changes: Changes = {} if entry.usage is NO_USAGE else {"usage": view.usage + entry.usage}
+    if below := view.delegated and [d.usage for d in view.delegated if d.key == entry.key]:
+        changes["usage"] = sum(below, view.usage + entry.usage)
+        changes["delegated"] = tuple(d for d in view.delegated if d.key != entry.key)
+    if view.profile.program:
+        return changes | {"turn": Turn(None, tuple([c for c in turn.calls if c.key != entry.key]))}
+    item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)
     if entry.pins:
         changes["pins"], changes["carried"] = with_pins(view, entry.pins, record.id)
     for each in turn.calls:

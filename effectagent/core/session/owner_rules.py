@@ -6,7 +6,7 @@ import re
 
 from effectagent.domain import SessionNotFound
 
-_SUBAGENTS = re.compile(r".*/t\d+\.\d+")
+_SUBAGENTS = re.compile(r".*/t\d+(\.\d+)+")
 
 
 def not_found(session: str) -> SessionNotFound:

@@ -7,8 +7,9 @@ An owner of None is the operator, who may name any session.
 from __future__ import annotations
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import isfinite
+from typing import Any
 
 from attrs import evolve
 
@@ -20,12 +21,28 @@ from effectagent.domain import (
     Record,
     SessionInfo,
     StoreError,
+    Usage,
+    View,
 )
 from effectagent.domain.chat import ChatMessage, SessionPage
-from effectagent.domain.log import Began, Returned
-from effectagent.kernel import Do, Effect, around, blocking, effect, fail, locally, service
+from effectagent.domain.log import Began, Delegated, Returned
+from effectagent.domain.messages import NO_USAGE
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Place,
+    around,
+    attempt,
+    blocking,
+    effect,
+    ensuring,
+    fail,
+    locally,
+    placed,
+    service,
+)
 from effectagent.kernel.effects import T, Y
-from effectagent.services import Sessions, Store, holding, owned
+from effectagent.services import Sessions, Store, ToolContext, holding, owned
 from effectagent.services.helpers import main_only
 
 MAX_PAGE = 1000
@@ -37,6 +54,55 @@ _sessions, _store = service(Sessions), service(Store)
 def as_owner(owner: str | None, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
     """Do `work`, unless the session is somebody else's."""
     return work if owner is None else owned(session, owner).bind(lambda _: work)
+
+
+def in_session(
+    session: str | None,
+    owner: str | None,
+    title: str,
+    work: Callable[[str, str | None], Effect[T, Y]],
+) -> Effect[T, Y | StoreError]:
+    """Do `work` with the id of `owner`'s session, which is made first if it is missing.
+
+    Inside a tool or a step, a session with no id is a child, whose id follows from its place. There
+    `work` also gets an id for its prompt, which is the same each time that the call runs.
+    """
+
+    def at(place: Place | None) -> Effect[T, Y | StoreError]:
+        if place and isinstance(call := place.scope, ToolContext):
+            return _below(call.view.info, call.key, place.path, session, owner, title, work)
+        return enter(session, owner, title).bind(lambda id: work(id, None))
+
+    return placed(at)
+
+
+@effect
+def _below(
+    parent: SessionInfo,
+    key: str,
+    path: str,
+    session: str | None,
+    owner: str | None,
+    title: str,
+    work: Callable[[str, str | None], Effect[Any, Any]],
+) -> Do[Any, Any]:
+    if session is None:
+        prompt = f"u{key}"
+        id = yield from _sessions.create(f"{parent.id}/t{key}.{path}", title=title, parent=parent)
+    else:
+        id = yield from enter(session, owner or parent.owner, title)
+        whose = "" if id.startswith(f"{parent.id}/") else f"@{parent.id}@{parent.created}"
+        prompt = f"u{key}#{path}{whose}"
+
+    after = (yield from _sessions.view(id)).length
+
+    def noted(usage: Usage, mark: object) -> Effect[View, StoreError]:
+        entry = Delegated(key, path, id, after, parent.id, usage)
+        return _sessions.append(parent.id, {f"below{key}#{path}-{mark}": entry})
+
+    yield from noted(NO_USAGE, mark := (yield from _sessions.view(parent.id)).length)
+    paying = _sessions.view(id).bind(lambda view: noted(view.usage, f"{mark}-paid"))
+    return (yield from ensuring(work(id, prompt), attempt(paying)))
 
 
 @effect

@@ -37,7 +37,7 @@ def misfit(question: Question, ruling: Ruling) -> str | None:
     """Why `ruling` is not the kind of answer that the question takes."""
     if question.schema is None and isinstance(ruling, Supply):
         return f"`{question}` waits for approval: answer it with Approve or Refuse"
-    if question.schema is not None and is_yes(ruling):
+    if question.schema is not None and is_yes(ruling) and not question.approvable:
         return f"`{question}` waits for a value: answer it with Supply or Refuse"
     return None
 

@@ -46,6 +46,8 @@ class _Log:
     view: View
     given: int = 0  # Events of the next record that the reader has had already.
     ended: bool = False  # Nothing has happened since its last `RunEnded`.
+    end: int = 0  # The position of that event.
+    after: int | None = None  # The run that follows this position is the last one to read.
     children: dict[str, _Log] = Factory(dict)
     unread: deque[Moment] = Factory(deque)  # The rest of the page.
     _reader: Reader = Factory(lambda self: Reader(self.view), takes_self=True)
@@ -68,6 +70,7 @@ class _Log:
             return ()  # The root's own rewind speaks for the whole tree.
         if (events := moment.events) or isinstance(entry, Prompted):
             self.ended = any(isinstance(event, RunEnded) for event in events)
+            self.end = self.view.length if self.ended else self.end
         return events
 
 
@@ -128,7 +131,10 @@ class Follower:
                 complete = len(log.unread) < PAGE
                 drained.clear()
             moment = log.unread[0] if log.unread else None
-            if moment and (moment.record.time > until or moment.record.prompted_by > replies):
+            over = log.after is not None and log.end > log.after
+            if moment and (
+                over or moment.record.time > until or moment.record.prompted_by > replies
+            ):
                 moment = None
             yield from self._drain_children(log, moment, until, drained, events)
             if moment is None or len(events) >= PAGE:
@@ -153,7 +159,8 @@ class Follower:
         called, view, record = delegations(log.view), log.view, coming and coming.record
         entry = record and record.entry
         for id in {**log.children, **called}:
-            visit, work = (id, view.replies if id in called else 0), called.get(id, [])
+            work = called.get(id, [])
+            visit = id, (work[-1].after or view.replies) if work else 0
             # In a log of format 1, a task was not marked as started. A job's end is an entry.
             last = Reaped if any(each.background for each in work) else Returned
             returning = isinstance(entry, last) and any(each.key == entry.key for each in work)
@@ -166,7 +173,9 @@ class Follower:
                 continue
             log.children[id] = child
             limit = math.inf if returning else record.time if record else until
-            yield from self._drain(child, view.replies, limit, events)
+            child.after = work[-1].after if work else child.after
+            replies = view.replies if child.after is None else math.inf
+            yield from self._drain(child, replies, limit, events)
             if not any(each.unread for each in child.tree()):
                 drained.add(visit)
 
@@ -243,6 +252,8 @@ def _prompted(id: str, work: Sequence[Delegation], parent: View) -> Do[_Log | No
     info = yield from _missing(_store.find(id))
     if not isinstance(info, SessionInfo) or info.parent != parent.info.id:
         return None
+    if work[0].after is not None:
+        return (yield from _wound(View(info), Mark(work[0].after, 0)))
     log, prompts = _Log(View(info)), {f"u{each.key}" for each in work}
     start: View | None = log.view
     while moment := (yield from log.peek()):

@@ -137,6 +137,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """
     if function is None:
         return functools.partial(tool, **options)
+    if hasattr(type(function), "_as_tool"):  # A workflow.
+        return function._as_tool(**options)  # type: ignore[attr-defined]
     if isinstance(function, _Method):
         raise TypeError(f"{function.function.__qualname__} is a method: take it from an object")
     if not is_method(function):
@@ -197,7 +199,7 @@ class _Function:
                 if key in getattr(function, "keywords", ()):  # A partial's are not the model's.
                     continue
                 hint = hint_of(function, key)
-                if wanted := _context_in(hint):
+                if wanted := context_in(hint):
                     context, deps = key, next(iter(get_args(wanted)), None)
                 else:
                     fields.append(Field(key, hint, parameter.default, notes.get(key, "")))
@@ -209,9 +211,7 @@ class _Function:
         except TypeError as error:
             raise TypeError(f"tool {name}: {error}") from None
         positional = tuple(key for key, p in parameters.items() if p.kind is p.POSITIONAL_ONLY)
-        inline = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, is_effect_function)
-        blocks = not any(test(target) for test in inline)
-        return cls(name, function, shape, context, positional, blocks, deps)
+        return cls(name, function, shape, context, positional, may_block(function), deps)
 
     def problem(self, text: str) -> str | None:
         arguments = self._arguments(text)
@@ -252,20 +252,32 @@ class _Function:
         if self.context:
             arguments[self.context] = context
         first = tuple(map(arguments.pop, self.positional))
-        if not self.blocks:
-            value: object = yield from Program(self.function, first, arguments)
-        else:
-            try:
-                call = functools.partial(self.function, *first, **arguments)
-                value = yield from (calling_back(call) if self.context else blocking(call))
-            except SystemExit as exit:  # As in any thread, it ends that thread and no more.
-                return (yield from fail(ToolError(f"SystemExit: {exit}")))
-            if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
-                value = yield from finish(value)
+        value = yield from called(self.function, first, arguments, self.blocks, bool(self.context))
         return ToolOutput(value) if isinstance(value, str) else _output(value)
 
 
-def _context_in(hint: Any) -> Any:
+def may_block(function: Callable[..., Any]) -> bool:
+    inline = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, is_effect_function)
+    return not any(test(target_of(function)) for test in inline)
+
+
+def called(
+    function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool, has_context: bool
+) -> Do[Any, Any]:
+    """Call a function of any kind. One that `blocks` gets a thread."""
+    if not blocks:
+        return (yield from Program(function, args, kwargs))
+    try:
+        call = functools.partial(function, *args, **kwargs)
+        value = yield from (calling_back(call) if has_context else blocking(call))
+    except SystemExit as exit:  # As in any thread, it ends that thread and no more.
+        return (yield from fail(ToolError(f"SystemExit: {exit}")))
+    if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
+        value = yield from finish(value)
+    return value
+
+
+def context_in(hint: Any) -> Any:
     """The `ToolContext[...]` that the hint is, also where it is optional or annotated."""
     within = (hint, *get_args(hint))
     return next((each for each in within if ToolContext in (each, get_origin(each))), None)

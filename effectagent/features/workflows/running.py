@@ -1,0 +1,331 @@
+"""One run of a workflow, from its top until it ends or can only wait.
+
+The program gets outcomes one at a time, in the order of the log. New work starts only when the log
+has nothing more to give, so by then the program must have reached every place that the log holds.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import deque
+from contextlib import suppress
+from typing import Any, Protocol
+
+from effectagent.domain import Paused, RunError, SessionBusy, StoreError, ToolCall, View
+from effectagent.domain.log import Accepted, Ended, Entry
+from effectagent.features.workflows.journal import Journal, Noted, Slot, Work, closing, opening
+from effectagent.features.workflows.performing import perform
+from effectagent.features.workflows.scope import RAISED_BY, Scope
+from effectagent.features.workflows.strands import Slots, Strands
+from effectagent.features.workflows.values import StepFailed, WorkflowChanged, dump_error
+from effectagent.kernel import (
+    Clock,
+    Do,
+    Effect,
+    MissingService,
+    Scheduler,
+    effect,
+    ensuring,
+    is_failure,
+    is_mistake,
+    mistake,
+    service,
+    starter,
+)
+from effectagent.services import ToolContext
+
+MAX_SLEEP_BESIDE_QUESTION = 60
+_SHORT_SECONDS = 1  # No alarm is worth setting for less.
+_CANCELLED = RunError("Cancelled: the workflow went on without it.")
+_clock, _scheduler = service(Clock), service(Scheduler)
+
+
+class Alarms(Protocol):
+    """Provided where something else can wake a run, so that no process need wait for it."""
+
+    def set(self, when: float) -> Effect[None]:
+        """Have the run resumed at this time."""
+
+
+class Run:
+    def __init__(self, view: View) -> None:
+        self._journal, self._slots = Journal(view), Slots()
+        self._strands = Strands(self._asked, self._dropped)
+        # Work moves from each of these to a later one.
+        self._new: deque[Work] = deque()
+        self._running: dict[Work, Any] = {}
+        self._timers: dict[Work, None] = {}  # Those among the running.
+        self._done: deque[tuple[Work, str | BaseException]] = deque()
+        self._paused: dict[Work, None] = {}
+        self._ripe: list[tuple[float, int, Work]] = []  # Answers and timers from between two runs.
+        self._stored: list[tuple[int, int, Work]] = []
+        self._needless: list[Work] = []
+        self._last: Work | None = None  # What the program heard of last.
+        self._order = itertools.count()
+        self._bell: Any = None
+        self._began, self._has_alarms = 0.0, False
+
+    @effect
+    def carry_out(self, program: Effect[str, Any]) -> Do[Paused | None, Any]:
+        """Run `program`, and store how it ends. A run that can only wait gives what for."""
+        yield from self._journal.load()
+        self._began = yield from _clock.now()
+        with suppress(MissingService):
+            yield from service(Alarms).set(math.inf)
+            self._has_alarms = True
+        fiber = (yield from starter())(Scope(self._strands).around(program))
+        try:
+            return (yield from ensuring(self._drive(fiber), self._stop()))
+        except WorkflowChanged as changed:
+            if self._journal.view.failure is None:
+                yield from self._journal.write(_ending(changed))
+            raise
+        finally:
+            self._strands.abandon()
+
+    @effect
+    def _drive(self, fiber: Any) -> Do[Paused | None, Any]:
+        self._strands.start(fiber)
+        for turn in itertools.count(1):
+            if (end := self._strands.end) is not None:
+                break
+            if self._stored:
+                self._tell(heapq.heappop(self._stored)[2])
+                if turn % 1000 == 0:
+                    yield from _scheduler.checkpoint()
+                continue
+            self._check_claimed()
+            if self._needless or self._done:
+                yield from self._store(forgetting=True)
+            elif self._ripe:
+                if (work := heapq.heappop(self._ripe)[2]).is_wanted:
+                    yield from self._attempt(work, self._journal.view, True)
+            elif starting := self._admitted():
+                yield from self._start(starting)
+            elif (yield from self._can_move()):
+                yield from self._wait()
+            else:
+                return (yield from self._pause())
+        yield from self._stop()
+        if not isinstance(end, StopIteration):
+            assert isinstance(end, Exception)
+            raise (yield from self._fail(end))
+        self._check_claimed()
+        yield from self._journal.write([*self._forgotten(), Accepted(end.value)])
+        return None
+
+    # What the program asks for, and what it is told.
+
+    def _asked(self, work: Work) -> None:
+        slot = work.slot = self._journal.unclaimed.pop(work.key, None)
+        if slot is None:
+            self._new.append(work)
+            return
+        arguments = slot.arguments if work.is_quiet or work.is_timer else work.call.arguments
+        if (slot.name, slot.arguments) != (work.call.name, arguments):
+            raise self._changed(slot, f"the code now has {_shown(work.call)} in its place")
+        if slot.position:
+            heapq.heappush(self._stored, (slot.position, next(self._order), work))
+            return
+        # A finalizer's time limit must not run out while no process is there to finish it.
+        shielded = any(join.strand.shields for _, join in work.strand.lineage())
+        if work.is_timer and not (shielded and work.sort == "deadline"):
+            work.due = slot.time + work.seconds
+        when = slot.answered if work.sort == "question" else work.due
+        if when is not None and when <= self._began:
+            heapq.heappush(self._ripe, (when, next(self._order), work))
+        else:
+            self._new.append(work)
+
+    def _dropped(self, work: Work) -> None:
+        self._paused.pop(work, None)
+        self._timers.pop(work, None)
+        if task := self._running.get(work):
+            task.cancel()
+        self._needless.append(work)
+
+    def _tell(self, work: Work) -> None:
+        if work.is_wanted:
+            self._last = work
+            self._strands.wake(work, None)
+
+    def _check_claimed(self) -> None:
+        for slot in self._journal.unclaimed.values():
+            raise self._changed(slot, "the code no longer comes to it")
+
+    def _changed(self, slot: Slot, problem: str) -> WorkflowChanged:
+        view, stored = self._journal.view, _shown(ToolCall("", slot.name, slot.arguments))
+        advice = "Go on with the code that began it, or start a new run"
+        return WorkflowChanged(
+            f"the workflow {view.profile.name} has changed: its log has {stored}, but {problem}. "
+            f"{advice}",
+            slot.name,
+        )
+
+    # New work.
+
+    def _admitted(self) -> list[Work]:
+        starting = []
+        while True:
+            while self._new:
+                work = self._new.popleft()
+                if work.is_wanted and self._slots.admit(work, work.sort != "deadline"):
+                    starting.append(work)
+            self._new.extend(self._slots.freed())
+            if not (self._new or self._slots.has_idle):
+                return starting
+
+    def _start(self, starting: list[Work]) -> Do[None, Any]:
+        # Work that nothing can come between needs no task.
+        alone = len(starting) == 1 and not self._running and not starting[0].is_timer
+        begun = [work.slot is not None for work in starting]
+        entries: list[Entry] = []
+        for work in starting:
+            is_brief = work.sort == "value" or (alone and work.brief)
+            if not (work.slot.is_open if work.slot else is_brief):
+                entries += opening(work)
+        yield from self._journal.write(entries)
+        for work, was_begun in zip(starting, begun, strict=True):
+            self._running[work] = None
+            if work.is_timer:
+                self._timers[work] = None
+                work.due = min(work.due, (yield from _clock.now()) + work.seconds)
+            attempt = self._attempt(work, self._journal.view, was_begun)
+            if alone or work.sort == "value":
+                yield from attempt
+            else:
+                self._running[work] = yield from _scheduler.spawn((yield from starter())(attempt))
+
+    @effect
+    def _attempt(self, work: Work, view: View, was_begun: bool) -> Do[None]:
+        """Leave the work's outcome for the driver, which alone stores outcomes."""
+        outcome: str | BaseException = _CANCELLED
+        try:
+            if work.is_timer:
+                work.seconds = max(work.due - (yield from _clock.now()), 0)
+            outcome = yield from perform(work, ToolContext(view, work.key), was_begun)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            if (yield from _scheduler.is_cancellation(error)):
+                raise
+            outcome = mistake(error) if (yield from _scheduler.lacks(error)) else error
+        finally:
+            self._done.append((work, outcome))
+            if self._bell:
+                self._bell.cancel()
+
+    def _store(self, forgetting: bool) -> Do[None, Any]:
+        entries: list[Entry] = []
+        fatal, finished = None, []
+        while self._done:
+            work, outcome = self._done.popleft()
+            self._timers.pop(work, None)
+            if self._running.pop(work, False) is not False and work.sort != "deadline":
+                self._slots.leave(work)
+            if outcome is _CANCELLED or (work.slot and work.slot.text):
+                continue
+            if isinstance(outcome, Paused):
+                work.questions = outcome.questions
+                entries += [] if work.slot else opening(work)
+                self._paused.update({work: None} if work.is_wanted else {})
+            elif isinstance(outcome, str):
+                entries += closing(work, outcome)
+                finished.append(work)
+            elif isinstance(outcome, Exception) and not _is_fatal(work, outcome):
+                entries += closing(work, _words(outcome), outcome)
+                finished.append(work)
+            else:
+                fatal = fatal or outcome
+        yield from self._journal.write(entries + (self._forgotten() if forgetting else []))
+        if fatal:
+            raise fatal
+        for work in finished:
+            heapq.heappush(self._stored, (self._journal.view.length, next(self._order), work))
+
+    def _forgotten(self) -> list[Entry]:
+        """Close the calls that the program has left behind, with their questions."""
+        needless, self._needless = self._needless, []
+        left = (w for w in needless if w.slot and w.slot.is_open and not w.slot.text)
+        return [e for w in left if not w.is_quiet for e in closing(w, str(_CANCELLED), _CANCELLED)]
+
+    # Waiting and stopping.
+
+    def _can_move(self) -> Do[bool]:
+        """Whether some work is worth keeping this process for."""
+        if len(self._running) > len(self._timers):
+            return True
+        if not (self._paused or self._has_alarms):
+            return True
+        patience = _SHORT_SECONDS if self._has_alarms else MAX_SLEEP_BESIDE_QUESTION
+        soon = (yield from _clock.now()) + patience
+        # A timer that races a question is its deadline, which only the next run has to look at.
+        races = {join for work in self._paused for _, join in work.strand.lineage() if join.is_race}
+        return any(
+            timer.due <= soon and races.isdisjoint(join for _, join in timer.strand.lineage())
+            for timer in self._timers
+        )
+
+    def _wait(self) -> Do[None]:
+        """Until some work is done. That cancels the bell, which is a task that does nothing."""
+        bell = yield from _scheduler.spawn((yield from starter())(_scheduler.sleep(math.inf)))
+        assert bell
+        self._bell = bell
+        if self._done:
+            bell.cancel()
+        yield from bell.wait()
+
+    def _pause(self) -> Do[Paused, Any]:
+        if self._has_alarms and self._timers:
+            yield from service(Alarms).set(min(timer.due for timer in self._timers))
+        return Paused("", tuple(each for work in self._paused for each in work.questions))
+
+    @effect
+    def _stop(self) -> Do[None, Any]:
+        """End what still runs, and keep what was finished even so."""
+        tasks = [task for task in (*self._running.values(), self._bell) if task]
+        for task in tasks:
+            task.cancel()
+        for task in tasks:
+            yield from task.wait()
+        yield from self._store(forgetting=False)
+
+    def _fail(self, error: Exception) -> Do[Exception, Any]:
+        """A failure that the program has done nothing about is to be tried again, by `resume`."""
+        last = self._last
+        unheard = [work for *_, work in self._stored] + ([last] if last else [])
+        again = [work for work in unheard if work.slot and work.slot.error]
+        entries: list[Entry] = []
+        if last and last.sort == "deadline":
+            if any(work.sort == "question" for work in self._needless):
+                entries += self._forgotten()  # An answer that comes late must stay late.
+            else:
+                again.append(last)
+        if name := vars(error).pop(RAISED_BY, None):
+            cause, error = error, StepFailed(f"the step {name} raised {_words(error)}", name)
+            error.__cause__ = cause
+        entries += [Noted(work.key, "again") for work in again]
+        yield from self._journal.write(entries + _ending(error))
+        return error
+
+
+def _ending(error: Exception) -> list[Entry]:
+    """The log keeps only the core's own errors, so the real one goes just before."""
+    stored = error if isinstance(error, RunError) else RunError(_words(error))
+    return [Noted("", "raised", text=dump_error(error)), Ended(stored)]
+
+
+def _is_fatal(work: Work, error: Exception) -> bool:
+    """Whether the error says nothing of the work itself, and so stops the run as a crash does."""
+    is_bug = work.sort != "step" and not is_failure(error)
+    return is_bug or is_mistake(error) or type(error) in (StoreError, SessionBusy)
+
+
+def _words(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _shown(call: ToolCall) -> str:
+    return f"{call.name} {call.arguments:.200}".strip()

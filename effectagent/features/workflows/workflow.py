@@ -1,0 +1,272 @@
+"""`workflow`: a function whose runs are sessions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from attrs import evolve, frozen
+
+from effectagent import Agent, Operation
+from effectagent.domain import (
+    InvalidAnswer,
+    Paused,
+    Profile,
+    Question,
+    Ruling,
+    RunError,
+    StoreError,
+    UserMessage,
+    View,
+)
+from effectagent.domain.log import Began, Configured, Entry, Prompted
+from effectagent.features.function_tools.function import tool
+from effectagent.features.function_tools.signatures import hint_of, name_of, signature_of
+from effectagent.features.workflows.journal import Noted
+from effectagent.features.workflows.performing import problem_with
+from effectagent.features.workflows.running import Run
+from effectagent.features.workflows.scope import Scope
+from effectagent.features.workflows.values import KINDS, Kind, described, load_error, result_kind
+from effectagent.kernel import Do, Effect, Place, effect, fail, locally, placed, provide, service
+from effectagent.rules import in_session
+from effectagent.services import Loop, Programs, Sessions, Steps, Store, Tool, ToolContext, owned
+
+P = ParamSpec("P")
+T = TypeVar("T")
+X = TypeVar("X", bound=Exception)
+_sessions = service(Sessions)
+
+
+class Workflow(Generic[P, T, X]):
+    """A function whose runs survive crashes and pauses. Make one with `workflow`.
+
+    Calling it gives an effect. In another workflow it runs in place, and in a tool as a child
+    session. An `Agent` takes it among its tools.
+
+    Attributes:
+        name: What its sessions, events and workers call it.
+    """
+
+    def __init__(self, function: Callable[P, Any], name: str | None = None) -> None:
+        functools.update_wrapper(self, function)
+        self.name = name or name_of(function)
+        self._function: Callable[..., Any] = function
+        self._described: Callable[..., Effect[Any, Any]] = effect(function)
+        self._signature = signature_of(function)
+        self._agent = Agent(name=self.name)  # It has the operations on any session.
+        for each in self._signature.parameters.values():
+            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                raise TypeError(f"the workflow {self.name} cannot take {each}: name each argument")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Operation[T, X | RunError]:
+        def at(place: Place | None) -> Effect[Any, Any]:
+            if place and isinstance(place.scope, Scope):
+                return self._described(*args, **kwargs)
+            return self._start(None, None, self._arguments(args, kwargs), place)
+
+        self._signature.bind(*args, **kwargs)
+        return self._operation(placed(at))
+
+    @overload
+    def start(
+        self, id: str, /, *args: P.args, **kwargs: P.kwargs
+    ) -> Operation[T, X | RunError]: ...
+    @overload
+    def start(
+        self, id: str, /, *args: Any, owner: str | None, **kwargs: Any
+    ) -> Operation[T, X | RunError]: ...
+    def start(self, id: str, /, *args: Any, **kwargs: Any) -> Operation[T, X | RunError]:
+        """Run it as the session `id`, until it ends or has to wait for a person.
+
+        It is safe to repeat. With the same arguments the run goes on, or gives its stored result.
+        Other arguments fail. `owner=` is the session's owner, unless the function takes one too.
+        """
+        if not isinstance(id, str):
+            raise TypeError(f"start takes the run's id first, and that is a str, not {id!r:.60}")
+        owner = None if "owner" in self._signature.parameters else kwargs.pop("owner", None)
+        arguments = self._arguments(args, kwargs)
+        return self._operation(placed(lambda place: self._start(id, owner, arguments, place)))
+
+    def resume(self, id: str, *, owner: str | None = None) -> Operation[T, X | RunError]:
+        """Go on after a pause, a crash or a failure. A finished run just gives its result."""
+        return self._operation(owned(id, owner).bind(lambda _: self._go_on(id)))
+
+    def questions(
+        self, id: str, *, owner: str | None = None
+    ) -> Operation[list[Question], StoreError]:
+        """List the open questions of a run, with those of its agents."""
+        return self._agent.questions(id, owner=owner)
+
+    def decide(
+        self, question: Question | str, decision: Ruling, *, owner: str | None = None
+    ) -> Operation[None, StoreError]:
+        """Store an answer to a question or its `id`, as `Agent.decide` does."""
+        kind = KINDS.get(json.dumps(getattr(question, "schema", None), sort_keys=True))
+        if kind and (problem := problem_with(kind, decision)):
+            return Operation.of(fail(InvalidAnswer(problem)), lambda: self._agent.interpreter)
+        return self._agent.decide(question, decision, owner=owner)
+
+    def _operation(self, work: Effect[Any, Any]) -> Operation[Any, Any]:
+        return Operation.of(work, lambda: self._agent.interpreter, is_run=True)
+
+    @functools.cached_property
+    def _kinds(self) -> Mapping[str, Kind]:
+        parameters = self._signature.parameters
+        kinds = {name: Kind(hint_of(self._function, name)) for name in parameters}
+        return kinds | {"return": result_kind(self._function)}
+
+    def _arguments(self, args: Any, kwargs: Any) -> str:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        parts = (
+            f'"{name}":{self._kinds[name].dump(value, f"the argument {name} of {self.name}")}'
+            for name, value in bound.arguments.items()
+        )
+        return f"{{{','.join(parts)}}}"
+
+    def _values(self, arguments: str) -> dict[str, Any]:
+        """A parameter that is newer than the run gets its default."""
+        data, values = json.loads(arguments), {}
+        for name, parameter in self._signature.parameters.items():
+            if name in data or parameter.default is parameter.empty:
+                values[name] = self._kinds[name].recall(json.dumps(data.get(name)), name)
+            else:
+                values[name] = parameter.default
+        return values
+
+    def _start(
+        self, id: str | None, owner: str | None, arguments: str, place: Place | None
+    ) -> Effect[Any, Any]:
+        if place and isinstance(place.scope, Scope):
+            raise TypeError(f"inside a workflow, call {self.name}(...) in place of starting it")
+        caller = place.scope if place and isinstance(place.scope, ToolContext) else None
+        above = caller.view.profile if caller and id is None else Profile(depth=-1)
+        profile = Profile(
+            name=self.name,
+            rules=above.rules,
+            labels=above.labels,
+            depth=above.depth + 1,
+            program=True,
+        )
+
+        def work(session: str, prompt: str | None) -> Effect[Any, Any]:
+            start: dict[str, Entry] = {
+                "profile": Configured(profile),
+                prompt or "u0": Prompted(UserMessage(arguments)),
+            }
+            return self._go_on(session, start, arguments)
+
+        return in_session(id, owner, f"{self.name} {arguments}", work)
+
+    @effect
+    def _go_on(
+        self, session: str, start: Mapping[str, Entry] | None = None, arguments: str = ""
+    ) -> Do[Any, Any]:
+        def opening(view: View) -> Mapping[str, Entry]:
+            if start and not view.length:
+                return {**start, "began": Began()}
+            self._check(view, arguments)
+            return {f"began{view.length}": Began()} if view.failure else {}
+
+        running = locally(service(Loop).run(session, opening), *serving(self))
+        try:
+            answer = yield from running
+        except RunError as error:
+            return (yield from _failure(error, session))
+        return self._kinds["return"].recall(answer.text, f"the result of {self.name}")
+
+    def _check(self, view: View, arguments: str) -> None:
+        id = view.info.id
+        if not (view.profile.program and view.profile.name == self.name and view.history):
+            raise RunError(f"{id} is no run of the workflow {self.name}", session=id)
+        stored = view.history[0].message.text
+        if arguments not in ("", stored) and described(self._values(arguments)) != described(
+            self._values(stored)
+        ):
+            advice = "resume it, or give this run another id"
+            raise RunError(f"{id} was started with other arguments: {advice}", session=id)
+
+    @effect
+    def _program(self, view: View) -> Do[str, Any]:
+        bound = inspect.BoundArguments(self._signature, self._values(view.history[0].message.text))
+        result = yield from self._described(*bound.args, **bound.kwargs)
+        return self._kinds["return"].dump(result, f"the result of {self.name}")
+
+    def _as_tool(self, **options: Any) -> Tool:
+        # Repeatable, because a second call finds the session of the first and goes on with it.
+        return tool(self._called, **{"name": self.name, **options, "repeatable": True})
+
+    @functools.cached_property
+    def _called(self) -> Callable[..., Any]:
+        @functools.wraps(self._function)
+        def called(*args: Any, **kwargs: Any) -> Any:
+            return (yield from self(*args, **kwargs))
+
+        return called
+
+
+def _failure(error: RunError, session: str) -> Do[Any, Any]:
+    """A run on another machine reports only the core's own errors, but its log has the real one."""
+    if type(error) is RunError and (view := (yield from _sessions.view(session))).failure == error:
+        for record in (yield from service(Store).read(session, view.length - 2, 1)):
+            if isinstance(record.entry, Noted) and record.entry.kind == "raised":
+                real = load_error(record.entry.text)
+                yield from fail(
+                    evolve(real, session=session) if isinstance(real, RunError) else real
+                )
+    raise error
+
+
+@frozen
+class _Served:
+    workflows: Mapping[str, Workflow[..., Any, Any]]
+
+    def step(self, view: View) -> Effect[Paused | None, Any]:
+        if (known := self.workflows.get(view.profile.name)) is None:
+            return fail(RunError(f"this worker serves no workflow named {view.profile.name!r}"))
+        return Run(view).carry_out(known._program(view))
+
+
+def serving(*workflows: Workflow[..., Any, Any]) -> tuple[Any, ...]:
+    """The layers that take the steps of these workflows' sessions."""
+    served = _Served({each.name: each for each in workflows})
+    return provide(Programs).value(served), provide(Steps).value(object())  # type: ignore[arg-type]
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Do[T, X]], /) -> Workflow[P, T, X]: ...
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, T]], /
+    ) -> Workflow[P, T, RunError]: ...
+    @overload
+    def __call__(self, function: Callable[P, Effect[T, X]], /) -> Workflow[P, T, X]: ...
+    @overload
+    def __call__(self, *, name: str) -> Decorator: ...
+
+
+def _workflow(function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+    return Workflow(function, name) if function else functools.partial(Workflow, name=name)
+
+
+workflow: Decorator = _workflow
+"""Make a program, or an `async def`, a `Workflow`.
+
+```py
+@workflow
+def review(documents: list[str]) -> Do[str, RunError]: ...
+
+
+review.start("review-7", documents).run_sync(defaults(db="runs.db"))
+```
+
+Each run is a session. It goes on by running again from the top, with every finished step answered
+from its log. So the function itself must do nothing but decide: all else belongs in a `step`.
+
+Args:
+    name: What it is stored as, in place of the function's name.
+"""

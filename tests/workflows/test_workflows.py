@@ -1,0 +1,506 @@
+import asyncio
+import json
+from dataclasses import dataclass
+from datetime import date
+
+import pytest
+
+from effectagent import (
+    Agent,
+    Approve,
+    Refuse,
+    RunError,
+    StepFailed,
+    Supply,
+    ToolContext,
+    WorkflowChanged,
+    ask,
+    ask_for,
+    open_runtime,
+    run_pure,
+    step,
+    workflow,
+)
+from effectagent.domain import (
+    AssistantMessage,
+    BudgetExceeded,
+    InvalidAnswer,
+    Paused,
+    QuestionClosed,
+    Reply,
+    RunEnded,
+    SessionNotFound,
+    ToolResult,
+    Usage,
+)
+from effectagent.kernel import (
+    Clock,
+    Do,
+    Entropy,
+    TimedOut,
+    attempt,
+    effect,
+    ensuring,
+    gather,
+    provide,
+    race,
+    service,
+    sleep,
+    timeout,
+)
+from effectagent.layers import approvals, budget, on_event
+from effectagent.services import Sessions, Store
+from effectagent.testing import FunctionModel, ManualClock, call, crash_everywhere, doubles
+
+
+@dataclass
+class Note:
+    title: str
+    day: date
+
+
+class Killed(BaseException):
+    pass
+
+
+def reply(request):
+    last = request.messages[-1]
+    if last.text.startswith("Pay") and not isinstance(last, ToolResult):
+        return call("pay", cents=5)
+    text = json.dumps({"title": last.text, "day": "2026-01-01"})
+    return Reply(AssistantMessage(text), Usage(10, 5))
+
+
+class World:
+    """Each `run` is a new process on the same store."""
+
+    def __init__(self):
+        self.asked, self.did, self.fates = [], [], {}
+        self.layers = doubles(FunctionModel(lambda r: self.asked.append(r) or reply(r)))
+        self.once, self.again = step(self.act, name="once"), step(self.act, repeatable=True)
+        self.later = 0
+
+    def act(self, name: str, seconds: float = 0) -> Do[str]:
+        self.did.append(name)
+        yield from sleep(seconds)
+        if self.fates.get(name):
+            raise self.fates[name].pop(0)
+        return name.upper()
+
+    def run(self, work, *layers, seed=None):
+        waited = sleep(self.later).bind(lambda _: work)
+        return run_pure(waited, self.layers.add(*layers), seed=seed)
+
+    def kill(self, work, at):
+        self.fates[at] = [Killed()]
+        with pytest.raises(Killed):
+            self.run(work)
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+def test_a_pipeline_pauses_sleeps_and_repeats_nothing(world):
+    reader = Agent(name="reader")
+
+    @workflow
+    def review(documents: list[str]) -> Do[str, RunError]:
+        notes = yield from gather([reader.ask(d, output=Note) for d in documents], 2)
+        if not (yield from ask_for("Publish this?", bool)):
+            return "Dropped."
+        yield from sleep(24 * 3600)
+        return (
+            yield from world.once(" ".join(f"{n.value.title}{n.value.day.year}" for n in notes))
+        )
+
+    paused = world.run(review.start("r", ["a", "b", "c"])).failure()
+    assert [str(each) for each in paused.questions] == ["Publish this?"]
+    assert world.run(review.start("r", ["a", "b", "c"])).failure() == paused
+    assert list(paused.questions) == world.run(review.questions("r")).unwrap()
+    assert (
+        type(world.run(review.decide(paused.questions[0], Supply("x"))).failure()) is InvalidAnswer
+    )
+    world.run(review.decide(paused.questions[0].id, Supply(True))).unwrap()
+    assert world.run(review.resume("r")).unwrap() == "A2026 B2026 C2026"
+    assert world.run(review.start("r", documents=["a", "b", "c"])).unwrap() == "A2026 B2026 C2026"
+    assert (len(world.asked), len(world.did)) == (3, 1)
+    assert "other arguments" in str(world.run(review.start("r", ["a"])).failure())
+    assert "workflow review" in str(world.run(reader.resume("r")).failure())
+
+
+def test_values_come_back_with_their_types(world):
+    @step
+    async def note(day: date) -> tuple[Note, bytes]:
+        return Note("x", day), b"\xff"
+
+    seen = []
+
+    @workflow
+    async def typed(day: date) -> Note:
+        now, random = await service(Clock).now(), await service(Entropy).random()
+        seen.append((await note(day), now, random))
+        await world.again("end")
+        return seen[-1][0][0]
+
+    world.kill(typed.start("t", date(2026, 2, 3)), "end")
+    world.later = 50
+    assert world.run(typed.resume("t"), seed=4).unwrap() == Note("x", date(2026, 2, 3))
+    assert seen[0] == seen[1] and seen[0][0][1] == b"\xff"
+
+
+def test_a_result_that_would_change_type_is_refused(world):
+    @step
+    def bare():
+        return Note("x", date.today())
+
+    with pytest.raises(TypeError, match="declare the type of the result of bare"):
+        world.run(workflow(lambda: bare(), name="w").start("w"))
+
+
+def test_a_resumed_sleep_waits_for_what_is_left(world):
+    @workflow
+    def nap():
+        yield from gather([sleep(100), world.again("die", 30)])
+
+    world.kill(nap.start("n"), "die")
+    world.later, clock = 40, service(Clock)
+    began = run_pure(clock.now()).unwrap()
+    assert world.run(nap.resume("n").bind(lambda _: clock.now())).unwrap() == began + 100
+
+
+@pytest.mark.parametrize(
+    ("answer", "result", "runs"), [(Approve(), "PAY", 2), (Supply("done"), "done", 1)]
+)
+def test_a_step_that_was_cut_off_is_a_question(world, answer, result, runs):
+    @workflow
+    def paying() -> Do[str]:
+        return (yield from world.once("pay"))
+
+    world.kill(paying.start("p"), "pay")
+    (question,) = world.run(paying.resume("p"), approvals(lambda _: True)).failure().questions
+    assert question.arguments == {"name": "pay"} and world.did == ["pay"]
+    world.run(paying.decide(question, answer)).unwrap()
+    assert (world.run(paying.resume("p")).unwrap(), len(world.did)) == (result, runs)
+
+
+def test_one_approval_allows_one_more_try_and_a_refusal_none(world):
+    paying = workflow(lambda: world.once("pay"), name="paying")
+    world.kill(paying.start("p"), "pay")
+    world.run(paying.decide(world.run(paying.resume("p")).failure().questions[0], Approve()))
+    world.kill(paying.resume("p"), "pay")
+    (question,) = world.run(paying.resume("p")).failure().questions
+    world.run(paying.decide(question, Refuse("ask the bank"))).unwrap()
+    assert "ask the bank" in str(world.run(paying.resume("p")).failure())
+    assert type(world.run(paying.resume("p")).failure()) is Paused
+    assert len(world.did) == 2
+
+
+def test_a_step_has_a_key_retries_and_a_timeout(world):
+    keys = []
+
+    @step(repeatable=True, retries=2, timeout=5)
+    def flaky(context: ToolContext) -> Do[int]:
+        keys.append((context.view.info.id, context.key))
+        yield from sleep(10 if len(keys) == 1 else 0)
+        return 1 // (len(keys) - 2)
+
+    assert world.run(workflow(lambda: flaky(), name="w").start("w")).unwrap() == 1
+    assert keys == [("w", "1")] * 3
+
+
+def test_a_step_that_timed_out_may_have_taken_effect(world):
+    slow = step(world.act, retries=3, timeout=5)
+    paying = workflow(lambda: slow("pay", 10), name="paying")
+    assert world.run(paying.start("p")).failure() == TimedOut(5)
+    assert "cut off" in str(world.run(paying.resume("p")).failure())
+    assert world.did == ["pay"]
+
+
+def test_resume_retries_only_the_failure_that_ended_the_run(world):
+    class Declined(Exception):
+        def __init__(self, *, code):
+            super().__init__(f"code {code}")
+            self.code = code
+
+    @workflow
+    def shop() -> Do[str]:
+        try:
+            first = yield from world.once("card")
+        except Declined as declined:
+            first = f"{declined}/{declined.code}"
+        return first + (yield from world.once("ship"))
+
+    world.fates = {"card": [Declined(code=7)], "ship": [OSError("no van")]}
+    failed = world.run(shop.start("s")).failure()
+    assert (type(failed), failed.step, failed.session) == (StepFailed, "once", "s")
+    assert "OSError: no van" in str(failed)
+    assert world.run(shop.resume("s")).unwrap() == "code 7/7SHIP"
+    assert world.did == ["card", "ship", "ship"]
+
+
+def test_a_failure_that_was_made_up_for_stays(world):
+    saga = workflow(lambda: ensuring(world.once("book"), world.once("undo")), name="saga")
+    world.fates = {"book": [ValueError("full")]}
+    assert world.run(saga.start("s")).failure() == world.run(saga.resume("s")).failure()
+    assert world.did == ["book", "undo"]
+
+
+def test_a_pause_runs_no_finalizer_and_cannot_be_caught(world):
+    @workflow
+    def guarded() -> Do[int]:
+        try:
+            return (yield from ensuring(ask_for("How many?", int), world.once("unlock")))
+        except Exception:
+            return -1
+
+    (question,) = world.run(guarded.start("g")).failure().questions
+    assert world.did == []
+    world.run(guarded.decide(question, Supply(3)))
+    assert (world.run(guarded.resume("g")).unwrap(), world.did) == (3, ["unlock"])
+
+
+def test_siblings_go_on_and_every_question_is_listed(world):
+    def pay(cents: int) -> str:
+        world.did.append("tool")
+        return "paid"
+
+    payer = Agent(tools=[pay], permissions=[ask("pay")])
+
+    @workflow
+    def many():
+        asks = [payer.ask("Pay."), *(ask_for(f"Q{n}", int) for n in range(3))]
+        late = sleep(5).bind(lambda _: world.once("late", 100))
+        return len((yield from gather([*asks, late], 2)))
+
+    later = approvals(lambda _: "pause")
+    paused = world.run(many.start("m"), later).failure()
+    assert len(paused.questions) == 4 and world.did == ["late"]
+    assert set(world.run(many.questions("m")).unwrap()) == set(paused.questions)
+    for question in paused.questions:
+        world.run(many.decide(question, Supply(1) if question.schema else Approve())).unwrap()
+    assert (world.run(many.resume("m"), later).unwrap(), world.did) == (5, ["late", "tool"])
+
+
+def test_a_limit_holds_after_many_answers(world):
+    running, most = set(), []
+
+    @step
+    def work(n: int) -> Do[None]:
+        running.add(n)
+        most.append(len(running))
+        yield from sleep(1)
+        running.remove(n)
+
+    @workflow
+    def many():
+        yield from gather([ask_for("n", int).bind(work) for _ in range(9)], 3)
+
+    for n, question in enumerate(world.run(many.start("m")).failure().questions):
+        world.run(many.decide(question, Supply(n)))
+    world.run(many.resume("m")).unwrap()
+    assert (len(most), max(most)) == (9, 3)
+
+
+@pytest.mark.parametrize(("answered", "outcome"), [(50, "yes"), (70, "late"), (None, "late")])
+def test_a_deadline_counts_the_time_of_the_answer(world, answered, outcome):
+    @workflow
+    def asking() -> Do[str]:
+        return (yield from attempt(ask_for("Well?", str, timeout=60))).value_or("late")
+
+    (question,) = world.run(asking.start("a")).failure().questions
+    if answered:
+        world.later = answered
+        world.run(asking.decide(question, Supply("yes")))
+    world.later = 1000
+    assert world.run(asking.resume("a")).unwrap() == outcome
+    if not answered:
+        assert type(world.run(asking.decide(question, Supply("x"))).failure()) is QuestionClosed
+
+
+def test_the_order_of_completion_is_kept(world):
+    @workflow
+    def racing() -> Do[list[str]]:
+        order = []
+        yield from gather(
+            [world.again(n, s).map(order.append) for n, s in zip("abc", (3, 1, 2), strict=True)]
+        )
+        order.append((yield from race(world.once("slow", 9), world.once("fast", 1))))
+        partial = effect(
+            lambda: gather([world.once(n, s).map(order.append) for n, s in (("x", 1), ("y", 9))])
+        )
+        yield from attempt(timeout(partial(), 5))
+        yield from world.again("end")
+        return order
+
+    world.kill(racing.start("r"), "end")
+    before = len(world.did)
+    assert world.run(racing.resume("r")).unwrap() == ["B", "C", "A", "FAST", "X"]
+    assert world.did[before:] == ["end"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: [w.again("b"), w.again("a")],
+        lambda w: [w.once("a"), w.again("b")],
+        lambda w: [w.again("a"), timeout(w.again("b"), 5)],
+        lambda w: [w.again("a")],
+    ],
+)
+def test_changed_code_fails_and_runs_nothing(world, change):
+    def version(steps):
+        @workflow
+        def job():
+            for each in steps:
+                yield from each
+
+        return job
+
+    old = version([world.again("a"), world.again("b"), world.again("c")])
+    world.kill(old.start("j"), "c")
+    error = world.run(version(change(world)).resume("j")).failure()
+    assert (type(error), error.step, world.did) == (WorkflowChanged, "act", ["a", "b", "c"])
+    world.run(old.resume("j")).unwrap()
+
+
+def test_a_new_parameter_keeps_old_runs_on_the_old_path(world):
+    @workflow(name="job")
+    def old():
+        yield from world.once("a")
+        yield from world.again("b")
+
+    @workflow(name="job")
+    def new(checked: bool = False):
+        if checked:
+            yield from world.once("check")
+        yield from world.once("a")
+        yield from world.again("b")
+
+    world.kill(old.start("1"), "b")
+    world.run(new.start("1")).unwrap()
+    world.run(new.start("2", checked=True)).unwrap()
+    assert world.did == ["a", "b", "b", "check", "a", "b"]
+
+
+@pytest.mark.parametrize("way", ["gather", "wait_for", "group"])
+def test_asyncio_is_refused_with_what_to_write(world, way):
+    agent = Agent("openai/none")
+
+    async def asking():
+        return await agent.ask("a")
+
+    @workflow
+    async def careless():
+        if way == "gather":
+            await asyncio.gather(agent.ask("a"), world.once("b"))
+        elif way == "wait_for":
+            await asyncio.wait_for(asyncio.ensure_future(agent.ask("a")), 5)
+        else:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(asking())
+
+    with pytest.raises((TypeError, ExceptionGroup)) as raised:
+        careless.start("c").run_sync(world.layers)
+    assert "write gather" in repr(raised.value)
+    assert world.asked == world.did == [*agent.sessions().run_sync().unwrap().sessions] == []
+
+
+def test_a_service_call_outside_a_step_is_refused(world):
+    with pytest.raises(TypeError, match="put it in a step"):
+        world.run(workflow(lambda: Agent().send("s", "hi"), name="w").start("w"))
+
+
+def test_a_workflow_is_a_tool_and_pauses_the_tree(world):
+    @workflow
+    def confirm(cents: int) -> Do[bool, RunError]:
+        return (yield from ask_for(f"Send {cents}?", bool))
+
+    @workflow
+    def pay(cents: int) -> Do[str, RunError]:
+        """Pay the bill."""
+        yield from world.once("hold")
+        return (yield from world.once("send")) if (yield from confirm(cents)) else "no"
+
+    agent = Agent(tools=[pay])
+    (question,) = world.run(agent.ask("Pay.", session="s", owner="ann")).failure().questions
+    assert world.run(agent.questions("s")).unwrap() == [question]
+    assert (
+        type(world.run(agent.decide(question, Supply(True), owner="bob")).failure())
+        is SessionNotFound
+    )
+    world.run(agent.decide(question, Supply(True), owner="ann")).unwrap()
+    assert "SEND" in world.run(agent.resume("s")).unwrap().text
+    assert world.did == ["hold", "send"]
+
+
+def test_a_conversation_goes_on_inside_a_workflow(world):
+    agent = Agent()
+
+    @workflow
+    def chat() -> Do[int, RunError]:
+        first = yield from agent.ask("one")
+        yield from agent.ask("two", session=first.session)
+        yield from agent.ask("three", session="named")
+        return 3
+
+    def fresh():
+        world.asked.clear()
+        return world.layers
+
+    def check(_):
+        assert {(r.messages[-1].text, len(r.messages)) for r in world.asked} == {
+            ("one", 1),
+            ("two", 3),
+            ("three", 1),
+        }
+
+    assert {each.unwrap() for each in crash_everywhere(chat.start("c"), fresh, check=check)} == {3}
+
+
+def test_budget_usage_owner_and_events_cover_the_tree(world):
+    agent, heard = Agent(name="reader"), []
+
+    @workflow
+    def reading():
+        for n in range(4):
+            yield from agent.ask(str(n))
+        yield from world.once("done")
+
+    start, listening = reading.start("r", owner="ann"), on_event(heard.append)
+    assert type(world.run(start, budget(tokens=40), listening).failure()) is BudgetExceeded
+    assert type(world.run(reading.resume("r", owner="bob")).failure()) is SessionNotFound
+    world.run(reading.start("whole")).unwrap()
+    assert world.run(service(Sessions).view("whole")).unwrap().usage.total == 60
+    world.run(start, listening).unwrap()
+    assert {info.owner for info in world.run(service(Store).sessions("r")).unwrap()} == {"ann"}
+
+    async def read():
+        async with open_runtime(world.layers) as runtime:
+            return [event async for event in runtime.events("r")]
+
+    lasting = [event for event in heard if event.position]
+    assert asyncio.run(read()) == lasting
+    assert sum(isinstance(event, RunEnded) for event in lasting) == 7
+
+
+def test_a_runtime_starts_a_workflow_in_the_background(world):
+    napping = workflow(lambda: sleep(3600).bind(lambda _: world.once("up")), name="nap")
+
+    async def main():
+        async with open_runtime(world.layers.add(provide(Clock).value(ManualClock()))) as runtime:
+            started = (await runtime.start(napping.start("n"))).unwrap()
+            return started.session, (await started.result()).unwrap()
+
+    assert asyncio.run(main()) == ("n", "UP")
+
+
+def test_a_key_makes_a_prompt_safe_to_repeat(world):
+    agent = Agent()
+    first = world.run(agent.ask("one", key="k", output=Note)).unwrap()
+    world.run(agent.ask("two", session=first.session)).unwrap()
+    assert world.run(agent.ask("one", key="k", output=Note)).unwrap() == first
+    assert "another prompt" in str(world.run(agent.ask("other", key="k")).failure())
+    assert world.run(agent.ask("one", key="k", owner="bob")).unwrap().session != first.session
+    assert len(world.asked) == 3
