@@ -206,6 +206,30 @@ async def test_tools_read_and_edit_the_unsaved_buffer(connect, work):
     assert (work / "new/b.txt").read_text() == editor.buffers[str(work / "new/b.txt")] == "New."
 
 
+async def test_what_is_typed_while_a_write_waits_for_approval_is_kept(connect, work):
+    path = str(put(work / "a.txt", "saved"))
+
+    class Typing(list):
+        def pop(self, _):
+            editor.buffers[path] = "typed"
+            return "allow_once"
+
+    can = {"read_text_file": True, "write_text_file": True}
+    async with connect(call("write", path="a.txt", content="New."), **can) as editor:
+        editor.answers = Typing()
+        await editor.say("Go.")
+    assert editor.buffers[path] == "typed" and "Read it again" in results(editor)[0]
+
+
+async def test_undo_asks_about_what_changed_while_a_command_ran(connect, work):
+    async with connect(call("bash", command="touch made")) as editor:
+        editor.answers = ["allow_once", "reject_once", "allow_once"]
+        await editor.say("Go."), await editor.say("/undo")
+        assert "ran: made." in editor.questions[-1].title and (work / "made").exists()
+        await editor.say("/undo")
+    assert not (work / "made").exists()
+
+
 async def test_a_buffer_never_costs_a_file_its_bytes_or_the_user_their_typing(connect, work):
     marked, typed = put(work / "a.txt", b"\xef\xbb\xbfone\r\ntwo\r\n"), put(work / "b.txt", "one")
     large = put(work / "c.txt", "one\n" + "x\n" * (MAX_BUFFER // 2))

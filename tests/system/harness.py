@@ -9,9 +9,11 @@ from effectagent.backends.local.shell import LocalShell
 from effectagent.backends.runtimes.live import run_sync
 from effectagent.core.run.permissions import verdict
 from effectagent.domain import Profile, SessionInfo, View
-from effectagent.kernel import Interpreter
-from effectagent.services import Project, ToolContext, ToolOutput
+from effectagent.kernel import service
+from effectagent.presets import core, store
+from effectagent.services import Model, Project, Sessions, ToolContext, ToolOutput
 from effectagent.services.system import Files, Shell
+from effectagent.testing import ScriptedModel
 
 
 class NoProject:
@@ -22,7 +24,9 @@ class NoProject:
 
 
 def local(folder):
-    interpreter = Interpreter().provide(Project, NoProject())
+    interpreter = (
+        core().add(store(None)).provide(Model, ScriptedModel()).provide(Project, NoProject())
+    )
     return interpreter.provide(Files, LocalFiles(folder)).provide(Shell, LocalShell(folder))
 
 
@@ -31,7 +35,8 @@ def context(*rules):
 
 
 def calling(tool, *rules, **arguments):
-    return tool.run(json.dumps(arguments), context(*rules))
+    running = tool.run(json.dumps(arguments), context(*rules))
+    return service(Sessions).create("s").bind(lambda _: running)
 
 
 def call(tool, folder, *rules, **arguments):

@@ -4,6 +4,7 @@ import pytest
 
 from effectagent import Agent, allow, defaults, deny, run_pure
 from effectagent.domain import ToolResult
+from effectagent.layers import approvals
 from effectagent.services import Approval, Model
 from effectagent.testing import MemoryFiles, ScriptedApproval, ScriptedModel, call, doubles
 from tests.system.harness import fill
@@ -128,3 +129,37 @@ def test_the_same_agent_runs_with_no_io():
     agent = Agent("test/model", tools=TOOLS, permissions=[allow("edit")])
     run_pure(agent.ask("Go."), doubles(model, files=files)).unwrap()
     assert files["a.txt"] == "new"
+
+
+def test_write_refuses_a_file_that_changed_since_it_was_read(work):
+    read, write = call("read", path="a.txt"), call("write", path="./a.txt", content="new")
+    save, edit = call("bash", command="echo saved >> a.txt"), {"path": "a.txt", "old": "one"}
+    script = [read, save, call("edit", **edit, new="two"), write, read]
+    script += [call("edit", path="a.txt", old="two", new="three"), write, write]
+    found = run(work, *script, rules=[allow("edit"), allow("bash")])
+    assert [each.is_error for each in found] == [False] * 3 + [True] + [False] * 4
+    assert "Read it again" in found[3].text and "twosaved" in found[4].text
+
+
+def test_what_was_read_is_remembered_past_a_summary(work):
+    script = call("read", path="a.txt"), "Read.", call("write", path="a.txt", content=""), "Done."
+    model = ScriptedModel(*script, summaries=["It was read."])
+    world, agent = (
+        defaults(workspace=work).provide(Model, model),
+        Agent(tools=TOOLS, permissions=[allow("edit")]),
+    )
+    agent.ask("Read.", session="s").bind(lambda _: agent.compact("s")).run_sync(world).unwrap()
+    fill(work, {"a.txt": "saved"})
+    agent.ask("Write.", session="s").run_sync(world).unwrap()
+    assert (work / "a.txt").read_text() == "saved"
+
+
+@pytest.mark.parametrize("path", ["a.txt", "new.txt"])
+def test_write_refuses_a_file_that_was_saved_while_it_waited_for_approval(work, path):
+    model = ScriptedModel(call("write", path=path, content="new"), "Done.")
+    world = defaults(workspace=work, db=work.parent / "s.db").provide(Model, model)
+    world, agent = world.add(approvals(lambda _: "pause")), Agent(tools=TOOLS)
+    [question] = agent.ask("Go.", session="s").run_sync(world).failure().questions
+    fill(work, {path: "saved"})
+    agent.decide(question, "once").bind(lambda _: agent.resume("s")).run_sync(world).unwrap()
+    assert (work / path).read_text() == "saved" and "Read it again" in results(model)[0].text

@@ -40,6 +40,14 @@ def test_the_mode_and_a_symlink_survive(tmp_path, tool, change):
 
 
 @pytest.mark.parametrize(("tool", "change"), CHANGES)
+@pytest.mark.parametrize("new", ["", "longer than before"])
+def test_hard_links_survive(tmp_path, tool, change, new):
+    os.link(fill(tmp_path, {"a": "old"}) / "a", tmp_path / "b")
+    call(tool, tmp_path, path="a", **{k: new if v == "new" else v for k, v in change.items()})
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": new, "b": new}
+
+
+@pytest.mark.parametrize(("tool", "change"), CHANGES)
 def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch, tool, change):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -54,10 +62,12 @@ def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch, tool, chan
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]
 )
-def test_edit_keeps_the_encoding_and_line_ends(tmp_path, encoding, end):
+def test_edit_and_write_keep_the_encoding_and_line_ends(tmp_path, encoding, end):
     fill(tmp_path, {"a": "café\ntwo\nthree".replace("\n", end).encode(encoding)})
     assert not call(edit, tmp_path, path="a", old="café\ntwo", new="thé\n1\n2").is_error
     assert (tmp_path / "a").read_bytes() == "thé\n1\n2\nthree".replace("\n", end).encode(encoding)
+    assert not call(write, tmp_path, path="a", content="déjà\nvu\n").is_error
+    assert (tmp_path / "a").read_bytes() == f"déjà{end}vu{end}".encode(encoding)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +117,14 @@ def test_edit_all(tmp_path):
     fill(tmp_path, {"a": "x x"})
     assert "2 places" in call(edit, tmp_path, path="a", old="x", new="xy", all=True).text
     assert (tmp_path / "a").read_text() == "xy xy"
+
+
+@pytest.mark.parametrize("end", ["", "\r\n"])
+def test_edit_takes_a_long_line_and_a_long_old(tmp_path, end):
+    fill(tmp_path, {"a": "ab" * 200_000 + end, "b": "line\n" * 200_000 + end})
+    assert "200000" in call(edit, tmp_path, path="a", old="a", new="\n", all=True).text
+    assert call(edit, tmp_path, path="b", old="line\n" * 200_000, new="x").text == "Edited b."
+    assert "50 MB" in call(edit, tmp_path, path="a", old="b", new="c" * 300, all=True).text
 
 
 def test_concurrent_edits_of_one_file_lose_nothing(tmp_path):

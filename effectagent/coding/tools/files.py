@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import hashlib
 import posixpath
 import re
 from collections.abc import Mapping
@@ -11,17 +12,17 @@ from typing import Annotated
 
 from attrs import evolve
 
+from effectagent import State
 from effectagent.backends.local.decoding import is_unicode
 from effectagent.coding.tools.nearest import nearest_name
 from effectagent.coding.tools.paths import child, may_quote, needs, permitted, shown
-from effectagent.coding.tools.replace import replace
+from effectagent.coding.tools.replace import replace, rewrite
 from effectagent.coding.tools.text import Decoder
-from effectagent.domain import Image, ToolError, View
+from effectagent.domain import Access, Image, StoreError, ToolError, View
 from effectagent.features.function_tools.function import tool
-from effectagent.kernel import Do, blocking, catch, effect, fail, service
-from effectagent.rules import INSTRUCTIONS, Limits, estimate
-from effectagent.services import Project, ToolContext, ToolOutput
-from effectagent.services.system import Files, Location
+from effectagent.kernel import Do, Effect, blocking, catch, effect, fail, service
+from effectagent.rules import INSTRUCTIONS, Limits, estimate, verdict
+from effectagent.services import Files, Location, Project, ToolContext, ToolOutput
 
 CHUNK = 1 << 20
 MAX_TEXT = 1_000_000  # Characters in one result.
@@ -38,6 +39,8 @@ _IMAGES = {
 
 _files = service(Files)
 _or_error = catch(ToolError)
+# A digest of each file as the model last saw it.
+_SEEN = State("files seen", dict[str, str], default={})
 
 
 @effect
@@ -79,9 +82,27 @@ def _meant(at: Location, context: ToolContext) -> Do[str]:
     return ""
 
 
-def _seen(at: Location) -> dict[str, str]:
-    """The pin which says that the model knows a file. It ends when that may leave the context."""
-    return {f"seen:{shown(evolve(at, named=at.path))}": ""}
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _key(at: Location) -> str:
+    return shown(evolve(at, named=at.path)).encode(errors="backslashreplace").decode()
+
+
+def _seen(at: Location, context: ToolContext) -> Effect[str, StoreError]:
+    return _SEEN.get(context.view.info.id).map(lambda digests: digests.get(_key(at), ""))
+
+
+def _note_seen(at: Location, data: bytes, context: ToolContext) -> Effect[None, StoreError]:
+    return _SEEN.put(context.view.info.id, _key(at), _digest(data))
+
+
+def _whole(at: Location) -> Do[bytes, ToolError]:
+    data = yield from _files.read(at.path, 0, _MAX_EDIT + 1)
+    if len(data) > _MAX_EDIT:
+        yield from fail(ToolError(f"{shown(at)} is over 50 MB, too large to change."))
+    return data
 
 
 @tool(local=True, read_only=True, repeatable=True, needs=needs("read"))
@@ -91,7 +112,7 @@ def read(
     offset: Annotated[int, "first line"] = 1,
     limit: Annotated[int, "lines, 0 for all"] = 0,
     column: int = 1,
-) -> Do[ToolOutput, ToolError]:
+) -> Do[ToolOutput, ToolError | StoreError]:
     """Read a text file as numbered lines, or an image or folder."""
     if min(offset, limit, column) < 0:
         yield from fail(ToolError("offset, limit and column cannot be negative."))
@@ -102,6 +123,8 @@ def read(
         text = yield from _listing(at, context, max(offset, 1), limit)
     else:
         data = yield from _files.read(at.path, 0, CHUNK)
+        whole = data if len(data) < CHUNK else (yield from _files.read(at.path, 0, _MAX_EDIT))
+        yield from _note_seen(at, whole, context)
         kind = next((k for k, mark in _IMAGES.items() if re.match(mark, data, re.DOTALL)), None)
         if kind:
             text, images = f"{shown(at)} ({kind})", ((yield from _image(at, kind)),)
@@ -109,7 +132,7 @@ def read(
             page = _Page(max(offset, 1), limit, max(column, 1), _room(notes, context.view))
             text = yield from _lines(at, data, page)
     text += "".join(f"\n\n{note}" for note in notes.values())
-    return ToolOutput(text, images, pins=notes | _seen(at), protected=bool(notes))
+    return ToolOutput(text, images, pins=notes, protected=bool(notes))
 
 
 def _instructions(at: Location, context: ToolContext) -> Do[dict[str, str], ToolError]:
@@ -221,35 +244,63 @@ def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
     return "".join(page.parts).removesuffix("\n") + notes
 
 
-@tool(local=True, concurrent=False, family="edit", needs=needs("write"))
-def write(context: ToolContext, path: str, content: str) -> Do[ToolOutput, ToolError]:
+def _write_needs(path: str, context: ToolContext) -> Do[list[Access], ToolError]:
+    """A person who is asked sees the change to the file as it is now, so that version is noted."""
+    accesses = yield from needs("write")(path)
+    actions = {verdict(context.view.profile.rules, access) for access in accesses}
+    if "deny" in actions or "ask" not in actions:
+        return accesses
+    at = yield from _files.locate(path)
+    data = yield from _or_error(_files.read(at.path, 0, _MAX_EDIT))
+    version = _digest(data if isinstance(data, bytes) else b"")
+    return [evolve(access, version=version) for access in accesses]
+
+
+def _previewed(at: Location, context: ToolContext) -> str:
+    """The version of the file for which a person last approved this call, if one did."""
+    calls = (call for call in context.view.calls if call.key == context.key)
+    asked = (access for c in calls for given in c.answers for access in given.question.accesses)
+    return {access.target: access.version for access in asked}.get(_key(at), "")
+
+
+@tool(local=True, concurrent=False, family="edit", needs=_write_needs)
+def write(context: ToolContext, path: str, content: str) -> Do[str, ToolError | StoreError]:
     """Create or overwrite a file."""
     at = yield from _files.locate(path)
     if at.kind == "folder" or path.endswith("/"):
         yield from fail(ToolError(f"{shown(at)} names a folder. Give the path of a file."))
-    data = content.encode()
-    yield from _files.write(at.path, data)
-    text = f"{'Created' if at.kind == 'missing' else 'Overwrote'} {shown(at)} ({len(data)} bytes)."
-    if at.kind != "missing" and not _seen(at).keys() <= context.view.pins.keys():
-        text += " You had not read this file, or not lately, and what it held is gone."
-    return ToolOutput(text, pins=_seen(at))
+    before = None if at.kind == "missing" else (yield from _whole(at))
+    data = yield from blocking(lambda: rewrite(before or b"", content))
+    if isinstance(data, str):
+        return (yield from fail(ToolError(f"{shown(at)} is unchanged: {data}")))
+    seen = yield from _seen(at, context)
+    known = seen or _previewed(at, context)
+    stale = before and known and before != data and known != _digest(before)
+    if stale or not (yield from _files.write(at.path, data, before)):
+        problem = "has changed since it was read or shown, so it was not written. Read it again."
+        yield from fail(ToolError(f"{shown(at)} {problem}"))
+    yield from _note_seen(at, data, context)
+    unread = " You had not read this file, and what it held is gone." * bool(before and not seen)
+    verb = "Created" if before is None else "Overwrote"
+    return f"{verb} {shown(at)} ({len(data)} bytes).{unread}"
 
 
 @tool(local=True, concurrent=False, needs=needs("edit"))
 def edit(
     context: ToolContext, path: str, old: str, new: str, all: bool = False
-) -> Do[str, ToolError]:
+) -> Do[str, ToolError | StoreError]:
     """Replace exact text in a file. It must occur once, unless all is set."""
     at = yield from existing(path, context)
     hints = may_quote(at, context)
     for _ in range(20):  # Another writer may get in between the read and the write.
-        before = yield from _files.read(at.path, 0, _MAX_EDIT + 1)
-        if len(before) > _MAX_EDIT:
-            yield from fail(ToolError(f"{shown(at)} is over 50 MB, too large to edit."))
+        before = yield from _whole(at)
         outcome = yield from blocking(functools.partial(replace, before, old, new, all, hints))
         if isinstance(outcome, str):
             return (yield from fail(ToolError(f"{shown(at)} is unchanged: {outcome}")))
         after, count = outcome
         if (yield from _files.write(at.path, after, before)):
+            # If someone else has changed it too, the model still has not seen that.
+            if (yield from _seen(at, context)) == _digest(before):
+                yield from _note_seen(at, after, context)
             return f"Edited {shown(at)}" + (f" in {count} places." if count > 1 else ".")
     return (yield from fail(ToolError(f"{shown(at)} keeps changing. Read it and try again.")))

@@ -20,8 +20,7 @@ from effectagent.coding.tools.walk import MAX_FILES, walk
 from effectagent.domain import Access, ToolError
 from effectagent.features.function_tools.function import tool
 from effectagent.kernel import Do, Effect, TimedOut, blocking, catch, effect, fail, service, timeout
-from effectagent.services import ToolContext, ToolOutput
-from effectagent.services.system import Files, Location
+from effectagent.services import Files, Location, ToolContext, ToolOutput
 
 if TYPE_CHECKING:
     from regex import Pattern

@@ -11,7 +11,7 @@ from effectagent.coding.tools.patterns import Glob, Ignores
 from effectagent.coding.tools.text import Decoder
 from effectagent.domain import ToolError
 from effectagent.kernel import Do, catch, effect, service, sleep
-from effectagent.services.system import Files, Location
+from effectagent.services import Files, Location
 
 MAX_FILES = 200_000
 _AT_ONCE = 200
