@@ -11,22 +11,13 @@ from effectagent.core.run.permissions import verdict
 from effectagent.domain import Profile, SessionInfo, View
 from effectagent.kernel import service
 from effectagent.presets import core, store
-from effectagent.services import Model, Project, Sessions, ToolContext, ToolOutput
+from effectagent.services import Model, Sessions, ToolContext, ToolOutput
 from effectagent.services.system import Files, Shell
 from effectagent.testing import ScriptedModel
 
 
-class NoProject:
-    environment = instructions = skills = skill = None
-
-    def instructions_for(self, path):
-        return ()
-
-
 def local(folder):
-    interpreter = (
-        core().add(store(None)).provide(Model, ScriptedModel()).provide(Project, NoProject())
-    )
+    interpreter = core().add(store(None)).provide(Model, ScriptedModel())
     return interpreter.provide(Files, LocalFiles(folder)).provide(Shell, LocalShell(folder))
 
 

@@ -76,6 +76,7 @@ def test_a_line_full_of_accents_is_text(text):
 def test_random_bytes_are_not_text():
     chance = random.Random(0)
     assert [decode(chance.randbytes(500)) for _ in range(20)] == [None] * 20
+    assert decode(b"\0\1" * 100) is None
 
 
 def test_an_edit_keeps_every_other_byte_even_after_a_wrong_guess():

@@ -148,7 +148,8 @@ def test_what_was_read_is_remembered_past_a_summary(work):
         defaults(workspace=work).provide(Model, model),
         Agent(tools=TOOLS, permissions=[allow("edit")]),
     )
-    agent.ask("Read.", session="s").bind(lambda _: agent.compact("s")).run_sync(world).unwrap()
+    agent.ask("Read.", session="s").run_sync(world).unwrap()
+    assert agent.compact("s").run_sync(world).unwrap().summary
     fill(work, {"a.txt": "saved"})
     agent.ask("Write.", session="s").run_sync(world).unwrap()
     assert (work / "a.txt").read_text() == "saved"
@@ -161,5 +162,6 @@ def test_write_refuses_a_file_that_was_saved_while_it_waited_for_approval(work, 
     world, agent = world.add(approvals(lambda _: "pause")), Agent(tools=TOOLS)
     [question] = agent.ask("Go.", session="s").run_sync(world).failure().questions
     fill(work, {path: "saved"})
-    agent.decide(question, "once").bind(lambda _: agent.resume("s")).run_sync(world).unwrap()
+    agent.decide(question, "once").run_sync(world).unwrap()
+    agent.resume("s").run_sync(world).unwrap()
     assert (work / path).read_text() == "saved" and "Read it again" in results(model)[0].text

@@ -194,6 +194,7 @@ def test_a_command_cannot_make_a_protected_path(work):
 
 def test_secrets_keys_and_the_store_are_hidden(work, home):
     hidden = [".env", "app/.env.local", "secrets/a", "deep/er/x.pem", "../shared"]
+    hidden += ["deploy/id_rsa", "Prod.key", "../../data/x"]
     fill(work, dict.fromkeys(hidden, "PRIVATE"))
     fill(work, {".env.example": "sample", "secrets/README": "readable", "v/.env/bin/x": "venv"})
     (work / "app/.env").symlink_to(home / "shared")
@@ -201,6 +202,7 @@ def test_secrets_keys_and_the_store_are_hidden(work, home):
     fill(data, {"sessions.db": "PRIVATE"})
     (work / "all.sh").write_text(f"cat {' '.join(hidden)} ~/.ssh/id ~/.netrc {data}/* s.db*")
     rules = [deny("read:secrets"), allow("read:secrets/README"), deny("read:*.pem")]
+    rules += [deny("Read([pP]rod.*)"), deny(f"Read(/{home.parent}/data/**)")]
     everything, env, key, rest = results(
         work,
         "bash all.sh",

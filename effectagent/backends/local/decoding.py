@@ -55,6 +55,8 @@ def encoding_of(data: bytes, whole: bool = True) -> str | None:
     guess = chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
     if guess in ("utf-16", "utf-32"):
         return guess + ("-le" if data[0] == 0xFF else "-be")
+    if guess and guess.endswith(("-le", "-be")):  # A table of numbers has no spaces or lines.
+        return guess if any(blank.encode(guess) in data for blank in " \r\n") else None
     return guess and guess.removesuffix("-sig")
 
 

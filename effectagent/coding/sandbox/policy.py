@@ -11,12 +11,11 @@ from functools import cached_property
 from attrs import evolve, frozen
 
 from effectagent.coding.tools.guarded import KEYS, is_guarded
-from effectagent.coding.tools.paths import accesses, within
-from effectagent.core.run.permissions import choices, matches, verdict
+from effectagent.coding.tools.paths import accesses, on_paths, within
 from effectagent.domain import Rule
-from effectagent.services.system import Location
+from effectagent.rules import choices, verdict
+from effectagent.services import Location
 
-_ON_PATHS = ("read", "edit", "write", "secret", "outside")
 _WILD = re.compile(r"[*?{[]")
 _GIT = re.compile(r"(^|/)\.git(?=/|$)")
 
@@ -60,7 +59,7 @@ class Policy:
 
     def roots(self) -> list[str]:
         """The workspace, its repositories, and where each rule that names a path outside starts."""
-        starts = (start for _, start in self._starts(self._on_paths))
+        starts = (start for _, start in self._starts(self.rules))
         return sorted({self.workspace, *self.enclosing, *starts})
 
     @cached_property
@@ -70,49 +69,25 @@ class Policy:
 
     def keys(self) -> list[str]:
         """The keys in the home folder, but for those that the caller names in an `allow` rule."""
-        allowing = [rule for rule in self.rules[0] if rule in self._on_paths]
-        named = [start for rule, start in self._starts(allowing) if rule.action == "allow"]
+        named = [start for rule, start in self._starts(self.rules[:1]) if rule.action == "allow"]
         keys = (posixpath.join(self.home, name) for name in KEYS)
         return [key for key in keys if key not in named]
 
     @cached_property
-    def hints(self) -> tuple[str, ...]:
-        """Text, in lower case, without which a path fares as its folder does under the rules.
-
-        Judging a path takes a hundred times as long as looking for these in it.
-        """
-        found = set()
-        for rule in self._on_paths:
-            for pattern in _spellings(rule):
-                runs = [run for run in re.split(r"\[.*\]|[*?/\\]", pattern) if run.strip(".~")]
-                found.add(max(runs, key=len, default="").lower())
-        return tuple(found)
-
-    @cached_property
     def has_exceptions(self) -> bool:
         """Whether something inside a hidden folder may be visible after all."""
-        return any(rule.action == "allow" for rule in self._on_paths)
+        return any(rule.action == "allow" for rule, _ in on_paths(self.rules))
 
-    @cached_property
-    def _on_paths(self) -> list[Rule]:
-        return [
-            rule
-            for own in self.rules
-            for rule in own
-            if rule.pattern != "*" and any(matches(rule.tool.lower(), name) for name in _ON_PATHS)
-        ]
-
-    def _starts(self, rules: Sequence[Rule]) -> Iterator[tuple[Rule, str]]:
-        for rule in rules:
-            for pattern in _spellings(rule):
-                if wild := _WILD.search(pattern):
-                    pattern = pattern[: pattern.rfind("/", 0, wild.start()) + 1]
-                if pattern.partition("/")[0] == "~":
-                    pattern = self.home + pattern[1:]
-                if pattern.startswith(("/", "../")):
-                    path = posixpath.normpath(posixpath.join(self.workspace, pattern))
-                    yield rule, "/" + path.lstrip("/")
-
-
-def _spellings(rule: Rule) -> tuple[str, ...]:
-    return choices(rule.pattern) or ("*",)
+    def _starts(self, rules: Sequence[Sequence[Rule]]) -> Iterator[tuple[Rule, str]]:
+        for rule, pattern in on_paths(rules):
+            if choices(pattern) != (pattern,):  # What its braces stand for comes too.
+                continue
+            if rule.glob:  # There one slash is the workspace, and two are the root.
+                pattern = pattern.removeprefix("/")
+            if wild := _WILD.search(pattern):
+                pattern = pattern[: pattern.rfind("/", 0, wild.start()) + 1]
+            if pattern.partition("/")[0] == "~":
+                pattern = self.home + pattern[1:]
+            if pattern.startswith(("/", "../")):
+                path = posixpath.normpath(posixpath.join(self.workspace, pattern))
+                yield rule, "/" + path.lstrip("/")

@@ -7,10 +7,10 @@ A folder that has not changed since the last command is not listed or judged aga
 from __future__ import annotations
 
 import os
-import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from glob import escape, glob
 
 from attrs import Factory, define, frozen
@@ -20,7 +20,7 @@ from effectagent.backends.stores.held import CHECKPOINTS, HELD, is_held
 from effectagent.coding.sandbox.git import Git, storage
 from effectagent.coding.sandbox.policy import Policy, Reach
 from effectagent.coding.tools.guarded import GIT_FILES, GUARDED, guarded_places
-from effectagent.coding.tools.paths import within
+from effectagent.coding.tools.paths import hinted, on_paths, within
 
 MAX_FOLDERS = 200_000
 _PACKAGES = ("node_modules", "site-packages")  # A `.env` in there is not the user's secret.
@@ -93,6 +93,11 @@ class Surveyor:
     private: str  # The sandbox's own folder.
     git: Git | None
     _listings: dict[str, _Listing] = Factory(dict)
+
+    @cached_property
+    def _hints(self) -> tuple[Callable[[str], object], ...]:
+        """Judging a path is a hundred times slower than these. The second is for packages."""
+        return hinted(self.policy.rules, ".env", "id_", *GUARDED), hinted(self.policy.rules)
 
     def survey(self) -> Survey:
         found, policy = Survey(guarded=guarded_places(self.policy.workspace)), self.policy
@@ -169,10 +174,9 @@ class Surveyor:
     def _judge(self, folder: str, above: Reach) -> Iterator[tuple[str, str, Reach]]:
         policy = self.policy
         foreign = not {*folder.split("/")}.isdisjoint(_PACKAGES)
-        hints = policy.hints if foreign else (*policy.hints, ".env", *GUARDED)
-        if not hints:
+        if foreign and not on_paths(policy.rules):
             return
-        is_hinted = re.compile("|".join(map(re.escape, hints))).search
+        is_hinted = self._hints[foreign]
         with os.scandir(folder) as entries:
             for entry in entries:
                 if (path := entry.path) in _KERNEL:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
-from effectagent.backends.rules.builtin import FAMILIES
+from effectagent.backends.rules.builtin import FAMILIES, PATH_TOOLS
 from effectagent.coding.tools.guarded import guarded_places, is_guarded, is_secret
-from effectagent.domain import Access, ToolError
+from effectagent.domain import Access, Rule, ToolError
 from effectagent.kernel import Do, Effect, blocking, effect, service
-from effectagent.rules import verdict
+from effectagent.rules import choices, matches, verdict
 from effectagent.services import Files, Location, ToolContext
 
 _ABSOLUTE = r"^(/|~/|.:/)"
@@ -86,6 +86,20 @@ def may_quote(at: Location, context: ToolContext) -> bool:
     return all(each[0] == "allow" or each == ("ask", "outside") for each in verdicts)
 
 
+def on_paths(rules: Sequence[Sequence[Rule]]) -> list[tuple[Rule, str]]:
+    """The rules that tell one path from another, each with every pattern that it stands for."""
+    named = (r for own in rules for r in own if any(matches(r.tool.lower(), t) for t in PATH_TOOLS))
+    spelt = ((r, {r.pattern, *(choices(r.pattern) or "*")}) for r in named if r.pattern != "*")
+    return [(rule, pattern) for rule, patterns in spelt for pattern in patterns]
+
+
+def hinted(rules: Sequence[Sequence[Rule]], *more: str) -> Callable[[str], object]:
+    """A quick test of a path in lower case. If it fails, no rule's pattern covers that path."""
+    parts = (re.split(r"\[.*\]|[*?/ ]", pattern.lower()) for _, pattern in on_paths(rules))
+    runs = (max((run for run in each if run.strip(".~")), key=len, default="") for each in parts)
+    return re.compile("|".join(["(?!)", *map(re.escape, {*runs, *more})])).search
+
+
 def permitted(tool: str, start: Location, context: ToolContext) -> Callable[[Location], bool]:
     """Which files a running call on `start` may show, with no further question.
 
@@ -93,16 +107,21 @@ def permitted(tool: str, start: Location, context: ToolContext) -> Callable[[Loc
     """
     rules = context.view.profile.rules
     approved = {(a.tool, a.guard) for a in accesses(tool, start) if verdict(rules, a) == "ask"}
+    is_hinted = hinted(rules)
+    usual: dict[tuple[str, str], str] = {}  # The verdicts on paths that no pattern covers.
 
     def check(at: Location) -> bool:
         below = within(start.path, at.path)
         if not below and not within(at.workspace, at.path):
             return False
+        unusual = is_hinted(f"{at.path}/{at.named}".lower())
         for access in accesses(tool, at):
-            action = verdict(rules, access)
-            if action != "allow" and not (
-                action == "ask" and below and (access.tool, access.guard) in approved
-            ):
+            kind = access.tool, access.guard
+            if unusual:
+                action: str = verdict(rules, access)
+            else:
+                action = usual.get(kind) or usual.setdefault(kind, verdict(rules, access))
+            if action != "allow" and not (action == "ask" and below and kind in approved):
                 return False
         return True
 

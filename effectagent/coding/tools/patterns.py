@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from effectagent.core.run.permissions import choices
+from effectagent.rules import choices
 
 _Names: TypeAlias = tuple[str, ...]  # What is left of a pattern, split at its slashes.
 _ALL = ("**",)
