@@ -18,7 +18,7 @@ from effectagent.kernel.combinators import (
     timeout,
 )
 from effectagent.kernel.effects import Call, Do, Effect, effect, fail, is_failure, succeed
-from effectagent.kernel.hooks import around
+from effectagent.kernel.hooks import around, guard
 from effectagent.kernel.interpreter import Interpreter, Layer, intercept, locally, provide
 from effectagent.kernel.mistakes import MissingService, is_mistake, mistake
 from effectagent.kernel.places import Place, at_top, placed, within
@@ -49,6 +49,7 @@ __all__ = [
     "from_future_result",
     "from_result",
     "gather",
+    "guard",
     "intercept",
     "is_failure",
     "is_mistake",

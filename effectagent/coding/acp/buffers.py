@@ -10,7 +10,6 @@ from attrs import frozen
 
 from effectagent.backends.local.decoding import decode
 from effectagent.domain import ToolError
-from effectagent.domain.messages import clean
 from effectagent.kernel import Interpreter, Layer, around, fail
 from effectagent.services import Files
 
@@ -77,7 +76,7 @@ class _Buffers:
             reply = await self.client.read_text_file(session_id=self.session, path=path)
         except RequestError:  # Editors refuse the files that they cannot or will not open.
             return None
-        text = clean(reply.content)
+        text = reply.content.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if text.encode() == saved:
             return None
         decoded = decode(saved)

@@ -38,12 +38,12 @@ from effectagent.kernel import (
     bracket,
     effect,
     fail,
+    guard,
     locally,
     provide,
     service,
     succeed,
 )
-from effectagent.kernel.hooks import guard
 from effectagent.services import Events, Exit, Files, Loop, Shell, ToolContext, ToolOutput, Tools
 
 T = TypeVar("T")
