@@ -7,6 +7,7 @@ import functools
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
+from json import dumps, loads
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
@@ -16,13 +17,17 @@ from msgspec import convert, json, to_builtins
 from effectagent.domain import (
     Approve,
     AssistantMessage,
+    Event,
     Item,
     Message,
     Profile,
+    Question,
+    Reasoning,
     Refuse,
     Ruling,
     RunError,
     Supply,
+    ToolCall,
     ToolError,
     ToolResult,
     ToolSpec,
@@ -221,6 +226,34 @@ def entry_bytes(entry: Entry) -> bytes:
 def decode_entry(text: str | bytes) -> Entry:
     """Read a log entry from the JSON that `encode_entry` wrote. Other text raises `ValueError`."""
     return decode(text, Entry)
+
+
+def encode_event(event: Event) -> str:
+    """Write an event as one line of JSON, to send to a client.
+
+    The object has the event's class as `type`, its `cursor`, and its other fields by name.
+    """
+    fields = _client_converter().unstructure(event)
+    return dumps({"type": type(event).__name__, "cursor": event.cursor} | fields)
+
+
+@functools.cache
+def _client_converter() -> Converter:
+    """A client knows no defaults, so it gets every field."""
+    from cattrs import Converter
+
+    converter = Converter()
+    writer: Any = functools.cache(converter.gen_unstructure_attrs_fromdict)
+
+    def fields(value: Any) -> Any:
+        return writer(type(value))(value)
+
+    hook = converter.register_unstructure_hook
+    hook(Reasoning, lambda _: None)  # It means something only to the provider that made it.
+    hook(ToolCall, lambda call: fields(call) | {"arguments": loads(call.arguments)})
+    hook(Question, lambda question: fields(question) | {"id": question.id, "text": str(question)})
+    hook(RunError, lambda error: {"type": type(error).__name__} | fields(error))
+    return converter
 
 
 def encode_view(view: View) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hmac
 import ipaddress
 import re
+from typing import Any
 
 from attrs import field, frozen
 from starlette.exceptions import HTTPException
@@ -64,3 +65,8 @@ class Guard:
         if public or (known and scheme.lower() == "bearer"):
             return None
         return PlainTextResponse("A bearer token is needed.", 401, {"WWW-Authenticate": "Bearer"})
+
+
+def server_owner(protocol: str, agent: Any) -> str:
+    """Whose a server's sessions are, when its callers have no names."""
+    return f"{protocol}:{ascii((agent.role or agent).name)[1:-1]:.100}"

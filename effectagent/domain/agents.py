@@ -145,6 +145,8 @@ class Profile:
         labels: Your own notes, from `Agent(labels=...)`.
         program: The `Programs` service takes its steps, and no model does.
         reviewed: A reply is only a draft until the `Review` service has no objection to it.
+        hold_text: Events and the history show no text but that of an answer that has passed.
+        model_chosen: The model was given for this run, and so holds when it is resumed.
     """
 
     name: str = "main"
@@ -167,6 +169,8 @@ class Profile:
     labels: Mapping[str, str] = field(factory=dict, hash=False)
     reviewed: bool = False
     program: bool = False
+    hold_text: bool = False
+    model_chosen: bool = False
     check: Check | None = None
     external: tuple[External, ...] = ()
 

@@ -23,6 +23,7 @@ from effectagent.facade.sessions import OnSessions
 from effectagent.features.function_tools.function import tool
 from effectagent.features.jobs.endings import JOB
 from effectagent.features.jobs.services import STARTERS
+from effectagent.features.shown_text import dropping_deltas
 from effectagent.features.subagents.roster import RESERVED, TASK
 from effectagent.features.tool_search.tool import find_tools
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
@@ -119,6 +120,7 @@ class Agent(Running[D], OnSessions, CompactionSetters):
         validate: A function, or several, that takes a `ToolContext` and the answer's value. It
             raises `Retry` to send the answer back, and may be async.
         output_retries: How many times one run may send an invalid answer back.
+        hold_text: Show readers none of the model's text until it has passed `validate`.
         tools: Functions, `Tool` values, and names or globs of built-in and MCP tools.
         subagents: Agents that this one may delegate to. It then gets the `task` tool, and the
             built-in subagents too.
@@ -145,6 +147,7 @@ class Agent(Running[D], OnSessions, CompactionSetters):
     deps: type[D] | None = None
     validate: Validator[D] | Sequence[Validator[D]] = field(default=(), hash=False)
     output_retries: int = field(default=3, validator=_at_least(0))
+    hold_text: bool = False
     tools: tuple[Tool | str, ...] | None = field(default=None, converter=_tools)
     subagents: tuple[Agent | AgentSpec, ...] = field(default=(), converter=_agents)
     permissions: tuple[Rule, ...] = field(default=(), converter=_rules)
@@ -188,6 +191,7 @@ class Agent(Running[D], OnSessions, CompactionSetters):
             provide(Catalog).value(FixedCatalog(tools | own, tuple(declared), self.aliases)),
             provide(Functions).value(self._functions),
             *([] if self.deps is None else [INJECTING]),
+            *([dropping_deltas] if self.hold_text else []),
         )
 
     @cached_property
@@ -198,6 +202,8 @@ class Agent(Running[D], OnSessions, CompactionSetters):
         for who, kind in wanted.items():
             check_deps(self.deps, kind, who)
         own = own_functions(self.prompt, self.validate, self.output_retries)
+        if (self.hold_text and not own.validators) or any(a.hold_text for a in below):
+            raise TypeError("hold_text is for the main agent, and needs validate= there")
         subagents = {a.name: own_functions(a.prompt, a.validate, a.output_retries) for a in below}
         root = evolve(own, prompt=None) if self.role else own  # A role brings its own prompt.
         return Functions(root, subagents, self.deps is not None)
@@ -260,6 +266,7 @@ class Agent(Running[D], OnSessions, CompactionSetters):
             concurrency=self.concurrency,
             max_depth=self.max_depth,
             labels=dict(self.labels),
+            hold_text=self.hold_text,
         )
         profiles = service(Profiles)
         own = profiles.resolve(evolve(self._spec, tools=None, permissions=()), caller, child=False)

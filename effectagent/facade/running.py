@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 
@@ -13,10 +13,11 @@ from typing_extensions import TypeVar
 from effectagent.backends.local.attachments import File, attached
 from effectagent.core.run import runs
 from effectagent.core.run.functions import Functions, depending_on
-from effectagent.core.session.owners import as_owner
-from effectagent.domain import Answer, Profile, RunError, UserMessage, View
+from effectagent.domain import Answer, Profile, RunError, View
 from effectagent.domain.agents import External
 from effectagent.facade.operation import Operation, Operations
+from effectagent.facade.sessions import as_owner
+from effectagent.features.earlier import Earlier, messages_of, starting_with
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.subagents.tool import handing_over
 from effectagent.kernel import (
@@ -29,10 +30,10 @@ from effectagent.kernel import (
     locally,
     placed,
     provide,
+    service,
 )
 from effectagent.presets.builtins import BUILTIN
-from effectagent.services import Durable, Tool
-from effectagent.services.helpers import check_owner
+from effectagent.services import OPERATOR, Durable, Sessions, Tool, owner_of
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -52,7 +53,9 @@ class Options(TypedDict, Generic[D], total=False):
     aside: bool
     subagent: str | None
     key: str | None
-    owner: str | None
+    model: str | None
+    history: Sequence[Earlier]
+    owner: str
 
 
 class Running(Operations, Generic[D]):
@@ -65,6 +68,8 @@ class Running(Operations, Generic[D]):
         def _functions(self) -> Functions: ...
         @property
         def _own(self) -> dict[str, Tool]: ...
+        @property
+        def aliases(self) -> Mapping[str, str]: ...
 
     def ask(
         self,
@@ -78,7 +83,9 @@ class Running(Operations, Generic[D]):
         aside: bool = False,
         subagent: str | None = None,
         key: str | None = None,
-        owner: str | None = None,
+        model: str | None = None,
+        history: Sequence[Earlier] = (),
+        owner: str = OPERATOR,
     ) -> Operation[Answer[T], RunError]:
         """Give the agent a prompt, and run until it answers.
 
@@ -89,7 +96,7 @@ class Running(Operations, Generic[D]):
             output: A class or a union that the answer must parse as. It becomes `Answer.value`.
             deps: What this run's tools, prompts and validators get as `context.deps`. It is never
                 stored.
-            files: Pictures and PDFs, each a `Path` or an `Image`.
+            files: Pictures, PDFs and text files, each a `Path` or an `Image`.
             tools: Tools made with `external`, for this run only.
             aside: Leave the session's open questions waiting. Without it, they are closed, and
                 only the calls that were approved already still run.
@@ -97,9 +104,12 @@ class Running(Operations, Generic[D]):
                 agent must have the `task` tool.
             key: Makes it safe to ask again. The same key and prompt go on with the run, or give
                 its answer, and another prompt is an error. With no `session`, the key names one.
+            model: The model for this run, in place of the agent's.
+            history: Earlier messages for a new session to start from. Each is a `Message`, an item
+                of `Agent.history`, or a dict with a `role` and a `content`.
             owner: Whose session it is. A new session keeps it, and a session that is not this
-                owner's fails with `SessionNotFound`. Every operation takes it, and one that is
-                given none may name any session.
+                owner's fails with `SessionNotFound`. Every operation takes it, and one that leaves
+                it out may name any session. None is an error.
         """
         for name, value in {
             "prompt": prompt,
@@ -108,8 +118,7 @@ class Running(Operations, Generic[D]):
         }.items():
             if not isinstance(value, str):
                 raise TypeError(f"{name} must be a str, not {value!r:.60}")
-        check_owner(owner)
-        message = attached(files).map(lambda more: UserMessage(prompt, tuple(more)))
+        whose, message, earlier = owner_of(owner), attached(prompt, files), messages_of(history)
 
         @effect
         def starting(profile: Profile) -> Do[Answer, RunError]:
@@ -117,9 +126,10 @@ class Running(Operations, Generic[D]):
             call = (
                 None if subagent is None else (yield from handing_over(profile, subagent, prompt))
             )
-            return (yield from runs.start(profile, said, session, call, aside, owner, key))
+            run = runs.start(profile, said, session, call, aside, whose, key)
+            return (yield from locally(run, starting_with(earlier, profile)) if earlier else run)
 
-        run = self._running(starting, output, deps, tools)
+        run = self._running(starting, output, deps, tools, model)
 
         def at(place: Place | None) -> Effect[Answer[Any], RunError]:
             if place and isinstance(place.scope, Durable):
@@ -136,21 +146,31 @@ class Running(Operations, Generic[D]):
         output: TypeForm[T] = str,  # type: ignore[assignment]
         deps: D | None = None,
         tools: Sequence[Tool] = (),
-        owner: str | None = None,
+        model: str | None = None,
+        owner: str = OPERATOR,
     ) -> Operation[Answer[T], RunError]:
         """Go on after a pause, a failure or a crash. A finished session just gives its answer.
 
         No log holds a class or the dependencies, so pass `output` and `deps` again. Without them
         it fails, and changes nothing. The run keeps its external tools, and `tools` adds to them.
+        It also keeps a `model` that it was asked with, unless you give another.
         """
-        resuming = self._running(lambda profile: runs.resume(profile, session), output, deps, tools)
+
+        def going_on(profile: Profile) -> Effect[Answer, RunError]:
+            return _as_asked(profile, session).bind(lambda it: runs.resume(it, session))
+
+        resuming = self._running(going_on, output, deps, tools, model)
         return self._operation(as_owner(owner, session, resuming), is_run=True)
 
     def compact(
-        self, session: str, focus: str = "", *, deps: D | None = None, owner: str | None = None
+        self, session: str, focus: str = "", *, deps: D | None = None, owner: str = OPERATOR
     ) -> Operation[View, RunError]:
         """Summarise the session now. `focus` tells the summariser what matters most."""
-        work = self._running(lambda profile: runs.compact(session, focus, profile), deps=deps)
+
+        def compacting(profile: Profile) -> Effect[View, RunError]:
+            return _as_asked(profile, session).bind(lambda it: runs.compact(session, focus, it))
+
+        work = self._running(compacting, deps=deps)
         return self._operation(as_owner(owner, session, work))
 
     async def run(
@@ -197,13 +217,14 @@ class Running(Operations, Generic[D]):
         answer = stream.result.unwrap()
         ```
 
+        `stream.values()` gives the answer's value as it grows, in place of the events.
         Leaving the block early cancels the run. For a run that outlives its reader, use
         `Runtime.start` and `Runtime.events`.
         """
         from effectagent.backends.runtimes.stream import streaming
 
         work = self.ask(prompt, session=session, output=output, **options)
-        return streaming(work, interpreter or self.interpreter)
+        return streaming(work, interpreter or self.interpreter, output)
 
     def _running(
         self,
@@ -211,10 +232,12 @@ class Running(Operations, Generic[D]):
         output: object = None,
         deps: object = None,
         tools: Sequence[Tool] = (),
-        owner: str | None = None,
+        model: str | None = None,
     ) -> Effect[Any, RunError]:
         """Do `work` with the agent's profile and code, and with what this one run was given."""
         layers, functions, shape = [self.layer], self._functions, _shape(output)
+        if model is not None and not (isinstance(model, str) and model):
+            raise TypeError(f"model takes PROVIDER/NAME, not {model!r:.60}")
         if deps is not None and not functions.has_deps:
             raise TypeError(f"declare the agent with deps={type(deps).__name__} to pass it deps")
         if deps is None and functions.has_deps:
@@ -228,6 +251,9 @@ class Running(Operations, Generic[D]):
         def running(profile: Profile) -> Effect[Any, RunError]:
             if (check, external) != (profile.check, profile.external):
                 profile = evolve(profile, check=check, external=external)
+            if model:
+                named = (v for k, v in self.aliases.items() if k.lower() == model.lower())
+                profile = _with_model(profile, next(named, model))
             if not shape:
                 return work(profile)
             shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
@@ -245,6 +271,19 @@ class Running(Operations, Generic[D]):
                 raise ValueError(f"two different tools are named {name}")
             found[name] = each.described()
         return tuple(found.values())
+
+
+def _with_model(profile: Profile, model: str) -> Profile:
+    window = profile.context_window if profile.model in ("", model) else None  # It suits only one.
+    return evolve(profile, model=model, context_window=window, model_chosen=True)
+
+
+@effect
+def _as_asked(profile: Profile, session: str) -> Do[Profile, RunError]:
+    """An unfinished run keeps the model that was chosen for it."""
+    view = yield from service(Sessions).view(session)
+    kept = view.profile.model_chosen and view.answer is None and not profile.model_chosen
+    return _with_model(profile, view.profile.model) if kept else profile
 
 
 def _shape(output: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from effectagent.core.run import questions as approvals
 from effectagent.core.run import runs
 from effectagent.core.session import owners, rewinding
-from effectagent.core.session.owners import as_owner
 from effectagent.core.session.rulings import edited
 from effectagent.domain import (
     ChatMessage,
@@ -22,22 +21,27 @@ from effectagent.domain.policy import whole
 from effectagent.facade.operation import Operation, Operations
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.memory import facts as memory
-from effectagent.kernel import Do, effect, fail, locally, service
-from effectagent.services import Catalog, Sessions
-from effectagent.services.helpers import check_owner
+from effectagent.kernel import Do, Effect, effect, fail, locally, service
+from effectagent.kernel.effects import T, Y
+from effectagent.services import OPERATOR, Catalog, Sessions, owned, owner_of
+
+
+def as_owner(owner: str, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
+    """Do `work`, unless the session is somebody else's."""
+    return work if owner_of(owner) is None else owned(session, owner).bind(lambda _: work)
 
 
 class OnSessions(Operations):
     __slots__ = ()
 
     def questions(
-        self, session: str, *, owner: str | None = None
+        self, session: str, *, owner: str = OPERATOR
     ) -> Operation[list[Question], StoreError]:
         """List the open questions of a session and of its subagents."""
         return self._operation(as_owner(owner, session, approvals.questions(session)))
 
     def decide(
-        self, question: Question | str, decision: Ruling, *, owner: str | None = None
+        self, question: Question | str, decision: Ruling, *, owner: str = OPERATOR
     ) -> Operation[None, StoreError]:
         """Store an answer to a question, from any process. It acts when the session resumes.
 
@@ -55,16 +59,13 @@ class OnSessions(Operations):
             decision: An `Approve`, a `Refuse` or a `Supply`.
         """
         if isinstance(question, str):
-            check_owner(owner)
-            found = approvals.named(question, owner)
+            found = approvals.named(question, owner_of(owner))
             return self._operation(found.bind(lambda it: self.decide(it, decision)))
         vetted = locally(_vetted(question, decision), self.layer)
         answering = vetted.bind(lambda _: approvals.answer(question, decision))
         return self._operation(as_owner(owner, question.session, answering))
 
-    def send(
-        self, session: str, text: str, *, owner: str | None = None
-    ) -> Operation[bool, RunError]:
+    def send(self, session: str, text: str, *, owner: str = OPERATOR) -> Operation[bool, RunError]:
         """Add a message from the user to a session, even while it runs.
 
         It gives True if an unfinished run will see the message. After False the message is still
@@ -73,7 +74,7 @@ class OnSessions(Operations):
         return self._operation(as_owner(owner, session, runs.send(session, text)))
 
     def sessions(
-        self, *, owner: str | None = None, limit: int = 50, after: str | None = None
+        self, *, owner: str = OPERATOR, limit: int = 50, after: str | None = None
     ) -> Operation[SessionPage, StoreError]:
         """List sessions, the newest first. Their subagents' sessions are left out.
 
@@ -82,32 +83,28 @@ class OnSessions(Operations):
             limit: The most sessions on the page, from 1 to 1,000.
             after: The `next` of the page before.
         """
-        check_owner(owner)
         if (limit := whole("limit", limit, 1)) > owners.MAX_PAGE:
             raise ValueError(f"limit must be at most {owners.MAX_PAGE:,}, not {limit:,}")
-        return self._operation(owners.page(owner, limit, after))
+        return self._operation(owners.page(owner_of(owner), limit, after))
 
-    def facts(self, *, owner: str | None = None) -> Operation[list[str], StoreError]:
+    def facts(self, *, owner: str = OPERATOR) -> Operation[list[str], StoreError]:
         """List the facts that are remembered, the newest first.
 
         Args:
             owner: Whose they are. Without it, they are those of the sessions that have no owner.
         """
-        check_owner(owner)
-        return self._operation(memory.facts(owner))
+        return self._operation(memory.facts(owner_of(owner)))
 
-    def remember(self, fact: str, *, owner: str | None = None) -> Operation[bool, StoreError]:
+    def remember(self, fact: str, *, owner: str = OPERATOR) -> Operation[bool, StoreError]:
         """Add a fact for `owner`'s later runs. It gives False if that was already known."""
-        check_owner(owner)
-        return self._operation(memory.edit(owner, add=[memory.as_fact(fact)]))
+        return self._operation(memory.edit(owner_of(owner), add=[memory.as_fact(fact)]))
 
-    def forget(self, fact: str, *, owner: str | None = None) -> Operation[bool, StoreError]:
+    def forget(self, fact: str, *, owner: str = OPERATOR) -> Operation[bool, StoreError]:
         """Delete one of `owner`'s facts. It gives False if there was no such fact."""
-        check_owner(owner)
-        return self._operation(memory.edit(owner, add=[], remove=fact))
+        return self._operation(memory.edit(owner_of(owner), add=[], remove=fact))
 
     def history(
-        self, session: str, *, owner: str | None = None, tools: bool = False
+        self, session: str, *, owner: str = OPERATOR, tools: bool = False
     ) -> Operation[list[ChatMessage], StoreError]:
         """What the user and the agent have said to each other, the oldest first.
 
@@ -117,19 +114,18 @@ class OnSessions(Operations):
         Args:
             tools: Include the tool calls and their results.
         """
-        return self._operation(owners.as_owner(owner, session, owners.history(session, tools)))
+        return self._operation(as_owner(owner, session, owners.history(session, tools)))
 
-    def fork(self, session: str, *, owner: str | None = None) -> Operation[str, StoreError]:
+    def fork(self, session: str, *, owner: str = OPERATOR) -> Operation[str, StoreError]:
         """Copy a session with its subagents', and give the copy's id. It has the same owner."""
-        return self._operation(owners.as_owner(owner, session, service(Sessions).fork(session)))
+        return self._operation(as_owner(owner, session, service(Sessions).fork(session)))
 
-    def delete(self, session: str, *, owner: str | None = None) -> Operation[None, StoreError]:
+    def delete(self, session: str, *, owner: str = OPERATOR) -> Operation[None, StoreError]:
         """Remove a session for good, with its subagents' sessions and its search index.
 
         It fails with `SessionBusy` while the session runs.
         """
-        check_owner(owner)
-        return self._operation(owners.delete(session, owner))
+        return self._operation(owners.delete(session, owner_of(owner)))
 
     def rewind(
         self,
@@ -138,7 +134,7 @@ class OnSessions(Operations):
         *,
         keep_files: bool = False,
         force: bool = False,
-        owner: str | None = None,
+        owner: str = OPERATOR,
     ) -> Operation[Rewind, RunError]:
         """Go back to just before a prompt. The `checkpoints` layer takes the files back too.
 
@@ -156,7 +152,7 @@ class OnSessions(Operations):
         return self._operation(as_owner(owner, session, work))
 
     def redo(
-        self, session: str, *, force: bool = False, owner: str | None = None
+        self, session: str, *, force: bool = False, owner: str = OPERATOR
     ) -> Operation[Rewind, RunError]:
         """Take back the latest rewind, unless the conversation has gone on since."""
         return self._operation(as_owner(owner, session, rewinding.redo(session, force=force)))

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
         load_agents,
         to_markdown,
     )
-    from effectagent.backends.codec import decode_entry, encode_entry
-    from effectagent.backends.event_json import encode_event
+    from effectagent.backends.codec import decode_entry, encode_entry, encode_event
     from effectagent.backends.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
     from effectagent.backends.providers import providers
     from effectagent.backends.recordings import record, replay
@@ -31,8 +30,7 @@ else:
         {
             "backends.a2a": "remote_agents",
             "backends.agent_files": "FileWarning Loaded discover_agents load_agents to_markdown",
-            "backends.codec": "decode_entry encode_entry",
-            "backends.event_json": "encode_event",
+            "backends.codec": "decode_entry encode_entry encode_event",
             "backends.mcp": "HttpServer StdioServer load_mcp_config mcp_servers",
             "backends.providers": "providers",
             "features.compaction.strategies": "SlidingWindow Summarizing",

@@ -29,6 +29,7 @@ from effectagent.features.jobs.board import JOBS
 from effectagent.features.memory.facts import following_rewinds
 from effectagent.features.mending import Forgiving
 from effectagent.features.retry import retry
+from effectagent.features.shown_text import keeping_words
 from effectagent.features.subagents.tasks import Subagents
 from effectagent.features.system_prompt.prompter import Prompter
 from effectagent.features.tool_search.shortlist import holding_back
@@ -199,7 +200,7 @@ def on_event(listener: Callable[[Event], object]) -> Layer:
         yield from hear(event)
         yield from inner.emit(event)
 
-    return listening
+    return Interpreter(listening, keeping_words())
 
 
 def approvals(decide: Callable[[Question], Any]) -> Layer:

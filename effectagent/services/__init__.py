@@ -13,7 +13,7 @@ from effectagent.services.core import (
     Tasks,
     Tokens,
 )
-from effectagent.services.helpers import holding, is_answered, owned
+from effectagent.services.helpers import OPERATOR, holding, is_answered, owned, owner_of
 from effectagent.services.project import Project
 from effectagent.services.questions import Questions
 from effectagent.services.rewinds import Move, Rewinds
@@ -32,6 +32,7 @@ from effectagent.services.system import Exit, Files, Location, Shell
 from effectagent.services.tools import Catalog, Mcp, Steps, Tool, ToolContext, ToolOutput, Tools
 
 __all__ = [
+    "OPERATOR",
     "Approval",
     "Background",
     "Catalog",
@@ -71,4 +72,5 @@ __all__ = [
     "holding",
     "is_answered",
     "owned",
+    "owner_of",
 ]

@@ -26,6 +26,23 @@ def check_owner(owner: object) -> None:
         raise ValueError(f"an owner is 1 to {MAX_OWNER} printable characters, not {owner!r:.60}")
 
 
+class _Operator(str):
+    def __repr__(self) -> str:
+        return "the operator"
+
+
+OPERATOR: str = _Operator()
+"""The default of `owner`, with which any session may be named."""
+
+
+def owner_of(given: str) -> str | None:
+    """Check a caller's `owner`, and give None for `OPERATOR`. None itself is refused."""
+    if given is None:
+        raise TypeError("owner is None: refuse a caller who has no name, or leave owner= out")
+    check_owner(owner := None if isinstance(given, _Operator) else given)
+    return owner
+
+
 def owned(session: str, owner: str | None) -> Effect[SessionInfo, StoreError]:
     """Give the session, if it is `owner`'s. None is the operator, who may name any session."""
     check_owner(owner)

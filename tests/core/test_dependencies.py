@@ -183,7 +183,7 @@ def test_files_go_with_the_prompt(tmp_path):
     ("name", "size", "problem"),
     [
         ("gone.pdf", None, "No such file"),
-        ("notes.txt", 1, "no picture or PDF"),
+        ("notes.bin", 99, "no picture, PDF or text"),
         ("blank.png", 0, "empty"),
         ("huge.pdf", files.MAX_BYTES + 1, "larger than 50 MB"),
     ],

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import anyio
-import anyio.from_thread
 import pytest
 
 from effectagent.backends.runtimes.live import run
@@ -34,10 +33,8 @@ def test_the_process_exits_though_a_tool_still_hangs():
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_a_plain_function_can_call_back_into_the_loop(backend):
+def test_a_plain_function_can_run_a_loop_of_its_own(backend):
     def work():
-        anyio.from_thread.check_cancelled()
-        anyio.from_thread.run(anyio.sleep, 0)
         return anyio.run(anyio.sleep, 0) or "slept"
 
     assert anyio.run(run, blocking(work), backend=backend).unwrap() == "slept"

@@ -1,5 +1,6 @@
 """Owners: nobody reaches another's session, and each can list, read, copy and delete their own."""
 
+import functools
 import inspect
 
 import anyio
@@ -169,7 +170,7 @@ def test_facts_are_kept_apart_by_owner():
     agent = Agent(compaction=CompactionConfig(flush_before_compact=True, keep_messages=1))
 
     def knows(owner):
-        run_pure(agent.ask("Hello.", owner=owner), world).unwrap()
+        run_pure(agent.ask("Hello.", **{"owner": owner} if owner else {}), world).unwrap()
         return "4242" in model.requests[-1].system
 
     for text in ("My card ends in 4242.", "Thanks."):
@@ -303,11 +304,21 @@ def test_every_operation_on_a_session_takes_an_owner():
             assert {"owner", "options"} & set(parameters), name
 
 
-@pytest.mark.parametrize("owner", ["", " ", "a\0", "\udcff", "x" * 201, 7])
+@pytest.mark.parametrize("owner", ["", " ", "a\0", "\udcff", "x" * 201, 7, None])
 def test_a_bad_owner_is_refused_before_anything_runs(owner):
-    for operation in (AGENT.ask, AGENT.resume, AGENT.history, AGENT.delete, AGENT.questions):
+    async def follow():
+        async with open_runtime(doubles(ScriptedModel())) as runtime:
+            await anext(runtime.events("c1", owner=owner))
+
+    tries = [lambda: anyio.run(follow), lambda: AGENT.run_sync("Hi.", owner=owner)]
+    for _, method in inspect.getmembers(AGENT, inspect.ismethod):
+        if "owner" in (takes := inspect.signature(method).parameters):
+            needed = ["c1" for each in takes.values() if each.default is each.empty]
+            tries.append(functools.partial(method, *needed, owner=owner))
+    assert len(tries) > 12
+    for each in tries:
         with pytest.raises((ValueError, TypeError), match="owner"):
-            operation("c1", owner=owner)
+            each()
 
 
 def test_the_limits_of_an_owner_and_a_page():

@@ -3,10 +3,11 @@ const { HttpAgent } = require("@ag-ui/client");
 
 const agents = new Map();
 
-async function run({ name, url, thread, headers, add, leaveAt, ...parameters }) {
+async function run({ name, url, thread, headers, add, keep, leaveAt, ...parameters }) {
   if (!agents.has(name)) agents.set(name, new HttpAgent({ url, threadId: thread, headers }));
   const agent = agents.get(name);
   agent.url = url;
+  if (keep) agent.setMessages(agent.messages.slice(0, keep));
   agent.addMessages(add);
   const events = [];
   let thrown = null;
@@ -15,7 +16,7 @@ async function run({ name, url, thread, headers, add, leaveAt, ...parameters }) 
     if (event.type === leaveAt) agent.abortRun();
   };
   await agent.runAgent(parameters, { onEvent }).catch((error) => (thrown = String(error)));
-  return { events, thrown, messages: agent.messages, interrupts: agent.pendingInterrupts };
+  return { events, thrown, messages: agent.messages, state: agent.state, interrupts: agent.pendingInterrupts };
 }
 
 (async () => {

@@ -14,11 +14,22 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.routing import Mount
 
-from effectagent import Agent, ToolContext, ask, ask_user, defaults, open_runtime
-from effectagent.domain import Image, ModelError, ReasoningDelta, TextDelta
+from effectagent import (
+    Agent,
+    Retry,
+    State,
+    ToolContext,
+    ask,
+    ask_user,
+    defaults,
+    open_runtime,
+    run_sync,
+)
+from effectagent.domain import Image, ModelError, ReasoningDelta, TextDelta, UserMessage
+from effectagent.domain.log import Prompted
 from effectagent.kernel import service
 from effectagent.presets import ag_ui_app, load_settings
-from effectagent.services import Events, Model
+from effectagent.services import Events, Model, Sessions
 from effectagent.testing import CutStream, FunctionModel, ScriptedModel, StrictModel, call
 from tests.project.support import put
 from tests.remote.support import WAIT, listening
@@ -309,10 +320,128 @@ def test_a_request_takes_up_a_run_whose_server_has_gone(site, tmp_path):
 
         here = defaults(db=tmp_path / "db").provide(Model, FunctionModel(never))
         async with open_runtime(here) as runtime:
-            (await runtime.start(Agent().ask("Hi.", session="t"))).unwrap()
+            (await runtime.start(Agent().ask("Hi.", session="t", owner="ag-ui:main"))).unwrap()
 
     anyio.run(cut_off)
     assert site(ScriptedModel("Hello.")).run().shown == [("user", "Hi."), ("assistant", "Hello.")]
+
+
+def test_a_server_reaches_only_its_own_sessions(site, node, tmp_path):
+    here = defaults(db=tmp_path / "db").provide(Model, FunctionModel(lambda _: "Private."))
+    Agent().run_sync("Hi.", session="operators", interpreter=here).unwrap()
+    for owner in ("ann", "ag-ui:admin"):
+        Agent().run_sync("Hi.", session=owner, owner=owner, interpreter=here).unwrap()
+    url = site(ScriptedModel()).url
+    for thread in ("operators", "ann", "ag-ui:admin"):
+        assert Page(node, url, thread).run().shown == []
+        assert Page(node, url, thread).run("Go on.").events[-1]["code"] == "SessionNotFound"
+
+
+def test_a_thread_that_was_stored_with_no_owner_goes_on(site, tmp_path):
+    here, sessions = defaults(db=tmp_path / "db"), service(Sessions)
+    run_sync(sessions.create("t"), here).unwrap()
+    run_sync(sessions.append("t", {"ui-00000000m": Prompted(UserMessage("Hi."))}), here).unwrap()
+    shown = site(ScriptedModel("Hello.")).run("Anyone?").shown
+    assert [text for _, text in shown] == ["Hi.", "Anyone?", "Hello."]
+
+
+def hanging(*lines):
+    """A model whose first reply starts, and never ends."""
+    requests = []
+
+    async def reply(request):
+        requests.append([message.text for message in request.messages])
+        if len(requests) == 1:
+            await service(Events).emit(TextDelta(request.source, "Once upon"))
+            await anyio.sleep_forever()
+        return lines[len(requests) - 2]
+
+    return FunctionModel(reply), requests
+
+
+def test_a_client_that_aborts_can_send_its_next_message(site):
+    model, requests = hanging("Fine.")
+    page = site(model)
+    page.run("A story.", leaveAt="TEXT_MESSAGE_CONTENT")
+    shown = [text for _, text in page.run("Shorter.").shown]
+    assert shown == ["A story.", "Once upon", "Shorter.", "Fine."]
+    assert requests[1] == ["A story.", "Once upon\n\n[cut off]", "Shorter."]
+
+
+def test_a_client_that_aborts_can_regenerate(site):
+    model, requests = hanging("The end.")
+    page = site(model)
+    page.run("A story.", leaveAt="TEXT_MESSAGE_CONTENT")
+    assert page.run(keep=1).shown == [("user", "A story."), ("assistant", "The end.")]
+    assert requests[1] == ["A story."]
+
+
+def test_a_message_does_not_stop_a_run_that_another_page_reads(site, node):
+    page = site(hanging()[0])
+    with httpx.stream("POST", page.url, json=body()) as reading:
+        lines = reading.iter_lines()
+        assert any("Once upon" in line for line in lines)
+        assert page.run("Me too.").events[-1]["code"] == "SessionBusy"
+
+
+def test_a_message_joins_a_run_that_another_server_has(site, node):
+    gate, told = threading.Event(), []
+
+    def wait() -> str:
+        return str(gate.wait(WAIT))
+
+    page = site(ScriptedModel(call("wait"), "Both done."), wait)
+    page.run("Go.", leaveAt="TOOL_CALL_END")
+    with httpx.stream("POST", site(ScriptedModel(), wait).url, json=body("And this.")) as reading:
+        for line in filter(None, reading.iter_lines()):
+            told.append(line)
+            if "MESSAGES_SNAPSHOT" in line:
+                gate.set()
+    assert "Both done." in "".join(told) and "RUN_FINISHED" in told[-1]
+    assert ("user", "And this.") in Page(node, page.url).run().shown
+
+
+def test_regenerating_gives_a_new_answer_and_repeats_no_call(site, node):
+    model = ScriptedModel(call("echo", text="a"), "One.", "Two.", "Three.", "Four.")
+    page, start = site(model, echo), [("user", "Go."), ("assistant", ""), ("tool", "a")]
+    page.run("Go.")
+    again = page.run(keep=1, runId="again")
+    assert again.shown == page.run(keep=1, runId="again").shown == [*start, ("assistant", "Two.")]
+    page.run("More.")
+    assert page.run(keep=1).shown == [*start, ("assistant", "Four.")]
+    assert [message.text for message in model.requests[-1].messages] == ["Go.", "", "a"]
+    assert Page(node, page.url).run().shown == [*start, ("assistant", "Four.")]
+
+
+def test_the_state_that_an_app_names_is_sent(site, node):
+    basket, margin = State("basket", list[str], default=[]), State("margin", int, default=0)
+
+    async def add(context: ToolContext, item: str) -> None:
+        await basket.update(context.view.info.id, lambda items: [*items, item])
+        await margin.update(context.view.info.id, lambda n: n + 1)
+
+    model = ScriptedModel(call("add", item="tea"), call("add", item="jam"), "Done.", "Yes.")
+    page = site(model, add, state=[basket])
+    run = page.run("Go.")
+    assert run.state == Page(node, page.url).run().state == {"basket": ["tea", "jam"]}
+    assert run.types.count("STATE_DELTA") == 2
+    page.run("Sure?")
+    assert "jam" not in model.requests[-1].system
+    assert Page(node, site(model, add).url).run().state == {}
+
+
+def test_held_text_reaches_the_page_only_once_it_has_passed(node):
+    def check(text):
+        if "SECRET" in text:
+            raise Retry(text)
+
+    agent = Agent(validate=check, hold_text=True, output_retries=1)
+    model = ScriptedModel("A SECRET.", "Fine.", "A SECRET.", "A SECRET.")
+    with listening(lambda _: ag_ui_app(agent, defaults().provide(Model, model))) as url:
+        page = Page(node, url + "/")
+        passed, failed = page.run("Hi."), page.run("More.")
+    assert passed.shown == [("user", "Hi."), ("assistant", "Fine.")]
+    assert failed.events[-1]["code"] == "InvalidOutput" and "SECRET" not in repr([passed, failed])
 
 
 def test_text_of_a_reply_that_was_cut_off_is_taken_back(site):

@@ -10,12 +10,12 @@ from returns.result import Result
 
 from effectagent.backends.runtimes.live import run
 from effectagent.backends.runtimes.runtime import Runtime, open_runtime
-from effectagent.domain import RunError
+from effectagent.domain import RunError, SessionNotFound
 from effectagent.extras import require
-from effectagent.kernel import Do, Interpreter, effect, provide, service
+from effectagent.kernel import Do, Interpreter, catch, effect, provide, service
 from effectagent.presets.basics import Nobody
 from effectagent.presets.wiring import defaults
-from effectagent.services import Approval, Project
+from effectagent.services import OPERATOR, Approval, Project, owned
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
@@ -61,6 +61,12 @@ def _turn(agent: Agent, prompt: str, context: str) -> Do[str, RunError]:
     """The session's id is a digest, so no choice of context reaches one that is not served here."""
     import hashlib
 
+    from effectagent.backends.http_guard import server_owner
+
     folder = (yield from service(Project).environment()).folder
     digest = hashlib.sha256(ascii((folder, (agent.role or agent).name, context)).encode())
-    return (yield from agent.ask(prompt, session=f"a2a-{digest.hexdigest()[:32]}")).text
+    session = f"a2a-{digest.hexdigest()[:32]}"
+    found = yield from catch(SessionNotFound)(owned(session, None))
+    unowned = not isinstance(found, SessionNotFound) and found.owner is None
+    owner = OPERATOR if unowned else server_owner("a2a", agent)
+    return (yield from agent.ask(prompt, session=session, owner=owner)).text

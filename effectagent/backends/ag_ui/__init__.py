@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
     from starlette.requests import Request
 
+    from effectagent.core.session.state import State
     from effectagent.facade.agent import Agent
 
 
@@ -27,6 +28,7 @@ def ag_ui_app(
     *,
     token: str | None = None,
     identify: Callable[[Request], Awaitable[tuple[str, object]]] | None = None,
+    state: Sequence[State[Any]] = (),
 ) -> Starlette:
     """An ASGI app that serves `agent` to AG-UI front ends, on asyncio. A thread is a session.
 
@@ -37,13 +39,14 @@ def ag_ui_app(
         token: The bearer token that callers must send.
         identify: Your own check of each request. It gives the caller's owner and dependencies,
             or raises Starlette's `HTTPException` to refuse.
+        state: The `State` values to send to the front end, each under its name.
     """
     require("ag-ui")
     from effectagent.backends.ag_ui.server import application
 
     if agent.deps is not None and identify is None:
         raise TypeError("this agent has dependencies: pass identify=, which gives them")
-    return application(agent, interpreter or defaults(), token, identify)
+    return application(agent, interpreter or defaults(), token, identify, tuple(state))
 
 
 def add_route(app: Starlette, agent: Agent[Any], folder: Path, *, asks: bool) -> None:

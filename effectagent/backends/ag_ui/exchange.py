@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import json
 import logging
+import zlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeAlias
 
 from ag_ui import core as ui
-from attrs import Factory, evolve, frozen
+from attrs import evolve, frozen
 from returns.result import Failure, Result
 
 from effectagent.backends.ag_ui import interrupts, messages
 from effectagent.backends.ag_ui.telling import Teller, call_id
+from effectagent.backends.ag_ui.threads import Runs, Thread, look_at
 from effectagent.backends.local.attachments import attached
 from effectagent.backends.runtimes.runtime import Runtime
-from effectagent.core.run import questions as approvals
 from effectagent.core.session.chat import chat
+from effectagent.core.session.events import without_text
+from effectagent.core.session.state import State
 from effectagent.domain import (
     Answer,
     ChatMessage,
@@ -26,50 +29,23 @@ from effectagent.domain import (
     Paused,
     Question,
     QuestionClosed,
-    Record,
     Ruling,
     RunError,
     SessionBusy,
-    SessionNotFound,
     StoreError,
     ToolSpec,
     UserMessage,
     View,
 )
-from effectagent.domain.log import Entry, Prompted, Sound, Suspended
+from effectagent.domain.log import Began, Entry, Prompted, Rewound, Sound, Suspended
 from effectagent.facade.agent import Agent
-from effectagent.features.following import follower as following
 from effectagent.features.function_tools.external import external
-from effectagent.kernel import Do, Effect, Layer, around, blocking, catch, effect, locally, service
+from effectagent.kernel import Do, Effect, Layer, around, blocking, effect, locally, service
 from effectagent.kernel.effects import T
-from effectagent.services import Loop, Opening, Sessions, Store, SystemPrompt, owned
+from effectagent.services import Loop, Opening, Sessions, SystemPrompt, holding, owner_of
 
-_log = logging.getLogger("effectagent")
-
-
-@frozen
-class _Thread:
-    """A session at one moment. The default is one that does not exist."""
-
-    view: View | None = None
-    cursor: str | None = None
-    at_rest: bool = True
-    records: Sequence[Record] = ()
-    questions: Sequence[Question] = Factory(list)
-
-
-@effect
-def _look_at(session: str, owner: str | None) -> Do[_Thread, StoreError]:
-    if isinstance((yield from catch(SessionNotFound)(owned(session, owner))), SessionNotFound):
-        return _Thread()
-    place = yield from following.at_end(session)
-    view = place.views[session]
-    records: list[Record] = []
-    while more := (yield from service(Store).read(session, len(records), following.PAGE)):
-        records += more
-    del records[view.length :]
-    questions = yield from approvals.questions(session)
-    return _Thread(view, place.cursor, place.at_rest or not view.history, records, questions)
+Answers: TypeAlias = Sequence[tuple[Question, Ruling]]
+_log, _sessions = logging.getLogger("effectagent"), service(Sessions)
 
 
 @frozen
@@ -77,9 +53,16 @@ class Exchange:
     _agent: Agent[Any]
     _runtime: Runtime
     _given: ui.RunAgentInput
-    _owner: str | None
+    _owner: str
     _deps: object
     _approval: Layer | None
+    _runs: Runs
+    _states: Sequence[State[Any]]
+
+    @property
+    def _request(self) -> str:
+        """It starts the id of an entry, so that a request that comes twice is known."""
+        return f"run-{zlib.crc32(ascii(self._given.run_id).encode()):08x}-"
 
     async def events(self) -> AsyncGenerator[ui.BaseEvent, None]:
         yield ui.RunStartedEvent(thread_id=self._given.thread_id, run_id=self._given.run_id)
@@ -92,40 +75,90 @@ class Exchange:
 
     async def _events(self) -> AsyncGenerator[ui.BaseEvent, None]:
         given, session = self._given, self._given.thread_id
-        thread = _value(await self._runtime.run(_look_at(session, self._owner)))
         latest, own = messages.latest_prompts(given.messages), messages.results(given.messages)
+        thread = await self._cleared(latest)
         stored = {record.id for record in thread.records}
         new = {id: message for id, message in latest.items() if id not in stored}
         true = await self._shown(thread, new, own)
-        teller = Teller(session, thread.view.replies if thread.view else 0, own)
+        view = thread.view
+        shared = {s._name: s._data(view) if view else s._default for s in self._states}
+        teller = Teller(session, view.replies if view else 0, own, shared)
         answers = self._answers(thread, own)
         asking = latest or any(isinstance(each, ui.ToolMessage) for each in given.messages[-1:])
-        retried = bool(asking and thread.view and thread.view.failure)
-        if going := bool(new or answers or retried or not thread.at_rest):
-            started = await self._runtime.start(self._work(thread, new, answers))
-            if new or not isinstance(started.swap().value_or(None), SessionBusy):
-                _value(started)  # With nothing new, a session that is running is simply followed.
-        following = self._runtime.events(session, after=thread.cursor, owner=self._owner)
-        for snapshot in messages.snapshots(messages.conversation(given.messages), true):
-            yield snapshot
-        if going:
-            async with aclosing(following):
-                async for event in following:
-                    for told in teller.tell(event):
-                        yield told
-            for told in teller.finish():
-                yield told
-            thread = _value(await self._runtime.run(_look_at(session, self._owner)))
+        retried = bool(asking and view and view.failure)
+        with self._runs.reading(session):
+            if going := bool(new or answers or retried or not thread.at_rest):
+                await self._start(thread, new, answers)
+            following = self._runtime.events(session, after=thread.cursor, owner=self._owner)
+            for snapshot in messages.snapshots(messages.conversation(given.messages), true):
+                yield snapshot
+            if shared:
+                theirs = given.state if isinstance(given.state, dict) else {}
+                yield ui.StateSnapshotEvent(snapshot=theirs | shared)
+            if going:
+                async with aclosing(following):
+                    async for event in following:
+                        for told in teller.tell(event):
+                            yield told
+                for told in teller.finish():
+                    yield told
+                thread = await self._look()
         if teller.marred:
             yield ui.MessagesSnapshotEvent(messages=await self._shown(thread, {}, own))
         if going and thread.view and thread.view.failure:
-            raise evolve(thread.view.failure)
+            failure = thread.view.failure
+            raise without_text(failure) if thread.view.profile.hold_text else evolve(failure)
         front_end = [each.spec.name for each in thread.view.profile.external] if thread.view else []
         outcome = interrupts.outcome(session, thread.questions, front_end)
         yield ui.RunFinishedEvent(thread_id=session, run_id=given.run_id, outcome=outcome)
 
+    async def _look(self) -> Thread:
+        return await self._do(look_at(self._given.thread_id, owner_of(self._owner)))
+
+    async def _cleared(self, latest: Mapping[str, UserMessage]) -> Thread:
+        """The thread, without the run that the client has left or the answer that it wants anew."""
+        thread, session = await self._look(), self._given.thread_id
+        if not (thread.view and latest) or thread.has_had(self._request):
+            return thread
+        said = not latest.keys() <= {record.id for record in thread.records}
+        again = not self._given.resume and self._given.messages[-1].role == "user"
+        if session in self._runs.going and (said or (again and not thread.view.calls)):
+            await self._runs.stop_unread(session)
+            thread = await self._look()
+        position, later = thread.answer_to([*latest][-1])
+        if said or not (again and thread.at_rest) or position is None:
+            return thread
+        if later:
+            await self._do(self._agent.rewind(session, later, keep_files=True, owner=self._owner))
+        await self._do(holding(_sessions, session, self._take_back(position)))
+        return await self._look()
+
+    async def _do(self, work: Effect[T, RunError]) -> T:
+        return _value(await self._runtime.run(work))
+
+    @effect
+    def _take_back(self, position: int) -> Do[None, StoreError]:
+        view = yield from _sessions.view(self._given.thread_id)
+        id = f"{self._request}{view.length}"
+        yield from _sessions.append(view.info.id, Sound({id: Rewound(position)}))
+
+    async def _start(
+        self, thread: Thread, new: Mapping[str, UserMessage], answers: Answers
+    ) -> None:
+        given = [question for question, _ in answers if question in thread.questions]
+        # A front-end tool's result is no person's answer, so it keeps no interrupt open.
+        joins = bool(given) and (bool(self._given.resume) or len(given) == len(thread.questions))
+        started = await self._runtime.start(self._work(new, answers, joins))
+        if _is_busy(started) and new and not joins:
+            if self._given.thread_id in self._runs.going:
+                raise started.failure()
+            # Another server has the run, and only that one could stop it.
+            started = await self._runtime.start(self._work(new, (), True))
+        if not _is_busy(started):  # A session that is running is simply followed.
+            self._runs.add(_value(started))
+
     async def _shown(
-        self, thread: _Thread, new: Mapping[str, UserMessage], own: Mapping[str, ui.ToolMessage]
+        self, thread: Thread, new: Mapping[str, UserMessage], own: Mapping[str, ui.ToolMessage]
     ) -> list[Any]:
         """What the client should show. It grows with the session, so it is made in a thread."""
 
@@ -133,10 +166,10 @@ class Exchange:
             added = (ChatMessage(id, 0, message) for id, message in new.items())
             return messages.shown([*chat(thread.records, True), *added], own.values())
 
-        return (await self._runtime.run(blocking(shown))).unwrap()
+        return await self._do(blocking(shown))
 
     def _answers(
-        self, thread: _Thread, own: Mapping[str, ui.ToolMessage]
+        self, thread: Thread, own: Mapping[str, ui.ToolMessage]
     ) -> list[tuple[Question, Ruling]]:
         pauses = [record.entry for record in thread.records if isinstance(record.entry, Suspended)]
         # Closed questions count too, so that the same answer may come twice and another may not.
@@ -154,26 +187,19 @@ class Exchange:
 
     @effect
     def _work(
-        self,
-        thread: _Thread,
-        new: Mapping[str, UserMessage],
-        answers: Sequence[tuple[Question, Ruling]],
+        self, new: Mapping[str, UserMessage], answers: Answers, joins: bool
     ) -> Do[Answer, RunError]:
-        given = [question for question, _ in answers if question in thread.questions]
-        # A front-end tool's result is no person's answer, so it keeps no interrupt open.
-        joins = bool(given) and (bool(self._given.resume) or len(given) == len(thread.questions))
         run = self._asking(list(new.values()), joins)
         prompts = {}
         for id, message in new.items():
-            files = yield from attached(message.images)
-            prompts[id] = Prompted(UserMessage(message.text, tuple(files)))
+            prompts[id] = Prompted((yield from attached(message.text, message.images)))
         for question, ruling in answers:
             yield from self._agent.decide(question, ruling, owner=self._owner)
         if joins:  # One by one, as with `send`, since an answer may have woken a remote run.
             for id, prompt in prompts.items():
-                yield from service(Sessions).append(self._given.thread_id, Sound({id: prompt}))
-        layers = [_prompting(self._given.thread_id, {} if joins else prompts)]
-        layers += _context(self._given)
+                yield from _sessions.append(self._given.thread_id, Sound({id: prompt}))
+        layers = [_prompting(self._given.thread_id, {} if joins else prompts, self._request)]
+        layers += _context(self._given, [each._name for each in self._states])
         if self._approval:
             layers.append(self._approval)
         return (yield from locally(run, *layers))
@@ -194,7 +220,7 @@ class Exchange:
             raise RunError(f"a front-end tool cannot be used: {error}") from None
 
 
-def _prompting(thread: str, prompts: dict[str, Prompted]) -> Layer:
+def _prompting(thread: str, prompts: dict[str, Prompted], request: str) -> Layer:
     """Open the run with these prompts, in the place of the one that `ask` would store."""
 
     @around(Loop.run)
@@ -204,18 +230,22 @@ def _prompting(thread: str, prompts: dict[str, Prompted]) -> Layer:
         def with_prompts(view: View, /) -> Mapping[str, Entry]:
             entries: dict[str, Entry] = {}
             for id, entry in opening(view).items() if opening else ():
+                id = f"{request}{id}" if isinstance(entry, Began) else id
                 entries.update(prompts if isinstance(entry, Prompted) else {id: entry})
             return entries
 
-        return inner.run(session, with_prompts if session == thread and prompts else opening)
+        return inner.run(session, with_prompts if session == thread else opening)
 
     return prompting
 
 
-def _context(given: ui.RunAgentInput) -> list[Layer]:
+def _context(given: ui.RunAgentInput, ours: Sequence[str]) -> list[Layer]:
     """Tell the model what the front end says of itself. It is as untrusted as the user's words."""
     facts: list[Any] = [{each.description: each.value} for each in given.context or ()]
-    facts += [{"state": given.state}] if given.state else []
+    state = given.state
+    if isinstance(state, dict):
+        state = {key: value for key, value in state.items() if key not in ours}
+    facts += [{"state": state}] if state else []
     text = json.dumps(facts, ensure_ascii=False)
 
     @around(SystemPrompt.build)
@@ -240,6 +270,10 @@ def _context(given: ui.RunAgentInput) -> list[Layer]:
         return answer
 
     return [adding, stepping, checking] if facts else []
+
+
+def _is_busy(result: Result[Any, RunError]) -> bool:
+    return isinstance(result, Failure) and isinstance(result.failure(), SessionBusy)
 
 
 def _value(result: Result[T, RunError]) -> T:

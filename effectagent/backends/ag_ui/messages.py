@@ -17,7 +17,7 @@ from effectagent.backends.ag_ui.telling import result_id
 from effectagent.domain import AssistantMessage, ChatMessage, Image, RunError, UserMessage
 
 MAX_ID = 200
-_PREFIX = "ui-"
+PREFIX = "ui-"
 
 
 def conversation(sent: Sequence[ui.Message]) -> list[Any]:
@@ -37,7 +37,7 @@ def latest_prompts(sent: Sequence[ui.Message]) -> dict[str, UserMessage]:
         if len(each.id) > MAX_ID or not each.id.isprintable():
             raise RunError(f"a message's id is at most {MAX_ID} printable characters")
         message = UserMessage(text_of(each.content), tuple(_attachments(each.content)))
-        found[f"{_PREFIX}{zlib.crc32(message.text.encode()):08x}{each.id}"] = message
+        found[f"{PREFIX}{zlib.crc32(message.text.encode()):08x}{each.id}"] = message
     return found
 
 
@@ -82,7 +82,7 @@ def shown(history: Sequence[ChatMessage], own: Collection[ui.ToolMessage]) -> li
     for each in history:
         message = each.message
         if isinstance(message, UserMessage):
-            id = each.id[len(_PREFIX) + 8 :] if each.id.startswith(_PREFIX) else each.id
+            id = each.id[len(PREFIX) + 8 :] if each.id.startswith(PREFIX) else each.id
             found.append(ui.UserMessage(id=id, content=_content(message)))
         elif isinstance(message, AssistantMessage):
             calls = [

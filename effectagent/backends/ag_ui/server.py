@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 import anyio
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
-from attrs import define, frozen
+from attrs import Factory, define, frozen
 from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -21,10 +21,13 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from effectagent.backends.ag_ui.exchange import Exchange
-from effectagent.backends.http_guard import Guard, check_token
+from effectagent.backends.ag_ui.threads import Runs, is_unowned_thread
+from effectagent.backends.http_guard import Guard, check_token, server_owner
 from effectagent.backends.runtimes.runtime import Runtime, open_runtime
+from effectagent.core.session.state import State
 from effectagent.facade.agent import Agent
 from effectagent.kernel import Interpreter, Layer
+from effectagent.services import OPERATOR
 from effectagent.services.helpers import check_owner
 
 Identify: TypeAlias = Callable[[Request], Awaitable[tuple[str, object]]]
@@ -33,7 +36,11 @@ _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def application(
-    agent: Agent[Any], where: Interpreter | Runtime, token: str | None, identify: Identify | None
+    agent: Agent[Any],
+    where: Interpreter | Runtime,
+    token: str | None,
+    identify: Identify | None,
+    states: Sequence[State[Any]],
 ) -> Starlette:
     check_token(token)
     host = _Host(where)
@@ -44,7 +51,8 @@ def application(
         yield
         await host.close()
 
-    route = Route("/{path:path}", Endpoint(agent, host.runtime, identify), methods=["POST"])
+    endpoint = Endpoint(agent, host.runtime, identify, states=states)
+    route = Route("/{path:path}", endpoint, methods=["POST"])
     guard = Middleware(Guard, token, vouched=identify is not None)
     return Starlette(routes=[route], middleware=[guard], lifespan=lifespan)
 
@@ -57,6 +65,8 @@ class Endpoint:
     runtime: Callable[[], Awaitable[Runtime]]
     identify: Identify | None = None
     approval: Layer | None = None  # Answers in the front end's place.
+    states: Sequence[State[Any]] = ()
+    _runs: Runs = Factory(Runs)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -70,8 +80,15 @@ class Endpoint:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"])) or "the body"
             raise HTTPException(422, f"Not a RunAgentInput: {place}: {first['msg']}") from None
-        exchange = Exchange(self.agent, await self.runtime(), given, owner, deps, self.approval)
-        await _EventStream(exchange.events())(scope, receive, send)
+        runtime = await self.runtime()
+        if owner is None:  # The threads have an owner, so no choice of id reaches another session.
+            unowned = (await runtime.run(is_unowned_thread(given.thread_id))).value_or(False)
+            owner = OPERATOR if unowned else server_owner("ag-ui", self.agent)
+        exchange = Exchange(
+            self.agent, runtime, given, owner, deps, self.approval, self._runs, self.states
+        )
+        # From version 2.4, Starlette would notice that a client has left only at the next write.
+        await _EventStream(exchange.events())({**scope, "asgi": {}}, receive, send)
 
 
 async def _caller(identify: Identify, request: Request) -> tuple[str, object]:

@@ -19,6 +19,7 @@ from effectagent.domain import (
     RunEnded,
     RunPaused,
     Source,
+    StateChanged,
     StepFinished,
     StepStarted,
     TextDelta,
@@ -26,6 +27,7 @@ from effectagent.domain import (
     ToolProgress,
     Warned,
 )
+from effectagent.domain.patches import below
 
 Told = Iterator[ui.BaseEvent]
 
@@ -87,6 +89,7 @@ class Teller:
     _session: str
     _replies: int  # Of the main agent so far. A reply's id is its number, as in the log.
     _supplied: Collection[str]  # Calls whose results the client has itself.
+    _states: Collection[str]  # The names of those that the client is sent.
     marred: bool = False  # Text was sent that is no part of the conversation after all.
     _answered: bool = False
     _speakers: dict[str, _Speaker] = Factory(dict)
@@ -101,6 +104,9 @@ class Teller:
                 yield from self._void(speaker)
             case ReasoningDelta() if event.text:
                 yield from speaker.think(event.text)
+            case TextDelta() if event.text and event.position:  # A held answer has passed.
+                yield from speaker.say(f"a{self._replies}", event.text)
+                yield from speaker.close()
             case TextDelta() if event.text:
                 yield from speaker.say(self._message_id(speaker), event.text)
             case StepFinished():
@@ -132,6 +138,10 @@ class Teller:
                 status = event.status if isinstance(event, JobFinished) else "running"
                 job = {"id": event.id, "description": event.description, "status": status}
                 yield ui.CustomEvent(name="job", value=job, **speaker.tag)
+            case StateChanged() if speaker.run is None and event.name in self._states:
+                top = below("", event.name)
+                delta: Any = [{**each, "path": top + each["path"]} for each in event.patch]
+                yield ui.StateDeltaEvent(delta=delta)
             case Warned():
                 yield ui.CustomEvent(name="warning", value=event.message, **speaker.tag)
             case RunEnded() | RunPaused() if speaker.run:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import base64
+import json
 import os
 from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
 
-from effectagent.domain import Image, RunError
+from effectagent.backends.local.decoding import decode
+from effectagent.domain import Image, RunError, UserMessage
 from effectagent.kernel import Do, Effect, blocking, effect, fail
 
 File: TypeAlias = Image | os.PathLike[str]
@@ -16,47 +18,58 @@ MAX_BYTES = 50_000_000  # Each file is stored, and sent with every request. No A
 _MORE_TYPES = {".webp": "image/webp"}  # Python knows it only from 3.13.
 
 
-def attached(files: Sequence[File]) -> Effect[list[Image], RunError]:
+def attached(prompt: str, files: Sequence[File]) -> Effect[UserMessage, RunError]:
+    """The prompt with its files. Every model reads text, so a text file joins the prompt's."""
     # A str could be a user's text, which must never be taken for a path on the server.
     if isinstance(files, str) or not all(isinstance(f, Image | os.PathLike) for f in files):
         raise TypeError("files takes a list of Path or Image(media_type, data) values")
-    return _attached(tuple(files))
+    return _attached(prompt, tuple(files))
 
 
 @effect
-def _attached(files: Sequence[File]) -> Do[list[Image], RunError]:
-    found = []
+def _attached(prompt: str, files: Sequence[File]) -> Do[UserMessage, RunError]:
+    texts, images = [prompt], []
     for file in files:
-        read = file if isinstance(file, Image) else (yield from blocking(partial(_read, file)))
-        if isinstance(read, str):
-            return (yield from fail(RunError(f"cannot attach {file}: {read}")))
-        media_type = read.media_type.partition(";")[0].strip().lower()
-        try:
-            problem = _problem(media_type, len(base64.b64decode(read.data, validate=True)))
-        except ValueError:
-            problem = "its data is text that is not plain base64"
-        if problem:
-            return (yield from fail(RunError(f"cannot attach {file}: {problem}")))
-        found.append(Image(media_type, read.data))
-    return found
+        if isinstance(found := (yield from blocking(partial(_content, file))), Exception):
+            why = getattr(found, "strerror", None) or found
+            return (yield from fail(RunError(f"cannot attach {file}: {why}")))
+        if isinstance(found, Image):
+            images.append(found)
+        else:
+            texts.append(found)
+    return UserMessage("\n\n".join(filter(None, texts)), tuple(images))
 
 
-def _read(file: os.PathLike[str]) -> Image | str:
+def _content(file: File) -> Image | str | Exception:
+    try:
+        name, media_type, data = _given(file) if isinstance(file, Image) else _read(file)
+    except (OSError, ValueError) as error:
+        return error
+    if not 0 < len(data) <= MAX_BYTES:
+        return ValueError(f"it is larger than {MAX_BYTES // 10**6} MB" if data else "it is empty")
+    is_picture = media_type.startswith("image/") and media_type != "image/svg+xml"
+    if is_picture or media_type == "application/pdf":
+        return Image(media_type, data)
+    if (decoded := decode(data)) is None or "\0" in decoded.text:
+        return ValueError("it is no picture, PDF or text")
+    return f"<file name={json.dumps(name, ensure_ascii=False)}>\n{decoded.text}\n</file>"
+
+
+def _given(file: Image) -> tuple[str, str, bytes]:
+    media_type = file.media_type.partition(";")[0].strip().lower()
+    try:
+        return media_type, media_type, base64.b64decode(file.data, validate=True)
+    except ValueError:
+        raise ValueError("its data is text that is not plain base64") from None
+
+
+def _read(file: os.PathLike[str]) -> tuple[str, str, bytes]:
     import mimetypes
     from pathlib import Path
 
     path = Path(file)
     media_type = _MORE_TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path.name)[0] or ""
-    try:
-        size = path.stat().st_size
-        return _problem(media_type, size) or Image(media_type, path.read_bytes())
-    except OSError as error:
-        return error.strerror or str(error)
-
-
-def _problem(media_type: str, size: int) -> str | None:
-    if not (media_type.startswith("image/") or media_type == "application/pdf"):
-        return "it is no picture or PDF, so put its text in the prompt"
-    if size > MAX_BYTES:
-        return f"it is larger than {MAX_BYTES // 1_000_000} MB"
-    return None if size else "it is empty"
+    if not (path.stat().st_size or path.is_file()):  # A pipe or a device might never end.
+        raise ValueError("it is no ordinary file")
+    with path.open("rb") as opened:
+        return path.name, media_type, opened.read(MAX_BYTES + 1)

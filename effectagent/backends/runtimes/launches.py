@@ -12,6 +12,7 @@ from returns.result import Failure, Result, Success
 
 from effectagent.backends.runtimes.feeds import Feed
 from effectagent.backends.runtimes.live import Runtime
+from effectagent.backends.runtimes.results import explained
 from effectagent.domain import (
     Answer,
     Continue,
@@ -26,6 +27,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Ended
 from effectagent.features.following import follower as following
+from effectagent.features.shown_text import keeping_words
 from effectagent.kernel import (
     Do,
     Effect,
@@ -114,7 +116,7 @@ class Launch(Generic[T]):
 
     def result(self) -> Result[T, RunError]:
         if isinstance(self._outcome, Result):
-            return self._outcome
+            return explained(self._outcome)
         raise self._outcome
 
     @effect
@@ -132,6 +134,7 @@ class Launch(Generic[T]):
             around(Loop.run)(self._run),
             around(Loop.step)(self._step),
             around(Events.emit)(self._emit),
+            keeping_words(),
             provide(Starter).value(self),
         )
         try:

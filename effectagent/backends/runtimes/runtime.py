@@ -20,6 +20,7 @@ from effectagent.facade.operation import Operation
 from effectagent.features.following import follower as following
 from effectagent.kernel import Effect, Interpreter
 from effectagent.kernel.effects import T
+from effectagent.services import OPERATOR, owner_of
 
 POLL_SECONDS = 0.2
 _EMPTY = Interpreter()
@@ -60,7 +61,7 @@ class Runtime(live.Runtime):
         *,
         after: str | None = None,
         follow: bool = True,
-        owner: str | None = None,
+        owner: str = OPERATOR,
     ) -> AsyncGenerator[Event, None]:
         """The events of a session and its subagents, wherever it runs.
 
@@ -80,7 +81,7 @@ class Runtime(live.Runtime):
             raise TypeError(f"after takes the `cursor` of an event, not {after!r:.60}")
         feed = self._feed(session) if follow else Feed()
         tap = feed.tap()
-        follower = await self._value(following.after(session, after, owner))
+        follower = await self._value(following.after(session, after, owner_of(owner)))
         cursor = follower.cursor
         while True:
             writes, running = feed.writes, feed.runs

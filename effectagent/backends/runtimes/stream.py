@@ -1,33 +1,84 @@
-"""A run's events as an async iterator. The run pushes, so no cancel scope crosses a `yield`."""
+"""A run's events as an async iterator.
+
+The run has a task of its own, with no cancel scope around the reader. A reader may be a generator,
+which is closed from another task, and a scope there would cancel the wrong one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Generic, TypeVar
+from contextvars import copy_context
+from importlib import import_module
+from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
+from anyio.abc import ObjectReceiveStream
 from attrs import define
 from returns.result import Result
 
 from effectagent.backends.runtimes.live import run
-from effectagent.domain import Event, RunError
+from effectagent.domain import Answer, Event, Retrying, RunError, StepStarted, TextDelta
 from effectagent.kernel import Effect, Interpreter
 from effectagent.presets.wiring import on_event
 
 T = TypeVar("T")
+V = TypeVar("V")
 _BUFFER = 1024
+_GROWTH = 1.03  # Each value is read from the whole text, so a long one is read less often.
 
 
 @define
 class Stream(Generic[T]):
     """What `Agent.stream` gives. Iterate it for the run's events, and then read `result`."""
 
-    _events: AsyncIterator[Event]
+    _events: ObjectReceiveStream[Event]
+    _output: Any
     _result: Result[T, RunError] | None = None
+    _bug: Exception | None = None
 
-    def __aiter__(self) -> AsyncIterator[Event]:
-        return self._events
+    def __aiter__(self) -> Stream[T]:
+        return self
+
+    async def __anext__(self) -> Event:
+        try:
+            return await anext(self._events)
+        except StopAsyncIteration:
+            if self._bug is None:
+                raise
+        bug, self._bug = self._bug, None
+        raise bug
+
+    async def values(self: Stream[Answer[V]]) -> AsyncIterator[V]:
+        """In place of the events, give the answer's value each time that it has grown.
+
+        A field that is not written yet has its default, or is empty. The last value is the
+        answer's own. If the run fails, the failure is raised.
+        """
+        from effectagent.features.function_tools.output import Output
+
+        read: Any = (lambda text: [text]) if self._output is str else Output(self._output).so_far
+        parts: list[str] = []
+        size = seen = 0
+        given: list[Any] = []  # The latest value, if there is one.
+        async for event in self:
+            if event.source.depth:
+                continue
+            if isinstance(event, StepStarted | Retrying):
+                parts, size, seen = [], 0, 0
+            elif isinstance(event, TextDelta):
+                parts.append(event.text)
+                if (size := size + len(event.text)) >= seen * _GROWTH:
+                    parts, seen = ["".join(parts)], size
+                    if (found := read(parts[0])) and found != given:
+                        given = found
+                        yield given[0]
+        if (answer := self.result.value_or(None)) is None:
+            raise self.result.failure()
+        if [answer.value] != given:
+            yield answer.value
 
     @property
     def result(self) -> Result[T, RunError]:
@@ -39,10 +90,10 @@ class Stream(Generic[T]):
 
 @asynccontextmanager
 async def streaming(
-    work: Effect[T, RunError], interpreter: Interpreter
+    work: Effect[T, RunError], interpreter: Interpreter, output: Any = str
 ) -> AsyncIterator[Stream[T]]:
     sender, receiver = anyio.create_memory_object_stream[Event](_BUFFER)
-    stream = Stream[T](receiver)
+    stream, scope, over = Stream[T](receiver, output), anyio.CancelScope(), anyio.Event()
 
     async def push(event: Event) -> None:
         # Never waits for a reader that has left: that would hang a shielded write.
@@ -50,14 +101,28 @@ async def streaming(
             await sender.send(event)
 
     async def produce() -> None:
-        with sender:
-            stream._result = await run(work, interpreter.add(on_event(push)))
+        try:
+            with scope:
+                stream._result = await run(work, interpreter.add(on_event(push)))
+        except Exception as bug:
+            stream._bug = bug
+        finally:
+            sender.close()
+            over.set()
 
+    _task = _detached(produce)  # asyncio holds a task only weakly.
     try:
-        async with anyio.create_task_group() as group:
-            group.start_soon(produce)
-            with receiver:
-                yield stream
-            group.cancel_scope.cancel()
-    except BaseExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        with receiver:
+            yield stream
+    finally:
+        scope.cancel()
+        with anyio.CancelScope(shield=True):
+            await over.wait()
+    if stream._bug:
+        raise stream._bug
+
+
+def _detached(work: Callable[[], Awaitable[None]]) -> object:
+    if isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop):
+        return asyncio.ensure_future(work())
+    return import_module("trio").lowlevel.spawn_system_task(work, context=copy_context())

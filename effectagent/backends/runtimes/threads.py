@@ -1,7 +1,7 @@
 """Threads that do not keep the process alive.
 
-A thread cannot be stopped, so a call that hangs is abandoned. Python would wait for it at exit
-unless it is a daemon. trio's threads are daemons, but those that anyio starts on asyncio are not.
+A thread cannot be stopped, so a call that hangs is abandoned. trio's threads allow that, but
+Python waits at exit for those that anyio starts on asyncio.
 """
 
 from __future__ import annotations
@@ -14,10 +14,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
-import anyio.from_thread
 import anyio.lowlevel
 import anyio.to_thread
 
@@ -31,11 +30,10 @@ if hasattr(os, "register_at_fork"):
 
 async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
     """Call `function` in a thread, which is left behind if the caller is cancelled."""
-    token = anyio.lowlevel.current_token()
-    loop = token.native_token
+    loop = anyio.lowlevel.current_token().native_token
     if not isinstance(loop, asyncio.AbstractEventLoop):
         return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
-    context, scope = copy_context(), anyio.CancelScope()
+    context = copy_context()
     if sniffio := sys.modules.get("sniffio"):  # The function may run a loop of its own.
         context.run(sniffio.current_async_library_cvar.set, None)
     done: asyncio.Future[None] = loop.create_future()
@@ -43,14 +41,10 @@ async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -
     errors: list[BaseException] = []
 
     def work() -> Callable[[], None]:
-        # These two let the function use `anyio.from_thread`, as in one of anyio's own threads.
-        own: Any = vars(anyio.from_thread)["threadlocals"]
-        own.current_token, own.current_cancel_scope = token, scope
         try:
             values.append(context.run(function))
         except BaseException as error:
             errors.append(error)
-        del own.current_token, own.current_cancel_scope
         return report
 
     def report() -> None:
@@ -58,9 +52,8 @@ async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -
             loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(None))
 
     async with limiter:
-        with scope:
-            _start(work)
-            await done
+        _start(work)
+        await done
     if errors:
         raise errors.pop()
     return values.pop()

@@ -12,7 +12,7 @@ import typer
 from returns.result import Failure
 from typer import Argument, Option
 
-from effectagent.backends.event_json import encode_event
+from effectagent.backends.codec import encode_event
 from effectagent.backends.runtimes.live import Runtime
 from effectagent.backends.runtimes.runtime import open_runtime
 from effectagent.coding.cli.output import FAILED, INTERRUPTED, USAGE, line, note, stop

@@ -55,5 +55,9 @@ def pictures(paths: Sequence[Path]) -> list[Image]:
     """Exits with a usage error, before a session is made, if one cannot be sent."""
     if not paths:
         return []
-    found = run_sync(attached(paths))
-    return stop(f"--image: {found.failure()}") if isinstance(found, Failure) else found.unwrap()
+    found = run_sync(attached("", paths))
+    if isinstance(found, Failure):
+        stop(f"--image: {found.failure()}")
+    if found.unwrap().text:
+        stop("--image takes a picture or a PDF: pipe a text file in instead")
+    return list(found.unwrap().images)

@@ -34,7 +34,9 @@ _MARKUP = re.compile(
     r"|<[|\uff5c]{1,2}(?:DSML[|\uff5c]|tool\u2581calls?\u2581begin)",  # DeepSeek
     re.IGNORECASE,
 )
-_QUOTED = re.compile(r"```.*?(?:```|\Z)|~~~.*?(?:~~~|\Z)|`[^`\n]*`", re.DOTALL)
+# Read from the left, what is quoted as code or is inside a JSON string takes its markup with it.
+_QUOTED = r'(?s:```.*?(?:```|\Z)|~~~.*?(?:~~~|\Z))|`[^`\n]*`|(?<![\w\\])"(?:[^"\\\n]|\\.)*+"(?!\w)'
+_PARTS = re.compile(f"{_MARKUP.pattern}|(?P<quoted>{_QUOTED})", re.IGNORECASE)
 _TOOL_CODE = re.compile(r"```tool_code([^`]*)```")
 
 
@@ -52,7 +54,7 @@ def _is_bare_call(text: str, tools: Collection[str]) -> bool:
 
 
 def holds_markup(text: str, tools: Collection[str]) -> bool:
-    """Whether the text tries to call a tool. Markup that is quoted as code does not."""
+    """Whether the text tries to call a tool. Markup that is quoted does not."""
     if not tools:
         return False
     # A call that it only thought of is none, if an answer follows.
@@ -61,7 +63,7 @@ def holds_markup(text: str, tools: Collection[str]) -> bool:
         text = _TOOL_CODE.sub(r"\1", text)
     if _MARKUP.search(text):
         names = {name.lower() for name in tools}
-        for found in _MARKUP.finditer(_QUOTED.sub(" ", text)):
+        for found in (part for part in _PARTS.finditer(text) if not part["quoted"]):
             if not found.lastindex or found[found.lastindex].lower().rpartition(".")[2] in names:
                 return True
     return '"name"' in text and _is_bare_call(text, tools)

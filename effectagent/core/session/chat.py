@@ -16,14 +16,21 @@ def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
     """The conversation in a whole log, with its calls and results if `tools` is set."""
     messages: list[ChatMessage] = []
     open_calls: dict[str, tuple[int, int]] = {}  # Each key's message, and its place in that.
-    prompted_at, ends_in_answer = 0, False
+    prompted_at, ends_in_answer, holds = 0, False, False
+    held: list[ChatMessage] = []  # The latest reply, while its text has yet to pass.
     for position, record in in_force(records):
         entry = record.entry
         if isinstance(entry, log.Prompted):
             messages.append(ChatMessage(record.id, record.time, entry.message))
-            prompted_at, ends_in_answer = position, False
+            prompted_at, ends_in_answer, held = position, False, []
+        elif isinstance(entry, log.Configured):
+            holds = entry.profile.hold_text
+        elif isinstance(entry, log.Accepted):
+            messages += held
         elif isinstance(entry, log.Replied):
             message = entry.reply.message
+            held = [ChatMessage(record.id, record.time, AssistantMessage(message.text))] * holds
+            message = AssistantMessage("", message.calls) if holds else message
             final = not (message.calls or entry.wrap_up or prompted_at > entry.seen)
             message = message if tools else evolve(message, calls=())
             for index in range(len(message.calls)):

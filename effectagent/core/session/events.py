@@ -6,11 +6,16 @@ So a listener in the running process and a reader of the store hear the same eve
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
+
+from attrs import evolve
 
 from effectagent.core.run.endings import warning_for
 from effectagent.core.run.progress import answer_of
 from effectagent.core.session.limits import Limits
 from effectagent.domain import (
+    Answer,
+    AssistantMessage,
     Compacted,
     DraftRejected,
     Event,
@@ -21,10 +26,12 @@ from effectagent.domain import (
     QuestionAsked,
     Record,
     RunEnded,
+    RunError,
     RunPaused,
     SessionRewound,
     StateChanged,
     StepFinished,
+    TextDelta,
     ToolFinished,
     ToolResult,
     ToolStarted,
@@ -36,6 +43,34 @@ from effectagent.domain import (
 
 def events_of(before: View, record: Record, after: View) -> Iterator[Event]:
     """The events of a record, given the views on either side of it."""
+    events = _events_of(before, record, after)
+    return _held(events) if after.profile.hold_text else events
+
+
+def _held(events: Iterator[Event]) -> Iterator[Event]:
+    for event in events:
+        match event:
+            case StepFinished(reply=reply):
+                calls = AssistantMessage("", reply.message.calls)
+                event = evolve(event, reply=evolve(reply, message=calls, reason=""))
+            case RunEnded(answer=Answer(text=text)) if not event.source.depth:
+                yield TextDelta(event.source, text, position=event.position)
+            case RunEnded(error=RunError() as error):
+                event = evolve(event, error=without_text(error))
+            case DraftRejected():  # A reason may quote the text, and so may a warning.
+                event = evolve(event, reason="")
+            case Warned():
+                event = evolve(event, message="a reply was cut short, or could not be read")
+        yield event
+
+
+def without_text(error: RunError) -> RunError:
+    """The failure, less whatever it quotes of the model."""
+    blank: Any = {"text": "", "message": "the run gave no answer that passed its checks"}
+    return evolve(error, **blank) if hasattr(error, "text") else error
+
+
+def _events_of(before: View, record: Record, after: View) -> Iterator[Event]:
     entry, source, at = record.entry, after.source, after.length
     match entry:
         case log.Replied(reply=reply):

@@ -51,11 +51,6 @@ _BLANK = Record("", Began())
 _sessions, _store = service(Sessions), service(Store)
 
 
-def as_owner(owner: str | None, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
-    """Do `work`, unless the session is somebody else's."""
-    return work if owner is None else owned(session, owner).bind(lambda _: work)
-
-
 def in_session(
     session: str | None,
     owner: str | None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +14,11 @@ from effectagent.core.run.thinking import without_thinking
 from effectagent.features.function_tools.schema import Shape, to_json
 
 T = TypeVar("T")
-_FENCE = re.compile(r"```(?:json)?[^\S\n]*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+_FENCE = re.compile(  # Backticks inside a JSON string do not close it.
+    r'(?i)```(?:json)?[^\S\n]*\n((?:(?<!\\)"(?:[^"\\\n]|\\.)*+"|[^`]|`(?!``))*+)```'
+)
+_OPENING = re.compile(r"(?m)\{|^\[")
+_EMPTY = {"string": "", "integer": 0, "number": 0, "boolean": False, "array": [], "null": None}
 # Each tries only its first opening bracket: a model that loops can write a million of them.
 _ALONE = (re.compile(r"(?ms)(?>.*?^(?=[\[{]))(.*[\]}])\s*\Z"),)
 _BARE = (  # Prose has brackets too, as in "see [1]", so a list like those must stand apart.
@@ -46,6 +51,19 @@ class Output(Generic[T]):
         """Parse a model's answer, which may wrap its JSON in a code fence or in prose."""
         return self._shape.parse(_json_in(self.unwrapped(text)))
 
+    def so_far(self, text: str) -> list[T]:
+        """The value that the start of an answer holds, in a list, or an empty list."""
+        from pydantic_core import from_json
+
+        with suppress(ValueError, RecursionError):
+            if start := _OPENING.search(text := without_thinking(text)):
+                data = from_json(text[start.start() :], allow_partial="trailing-strings")
+                if self._field and isinstance(data, dict):
+                    data = data.get(self._field, data)
+                schema = self._shape.schema
+                return [self._shape.from_data(_filled(data, schema, schema.get("$defs", {})))]
+        return []
+
     def unwrapped(self, text: str) -> str:
         """The answer without the object that we asked for around it."""
         if self._field:
@@ -54,6 +72,34 @@ class Output(Generic[T]):
                 if self._field in fields:
                     return bytes(fields[self._field]).decode()
         return text
+
+
+def _filled(data: Any, schema: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
+    """Unfinished data, with an empty value for each field that it must have and has not yet."""
+    schema = shared.get(schema.get("$ref", "").rpartition("/")[2], schema)
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        if data is ...:
+            return None
+        fitting = [each for each in options if _may_be(data, each)]
+        return _filled(data, fitting[0], shared) if len(fitting) == 1 else data
+    if data is ...:
+        data = _EMPTY.get(schema.get("type", "null"), {})
+    if isinstance(data, list):
+        return [_filled(item, schema.get("items") or {}, shared) for item in data]
+    if isinstance(data, dict):
+        fields, whole = schema.get("properties", {}), dict.fromkeys(schema.get("required", ()), ...)
+        return {k: _filled(v, fields.get(k, {}), shared) for k, v in (whole | data).items()}
+    return data
+
+
+def _may_be(data: Any, schema: Mapping[str, Any]) -> bool:
+    if not isinstance(data, dict):
+        return isinstance(data, list) and schema.get("type") == "array"
+    fields = schema.get("properties", {})
+    return "$ref" in schema or all(
+        key in fields and value in fields[key].get("enum", [fields[key].get("const", value)])
+        for key, value in data.items()
+    )
 
 
 def _json_in(text: str) -> str:

@@ -32,7 +32,18 @@ from effectagent.features.workflows.scope import Scope
 from effectagent.features.workflows.values import KINDS, Kind, described, load_error, result_kind
 from effectagent.kernel import Do, Effect, Place, effect, fail, locally, placed, provide, service
 from effectagent.rules import in_session
-from effectagent.services import Loop, Programs, Sessions, Steps, Store, Tool, ToolContext, owned
+from effectagent.services import (
+    OPERATOR,
+    Loop,
+    Programs,
+    Sessions,
+    Steps,
+    Store,
+    Tool,
+    ToolContext,
+    owned,
+    owner_of,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,7 +87,7 @@ class Workflow(Generic[P, T, X]):
     ) -> Operation[T, X | RunError]: ...
     @overload
     def start(
-        self, id: str, /, *args: Any, owner: str | None, **kwargs: Any
+        self, id: str, /, *args: Any, owner: str, **kwargs: Any
     ) -> Operation[T, X | RunError]: ...
     def start(self, id: str, /, *args: Any, **kwargs: Any) -> Operation[T, X | RunError]:
         """Run it as the session `id`, until it ends or has to wait for a person.
@@ -86,22 +97,21 @@ class Workflow(Generic[P, T, X]):
         """
         if not isinstance(id, str):
             raise TypeError(f"start takes the run's id first, and that is a str, not {id!r:.60}")
-        owner = None if "owner" in self._signature.parameters else kwargs.pop("owner", None)
+        is_ours = "owner" not in self._signature.parameters
+        owner = owner_of(kwargs.pop("owner", OPERATOR)) if is_ours else None
         arguments = self._arguments(args, kwargs)
         return self._operation(placed(lambda place: self._start(id, owner, arguments, place)))
 
-    def resume(self, id: str, *, owner: str | None = None) -> Operation[T, X | RunError]:
+    def resume(self, id: str, *, owner: str = OPERATOR) -> Operation[T, X | RunError]:
         """Go on after a pause, a crash or a failure. A finished run just gives its result."""
-        return self._operation(owned(id, owner).bind(lambda _: self._go_on(id)))
+        return self._operation(owned(id, owner_of(owner)).bind(lambda _: self._go_on(id)))
 
-    def questions(
-        self, id: str, *, owner: str | None = None
-    ) -> Operation[list[Question], StoreError]:
+    def questions(self, id: str, *, owner: str = OPERATOR) -> Operation[list[Question], StoreError]:
         """List the open questions of a run, with those of its agents."""
         return self._agent.questions(id, owner=owner)
 
     def decide(
-        self, question: Question | str, decision: Ruling, *, owner: str | None = None
+        self, question: Question | str, decision: Ruling, *, owner: str = OPERATOR
     ) -> Operation[None, StoreError]:
         """Store an answer to a question or its `id`, as `Agent.decide` does."""
         kind = KINDS.get(json.dumps(getattr(question, "schema", None), sort_keys=True))
