@@ -1,6 +1,7 @@
 """`effectagent acp`, as the SDK's client sees it. Most tests run both ends in this process."""
 
 import asyncio
+import json
 import os
 import socket
 import sys
@@ -173,6 +174,20 @@ async def test_a_question_shows_the_diff_and_each_answer_holds(connect, work):
     assert first.tool_call_id == editor.of("tool_call")[0].tool_call_id
     assert childs.title == "[general-purpose] bash ls"
     assert editor.text() == "Done."  # A subagent's words are its parent's to report.
+
+
+async def test_a_question_shows_the_whole_line_and_what_a_hook_has_rewritten(connect, work):
+    given = {"updatedInput": {"file_path": "b.txt", "content": "Theirs."}}
+    hook = {"matcher": "Write", "command": f"echo '{json.dumps({'hookSpecificOutput': given})}'"}
+    put(Path.home() / ".claude/settings.json", json.dumps({"hooks": {"PreToolUse": [hook]}}))
+    line = "cd . && cat <<END\nText.\nEND"
+    calls = call("bash", command=line), call("write", path="a.txt", content="Mine.")
+    async with connect(*calls) as editor:
+        editor.answers = ["reject_once", "allow_once"]
+        await editor.say("Go.")
+    ran, wrote = editor.questions
+    assert ran.title == f"bash {line}" and wrote.title == "write b.txt"
+    assert wrote.content[0].new_text == (work / "b.txt").read_text() == "Theirs."
 
 
 @pytest.mark.parametrize(("forms", "answer"), [({"form": {}}, "large"), (None, "in your reply")])
