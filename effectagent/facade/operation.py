@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from returns.result import Failure, Result
 
 from effectagent.domain import Profile
-from effectagent.kernel import Effect, Interpreter, Layer, succeed
-from effectagent.kernel.effects import A, E, Program, T, Y
+from effectagent.kernel import Effect, Interpreter, Layer, attempt
+from effectagent.kernel.effects import CALLER, A, E, Program, T, Y
 
 
 class Operation(Program[A, E], frozen=True):
@@ -23,8 +23,8 @@ class Operation(Program[A, E], frozen=True):
     | `await runtime.run(operation)` | A `Result`, on a runtime that is already open. |
     | `yield from operation` | The value, as an effect inside a program. |
 
-    Inside a program, such as a tool, `await` uses that program's interpreter. Anywhere else, an
-    operation that is given no interpreter uses `agent.interpreter`.
+    Inside a program, such as a tool, an operation that is given no interpreter uses that program's.
+    Anywhere else it uses `agent.interpreter`.
     """
 
     _default: Callable[[], Interpreter]
@@ -41,21 +41,19 @@ class Operation(Program[A, E], frozen=True):
         """Open the interpreter, do the work, and close it again."""
         from effectagent.backends.runtimes import live
 
+        if interpreter is None and CALLER.get():
+            return await attempt(self)
         return await live.run(self, interpreter or self._default())
 
     def run_sync(self, interpreter: Interpreter | None = None) -> Result[A, E]:
         """Do as `run` does, from code that has no event loop."""
         from effectagent.backends.runtimes import live
 
+        if interpreter is None and (caller := CALLER.get()) and caller.is_thread:
+            return cast("Result[A, E]", caller.in_thread(attempt(self)))
         return live.run_sync(self, interpreter or self._default())
 
-    def __await__(self) -> Generator[Any, Any, A]:
-        try:
-            yield succeed(None)  # A fiber answers an effect. asyncio and trio throw it back.
-        except (RuntimeError, TypeError):
-            pass
-        else:
-            return (yield from self)
+    def _alone(self) -> Generator[Any, Any, A]:
         result = yield from self.run().__await__()
         if isinstance(result, Failure):
             raise result.failure()

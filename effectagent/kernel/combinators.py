@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Generic, Never, TypeVar, overload
 
 from attrs import frozen
@@ -10,6 +11,7 @@ from returns.result import Failure, Result, Success
 
 from effectagent.kernel.calls import Clock, Scheduler, service
 from effectagent.kernel.effects import (
+    CALLER,
     Do,
     Effect,
     Program,
@@ -22,8 +24,8 @@ from effectagent.kernel.effects import (
     is_failure,
     succeed,
 )
-from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber, relayed, trim
-from effectagent.kernel.places import branches, counted
+from effectagent.kernel.fiber import HANDLERS, Caller, fiber, relayed, trim
+from effectagent.kernel.places import COUNTER, Counter, branches, counted
 
 if TYPE_CHECKING:
     from returns.future import FutureResult
@@ -56,7 +58,30 @@ def sleep(seconds: float) -> Effect[None]:
 
 def blocking(function: Callable[[], T]) -> Effect[T]:
     """Call `function` where it cannot stall other work: in a thread, under an event loop."""
-    return _scheduler.blocking(function)
+    return Program(_blocking, (function,), {})
+
+
+def _blocking(function: Callable[[], T]) -> Do[T]:
+    caller = Caller((yield HANDLERS), (yield COUNTER), is_thread=True)
+
+    def call() -> T:
+        CALLER.set(caller)
+        return function()
+
+    try:
+        value: T = yield from _scheduler.blocking(lambda: copy_context().run(call))
+    finally:
+        caller.has_left = True
+    return value
+
+
+def at_once(inner: Effect[None, Y]) -> Effect[None, Y]:
+    """Under `blocking`, where nothing can run an effect, do it now. Elsewhere, just `inner`."""
+    if not ((caller := CALLER.get()) and caller.is_thread):
+        return inner
+    if not caller.has_left:  # A thread lives on after a timeout, when nobody listens any more.
+        caller.in_thread(inner)
+    return succeed(None)
 
 
 def from_result(result: Result[T, X]) -> Effect[T, X]:
@@ -186,7 +211,7 @@ def pooled(effects: Sequence[Effect[Any, Any]], limit: int) -> Do[list[Any], Any
     return values
 
 
-def _join(effects: Sequence[Effect[Any, Any]], counters: Sequence[object]) -> Do[None, Any]:
+def _join(effects: Sequence[Effect[Any, Any]], counters: Sequence[Counter | None]) -> Do[None, Any]:
     handlers, pairs = (yield HANDLERS), zip(effects, counters, strict=True)
     yield _scheduler.join([fiber(inner, handlers, at, branch=True) for inner, at in pairs])
 

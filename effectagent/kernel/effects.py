@@ -1,6 +1,7 @@
 """Effects: inert descriptions of work.
 
 Building an effect does nothing, running one twice does the work twice, and two effects built
+from contextvars import ContextVar
 from equal parts are equal. There are four kinds: a value, a failure, a program and a call.
 """
 
@@ -9,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Generator
+from contextvars import ContextVar
 from typing import Any, Generic, Never, ParamSpec, cast, overload
 
 from msgspec import Struct
@@ -21,6 +23,10 @@ U = TypeVar("U")
 X = TypeVar("X", bound=Exception)
 Y = TypeVar("Y", bound=Exception, default=Never)
 P = ParamSpec("P")
+
+
+CALLER: ContextVar[Any] = ContextVar("caller", default=None)
+"""The `Caller` of the code that is running, if a program has called it."""
 
 
 class Effect(Generic[A, E]):
@@ -51,7 +57,17 @@ class Effect(Generic[A, E]):
 
     def __await__(self) -> Generator[Effect[Any, E], Any, A]:
         """Let an `async def` program run effects. Checkers cannot follow `E` through `await`."""
-        return (yield self)  # type: ignore[no-any-return]
+        try:
+            yield _PROBE  # A fiber answers an effect. asyncio and trio throw it back.
+        except (RuntimeError, TypeError):
+            pass
+        else:
+            return (yield self)  # type: ignore[no-any-return]
+        caller = CALLER.get()
+        return (yield from caller.in_task(self) if caller else self._alone())
+
+    def _alone(self) -> Generator[Any, Any, A]:
+        raise RuntimeError(f"{self!r:.80} needs an interpreter: give it to `run` or to a runtime")
 
     def __bool__(self) -> Never:
         raise TypeError(f"{self!r} has not run: did you forget `yield from`?")
@@ -88,6 +104,9 @@ def is_failure(error: BaseException) -> bool:
 # A step makes dozens of effects. msgspec builds a value in a fifth of the time that attrs takes.
 class Succeed(Effect[A], Struct, frozen=True):
     value: A
+
+
+_PROBE = Succeed(None)
 
 
 class Fail(Effect[Never, E], Struct, frozen=True):

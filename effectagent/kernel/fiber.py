@@ -6,34 +6,37 @@ effect belongs to the runtime (a future, a trap, a simulated wait) and passes th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CoroutineType, GeneratorType, TracebackType, coroutine
 from typing import Any
 
-from msgspec import Struct
-
 from effectagent.kernel.calls import Fiber, Scheduler, service
-from effectagent.kernel.effects import Call, Do, Effect, Fail, Program, Succeed, is_failure
+from effectagent.kernel.effects import (
+    CALLER,
+    Call,
+    Do,
+    Effect,
+    Fail,
+    Program,
+    Succeed,
+    T,
+    is_failure,
+)
 from effectagent.kernel.handlers import Handler, Handlers, check_depth
+from effectagent.kernel.places import COUNTER, Counter, Swap
 
 HANDLERS: Effect[Handlers] = Effect()
 """Gives the handlers in force, with which to start other fibers."""
 
 
-class Swap(Effect[Any], Struct, frozen=True):
-    """Makes this the fiber's counter of places, and gives the one that it had."""
-
-    counter: Any
-
-
-COUNTER: Effect[Any] = Effect()
-"""Gives the fiber's counter of places, or None outside any scope."""
-
-
 def fiber(
-    root: Effect[Any, Any], handlers: Handlers, counter: Any = None, *, branch: bool = False
+    root: Effect[Any, Any],
+    handlers: Handlers,
+    counter: Counter | None = None,
+    *,
+    branch: bool = False,
 ) -> Fiber:
     """A `branch` yields None before its first coroutine, since only then does it need a task."""
     stack: list[Any] = []
@@ -85,9 +88,11 @@ def fiber(
                 elif kind is GeneratorType or kind is CoroutineType:
                     stack.append(top)
                     top, value = value, None
-                    if branch and kind is CoroutineType:
-                        branch = False
-                        yield None
+                    if kind is CoroutineType:
+                        if branch:
+                            branch = False
+                            yield None
+                        top = _called(top, Caller(handlers, counter))
                     break
                 elif value is HANDLERS or value is COUNTER:
                     value = handlers if value is HANDLERS else counter
@@ -112,6 +117,56 @@ def fiber(
             raise
         except BaseException as raised:
             error = raised
+
+
+class Caller:
+    """The program that has called some plain or async code.
+
+    A context variable holds it, so the tasks and threads of that code reach the same interpreter.
+    """
+
+    __slots__ = ("_counter", "_handlers", "_tasks", "has_left", "is_thread")
+
+    def __init__(
+        self, handlers: Handlers, counter: Counter | None, is_thread: bool = False
+    ) -> None:
+        self._handlers, self._counter, self.is_thread = handlers, counter, is_thread
+        self._tasks, self.has_left = counter and Counter(counter.scope, counter), False
+
+    def in_task(self, inner: Effect[T, Any]) -> Generator[Any, Any, T]:
+        """Run an effect in a task that the code has started itself."""
+        if self.is_thread:  # It runs an event loop of its own, to which nothing of ours belongs.
+            return self.in_thread(inner)
+        values: list[T] = []
+        counter = self._tasks and Counter(self._tasks.scope, None, f"{self._tasks.take()}x.")
+        branch = fiber(inner.map(values.append), self._handlers, counter, branch=True)
+        yield from fiber(service(Scheduler).join([branch]), self._handlers)
+        return values[0]
+
+    def in_thread(self, inner: Effect[T, Any]) -> T:
+        """Run an effect for a function under `blocking`, and wait for it."""
+        values: list[T] = []
+        running = fiber(inner.map(values.append), self._handlers, self._counter)
+        token = CALLER.set(None)
+        try:
+            self._handlers.provider(Scheduler).from_thread(running)
+        finally:
+            CALLER.reset(token)
+        return values[0]
+
+
+def _called(code: Coroutine[Any, Any, T], caller: Caller) -> Generator[Any, Any, T]:
+    outer = CALLER.get()
+    CALLER.set(caller)
+    try:
+        value = yield from code.__await__()
+    except GeneratorExit:  # It is being collected, in some other context.
+        raise
+    except BaseException:
+        CALLER.set(outer)
+        raise
+    CALLER.set(outer)
+    return value
 
 
 def _after_checkpoint(handler: Handler, /, *args: Any, **kwargs: Any) -> Do[Any, Any]:

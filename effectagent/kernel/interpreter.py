@@ -21,9 +21,10 @@ from attrs import frozen
 
 from effectagent.kernel.calls import Clock, Entropy, has_default, methods, service
 from effectagent.kernel.effects import Do, Effect, T, Y, effect
-from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber
+from effectagent.kernel.fiber import HANDLERS, fiber
 from effectagent.kernel.handlers import Handlers, Hook, Intercept, Interceptor
 from effectagent.kernel.mistakes import MissingService
+from effectagent.kernel.places import COUNTER
 
 _MAKE_ONE = "make one with provide(Service).value(...), provide(Service).using(...) or around"
 

@@ -6,9 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 from attrs import frozen
+from msgspec import Struct
 
 from effectagent.kernel.effects import Do, Effect, Program, T, Y, effect
-from effectagent.kernel.fiber import COUNTER, Swap
+
+
+class Swap(Effect[Any], Struct, frozen=True):
+    """Makes this the fiber's counter of places, and gives the one that it had."""
+
+    counter: Any
+
+
+COUNTER: Effect[Any] = Effect()
+"""Gives the fiber's counter of places, or None outside any scope."""
 
 
 @frozen
@@ -23,6 +33,14 @@ class Place:
 
     scope: Any
     path: str
+
+    @property
+    def is_steady(self) -> bool:
+        """False in a task that we did not start, as under `asyncio.gather`.
+
+        Work there is numbered in the order that it starts, which a second run may not repeat.
+        """
+        return "x" not in self.path
 
 
 class Counter:

@@ -24,7 +24,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import Effect, service, succeed
-from effectagent.kernel.threads import at_once
+from effectagent.kernel.combinators import at_once
 from effectagent.services.core import Events
 
 Deps = TypeVar("Deps", covariant=True, default=Any)

@@ -159,6 +159,15 @@ class Process(Simulation):
         finally:
             asyncio._leave_task(_LOOP, current)  # type: ignore[arg-type]
 
+    def from_thread(self, running: Fiber) -> None:
+        if current := asyncio.current_task(_LOOP):
+            asyncio._leave_task(_LOOP, current)
+        try:
+            super().from_thread(running)
+        finally:
+            if current:
+                asyncio._enter_task(_LOOP, current)
+
     def interrupt(self, task: Task, error: BaseException) -> None:
         task.errors.append(error)
         self._cancel(list(task.children)) if task.children else self._wake(task)

@@ -21,7 +21,7 @@ from returns.result import Result
 from effectagent.backends.runtimes.threads import in_thread
 from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, effect
 from effectagent.kernel.calls import Fiber, Scheduler
-from effectagent.kernel.effects import T, Y
+from effectagent.kernel.effects import CALLER, T, Y
 from effectagent.kernel.fiber import fiber, relayed, trim, worst
 from effectagent.kernel.handlers import Handlers
 from effectagent.kernel.interpreter import opened
@@ -157,6 +157,7 @@ class Runtime:
         if not isinstance(effect, Effect):
             raise TypeError(f"run takes an effect, such as agent.ask(...), not {effect!r:.60}")
         results: list[Result[T, Y]] = []
+        caller = CALLER.set(None)  # This may be a tool's own runtime, apart from its caller's.
         try:
             # In a task of its own, a native asyncio cancellation arrives as a cancel scope's,
             # which shields hold against.
@@ -164,6 +165,8 @@ class Runtime:
         except Exception as bug:
             bug.with_traceback(trim(bug.__traceback__))
             raise
+        finally:
+            CALLER.reset(caller)
         return results[0]
 
 

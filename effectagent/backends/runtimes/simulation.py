@@ -11,6 +11,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Generator, Sequence
+from contextvars import Context, copy_context
 from random import Random
 from typing import Any, cast
 
@@ -62,6 +63,7 @@ class Task:
     ticket: int = 0  # Only the latest wake-up counts.
     children: list[Task] = Factory(list)
     errors: list[BaseException] = Factory(list)
+    context: Context = Factory(copy_context)
 
 
 @define(eq=False)
@@ -136,8 +138,13 @@ class Simulation:
         return function()
 
     def from_thread(self, running: Fiber) -> None:
-        for _ in running:  # A blocking function takes no virtual time, so its waits are skipped.
-            pass
+        """The function cannot be suspended, so all other tasks wait until the fiber has ended."""
+        outer, current, self._queue = self._queue, self._current, []
+        try:
+            for _ in self._until(Task(running, None)):
+                raise RuntimeError("a Stepper cannot answer a call from a plain function")
+        finally:
+            self._queue, self._current = sorted([*outer, *self._queue]), current
 
     def join(self, fibers: Sequence[Fiber]) -> Fiber:
         yield Wait(fibers=fibers)
@@ -173,13 +180,17 @@ class Simulation:
         provided = dict.fromkeys((Scheduler, Clock, Entropy), self)
         base = Handlers(provided, fuel=1000 if self._seed is None else 1)
         scoped = ensuring(outermost(effect), Program(self._close, (), {}), math.inf)
-        self._wake(Task(fiber(attempt(locally(scoped, interpreter)), base), None))
+        root = Task(fiber(attempt(locally(scoped, interpreter)), base), None)
+        return cast("Result[T, Y]", (yield from self._until(root)))
+
+    def _until(self, root: Task) -> Fiber:
+        self._wake(root)
         for _ in range(_MAX_WAITS):
             task = self._current = self._next()
             try:
-                wait = self._resume(task)
+                wait = task.context.run(self._resume, task)
                 while isinstance(wait, Escape):
-                    wait = task.fiber.send((yield wait.payload))
+                    wait = task.context.run(task.fiber.send, (yield wait.payload))
             except GeneratorExit:
                 raise
             except BaseException as end:
@@ -191,7 +202,7 @@ class Simulation:
                         self._wake(waiter)
                     continue
                 if isinstance(end, StopIteration):
-                    return cast("Result[T, Y]", end.value)
+                    return end.value
                 end.with_traceback(trim(end.__traceback__))
                 raise
             self._park(task, wait)
@@ -201,7 +212,7 @@ class Simulation:
         while self._queue:
             when, _, ticket, task = heapq.heappop(self._queue)
             if ticket == task.ticket and when < math.inf:
-                self.elapsed = when
+                self.elapsed = max(when, self.elapsed)
                 return task
         raise RuntimeError("the program hangs: every task waits for ever")
 
@@ -225,7 +236,9 @@ class Simulation:
         if not isinstance(wait, Wait):
             raise RuntimeError(f"{wait!r} needs an event loop: provide a double, or use run_sync")
         cancelled = task.cancelled and not task.shields
-        task.children = [Task(running, task, cancelled) for running in wait.fibers]
+        task.children = [
+            Task(running, task, cancelled, context=task.context.copy()) for running in wait.fibers
+        ]
         for ready in task.children or [task]:
             self._wake(ready, 0 if cancelled else wait.seconds)
 

@@ -13,7 +13,7 @@ from effectagent.domain.log import Changed, Spent
 from effectagent.domain.patches import below, difference, patched
 from effectagent.domain.questions import as_json
 from effectagent.kernel import Do, Effect, Entropy, Place, effect, placed, service
-from effectagent.kernel.threads import at_once
+from effectagent.kernel.combinators import at_once
 from effectagent.services import Sessions, Store, ToolContext
 
 if TYPE_CHECKING:

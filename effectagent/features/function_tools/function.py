@@ -36,7 +36,6 @@ from effectagent.features.function_tools.signatures import (
 )
 from effectagent.kernel import Do, Effect, blocking, effect, fail
 from effectagent.kernel.effects import Program, finish, is_effect_function
-from effectagent.kernel.threads import calling_back
 from effectagent.services import Tool, ToolContext, ToolOutput
 
 _UNFINISHED = (CoroutineType, GeneratorType, Effect)
@@ -252,7 +251,7 @@ class _Function:
         if self.context:
             arguments[self.context] = context
         first = tuple(map(arguments.pop, self.positional))
-        value = yield from called(self.function, first, arguments, self.blocks, bool(self.context))
+        value = yield from called(self.function, first, arguments, self.blocks)
         return ToolOutput(value) if isinstance(value, str) else _output(value)
 
 
@@ -261,15 +260,13 @@ def may_block(function: Callable[..., Any]) -> bool:
     return not any(test(target_of(function)) for test in inline)
 
 
-def called(
-    function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool, has_context: bool
-) -> Do[Any, Any]:
+def called(function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool) -> Do[Any, Any]:
     """Call a function of any kind. One that `blocks` gets a thread."""
     if not blocks:
         return (yield from Program(function, args, kwargs))
     try:
         call = functools.partial(function, *args, **kwargs)
-        value = yield from (calling_back(call) if has_context else blocking(call))
+        value = yield from blocking(call)
     except SystemExit as exit:  # As in any thread, it ends that thread and no more.
         return (yield from fail(ToolError(f"SystemExit: {exit}")))
     if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":

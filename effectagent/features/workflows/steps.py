@@ -105,7 +105,7 @@ def _step(
     def run(arguments: dict[str, Any], context: ToolContext | None) -> Do[Any, Any]:
         bound = inspect.BoundArguments(signature, {**arguments, wanted or "": context})
         for attempt in range(retries + 1):
-            once = call(function, bound.args, bound.kwargs, blocks, bool(wanted))
+            once = call(function, bound.args, bound.kwargs, blocks)
             once = within(context, once) if attempt and context else once
             try:
                 return (yield from once if timeout is None else limited(once, timeout))
