@@ -57,6 +57,10 @@ Even = Annotated[int, AfterValidator(even)]
 Lower = Annotated[str, StringConstraints(to_lower=True, max_length=3)]
 
 
+class Side(enum.Enum):
+    LEFT, RIGHT = "left", "right"
+
+
 class Rate(float, enum.Enum):
     LOW = 0.5
 
@@ -149,6 +153,8 @@ CASES = [  # A hint, data that fits, its value, and data that does not fit.
     (HttpUrl, "https://example.com/", HttpUrl("https://example.com/"), "a"),
     (Path, "a/b", Path("a/b"), 1),
     (Rate, 0.5, Rate.LOW, 1),
+    (Literal[Rate.LOW], 0.5, Rate.LOW, 1),
+    (Literal[Side.LEFT], "left", Side.LEFT, "right"),
     (Literal[1.5, True], 1.5, 1.5, 2),
     (NewType("Count", Even), 2, 2, 1),
     (TypeAliasType("Counts", list[Even]), [2], [2], [1]),
@@ -196,6 +202,7 @@ def test_a_value_comes_back_from_its_data(hint, value):
 
 def test_schemas_and_errors_say_what_is_wanted():
     assert Shape(datetime).schema == {"type": "string", "format": "date-time"}
+    assert Shape(deque[int]).schema == {"type": "array", "items": {"type": "integer"}}
     assert Shape(Crate).schema["properties"]["weight"] == {
         "type": "integer",
         "minimum": 0,

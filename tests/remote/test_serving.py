@@ -251,3 +251,15 @@ async def test_a_served_agents_runs_wait_for_room(monkeypatch):
             going.set()
             assert answer(await send(client, "three")) == "Done."
     assert heard == ["began", "ended"] * 3
+
+
+def test_a_context_never_reaches_the_session_of_another_owner():
+    world = doubles(FunctionModel(recite))
+    sent = {**RPC, "params": {"message": {**RPC["params"]["message"], "contextId": "c"}}}
+    with serving(world) as url:
+        httpx.post(url, json=sent, timeout=WAIT).raise_for_status()
+        [info] = AGENT.sessions(owner="a2a:helper").run_sync(world).unwrap().sessions
+        AGENT.delete(info.id).run_sync(world).unwrap()
+        AGENT.run_sync("Private.", session=info.id, owner="ann", interpreter=world).unwrap()
+        told = httpx.post(url, json=sent, timeout=WAIT).text
+    assert "there is no session" in told and "Private" not in told

@@ -234,7 +234,7 @@ def _prompting(thread: str, prompts: dict[str, Prompted], request: str) -> Layer
                 entries.update(prompts if isinstance(entry, Prompted) else {id: entry})
             return entries
 
-        return inner.run(session, with_prompts if session == thread else opening)
+        return inner.run(session, with_prompts if session == thread and prompts else opening)
 
     return prompting
 

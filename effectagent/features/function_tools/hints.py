@@ -60,8 +60,15 @@ class Adapter:
             return Annotated[self.adapted(parts[0]), *parts[1:]]
         if origin in _UNIONS:
             return self._union(parts)
-        if _is_pydantics(hint) or _is_odd_enum(hint) or origin is Literal:
-            return by_pydantic(hint)
+        if origin is Literal:  # pydantic would want an enum's member, which JSON cannot hold.
+            from pydantic import BeforeValidator
+
+            def member(data: Any) -> Any:
+                return next((each for each in parts if getattr(each, "value", ...) == data), data)
+
+            return by_pydantic(Annotated[hint, BeforeValidator(member)])
+        if _is_pydantics(hint) or _is_odd(hint):
+            return by_pydantic(self._lent(hint))
         if _is_record(hint) or _meaning(hint):
             return self._classes.get(hint) or self._later(hint)
         if hint in _FORMATS:
@@ -185,7 +192,7 @@ def _needs_help(hint: Any) -> bool:
     if origin in (*_UNIONS, Literal):
         return not _is_clear(hint)
     odd = (origin or hint) in (Iterable, object, *_FORMATS)
-    return odd or _is_marked(hint) or _is_odd_enum(hint)
+    return odd or _is_marked(hint) or _is_odd(hint)
 
 
 def _is_marked(hint: Any) -> bool:
@@ -218,17 +225,18 @@ def _is_record(hint: Any) -> bool:
     return is_typeddict(kind) or any(hasattr(kind, mark) for mark in marks)
 
 
-def _is_odd_enum(hint: Any) -> bool:
-    if not (isinstance(hint, type) and issubclass(hint, Enum)):
-        return False
-    return {type(each.value) for each in hint} not in ({int}, {str})
+def _is_odd(hint: Any) -> bool:
+    """An enum of floats, or a container such as a `deque`, whose items msgspec cannot describe."""
+    if isinstance(hint, type) and issubclass(hint, Enum):
+        return {type(each.value) for each in hint} not in ({int}, {str})
+    return getattr(get_origin(hint), "__module__", "") == "collections"
 
 
 def _is_clear(union: Any) -> bool:
     """Whether msgspec can tell the members apart."""
     try:
         msgspec.json.Decoder(union)
-    except TypeError:
+    except (TypeError, RecursionError):
         return False
     return True
 

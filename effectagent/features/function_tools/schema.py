@@ -75,8 +75,8 @@ def _fields(value: Any) -> Any:
 def _stored(value: Any) -> Any:
     from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-    if isinstance(value, Mapping):
-        return dict(value)
+    if isinstance(value, (Mapping, *_LISTS)):
+        return _shown(value)
     try:
         return to_jsonable_python(value, by_alias=True, round_trip=True)
     except PydanticSerializationError:
