@@ -55,6 +55,8 @@ from effectagent.domain.history import Item
 from effectagent.domain.log import Record, SessionInfo
 from effectagent.domain.messages import (
     AssistantMessage,
+    Citation,
+    Effort,
     Image,
     Message,
     ModelInfo,
@@ -91,6 +93,7 @@ __all__ = [
     "BadCompaction",
     "BudgetExceeded",
     "ChatMessage",
+    "Citation",
     "Compacted",
     "CompactionConfig",
     "CompactionError",
@@ -102,6 +105,7 @@ __all__ = [
     "Disabled",
     "Done",
     "DraftRejected",
+    "Effort",
     "Environment",
     "Event",
     "GuaranteeBroken",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Generic, Literal, Self, cast
+from typing import Any, Generic, Literal, Self, cast, get_args
 
 from attrs import evolve, field, frozen
 from attrs.validators import in_, instance_of, min_len, optional
 from typing_extensions import TypeVar
 
-from effectagent.domain.messages import ToolSpec, Usage, clean
+from effectagent.domain.messages import Citation, Effort, ToolSpec, Usage, clean
 from effectagent.domain.permissions import Rule
 from effectagent.domain.policy import (
     CompactionConfig,
@@ -24,6 +24,7 @@ from effectagent.domain.policy import (
 T = TypeVar("T", covariant=True, default=str)
 DEFAULT_POLICY = Policy(CompactionConfig(), "defaults")
 is_number = optional(instance_of((int, float)))
+is_effort = optional(in_(get_args(Effort)))
 
 
 class CompactionSetters:
@@ -66,6 +67,7 @@ class AgentSpec(CompactionSetters):
         max_steps: The most model calls in one run.
         temperature: The sampling temperature.
         top_p: The share of probability that the model samples from.
+        effort: How hard the model thinks.
         context_window: The model's window in tokens, in place of what the provider says.
         hidden: It can be called by name, but the model is not told of it.
         compaction: How its context is kept small.
@@ -90,6 +92,7 @@ class AgentSpec(CompactionSetters):
     max_steps: int | None = field(default=None, kw_only=True)
     temperature: float | None = field(default=None, kw_only=True, validator=is_number)
     top_p: float | None = field(default=None, kw_only=True, validator=is_number)
+    effort: Effort | None = field(default=None, kw_only=True, validator=is_effort)
     context_window: int | None = field(default=None, kw_only=True)
     hidden: bool = field(default=False, kw_only=True)
     compaction: CompactionSetting = field(default=Inherit(), kw_only=True, converter=setting)
@@ -138,6 +141,7 @@ class Profile:
         max_steps: The most model calls in one run. 0 is no limit.
         temperature: The sampling temperature. None leaves it to the provider.
         top_p: The share of probability that the model samples from.
+        effort: How hard the model thinks.
         concurrency: How many calls of one reply may run at once.
         depth: 0 for the main agent, 1 for its subagents, and so on.
         max_depth: How deep subagents may nest.
@@ -162,6 +166,7 @@ class Profile:
     max_steps: int = 500
     temperature: float | None = None
     top_p: float | None = None
+    effort: Effort | None = None
     concurrency: int = 8
     depth: int = 0
     max_depth: int = 1
@@ -186,6 +191,7 @@ class Answer(Generic[T]):
         steps: How many replies the model gave in this run.
         compactions: How many times this run replaced old messages with a summary.
         usage: The tokens and cost of this run, with those of its subagents.
+        citations: The sources of `text`, if a provider's own tool, such as web search, gave any.
     """
 
     session: str
@@ -194,6 +200,7 @@ class Answer(Generic[T]):
     steps: int
     compactions: int
     usage: Usage
+    citations: tuple[Citation, ...] = ()
 
 
 @frozen

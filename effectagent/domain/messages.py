@@ -80,18 +80,30 @@ class Reasoning:
 
 
 @frozen
+class Citation:
+    """A source that the provider names for `text[start:end]`: a web page, or a file by its id."""
+
+    url: str = field(converter=clean)
+    title: str = field(default="", converter=clean)
+    start: int = 0
+    end: int = 0
+
+
+@frozen
 class AssistantMessage:
     """A message from the model.
 
     Attributes:
         text: What it says. It may be empty if there are calls.
         calls: The tools that the model wants to run.
-        reasoning: What the model thought first, if the provider gives that.
+        reasoning: What the model thought first, and what the provider's own tools did.
+        citations: The sources of the text.
     """
 
     text: str = field(default="", converter=clean)
     calls: tuple[ToolCall, ...] = ()
     reasoning: Reasoning | None = None
+    citations: tuple[Citation, ...] = ()
 
 
 @frozen
@@ -115,6 +127,8 @@ class ToolResult:
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
 """Any message of a conversation."""
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+"""How hard a model thinks before it replies."""
 
 
 @frozen
@@ -170,12 +184,21 @@ class Reply:
             short, "refusal" that the model or a filter stopped it, and "malformed" that its call
             could not be read.
         reason: What the provider said of an ending that was unusual or unknown.
+        context: The conversation's size in tokens, with this reply, where `usage` covers several
+            passes over it. 0 means that it is unknown.
+        id: The provider's id for the reply.
+        model: The provider's name for the model that wrote it.
+        server: Where it came from, as HOST:PORT.
     """
 
     message: AssistantMessage
     usage: Usage = NO_USAGE
     finish: Literal["stop", "length", "refusal", "malformed"] = "stop"
     reason: str = field(default="", converter=clean)
+    context: int | None = field(default=None, kw_only=True)
+    id: str = field(default="", kw_only=True, eq=False)
+    model: str = field(default="", kw_only=True, eq=False)
+    server: str = field(default="", kw_only=True, eq=False)
 
 
 @frozen
@@ -197,6 +220,7 @@ class ToolSpec:
         local: It works in the workspace, so the model is told which folder that is.
         family: Another name that rules know it by, as `edit` covers `write`.
         named_only: No wildcard in a rule covers it, since it only shows what the agent may have.
+        hosted: For a tool that the provider runs itself, its definition for each API.
     """
 
     name: str
@@ -212,6 +236,7 @@ class ToolSpec:
     local: bool = False
     family: str = ""
     named_only: bool = False
+    hosted: Mapping[str, Any] | None = field(default=None, hash=False, kw_only=True)
 
 
 @frozen
@@ -252,6 +277,7 @@ class ModelRequest:
         source: Which agent is asking.
         output_schema: The JSON Schema of the final answer. A model that cannot be held to one
             ignores it.
+        effort: How hard the model should think. None leaves it to the provider.
     """
 
     model: str
@@ -265,6 +291,7 @@ class ModelRequest:
     purpose: Literal["turn", "summary", "memory"] = "turn"
     source: Source = Source()
     output_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    effort: Effort | None = None
 
 
 @frozen

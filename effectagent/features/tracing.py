@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
 from attrs import frozen
 
@@ -269,8 +270,13 @@ def _chat(request: ModelRequest) -> _Operation:
         return "tool_call" if calling else _FINISHES.get(reply.finish, reply.finish)
 
     def outcome(reply: Reply) -> Attributes:
+        server = urlsplit(f"//{reply.server}")
         return {
             **_usage(reply.usage),
+            "gen_ai.response.id": reply.id,
+            "gen_ai.response.model": reply.model,
+            "server.address": server.hostname,
+            "server.port": server.port,
             "gen_ai.response.finish_reasons": [finish(reply)],
             "error.type": "malformed" if reply.finish == "malformed" else None,
         }

@@ -10,13 +10,17 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from effectagent import Agent, CompactionConfig, allow, ask, run, run_pure
+from effectagent import Agent, CompactionConfig, allow, ask, defaults, run, run_pure
+from effectagent.backends.providers.presets import PRESETS
 from effectagent.domain import AgentSpec, AssistantMessage, ModelError, Reply, Usage
 from effectagent.extras import MissingExtra
 from effectagent.features.tracing import tracing
 from effectagent.kernel import Do, effect, gather, race, sleep, succeed
 from effectagent.services import Approval, Remote
 from effectagent.testing import FunctionModel, ScriptedApproval, ScriptedModel, call, doubles
+from tests.standins.chat import ChatServer
+from tests.standins.messages import MessagesServer
+from tests.standins.responses import ResponsesServer
 
 ERROR = trace.StatusCode.ERROR
 
@@ -240,3 +244,24 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setattr("effectagent.extras.find_spec", lambda _: None)
     with pytest.raises(MissingExtra, match=r"pip install '\.\[otel\]'"):
         tracing()
+
+
+@pytest.mark.parametrize(
+    ("api", "provider", "name"),
+    [
+        (ChatServer, "xai", "x_ai"),
+        (ChatServer, "Mistral", "mistral_ai"),
+        (ResponsesServer, "azure", "azure.ai.openai"),
+        (MessagesServer, "anthropic", "anthropic"),
+    ],
+)
+def test_a_model_call_names_its_provider_server_and_reply(traces, monkeypatch, api, provider, name):
+    monkeypatch.setenv(PRESETS[provider.lower()].keys[0], "test")
+    with api() as server:
+        server.serves = lambda route: True
+        layers = defaults(base_url=server.url).add(tracing(tracer_provider=traces.provider))
+        Agent(f"{provider}/x", context_window=9000).ask("Go.").run_sync(layers).unwrap()
+    said = traces.named("chat x")[0].attributes
+    assert f"http://{said['server.address']}:{said['server.port']}" == server.root
+    names = [said[f"gen_ai.{key}"] for key in ("provider.name", "response.id", "response.model")]
+    assert names == [name, "reply-1", "stand-in-2026"]

@@ -6,7 +6,7 @@ from itertools import pairwise
 from attrs import evolve
 
 from effectagent.domain import AssistantMessage, Image, ToolCall, ToolResult, ToolSpec, UserMessage
-from tests.standins.server import Seen, StandIn, require, shreds
+from tests.standins.server import NAMES, Seen, StandIn, require, shreds
 
 _FINISH = {"stop": "stop", "length": "length", "refusal": "content_filter"}
 
@@ -156,4 +156,4 @@ class MistralServer(ChatServer):
 
 def chunk(finish=None, **delta):
     choice = {"index": 0, "delta": delta, "finish_reason": finish}
-    return {"object": "chat.completion.chunk", "choices": [choice]}
+    return {**NAMES, "object": "chat.completion.chunk", "choices": [choice]}

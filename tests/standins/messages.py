@@ -12,7 +12,16 @@ from effectagent.domain import (
     ToolSpec,
     UserMessage,
 )
-from tests.standins.server import STATUSES, Raw, Seen, StandIn, require, retry_headers, shreds
+from tests.standins.server import (
+    NAMES,
+    STATUSES,
+    Raw,
+    Seen,
+    StandIn,
+    require,
+    retry_headers,
+    shreds,
+)
 
 _STOPS = {"stop": "end_turn", "length": "max_tokens", "refusal": "refusal"}
 _ERRORS = {
@@ -83,9 +92,10 @@ class MessagesServer(StandIn):
         if budget and (opening := _open_turn(turns)):
             problem = "a final `assistant` message must start with a thinking block"
             require(opening["content"][0]["type"] == "thinking", problem)
-        tools = (
-            ToolSpec(t["name"], t["description"], t["input_schema"]) for t in body.get("tools", ())
-        )
+        own = (t for t in body.get("tools", ()) if "type" not in t)
+        tools = (ToolSpec(t["name"], t["description"], t["input_schema"]) for t in own)
+        if turns[-1]["content"][-1]["type"] == "server_tool_use":  # A paused turn goes on.
+            messages.pop()
         allowed = body.get("tool_choice") != {"type": "none"}
         return Seen(
             body["model"], _content(body.get("system", ""))[0], messages, tuple(tools), allowed
@@ -160,7 +170,9 @@ class MessagesServer(StandIn):
 
     def stream(self, reply, seen):
         ending, usage = self._ending(reply)
-        events = [{"type": "message_start", "message": {"usage": usage | {"output_tokens": 0}}}]
+        events = [
+            {"type": "message_start", "message": {**NAMES, "usage": usage | {"output_tokens": 0}}}
+        ]
         for index, (block, deltas) in enumerate(self._blocks(reply, seen)):
             events.append({"type": "content_block_start", "index": index, "content_block": block})
             events += [{"type": "content_block_delta", "index": index, "delta": d} for d in deltas]

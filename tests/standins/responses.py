@@ -4,7 +4,7 @@ from attrs import evolve
 
 from effectagent.domain import AssistantMessage, ToolCall, ToolResult, ToolSpec, UserMessage
 from tests.standins.chat import file_in, image_at
-from tests.standins.server import Seen, StandIn, require, shreds
+from tests.standins.server import NAMES, Seen, StandIn, require, shreds
 
 _REASONS = {"length": "max_output_tokens", "refusal": "content_filter"}
 
@@ -41,6 +41,8 @@ class ResponsesServer(StandIn):
                 require("summary" in item, "summary is required")
                 followed = after.get("id") == self.followers[item["id"]]
                 require(followed, f"{item['id']} was provided without its required following item")
+            elif kind == "web_search_call":
+                require("action" in item, "action is required")
             elif kind == "function_call_output":
                 text, images = _content(item["output"])
                 messages.append(ToolResult(item["call_id"], "", text, images=images))
@@ -48,11 +50,10 @@ class ResponsesServer(StandIn):
                 messages.append(UserMessage(*_content(item["content"])))
             else:
                 self._assistant(item, messages)
-        for tool in body.get("tools", ()):
+        own = [tool for tool in body.get("tools", ()) if tool["type"] == "function"]
+        for tool in own:
             require(tool.get("strict") is False, "a strict schema must require every property")
-        tools = (
-            ToolSpec(t["name"], t["description"], t["parameters"]) for t in body.get("tools", ())
-        )
+        tools = (ToolSpec(t["name"], t["description"], t["parameters"]) for t in own)
         allowed = body.get("tool_choice") != "none"
         sampling = body.get("temperature"), body.get("top_p")
         system = body.get("instructions", "")
@@ -106,7 +107,7 @@ class ResponsesServer(StandIn):
 
     def stream(self, reply, seen):
         whole = self.whole(reply, seen)
-        events = [{"type": "response.created", "response": {"status": "in_progress", "output": []}}]
+        events = [{"type": "response.created", "response": {**NAMES, "status": "in_progress"}}]
         for index, item in enumerate(whole["output"]):
             bare = {name: item[name] for name in ("type", "id")}
             events.append(

@@ -31,6 +31,7 @@ from effectagent.domain import (
 )
 
 SILENCE = object()
+NAMES = {"id": "reply-1", "model": "stand-in-2026"}
 STATUSES = {
     "invalid": 400,
     "auth": 401,

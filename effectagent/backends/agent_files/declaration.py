@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 from attrs import evolve, frozen
 
@@ -17,7 +17,7 @@ from effectagent.backends.agent_files import compaction, keys, restrictions, too
 from effectagent.backends.agent_files.restrictions import Restriction
 from effectagent.backends.local.front_matter import Field, parse
 from effectagent.backends.rules.builtin import MUTATING, PLAN, idle_pattern
-from effectagent.domain import AgentSpec, Rule
+from effectagent.domain import AgentSpec, Effort, Rule
 from effectagent.domain.policy import InvalidSetting, whole
 
 Note: TypeAlias = Callable[[int, str, str], None]
@@ -58,6 +58,12 @@ def _switch(value: object) -> object:
     if not isinstance(compaction.flag(value), bool):
         raise InvalidSetting("", f"must be true or false, not {value!r:.40}")
     return compaction.flag(value)
+
+
+def _effort(value: object) -> str:
+    if (word := str(value).strip().lower()) not in get_args(Effort):
+        raise InvalidSetting("", f"must be one of {', '.join(get_args(Effort))}")
+    return word
 
 
 def _url(value: object) -> str:
@@ -112,6 +118,7 @@ _READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "steps": ("max_steps", lambda value: whole("", value), _IGNORED),
     "temperature": ("temperature", _number(2), _IGNORED),
     "top_p": ("top_p", _number(1), _IGNORED),
+    "effort": ("effort", _effort, _IGNORED),
     "contextWindow": ("context_window", lambda value: whole("", value, 1), _IGNORED),
     "hidden": ("hidden", _switch, _IGNORED),
     "disable": ("disable", _switch, "the agent is not loaded"),

@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterable
 
 _OURS = """name description mode model tools disallowedTools permission permissionMode skills steps
-temperature top_p contextWindow hidden compaction url headers disable prompt readonly agents
+temperature top_p effort contextWindow hidden compaction url headers disable prompt readonly agents
 disable-model-invocation"""
 _SYNONYMS = {
     "permissions": "permission",
+    "reasoningeffort": "effort",
     "maxiters": "steps",
     "maxturns": "steps",
     "maxsteps": "steps",
@@ -23,8 +24,8 @@ _SYNONYMS = {
 }
 # These end an unquoted description, and some would pass for slips.
 _THEIRS = """color colour tags category version author license icon emoji priority type target
-metadata hooks memory background isolation effort mcpServers initialPrompt argument-hint handoffs
-infer user-invocable user-invokable variant reasoningEffort options workspace displayName
+metadata hooks memory background isolation mcpServers initialPrompt argument-hint handoffs
+infer user-invocable user-invokable variant options workspace displayName
 capabilities maxTokens top_k toolset toolsets completion composition temperament modes stops heading
 uri urls"""
 # Other products' keys that limit an agent, and what to do about each.

@@ -31,6 +31,7 @@ def to_markdown(spec: AgentSpec) -> str:
         "steps": spec.max_steps,
         "temperature": spec.temperature,
         "top_p": spec.top_p,
+        "effort": spec.effort,
         "contextWindow": spec.context_window,
         "hidden": spec.hidden or None,
         "compaction": _compaction(spec),

@@ -28,6 +28,7 @@ from effectagent.backends.providers.wire import (
 from effectagent.core.run.validity import json_problem
 from effectagent.domain import (
     AssistantMessage,
+    Effort,
     Image,
     Message,
     ModelRequest,
@@ -56,7 +57,7 @@ def _marked(message: bytes) -> bytes:
 class Chat(Dialect[tuple[bytes, bytes | None]]):
     """A piece is a message and, for a tool's result, a user message that carries its images."""
 
-    path = "/chat/completions"
+    api, path = "chat", "/chat/completions"
 
     def tool(self, spec: ToolSpec, schema: Json) -> Json:
         function = {"name": spec.name, "description": spec.description, "parameters": schema}
@@ -65,6 +66,10 @@ class Chat(Dialect[tuple[bytes, bytes | None]]):
     def output(self, schema: Mapping[str, Any]) -> Json:
         named = schemas.named(schema, narrowed="narrow schemas" in self.quirks)
         return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+    def effort(self, level: Effort) -> Json:
+        name, _, inner = self.habits.effort.partition(".")
+        return {name: {inner: level} if inner else level}
 
     def encode(self, message: Message) -> tuple[bytes, bytes | None]:
         if isinstance(message, AssistantMessage):

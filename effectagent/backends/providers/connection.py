@@ -13,6 +13,7 @@ import re
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, suppress
+from functools import cached_property
 from typing import Any, Literal
 from urllib.parse import quote, quote_plus, unquote, urlsplit
 from weakref import WeakSet
@@ -83,6 +84,11 @@ class Connection:
     @property
     def url(self) -> str:
         return catalog.shown(str(self.client.base_url))
+
+    @cached_property
+    def host(self) -> str:
+        parts = urlsplit(self.url)
+        return parts.netloc + ("" if parts.port else ":80" if parts.scheme == "http" else ":443")
 
     @property
     def plain(self) -> bool:

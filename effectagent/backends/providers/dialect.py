@@ -14,7 +14,7 @@ from effectagent.backends.providers import schemas
 from effectagent.backends.providers.draft import Draft
 from effectagent.backends.providers.presets import PRESETS, Preset
 from effectagent.backends.providers.wire import Json, count, dumps
-from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec
+from effectagent.domain import AssistantMessage, Effort, Message, ModelRequest, ToolSpec
 
 Piece = TypeVar("Piece")
 T = TypeVar("T")
@@ -40,6 +40,7 @@ def marks_before(request: ModelRequest) -> int:
 class Dialect(ABC, Generic[Piece]):
     """How one model is spoken to. Any number of sessions share it."""
 
+    api: ClassVar[str]
     path: ClassVar[str]
     never: ClassVar[tuple[str, ...]] = ()  # Quirks that every server of this API has.
 
@@ -53,7 +54,7 @@ class Dialect(ABC, Generic[Piece]):
         self.origin, self.name, self.settings, self.habits = origin, name, settings, habits
         self.quirks = {*self.never, *habits.quirks}
         self.cap = 0  # The model's output limit, if a refusal has named it.
-        self._refused: set[bytes] = set()  # The tools and output schemas that the server refused.
+        self._refused: set[bytes] = set()  # The tools, schemas and efforts that the server refused.
         # By identity, as hashing a message would read it. An entry goes when its message does.
         self._encoded: dict[int, Any] = {}
         self._watched: dict[int, object] = {}
@@ -67,6 +68,10 @@ class Dialect(ABC, Generic[Piece]):
     @abstractmethod
     def output(self, schema: Mapping[str, Any]) -> Json:
         """The fields that hold the answer to this schema. Raises `Unfit` if there are none."""
+
+    @abstractmethod
+    def effort(self, level: Effort) -> Json:
+        """The fields that ask for this effort."""
 
     @abstractmethod
     def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
@@ -116,6 +121,12 @@ class Dialect(ABC, Generic[Piece]):
     def _tool(self, spec: ToolSpec) -> bytes | str:
         """The tool in the fullest form that has not been refused, or why it has none."""
         why = "the server refused its definition"
+        if spec.hosted is not None:
+            if self.api not in spec.hosted:
+                return "it has no definition for this provider's API"
+            named = {"name": spec.name} if self.api == "messages" else {}
+            encoded = dumps({**named, **spec.hosted[self.api]})
+            return why if encoded in self._refused else encoded
         for form in (schemas.plain, schemas.narrow)["narrow schemas" in self.quirks :]:
             try:
                 if (encoded := dumps(self.tool(spec, form(spec.parameters)))) not in self._refused:
@@ -163,6 +174,13 @@ class Dialect(ABC, Generic[Piece]):
             self._refused.add(dumps(fields))
         return bool(fields)
 
+    def effort_of(self, request: ModelRequest) -> Json:
+        fields = self.effort(request.effort) if request.effort else {}
+        return {} if not fields or dumps(fields) in self._refused else fields
+
+    def refuse_effort(self, fields: Json) -> None:
+        self._refused.add(dumps(fields))
+
     def _cache_key(self, request: ModelRequest) -> dict[str, str]:
         """A digest, since a session's id is the user's to choose, and may be private."""
         if not (self.habits.cache_key and request.source.session):
@@ -182,9 +200,10 @@ class Dialect(ABC, Generic[Piece]):
             fields |= self._cache_key(request)
         fields = {name: value for name, value in fields.items() if name not in self.quirks}
         fields.update(self.settings)
-        for name, value in self._output(request).items():  # It shares a field with other settings.
-            theirs = fields.get(name, {})
-            fields[name] = value | dict(theirs) if isinstance(theirs, Mapping) else theirs
+        for name, value in (*self._output(request).items(), *self.effort_of(request).items()):
+            theirs = fields.setdefault(name, value)  # These share fields with other settings.
+            if isinstance(value, dict) and isinstance(theirs, Mapping):
+                fields[name] = {**value, **theirs}
         if not request.tools:
             fields["tool_choice"] = fields["parallel_tool_calls"] = None
         elif not request.allow_calls:

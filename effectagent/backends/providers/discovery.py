@@ -97,7 +97,7 @@ class Listing:
     name: str = ""
     provider: str = ""
 
-    def cost(self, usage: Usage) -> float | None:
+    def cost(self, usage: Usage, searches: int = 0) -> float | None:
         if not (self.name and usage.total):
             return None
         from genai_prices import Usage as Counts
@@ -108,6 +108,7 @@ class Listing:
             output_tokens=usage.output,
             cache_read_tokens=usage.cache_read,
             cache_write_tokens=usage.cache_write,
+            **({"web_searches": searches} if searches else {}),
         )
         try:
             return float(calc_price(counts, self.name, provider_id=self.provider).total_price)

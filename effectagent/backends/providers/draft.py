@@ -7,11 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from effectagent.backends.providers.wire import Json, dumps
-from effectagent.domain import AssistantMessage, Reasoning, Reply, ToolCall, Usage
+from effectagent.domain import AssistantMessage, Citation, Reasoning, Reply, ToolCall, Usage
+from effectagent.domain.messages import clean
 
+GAP = "\n\n"
 # What each provider's word for the end of a reply means. Gateways pass on their upstream's words.
 _ENDINGS = {
     "stop": r"^(stop(_seq.*)?|end(_turn)?|eos(_token)?|(tool|function)_(calls?|use)|complete.?)$",
@@ -67,13 +69,14 @@ def cost(usage: Json) -> float | None:
 
 @define
 class Part:
-    """A call, a run of text or a piece of reasoning, as it arrives."""
+    """A call, a run of text, or reasoning, as it arrives. A provider's own tool counts as that."""
 
     kind: Literal["text", "call", "reasoning"]
     id: str = ""
     name: str = ""
     chunks: list[str] = field(factory=list)
     extra: Json = field(factory=dict)  # What must go back with it.
+    cited: list[Citation] = field(factory=list)  # With places in its own text.
 
     @property
     def text(self) -> str:
@@ -94,6 +97,10 @@ class Draft(ABC):
     closed: bool = False  # Nothing more can follow.
     error: Any = None
     thoughts: list[str] = field(factory=list)  # Reasoning that has not been shown yet.
+    hosts: bool = False  # The request offered tools that the provider runs.
+    searches: int = 0  # Of the web, which are billed apart.
+    context: int | None = None  # As in `Reply`.
+    names: Json = field(factory=dict)  # The reply's id and model.
 
     def take(self, event: Json) -> str:
         """Take what the connection gives, and give the text that it adds."""
@@ -101,6 +108,12 @@ class Draft(ABC):
         if isinstance(body, list) or body.get("error") or body.get("object") == "error":
             self.error = body or "an empty list"
             return ""
+        if not self.names and isinstance(
+            head := body.get("response", body.get("message", body)), dict
+        ):
+            self.names = {
+                key: clean(str(head[key]))[:200] for key in ("id", "model") if head.get(key)
+            }
         return self.whole(body) if body is not event else self.feed(event)
 
     @abstractmethod
@@ -132,10 +145,40 @@ class Draft(ABC):
         if text and isinstance(text, str):
             self.thoughts.append(text)
 
+    def resume(self) -> bool:
+        """Get ready for more of this reply, if the provider has only paused it."""
+        return False
+
+    def message(self) -> AssistantMessage:
+        texts: list[str] = []
+        cited: list[Citation] = []
+        at = 0
+        for part in (part for part in self.parts if part.kind == "text"):
+            texts.append(part.text)
+            cited += [evolve(c, start=at + c.start, end=at + c.end) for c in part.cited]
+            at += len(texts[-1])
+        calls = (ToolCall(p.id, p.name, p.text or "{}") for p in self.parts if p.kind == "call")
+        data = self.replay()
+        reasoning = Reasoning(self.origin, dumps(data).decode()) if data else None
+        return AssistantMessage("".join(texts), tuple(calls), reasoning, tuple(cited))
+
+    def say(self, part: Part, text: str, *, apart: bool) -> str:
+        """Add to a text. One that stands `apart` from any before it begins with a blank line."""
+        if (
+            apart
+            and text
+            and not part.chunks
+            and any(p.chunks for p in self.parts if p.kind == "text")
+        ):
+            text = GAP + text
+        if text:
+            part.chunks.append(text)
+        return "" + text  # Raises unless it is text.
+
     def reply(self) -> Reply | None:
         """None if its ending makes it a failure, which is then in `error`."""
-        text = "".join(part.text for part in self.parts if part.kind == "text")
-        calls = [ToolCall(p.id, p.name, p.text or "{}") for p in self.parts if p.kind == "call"]
+        message = self.message()
+        text, calls = message.text, message.calls
         word = (self.ending or "stop").lower()
         meaning = "refusal" if self.refused else meaning_of(word)
         no_room = meaning == "full" or (
@@ -147,9 +190,13 @@ class Draft(ABC):
             self.error = f"the reply ended with {word}"
         if self.error:
             return None
-        data = self.replay()
-        reasoning = Reasoning(self.origin, dumps(data).decode()) if data else None
-        message = AssistantMessage(text, tuple(calls), reasoning)
         plain = word in _PLAIN_WORDS or meaning_of(word) == "stop"
         reason = self.details or ("" if plain else word)
-        return Reply(message, self.usage, _FINISHES.get(meaning, "length"), reason)
+        return Reply(
+            message,
+            self.usage,
+            _FINISHES.get(meaning, "length"),
+            reason,
+            context=self.context,
+            **self.names,
+        )

@@ -17,7 +17,7 @@ from attrs import define, field
 
 from effectagent.backends.providers import schemas
 from effectagent.backends.providers.dialect import Dialect, marks_before, output_limit
-from effectagent.backends.providers.draft import Draft, Part, cost
+from effectagent.backends.providers.draft import GAP, Draft, Part, cost
 from effectagent.backends.providers.wire import (
     Json,
     count,
@@ -30,6 +30,8 @@ from effectagent.backends.providers.wire import (
 )
 from effectagent.domain import (
     AssistantMessage,
+    Citation,
+    Effort,
     Message,
     ModelRequest,
     ToolCall,
@@ -46,6 +48,8 @@ _OLDER = (
     (r"claude-(3|v?2|instant)", 4096),
 )
 _CLAUDE_OUTPUT, _OTHER_OUTPUT = 128_000, 32_000
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}  # Or else the most.
+_MOST_BUDGET = 28_000
 _MARK = b',"cache_control":{"type":"ephemeral"}}'
 # Each closes the turn before it and opens its own.
 _USER, _ASSISTANT = b']},{"role":"user","content":[', b']},{"role":"assistant","content":['
@@ -68,6 +72,10 @@ def _is_thinking(block: Json) -> bool:
     return bool(block.get("type", "").endswith("thinking"))
 
 
+def _is_hosted(part: Part) -> bool:
+    return part.kind == "reasoning" and not _is_thinking(part.extra)
+
+
 def _older_output(name: str) -> int:
     """The output limit of a Claude from before adaptive thinking, or 0."""
     name = name.lower().replace(".", "-")
@@ -79,9 +87,9 @@ def _end_turn(turns: list[bytes], at: int) -> None:
     turns[at : at + 1] = (_ASSISTANT, _ENDING, _USER, *([] if turns[at:] else [_GO_ON]))
 
 
-def _input(call: ToolCall) -> Any:
+def _input(arguments: str) -> Any:
     try:
-        value = json.loads(call.arguments)
+        value = json.loads(arguments)
         _ = dumps(value)  # 1e999 parses, but cannot be sent.
     except (ValueError, RecursionError):
         return {}
@@ -89,7 +97,7 @@ def _input(call: ToolCall) -> Any:
 
 
 class Messages(Dialect[_Blocks]):
-    path = "/v1/messages"
+    api, path = "messages", "/v1/messages"
     never = ("temperature", "top_p")
 
     def tool(self, spec: ToolSpec, schema: Json) -> Json:
@@ -98,6 +106,15 @@ class Messages(Dialect[_Blocks]):
     def output(self, schema: Mapping[str, Any]) -> Json:
         form = {"type": "json_schema", "schema": schemas.closed(schema)}
         return {"output_config": {"format": form}}
+
+    def effort(self, level: Effort) -> Json:
+        if level == "none":
+            return {"thinking": {"type": "disabled"}}
+        if _older_output(self.name) or "adaptive" in self.quirks:
+            budget = _BUDGETS.get(level, _MOST_BUDGET)
+            return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+        effort = "low" if level == "minimal" else level
+        return {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
 
     def encode(self, message: Message) -> _Blocks:
         if isinstance(message, AssistantMessage):
@@ -122,10 +139,16 @@ class Messages(Dialect[_Blocks]):
         blocks: list[Json] = []
         for slot, content in filled(data.get("layout", []), message):
             if isinstance(content, ToolCall):
-                call = {"id": content.id, "name": safe_name(content), "input": _input(content)}
-                blocks.append({"type": "tool_use", **call})
+                call = {
+                    "type": "tool_use",
+                    "id": content.id,
+                    "name": safe_name(content),
+                }
+                blocks.append({**call, "input": _input(content.arguments)})
             elif content and content.strip():
-                blocks.append({"type": "text", "text": content})
+                text = content.removeprefix(GAP) if "apart" in slot else content
+                cited = {"citations": slot["citations"]} if "citations" in slot else {}
+                blocks.append({"type": "text", "text": text, **cited})
             elif "type" in slot:
                 blocks.append(slot)
         while blocks and _is_thinking(blocks[-1]):  # It led to a dropped call.
@@ -203,6 +226,13 @@ class _MessagesDraft(Draft):
     blocks: dict[Any, Part] = field(factory=dict)
     counts: Json = field(factory=dict)
     reason: str | None = None
+    first_pass: int = 0  # The tokens of the request, before any tool of the provider's ran.
+
+    def resume(self) -> bool:
+        if paused := self.hosts and self.ending == "pause_turn":
+            self.blocks, self.counts = {}, {}
+            self.ending, self.reason, self.closed = None, None, False
+        return paused
 
     def whole(self, reply: Json) -> str:
         text = "".join([self._start(index, block) for index, block in enumerate(reply["content"])])
@@ -218,28 +248,53 @@ class _MessagesDraft(Draft):
         if kind in ("message_start", "message_delta"):
             usage = event.get("message", event).get("usage") or {}
             self.counts |= {name: value for name, value in usage.items() if value or name == "cost"}
+            if kind == "message_start" and not self.usage.total:
+                self.first_pass = self._usage().total
             delta = event.get("delta") or {}
             self.reason = delta.get("stop_reason") or self.reason
             if details := delta.get("stop_details") or event.get("stop_details"):
                 told = (details.get(name) for name in ("category", "explanation"))
                 self.details = ": ".join(str(words) for words in told if words)
         elif kind == "message_stop":
-            names = ("input", "output", "cache_read_input", "cache_creation_input")
-            fresh, output, read, written = (count(self.counts.get(f"{n}_tokens")) for n in names)
-            self.usage = Usage(fresh, output, read, written, cost(self.counts))
-            self.ending = str(self.reason or "stop")
-            self.closed = True
+            self._end()
         return ""
+
+    def _usage(self) -> Usage:
+        names = ("input", "output", "cache_read_input", "cache_creation_input")
+        fresh, output, read, written = (count(self.counts.get(f"{n}_tokens")) for n in names)
+        return Usage(fresh, output, read, written, cost(self.counts))
+
+    def _end(self) -> None:
+        self.usage += self._usage()
+        self.searches += count(
+            (self.counts.get("server_tool_use") or {}).get("web_search_requests")
+        )
+        self.ending, self.closed = str(self.reason or "stop"), True
+        for part in self.blocks.values():
+            if _is_hosted(part) and part.text:
+                part.extra["input"] = _input(part.text)
+            for note in part.extra.get("citations", ()):
+                if source := note.get("url") or note.get("source") or note.get("document_title"):
+                    start = len(GAP) * ("apart" in part.extra)
+                    part.cited.append(
+                        Citation(source, note.get("title") or "", start, len(part.text))
+                    )
+        if hosted := [part.extra for part in self.parts if _is_hosted(part)]:
+            added = len(joined(hosted)) // 4 + self.usage.output
+            self.context = self.first_pass and self.first_pass + added
 
     def _start(self, index: object, block: Json) -> str:
         if block["type"] == "text":
+            follows = bool(self.parts) and _is_hosted(self.parts[-1])
             self.blocks[index] = self.add("text")
+            if follows and any(part.chunks for part in self.parts if part.kind == "text"):
+                self.blocks[index].extra["apart"] = True
             return self._delta(self.blocks[index], block)
         if block["type"] == "tool_use":
             call = self.blocks[index] = self.add("call")
             call.id, call.name = block.get("id") or "", block.get("name") or ""
             call.chunks.append(text_or_json(block.get("input") or None))
-        elif block["type"] in ("thinking", "redacted_thinking"):
+        elif self.hosts or _is_thinking(block):
             self.blocks[index] = self.add("reasoning")
             self.blocks[index].extra = block
             self.think(block.get("thinking"))
@@ -252,12 +307,15 @@ class _MessagesDraft(Draft):
             for name in delta.keys() & {"thinking", "signature"}:
                 part.extra[name] = (part.extra.get(name) or "") + delta[name]
             self.think(delta.get("thinking"))
+        if part.kind != "text":
+            part.chunks.append(delta.get("partial_json") or "")
             return ""
-        text: str = "" + (delta.get("text") or "")  # Raises unless it is text.
-        part.chunks.append(text or delta.get("partial_json") or "")
-        return text
+        for note in delta.get("citations") or filter(None, [delta.get("citation")]):
+            part.extra.setdefault("citations", []).append(note)
+        return self.say(part, delta.get("text") or "", apart="apart" in part.extra)
 
     def replay(self) -> Json | None:
         # Thinking that was cut before its signature cannot go back.
         slots = [s for s in self.layout() if s.get("type") != "thinking" or s.get("signature")]
-        return {**self.binding, "layout": slots} if any("type" in s for s in slots) else None
+        matters = any(slot.keys() & {"type", "citations"} for slot in slots)
+        return {**self.binding, "layout": slots} if matters else None

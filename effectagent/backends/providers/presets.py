@@ -19,6 +19,7 @@ class Preset:
     quirks: tuple[str, ...] = ()  # Those of `quirks.QUIRKS` that it need not tell us.
     max_tools: int | None = None
     cache_key: str = ""  # The field, or the x- header, that keeps a session with its cache.
+    effort: str = "reasoning_effort"  # Its field in Chat Completions. A dot goes one level down.
     cache_marks: str = ""  # A pattern for the models that cache only what is marked.
     # Many servers hold every reply to an output schema, so that no tool can be called beside it.
     output: Literal["never", "without tools", "always"] = "without tools"
@@ -88,6 +89,7 @@ PRESETS = {
         prices="openrouter",
         max_tools=128,  # The least of the providers behind it.
         cache_key="prompt_cache_key",
+        effort="reasoning.effort",
         cache_marks="^~?anthropic/",  # Gemini would count the marked tokens twice.
     ),
     "mistral": Preset(

@@ -41,6 +41,7 @@ QUIRKS = (
     Quirk("unsigned calls", b'"tool_calls":', ("thought.signature", "missing")),
     Quirk("unreasoned calls", b'"tool_calls":', ("reasoning_content", "missing|must be passed")),
     Quirk("reasoning fields", b',"reasoning', (r"messages.{0,60}\breasoning(_content)?\b", _NOT)),
+    Quirk("adaptive", b'"type":"adaptive"', ("adaptive",)),
     Quirk("thoughtless turns", b'"tool_result"', ("must start with a thinking block",)),
     Quirk("prompt_cache_key", b'"prompt_cache_key":', ("prompt_cache_key",)),
     Quirk("short ids", b'"tool_calls":', ("tool.call.id", "length of 9|9 char")),
@@ -85,7 +86,8 @@ AMENDMENTS: tuple[tuple[str, Callable[[Message], Message], str], ...] = (
     (_NO_MEDIA, _NO_DOCUMENTS, "refused a document"),
     # Reasoning goes stale in ways that we cannot foresee, as with a change of account.
     (
-        r"signature|encrypted.content|thinking.? block|reasoning_|type .reasoning|thinkchunk",
+        r"signature|encrypted.content|thinking.? block|reasoning_|type .reasoning|thinkchunk"
+        r"|server_tool_use|srvtoolu_|encrypted_index|web_search_call|\bws_",
         _unreasoned,
         "",
     ),
@@ -105,6 +107,11 @@ def about_output(said: str) -> bool:
     """Whether a refusal is about the schema of the answer."""
     words = r"(response|text|output).(format|config)|json.(schema|mode)|structured.output|grammar"
     return re.search(words, said) is not None
+
+
+def about_effort(said: str) -> bool:
+    words = r"effort|output_config(?!.format)|['\"`]reasoning['\"`]|thinking(?!.? block)"
+    return bool(re.search(words, said) and re.search(f"{_NOT}|invalid|should be|must be one", said))
 
 
 def blamed(said: str, tools: Sequence[ToolSpec]) -> list[ToolSpec]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import define, field
 
 from effectagent.backends.providers import schemas
 from effectagent.backends.providers.dialect import Dialect, output_limit
-from effectagent.backends.providers.draft import Draft, Part, cost, meaning_of
+from effectagent.backends.providers.draft import GAP, Draft, Part, cost, meaning_of
 from effectagent.backends.providers.wire import (
     Json,
     as_file,
@@ -25,6 +25,8 @@ from effectagent.backends.providers.wire import (
 from effectagent.core.run.validity import json_problem
 from effectagent.domain import (
     AssistantMessage,
+    Citation,
+    Effort,
     Message,
     ModelRequest,
     ToolCall,
@@ -33,7 +35,7 @@ from effectagent.domain import (
     Usage,
 )
 
-_GAP = "\n\n"  # Between the messages of one reply.
+_PLACES = ("start_index", "end_index", "index")
 _SHREDS = {
     "response.function_call_arguments.delta": "arguments",
     "response.reasoning_summary_text.delta": "summary",
@@ -43,7 +45,7 @@ _SHREDS = {
 
 
 class Responses(Dialect[bytes]):
-    path = "/responses"
+    api, path = "responses", "/responses"
 
     def tool(self, spec: ToolSpec, schema: Json) -> Json:
         # Strict mode is the default here, and would make every optional parameter required.
@@ -52,6 +54,9 @@ class Responses(Dialect[bytes]):
 
     def output(self, schema: Mapping[str, Any]) -> Json:
         return {"text": {"format": {"type": "json_schema", **schemas.named(schema)}}}
+
+    def effort(self, level: Effort) -> Json:
+        return {"reasoning": {"effort": level}}
 
     def encode(self, message: Message) -> bytes:
         if isinstance(message, AssistantMessage):
@@ -80,6 +85,10 @@ class Responses(Dialect[bytes]):
             if slot.get("type") == "reasoning":
                 waiting.append(slot)
                 continue
+            if "type" in slot:  # The work of one of the provider's own tools.
+                items += [*waiting, slot]
+                reasoned, waiting = reasoned or bool(waiting), []
+                continue
             if not content:
                 reasoned, waiting = reasoned and not waiting, []
                 continue
@@ -92,9 +101,10 @@ class Responses(Dialect[bytes]):
                 item |= {"type": "function_call", "call_id": content.id}
                 item |= {"name": safe_name(content), "arguments": arguments}
             else:
-                text = content.removeprefix(_GAP) if items else content
+                text = content.removeprefix(GAP) if items else content
+                notes = slot.get("annotations", [])
                 item |= {"type": "message", "role": "assistant", "status": "completed"}
-                item["content"] = [{"type": "output_text", "text": text, "annotations": []}]
+                item["content"] = [{"type": "output_text", "text": text, "annotations": notes}]
             items += [*waiting, item]
             waiting = []
         return items
@@ -115,6 +125,20 @@ class Responses(Dialect[bytes]):
             pieces[-1] = pieces[-1].replace(b'{"role":"user"', b'{"role":"developer"', 1)
         body = self.body(head, pieces, options)
         return body, _ResponsesDraft(self.origin, most=output_limit(options))
+
+
+def _annotate(part: Part, contents: Sequence[Json], gap: int) -> None:
+    """A message goes back as one text, so its annotations get their places in that."""
+    at = 0
+    for content in contents:
+        for note in content.get("annotations") or ():
+            note = note | {key: note[key] + at for key in _PLACES if key in note}
+            part.extra.setdefault("annotations", []).append(note)
+            start, end = (gap + note.get(key, note.get("index", 0)) for key in _PLACES[:2])
+            if source := note.get("url") or note.get("file_id"):
+                title = note.get("title") or note.get("filename") or ""
+                part.cited.append(Citation(source, title, start, end))
+        at += len(content.get("text") or "")
 
 
 @define
@@ -140,13 +164,13 @@ class _ResponsesDraft(Draft):
             self.refused |= kind == "response.refusal.delta"
             if key not in self.streamed:
                 self.streamed[key] = self.add("text")
-            return self._say(self.streamed[key], event["delta"])
+            return self.say(self.streamed[key], event["delta"], apart=True)
         if kind in _SHREDS:
             self.shreds.setdefault((_SHREDS[kind], key), []).append(event["delta"])
             if _SHREDS[kind] != "arguments":
                 self.think(event["delta"])
         if kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
-            self.think(_GAP)
+            self.think(GAP)
         if kind == "response.function_call_arguments.done" and event.get("arguments"):
             self.shreds["arguments", key] = [text_or_json(event["arguments"])]
         if kind == "response.output_item.added" and event.get("item"):
@@ -159,18 +183,11 @@ class _ResponsesDraft(Draft):
             self.error = event
         return ""
 
-    def _say(self, part: Part, text: str) -> str:
-        if text and not part.chunks and any(p.chunks for p in self.parts if p.kind == "text"):
-            text = _GAP + text
-        if text:
-            part.chunks.append(text)
-        return "" + text  # Raises unless it is text.
-
     def _reasoning(self, item: Json, key: Any) -> None:
         """A summary alone does not go back: the server would look for an item it never stored."""
         if all(kind == "arguments" for kind, _ in self.shreds):  # None of it was streamed.
             parts = item.get("content") or item.get("summary") or ()
-            self.think(_GAP.join(part.get("text") or "" for part in parts))
+            self.think(GAP.join(part.get("text") or "" for part in parts))
         kept = {name: value for name, value in item.items() if value and name != "status"}
         if text := "".join(self.shreds.get(("reasoning", key), ())):
             kept.setdefault("content", [{"type": "reasoning_text", "text": text}])
@@ -196,11 +213,14 @@ class _ResponsesDraft(Draft):
             self.parts.sort(key=lambda other: other is part)  # It follows the items before it.
             part.extra, contents = kept, item.get("content") or ()
             self.refused |= any(content.get("type") == "refusal" for content in contents)
-            if not part.chunks:
-                texts = (
-                    content.get("text") or content.get("refusal") or "" for content in contents
-                )
-                return self._say(part, "".join(texts))
+            texts = [content.get("text") or content.get("refusal") or "" for content in contents]
+            said = "" if part.chunks else self.say(part, "".join(texts), apart=True)
+            _annotate(part, contents, len(part.text) - sum(map(len, texts)))
+            return said
+        elif self.hosts:
+            self.add("reasoning").extra, self.context = item, 0  # Usage holds what the tool read.
+            action = item.get("action") or {}
+            self.searches += kind == "web_search_call" and action.get("type", "search") == "search"
         return ""
 
     def _as_streamed(self, item: Json, key: Any) -> Json:
@@ -247,5 +267,5 @@ class _ResponsesDraft(Draft):
         return text
 
     def replay(self) -> Json | None:
-        matters = any(part.kind == "reasoning" or "phase" in part.extra for part in self.parts)
+        matters = any(p.kind == "reasoning" or p.cited or "phase" in p.extra for p in self.parts)
         return {"layout": self.layout()} if matters else None

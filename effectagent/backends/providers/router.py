@@ -30,6 +30,7 @@ from effectagent.backends.providers.draft import Draft, is_keep_alive
 from effectagent.backends.providers.failures import Fault, output_cap
 from effectagent.backends.providers.messages import Messages
 from effectagent.backends.providers.responses import Responses
+from effectagent.backends.providers.wire import Json
 from effectagent.domain import (
     AssistantMessage,
     ContextOverflow,
@@ -51,6 +52,7 @@ from effectagent.services import Events
 T = TypeVar("T")
 
 STALL_SECONDS = 1800.0  # A model may think for a long time, with only keep-alives to show.
+MAX_PAUSES = 20  # Of one reply, in which a provider runs its own tools.
 _DRAIN_SECONDS = 0.25
 
 
@@ -160,11 +162,21 @@ class Router:
         if request.purpose == "summary":  # Another `tool_choice` than the turns' spoils the cache.
             request = evolve(request, allow_calls=True)
         while True:  # Each further round has given something up, so this ends.
-            known = set(dialect.quirks)
+            known, effort = set(dialect.quirks), dialect.effort_of(request)
             request = await self._fitted(route, request)
-            body, draft = dialect.prepare(request, dialect.cap or limits.output)
+            most = dialect.cap or limits.output
+            body, draft = dialect.prepare(request, most)
+            draft.hosts = any(spec.hosted for spec in request.tools)
             try:
-                reply = await self._exchange(route, request, body, draft)
+                await self._exchange(route, request, body, draft)
+                for _ in range(MAX_PAUSES):
+                    if not draft.resume():
+                        break
+                    so_far = evolve(request, messages=(*request.messages, draft.message()))
+                    await self._exchange(route, request, dialect.prepare(so_far, most)[0], draft)
+                if draft.resume():  # It counts as cut short.
+                    draft.ending = "length"
+                reply = _finished(route.connection, draft)
                 break
             except Fault as fault:
                 if fault.malformed:
@@ -172,19 +184,20 @@ class Router:
                     break
                 if any(any(part.chunks) for part in draft.parts):  # Its text has been shown.
                     raise
-                room = draft.most - fault.excess
+                room, cap = draft.most - fault.excess, output_cap(fault, draft.most)
                 # An allowance counts the reply's limit too, so a lower one may be all it takes.
                 if fault.excess and LEAST_ROOM <= room < (request.room or draft.most):
                     request = evolve(request, room=room)
-                elif (cap := output_cap(fault, draft.most)) and not output_limit(dialect.settings):
+                elif 0 < cap < (most or math.inf) and not output_limit(dialect.settings):
                     dialect.cap = cap
-                elif not await self._gave_way(dialect, request, fault, body, known):
+                elif not await self._gave_way(dialect, request, fault, body, known, effort):
                     raise
         usage = reply.usage
         if limits.shared and limits.window and usage.total >= limits.window - 1:
             reply = evolve(reply, finish="length")
         if usage.cost is None and usage.total:
-            reply = evolve(reply, usage=evolve(usage, cost=(await route.listing()).cost(usage)))
+            cost = (await route.listing()).cost(usage, draft.searches)
+            reply = evolve(reply, usage=evolve(usage, cost=cost))
         return reply
 
     async def _fitted(self, route: _Route, request: ModelRequest) -> ModelRequest:
@@ -206,6 +219,7 @@ class Router:
         fault: Fault,
         body: bytes,
         known: set[str],
+        effort: Json,
     ) -> bool:
         """Give up the part of a request that a refusal is about, if it can do without it."""
         error, said = fault.error, fault.said
@@ -215,11 +229,16 @@ class Router:
             for spec in tools:
                 dialect.refuse_tool(spec, body)
             return True
-        if quirks.about_output(said) and dialect.refuse_output(request):
+        of_effort = bool(effort) and quirks.about_effort(said)
+        if not of_effort and quirks.about_output(said) and dialect.refuse_output(request):
             await self._warn(request, "refused to be held to the answer's schema")
             return True
         if quirk := quirks.met(said, body, known):
             dialect.learn(quirk.name)
+            return True
+        if of_effort:
+            dialect.refuse_effort(effort)
+            await self._warn(request, f"does not take the effort {request.effort!r}")
             return True
         for pattern, change, loss in quirks.AMENDMENTS:
             if re.search(pattern, said) and dialect.amend(request, change):
@@ -233,7 +252,7 @@ class Router:
 
     async def _exchange(
         self, route: _Route, request: ModelRequest, body: bytes, draft: Draft
-    ) -> Reply:
+    ) -> None:
         connection, dialect = route.connection, route.dialect
         events = connection.post(dialect.path, body, dialect.headers(request))
         async with aclosing(events):
@@ -250,9 +269,6 @@ class Router:
                     pass
         if draft.ending is None:
             raise connection.fault("ended its reply before it was complete", "connection")
-        if (reply := _read(connection, draft.reply)) is None:
-            raise connection.refused(200, draft.error, {})
-        return evolve(reply, reason=connection.line(reply.reason)) if reply.reason else reply
 
     async def _receive(
         self, connection: Connection, events: AsyncIterator[Any], draft: Draft, source: Source
@@ -275,6 +291,13 @@ class Router:
         if stall.cancelled_caught:
             problem = f"timed out: its reply made no progress for {seconds:g} s"
             raise connection.fault(problem, "timeout")
+
+
+def _finished(connection: Connection, draft: Draft) -> Reply:
+    if (reply := _read(connection, draft.reply)) is None:
+        raise connection.refused(200, draft.error, {})
+    reason = reply.reason and connection.line(reply.reason)
+    return evolve(reply, reason=reason, server=connection.host)
 
 
 def _read(connection: Connection, step: Callable[..., T], *args: Any) -> T:

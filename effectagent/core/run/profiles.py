@@ -64,6 +64,7 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
         max_steps=above.max_steps if spec.max_steps is None else spec.max_steps,
         temperature=temperature if spec.temperature is None else spec.temperature,
         top_p=top_p if spec.top_p is None else spec.top_p,
+        effort=spec.effort or above.effort,
         depth=above.depth + child,
         remote=spec.url is not None,
     )

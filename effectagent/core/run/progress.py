@@ -77,4 +77,6 @@ def nudge(view: View) -> str:
 def answer_of(view: View) -> Answer:
     """Give the answer of a run that has finished."""
     text = view.answer or ""
-    return Answer(view.info.id, text, text, view.steps, view.compactions, view.usage)
+    replies = (item.message for item in reversed(view.history) if item.is_reply)
+    cited = getattr(next(replies, None), "citations", ())
+    return Answer(view.info.id, text, text, view.steps, view.compactions, view.usage, cited)

@@ -100,6 +100,7 @@ def request_for(view: View) -> ModelRequest:
         "turn",
         view.source,
         profile.check.schema if profile.check else None,
+        profile.effort,
     )
 
 

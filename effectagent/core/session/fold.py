@@ -224,10 +224,12 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
         history = History(history[: len(history) - len(late)]) if late else history
     item = sendable(view, Item(record.id, message, record.tokens, view.length + 1))
     old, drift = view.sizing, view.sizing.drift
-    if (usage.input or usage.cache_read or usage.cache_write) and item.shown == "whole":
+    size = entry.reply.context
+    if size is None and (usage.input or usage.cache_read or usage.cache_write):
         # The bill may include far more reasoning than is ever sent back.
-        unsent = usage.output - item.tokens if usage.output > 2 * item.tokens else 0
-        drift = usage.total - unsent - view.briefing.tokens - history.tokens - item.tokens
+        size = usage.total - (usage.output - item.tokens if usage.output > 2 * item.tokens else 0)
+    if size and item.shown == "whole":
+        drift = size - view.briefing.tokens - history.tokens - item.tokens
     if drift != old.drift or old.borrowed:
         changes["sizing"] = Sizing(
             drift, old.learned, old.guessed, old.refusal, None, old.compacted
