@@ -90,6 +90,14 @@ def test_a_new_allow_needs_trust_anew_but_costs_no_old_one(run, repo):
     assert (repo / "made").exists() and "Bash(rm:*)" in warning and "touch" not in warning
 
 
+def test_trust_in_a_rule_is_stored_under_a_spelling_that_lasts(repo):
+    put(repo / ".claude/settings.json", claude(allow=["Edit(/src/**/*.py)", "Read(//tmp/**)"]))
+    asked = []
+    read_guards(repo, lambda power: asked.append(power[1]), Findings())
+    edits = ["src/**/*.py", "src/*.py", "/src/**/*.py", "/src/*.py"]
+    assert asked == [[("edit", each) for each in edits], [("read", "/tmp/**")]]
+
+
 def test_a_rule_that_leaves_the_file_leaves_the_session(run, repo):
     path = put(repo / ".claude/settings.json", claude(deny=["Read"]))
     run(flags=["--session", "s"])

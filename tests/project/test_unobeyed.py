@@ -37,7 +37,7 @@ def claude(**permissions):
         (SETTINGS, claude(defaultMode="plann"), "not a mode"),
         (SETTINGS, '{"hooks": {"PreToolUse": [{"matcher": "(", "command": "x"}]}}', "not run"),
         (SETTINGS, '{"hooks": {"PreToolUse": [{"hooks": [{"type": "http"}]}]}}', "only command"),
-        (SETTINGS, '{"env": {"DATABASE_URL": "test"}}', "--trust"),
+        (SETTINGS, '{"env": {"DISABLE_EMAILS": "1"}}', "--trust"),
         (SETTINGS, '{"enabledPlugins": {"guard@shop": true}}', "not installed"),
         (SETTINGS, '{"deniedMcpServers": [{"serverName": "db"}]}', "not supported"),
         ("opencode.json", '{"permission": {"read": "denied"}}', "did you mean deny"),

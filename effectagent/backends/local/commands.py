@@ -14,7 +14,7 @@ from attrs import field, frozen
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
 from effectagent.backends.local.project import MAX_SKILLS, skill_files
-from effectagent.backends.local.text import Warn, lineage, read_text, real, walk
+from effectagent.backends.local.text import Warn, lineage, real, walk
 from effectagent.domain import Rule, RunError
 from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, succeed
@@ -42,7 +42,7 @@ _UNUSED = {
 }
 _KEYS = {"name", "description", "argument-hint", "agent", "subtask", "context", *_UNUSED}
 _KEYS |= {"user-invocable"}
-_FORBIDDING = re.compile(r"disallowed[-_]?tools", re.IGNORECASE).fullmatch
+_FORBIDDING = ("disallowed-tools", "disallowed_tools", "disallowedtools")
 
 
 @frozen
@@ -144,17 +144,14 @@ def _callable(name: str) -> str:
 def _read(
     name: str, path: Path, within: Path | None, warn: Warn, skill: bool = False
 ) -> Command | None:
-    from effectagent.backends.local.front_matter import parse
+    from effectagent.backends.local.front_matter import read_document
 
-    if (text := read_text(path, warn, within=within)) is None:
+    if not (document := read_document(path, within, warn, {*_KEYS, *_FORBIDDING})):
         return None
-    parsed = parse(text, lambda key: key.lower() in _KEYS or bool(_FORBIDDING(key)))
-    document = parsed.value_or(None)
-    if document is None or not document.body:
-        warn(path, f"not read: {'it has no prompt' if document else parsed.failure()}")
+    origin, body, words = clean(str(path)), document.body, document.words
+    if not body:
+        warn(path, "not read: it has no prompt")
         return None
-    words = {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(document.fields)}
-    origin, body = clean(str(path)), document.body
     if skill:
         if words.get("user-invocable", "").lower() in ("false", "no", "off"):
             return None
@@ -186,15 +183,13 @@ def _forbidden(fields: Iterable[Field]) -> tuple[tuple[Rule, ...], str]:
     from effectagent.backends.agent_files.tool_names import meant
 
     rules: list[Rule] = []
-    for found in (each for each in fields if _FORBIDDING(each.key)):
+    for found in (each for each in fields if each.key.lower() in _FORBIDDING):
         try:
             part = disallowed_tools(found.words if found.problem else found.value or [])
         except ValueError as error:
             return tuple(rules), f"its {found.key} is not obeyed: {error}"
-        rules += [
-            *(Rule(meant(name) or name, "*", "deny") for name in part.disallowed),
-            *part.rules,
-        ]
+        rules += [Rule(meant(name) or name, "*", "deny") for name in part.disallowed]
+        rules += part.rules
     return tuple(rules), ""
 
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from attrs import define, evolve, field, frozen
@@ -17,6 +18,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 
+from effectagent.backends.local.text import Warn, read_text
 from effectagent.domain.messages import clean
 
 MAX_DEPTH = 32
@@ -62,6 +64,11 @@ class Document:
     body: str
     note: str = ""  # What was odd about the fences.
 
+    @property
+    def words(self) -> dict[str, str]:
+        """The first value of each key as one line, by the key in lower case."""
+        return {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(self.fields)}
+
 
 class _Unbounded(Exception):
     """The file is refused whole."""
@@ -99,6 +106,16 @@ def parse(text: str, is_key: Callable[[str], bool]) -> Result[Document, str]:
     except _Unbounded as error:
         return Failure(f"the YAML {error}")
     return Success(Document(tuple(fields), _trimmed(body), note))
+
+
+def read_document(
+    path: Path, within: Path | None, warn: Warn, keys: Container[str]
+) -> Document | None:
+    """A file whose keys are `keys`, in lower case. None after a warning."""
+    if (text := read_text(path, warn, within=within)) is None:
+        return None
+    parsed = parse(text, lambda key: key.lower() in keys)
+    return parsed.alt(lambda problem: warn(path, f"not read: {problem}")).value_or(None)
 
 
 def _trimmed(body: str) -> str:

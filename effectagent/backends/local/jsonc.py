@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,12 @@ def read_json(
     lost: Warn | None = None,
     limit: int = MAX_BYTES,
 ) -> Any:
-    """The file's value. An empty file is an empty object, and so is a bad one, after a warning.
+    """The file's value. A missing or empty file gives `{}`, and so does a bad one, with a warning.
 
     `lost` is told in place of `warn` when the file, or more than a remark in it, is not read.
     """
+    if not os.path.lexists(path):
+        return {}
     lost, problems = lost or warn, list[str]()
 
     def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from attrs import field, frozen
 from effectagent.backends.local.config import claude_folder, config_folder, in_home, opencode_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.instructions import Reader
-from effectagent.backends.local.text import Warn, lineage, read_text, real, walk
+from effectagent.backends.local.text import Warn, lineage, real, walk
 from effectagent.domain import Environment, Instructions, Skill, Source, ToolError, Warned
 from effectagent.domain.messages import clean
 from effectagent.kernel import Do, Effect, blocking, effect, fail, service, succeed
@@ -140,23 +140,17 @@ def skill_files(
 
 
 def _read_skill(path: Path, within: Path | None, findings: Findings) -> tuple[Skill, str] | None:
-    from effectagent.backends.local.front_matter import parse
+    from effectagent.backends.local.front_matter import read_document
 
-    text = read_text(path, findings.warn, within=within)
-    if text is None:
+    if not (document := read_document(path, within, findings.warn, _SKILL_KEYS)):
         return None
-    parsed = parse(text, lambda key: key.lower() in _SKILL_KEYS)
-    document = parsed.value_or(None)
-    if document is None:
-        findings.warn(path, f"not read: {parsed.failure()}")
-        return None
-    words = {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(document.fields)}
+    words = document.words
     if words.get("disable-model-invocation", "").lower() in ("true", "yes", "on"):
         findings.left_out(path, "it has disable-model-invocation, so it is only a command")
         return None
     if words.get("disallowed-tools") or "pretooluse" in words.get("hooks", "").lower():
-        problem = "a skill's disallowed-tools and PreToolUse hooks cannot be obeyed"
-        findings.warn(path, f"not used: {problem}; move them to .claude/settings.json")
+        problem = "its disallowed-tools or PreToolUse hooks would not hold"
+        findings.warn(path, f"the model is not offered it, since {problem}")
         return None
     if "hooks" in words:
         findings.warn(path, "its hooks are not run: move them to .claude/settings.json")

@@ -167,7 +167,7 @@ def declared_servers(
     """Each file, nearest first: its servers, where they start, and the repository it came with."""
     levels = lineage(folder)
     claude = Path(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~"), ".claude.json")
-    state = read_json(claude, warn, limit=MAX_CLAUDE_STATE) if os.path.lexists(claude) else {}
+    state = read_json(claude, warn, limit=MAX_CLAUDE_STATE)
     for up in reversed(levels):  # What `claude mcp add` keeps for one project.
         own = _table(_table(state, "projects"), str(up))
         off = (own.get(key) for key in ("disabledMcpServers", "disabledMcpjsonServers"))
@@ -191,7 +191,7 @@ def _table(data: object, key: str) -> dict[str, Any]:
 
 def _opencode(path: Path, within: Path | None, warn: Warn) -> dict[str, Any]:
     """Its `mcp` key, in the usual form."""
-    data = read_json(path, warn, within=within) if os.path.lexists(path) else {}
+    data = read_json(path, warn, within=within)
     text = re.sub(r"(?<!\$)\{env:(\w+)\}", r"${\1}", json.dumps(_table(data, "mcp")))
     entries: dict[str, Any] = json.loads(text)
     for entry in entries.values():
@@ -208,7 +208,7 @@ def _is_off(entry: object) -> bool:
 
 
 def _entries(path: Path, within: Path | None, warn: Warn) -> dict[str, Any]:
-    data = read_json(path, warn, within=within) if os.path.lexists(path) else {}
+    data = read_json(path, warn, within=within)
     if isinstance(data, dict):
         data = next((data[key] for key in data if key.lower() in ("mcpservers", "servers")), data)
     if not isinstance(data, dict):

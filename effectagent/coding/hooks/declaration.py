@@ -95,8 +95,9 @@ def _hook(
     if not isinstance(command, str) or not command.strip() or "\0" in command:
         raise ValueError("it has no command")
     if "args" in entry:  # Then the command is a program's name, and no shell reads either.
-        command = shlex.join(str(word) for word in (command, *listed(entry["args"])))
-        command = re.sub(r"\$\{CLAUDE_(PROJECT_DIR|PLUGIN_ROOT)\}", "'\"\\g<0>\"'", command)
+        words = (str(word) for word in (command, *listed(entry["args"])))
+        command = shlex.join(w.replace("${CLAUDE_PROJECT_DIR}", str(folder)) for w in words)
+        command = command.replace("${CLAUDE_PLUGIN_ROOT}", """'"$CLAUDE_PLUGIN_ROOT"'""")
     if not isinstance(matcher, str):
         raise ValueError('its matcher must be text, such as "Edit|Write"')
     for_tools = "ToolUse" in event

@@ -26,9 +26,7 @@ _OUTSIDE = {
 # With these, Claude Code asks less often than we do, or offers a mode that we do not have.
 _NO_GUARDS = ("disableBypassPermissionsMode", "disableAutoMode", "denyInsteadOfPrompting")
 _LENIENT_MODES = ("auto", "bypasspermissions", "delegate", "dontask")
-_ITS_OWN = re.compile(
-    r"(ANTHROPIC|CLAUDE|DISABLE|ENABLE|MAX|MCP|OTEL|BASH_(DEFAULT|MAX))_|API_TIMEOUT"
-)
+_ITS_OWN = ("CLAUDE_", "OTEL_", "MCP_", "DISABLE_TELEMETRY", "MAX_THINKING_TOKENS")  # No guards.
 
 
 def read_claude(source: Source, table: dict[str, Any]) -> None:
@@ -146,12 +144,12 @@ def _env(source: Source, table: object) -> None:
         return
     for name, value in table.items():
         text = value if isinstance(value, str) else str(value).lower()
-        if _ITS_OWN.match(name):
+        if name.startswith("ANTHROPIC_"):
             report = source.findings.warn if "BASE_URL" in name else source.findings.left_out
             report(source.path, f"the variable {name:.60} is for Claude Code alone")
         elif not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in text:
             source.refuse(f"the variable {name!r:.60} cannot be set")
-        elif source.may(f"the variable {name}", ("env", name, text), needed=True):
+        elif source.may(f"the variable {name}", (name, text), needed=not name.startswith(_ITS_OWN)):
             source.guards.env[name] = text
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
@@ -55,8 +54,6 @@ class Source:
 
     def table(self, within: Path | None = None) -> dict[str, Any]:
         """What the file holds. A link may not lead out of `within`."""
-        if not os.path.lexists(self.path):
-            return {}
         table = read_json(self.path, self.findings.warn, within=within, lost=self.findings.refuse)
         if not isinstance(table, dict):
             self.refuse("not read: it must be a JSON object")
@@ -67,10 +64,6 @@ class Source:
 
     def refuse(self, text: str) -> None:
         self.findings.refuse(self.path, text)
-
-    def unused(self, keys: Iterable[str]) -> None:
-        if names := ", ".join(key for key in keys if key != "$schema"):
-            self.findings.left_out(self.path, f"keys that do nothing here: {names}")
 
     def may(self, shown: str, power: object, *, needed: bool = False) -> bool:
         """Whether the file is trusted to do this. No run starts without what is `needed`."""
@@ -99,7 +92,7 @@ class Source:
             (report if allows else self.findings.refuse)(self.path, str(idle_pattern(rules[0])))
         elif not allows:
             self.findings.applies(self.path, shown)
-        elif self.may(shown, [(rule.tool, rule.pattern) for rule in rules]):
+        elif self.may(shown, _power(shown, rules)):
             self.guards.granted += rules
 
     def spare(self, shown: str, rules: Iterable[Rule]) -> None:
@@ -147,6 +140,19 @@ class Source:
             yield rule
 
 
+def _power(entry: str, rules: Iterable[Rule]) -> list[tuple[str, str]]:
+    """What trust in an `allow` is stored under. Changing a spelling here would withdraw it."""
+    found = []
+    for rule in rules:
+        forms = [rule.pattern]
+        if rule.tool in PATH_TOOLS:
+            path = re.sub(r"^(\./|/(?=/))", "", rule.pattern)
+            paths = [path, *[f"/{path}"] * bool(re.search(r"\(/(?!/)", entry))]
+            forms = [form for p in paths for form in dict.fromkeys([p, p.replace("**/", "")])]
+        found += [(rule.tool, form) for form in forms]
+    return found
+
+
 def by_key(
     source: Source, table: dict[str, Any], keys: Sequence[str], *, closed: bool = False
 ) -> dict[str, Any]:
@@ -170,5 +176,6 @@ def by_key(
         elif close[0] != written.lower():
             source.warn(f"{written:.80} is not a key, so it is taken for {key}")
         found.setdefault(key, value)
-    source.unused(others)
+    if names := ", ".join(key for key in others if key != "$schema"):
+        source.findings.left_out(source.path, f"keys that do nothing here: {names}")
     return found
