@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, TypeAlias
 
@@ -153,12 +154,16 @@ class Question:
 
 def wholes(accesses: Iterable[Access], call: ToolCall) -> dict[Access, Access]:
     """What a person is shown and "always" covers, each with an access that it stands for."""
-    arguments, found = json.loads(call.arguments), {}
+    found = {}
     for each in accesses:
-        whole = str(arguments.get(each.part_of, each.target))
-        is_part = each.part_of and whole != each.target
-        found[Access(call.name, whole, "ask") if is_part else exactly(each, call)] = each
+        whole = _whole(call, each.part_of) if each.part_of else each
+        found[exactly(each, call) if whole.target in ("", each.target) else whole] = each
     return found
+
+
+@lru_cache(maxsize=8)  # A long line has thousands of parts.
+def _whole(call: ToolCall, argument: str) -> Access:
+    return Access(call.name, json.loads(call.arguments).get(argument, ""), "ask")
 
 
 def exactly(access: Access, call: ToolCall) -> Access:
