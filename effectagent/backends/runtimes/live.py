@@ -18,6 +18,7 @@ from anyio.abc import TaskGroup
 from attrs import frozen
 from returns.result import Result
 
+from effectagent.backends.runtimes.results import explained
 from effectagent.backends.runtimes.threads import in_thread
 from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, effect
 from effectagent.kernel.calls import Fiber, Scheduler
@@ -167,7 +168,7 @@ class Runtime:
             raise
         finally:
             CALLER.reset(caller)
-        return results[0]
+        return explained(results[0])
 
 
 @asynccontextmanager

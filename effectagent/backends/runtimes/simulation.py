@@ -18,6 +18,7 @@ from typing import Any, cast
 from attrs import Factory, define, frozen
 from returns.result import Result
 
+from effectagent.backends.runtimes.results import explained
 from effectagent.kernel import Clock, Do, Effect, Entropy, Interpreter, attempt, ensuring, locally
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import Program, T, Y
@@ -269,7 +270,7 @@ def run_pure(
     order every time.
     """
     try:
-        return Simulation(seed).run(effect, interpreter)
+        return explained(Simulation(seed).run(effect, interpreter))
     except Exception as bug:
         if seed is not None:
             bug.add_note(f"Reproduce it with seed={seed}.")
