@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from effectagent.core.session.events import pruned
     from effectagent.core.session.limits import Limits, trigger, usable
     from effectagent.core.session.owners import in_session
+    from effectagent.core.session.rulings import grant_of, is_granted
+    from effectagent.core.session.sessions import id_problem
     from effectagent.core.session.tokens import estimate, fit, head_and_tail, schema_text, text_of
+    from effectagent.domain.messages import clean
     from effectagent.features.compaction.cutting import Cut, chunks, cut_point, plan_cut
     from effectagent.features.compaction.pruning import (
         PRUNE_MINIMUM,
@@ -52,6 +55,9 @@ else:
             "core.session.events": "pruned",
             "core.session.limits": "Limits trigger usable",
             "core.session.owners": "in_session",
+            "core.session.rulings": "grant_of is_granted",
+            "core.session.sessions": "id_problem",
+            "domain.messages": "clean",
             "core.session.tokens": "estimate fit head_and_tail schema_text text_of",
             "features.compaction.cutting": "Cut chunks cut_point plan_cut",
             "features.compaction.pruning": "PRUNE_MINIMUM PRUNE_PROTECT overflow prune_plan",
@@ -74,17 +80,21 @@ __all__ = [
     "child_id",
     "choices",
     "chunks",
+    "clean",
     "configuring",
     "cut_point",
     "delegations",
     "estimate",
     "family",
     "fit",
+    "grant_of",
     "head_and_tail",
     "hide",
     "history_problem",
     "holds_markup",
+    "id_problem",
     "in_session",
+    "is_granted",
     "is_path",
     "mask",
     "matches",

@@ -257,8 +257,8 @@ class Agent(Running[D], OnSessions, CompactionSetters):
         )
 
     @cached_property
-    def _profile(self) -> Effect[Profile]:
-        """The agent as the caller: its own rules come first, so only they can widen."""
+    def profile(self) -> Effect[Profile]:
+        """The settings that its runs have. Its own rules come first, so only they can widen."""
         caller = Profile(
             tools=self._pool,
             pool=self._pool,

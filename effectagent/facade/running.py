@@ -259,7 +259,7 @@ class Running(Operations, Generic[D]):
             shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
             return shaped.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
 
-        return locally(self._profile.bind(running), *layers)
+        return locally(self.profile.bind(running), *layers)
 
     def _external(self, tools: Sequence[Tool]) -> tuple[External, ...]:
         found: dict[str, External] = {}

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -45,11 +46,11 @@ class Terminal:
 
 
 @contextmanager
-def terminal(cli, server, *arguments):
+def terminal(cli, server, *arguments, **environment):
     ours, theirs = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     line = cli.line(*arguments, "--dir", cli.dir, server=server)
-    process = subprocess.Popen(line, env={**os.environ, "TERM": "xterm"}, **streams)
+    process = subprocess.Popen(line, env={**os.environ, "TERM": "xterm", **environment}, **streams)
     try:
         yield Terminal(ours, process)
     finally:
@@ -71,17 +72,18 @@ def test_keys_typed_before_a_question_are_a_message_and_no_answer(cli):
             return f"Heard {seen.messages[-1].text}"
         thinking.set()
         typed.wait(60)
-        return call("bash", command="rm keep.txt")
+        return together(call("bash", command="rm keep.txt"), call("bash", command="touch new"))
 
     with ChatServer(decide) as server, terminal(cli, server, "chat") as it:
         it.expect("you>"), it.type("Tidy up\r")
         assert thinking.wait(60)
         it.type("yes\ralw"), it.expect("alw"), typed.set()
         it.expect("[o]nce"), it.type("n I need it\r")
+        it.expect("bash touch new", "[o]nce"), it.type("o\r")  # It runs, though a message waits.
         it.expect("Heard yes", "you> alw"), it.type("ays\x1b\rso\r")  # That was Alt-Enter.
         it.expect("Heard always"), it.leave()
-    assert (cli.dir / "keep.txt").exists()
-    assert server.requests[1].messages[-2].text.endswith("I need it")
+    assert sorted(os.listdir(cli.dir)) == ["keep.txt", "new"]
+    assert server.requests[1].messages[-3].text.endswith("I need it")
     assert server.requests[-1].messages[-1].text == "always\nso"
 
 
@@ -126,6 +128,10 @@ def test_chat_asks_streams_and_survives_esc_and_ctrl_c(cli):
             it.expect("stopped", "you>")
         it.type("Hello\r"), it.expect("Still here."), it.leave()
     assert (cli.dir / "a").read_text() == "x"
+    with terminal(cli, None, "chat", "--continue", PYTHONPROFILEIMPORTTIME="1") as it:
+        shown = it.expect("Still here.", "you>")
+        assert "prompt_toolkit" in shown and not re.search(r"\| +(openai|anthropic)\b", shown)
+        it.leave()
 
 
 def test_always_answers_the_subagents_that_were_already_asking(cli):

@@ -15,16 +15,25 @@ from prompt_toolkit.document import Document
 from effectagent import Agent, allow, ask, run_sync
 from effectagent.backends.local.config import config_folder
 from effectagent.backends.local.findings import Findings
-from effectagent.coding.cli import asking, changes, piped, screen
+from effectagent.coding.cli import asking, changes, chat, piped, screen
 from effectagent.coding.cli.app import invoke
 from effectagent.coding.cli.display import Display, describe
 from effectagent.coding.cli.markdown import Blocks, render
 from effectagent.coding.cli.setup import Options, build, with_model
-from effectagent.coding.settings import allowed
-from effectagent.domain import AssistantMessage, Question, Refuse, Reply, Supply, ToolCall
-from effectagent.kernel import provide
+from effectagent.coding.settings import trust as allowed
+from effectagent.domain import (
+    AssistantMessage,
+    Question,
+    ReasoningDelta,
+    Refuse,
+    Reply,
+    Source,
+    Supply,
+    ToolCall,
+)
+from effectagent.kernel import provide, service
 from effectagent.presets import on_event
-from effectagent.services import Approval, Exit
+from effectagent.services import Approval, Exit, Sessions
 from effectagent.testing import MemoryFiles, ScriptedModel, ScriptedShell, call, doubles
 from tests.standins import server as standin
 from tests.standins.chat import ChatServer
@@ -140,6 +149,20 @@ def test_a_form_is_filled_in_field_by_field(tmp_path, typing, answers, expected)
     schema = {"properties": fields, "required": ["n", "kind"]}
     question = Question("s", "1.1", "main", ToolCall("1", "order"), (), "Which?", schema)
     assert run_sync(asking.Asker(Display(), tmp_path).ask(question)).unwrap() == expected
+
+
+def test_reasoning_is_dimmed_and_recalled_turns_are_drawn(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True), monkeypatch.delenv("NO_COLOR", False)
+    display = Display()
+    for text in ("Rye or", " spelt?\nRye."):
+        display(ReasoningDelta(Source(), text))
+    assert display.status.rows("Esc stops")[0] == "Rye."
+    display.say("over")
+    assert capsys.readouterr().err.startswith("\x1b[2mRye or spelt?\x1b[0m\n\x1b[2mRye.\x1b[0m\n")
+    world = doubles(ScriptedModel("It is **rye**."))
+    work = Agent().ask("Which?").bind(lambda it: service(Sessions).view(it.session))
+    chat._recall(run_sync(work, world).unwrap(), display)
+    assert "rye" in (shown := capsys.readouterr().err) and "**" not in shown
 
 
 def test_markdown_is_drawn_but_text_stays_text():

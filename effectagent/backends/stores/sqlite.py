@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from sqlite3 import Connection
@@ -15,7 +16,8 @@ from attrs import Factory, evolve, frozen
 from effectagent.backends import codec
 from effectagent.backends.stores import HEAVY_TOKENS, busy, index, not_found
 from effectagent.backends.stores.sqlite_file import RUN_SECONDS, Database
-from effectagent.domain import Record, SessionInfo, StoreError, View
+from effectagent.domain import Profile, Record, SessionInfo, StoreError, View
+from effectagent.domain.log import Configured, Replied
 from effectagent.domain.messages import clean
 from effectagent.features.recall.search import Matches, Query, matches
 from effectagent.kernel import Do, Effect, effect, service, succeed
@@ -32,6 +34,22 @@ _INSERT = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, CAST(? AS TEXT))"
 _DELETE = """
 DELETE FROM sessions WHERE root = (SELECT root FROM sessions WHERE id = :id)
 AND (:id IN (id, root) OR instr(id, :id || '/') = 1) RETURNING n
+"""
+# A log that has only these kinds of entry, and ends in an answer that needs no check, is done.
+_PLAIN = (
+    "configured began briefed changed prompted nudged replied started returned asked answered "
+    "granted refused marked unmarked hidden summarized spent ended suspended unknown"
+)
+_PLAINLY_DONE = f"""
+WITH kinds AS (
+    SELECT n, substr(entry, 10, instr(substr(entry, 10, 30), '"') - 1) AS kind FROM entries
+), logs AS (
+    SELECT n >> 32 AS n, max(n) AS last, max(iif(kind = 'configured', n, 0)) AS settings,
+    sum(kind = 'replied') AS steps FROM kinds GROUP BY n >> 32
+    HAVING min(instr(' {_PLAIN} ', ' ' || kind || ' ')))
+SELECT s.id, steps, c.entry, e.entry, e.n - (s.n << 32) FROM logs JOIN sessions s USING (n)
+JOIN entries c ON c.n = settings JOIN entries e ON e.n = last
+WHERE s.root = s.id AND e.entry LIKE '{{"type":"replied"%'
 """
 
 
@@ -98,6 +116,21 @@ class SqliteStore:
         query = f"{_DESCRIBE} WHERE {test} ORDER BY n"
         run = self._database.aside if root is None else self._database.transact
         return run(lambda db: list(map(_info, db.execute(query, values))))
+
+    def plainly_done(self) -> Effect[dict[str, tuple[str, int]], StoreError]:
+        """The model and the count of replies of each session that needs no fold to be listed."""
+        profile_of: Callable[[str], Profile]
+        profile_of = functools.cache(lambda text: codec.decode(text, Configured).profile)
+
+        def find(db: Connection) -> Iterator[tuple[str, tuple[str, int]]]:
+            for id, steps, settings, text, length in db.execute(_PLAINLY_DONE):
+                last: Replied = codec.decode(text, Replied)
+                profile = profile_of(settings)
+                said, waits = last.reply.message, profile.check or profile.reviewed or last.wrap_up
+                if said.text.strip() and not (said.calls or waits) and last.seen == length - 1:
+                    yield id, (profile.model, steps)
+
+        return self._database.aside(lambda db: dict(find(db)))
 
     def newest(
         self, owner: str | None, limit: int, before: tuple[float, str] | None = None

@@ -13,7 +13,7 @@ from attrs import frozen
 
 from effectagent.coding.cli.output import line
 from effectagent.domain import ToolCall, ToolResult
-from effectagent.domain.messages import clean
+from effectagent.rules import clean
 
 MAX_SHOWN = 20_000  # Characters of a result.
 

@@ -34,7 +34,7 @@ from effectagent.coding.acp.updates import Updates
 from effectagent.coding.cli import remembered
 from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.output import line, stop
-from effectagent.coding.cli.setup import Options, build, database
+from effectagent.coding.cli.setup import Options, database
 from effectagent.coding.cli.terminal import approval
 from effectagent.domain import SessionNotFound, StoreError, View
 from effectagent.extras import MissingExtra
@@ -213,11 +213,12 @@ class Server:
         with _reported() as warnings:
             if view:
                 options = remembered.completed(options, view, same_run=False)
-            setup = build(options, servers=servers_of(servers, str(options.dir)))
+            talk = Conversation.of(options, id, view, servers=servers_of(servers, str(options.dir)))
+        setup = talk.setup
         updates = Updates(self.client, id, setup.folder)
-        session = Session(Conversation.of(setup, options, id, view), updates, warnings)
+        session = Session(talk, updates, warnings)
         editor = EditorApproval(updates, self.has_forms, session.cancel)
-        session.talk.confirm = editor.confirm
+        talk.confirm = editor.confirm
         asking = (
             approval(on_ask) if on_ask in ("deny", "pause") else provide(Approval).value(editor)
         )

@@ -31,8 +31,8 @@ from effectagent.domain import (
     UserMessage,
     Warned,
 )
-from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, catch, service
+from effectagent.rules import clean
 from effectagent.services import Files, Location
 
 _files = service(Files)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
+import posixpath
+import re
 from pathlib import Path
 
 import anyio
 from attrs import Factory, frozen
 
-from effectagent.coding.cli import changes, forms, suggestions
+from effectagent.coding.cli import changes, forms
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import DIM, YELLOW, line, note, note_diff, visible
 from effectagent.coding.settings.trust import add_allowed
-from effectagent.core.run.permissions import verdict
-from effectagent.core.session.rulings import grant_of, is_granted, is_yes
-from effectagent.domain import Approve, Question, Refuse, Rule, Ruling
+from effectagent.domain import Access, Approve, Question, Refuse, Rule, Ruling
 from effectagent.domain.log import Granted
 from effectagent.kernel import effect, service
+from effectagent.rules import grant_of, is_granted, verdict
 from effectagent.services import Sessions
 
 # These count only alone, so that "yes, but not in src" approves nothing.
@@ -27,6 +28,8 @@ _WORDS: dict[str, Ruling] = {
 }
 _CHOICES = "Allow? [o]nce, [a]lways, [s]ession, [p]roject, [n]o: "
 _PREVIEW_LINES = 30
+_PROGRAM = re.compile(r"[\w./+-]+(?: -m [\w.]+| (?:run )?[a-z][a-z-]*)?(?= |$)")
+_PLACES = ("read", "edit")
 
 
 @frozen
@@ -57,12 +60,12 @@ class Asker:
             with self.display.quiet():
                 ruling = await self._approval(question, diff)
             self._grants.extend(filter(None, [grant_of(question, ruling)]))
-            if diff and is_yes(ruling):
+            if diff and ruling != "no" and not isinstance(ruling, Refuse):
                 self.display.previewed.add(question.call)
             return ruling
 
     async def _approval(self, question: Question, diff: list[str] | None) -> Ruling:
-        whole, rules = _preview(question, diff, _PREVIEW_LINES), suggestions.suggested(question)
+        whole, rules = _preview(question, diff, _PREVIEW_LINES), _suggested(question)
         offered = " and ".join(f"`{rule}`" for rule in rules) or "a pattern"
         note(f"  a: for this session, {line(question.always, 200)}", DIM)
         note(f"  s, p: {visible(offered)} for this session or project, or as in: s PATTERN", DIM)
@@ -79,7 +82,7 @@ class Asker:
                 _preview(question, diff, None)
             elif word not in ("s", "session", "p", "project"):
                 note("Answer with one of the letters. To refuse with a reason, start with n.", DIM)
-            elif chosen := (suggestions.stated(question, rest) if rest else rules):
+            elif chosen := (_stated(question, rest) if rest else rules):
                 ruling = Approve(allow=chosen)
                 return self._keep(question, ruling) if word[0] == "p" else ruling
             else:
@@ -114,3 +117,38 @@ def _preview(question: Question, diff: list[str] | None, limit: int | None) -> b
             whole &= shown is rows
     note_diff(cut(diff or []))
     return whole
+
+
+def _suggested(question: Question) -> list[str]:
+    """Rules that together cover the question. Empty if there are none that are safe to offer."""
+    rules = list(dict.fromkeys(map(_rule, question.accesses)))
+    return rules if all(rules) and all(_covered(question, rules)) else []
+
+
+def _rule(access: Access) -> str:
+    tool, target = access.family or access.tool, access.target
+    if access.guard == "unparsed" or not target.isprintable():
+        return ""
+    folder = posixpath.dirname(target)
+    if tool in _PLACES and folder.strip("/") and access.guard != "secret":
+        return "" if re.search(r"[*?{]", folder) else f"{tool}:{folder}/*"
+    if tool not in _PLACES and access.alias and (program := _PROGRAM.match(target)):
+        return f"{tool}:{program[0]} *"
+    return "" if re.search(r"[*?{]", target) else f"{tool}:{target}" if target else tool
+
+
+def _stated(question: Question, text: str) -> str | None:
+    """The rule that a typed pattern such as `pytest *` means. None if it misses the question."""
+    for rule in (text, *(f"{each.family or each.tool}:{text}" for each in question.accesses)):
+        named = rule != text or re.match(r"[\w-]+[:(]", text)  # A bare `*` is not every tool.
+        if named and any(_covered(question, [rule])):
+            return rule
+    return None
+
+
+def _covered(question: Question, rules: list[str]) -> list[bool]:
+    try:
+        grant = grant_of(question, Approve(allow=rules))
+    except ValueError:
+        grant = None
+    return [bool(grant and is_granted([grant], question.call, each)) for each in question.accesses]

@@ -23,7 +23,7 @@ from effectagent.coding.cli import chat_commands, remembered
 from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import FAILED, INTERRUPTED, RED, line, note, stop
-from effectagent.coding.cli.setup import MODES, Options, build, with_options
+from effectagent.coding.cli.setup import MODES, Options, with_options
 from effectagent.coding.cli.terminal import approval, beside, handling, has_terminal
 from effectagent.domain import (
     AgentSpec,
@@ -66,7 +66,7 @@ def chat(
             options = remembered.completed(options, view, same_run=False)
         elif isinstance(found, Failure) and not isinstance(found.failure(), SessionNotFound):
             stop(found.failure(), FAILED)
-    talk = Conversation.of(build(options), options, session or "", view)
+    talk = Conversation.of(options, session or "", view)
     seat = anyio.run(_sit, talk, view, prompt.strip())
     if seat.ended:
         sys.stdout.flush()

@@ -10,14 +10,14 @@ from functools import partial
 from secrets import token_hex
 from typing import Any
 
-from attrs import define, frozen
+from attrs import define, evolve, frozen
 
 from effectagent import Agent
 from effectagent.backends.local.commands import Command, called, find
 from effectagent.coding.cli import commands, undo
 from effectagent.coding.cli.display import Diff, gauge, totals
 from effectagent.coding.cli.output import line
-from effectagent.coding.cli.setup import MODES, Options, Setup, in_mode, with_model
+from effectagent.coding.cli.setup import MODES, Options, Setup, build, in_mode, with_model
 from effectagent.coding.undo import rewinding
 from effectagent.domain import Answer, Image, RunError, SessionNotFound, ToolError, View
 from effectagent.features.jobs.services import Jobs
@@ -42,9 +42,10 @@ class Conversation:
     left: bool = False
 
     @classmethod
-    def of(cls, setup: Setup, options: Options, session: str, view: View | None) -> Conversation:
+    def of(cls, options: Options, session: str, view: View | None, **more: Any) -> Conversation:
         """Of the modes, only the one that allows less outlasts a conversation."""
         planning = options.plan or (view is not None and "plan" in view.profile.labels)
+        setup = build(evolve(options, plan=None), **more)
         return cls(setup, options, session or token_hex(6), "plan" if planning else "default")
 
     @property

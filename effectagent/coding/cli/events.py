@@ -17,7 +17,7 @@ from effectagent.backends.runtimes.live import Runtime
 from effectagent.backends.runtimes.runtime import open_runtime
 from effectagent.coding.cli.output import FAILED, INTERRUPTED, USAGE, line, note, stop
 from effectagent.coding.cli.setup import Db, database
-from effectagent.coding.cli.terminal import interruptible
+from effectagent.coding.cli.terminal import beside, interruptible
 from effectagent.domain import Event, InvalidCursor, StoreError
 from effectagent.features.following import follower as following
 from effectagent.presets import defaults
@@ -27,6 +27,7 @@ Events = Annotated[
     bool, Option("--events", help="Print the events in place of the answer, as JSON lines.")
 ]
 _POLL_SECONDS = 0.05
+_BATCH = 1000  # Events for one write.
 
 
 def events(
@@ -47,8 +48,13 @@ def events(
             open_runtime(defaults(db=database(db))) as runtime,
             aclosing(runtime.events(id, after=after, follow=follow)) as found,
         ):
+            batch: list[Event] = []
             async for event in found:
-                await _print(event)
+                batch.append(event)
+                if follow or len(batch) == _BATCH:
+                    await _print(batch)
+                    batch = []
+            await _print(batch)
         return True
 
     try:
@@ -72,8 +78,7 @@ async def printing(runtime: Runtime, session: str, work: Callable[[], Awaitable[
             if isinstance(batch := await runtime.run(follower.read()), Failure):
                 return note(f"warning: the events stop here: {line(str(batch.failure()), 500)}")
             try:
-                for event in batch.unwrap():
-                    await _print(event)
+                await _print(batch.unwrap())
             except OSError as error:  # The run outlives its reader.
                 return broken.append(error)
             if not batch.unwrap():
@@ -82,19 +87,15 @@ async def printing(runtime: Runtime, session: str, work: Callable[[], Awaitable[
                 with anyio.move_on_after(_POLL_SECONDS):
                     await over.wait()
 
-    try:
-        async with anyio.create_task_group() as group:
-            group.start_soon(read)
-            outcome = await work()
-            over.set()
-    except BaseExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    async with beside(read, finish=True):
+        outcome = await work()
+        over.set()
     if broken:
         raise broken[0]
     return outcome
 
 
-async def _print(event: Event) -> None:
+async def _print(batch: list[Event]) -> None:
     """In a thread, so that a full pipe holds up nothing else."""
-    text = encode_event(event)
-    await anyio.to_thread.run_sync(lambda: print(text, flush=True), abandon_on_cancel=True)
+    if text := "\n".join(map(encode_event, batch)):
+        await anyio.to_thread.run_sync(lambda: print(text, flush=True), abandon_on_cancel=True)

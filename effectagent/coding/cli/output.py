@@ -13,7 +13,7 @@ from typing import NoReturn, TextIO
 import typer
 
 from effectagent.domain import SessionNotFound
-from effectagent.domain.messages import clean
+from effectagent.rules import clean
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WARNING = re.compile(

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from returns.result import Failure
 
-from effectagent.backends.runtimes.live import run_sync
+from effectagent import run_sync
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.output import FAILED, plain, print_json, stop
 from effectagent.coding.cli.setup import Json, Options, build, with_options, workspace
-from effectagent.core.session.tokens import estimate, schema_text
 from effectagent.domain import Profile, SessionInfo, StoreError, View
-from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.features.tool_search.shortlist import shortlist
 from effectagent.kernel import Do, effect, service
 from effectagent.presets import on_event
+from effectagent.rules import estimate, schema_text
 from effectagent.services import SystemPrompt, Tools
 
 
@@ -25,13 +24,14 @@ def prompt(options: Options, as_json: Json = False) -> None:
 
     @effect
     def parts(profile: Profile) -> Do[dict[str, str], StoreError]:
-        view, window = View(info, profile=profile), profile.context_window or DEFAULT_WINDOW
+        view = View(info, profile=profile)
+        window = profile.context_window or view.window
         tools = shortlist((yield from service(Tools).offer(profile)), (), window, None)
         found = yield from service(SystemPrompt).build(view, tools, window)
         return found | {"tools": schema_text(tools)}
 
     interpreter = setup.interpreter.add(setup.agent.layer, on_event(Display()))
-    result = run_sync(setup.agent._profile.bind(parts), interpreter)
+    result = run_sync(setup.agent.profile.bind(parts), interpreter)
     if isinstance(result, Failure):
         stop(result.failure(), FAILED)
     found = [(name, text, estimate(text)) for name, text in result.unwrap().items()]

@@ -24,10 +24,10 @@ from effectagent.coding.cli.setup import (
     workspace,
 )
 from effectagent.coding.settings.layer import FORBIDDEN
-from effectagent.core.session.sessions import id_problem
 from effectagent.domain import Profile, Rule, StoreError, View
 from effectagent.kernel import service
 from effectagent.presets import defaults
+from effectagent.rules import id_problem
 from effectagent.services import Sessions, Store
 
 Continue = Annotated[bool, Option("--continue", help="Go on with the workspace's latest session.")]

@@ -15,7 +15,7 @@ from attrs import Factory, asdict, evolve, frozen
 from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
-from effectagent import Runtime, open_runtime
+from effectagent import Agent, Runtime, open_runtime
 from effectagent.backends.providers.catalog import PROVIDERS, name_problem
 from effectagent.backends.recordings import read_tape, record, replay
 from effectagent.coding.cli import commands, piped, remembered
@@ -33,27 +33,27 @@ from effectagent.coding.cli.output import (
     warned,
 )
 from effectagent.coding.cli.project import check_obeyed, user_config
-from effectagent.coding.cli.setup import Json, Options, Setup, build, in_mode, with_options
+from effectagent.coding.cli.setup import Json, Options, Setup, build, with_options
 from effectagent.coding.cli.terminal import approval, beside, interruptible
-from effectagent.core.run.runs import usage_so_far
 from effectagent.domain import (
     AgentSpec,
     Answer,
+    Decision,
     Paused,
     Question,
     RunError,
     SessionNotFound,
-    ToolFinished,
+    Source,
+    ToolCall,
     Usage,
     View,
 )
-from effectagent.domain.permissions import Decision
-from effectagent.facade.agent import Agent
 from effectagent.features.replay.replays import Diverged
 from effectagent.features.subagents.roster import roster
 from effectagent.features.tool_search.shortlist import FINDER
 from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
 from effectagent.presets.builtins import BUILTIN
+from effectagent.rules import delegations
 from effectagent.services import Sessions, Store
 
 Record = Annotated[Path | None, Option("--record", help="Record the run to this file.")]
@@ -168,8 +168,13 @@ def _answered(
 
 @effect
 def _latest(session: str) -> Do[View, RunError]:
+    """Its usage includes that of the subagents that have yet to return theirs."""
     view = yield from _sessions.view(session)
-    return evolve(view, usage=(yield from usage_so_far(session)))
+    for child, work in delegations(view).items():
+        begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{work[0].key}"))
+        if begun and not isinstance(begun, SessionNotFound):
+            view = evolve(view, usage=view.usage + (yield from _latest(child)).usage)
+    return view
 
 
 @frozen
@@ -231,8 +236,7 @@ class _Job:
             from effectagent.backends.temporal.client import silence_sdk  # The extra is there.
 
             silence_sdk()
-        agent = in_mode(setup.agent, "plan" if options.plan else "default")
-        return evolve(setup, agent=agent, interpreter=setup.interpreter.add(*layers))
+        return evolve(setup, interpreter=setup.interpreter.add(*layers))
 
     def carry_out(
         self,
@@ -286,10 +290,10 @@ class _Job:
                 "compactions": view.compactions if view else 0,
                 "usage": asdict(view.usage if view else Usage()),
                 "warnings": list(dict.fromkeys(warned)),
-                "denied": [_refused(event) for event in display.denied],
+                "denied": [_about(e.source, e.call, e.result.text) for e in display.denied],
             }
             if isinstance(error, Paused):
-                summary["questions"] = [_described(question) for question in error.questions]
+                summary["questions"] = [_about(q, q.call, str(q)) for q in error.questions]
             print_json(summary)
         elif not self.events:
             display.answer(text)
@@ -310,21 +314,6 @@ class _Job:
         raise typer.Exit(0 if done else PAUSED if paused else INTERRUPTED)
 
 
-def _described(question: Question) -> dict[str, Any]:
-    return {
-        "session": question.session,
-        "agent": question.agent,
-        "tool": question.call.name,
-        "arguments": json.loads(question.call.arguments),
-        "text": str(question),
-    }
-
-
-def _refused(event: ToolFinished) -> dict[str, Any]:
-    return {
-        "session": event.source.session,
-        "agent": event.source.agent,
-        "tool": event.call.name,
-        "arguments": json.loads(event.call.arguments),
-        "text": event.result.text,
-    }
+def _about(whose: Source | Question, call: ToolCall, text: str) -> dict[str, Any]:
+    what = {"tool": call.name, "arguments": json.loads(call.arguments), "text": text}
+    return {"session": whose.session, "agent": whose.agent, **what}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from datetime import datetime
+import time
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -16,6 +17,7 @@ from typer import Argument, Option
 from effectagent import Agent, run_sync
 from effectagent.backends import codec
 from effectagent.backends.stores import FORMAT
+from effectagent.backends.stores.sqlite import open_sqlite
 from effectagent.coding.cli import remembered, undo
 from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.events import events
@@ -23,7 +25,7 @@ from effectagent.coding.cli.output import FAILED, line, note, plain, print_json,
 from effectagent.coding.cli.setup import Db, Json, Options, build, database, with_options
 from effectagent.coding.undo import rewinding
 from effectagent.domain import Event, Record, Rewind, RunError, StoreError, Warned
-from effectagent.kernel import Do, Effect, Interpreter, effect, service
+from effectagent.kernel import Do, Effect, Interpreter, effect, from_result, service, succeed
 from effectagent.layers import checkpoints
 from effectagent.presets import defaults, on_event
 from effectagent.services import Sessions, Store
@@ -34,6 +36,7 @@ Id = Annotated[str, Argument(help="The session.", metavar="ID")]
 Force = Annotated[bool, Option("--force", help="Overwrite files that have changed since.")]
 _store, _sessions = service(Store), service(Sessions)
 _DAY = 86_400
+_LISTED = ("id", "parent", "title", "workspace", "created", "updated", "owner")
 
 
 def _do(work: Effect[T, RunError], where: str | Interpreter | None) -> T:
@@ -58,28 +61,43 @@ def _turn(help: str) -> Any:
 @app.command("list")
 def list_(db: Db = None, as_json: Json = False) -> None:
     """List the sessions, the latest first. `show` has their subagents."""
+    where, agent = database(db), Agent()
 
     @effect
-    def rows() -> Do[list[dict[str, Any]], StoreError]:
+    def rows(done: Mapping[str, tuple[str, int]]) -> Do[list[dict[str, Any]], StoreError]:
         found = []
         for info in sorted((yield from _store.sessions()), key=lambda info: -info.updated):
-            view = yield from _sessions.view(info.id)
-            status = "paused" if (yield from Agent().questions(info.id)) else view.status
-            row = asdict(info, filter=lambda field, _: field.name != "root")
-            found.append(
-                row | {"status": status, "model": view.profile.model, "steps": view.replies}
-            )
+            status, (model, steps) = "done", done.get(info.id, ("", -1))
+            if steps < 0:
+                view = yield from _sessions.view(info.id)
+                waits = view.status != "done" and (yield from agent.questions(info.id))
+                status = "paused" if waits else view.status
+                model, steps = view.profile.model, view.replies
+            row = {name: getattr(info, name) for name in _LISTED}
+            found.append(row | {"status": status, "model": model, "steps": steps})
         return found
 
-    found = _do(rows(), db)
+    found = _do(_plainly_done(where).bind(rows), where)
     if as_json:
         return print_json(found)
-    width = max((len(row["id"]) for row in found), default=0)
+    projects = {each: line(os.path.basename(each), 24) for each in {r["workspace"] for r in found}}
+    ids, names = (
+        max(map(len, each), default=0) for each in ([r["id"] for r in found], projects.values())
+    )
     for row in found:
-        when = f"{datetime.fromtimestamp(row['updated']):%Y-%m-%d %H:%M}"
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(row["updated"]))
         counts = f"{row['status']:6} {row['steps']:5} step{'s' if row['steps'] != 1 else ' '}"
-        print(plain(f"{row['id']:{width}}  {when}  {counts}  {line(row['title'], 60)}"))
+        about = f"{projects[row['workspace']]:{names}}  {line(row['title'], 60)}"
+        print(f"{plain(row['id']):{ids}}  {when}  {counts}  {about}")
     return None if found else note("there are no sessions yet")
+
+
+def _plainly_done(db: str) -> Effect[Mapping[str, tuple[str, int]], StoreError]:
+    """Folding every log takes long, and SQLite can tell of most sessions that they are done."""
+    if "://" in db or not os.path.isfile(db):
+        return succeed({})
+    with open_sqlite(db) as store:
+        return from_result(run_sync(store.plainly_done()))
 
 
 @app.command()

@@ -15,6 +15,7 @@ import typer
 from attrs import evolve, frozen
 from typer import Option
 
+from effectagent import Agent
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.config import Config, data_folder
 from effectagent.backends.mcp import mcp_servers
@@ -33,17 +34,14 @@ from effectagent.coding.cli.project import (
 )
 from effectagent.coding.settings.layer import FORBIDDEN, obeying
 from effectagent.domain import AgentSpec, Rule, StoreError, ToolSpec, View
-from effectagent.domain.messages import clean
-from effectagent.domain.permissions import Action
-from effectagent.domain.policy import MAX_INTEGER
-from effectagent.facade.agent import Agent
 from effectagent.features.subagents.roster import roster
 from effectagent.kernel import Effect, Interpreter, Layer, around
 from effectagent.layers import budget, checkpoints, fallback
 from effectagent.presets import defaults
+from effectagent.rules import clean
 from effectagent.services import SystemPrompt
 
-_ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
+_ACTIONS: tuple[Literal["allow", "ask", "deny"], ...] = ("allow", "ask", "deny")
 FLAG_RULES = "effectagent.rules"  # A label, named so that no program's own is taken for it.
 _SANDBOXED = {True: "on", False: "off", None: None}
 MODES = {  # Each with its name and what it does. The ids are Claude Code's.
@@ -68,7 +66,7 @@ def _option(help: str, *names: str, **more: Any) -> Any:
 
 
 def _count(help: str, least: int) -> Any:
-    return _option(help, min=least, max=MAX_INTEGER, metavar="N")
+    return _option(help, min=least, max=2**31 - 1, metavar="N")
 
 
 def _rule(help: str) -> Any:
@@ -285,7 +283,9 @@ def build(
         role=role,
         labels=_labels(options, model, folder) | flagged,
     )
-    return Setup(agent, interpreter, folder, model, address)
+    return Setup(
+        in_mode(agent, "plan") if options.plan else agent, interpreter, folder, model, address
+    )
 
 
 def with_model(setup: Setup, options: Options, name: str) -> Setup | str:

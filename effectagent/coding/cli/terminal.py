@@ -43,14 +43,17 @@ async def interruptible(
 
 
 @asynccontextmanager
-async def beside(*chores: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
-    """Keep them going while the block runs. What is raised comes out as it is, in no group."""
+async def beside(
+    *chores: Callable[[], Coroutine[Any, Any, None]], finish: bool = False
+) -> AsyncIterator[None]:
+    """Run them until the block ends, or let them `finish`. An error comes out in no group."""
     try:
         async with anyio.create_task_group() as group:
             for chore in chores:
                 group.start_soon(chore)
             yield
-            group.cancel_scope.cancel()
+            if not finish:
+                group.cancel_scope.cancel()
     except BaseExceptionGroup as errors:
         raise errors.exceptions[0] from None
 

@@ -24,13 +24,11 @@ from effectagent.domain import (
     InvalidOutput,
     Paused,
     Profile,
-    Record,
     Refuse,
     RunError,
     SessionNotFound,
     StoreError,
     ToolCall,
-    Usage,
     UserMessage,
     View,
 )
@@ -194,18 +192,6 @@ def send(session: str, text: str) -> Do[bool, RunError]:
     # The view from the append itself, so that a run which ends meanwhile is judged rightly.
     view = yield from _sessions.append(session, Sound({id: Prompted(message)}))
     return bool(view.source.session) and view.failure is None and not view.reopened
-
-
-@effect
-def usage_so_far(session: str) -> Do[Usage, StoreError]:
-    """The run's usage, with that of the subagents that have yet to return theirs."""
-    view = yield from _sessions.view(session)
-    usage = view.usage
-    for child, work in delegations(view).items():
-        begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{work[0].key}"))
-        if isinstance(begun, Record):
-            usage += yield from usage_so_far(child)
-    return usage
 
 
 @effect

@@ -52,6 +52,7 @@ def grant_of(question: Question, ruling: Ruling) -> Granted | None:
 
 
 def is_granted(grants: Iterable[Granted], call: ToolCall, access: Access) -> bool:
+    """Whether earlier answers cover this access of the call."""
     return any(
         not wholes([access], call).keys().isdisjoint(grant.accesses)
         or verdict([grant.rules], evolve(access, default="ask")) == "allow"

@@ -46,6 +46,7 @@ _events, _tokens = service(Events), service(Tokens)
 
 
 def id_problem(session: str) -> str | None:
+    """Why a new session cannot have this id, if it cannot."""
     if 0 < len(session) <= MAX_ID and session.isprintable():
         return None
     return f"a session id is 1 to {MAX_ID} printable characters, not {session!r:.60}"

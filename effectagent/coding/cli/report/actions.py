@@ -11,7 +11,6 @@ from attrs import frozen
 from effectagent.coding.cli import changes
 from effectagent.coding.cli.display import describe, is_denial
 from effectagent.coding.cli.output import line
-from effectagent.core.run.replies import result_id
 from effectagent.domain import Record, ToolCall, ToolResult, View, log
 
 _LONGEST = 10_000  # Characters of each text.
@@ -41,7 +40,7 @@ def actions_of(before: View, record: Record) -> Iterator[Action]:
 
 
 def unfinished(view: View) -> list[Action]:
-    return [_called(result_id(each.key), each.call, None) for each in view.calls if not each.result]
+    return [_called("", each.call, None) for each in view.calls if not each.result]
 
 
 def _called(id: str, call: ToolCall, result: ToolResult | None) -> Action:

@@ -10,8 +10,6 @@ from attrs import asdict, frozen
 from effectagent import Reader
 from effectagent.coding.cli.report.actions import Action, actions_of, unfinished
 from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
-from effectagent.domain.events import Reason
-from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import Do, effect, service
 from effectagent.rules import Limits, carry, estimate, text_of
 from effectagent.services import Sessions, Store
@@ -56,14 +54,14 @@ class Kept:
 class Edit:
     kind: Literal["prune", "compaction", "rewind"]
     step: int  # How many steps came before it.
-    reason: Reason
+    reason: str  # As in `Compacted`.
     before: int
     after: int
     ids: tuple[str, ...]  # Of the entries that it hid, replaced or took back.
     summary: str = ""
     replaced: tuple[Excerpt, ...] = ()
     kept: Kept | None = None
-    usage: Usage = NO_USAGE  # Of the model calls that it took.
+    usage: Usage = Usage()  # Of the model calls that it took.
 
 
 @frozen
@@ -123,7 +121,7 @@ def collect(session: str) -> Do[Report, StoreError]:
 def _collect(
     info: SessionInfo, below: Mapping[str | None, Sequence[SessionInfo]]
 ) -> Do[Report, StoreError]:
-    view, priced, spent = View(info), 0.0, NO_USAGE
+    view, priced, spent = View(info), 0.0, Usage()
     steps: list[Step] = []
     edits: list[Edit] = []
     actions: list[Action] = []
@@ -138,9 +136,9 @@ def _collect(
                     priced += reply.usage.cost or 0
                 case log.Spent(usage):
                     priced += usage.cost or 0
-                    spent = usage if spent is NO_USAGE else spent + usage
+                    spent += usage
                 case log.Marked():
-                    spent = NO_USAGE
+                    spent = Usage()
                 case log.Hidden(ids):
                     sizes = before.tokens, view.tokens
                     edits.append(Edit("prune", len(steps), Limits(before).reason, *sizes, ids))
