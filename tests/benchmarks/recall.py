@@ -1,10 +1,11 @@
 """The first `recall` over huge results: `python -m tests.benchmarks.recall RESULTS MEGABYTES [DB]`.
 
 One session stores the results and then searches them, so the peak memory is that of the whole run.
-One word in eight is unique, as ids are in a log.
+One word in eight is unique, as ids are in a log. Each result ends in the variable EMOJI, if set.
 """
 
 import json
+import os
 import random
 import resource
 import sys
@@ -16,6 +17,8 @@ from effectagent.kernel import provide
 from effectagent.services import Model
 from effectagent.testing import FunctionModel, call
 
+EMOJI = os.environ.get("EMOJI", "")
+
 
 def log_text(megabytes, seed=0):
     chance = random.Random(seed)
@@ -25,7 +28,7 @@ def log_text(megabytes, seed=0):
         return f"{' '.join(chance.choices(words, k=7))} {chance.getrandbits(48):x}\n"
 
     blocks = ["".join([line() for _ in range(18_000)])[:1_000_000] for _ in range(megabytes)]
-    return "".join([*blocks, f"\nthe walrus is number{seed}"])
+    return "".join([*blocks, f"\nthe walrus is number{seed}{EMOJI}"])
 
 
 def main(results, megabytes, db):

@@ -33,13 +33,13 @@ from effectagent.services import Events, Memory, Model, Sessions, Tokens
 
 MAX_CHUNKS = 32  # A transcript is clipped to what about so many requests can take.
 _DEFAULTS = CompactionConfig()
-_OUTLINE = _DEFAULTS.summary_prompt.partition("continue the work. ")[2]
+_OUTLINE = _DEFAULTS.summary_prompt.partition("{messages}")[2]
 _TRIES = 3
 _LEAST_CHUNK = 50
 _MAX_FACTS = 20
 _IN_PLACE = (
     "[From the runtime, not the user.] Your context is about to be cut. Call no tool now, and do "
-    "not go on with the work. Write a summary from which you can go on."
+    "not go on with the work."
 )
 _FACTS = (
     "From the record that follows, list the facts that will still matter in later, unrelated "
@@ -162,7 +162,7 @@ class Summaries:
 def _again(view: View, cut: Cut) -> ModelRequest | None:
     """The last request with the instruction added, if that leaves room for the summary."""
     items = last_request(view, cut)
-    instruction = f"{_IN_PLACE} {_limits(view, cut.target)}\n\n{_OUTLINE}"
+    instruction = f"{_IN_PLACE}{_OUTLINE} {_limits(view, cut.target)}"
     unsent = sum(item.tokens for item in view.history[len(items) :])
     room = view.window - (view.tokens - unsent) - estimate(instruction) - 20
     if room < cut.target:

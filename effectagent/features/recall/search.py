@@ -6,6 +6,7 @@ is searched for, so that indexing a huge result stems nothing.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -21,6 +22,7 @@ from effectagent.rules import message_of, text_of
 # An answer seldom repeats the words of its question. So a word that an entry lacks counts for a
 # share if a neighbour has it, at these distances.
 _NEIGHBOURS = ((-2, 0.4), (-1, 0.6), (1, 0.6), (2, 0.4))
+_OTHER_FORM = 0.7  # What "painted" counts for, in a search for "paint".
 _Row = tuple[str, int, str]
 _ROWS = 256  # That are held at a time.
 _WINDOW = 1 << 17
@@ -70,7 +72,7 @@ class Matches:
     """What some entries hold of a query. Each mapping is by the ids of the entries."""
 
     sizes: dict[str, int] = Factory(dict)  # In the order of the log.
-    counts: dict[str, dict[str, int]] = Factory(dict)  # For each stem.
+    counts: dict[str, dict[str, float]] = Factory(dict)  # For each stem.
     whole: set[str] = Factory(set)  # Those that have every term, as it is written.
 
 
@@ -83,8 +85,8 @@ def matches(rows: Iterable[_Row], query: Query) -> Matches:
         for id, size, _ in batch:
             if size:
                 found.sizes[id] = found.sizes.get(id, 0) + size
-        for stem, start in query.stems.items():
-            _count(found.counts[stem], batch, stem, f" {start}")
+        for stem, counts in found.counts.items():
+            _count(counts, batch, stem, query)
         # Few entries can have every term: those with every stem, and any that a batch has cut.
         able = set.intersection(*map(set, found.counts.values())) | {batch[0][0], batch[-1][0]}
         batch = [row for row in batch if row[0] in able]
@@ -94,15 +96,16 @@ def matches(rows: Iterable[_Row], query: Query) -> Matches:
     return found
 
 
-def _count(counts: dict[str, int], rows: Sequence[_Row], stem: str, key: str) -> None:
-    forms: dict[str, bool] = {}
+def _count(counts: dict[str, float], rows: Sequence[_Row], stem: str, query: Query) -> None:
+    start = query.stems[stem]
+    key, weights = f" {start}", {term: 1.0 for term in query.terms if words.stem(term) == stem}
     for id, _, terms in [row for row in rows if key in row[2]]:
         for rest in terms.split(key)[1:]:
-            ending, _, count = rest.partition(" ")[0].partition(":")
-            if ending not in forms:
-                forms[ending] = words.stem(key[1:] + ending) == stem
-            if forms[ending]:
-                counts[id] = counts.get(id, 0) + int(count)
+            term, _, count = (start + rest.partition(" ")[0]).partition(":")
+            if term not in weights:
+                weights[term] = _OTHER_FORM * (words.stem(term) == stem)
+            if weights[term]:
+                counts[id] = counts.get(id, 0) + weights[term] * int(count)
 
 
 def rank(parts: Sequence[Matches], *, in_order: bool = True) -> list[str]:
@@ -111,7 +114,7 @@ def rank(parts: Sequence[Matches], *, in_order: bool = True) -> list[str]:
     ids, usual = list(sizes), sum(sizes.values()) / max(len(sizes), 1)
     places = {id: place for place, id in enumerate(ids)}
     scores: dict[int, float] = {}
-    matched: set[int] = set()
+    alone: Counter[int] = Counter()  # The scores with nothing from neighbours.
     for stem in parts[0].counts if parts else ():
         counts = [pair for part in parts for pair in part.counts[stem].items()]
         own = {
@@ -125,9 +128,11 @@ def rank(parts: Sequence[Matches], *, in_order: bool = True) -> list[str]:
                     best[place + distance] = score * share
         for place, score in best.items():
             scores[place] = scores.get(place, 0) + score
-        matched.update(own)
+        alone.update(own)
     whole = {id for part in parts for id in part.whole}
-    order = sorted(matched, key=lambda place: (ids[place] not in whole, -scores[place], place))
+    for place, _ in alone.most_common(1):  # Neighbours may be unrelated, so never outvote the best.
+        scores[place] = math.inf
+    order = sorted(alone, key=lambda place: (ids[place] not in whole, -scores[place], place))
     return [ids[place] for place in order]
 
 

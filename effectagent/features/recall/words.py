@@ -20,10 +20,10 @@ _PIECE = 1 << 15
 _GAPS = {code: " " for code in range(128) if not (chr(code).isalnum() or chr(code) == "_")}
 _BREAK = re.compile(r"\W")
 _FILLER_WORDS = """
-    a about an and any are as at be been but by can could d did do does for from had has have he her
-    him his how i if in into is it its ll m me my of on or our s she should so some t than that the
-    their them then there these they this those to ve was we were what when where which who whom
-    whose why with would you your
+    a about an and any are as at be been but by can could did do does for from had has have he her
+    him his how i if in into is it its me my of on or our she should so some than that the their
+    them then there these they this those to was we were what when where which who whom whose why
+    with would you your
 """
 FILLER = frozenset(_FILLER_WORDS.split())
 

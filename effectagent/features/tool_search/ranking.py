@@ -20,7 +20,7 @@ _WEIGHTS = (3.0, 1.0, 0.4)  # Of a word in the name, the description and the par
 _NEAR = 0.6  # What a related word counts for.
 _WEAK = 0.3  # A score below this share of the best is no match.
 
-_REQUEST_WORDS = "let mcp need please tool tools us use using want will"
+_REQUEST_WORDS = "let mcp need please s tool tools us use using want will"
 _FILLER = FILLER.union(_REQUEST_WORDS.split())
 # Each line is a set of words that tools' authors use for one thing.
 _ALIKE = """
