@@ -69,6 +69,7 @@ nav:
       - providers.md
       - subagents.md
       - compaction.md
+      - memory.md
       - mcp.md
       - background.md
   - Put it in an application:
