@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from effectagent.lazy import exports
 
 if TYPE_CHECKING:
-    from effectagent.backends.providers.hosted import provider_tool
+    from effectagent.backends.providers import provider_tool
     from effectagent.backends.runtimes.launches import StartedRun
     from effectagent.backends.runtimes.live import run, run_sync, to_future_result
     from effectagent.backends.runtimes.runtime import Runtime, open_runtime
@@ -54,7 +54,7 @@ else:
             "features.workflows.values": "StepFailed WorkflowChanged",
             "features.workflows.workflow": "Workflow workflow",
             "presets.wiring": "defaults",
-            "backends.providers.hosted": "provider_tool",
+            "backends.providers": "provider_tool",
             "backends.runtimes.launches": "StartedRun",
             "backends.runtimes.runtime": "Runtime open_runtime",
             "backends.runtimes.live": "run run_sync to_future_result",

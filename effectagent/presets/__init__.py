@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 from effectagent.lazy import exports
 
 if TYPE_CHECKING:
-    from effectagent.backends.a2a import remote_agents
-    from effectagent.backends.a2a.app import a2a_app
+    from effectagent.backends.a2a import a2a_app, remote_agents
     from effectagent.backends.ag_ui import ag_ui_app
     from effectagent.backends.agent_files import (
         FileWarning,
@@ -28,7 +27,7 @@ else:
     __getattr__ = exports(
         __name__,
         {
-            "backends.a2a": "remote_agents",
+            "backends.a2a": "a2a_app remote_agents",
             "backends.agent_files": "FileWarning Loaded discover_agents load_agents to_markdown",
             "backends.codec": "decode_entry encode_entry encode_event",
             "backends.mcp": "HttpServer StdioServer load_mcp_config mcp_servers",
@@ -36,7 +35,6 @@ else:
             "features.compaction.strategies": "SlidingWindow Summarizing",
             "backends.temporal.layer": "temporal work",
             "backends.recordings": "record replay",
-            "backends.a2a.app": "a2a_app",
             "backends.ag_ui": "ag_ui_app",
             "coding.settings.layer": "Settings load_settings",
             "backends.runtimes.stream": "Stream",

@@ -9,7 +9,7 @@ from effectagent import run_sync
 from effectagent.backends.agent_files import load_agents
 from effectagent.backends.local import project, text
 from effectagent.backends.local.front_matter import parse
-from effectagent.backends.mcp.results import to_part
+from effectagent.backends.mcp.tools import to_part
 from effectagent.domain import Image
 from effectagent.kernel import Interpreter
 from effectagent.services import Events

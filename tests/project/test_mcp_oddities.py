@@ -1,5 +1,6 @@
 """Servers as they really behave."""
 
+import codecs
 import gzip
 import json
 import os
@@ -11,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from effectagent import Agent, defaults
-from effectagent.backends.mcp import HttpServer, StdioServer, mcp_servers, wire
+from effectagent.backends.mcp import HttpServer, StdioServer, mcp_servers, transports
 from effectagent.services import Model
 from effectagent.testing import ScriptedModel, call
 from tests.project import odd_server
@@ -87,7 +88,7 @@ async def test_one_odd_character_never_costs_a_result(form, url):
 def test_a_line_reads_the_same_wherever_it_is_split():
     line = '"é \\ud83c\\udf5e \\\\ \\ud83c"\n'.encode()
     for at in range(len(line) + 1):
-        decoder = wire.find_codec(wire.ENCODING).incrementaldecoder()
+        decoder = codecs.getincrementaldecoder(transports._encoding())()
         assert json.loads(decoder.decode(line[:at]) + decoder.decode(line[at:])) == "é 🍞 \\ \ufffd"
 
 

@@ -348,7 +348,7 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
 
 def test_the_sdks_are_not_imported_until_used():
     code = (
-        "import sys, effectagent, effectagent.backends.a2a.app, effectagent.features.tracing;"
+        "import sys, effectagent, effectagent.backends.a2a, effectagent.features.tracing;"
         "import effectagent.coding.cli.serve;"
         "effectagent.run_sync(effectagent.kernel.succeed(1), effectagent.defaults());"
         "print({'a2a', 'httpx2', 'starlette', 'uvicorn', 'opentelemetry'} & set(sys.modules))"

@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from effectagent import Agent, ask, run_sync
-from effectagent.backends.a2a.app import a2a_app
+from effectagent.backends.a2a import a2a_app
 from effectagent.domain import ModelError
 from effectagent.kernel import service
 from effectagent.presets import approvals

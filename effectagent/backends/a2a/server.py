@@ -1,14 +1,15 @@
-"""An A2A server around one function. Each message is a task, and a context's tasks take turns."""
+"""An agent as an A2A server. Each message is a task, and a context's tasks take turns."""
 
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 from weakref import WeakSet, WeakValueDictionary
 
 from a2a import types
@@ -22,35 +23,36 @@ from a2a.server.routes import create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.utils.constants import TERMINAL_TASK_STATES
 from a2a.utils.errors import ContentTypeNotSupportedError, UnsupportedOperationError
-from returns.result import Failure, Result
+from returns.result import Failure
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from effectagent.backends.a2a.connection import text_of
-from effectagent.backends.http_guard import CARD, Guard, check_token
-from effectagent.domain import RunError
+from effectagent.backends.a2a.client import text_of
+from effectagent.backends.http_guard import CARD, Guard, check_token, server_owner
+from effectagent.backends.runtimes.live import run
+from effectagent.backends.runtimes.runtime import Runtime, open_runtime
+from effectagent.domain import RunError, SessionNotFound
+from effectagent.facade.agent import Agent
+from effectagent.kernel import Do, Interpreter, catch, effect, provide, service
+from effectagent.presets.basics import Nobody
+from effectagent.presets.wiring import defaults
+from effectagent.services import OPERATOR, Approval, Project, owned
 
 MAX_RUNNING = 256
 MAX_FINISHED = 1000  # Tasks that can still be fetched. Their sessions stay in the store.
 _log = logging.getLogger("effectagent")
 
-Answering: TypeAlias = Callable[[str, str], Awaitable[Result[str, RunError]]]
-"""Takes a prompt and the id of its context."""
 
-
-def application(
-    name: str,
-    description: str,
-    answer: Answering,
-    resources: Callable[[], AbstractAsyncContextManager[object]],
-    token: str | None,
-) -> Starlette:
-    """`resources` are open for the app's lifespan. `app.state.stop()` cancels every task."""
+def application(agent: Agent, interpreter: Interpreter | None, token: str | None) -> Starlette:
+    """`app.state.stop()` cancels every task."""
     check_token(token)
-    executor = _Executor(answer)
+    who = agent.role or agent
+    name, description = who.name, who.description or who.name
+    layers = (interpreter or defaults()).add(provide(Approval).value(Nobody()))
+    executor = _Executor(agent, layers)
     handler = DefaultRequestHandler(
         executor,
         _RecentTasks(),
@@ -65,14 +67,16 @@ def application(
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with resources():
+        async with open_runtime(layers) as runtime:
+            executor.runtimes.append(runtime)
             yield
             await executor.stop()
             await handler.aclose()
+            executor.runtimes.clear()
 
     routes = [Route(CARD, card), *create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)]
     app = Starlette(routes=routes, middleware=[Middleware(Guard, token)], lifespan=lifespan)
-    app.state.stop = executor.stop
+    app.state.stop, app.state.runtimes = executor.stop, executor.runtimes  # For other routes.
     return app
 
 
@@ -97,8 +101,9 @@ def _card(name: str, description: str, url: str, token: str | None) -> types.Age
 
 
 class _Executor(AgentExecutor):
-    def __init__(self, answer: Answering) -> None:
-        self._answer = answer
+    def __init__(self, agent: Agent, layers: Interpreter) -> None:
+        self._agent, self._layers = agent, layers
+        self.runtimes: list[Runtime] = []  # An app that is mounted in another gets no lifespan.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._room = asyncio.Semaphore(MAX_RUNNING)
         self._running: WeakSet[asyncio.Task[Any]] = WeakSet()
@@ -117,7 +122,9 @@ class _Executor(AgentExecutor):
         try:
             async with self._turns.setdefault(task.context_id, asyncio.Lock()), self._room:
                 await updater.start_work()
-                result = await self._answer(text_of(context.message.parts), task.context_id)
+                work = _turn(self._agent, text_of(context.message.parts), task.context_id)
+                shared = self.runtimes
+                result = await (shared[0].run(work) if shared else run(work, self._layers))
         except asyncio.CancelledError:
             await updater.cancel()
             raise
@@ -157,3 +164,15 @@ class _RecentTasks(InMemoryTaskStore):
             self._finished.append((task.id, context))
             if len(self._finished) > MAX_FINISHED:
                 await self.delete(*self._finished.popleft())
+
+
+@effect
+def _turn(agent: Agent, prompt: str, context: str) -> Do[str, RunError]:
+    """The session's id is a digest, so no choice of context reaches one that is not served here."""
+    folder = (yield from service(Project).environment()).folder
+    digest = hashlib.sha256(ascii((folder, (agent.role or agent).name, context)).encode())
+    session = f"a2a-{digest.hexdigest()[:32]}"
+    found = yield from catch(SessionNotFound)(owned(session, None))
+    unowned = not isinstance(found, SessionNotFound) and found.owner is None
+    owner = OPERATOR if unowned else server_owner("a2a", agent)
+    return (yield from agent.ask(prompt, session=session, owner=owner)).text

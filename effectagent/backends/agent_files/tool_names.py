@@ -6,7 +6,7 @@ import difflib
 import functools
 import re
 
-from effectagent.backends.mcp.names import tool_name
+from effectagent.backends.mcp.servers import tool_name
 
 BUILT_IN = (
     "read",

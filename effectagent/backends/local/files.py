@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from effectagent.backends.stores.held import is_held
+from effectagent.backends.stores import is_held
 from effectagent.domain import ToolError
 from effectagent.kernel import Do, Effect, blocking, effect, fail
 from effectagent.services.system import Kind, Location

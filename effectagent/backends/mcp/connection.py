@@ -31,8 +31,7 @@ from effectagent.backends.mcp.exchange import Exchange, asker
 from effectagent.backends.mcp.listing import Listing, read_listing
 from effectagent.backends.mcp.oauth import Logins, can_log_in
 from effectagent.backends.mcp.servers import HttpServer, Server, StdioServer, redact
-from effectagent.backends.mcp.transports import Transport
-from effectagent.backends.mcp.wire import mend_result, mend_tools
+from effectagent.backends.mcp.transports import Transport, mend_result, mend_tools
 from effectagent.domain import ToolError
 
 T = TypeVar("T")

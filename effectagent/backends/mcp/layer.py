@@ -2,30 +2,50 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import anyio
+from anyio.abc import TaskGroup
+from attrs import define, field
 
 from effectagent.backends.local.commands import Command
-from effectagent.backends.mcp.pool import Pool
 from effectagent.backends.mcp.servers import HttpServer, Server, StdioServer, describe
-from effectagent.domain import Continue, Done, Instructions, Paused, RunError
+from effectagent.domain import (
+    Continue,
+    Done,
+    Instructions,
+    Paused,
+    RunError,
+    Source,
+    ToolError,
+    Warned,
+)
 from effectagent.domain.log import Changed
+from effectagent.extras import MissingExtra, require
 from effectagent.kernel import (
     Do,
     Effect,
     Interpreter,
     Layer,
     around,
+    blocking,
     effect,
     provide,
     service,
-    succeed,
 )
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Loop, Mcp, Secrets, Sessions, Tool
+from effectagent.services import Events, Loop, Mcp, Project, Secrets, Sessions, Tool
+
+if TYPE_CHECKING:
+    from effectagent.backends.mcp.connection import Connection
+    from effectagent.backends.mcp.listing import Listing
+    from effectagent.backends.mcp.oauth import Logins
+
+MAX_INSTRUCTIONS = 32_000  # Characters, for each server.
+_MOST_TOLD = 10_000
 
 
 class Servers(Mcp, Protocol):
@@ -61,8 +81,9 @@ def mcp_servers(
     if not (timeout > 0 and start_timeout > 0):
         raise ValueError("timeout and start_timeout must be more than 0 seconds")
     described = {name: _described(name, server) for name, server in sorted(servers.items())}
-    if not described:
-        return Interpreter(provide(Servers).value(_NoServers()), provide(Mcp).value(_NoServers()))
+    if not described:  # It starts no task, so it needs no event loop, and costs a step nothing.
+        empty = Pool({}, timeout, start_timeout, cast("TaskGroup", None), started=True)
+        return Interpreter(provide(Servers).value(empty), provide(Mcp).value(empty))
 
     @asynccontextmanager
     async def opened() -> AsyncIterator[Servers]:
@@ -111,18 +132,133 @@ def _described(name: str, server: object) -> Server:
         raise ValueError(f"the MCP server {name!r}: {error}") from None
 
 
-class _NoServers:
-    def tools(self) -> Effect[Mapping[str, Tool]]:
-        return succeed({})
+@define(eq=False)
+class Pool:
+    """The `Servers` service. The SDK is imported at its first call."""
 
-    def instructions(self) -> Effect[Sequence[Instructions]]:
-        return succeed(())
+    servers: Mapping[str, Server]
+    timeout: float
+    start_timeout: float
+    group: TaskGroup
+    _logins: Logins | None = None
+    _told: set[str] | None = None  # The sessions that know of the latest change, if any has come.
+    _started: bool = False
+    _workspace: str = ""
+    _connections: dict[str, Connection] = field(factory=dict)
+    # A server that is lost keeps its listing, so that a call can start it again.
+    _listings: dict[str, tuple[Listing, str]] = field(factory=dict)
+    _tools: Mapping[str, Tool] = field(factory=dict)
+    _instructions: Sequence[Instructions] = ()
+    _said: set[str] = field(factory=set)
 
-    def commands(self) -> Effect[Mapping[str, Command]]:
-        return succeed({})
+    @effect
+    async def tools(self) -> Mapping[str, Tool]:
+        await self._update()
+        return self._tools
 
-    def has_news(self, session: str) -> Effect[bool]:
-        return succeed(False)
+    @effect
+    async def instructions(self) -> Sequence[Instructions]:
+        await self._update()
+        return self._instructions
 
-    def tokens(self) -> Effect[Sequence[str]]:
-        return succeed(())
+    @effect
+    async def commands(self) -> Mapping[str, Command]:
+        await self._update()
+        found: dict[str, Command] = {}
+        for server in [*self._listings]:
+            from effectagent.backends.mcp.prompts import commands_of
+
+            if isinstance(commands := await commands_of(self, server), ToolError):
+                await self._warn(f"The prompts of {server!r} were not listed. {commands.message}")
+            else:
+                found |= {command.name: command for command in commands}
+        return found
+
+    @effect
+    def has_news(self, session: str) -> bool:
+        if self._told is None or session in self._told:
+            return False
+        if len(self._told) > _MOST_TOLD:  # Telling a session twice does no harm.
+            self._told.clear()
+        self._told.add(session)
+        return True
+
+    @effect
+    def tokens(self) -> Sequence[str]:
+        return tuple(self._logins.secrets) if self._logins else ()
+
+    def connection(self, name: str) -> Connection:
+        """The server's connection, made afresh if the last one was lost."""
+        from effectagent.backends.mcp.connection import Connection
+        from effectagent.backends.mcp.oauth import Logins
+
+        last = self._connections.get(name)
+        if last is None or last.problem:
+            self._logins = self._logins or Logins()
+            self._connections[name] = Connection(
+                name,
+                self.servers[name],
+                self.start_timeout,
+                self._logins,
+                self._changed,
+                legacy=bool(last and last.legacy and name in self._listings),
+                workspace=self._workspace,
+            )
+            self.group.start_soon(self._connections[name].hold)
+            if last:  # It may come back with other tools.
+                self._changed()
+        return self._connections[name]
+
+    def _changed(self) -> None:
+        self._told = set()
+
+    async def _update(self) -> None:
+        """Safe to cancel, and to call from many sessions at once."""
+        if not self._started:
+            await self._start()
+        for connection in [*self._connections.values()]:
+            await connection.refresh()
+        listings = self._listings | {
+            name: (connection.listing, connection.instructions)
+            for name, connection in self._connections.items()
+            if connection.client
+        }
+        if listings != self._listings:
+            self._listings = listings
+            self._gather()
+        for name, connection in [*self._connections.items()]:
+            while connection.warnings:
+                warning = connection.redact(connection.warnings.pop(0))
+                await self._warn(f"The MCP server {name!r}: {warning}")
+
+    async def _start(self) -> None:
+        try:
+            require("mcp")
+        except MissingExtra as error:
+            await self._warn(f"No MCP server was started: {error}")
+            return
+        await blocking(lambda: importlib.import_module("effectagent.backends.mcp.tools"))
+        if (await HANDLERS).provider(Project):
+            self._workspace = (await service(Project).environment()).folder
+        for connection in [self._connections.get(n) or self.connection(n) for n in self.servers]:
+            await connection.settled()
+            if problem := connection.problem:
+                await self._warn(f"The MCP server {connection.name!r} is not available: {problem}")
+        self._started = True
+
+    def _gather(self) -> None:
+        from effectagent.backends.mcp.tools import tools_of
+
+        tools: dict[str, Tool] = {}
+        instructions = []
+        for name, (listing, text) in sorted(self._listings.items()):
+            own = tools_of(self, name, listing, tools)
+            tools |= own
+            if text := text.strip():
+                instructions.append(Instructions(name, text[:MAX_INSTRUCTIONS], tuple(own)))
+        self._tools, self._instructions = tools, tuple(instructions)
+
+    async def _warn(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            await service(Events).emit(Warned(Source(), warning))

@@ -11,8 +11,8 @@ from mcp import Client, types
 from effectagent.backends.local.commands import Command
 from effectagent.backends.mcp.connection import Connections
 from effectagent.backends.mcp.listing import every
-from effectagent.backends.mcp.names import tool_name
-from effectagent.backends.mcp.results import to_part
+from effectagent.backends.mcp.servers import tool_name
+from effectagent.backends.mcp.tools import to_part
 from effectagent.domain import RunError, ToolError
 from effectagent.kernel import effect, fail
 

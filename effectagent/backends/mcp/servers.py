@@ -1,10 +1,11 @@
-"""Descriptions of MCP servers, and the JSON files that hold them."""
+"""Descriptions of MCP servers, the JSON files that hold them, and the names of their tools."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,6 +22,9 @@ MAX_CLAUDE_STATE = 100_000_000  # Bytes in ~/.claude.json, which also holds its 
 _OPENCODE = ("opencode.json", "opencode.jsonc")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^{}]*))?\}")
 _CREDENTIAL = re.compile(r"(?i)(?:key|token|secret|password)[= ]([^\s&]+)|://[^\s:/]*:([^\s@]+)@")
+MAX_NAME = 64
+_MAX_SERVER = 32
+_UNSAFE = re.compile(r"[^A-Za-z0-9_*-]")  # `*` stays, for the patterns in agent files.
 
 
 @frozen
@@ -215,3 +219,14 @@ def _entries(path: Path, within: Path | None, warn: Warn) -> dict[str, Any]:
         warn(path, 'not read: it must be as {"mcpServers": {"NAME": {"command": "..."}}}')
         return {}
     return {name: entry for name, entry in data.items() if name != "$schema"}
+
+
+def tool_name(server: str, tool: str) -> str:
+    """`mcp__SERVER__TOOL`. What is too long is cut, and told apart by a checksum."""
+    prefix = f"mcp__{_fit(server, _MAX_SERVER)}__"
+    return prefix + _fit(tool, MAX_NAME - len(prefix))
+
+
+def _fit(name: str, room: int) -> str:
+    safe = _UNSAFE.sub("_", name)
+    return safe if len(safe) <= room else f"{safe[: room - 9]}_{zlib.crc32(safe.encode()):08x}"

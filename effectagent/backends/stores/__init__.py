@@ -1,9 +1,10 @@
-"""Implementations of `Store`, and what they share: errors, and waiting for a database."""
+"""Implementations of `Store`, and what they share: errors, waiting, and the files in use."""
 
 from __future__ import annotations
 
 import math
 import random
+import re
 from typing import Any
 
 from effectagent.core.session.owner_rules import not_found as not_found
@@ -16,6 +17,11 @@ FORMAT = 2
 HEAVY_TOKENS = 100_000
 _FIRST_PAUSE = 0.002
 _LONGEST_PAUSE = 0.2
+# The SQLite databases that this process has open. Closing any descriptor of a file drops the
+# process's locks on it, so a tool that so much as read one would let another process corrupt it.
+HELD: list[str] = []
+CHECKPOINTS: set[str] = set()  # Folders. They hold copies of files that a rule may hide.
+_COMPANION = re.compile(r"-(wal|shm|journal|writer-[0-9a-f]+)$")
 
 
 def busy(session: str) -> SessionBusy:
@@ -55,3 +61,7 @@ def _patiently(work: Effect[Any, StoreError | Unavailable], seconds: float) -> D
         yield from sleep(nap)
         waited, pause = waited + nap, min(2 * pause, _LONGEST_PAUSE)
     return outcome
+
+
+def is_held(path: str) -> bool:
+    return bool(HELD) and (path in HELD or _COMPANION.sub("", path) in HELD)

@@ -20,8 +20,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from effectagent.backends.codec import Undecodable
-from effectagent.backends.stores import FORMAT, Unavailable, patiently
-from effectagent.backends.stores.held import HELD
+from effectagent.backends.stores import FORMAT, HELD, Unavailable, patiently
 from effectagent.backends.stores.sqlite_schema import format_of, migrate
 from effectagent.domain import StoreError
 from effectagent.kernel import Do, Effect, attempt, blocking, effect, fail, succeed

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from effectagent.backends.a2a.app import a2a_app
+from effectagent.backends.a2a import a2a_app
 from effectagent.backends.ag_ui import add_route
 from effectagent.coding.cli.output import FAILED, line, note, stop
 from effectagent.coding.cli.setup import Options, build, with_options

@@ -16,7 +16,7 @@ from glob import escape, glob
 from attrs import Factory, define, frozen
 
 from effectagent.backends.local.config import config_folder, data_folder
-from effectagent.backends.stores.held import CHECKPOINTS, HELD, is_held
+from effectagent.backends.stores import CHECKPOINTS, HELD, is_held
 from effectagent.coding.sandbox.git import Git, storage
 from effectagent.coding.sandbox.policy import Policy, Reach
 from effectagent.coding.tools.guarded import GIT_FILES, GUARDED, guarded_places

@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from attrs import Factory, define, frozen
 
-from effectagent.backends.stores.held import is_held
+from effectagent.backends.stores import is_held
 from effectagent.coding.undo.git import Git, GitFailed, TooBig, ask_theirs, finished, joined, parted
 from effectagent.coding.undo.snapshots import LEFT_OUT
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from effectagent.backends.stores.held import CHECKPOINTS
+from effectagent.backends.stores import CHECKPOINTS
 from effectagent.coding.undo.git import Git, GitFailed, TooBig, joined, parted
 from effectagent.coding.undo.restoring import restore
 from effectagent.coding.undo.scanning import Scanner
