@@ -7,7 +7,7 @@ from importlib.util import find_spec
 _MODULES = {
     "a2a": ("a2a", "uvicorn"),
     "acp": ("acp",),
-    "ag-ui": ("ag_ui", "starlette"),
+    "ag-ui": ("ag_ui", "sse_starlette"),
     "mcp": ("mcp",),
     "otel": ("opentelemetry",),
     "postgres": ("psycopg",),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import json
 import re
 from collections import deque
@@ -128,12 +129,14 @@ class Multiply:
     parts: list[Add | Multiply | int]
 
 
-class Renamed(msgspec.Struct, rename="camel"):
+class Renamed(msgspec.Struct, rename="camel", tag=True):
     made_at: datetime
+    count: Even = 0
 
 
 NOON, WHEN = "2030-01-02T12:00:00Z", datetime(2030, 1, 2, 12, tzinfo=UTC)
 SUM = {"type": "Add", "parts": [1, {"type": "Multiply", "parts": [2]}]}
+STRUCT = {"type": "Renamed", "madeAt": NOON}
 PUP = {"kind": "dog", "pups": [{"kind": "dog"}]}
 DOG = Dog(kind="dog", pups=[Dog(kind="dog")])
 CASES = [  # A hint, data that fits, its value, and data that does not fit.
@@ -170,7 +173,7 @@ CASES = [  # A hint, data that fits, its value, and data that does not fit.
     (Home, {"pet": PUP, "Since": 1}, Home(pet=DOG, Since=1), {"pet": {}}),
     (Annotated[Cat | Dog, Field(discriminator="kind")], PUP, DOG, {"kind": "fox"}),
     (Add | Multiply, SUM, Add([1, Multiply([2])]), {"parts": []}),
-    (Renamed, {"madeAt": NOON}, Renamed(WHEN), {"madeAt": "soon"}),
+    (Renamed, STRUCT, Renamed(WHEN), {**STRUCT, "count": 1}),
 ]
 
 
@@ -198,6 +201,16 @@ def test_a_value_comes_back_from_its_data(hint, value):
     shape = Shape(hint)
     data = shape.to_data(value)
     assert json.loads(json.dumps(data)) == data and shape.from_data(data) == value
+
+
+def test_a_field_that_is_set_after_init_comes_back_too():
+    @dataclass
+    class Ticket:
+        at: datetime
+        serial: int = field(init=False, default_factory=itertools.count().__next__)
+
+    ticket, shape = Ticket(WHEN), Shape(Ticket)
+    assert shape.from_data(json.loads(json.dumps(shape.to_data(ticket)))) == ticket
 
 
 def test_schemas_and_errors_say_what_is_wanted():

@@ -13,7 +13,7 @@ from ag_ui import core as ui
 from attrs import evolve, frozen
 from returns.result import Failure, Result
 
-from effectagent.backends.ag_ui import interrupts, messages
+from effectagent.backends.ag_ui import messages
 from effectagent.backends.ag_ui.telling import Teller, call_id
 from effectagent.backends.ag_ui.threads import Runs, Thread, look_at
 from effectagent.backends.local.attachments import attached
@@ -24,9 +24,6 @@ from effectagent.core.session.state import State
 from effectagent.domain import (
     Answer,
     ChatMessage,
-    Continue,
-    Done,
-    Paused,
     Question,
     QuestionClosed,
     Ruling,
@@ -41,7 +38,7 @@ from effectagent.domain.log import Began, Entry, Prompted, Rewound, Sound, Suspe
 from effectagent.facade.agent import Agent
 from effectagent.features.function_tools.external import external
 from effectagent.kernel import Do, Effect, Layer, around, blocking, effect, locally, service
-from effectagent.kernel.effects import T
+from effectagent.kernel.effects import T, Y
 from effectagent.services import Loop, Opening, Sessions, SystemPrompt, holding, owner_of
 
 Answers: TypeAlias = Sequence[tuple[Question, Ruling]]
@@ -109,38 +106,32 @@ class Exchange:
             failure = thread.view.failure
             raise without_text(failure) if thread.view.profile.hold_text else evolve(failure)
         front_end = [each.spec.name for each in thread.view.profile.external] if thread.view else []
-        outcome = interrupts.outcome(session, thread.questions, front_end)
+        outcome = messages.outcome(session, thread.questions, front_end)
         yield ui.RunFinishedEvent(thread_id=session, run_id=given.run_id, outcome=outcome)
 
     async def _look(self) -> Thread:
-        return await self._do(look_at(self._given.thread_id, owner_of(self._owner)))
+        return await self._runtime._value(look_at(self._given.thread_id, owner_of(self._owner)))
 
     async def _cleared(self, latest: Mapping[str, UserMessage]) -> Thread:
         """The thread, without the run that the client has left or the answer that it wants anew."""
         thread, session = await self._look(), self._given.thread_id
-        if not (thread.view and latest) or thread.has_had(self._request):
+        repeated = any(record.id.startswith(self._request) for record in thread.records)
+        if repeated or not (thread.view and latest):
             return thread
         said = not latest.keys() <= {record.id for record in thread.records}
         again = not self._given.resume and self._given.messages[-1].role == "user"
-        if session in self._runs.going and (said or (again and not thread.view.calls)):
+        if self._runs.has(session) and (said or (again and not thread.view.calls)):
             await self._runs.stop_unread(session)
             thread = await self._look()
         position, later = thread.answer_to([*latest][-1])
         if said or not (again and thread.at_rest) or position is None:
             return thread
+        back = Sound({f"{self._request}{position}": Rewound(position)})
         if later:
-            await self._do(self._agent.rewind(session, later, keep_files=True, owner=self._owner))
-        await self._do(holding(_sessions, session, self._take_back(position)))
+            rewinding = self._agent.rewind(session, later, keep_files=True, owner=self._owner)
+            await self._runtime._value(rewinding)
+        await self._runtime._value(holding(_sessions, session, _sessions.append(session, back)))
         return await self._look()
-
-    async def _do(self, work: Effect[T, RunError]) -> T:
-        return _value(await self._runtime.run(work))
-
-    @effect
-    def _take_back(self, position: int) -> Do[None, StoreError]:
-        view = yield from _sessions.view(self._given.thread_id)
-        id = f"{self._request}{view.length}"
-        yield from _sessions.append(view.info.id, Sound({id: Rewound(position)}))
 
     async def _start(
         self, thread: Thread, new: Mapping[str, UserMessage], answers: Answers
@@ -149,13 +140,13 @@ class Exchange:
         # A front-end tool's result is no person's answer, so it keeps no interrupt open.
         joins = bool(given) and (bool(self._given.resume) or len(given) == len(thread.questions))
         started = await self._runtime.start(self._work(new, answers, joins))
-        if _is_busy(started) and new and not joins:
-            if self._given.thread_id in self._runs.going:
-                raise started.failure()
+        if _is_busy(started) and new and not joins and not self._runs.has(self._given.thread_id):
             # Another server has the run, and only that one could stop it.
-            started = await self._runtime.start(self._work(new, (), True))
-        if not _is_busy(started):  # A session that is running is simply followed.
-            self._runs.add(_value(started))
+            started, joins = await self._runtime.start(self._work(new, (), True)), True
+        if not isinstance(started, Failure):
+            self._runs.add(started.unwrap())
+        elif not _is_busy(started) or (new and not joins):  # Otherwise it is simply followed.
+            raise started.failure()
 
     async def _shown(
         self, thread: Thread, new: Mapping[str, UserMessage], own: Mapping[str, ui.ToolMessage]
@@ -166,7 +157,7 @@ class Exchange:
             added = (ChatMessage(id, 0, message) for id, message in new.items())
             return messages.shown([*chat(thread.records, True), *added], own.values())
 
-        return await self._do(blocking(shown))
+        return await self._runtime._value(blocking(shown))
 
     def _answers(
         self, thread: Thread, own: Mapping[str, ui.ToolMessage]
@@ -178,11 +169,11 @@ class Exchange:
         for question in thread.questions:
             call = call_id(self._given.thread_id, question.session, question.call.id)
             if question.schema is not None and call in own:
-                answers[question.id] = interrupts.returned(question, own[call])
+                answers[question.id] = messages.returned(question, own[call])
         for entry in self._given.resume or ():
             if entry.interrupt_id not in by_id:
                 raise QuestionClosed(f"this thread has no interrupt {entry.interrupt_id!r:.80}")
-            answers[entry.interrupt_id] = interrupts.resumed(by_id[entry.interrupt_id], entry)
+            answers[entry.interrupt_id] = messages.resumed(by_id[entry.interrupt_id], entry)
         return [(by_id[id], ruling) for id, ruling in answers.items()]
 
     @effect
@@ -198,11 +189,9 @@ class Exchange:
         if joins:  # One by one, as with `send`, since an answer may have woken a remote run.
             for id, prompt in prompts.items():
                 yield from _sessions.append(self._given.thread_id, Sound({id: prompt}))
-        layers = [_prompting(self._given.thread_id, {} if joins else prompts, self._request)]
-        layers += _context(self._given, [each._name for each in self._states])
-        if self._approval:
-            layers.append(self._approval)
-        return (yield from locally(run, *layers))
+        opening = _prompting(self._given.thread_id, {} if joins else prompts, self._request)
+        run = locally(run, opening, *filter(None, [self._approval]))
+        return (yield from _informed(run, self._given, [each._name for each in self._states]))
 
     def _asking(self, new: Sequence[UserMessage], answered: bool) -> Effect[Answer, RunError]:
         """A message that comes with answers joins their run. Alone, it closes open questions."""
@@ -239,7 +228,7 @@ def _prompting(thread: str, prompts: dict[str, Prompted], request: str) -> Layer
     return prompting
 
 
-def _context(given: ui.RunAgentInput, ours: Sequence[str]) -> list[Layer]:
+def _informed(run: Effect[T, Y], given: ui.RunAgentInput, ours: list[str]) -> Do[T, Y]:
     """Tell the model what the front end says of itself. It is as untrusted as the user's words."""
     facts: list[Any] = [{each.description: each.value} for each in given.context or ()]
     state = given.state
@@ -258,25 +247,17 @@ def _context(given: ui.RunAgentInput, ours: Sequence[str]) -> list[Layer]:
     stepped: list[str] = []
 
     @around(Loop.step)
-    def stepping(inner: Loop, session: str) -> Effect[Continue | Paused | Done, RunError]:
+    def stepping(inner: Loop, session: str) -> Effect[Any, RunError]:
         stepped[:] = [session]
         return inner.step(session)
 
-    @around(Loop.run)
-    def checking(inner: Loop, session: str, opening: Opening | None = None) -> Do[Answer, RunError]:
-        answer = yield from inner.run(session, opening)
-        if not stepped:
-            _log.warning("%s ran on a worker, so it was not told `context` or `state`", session)
-        return answer
-
-    return [adding, stepping, checking] if facts else []
+    if not facts:
+        return (yield from run)
+    answer = yield from locally(run, adding, stepping)
+    if not stepped:
+        _log.warning("%s ran on a worker, so it was not told `context` or `state`", given.thread_id)
+    return answer
 
 
 def _is_busy(result: Result[Any, RunError]) -> bool:
     return isinstance(result, Failure) and isinstance(result.failure(), SessionBusy)
-
-
-def _value(result: Result[T, RunError]) -> T:
-    if isinstance(result, Failure):
-        raise result.failure()
-    return result.unwrap()

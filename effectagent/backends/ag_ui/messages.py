@@ -1,4 +1,4 @@
-"""Messages between the store and a client. The store holds the history.
+"""Messages, questions and answers between the store and a client. The store holds the history.
 
 A client sends all that it remembers with every request. Only what comes last and is new counts:
 the user's latest messages, and the results of calls that are waiting for them.
@@ -6,18 +6,41 @@ the user's latest messages, and the results of calls that are waiting for them.
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 from ag_ui import core as ui
 
-from effectagent.backends.ag_ui.telling import result_id
-from effectagent.domain import AssistantMessage, ChatMessage, Image, RunError, UserMessage
+from effectagent.backends.ag_ui.telling import call_id, result_id
+from effectagent.domain import (
+    Approve,
+    AssistantMessage,
+    ChatMessage,
+    Image,
+    InvalidAnswer,
+    Question,
+    Refuse,
+    Ruling,
+    RunError,
+    Supply,
+    UserMessage,
+)
 
 MAX_ID = 200
 PREFIX = "ui-"
+_APPROVAL = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean"},
+        "editedArgs": {"type": "object", "description": "Replaces the call's arguments."},
+        "reason": {"type": "string", "description": "Why not. The model is told."},
+    },
+    "required": ["approved"],
+}
 
 
 def conversation(sent: Sequence[ui.Message]) -> list[Any]:
@@ -115,3 +138,56 @@ def snapshots(held: Sequence[Any], true: Sequence[Any]) -> Iterator[ui.BaseEvent
     if kept != list(range(len(kept))):  # A client keeps what it has in place, and appends the rest.
         yield ui.MessagesSnapshotEvent(messages=[])
     yield ui.MessagesSnapshotEvent(messages=list(true))
+
+
+def outcome(root: str, questions: Sequence[Question], front_end: Collection[str]) -> Any:
+    """How a run finishes. A front-end tool is no interrupt: its client answers with a message."""
+    pending, interrupts = [], []
+    for question in questions:
+        call = call_id(root, question.session, question.call.id)
+        if question.schema is not None and question.call.name in front_end:
+            pending.append(call)
+            continue
+        approval = question.schema is None
+        interrupt = ui.Interrupt(
+            id=question.id,
+            reason="tool_call" if approval else "input_required",
+            message=str(question),
+            tool_call_id=call,
+            response_schema=_APPROVAL if approval else dict(question.schema or {}),
+        )
+        interrupts.append(interrupt)
+    if interrupts:
+        return ui.RunFinishedInterruptOutcome(interrupts=interrupts)
+    return ui.RunFinishedSuccessOutcome(pending_tool_call_ids=pending or None)
+
+
+def resumed(question: Question, entry: ui.ResumeEntry) -> Ruling:
+    """Raises `InvalidAnswer`. Nothing but a plain yes approves, so that no edit is ever missed."""
+    payload = entry.payload
+    if entry.status == "cancelled":
+        return Refuse()
+    if question.schema is not None:
+        return Supply(payload)
+    given = {k: v for k, v in payload.items() if v is not None} if isinstance(payload, dict) else {}
+    match payload if isinstance(payload, bool) else given.pop("approved", None):
+        case False:
+            return Refuse(str(given.get("reason", "")))
+        case True if given.keys() <= {"editedArgs", "reason"}:
+            if isinstance(edited := given.get("editedArgs"), dict | None):
+                return Approve(edited)
+    shape = '{"approved": true or false}, with "editedArgs" or "reason" if you like'
+    raise InvalidAnswer(f"the payload for interrupt {entry.interrupt_id} must be {shape}")
+
+
+def returned(question: Question, message: ui.ToolMessage) -> Ruling:
+    """A tool message's content is text, so it is parsed for a tool that wants something else."""
+    if message.error:
+        return Refuse(message.error)
+    text = text_of(message.content)
+    if not isinstance(message.content, str) and any(p.type != "text" for p in message.content):
+        text += "\n\n[The result also had attachments, which cannot be shown.]"
+    if question.schema and question.schema.get("type") != "string":
+        with suppress(ValueError, RecursionError):
+            return Supply(json.loads(text))
+    return Supply(text)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
-import anyio
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 from attrs import Factory, define, frozen
 from pydantic import ValidationError
+from sse_starlette import EventSourceResponse
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -31,8 +30,6 @@ from effectagent.services import OPERATOR
 from effectagent.services.helpers import check_owner
 
 Identify: TypeAlias = Callable[[Request], Awaitable[tuple[str, object]]]
-_QUIET_SECONDS = 15  # Proxies close a connection that is silent for long.
-_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def application(
@@ -87,8 +84,9 @@ class Endpoint:
         exchange = Exchange(
             self.agent, runtime, given, owner, deps, self.approval, self._runs, self.states
         )
-        # From version 2.4, Starlette would notice that a client has left only at the next write.
-        await _EventStream(exchange.events())({**scope, "asgi": {}}, receive, send)
+        async with aclosing(exchange.events()) as events:
+            lines = (EventEncoder().encode(event).encode() async for event in events)
+            await EventSourceResponse(lines, sep="\n")(scope, receive, send)
 
 
 async def _caller(identify: Identify, request: Request) -> tuple[str, object]:
@@ -99,32 +97,6 @@ async def _caller(identify: Identify, request: Request) -> tuple[str, object]:
     except ValueError as error:
         raise HTTPException(401, f"The caller has no name: {error}") from None
     return owner, deps
-
-
-class _EventStream(StreamingResponse):
-    def __init__(self, events: AsyncGenerator[ui.BaseEvent, None]) -> None:
-        super().__init__((), headers=_HEADERS, media_type=EventEncoder().get_content_type())
-        self._events = events
-
-    async def stream_response(self, send: Send) -> None:
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        async def keep_alive() -> None:
-            with suppress(OSError):
-                while True:
-                    await anyio.sleep(_QUIET_SECONDS)
-                    await write(":\n\n")
-
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        beating = asyncio.create_task(keep_alive())
-        try:
-            async with aclosing(self._events):
-                async for event in self._events:
-                    await write(EventEncoder().encode(event))
-        finally:
-            beating.cancel()
-        await write("", more=False)
 
 
 @define

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
+from weakref import WeakValueDictionary
 
 import anyio
 from attrs import Factory, define, frozen
 
 from effectagent.backends.ag_ui.messages import PREFIX
-from effectagent.backends.runtimes.launches import StartedRun
+from effectagent.backends.runtimes.launches import Launch, StartedRun
 from effectagent.core.run import questions as approvals
 from effectagent.core.session.positions import in_force
 from effectagent.core.session.reader import PAGE
@@ -35,9 +35,6 @@ class Thread:
     at_rest: bool = True
     records: Sequence[Record] = ()
     questions: Sequence[Question] = Factory(list)
-
-    def has_had(self, request: str) -> bool:
-        return any(record.id.startswith(request) for record in self.records)
 
     def answer_to(self, prompt: str) -> tuple[int | None, int | None]:
         """The position before the answer to a prompt, and the number of the turn after it.
@@ -87,18 +84,14 @@ def is_unowned_thread(session: str) -> Do[bool, StoreError]:
 class Runs:
     """A client that aborts looks like one that reloads, so its run goes on until it asks anew."""
 
-    going: dict[str, tuple[StartedRun[Any], object]] = Factory(dict)
+    _going: WeakValueDictionary[str, Launch[Any]] = Factory(WeakValueDictionary)
     _readers: Counter[str] = Factory(Counter)
 
     def add(self, run: StartedRun[Any]) -> None:
-        def forget(ended: asyncio.Task[Any]) -> None:
-            _ = ended.cancelled() or ended.exception()  # The runtime has logged it.
-            if self.going.get(run.session, (None,))[0] is run:
-                del self.going[run.session]
+        self._going[run.session] = run._launch
 
-        ending = asyncio.create_task(run.result())
-        ending.add_done_callback(forget)
-        self.going[run.session] = run, ending
+    def has(self, session: str) -> bool:
+        return bool((launch := self._going.get(session)) and not launch.over.is_set())
 
     @contextmanager
     def reading(self, session: str) -> Iterator[None]:
@@ -111,9 +104,8 @@ class Runs:
                 del self._readers[session]
 
     async def stop_unread(self, session: str) -> None:
-        if found := self.going.get(session):
-            with anyio.move_on_after(_LEAVING_SECONDS):
-                while self._readers[session]:
-                    await anyio.sleep(0.01)
-            if not self._readers[session]:
-                await found[0].cancel()
+        with anyio.move_on_after(_LEAVING_SECONDS):
+            while self._readers[session]:
+                await anyio.sleep(0.01)
+        if (launch := self._going.get(session)) and not self._readers[session]:
+            await launch.cancel()

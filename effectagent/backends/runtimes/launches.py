@@ -82,8 +82,7 @@ class StartedRun(Generic[T]):
 
     async def cancel(self) -> None:
         """Stop the run, and wait until it has stopped. It ends as failed, and can be resumed."""
-        self._launch.scope.cancel()
-        await self._launch.over.wait()
+        await self._launch.cancel()
 
 
 @define
@@ -124,6 +123,10 @@ class Launch(Generic[T]):
         self._begun = True
         self._ready.set()
         await self._returned.wait()  # So a reader that comes at once gets the first live events.
+
+    async def cancel(self) -> None:
+        self.scope.cancel()
+        await self.over.wait()
 
     def is_cancelled(self) -> bool:
         return self.scope.cancel_called

@@ -15,7 +15,7 @@ from returns.result import Failure, Result
 from effectagent.backends.runtimes import live
 from effectagent.backends.runtimes.feeds import Feed
 from effectagent.backends.runtimes.launches import Launch, StartedRun
-from effectagent.domain import Event, RunError, StoreError
+from effectagent.domain import Event, RunError
 from effectagent.facade.operation import Operation
 from effectagent.features.following import follower as following
 from effectagent.kernel import Effect, Interpreter
@@ -112,7 +112,7 @@ class Runtime(live.Runtime):
     def _feed(self, session: str) -> Feed:
         return self._feeds.setdefault(session, Feed())
 
-    async def _value(self, effect: Effect[T, StoreError]) -> T:
+    async def _value(self, effect: Effect[T, RunError]) -> T:
         if isinstance(result := await self.run(effect), Failure):
             raise result.failure()
         return result.unwrap()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from effectagent.features.function_tools.external import asking
+from functools import partial
+
+from effectagent.features.function_tools.external import waiting
 from effectagent.features.function_tools.function import tool
 
 
-@asking("question")
+@partial(waiting, message="question")
 @tool
 def ask_user(question: str, options: tuple[str, ...] = ()) -> str:
     """Ask the user a question and wait for the answer. Use it only if you cannot go on without.

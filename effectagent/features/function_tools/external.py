@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from attrs import evolve, field, frozen
@@ -14,7 +13,7 @@ from effectagent.domain import RunError, ToolError, ToolSpec
 from effectagent.domain.agents import External
 from effectagent.features.function_tools.function import check_name, tool
 from effectagent.features.function_tools.signatures import hint_of
-from effectagent.kernel import Do, effect, fail
+from effectagent.kernel import Do, effect, fail, succeed
 from effectagent.services import Tool, ToolContext, ToolOutput
 from effectagent.services.questions import supplied
 
@@ -32,7 +31,8 @@ class ExternalTool(Tool):
 
     def problem(self, value: object) -> str | None:
         """Why `value` cannot be its result."""
-        return _problem(self.shape, value)
+        parsed = self.shape and self.shape.parse(json.dumps(value))
+        return parsed.failure() if isinstance(parsed, Failure) else None
 
 
 def external(
@@ -66,44 +66,28 @@ def external(
         if not isinstance(parameters, Mapping | None):
             raise ValueError(f"the parameters of {source} are no JSON Schema: {parameters!r:.60}")
         spec = ToolSpec(check_name(source), description or "", parameters or _NO_PARAMETERS)
-        return _waiting(Tool(spec, _run), None)
+        return waiting(Tool(spec, lambda *_: succeed(ToolOutput(""))))
     if parameters is not None:
         raise TypeError("a function's parameters come from its signature: give a name instead")
     made = source if isinstance(source, Tool) else tool(source, description=description)
-    return _waiting(made, _result_shape(made))
+    return waiting(made)
 
 
-def asking(argument: str) -> Callable[[Tool], Tool]:
-    """`external`, with the text of one argument as the question's message."""
-    return lambda made: _waiting(made, _result_shape(made), argument)
-
-
-def _result_shape(made: Tool) -> Any:
+def waiting(made: Tool, message: str = "") -> ExternalTool:
+    """`made`, with its result from outside. `message` names the argument that a person is shown."""
     from effectagent.features.function_tools.schema import Shape
 
     returns = hint_of(made.function, "return") if made.function else Any
-    return None if returns in (Any, object, type(None)) else Shape(returns)
+    shape = None if returns in (Any, object, type(None)) else Shape[Any](returns)
 
+    @effect
+    def run(text: str, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
+        if made.check and (problem := made.check(text)):
+            return (yield from fail(ToolError(problem)))
+        said = json.loads(text)[message] if message else ""
+        return (yield from supplied(context, said, shape.schema if shape else {}, it.problem))
 
-def _waiting(made: Tool, shape: Any, message: str = "") -> ExternalTool:
     # It does nothing but ask, so running it again after a crash is safe.
     spec = evolve(made.spec, repeatable=True)
-    run = partial(_run, check=made.check, shape=shape, message=message)
-    return ExternalTool(spec, run, made.needs, None, made.function, check=made.check, shape=shape)
-
-
-@effect
-def _run(
-    text: str, context: ToolContext, check: Any = None, shape: Any = None, message: str = ""
-) -> Do[ToolOutput, ToolError | RunError]:
-    if check and (problem := check(text)):
-        return (yield from fail(ToolError(problem)))
-    said = json.loads(text)[message] if message else ""
-    return (
-        yield from supplied(context, said, shape.schema if shape else {}, partial(_problem, shape))
-    )
-
-
-def _problem(shape: Any, value: object) -> str | None:
-    parsed = shape and shape.parse(json.dumps(value))
-    return parsed.failure() if isinstance(parsed, Failure) else None
+    it = ExternalTool(spec, run, made.needs, None, made.function, check=made.check, shape=shape)
+    return it

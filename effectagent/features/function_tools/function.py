@@ -182,7 +182,6 @@ class _Function:
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any], notes: dict[str, str]) -> _Function:
-        from effectagent.features.function_tools.hints import Adapter, Field
         from effectagent.features.function_tools.schema import Shape
 
         target = target_of(function)
@@ -201,9 +200,8 @@ class _Function:
                 if wanted := context_in(hint):
                     context, deps = key, next(iter(get_args(wanted)), None)
                 else:
-                    fields.append(Field(key, hint, parameter.default, notes.get(key, "")))
-            adapter = Adapter()
-            shape = Shape[Any](adapter.struct(fields, forbid_unknown_fields=True), adapter)
+                    fields.append((key, hint, parameter.default))
+            shape = Shape[Any](fields, notes)
         except NameError as error:
             advice = "a parameter's type must be imported when the program runs"
             raise TypeError(f"tool {name}: {error}: {advice}") from None

@@ -92,6 +92,16 @@ def by_pydantic(hint: Any) -> StandIn:
     return StandIn.of(hint, lambda: {**whole["prefixItems"][0], **_shared(whole)}, check)
 
 
+def literal(hint: Any) -> StandIn:
+    """pydantic reads floats there, but would want an enum's member, which JSON cannot hold."""
+    from pydantic import BeforeValidator
+
+    def member(data: Any) -> Any:
+        return next((each for each in get_args(hint) if getattr(each, "value", ...) == data), data)
+
+    return by_pydantic(Annotated[hint, BeforeValidator(member)])
+
+
 def flattened(root: StandIn) -> Json:
     """Inline references, which some providers refuse, and drop titles, which only cost tokens."""
     names: dict[int, str] = {}  # Of the schemas that hold themselves, which cannot be inlined.
