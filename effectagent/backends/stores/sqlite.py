@@ -16,7 +16,7 @@ from attrs import Factory, evolve, frozen
 from effectagent.backends import codec
 from effectagent.backends.stores import HEAVY_TOKENS, busy, index, not_found
 from effectagent.backends.stores.sqlite_file import RUN_SECONDS, Database
-from effectagent.domain import Profile, Record, SessionInfo, StoreError, View
+from effectagent.domain import Record, SessionInfo, StoreError, View
 from effectagent.domain.log import Configured, Replied
 from effectagent.domain.messages import clean
 from effectagent.features.recall.search import Matches, Query, matches
@@ -119,13 +119,12 @@ class SqliteStore:
 
     def plainly_done(self) -> Effect[dict[str, tuple[str, int]], StoreError]:
         """The model and the count of replies of each session that needs no fold to be listed."""
-        profile_of: Callable[[str], Profile]
-        profile_of = functools.cache(lambda text: codec.decode(text, Configured).profile)
+        decode: Callable[[str, type], Configured] = functools.cache(codec.decode)  # Few differ.
 
         def find(db: Connection) -> Iterator[tuple[str, tuple[str, int]]]:
             for id, steps, settings, text, length in db.execute(_PLAINLY_DONE):
                 last: Replied = codec.decode(text, Replied)
-                profile = profile_of(settings)
+                profile = decode(settings, Configured).profile
                 said, waits = last.reply.message, profile.check or profile.reviewed or last.wrap_up
                 if said.text.strip() and not (said.calls or waits) and last.seen == length - 1:
                     yield id, (profile.model, steps)

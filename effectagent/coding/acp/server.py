@@ -27,9 +27,15 @@ from typer import Exit
 
 from effectagent import open_runtime, run
 from effectagent.coding.acp.buffers import buffers
-from effectagent.coding.acp.prompts import FAILED, INVALID, NOT_FOUND, message_of, servers_of
-from effectagent.coding.acp.questions import EditorApproval
-from effectagent.coding.acp.session import Session
+from effectagent.coding.acp.session import (
+    FAILED,
+    INVALID,
+    NOT_FOUND,
+    EditorApproval,
+    Session,
+    message_of,
+    servers_of,
+)
 from effectagent.coding.acp.updates import Updates
 from effectagent.coding.cli import remembered
 from effectagent.coding.cli.chat_commands import Conversation
@@ -128,7 +134,7 @@ class Server:
         if earlier:
             earlier.closing.set()
         await session.replay()
-        self.tasks.start_soon(_announce, session)
+        self.tasks.start_soon(session.announce_commands)
         return schema.LoadSessionResponse(**session.choices())
 
     async def list_sessions(
@@ -186,7 +192,7 @@ class Server:
         result = event.message.get("result")
         sent = event.direction is StreamDirection.OUTGOING and isinstance(result, Mapping)
         if sent and (session := self.sessions.get(event.message["result"].get("sessionId"))):
-            self.tasks.start_soon(_announce, session)
+            self.tasks.start_soon(session.announce_commands)
 
     def _named(self, id: str) -> Session:
         if (session := self.sessions.get(id)) is None:
@@ -237,11 +243,6 @@ class Server:
         await self.tasks.start(live)
         self.sessions[id] = session
         return session
-
-
-async def _announce(session: Session) -> None:
-    with suppress(ConnectionError):
-        await session.announce_commands()
 
 
 @contextmanager

@@ -1,41 +1,57 @@
-"""One of an editor's sessions: its turns, its commands, and its past."""
+"""One of an editor's sessions: what it is sent, its turns, its questions, and its past."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
+from secrets import token_hex
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import anyio
 from acp import RequestError, schema
-from attrs import Factory, define
-from returns.result import Failure, Result
+from attrs import Factory, define, field, frozen
+from returns.result import Failure
 
 from effectagent import Reader, Runtime
-from effectagent.coding.acp.calls import fenced
-from effectagent.coding.acp.prompts import FAILED, INVALID
-from effectagent.coding.acp.updates import Updates
+from effectagent.backends.mcp import HttpServer, StdioServer
+from effectagent.backends.mcp.servers import Server
+from effectagent.coding.acp.updates import Updates, fenced
 from effectagent.coding.cli import chat_commands
 from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.display import Diff
-from effectagent.coding.cli.output import line
+from effectagent.coding.cli.output import line, plain
 from effectagent.coding.cli.setup import MODES, with_model
 from effectagent.domain import (
+    Decision,
+    Image,
     ModelRefused,
     Paused,
+    Question,
+    Refuse,
+    Ruling,
     RunError,
     SessionNotFound,
+    Source,
     StepLimit,
+    Supply,
     ToolStarted,
     UserMessage,
 )
 from effectagent.domain.log import Prompted
-from effectagent.kernel import Effect, effect, service
+from effectagent.kernel import effect, service
 from effectagent.services import Sessions
 
-T = TypeVar("T")
 _CLOSING_SECONDS = 10
 _TERMINALS = ("clear", "exit")  # The commands that an editor has buttons for.
 _ENDINGS: dict[str, schema.StopReason] = {"length": "max_tokens", "refusal": "refusal"}
+_OPTIONS: dict[Decision, tuple[str, schema.PermissionOptionKind]] = {
+    "once": ("Allow", "allow_once"),
+    "always": ("Allow for this session", "allow_always"),
+    "no": ("Refuse", "reject_once"),
+}
+_NO_FORMS = "The user's editor cannot show this question. Ask it in your reply instead."
+INVALID, FAILED, NOT_FOUND = -32602, -32603, -32002  # The protocol's error codes.
 
 
 def _select(id: str, current: str, names: Mapping[str, str]) -> schema.SessionConfigOptionSelect:
@@ -52,7 +68,7 @@ class Session:
     talk: Conversation
     updates: Updates
     warnings: Sequence[str]  # Of the project's files. They wait for the first turn to be shown.
-    runtime: Runtime | None = None
+    runtime: Runtime = field(init=False)  # The server opens it before it hands the session out.
     closing: anyio.Event = Factory(anyio.Event)
     _turn: anyio.CancelScope | None = None
     _idle: anyio.Event = Factory(anyio.Event)
@@ -71,10 +87,13 @@ class Session:
                 warnings, self.warnings = self.warnings, ()
                 for warning in warnings:
                     await self.updates.remark(f"Warning: {warning}")
-                result = await self._run(self._work(message))
+                result = await self.runtime.run(self._work(message))
             await self.updates.abandon()
-            if self.choices() != before:
-                await self._announce_choices()
+            if (now := self.choices()) != before:  # By a command.
+                await self.updates.send("current_mode_update", current_mode_id=self.talk.mode)
+                await self.updates.send(
+                    "config_option_update", config_options=now["config_options"]
+                )
         finally:
             turn, self._turn = self._turn, None
             self._idle.set()
@@ -110,13 +129,12 @@ class Session:
         names = [self.talk.setup.first_model, agent.model, *fallbacks, *agent.aliases]
         models = dict.fromkeys(agent.aliases.get(name, name) for name in names)
         modes = [
-            schema.SessionMode(id=id, name=name, description=text)
-            for id, (name, text) in MODES.items()
+            {"id": id, "name": name, "description": text} for id, (name, text) in MODES.items()
         ]
         return {
-            "modes": schema.SessionModeState(current_mode_id=self.talk.mode, available_modes=modes),
+            "modes": {"current_mode_id": self.talk.mode, "available_modes": modes},
             "config_options": [
-                _select("mode", self.talk.mode, {each.id: each.name for each in modes}),
+                _select("mode", self.talk.mode, {id: name for id, (name, _) in MODES.items()}),
                 _select("model", agent.model, {name: name for name in models}),
             ],
         }
@@ -133,16 +151,6 @@ class Session:
         if self.busy:
             await self.updates.remark(f"The {what} changes with your next message.")
 
-    async def _announce_choices(self) -> None:
-        mode, options = schema.CurrentModeUpdate, schema.ConfigOptionUpdate
-        listed = self.choices()["config_options"]
-        await self.updates.send(
-            mode(session_update="current_mode_update", current_mode_id=self.talk.mode)
-        )
-        await self.updates.send(
-            options(session_update="config_option_update", config_options=listed)
-        )
-
     async def _failed(self, error: RunError) -> schema.StopReason:
         if isinstance(error, StepLimit):
             return "max_turn_requests"
@@ -152,26 +160,18 @@ class Session:
         return "end_turn" if isinstance(error, Paused) else "refusal"
 
     async def announce_commands(self) -> None:
-        listed = (await self._run(chat_commands.described(self.talk))).unwrap()
+        listed = (await self.runtime.run(chat_commands.described(self.talk))).unwrap()
         available = [
-            schema.AvailableCommand.model_validate(
-                {
-                    "name": name,
-                    "description": description,
-                    "input": {"hint": hint} if hint else None,
-                }
-            )
+            {"name": name, "description": description, "input": {"hint": hint} if hint else None}
             for name, (hint, description) in listed.items()
             if name not in _TERMINALS
         ]
-        update = schema.AvailableCommandsUpdate
-        await self.updates.send(
-            update(session_update="available_commands_update", available_commands=available)
-        )
+        with suppress(ConnectionError):
+            await self.updates.send("available_commands_update", available_commands=available)
 
     async def replay(self) -> None:
         """Tell the editor all that was said, also what has since been summarised."""
-        result = await self._run(self._replay())
+        result = await self.runtime.run(self._replay())
         if isinstance(result, Failure) and not isinstance(result.failure(), SessionNotFound):
             raise RequestError(FAILED, line(str(result.failure()), 2000))
         await self.updates.abandon()
@@ -188,6 +188,115 @@ class Session:
                     if not isinstance(event, ToolStarted):  # That reads the file as it is now.
                         await self.updates(event)
 
-    async def _run(self, work: Effect[T, Any]) -> Result[T, Any]:
-        assert self.runtime is not None  # The server opens it before it hands the session out.
-        return await self.runtime.run(work)
+
+@frozen
+class EditorApproval:
+    updates: Updates
+    has_forms: bool
+    cancel: Callable[[], None]  # Ends the turn.
+
+    @effect
+    async def ask(self, question: Question) -> Ruling:
+        if question.schema is not None:
+            return await self._value(question, question.schema)
+        source = Source(question.session, agent=question.agent)
+        shown = await self.updates.shown(source, question.call)
+        call = schema.ToolCallUpdate(
+            tool_call_id=shown.id,
+            # All that is being approved, since a cut could hide the part that matters.
+            title=plain(shown.whose(str(question))),
+            kind=shown.kind,
+            raw_input=shown.arguments,
+            **await self.updates.preview(shown),
+        )
+        return await self._decision(call, _OPTIONS)
+
+    async def confirm(self, text: str) -> bool:
+        """A question of one of our own commands."""
+        call = schema.ToolCallUpdate(tool_call_id=f"confirm-{token_hex(3)}", title=plain(text))
+        return await self._decision(call, ("once", "no")) == "once"
+
+    async def _decision(self, call: schema.ToolCallUpdate, among: Container[Decision]) -> Decision:
+        options = [
+            schema.PermissionOption(option_id=decision, name=name, kind=kind)
+            for decision, (name, kind) in _OPTIONS.items()
+            if decision in among
+        ]
+        try:
+            reply = await self.updates.client.request_permission(
+                session_id=self.updates.session, tool_call=call, options=options
+            )
+        except (RequestError, ValueError) as error:  # ValueError is for a reply that is malformed.
+            await self.updates.remark(f"The editor could not ask, so the call is refused: {error}")
+            return "no"
+        if isinstance(reply.outcome, schema.AllowedOutcome):
+            return next((each for each in _OPTIONS if each == reply.outcome.option_id), "no")
+        self.cancel()  # The protocol gives this outcome only when the turn is being cancelled.
+        return "no"
+
+    async def _value(self, question: Question, wanted: Mapping[str, Any]) -> Ruling:
+        """A tool wants to know something, as an MCP server may."""
+        if self.has_forms and wanted.get("type") == "object":
+            try:
+                form = schema.ElicitationFormSessionMode.model_validate(
+                    {"sessionId": self.updates.session, "requestedSchema": wanted}
+                )
+                reply = await self.updates.client.create_elicitation(plain(str(question)), form)
+            except (RequestError, ValueError):
+                pass
+            else:
+                accepted = isinstance(reply, schema.AcceptElicitationResponse)
+                return Supply(getattr(reply, "content", None) or {}) if accepted else Refuse()
+        await self.updates.remark(f"The editor cannot show a tool's question: {question}")
+        return Refuse(_NO_FORMS)
+
+
+def message_of(blocks: Iterable[object]) -> UserMessage:
+    """A mention stays in its place in the sentence, and what it holds comes after the text."""
+    text, attached, images = "", [], []
+    for block in blocks:
+        match block:
+            case schema.TextContentBlock():
+                text = _joined(text, block.text)
+            case schema.ImageContentBlock():
+                images.append(Image(block.mime_type, block.data))
+            case schema.ResourceContentBlock():
+                text = _joined(text, _name(block.uri))
+            case schema.EmbeddedResourceContentBlock(
+                resource=schema.TextResourceContents() as held
+            ):
+                text = _joined(text, _name(held.uri))
+                attached.append(f"The content of {_name(held.uri)}:\n{held.text}")
+            case schema.EmbeddedResourceContentBlock(
+                resource=schema.BlobResourceContents() as blob
+            ) if (blob.mime_type or "").startswith(("image/", "application/pdf")):
+                images.append(Image(blob.mime_type or "", blob.blob))
+            case _:
+                raise RequestError(INVALID, "a prompt can hold only text, pictures and PDFs")
+    return UserMessage("\n\n".join([text, *attached]), tuple(images))
+
+
+def _joined(text: str, more: str) -> str:
+    return f"{text} {more}" if text[-1:].strip() and more[:1].strip() else text + more
+
+
+def _name(uri: str) -> str:
+    """A file's path, which is what the tools take."""
+    if not uri.startswith("file:"):
+        return uri
+    parts = urlsplit(uri)
+    return unquote(parts.path) + (f"#{parts.fragment}" if parts.fragment else "")
+
+
+def servers_of(given: Sequence[object] | None, folder: str) -> dict[str, Server]:
+    servers: dict[str, Server] = {}
+    for each in given or ():
+        if isinstance(each, schema.McpServerStdio):
+            env = {variable.name: variable.value for variable in each.env}
+            servers[each.name] = StdioServer(each.command, tuple(each.args), env, folder)
+        elif isinstance(each, schema.HttpMcpServer | schema.SseMcpServer):
+            headers = {header.name: header.value for header in each.headers}
+            servers[each.name] = HttpServer(each.url, headers, each.type == "sse")
+        else:
+            raise RequestError(INVALID, "an MCP server must be on stdio, HTTP or SSE")
+    return servers

@@ -1,17 +1,18 @@
-"""The event stream, told to an editor. A stored session is told from the same events."""
+"""The event stream and its tool calls, told to an editor. A stored session is told the same way."""
 
 from __future__ import annotations
 
+import json
+import os
+import re
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import Any, cast
 
 from acp import Client, schema
-from attrs import Factory, define, evolve
+from attrs import Factory, define, evolve, frozen
 
-from effectagent.backends.local.decoding import decode
-from effectagent.coding.acp.buffers import MAX_BUFFER
-from effectagent.coding.acp.calls import Shown, content
+from effectagent.coding.cli import changes
 from effectagent.coding.cli.output import line
 from effectagent.domain import (
     Compacted,
@@ -24,18 +25,108 @@ from effectagent.domain import (
     StepStarted,
     TextDelta,
     ToolCall,
-    ToolError,
     ToolFinished,
     ToolProgress,
+    ToolResult,
     ToolStarted,
     UserMessage,
     Warned,
 )
-from effectagent.kernel import Effect, catch, service
 from effectagent.rules import clean
-from effectagent.services import Files, Location
 
-_files = service(Files)
+MAX_SHOWN = 20_000  # Characters of a result.
+
+_KINDS: dict[str, schema.ToolKind] = {
+    **dict.fromkeys(("read", "skill"), "read"),
+    **dict.fromkeys(("write", "edit"), "edit"),
+    **dict.fromkeys(("glob", "grep", "recall"), "search"),
+    **dict.fromkeys(("todo", "task"), "think"),
+    "bash": "execute",
+}
+_SUBJECTS = ("command", "pattern", "path", "description", "name", "query")
+_PROGRESS = {"active": "in_progress", "done": "completed"}
+
+
+@frozen
+class Shown:
+    """One call, under an id that is unique in the editor's session."""
+
+    id: str
+    call: ToolCall
+    folder: Path
+    subagent: str = ""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return cast("dict[str, Any]", json.loads(self.call.arguments))
+
+    @property
+    def kind(self) -> schema.ToolKind:
+        return _KINDS.get(self.call.name, "other")
+
+    @property
+    def title(self) -> str:
+        subject = next(filter(None, map(self._text, _SUBJECTS)), "")
+        return line(self.whose(f"{self.call.name} {subject}"), 200)
+
+    def whose(self, text: str) -> str:
+        return f"[{self.subagent}] {text}" if self.subagent else text
+
+    @property
+    def path(self) -> str | None:
+        if self.call.name not in _KINDS or not (path := self._text("path")) or "\0" in path:
+            return None
+        return os.path.normpath(self.folder / os.path.expanduser(path))
+
+    def about(self, texts: tuple[str | None, str] | None = None) -> dict[str, Any]:
+        """Its file and its diff: of the whole file if `texts` gives that, or else of the part."""
+        if self.path is None:
+            return {}
+        number, before = self.arguments.get("offset"), (texts and texts[0]) or ""
+        if (old := self._text("old")) and old in before:
+            number = before.count("\n", 0, before.index(old)) + 1
+        valid = type(number) is int and 0 < number < 2**31
+        about: dict[str, Any] = {
+            "locations": [{"path": self.path, "line": number if valid else None}]
+        }
+        if texts := texts or changes.texts_of(self.arguments):
+            sides = {"old_text": texts[0] and clean(texts[0]), "new_text": clean(texts[1])}
+            about["content"] = [{"type": "diff", "path": self.path, **sides}]
+        return about
+
+    def plan(self) -> list[dict[str, str]]:
+        return [
+            {
+                "content": str(item.get("text", "")),
+                "priority": "medium",
+                "status": _PROGRESS.get(str(item.get("status")), "pending"),
+            }
+            for item in self.arguments.get("items", ())
+            if isinstance(item, dict)
+        ]
+
+    def outcome(self, result: ToolResult) -> list[Any] | None:
+        """None leaves a successful edit's diff in its place."""
+        if self.kind == "edit" and not result.is_error:
+            return None
+        text = result.text
+        if len(text) > MAX_SHOWN:
+            text = f"{text[: MAX_SHOWN // 2]}\n[...]\n{text[-MAX_SHOWN // 2 :]}"
+        return [content(text)]
+
+    def _text(self, name: str) -> str:
+        value = self.arguments.get(name)
+        return clean(value) if isinstance(value, str) else ""
+
+
+def fenced(text: str, language: str = "") -> str:
+    """Editors draw text as Markdown, so it goes in a fence that nothing in it can close."""
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+", text)), 0)
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def content(text: str) -> schema.ContentToolCallContent:
+    return schema.ContentToolCallContent(type="content", content=_block(fenced(text)))
 
 
 @define
@@ -53,19 +144,12 @@ class Updates:
         match event:
             case StepStarted() if main:
                 self._streamed = False
-                await self.send(
-                    schema.UsageUpdate(
-                        session_update="usage_update", used=event.tokens, size=event.window
-                    )
-                )
+                await self.send("usage_update", used=event.tokens, size=event.window)
             case TextDelta() if main:
                 self._streamed = True
                 await self.say(event.text)
             case ReasoningDelta() if main:
-                chunk = schema.AgentThoughtChunk
-                await self.send(
-                    chunk(session_update="agent_thought_chunk", content=_text(event.text))
-                )
+                await self.send("agent_thought_chunk", content=_block(event.text))
             case StepFinished(reply=reply):
                 if main:
                     await self.say("" if self._streamed else reply.message.text)
@@ -85,8 +169,8 @@ class Updates:
                 del self._open[source.session, event.call.id]
                 status = "failed" if result.is_error else "completed"
                 await self._progress(shown, status, content=shown.outcome(result))
-                if not result.is_error and (entries := shown.plan()) is not None:
-                    await self.send(schema.AgentPlanUpdate(session_update="plan", entries=entries))
+                if main and event.call.name == "todo" and not result.is_error:
+                    await self.send("plan", entries=shown.plan())
             case Retrying() if main and self._streamed:  # The protocol cannot take text back.
                 self._streamed = False
                 await self.remark(f"That reply broke off, and starts again: {event.error}")
@@ -97,7 +181,8 @@ class Updates:
             case Warned():
                 await self.remark(f"Warning: {event.message}")
 
-    async def send(self, update: Any) -> None:
+    async def send(self, kind: str, /, **fields: Any) -> None:
+        update: Any = {"sessionUpdate": kind, **fields}  # The SDK checks it against the schema.
         await self.client.session_update(session_id=self.session, update=update)
 
     async def remark(self, text: str) -> None:
@@ -107,16 +192,10 @@ class Updates:
 
     async def prompted(self, message: UserMessage) -> None:
         self._gap = ""
-        pictures = (
-            schema.ImageContentBlock(type="image", data=each.data, mime_type=each.media_type)
-            for each in message.images
-            if each.media_type.startswith("image/")
-        )
-        blocks: list[Any] = [_text(message.text), *pictures]
-        for block in blocks:
-            await self.send(
-                schema.UserMessageChunk(session_update="user_message_chunk", content=block)
-            )
+        await self.send("user_message_chunk", content=_block(message.text))
+        for each in (each for each in message.images if each.media_type.startswith("image/")):
+            picture = {"type": "image", "data": each.data, "mime_type": each.media_type}
+            await self.send("user_message_chunk", content=picture)
 
     async def abandon(self) -> None:
         """The turn is over, so no call may go on looking as if it ran."""
@@ -134,51 +213,27 @@ class Updates:
 
     async def preview(self, shown: Shown) -> dict[str, Any]:
         """The diff of an edit against the file as it is now, and the line that it is at."""
-        if shown.kind != "edit" or shown.path is None:
-            return {}
-        data = await catch(ToolError)(_files.locate(shown.path).bind(_start))
-        decoded = decode(data) if isinstance(data, bytes) and len(data) <= MAX_BUFFER else None
-        before = decoded.text if decoded else None
-        return {"content": shown.diff(before), "locations": shown.locations(before)}
+        return shown.about(await changes.outcome(shown.call)) if shown.kind == "edit" else {}
 
     async def _announce(self, source: Source, call: ToolCall, place: str) -> Shown:
         subagent = source.agent if source.session != self.session else ""
         shown = Shown(f"{source.session}:{place}", call, self.folder, subagent)
         self._open[source.session, call.id], self._gap = shown, ""
-        start = schema.ToolCallStart(
-            session_update="tool_call",
-            tool_call_id=shown.id,
-            title=shown.title,
-            kind=shown.kind,
-            status="pending",
-            content=shown.diff(),
-            locations=shown.locations(),
-            raw_input=shown.arguments,
+        heading = {"title": shown.title, "kind": shown.kind, "raw_input": shown.arguments}
+        await self.send(
+            "tool_call", tool_call_id=shown.id, status="pending", **heading, **shown.about()
         )
-        await self.send(start)
         return shown
 
-    async def _progress(self, shown: Shown, status: Any, **more: Any) -> None:
+    async def _progress(self, shown: Shown, status: str, **more: Any) -> None:
         given = {key: value for key, value in more.items() if value is not None}
-        progress = schema.ToolCallProgress
-        await self.send(
-            progress(
-                session_update="tool_call_update", tool_call_id=shown.id, status=status, **given
-            )
-        )
+        await self.send("tool_call_update", tool_call_id=shown.id, status=status, **given)
 
     async def say(self, text: str) -> None:
         if text:
             self._gap = "\n\n"
-            chunk = schema.AgentMessageChunk(
-                session_update="agent_message_chunk", content=_text(text)
-            )
-            await self.send(chunk)
+            await self.send("agent_message_chunk", content=_block(text))
 
 
-def _text(text: str) -> schema.TextContentBlock:
+def _block(text: str) -> schema.TextContentBlock:
     return schema.TextContentBlock(type="text", text=clean(text))
-
-
-def _start(at: Location) -> Effect[bytes, ToolError]:
-    return _files.read(at.path, 0, MAX_BUFFER + 1)

@@ -1,4 +1,4 @@
-"""What a call does to a file, as the lines of a diff, for the terminal and the report."""
+"""What a call does to a file, for the terminal, editors and reports."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from difflib import unified_diff
 from typing import Any
 
+from effectagent.coding.tools.replace import replace
+from effectagent.coding.tools.text import document
 from effectagent.domain import ToolCall, ToolError
 from effectagent.kernel import Do, blocking, catch, effect, service
 from effectagent.services import Files
@@ -46,7 +48,7 @@ def _shared(old: list[str], new: list[str]) -> int:
     return next(differing, min(len(old), len(new)))
 
 
-def _texts(arguments: Mapping[str, Any]) -> tuple[str | None, str] | None:
+def texts_of(arguments: Mapping[str, Any]) -> tuple[str | None, str] | None:
     """The old text and the new, if the arguments are those of an edit or a write."""
     match arguments:
         case {"path": str(), "old": str(old), "new": str(new)}:
@@ -56,37 +58,38 @@ def _texts(arguments: Mapping[str, Any]) -> tuple[str | None, str] | None:
     return None
 
 
-def is_change(arguments: Mapping[str, Any]) -> bool:
-    return _texts(arguments) is not None
-
-
 def stated(call: ToolCall) -> list[str] | None:
     """The change as far as the call itself shows it. None if it is not a change to a file."""
-    texts = _texts(json.loads(call.arguments))
+    texts = texts_of(json.loads(call.arguments))
     return texts and diff(texts[0] or "", texts[1], numbered=False)
+
+
+@effect
+def outcome(call: ToolCall) -> Do[tuple[str | None, str] | None]:
+    """The file's text now, if it has one, and after the call. None if that cannot be told."""
+    arguments = json.loads(call.arguments)
+    if (texts := texts_of(arguments)) is None:
+        return None
+    reading = _files.locate(arguments["path"]).bind(lambda at: _files.read(at.path, 0, _MAX_BYTES))
+    data, (old, new) = (yield from catch(ToolError)(reading)), texts
+    if isinstance(data, ToolError):
+        return texts
+
+    def compared() -> tuple[str, str] | None:
+        before = document(data) if len(data) < _MAX_BYTES else None
+        if before and old is None:
+            return before.text, new
+        edited = before and replace(data, old or "", new, bool(arguments.get("all")), False)
+        after = document(edited[0]) if isinstance(edited, tuple) else None
+        return (before.text, after.text) if before and after else None
+
+    return (yield from blocking(compared))
 
 
 @effect
 def foreseen(call: ToolCall) -> Do[list[str] | None]:
     """The change that the call would make to the file as it is now."""
-    from effectagent.coding.tools.replace import replace
-    from effectagent.coding.tools.text import document
-
-    arguments = json.loads(call.arguments)
-    if (texts := _texts(arguments)) is None:
-        return None
-    reading = _files.locate(arguments["path"]).bind(lambda at: _files.read(at.path, 0, _MAX_BYTES))
-    data = yield from catch(ToolError)(reading)
-    if isinstance(data, ToolError):
-        return stated(call)
-
-    def compared() -> list[str] | None:
-        (old, new), before = texts, document(data) if len(data) < _MAX_BYTES else None
-        if before and old is None:
-            return diff(before.text, new)
-        edited = before and replace(data, old or "", new, bool(arguments.get("all")), False)
-        if before and isinstance(edited, tuple) and (after := document(edited[0])):
-            return diff(before.text, after.text)
-        return ["@@ the file is there, but cannot be compared", *(stated(call) or ())]
-
-    return (yield from blocking(compared))
+    if texts := (yield from outcome(call)):
+        return (yield from blocking(lambda: diff(texts[0] or "", texts[1])))
+    rows = stated(call)
+    return None if rows is None else ["@@ the file is there, but cannot be compared", *rows]

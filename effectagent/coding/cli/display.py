@@ -73,7 +73,7 @@ class Diff(str):
 
 def describe(call: ToolCall) -> str:
     arguments = json.loads(call.arguments)
-    if changes.is_change(arguments):  # Its diff follows.
+    if changes.texts_of(arguments):  # Its diff follows.
         arguments = {"path": arguments["path"]}
     if isinstance(arguments.get("background"), bool):  # Its job has a line of its own.
         del arguments["background"]
