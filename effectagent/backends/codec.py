@@ -50,9 +50,8 @@ _PARTS = (View, Turn, OpenCall, Sizing, Progress, Item, Carried)
 _SNAPSHOT = f"2.{zlib.crc32(repr([list(attrs.fields_dict(part)) for part in _PARTS]).encode()):x}"
 # Class names are public, so they serve as tags.
 _ENTRIES = {kind.__name__.lower(): kind for kind in (*get_args(Entry), Unknown) if kind is not Own}
-_OWN: dict[
-    str, type
-] = {}  # Users' classes that were written here, which may be local to a function.
+# Users' classes that were written here, which may be local to a function.
+_OWN: dict[str, type] = {}
 # Format 2 stored these under tags of their own.
 _MOVED = {
     name.lower(): f"effectagent.coding.undo.snapshots:{name}"
@@ -194,23 +193,15 @@ def to_data(value: object, kind: Any = None) -> Any:
     return _converter().unstructure(value, kind)
 
 
-def from_data(data: Any, kind: type[T] | Any) -> T:
-    try:
-        return _converter().structure(data, kind)
-    except Exception as error:  # cattrs raises whatever the wrong data happens to cause.
-        raise Undecodable(f"{type(error).__name__}: {error}") from None
-
-
 def encode(value: object, kind: Any = None) -> str:
     return json.encode(to_data(value, kind)).decode()
 
 
 def decode(text: str | bytes, kind: type[T] | Any) -> T:
     try:
-        data = json.decode(text)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise Undecodable(str(error)) from None
-    return from_data(data, kind)
+        return _converter().structure(json.decode(text), kind)
+    except Exception as error:  # cattrs raises whatever the wrong data happens to cause.
+        raise Undecodable(f"{type(error).__name__}: {error}") from None
 
 
 def encode_entry(entry: Entry) -> str:
