@@ -13,7 +13,7 @@ from temporalio.client import Client
 from effectagent import Agent, CompactionConfig, allow, ask, defaults, run_sync
 from effectagent.backends.stores import postgres_pool
 from effectagent.backends.temporal.layer import temporal, work
-from effectagent.coding.cli.terminal import interruptible
+from effectagent.coding.cli.output import interruptible
 from effectagent.core.session.fold import fold
 from effectagent.domain import ModelError, SessionInfo, View
 from effectagent.domain.log import Returned

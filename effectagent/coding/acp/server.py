@@ -38,10 +38,10 @@ from effectagent.coding.acp.session import (
 )
 from effectagent.coding.acp.updates import Updates
 from effectagent.coding.cli import remembered
+from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.output import line, stop
 from effectagent.coding.cli.setup import Options, database
-from effectagent.coding.cli.terminal import approval
 from effectagent.domain import SessionNotFound, StoreError, View
 from effectagent.extras import MissingExtra
 from effectagent.kernel import Effect, provide, service

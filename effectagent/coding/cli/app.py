@@ -27,7 +27,7 @@ _HOMES = {
     "doctor": "cli.doctor",
     "prompt": "cli.prompt",
     "serve": "cli.serve",
-    "worker": "cli.worker",
+    "worker": "cli.serve",
     "sessions": "cli.sessions",
     "mcp": "cli.mcp",
 }

@@ -5,20 +5,32 @@ from __future__ import annotations
 import json
 import posixpath
 import re
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
+from typing import Any, Literal, TypeAlias
 
 import anyio
 from attrs import Factory, frozen
 
-from effectagent.coding.cli import changes, forms
+from effectagent.coding.cli import changes
 from effectagent.coding.cli.display import Display
-from effectagent.coding.cli.output import DIM, YELLOW, line, note, note_diff, visible
+from effectagent.coding.cli.output import (
+    DIM,
+    YELLOW,
+    has_terminal,
+    line,
+    note,
+    note_diff,
+    stop,
+    visible,
+)
 from effectagent.coding.settings.trust import add_allowed
-from effectagent.domain import Access, Approve, Question, Refuse, Rule, Ruling
+from effectagent.domain import Access, Approve, Decision, Question, Refuse, Rule, Ruling, Supply
 from effectagent.domain.log import Granted
-from effectagent.kernel import effect, service
+from effectagent.kernel import Layer, effect, provide, service
+from effectagent.presets import approvals
 from effectagent.rules import grant_of, is_granted, verdict
-from effectagent.services import Sessions
+from effectagent.services import Approval, Sessions
 
 # These count only alone, so that "yes, but not in src" approves nothing.
 _WORDS: dict[str, Ruling] = {
@@ -30,6 +42,32 @@ _CHOICES = "Allow? [o]nce, [a]lways, [s]ession, [p]roject, [n]o: "
 _PREVIEW_LINES = 30
 _PROGRAM = re.compile(r"[\w./+-]+(?: -m [\w.]+| (?:run )?[a-z][a-z-]*)?(?= |$)")
 _PLACES = ("read", "edit")
+_Read: TypeAlias = Callable[[str], Awaitable[str | None]]
+_TRUTHS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
+_TYPES = {"integer": (int,), "number": (int, float), "array": (list,), "object": (dict,)}
+_SKIPPED = object()
+
+
+def approval(
+    on_ask: Literal["prompt", "pause", "deny"] | None,
+    display: Display | None = None,
+    folder: Path = Path(),
+) -> Layer:
+    if on_ask == "prompt" and not has_terminal():
+        stop("--on-ask prompt needs a terminal: use pause or deny")
+    if on_ask == "pause":
+        return approvals(lambda _: "pause")
+    if on_ask == "deny" or not has_terminal():
+        return approvals(_refuse)
+    return provide(Approval).using(lambda: Asker(display or Display(), folder))
+
+
+def _refuse(question: Question) -> Decision:
+    if question.schema is None:
+        note(f"not approved: {line(str(question))} (--allow permits it, --on-ask pause waits)")
+    else:
+        note(f"warning: nobody answered: {line(str(question))} (--on-ask pause waits)")
+    return "no"
 
 
 @frozen
@@ -46,7 +84,7 @@ class Asker:
         async with self._turn:
             if question.schema is not None:
                 with self.display.quiet():
-                    return await forms.fill(question, self.display.ask)
+                    return await _fill(question, self.display.ask)
             # The project's patterns count as they will after a restart, and so lift no `ask` rule.
             own, *limits = (await service(Sessions).view(question.session)).profile.rules
             rules, grants = [(*self._lasting, *own), *limits], self._grants[earlier:]
@@ -152,3 +190,64 @@ def _covered(question: Question, rules: list[str]) -> list[bool]:
     except ValueError:
         grant = None
     return [bool(grant and is_granted([grant], question.call, each)) for each in question.accesses]
+
+
+class _Declined(Exception):
+    pass
+
+
+async def _fill(question: Question, read: _Read) -> Supply | Refuse:
+    """Ask for a value, such as the form of an MCP server, one line for each field."""
+    schema = question.schema or {}
+    note(f"{line(question.agent)} asks: {visible(str(question))}", YELLOW)
+    note("  /no declines, and may be followed by a reason", DIM)
+    fields = schema.get("properties")
+    try:
+        if not isinstance(fields, Mapping):
+            return Supply(await _field("answer", schema, True, read))
+        if not fields and not await _field("go on", {"type": "boolean"}, True, read):
+            return Refuse()
+        required = schema.get("required") or ()
+        given = {name: await _field(name, fields[name], name in required, read) for name in fields}
+    except _Declined as declined:
+        return Refuse(str(declined))
+    return Supply({name: value for name, value in given.items() if value is not _SKIPPED})
+
+
+async def _field(name: str, schema: Any, required: bool, read: _Read) -> Any:
+    schema = schema if isinstance(schema, Mapping) else {}
+    choices = [
+        *schema.get("enum", ()),
+        *(x["const"] for x in schema.get("oneOf", ()) if "const" in x),
+    ]
+    kind = str(schema.get("type", "string"))
+    hints = [" | ".join(map(str, choices)) or {"boolean": "y/n", "string": ""}.get(kind, kind)]
+    hints += [
+        f"default {schema['default']}" if "default" in schema else "optional" * (not required)
+    ]
+    hint = ", ".join(filter(None, hints))
+    if about := schema.get("description"):
+        note(f"  {line(str(about), 500)}", DIM)
+    while True:
+        text = await read(line(f"{schema.get('title', name)}{hint and f' ({hint})'}", 300) + ": ")
+        if text is None or text.partition(" ")[0] == "/no":
+            raise _Declined((text or "").partition(" ")[2])
+        if not text and ("default" in schema or not required):
+            return schema.get("default", _SKIPPED)
+        if (value := _parsed(text, kind)) is not None and (value in choices or not choices):
+            return value
+
+
+def _parsed(text: str, kind: str) -> Any:
+    """None if the text is no value of that kind."""
+    if kind == "boolean":
+        return _TRUTHS.get(text.lower())
+    if kind not in _TYPES:
+        return text or None
+    if kind == "array" and not text.startswith("["):
+        return [item.strip() for item in text.split(",") if item.strip()]
+    try:
+        value = json.loads(text, parse_constant=lambda _: None)
+    except (ValueError, RecursionError):
+        return None
+    return value if type(value) in _TYPES[kind] else None

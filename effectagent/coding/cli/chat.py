@@ -20,11 +20,21 @@ from typer import Argument, Option
 from effectagent import Runtime, open_runtime
 from effectagent.backends.local.commands import called
 from effectagent.coding.cli import chat_commands, remembered
+from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.display import Display
-from effectagent.coding.cli.output import FAILED, INTERRUPTED, RED, line, note, stop
+from effectagent.coding.cli.output import (
+    FAILED,
+    INTERRUPTED,
+    RED,
+    beside,
+    handling,
+    has_terminal,
+    line,
+    note,
+    stop,
+)
 from effectagent.coding.cli.setup import MODES, Options, with_options
-from effectagent.coding.cli.terminal import approval, beside, handling, has_terminal
 from effectagent.domain import (
     AgentSpec,
     Answer,

@@ -1,15 +1,18 @@
-"""Writing to a terminal or a pipe. Text from users, files and models is never markup."""
+"""The terminal: writing to it, and hearing its signals. Text from outside is never markup."""
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import re
+import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import NoReturn, TextIO
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, NoReturn, TextIO, TypeVar
 
+import anyio
 import typer
 
 from effectagent.domain import SessionNotFound
@@ -24,6 +27,7 @@ DIM, RED, GREEN, YELLOW, CYAN = "2", "31", "32", "33", "36"
 FAILED, USAGE, PAUSED, INTERRUPTED = 1, 2, 3, 130
 warned: list[str] = []
 _feet: list[Callable[[], None]] = []
+T = TypeVar("T")
 
 
 def plain(text: str) -> str:
@@ -80,3 +84,54 @@ def stop(problem: object, code: int = USAGE) -> NoReturn:
     hint = ": `sessions list` shows the ids" if isinstance(problem, SessionNotFound) else ""
     note(f"error: {line(str(problem), 1000)}{hint}")
     raise typer.Exit(code)
+
+
+async def interruptible(
+    work: Callable[[], Awaitable[T]], heard: Callable[[int], object] = lambda number: None
+) -> T | None:
+    """None if a signal, such as Ctrl-C, cancelled it. A second skips the cleaning up."""
+    loop = asyncio.get_running_loop()
+    with anyio.CancelScope() as scope:
+
+        def interrupt(number: int, _: object) -> None:
+            heard(number)
+            if scope.cancel_called:
+                os._exit(INTERRUPTED)
+            loop.call_soon_threadsafe(scope.cancel)
+
+        with handling(interrupt):
+            return await work()
+    return None
+
+
+@asynccontextmanager
+async def beside(
+    *chores: Callable[[], Coroutine[Any, Any, None]], finish: bool = False
+) -> AsyncIterator[None]:
+    """Run them until the block ends, or let them `finish`. An error comes out in no group."""
+    try:
+        async with anyio.create_task_group() as group:
+            for chore in chores:
+                group.start_soon(chore)
+            yield
+            if not finish:
+                group.cancel_scope.cancel()
+    except BaseExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+@contextmanager
+def handling(handler: Callable[..., None]) -> Iterator[None]:
+    numbers = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+    # `nohup` must keep its meaning.
+    numbers = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+def has_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()

@@ -19,13 +19,15 @@ from effectagent import Agent, Runtime, open_runtime
 from effectagent.backends.providers.catalog import PROVIDERS, name_problem
 from effectagent.backends.recordings import read_tape, record, replay
 from effectagent.coding.cli import commands, piped, remembered
+from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.display import Display, totals
-from effectagent.coding.cli.events import Events, printing
 from effectagent.coding.cli.output import (
     FAILED,
     INTERRUPTED,
     PAUSED,
     USAGE,
+    beside,
+    interruptible,
     line,
     note,
     print_json,
@@ -33,8 +35,8 @@ from effectagent.coding.cli.output import (
     warned,
 )
 from effectagent.coding.cli.project import check_obeyed, user_config
+from effectagent.coding.cli.sessions import Events, printing
 from effectagent.coding.cli.setup import Json, Options, Setup, build, with_options
-from effectagent.coding.cli.terminal import approval, beside, interruptible
 from effectagent.domain import (
     AgentSpec,
     Answer,

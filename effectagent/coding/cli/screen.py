@@ -36,8 +36,7 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from effectagent.backends.local.config import data_folder
 from effectagent.backends.local.text import walk
 from effectagent.coding.cli import output
-from effectagent.coding.cli.output import INTERRUPTED, line, note
-from effectagent.coding.cli.terminal import beside
+from effectagent.coding.cli.output import INTERRUPTED, beside, line, note
 
 _PAUSE = 0.7  # Seconds without a key, after which a person has stopped typing.
 _OFFERED = 50  # Files that one completion lists.

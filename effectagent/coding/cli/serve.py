@@ -1,4 +1,4 @@
-"""`effectagent serve`: one agent, for other agents over A2A and for front ends over AG-UI."""
+"""`effectagent serve` and `effectagent worker`: the commands that work for other programs."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import signal
 import socket
 from typing import TYPE_CHECKING, Annotated
 
+import anyio
 from typer import Option
 
 from effectagent.backends.a2a import a2a_app
 from effectagent.backends.ag_ui import add_route
-from effectagent.coding.cli.output import FAILED, line, note, stop
+from effectagent.backends.temporal.layer import work
+from effectagent.coding.cli.output import FAILED, handling, interruptible, line, note, stop
 from effectagent.coding.cli.setup import Options, build, with_options
-from effectagent.coding.cli.terminal import handling
 from effectagent.domain import Event, Warned
 from effectagent.extras import require
 from effectagent.presets import on_event
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
 
 _TOKEN = "EFFECTAGENT_SERVE_TOKEN"
+# These reach a worker through each session's log.
+_CLIENTS = ("agent", "context_window", "max_steps", "allow", "ask", "deny", "on_ask")
 
 
 @with_options
@@ -89,3 +92,32 @@ def _run(app: Starlette, listener: socket.socket) -> None:
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=5)
     with handling(signal.default_int_handler):  # uvicorn passes the signal on once it has stopped.
         Server(config).run([listener])
+
+
+@with_options
+def worker(
+    options: Options,
+    temporal: Annotated[
+        str, Option(metavar="ADDRESS", help="Temporal's HOST:PORT, or HOST:PORT/QUEUE.")
+    ] = "localhost:7233",
+    slots: Annotated[
+        int, Option(metavar="N", min=1, max=10_000, help="Sessions to step at once.")
+    ] = 100,
+) -> None:
+    """Step the sessions that `run --temporal` starts, until stopped."""
+    if given := [name for name in _CLIENTS if getattr(options, name) not in (None, [])]:
+        stop(f"--{given[0].replace('_', '-')} has no effect on a worker: give it to `run`")
+    setup = build(options, needs_model=False)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    outcome = anyio.run(
+        interruptible,
+        lambda: work(
+            setup.agent,
+            setup.interpreter,
+            temporal,
+            slots=slots,
+            ready=lambda: note(f"working for Temporal at {temporal}. Ctrl-C stops it."),
+        ),
+    )
+    if outcome is not None:
+        outcome.alt(lambda error: stop(error, FAILED))

@@ -1,14 +1,17 @@
-"""`effectagent sessions`: what is stored."""
+"""`effectagent sessions`: what is stored. Also the events of `run --events`."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import anyio
+import anyio.to_thread
 import typer
 from attrs import asdict
 from returns.result import Failure
@@ -16,15 +19,29 @@ from typer import Argument, Option
 
 from effectagent import Agent, run_sync
 from effectagent.backends import codec
+from effectagent.backends.codec import encode_event
+from effectagent.backends.runtimes.live import Runtime
+from effectagent.backends.runtimes.runtime import open_runtime
 from effectagent.backends.stores import FORMAT
 from effectagent.backends.stores.sqlite import open_sqlite
 from effectagent.coding.cli import remembered, undo
 from effectagent.coding.cli.display import Display
-from effectagent.coding.cli.events import events
-from effectagent.coding.cli.output import FAILED, line, note, plain, print_json, stop
+from effectagent.coding.cli.output import (
+    FAILED,
+    INTERRUPTED,
+    USAGE,
+    beside,
+    interruptible,
+    line,
+    note,
+    plain,
+    print_json,
+    stop,
+)
 from effectagent.coding.cli.setup import Db, Json, Options, build, database, with_options
 from effectagent.coding.undo import rewinding
-from effectagent.domain import Event, Record, Rewind, RunError, StoreError, Warned
+from effectagent.domain import Event, InvalidCursor, Record, Rewind, RunError, StoreError, Warned
+from effectagent.features.following import follower as following
 from effectagent.kernel import Do, Effect, Interpreter, effect, from_result, service, succeed
 from effectagent.layers import checkpoints
 from effectagent.presets import defaults, on_event
@@ -37,6 +54,11 @@ Force = Annotated[bool, Option("--force", help="Overwrite files that have change
 _store, _sessions = service(Store), service(Sessions)
 _DAY = 86_400
 _LISTED = ("id", "parent", "title", "workspace", "created", "updated", "owner")
+Events = Annotated[
+    bool, Option("--events", help="Print the events in place of the answer, as JSON lines.")
+]
+_POLL_SECONDS = 0.05
+_BATCH = 1000  # Events for one write.
 
 
 def _do(work: Effect[T, RunError], where: str | Interpreter | None) -> T:
@@ -126,9 +148,6 @@ def show(
         print_json(report.to_data(found))
     elif not html:
         report.render(found)
-
-
-app.command()(events)
 
 
 @app.command()
@@ -250,3 +269,75 @@ def compact(
         print_json({"session": id, "compacted": compacted, **sizes})
     elif not compacted:
         note("there is nothing to compact")
+
+
+@app.command()
+def events(
+    id: Id,
+    after: Annotated[
+        str | None, Option(metavar="CURSOR", help="Start after the event with this cursor.")
+    ] = None,
+    follow: Annotated[
+        bool, Option("--follow", help="Wait for more, until the run ends or pauses.")
+    ] = False,
+    db: Db = None,
+    as_json: Annotated[bool, Option("--json", hidden=True)] = True,
+) -> None:
+    """Print the events of a session and its subagents, one JSON object a line."""
+
+    async def main() -> bool:
+        async with (
+            open_runtime(defaults(db=database(db))) as runtime,
+            aclosing(runtime.events(id, after=after, follow=follow)) as found,
+        ):
+            batch: list[Event] = []
+            async for event in found:
+                batch.append(event)
+                if follow or len(batch) == _BATCH:
+                    await _print(batch)
+                    batch = []
+            await _print(batch)
+        return True
+
+    try:
+        finished = anyio.run(interruptible, main)
+    except StoreError as error:
+        stop(error, USAGE if isinstance(error, InvalidCursor) else FAILED)
+    raise typer.Exit(0 if finished else INTERRUPTED)
+
+
+async def printing(runtime: Runtime, session: str, work: Callable[[], Awaitable[T]]) -> T:
+    """Do `work`, and print the lasting events that the session gains meanwhile."""
+    place = await runtime.run(following.at_end(session))
+    if isinstance(place, Failure):  # The work meets the same failure, and reports it.
+        return await work()
+    follower, over = place.unwrap(), anyio.Event()
+    broken: list[OSError] = []
+
+    async def read() -> None:
+        while True:
+            last = over.is_set()
+            if isinstance(batch := await runtime.run(follower.read()), Failure):
+                return note(f"warning: the events stop here: {line(str(batch.failure()), 500)}")
+            try:
+                await _print(batch.unwrap())
+            except OSError as error:  # The run outlives its reader.
+                return broken.append(error)
+            if not batch.unwrap():
+                if last:
+                    return None
+                with anyio.move_on_after(_POLL_SECONDS):
+                    await over.wait()
+
+    async with beside(read, finish=True):
+        outcome = await work()
+        over.set()
+    if broken:
+        raise broken[0]
+    return outcome
+
+
+async def _print(batch: list[Event]) -> None:
+    """In a thread, so that a full pipe holds up nothing else."""
+    if text := "\n".join(map(encode_event, batch)):
+        await anyio.to_thread.run_sync(lambda: print(text, flush=True), abandon_on_cancel=True)

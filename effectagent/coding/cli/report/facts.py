@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from attrs import asdict, frozen
 
 from effectagent import Reader
-from effectagent.coding.cli.report.actions import Action, actions_of, unfinished
-from effectagent.domain import Item, SessionInfo, StoreError, ToolResult, Usage, View, log
+from effectagent.coding.cli import changes
+from effectagent.coding.cli.display import describe, is_denial
+from effectagent.coding.cli.output import line
+from effectagent.domain import (
+    Item,
+    Record,
+    SessionInfo,
+    StoreError,
+    ToolCall,
+    ToolResult,
+    Usage,
+    View,
+    log,
+)
 from effectagent.kernel import Do, effect, service
 from effectagent.rules import Limits, carry, estimate, text_of
 from effectagent.services import Sessions, Store
 
 _PAGE = 1000
-_LONGEST_EXCERPT = 10_000  # Characters.
 _store = service(Store)
+_LONGEST_TEXT = 10_000  # Characters of each text.
 
 
 @frozen
@@ -205,7 +218,7 @@ def _excerpt(item: Item) -> Excerpt:
         speaker = f"{message.name} {'error' if message.is_error else 'result'}"
     else:
         speaker = "agent" if item.is_reply else "user" if item.position else "earlier summary"
-    return Excerpt(item.id, speaker, text[:_LONGEST_EXCERPT], len(text))
+    return Excerpt(item.id, speaker, text[:_LONGEST_TEXT], len(text))
 
 
 def to_data(report: Report) -> dict[str, Any]:
@@ -232,3 +245,49 @@ def to_data(report: Report) -> dict[str, Any]:
         "edits": [asdict(e, filter=lambda key, _: key.name != "replaced") for e in report.edits],
         "subagents": [to_data(child) for child in report.subagents],
     }
+
+
+@frozen
+class Action:
+    id: str  # Of the entry, by which a rewind names it.
+    kind: Literal["prompt", "remark", "done", "failed", "denied", "unfinished"]
+    title: str
+    arguments: str = ""
+    diff: str = ""
+    output: str = ""
+
+
+def actions_of(before: View, record: Record) -> Iterator[Action]:
+    match record.entry:
+        case log.Prompted(message):
+            if before.answer:  # Only the latest answer has a section of its own.
+                yield Action(before.history[-1].id, "remark", line(before.answer, 300))
+            yield Action(record.id, "prompt", line(message.text, 300))
+        case log.Replied(reply) if reply.message.calls and reply.message.text.strip():
+            yield Action(record.id, "remark", line(reply.message.text, 300))
+        case log.Returned(key, result):
+            calls = (each.call for each in before.calls if each.key == key)
+            yield _called(record.id, next(calls, ToolCall("", result.name)), result)
+
+
+def unfinished(view: View) -> list[Action]:
+    return [_called("", each.call, None) for each in view.calls if not each.result]
+
+
+def _called(id: str, call: ToolCall, result: ToolResult | None) -> Action:
+    diff = "\n".join(changes.stated(call) or ())
+    arguments = "\n".join(
+        f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for name, value in json.loads(call.arguments).items()
+        if not (diff and name in changes.TEXTS)
+    )
+    title, texts = describe(call), map(shortened, (arguments, diff, result.text if result else ""))
+    if result is None or not result.is_error:
+        return Action(id, "done" if result else "unfinished", title, *texts)
+    return Action(id, "denied" if is_denial(result) else "failed", title, *texts)
+
+
+def shortened(text: str, most: int = _LONGEST_TEXT) -> str:
+    """Its start and its end, since the end is where a command says what went wrong."""
+    half = most // 2
+    return text if len(text) <= most else f"{text[:half]}\n[… left out …]\n{text[-half:]}"
