@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from effectagent.coding.cli import demo
 from effectagent.coding.cli.app import invoke
-from effectagent.coding.cli.demo import stage, tour
 
 FOLDERS = {
     "empty": {},
@@ -51,14 +51,16 @@ def test_the_killed_process_imports_nothing_from_the_folder(tmp_path, monkeypatc
 def test_the_checks_fail_when_the_order_is_lost_and_a_call_is_repeated(
     tmp_path, monkeypatch, capfd
 ):
+    real = demo.AGENT
+
     class Careless:
         def ask(self, *given, **more):
-            return stage.AGENT.ask(*given, **more)
+            return real.ask(*given, **more)
 
         def resume(self, session):
-            return stage.AGENT.ask(tour.SURVEY)  # It starts again, in a new session.
+            return real.ask(demo.SURVEY)  # It starts again, in a new session.
 
-    monkeypatch.setattr(tour, "AGENT", Careless())
+    monkeypatch.setattr(demo, "AGENT", Careless())
     assert invoke(["demo", str(tmp_path)]) == 1
     failed = "".join(re.findall(r"FAILED.*", capfd.readouterr().err))
     assert "still obeyed" in failed and "ran again" in failed and "SIGKILL" not in failed

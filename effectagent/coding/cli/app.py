@@ -18,7 +18,7 @@ from effectagent.extras import MissingExtra
 
 # The module of each command, under `effectagent.coding`. A group of commands is its `app`.
 _HOMES = {
-    "demo": "cli.demo.tour",
+    "demo": "cli.demo",
     "run": "cli.run",
     "resume": "cli.run",
     "chat": "cli.chat",

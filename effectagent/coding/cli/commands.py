@@ -1,17 +1,23 @@
-"""What `run`, `chat` and editors make of a prompt: its slash command, and its `@file` mentions."""
+"""What goes into a prompt: its slash command, its `@file` mentions, piped input and pictures."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
+import select
+import stat
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice, takewhile
 from pathlib import Path
 
 from attrs import astuple, evolve, frozen
+from returns.result import Failure
 
-from effectagent import Agent
+from effectagent import Agent, run_sync
+from effectagent.backends.local.attachments import attached as message_with
 from effectagent.backends.local.commands import (
     Command,
     called,
@@ -19,7 +25,9 @@ from effectagent.backends.local.commands import (
     find,
     skill_commands,
 )
+from effectagent.backends.local.decoding import decode, is_unicode
 from effectagent.backends.mcp.layer import mcp_commands
+from effectagent.coding.cli.output import note, stop
 from effectagent.coding.cli.project import ADVICE
 from effectagent.coding.settings.layer import FORBIDDEN
 from effectagent.domain import (
@@ -44,6 +52,8 @@ from effectagent.services import Events, Files, Model, Sessions, Store
 MAX_MENTIONS = 50  # Files that one message has read.
 _MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]{1,500})"|([^\s"]{1,500}))')
 _events = service(Events)
+_MAX_PIPED = 50 << 20
+_SILENCE = 3.0  # Seconds. A program that starts us may leave a pipe open, and never write to it.
 
 
 class Unobeyed(RunError):
@@ -145,3 +155,45 @@ def whole(answer: Answer) -> Do[Answer, RunError]:
 def unknown(name: str, commands: Iterable[str]) -> str:
     near = "".join(f" (did you mean /{each}?)" for each in get_close_matches(name, commands, 1))
     return f"no command is named /{name}{near}"
+
+
+def piped() -> str:
+    """All of standard input. Exits with a usage error if it is not text."""
+    data = sys.stdin.buffer.read(_MAX_PIPED + 1)
+    if len(data) > _MAX_PIPED:
+        stop("standard input is over 50 MB: save it as a file, and name that in the prompt")
+    found = decode(data)
+    if found is None or "\0" in found.text[:8192]:
+        stop("standard input is binary, not text")
+    if not is_unicode(found.encoding):
+        note(f"warning: standard input is read as {found.encoding}, so some letters may be wrong")
+    return found.text
+
+
+def offered() -> str:
+    """Standard input, if a file or a pipe that speaks was put there for us."""
+    try:
+        mode = os.fstat(number := sys.stdin.fileno()).st_mode
+        if stat.S_ISREG(mode):  # One that is partly read belongs to a `while read` loop.
+            return "" if os.lseek(number, 0, os.SEEK_CUR) else piped()
+        if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+            return ""
+        if os.name != "posix" or select.select([number], [], [], _SILENCE)[0]:
+            return piped()
+    except (OSError, ValueError):  # It is closed, or a stand-in with no descriptor.
+        return ""
+    advice = "pass --stdin to wait for it, or add < /dev/null"
+    note(f"warning: standard input was silent for {_SILENCE:g} s, so it is not sent: {advice}")
+    return ""
+
+
+def pictures(paths: Sequence[Path]) -> list[Image]:
+    """Exits with a usage error, before a session is made, if one cannot be sent."""
+    if not paths:
+        return []
+    found = run_sync(message_with("", paths))
+    if isinstance(found, Failure):
+        stop(f"--image: {found.failure()}")
+    if found.unwrap().text:
+        stop("--image takes a picture or a PDF: pipe a text file in instead")
+    return list(found.unwrap().images)

@@ -102,6 +102,13 @@ def _tail(text: str, count: int) -> list[str]:
     return [*left, *(row[:_WIDEST] for row in (rows[-count:] if left else rows))]
 
 
+@on_event
+def warnings_shown(event: Event) -> None:
+    """For a command that shows nothing else of a run."""
+    if isinstance(event, Warned):
+        note(f"warning: {line(event.message, 500)}")
+
+
 @define
 class Display:
     """Progress goes to stderr. Text streams to stdout only if that is the same terminal."""

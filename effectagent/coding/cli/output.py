@@ -14,14 +14,13 @@ from typing import Any, NoReturn, TextIO, TypeVar
 
 import anyio
 import typer
+from returns.result import Failure, Result
 
 from effectagent.domain import SessionNotFound
 from effectagent.rules import clean
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_WARNING = re.compile(
-    r"(?: +\[.*?\] )?warning: (.*)", re.DOTALL
-)  # A subagent's has its name first.
+_WARNING = re.compile(r"(?s)(?: +\[.*?\] )?warning: (.*)")  # A subagent's has its name first.
 
 DIM, RED, GREEN, YELLOW, CYAN = "2", "31", "32", "33", "36"
 FAILED, USAGE, PAUSED, INTERRUPTED = 1, 2, 3, 130
@@ -86,15 +85,17 @@ def stop(problem: object, code: int = USAGE) -> NoReturn:
     raise typer.Exit(code)
 
 
-async def interruptible(
-    work: Callable[[], Awaitable[T]], heard: Callable[[int], object] = lambda number: None
-) -> T | None:
+def value_of(result: Result[T, Any], code: int = FAILED) -> T:
+    """Exits with the failure's message, if it is one."""
+    return stop(result.failure(), code) if isinstance(result, Failure) else result.unwrap()
+
+
+async def interruptible(work: Callable[[], Awaitable[T]]) -> T | None:
     """None if a signal, such as Ctrl-C, cancelled it. A second skips the cleaning up."""
     loop = asyncio.get_running_loop()
     with anyio.CancelScope() as scope:
 
-        def interrupt(number: int, _: object) -> None:
-            heard(number)
+        def interrupt(*_: object) -> None:
             if scope.cancel_called:
                 os._exit(INTERRUPTED)
             loop.call_soon_threadsafe(scope.cancel)

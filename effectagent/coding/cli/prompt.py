@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from returns.result import Failure
-
 from effectagent import run_sync
 from effectagent.coding.cli.display import Display
-from effectagent.coding.cli.output import FAILED, plain, print_json, stop
+from effectagent.coding.cli.output import plain, print_json, value_of
 from effectagent.coding.cli.setup import Json, Options, build, with_options, workspace
 from effectagent.domain import Profile, SessionInfo, StoreError, View
 from effectagent.features.tool_search.shortlist import shortlist
@@ -31,10 +29,8 @@ def prompt(options: Options, as_json: Json = False) -> None:
         return found | {"tools": schema_text(tools)}
 
     interpreter = setup.interpreter.add(setup.agent.layer, on_event(Display()))
-    result = run_sync(setup.agent.profile.bind(parts), interpreter)
-    if isinstance(result, Failure):
-        stop(result.failure(), FAILED)
-    found = [(name, text, estimate(text)) for name, text in result.unwrap().items()]
+    result = value_of(run_sync(setup.agent.profile.bind(parts), interpreter))
+    found = [(name, text, estimate(text)) for name, text in result.items()]
     if as_json:
         print_json([{"part": name, "text": text, "tokens": n} for name, text, n in found])
         return

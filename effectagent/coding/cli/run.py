@@ -18,7 +18,7 @@ from typer import Argument, Option
 from effectagent import Agent, Runtime, open_runtime
 from effectagent.backends.providers.catalog import PROVIDERS, name_problem
 from effectagent.backends.recordings import read_tape, record, replay
-from effectagent.coding.cli import commands, piped, remembered
+from effectagent.coding.cli import commands, remembered
 from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.display import Display, totals
 from effectagent.coding.cli.output import (
@@ -84,11 +84,11 @@ def run(
     events: Events = False,
 ) -> None:
     """Give the agent a task. Piped input is sent after the prompt."""
-    text = piped.read() if prompt == "-" else prompt
-    attached = "" if prompt == "-" else piped.read() if stdin else piped.offered()
+    text = commands.piped() if prompt == "-" else prompt
+    attached = "" if prompt == "-" else commands.piped() if stdin else commands.offered()
     if stdin and prompt != "-" and not attached.strip():
         note("warning: standard input is empty, so only the prompt is sent")
-    images = piped.pictures(image or ())
+    images = commands.pictures(image or ())
     if not text.strip():
         stop("the prompt is empty: say what the agent should do")
     session = remembered.chosen(session, latest, options)
@@ -267,7 +267,7 @@ class _Job:
     async def _watch(
         self, runtime: Runtime, work: Effect[Answer, RunError]
     ) -> Result[Answer, RunError]:
-        async with beside(self.display.tick):
+        async with beside(*[] if self.events else [self.display.tick]):
             return await runtime.run(work.bind(commands.whole))
 
     def _report(

@@ -15,11 +15,10 @@ from typer import Option
 from effectagent.backends.a2a import a2a_app
 from effectagent.backends.ag_ui import add_route
 from effectagent.backends.temporal.layer import work
+from effectagent.coding.cli.display import warnings_shown
 from effectagent.coding.cli.output import FAILED, handling, interruptible, line, note, stop
 from effectagent.coding.cli.setup import Options, build, with_options
-from effectagent.domain import Event, Warned
 from effectagent.extras import require
-from effectagent.presets import on_event
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
@@ -55,7 +54,7 @@ def serve(
     setup, made = build(options), token is None
     token = secrets.token_hex(24) if token is None else token.strip()
     try:
-        interpreter = setup.interpreter.add(on_event(_warn))
+        interpreter = setup.interpreter.add(warnings_shown)
         app = a2a_app(setup.agent, interpreter, token=token)
     except ValueError as error:
         stop(error)
@@ -72,11 +71,6 @@ def serve(
         key = f"\ncallers must send this header: Authorization: Bearer {token}" * made
         note(f"serving {line(name)} at http://{address}:{listener.getsockname()[1]}{key}")
         _run(app, listener)
-
-
-def _warn(event: Event) -> None:
-    if isinstance(event, Warned):
-        note(f"warning: {line(event.message, 500)}")
 
 
 def _run(app: Starlette, listener: socket.socket) -> None:

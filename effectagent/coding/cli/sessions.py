@@ -25,7 +25,7 @@ from effectagent.backends.runtimes.runtime import open_runtime
 from effectagent.backends.stores import FORMAT
 from effectagent.backends.stores.sqlite import open_sqlite
 from effectagent.coding.cli import remembered, undo
-from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.display import Display, warnings_shown
 from effectagent.coding.cli.output import (
     FAILED,
     INTERRUPTED,
@@ -37,10 +37,11 @@ from effectagent.coding.cli.output import (
     plain,
     print_json,
     stop,
+    value_of,
 )
 from effectagent.coding.cli.setup import Db, Json, Options, build, database, with_options
 from effectagent.coding.undo import rewinding
-from effectagent.domain import Event, InvalidCursor, Record, Rewind, RunError, StoreError, Warned
+from effectagent.domain import Event, InvalidCursor, Record, Rewind, RunError, StoreError
 from effectagent.features.following import follower as following
 from effectagent.kernel import Do, Effect, Interpreter, effect, from_result, service, succeed
 from effectagent.layers import checkpoints
@@ -63,17 +64,11 @@ _BATCH = 1000  # Events for one write.
 
 def _do(work: Effect[T, RunError], where: str | Interpreter | None) -> T:
     interpreter = where if isinstance(where, Interpreter) else defaults(db=database(where))
-    result = run_sync(work, interpreter)
-    return stop(result.failure(), FAILED) if isinstance(result, Failure) else result.unwrap()
+    return value_of(run_sync(work, interpreter))
 
 
 def _with_files(db: str | None) -> Interpreter:
-    return defaults(db=database(db)).add(checkpoints(), on_event(_warn))
-
-
-def _warn(event: Event) -> None:
-    if isinstance(event, Warned):
-        note(f"warning: {event.message}")
+    return defaults(db=database(db)).add(checkpoints(), warnings_shown)
 
 
 def _turn(help: str) -> Any:

@@ -2,6 +2,6 @@
 
 from effectagent.coding.cli.report.facts import Report, collect, to_data
 from effectagent.coding.cli.report.page import to_html
-from effectagent.coding.cli.report.terminal import render
+from effectagent.coding.cli.report.words import render
 
 __all__ = ["Report", "collect", "render", "to_data", "to_html"]

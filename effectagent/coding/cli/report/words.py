@@ -1,9 +1,16 @@
-"""How figures are put, the same on a terminal and on a page."""
+"""A report as text for a terminal, and the wording of its figures, which the page shares."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
+from rich.console import Console, RenderableType
+from rich.segment import Segment, Segments
+from rich.table import Table
+from rich.text import Text
+
+from effectagent.coding.cli.output import line, plain
 from effectagent.coding.cli.report.facts import Edit, Report, cache_share
 from effectagent.domain import Usage
 
@@ -15,6 +22,14 @@ _REASONS = {
     "manual": "asked for",
     "strategy": "the strategy's own trigger",
 }
+_HEIGHT = 10
+_WIDEST = 100
+_AXIS = 9
+_EDITS_LISTED = 8
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_ASCII = str.maketrans("▁▂▃▄▅▆▇█╌│├└─…", "....####-|+`-~")
+_COLOURS = {"done": "green", "failed": "red", "paused": "yellow", "open": "cyan"}
+_MARKS = {"prune": ("p", "yellow"), "compaction": ("C", "magenta"), "rewind": ("R", "blue")}
 
 
 def figures(report: Report) -> tuple[str, ...]:
@@ -93,3 +108,103 @@ def account(edit: Edit) -> str:
         dollars = "" if usage.cost is None else f", ${usage.cost:.4f}"
         price = f"{usage.total:,} tokens, {cached(usage)} cached{dollars}"
     return "; ".join([*clauses, f"cost {price}"])
+
+
+def render(report: Report) -> None:
+    """Print the tree of subagents and the chart of the context."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # So that nothing wraps.
+    for part in _parts(report, min(console.width, _WIDEST)):
+        segments = list(console.render(part))
+        if console.options.ascii_only:
+            code = console.encoding
+            segments = [
+                Segment(s.text.translate(_ASCII).encode(code, "replace").decode(code), s.style)
+                for s in segments
+            ]
+        console.print(Segments(segments), end="")
+
+
+def _parts(report: Report, width: int) -> Iterator[RenderableType]:
+    total = report.total
+    yield Text.assemble((line(report.info.id, 200), "bold"), "  ", line(report.info.title))
+    yield Text(
+        f"{line(report.model or 'remote')}, {total.total:,} tokens, {cached(total)} cached, "
+        f"cost {cost(each for _, each in report.tree())}"
+        if total.total
+        else f"{line(report.model or 'remote')}, no usage reported"
+    )
+    if report.error:
+        yield Text(f"error: {line(report.error, 500)}", "red")
+    yield Text()
+    yield _table(report)
+    if report.steps and report.model is not None:
+        yield Text("\nContext size by step, in tokens", "bold")
+        room, step = max(width - _AXIS - 1, 10), report.steps[-1]
+        yield from _chart(report, room, 0)
+        if len(report.steps) > 3 * room:  # The whole shows only its peaks.
+            yield from _chart(report, room, len(report.steps) - room)
+        limit = f"╌ trigger {step.trigger:,}" if step.trigger else "no trigger"
+        peak = max(each.tokens for each in report.steps)
+        yield Text(f"{'':{_AXIS}}{limit}, window {step.window:,}, peak {peak:,}", "dim")
+    if report.edits:
+        yield Text()
+    if (earlier := len(report.edits) - _EDITS_LISTED) > 0:
+        yield Text(f"({earlier:,} earlier ones are in --html and --json)", "dim")
+    for edit in report.edits[-_EDITS_LISTED:]:
+        yield Text.assemble(_MARKS[edit.kind], " ", describe(edit))
+        if edit.kept:
+            yield Text(f"  {account(edit)}", "dim")
+    if report.text:
+        yield Text.assemble(("\nAnswer: ", "bold"), line(report.text, 500))
+
+
+def _table(report: Report) -> RenderableType:
+    table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2), header_style="bold")
+    table.add_column("Agent", overflow="fold")
+    table.add_column("Status")
+    for heading in COLUMNS:
+        table.add_column(heading, justify="right", overflow="fold")
+    for branch, each in _branches(report, "", ""):
+        task = f" {each.info.id.rpartition('/')[2]}" if branch else ""
+        name = Text.assemble((branch, "dim"), line(each.agent, 40), (plain(task), "dim"))
+        table.add_row(name, Text(each.status, _COLOURS[each.status]), *figures(each))
+    return table
+
+
+def _branches(report: Report, own: str, below: str) -> Iterator[tuple[str, Report]]:
+    yield own, report
+    for child in report.subagents:
+        joint, trunk = ("└─ ", "   ") if child is report.subagents[-1] else ("├─ ", "│  ")
+        yield from _branches(child, below + joint, below + trunk)
+
+
+def _chart(report: Report, room: int, first: int) -> Iterator[Text]:
+    """The steps after `first`. Where a column stands for many steps, it shows the largest."""
+    count = len(report.steps) - first
+    width = room if count > room else count * min(room // count, 4)
+    starts = [first + column * count // width for column in range(width + 1)]
+    spans = [report.steps[a : max(b, a + 1)] for a, b in pairwise(starts)]
+    sizes = [max(step.tokens for step in span) for span in spans]
+    triggers = [span[-1].trigger or 0 for span in spans]
+    top = max(*sizes, *triggers, 1)
+    for row in reversed(range(_HEIGHT)):
+        label = short(top * (row + 1) / _HEIGHT) if (row + 1) % 5 == 0 else ""
+        text = Text.assemble((f"{label:>{_AXIS - 2}} │", "dim"))
+        for size, limit in zip(sizes, triggers, strict=True):
+            eighths = min(-(-size * _HEIGHT * 8 // top) - row * 8, 8)
+            if eighths > 0:
+                text.append(_BLOCKS[eighths], "cyan")
+            else:
+                text.append("╌" if row < limit * _HEIGHT / top <= row + 1 else " ", "red")
+        text.rstrip()
+        yield text
+
+    marks = [("─", "dim")] * width
+    for edit in (*report.prunes, *report.compactions):  # A compaction covers a prune.
+        if edit.step >= first:
+            marks[min((edit.step - first) * width // count, width - 1)] = _MARKS[edit.kind]
+    yield Text.assemble((f"{0:>{_AXIS - 2}} └", "dim"), *marks)
+    left, right = f"{first + 1:,}", f" {first + count:,}" if count > 1 else ""
+    yield Text(f"{'step':>{_AXIS - 2}}  {left}{right.rjust(width - len(left))}".rstrip(), "dim")

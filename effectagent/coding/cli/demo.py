@@ -10,21 +10,92 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from attrs import astuple, evolve
+import typer
+from attrs import astuple, evolve, frozen
 from typer import Argument, Option
 
-from effectagent.coding.cli.demo.stage import AGENT, Stage
-from effectagent.coding.cli.demo.surveyor import FOLLOW_UP, ORDER, SURVEY
+from effectagent import Agent, CompactionConfig, run_sync
+from effectagent.backends.local.project import LocalProject
 from effectagent.coding.cli.display import Display
-from effectagent.coding.cli.output import DIM, FAILED, GREEN, RED, line, note, stop
+from effectagent.coding.cli.output import DIM, FAILED, GREEN, RED, line, note, stop, value_of
 from effectagent.coding.cli.setup import database, workspace
-from effectagent.domain import View
+from effectagent.coding.cli.surveyor import FOLLOW_UP, ORDER, SURVEY, survey
+from effectagent.domain import (
+    Event,
+    ModelError,
+    ModelRequest,
+    Reply,
+    RunError,
+    StepStarted,
+    TextDelta,
+    ToolCall,
+    ToolError,
+    ToolResult,
+    View,
+)
 from effectagent.domain.log import Replied, Summarized
-from effectagent.kernel import service
-from effectagent.services import Sessions, Store
+from effectagent.kernel import Do, Effect, Layer, around, provide, service
+from effectagent.presets import defaults, on_event
+from effectagent.services import Model, Project, Sessions, Store, ToolContext, ToolOutput, Tools
+from effectagent.testing import FunctionModel, StrictModel
+
+T = TypeVar("T")
+_WINDOW = 16_000
+# Even the survey of an empty folder has seven messages, so there is always a compaction to see.
+AGENT = Agent(
+    "demo/rules",
+    tools=["read", "glob", "grep", "task"],
+    compaction=CompactionConfig(trigger_messages=7, keep_messages=2),
+)
+
+
+@frozen
+class Stage:
+    folder: str
+    db: str
+    tally: str  # A file apart from the store, so that the store is not its own witness.
+
+    def run(self, work: Effect[T, RunError], *layers: Layer) -> T:
+        display = Display()
+
+        def show(event: Event) -> None:
+            if not isinstance(event, TextDelta | StepStarted):  # They would bury the story.
+                display(event)
+
+        interpreter = defaults(workspace=self.folder, db=self.db).add(
+            provide(Model).value(StrictModel(FunctionModel(survey), _WINDOW)),
+            # The folder's own instructions and skills might not fit so small a window.
+            provide(Project).value(LocalProject(self.folder, discover=False)),
+            on_event(show),
+            around(Tools.run)(self._counted),
+            *layers,
+        )
+        return value_of(run_sync(work, interpreter))
+
+    def calls(self, state: str) -> Counter[tuple[str, str]]:
+        """How often each tool has "started", "succeeded" or "failed" with the same arguments."""
+        rows = map(json.loads, Path(self.tally).read_text().splitlines())
+        return Counter((name, arguments) for each, name, arguments in rows if each == state)
+
+    def _counted(
+        self, inner: Tools, call: ToolCall, context: ToolContext
+    ) -> Do[ToolOutput, ToolError | RunError]:
+        self._note("started", call)
+        state = "failed"
+        try:
+            output = yield from inner.run(call, context)
+            state = "failed" if output.is_error else "succeeded"
+            return output
+        finally:
+            self._note(state, call)
+
+    def _note(self, state: str, call: ToolCall) -> None:
+        with open(self.tally, "a") as file:
+            print(json.dumps([state, call.name, call.arguments]), file=file)
 
 
 def demo(
@@ -35,14 +106,14 @@ def demo(
     folder = workspace(folder)
     kept = database(db) if db and db != ":memory:" else None  # Two processes share no memory.
     with tempfile.TemporaryDirectory() as scratch:
-        session = tour(Stage(str(folder), kept or f"{scratch}/demo.db", f"{scratch}/calls"))
+        session = _tour(Stage(str(folder), kept or f"{scratch}/demo.db", f"{scratch}/calls"))
     if kept:
         where = "URL" if "://" in kept else shlex.quote(kept)  # A URL may hold a password.
         note(f"\nSee it again: effectagent sessions show {session} --db {where}", DIM)
     note("\nNext, with a real model: effectagent run 'your task' --model PROVIDER/NAME", DIM)
 
 
-def tour(stage: Stage) -> str:
+def _tour(stage: Stage) -> str:
     """Tell the story, and give the id of its session."""
     note("The model is a rule-based double that knows only what each request holds.", DIM)
     note("The tools, the store, the compactions and the kill are real.", DIM)
@@ -92,7 +163,7 @@ def _survey_until_killed(stage: Stage, session: str) -> int:
     """Start the survey in another process, kill that, and give its exit status."""
     with subprocess.Popen(
         # It imports from where this process does, and not from the folder that it stands in.
-        [sys.executable, "-P", "-m", "effectagent.coding.cli.demo.stage"],
+        [sys.executable, "-P", "-m", __name__],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -121,3 +192,21 @@ def _recall(stage: Stage, view: View, replies: list[Replied]) -> None:
             asked = evolve(AGENT, compaction=True).ask(FOLLOW_UP + path, session=view.info.id)
             return Display().answer(stage.run(asked).text)
     return None
+
+
+@around(Model.complete)
+def stall(inner: Model, request: ModelRequest) -> Effect[Reply, ModelError]:
+    """Keep the subagent waiting for its second reply, so the kill lands in the middle of a call."""
+    if request.source.depth and isinstance(request.messages[-1], ToolResult):
+        print("now", flush=True)
+        sys.stdin.read()
+        os._exit(1)  # The demo itself has gone, so nobody is left to do the killing.
+    return inner.complete(request)
+
+
+if __name__ == "__main__":  # The process that the demo kills. It says on stdout when to.
+    session, *stage = json.loads(sys.stdin.readline())
+    try:
+        Stage(*stage).run(AGENT.ask(SURVEY, session=session), stall)
+    except typer.Exit as stopped:
+        sys.exit(stopped.exit_code)
