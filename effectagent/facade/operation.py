@@ -30,9 +30,9 @@ class Operation(Program[A, E], frozen=True):
     _default: Callable[[], Interpreter]
     _is_run: bool = False  # Only `ask` and `resume` give one that `Runtime.start` can take.
 
-    @staticmethod
+    @classmethod
     def of(
-        work: Effect[T, Y], default: Callable[[], Interpreter], *, is_run: bool = False
+        cls, work: Effect[T, Y], default: Callable[[], Interpreter], *, is_run: bool = False
     ) -> Operation[T, Y]:
         """Make one of any effect. `default` gives the interpreter to use where none is given."""
         return Operation(_itself, (work,), {}, default, is_run)

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from returns.result import Failure, Result, Success
 
 from effectagent.backends.runtimes.live import open_runtime
+from effectagent.core.run.functions import depending_on, invoke
 from effectagent.domain import RunError, View
 from effectagent.extras import require
 from effectagent.facade.agent import Agent
 from effectagent.facade.running import D
-from effectagent.kernel import Interpreter, Layer
+from effectagent.kernel import Do, Interpreter, Layer, effect, locally, service
+from effectagent.services import Catalog, Sessions
+
+if TYPE_CHECKING:
+    from effectagent import Workflow
 
 __all__ = ["temporal", "work"]
 
+Served: TypeAlias = "Agent[Any] | Workflow[..., Any, Any]"
 _LOST_AFTER = 3, 86_400
 
 
@@ -35,7 +42,7 @@ def temporal(address: str, *, lost_after: float = 20) -> Layer:
 
 
 async def work(
-    agent: Agent[D],
+    served: Agent[D] | Served | Sequence[Served],
     interpreter: Interpreter,
     address: str,
     *,
@@ -46,7 +53,8 @@ async def work(
     """Be a worker until cancelled. It returns only if it cannot work, with the reason.
 
     Args:
-        agent: Supplies tools and subagents. The model, rules and limits are each client's.
+        served: An agent, a workflow, or a list of them, each with a name of its own. An agent
+            supplies tools and subagents. The model, rules and limits are each client's.
         deps: Makes the dependencies for a session, since a client's never leave its process. It
             may be async, and can tell sessions apart by `view.info.owner` or their labels.
         slots: How many sessions it steps at once.
@@ -55,16 +63,46 @@ async def work(
     require("temporal")
     from effectagent.backends.temporal.stepping import advance, check_store
     from effectagent.backends.temporal.worker import serve
+    from effectagent.features.workflows.workflow import serving
 
     if slots < 1:
         raise ValueError(f"slots must be at least 1, not {slots}")
-    if (agent.deps is None) != (deps is None):
-        raise TypeError("a worker takes deps= if its agent declares deps=, and only then")
-    async with open_runtime(interpreter.add(agent.layer)) as runtime:
+    members = list(served) if isinstance(served, Sequence) else [served]
+    if len({each.name for each in members}) < max(len(members), 1):
+        raise ValueError("a worker serves one or more agents and workflows, with different names")
+    agents = [each for each in members if isinstance(each, Agent)]
+    if any(each.deps for each in agents) != (deps is not None):
+        raise TypeError("a worker takes deps= if an agent of its declares deps=, and only then")
+    layers = serving(*(each for each in members if not isinstance(each, Agent)))
+    async with open_runtime(interpreter.add(*layers)) as runtime:
         if isinstance(checked := await runtime.run(check_store()), Failure):
             return checked
         try:
-            await serve(runtime, partial(advance, deps=deps), address, slots, ready)
+            await serve(
+                runtime, partial(advance, code=partial(_code, agents, deps)), address, slots, ready
+            )
         except RunError as error:
             return Failure(error)
     return Success(None)
+
+
+@effect
+def _code(
+    agents: Sequence[Agent[Any]], deps: Callable[[View], object] | None, view: View
+) -> Do[list[Layer], RunError]:
+    """The layers of the agent that this session, or the root above it, was started with."""
+    if view.profile.program:
+        return []
+    asked = (yield from service(Sessions).view(view.info.root)).profile
+    named = [each for each in agents if asked.name in (each.name, each.role and each.role.name)]
+    # A client may have taken one of the worker's subagents as its `role`.
+    named += [each for each in agents if asked.name in (kin.name for kin in each._family())]
+    if not named:
+        raise RunError(f"this worker serves no agent named {asked.name!r}: give it to `work`")
+    layers = [(agent := named[0]).layer]
+    tools = yield from locally(service(Catalog).tools(), *layers)
+    if lacking := [n for n in asked.pool if n not in tools and "*" not in n and "__" not in n]:
+        raise RunError(f"this worker's agent {agent.name!r} lacks the tools {', '.join(lacking)}")
+    return (
+        [*layers, depending_on((yield from invoke(deps, view)))] if deps and agent.deps else layers
+    )

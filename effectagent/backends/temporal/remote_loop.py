@@ -77,7 +77,9 @@ def _running(inner: Loop, session: str, opening: Opening | None = None) -> Effec
 @around(Sessions.append)
 def _waking(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
     view = yield from inner.append(session, entries)
-    if entries and all(isinstance(entry, Answered | Prompted) for entry in entries.values()):
+    kinds = set(map(type, entries.values()))
+    # A message that no unfinished run will see waits for `resume`, as it does in one process.
+    if kinds == {Answered} or (kinds == {Prompted} and not view.reopened):
         woken = _workflows.wake(view.info.root)
         yield from woken.alt(lambda error: StoreError(f"that is stored, but {error}"))
     return view

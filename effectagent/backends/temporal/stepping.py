@@ -7,18 +7,21 @@ the latest can append, and a tool that must not repeat runs only after an append
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
+
+from attrs import define
 
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.backends.temporal.workflow import Progress
 from effectagent.core.run import questions as approvals
-from effectagent.core.run.functions import depending_on, invoke
 from effectagent.core.run.progress import answer_of
 from effectagent.core.session.sessions import LoggedSessions
 from effectagent.domain import (
     Answer,
+    Continue,
     Done,
     Paused,
     Question,
@@ -31,6 +34,7 @@ from effectagent.domain import (
 from effectagent.domain.log import Ended, Started
 from effectagent.features.jobs.board import Board
 from effectagent.features.jobs.services import Action, Jobs
+from effectagent.features.workflows.running import Alarms
 from effectagent.kernel import (
     Clock,
     Do,
@@ -49,9 +53,12 @@ from effectagent.kernel.fiber import HANDLERS
 from effectagent.rules import child_id
 from effectagent.services import Approval, Loop, Opening, Sessions, Store, ToolOutput, holding
 
-MakeDeps: TypeAlias = Callable[[View], object]
+Code: TypeAlias = Callable[[View], Effect[Sequence[Layer], RunError]]
+"""Gives the layers that hold a session's tools and dependencies."""
+
 _STEPS = 50  # In one activity, since each costs Temporal six events and several writes.
 _PAGE = 32
+_SOON, _LONGEST_ALARM = 0.01, 365 * 86_400  # Seconds.
 _loop, _sessions = service(Loop), service(Sessions)
 _log = logging.getLogger("effectagent")
 
@@ -66,11 +73,12 @@ def check_store() -> Do[None, StoreError]:
 
 
 def advance(
-    session: str, stopping: Callable[[], bool], deps: MakeDeps | None = None
+    session: str, stopping: Callable[[], bool], code: Code = lambda _: succeed([])
 ) -> Effect[Progress, StoreError]:
     tree = f"{session}/"
     deferred: set[str] = set()  # The subagents that were found to have work left.
     waits: list[float] = []  # The seconds that each call of `job` may still wait.
+    alarms = _Alarms(stopping)
 
     @around(Sessions.claim)
     def forcing(inner: Sessions, session: str, *, force: bool = False) -> Effect[None, StoreError]:
@@ -81,7 +89,8 @@ def advance(
     def deferring(
         inner: Loop, session: str, opening: Opening | None = None
     ) -> Effect[Answer, RunError]:
-        if session.startswith(tree):
+        # A run that code has asked for needs that code, so it stays here, with its own subagents.
+        if opening is None and session.rpartition("/")[0] == tree[:-1]:
             return _outcome(session, deferred)
         return inner.run(session, opening)
 
@@ -100,16 +109,21 @@ def advance(
         return outcome
 
     # The workflow starts and stops the jobs, so while there are any, it hears of every step.
-    steps = _steps(session, lambda: bool(deferred) or stopping(), deps)
+    steps = _steps(session, lambda: bool(deferred) or stopping(), code, alarms)
     return locally(
         holding(_sessions, session, steps.bind(lambda done: _with_jobs(done, session, deferred))),
         provide(Sessions).using(LoggedSessions),  # With no claims or views of another attempt.
         provide(Approval).value(_Pausing()),
         provide(Jobs).value(Board(here=False)),
+        provide(Alarms).value(alarms),
         forcing,
         deferring,
         timing,
-    ).map(lambda progress: replace(progress, patience=min(waits, default=None)))
+    ).map(
+        lambda done: replace(
+            done, patience=min([*waits, *filter(None, [done.alarm])], default=None)
+        )
+    )
 
 
 def _calls_began(session: str) -> Do[float, StoreError]:
@@ -121,6 +135,20 @@ def _calls_began(session: str) -> Do[float, StoreError]:
             if isinstance(record.entry, Started):
                 return record.time
     return 0
+
+
+@define
+class _Alarms:
+    stopping: Callable[[], bool]
+    earliest: float = math.inf
+
+    @effect
+    def set(self, when: float) -> None:
+        self.earliest = min(self.earliest, when)
+
+    @effect
+    def is_leaving(self) -> bool:
+        return self.stopping()
 
 
 class _Pausing:
@@ -154,39 +182,37 @@ def _outcome(child: str, deferred: set[str]) -> Do[Answer, RunError]:
     return (yield from fail(Paused("waiting for a subagent", asked, (child,))))
 
 
-def _given(session: str, deps: MakeDeps | None) -> Do[list[Layer], StoreError]:
-    """The dependencies, which are made once for all the steps of this activity."""
-    if deps is None:
-        return []
-    return [depending_on((yield from invoke(deps, (yield from _sessions.view(session)))))]
-
-
 @effect
 def _steps(
-    session: str, stopping: Callable[[], bool], deps: MakeDeps | None
+    session: str, stopping: Callable[[], bool], code: Code, alarms: _Alarms
 ) -> Do[Progress, StoreError]:
-    given: list[Layer] = []
-    for _ in range(_STEPS):
-        try:
-            given = given or (yield from _given(session, deps))
-            step = locally(_loop.step(session), *given) if given else _loop.step(session)
-            outcome = yield from catch(RunError)(step)
-        except StoreError:
-            raise
-        except Exception as bug:  # Trying again would only repeat it.
-            _log.exception("session %s raised", session)
-            outcome = RunError(f"a worker raised {type(bug).__name__}: see its log, then resume")
-        if isinstance(outcome, StoreError):
-            return (yield from fail(outcome))
-        if isinstance(outcome, Done | RunError):
-            view = yield from _sessions.view(session)
-            if isinstance(outcome, Paused) and view.draft is not None:
-                return Progress("ended")  # The client checks the answer, and starts us again.
-            if isinstance(outcome, Paused):
-                return Progress("paused", outcome.children, view.profile.concurrency)
-            if isinstance(outcome, RunError) and view.failure is None:
-                yield from _sessions.append(session, {f"end{view.length}": Ended(outcome)})
-            return Progress("ended")
-        if stopping():
-            break
-    return Progress("going")
+    @effect
+    def steps() -> Do[Continue | Paused | Done, RunError]:
+        for _ in range(_STEPS):
+            outcome = yield from _loop.step(session)
+            if not isinstance(outcome, Continue) or stopping():
+                break
+        return outcome
+
+    outcome: Continue | Done | RunError
+    try:
+        outcome = yield from locally(steps(), *(yield from _sessions.view(session).bind(code)))
+    except StoreError:
+        raise
+    except RunError as error:
+        outcome = error
+    except Exception as bug:  # Trying again would only repeat it.
+        _log.exception("session %s raised", session)
+        outcome = RunError(f"a worker raised {type(bug).__name__}: see its log, then resume")
+    if isinstance(outcome, Continue):
+        return Progress("going")
+    view = yield from _sessions.view(session)
+    if isinstance(outcome, Paused) and view.draft is None:  # A draft is the client's to check.
+        left = max(alarms.earliest - (yield from service(Clock).now()), _SOON)
+        # Only a root hears of answers, so a subagent that waits for one must give way to it.
+        rings = left < math.inf and not (view.info.is_subagents and outcome.questions)
+        alarm = min(left, _LONGEST_ALARM) if rings else None
+        return Progress("paused", outcome.children, view.profile.concurrency, alarm=alarm)
+    if isinstance(outcome, RunError) and not (isinstance(outcome, Paused) or view.failure):
+        yield from _sessions.append(session, {f"end{view.length}": Ended(outcome)})
+    return Progress("ended")

@@ -36,6 +36,7 @@ class Progress:
     concurrency: int = 1
     background: tuple[str, ...] = ()  # The subagents that work beside the session's own steps.
     patience: float | None = None  # Seconds until a call that waits for one of those gives up.
+    alarm: float | None = None  # Seconds until a sleep or a deadline of a paused program ends.
 
 
 # The sandbox would import the whole package again for each workflow.
@@ -87,11 +88,12 @@ class SessionWorkflow:
                     await workflow.wait_condition(
                         lambda: self._woken or background.has_news(), timeout=progress.patience
                     )
-            elif progress.state == "ended" or workflow.info().parent:
+            elif progress.state == "ended" or (workflow.info().parent and not progress.alarm):
                 return progress.state  # Only the root waits, so there is one workflow to wake.
             else:
                 self._waiting = True
-                await workflow.wait_condition(lambda: self._woken)
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self._woken, timeout=progress.alarm)
                 self._waiting = False
 
 

@@ -48,6 +48,9 @@ class Alarms(Protocol):
     def set(self, when: float) -> Effect[None]:
         """Have the run resumed at this time."""
 
+    def is_leaving(self) -> Effect[bool]:
+        """Whether this process is stopping, so that new work is better left to the next."""
+
 
 class Run:
     def __init__(self, view: View) -> None:
@@ -73,7 +76,7 @@ class Run:
         yield from self._journal.load()
         self._began = yield from _clock.now()
         with suppress(MissingService):
-            yield from service(Alarms).set(math.inf)
+            yield from service(Alarms).is_leaving()
             self._has_alarms = True
         fiber = (yield from starter())(Scope(self._strands).around(program))
         try:
@@ -102,6 +105,11 @@ class Run:
             elif self._ripe:
                 if (work := heapq.heappop(self._ripe)[2]).is_wanted:
                     yield from self._attempt(work, self._journal.view, True)
+            elif self._has_alarms and (yield from service(Alarms).is_leaving()):
+                if len(self._running) == len(self._timers):
+                    yield from service(Alarms).set(0)
+                    return Paused("")
+                yield from self._wait()
             elif starting := self._admitted():
                 yield from self._start(starting)
             elif (yield from self._can_move()):

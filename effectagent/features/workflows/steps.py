@@ -5,9 +5,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from attrs import evolve
 
@@ -38,43 +47,28 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
-X = TypeVar("X", bound=Exception)
 _LONGEST_BACKOFF = 60
+
+
+Context: TypeAlias = ToolContext[Any]
+Step: TypeAlias = Callable[P, Effect[T, RunError]]
+Gives: TypeAlias = Do[T, Any] | Awaitable[T]
 
 
 class Decorator(Protocol):
     """What `step` does to a function's type. The result's type stays, and the context goes."""
 
     @overload
-    def __call__(
-        self, function: Callable[Concatenate[ToolContext, P], Do[T, X]], /
-    ) -> Callable[P, Effect[T, X | RunError]]: ...
+    def __call__(self, f: Callable[Concatenate[Context, P], Gives[T]], /) -> Step[P, T]: ...
+    @overload
+    def __call__(self, f: Callable[Concatenate[Context, P], T], /) -> Step[P, T]: ...
+    @overload
+    def __call__(self, f: Callable[P, Gives[T]], /) -> Step[P, T]: ...
+    @overload
+    def __call__(self, f: Callable[P, T], /) -> Step[P, T]: ...
     @overload
     def __call__(
-        self, function: Callable[Concatenate[ToolContext, P], Coroutine[Any, Any, T]], /
-    ) -> Callable[P, Effect[T, RunError]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[Concatenate[ToolContext, P], T], /
-    ) -> Callable[P, Effect[T, RunError]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[P, Do[T, X]], /
-    ) -> Callable[P, Effect[T, X | RunError]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, T]], /
-    ) -> Callable[P, Effect[T, RunError]]: ...
-    @overload
-    def __call__(self, function: Callable[P, T], /) -> Callable[P, Effect[T, RunError]]: ...
-    @overload
-    def __call__(
-        self,
-        *,
-        name: str | None = None,
-        repeatable: bool = False,
-        retries: int = 0,
-        timeout: float | None = None,
+        self, *, name: str = "", repeatable: bool = False, retries: int = 0, timeout: float = ...
     ) -> Decorator: ...
 
 
@@ -87,6 +81,19 @@ def _step(
     retries: int = 0,
     timeout: float | None = None,
 ) -> Any:
+    """Make a plain function, an `async def` or a program a step, whose result a workflow stores.
+
+    Calling a step gives an effect. Its result comes back with its declared type, which needs a
+    JSON form. If its first parameter is a `ToolContext`, the caller leaves that out, and its `key`
+    with the session's id is an idempotency key. Outside a workflow, a step just runs.
+
+    Args:
+        name: What the log calls it, in place of the function's name.
+        repeatable: It may run again after a crash cut it off. If not, a person is asked.
+        retries: How many more times to try after an exception, 1, 2, 4 and so on seconds later.
+        timeout: The seconds after which one try fails with `TimedOut`. Only a repeatable step
+            is then tried again.
+    """
     if retries < 0 or not (timeout is None or timeout > 0):
         raise ValueError("a step's retries must be at least 0, and its timeout more than 0")
     if function is None:
@@ -144,24 +151,6 @@ def _is_context(function: Callable[..., Any], parameter: str) -> bool:
 
 
 step: Decorator = _step
-"""Make a function a step, whose result a workflow stores. It may be plain, `async` or a program.
-
-```py
-@step(repeatable=True, retries=3, timeout=30)
-def fetch(url: str) -> Page: ...
-```
-
-Calling a step gives an effect. Its result comes back with its declared type, which needs a JSON
-form. If its first parameter is a `ToolContext`, the caller leaves that out, and `context.key` with
-the session's id is an idempotency key. Outside a workflow, a step just runs.
-
-Args:
-    name: What the log calls it, in place of the function's name.
-    repeatable: It may run again when a crash left its outcome unknown. Otherwise a person is asked.
-    retries: How many more times to try after an exception, 1, 2, 4 and so on seconds later.
-    timeout: The seconds after which one try fails with `TimedOut`. Only a repeatable step is then
-        tried again.
-"""
 
 
 def ask_for(

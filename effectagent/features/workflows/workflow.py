@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import json
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Generic, ParamSpec, overload
 
 from attrs import evolve, frozen
+from typing_extensions import TypeVar
 
 from effectagent import Agent, Operation
 from effectagent.domain import (
@@ -47,7 +48,7 @@ from effectagent.services import (
 
 P = ParamSpec("P")
 T = TypeVar("T")
-X = TypeVar("X", bound=Exception)
+X = TypeVar("X", bound=Exception, default=RunError)
 _sessions = service(Sessions)
 
 
@@ -61,7 +62,7 @@ class Workflow(Generic[P, T, X]):
         name: What its sessions, events and workers call it.
     """
 
-    def __init__(self, function: Callable[P, Any], name: str | None = None) -> None:
+    def __init__(self, function: Callable[P, Any], name: str = "") -> None:
         functools.update_wrapper(self, function)
         self.name = name or name_of(function)
         self._function: Callable[..., Any] = function
@@ -246,37 +247,20 @@ def serving(*workflows: Workflow[..., Any, Any]) -> tuple[Any, ...]:
     return provide(Programs).value(served), provide(Steps).value(object())  # type: ignore[arg-type]
 
 
-class Decorator(Protocol):
-    @overload
-    def __call__(self, function: Callable[P, Do[T, X]], /) -> Workflow[P, T, X]: ...
-    @overload
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, T]], /
-    ) -> Workflow[P, T, RunError]: ...
-    @overload
-    def __call__(self, function: Callable[P, Effect[T, X]], /) -> Workflow[P, T, X]: ...
-    @overload
-    def __call__(self, *, name: str) -> Decorator: ...
+@overload
+def workflow(function: Callable[P, Do[T, X]], /, *, name: str = "") -> Workflow[P, T, X]: ...
+@overload
+def workflow(
+    function: Callable[P, Awaitable[T]], /, *, name: str = ""
+) -> Workflow[P, T, RunError]: ...
+@overload
+def workflow(
+    *, name: str
+) -> Callable[[Callable[P, Do[T, X] | Awaitable[T]]], Workflow[P, T, X]]: ...
+def workflow(function: Callable[..., Any] | None = None, /, *, name: str = "") -> Any:
+    """Make a program, or an `async def`, a `Workflow`. `name` replaces the function's own.
 
-
-def _workflow(function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+    Each run is a session. It goes on by running again from the top, with every finished step
+    answered from its log. So the function itself only decides: all else belongs in a `step`.
+    """
     return Workflow(function, name) if function else functools.partial(Workflow, name=name)
-
-
-workflow: Decorator = _workflow
-"""Make a program, or an `async def`, a `Workflow`.
-
-```py
-@workflow
-def review(documents: list[str]) -> Do[str, RunError]: ...
-
-
-review.start("review-7", documents).run_sync(defaults(db="runs.db"))
-```
-
-Each run is a session. It goes on by running again from the top, with every finished step answered
-from its log. So the function itself must do nothing but decide: all else belongs in a `step`.
-
-Args:
-    name: What it is stored as, in place of the function's name.
-"""

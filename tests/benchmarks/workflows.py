@@ -1,0 +1,95 @@
+"""The CPU time of a workflow's step of 200 characters, beside DBOS and LangGraph's `@task`.
+
+    python tests/benchmarks/workflows.py effectagent|unrepeatable|dbos|langgraph DB [STEPS]
+    python tests/benchmarks/workflows.py resume DB 10000
+
+DB is a new SQLite file or a postgresql:// URL. The peers need dbos, langgraph and its two
+checkpointers. Each figure is the median of five workflows after a first one, and counts every
+thread of this process but not the database's server.
+"""
+
+import statistics
+import sys
+import time
+import uuid
+
+TEXT = "x" * 200
+
+
+def text(n: int) -> str:
+    return TEXT
+
+
+def effectagent(db, repeatable=True, pausing=False):
+    from effectagent import ask_for, defaults, step, workflow
+
+    one, world = step(text, repeatable=repeatable), defaults(db=db)
+
+    @workflow
+    def many(steps: int):
+        for n in range(steps):
+            yield from one(n)
+        if pausing:
+            yield from ask_for("Go on?", bool)
+
+    def run(id, steps):
+        outcome = many.start(id, steps).run_sync(world)
+        return outcome.failure().questions if pausing else outcome.unwrap()
+
+    return run
+
+
+def dbos(db):
+    from dbos import DBOS, SetWorkflowID
+
+    url = db if "://" in db else f"sqlite:///{db}"
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+    one = DBOS.step()(text)
+
+    @DBOS.workflow()
+    def many(steps):
+        for n in range(steps):
+            one(n)
+
+    def run(id, steps):
+        with SetWorkflowID(id):
+            many(steps)
+
+    DBOS.launch()
+    return run
+
+
+def langgraph(db):
+    from langgraph.checkpoint.postgres import PostgresSaver
+    from langgraph.checkpoint.sqlite import SqliteSaver
+    from langgraph.func import entrypoint, task
+
+    one = task(text)
+
+    def many(steps):
+        for n in range(steps):
+            one(n).result()
+
+    def run(id, steps):
+        with (PostgresSaver if "://" in db else SqliteSaver).from_conn_string(db) as saver:
+            saver.setup()
+            entrypoint(checkpointer=saver)(many).invoke(steps, {"configurable": {"thread_id": id}})
+
+    return run
+
+
+def seconds(run, id, steps):
+    began = time.process_time()
+    run(id, steps)
+    return time.process_time() - began
+
+
+if __name__ == "__main__":
+    name, db, steps = sys.argv[1], sys.argv[2], int([*sys.argv, 500][3])
+    if name == "resume":
+        run, ids = effectagent(db, pausing=True), [uuid.uuid4().hex] * 6
+    else:
+        run = effectagent(db, False) if name == "unrepeatable" else globals()[name](db)
+        ids = [uuid.uuid4().hex for _ in range(6)]
+    took = statistics.median([seconds(run, id, steps) for id in ids][1:])
+    print(f"{name}: {took:.3f} s in all, {took / steps * 1e6:.0f} µs a step", flush=True)
