@@ -1,6 +1,6 @@
 """The CPU time of a workflow's step of 200 characters, beside DBOS and LangGraph's `@task`.
 
-    python tests/benchmarks/workflows.py effectagent|unrepeatable|dbos|langgraph DB [STEPS]
+    python tests/benchmarks/workflows.py effectagent|async|unrepeatable|dbos|langgraph DB [STEPS]
     python tests/benchmarks/workflows.py resume DB 10000
 
 DB is a new SQLite file or a postgresql:// URL. The peers need dbos, langgraph and its two
@@ -20,10 +20,14 @@ def text(n: int) -> str:
     return TEXT
 
 
-def effectagent(db, repeatable=True, pausing=False):
+async def async_text(n: int) -> str:
+    return TEXT
+
+
+def effectagent(db, function=text, repeatable=True, pausing=False):
     from effectagent import ask_for, defaults, step, workflow
 
-    one, world = step(text, repeatable=repeatable), defaults(db=db)
+    one, world = step(function, repeatable=repeatable), defaults(db=db)
 
     @workflow
     def many(steps: int):
@@ -89,7 +93,8 @@ if __name__ == "__main__":
     if name == "resume":
         run, ids = effectagent(db, pausing=True), [uuid.uuid4().hex] * 6
     else:
-        run = effectagent(db, False) if name == "unrepeatable" else globals()[name](db)
+        ours = {"async": (async_text,), "unrepeatable": (text, False)}
+        run = effectagent(db, *ours[name]) if name in ours else globals()[name](db)
         ids = [uuid.uuid4().hex for _ in range(6)]
     took = statistics.median([seconds(run, id, steps) for id in ids][1:])
     print(f"{name}: {took:.3f} s in all, {took / steps * 1e6:.0f} µs a step", flush=True)
