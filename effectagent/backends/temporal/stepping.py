@@ -10,7 +10,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from attrs import define
 
@@ -185,7 +185,7 @@ def _outcome(child: str, deferred: set[str]) -> Do[Answer, RunError]:
 @effect
 def _steps(
     session: str, stopping: Callable[[], bool], code: Code, alarms: _Alarms
-) -> Do[Progress, StoreError]:
+) -> Do[Progress, Any]:
     @effect
     def steps() -> Do[Continue | Paused | Done, RunError]:
         for _ in range(_STEPS):
