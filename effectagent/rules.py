@@ -9,32 +9,31 @@ if TYPE_CHECKING:
     from effectagent.core.run.endings import holds_markup
     from effectagent.core.run.openings import Prompting
     from effectagent.core.run.permissions import choices, matches, verdict
-    from effectagent.core.run.profiles import configuring, resolve_compaction
+    from effectagent.core.run.profiles import configuring, has_skill, resolve_compaction
     from effectagent.core.run.progress import answer_of
     from effectagent.core.run.thinking import without_thinking
     from effectagent.core.run.turns import request_for
     from effectagent.core.run.validity import history_problem
     from effectagent.core.session.carrying import INSTRUCTIONS, carry
     from effectagent.core.session.children import Delegation, child_id, delegations
-    from effectagent.core.session.clipping import hide, is_path
     from effectagent.core.session.entries import message_of
     from effectagent.core.session.events import pruned
     from effectagent.core.session.limits import Limits, trigger, usable
     from effectagent.core.session.owners import in_session
     from effectagent.core.session.rulings import grant_of, is_granted
     from effectagent.core.session.sessions import id_problem
+    from effectagent.core.session.shrinking import hide, is_path
     from effectagent.core.session.tokens import estimate, fit, head_and_tail, schema_text, text_of
     from effectagent.domain.messages import clean
     from effectagent.features.compaction.cutting import Cut, chunks, cut_point, plan_cut
-    from effectagent.features.compaction.pruning import (
+    from effectagent.features.compaction.strategies import (
         PRUNE_MINIMUM,
         PRUNE_PROTECT,
         overflow,
         prune_plan,
     )
-    from effectagent.features.recall.search import searchable
-    from effectagent.features.recall.words import terms
-    from effectagent.features.system_prompt.parts import family
+    from effectagent.features.recall.search import searchable, terms
+    from effectagent.features.system_prompt import family
 else:
     __getattr__ = exports(
         __name__,
@@ -43,14 +42,14 @@ else:
             "core.run.endings": "holds_markup",
             "core.run.openings": "Prompting",
             "core.run.permissions": "choices matches verdict",
-            "core.run.profiles": "configuring resolve_compaction",
+            "core.run.profiles": "has_skill configuring resolve_compaction",
             "core.run.progress": "answer_of",
             "core.run.thinking": "without_thinking",
             "core.run.turns": "request_for",
             "core.run.validity": "history_problem",
             "core.session.carrying": "INSTRUCTIONS carry",
             "core.session.children": "Delegation child_id delegations",
-            "core.session.clipping": "hide is_path",
+            "core.session.shrinking": "hide is_path",
             "core.session.entries": "message_of",
             "core.session.events": "pruned",
             "core.session.limits": "Limits trigger usable",
@@ -60,10 +59,9 @@ else:
             "domain.messages": "clean",
             "core.session.tokens": "estimate fit head_and_tail schema_text text_of",
             "features.compaction.cutting": "Cut chunks cut_point plan_cut",
-            "features.compaction.pruning": "PRUNE_MINIMUM PRUNE_PROTECT overflow prune_plan",
-            "features.recall.search": "searchable",
-            "features.recall.words": "terms",
-            "features.system_prompt.parts": "family",
+            "features.compaction.strategies": "PRUNE_MINIMUM PRUNE_PROTECT overflow prune_plan",
+            "features.recall.search": "searchable terms",
+            "features.system_prompt": "family",
         },
     )
 
@@ -88,6 +86,7 @@ __all__ = [
     "family",
     "fit",
     "grant_of",
+    "has_skill",
     "head_and_tail",
     "hide",
     "history_problem",

@@ -25,7 +25,7 @@ from effectagent.features.jobs.endings import JOB
 from effectagent.features.jobs.services import STARTERS
 from effectagent.features.shown_text import dropping_deltas
 from effectagent.features.subagents.roster import RESERVED, TASK
-from effectagent.features.tool_search.tool import find_tools
+from effectagent.features.tool_search.shortlist import find_tools
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.presets.basics import FixedCatalog
 from effectagent.presets.builtins import BUILTIN, builtin

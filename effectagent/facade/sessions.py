@@ -19,8 +19,8 @@ from effectagent.domain import (
 )
 from effectagent.domain.policy import whole
 from effectagent.facade.operation import Operation, Operations
+from effectagent.features import memory
 from effectagent.features.function_tools.external import ExternalTool
-from effectagent.features.memory import facts as memory
 from effectagent.kernel import Do, Effect, effect, fail, locally, service
 from effectagent.kernel.effects import T, Y
 from effectagent.services import OPERATOR, Catalog, Sessions, owned, owner_of

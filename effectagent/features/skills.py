@@ -6,11 +6,10 @@ from collections.abc import Mapping
 
 from attrs import evolve
 
-from effectagent.core.run.profiles import has_skill
 from effectagent.domain import Access, Profile, ToolError, ToolSpec
 from effectagent.features.function_tools.function import tool
 from effectagent.kernel import Do, effect, fail, service
-from effectagent.rules import INSTRUCTIONS
+from effectagent.rules import INSTRUCTIONS, has_skill
 from effectagent.services import Project, ToolContext, ToolOutput
 
 _project = service(Project)

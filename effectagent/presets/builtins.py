@@ -16,7 +16,7 @@ BUILTIN = {
     "todo": "features.todo",
     "skill": "features.skills",
     "recall": "features.recall.tool",
-    "memory": "features.memory.tool",
+    "memory": "features.memory",
     "task": "features.subagents.tool",
     "job": "features.jobs.tool",
 }

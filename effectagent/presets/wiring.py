@@ -24,14 +24,13 @@ from effectagent.domain import Event, Question, Rewind, RewindError, RunError
 from effectagent.domain.log import Replied
 from effectagent.extras import require
 from effectagent.features.compaction.strategies import Summarizing
-from effectagent.features.compaction.summaries import Summaries
 from effectagent.features.jobs.board import JOBS
-from effectagent.features.memory.facts import following_rewinds
+from effectagent.features.memory import following_rewinds
 from effectagent.features.mending import Forgiving
 from effectagent.features.retry import retry
 from effectagent.features.shown_text import keeping_words
 from effectagent.features.subagents.tasks import Subagents
-from effectagent.features.system_prompt.prompter import Prompter
+from effectagent.features.system_prompt import Prompter
 from effectagent.features.tool_search.shortlist import holding_back
 from effectagent.kernel import (
     Do,
@@ -103,7 +102,6 @@ def core() -> Interpreter:
         provide(Secrets).using(_provider_keys),
         provide(Bugs).using(LoggedBugs),
         # Parts of the above. They are services so that their needs are checked like any other's.
-        provide(Summaries).using(Summaries),
         provide(Profiles).using(Resolver),
         provide(Rewinds).value(LoggedRewinds()),
         provide(Shortlist).value(defaulted),

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from effectagent import Agent, CompactionConfig, allow, defaults, run_pure
-from effectagent.core.session.clipping import hide
+from effectagent.core.session.shrinking import hide
 from effectagent.core.session.tokens import size, text_of
 from effectagent.domain import (
     AssistantMessage,

@@ -19,7 +19,7 @@ from effectagent.domain import (
     Usage,
     Warned,
 )
-from effectagent.features.system_prompt.parts import PROMPTS
+from effectagent.features.system_prompt import PROMPTS
 from effectagent.kernel import provide
 from effectagent.presets import SlidingWindow, Summarizing
 from effectagent.rules import PRUNE_MINIMUM, PRUNE_PROTECT, estimate

@@ -50,7 +50,6 @@ from effectagent.presets import (
 )
 from effectagent.services import (
     Compaction,
-    Events,
     Model,
     Sessions,
     Store,
@@ -238,19 +237,6 @@ def test_a_strategy_that_does_nothing_goes_on_while_it_fits_and_then_fails(lazy,
     bench = Bench(*pages(20, 100), "Done.", window=4096, layers=[LAZY["prune"], LAZY[lazy]])
     assert isinstance(bench.ask().failure(), kind)
     assert bench.view().tokens > 4096 and not bench.requests("summary")
-
-
-def test_a_strategy_that_reports_its_own_compaction_is_heard_once():
-    @around(Compaction.process)
-    def reporting(inner, session):
-        outcome = yield from inner.process(session)
-        yield from service(Events).emit(
-            Compacted((yield from sessions.view(session)).source, "tokens", 2, 1)
-        )
-        return outcome
-
-    bench = Bench(*pages(14, 60), "Done.", window=4096, layers=[LAZY["prune"], reporting])
-    assert bench.ask().unwrap().compactions == len(bench.heard(Compacted)) > 0
 
 
 def test_a_hook_cannot_send_an_invalid_request():

@@ -6,7 +6,7 @@ import pytest
 
 from effectagent import Agent, CompactionConfig, defaults, run_sync, tool
 from effectagent.kernel import effect, provide, service
-from effectagent.services import Memory, Model, Store
+from effectagent.services import OPERATOR, Memory, Model, Store
 from effectagent.testing import FunctionModel, ScriptedModel, call, crash_everywhere, doubles
 
 AGENT = Agent(tools=["memory"])
@@ -33,10 +33,10 @@ class Shop:
         return run_sync(work, self.world).unwrap()
 
     def say(self, text, session=None, owner="ann", agent=AGENT):
-        return self.do(agent.ask(text, session=session, owner=owner)).text
+        return self.do(agent.ask(text, session=session, owner=owner or OPERATOR)).text
 
     def facts(self, owner="ann"):
-        return self.do(AGENT.facts(owner=owner))
+        return self.do(AGENT.facts(owner=owner or OPERATOR))
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_recall_searches_and_reads_the_owners_other_sessions(shop):
 
 
 def test_recall_reaches_the_newest_sessions(shop, monkeypatch):
-    monkeypatch.setattr("effectagent.features.recall.earlier.MAX_SESSIONS", 3)
+    monkeypatch.setattr("effectagent.features.recall.tool.MAX_SESSIONS", 3)
     for n in range(3):
         shop.say(f"Walrus number{n}.")
     assert re.findall(r"number(\d)", shop.say("recall query=walrus")) == ["2", "1"]

@@ -5,7 +5,7 @@ import pytest
 from effectagent import Agent, CompactionConfig, deny, tool
 from effectagent.backends.runtimes.simulation import EPOCH
 from effectagent.domain import Instructions, Skill
-from effectagent.features.system_prompt.parts import PROMPTS
+from effectagent.features.system_prompt import PROMPTS
 from effectagent.kernel import Clock, intercept, provide, service, sleep
 from effectagent.presets.basics import NoProject
 from effectagent.rules import family

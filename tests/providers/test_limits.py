@@ -200,3 +200,20 @@ def test_a_users_client_serves_one_event_loop_after_another(api, backend):
         )
     assert (first.unwrap().message.text, third.unwrap().message.text) == ("One.", "Three.")
     assert second.failure().message.endswith("No.") and len(server.requests) == 3
+
+
+def test_a_cap_on_a_requests_bytes_costs_the_oldest_picture_and_not_the_window():
+    error = {"type": "request_too_large", "message": "Request exceeds the maximum size"}
+    png = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJ"
+    sent = []
+
+    def decide(seen):
+        sent.append(str(seen.body).count(png))
+        return Raw({"type": "error", "error": error}, 413) if sent[-1] > 2 else "Done."
+
+    agent, photo = Agent("anthropic/claude-sonnet-4-5"), Image("image/png", png + "AAAA" * 500)
+    with MessagesServer(decide) as server:
+        world = defaults(base_url=server.url)
+        for _ in range(3):
+            answer = run_sync(agent.ask("Look.", files=[photo], session="s"), world).unwrap()
+    assert sent == [1, 2, 3, 2] and answer.compactions == 0

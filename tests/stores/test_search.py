@@ -2,14 +2,13 @@
 
 import random
 import sqlite3
-from collections import Counter
 from contextlib import closing
 
 import pytest
 
 from effectagent.backends.stores import index
 from effectagent.domain import Record, SessionInfo, UserMessage, log
-from effectagent.features.recall import search, words
+from effectagent.features.recall import search
 from effectagent.kernel import effect, gather
 from tests.stores.support import STORE, on
 
@@ -56,11 +55,11 @@ def test_cutting_a_text_loses_no_term_and_moves_no_match(monkeypatch, seed):
     text = " ".join(random.Random(seed).choices(parts, k=40))
     queries = ("rye", "yebrea", "ÉTÉ", "密码", "http absent", "absent")
     whole = [list(search.locate(text, search.Query.of(query)))[-1] for query in queries]
-    monkeypatch.setattr(words, "_PIECE", 7)
+    monkeypatch.setattr(search, "_PIECE", 7)
     monkeypatch.setattr(search, "_WINDOW", 97)
-    assert words.count_terms(text) == Counter(words.terms(text))
-    found = {term for span in words.pieces(text) for term in words.terms(text[span])}
-    assert found == set(words.terms(text))
+    assert search.row_of(text)[0] == len(search.terms(text))
+    found = {term for span in search.pieces(text) for term in search.terms(text[span])}
+    assert found == set(search.terms(text))
     assert [list(search.locate(text, search.Query.of(query)))[-1] for query in queries] == whole
 
 

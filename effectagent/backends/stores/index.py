@@ -14,8 +14,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from effectagent.domain import Record, StoreError
-from effectagent.features.recall.search import Matches, Query, rank, row_of, searchable
-from effectagent.features.recall.words import pieces
+from effectagent.features.recall.search import Matches, Query, pieces, rank, row_of, searchable
 from effectagent.kernel import Do, Effect, blocking, effect
 
 READ_BYTES = 1 << 18  # Of entries at a time, but always at least one entry.

@@ -19,7 +19,6 @@ from effectagent.core.run import questions as approvals
 from effectagent.core.run.containment import contained, is_output, without_keys
 from effectagent.core.run.permissions import is_denied, on_arguments, verdict
 from effectagent.core.run.replies import result_id
-from effectagent.core.session.clipping import copies_stand_in
 from effectagent.core.session.rulings import (
     denial,
     is_approved,
@@ -27,6 +26,7 @@ from effectagent.core.session.rulings import (
     refusal_of,
     waiting_for,
 )
+from effectagent.core.session.shrinking import copies_stand_in
 from effectagent.domain import (
     Access,
     Paused,

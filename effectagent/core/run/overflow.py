@@ -13,20 +13,17 @@ from effectagent.core.run.guarantees import broken_by_strategy
 from effectagent.core.run.guards import check_conversation
 from effectagent.core.session.limits import MAX_ATTEMPTS
 from effectagent.domain import (
-    Compacted,
     CompactionError,
     ContextOverflow,
-    Event,
-    Pruned,
     Record,
     RunError,
     View,
 )
 from effectagent.domain.errors import BadCompaction
 from effectagent.domain.log import Hidden, Summarized, Unmarked
-from effectagent.kernel import Do, Effect, Layer, around, fail, locally, service, succeed
+from effectagent.kernel import Do, Effect, around, fail, locally, service
 from effectagent.kernel.effects import T
-from effectagent.services import Compaction, Events, Sessions, Store
+from effectagent.services import Compaction, Sessions, Store
 
 _sessions = service(Sessions)
 
@@ -63,7 +60,7 @@ def process(compaction: Compaction, view: View) -> Do[str, RunError]:
 
 
 def _trying(work: Effect[T, RunError], before: View) -> Do[tuple[T, View], RunError]:
-    value = yield from locally(work, _without_echoes(), _sound_edits)
+    value = yield from locally(work, _sound_edits)
     after = yield from _sessions.view(before.info.id)
     if after.length > before.length and (broken := broken_by_strategy(before, after)):
         return (yield from fail(BadCompaction(*broken)))
@@ -78,18 +75,3 @@ def _sound_edits(
     if any(isinstance(record.entry, Hidden | Summarized) for record in records):
         yield from check_conversation((yield from _sessions.view(session)), records)
     return (yield from inner.append(session, records, after, claim))
-
-
-def _without_echoes() -> Layer:
-    """The log reports a prune or a summary, so a strategy's own report of it is not repeated."""
-    reported: set[type] = set()
-
-    @around(Events.emit)
-    def once(inner: Events, event: Event) -> Effect[None]:
-        if event.position and isinstance(event, Pruned | Compacted):
-            reported.add(type(event))
-        elif type(event) in reported:
-            return succeed(None)
-        return inner.emit(event)
-
-    return once

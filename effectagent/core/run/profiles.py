@@ -80,6 +80,7 @@ def is_offered(profile: Profile, tool: ToolSpec, *, unlisted: bool = False) -> b
 
 
 def has_skill(profile: Profile, name: str) -> bool:
+    """Say whether an agent may load the skill of this name."""
     listed = profile.skills is None or any(matches(pattern, name) for pattern in profile.skills)
     return listed and verdict(profile.rules, Access("skill", name)) != "deny"
 

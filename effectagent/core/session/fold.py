@@ -17,7 +17,6 @@ from effectagent.core.run.progress import MEMORY, digest, repeats
 from effectagent.core.run.replies import call_key
 from effectagent.core.session.asides import parked_requests, unanswered_requests, with_parked
 from effectagent.core.session.carrying import repinned, with_pins
-from effectagent.core.session.clipping import clip_results
 from effectagent.core.session.entries import message_of
 from effectagent.core.session.limits import MAX_BYTES
 from effectagent.core.session.rulings import edit_note, with_answer
@@ -25,6 +24,7 @@ from effectagent.core.session.shrinking import (
     after_prune,
     after_shed,
     after_summary,
+    clip_results,
     sendable,
     without_refused,
 )

@@ -1,21 +1,168 @@
-"""How a view shrinks: by a prune, by a summary, or around a message that cannot be sent."""
+"""How a view shrinks: by clipping, a prune or a summary, or around what cannot be sent.
+
+The log keeps every message whole, and each stand-in says how to read it.
+"""
 
 from __future__ import annotations
 
-from typing import cast
+import json
+import re
+from contextlib import suppress
+from itertools import islice
+from typing import Any, cast
 
 from attrs import evolve
 
 from effectagent.core.session.carrying import carry
-from effectagent.core.session.clipping import hide, shorten
-from effectagent.core.session.limits import Limits
-from effectagent.core.session.tokens import estimate, size
-from effectagent.domain import Item, Record, ToolResult, UserMessage, View
+from effectagent.core.session.limits import MAX_BYTES, MAX_LINES, Limits
+from effectagent.core.session.tokens import PER_IMAGE, estimate, fit, head_and_tail, overhead, size
+from effectagent.domain import (
+    AssistantMessage,
+    Item,
+    Message,
+    Record,
+    ToolResult,
+    UserMessage,
+    View,
+)
 from effectagent.domain.history import History
 from effectagent.domain.log import Hidden, Notes, Summarized
 from effectagent.domain.view import Changes, Sizing
 
+_NOTICE_TOKENS = 60
+_STAND_IN = re.compile(r"\"\[[\d,]+ characters hidden: recall\(id='a\d+'\)\]\"")
+_LONG_VALUE, _LONGEST_PATH = 200, 1024
+_PATH_KEY = re.compile(r"(?i)(path|file|file_?name)s?$").search
 _REFUSED = 100  # The tokens that stay of a prompt that was too large to send.
+
+
+def clip_results(results: list[Item], view: View) -> list[Item]:
+    """Keep each result and all of them within their room, cutting the largest first."""
+    if len(results) == 1 and results[0].tokens <= _NOTICE_TOKENS:  # No notice would be shorter.
+        return results
+    cap, left = (limits := Limits(view)).result, limits.results
+    if len(results) == 1 and not _too_large(results[0], cap):
+        return results
+    rooms = []  # Pictures cannot be cut, so the first that fit get room of their own.
+    for item in results:
+        fits = _pictures(item) <= left - _NOTICE_TOKENS * len(results)
+        rooms.append(_pictures(item) * fits)
+        left -= rooms[-1]
+    for index, tokens in enumerate(sorted([item.tokens - _pictures(item) for item in results])):
+        if tokens > (share := left // (len(results) - index)):
+            cap = min(cap, share)
+        left -= min(tokens, cap)
+    return [
+        _clip(item, cap + room, bool(room))
+        if room < _pictures(item) or _too_large(item, cap + room)
+        else item
+        for item, room in zip(results, rooms, strict=True)
+    ]
+
+
+def _pictures(item: Item) -> int:
+    return PER_IMAGE * len(cast("ToolResult", item.message).images)
+
+
+def _too_large(item: Item, cap: int) -> bool:
+    text = item.message.text
+    if item.tokens > max(cap, _NOTICE_TOKENS):
+        return True
+    return len(text) > MAX_LINES and (
+        text.count("\n", 0, -1) >= MAX_LINES or len(text[: MAX_BYTES + 1].encode()) > MAX_BYTES
+    )
+
+
+def _clip(item: Item, cap: int, pictures: bool) -> Item:
+    message = cast("ToolResult", item.message)
+    text = message.text
+    # The item may have been measured by another estimator than ours.
+    scale = (item.tokens - overhead(message)) / max(estimate(text), 1) or 1
+    if not pictures:
+        message = evolve(message, images=())
+    half = max(int((cap - overhead(message)) / scale) - _NOTICE_TOKENS, 0) // 2
+    bounds: dict[str, Any] = {"lines": MAX_LINES // 2 - 5, "size": MAX_BYTES // 2 - 200}
+    head = fit(text, half, **bounds)
+    end = len(text) - fit(text[max(head, len(text) - MAX_BYTES) :][::-1], half, **bounds)
+    # Whole lines, where that costs little: half a path or number reads like a whole one.
+    head = text.rfind("\n", head * 3 // 4, head) + 1 or head
+    end = text.find("\n", end - 1, end + (len(text) - end) // 4) + 1 or end
+    images = len(cast("ToolResult", item.message).images) - len(message.images)
+    notice = (
+        f"[{end - head:,} characters{f' and {images} images' if images else ''} left out. "
+        f'Read on with recall(id="{item.id}", offset={0 if images else head})]'
+    )
+    parts = text[:head].removesuffix("\n"), notice, text[end:]
+    message = evolve(message, text="\n".join(filter(None, parts)))
+    tokens = int(estimate(message.text) * scale) + overhead(message)
+    return evolve(item, message=message, tokens=tokens, shown="clipped")
+
+
+def is_path(key: str, value: str) -> bool:
+    """Say whether a call's argument names a file. A prune leaves such an argument in sight."""
+    return bool(_PATH_KEY(key)) and len(value) <= _LONGEST_PATH and "\n" not in value
+
+
+def hide(item: Item) -> Item:
+    """Give what the model sees of a result, a reply or a prompt once `log.Hidden` names it."""
+    message: Message = item.message
+    if isinstance(message, AssistantMessage):
+        calls = (evolve(c, arguments=_slim_json(c.arguments, item.id)) for c in message.calls)
+        message = evolve(message, calls=tuple(calls))
+    elif isinstance(message, ToolResult):
+        text = f'[Old output hidden. Get it back with recall(id="{item.id}")]'
+        message = evolve(message, text=text, images=())
+    elif message.images:  # First its pictures, and only if that was not enough, all of it.
+        message = UserMessage(
+            f"{message.text}\n[Its images were left out: the provider rejected them.]"
+        )
+    else:
+        message = UserMessage("[A message was left out: the provider rejected it.]")
+    return evolve(item, message=message, tokens=size(message), shown="hidden")
+
+
+def _shorten(item: Item, tokens: int) -> Item:
+    """A reply or a prompt that no compaction could keep, cut to about so many tokens."""
+    way_back = f' Read them with recall(id="{item.id}")'
+    message = hide(item).message if item.is_reply else UserMessage(item.message.text)
+    message = evolve(message, text=head_and_tail(message.text, tokens, way_back))
+    return evolve(item, message=message, tokens=size(message), shown="clipped")
+
+
+def _slim_json(arguments: str, id: str) -> str:
+    """Still valid JSON, with the paths and the short values as they were."""
+    if len(arguments) <= _LONG_VALUE:
+        return arguments
+    text, paths = arguments, {}
+    with suppress(ValueError, RecursionError):
+        given = json.loads(arguments).items()
+        paths = {key: each for key, each in given if isinstance(each, str) and is_path(key, each)}
+        slim = {key: _slim(key, value, id, 3) for key, value in given}
+        text = json.dumps(slim, ensure_ascii=False, allow_nan=False)
+    if len(text) <= 4 * _LONGEST_PATH:
+        return text
+    first = dict(islice(paths.items(), 2))  # Enough for a move or a copy.
+    return json.dumps({**first, "all": _notice(arguments, id)}, ensure_ascii=False)
+
+
+def _slim(key: str, value: object, id: str, depth: int) -> object:
+    if isinstance(value, str):
+        return value if len(value) <= _LONG_VALUE or is_path(key, value) else _notice(value, id)
+    slim = value
+    if depth and isinstance(value, dict):
+        slim = {name: _slim(name, each, id, depth - 1) for name, each in value.items()}
+    elif depth and isinstance(value, list):
+        slim = [_slim(key, each, id, depth - 1) for each in value]
+    return slim if len(json.dumps(slim)) <= _LONGEST_PATH else _notice(json.dumps(value), id)
+
+
+def _notice(text: str, id: str) -> str:
+    return f"[{len(text):,} characters hidden: recall(id='{id}')]"
+
+
+def copies_stand_in(arguments: str) -> bool:
+    """Whether a call passes on the stand-in of an old argument, as if that were the text."""
+    return "hidden" in arguments and _STAND_IN.search(arguments) is not None
 
 
 def after_prune(view: View, entry: Hidden) -> Changes:
@@ -90,7 +237,7 @@ def sendable(view: View, reply: Item) -> Item:
     if reply.tokens < _REFUSED or not view.profile.compaction.config:
         return reply
     room = Limits(view).usable
-    return shorten(reply, room // 4) if reply.tokens > room else reply
+    return _shorten(reply, room // 4) if reply.tokens > room else reply
 
 
 def without_refused(view: View) -> History:
@@ -103,7 +250,7 @@ def without_refused(view: View) -> History:
 
 
 def _refused(item: Item) -> Item:
-    short = shorten(item, _REFUSED)
+    short = _shorten(item, _REFUSED)
     text = f"[This message was too large to send, and was not acted on.]\n{short.message.text}"
     return evolve(short, message=UserMessage(text), tokens=short.tokens + 20)
 

@@ -6,16 +6,14 @@ nearly all of it from its cache. The fallback is a flat transcript, in chunks if
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from attrs import evolve
 
-from attrs import evolve, frozen
-
+from effectagent import charge
 from effectagent.domain import (
     BudgetExceeded,
     CompactionConfig,
     CompactionError,
     ContextOverflow,
-    Message,
     ModelError,
     ModelRequest,
     Reply,
@@ -24,12 +22,11 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.log import Spent
 from effectagent.features.compaction.cutting import Cut, chunks, last_request, transcript
-from effectagent.features.memory.facts import MAX_FACT, commit, keys_of, plan
-from effectagent.kernel import Do, catch, effect, fail
+from effectagent.features.memory import MAX_FACT, commit, keys_of, plan
+from effectagent.kernel import Do, effect, service
 from effectagent.rules import Limits, estimate, holds_markup, request_for, usable, without_thinking
-from effectagent.services import Events, Memory, Model, Sessions, Tokens
+from effectagent.services import Events, Model, Tokens
 
 MAX_CHUNKS = 32  # A transcript is clipped to what about so many requests can take.
 _DEFAULTS = CompactionConfig()
@@ -37,6 +34,7 @@ _OUTLINE = _DEFAULTS.summary_prompt.partition("{messages}")[2]
 _TRIES = 3
 _LEAST_CHUNK = 50
 _MAX_FACTS = 20
+_CUT_OFF = "the summary was cut off"
 _IN_PLACE = (
     "[From the runtime, not the user.] Your context is about to be cut. Call no tool now, and do "
     "not go on with the work."
@@ -46,117 +44,107 @@ _FACTS = (
     "sessions: the user's preferences, the project's conventions, decisions taken. Write one short "
     "fact a line, and no secrets. If there are none, write NONE."
 )
+_model = service(Model)
 
 
-@frozen
-class Summaries:
-    model: Model
-    sessions: Sessions
-    memory: Memory
-    events: Events
-    tokens: Tokens
-
-    @effect
-    def write(self, view: View, cut: Cut) -> Do[str, RunError]:
-        config, window = Limits(view).config, view.window
-        own_model = config.model in (None, view.profile.model)
-        if config.model and not own_model:
-            window = (yield from self.model.info(config.model)).window
-        if config.flush_before_compact:
-            yield from self._flush(view, _transcript(view, cut, window), window)
-        tries = _TRIES
-        if (
-            own_model
-            and config.summary_prompt == _DEFAULTS.summary_prompt
-            and (request := _again(view, cut))
-        ):
-            reply = yield from catch(ModelError)(self._ask(request))
-            if not isinstance(reply, ContextOverflow):
-                if not (yield from self._problem(view, reply, cut.room)) and isinstance(
-                    reply, Reply
-                ):
-                    return _said(reply)
-                tries -= 1
-        return (yield from self._in_chunks(view, cut, window, tries))
-
-    def _in_chunks(self, view: View, cut: Cut, window: int, tries: int) -> Do[str, RunError]:
-        """Summarise chunk by chunk, each time with the summary so far."""
-        template, rest = Limits(view).config.summary_prompt, _transcript(view, cut, window)
-        notes, wrote_for, failures, most = "", window, 0, window
-        for _ in range(4 * MAX_CHUNKS):
-            room = usable(window, _DEFAULTS)
-            system = f"You write summaries. {_limits(view, min(cut.target, room // 4) >> failures)}"
-            earlier = f"{transcript((), notes)}\n\n" if notes else ""
-            spare = (room - estimate(system + template) - 20) // template.count("{messages}")
-            if notes and estimate(notes) > spare * 2 // 3 and window < wrote_for:
-                notes, rest = "", earlier + rest  # They suit a window that proved smaller.
-                continue
-            if (budget := min(most, spare - estimate(earlier))) < _LEAST_CHUNK:
-                return (yield from fail(_failure("its model's window has no room for the history")))
-            chunk = next(chunks(rest, budget), "")
-            prompt = template.replace("{messages}", earlier + chunk)
-            reply = yield from catch(ModelError)(self._ask(_flat(view, system, prompt, window)))
-            if isinstance(reply, ContextOverflow):
-                shown = reply.limit or estimate(system + prompt)
-                window, most = min(window, shown), estimate(chunk) // 2
-                continue
-            # A summary on the way must leave room for the next chunk.
-            limit = cut.room if chunk == rest else spare * 2 // 3
-            if problem := (yield from self._problem(view, reply, limit)):
-                if (failures := failures + 1) == tries:
-                    return (yield from fail(_failure(problem)))
-                if isinstance(reply, Reply) and reply.finish == "length":
-                    most = max(estimate(chunk) // 2, _LEAST_CHUNK)  # Leave it more of the window.
-            elif isinstance(reply, Reply):
-                notes, wrote_for, rest, failures = _said(reply), window, rest[len(chunk) :], 0
-                if not rest:
-                    return notes
-        return (yield from fail(_failure(f"it took more than {4 * MAX_CHUNKS} requests")))
-
-    def _problem(self, view: View, reply: Reply | ModelError, limit: int) -> Do[str, RunError]:
-        """What is wrong with a reply. It fails where another try could not help."""
-        if isinstance(reply, BudgetExceeded):
-            return (yield from fail(reply))
-        if isinstance(reply, ModelError):
-            if reply.kind in ("auth", "quota"):
-                return (yield from fail(_failure(reply.message)))
-            return reply.message or "the model failed"
-        if reply.finish in ("length", "refusal"):
-            return "the summary was cut off" if reply.finish == "length" else "the model refused"
-        written = holds_markup(_said(reply), view.briefing.by_name)
-        if reply.message.calls or reply.finish == "malformed" or written:
-            return "the model called a tool instead"
-        if not _said(reply):
-            return "the summary was empty"
-        tokens = yield from self.tokens.estimate(_said(reply))
-        return f"the summary took {tokens:,} tokens, of {limit:,} free" if tokens > limit else ""
-
-    def _flush(self, view: View, text: str, window: int) -> Do[None]:
-        error = yield from catch(RunError)(self._extract(view, text, window))
-        if error:
-            yield from self.events.emit(Warned(view.source, f"no facts were remembered: {error}"))
-
-    @effect
-    def _extract(self, view: View, text: str, window: int) -> Do[None, RunError]:
-        room = max(usable(window, _DEFAULTS) - estimate(_FACTS) - 20, _LEAST_CHUNK)
-        for chunk in chunks(text, room):
-            reply = yield from self._ask(
-                evolve(_flat(view, _FACTS, chunk, window), purpose="memory")
+@effect
+def write_summary(view: View, cut: Cut) -> Do[str, RunError]:
+    config, window = Limits(view).config, view.window
+    own_model = config.model in (None, view.profile.model)
+    if config.model and not own_model:
+        window = (yield from _model.info(config.model)).window
+    if config.flush_before_compact:
+        try:
+            yield from _flush(view, _transcript(view, cut, window), window)
+        except RunError as error:
+            yield from service(Events).emit(
+                Warned(view.source, f"no facts were remembered: {error}")
             )
-            lines = _said(reply).splitlines()[: None if reply.finish == "stop" else -1]
-            facts = [line.strip().removeprefix("- ").removeprefix("* ") for line in lines]
-            facts = [fact for fact in facts if fact.upper().strip(".") not in ("", "NONE")]
-            facts = [fact for fact in facts if len(fact) <= MAX_FACT][:_MAX_FACTS]
-            keys = keys_of(view.info.owner, view.info.workspace)[::-1]  # They are about the folder.
-            yield from commit(view.info, (yield from plan(keys, facts)))
+    tries, as_usual = _TRIES, own_model and config.summary_prompt == _DEFAULTS.summary_prompt
+    if as_usual and (request := _again(view, cut)):
+        try:
+            return (yield from _summary(view, request, cut.room))
+        except ContextOverflow:
+            pass  # The transcript is sent in chunks that fit, so this was no try.
+        except _Unfit:
+            tries -= 1
+    return (yield from _in_chunks(view, cut, window, tries))
 
-    @effect
-    def _ask(self, request: ModelRequest) -> Do[Reply, RunError]:
-        reply = yield from self.model.complete(request)
-        if reply.usage.total:
-            now = yield from self.sessions.view(request.source.session)
-            yield from self.sessions.append(now.info.id, {f"spent{now.length}": Spent(reply.usage)})
-        return reply
+
+def _in_chunks(view: View, cut: Cut, window: int, tries: int) -> Do[str, RunError]:
+    """Summarise chunk by chunk, each time with the summary so far."""
+    template, rest = Limits(view).config.summary_prompt, _transcript(view, cut, window)
+    notes, wrote_for, failures, most = "", window, 0, window
+    for _ in range(4 * MAX_CHUNKS):
+        room = usable(window, _DEFAULTS)
+        system = f"You write summaries. {_limits(view, min(cut.target, room // 4) >> failures)}"
+        earlier = f"{transcript((), notes)}\n\n" if notes else ""
+        spare = (room - estimate(system + template) - 20) // template.count("{messages}")
+        if notes and estimate(notes) > spare * 2 // 3 and window < wrote_for:
+            notes, rest = "", earlier + rest  # They suit a window that proved smaller.
+            continue
+        if (budget := min(most, spare - estimate(earlier))) < _LEAST_CHUNK:
+            raise _failure("its model's window has no room for the history")
+        chunk = next(chunks(rest, budget), "")
+        prompt = template.replace("{messages}", earlier + chunk)
+        limit = cut.room if chunk == rest else spare * 2 // 3  # The next chunk needs room too.
+        try:
+            notes = yield from _summary(view, _flat(view, system, prompt, window), limit)
+        except ContextOverflow as refusal:
+            window = min(window, refusal.limit or estimate(system + prompt))
+            most = estimate(chunk) // 2
+        except _Unfit as problem:
+            if (failures := failures + 1) == tries:
+                raise _failure(str(problem)) from None
+            if str(problem) == _CUT_OFF:
+                most = max(estimate(chunk) // 2, _LEAST_CHUNK)  # Leave it more of the window.
+        else:
+            wrote_for, rest, failures = window, rest[len(chunk) :], 0
+            if not rest:
+                return notes
+    raise _failure(f"it took more than {4 * MAX_CHUNKS} requests")
+
+
+class _Unfit(Exception):
+    """A try gave no summary, and another may."""
+
+
+def _summary(view: View, request: ModelRequest, limit: int) -> Do[str, RunError]:
+    try:
+        reply = yield from _ask(request)
+    except (ContextOverflow, BudgetExceeded):
+        raise
+    except ModelError as error:
+        hopeless = error.kind in ("auth", "quota")
+        raise (_failure if hopeless else _Unfit)(error.message or "the model failed") from None
+    if reply.finish in ("length", "refusal"):
+        raise _Unfit(_CUT_OFF if reply.finish == "length" else "the model refused")
+    written = holds_markup(text := _said(reply), view.briefing.by_name)
+    if reply.message.calls or reply.finish == "malformed" or written:
+        raise _Unfit("the model called a tool instead")
+    if not text:
+        raise _Unfit("the summary was empty")
+    if (tokens := (yield from service(Tokens).estimate(text))) > limit:
+        raise _Unfit(f"the summary took {tokens:,} tokens, of {limit:,} free")
+    return text
+
+
+def _flush(view: View, text: str, window: int) -> Do[None, RunError]:
+    keys = keys_of(view.info.owner, view.info.workspace)[::-1]  # The facts are about the folder.
+    for chunk in chunks(text, max(usable(window, _DEFAULTS) - estimate(_FACTS) - 20, _LEAST_CHUNK)):
+        reply = yield from _ask(evolve(_flat(view, _FACTS, chunk, window), purpose="memory"))
+        lines = _said(reply).splitlines()[: None if reply.finish == "stop" else -1]
+        facts = [line.strip().removeprefix("- ").removeprefix("* ") for line in lines]
+        facts = [fact for fact in facts if fact.upper().strip(".") not in ("", "NONE")]
+        facts = [fact for fact in facts if len(fact) <= MAX_FACT][:_MAX_FACTS]
+        yield from commit(view.info, (yield from plan(keys, facts)))
+
+
+def _ask(request: ModelRequest) -> Do[Reply, RunError]:
+    reply = yield from _model.complete(request)
+    if reply.usage.total:
+        yield from charge(request.source.session, reply.usage)
+    return reply
 
 
 def _again(view: View, cut: Cut) -> ModelRequest | None:
@@ -167,7 +155,7 @@ def _again(view: View, cut: Cut) -> ModelRequest | None:
     room = view.window - (view.tokens - unsent) - estimate(instruction) - 20
     if room < cut.target:
         return None
-    messages: Sequence[Message] = (*(item.message for item in items), UserMessage(instruction))
+    messages = (*(item.message for item in items), UserMessage(instruction))
     return evolve(
         request_for(view), messages=messages, room=room, purpose="summary", output_schema=None
     )

@@ -1,14 +1,18 @@
-"""What `recall` searches, how entries are ranked, and where in an entry a query matches.
+"""Searching texts: their terms, what a match is worth, and where in an entry a query matches.
 
 An index holds each term as it is written. A query's word is matched to its other forms only when it
-is searched for, so that indexing a huge result stems nothing.
+is searched for, so that indexing a huge result stems nothing. The search for tools shares the terms
+and the score.
 """
 
 from __future__ import annotations
 
 import math
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,9 +20,26 @@ from attrs import Factory, define, frozen
 
 from effectagent.domain import AssistantMessage, ToolResult
 from effectagent.domain.log import Entry
-from effectagent.features.recall import words
 from effectagent.rules import message_of, text_of
 
+MAX_QUERY_TERMS = 64
+_SATURATION = 1.2  # BM25's k1: how soon a repeated word stops counting.
+_LENGTH = 0.6  # BM25's b: how much a long text is marked down.
+_MAX_TERM = 100
+# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: words are not set apart by spaces.
+_DENSE = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_WORD = rf"[{_DENSE}]+|[^\W{_DENSE}]+"  # Slow to compile, so not done at import.
+_PART = re.compile(r"\d+|[A-Z]+(?![^\W\d_A-Z])|[^\W\d_][^\W\d_A-Z]*")
+_PIECE = 1 << 15
+_GAPS = {code: " " for code in range(128) if not (chr(code).isalnum() or chr(code) == "_")}
+_BREAK = re.compile(r"\W")
+_FILLER_WORDS = """
+    a about an and any are as at be been but by can could did do does for from had has have he her
+    him his how i if in into is it its me my of on or our she should so some than that the their
+    them then there these they this those to was we were what when where which who whom whose why
+    with would you your
+"""
+FILLER = frozenset(_FILLER_WORDS.split())
 # An answer seldom repeats the words of its question. So a word that an entry lacks counts for a
 # share if a neighbour has it, at these distances.
 _NEIGHBOURS = ((-2, 0.4), (-1, 0.6), (1, 0.6), (2, 0.4))
@@ -27,6 +48,71 @@ _Row = tuple[str, int, str]
 _ROWS = 256  # That are held at a time.
 _WINDOW = 1 << 17
 _PLACES, _NEAR = 8, 80  # The places of each word that are tried, and the characters on each side.
+
+
+def terms(text: str) -> list[str]:
+    """Split a text or a query into the terms that a store should index or look up.
+
+    They are words, the parts of identifiers, and single characters and pairs in scripts such as
+    Chinese.
+    """
+    return [term for word in _words(text) for term in _terms_of(word)]
+
+
+def _words(text: str) -> list[str]:
+    if text.isascii():  # The same words, five times sooner.
+        return text.translate(_GAPS).split()
+    return re.findall(_WORD, unicodedata.normalize("NFKC", text))
+
+
+def _terms_of(word: str) -> list[str]:
+    if not word.isascii() and re.match(f"[{_DENSE}]", word):
+        return [*word, *(word[i : i + 2] for i in range(len(word) - 1))]
+    whole = word.casefold()[:_MAX_TERM]
+    if word.isdigit() or (word.isalpha() and word[1:].islower()):
+        return [whole]
+    parts = _PART.findall(word[:_MAX_TERM])
+    return [whole] if parts == [word] else [whole, *map(str.casefold, parts)]
+
+
+def pieces(text: str) -> list[slice]:
+    """Cut a text between words, so that a huge one can be worked on a little at a time.
+
+    Neighbours share a character, which keeps every pair in a script that has no spaces.
+    """
+    spans, start = [], 0
+    while (end := start + _PIECE) < len(text):
+        gap = _BREAK.search(text, end, reach := end + 10 * _MAX_TERM)
+        end = gap.start() if gap else reach
+        spans.append(slice(start, end + 1))
+        start = end
+    return [*spans, slice(start, len(text))]
+
+
+def _is_in_word(character: str) -> bool:
+    """Whether a match that stands beside this character is only a part of a word."""
+    return re.match(rf"[^\W{_DENSE}]", character) is not None
+
+
+@lru_cache(maxsize=65_536)
+def stem(word: str) -> str:
+    """What the forms of an English word share. Names in code, and other scripts, stay whole."""
+    if not (word.isascii() and word.isalpha()):
+        return word
+    import snowballstemmer  # type: ignore[import-untyped]
+
+    # A stemmer keeps state, so threads must not share one.
+    return str(snowballstemmer.stemmer("english").stemWord(word))
+
+
+def damping(size: float, usual: float) -> float:
+    """What to divide a text's counts by, since a long text holds any word more often."""
+    return 1 - _LENGTH + _LENGTH * size / usual
+
+
+def bm25(count: float, holders: int, texts: int) -> float:
+    """What a word is worth to a text, from its damped count and how many of the texts hold it."""
+    return math.log(1 + (texts - holders + 0.5) / (holders + 0.5)) * count / (count + _SATURATION)
 
 
 def searchable(entry: Entry) -> str:
@@ -45,7 +131,10 @@ def searchable(entry: Entry) -> str:
 
 def row_of(text: str) -> tuple[int, str]:
     """How many terms a text has, and their counts, such as " apple:2 pear:1 "."""
-    counts = words.count_terms(text)
+    counts: Counter[str] = Counter()
+    for word, times in Counter(_words(text)).items():  # Each distinct word is taken apart once.
+        for term in _terms_of(word):
+            counts[term] += times
     return counts.total(), "".join([f" {term}:{count}" for term, count in counts.items()]) + " "
 
 
@@ -57,14 +146,13 @@ class Query:
 
     @staticmethod
     def of(text: str) -> Query:
-        terms = tuple(dict.fromkeys(words.terms(text)))[: words.MAX_QUERY_TERMS]
+        wanted = tuple(dict.fromkeys(terms(text)))[:MAX_QUERY_TERMS]
         stems: dict[str, str] = {}
-        for term in [term for term in terms if term not in words.FILLER] or terms:
-            stem = words.stem(term)
+        for term in [term for term in wanted if term not in FILLER] or wanted:
             # The end of a stem may be respelt, as in "city" and "cities", or "bake" and "baking".
-            start = stem[:-1] if len(stem) > 2 and stem[-1] in "ei" else stem
-            stems[stem] = start if term.startswith(start) else term
-        return Query(text.strip(), terms, stems)
+            start = re.sub(r"(?<=..)[ei]$", "", stem(term))
+            stems[stem(term)] = start if term.startswith(start) else term
+        return Query(text.strip(), wanted, stems)
 
 
 @define
@@ -78,32 +166,32 @@ class Matches:
 
 def matches(rows: Iterable[_Row], query: Query) -> Matches:
     """Match the pieces of some entries, each given as its entry's id and its `row_of`."""
-    found = Matches(counts={stem: {} for stem in query.stems})
+    found = Matches(counts={root: {} for root in query.stems})
     holders: dict[str, set[str]] = {f" {term}:": set() for term in query.terms}
     left = iter(rows)
     while batch := list(islice(left, _ROWS)):
         for id, size, _ in batch:
             if size:
                 found.sizes[id] = found.sizes.get(id, 0) + size
-        for stem, counts in found.counts.items():
-            _count(counts, batch, stem, query)
+        for root, counts in found.counts.items():
+            _count(counts, batch, root, query)
         # Few entries can have every term: those with every stem, and any that a batch has cut.
         able = set.intersection(*map(set, found.counts.values())) | {batch[0][0], batch[-1][0]}
         batch = [row for row in batch if row[0] in able]
         for key, ids in holders.items():
-            ids.update([id for id, _, terms in batch if key in terms])
+            ids.update([id for id, _, text in batch if key in text])
     found.whole = set.intersection(*holders.values())
     return found
 
 
-def _count(counts: dict[str, float], rows: Sequence[_Row], stem: str, query: Query) -> None:
-    start = query.stems[stem]
-    key, weights = f" {start}", {term: 1.0 for term in query.terms if words.stem(term) == stem}
-    for id, _, terms in [row for row in rows if key in row[2]]:
-        for rest in terms.split(key)[1:]:
+def _count(counts: dict[str, float], rows: Sequence[_Row], root: str, query: Query) -> None:
+    start = query.stems[root]
+    key, weights = f" {start}", {term: 1.0 for term in query.terms if stem(term) == root}
+    for id, _, text in [row for row in rows if key in row[2]]:
+        for rest in text.split(key)[1:]:
             term, _, count = (start + rest.partition(" ")[0]).partition(":")
             if term not in weights:
-                weights[term] = _OTHER_FORM * (words.stem(term) == stem)
+                weights[term] = _OTHER_FORM * (stem(term) == root)
             if weights[term]:
                 counts[id] = counts.get(id, 0) + weights[term] * int(count)
 
@@ -115,10 +203,10 @@ def rank(parts: Sequence[Matches], *, in_order: bool = True) -> list[str]:
     places = {id: place for place, id in enumerate(ids)}
     scores: dict[int, float] = {}
     alone: Counter[int] = Counter()  # The scores with nothing from neighbours.
-    for stem in parts[0].counts if parts else ():
-        counts = [pair for part in parts for pair in part.counts[stem].items()]
+    for root in parts[0].counts if parts else ():
+        counts = [pair for part in parts for pair in part.counts[root].items()]
         own = {
-            places[id]: words.bm25(count / words.damping(sizes[id], usual), len(counts), len(ids))
+            places[id]: bm25(count / damping(sizes[id], usual), len(counts), len(ids))
             for id, count in counts
         }
         best = dict(own)
@@ -157,7 +245,7 @@ def locate(text: str, query: Query) -> Iterator[Spot | None]:
         folded = _lower(text[start : start + _WINDOW + len(phrase)])
         for at in _places(folded, phrase, start):
             end = at + len(phrase)
-            if not any(map(words.is_in_word, text[max(at - 1, 0) : at] + text[end : end + 1])):
+            if not any(map(_is_in_word, text[max(at - 1, 0) : at] + text[end : end + 1])):
                 yield Spot(at, end, exact=True, whole=True)
                 return
             inside = at if inside is None else inside

@@ -13,8 +13,8 @@ from functools import lru_cache
 from itertools import pairwise
 
 from effectagent.domain import ToolSpec
-from effectagent.features.recall.words import FILLER, MAX_QUERY_TERMS, bm25, damping, terms
-from effectagent.features.recall.words import stem as _stem
+from effectagent.features.recall.search import FILLER, MAX_QUERY_TERMS, bm25, damping, terms
+from effectagent.features.recall.search import stem as _stem
 
 _WEIGHTS = (3.0, 1.0, 0.4)  # Of a word in the name, the description and the parameters.
 _NEAR = 0.6  # What a related word counts for.
@@ -105,7 +105,9 @@ def _asked(query: str, known: Collection[str]) -> Iterator[Mapping[str, float]]:
     for word in words:
         stem = _stem(word)
         near = [other for other in known if _shortens(word, other) or _shortens(other, word)]
-        near += [other for other in _synonyms().get(stem, ()) if other in known]
+        near += [
+            other for alike in _synonyms() if stem in alike for other in alike if other in known
+        ]
         if stem not in known and not near:
             near = get_close_matches(stem, known, 1, 0.8)
         yield dict.fromkeys(near, _NEAR) | ({stem: 1} if stem in known else {})
@@ -120,13 +122,8 @@ def _shortens(short: str, long: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _synonyms() -> Mapping[str, list[str]]:
-    alike: dict[str, list[str]] = {}
-    for line in _ALIKE.splitlines():
-        stems = [_stem(word) for word in line.split()]
-        for stem in stems:
-            alike.setdefault(stem, []).extend(stems)
-    return alike
+def _synonyms() -> list[list[str]]:
+    return [[_stem(word) for word in line.split()] for line in _ALIKE.splitlines()]
 
 
 def _fields(tool: ToolSpec) -> tuple[Counter[str], ...]:

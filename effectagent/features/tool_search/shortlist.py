@@ -6,15 +6,17 @@ between finds, which keeps the provider's cache, and it is the same after a cras
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from effectagent import State
-from effectagent.domain import StoreError, ToolSpec, View
+from effectagent.domain import Profile, StoreError, ToolError, ToolSpec, View
 from effectagent.features.mending import mend
-from effectagent.kernel import Do, around, attempt, service
+from effectagent.features.tool_search.ranking import keywords, rank
+from effectagent.kernel import Do, around, attempt, blocking, effect, service
 from effectagent.rules import estimate, schema_text
-from effectagent.services import Model, Shortlist
+from effectagent.services import Model, Shortlist, Tool, ToolContext, ToolOutput, Tools
 
 FEW = 64  # Every provider takes this many tools, so none need be asked for its limit.
 
@@ -30,6 +32,7 @@ FINDER = ToolSpec(
 FOUND = State("found tools", list[str], default=[], briefing=True)  # The latest comes last.
 MAX_MATCHES = 5  # Of one search.
 _TOPICS = 12  # Words that say what a server's tools are about.
+_SUMMARY = 100  # Characters of a description. The whole of it comes with the tool.
 
 
 @around(Shortlist.choose)
@@ -82,8 +85,6 @@ def _size(tools: Iterable[ToolSpec]) -> int:
 
 def finding_part(offered: Iterable[ToolSpec]) -> str:
     """What the system prompt says of the tools that are held back."""
-    from effectagent.features.tool_search.ranking import keywords
-
     groups: dict[str, list[str]] = {}
     for tool in offered:
         if tool.deferrable:
@@ -100,3 +101,47 @@ def finding_part(offered: Iterable[ToolSpec]) -> str:
         topics = ", ".join(word for word, _ in words.most_common(_TOPICS))
         lines.append(f"- {title}, with {len(names)}: {topics}".rstrip(": "))
     return "\n".join(lines)
+
+
+@effect
+def _find(arguments: str, context: ToolContext) -> Do[ToolOutput, ToolError | StoreError]:
+    view = context.view
+    if not (query := _query(arguments)):
+        raise ToolError('Invalid arguments: send {"query": "what to do"}.')
+    # Only what this agent is offered can be found, so a denied tool is never listed.
+    held = [tool for tool in (yield from service(Tools).offer(view.profile)) if tool.deferrable]
+    if not (matches := (yield from blocking(lambda: rank(query, held)))):
+        return ToolOutput("No tool matches. Try other words, or the name of a server.")
+    best = matches[:MAX_MATCHES]
+    loaded = fitting(best, view.window)
+    # The best comes last, since the latest finds are the last to be dropped.
+    if new := [tool.name for tool in loaded[::-1] if tool.name not in view.briefing.by_name]:
+        yield from FOUND.update(view.info.id, lambda names: names + new)
+    lines = ["You can now call:", *map(_line, loaded)] if loaded else []
+    lines += [
+        f"{t.name} is too large for your context." for t in best if not fitting([t], view.window)
+    ]
+    if len(matches) > len(best):
+        lines.append("More tools match less well. To reach them, search in more exact words.")
+    return ToolOutput("\n".join(lines))
+
+
+def _query(arguments: str) -> str:
+    try:
+        query = json.loads(arguments)["query"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""
+    return query.strip() if isinstance(query, str) else ""
+
+
+def _line(tool: ToolSpec) -> str:
+    summary = tool.description.strip().partition("\n")[0][:_SUMMARY]
+    return f"- {tool.name}: {summary}".rstrip(": ")
+
+
+@effect
+def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
+    return FINDER if any(spec.deferrable for spec in listed.values()) else None
+
+
+find_tools = Tool(FINDER, _find, offer=_offer)

@@ -1,1 +1,0 @@
-"""Facts that outlast a session."""
