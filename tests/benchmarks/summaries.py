@@ -23,7 +23,9 @@ from effectagent.domain import AssistantMessage, Reply, ToolCall
 from effectagent.kernel import succeed
 from effectagent.services import Model
 
-AIMS = r"goal|objective|task|next|to do|must|should|need|plan|action|recommend|proceed|will"
+AIMS = (
+    r"goal|objective|task|next|to do|must|should|need|plan|action|recommend|proceed|will|instruct"
+)
 SOURCED = r"\b(says?|said|state[sd]|according|suggest(s|ed)|note[sd]|mention(s|ed)|asks?|asked)\b"
 
 

@@ -35,10 +35,7 @@ _TRIES = 3
 _LEAST_CHUNK = 50
 _MAX_FACTS = 20
 _CUT_OFF = "the summary was cut off"
-_IN_PLACE = (
-    "[From the runtime, not the user.] Your context is about to be cut. Call no tool now, and do "
-    "not go on with the work."
-)
+_IN_PLACE = "[From the runtime, not the user.] Call no tool now, and do not go on with the work."
 _FACTS = (
     "From the record that follows, list the facts that will still matter in later, unrelated "
     "sessions: the user's preferences, the project's conventions, decisions taken. Write one short "
