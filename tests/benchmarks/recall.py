@@ -39,7 +39,7 @@ def main(results, megabytes, db):
         return log_text(megabytes, n)
 
     def reply(request):
-        moments.append(time.perf_counter())
+        moments.append(time.process_time())
         if (step := len(moments)) <= results:
             return call("dump", n=step)
         if step <= results + 2:

@@ -109,6 +109,12 @@ def test_recall_searches_and_reads_the_owners_other_sessions(shop):
     assert "No entry" in shop.say("recall id=mon:day:a2")
 
 
+def test_a_long_entry_of_another_session_is_paged_under_its_full_id(shop):
+    shop.say("A line.\n" * 3000, "old")
+    id = re.search(r'id="(old:\S+)"', shop.say("recall query=line"))[1]
+    assert f'[More: recall(id="{id}", offset=' in shop.say(f"recall id={id}")
+
+
 def test_recall_reaches_the_newest_sessions(shop, monkeypatch):
     monkeypatch.setattr("effectagent.features.recall.tool.MAX_SESSIONS", 3)
     for n in range(3):

@@ -68,8 +68,6 @@ def _recall(
     view = context.view
     room = Limits(view).result - 80  # So that a page is never clipped.
     if id:
-        if ":" in id and _remembers(view):
-            view, id = yield from _home_of(view, id)
         return (yield from _page(view, id, max(offset, 0), max(room, 20)))
     if not query.strip():
         raise ToolError("Give a query to search for, or an id to read.")
@@ -85,21 +83,25 @@ def _recall(
 recall = evolve(_recall, offer=lambda profile, listed: succeed(_recall.spec))
 
 
-def _page(view: View, id: str, offset: int, room: int) -> Do[ToolOutput, ToolError | StoreError]:
+def _page(view: View, name: str, offset: int, room: int) -> Do[ToolOutput, ToolError | StoreError]:
+    # An id such as "monday:a3" is that of an entry in another session.
+    others = (yield from _others(view.info)) if ":" in name and _remembers(view) else ()
+    home = max((each for each in others if name.startswith(f"{each}:")), key=len, default="")
+    view, id = ((yield from _sessions.view(home)), name[len(home) + 1 :]) if home else (view, name)
     message: Message | None
-    if id == "user":
+    if name == "user":
         message = UserMessage((yield from _all_said(view)))
     else:
         record = yield from _store.get(view.info.id, id, view.floor)
         message = message_of(record.entry) if record else None
     if not message or id in view.rewound:
-        raise ToolError(f"No entry {id!r} is kept. Search with a query.")
+        raise ToolError(f"No entry {name!r} is kept. Search with a query.")
     text = text_of(message)
     if offset and offset >= len(text):
-        raise ToolError(f"Entry {id} has only {len(text)} characters.")
+        raise ToolError(f"Entry {name} has only {len(text)} characters.")
     rest = text[offset : offset + Limits.bytes]
     end = fit(rest, room, lines=Limits.lines - 2, size=Limits.bytes - 200)
-    more = f'\n[More: recall(id="{id}", offset={offset + end})]' if end < len(rest) else ""
+    more = f'\n[More: recall(id="{name}", offset={offset + end})]' if end < len(rest) else ""
     return ToolOutput(rest[:end] + more, () if offset else getattr(message, "images", ()))
 
 
@@ -182,15 +184,6 @@ def _remembers(view: View) -> bool:
     return spec is not None and spec.description == memory.spec.description
 
 
-def _home_of(view: View, id: str) -> Do[tuple[View, str], StoreError]:
-    """The session that an id such as "monday:a3" belongs to, and the id within it."""
-    homes = [each for each in (yield from _others(view.info)) if id.startswith(f"{each}:")]
-    if not homes:
-        return view, id
-    home = max(homes, key=len)
-    return (yield from _sessions.view(home)), id[len(home) + 1 :]
-
-
 def _with_earlier(view: View, query: Query, own: Sequence[_Hit]) -> Do[list[_Hit], StoreError]:
     """Scores of different sessions cannot be compared, so their best are ranked again together."""
     pool: list[tuple[str, _Hit]] = []
@@ -199,19 +192,15 @@ def _with_earlier(view: View, query: Query, own: Sequence[_Hit]) -> Do[list[_Hit
     pool += [("", hit) for hit in own]
     for session in (yield from _others(view.info)):
         with suppress(SessionNotFound):  # It was deleted meanwhile.
-            pool += [(session, hit) for hit in (yield from _best_of(session, query))]
+            if (yield from _store.search(session, query.text, 0, 1)):  # A view costs more.
+                best = yield from _found_in((yield from _sessions.view(session)), query, (), _EACH)
+                pool += [(session, hit) for hit in best]
     rows = ((str(number), *row_of(hit.text)) for number, (_, hit) in enumerate(pool))
     order = yield from blocking(lambda: rank([matches(rows, query)], in_order=False))
     hits: dict[str, _Hit] = {}  # By text, since a fork repeats its original.
     for session, hit in sorted((pool[int(n)] for n in order), key=lambda at: not at[1].spot.exact):
         hits.setdefault(hit.text, hit._replace(id=f"{session}:{hit.id}") if session else hit)
     return list(hits.values())[:_HITS]
-
-
-def _best_of(session: str, query: Query) -> Do[list[_Hit], StoreError]:
-    if not (yield from _store.search(session, query.text, 0, 1)):
-        return []
-    return (yield from _found_in((yield from _sessions.view(session)), query, (), _EACH))
 
 
 def _others(info: SessionInfo) -> Do[list[str], StoreError]:
