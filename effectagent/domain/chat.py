@@ -18,11 +18,13 @@ class ChatMessage:
         id: Unique within its session, and the same at every reading.
         time: When it was stored, in seconds since the epoch.
         message: The message in full, with its attachments or tool calls.
+        agent: The name of the agent that had the conversation then. A handoff changes it.
     """
 
     id: str
     time: float
     message: Message
+    agent: str = ""
 
     @property
     def role(self) -> Literal["user", "assistant", "tool"]:

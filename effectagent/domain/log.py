@@ -375,9 +375,11 @@ class Spent:
 
     Attributes:
         usage: What the call took.
+        below: A child session made the call, so that one's log counts it as spent.
     """
 
     usage: Usage
+    below: bool = False
 
 
 @frozen

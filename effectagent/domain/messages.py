@@ -125,6 +125,9 @@ class ToolResult:
     images: tuple[Image, ...] = ()
 
 
+CAUTION = "Check before you repeat it."
+"""Ends the result of a call whose outcome is unknown."""
+
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
 """Any message of a conversation."""
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

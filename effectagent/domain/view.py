@@ -17,6 +17,7 @@ from effectagent.domain.errors import RunError
 from effectagent.domain.history import History, Item
 from effectagent.domain.log import Briefing, Delegated, Granted, Marked, SessionInfo, Spawned
 from effectagent.domain.messages import NO_USAGE, Source, ToolCall, ToolSpec, Usage
+from effectagent.domain.permissions import Access
 from effectagent.domain.questions import Question, Ruling
 
 DEFAULT_WINDOW = 128_000
@@ -134,6 +135,7 @@ class View:
     changed: Mapping[str, int] = field(factory=dict, hash=False, repr=False)  # Their positions.
     delegated: tuple[Delegated, ...] = ()  # By the calls that have no result yet.
     jobs: tuple[Spawned, ...] = ()  # Those whose end is not in the log.
+    unsure: frozenset[Access] = frozenset()  # Calls that may or may not have taken effect.
     spawned: int = 0  # How many jobs it has had.
     replies: int = 0
     spent: Usage = NO_USAGE
@@ -215,6 +217,7 @@ class Changes(TypedDict, total=False):
     changed: Mapping[str, int]
     delegated: tuple[Delegated, ...]
     jobs: tuple[Spawned, ...]
+    unsure: frozenset[Access]
     spawned: int
     replies: int
     spent: Usage

@@ -11,6 +11,7 @@ from warnings import warn
 
 from attrs import Attribute, evolve, field, frozen
 from attrs.validators import deep_mapping, instance_of, optional
+from typing_extensions import TypeForm
 
 from effectagent.backends.rules.coded import check, followed, settled, translated
 from effectagent.core.run.functions import INJECTING, Code, Functions
@@ -18,9 +19,10 @@ from effectagent.core.run.permissions import matches
 from effectagent.domain import AgentSpec, Inherit, Profile, Rule
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
-from effectagent.facade.running import D, Running
+from effectagent.facade.running import D, O, Running, shape_of
 from effectagent.facade.sessions import OnSessions
 from effectagent.features.function_tools.function import tool
+from effectagent.features.handoffs import handing_off, transfer, transfer_name
 from effectagent.features.jobs.endings import JOB
 from effectagent.features.jobs.services import STARTERS
 from effectagent.features.shown_text import dropping_deltas
@@ -71,7 +73,9 @@ def _names(given: Iterable[str] | None) -> tuple[str, ...] | None:
     return None if given is None else (given,) if isinstance(given, str) else tuple(given)
 
 
-def _agents(given: Iterable[Agent | AgentSpec]) -> tuple[Agent | AgentSpec, ...]:
+def _agents(
+    given: Iterable[Agent[Any, Any] | AgentSpec],
+) -> tuple[Agent[Any, Any] | AgentSpec, ...]:
     agents = tuple(given)
     for each in agents:
         if not isinstance(each, Agent | AgentSpec):
@@ -81,12 +85,19 @@ def _agents(given: Iterable[Agent | AgentSpec]) -> tuple[Agent | AgentSpec, ...]
     return agents
 
 
+def _handoffs(given: Iterable[Agent[Any, Any] | str]) -> tuple[Agent[Any, Any] | str, ...]:
+    agents = tuple(given)
+    if isinstance(given, str) or not all(isinstance(each, Agent | str) for each in agents):
+        raise TypeError(f"handoffs takes a list of agents or of their names, not {given!r:.60}")
+    return agents
+
+
 def _at_least(least: int) -> Callable[[Any, Attribute[Any], Any], object]:
     return optional(lambda _, attribute, value: whole(attribute.name, value, least))
 
 
 @frozen(kw_only=True)
-class Agent(Running[D], OnSessions, CompactionSetters):
+class Agent(Running[D, O], OnSessions, CompactionSetters):
     """An agent: a model, a prompt, tools, and the rules that they work under.
 
     ```python
@@ -119,11 +130,14 @@ class Agent(Running[D], OnSessions, CompactionSetters):
         deps: The class of the dependencies that each run is given.
         validate: A function, or several, that takes a `ToolContext` and the answer's value. It
             raises `Retry` to send the answer back, and may be async.
+        output: A class or a union that its answers must parse as, also when it is a subagent.
         output_retries: How many times one run may send an invalid answer back.
         hold_text: Show readers none of the model's text until it has passed `validate`.
         tools: Functions, `Tool` values, and names or globs of built-in and MCP tools.
         subagents: Agents that this one may delegate to. It then gets the `task` tool, and the
             built-in subagents too.
+        handoffs: Agents that this one may hand the conversation to, for later turns too. A name
+            stands for one that is declared above it. Their rules can only narrow this one's.
         permissions: Rules made with `allow`, `ask` and `deny`. The last match wins. A subagent's
             rules can only narrow its parent's.
         skills: The names of the skills that it may load. None allows all of them.
@@ -146,10 +160,12 @@ class Agent(Running[D], OnSessions, CompactionSetters):
     prompt: str | Callable[[ToolContext[D]], str | Awaitable[str] | Effect[str, Any]] = ""
     deps: type[D] | None = None
     validate: Validator[D] | Sequence[Validator[D]] = field(default=(), hash=False)
+    output: TypeForm[O] | None = field(default=None, hash=False)
     output_retries: int = field(default=3, validator=_at_least(0))
     hold_text: bool = False
     tools: tuple[Tool | str, ...] | None = field(default=None, converter=_tools)
-    subagents: tuple[Agent | AgentSpec, ...] = field(default=(), converter=_agents)
+    subagents: tuple[Agent[Any, Any] | AgentSpec, ...] = field(default=(), converter=_agents)
+    handoffs: tuple[Agent[Any, Any] | str, ...] = field(default=(), converter=_handoffs)
     permissions: tuple[Rule, ...] = field(default=(), converter=_rules)
     skills: tuple[str, ...] | None = field(default=None, converter=_names)
     compaction: CompactionSetting = field(default=Inherit(), converter=setting)
@@ -176,21 +192,30 @@ class Agent(Running[D], OnSessions, CompactionSetters):
             tools[JOB] = builtin(JOB)
         tools[find_tools.spec.name] = find_tools
         for member in self._family():
-            if isinstance(member, Agent) and (taken := own.keys() & _named(member.tools)):
-                raise ValueError(f"two different tools are named {min(taken)}: one is built in")
+            for name in own.keys() & _named(member.tools) if isinstance(member, Agent) else ():
+                if any(isinstance(t, Tool) and t.spec.name == name for t in member.tools or ()):
+                    raise ValueError(f"two different tools are named {name}: one is built in")
+                tools[f"{member.name}/{name}"] = builtin(name)
             if isinstance(member, Agent) or member.path is None:  # A file's reader checks its own.
                 check(member.permissions, own)
-        declared = sorted(specs[1:], key=lambda spec: spec.path is not None)  # Code beats files.
+        takers = self._takers()
+        own = own | {tool.spec.name: tool for tool in map(transfer, takers.values())}
+        below = (each for member in self._family() for each in getattr(member, "subagents", ()))
+        declared = sorted(
+            map(self._declare, below), key=lambda spec: spec.path is not None
+        )  # Code beats files.
         coded: dict[str, AgentSpec] = {}
         for spec in declared:
             if spec.path is not None and spec.name in coded:
                 warn(f"{spec.path} is not used: code declares {spec.name!r} too", stacklevel=1)
             elif spec.path is None and coded.setdefault(spec.name, spec) != spec:
                 raise ValueError(f"two different subagents are named {spec.name!r}")
+        validated = {name for name, code in self._functions.subagents.items() if code.validators}
         return Interpreter(
             provide(Catalog).value(FixedCatalog(tools | own, tuple(declared), self.aliases)),
             provide(Functions).value(self._functions),
             *([] if self.deps is None else [INJECTING]),
+            *([handing_off(takers, validated)] if takers else []),
             *([dropping_deltas] if self.hold_text else []),
         )
 
@@ -201,43 +226,71 @@ class Agent(Running[D], OnSessions, CompactionSetters):
         wanted |= {f"the tool {name}": getattr(t, "_deps", None) for name, t in self._own.items()}
         for who, kind in wanted.items():
             check_deps(self.deps, kind, who)
-        own = own_functions(self.prompt, self.validate, self.output_retries)
+        own = _code(self)
         if (self.hold_text and not own.validators) or any(a.hold_text for a in below):
             raise TypeError("hold_text is for the main agent, and needs validate= there")
-        subagents = {a.name: own_functions(a.prompt, a.validate, a.output_retries) for a in below}
+        subagents = {each.name: _code(each) for each in below}
+        for name in self._takers().keys() - {self.name}:  # The run's own checks go on holding.
+            validators = (*own.validators, *subagents[name].validators)
+            subagents[name] = Code(subagents[name].prompt, validators, own.retries)
         root = evolve(own, prompt=None) if self.role else own  # A role brings its own prompt.
-        return Functions(root, subagents, self.deps is not None)
+        return Functions(root, subagents, self.deps is not None, (self.role or self).name)
 
-    def _declare(self, member: Agent | AgentSpec) -> AgentSpec:
+    def _takers(self) -> dict[str, AgentSpec]:
+        """The agents that any of the family may hand the conversation to."""
+        family = [each for each in self._family() if isinstance(each, Agent)]
+        takers = {}
+        for wanted in (each for member in family for each in member.handoffs):
+            name = wanted if isinstance(wanted, str) else wanted.name
+            found = [each for each in family if each.name == name]
+            if not found or any(each is not found[0] for each in found):
+                raise ValueError(f"a handoff needs exactly one agent that has the name {name!r}")
+            takers[name] = evolve(self._declare(found[0]), tools=found[0]._pool)
+        return takers
+
+    def _declare(self, member: Agent[Any, Any] | AgentSpec) -> AgentSpec:
         if isinstance(member, AgentSpec):
             return settled(member, self._own)
         spec = evolve(member._spec, permissions=translated(member.permissions, self._own))
-        if member.tools is None and member.subagents:  # What is inherited leaves out `task`.
-            return evolve(spec, tools=self._pool)
+        if member.tools is None and (
+            member.subagents or member.handoffs
+        ):  # What is inherited leaves out `task`.
+            return evolve(spec, tools=(*self._inherited, *member._offered))
         return spec
 
     @cached_property
     def _own(self) -> dict[str, Tool]:
         own: dict[str, Tool] = {}
         for member in self._family():
-            for each in member.tools or ():
-                if isinstance(each, Tool) and own.setdefault(each.spec.name, each) != each:
-                    raise ValueError(f"two different tools are named {each.spec.name}")
+            mine: dict[str, Tool] = {}
+            for each in (each for each in member.tools or () if isinstance(each, Tool)):
+                if mine.setdefault(name := each.spec.name, each) != each:
+                    raise ValueError(f"two different tools are named {name}")
+                if own.setdefault(name, each) != each:
+                    if member.name == self.name:
+                        raise ValueError(f"give the agent with its own {name} a name of its own")
+                    own[f"{member.name}/{name}"] = each
         return own
 
-    def _family(self) -> Iterator[Agent | AgentSpec]:
+    def _family(self) -> Iterator[Agent[Any, Any] | AgentSpec]:
         yield self
-        for each in self.subagents:
+        for each in (*self.subagents, *(a for a in self.handoffs if isinstance(a, Agent))):
             yield from each._family() if isinstance(each, Agent) else (each,)
 
     @cached_property
     def _offered(self) -> tuple[str, ...]:
         names = [each if isinstance(each, str) else each.spec.name for each in self.tools or ()]
+        names += [transfer_name(a if isinstance(a, str) else a.name) for a in self.handoffs]
         return (*names, *([TASK] if self.subagents else []))
 
     @property
     def _pool(self) -> tuple[str, ...]:
         return (*self._offered, "mcp__*")
+
+    @property
+    def _inherited(self) -> tuple[str, ...]:
+        """A subagent has a session of its own, so it cannot hand this one's conversation over."""
+        return tuple(name for name in self._pool if not name.startswith(transfer_name("")))
 
     @cached_property
     def _spec(self) -> AgentSpec:
@@ -261,7 +314,7 @@ class Agent(Running[D], OnSessions, CompactionSetters):
         """The settings that its runs have. Its own rules come first, so only they can widen."""
         caller = Profile(
             tools=self._pool,
-            pool=self._pool,
+            pool=self._inherited,
             rules=(translated(self.permissions, self._own),),
             concurrency=self.concurrency,
             max_depth=self.max_depth,
@@ -269,7 +322,9 @@ class Agent(Running[D], OnSessions, CompactionSetters):
             hold_text=self.hold_text,
         )
         profiles = service(Profiles)
-        own = profiles.resolve(evolve(self._spec, tools=None, permissions=()), caller, child=False)
+        own = profiles.resolve(
+            evolve(self._spec, tools=self._pool, permissions=()), caller, child=False
+        )
         if (role := self.role) is None:
             return own
         if role.refusal:
@@ -290,12 +345,19 @@ def _named(tools: Iterable[Tool | str] | None) -> set[str]:
     return {each for each in tools or () if isinstance(each, str) and each in BUILTIN}
 
 
-def own_functions(prompt: Any, validate: Any, retries: int) -> Code:
+def _code(agent: Agent[Any, Any]) -> Code:
+    prompt, validate, shape = agent.prompt, agent.validate, shape_of(agent.output)
     validators = tuple(validate) if isinstance(validate, Iterable) else (validate,)
     validators = tuple(each for each in validators if each is not None)
     if not all(map(callable, validators)):
         raise TypeError(f"validate takes a function or a list of them, not {validate!r:.60}")
-    return Code(prompt if callable(prompt) else None, validators, retries)
+    return Code(
+        prompt if callable(prompt) else None,
+        validators,
+        agent.output_retries,
+        shape and shape.schema,
+        shape and shape.find,
+    )
 
 
 def check_deps(declared: Any, wanted: Any, who: str) -> None:

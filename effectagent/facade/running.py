@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, cast, overload
 
 from attrs import evolve
 from returns.result import Result
@@ -40,8 +40,10 @@ if TYPE_CHECKING:
 
     from effectagent.backends.runtimes.stream import Stream
 
-T = TypeVar("T", default=str)
 D = TypeVar("D", default=Any)
+O = TypeVar("O", default=str)  # noqa: E741
+T = TypeVar("T", default=str)
+_OWN = cast("type[str]", None)  # Stands for the agent's own `output`.
 
 
 class Options(TypedDict, Generic[D], total=False):
@@ -58,11 +60,12 @@ class Options(TypedDict, Generic[D], total=False):
     owner: str
 
 
-class Running(Operations, Generic[D]):
+class Running(Operations, Generic[D, O]):
     __slots__ = ()
 
     if TYPE_CHECKING:
         name: str
+        output: Any
 
         @property
         def _functions(self) -> Functions: ...
@@ -71,12 +74,25 @@ class Running(Operations, Generic[D]):
         @property
         def aliases(self) -> Mapping[str, str]: ...
 
+    @overload
+    def ask(
+        self, prompt: str, *, session: str | None = None, **options: Unpack[Options[D]]
+    ) -> Operation[Answer[O], RunError]: ...
+    @overload
     def ask(
         self,
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = str,  # type: ignore[assignment]
+        output: TypeForm[T] | None,
+        **options: Unpack[Options[D]],
+    ) -> Operation[Answer[T], RunError]: ...
+    def ask(
+        self,
+        prompt: str,
+        *,
+        session: str | None = None,
+        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
         deps: D | None = None,
         files: Sequence[File] = (),
         tools: Sequence[Tool] = (),
@@ -94,6 +110,7 @@ class Running(Operations, Generic[D]):
             session: The id of the conversation. One that does not exist yet is made. Without an id,
                 a new session gets a random one.
             output: A class or a union that the answer must parse as. It becomes `Answer.value`.
+                The default is the agent's own.
             deps: What this run's tools, prompts and validators get as `context.deps`. It is never
                 stored.
             files: Pictures, PDFs and text files, each a `Path` or an `Image`.
@@ -118,13 +135,16 @@ class Running(Operations, Generic[D]):
         }.items():
             if not isinstance(value, str):
                 raise TypeError(f"{name} must be a str, not {value!r:.60}")
+        output = output or self.output
         whose, message, earlier = owner_of(owner), attached(prompt, files), messages_of(history)
 
         @effect
         def starting(profile: Profile) -> Do[Answer, RunError]:
             said = yield from message
             call = (
-                None if subagent is None else (yield from handing_over(profile, subagent, prompt))
+                None
+                if subagent is None
+                else (yield from handing_over(profile, subagent, said.text))
             )
             run = runs.start(profile, said, session, call, aside, whose, key)
             return (yield from locally(run, starting_with(earlier, profile)) if earlier else run)
@@ -143,7 +163,7 @@ class Running(Operations, Generic[D]):
         self,
         session: str,
         *,
-        output: TypeForm[T] = str,  # type: ignore[assignment]
+        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
         deps: D | None = None,
         tools: Sequence[Tool] = (),
         model: str | None = None,
@@ -159,7 +179,7 @@ class Running(Operations, Generic[D]):
         def going_on(profile: Profile) -> Effect[Answer, RunError]:
             return _as_asked(profile, session).bind(lambda it: runs.resume(it, session))
 
-        resuming = self._running(going_on, output, deps, tools, model)
+        resuming = self._running(going_on, output or self.output, deps, tools, model)
         return self._operation(as_owner(owner, session, resuming), is_run=True)
 
     def compact(
@@ -178,7 +198,7 @@ class Running(Operations, Generic[D]):
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = str,  # type: ignore[assignment]
+        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
     ) -> Result[Answer[T], RunError]:
@@ -191,7 +211,7 @@ class Running(Operations, Generic[D]):
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = str,  # type: ignore[assignment]
+        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
     ) -> Result[Answer[T], RunError]:
@@ -204,7 +224,7 @@ class Running(Operations, Generic[D]):
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = str,  # type: ignore[assignment]
+        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
         interpreter: Interpreter | None = None,
         **options: Unpack[Options[D]],
     ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
@@ -224,7 +244,7 @@ class Running(Operations, Generic[D]):
         from effectagent.backends.runtimes.stream import streaming
 
         work = self.ask(prompt, session=session, output=output, **options)
-        return streaming(work, interpreter or self.interpreter, output)
+        return streaming(work, interpreter or self.interpreter, output or self.output)
 
     def _running(
         self,
@@ -235,7 +255,7 @@ class Running(Operations, Generic[D]):
         model: str | None = None,
     ) -> Effect[Any, RunError]:
         """Do `work` with the agent's profile and code, and with what this one run was given."""
-        layers, functions, shape = [self.layer], self._functions, _shape(output)
+        layers, functions, shape = [self.layer], self._functions, shape_of(output)
         if model is not None and not (isinstance(model, str) and model):
             raise TypeError(f"model takes PROVIDER/NAME, not {model!r:.60}")
         if deps is not None and not functions.has_deps:
@@ -244,9 +264,11 @@ class Running(Operations, Generic[D]):
             return fail(RunError("this agent has dependencies: pass it deps="))
         if deps is not None:
             layers.append(depending_on(deps))
-        if shape:
-            layers.append(provide(Functions).value(evolve(functions, parse=shape.find)))
-        check, external = functions.root.check(shape and shape.schema), self._external(tools)
+        root = functions.root
+        if shape or root.parse:
+            root = evolve(root, schema=shape and shape.schema, parse=shape and shape.find)
+            layers.append(provide(Functions).value(evolve(functions, root=root)))
+        check, external = root.check(), self._external(tools)
 
         def running(profile: Profile) -> Effect[Any, RunError]:
             if (check, external) != (profile.check, profile.external):
@@ -259,7 +281,7 @@ class Running(Operations, Generic[D]):
             shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
             return shaped.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
 
-        return locally(self.profile.bind(running), *layers)
+        return locally(self.profile.bind(runs.under_caller).bind(running), *layers)
 
     def _external(self, tools: Sequence[Tool]) -> tuple[External, ...]:
         found: dict[str, External] = {}
@@ -286,7 +308,7 @@ def _as_asked(profile: Profile, session: str) -> Do[Profile, RunError]:
     return _with_model(profile, view.profile.model) if kept else profile
 
 
-def _shape(output: Any) -> Any:
+def shape_of(output: Any) -> Any:
     if output is None or output is str:
         return None
     from effectagent.features.function_tools.output import Output

@@ -161,7 +161,8 @@ class OnSessions(Operations):
 @effect
 def _vetted(question: Question, decision: Ruling) -> Do[None, InvalidAnswer]:
     """Check now what the tool would find wrong later, while the person can still mend it."""
-    tool = (yield from service(Catalog).tools()).get(question.call.name)
+    tools, name = (yield from service(Catalog).tools()), question.call.name
+    tool = tools.get(f"{question.agent}/{name}") or tools.get(name)
     problem = None
     if tool and tool.check and (call := edited(question.call, decision)):
         problem = tool.check(call.arguments)

@@ -16,7 +16,8 @@ from returns.result import Result
 from effectagent.kernel.calls import Fiber, Handle, Scheduler, service
 from effectagent.kernel.combinators import attempt, fastest
 from effectagent.kernel.effects import Do, Effect, Program, T, Y, effect
-from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber
+from effectagent.kernel.fiber import HANDLERS, fiber
+from effectagent.kernel.places import COUNTER
 
 _scheduler = service(Scheduler)
 

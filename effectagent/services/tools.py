@@ -186,7 +186,10 @@ class Catalog(Protocol):
     """
 
     def tools(self) -> Effect[Mapping[str, Tool]]:
-        """Give the tools of the agent and of its subagents, by name."""
+        """Give the tools of the agent and of its subagents, by name.
+
+        Where two agents have different tools of one name, the later is under `AGENT/NAME`.
+        """
 
     def agents(self) -> Effect[Sequence[AgentSpec]]:
         """Give the subagents that the agent declares."""

@@ -18,6 +18,7 @@ from effectagent.domain import (
     ModelInfo,
     ModelRequest,
     Reply,
+    Source,
     TextDelta,
     ToolCall,
     Usage,
@@ -25,7 +26,8 @@ from effectagent.domain import (
 from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.kernel import Do, Effect, effect, fail, service, succeed
 from effectagent.kernel.effects import finish, is_failure
-from effectagent.services import Events, Model
+from effectagent.rules import delegations
+from effectagent.services import Events, Model, Sessions
 
 
 @frozen
@@ -103,7 +105,7 @@ class ScriptedModel:
     `CutStream`. A script that runs out raises `AssertionError`.
 
     Args:
-        *script: The lines for the main agent.
+        *script: The lines for the main agent, and for agents that your own code runs.
         agents: A script for each subagent, by name.
         summaries: A script for the summariser. Without one, every summary is the same.
         memories: A script for the facts that are saved before a compaction.
@@ -136,7 +138,9 @@ class ScriptedModel:
         who: str = request.purpose
         if who == "turn":
             source = request.source
-            who = f"the subagent {source.agent!r}" if source.depth else "the main agent"
+            who = f"the subagent {source.agent!r}"
+            if not source.depth or (who not in self._scripts and not (yield from _is_task(source))):
+                who = "the main agent"
         script = self._scripts.get(who, ())
         if script is None:
             return Reply(AssistantMessage("Work is under way." if who == "summary" else "NONE"))
@@ -153,6 +157,14 @@ class ScriptedModel:
             if not is_failure(stopped):  # Cancelled or crashed: the line was not heard.
                 self._used[who] -= 1
             raise
+
+
+def _is_task(source: Source) -> Do[bool, Any]:
+    """Whether the model delegated to it. Otherwise a tool, a hook or a workflow runs it."""
+    sessions = service(Sessions)
+    parent = (yield from sessions.view(source.session)).info.parent
+    work = delegations((yield from sessions.view(parent))).get(source.session) if parent else None
+    return bool(work and work[0].after is None)
 
 
 class StrictModel:

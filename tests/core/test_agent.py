@@ -193,7 +193,7 @@ READER = Agent(name="reader", tools=[tool(echo, name="read")])
         (lambda: Agent().run_sync("a", interpreter=budget(tokens=1)), "not an Interpreter"),
         (lambda: defaults(db="sqlite:///a.db"), "not sqlite://"),
         (lambda: Access("drop", default="pause"), "default"),
-        (lambda: Agent(tools=["read"], subagents=[READER]).ask("a"), "one is built in"),
+        (lambda: Agent(tools=["read", *READER.tools]).ask("a"), "one is built in"),
         (lambda: Agent(subagents=[Agent(name="general")]), "built in"),
         (lambda: Agent(permissions=["bash"]), "Rule"),
         (lambda: Agent(compaction="off"), "CompactionConfig"),

@@ -2,9 +2,9 @@
 
 import pytest
 
-from effectagent import Agent, ask, run_pure
+from effectagent import Agent, allow, ask, run_pure
 from effectagent.layers import approvals
-from effectagent.testing import FunctionModel, StrictModel, call, doubles
+from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call, doubles
 
 
 class Shop:
@@ -54,3 +54,27 @@ def test_an_approved_call_runs_before_a_new_prompt_and_the_others_do_not(first, 
     if first is BOTH:
         *_, done, closed, thanks = shop.requests[-1].messages
         assert (done.text, closed.is_error, thanks.text) == ("Refunded A.", True, "Thanks!")
+
+
+@pytest.mark.parametrize("answer", ["once", "no"])
+def test_a_call_that_was_cut_off_asks_before_it_is_made_again(answer):
+    paid = []
+
+    def pay(order: str, cents: int) -> str:
+        paid.append(order)
+        if len(paid) == 1:
+            raise KeyboardInterrupt
+        return "Paid."
+
+    agent, again = Agent(tools=[pay], permissions=[allow("*")]), call("pay", cents=5, order="A")
+    model = ScriptedModel(
+        call("pay", order="A", cents=5), call("pay", order="B", cents=5), again, "Ok."
+    )
+    world = doubles(model).add(approvals(lambda _: "pause"))
+    with pytest.raises(KeyboardInterrupt):
+        run_pure(agent.ask("Pay.", session="s"), world)
+    [question] = run_pure(agent.resume("s"), world).failure().questions
+    assert paid == ["A", "B"] and "may have taken effect" in str(question)
+    run_pure(agent.decide(question, answer), world).unwrap()
+    run_pure(agent.resume("s"), world).unwrap()
+    assert paid == ["A", "B"] + ["A"] * (answer == "once")

@@ -7,7 +7,6 @@ import random
 import re
 from typing import Any
 
-from effectagent.core.session.owner_rules import not_found as not_found
 from effectagent.domain import SessionBusy, StoreError
 from effectagent.kernel import Clock, Do, Effect, catch, effect, fail, service, sleep
 from effectagent.kernel.effects import T

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from attrs import Factory, define, evolve
 
-from effectagent.backends.stores import busy, index, not_found
-from effectagent.domain import Record, SessionInfo, StoreError, View
+from effectagent.backends.stores import busy, index
+from effectagent.domain import Record, SessionInfo, SessionNotFound, StoreError, View
 from effectagent.features.recall.search import Matches, Query, matches
 from effectagent.kernel import Effect, blocking, effect, fail, succeed
 from effectagent.kernel.effects import T
@@ -60,7 +60,7 @@ class MemoryStore(Store):
 
     def _with(self, session: str, use: Callable[[_Log], T]) -> Effect[T, StoreError]:
         log = self._logs.get(session)
-        return fail(not_found(session)) if log is None else succeed(use(log))
+        return fail(SessionNotFound.of(session)) if log is None else succeed(use(log))
 
     @effect
     def create(self, info: SessionInfo) -> bool:
@@ -83,7 +83,7 @@ class MemoryStore(Store):
     @effect
     def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
         if session not in self._logs:
-            return fail(not_found(session))
+            return fail(SessionNotFound.of(session))
         if session in self._claims and not force:
             return fail(busy(session))
         claim = self._claims[session] = f"claim-{next(self._serials)}"
@@ -99,7 +99,7 @@ class MemoryStore(Store):
         self, session: str, records: Sequence[Record], after: int, claim: str | None
     ) -> Effect[list[Record], StoreError]:
         if (log := self._logs.get(session)) is None:
-            return fail(not_found(session))
+            return fail(SessionNotFound.of(session))
         if claim is not None and claim != self._claims.get(session):
             return fail(busy(session))
         for record in records:
@@ -113,7 +113,7 @@ class MemoryStore(Store):
         self, session: str, after: int = 0, limit: int | None = None
     ) -> Effect[list[Record], StoreError]:
         if (log := self._logs.get(session)) is None:
-            return fail(not_found(session))
+            return fail(SessionNotFound.of(session))
         return succeed(log.records[after : None if limit is None else after + limit])
 
     @effect
@@ -129,7 +129,11 @@ class MemoryStore(Store):
         self, session: str, query: str, after: int, limit: int
     ) -> Effect[list[str], StoreError]:
         log = self._logs.get(session)
-        return fail(not_found(session)) if log is None else index.search(log, query, after, limit)
+        return (
+            fail(SessionNotFound.of(session))
+            if log is None
+            else index.search(log, query, after, limit)
+        )
 
     @effect
     def save(self, view: View) -> Effect[None, StoreError]:

@@ -12,10 +12,10 @@ from typing import Any
 from attrs import evolve, frozen
 
 from effectagent.backends import codec
-from effectagent.backends.stores import busy, index, not_found
+from effectagent.backends.stores import busy, index
 from effectagent.backends.stores.postgres_claims import Claims
 from effectagent.backends.stores.postgres_pool import Connection, Pool, escape
-from effectagent.domain import Record, SessionInfo, StoreError, View
+from effectagent.domain import Record, SessionInfo, SessionNotFound, StoreError, View
 from effectagent.features.recall.search import Matches, Query, matches
 from effectagent.kernel import Effect, effect, shield, succeed
 
@@ -68,13 +68,13 @@ def _locate(db: Connection, session: str, lock: str = "") -> Any:
     """The session's number, claim and length."""
     query = f"SELECT n, claim, length FROM effectagent_sessions WHERE id = %s {lock}"
     if (row := db.one(query, (escape(session),))) is None:
-        raise not_found(session)
+        raise SessionNotFound.of(session)
     return row
 
 
 def _records(db: Connection, query: str, session: str, after: int, value: object) -> list[Record]:
     if not (rows := db.execute(query, (after, value, escape(session))).fetchall()):
-        raise not_found(session)
+        raise SessionNotFound.of(session)
     return [_record(*row) for *row, position in rows if position]
 
 
@@ -139,7 +139,7 @@ class PostgresStore:
     def find(self, session: str) -> Effect[SessionInfo, StoreError]:
         def find(db: Connection) -> SessionInfo:
             if (row := db.one(f"{_DESCRIBE} WHERE id = %s", (escape(session),))) is None:
-                raise not_found(session)
+                raise SessionNotFound.of(session)
             return _info(row)
 
         return self._pool.run(find)

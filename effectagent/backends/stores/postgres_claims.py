@@ -18,9 +18,9 @@ from contextlib import suppress
 import psycopg
 from attrs import frozen
 
-from effectagent.backends.stores import Unavailable, busy, not_found
+from effectagent.backends.stores import Unavailable, busy
 from effectagent.backends.stores.postgres_pool import Connection, Pool, escape
-from effectagent.domain import StoreError
+from effectagent.domain import SessionNotFound, StoreError
 from effectagent.kernel import Do, effect, fail, sleep
 
 BEAT_SECONDS = 0.2
@@ -78,7 +78,7 @@ class Claims:
         while True:
             row = yield from self._pool.run(lambda db: db.one(_HOLDER, (escape(session),)))
             if row is None:
-                return (yield from fail(not_found(session)))
+                return (yield from fail(SessionNotFound.of(session)))
             n, claim, connected = row
             if claim is None or force or claim in self._unreleased:
                 return n, claim

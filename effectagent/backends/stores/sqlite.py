@@ -14,9 +14,9 @@ from typing import Any
 from attrs import Factory, evolve, frozen
 
 from effectagent.backends import codec
-from effectagent.backends.stores import HEAVY_TOKENS, busy, index, not_found
+from effectagent.backends.stores import HEAVY_TOKENS, busy, index
 from effectagent.backends.stores.sqlite_file import RUN_SECONDS, Database
-from effectagent.domain import Record, SessionInfo, StoreError, View
+from effectagent.domain import Record, SessionInfo, SessionNotFound, StoreError, View
 from effectagent.domain.log import Configured, Replied
 from effectagent.domain.messages import clean
 from effectagent.features.recall.search import Matches, Query, matches
@@ -60,7 +60,7 @@ def _range(base: int) -> tuple[int, int]:
 def _locate(db: Connection, session: str) -> tuple[int, str | None, int]:
     """The number before the session's first entry, its claim, and its length."""
     if (row := db.execute(_LOCATE, (clean(session),)).fetchone()) is None:
-        raise not_found(session)
+        raise SessionNotFound.of(session)
     return row[0], row[1], (row[2] or row[0]) - row[0]
 
 
@@ -106,7 +106,7 @@ class SqliteStore:
         def find(db: Connection) -> SessionInfo:
             row = db.execute(f"{_DESCRIBE} WHERE id = ?", (clean(session),)).fetchone()
             if row is None:
-                raise not_found(session)
+                raise SessionNotFound.of(session)
             return _info(row)
 
         return self._database.transact(find)

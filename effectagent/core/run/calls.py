@@ -23,6 +23,7 @@ from effectagent.core.session.rulings import (
     denial,
     is_approved,
     is_granted,
+    is_repeat,
     refusal_of,
     waiting_for,
 )
@@ -41,6 +42,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Returned, Sound, Started, Suspended
+from effectagent.domain.messages import CAUTION
 from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, Effect, attempt, effect, gather, service, shield, within
 from effectagent.services import (
@@ -59,8 +61,10 @@ from effectagent.services import (
 _FORBIDDEN = "Permission denied: a rule forbids {}. Do without it."
 INTERRUPTED = (
     "Interrupted: this call was running when the run stopped, and may or may not have taken "
-    "effect, or may still be running. Check before you repeat it."
+    f"effect, or may still be running. {CAUTION}"
 )
+_AGAIN = "again, though the same call before it may have taken effect"
+
 Objection: TypeAlias = Question | ToolError | None
 """Why a call may not run, or the question that it waits on. None if it may run."""
 
@@ -210,6 +214,8 @@ def judge(
     doubts = yield from _doubts(call, context)
     if isinstance(doubts, ToolError):
         return doubts
+    if view.unsure and is_repeat(view, call):
+        doubts.append(Access(call.name, f"{call.arguments} {_AGAIN}", "ask", guard="repeat"))
     if not (doubts or open_call.asked):
         return context
 

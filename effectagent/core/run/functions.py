@@ -92,11 +92,13 @@ class Code:
     prompt: Callable[..., Any] | None = None
     validators: tuple[Callable[..., Any], ...] = ()
     retries: int = 3
+    schema: Mapping[str, Any] | None = field(default=None, hash=False)  # Of its `output`.
+    parse: Parser | None = None
 
-    def check(self, schema: Mapping[str, Any] | None = None) -> Check | None:
-        if schema is None and not self.validators:
+    def check(self) -> Check | None:
+        if self.schema is None and not self.validators:
             return None
-        return Check(schema, bool(self.validators), self.retries)
+        return Check(self.schema, bool(self.validators), self.retries)
 
 
 @frozen
@@ -106,7 +108,7 @@ class Functions:
     root: Code = Code()
     subagents: Mapping[str, Code] = field(factory=dict, hash=False)
     has_deps: bool = False
-    parse: Parser | None = None  # For the `output` of this run.
+    name: str = ""  # The root's.
 
     @effect
     def check_for(self, subagent: str) -> Check | None:
@@ -125,7 +127,7 @@ class Functions:
     def review(self, view: View) -> Do[Continue | Paused, RunError]:
         """Accept the draft as the answer, or send it back with what is wrong."""
         session, check, draft = view.info.id, view.profile.check or Check(), view.draft or ""
-        parse = self.parse if check.schema is not None else None
+        parse = (self._of(view).parse or self.root.parse) if check.schema is not None else None
         lacks_class = check.schema is not None and parse is None
         if lacks_class or (check.validated and not self._of(view).validators):
             problem = f"only the program that asked {view.profile.name} can check its answer"
@@ -162,8 +164,10 @@ class Functions:
         return None
 
     def _of(self, view: View) -> Code:
-        below = view.info.is_subagents
-        return self.subagents.get(view.profile.name, Code()) if below else self.root
+        name, below = view.profile.name, view.info.is_subagents
+        if name in self.subagents and (below or name != self.name):
+            return self.subagents[name]
+        return self.root if name == self.name or not below else Code()
 
     def _call(self, function: Callable[..., Any], view: View, *rest: object) -> Effect[Any, Any]:
         """The context comes first, for a function that has a parameter for it."""

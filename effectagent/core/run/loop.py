@@ -19,6 +19,7 @@ from effectagent.domain import (
     Done,
     Paused,
     RunError,
+    Source,
     StoreError,
 )
 from effectagent.domain.log import Ended
@@ -94,8 +95,8 @@ class AgentLoop:
         return (yield from fail(error))
 
     def run(self, session: str, opening: Opening | None = None) -> Effect[Answer, RunError]:
-        # A run goes on from its log, and not from the top, so its steps have no places.
-        return holding(self.sessions, session, within(None, self._run(session, opening)))
+        # A run goes on from its log, and not from the top, so places in its hooks are never reused.
+        return holding(self.sessions, session, within(Source(session), self._run(session, opening)))
 
     @effect
     def _run(self, session: str, opening: Opening | None) -> Do[Answer, RunError]:

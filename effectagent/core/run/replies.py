@@ -86,7 +86,7 @@ def _is_sound(view: View, call: ToolCall) -> bool:
 def _starts_at_once(view: View, tool: str) -> bool:
     """Whether the call can be marked with its reply, since nobody has to be asked first."""
     spec = view.briefing.by_name.get(tool)
-    if spec is None or spec.guarded:
+    if spec is None or spec.guarded or view.unsure:
         return False
     access = Access(tool, family=spec.family) if any(view.profile.rules) else None
     return access is None or verdict(view.profile.rules, access) == "allow"

@@ -27,6 +27,7 @@ from effectagent.domain import (
     Refuse,
     RunError,
     SessionNotFound,
+    Source,
     StoreError,
     ToolCall,
     UserMessage,
@@ -34,10 +35,37 @@ from effectagent.domain import (
 )
 from effectagent.domain.agents import Check
 from effectagent.domain.log import Prompted, Sound, Unmarked
-from effectagent.kernel import Do, Entropy, catch, effect, fail, service
-from effectagent.services import Compaction, Loop, Model, Opening, Sessions, Store, holding
+from effectagent.kernel import (
+    Do,
+    Effect,
+    Entropy,
+    Place,
+    catch,
+    effect,
+    fail,
+    mistake,
+    placed,
+    service,
+    succeed,
+)
+from effectagent.services import (
+    Compaction,
+    Loop,
+    Model,
+    Opening,
+    Sessions,
+    Store,
+    ToolContext,
+    holding,
+)
 from effectagent.services.helpers import main_only
 
+MAX_NESTING = 16  # Of agents that tools and steps run.
+_HOOKS = 2  # The same, of those that hooks run.
+_ENDLESS = (
+    "the agent {} is run inside itself again and again. A hook also wraps the agents that it runs: "
+    "let their calls through, as with `if request.source.depth: return inner.complete(request)`"
+)
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
 
 
@@ -75,7 +103,10 @@ def start(
 
     @effect
     def work(id: str, placed: str | None) -> Do[Answer, RunError]:
-        view, prompt = (yield from _root(id, placed is not None)), keyed or placed
+        view, prompt = (
+            (yield from _root(id, placed is not None or session is None)),
+            keyed or placed,
+        )
         if not (prompt and (stored := (yield from service(Store).get(id, prompt)))):
             prompt = prompt or (yield from _message_id(view))
             return (yield from _prompt(view, profile, prompt, message, call, aside))
@@ -85,6 +116,31 @@ def start(
         return (yield from _again(view, profile, prompt))
 
     return (yield from owners.in_session(session or keyed or session, owner, message.text, work))
+
+
+def under_caller(profile: Profile) -> Effect[Profile, RunError]:
+    """An agent that a tool, a step or a hook runs is held to the rules of the run around it."""
+
+    def at(place: Place | None) -> Effect[Profile, RunError]:
+        scope = place and place.scope
+        if isinstance(scope, ToolContext):
+            return succeed(scope.view).map(below)
+        return (
+            _sessions.view(scope.session).map(below)
+            if isinstance(scope, Source)
+            else succeed(profile)
+        )
+
+    def below(view: View) -> Profile:
+        above = view.profile
+        if (depth := above.depth + 1) > MAX_NESTING or view.info.id.count("/t0.") >= _HOOKS:
+            raise mistake(RecursionError(_ENDLESS.format(profile.name)))
+        model, rules = profile.model or above.model, (*profile.rules, *filter(None, above.rules))
+        return evolve(
+            profile, model=model, rules=rules, depth=depth, max_depth=profile.max_depth + depth
+        )
+
+    return placed(at)
 
 
 def _again(view: View, profile: Profile, prompt: str) -> Do[Answer, RunError]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from attrs import evolve, frozen
 
@@ -12,11 +12,16 @@ from effectagent.core.run.permissions import is_denied, verdict
 from effectagent.core.run.profiles import is_offered
 from effectagent.domain import Access, Paused, Profile, RunError, ToolCall, ToolError, ToolSpec
 from effectagent.domain.errors import Waiting
-from effectagent.kernel import Do, Effect, TimedOut, effect, fail, succeed, timeout
+from effectagent.domain.messages import CAUTION
+from effectagent.kernel import Do, Effect, TimedOut, effect, fail, mistake, succeed, timeout
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
 from effectagent.services.questions import waiting_tool
 
 _UNWRITABLE = f"{MASK} stands for a key, which writing it would destroy. Edit around it."
+_CANNOT_WAIT = (
+    "the tool {} runs an agent that is {}, but a plain tool cannot stop half way and go on later: "
+    "make it a workflow, or give that agent as a subagent"
+)
 
 
 @frozen
@@ -27,7 +32,8 @@ class Toolbox:
     @effect
     def offer(self, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
         own, served = (yield from self.catalog.tools()), (yield from self.mcp.tools())
-        tools, listed = {**own, **served}, {}
+        mine = (_of(profile, own, name) for name in own if "/" not in name)
+        tools, listed = {tool.spec.name: tool for tool in mine if tool} | dict(served), {}
         for name, tool in tools.items():
             if is_offered(profile, tool.spec):
                 # `needs` relies on this mark, which a tool that was made by hand may lack.
@@ -51,7 +57,7 @@ class Toolbox:
 
     @effect
     def _needs(self, call: ToolCall, context: ToolContext) -> Do[Sequence[Access], ToolError]:
-        own = (yield from self.catalog.tools()).get(call.name)
+        own = _of(context.view.profile, (yield from self.catalog.tools()), call.name)
         tool = own or (yield from self._find(call.name, context))
         if tool.needs is None:
             # Nobody should be asked about a call that could not run.
@@ -70,7 +76,7 @@ class Toolbox:
 
     @effect
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
-        own = (yield from self.catalog.tools()).get(call.name)
+        own = _of(context.view.profile, (yield from self.catalog.tools()), call.name)
         tool = own or (yield from self._find(call.name, context))
         if MASK in call.arguments and tool.spec.local and not tool.spec.read_only:
             return (yield from fail(ToolError(_UNWRITABLE)))
@@ -78,8 +84,14 @@ class Toolbox:
         if tool.timeout is not None:
             work = timeout(work, tool.timeout).alt(_unsettled)
         # A subagent's pause, or a failure of the store under it, is the runtime's business.
-        kept = RunError if tool.spec.delegates else Paused if tool.spec.repeatable else Waiting
-        output = yield from contained(work, call.name, kept)
+        try:
+            output = yield from contained(
+                work, call.name, RunError if tool.spec.delegates else Paused
+            )
+        except Paused as paused:
+            if tool.spec.repeatable or tool.spec.delegates or isinstance(paused, Waiting):
+                raise
+            raise mistake(RuntimeError(_CANNOT_WAIT.format(call.name, paused))) from None
         return (yield from fail(output)) if isinstance(output, ToolError) else output
 
     def _find(self, name: str, context: ToolContext) -> Do[Tool, ToolError]:
@@ -91,7 +103,11 @@ class Toolbox:
         return tool or (yield from fail(ToolError(f"The tool {name} is no longer there.")))
 
 
+def _of(profile: Profile, tools: Mapping[str, Tool], name: str) -> Tool | None:
+    return tools.get(f"{profile.name}/{name}") or tools.get(name)
+
+
 def _unsettled(error: Exception) -> Exception:
     """A thread cannot be stopped, and neither can what a tool has set off elsewhere."""
-    caution = "It may have taken effect, or may still be running. Check before you repeat it."
+    caution = f"It may have taken effect, or may still be running. {CAUTION}"
     return ToolError(f"The call {error}. {caution}") if isinstance(error, TimedOut) else error

@@ -8,7 +8,7 @@ from attrs import evolve
 
 from effectagent.core.session.positions import in_force
 from effectagent.core.session.rulings import edited
-from effectagent.domain import AssistantMessage, InvalidOutput, Record, Ruling, log
+from effectagent.domain import AssistantMessage, InvalidOutput, Message, Record, Ruling, log
 from effectagent.domain.chat import ChatMessage
 
 
@@ -18,32 +18,37 @@ def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
     open_calls: dict[str, tuple[int, int]] = {}  # Each key's message, and its place in that.
     prompted_at, ends_in_answer, holds = 0, False, False
     held: list[ChatMessage] = []  # The latest reply, while its text has yet to pass.
+    agent = ""
+
+    def said_in(record: Record, message: Message) -> ChatMessage:
+        return ChatMessage(record.id, record.time, message, agent)
+
     for position, record in in_force(records):
         entry = record.entry
         if isinstance(entry, log.Prompted):
-            messages.append(ChatMessage(record.id, record.time, entry.message))
+            messages.append(said_in(record, entry.message))
             prompted_at, ends_in_answer, held = position, False, []
         elif isinstance(entry, log.Configured):
-            holds = entry.profile.hold_text
+            holds, agent = entry.profile.hold_text, entry.profile.name
         elif isinstance(entry, log.Accepted):
             messages += held
         elif isinstance(entry, log.Replied):
             message = entry.reply.message
-            held = [ChatMessage(record.id, record.time, AssistantMessage(message.text))] * holds
+            held = [said_in(record, AssistantMessage(message.text))] * holds
             message = AssistantMessage("", message.calls) if holds else message
             final = not (message.calls or entry.wrap_up or prompted_at > entry.seen)
             message = message if tools else evolve(message, calls=())
             for index in range(len(message.calls)):
                 open_calls[f"{record.id.removeprefix('a')}.{index + 1}"] = len(messages), index
             if said := bool(message.text.strip() or message.calls):
-                messages.append(ChatMessage(record.id, record.time, message))
+                messages.append(said_in(record, message))
             ends_in_answer = said and final
         elif isinstance(entry, log.Answered) and entry.key in open_calls:
             at, index = open_calls[entry.key]
             messages[at] = _as_run(messages[at], index, entry.decision)
         elif isinstance(entry, log.Returned) and tools:
             open_calls.pop(entry.key, None)
-            messages.append(ChatMessage(record.id, record.time, entry.result))
+            messages.append(said_in(record, entry.result))
         elif ends_in_answer and _sends_back(entry, records[position : position + 1]):
             messages.pop()  # Nobody was given that answer.
             ends_in_answer = False

@@ -19,7 +19,7 @@ from effectagent.core.session.asides import parked_requests, unanswered_requests
 from effectagent.core.session.carrying import repinned, with_pins
 from effectagent.core.session.entries import message_of
 from effectagent.core.session.limits import MAX_BYTES
-from effectagent.core.session.rulings import edit_note, with_answer
+from effectagent.core.session.rulings import edit_note, with_answer, with_outcome
 from effectagent.core.session.shrinking import (
     after_prune,
     after_shed,
@@ -198,7 +198,7 @@ def _paid(view: View, usage: Usage) -> Changes:
 
 @_transition.register
 def _spent(entry: log.Spent, view: View, _: Record) -> Changes:
-    return _paid(view, entry.usage)
+    return {"usage": view.usage + entry.usage} if entry.below else _paid(view, entry.usage)
 
 
 @_transition.register
@@ -362,6 +362,8 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     if entry.pins:
         changes["pins"], changes["carried"] = with_pins(view, entry.pins, record.id)
     for each in turn.calls:
+        if (entry.result.is_error or view.unsure) and each.key == entry.key:
+            changes["unsure"] = with_outcome(view, each, entry.result)
         if each.answers and each.key == entry.key and (note := edit_note(each)):
             noted = evolve(entry.result, text=note + entry.result.text)
             item = evolve(item, message=noted, tokens=item.tokens + estimate(note))

@@ -16,11 +16,11 @@ from effectagent.core.session.children import task_of, unfinished
 from effectagent.core.session.fold import fold
 from effectagent.domain import Record, SessionInfo, ToolResult, View
 from effectagent.domain.log import Answered, Asked, Entry, Returned, Started
-from effectagent.domain.messages import NO_USAGE
+from effectagent.domain.messages import CAUTION, NO_USAGE
 from effectagent.domain.view import OpenCall
 
 _WENT_BACK = "Not finished: the user went back to a point where this call was open."
-_MAY_HAVE_RUN = " It may have taken effect. Check before you repeat it."
+_MAY_HAVE_RUN = f" It may have taken effect. {CAUTION}"
 
 
 def settling(info: SessionInfo, records: Sequence[Record], to: int) -> dict[str, Entry]:

@@ -6,6 +6,7 @@ An owner of None is the operator, who may name any session.
 
 from __future__ import annotations
 
+import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable, Sequence
 from math import isfinite
@@ -14,18 +15,18 @@ from typing import Any
 from attrs import evolve
 
 from effectagent.core.session.chat import chat
-from effectagent.core.session.owner_rules import is_subagents
 from effectagent.core.session.sessions import delete_tree
 from effectagent.domain import (
     InvalidCursor,
     Record,
     SessionInfo,
+    Source,
     StoreError,
     Usage,
     View,
 )
 from effectagent.domain.chat import ChatMessage, SessionPage
-from effectagent.domain.log import Began, Delegated, Returned
+from effectagent.domain.log import Began, Delegated, Returned, Spent
 from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import (
     Do,
@@ -45,6 +46,7 @@ from effectagent.kernel.effects import T, Y
 from effectagent.services import Sessions, Store, ToolContext, holding, owned
 from effectagent.services.helpers import main_only
 
+_CHILD = re.compile(r".*/t\d+(\.\d+x?)+").fullmatch
 MAX_PAGE = 1000
 _RECORDS = 200
 _BLANK = Record("", Began())
@@ -66,6 +68,8 @@ def in_session(
     def at(place: Place | None) -> Effect[T, Y | StoreError]:
         if place and isinstance(call := place.scope, ToolContext):
             return _below(call.view.info, call.key, place.path, session, owner, title, work)
+        if place and isinstance(run := place.scope, Source) and session is None:
+            return _beside(run.session, place.path, title, work)
         return enter(session, owner, title).bind(lambda id: work(id, None))
 
     return placed(at)
@@ -101,9 +105,24 @@ def _below(
 
 
 @effect
+def _beside(
+    parent: str, path: str, title: str, work: Callable[[str, None], Effect[Any, Any]]
+) -> Do[Any, Any]:
+    """A hook's run is a child too. No call waits for it, so it has the key 0."""
+    view = yield from _sessions.view(parent)
+    id = f"{parent}/t0.{view.length}.{path}"
+    yield from _sessions.create(id, title=title, parent=view.info)
+    spent = _sessions.view(id).map(
+        lambda child: {f"spent{id[len(parent) :]}": Spent(child.usage, True)}
+    )
+    paying = spent.bind(lambda entry: _sessions.append(parent, entry))
+    return (yield from ensuring(work(id, None), attempt(paying)))
+
+
+@effect
 def enter(session: str | None, owner: str | None, title: str) -> Do[str, StoreError]:
     """Give the id of `owner`'s session, which is made first if nobody has one of that name."""
-    if session is not None and is_subagents(session):
+    if session is not None and _CHILD(session):  # Nobody may take such an id.
         return (yield from owned(session, owner)).id
     if owner is None:
         return (yield from _sessions.create(session, title=title))

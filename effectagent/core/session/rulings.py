@@ -18,8 +18,11 @@ from effectagent.domain import (
     Ruling,
     Supply,
     ToolCall,
+    ToolResult,
+    View,
 )
 from effectagent.domain.log import Answered, Asked, Granted, Returned, Started
+from effectagent.domain.messages import CAUTION
 from effectagent.domain.questions import exactly, wholes
 from effectagent.domain.view import Given, OpenCall
 
@@ -73,6 +76,20 @@ def is_approved(open_call: OpenCall, call: ToolCall, access: Access) -> bool:
         elif edit == call and (access.tool, access.guard) in {(a.tool, a.guard) for a in asked}:
             return True
     return False
+
+
+def is_repeat(view: View, call: ToolCall) -> bool:
+    """Whether the same call has had an unknown outcome, and has not run since."""
+    return exactly(Access(call.name), call) in view.unsure
+
+
+def with_outcome(view: View, ended: OpenCall, result: ToolResult) -> frozenset[Access]:
+    """The calls whose outcome is unknown. What a tool did to the workspace can be looked at."""
+    spec, call = ended.spec, exactly(Access(ended.call.name), ended.call)
+    if not (result.is_error and result.text.endswith(CAUTION)):
+        return view.unsure - {call} if ended.started else view.unsure
+    is_safe = spec and (spec.repeatable or spec.read_only or spec.local)
+    return view.unsure if is_safe else view.unsure | {call}
 
 
 def edited(call: ToolCall, ruling: Ruling) -> ToolCall | None:

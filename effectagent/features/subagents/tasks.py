@@ -59,7 +59,10 @@ class Subagents:
         profile = yield from self.profiles.resolve(spec, above, child=True)
         if spec.tools is None:  # Only one that names `task` may delegate in turn.
             profile = evolve(profile, disallowed_tools=(*profile.disallowed_tools, TASK))
-        opening = Prompting(profile, f"u{key}", UserMessage(prompt))
+        # A user's message that is handed on as it is takes its pictures along.
+        said = (item.message for item in parent.history if item.id in parent.requests)
+        same = [each for each in said if isinstance(each, UserMessage) and each.text == prompt]
+        opening = Prompting(profile, f"u{key}", same[-1] if same else UserMessage(prompt))
         # When the call runs again, only the rules may have changed.
         again = yield from self.store.get(session, opening.id)
         if entries := configuring(view, profile) if again else opening(view):
