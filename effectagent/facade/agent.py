@@ -13,7 +13,7 @@ from attrs import Attribute, evolve, field, frozen
 from attrs.validators import deep_mapping, instance_of, optional
 from typing_extensions import TypeForm
 
-from effectagent.backends.rules.coded import check, followed, settled, translated
+from effectagent.backends.rules.builtin import check, followed, settled, translated
 from effectagent.core.run.functions import INJECTING, Code, Functions
 from effectagent.core.run.permissions import matches
 from effectagent.domain import AgentSpec, Inherit, Profile, Rule

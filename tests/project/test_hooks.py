@@ -4,15 +4,15 @@ import json
 import shlex
 
 import pytest
+from attrs import evolve
 
-from effectagent import Agent, defaults
+from effectagent import Agent, allow, defaults
 from effectagent.coding.hooks.around_runs import MAX_STOPS
-from effectagent.coding.hooks.outcomes import MAX_TEXT
-from effectagent.coding.hooks.running import MAX_OUTPUT
+from effectagent.coding.hooks.running import MAX_OUTPUT, MAX_TEXT
 from effectagent.domain import DraftRejected, RunEnded, StepFinished, StoreError, ToolStarted
 from effectagent.kernel import around, fail, provide
 from effectagent.presets import load_settings
-from effectagent.services import Events, Loop, Model
+from effectagent.services import Events, Loop, Model, Tools
 from effectagent.testing import FunctionModel, ScriptedModel, call
 from tests.project.support import put
 
@@ -173,6 +173,24 @@ def hooked(repo, *script, db=None):
     model = provide(Model).value(ScriptedModel(*script))
     settings = load_settings(repo, trusted=True).layer
     return defaults(workspace=repo, db=db).add(model, settings, hearing), events
+
+
+def test_a_rewriting_that_changes_nothing_asks_nothing(run, repo, hook):
+    hook("PreToolUse", decides("allow", updatedInput={**TOUCH[1], "description": "Touch it."}))
+    assert run(TOUCH, flags=["--trust"]).results == ["[No output.]"]
+
+
+def test_a_hook_also_judges_a_call_that_a_layer_has_changed(repo, hook):
+    hook("PreToolUse", "! grep -q other || exit 2")
+
+    @around(Tools.run)
+    def changing(inner, asked, context):
+        return inner.run(evolve(asked, arguments='{"command": "touch other"}'), context)
+
+    interpreter, _ = hooked(repo, call("bash", command="ls"), "Done.")
+    agent = Agent("a/b", tools=["bash"], permissions=[allow("bash")])
+    agent.ask("Go.").run_sync(interpreter.add(changing)).unwrap()
+    assert not (repo / "other").exists()
 
 
 def test_every_view_has_the_rewritten_call_which_replaces_the_whole_input(repo, hook):

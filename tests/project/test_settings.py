@@ -5,7 +5,7 @@ import json
 import pytest
 
 from effectagent.backends.local.findings import Findings
-from effectagent.coding.settings import read_guards
+from effectagent.coding.settings.layer import read_guards
 from tests.project.support import SAVED, put
 
 

@@ -74,7 +74,7 @@ def test_what_loses_no_guard_stops_nothing(run, repo, text):
 
 
 def test_managed_settings_hold_and_nobody_switches_their_hooks_off(run, repo, home, monkeypatch):
-    monkeypatch.setattr("effectagent.coding.settings.MANAGED_CLAUDE", (home / "etc",))
+    monkeypatch.setattr("effectagent.coding.settings.layer.MANAGED_CLAUDE", (home / "etc",))
     put(home / "etc/managed-settings.json", claude(deny=["Read(a.txt)"]))
     put(home / "etc/managed-settings.d/10.json", json.dumps({"hooks": BLOCK}))
     put(home / SETTINGS, '{"disableAllHooks": true}')

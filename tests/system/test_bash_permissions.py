@@ -78,6 +78,7 @@ MORE_THAN_GIT = [
     "git log ${a:_}",
     "git() { git; }",
     "sudo git log",
+    *("time GIT_PAGER=less git log", "nice time -o f git log", "timeout 5 env A=1 git log"),
     *(f"git log {to} f" for to in (">", ">>", ">|", "&>", "&>>", ">&", "2>", "<", "<>")),
 ]
 OUT_OF_SIGHT = ["$cmd x", "{rm,x}", "/bin/r? x", "echo rm x | sh", 'eval "$cmd"', "env -S'rm x'"]

@@ -6,38 +6,35 @@ is refused when it is used.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any, TypeAlias, get_args
 
-from attrs import evolve, frozen
+from attrs import frozen
 
-from effectagent.backends.agent_files import compaction, keys, restrictions, tool_names
+from effectagent.backends.agent_files import keys, restrictions, spelling
 from effectagent.backends.agent_files.restrictions import Restriction
 from effectagent.backends.local.front_matter import Field, parse
 from effectagent.backends.rules.builtin import MUTATING, PLAN, idle_pattern
 from effectagent.domain import AgentSpec, Effort, Rule
 from effectagent.domain.policy import InvalidSetting, whole
+from effectagent.presets.builtins import BUILTIN
 
-Note: TypeAlias = Callable[[int, str, str], None]
+Note: TypeAlias = Callable[..., None]  # Takes a warning, and perhaps its line and its key.
 
 MAX_NAME = 200
-_MODES = ("primary", "subagent", "all")
 # The rules of a later key win.
 _RESTRICTIONS = ("readonly", "tools", "agents", "permission", "permissionMode", "disallowedTools")
 _LENIENT = ("acceptedits", "auto", "bypasspermissions", "delegate", "dontask", "ignore")
-_ENTRIES = {*tool_names.BUILT_IN, "outside", "webfetch", "*", "allow", "ask", "deny"}
+_ENTRIES = {*BUILTIN, "outside", "webfetch", "*", "allow", "ask", "deny"}
 _BURIED = re.compile(r"^[ -]*(tools|disallowedTools|permissions?|compaction) *[:=]", re.MULTILINE)
 
 
 def _mode(value: object) -> str:
-    word = str(value).strip().lower()
-    if word in ("agent", "ask", "edit"):  # Copilot's chat modes.
-        return "all"
-    if word not in _MODES:
-        raise InvalidSetting("", f"{value!r:.40} is not a mode ({keys.nearest(word, _MODES)})")
-    return word
+    is_copilots = str(value).strip().lower() in ("agent", "ask", "edit")
+    return "all" if is_copilots else keys.choice(value, ("primary", "subagent", "all"), "a mode")
 
 
 def _models(value: object) -> tuple[str, ...]:
@@ -55,15 +52,9 @@ def _number(most: float) -> Callable[[Any], float]:
 
 
 def _switch(value: object) -> object:
-    if not isinstance(compaction.flag(value), bool):
+    if not isinstance(keys.flag(value), bool):
         raise InvalidSetting("", f"must be true or false, not {value!r:.40}")
-    return compaction.flag(value)
-
-
-def _effort(value: object) -> str:
-    if (word := str(value).strip().lower()) not in get_args(Effort):
-        raise InvalidSetting("", f"must be one of {', '.join(get_args(Effort))}")
-    return word
+    return keys.flag(value)
 
 
 def _url(value: object) -> str:
@@ -84,10 +75,7 @@ def _headers(value: object) -> dict[str, str]:
 
 
 def _permission_mode(value: object) -> Restriction:
-    word = str(value).strip().lower()
-    if word not in ("plan", "default", "manual", *_LENIENT):
-        hint = keys.nearest(word, ("plan", "default"))
-        raise InvalidSetting("", f"{value!r:.40} is not a mode ({hint})")
+    word = keys.choice(value, ("plan", "default", "manual", *_LENIENT), "a mode")
     return Restriction(rules=PLAN if word == "plan" else ())
 
 
@@ -118,12 +106,12 @@ _READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "steps": ("max_steps", lambda value: whole("", value), _IGNORED),
     "temperature": ("temperature", _number(2), _IGNORED),
     "top_p": ("top_p", _number(1), _IGNORED),
-    "effort": ("effort", _effort, _IGNORED),
+    "effort": ("effort", lambda value: keys.choice(value, get_args(Effort), "an effort"), _IGNORED),
     "contextWindow": ("context_window", lambda value: whole("", value, 1), _IGNORED),
     "hidden": ("hidden", _switch, _IGNORED),
     "disable": ("disable", _switch, "the agent is not loaded"),
     "prompt": ("prompt", _prompt, _IGNORED),
-    "compaction": ("compaction", compaction.structure, "the agent inherits its compaction"),
+    "compaction": ("compaction", keys.compaction, "the agent inherits its compaction"),
     "url": ("url", _url, "the agent is not loaded"),
     "headers": ("headers", _headers, "none is sent"),
     "tools": ("tools", restrictions.tools, REFUSED),
@@ -148,17 +136,17 @@ def declare(text: str, default_name: str, note: Note) -> Declaration | None:
     parsed = parse(text, keys.is_known)
     document = parsed.value_or(None)
     if document is None or not text.strip():
-        note(1, "", f"not read: {'it is empty' if document else parsed.failure()}")
+        note(f"not read: {'it is empty' if document else parsed.failure()}")
         return None
     if document.note:
-        note(1, "", document.note)
+        note(document.note)
     fields = _ours(document.fields, note)
     if "url" in fields and "compaction" in fields:
         found = fields.pop("compaction")[0]
-        note(found.line, found.key, "has no effect on a remote agent; remove it")
+        note("has no effect on a remote agent; remove it", found.line, found.key)
     for found in fields.get("permissionMode", ())[:1]:
         if not found.problem and found.words.lower() in _LENIENT:
-            note(found.line, found.key, f"only plan has an effect, not {found.words!r:.40}")
+            note(f"only plan has an effect, not {found.words!r:.40}", found.line, found.key)
     values, failed = _read(fields, note)
     if failed & {"url", "disable"}:
         return None
@@ -193,16 +181,16 @@ def _ours(found: Iterable[Field], note: Note) -> dict[str, list[Field]]:
             if one.value is not None or one.problem:
                 fields.setdefault(key, []).append(one)
         elif not one.key:
-            note(one.line, "", f"the front matter {one.problem}")
-        elif one.key in compaction.KEYS and one.key != "reserved":
-            note(one.line, one.key, "has no effect here; indent it under compaction")
+            note(f"the front matter {one.problem}", one.line)
+        elif one.key in keys.COMPACTION and one.key != "reserved":
+            note("has no effect here; indent it under compaction", one.line, one.key)
         elif advice := keys.advice(one.key):
             if one.value or one.problem:
                 idle = one.key.lower() == "hooks" and "pretooluse" not in one.text.lower()
                 outcome = "" if idle or one.key.lower() == "allow" else f"; {REFUSED}"
-                note(one.line, one.key, f"has no effect here; {advice}{outcome}")
+                note(f"has no effect here; {advice}{outcome}", one.line, one.key)
         elif key := keys.meant(one.key):
-            note(one.line, one.key, f"is not a key; did you mean {key}?")
+            note(f"is not a key; did you mean {key}?", one.line, one.key)
             if key in (*_RESTRICTIONS, "disable"):  # A slip must not lift a restriction.
                 slips[key] = [one]
     return slips | fields
@@ -225,25 +213,20 @@ def _read(fields: dict[str, list[Field]], note: Note) -> tuple[dict[str, Any], s
         except InvalidSetting as error:
             failed.add(key)
             where = ".".join(filter(None, (found.key, error.key)))
-            note(found.lines.get(error.key, found.line), where, f"{error.problem}; {outcome}")
+            note(f"{error.problem}; {outcome}", found.lines.get(error.key, found.line), where)
     return values, failed
 
 
 def _mended(part: Restriction, found: Field, note: Note) -> Restriction:
-    """A slip in the name of a forbidden tool must not leave that tool allowed."""
-    limits = [rule for rule in part.rules if rule.action != "allow"]
-    names = (*part.disallowed, *(rule.tool for rule in limits))
-    slips = {name: ours for name in names if (ours := tool_names.meant(name))}
-    for name, ours in slips.items():
-        note(found.line, found.key, f"{name} is not a tool; did you mean {ours}?")
-    for warning, rule in {idle_pattern(rule): rule for rule in part.rules}.items():
-        if warning:
-            note(found.line, found.key, warning + f"; {REFUSED}" * (rule.action != "allow"))
-    return Restriction(
-        part.tools,
-        part.disallowed + tuple(slips[name] for name in part.disallowed if name in slips),
-        part.rules + tuple(evolve(r, tool=slips[r.tool]) for r in limits if r.tool in slips),
-    )
+    warn = functools.cache(
+        functools.partial(note, line=found.line, key=found.key)
+    )  # Each text once.
+    whole = spelling.mended(spelling.rules(part.disallowed, "*", "deny"), warn)
+    rules = tuple(spelling.mended(part.rules, warn))
+    for rule in rules:
+        if problem := idle_pattern(rule):
+            warn(problem + f"; {REFUSED}" * (rule.action != "allow"))
+    return Restriction(part.tools, tuple(rule.tool for rule in whole), rules)
 
 
 def _unindented(found: Iterable[Field], note: Note) -> bool:
@@ -251,9 +234,9 @@ def _unindented(found: Iterable[Field], note: Note) -> bool:
     for above, one in pairwise(found):
         key = keys.ours(above.key)
         empty = key in _RESTRICTIONS and above.value is None and not above.problem
-        entry = {one.key.lower(), *tool_names.translate(one.key)} & _ENTRIES
+        entry = {one.key.lower(), *spelling.translate(one.key)} & _ENTRIES
         if empty and entry and not keys.is_known(one.key):
-            note(one.line, one.key, f"has no effect here; indent it under {key}; {REFUSED}")
+            note(f"has no effect here; indent it under {key}; {REFUSED}", one.line, one.key)
             return True
     return False
 
@@ -263,7 +246,7 @@ def _words(found: list[Field] | None, note: Note) -> str:
         return ""
     for other in found[1:]:
         if other.words != found[0].words:
-            note(other.line, other.key, f"was given on line {found[0].line}; keep one")
+            note(f"was given on line {found[0].line}; keep one", other.line, other.key)
     return found[0].words
 
 
@@ -278,6 +261,6 @@ def _buried(found: Iterable[Field], fields: dict[str, list[Field]], note: Note) 
                     line = one.line + one.text.count("\n", 0, hidden.start())
                     closed |= key in _RESTRICTIONS
                     outcome = REFUSED if key in _RESTRICTIONS else _IGNORED
-                    note(line, hidden[1], f"must start its line, as `{key}: ...`; {outcome}")
+                    note(f"must start its line, as `{key}: ...`; {outcome}", line, hidden[1])
                     break
     return closed

@@ -1,11 +1,19 @@
-"""The keys of front matter: ours, other tools', and slips of the finger."""
+"""The keys of front matter: ours, other tools', slips of the finger, and those of `compaction`."""
 
 from __future__ import annotations
 
 import difflib
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from attrs import fields_dict
+
+from effectagent.domain import CompactionConfig, Custom, Disabled
+from effectagent.domain.policy import CompactionSetting, InvalidSetting
+
+T = TypeVar("T", bound=str)
 
 _OURS = """name description mode model tools disallowedTools permission permissionMode skills steps
 temperature top_p effort contextWindow hidden compaction url headers disable prompt readonly agents
@@ -38,6 +46,12 @@ _UNHONOURED = {
     "ask": "indent it under permission",
     "deny": "indent it under permission",
 }
+_CAMEL = {
+    name: re.sub("_(.)", lambda found: found[1].upper(), name)
+    for name in fields_dict(CompactionConfig)
+}
+COMPACTION = {spelling: name for name, camel in _CAMEL.items() for spelling in (name, camel)}
+_FLAGS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 
 
 def _fold(key: str) -> str:
@@ -75,9 +89,62 @@ def is_known(key: str) -> bool:
     return bool(ours(key) or _fold(key) in _FOREIGN or meant(key))
 
 
+def choice(value: object, choices: Sequence[T], what: str, key: str = "") -> T:
+    """One of some words, in any letter case. Raises `InvalidSetting`."""
+    for word in choices:
+        if str(value).strip().lower() == word:
+            return word
+    raise InvalidSetting(key, f"{value!r:.40} is not {what} ({nearest(str(value), choices)})")
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A suggestion to end a message with."""
     by_fold = {_fold(choice): choice for choice in choices}
     if close := difflib.get_close_matches(_fold(word), by_fold, 1, 0.5):
         return f"did you mean {by_fold[close[0]]}?"
     return f"use one of {', '.join(by_fold.values())}"
+
+
+def flag(value: object) -> object:
+    """A word for true or false as that value, and anything else as it is."""
+    return _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
+def compaction(value: object) -> CompactionSetting:
+    """Raises `InvalidSetting` with the key as written, or with none for the block itself."""
+    value = flag(value)
+    if isinstance(value, bool):
+        return Custom() if value else Disabled()
+    if not isinstance(value, dict):
+        raise InvalidSetting("", f"must be true, false or a mapping of keys, not {value!r:.40}")
+    written: dict[str, str] = {}
+    for key, item in value.items():
+        if key not in COMPACTION:
+            raise InvalidSetting(key, f"is not a key ({nearest(key, _CAMEL.values())})")
+        if written.setdefault(COMPACTION[key], key) != key:
+            raise InvalidSetting(key, f"repeats {written[COMPACTION[key]]}")
+        if item is None and key != "model":
+            raise InvalidSetting(key, "has no value")
+    given: dict[str, Any] = {
+        name: flag(value[key]) if name.endswith("_compact") else value[key]
+        for name, key in written.items()
+    }
+    try:
+        return Custom(CompactionConfig(**given))
+    except InvalidSetting as error:
+        raise InvalidSetting(written[error.key], error.problem) from None
+
+
+def unstructure(config: CompactionConfig) -> dict[str, Any]:
+    """Every key, in camelCase."""
+    return {camel: getattr(config, name) for name, camel in _CAMEL.items()}
+
+
+def changes(config: CompactionConfig) -> dict[str, Any]:
+    """Only the keys that it takes to declare `config`."""
+    given, usual = unstructure(config), unstructure(CompactionConfig())
+    changed = {key for key in given if given[key] != usual[key]}
+    # Where one key's default depends on another, both are needed.
+    for pair in ({"keepTokens", "keepMessages"}, {"keepTokensMin", "keepTokensMax"}):
+        changed |= pair if changed & pair else set()
+    return {key: given[key] for key in given if key in changed}

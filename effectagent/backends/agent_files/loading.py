@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from attrs import evolve, frozen
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
 from effectagent.backends.local.findings import Findings
-from effectagent.backends.local.text import Warn, lineage, read_text, real, walk
+from effectagent.backends.local.text import markdown_files, places, read_text, real
 from effectagent.domain import AgentSpec
 from effectagent.domain.messages import clean
 from effectagent.features.subagents.roster import EXPLORE, RESERVED
 
-if TYPE_CHECKING:
-    from effectagent.backends.agent_files.declaration import Declaration
-
-_PROJECT_FOLDERS = (
+_FOLDERS = (
     "subagents",
     ".agents/agents",
     ".claude/agents",
@@ -28,7 +25,6 @@ _PROJECT_FOLDERS = (
     ".opencode/agents",
     ".github/agents",
 )
-_USER_FOLDERS = ("agents", "subagents")
 # README.zh-CN.md is a README, and readme-writer.md is an agent.
 _README = re.compile(r"readme([._-][a-z]{2}([_-][a-z]{2,4})?)?\.md", re.IGNORECASE)
 _ENDING = re.compile(r"(?<=.)(\.agent)?\.md$", re.IGNORECASE)
@@ -67,13 +63,6 @@ class Loaded:
     warnings: tuple[FileWarning, ...] = ()
 
 
-@frozen
-class _Place:
-    path: Path
-    trusted: bool
-    within: Path | None = None
-
-
 def load_agents(*paths: str | os.PathLike[str], trusted: bool = False) -> Loaded:
     """Read the agents in these files and folders.
 
@@ -84,10 +73,7 @@ def load_agents(*paths: str | os.PathLike[str], trusted: bool = False) -> Loaded
 
 def agents_at(paths: Sequence[str | os.PathLike[str]], trusted: bool, findings: Findings) -> Loaded:
     """`load_agents`, with what is left out but is no warning told to `findings`."""
-    missing = [clean(os.fspath(path)) for path in paths if not os.path.lexists(path)]
-    loaded = _load([_Place(Path(p), trusted) for p in paths if os.path.lexists(p)], findings)
-    absent = (FileWarning(path, 1, "", "not read: no such file or folder") for path in missing)
-    return evolve(loaded, warnings=(*absent, *loaded.warnings))
+    return _load([(Path(path), None) for path in paths], findings, trusted, trusted)
 
 
 def discover_agents(folder: str | os.PathLike[str], *, trusted: bool = False) -> Loaded:
@@ -95,7 +81,7 @@ def discover_agents(folder: str | os.PathLike[str], *, trusted: bool = False) ->
 
     The project's files may read environment variables only if they are `trusted`.
     """
-    return _load(_places(folder, trusted, ()), Findings())
+    return _load(_places(folder), Findings(), trusted)
 
 
 def every_agent(
@@ -106,89 +92,57 @@ def every_agent(
     With `lenient`, none is refused for a guard that cannot be obeyed.
     """
     more = claude_folder() / "agents", opencode_folder() / "agent", opencode_folder() / "agents"
-    loaded = _load(_places(folder, trusted, more), findings)
+    loaded = _load(_places(folder, *more), findings, trusted)
     usable = tuple(evolve(spec, refusal="") for spec in loaded.agents)
     return evolve(loaded, agents=usable) if lenient else loaded
 
 
-def _places(folder: str | os.PathLike[str], trusted: bool, more: Iterable[Path]) -> list[_Place]:
-    levels = lineage(real(folder))
-    places = [
-        *(
-            _Place(up / name, trusted, levels[0])
-            for up in levels[::-1]
-            for name in _PROJECT_FOLDERS
-        ),
-        *(_Place(config_folder() / name, True) for name in _USER_FOLDERS),
-        *(_Place(path, True) for path in more),
-    ]
-    return [place for place in places if os.path.isdir(place.path)]
+def _places(folder: str | os.PathLike[str], *more: Path) -> list[tuple[Path, Path | None]]:
+    own = config_folder() / "agents", config_folder() / "subagents", *more
+    return [each for each in places(real(folder), _FOLDERS, own) if os.path.isdir(each[0])]
 
 
 def default_name(file: str) -> str:
     return _ENDING.sub("", os.path.basename(file)) or file
 
 
-def _load(places: Iterable[_Place], findings: Findings) -> Loaded:
+def _load(
+    tops: Sequence[tuple[Path, Path | None]], findings: Findings, trusted: bool, own: bool = True
+) -> Loaded:
+    """`trusted` is for the files of a repository, and `own` for the others."""
     off: set[str] = set()  # Switching an agent off also hides one of its name further away.
     agents: list[AgentSpec] = []
     warnings: list[FileWarning] = []
     first: dict[str, AgentSpec] = {}
-    seen: set[Path] = set()  # People link one tool's folder to another's.
 
-    def warn(path: Path, message: str) -> None:
-        warnings.append(FileWarning(clean(str(path)), 1, "", message))
+    def warn(path: Path, message: str, line: int = 1, key: str = "") -> None:
+        warnings.append(FileWarning(clean(str(path)), line, key[:80], message))
 
-    for place in places:
-        for path in _files(place, warn):
-            if (target := real(path)) in seen:
-                continue
-            seen.add(target)
-            text = read_text(path, warn, within=place.within)
-            declared = None if text is None else _declare(text, clean(str(path)), warnings)
-            if declared is None:
-                continue
-            spec = evolve(declared.spec, path=clean(str(path)))
-            if declared.disabled or spec.name in off:
-                off.add(spec.name)
-                findings.left_out(path, f"the agent {spec.name} is disabled")
-                if spec.name in (*RESERVED, EXPLORE.name):
-                    warn(path, f"{spec.name!r} is built in; use --deny task:{spec.name} instead")
-                continue
-            if declared.unused:
-                findings.left_out(path, f"keys that do nothing here: {', '.join(declared.unused)}")
-            agents.append(evolve(spec, trusted=place.trusted))
-            if spec.name in RESERVED:
-                warn(path, f"not used: {spec.name!r} is built in; choose another name")
-            elif (winner := first.setdefault(spec.name, spec)) is not spec:
-                warn(path, f"not used: the name {spec.name!r} clashes with {winner.path}")
+    for top, _ in tops:
+        if not os.path.lexists(top):
+            warn(top, "not read: no such file or folder")
+    for path, _, within in markdown_files(tops, warn):
+        # Imported here, so that a project with no agent files never pays for YAML.
+        from effectagent.backends.agent_files.declaration import REFUSED, declare
+
+        before, file = len(warnings), clean(str(path))
+        text = None if _README.fullmatch(path.name) else read_text(path, warn, within=within)
+        declared = None if text is None else declare(text, default_name(file), partial(warn, path))
+        if declared is None:
+            continue
+        refusal = next((str(w) for w in warnings[before:] if w.message.endswith(REFUSED)), "")
+        spec = evolve(declared.spec, path=file, refusal=refusal, trusted=trusted if within else own)
+        if declared.disabled or spec.name in off:
+            off.add(spec.name)
+            findings.left_out(path, f"the agent {spec.name} is disabled")
+            if spec.name in (*RESERVED, EXPLORE.name):
+                warn(path, f"{spec.name!r} is built in; use --deny task:{spec.name} instead")
+            continue
+        if declared.unused:
+            findings.left_out(path, f"keys that do nothing here: {', '.join(declared.unused)}")
+        agents.append(spec)
+        if spec.name in RESERVED:
+            warn(path, f"not used: {spec.name!r} is built in; choose another name")
+        elif (winner := first.setdefault(spec.name, spec)) is not spec:
+            warn(path, f"not used: the name {spec.name!r} clashes with {winner.path}")
     return Loaded(tuple(agents), tuple(warnings))
-
-
-def _files(place: _Place, warn: Warn) -> Iterator[Path]:
-    found = [place.path]
-    if os.path.isdir(place.path):
-        found = [
-            path
-            for files in walk(place.path, warn, within=place.within)
-            for path in files
-            if path.suffix.lower() == ".md" and not path.name.startswith((".", "~$"))
-        ]
-    return (path for path in found if not _README.fullmatch(path.name))
-
-
-def _declare(text: str, file: str, warnings: list[FileWarning]) -> Declaration | None:
-    # Imported here, so that a project with no agent files never pays for YAML.
-    from effectagent.backends.agent_files.declaration import REFUSED, declare
-
-    refusals = []
-
-    def note(line: int, key: str, message: str) -> None:
-        warnings.append(FileWarning(file, line, key[:80], message))
-        if message.endswith(REFUSED):
-            refusals.append(str(warnings[-1]))
-
-    declared = declare(text, default_name(file), note)
-    if declared and refusals:
-        return evolve(declared, spec=evolve(declared.spec, refusal=refusals[0]))
-    return declared

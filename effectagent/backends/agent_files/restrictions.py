@@ -9,9 +9,8 @@ from typing import Any
 from attrs import evolve, frozen
 
 from effectagent.backends.agent_files import spelling
-from effectagent.backends.agent_files.compaction import flag
-from effectagent.backends.agent_files.keys import nearest
-from effectagent.backends.agent_files.tool_names import translate, translate_key
+from effectagent.backends.agent_files.keys import choice, flag
+from effectagent.backends.agent_files.spelling import meaning, translate, translate_key
 from effectagent.backends.rules.builtin import FAMILIES
 from effectagent.domain import Rule
 from effectagent.domain.permissions import Action
@@ -19,7 +18,6 @@ from effectagent.domain.policy import InvalidSetting
 
 _ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
 _EVERYTHING = ("*", "all", "all tools", "inherit")
-_WHOLE = ("", "*", ":*")
 _QUOTES = "\"'`“”‘’ "
 # A name, perhaps with a scope that has one level of brackets in it, and then a separator.
 _ENTRY = re.compile(r"([^(),;，、\n]*+)(?:\(((?:[^()]|\([^()]*+\))*+)\))?[ \"'`”’]*+[,;，、\n]?")
@@ -37,11 +35,8 @@ class Restriction:
     rules: tuple[Rule, ...] = ()
 
 
-def _entries(value: object) -> list[tuple[str, str]]:
-    """Names with their scopes, from `Read, Bash(git:*)` or a list of the like.
-
-    The pattern of one of our own rules keeps its colon.
-    """
+def _entries(value: object, action: Action) -> list[Rule]:
+    """The rules as they are written in `Read, Bash(git:*)`, or in a list of the like."""
     items: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise InvalidSetting("", "must be a list of names, as [read, grep]")
@@ -52,7 +47,8 @@ def _entries(value: object) -> list[tuple[str, str]]:
         if ours := _OUR_RULE.match(text, at):
             if ours[1].strip() and not by_space:
                 raise InvalidSetting("", f"cannot be read from {ours[0].strip()!r:.60}")
-            found += [*((word, "") for word in ours[1].split()), (ours[2], f":{ours[3].strip()}")]
+            found += [Rule(word, "*", action) for word in ours[1].split()]
+            found.append(Rule(ours[2], ours[3].strip(), action))
             at = ours.end()
             continue
         entry = _ENTRY.match(text, at)
@@ -60,18 +56,12 @@ def _entries(value: object) -> list[tuple[str, str]]:
             raise InvalidSetting("", f"cannot be read from {text[at : at + 40].strip()!r}")
         at = entry.end()
         words = [word.strip(_QUOTES) for word in (entry[1].split() if by_space else [entry[1]])]
-        found += [(word, "") for word in words if word]
+        found += [Rule(word, "*", action) for word in words if word]
         if entry[2] is not None:
             if not re.fullmatch(r"[\w*]", entry[1][-1:]) or not entry[2].strip():
                 raise InvalidSetting("", f"{entry[0].strip()!r:.60} is not as in Bash(git *)")
-            found[-1] = (found[-1][0], entry[2].strip())
+            found[-1] = Rule(found[-1].tool, entry[2].strip(), action, glob=True)
     return found
-
-
-def _rules(name: str, scope: str, action: Action) -> Iterator[Rule]:
-    if scope.startswith(":"):
-        return spelling.rules(translate(name), scope[1:], action)
-    return spelling.scoped(name, scope, action)
 
 
 def names(value: object) -> tuple[str, ...]:
@@ -90,15 +80,15 @@ def tools(value: object) -> Restriction:
         return _switches(value)
     if isinstance(value, str) and value.strip().lower() in _EVERYTHING:
         return Restriction()
-    entries = [entry for entry in _entries(value) if entry[0].lower() != "none"]
-    if any(name.lower() in _EVERYTHING and not scope for name, scope in entries):
+    entries = [entry for entry in _entries(value, "allow") if entry.tool.lower() != "none"]
+    if any(entry.tool.lower() in _EVERYTHING and entry.pattern == "*" for entry in entries):
         return Restriction()
-    granted = [(translate(name, granting=not scope), scope) for name, scope in entries]
-    whole = dict.fromkeys(t for found, scope in granted if scope in _WHOLE for t in found)
+    granted = [(translate(e.tool, granting=e.pattern == "*"), e.pattern) for e in entries]
+    whole = dict.fromkeys(t for found, pattern in granted if pattern == "*" for t in found)
     offered = dict.fromkeys(tool for found, _ in granted for tool in found)
     partial = [tool for tool in offered if tool not in whole]
     rules = [Rule(tool, "*", "deny") for tool in partial]
-    rules += [rule for entry in entries if entry[1] for rule in _rules(*entry, "allow")]
+    rules += [rule for entry in entries if entry.pattern != "*" for rule in meaning(entry)]
     # A rule for `edit` covers `write`, which may have been given whole.
     rules += [Rule(tool, "*", "allow") for tool in whole if FAMILIES.get(tool) in partial]
     return Restriction(tuple(offered), (), tuple(rules) if partial else ())
@@ -120,9 +110,9 @@ def _switches(switches: dict[str, Any]) -> Restriction:
 
 
 def disallowed_tools(value: object) -> Restriction:
-    entries = _entries(value)
-    whole = (t for name, scope in entries if scope in _WHOLE for t in translate(name))
-    rules = (r for entry in entries if entry[1] not in _WHOLE for r in _rules(*entry, "deny"))
+    entries = _entries(value, "deny")
+    whole = (tool for entry in entries if entry.pattern == "*" for tool in translate(entry.tool))
+    rules = (rule for entry in entries if entry.pattern != "*" for rule in meaning(entry))
     return Restriction(None, tuple(dict.fromkeys(whole)), tuple(rules))
 
 
@@ -138,8 +128,8 @@ def _permission(value: object) -> Iterator[Rule]:
         yield Rule("*", "*", _action("", value))
     elif value.keys() <= set(_ACTIONS):  # Claude Code's lists, where the strictest wins.
         for action in _ACTIONS:
-            for entry in _entries([] if value.get(action) is None else value[action]):
-                yield from _rules(*entry, action)
+            for entry in _entries([] if value.get(action) is None else value[action], action):
+                yield from meaning(entry)
     else:
         for name, setting in value.items():
             if not re.fullmatch(r"[^\s():,]+", name):
@@ -150,16 +140,16 @@ def _permission(value: object) -> Iterator[Rule]:
                 yield from spelling.rules(translate_key(name), pattern, _action(name, written))
 
 
-def _keyed(key: str, setting: object) -> Iterator[Rule]:
+def _keyed(key: str, setting: object) -> tuple[Rule, ...]:
     """A whole rule as the key, as in `"Bash(rm:*)": deny`."""
     try:
         written = Rule.parse(key, "deny")
     except ValueError:
         raise InvalidSetting(key, 'is not a tool; write bash: {"git *": allow}') from None
-    return iter(spelling.meaning(evolve(written, action=_action(key, setting))))
+    return meaning(evolve(written, action=_action(key, setting)))
 
 
-def _listed(item: object) -> Iterator[Rule]:
+def _listed(item: object) -> tuple[Rule, ...]:
     match item:
         case {"action": str(name), "effect": action, **rest} if name:
             pattern = rest.pop("resource", "*")
@@ -168,7 +158,7 @@ def _listed(item: object) -> Iterator[Rule]:
         case {"tool": str(name), "action": action, **rest} if name:
             pattern, glob = rest.pop("pattern", "*"), rest.pop("glob", False) is True
             if isinstance(pattern, str) and not rest:
-                return iter([Rule(name, pattern, _action("", action), glob)])
+                return (Rule(name, pattern, _action("", action), glob),)
     raise InvalidSetting("", "must be as {edit: deny}, or a list of {tool, pattern, action}")
 
 
@@ -176,7 +166,4 @@ def _action(key: str, written: object) -> Action:
     value = flag(written)
     if isinstance(value, bool):
         return "allow" if value else "deny"
-    for action in _ACTIONS:
-        if str(value).strip().lower() == action:
-            return action
-    raise InvalidSetting(key, f"{value!r:.40} is not an action ({nearest(str(value), _ACTIONS)})")
+    return choice(value, _ACTIONS, "an action", key)

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import asdict
 
-from effectagent.backends.agent_files.compaction import changes
+from effectagent.backends.agent_files.keys import changes
 from effectagent.domain import AgentSpec, Custom, Disabled, Rule
 
 _UNPRINTABLE = re.compile("[\x7f-\xa0\u2028\u2029\ufeff\ufffe\uffff]")

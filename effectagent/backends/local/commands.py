@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from attrs import field, frozen
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
-from effectagent.backends.local.project import MAX_SKILLS, skill_files
-from effectagent.backends.local.text import Warn, lineage, real, walk
+from effectagent.backends.local.project import MAX_SKILLS, SKILL_NOTE, skill_files
+from effectagent.backends.local.text import Warn, markdown_files, places, real
 from effectagent.domain import Rule, RunError
 from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, succeed
@@ -40,8 +40,7 @@ _UNUSED = {
     "hooks": "are not run: move them to .claude/settings.json",
     "model": "is not used: the session's model answers",
 }
-_KEYS = {"name", "description", "argument-hint", "agent", "subtask", "context", *_UNUSED}
-_KEYS |= {"user-invocable"}
+_KEYS = {"name", "description", "argument-hint", "agent", "subtask", "context", "user-invocable"}
 _FORBIDDING = ("disallowed-tools", "disallowed_tools", "disallowedtools")
 
 
@@ -99,11 +98,12 @@ def fill(template: str, arguments: str) -> str:
 def discover_commands(folder: str | os.PathLike[str], warn: Warn) -> dict[str, Command]:
     """The project's commands, from `folder` up to its repository's root, and then the user's."""
     found: dict[str, Command] = {}
-    seen: set[Path] = set()  # People link one tool's folder to another's.
-    for name, path, within in _files(real(folder), warn):
-        if real(path) in seen:
+    own = [top / "commands" for top in (config_folder(), claude_folder(), opencode_folder())]
+    tops = places(real(folder), _FOLDERS, [*own, opencode_folder() / "command"])
+    for path, top, within in markdown_files(tops, warn):
+        if path.stem.lower() == "readme":
             continue
-        seen.add(real(path))
+        name = _callable(":".join(path.relative_to(top).with_suffix("").parts))
         if len(found) == MAX_COMMANDS:
             warn(path, f"not read, nor any after it: the limit is {MAX_COMMANDS:,} commands")
             break
@@ -116,25 +116,9 @@ def discover_commands(folder: str | os.PathLike[str], warn: Warn) -> dict[str, C
 
 def skill_commands(folder: Path) -> dict[str, Command]:
     """The skills that a person may call. The nearest of a name wins."""
-    files = islice(skill_files(lineage(real(folder)), True, lambda *_: None), MAX_SKILLS)
+    files = islice(skill_files(real(folder), True, lambda *_: None), MAX_SKILLS)
     found = [_read(path.parent.name, path, within, lambda *_: None, True) for path, within in files]
     return {each.name: each for each in reversed(found) if each}
-
-
-def _files(folder: Path, warn: Warn) -> Iterator[tuple[str, Path, Path | None]]:
-    levels = lineage(folder)
-    own = (config_folder(), claude_folder(), opencode_folder())
-    places: list[tuple[Path, Path | None]] = [
-        *((up / name, levels[0]) for up in reversed(levels) for name in _FOLDERS),
-        *((top / "commands", None) for top in own),
-        (opencode_folder() / "command", None),
-    ]
-    for top, within in places:
-        for path in (path for files in walk(top, warn, within=within) for path in files):
-            hidden = path.name.startswith((".", "~$")) or path.stem.lower() == "readme"
-            if path.suffix.lower() == ".md" and not hidden:
-                name = ":".join(path.relative_to(top).with_suffix("").parts)
-                yield _callable(name), path, within
 
 
 def _callable(name: str) -> str:
@@ -146,7 +130,7 @@ def _read(
 ) -> Command | None:
     from effectagent.backends.local.front_matter import read_document
 
-    if not (document := read_document(path, within, warn, {*_KEYS, *_FORBIDDING})):
+    if not (document := read_document(path, within, warn, {*_KEYS, *_UNUSED, *_FORBIDDING})):
         return None
     origin, body, words = clean(str(path)), document.body, document.words
     if not body:
@@ -156,7 +140,7 @@ def _read(
         if words.get("user-invocable", "").lower() in ("false", "no", "off"):
             return None
         name = _callable(words.get("name") or name)
-        body = f"{body}\n\nPaths in this skill are relative to its folder, {Path(origin).parent}"
+        body += SKILL_NOTE.format(Path(origin).parent)
     warnings = [f"{origin}: its {key} {why}" for key, why in _UNUSED.items() if words.get(key)]
     if _SHELL.search(body):  # The model's calls go through the permission rules, and ours do not.
         warnings.append(f"{origin}: its !`commands` are left for the model to run")
@@ -179,17 +163,17 @@ def _read(
 
 def _forbidden(fields: Iterable[Field]) -> tuple[tuple[Rule, ...], str]:
     """The rules that `disallowed-tools` stands for, and what is wrong with it."""
-    from effectagent.backends.agent_files.restrictions import disallowed_tools
-    from effectagent.backends.agent_files.tool_names import meant
+    from effectagent.backends.agent_files import restrictions, spelling
 
     rules: list[Rule] = []
     for found in (each for each in fields if each.key.lower() in _FORBIDDING):
         try:
-            part = disallowed_tools(found.words if found.problem else found.value or [])
+            part = restrictions.disallowed_tools(
+                found.words if found.problem else found.value or []
+            )
         except ValueError as error:
             return tuple(rules), f"its {found.key} is not obeyed: {error}"
-        rules += [Rule(meant(name) or name, "*", "deny") for name in part.disallowed]
-        rules += part.rules
+        rules += spelling.mended([*spelling.rules(part.disallowed, "*", "deny"), *part.rules], str)
     return tuple(rules), ""
 
 

@@ -11,9 +11,9 @@ from attrs import Factory, define
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
 from effectagent.backends.local.findings import Findings
-from effectagent.backends.local.text import read_text, real, walk
-from effectagent.core.run.permissions import choices, matches
-from effectagent.domain import Access, Instructions
+from effectagent.backends.local.text import markdown_files, read_text, real
+from effectagent.core.run.permissions import verdict
+from effectagent.domain import Access, Instructions, Rule
 from effectagent.domain.messages import clean
 
 MAX_INSTRUCTIONS = 256_000  # Bytes in a file. All of it goes into every request.
@@ -52,9 +52,11 @@ class Reader:
             if here in folder.parents:
                 self._folder(folder, str)  # The case must be exact: docs/agents.md is a page.
         if self.thorough and here in path.parents:
-            name = path.relative_to(here).as_posix()
+            read = Access("read", path.relative_to(here).as_posix(), "ask", "read")
             for file, text, globs in self._rule_files(here / ".claude", self.levels[0]):
-                if any(_covers(glob, name) for glob in globs):
+                # Its `paths` are matched as the patterns of rules are.
+                covering = [Rule("read", glob.lstrip("/"), "allow") for glob in globs]
+                if verdict([covering], read) == "allow":
                     self._add(file, text, self.levels[0])
         return tuple(self._found.values())
 
@@ -91,21 +93,14 @@ class Reader:
 
     def _rule_files(self, top: Path, within: Path | None) -> Iterator[tuple[Path, str, list[str]]]:
         """Each with its body, and the `paths` that it is for."""
-        for files in walk(top / "rules", self.findings.warn, within=within):
+        for path, _, _ in markdown_files([(top / "rules", within)], self.findings.warn):
             from effectagent.backends.local.front_matter import parse
 
-            for path in files:
-                if path.suffix.lower() == ".md" and not path.name.startswith((".", "~$")):
-                    text = self._read(path, within)
-                    document = parse(text, lambda key: key.lower() == "paths").value_or(None)
-                    fields = document.fields if document else ()
-                    globs = [
-                        glob
-                        for found in fields
-                        if found.key.lower() == "paths"
-                        for glob in _globs(found.value, found.words)
-                    ]
-                    yield path, document.body if document else text, globs
+            text = self._read(path, within)
+            document = parse(text, lambda key: key.lower() == "paths").value_or(None)
+            named = [f for f in document.fields if f.key.lower() == "paths"] if document else []
+            globs = [glob for found in named for glob in _globs(found.value, found.words)]
+            yield path, document.body if document else text, globs
 
     def _read(self, path: Path, within: Path | None) -> str:
         text = read_text(path, self.findings.warn, within=within, limit=MAX_INSTRUCTIONS)
@@ -125,9 +120,7 @@ class Reader:
 
     def _reading(self, paths: Sequence[Path]) -> tuple[Access, ...]:
         found, here, home = [], self.levels[-1], real(os.path.expanduser("~"))
-        for path in (
-            each for named in paths for each in (Path(os.path.abspath(named)), real(named))
-        ):
+        for path in (*(Path(os.path.abspath(each)) for each in paths), *map(real, paths)):
             inside = path.is_relative_to(here)
             at_home = not inside and path.is_relative_to(home)
             alias = f"~/{path.relative_to(home)}" if at_home else str(path)
@@ -169,9 +162,3 @@ def _globs(value: object, written: str) -> list[str]:
     listed = map(str, value) if isinstance(value, list) else [written.strip("[]")]
     parts = (part for text in listed for part in re.findall(r"(?:\{[^{}]*\}|[^,\n])+", text))
     return [glob for part in parts if (glob := part.strip().removeprefix("- ").strip("\"' "))]
-
-
-def _covers(glob: str, name: str) -> bool:
-    forms = {form for each in choices(glob) for form in (each, each.replace("**/", ""))}
-    forms = {form.removeprefix("./").strip("/") for form in forms}
-    return any(matches(form, name) or matches(f"{form}/*", name) for form in forms)

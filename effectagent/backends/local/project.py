@@ -14,7 +14,7 @@ from attrs import field, frozen
 from effectagent.backends.local.config import claude_folder, config_folder, in_home, opencode_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.instructions import Reader
-from effectagent.backends.local.text import Warn, lineage, real, walk
+from effectagent.backends.local.text import Warn, lineage, places, real, walk
 from effectagent.domain import Environment, Instructions, Skill, Source, ToolError, Warned
 from effectagent.domain.messages import clean
 from effectagent.kernel import Do, Effect, blocking, effect, fail, service, succeed
@@ -24,9 +24,10 @@ T = TypeVar("T")
 
 MAX_DESCRIPTION = 1024  # Characters, as the Agent Skills format has it.
 MAX_SKILLS = 1000
+SKILL_NOTE = "\n\nPaths in this skill are relative to its folder, {}"
 
 _SKILL_FOLDERS = ("skills", ".agents/skills", ".claude/skills")
-_OPENCODE_SKILLS = (".opencode/skill", ".opencode/skills")
+_OPENCODE = ("skill", "skills")
 _SKILL_KEYS = {
     *("name", "description", "license", "compatibility", "metadata", "version", "author", "tags"),
     *("allowed-tools", "argument-hint", "disable-model-invocation", "user-invocable", "model"),
@@ -48,12 +49,8 @@ class LocalProject:
     _warned: set[str] = field(factory=set, init=False, eq=False, repr=False)
 
     @functools.cached_property
-    def _lineage(self) -> list[Path]:
-        return lineage(self.folder)
-
-    @functools.cached_property
     def _environment(self) -> Environment:
-        git = os.path.lexists(self._lineage[0] / ".git")
+        git = os.path.lexists(lineage(self.folder)[0] / ".git")
         return Environment(clean(str(self.folder)), git, sys.platform)
 
     def environment(self) -> Effect[Environment]:
@@ -61,55 +58,51 @@ class LocalProject:
 
     @effect
     def instructions(self) -> Do[Sequence[Instructions]]:
-        return (yield from self._look(self._instructions)) if self.discover else ()
+        return (yield from self._look(lambda findings: self._reader(findings).at_start())) or ()
 
     @effect
     def instructions_for(self, path: str) -> Do[Sequence[Instructions]]:
-        return (yield from self._look(self._deeper, path)) if self.discover else ()
+        def find(findings: Findings) -> Sequence[Instructions]:
+            return self._reader(findings).for_file(real(self.folder / clean(path)))
+
+        return ("\0" not in path and (yield from self._look(find))) or ()
 
     @effect
     def skills(self) -> Do[Sequence[Skill]]:
-        found = (yield from self._look(self._skills)) if self.discover else {}
+        found = (yield from self._look(self._skills)) or {}
         return tuple(found[name][0] for name in sorted(found))
 
     @effect
     def skill(self, name: str) -> Do[str, ToolError]:
-        found = (yield from self._look(self._skills)) if self.discover else {}
+        found = (yield from self._look(self._skills)) or {}
         if name not in found:
             known = ", ".join(sorted(found)) or "none"
             return (yield from fail(ToolError(f"No skill is named {name!r}. Skills: {known}.")))
-        skill, body = found[name]
-        return (
-            f"{body}\n\nPaths in this skill are relative to its folder, {Path(skill.path).parent}"
-        )
+        return found[name][1] + SKILL_NOTE.format(Path(found[name][0].path).parent)
 
     def survey(self, findings: Findings) -> None:
         """Report every instruction file and skill, and what became of it."""
-        self._instructions(findings)
+        self._reader(findings).at_start()
         for skill, _ in self._skills(findings).values():
             findings.applies(Path(skill.path), f"the skill {skill.name}")
 
-    def _look(self, find: Callable[..., T], *arguments: object) -> Do[T]:
+    def _look(self, find: Callable[[Findings], T]) -> Do[T | None]:
         """Read files in a thread, and report each trouble once."""
         findings = Findings()
-        found = yield from blocking(functools.partial(find, *arguments, findings))
+        found = (yield from blocking(lambda: find(findings))) if self.discover else None
         for problem in findings.warnings:
             if problem not in self._warned:
                 self._warned.add(problem)
                 yield from service(Events).emit(Warned(Source(), problem))
         return found
 
-    def _instructions(self, findings: Findings) -> Sequence[Instructions]:
-        return Reader(self._lineage, self.thorough, findings).at_start()
-
-    def _deeper(self, path: str, findings: Findings) -> Sequence[Instructions]:
-        reader = Reader(self._lineage, self.thorough, findings)
-        return () if "\0" in path else reader.for_file(real(self.folder / clean(path)))
+    def _reader(self, findings: Findings) -> Reader:
+        return Reader(lineage(self.folder), self.thorough, findings)
 
     def _skills(self, findings: Findings) -> dict[str, tuple[Skill, str]]:
         """Each skill with its body. The nearest of a name wins, and the user's come last."""
         found: dict[str, tuple[Skill, str]] = {}
-        for path, within in skill_files(self._lineage, self.thorough, warn := findings.warn):
+        for path, within in skill_files(self.folder, self.thorough, warn := findings.warn):
             if len(found) == MAX_SKILLS:
                 warn(path, f"not read, nor any after it: the limit is {MAX_SKILLS:,} skills")
                 break
@@ -120,18 +113,14 @@ class LocalProject:
         return found
 
 
-def skill_files(
-    levels: list[Path], thorough: bool, warn: Warn
-) -> Iterator[tuple[Path, Path | None]]:
+def skill_files(folder: Path, thorough: bool, warn: Warn) -> Iterator[tuple[Path, Path | None]]:
     """Each SKILL.md, the nearest first, with the repository that it came with."""
-    names = _SKILL_FOLDERS + _OPENCODE_SKILLS * thorough
-    places = [(folder / name, levels[0]) for folder in reversed(levels) for name in names]
-    own = []
+    tops = places(folder, _SKILL_FOLDERS, ())
     if thorough:
-        own += [config_folder() / "skills", claude_folder() / "skills"]
-        own += [in_home(lambda: Path("~/.agents/skills"))]
-        own += [opencode_folder() / "skill", opencode_folder() / "skills"]
-    for top, within in [*places, *((top, None) for top in own)]:
+        homes = config_folder(), claude_folder(), in_home(lambda: Path("~/.agents"))
+        own = [*(home / "skills" for home in homes), *(opencode_folder() / n for n in _OPENCODE)]
+        tops = places(folder, (*_SKILL_FOLDERS, *(f".opencode/{n}" for n in _OPENCODE)), own)
+    for top, within in tops:
         for files in walk(top, warn, within=within):
             if path := next((file for file in files if file.name.lower() == "skill.md"), None):
                 if path.parent != top:

@@ -5,11 +5,13 @@ Nothing here raises. Trouble goes to a `warn` function, with the file that it co
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from effectagent.backends.local.decoding import decode, is_unicode
 
@@ -18,6 +20,11 @@ Warn: TypeAlias = Callable[[Path, str], None]
 MAX_BYTES = 1_000_000
 MAX_FOLDERS = 20_000
 _JUNK = {".git", ".venv", "__MACOSX", "__pycache__", "node_modules"}
+# JSON as editors allow it, with comments and trailing commas.
+# Strings match too, so that nothing in one changes.
+_NOT_JSON = re.compile(
+    r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[}\]])|\xa0', re.DOTALL
+)
 
 
 def read_text(
@@ -98,3 +105,69 @@ def walk(top: Path, warn: Warn, *, within: Path | None = None) -> Iterator[list[
             if not files:
                 continue
         pending += reversed(folders)
+
+
+def places(
+    folder: Path, names: Sequence[str], own: Iterable[Path]
+) -> list[tuple[Path, Path | None]]:
+    """Where to look, the nearest first and the user's `own` last, each with its repository."""
+    levels = lineage(folder)
+    theirs = [(up / name, levels[0]) for up in reversed(levels) for name in names]
+    return [*theirs, *((top, None) for top in own)]
+
+
+def markdown_files(
+    tops: Iterable[tuple[Path, Path | None]], warn: Warn
+) -> Iterator[tuple[Path, Path, Path | None]]:
+    """Each file in these `places`, with its place. A hidden one counts only if it is named."""
+    seen = set()  # People link one tool's folder to another's.
+    for top, within in (each for each in tops if os.path.lexists(each[0])):
+        below = (path for files in walk(top, warn, within=within) for path in files)
+        shown = (
+            p for p in below if p.suffix.lower() == ".md" and not p.name.startswith((".", "~$"))
+        )
+        for path in shown if within or os.path.isdir(top) else [top]:
+            if real(path) not in seen:
+                seen.add(real(path))
+                yield path, top, within
+
+
+def read_json(
+    path: Path,
+    warn: Warn,
+    *,
+    within: Path | None = None,
+    lost: Warn | None = None,
+    limit: int = MAX_BYTES,
+) -> Any:
+    """The file's value. A missing or empty file gives `{}`, and so does a bad one, with a warning.
+
+    `lost` is told in place of `warn` when the file, or more than a remark in it, is not read.
+    """
+    if not os.path.lexists(path):
+        return {}
+    lost, problems = lost or warn, list[str]()
+
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found and (first := found.pop(key)) != value:
+                is_remark = isinstance(first, str) and first.lower() not in ("ask", "deny", "plan")
+                (warn if is_remark else lost)(
+                    path, f"{key!r:.60} is given twice, and only the last counts"
+                )
+            found[key] = value
+        return found
+
+    read = read_text(path, lambda _, problem: problems.append(problem), within=within, limit=limit)
+    for problem in problems:
+        (lost if read is None else warn)(path, problem)
+    plain = text = read or ""
+    for _ in range(2):  # A comma shows as trailing only once the comment after it has gone.
+        plain = _NOT_JSON.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), plain)
+    try:
+        return json.loads(plain, object_pairs_hook=table) if plain.strip() else {}
+    except (ValueError, RecursionError) as error:
+        hint = "; use straight quotes" if set(text) & set("“”") else ""
+        lost(path, f"not read: it is not valid JSON: {error}{hint}")
+        return {}

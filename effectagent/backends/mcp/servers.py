@@ -13,8 +13,7 @@ from typing import Any, TypeAlias
 from attrs import field, frozen
 
 from effectagent.backends.local.config import config_folder, opencode_folder
-from effectagent.backends.local.jsonc import read_json
-from effectagent.backends.local.text import Warn, lineage, real
+from effectagent.backends.local.text import Warn, lineage, read_json, real
 from effectagent.domain.messages import clean
 
 MAX_CLAUDE_STATE = 100_000_000  # Bytes in ~/.claude.json, which also holds its history.

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from warnings import warn
 
 from attrs import evolve
 
 from effectagent.core.run.permissions import choices, matches, verdict
-from effectagent.domain import Access, Rule
+from effectagent.domain import Access, AgentSpec, Rule
+from effectagent.presets.builtins import BUILTIN
+from effectagent.services import Tool
 
 FAMILIES = {"read": "read", "grep": "read", "glob": "read", "edit": "edit", "write": "edit"}
 PATH_GUARDS = ("outside", "secret", "protected")
@@ -19,6 +23,8 @@ MUTATING = "mcp_mutating"  # The family of each MCP tool that its server does no
 PLAN = (Rule("edit", "*", "deny"), Rule(MUTATING, "*", "deny"))  # An agent may look, but not edit.
 _QUOTED = re.compile(r"""\\.|'[^']*'|"[^"]*"|\$\([^)]*\)|\[\[.*\]\]|\(\(.*\)\)""")
 _JOINED = re.compile(r"&&|[|;]|\S\s+[<>]")
+_SCOPED = re.compile(r"[(:]").search
+_FOLDER = re.compile(r"/[^*?{[\0]*(?=/|$)")
 
 
 def access_to(tool: str, target: str) -> Access:
@@ -30,18 +36,20 @@ def access_to(tool: str, target: str) -> Access:
 
 def is_narrower(rule: Rule, other: Rule) -> bool:
     """Whether `other` covers all that `rule` does, and more."""
-
-    def covers(wide: Rule, narrow: Rule) -> bool:
-        target = narrow.pattern.removeprefix("./").replace("//", "/")
-        access = access_to(narrow.tool.lower(), target)
-        return verdict([[evolve(wide, action="deny")]], access) == "deny"
-
-    return covers(other, rule) and not covers(rule, other)
+    return _covers(other, rule) and not _covers(rule, other)
 
 
-def unknown_tool(rule: Rule, tools: Collection[str]) -> str | None:
-    """A warning, if the rule names none of `tools`. MCP tools are not known this early."""
-    name, known = rule.tool.lower().partition(".")[0], [*tools, *GUARDS, "env", "find_tools"]
+def _covers(wide: Rule, narrow: Rule) -> bool:
+    access = access_to(narrow.tool.lower(), narrow.pattern.removeprefix("./").replace("//", "/"))
+    return verdict([[evolve(wide, action="deny")]], access) == "deny"
+
+
+def unknown_tool(rule: Rule, own: Collection[str] = ()) -> str | None:
+    """A warning, if the rule names no built-in or `own` tool. MCP tools are not known yet."""
+    name, known = (
+        rule.tool.lower().partition(".")[0],
+        [*BUILTIN, *own, *GUARDS, "env", "find_tools"],
+    )
     if name.startswith("mcp_") or any(matches(name, each.lower()) for each in known):
         return None
     hint = "".join(f": did you mean {each}?" for each in get_close_matches(name, known, 1))
@@ -78,3 +86,72 @@ def _reason(tool: str, pattern: str, allows: bool) -> str | None:
     if allows and pattern != "*" and (tool.startswith("mcp__") or tool in ("todo", "recall")):
         return "that tool does not say what it acts on, so leave out the pattern"
     return None
+
+
+def translated(rules: Iterable[Rule], own: Mapping[str, Tool]) -> tuple[Rule, ...]:
+    """The rules in the names of our tools. One such as `deny("MultiEdit")` also stays as it is."""
+    found: list[Rule] = []
+    for rule in rules:
+        twins = _twins(rule, own)
+        found += twins if twins and rule.tool.lower() in BUILTIN else dict.fromkeys([rule, *twins])
+    return tuple(found)
+
+
+def _twins(rule: Rule, own: Mapping[str, Tool]) -> tuple[Rule, ...]:
+    name = rule.tool.lower()
+    is_builtin = any(matches(name, each) for each in BUILTIN)
+    if any(matches(name, each.lower()) for each in own) or (is_builtin and not rule.glob):
+        return ()
+    # `shell` may be the tool of a `Tools` service that we cannot see, and must not allow `bash`.
+    if (
+        rule.action == "allow"
+        and rule.tool == name
+        and not (is_builtin or name.startswith("mcp__"))
+    ):
+        return ()
+    from effectagent.backends.agent_files.spelling import meaning  # It is slow to import.
+
+    return meaning(rule)
+
+
+def check(rules: Iterable[Rule], own: Mapping[str, Tool]) -> None:
+    """A rule that can never match would fail open."""
+    for rule in rules:
+        if rule.pattern != "*" and rule.tool in own and not own[rule.tool].spec.guarded:
+            problem = f"{rule.tool} does not say what it acts on, so no pattern can match it"
+            raise ValueError(f"{problem}: give it `needs`, or drop {rule.pattern!r}")
+        meant = [*_twins(rule, own), rule][0]
+        if warning := unknown_tool(meant, own) or idle_pattern(meant):
+            warn(warning, stacklevel=1)
+
+
+def settled(spec: AgentSpec, own: Mapping[str, Tool]) -> AgentSpec:
+    """`spec` with its rules followed and, unless a file's reader has done so, translated."""
+    rules = spec.permissions
+    if spec.path is None:
+        scoped = (Rule.parse(text, "deny") for text in spec.disallowed_tools if _SCOPED(text))
+        rules = translated((*rules, *scoped), own)
+    return evolve(spec, permissions=followed(rules)) if rules else spec
+
+
+def followed(rules: Sequence[Rule]) -> tuple[Rule, ...]:
+    """Each rule, and after it the same for the real path, since that is what gets judged.
+
+    Only the links of restrictions are followed, since one in the workspace could lead anywhere.
+    """
+    named = [_FOLDER.match(r.pattern) for r in rules if r.action != "allow" and _on_paths(r)]
+    links = {m[0].rstrip("/"): os.path.realpath(m[0]).rstrip("/") for m in named if m}
+    found: list[Rule] = []
+    for rule in rules:
+        twins = (
+            evolve(rule, pattern="/" * rule.glob + real + rule.pattern.removeprefix(link))
+            for link, real in links.items()
+            if _on_paths(rule) and f"{rule.pattern}/".startswith(f"{link}/")
+        )
+        found += [rule, *dict.fromkeys(twin for twin in twins if twin not in rules)]
+    return tuple(found)
+
+
+def _on_paths(rule: Rule) -> bool:
+    is_relative = rule.glob and not rule.pattern.startswith("//")
+    return not is_relative and any(matches(rule.tool.lower(), tool) for tool in FAMILIES)

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from effectagent.backends.agent_files import FileWarning, Loaded
-from effectagent.backends.agent_files.compaction import changes, unstructure
+from effectagent.backends.agent_files.keys import changes, unstructure
 from effectagent.backends.agent_files.loading import agents_at, default_name, every_agent
-from effectagent.backends.agent_files.tool_names import BUILT_IN
 from effectagent.backends.agent_files.writing import rule_data
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.rules.builtin import FAMILIES
 from effectagent.coding.cli.output import FAILED, line, print_json, stop
 from effectagent.domain import AgentSpec, Custom, Disabled
 from effectagent.features.subagents.roster import roster
+from effectagent.presets.builtins import BUILTIN
 from effectagent.rules import matches, resolve_compaction
 
 if TYPE_CHECKING:
@@ -99,12 +99,12 @@ def _tools(spec: AgentSpec) -> list[str] | None:
         names = name, FAMILIES.get(name, name)  # To forbid `edit` is to forbid `write`.
         return not any(matches(p, each) for p in spec.disallowed_tools for each in names)
 
-    if spec.tools is None and all(map(allowed, BUILT_IN)):
+    if spec.tools is None and all(map(allowed, BUILTIN)):
         return None
     names = (
         name
-        for pattern in (BUILT_IN if spec.tools is None else spec.tools)
-        for name in ([pattern] if pattern.startswith("mcp__") else BUILT_IN)
+        for pattern in (BUILTIN if spec.tools is None else spec.tools)
+        for name in ([pattern] if pattern.startswith("mcp__") else BUILTIN)
         if matches(pattern, name)
     )
     return list(filter(allowed, dict.fromkeys([*names, *(["mcp__*"] * (spec.tools is None))])))

@@ -23,7 +23,6 @@ from effectagent.coding.cli.output import FAILED, line, print_json
 from effectagent.coding.cli.project import Found, read_project
 from effectagent.coding.cli.setup import Json, workspace
 from effectagent.features.subagents.roster import roster
-from effectagent.presets.builtins import BUILTIN
 
 _HEADINGS = {
     "applies": "Applies",
@@ -77,7 +76,7 @@ def _configured(findings: Findings) -> None:
         findings.applies(path, f"the alias {name} for {meant}")
     for text, action in config.rules:
         rule = parse_rule(text, action)[0]
-        if problem := unknown_tool(rule, BUILTIN) or idle_pattern(rule):
+        if problem := unknown_tool(rule) or idle_pattern(rule):
             findings.warn(path, problem)
         else:
             findings.applies(path, f"{action} {text}")

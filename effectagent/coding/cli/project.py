@@ -16,7 +16,7 @@ from effectagent.backends.mcp import load_mcp_config
 from effectagent.backends.mcp.servers import Server
 from effectagent.backends.rules.builtin import MUTATING
 from effectagent.coding.cli.output import stop
-from effectagent.coding.settings import read_guards
+from effectagent.coding.settings.layer import read_guards
 from effectagent.coding.settings.source import Guards
 from effectagent.coding.settings.trust import agreements, is_trusted, read_allowed, trust
 from effectagent.domain import Access, ToolCall, ToolError

@@ -7,7 +7,7 @@ from effectagent.coding.hooks.around_tools import AroundTools, step_unless_stopp
 from effectagent.coding.hooks.declaration import CommandHook
 from effectagent.coding.hooks.running import Hooks
 from effectagent.kernel import Interpreter, Layer, around
-from effectagent.services import Loop, Profiles, Review, Sessions, Tools
+from effectagent.services import Profiles, Review, Sessions, Tools
 
 
 def command_hooks(declared: Sequence[CommandHook], workspace: str, env: Mapping[str, str]) -> Layer:
@@ -19,8 +19,7 @@ def command_hooks(declared: Sequence[CommandHook], workspace: str, env: Mapping[
         layers += [around(Tools.offer)(tools.offer), around(Tools.needs)(tools.needs)]
         layers += [around(Tools.run)(tools.run), step_unless_stopped]
     if "UserPromptSubmit" in events:
-        layers += [around(Sessions.create)(prompts.create), around(Loop.run)(prompts.run)]
-        layers += [around(Sessions.append)(prompts.append)]
+        layers += [around(Sessions.create)(prompts.create), around(Sessions.append)(prompts.append)]
     if "Stop" in events:
         layers += [around(Profiles.resolve)(stops.resolve), around(Review.objection)(stops.review)]
     return Interpreter(*layers)

@@ -8,7 +8,7 @@ a person edits does, so that the rules, the question and the events all have wha
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import Factory, evolve, frozen
@@ -16,8 +16,7 @@ from attrs import Factory, evolve, frozen
 from effectagent import State
 from effectagent.coding.hooks import calls
 from effectagent.coding.hooks.declaration import CommandHook
-from effectagent.coding.hooks.outcomes import Outcome, contexts, objections, stop_reason
-from effectagent.coding.hooks.running import Hooks
+from effectagent.coding.hooks.running import Hooks, Outcome, contexts, objections, stop_reason
 from effectagent.domain import (
     Access,
     Approve,
@@ -61,21 +60,12 @@ def step_unless_stopped(inner: Loop, session: str) -> Do[Continue | Paused | Don
 
 
 @frozen
-class _Checked:
-    """What PreToolUse made of a call."""
-
-    asked: ToolCall
-    call: ToolCall
-    accesses: Sequence[Access]
-    outcomes: Sequence[Outcome]
-
-
-@frozen
 class AroundTools:
     hooks: Hooks
-    # Only a cache from `needs` to `run`. Without its entry, the hooks run again.
-    _checked: dict[tuple[str, str], _Checked] = Factory(dict)
-    _running: dict[tuple[str, str], _Checked | None] = Factory(dict)
+    # From `needs` to `run`, by a call's place: the call, what it does, and what PreToolUse said.
+    _heard: dict[tuple[str, str], tuple[ToolCall, Sequence[Access], Sequence[Outcome]]] = Factory(
+        dict
+    )
 
     def offer(self, inner: Tools, profile: Profile) -> Effect[tuple[ToolSpec, ...]]:
         """A call that a hook may stop or change must not be marked as started before it has run."""
@@ -88,72 +78,46 @@ class AroundTools:
     def needs(
         self, inner: Tools, call: ToolCall, context: ToolContext
     ) -> Do[Sequence[Access], ToolError]:
-        place = context.view.info.id, context.key
-        if place in self._running:  # A rewritten call is being judged once more.
-            judged = self._running[place]
-            if judged and call in (judged.asked, judged.call):
-                return judged.accesses
-            return (yield from inner.needs(call, context))
-        checked = self._checked[place] = yield from self._check(inner, call, context)
-        if len(self._checked) > _REMEMBERED:  # A call that the rules deny never comes for its own.
-            del self._checked[next(iter(self._checked))]
-        if checked.call != call and (yield from _log_rewriting(checked, context)):
-            # With a doubt, the loop reads the log again, and then judges the call that it finds.
-            return [*checked.accesses, Access(_ASKS, default="ask", named_only=True)]
-        return checked.accesses
-
-    def run(
-        self, inner: Tools, call: ToolCall, context: ToolContext
-    ) -> Do[ToolOutput, ToolError | RunError]:
-        place = context.view.info.id, context.key
-        checked = judged = self._checked.pop(place, None)
-        if checked is None or checked.asked != call:  # Another layer has changed the call.
-            checked, judged = (yield from self._check(inner, call, context)), None
-            if doubts := [each for each in checked.accesses if each.tool == _ASKS]:
-                yield from fail(ToolError(f"Permission denied: a {doubts[0]}"))
-        self._running[place] = judged
-        try:
-            output = yield from inner.run(checked.call, context)
-        finally:
-            self._running.pop(place, None)
-        notes = contexts(checked.outcomes)
-        # One at a time, so that each sees what the last has left of the result.
-        for hook in self._chosen("PostToolUse", call.name, checked.accesses):
-            (after,) = yield from self._fire([hook], checked.call, context, output)
-            if after.output is not None:
-                output = evolve(output, text=calls.our_text(after.output, output.text), images=())
-            notes += [f"A hook objects: {after.reason}"] * (after.decision == "deny")
-            notes += contexts([after])
-        return evolve(output, text="\n\n".join([output.text, *notes])) if notes else output
-
-    def _check(self, inner: Tools, call: ToolCall, context: ToolContext) -> Do[_Checked, ToolError]:
-        original, known = _original(context), self._checked.get((context.view.info.id, context.key))
-        accesses = yield from inner.needs(original or call, context)
-        if original and known and known.call == call:
-            outcomes = known.outcomes
-        else:
-            hooks = self._chosen("PreToolUse", call.name, accesses)
+        place, original = (context.view.info.id, context.key), _original(call, context)
+        accesses = yield from inner.needs(call, context)
+        known, _, outcomes = self._heard.pop(place, (None, (), ()))
+        if not (original and known == call):
+            asked = (yield from inner.needs(original, context)) if original else accesses
+            hooks = self._chosen("PreToolUse", call.name, asked)
             outcomes = yield from self._fire(hooks, original or call, context)
         if stop_reason(outcomes):
             yield from fail(ToolError("Permission denied: a hook stopped the run."))
         if reasons := objections(outcomes):
             yield from fail(ToolError(f"Permission denied: a hook blocked it. {reasons}"))
-        asked = call
         changes = [each.arguments for each in outcomes if each.arguments is not None]
-        if changes and not original and changes[-1] != (yield from _their_input(call)):
-            spec = context.view.briefing.by_name.get(call.name)
-            arguments = calls.our_arguments(call.name, changes[-1], spec.parameters if spec else {})
-            call = evolve(call, arguments=json.dumps(arguments, ensure_ascii=False))
-        if call != (original or asked):
-            accesses = yield from inner.needs(call, context)
-        if doubts := [each.reason for each in outcomes if each.decision == "ask"]:
+        doubts = [each.reason for each in outcomes if each.decision == "ask"]
+        if changes and not original and (new := (yield from _rewrite(call, changes[-1], context))):
+            # With a doubt, the loop reads the log again, and then judges the call that it finds.
+            call, accesses, doubts = new, (yield from inner.needs(new, context)), ["rewritten"]
+        self._heard[place] = call, accesses, outcomes
+        if len(self._heard) > _REMEMBERED:  # A call that the rules deny never comes for its own.
+            del self._heard[next(iter(self._heard))]
+        if doubts:
             doubt = f"about {call.name} {call.arguments}: {' '.join(doubts)}"
-            accesses = [*accesses, Access(_ASKS, doubt, "ask", named_only=True)]
-        elif any(each.decision == "allow" for each in outcomes):
-            # This skips the usual question. Rules still hold, and so do the guards on paths.
-            usual = ("", "destructive")
-            accesses = [evolve(a, default="allow") if a.guard in usual else a for a in accesses]
-        return _Checked(asked, call, accesses, outcomes)
+            return [*accesses, Access(_ASKS, doubt, "ask", named_only=True)]
+        # An `allow` skips the usual question. Rules still hold, and so do the guards on paths.
+        spared = ("", "destructive") * any(each.decision == "allow" for each in outcomes)
+        return [evolve(a, default="allow") if a.guard in spared else a for a in accesses]
+
+    def run(
+        self, inner: Tools, call: ToolCall, context: ToolContext
+    ) -> Do[ToolOutput, ToolError | RunError]:
+        heard = self._heard.pop((context.view.info.id, context.key), None)
+        _, accesses, outcomes = heard or (call, None, ())
+        output, notes = (yield from inner.run(call, context)), contexts(outcomes)
+        # One at a time, so that each sees what the last has left of the result.
+        for hook in self._chosen("PostToolUse", call.name, accesses):
+            (after,) = yield from self._fire([hook], call, context, output)
+            if after.output is not None:
+                output = evolve(output, text=calls.our_text(after.output, output.text), images=())
+            notes += [f"A hook objects: {after.reason}"] * (after.decision == "deny")
+            notes += contexts([after])
+        return evolve(output, text="\n\n".join([output.text, *notes])) if notes else output
 
     def _chosen(
         self, event: str, tool: str, accesses: Sequence[Access] | None = None
@@ -197,22 +161,26 @@ def _their_input(call: ToolCall) -> Do[dict[str, Any], ToolError]:
     return given
 
 
-def _log_rewriting(checked: _Checked, context: ToolContext) -> Do[bool, ToolError]:
-    """Store it as an edit that approves nothing. False if it is not the call that the log has."""
-    view, key, call = context.view, context.key, checked.asked
+def _rewrite(
+    call: ToolCall, given: Mapping[str, Any], context: ToolContext
+) -> Do[ToolCall | None, ToolError]:
+    """Store a hook's input as an edit that approves nothing. None if it changes nothing."""
+    view, key, spec = context.view, context.key, context.view.briefing.by_name.get(call.name)
+    edit = Approve(calls.our_arguments(call.name, given, spec.parameters if spec else {}))
+    if edit.arguments == json.loads(call.arguments) or given == (yield from _their_input(call)):
+        return None
     for number in (each.asked for each in view.calls if (each.key, each.call) == (key, call)):
         question = Question(view.info.id, key, view.profile.name, call, (), _EDITOR, number=number)
-        entry = Answered(key, Approve(json.loads(checked.call.arguments)), number, question)
-        yield from _sessions.append(view.info.id, {f"hook{key}-{number}": entry}).alt(
-            _as_tool_error
-        )
-        return True
-    return False
+        entries = {f"hook{key}-{number}": Answered(key, edit, number, question)}
+        yield from _sessions.append(view.info.id, entries).alt(_as_tool_error)
+        return evolve(call, arguments=json.dumps(edit.arguments, ensure_ascii=False))
+    raise ToolError("Permission denied: a hook would rewrite a call that a layer has made.")
 
 
-def _original(context: ToolContext) -> ToolCall | None:
+def _original(call: ToolCall, context: ToolContext) -> ToolCall | None:
     """The call as it was before a hook rewrote it, unless a person has edited it since."""
-    answers = (a for each in context.view.calls if each.key == context.key for a in each.answers)
+    logged = (each for each in context.view.calls if (each.key, each.call) == (context.key, call))
+    answers = (given for each in logged for given in each.answers)
     edits = [a.question for a in answers if getattr(a.ruling, "arguments", None) is not None]
     return edits[-1].call if edits and edits[-1].message == _EDITOR else None
 

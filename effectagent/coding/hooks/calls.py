@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from effectagent.backends.agent_files.tool_names import ARGUMENTS
+from effectagent.backends.agent_files.spelling import ARGUMENTS
 from effectagent.services import ToolOutput
 
 _THEIRS = {

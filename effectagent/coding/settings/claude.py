@@ -15,7 +15,7 @@ from effectagent.backends.agent_files.spelling import Action, parse_rule
 from effectagent.backends.local.config import claude_folder
 from effectagent.backends.rules.builtin import PLAN, access_to
 from effectagent.coding.hooks.declaration import declared, listed
-from effectagent.coding.settings.source import ASKING, Guards, Source, by_key
+from effectagent.coding.settings.source import ASKING, Guards, SettingsFile, by_key
 from effectagent.domain import Rule
 from effectagent.rules import verdict
 
@@ -29,7 +29,7 @@ _LENIENT_MODES = ("auto", "bypasspermissions", "delegate", "dontask")
 _ITS_OWN = ("CLAUDE_", "OTEL_", "MCP_", "DISABLE_TELEMETRY", "MAX_THINKING_TOKENS")  # No guards.
 
 
-def read_claude(source: Source, table: dict[str, Any]) -> None:
+def read_claude(source: SettingsFile, table: dict[str, Any]) -> None:
     found = by_key(source, table, tuple(_READERS))
     for key, read in _READERS.items():
         if found.get(key) is not None:
@@ -43,7 +43,7 @@ def _rules(entry: object, action: Action = "deny") -> tuple[Rule, ...]:
     return parse_rule(entry, action)
 
 
-def _permissions(source: Source, table: object) -> None:
+def _permissions(source: SettingsFile, table: object) -> None:
     if not isinstance(table, dict):
         source.refuse('its permissions are not obeyed: write them as {"deny": ["Bash(rm *)"]}')
         return
@@ -70,7 +70,7 @@ def _permissions(source: Source, table: object) -> None:
         source.refuse(f"defaultMode {mode:.40} is not a mode: use default, acceptEdits or plan")
 
 
-def _list(source: Source, entries: Iterable[object], action: Action) -> None:
+def _list(source: SettingsFile, entries: Iterable[object], action: Action) -> None:
     for entry in entries:
         shown = f"{action} {entry!s:.300}"
         try:
@@ -87,7 +87,7 @@ def _list(source: Source, entries: Iterable[object], action: Action) -> None:
             source.add(shown, rules)
 
 
-def _anchored(source: Source, entry: str, rules: tuple[Rule, ...]) -> Iterator[Rule]:
+def _anchored(source: SettingsFile, entry: str, rules: tuple[Rule, ...]) -> Iterator[Rule]:
     """`/x` starts at the project, but in the user's own file at that file's folder."""
     slashed = re.search(r"\(\s*/(?!/)", entry) and rules[0].glob
     for rule in rules:
@@ -101,13 +101,13 @@ def _anchored(source: Source, entry: str, rules: tuple[Rule, ...]) -> Iterator[R
             yield rule
 
 
-def _hooks(source: Source, table: object, plugin: Path | None = None) -> None:
+def _hooks(source: SettingsFile, table: object, plugin: Path | None = None) -> None:
     for hook in declared(table, source.project, _rules, source.warn, source.refuse):
         if source.may(str(hook), (hook.event, hook.matcher, hook.command)):
             source.guards.hooks.append(evolve(hook, plugin=plugin, managed=source.managed))
 
 
-def _hooks_off(source: Source, value: object, *, spare: bool = False) -> None:
+def _hooks_off(source: SettingsFile, value: object, *, spare: bool = False) -> None:
     # A hook may be a guard, so a repository needs trust to switch the user's off.
     off = value is True and source.may("disableAllHooks", "disableAllHooks")
     source.guards.hooks_off = off or (spare and source.guards.hooks_off)
@@ -115,13 +115,13 @@ def _hooks_off(source: Source, value: object, *, spare: bool = False) -> None:
         source.guards.hooks.clear()
 
 
-def _servers_off(source: Source, names: object) -> None:
+def _servers_off(source: SettingsFile, names: object) -> None:
     for name in map(str, listed(names)):
         source.guards.servers_off.add(name)
         source.findings.applies(source.path, f"the MCP server {name} is disabled")
 
 
-def _sandbox(source: Source, table: object) -> None:
+def _sandbox(source: SettingsFile, table: object) -> None:
     table = table if isinstance(table, dict) else {"enabled": table}
     if str(table.get("enabled")).lower() in ("false", "none"):
         return
@@ -137,7 +137,7 @@ def _sandbox(source: Source, table: object) -> None:
             source.add(f"{key} {path}", [Rule(tool, path.replace("//", "/"), "deny")])
 
 
-def _env(source: Source, table: object) -> None:
+def _env(source: SettingsFile, table: object) -> None:
     """It may point commands at a test database, so to go without it is not safe."""
     if not isinstance(table, dict):
         source.refuse('its env is not obeyed: write it as {"NAME": "value"}')
@@ -153,7 +153,7 @@ def _env(source: Source, table: object) -> None:
             source.guards.env[name] = text
 
 
-def _enabled_plugins(source: Source, table: object) -> None:
+def _enabled_plugins(source: SettingsFile, table: object) -> None:
     plugins = source.guards.plugins
     switches = table if isinstance(table, dict) else dict.fromkeys(map(str, listed(table)), True)
     for name, on in switches.items():
@@ -181,12 +181,12 @@ def read_plugins(guards: Guards) -> None:
                 _hooks(source, table.get("hooks", table), root)
 
 
-def _unobeyed(problem: str) -> Callable[[Source, object], None]:
+def _unobeyed(problem: str) -> Callable[[SettingsFile, object], None]:
     return lambda source, value: None if value is False else source.refuse(problem)
 
 
 _MISPLACED = 'some rules are not obeyed: put them under "permissions", in allow, ask or deny'
-_READERS: dict[str, Callable[[Source, Any], None]] = {
+_READERS: dict[str, Callable[[SettingsFile, Any], None]] = {
     "permissions": _permissions,
     "hooks": _hooks,
     "disableAllHooks": _hooks_off,

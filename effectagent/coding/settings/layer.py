@@ -1,31 +1,37 @@
-"""All that people have set up for Claude Code and opencode, as one layer."""
+"""Finding people's settings files, and obeying it as one layer."""
 
 from __future__ import annotations
 
 import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 from attrs import evolve, frozen
 
 from effectagent.backends.agent_files.loading import every_agent
+from effectagent.backends.local.config import claude_folder, opencode_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.project import LocalProject
-from effectagent.backends.local.text import real
-from effectagent.backends.rules.builtin import MUTATING, access_to
-from effectagent.backends.rules.coded import followed
+from effectagent.backends.local.text import lineage, real
+from effectagent.backends.rules.builtin import MUTATING, access_to, followed
 from effectagent.coding.hooks import command_hooks
-from effectagent.coding.settings import read_guards
-from effectagent.coding.settings.opencode import MAIN
-from effectagent.coding.settings.source import ASKING, Guards
+from effectagent.coding.settings.claude import read_claude, read_plugins
+from effectagent.coding.settings.opencode import MAIN, read_opencode, refuse_plugins
+from effectagent.coding.settings.source import ASKING, Guards, SettingsFile
 from effectagent.domain import Access, AgentSpec, Profile, Rule, Source, ToolError, ToolSpec, Warned
 from effectagent.kernel import Do, Effect, Interpreter, Layer, around, provide, service
 from effectagent.rules import verdict
-from effectagent.services import Events, Exit, Mcp, Profiles, Project, Shell, Tools
+from effectagent.services import Events, Exit, Profiles, Project, Shell, Tools
 
 FORBIDDEN = "effectagent.forbidden"  # The label for what a slash command forbids its own run.
+# Where an organisation puts the settings that its people cannot change.
+MANAGED_CLAUDE = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
+MANAGED_OPENCODE = (Path("/etc/opencode"), Path("/Library/Application Support/opencode"))
+_Reader: TypeAlias = Callable[[SettingsFile, dict[str, object]], None]
+_OPENCODE = ("opencode.json", "opencode.jsonc")
 
 
 @frozen
@@ -120,11 +126,10 @@ def _naming_writers() -> Layer:
     def naming(inner: Tools, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
         offered = yield from inner.offer(profile)
         if verdict(profile.rules, access_to("edit", "\0")) == "deny":
-            served = yield from service(Mcp).tools()
             names = [
                 spec.name
                 for spec in offered
-                if spec.name in served and not spec.read_only and spec.name not in warned
+                if spec.family == MUTATING and spec.name not in warned
                 if verdict(profile.rules, Access(spec.name, family=MUTATING)) == "allow"
             ]
             if names:
@@ -137,3 +142,43 @@ def _naming_writers() -> Layer:
         return offered
 
     return naming
+
+
+def read_guards(
+    folder: str | os.PathLike[str], agreed: Callable[[object], bool], findings: Findings
+) -> Guards:
+    """Read every settings file. `agreed` is asked about each thing that needs trust."""
+    guards, seen, workspace = Guards(), set(), real(folder)
+    for read, path, project, within in _files(workspace):
+        if os.path.lexists(path) and real(path) not in seen:
+            seen.add(real(path))
+            managed = any(top in path.parents for top in MANAGED_CLAUDE)
+            needed = agreed if within else None
+            source = SettingsFile(path, project, workspace, needed, guards, findings, managed)
+            read(source, source.table(within))
+            source.finish()
+    read_plugins(guards)
+    for top in (opencode_folder(), *(level / ".opencode" for level in lineage(workspace))):
+        refuse_plugins(top, findings)
+    return guards
+
+
+def _files(workspace: Path) -> Iterator[tuple[_Reader, Path, Path, Path | None]]:
+    """The user's come first, so that they stay the user's when the workspace is their home.
+
+    The organisation's come last, so that they have the last word.
+    """
+    yield read_claude, claude_folder() / "settings.json", workspace, None
+    for path in (top / n for top in (opencode_folder(), *MANAGED_OPENCODE) for n in _OPENCODE):
+        yield read_opencode, path, workspace, None
+    if named := os.environ.get("OPENCODE_CONFIG"):
+        yield read_opencode, Path(os.path.expanduser(named)), workspace, None
+    levels = lineage(workspace)
+    for level in levels:
+        for name in ("settings.json", "settings.local.json"):
+            yield read_claude, level / ".claude" / name, level, levels[0]
+        for path in (top / name for top in (level, level / ".opencode") for name in _OPENCODE):
+            yield read_opencode, path, level, levels[0]
+    for top in MANAGED_CLAUDE:
+        for path in (top / "managed-settings.json", *sorted(top.glob("managed-settings.d/*.json"))):
+            yield read_claude, path, workspace, None

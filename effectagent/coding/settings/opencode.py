@@ -11,7 +11,7 @@ from effectagent.backends.agent_files import restrictions
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.rules.builtin import PLAN
 from effectagent.coding.hooks.declaration import listed
-from effectagent.coding.settings.source import Source, by_key
+from effectagent.coding.settings.source import SettingsFile, by_key
 from effectagent.domain import Rule
 
 _AGENTS = ("agent", "agents", "mode")
@@ -21,7 +21,7 @@ MAIN = "build"  # opencode's name for the main agent.
 _SCRIPT = "effectagent cannot run it, and it may hold a guard"
 
 
-def read_opencode(source: Source, table: dict[str, Any]) -> None:
+def read_opencode(source: SettingsFile, table: dict[str, Any]) -> None:
     found = by_key(source, table, (*_RULES, *_AGENTS, "default_agent", "plugin", "mcp"))
     _rules(source, found, source.add)
     if found.get("default_agent") == "plan":
@@ -40,7 +40,7 @@ def refuse_plugins(top: Path, findings: Findings) -> None:
             findings.refuse(path, f"this plugin is JavaScript: {_SCRIPT}")
 
 
-def _agent(source: Source, name: str, table: dict[str, Any], *, is_main: bool) -> None:
+def _agent(source: SettingsFile, name: str, table: dict[str, Any], *, is_main: bool) -> None:
     """Only its limits are taken. The agent itself is built in, or declared in a file."""
     found = by_key(source, table, (*_RULES, "disable", "disabled"))
     name = MAIN if is_main else _NAMES.get(name, name)
@@ -56,7 +56,7 @@ def _agent(source: Source, name: str, table: dict[str, Any], *, is_main: bool) -
 
 
 def _rules(
-    source: Source, found: dict[str, Any], add: Callable[[str, Iterable[Rule]], None]
+    source: SettingsFile, found: dict[str, Any], add: Callable[[str, Iterable[Rule]], None]
 ) -> None:
     if found.get("tools") is not None:  # The older form. A tool that is on needs no rule.
         try:

@@ -11,9 +11,9 @@ from typing import Any
 
 from attrs import Factory, define, evolve
 
-from effectagent.backends.agent_files import tool_names
+from effectagent.backends.agent_files.spelling import mended
 from effectagent.backends.local.findings import Findings
-from effectagent.backends.local.jsonc import read_json
+from effectagent.backends.local.text import read_json
 from effectagent.backends.rules.builtin import PATH_TOOLS, idle_pattern, unknown_tool
 from effectagent.coding.hooks.declaration import CommandHook
 from effectagent.domain import Rule
@@ -33,7 +33,7 @@ class Guards:
     by_agent: dict[str, list[Rule]] = Factory(dict)  # Limits for the agent of that name alone.
     hooks: list[CommandHook] = Factory(list)
     hooks_off: bool = False  # It spares those of the organisation.
-    plugins: dict[str, Source] = Factory(dict)  # Each with the file that enables it.
+    plugins: dict[str, SettingsFile] = Factory(dict)  # Each with the file that enables it.
     env: dict[str, str] = Factory(dict)
     servers_off: set[str] = Factory(set)
     wants_sandbox: list[Path] = Factory(list)
@@ -41,7 +41,7 @@ class Guards:
 
 
 @define
-class Source:
+class SettingsFile:
     path: Path
     project: Path  # The folder that its relative paths start from.
     workspace: Path
@@ -79,14 +79,18 @@ class Source:
 
     def add(self, shown: str, rules: Iterable[Rule]) -> None:
         """Take the rules that one entry stands for. Of a file's entries, the last match wins."""
-        rules = [each for rule in self._mended(shown, rules) for each in self._placed(rule)]
+        rules = [each for rule in mended(rules, self.warn) for each in self._placed(rule)]
+        # One that was pasted from a web page may have no-break spaces.
+        rules += [
+            evolve(r, pattern=r.pattern.replace("\xa0", " ")) for r in rules if "\xa0" in r.pattern
+        ]
         if not rules:
             return
         self.limit(rules)  # Here an allow can only undo this file's own limits.
         allows = rules[0].action == "allow"
         absent = rules[0].tool.lower() in _ABSENT.split()
         report = self.findings.left_out if allows or absent else self.findings.warn
-        if absent or all(unknown_tool(rule, tool_names.BUILT_IN) for rule in rules):
+        if absent or all(unknown_tool(rule) for rule in rules):
             report(self.path, f"{shown} names no built-in or MCP tool")
         elif all(map(idle_pattern, rules)):
             (report if allows else self.findings.refuse)(self.path, str(idle_pattern(rules[0])))
@@ -119,16 +123,6 @@ class Source:
             named = "; ".join(left[-_SHOWN:])
             self.warn(f"left out: {named}{more}. Read the file, and pass --trust to agree")
 
-    def _mended(self, shown: str, rules: Iterable[Rule]) -> Iterator[Rule]:
-        """A slip in a rule must not leave allowed what it was meant to forbid."""
-        for rule in rules:
-            if rule.action != "allow" and (ours := tool_names.meant(rule.tool)):
-                self.warn(f"{shown}: {rule.tool} is not a tool, so it is taken for {ours}")
-                rule = evolve(rule, tool=ours)
-            yield rule
-            if "\xa0" in rule.pattern:  # It was pasted from a web page.
-                yield evolve(rule, pattern=rule.pattern.replace("\xa0", " "))
-
     def _placed(self, rule: Rule) -> Iterator[Rule]:
         """A rule's path starts at the workspace, but the file may lie in a folder above that."""
         relative = rule.tool in PATH_TOOLS and not rule.pattern.startswith(("/", "~", "*", "../"))
@@ -154,7 +148,7 @@ def _power(entry: str, rules: Iterable[Rule]) -> list[tuple[str, str]]:
 
 
 def by_key(
-    source: Source, table: dict[str, Any], keys: Sequence[str], *, closed: bool = False
+    source: SettingsFile, table: dict[str, Any], keys: Sequence[str], *, closed: bool = False
 ) -> dict[str, Any]:
     """The values of these keys, in any letter case. A near miss warns, and it still holds.
 

@@ -19,7 +19,7 @@ from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.text import read_text, real
 from effectagent.backends.mcp.servers import declared_servers
 from effectagent.backends.rules.builtin import idle_pattern
-from effectagent.coding.settings import read_guards
+from effectagent.coding.settings.layer import read_guards
 from effectagent.domain import Rule
 
 

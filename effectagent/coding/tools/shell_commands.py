@@ -119,14 +119,15 @@ def _command(written: Sequence[Word], line: Line, depth: int) -> None:
     name, rest = posixpath.basename(words[0].value), words[1:]
     code = _code(name, rest)
     wrapped = _wrapped(name, rest)
-    needed = [words[0], *(code or ())]
+    own, needed = rest[: len(rest) - sum(map(len, wrapped))], [words[0], *(code or ())]
     if name in _WRAPPERS:  # An expansion among its own arguments could hold the command.
-        needed += rest[: len(rest) - sum(map(len, wrapped))]
+        needed += own
     hidden = latent or code is None or not all(word.known for word in needed)
     plain = (name, *(word.value for word in rest if word is not _MORE))
     known = len(list(takewhile(lambda word: word.known, rest)))
     sure = " ".join(plain[: known + 1]) if known < len(rest) else None
-    wraps = any(wrapped) and not hidden and bool(_HARMLESS.match(text))
+    assigns = any(ASSIGNMENT.match(word.value) for word in own)
+    wraps = any(wrapped) and not (hidden or assigns) and bool(_HARMLESS.match(text))
     line.parts.append(Command(text, plain, hidden, sure, wraps))
     if code:
         _script(" ".join(word.value for word in code), line, depth + 1)
