@@ -19,6 +19,7 @@ from effectagent.services.questions import Questions
 from effectagent.services.rewinds import Move, Rewinds
 from effectagent.services.seams import (
     Background,
+    Bugs,
     Durable,
     Mending,
     Profiles,
@@ -35,6 +36,7 @@ __all__ = [
     "OPERATOR",
     "Approval",
     "Background",
+    "Bugs",
     "Catalog",
     "Compaction",
     "Durable",

@@ -132,5 +132,12 @@ class Secrets(Protocol):
 
 
 class Bugs(Protocol):
+    """Hears of the exceptions that tools and steps raise. The default logs them.
+
+    Laws:
+
+    - `report` has no expected failure.
+    """
+
     def report(self, message: str, error: BaseException) -> Effect[None]:
         """Tell the programmer of an exception that the run has survived."""

@@ -2,6 +2,7 @@ import asyncio
 import json
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,7 @@ from effectagent.domain import (
     AssistantMessage,
     BudgetExceeded,
     InvalidAnswer,
+    ModelError,
     Paused,
     QuestionClosed,
     Reply,
@@ -317,6 +319,60 @@ def test_a_deadline_counts_the_time_of_the_answer(world, answered, outcome):
     assert world.run(asking.resume("a")).unwrap() == outcome
     if not answered:
         assert type(world.run(asking.decide(question, Supply("x"))).failure()) is QuestionClosed
+
+
+def test_an_answer_that_came_while_a_sibling_worked_beats_its_deadline(world):
+    @workflow
+    def asking():
+        return (yield from gather([ask_for("Well?", str, timeout=60), world.once("long", 100)]))
+
+    answering = sleep(10).bind(lambda _: asking.questions("a"))
+    answered = answering.bind(lambda found: asking.decide(found[0], Supply("yes")))
+    assert world.run(gather(asking.start("a"), answered)).unwrap() == (["yes", "LONG"], None)
+
+
+@pytest.mark.parametrize(
+    "value", [{1: "a", (2, 3): "b"}, {1, "a"}, "x" * 10_000, Path("a"), Note("x", date.min)]
+)
+def test_any_arguments_are_told_apart(world, value):
+    show = step(lambda it, client: "seen", name="show")
+
+    def version(given):
+        return workflow(lambda: show(given, object()).bind(world.again), name="job")
+
+    world.kill(version(value).start("j"), "seen")
+    other = (
+        value + "y" if isinstance(value, str) else type(value)() if type(value) is not Note else 1
+    )
+    assert type(world.run(version(other).resume("j")).failure()) is WorkflowChanged
+    assert world.run(version(value).resume("j")).unwrap() == "SEEN"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        KeyError("k"),
+        FileNotFoundError(2, "gone", "a.txt"),
+        UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
+        json.JSONDecodeError("bad", "{", 1),
+        ModelError("slow down", "rate_limit", 2),
+    ],
+)
+def test_a_handled_error_comes_back_as_its_class(world, error):
+    seen = []
+
+    @workflow
+    async def handling():
+        try:
+            await world.once("first")
+        except type(error) as caught:
+            seen.append(str(caught))
+        await gather([attempt(world.once("second")), world.again("end", 5)])
+
+    world.fates = {"first": [error], "second": [ValueError()]}
+    world.kill(handling.start("h"), "end")
+    world.run(handling.resume("h")).unwrap()
+    assert seen == [str(error)] * 2 and world.did.count("second") == 1
 
 
 def test_the_order_of_completion_is_kept(world):

@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 from attrs import define, frozen
 
-from effectagent.domain import Question, Record, StoreError, ToolCall, ToolResult, View
+from effectagent.domain import Record, StoreError, ToolCall, ToolResult, View
 from effectagent.domain.log import Answered, Called, Entry, Own, Returned, Sound
 from effectagent.features.workflows.strands import Wait
-from effectagent.features.workflows.values import Kind, dump_error
+from effectagent.features.workflows.values import dump_error
 from effectagent.kernel import Do, Effect, service
 from effectagent.services import Sessions, Store, ToolContext
 
@@ -39,10 +39,10 @@ class Slot:
 
     name: str
     arguments: str = ""
-    time: float = 0  # When the work began.
+    time: float | None = None  # When the work began, if an earlier run began it.
     answered: float | None = None  # When its question was answered.
-    is_open: bool = True
-    position: int = 0  # Of its outcome, once it has one.
+    is_open: bool = True  # It is in the log, and has no outcome.
+    position: int = 0  # Of its outcome.
     text: str = ""
     error: str = ""  # As `dump_error` wrote it.
     unsure: bool = False  # It failed, but may have taken effect.
@@ -50,21 +50,19 @@ class Slot:
 
 @define(eq=False)
 class Work(Wait):
-    """What a workflow asks for at one place."""
+    """What a workflow asks for at one place. Its `body` gives its result as JSON."""
 
     key: str
     call: ToolCall
     sort: Literal["step", "run", "question", "sleep", "deadline", "value"]
-    kind: Kind
-    body: Callable[[ToolContext], Effect[Any, Any]]
+    body: Callable[[Work, ToolContext], Effect[str, Any]]
+    slot: Slot
+    start: Callable[[Effect[Any, Any]], Any]  # Makes a fiber under the layers that asked for it.
     repeatable: bool = True
     brief: bool = False  # It need not be in the log before it runs, which saves a write.
     seconds: float = 0
-    start: Any = None  # Makes a fiber under the layers that are in force where it was asked for.
-    slot: Slot | None = None
     due: float = math.inf
     raised: Exception | None = None  # In this process, so that it keeps its traceback.
-    questions: tuple[Question, ...] = ()
 
     @property
     def is_quiet(self) -> bool:
@@ -73,6 +71,29 @@ class Work(Wait):
     @property
     def is_timer(self) -> bool:
         return self.sort in ("sleep", "deadline")
+
+    @property
+    def takes_slot(self) -> bool:
+        return self.sort != "deadline"
+
+    def opening(self) -> list[Entry]:
+        if self.slot.is_open:
+            return []
+        self.slot.is_open = True
+        if self.is_quiet:
+            return [Noted(self.key, "began", self.call.name)]
+        return [Called(self.key, self.call, started=not self.repeatable)]
+
+    def closing(self, text: str, error: Exception | None = None) -> list[Entry]:
+        key, call, slot = self.key, self.call, self.slot
+        entries = [] if self.is_quiet else self.opening()
+        slot.is_open, slot.text, self.raised = False, text, error
+        if self.is_quiet:
+            return [Noted(key, "gave", call.name, text)]
+        if error is not None:
+            slot.error = dump_error(error)
+            entries.append(Noted(key, "unsure" if slot.unsure else "raised", text=slot.error))
+        return [*entries, Returned(key, ToolResult(call.id, call.name, text, error is not None))]
 
 
 class Journal:
@@ -94,17 +115,18 @@ class Journal:
             case Called(key=key, call=call):
                 slots[key] = Slot(call.name, call.arguments, record.time)
             case Returned(key=key, result=result) if key in slots:
-                slots[key].position, slots[key].text = position, result.text
+                slot = slots[key]
+                slot.is_open, slot.position, slot.text = False, position, result.text
             case Answered(key=key) if key in slots:
                 slots[key].answered = record.time
             case Noted(key=key, kind="began", name=name):
                 slots[key] = Slot(name, time=record.time)
             case Noted(key=key, kind="gave", name=name, text=text):
-                slots[key] = Slot(name, position=position, text=text)
+                slots[key] = Slot(name, is_open=False, position=position, text=text)
             case Noted(key=key, kind="raised" | "unsure" as kind, text=text) if key in slots:
                 slots[key].error, slots[key].unsure = text, kind == "unsure"
-            case Noted(key=key, kind="again") if (slot := slots.pop(key, None)) and slot.unsure:
-                slots[key] = Slot(slot.name, slot.arguments, is_open=False, unsure=True)
+            case Noted(key=key, kind="again") if (old := slots.pop(key, None)) and old.unsure:
+                slots[key] = Slot(old.name, old.arguments, old.time, is_open=False)
 
     def write(self, entries: list[Entry]) -> Do[None, StoreError]:
         """Only the run's driver writes outcomes, so the log has them in the order of their use."""
@@ -116,24 +138,3 @@ class Journal:
             if self.view.length - self._saved >= _SNAPSHOT_EVERY:
                 self._saved = self.view.length
                 yield from _store.save(self.view)
-
-
-def opening(work: Work) -> list[Entry]:
-    work.slot = Slot(work.call.name)
-    if work.is_quiet:
-        return [Noted(work.key, "began", work.call.name)]
-    return [Called(work.key, work.call, started=not work.repeatable)]
-
-
-def closing(work: Work, text: str, error: Exception | None = None) -> list[Entry]:
-    """Give the work its outcome, and the entries that store it."""
-    key, call = work.key, work.call
-    entries = [] if work.slot or work.is_quiet else opening(work)
-    slot = work.slot = work.slot or Slot(call.name)
-    slot.text, work.raised = text, error
-    if work.is_quiet:
-        return [Noted(key, "gave", call.name, text)]
-    if error is not None:
-        slot.error = dump_error(error)
-        entries.append(Noted(key, "unsure" if slot.unsure else "raised", text=slot.error))
-    return [*entries, Returned(key, ToolResult(call.id, call.name, text, error is not None))]

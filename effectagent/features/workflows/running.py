@@ -13,10 +13,9 @@ from collections import deque
 from contextlib import suppress
 from typing import Any, Protocol
 
-from effectagent.domain import Paused, RunError, SessionBusy, StoreError, ToolCall, View
+from effectagent.domain import Paused, Question, RunError, SessionBusy, StoreError, ToolCall, View
 from effectagent.domain.log import Accepted, Ended, Entry
-from effectagent.features.workflows.journal import Journal, Noted, Slot, Work, closing, opening
-from effectagent.features.workflows.performing import perform
+from effectagent.features.workflows.journal import Journal, Noted, Slot, Work
 from effectagent.features.workflows.scope import RAISED_BY, Scope
 from effectagent.features.workflows.strands import Slots, Strands
 from effectagent.features.workflows.values import StepFailed, WorkflowChanged, dump_error
@@ -34,12 +33,11 @@ from effectagent.kernel import (
     service,
     starter,
 )
-from effectagent.services import ToolContext
+from effectagent.services import Bugs, Sessions, ToolContext
 
 MAX_SLEEP_BESIDE_QUESTION = 60
 _SHORT_SECONDS = 1  # No alarm is worth setting for less.
 _CANCELLED = RunError("Cancelled: the workflow went on without it.")
-_clock, _scheduler = service(Clock), service(Scheduler)
 
 
 class Alarms(Protocol):
@@ -52,6 +50,9 @@ class Alarms(Protocol):
         """Whether this process is stopping, so that new work is better left to the next."""
 
 
+_clock, _scheduler, _alarms = service(Clock), service(Scheduler), service(Alarms)
+
+
 class Run:
     def __init__(self, view: View) -> None:
         self._journal, self._slots = Journal(view), Slots()
@@ -61,7 +62,7 @@ class Run:
         self._running: dict[Work, Any] = {}
         self._timers: dict[Work, None] = {}  # Those among the running.
         self._done: deque[tuple[Work, str | BaseException]] = deque()
-        self._paused: dict[Work, None] = {}
+        self._paused: dict[Work, tuple[Question, ...]] = {}
         self._ripe: list[tuple[float, int, Work]] = []  # Answers and timers from between two runs.
         self._stored: list[tuple[int, int, Work]] = []
         self._needless: list[Work] = []
@@ -76,7 +77,7 @@ class Run:
         yield from self._journal.load()
         self._began = yield from _clock.now()
         with suppress(MissingService):
-            yield from service(Alarms).is_leaving()
+            yield from _alarms.is_leaving()
             self._has_alarms = True
         fiber = (yield from starter())(Scope(self._strands).around(program))
         try:
@@ -91,31 +92,16 @@ class Run:
     @effect
     def _drive(self, fiber: Any) -> Do[Paused | None, Any]:
         self._strands.start(fiber)
-        for turn in itertools.count(1):
-            if (end := self._strands.end) is not None:
-                break
-            if self._stored:
-                self._tell(heapq.heappop(self._stored)[2])
-                if turn % 1000 == 0:
+        turns = itertools.count(1)
+        while (end := self._strands.end) is None:
+            if not self._stored:
+                if paused := (yield from self._move()):
+                    return paused
+            elif (work := heapq.heappop(self._stored)[2]).is_wanted:
+                self._last = work
+                self._strands.wake(work)
+                if next(turns) % 1000 == 0:  # Let other sessions in, during a long replay.
                     yield from _scheduler.checkpoint()
-                continue
-            self._check_claimed()
-            if self._needless or self._done:
-                yield from self._store(forgetting=True)
-            elif self._ripe:
-                if (work := heapq.heappop(self._ripe)[2]).is_wanted:
-                    yield from self._attempt(work, self._journal.view, True)
-            elif self._has_alarms and (yield from service(Alarms).is_leaving()):
-                if len(self._running) == len(self._timers):
-                    yield from service(Alarms).set(0)
-                    return Paused("")
-                yield from self._wait()
-            elif starting := self._admitted():
-                yield from self._start(starting)
-            elif (yield from self._can_move()):
-                yield from self._wait()
-            else:
-                return (yield from self._pause())
         yield from self._stop()
         if not isinstance(end, StopIteration):
             assert isinstance(end, Exception)
@@ -124,25 +110,45 @@ class Run:
         yield from self._journal.write([*self._forgotten(), Accepted(end.value)])
         return None
 
-    # What the program asks for, and what it is told.
+    def _move(self) -> Do[Paused | None, Any]:
+        """Do the next thing that the log cannot answer."""
+        self._check_claimed()
+        is_busy = len(self._running) > len(self._timers)
+        if self._needless or self._done:
+            yield from self._hear_answers()
+            yield from self._store(forgetting=True)
+        elif self._ripe:
+            if (work := heapq.heappop(self._ripe)[2]).is_wanted:
+                yield from self._attempt(work)
+        elif self._has_alarms and (yield from _alarms.is_leaving()):
+            return (
+                yield from self._wait() if is_busy else _alarms.set(0).map(lambda _: Paused(""))
+            )
+        elif starting := self._slots.admit(self._new):
+            yield from self._start(starting)
+        elif is_busy or (yield from self._is_worth_waiting()):
+            yield from self._wait()
+        else:
+            if self._has_alarms and self._timers:
+                yield from _alarms.set(min(timer.due for timer in self._timers))
+            return Paused("", tuple(each for asked in self._paused.values() for each in asked))
+        return None
+
+    # What the program asks for.
 
     def _asked(self, work: Work) -> None:
-        slot = work.slot = self._journal.unclaimed.pop(work.key, None)
-        if slot is None:
-            self._new.append(work)
-            return
-        arguments = slot.arguments if work.is_quiet or work.is_timer else work.call.arguments
-        if (slot.name, slot.arguments) != (work.call.name, arguments):
+        slot = work.slot = self._journal.unclaimed.pop(work.key, work.slot)
+        arguments = "" if work.is_timer else slot.arguments  # A sleep may change its length.
+        if slot.name != work.call.name or arguments not in ("", work.call.arguments):
             raise self._changed(slot, f"the code now has {_shown(work.call)} in its place")
-        if slot.position:
-            heapq.heappush(self._stored, (slot.position, next(self._order), work))
-            return
         # A finalizer's time limit must not run out while no process is there to finish it.
-        shielded = any(join.strand.shields for _, join in work.strand.lineage())
-        if work.is_timer and not (shielded and work.sort == "deadline"):
+        anew = work.sort == "deadline" and any(j.strand.shields for _, j in work.strand.lineage())
+        if work.is_timer and slot.time is not None and not anew:
             work.due = slot.time + work.seconds
         when = slot.answered if work.sort == "question" else work.due
-        if when is not None and when <= self._began:
+        if slot.position:
+            heapq.heappush(self._stored, (slot.position, next(self._order), work))
+        elif when is not None and when <= self._began:
             heapq.heappush(self._ripe, (when, next(self._order), work))
         else:
             self._new.append(work)
@@ -153,11 +159,6 @@ class Run:
         if task := self._running.get(work):
             task.cancel()
         self._needless.append(work)
-
-    def _tell(self, work: Work) -> None:
-        if work.is_wanted:
-            self._last = work
-            self._strands.wake(work, None)
 
     def _check_claimed(self) -> None:
         for slot in self._journal.unclaimed.values():
@@ -174,46 +175,28 @@ class Run:
 
     # New work.
 
-    def _admitted(self) -> list[Work]:
-        starting = []
-        while True:
-            while self._new:
-                work = self._new.popleft()
-                if work.is_wanted and self._slots.admit(work, work.sort != "deadline"):
-                    starting.append(work)
-            self._new.extend(self._slots.freed())
-            if not (self._new or self._slots.has_idle):
-                return starting
-
     def _start(self, starting: list[Work]) -> Do[None, Any]:
         # Work that nothing can come between needs no task.
         alone = len(starting) == 1 and not self._running and not starting[0].is_timer
-        begun = [work.slot is not None for work in starting]
-        entries: list[Entry] = []
+        shown = (w for w in starting if not (w.sort == "value" or (alone and w.brief)))
+        yield from self._journal.write([entry for work in shown for entry in work.opening()])
         for work in starting:
-            is_brief = work.sort == "value" or (alone and work.brief)
-            if not (work.slot.is_open if work.slot else is_brief):
-                entries += opening(work)
-        yield from self._journal.write(entries)
-        for work, was_begun in zip(starting, begun, strict=True):
             self._running[work] = None
             if work.is_timer:
                 self._timers[work] = None
                 work.due = min(work.due, (yield from _clock.now()) + work.seconds)
-            attempt = self._attempt(work, self._journal.view, was_begun)
             if alone or work.sort == "value":
-                yield from attempt
+                yield from self._attempt(work)
             else:
-                self._running[work] = yield from _scheduler.spawn((yield from starter())(attempt))
+                self._running[work] = yield from _spawned(self._attempt(work))
 
     @effect
-    def _attempt(self, work: Work, view: View, was_begun: bool) -> Do[None]:
+    def _attempt(self, work: Work) -> Do[None]:
         """Leave the work's outcome for the driver, which alone stores outcomes."""
         outcome: str | BaseException = _CANCELLED
+        context: ToolContext = ToolContext(self._journal.view, work.key)
         try:
-            if work.is_timer:
-                work.seconds = max(work.due - (yield from _clock.now()), 0)
-            outcome = yield from perform(work, ToolContext(view, work.key), was_begun)
+            outcome = yield from work.start(work.body(work, context))
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -225,25 +208,34 @@ class Run:
             if self._bell:
                 self._bell.cancel()
 
+    def _hear_answers(self) -> Do[None, Any]:
+        """An answer that came while other work ran goes ahead of a timer that may race it."""
+        if self._paused and any(work.is_timer for work, _ in self._done):
+            view = yield from service(Sessions).view(self._journal.view.info.id)
+            answered = {each.key for each in view.calls if not each.question}
+            for work in [w for w in self._paused if w.sort == "question" and w.key in answered]:
+                del self._paused[work]
+                yield from self._attempt(work)
+                self._done.rotate()
+
     def _store(self, forgetting: bool) -> Do[None, Any]:
         entries: list[Entry] = []
         fatal, finished = None, []
         while self._done:
             work, outcome = self._done.popleft()
             self._timers.pop(work, None)
-            if self._running.pop(work, False) is not False and work.sort != "deadline":
+            if self._running.pop(work, False) is not False:
                 self._slots.leave(work)
-            if outcome is _CANCELLED or (work.slot and work.slot.text):
+            if outcome is _CANCELLED or work.slot.text:
                 continue
             if isinstance(outcome, Paused):
-                work.questions = outcome.questions
-                entries += [] if work.slot else opening(work)
-                self._paused.update({work: None} if work.is_wanted else {})
+                entries += work.opening()
+                self._paused.update({work: outcome.questions} if work.is_wanted else {})
             elif isinstance(outcome, str):
-                entries += closing(work, outcome)
+                entries += work.closing(outcome)
                 finished.append(work)
             elif isinstance(outcome, Exception) and not _is_fatal(work, outcome):
-                entries += closing(work, _words(outcome), outcome)
+                entries += work.closing(_words(outcome), outcome)
                 finished.append(work)
             else:
                 fatal = fatal or outcome
@@ -256,15 +248,13 @@ class Run:
     def _forgotten(self) -> list[Entry]:
         """Close the calls that the program has left behind, with their questions."""
         needless, self._needless = self._needless, []
-        left = (w for w in needless if w.slot and w.slot.is_open and not w.slot.text)
-        return [e for w in left if not w.is_quiet for e in closing(w, str(_CANCELLED), _CANCELLED)]
+        left = (work for work in needless if work.slot.is_open and not work.is_quiet)
+        return [entry for work in left for entry in work.closing(str(_CANCELLED), _CANCELLED)]
 
     # Waiting and stopping.
 
-    def _can_move(self) -> Do[bool]:
-        """Whether some work is worth keeping this process for."""
-        if len(self._running) > len(self._timers):
-            return True
+    def _is_worth_waiting(self) -> Do[bool]:
+        """Whether to keep this process for timers alone."""
         if not (self._paused or self._has_alarms):
             return True
         patience = _SHORT_SECONDS if self._has_alarms else MAX_SLEEP_BESIDE_QUESTION
@@ -276,19 +266,13 @@ class Run:
             for timer in self._timers
         )
 
+    @effect
     def _wait(self) -> Do[None]:
         """Until some work is done. That cancels the bell, which is a task that does nothing."""
-        bell = yield from _scheduler.spawn((yield from starter())(_scheduler.sleep(math.inf)))
-        assert bell
-        self._bell = bell
+        self._bell = yield from _spawned(_scheduler.sleep(math.inf))
         if self._done:
-            bell.cancel()
-        yield from bell.wait()
-
-    def _pause(self) -> Do[Paused, Any]:
-        if self._has_alarms and self._timers:
-            yield from service(Alarms).set(min(timer.due for timer in self._timers))
-        return Paused("", tuple(each for work in self._paused for each in work.questions))
+            self._bell.cancel()
+        yield from self._bell.wait()
 
     @effect
     def _stop(self) -> Do[None, Any]:
@@ -304,7 +288,7 @@ class Run:
         """A failure that the program has done nothing about is to be tried again, by `resume`."""
         last = self._last
         unheard = [work for *_, work in self._stored] + ([last] if last else [])
-        again = [work for work in unheard if work.slot and work.slot.error]
+        again = [work for work in unheard if work.slot.error]
         entries: list[Entry] = []
         if last and last.sort == "deadline":
             if any(work.sort == "question" for work in self._needless):
@@ -312,11 +296,15 @@ class Run:
             else:
                 again.append(last)
         if name := vars(error).pop(RAISED_BY, None):
-            cause, error = error, StepFailed(f"the step {name} raised {_words(error)}", name)
-            error.__cause__ = cause
+            yield from service(Bugs).report(f"the step {name} raised", error)
+            error = StepFailed(f"the step {name} raised {_words(error)}", name)
         entries += [Noted(work.key, "again") for work in again]
         yield from self._journal.write(entries + _ending(error))
         return error
+
+
+def _spawned(work: Effect[None]) -> Do[Any]:
+    return (yield from _scheduler.spawn((yield from starter())(work)))
 
 
 def _ending(error: Exception) -> list[Entry]:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from attrs import evolve
 
 from effectagent.domain import Answer, ToolCall
-from effectagent.features.workflows.journal import Work
+from effectagent.features.workflows.journal import Slot, Work
 from effectagent.features.workflows.strands import Cancelled, Join, Strands
 from effectagent.features.workflows.values import (
     described,
     kind_of,
     load_error,
-    was_expected,
 )
 from effectagent.kernel import (
     Call,
@@ -25,9 +25,11 @@ from effectagent.kernel import (
     Entropy,
     Place,
     Scheduler,
+    attempt,
     effect,
     fail,
     intercept,
+    is_failure,
     locally,
     mistake,
     placed,
@@ -36,9 +38,10 @@ from effectagent.kernel import (
     succeed,
     within,
 )
-from effectagent.services import Durable
+from effectagent.services import Durable, ToolContext
 
 RAISED_BY = "_raised_by_step"  # Marks an exception that is no typed failure with its step's name.
+_NOTHING = succeed(None)
 
 
 class Scope(Durable):
@@ -50,71 +53,75 @@ class Scope(Durable):
         return locally(within(self, program), *layers)
 
     @effect
-    def request(self, work: Work) -> Do[Any, Any]:
-        """Wait for the work's outcome, which may be in the log already."""
-        work.start = yield from starter()
+    def request(
+        self, key: str, name: str, arguments: object, sort: Any, body: Any, **traits: Any
+    ) -> Do[str, Any]:
+        """Wait for the result of some `Work`, which may be in the log already."""
+        call, slot = ToolCall(f"w{key}", name, described(arguments)), Slot(name, is_open=False)
+        work = Work(key, call, sort, body, slot, (yield from starter()), **traits)
         yield work  # type: ignore[misc]
-        slot = work.slot
-        assert slot
-        if not slot.error:
-            return work.kind.recall(slot.text, work.call.name)
-        error = work.raised or load_error(slot.error)
-        if not was_expected(slot.error):
-            vars(error)[RAISED_BY] = work.call.name
+        if not work.slot.error:
+            return work.slot.text
+        error = work.raised or load_error(work.slot.error)
         traceback = error.__traceback__
-        try:
-            return (yield from fail(error))
-        except Exception:
-            raise error.with_traceback(traceback) from error.__cause__
+        if not is_failure(error):  # It becomes one, so that `attempt` and `catch` see it.
+            vars(error)[RAISED_BY] = name
+            yield from attempt(fail(error))
+        raise error.with_traceback(traceback)
 
     def keep(
         self, place: Place, agent: str, arguments: object, output: Any, run: Effect[Answer, Any]
     ) -> Effect[Answer[Any], Any]:
-        value = kind_of(output)
+        value, whole = kind_of(output), kind_of(Answer[str])
 
-        def packed(answer: Answer[Any]) -> Answer[str]:
+        def packed(answer: Answer[Any]) -> str:
             text = "" if output is str else value.dump(answer.value, f"the answer of {agent}")
-            return evolve(answer, value=text)
+            return whole.dump(evolve(answer, value=text), agent)
 
-        def unpacked(answer: Answer[str]) -> Answer[Any]:
-            loaded = answer.text if output is str else value.recall(answer.value, agent)
+        def unpacked(text: str) -> Answer[Any]:
+            answer: Answer[Any] = whole.load(text, agent)
+            loaded = answer.text if output is str else value.load(answer.value, agent)
             return evolve(answer, value=loaded)
 
-        call, kind = call_at(place, agent, arguments), kind_of(Answer[str])
-        work = Work(place.path, call, "run", kind, lambda _: run.map(packed))
-        return self.request(work).map(unpacked)
+        def body(_: Work, context: ToolContext) -> Effect[str, Any]:
+            return within(context, run).map(packed)
+
+        return self.request(place.path, agent, arguments, "run", body).map(unpacked)
 
     def _heard(self, call: Call, proceed: Effect[Any, Any]) -> Any:
         if self._strands.current is None:  # It comes from a step or an agent.
             return proceed
-        match call.service, call.method, list(call.arguments.values()):
-            case _, "sleep", [seconds] if call.service in (Clock, Scheduler):
-                return placed(partial(self._timer, call.service, seconds))
-            case _, name, _ if call.service in (Clock, Entropy):
-                return self._value(name, proceed)
-            case _, name, arguments if call.service is Scheduler and name in _SCHEDULED:
-                return _SCHEDULED[name](self, *arguments)
+        given, is_ours = list(call.arguments.values()), call.service in (Clock, Entropy, Scheduler)
+        match call.method if is_ours else "":
+            case "now" | "random" | "token":
+                return placed(lambda place: self._value(place and place.path, call.method, proceed))
+            case "sleep":
+                return placed(partial(self._timer, call.service, *given))
+            case "join":
+                return _waiting(Join(given[0], is_race=True))
+            case "gather":
+                return self._gather(*given)
+            case "shield":
+                return self._strands.shield(*given)
+            case "is_cancellation" | "lacks" | "checkpoint":
+                return call.method == "is_cancellation" and isinstance(given[0], Cancelled)
         what = f"{call.service.__name__}.{call.method}"
-        raise mistake(
-            TypeError(f"a workflow would call {what} again on each run: put it in a step")
+        raise mistake(TypeError(f"each run of a workflow would call {what}: put it in a step"))
+
+    def _value(self, key: Any, name: str, source: Effect[Any]) -> Effect[Any, Any]:
+        asked = self.request(key, name, {}, "value", lambda *_: source.map(json.dumps))
+        return asked.map(json.loads)
+
+    def _timer(self, clock: Any, seconds: float, place: Any) -> Effect[None, Any]:
+        def body(work: Work, _: ToolContext) -> Do[str]:
+            yield from service(clock).sleep(max(work.due - (yield from service(Clock).now()), 0))
+            return "null"
+
+        sort = "sleep" if clock is Clock else "deadline"
+        shown = {"seconds": seconds}
+        return self.request(place.path, sort, shown, sort, effect(body), seconds=seconds).map(
+            json.loads
         )
-
-    def _value(self, name: str, source: Effect[Any]) -> Effect[Any]:
-        def value(place: Any) -> Effect[Any]:
-            call = ToolCall("", name, "")
-            return self.request(Work(place.path, call, "value", _ANY, lambda _: source))
-
-        return placed(value)
-
-    def _timer(self, clock: Any, seconds: float, place: Any) -> Effect[None]:
-        sort: Any = "sleep" if clock is Clock else "deadline"
-        call = call_at(place, sort, {"seconds": seconds})
-        work = Work(place.path, call, sort, _ANY, lambda _: service(clock).sleep(work.seconds))
-        work.seconds = seconds
-        return self.request(work)
-
-    def _race(self, fibers: Sequence[Any]) -> Any:
-        yield Join(fibers, is_race=True)
 
     def _gather(self, branches: Sequence[Effect[Any, Any]], limit: int) -> Any:
         values: list[Any] = [None] * len(branches)
@@ -122,7 +129,7 @@ class Scope(Durable):
         @effect
         def branch(index: int) -> Do[None, Any]:
             if index >= limit:  # Its turn is an outcome like any other, so it comes in its order.
-                yield from self._turn(place, index)
+                yield from self._value(place and f"{place.path}.{index}", "turn", _NOTHING)
             values[index] = yield branches[index]
 
         if branches:
@@ -131,21 +138,6 @@ class Scope(Durable):
             yield Join(fibers, limit=limit if limit < len(fibers) else None)
         return values
 
-    def _turn(self, place: Any, index: int) -> Effect[None]:
-        call = ToolCall("", "turn", "")
-        return self.request(Work(f"{place.path}.{index}", call, "value", _ANY, lambda _: _NOTHING))
 
-
-_ANY, _NOTHING = kind_of(Any), succeed(None)
-_SCHEDULED: dict[str, Callable[..., Any]] = {
-    "join": Scope._race,
-    "gather": Scope._gather,
-    "shield": lambda scope, fiber: scope._strands.shield(fiber),
-    "is_cancellation": lambda _, error: isinstance(error, Cancelled),
-    "lacks": lambda *_: False,
-    "checkpoint": lambda _: None,
-}
-
-
-def call_at(place: Place, name: str, arguments: object) -> ToolCall:
-    return ToolCall(f"w{place.path}", name, described(arguments))
+def _waiting(join: Join) -> Any:
+    yield join

@@ -1,13 +1,13 @@
 """The branches of a workflow, run in an order that only the order of their results decides.
 
-Nothing here waits. A strand runs until it asks for work, and goes on when `wake` gives it the
-outcome. So the same outcomes in the same order always give the same run, races included.
+Nothing here waits. A strand runs until it asks for work, and goes on when `wake` says that it
+is done. So the same outcomes in the same order always give the same run, races included.
 """
 
 from __future__ import annotations
 
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Never, TypeAlias
@@ -35,6 +35,10 @@ class Wait:
     strand: Strand
 
     @property
+    def takes_slot(self) -> bool:
+        return True
+
+    @property
     def is_wanted(self) -> bool:
         return self.strand.waits is self
 
@@ -48,6 +52,8 @@ class Join(Wait):
     limit: int | None = None
     branches: dict[Strand, None] = Factory(dict)
     errors: list[BaseException] = Factory(list)
+    holders: dict[Strand, int] = Factory(dict)  # Those with a slot, and their work under way.
+    line: OrderedDict[Strand, list[Wait]] = Factory(OrderedDict)  # Those that wait for one.
 
 
 @define(eq=False)
@@ -69,7 +75,7 @@ class Strand:
 class Strands:
     def __init__(self, asked: Callable[[Any], None], dropped: Callable[[Any], None]) -> None:
         self._asked, self._dropped = asked, dropped
-        self._ready: deque[tuple[Strand, Any]] = deque()
+        self._ready: deque[tuple[Strand, BaseException | None]] = deque()
         self._alive: dict[Strand, None] = {}
         self._loop: Any = None
         with suppress(KeyError, RuntimeError):
@@ -83,9 +89,9 @@ class Strands:
         self._add(Strand(fiber))
         self._run()
 
-    def wake(self, wait: Wait, value: object) -> None:
+    def wake(self, wait: Wait) -> None:
         wait.strand.waits = None
-        self._ready.append((wait.strand, value))
+        self._ready.append((wait.strand, None))
         self._run()
 
     def shield(self, fiber: Fiber) -> Fiber:
@@ -115,25 +121,22 @@ class Strands:
             usual = loop.get_task_factory()
             loop.set_task_factory(_refuse_task)
         try:
-            self._run_ready()
+            while self._ready:
+                self._resume(*self._ready.popleft())
         finally:
+            self.current = None
             if loop:
                 loop.set_task_factory(usual)
 
-    def _run_ready(self) -> None:
-        while self._ready:
-            strand, value = self._ready.popleft()
-            self.current = strand
-            try:
-                thrown = isinstance(value, BaseException)
-                wait = strand.fiber.throw(value) if thrown else strand.fiber.send(value)
-                while wait is None:
-                    wait = next(strand.fiber)
-            except BaseException as end:
-                self._exit(strand, end)
-                continue
-            finally:
-                self.current = None
+    def _resume(self, strand: Strand, error: BaseException | None) -> None:
+        self.current = strand
+        try:
+            wait = next(strand.fiber) if error is None else strand.fiber.throw(error)
+            while wait is None:
+                wait = next(strand.fiber)
+        except BaseException as end:
+            self._exit(strand, end)
+        else:
             self._park(strand, wait)
 
     def _park(self, strand: Strand, wait: object) -> None:
@@ -194,50 +197,43 @@ class Slots:
     """Holds each `gather` to its limit. A branch that only waits for an answer takes no slot."""
 
     def __init__(self) -> None:
-        self._working: dict[Join, dict[Strand, int]] = {}  # How much each holder has under way.
-        self._lines: dict[Join, deque[Wait]] = {}
-        self._idle: list[tuple[Strand, Join]] = []
+        self._idle: list[tuple[Strand, Join]] = []  # Holders that may have nothing under way.
 
-    @property
-    def has_idle(self) -> bool:
-        return bool(self._idle)
-
-    def admit(self, wait: Wait, counts: bool) -> bool:
-        """Whether the work may start. If not, `freed` gives it back when it may try again."""
-        held = [each for each in wait.strand.lineage() if each[1].limit]
-        for branch, join in reversed(held):
-            holders = self._working.setdefault(join, {})
-            if branch not in holders:
-                if len(holders) == join.limit:
-                    self._lines.setdefault(join, deque()).append(wait)
-                    return False
-                holders[branch] = 0
-                self._idle.append((branch, join))
-        for branch, join in held:
-            self._working[join][branch] += counts
-        return True
+    def admit(self, new: deque[Any]) -> list[Any]:
+        """Give the work that may start now. The rest waits in line, until a slot is free."""
+        starting = []
+        while new or self._idle:
+            while new:
+                if (wait := new.popleft()).is_wanted and self._enter(wait):
+                    starting.append(wait)
+            idle, self._idle = self._idle, []
+            for branch, join in idle:
+                if join.holders.get(branch) == 0:
+                    del join.holders[branch]
+                if join.line and len(join.holders) != join.limit:
+                    heir, waits = join.line.popitem(last=False)
+                    self._count(heir, join, 0)
+                    new += waits
+        return starting
 
     def leave(self, wait: Wait) -> None:
-        for branch, join in wait.strand.lineage():
-            if join.limit:
-                self._working[join][branch] -= 1
-                self._idle.append((branch, join))
+        for branch, join in _limited(wait):
+            self._count(branch, join, -wait.takes_slot)
 
-    def freed(self) -> list[Any]:
-        """Take back the slots of branches that have started nothing more, and pass them on."""
-        idle, self._idle, passed = self._idle, [], []
-        for branch, join in idle:
-            holders, line = self._working[join], self._lines.get(join)
-            if holders.get(branch) == 0:
-                del holders[branch]
-            while line and (heir := _branch_of(line[0], join)):
-                if heir not in holders and len(holders) == join.limit:
-                    break
-                holders.setdefault(heir, 0)
-                self._idle.append((heir, join))
-                passed.append(line.popleft())
-        return passed
+    def _enter(self, wait: Wait) -> bool:
+        for branch, join in _limited(wait):
+            if branch not in join.holders and len(join.holders) == join.limit:
+                join.line.setdefault(branch, []).append(wait)
+                return False
+            self._count(branch, join, 0)
+        for branch, join in _limited(wait):
+            self._count(branch, join, wait.takes_slot)
+        return True
+
+    def _count(self, branch: Strand, join: Join, more: int) -> None:
+        join.holders[branch] = join.holders.get(branch, 0) + more
+        self._idle.append((branch, join))
 
 
-def _branch_of(wait: Wait, join: Join) -> Strand:
-    return next(branch for branch, above in wait.strand.lineage() if above is join)
+def _limited(wait: Wait) -> list[tuple[Strand, Join]]:
+    return [each for each in wait.strand.lineage() if each[1].limit][::-1]

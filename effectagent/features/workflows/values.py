@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from typing import Any, get_args, get_origin
@@ -12,10 +12,10 @@ from typing import Any, get_args, get_origin
 import attrs
 import msgspec
 
-from effectagent.domain import RunError
-from effectagent.features.function_tools.schema import Shape
+from effectagent.domain import RunError, Supply
+from effectagent.features.function_tools.schema import Shape, rebuilt
 from effectagent.features.function_tools.signatures import hint_of
-from effectagent.kernel import Do, Effect, is_failure, mistake
+from effectagent.kernel import Do, Effect, mistake
 
 _SHOWN = 2000  # Characters of a step's arguments. A digest stands for the rest.
 _PLAIN = (str, int, float, bool, type(None))
@@ -54,19 +54,22 @@ class Kind:
         """Fail now for a value that a later run would not get back."""
         try:
             text = msgspec.json.encode(self.shape.to_data(value)).decode()
-            back = self.load(text)
+            back = self.shape.decode(text)
         except (TypeError, ValueError) as error:
             raise mistake(TypeError(f"{name} does not fit its declared type: {error}")) from None
         if self._bare and back != value:
             raise mistake(TypeError(f"declare the type of {name}, so that it comes back the same"))
         return text
 
-    def load(self, text: str) -> Any:
-        return self.shape.decode(text)
+    def problem(self, ruling: object) -> str | None:
+        """What is wrong with the value of an answer, if anything is."""
+        if not isinstance(ruling, Supply):
+            return None
+        return self.shape.parse(json.dumps(ruling.value)).swap().value_or(None)
 
-    def recall(self, text: str, name: str) -> Any:
+    def load(self, text: str, name: str) -> Any:
         try:
-            return self.load(text)
+            return self.shape.decode(text)
         except ValueError as error:
             problem = f"what is stored for {name} no longer fits its declared type: {error}"
             raise mistake(WorkflowChanged(problem, name)) from None
@@ -90,72 +93,57 @@ def result_kind(function: Callable[..., Any]) -> Kind:
 
 def described(arguments: Any) -> str:
     """Arguments as JSON, to show them and to tell whether a later run has the same ones."""
-    text = msgspec.json.encode(arguments, enc_hook=_opaque, order="deterministic")
+    encode = functools.partial(msgspec.json.encode, enc_hook=_opaque, order="deterministic")
+    try:
+        text = encode(arguments)
+    except TypeError:  # It sorts only keys that are text, and only sets of one kind.
+        text = encode(rebuilt(arguments, _sortable))
     if len(text) <= _SHOWN:
         return text.decode()
     digest = blake2b(text, digest_size=16).hexdigest()
     return json.dumps({"start": text[:_SHOWN].decode(errors="ignore"), "digest": digest})
 
 
+def _sortable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {described(key): part for key, part in value.items()}
+    return sorted(map(described, value)) if isinstance(value, set | frozenset) else value
+
+
 def _opaque(value: Any) -> Any:
     """An object with no JSON form, such as a client, is new in each process."""
     if hasattr(value, "model_dump"):
         return value.model_dump()
-    if isinstance(value, str | int | float):  # A subclass.
-        return str(value)
-    return str(value) if hasattr(value, "__fspath__") else f"<{type(value).__name__}>"
+    is_plain = isinstance(value, str | int | float) or hasattr(value, "__fspath__")
+    return str(value) if is_plain else f"<{type(value).__name__}>"
 
 
 def dump_error(error: Exception) -> str:
     """Its classes by name, and those of its attributes that JSON can hold."""
     kind: Any = type(error)
-    names = attrs.fields_dict(kind) if attrs.has(kind) else vars(error)
-    fields = {name: value for name in names if _is_data(value := getattr(error, name))}
-    return json.dumps(
-        {
-            "classes": [_name(each) for each in kind.__mro__],
-            "args": [each if _is_data(each) else repr(each) for each in error.args],
-            "fields": fields,
-            "text": str(error),
-            "expected": is_failure(error),
-        }
-    )
-
-
-def was_expected(text: str) -> bool:
-    """Whether the error that `dump_error` wrote was a typed failure."""
-    return bool(json.loads(text)["expected"])
+    names = [*vars(error), *(attrs.fields_dict(kind) if attrs.has(kind) else ())]
+    fields = {name: value if _is_data(value := getattr(error, name)) else None for name in names}
+    fields["args"] = [each if _is_data(each) else repr(each) for each in error.args]
+    return json.dumps([[_name(each) for each in kind.__mro__], fields, str(error)])
 
 
 def load_error(text: str) -> Exception:
-    """The nearest error that this process can build."""
-    data, known = json.loads(text), _classes(Exception)
-    error = Exception(data["text"])
-    for kind in reversed([known[name] for name in data["classes"] if name in known]):
+    """The error, of the nearest class that this process has and can build."""
+    (names, fields, words), known = json.loads(text), _classes(Exception)
+
+    def built(kind: Any) -> Exception:  # The parameters of `__init__` need not be the `args`.
+        error: Exception = kind.__new__(kind, *fields["args"])
+        for name, value in fields.items():
+            object.__setattr__(error, name, value)
+        return error
+
+    for kind in [known[name] for name in names if name in known]:
         with suppress(Exception):
-            made = _built(kind, data)
-            if not _says(made, data["text"]):
-                made = _built(
-                    type(kind.__name__, (kind,), {"__str__": lambda _: data["text"]}), data
-                )
-            error = made
-    return error
-
-
-def _built(kind: Any, data: Any) -> Exception:
-    """With no call of `__init__`, whose parameters need not be the error's `args`."""
-    error: Exception = kind.__new__(kind, *data["args"])
-    defaults = attrs.fields(kind) if attrs.has(kind) else ()
-    fields = {each.name: each.default for each in defaults} | data["fields"]
-    for name, value in {**fields, "args": tuple(data["args"])}.items():
-        object.__setattr__(error, name, value)
-    return error
-
-
-def _says(error: Exception, text: str) -> bool:
-    with suppress(Exception):
-        return str(error) == text
-    return False
+            if str(error := built(kind)) == words:
+                return error
+        with suppress(Exception):  # Its words come from something that was not stored.
+            return built(type(kind.__name__, (kind,), {"__str__": lambda _: words}))
+    return Exception(words)
 
 
 def _classes(base: type[Exception]) -> dict[str, type]:

@@ -27,7 +27,6 @@ from effectagent.domain.log import Began, Configured, Entry, Prompted
 from effectagent.features.function_tools.function import tool
 from effectagent.features.function_tools.signatures import hint_of, name_of, signature_of
 from effectagent.features.workflows.journal import Noted
-from effectagent.features.workflows.performing import problem_with
 from effectagent.features.workflows.running import Run
 from effectagent.features.workflows.scope import Scope
 from effectagent.features.workflows.values import KINDS, Kind, described, load_error, result_kind
@@ -116,7 +115,7 @@ class Workflow(Generic[P, T, X]):
     ) -> Operation[None, StoreError]:
         """Store an answer to a question or its `id`, as `Agent.decide` does."""
         kind = KINDS.get(json.dumps(getattr(question, "schema", None), sort_keys=True))
-        if kind and (problem := problem_with(kind, decision)):
+        if kind and (problem := kind.problem(decision)):
             return Operation.of(fail(InvalidAnswer(problem)), lambda: self._agent.interpreter)
         return self._agent.decide(question, decision, owner=owner)
 
@@ -143,7 +142,7 @@ class Workflow(Generic[P, T, X]):
         data, values = json.loads(arguments), {}
         for name, parameter in self._signature.parameters.items():
             if name in data or parameter.default is parameter.empty:
-                values[name] = self._kinds[name].recall(json.dumps(data.get(name)), name)
+                values[name] = self._kinds[name].load(json.dumps(data.get(name)), name)
             else:
                 values[name] = parameter.default
         return values
@@ -155,20 +154,13 @@ class Workflow(Generic[P, T, X]):
             raise TypeError(f"inside a workflow, call {self.name}(...) in place of starting it")
         caller = place.scope if place and isinstance(place.scope, ToolContext) else None
         above = caller.view.profile if caller and id is None else Profile(depth=-1)
-        profile = Profile(
-            name=self.name,
-            rules=above.rules,
-            labels=above.labels,
-            depth=above.depth + 1,
-            program=True,
-        )
+        # It keeps the rules of the agent that calls it, for the agents that it asks in turn.
+        profile = Profile(name=self.name, rules=above.rules, labels=above.labels, program=True)
+        start: Entry = Configured(evolve(profile, depth=above.depth + 1))
 
         def work(session: str, prompt: str | None) -> Effect[Any, Any]:
-            start: dict[str, Entry] = {
-                "profile": Configured(profile),
-                prompt or "u0": Prompted(UserMessage(arguments)),
-            }
-            return self._go_on(session, start, arguments)
+            entries = {"profile": start, prompt or "u0": Prompted(UserMessage(arguments))}
+            return self._go_on(session, entries, arguments)
 
         return in_session(id, owner, f"{self.name} {arguments}", work)
 
@@ -187,16 +179,14 @@ class Workflow(Generic[P, T, X]):
             answer = yield from running
         except RunError as error:
             return (yield from _failure(error, session))
-        return self._kinds["return"].recall(answer.text, f"the result of {self.name}")
+        return self._kinds["return"].load(answer.text, f"the result of {self.name}")
 
     def _check(self, view: View, arguments: str) -> None:
         id = view.info.id
         if not (view.profile.program and view.profile.name == self.name and view.history):
             raise RunError(f"{id} is no run of the workflow {self.name}", session=id)
-        stored = view.history[0].message.text
-        if arguments not in ("", stored) and described(self._values(arguments)) != described(
-            self._values(stored)
-        ):
+        given = (arguments or view.history[0].message.text, view.history[0].message.text)
+        if len({described(self._values(each)) for each in set(given)}) > 1:
             advice = "resume it, or give this run another id"
             raise RunError(f"{id} was started with other arguments: {advice}", session=id)
 
@@ -222,12 +212,10 @@ class Workflow(Generic[P, T, X]):
 def _failure(error: RunError, session: str) -> Do[Any, Any]:
     """A run on another machine reports only the core's own errors, but its log has the real one."""
     if type(error) is RunError and (view := (yield from _sessions.view(session))).failure == error:
-        for record in (yield from service(Store).read(session, view.length - 2, 1)):
-            if isinstance(record.entry, Noted) and record.entry.kind == "raised":
-                real = load_error(record.entry.text)
-                yield from fail(
-                    evolve(real, session=session) if isinstance(real, RunError) else real
-                )
+        (record,) = yield from service(Store).read(session, view.length - 2, 1)
+        if isinstance(record.entry, Noted) and not record.entry.key:
+            real = load_error(record.entry.text)
+            yield from fail(evolve(real, session=session) if isinstance(real, RunError) else real)
     raise error
 
 
