@@ -1,7 +1,6 @@
 import re
 import signal
 import subprocess
-import sys
 import threading
 
 import pytest
@@ -68,20 +67,3 @@ def test_a_signal_ends_a_chat_in_a_pipe(cli, text, number):
             process.send_signal(number)
             assert process.wait(60) == 130 and "Traceback" not in process.stderr.read()
     assert len(server.requests) == bool(text)
-
-
-def test_the_sdks_types_load_when_they_are_used():
-    code = """
-import sys
-from effectagent.coding.cli import _LazyTypes
-sys.meta_path.insert(0, _LazyTypes)
-import openai
-client = openai.AsyncOpenAI(api_key="none")
-client.chat.completions
-assert "openai.types.fine_tuning.fine_tuning_job" not in sys.modules
-client.responses, client.models
-from openai.types.fine_tuning import FineTuningJob
-from openai.types.shared import *
-assert FineTuningJob.__name__ == "FineTuningJob" and ErrorObject
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,5 +1,7 @@
 """The providers' real limits: on input, on output, on thinking and on time."""
 
+import subprocess
+import sys
 from itertools import count
 
 import anthropic
@@ -121,7 +123,7 @@ def test_claude_thinks_on_after_a_summary_in_the_middle_of_a_tool_loop():
         return f"Page {number} says something long. " * 40
 
     def decide(seen):
-        if "Write a summary" in seen.messages[-1].text:
+        if "Write the summary" in seen.messages[-1].text:
             return "Pages were read."
         number = next(numbers)
         return evolve(call("page", number=number), text="Next. " * 60) if number < 50 else "Read."
@@ -217,3 +219,26 @@ def test_a_cap_on_a_requests_bytes_costs_the_oldest_picture_and_not_the_window()
         for _ in range(3):
             answer = run_sync(agent.ask("Look.", files=[photo], session="s"), world).unwrap()
     assert sent == [1, 2, 3, 2] and answer.compactions == 0
+
+
+TYPED = """
+import sys
+from effectagent.lazy import load
+openai = load("openai")
+client = openai.OpenAI(base_url=sys.argv[1], api_key="none")
+reply = client.chat.completions.create(model="x", messages=[{"role": "user", "content": "Hi."}])
+assert type(reply) is openai.types.chat.ChatCompletion
+assert "openai.types.fine_tuning.fine_tuning_job" not in sys.modules
+client.responses, client.models
+from openai.types.fine_tuning import FineTuningJob
+from openai.types.shared import *
+assert FineTuningJob.__name__ == "FineTuningJob" and ErrorObject
+assert "Batch" in dir(openai.types) and not hasattr(openai.types, "Nothing")
+print(reply.choices[0].message.content)
+"""
+
+
+def test_the_sdks_types_load_when_the_application_uses_them():
+    with ChatServer() as server:
+        command = [sys.executable, "-c", TYPED, server.url]
+        assert subprocess.check_output(command, text=True) == "Done.\n"

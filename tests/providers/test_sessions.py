@@ -48,7 +48,7 @@ def test_a_thinking_model_is_refused_nothing_through_prunes_and_compactions(api)
         return f"Page {number} says something long. " * 40
 
     def decide(seen):
-        if "Write a summary" in seen.messages[-1].text:
+        if "Write the summary" in seen.messages[-1].text:
             return "Pages were read."
         number = next(numbers)
         return evolve(call("page", number=number), text="Next. " * 60) if number < 60 else "Read."

@@ -10,11 +10,12 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from effectagent.backends.providers import catalog
-from effectagent.backends.providers.connection import CONNECT_SECONDS, Connection, load
+from effectagent.backends.providers.connection import CONNECT_SECONDS, Connection
 from effectagent.backends.providers.failures import Fault
 from effectagent.backends.providers.presets import PRESETS
 from effectagent.domain import ModelError
 from effectagent.extras import how_to_install
+from effectagent.lazy import load
 
 SILENCE_SECONDS = 300.0
 

@@ -7,10 +7,8 @@ time in proportion to the history, and they hide whether a stream was whole.
 from __future__ import annotations
 
 import asyncio
-import importlib
 import json
 import re
-import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, suppress
 from functools import cached_property
@@ -25,6 +23,7 @@ from attrs import evolve, field, frozen
 from effectagent.backends.providers import catalog
 from effectagent.backends.providers.failures import Fault, refusal
 from effectagent.domain import ContextOverflow, ModelError
+from effectagent.lazy import load
 
 CONNECT_SECONDS = 10.0
 _DISCOVERY_SECONDS = 10.0
@@ -33,15 +32,8 @@ _MAX_MESSAGE = 500
 
 DONE = {"type": "[DONE]"}
 
-_IMPORTING = threading.Lock()
 # For each event loop, the sockets that users' clients opened on it, and what will close them.
 _LENT: dict[object, tuple[WeakSet[Any], AsyncGenerator[None, None]]] = {}
-
-
-def load(module: str) -> Any:
-    """Import from a worker thread. Two at once could each see half of what they share."""
-    with _IMPORTING:
-        return importlib.import_module(module)
 
 
 def parse(text: bytes) -> Any:

@@ -10,10 +10,11 @@ from urllib.parse import quote
 from attrs import frozen
 
 from effectagent.backends.providers.catalog import is_local, sdk_of
-from effectagent.backends.providers.connection import Connection, load
+from effectagent.backends.providers.connection import Connection
 from effectagent.backends.providers.presets import PRESETS
 from effectagent.backends.providers.wire import count
 from effectagent.domain import Usage
+from effectagent.lazy import load
 
 # Anthropic, vLLM, OpenRouter and Kimi, Groq, Mistral, Gemini.
 _WINDOWS = (
