@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from effectagent.coding.sandbox.layer import sandbox
     from effectagent.coding.undo.layer import checkpoints
     from effectagent.features.budget import budget
+    from effectagent.features.callbacks import approvals, on_event
     from effectagent.features.retry import fallback, retry
     from effectagent.features.tracing import tracing
-    from effectagent.presets.wiring import approvals, on_event, store
+    from effectagent.presets.wiring import store
 else:
     __getattr__ = exports(
         __name__,
@@ -29,7 +30,8 @@ else:
             "features.tracing": "tracing",
             "coding.undo.layer": "checkpoints",
             "backends.recordings": "record replay",
-            "presets.wiring": "approvals on_event store",
+            "features.callbacks": "approvals on_event",
+            "presets.wiring": "store",
             "coding.sandbox.layer": "sandbox",
         },
     )

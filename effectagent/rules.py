@@ -6,24 +6,30 @@ from effectagent.lazy import exports
 
 if TYPE_CHECKING:
     from effectagent.core.run.containment import mask
-    from effectagent.core.run.endings import holds_markup
+    from effectagent.core.run.guarantees import without_thinking
     from effectagent.core.run.openings import Prompting
     from effectagent.core.run.permissions import choices, matches, verdict
     from effectagent.core.run.profiles import configuring, has_skill, resolve_compaction
     from effectagent.core.run.progress import answer_of
-    from effectagent.core.run.thinking import without_thinking
+    from effectagent.core.run.replies import history_problem
     from effectagent.core.run.turns import request_for
-    from effectagent.core.run.validity import history_problem
     from effectagent.core.session.carrying import INSTRUCTIONS, carry
     from effectagent.core.session.children import Delegation, child_id, delegations
-    from effectagent.core.session.entries import message_of
     from effectagent.core.session.events import pruned
     from effectagent.core.session.limits import Limits, trigger, usable
     from effectagent.core.session.owners import in_session
-    from effectagent.core.session.rulings import grant_of, is_granted
+    from effectagent.core.session.rewinding import in_force
+    from effectagent.core.session.rulings import edited, grant_of, is_granted
     from effectagent.core.session.sessions import id_problem
     from effectagent.core.session.shrinking import hide, is_path
-    from effectagent.core.session.tokens import estimate, fit, head_and_tail, schema_text, text_of
+    from effectagent.core.session.tokens import (
+        estimate,
+        fit,
+        head_and_tail,
+        message_of,
+        schema_text,
+        text_of,
+    )
     from effectagent.domain.messages import clean
     from effectagent.features.compaction.cutting import Cut, chunks, cut_point, plan_cut
     from effectagent.features.compaction.strategies import (
@@ -39,25 +45,24 @@ else:
         __name__,
         {
             "core.run.containment": "mask",
-            "core.run.endings": "holds_markup",
             "core.run.openings": "Prompting",
             "core.run.permissions": "choices matches verdict",
             "core.run.profiles": "has_skill configuring resolve_compaction",
             "core.run.progress": "answer_of",
-            "core.run.thinking": "without_thinking",
+            "core.run.guarantees": "without_thinking",
             "core.run.turns": "request_for",
-            "core.run.validity": "history_problem",
+            "core.run.replies": "history_problem",
             "core.session.carrying": "INSTRUCTIONS carry",
             "core.session.children": "Delegation child_id delegations",
             "core.session.shrinking": "hide is_path",
-            "core.session.entries": "message_of",
             "core.session.events": "pruned",
             "core.session.limits": "Limits trigger usable",
             "core.session.owners": "in_session",
-            "core.session.rulings": "grant_of is_granted",
+            "core.session.rulings": "edited grant_of is_granted",
+            "core.session.rewinding": "in_force",
             "core.session.sessions": "id_problem",
             "domain.messages": "clean",
-            "core.session.tokens": "estimate fit head_and_tail schema_text text_of",
+            "core.session.tokens": "message_of estimate fit head_and_tail schema_text text_of",
             "features.compaction.cutting": "Cut chunks cut_point plan_cut",
             "features.compaction.strategies": "PRUNE_MINIMUM PRUNE_PROTECT overflow prune_plan",
             "features.recall.search": "searchable terms",
@@ -82,6 +87,7 @@ __all__ = [
     "configuring",
     "cut_point",
     "delegations",
+    "edited",
     "estimate",
     "family",
     "fit",
@@ -90,8 +96,8 @@ __all__ = [
     "head_and_tail",
     "hide",
     "history_problem",
-    "holds_markup",
     "id_problem",
+    "in_force",
     "in_session",
     "is_granted",
     "is_path",

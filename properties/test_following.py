@@ -9,7 +9,8 @@ from effectagent import Agent, CompactionConfig, Reader, ask, run_pure
 from effectagent.domain import ModelError, Paused, RunEnded, SessionRewound, ToolFinished
 from effectagent.features.following import follower as following
 from effectagent.kernel import attempt, effect, gather, provide, service, sleep
-from effectagent.presets import approvals, core, store
+from effectagent.layers import approvals, store
+from effectagent.presets import core
 from effectagent.services import Model, Sessions, Store
 from effectagent.testing import FunctionModel, call
 

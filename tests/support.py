@@ -5,7 +5,7 @@ import pytest
 from effectagent import Agent, run_pure
 from effectagent.domain import ToolResult
 from effectagent.kernel import service
-from effectagent.presets import on_event
+from effectagent.layers import on_event
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, StrictModel, doubles
 

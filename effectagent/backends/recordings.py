@@ -14,7 +14,7 @@ from effectagent.domain.policy import SUMMARY_PROMPT
 from effectagent.features.subagents.roster import EXPLORE
 from effectagent.features.tool_search.shortlist import FINDER
 from effectagent.kernel import Layer
-from effectagent.presets.builtins import BUILTIN
+from effectagent.tool_names import BUILTIN
 
 if TYPE_CHECKING:
     from effectagent.features.replay.tape import Exchange

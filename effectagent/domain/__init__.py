@@ -3,8 +3,19 @@
 What a log keeps has slots, to be small. What a step makes and drops has none, to be quick to make.
 """
 
-from effectagent.domain.agents import AgentSpec, Answer, Continue, Done, Profile
-from effectagent.domain.chat import ChatMessage, SessionPage
+from effectagent.domain.agents import (
+    AgentSpec,
+    Answer,
+    Check,
+    Continue,
+    Done,
+    Environment,
+    External,
+    Instructions,
+    Profile,
+    Skill,
+)
+from effectagent.domain.chat import ChatMessage, Rewind, RewindError, SessionPage
 from effectagent.domain.errors import (
     BadCompaction,
     BudgetExceeded,
@@ -80,9 +91,7 @@ from effectagent.domain.policy import (
     Policy,
 )
 from effectagent.domain.questions import Approve, Question, Refuse, Ruling, Supply
-from effectagent.domain.rewinds import Rewind, RewindError
 from effectagent.domain.view import View
-from effectagent.domain.workspace import Environment, Instructions, Skill
 
 __all__ = [
     "Access",
@@ -93,6 +102,7 @@ __all__ = [
     "BadCompaction",
     "BudgetExceeded",
     "ChatMessage",
+    "Check",
     "Citation",
     "Compacted",
     "CompactionConfig",
@@ -108,6 +118,7 @@ __all__ = [
     "Effort",
     "Environment",
     "Event",
+    "External",
     "GuaranteeBroken",
     "Image",
     "Inherit",

@@ -10,7 +10,7 @@ from attrs.validators import in_, instance_of, min_len, optional
 from typing_extensions import TypeVar
 
 from effectagent.domain.messages import Citation, Effort, ToolSpec, Usage, clean
-from effectagent.domain.permissions import Rule
+from effectagent.domain.permissions import Access, Rule
 from effectagent.domain.policy import (
     CompactionConfig,
     CompactionSetting,
@@ -105,19 +105,30 @@ class AgentSpec(CompactionSetters):
 
 @frozen
 class Check:
-    """What a reply must pass before it is the run's answer."""
+    """What a reply must pass before it is the run's answer.
 
-    schema: Mapping[str, Any] | None = field(default=None, hash=False)  # Of the run's `output`.
-    validated: bool = False  # The agent has validators.
+    Attributes:
+        schema: The JSON Schema of the run's `output`.
+        validated: The agent has validators.
+        retries: How many times a reply may be sent back.
+    """
+
+    schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    validated: bool = False
     retries: int = 3
 
 
 @frozen
 class External:
-    """An external tool that one run was given. It has no code, so the log holds all of it."""
+    """An external tool that one run was given. It has no code, so the log holds all of it.
+
+    Attributes:
+        spec: What the model is told of it.
+        result: The JSON Schema of its result.
+    """
 
     spec: ToolSpec
-    result: Mapping[str, Any] = field(factory=dict, hash=False)  # JSON Schema
+    result: Mapping[str, Any] = field(factory=dict, hash=False)
 
 
 @frozen(kw_only=True)
@@ -217,3 +228,50 @@ class Done:
     """
 
     answer: Answer
+
+
+@frozen
+class Environment:
+    """Where the agent works, as the system prompt tells the model.
+
+    Attributes:
+        folder: The path of the working folder.
+        git: Whether that folder is in a git repository.
+        platform: The name of the operating system.
+    """
+
+    folder: str
+    git: bool
+    platform: str
+
+
+@frozen
+class Instructions:
+    """Standing orders for the model, such as the contents of an `AGENTS.md` file.
+
+    Attributes:
+        origin: The path of the file, or the name of the MCP server, that they come from.
+        text: The orders themselves.
+        tools: The tools of that server.
+        needs: What the permission rules must allow for an agent to be given them.
+    """
+
+    origin: str
+    text: str
+    tools: tuple[str, ...] = ()
+    needs: tuple[Access, ...] = ()
+
+
+@frozen
+class Skill:
+    """Instructions that the model loads only when it needs them.
+
+    Attributes:
+        name: What the model asks for.
+        description: Tells the model when to load it.
+        path: The file that holds its body.
+    """
+
+    name: str
+    description: str
+    path: str

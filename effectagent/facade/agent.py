@@ -14,13 +14,13 @@ from attrs.validators import deep_mapping, instance_of, optional
 from typing_extensions import TypeForm
 
 from effectagent.backends.rules.builtin import check, followed, settled, translated
-from effectagent.core.run.functions import INJECTING, Code, Functions
 from effectagent.core.run.permissions import matches
 from effectagent.domain import AgentSpec, Inherit, Profile, Rule
 from effectagent.domain.agents import CompactionSetters, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.facade.running import D, O, Running, shape_of
 from effectagent.facade.sessions import OnSessions
+from effectagent.features.agent_code import INJECTING, Code, Functions
 from effectagent.features.function_tools.function import tool
 from effectagent.features.handoffs import handing_off, transfer, transfer_name
 from effectagent.features.jobs.endings import JOB
@@ -30,8 +30,8 @@ from effectagent.features.subagents.roster import RESERVED, TASK
 from effectagent.features.tool_search.shortlist import find_tools
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.presets.basics import FixedCatalog
-from effectagent.presets.builtins import BUILTIN, builtin
 from effectagent.services import Catalog, Profiles, Tool, ToolContext
+from effectagent.tool_names import BUILTIN, builtin
 
 ToolLike: TypeAlias = Tool | Callable[..., Any] | str
 Validator: TypeAlias = Callable[[ToolContext[D], Any], object] | Callable[[Any], object]

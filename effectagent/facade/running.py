@@ -12,11 +12,11 @@ from typing_extensions import TypeVar
 
 from effectagent.backends.local.attachments import File, attached
 from effectagent.core.run import runs
-from effectagent.core.run.functions import Functions, depending_on
 from effectagent.domain import Answer, Profile, RunError, View
 from effectagent.domain.agents import External
 from effectagent.facade.operation import Operation, Operations
 from effectagent.facade.sessions import as_owner
+from effectagent.features.agent_code import Functions, depending_on
 from effectagent.features.earlier import Earlier, messages_of, starting_with
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.subagents.tool import handing_over
@@ -32,8 +32,8 @@ from effectagent.kernel import (
     provide,
     service,
 )
-from effectagent.presets.builtins import BUILTIN
 from effectagent.services import OPERATOR, Durable, Sessions, Tool, owner_of
+from effectagent.tool_names import BUILTIN
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -92,7 +92,7 @@ class Running(Operations, Generic[D, O]):
         prompt: str,
         *,
         session: str | None = None,
-        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
+        output: Any = _OWN,
         deps: D | None = None,
         files: Sequence[File] = (),
         tools: Sequence[Tool] = (),
@@ -102,7 +102,7 @@ class Running(Operations, Generic[D, O]):
         model: str | None = None,
         history: Sequence[Earlier] = (),
         owner: str = OPERATOR,
-    ) -> Operation[Answer[T], RunError]:
+    ) -> Operation[Answer[Any], RunError]:
         """Give the agent a prompt, and run until it answers.
 
         Args:

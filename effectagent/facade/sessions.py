@@ -5,7 +5,6 @@ from __future__ import annotations
 from effectagent.core.run import questions as approvals
 from effectagent.core.run import runs
 from effectagent.core.session import owners, rewinding
-from effectagent.core.session.rulings import edited
 from effectagent.domain import (
     ChatMessage,
     InvalidAnswer,
@@ -19,10 +18,12 @@ from effectagent.domain import (
 )
 from effectagent.domain.policy import whole
 from effectagent.facade.operation import Operation, Operations
+from effectagent.features import history as chats
 from effectagent.features import memory
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.kernel import Do, Effect, effect, fail, locally, service
 from effectagent.kernel.effects import T, Y
+from effectagent.rules import edited
 from effectagent.services import OPERATOR, Catalog, Sessions, owned, owner_of
 
 
@@ -83,9 +84,9 @@ class OnSessions(Operations):
             limit: The most sessions on the page, from 1 to 1,000.
             after: The `next` of the page before.
         """
-        if (limit := whole("limit", limit, 1)) > owners.MAX_PAGE:
-            raise ValueError(f"limit must be at most {owners.MAX_PAGE:,}, not {limit:,}")
-        return self._operation(owners.page(owner_of(owner), limit, after))
+        if (limit := whole("limit", limit, 1)) > chats.MAX_PAGE:
+            raise ValueError(f"limit must be at most {chats.MAX_PAGE:,}, not {limit:,}")
+        return self._operation(chats.page(owner_of(owner), limit, after))
 
     def facts(self, *, owner: str = OPERATOR) -> Operation[list[str], StoreError]:
         """List the facts that are remembered, the newest first.
@@ -114,7 +115,7 @@ class OnSessions(Operations):
         Args:
             tools: Include the tool calls and their results.
         """
-        return self._operation(as_owner(owner, session, owners.history(session, tools)))
+        return self._operation(as_owner(owner, session, chats.history(session, tools)))
 
     def fork(self, session: str, *, owner: str = OPERATOR) -> Operation[str, StoreError]:
         """Copy a session with its subagents', and give the copy's id. It has the same owner."""

@@ -17,10 +17,29 @@ from effectagent.kernel.combinators import (
     sleep,
     timeout,
 )
-from effectagent.kernel.effects import Call, Do, Effect, effect, fail, is_failure, succeed
-from effectagent.kernel.hooks import around, guard
-from effectagent.kernel.interpreter import Interpreter, Layer, intercept, locally, provide
-from effectagent.kernel.mistakes import MissingService, is_mistake, mistake
+from effectagent.kernel.effects import (
+    Call,
+    Do,
+    Effect,
+    MissingService,
+    effect,
+    fail,
+    finish,
+    is_effect_function,
+    is_failure,
+    is_mistake,
+    mistake,
+    succeed,
+)
+from effectagent.kernel.interpreter import (
+    Interpreter,
+    Layer,
+    around,
+    guard,
+    intercept,
+    locally,
+    provide,
+)
 from effectagent.kernel.places import Place, at_top, placed, within
 from effectagent.kernel.tasks import Task, spawn, starter, stop, wait_for_any
 
@@ -46,11 +65,13 @@ __all__ = [
     "effect",
     "ensuring",
     "fail",
+    "finish",
     "from_future_result",
     "from_result",
     "gather",
     "guard",
     "intercept",
+    "is_effect_function",
     "is_failure",
     "is_mistake",
     "locally",

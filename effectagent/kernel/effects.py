@@ -247,3 +247,30 @@ _DESCRIBE = effect(_map).__code__
 def is_effect_function(function: object) -> bool:
     """Whether `effect` made this function or method."""
     return getattr(function, "__code__", None) is _DESCRIBE
+
+
+Raised = TypeVar("Raised", bound=BaseException)
+
+
+# Mistakes in how a program is put together must reach the programmer. What a tool raises becomes a
+# result, but a model cannot mend a missing service, so such errors carry a mark that lets them by.
+
+
+class MissingService(LookupError):
+    """The interpreter lacks a service that something needs."""
+
+    _is_mistake = True
+
+
+def mistake(error: Raised) -> Raised:
+    """Mark an error of any class as the programmer's to hear of."""
+    vars(error)["_is_mistake"] = True
+    return error
+
+
+def is_mistake(error: BaseException) -> bool:
+    """Whether an error must reach the programmer, and so never becomes a tool's result."""
+    if isinstance(error, BaseExceptionGroup) and any(map(is_mistake, error.exceptions)):
+        return True
+    # Not `hasattr` of the error itself, whose `__getattr__` may give anything, or raise.
+    return "_is_mistake" in vars(error) or hasattr(type(error), "_is_mistake")

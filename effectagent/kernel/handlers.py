@@ -19,12 +19,13 @@ from effectagent.kernel.effects import (
     Call,
     Do,
     Effect,
+    MissingService,
     Program,
     described,
     finish,
     is_effect_function,
+    mistake,
 )
-from effectagent.kernel.mistakes import MissingService, mistake
 
 MAX_NESTING = 10_000
 

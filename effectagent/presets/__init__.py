@@ -1,11 +1,11 @@
-"""Ready-made layers to compose into an interpreter, and the loaders of people's files."""
+"""The default interpreter, compaction strategies, servers, and the loaders of people's files."""
 
 from typing import TYPE_CHECKING
 
 from effectagent.lazy import exports
 
 if TYPE_CHECKING:
-    from effectagent.backends.a2a import a2a_app, remote_agents
+    from effectagent.backends.a2a import a2a_app
     from effectagent.backends.ag_ui import ag_ui_app
     from effectagent.backends.agent_files import (
         FileWarning,
@@ -15,30 +15,26 @@ if TYPE_CHECKING:
         to_markdown,
     )
     from effectagent.backends.codec import decode_entry, encode_entry, encode_event
-    from effectagent.backends.mcp import HttpServer, StdioServer, load_mcp_config, mcp_servers
-    from effectagent.backends.providers import providers
-    from effectagent.backends.recordings import record, replay
+    from effectagent.backends.mcp import HttpServer, StdioServer, load_mcp_config
     from effectagent.backends.runtimes.stream import Stream
-    from effectagent.backends.temporal.layer import temporal, work
+    from effectagent.backends.temporal.layer import work
     from effectagent.coding.settings.layer import Settings, load_settings
     from effectagent.features.compaction.strategies import SlidingWindow, Summarizing
-    from effectagent.presets.wiring import approvals, core, defaults, on_event, store
+    from effectagent.presets.wiring import core, defaults
 else:
     __getattr__ = exports(
         __name__,
         {
-            "backends.a2a": "a2a_app remote_agents",
+            "backends.a2a": "a2a_app",
             "backends.agent_files": "FileWarning Loaded discover_agents load_agents to_markdown",
             "backends.codec": "decode_entry encode_entry encode_event",
-            "backends.mcp": "HttpServer StdioServer load_mcp_config mcp_servers",
-            "backends.providers": "providers",
+            "backends.mcp": "HttpServer StdioServer load_mcp_config",
             "features.compaction.strategies": "SlidingWindow Summarizing",
-            "backends.temporal.layer": "temporal work",
-            "backends.recordings": "record replay",
+            "backends.temporal.layer": "work",
             "backends.ag_ui": "ag_ui_app",
             "coding.settings.layer": "Settings load_settings",
             "backends.runtimes.stream": "Stream",
-            "presets.wiring": "approvals core defaults on_event store",
+            "presets.wiring": "core defaults",
         },
     )
 
@@ -53,7 +49,6 @@ __all__ = [
     "Summarizing",
     "a2a_app",
     "ag_ui_app",
-    "approvals",
     "core",
     "decode_entry",
     "defaults",
@@ -63,14 +58,6 @@ __all__ = [
     "load_agents",
     "load_mcp_config",
     "load_settings",
-    "mcp_servers",
-    "on_event",
-    "providers",
-    "record",
-    "remote_agents",
-    "replay",
-    "store",
-    "temporal",
     "to_markdown",
     "work",
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from attrs import field, frozen
 
@@ -13,7 +12,6 @@ from effectagent.domain import (
     AgentSpec,
     Environment,
     Instructions,
-    Question,
     Skill,
     ToolError,
 )
@@ -35,12 +33,6 @@ class FixedSecrets:
 
     def known(self) -> Effect[Sequence[str]]:
         return self._known
-
-
-class Nobody:
-    @effect
-    def ask(self, question: Question) -> Literal["no", "pause"]:
-        return "no" if question.schema is None else "pause"
 
 
 class WeightedBytes:

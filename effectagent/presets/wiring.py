@@ -4,41 +4,38 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from effectagent.backends.bugs import LoggedBugs
 from effectagent.backends.keys import is_key, provider_keys
 from effectagent.backends.stores.memory import MemoryStore
-from effectagent.core.run.functions import Functions, invoke
 from effectagent.core.run.guards import GUARDS
 from effectagent.core.run.loop import AgentLoop
 from effectagent.core.run.profiles import Resolver
-from effectagent.core.run.questions import LoggedQuestions, is_ruling
+from effectagent.core.run.questions import LoggedQuestions
 from effectagent.core.run.toolbox import Toolbox
 from effectagent.core.session.rewinding import LoggedRewinds
 from effectagent.core.session.sessions import LoggedSessions
-from effectagent.domain import Event, Question, Rewind, RewindError, RunError
+from effectagent.domain import Rewind, RewindError, RunError
 from effectagent.domain.log import Replied
 from effectagent.extras import require
+from effectagent.features.agent_code import AGENT_CODE
+from effectagent.features.callbacks import Nobody
 from effectagent.features.compaction.strategies import Summarizing
 from effectagent.features.jobs.board import JOBS
 from effectagent.features.memory import following_rewinds
 from effectagent.features.mending import Forgiving
 from effectagent.features.retry import retry
-from effectagent.features.shown_text import keeping_words
 from effectagent.features.subagents.tasks import Subagents
 from effectagent.features.system_prompt import Prompter
 from effectagent.features.tool_search.shortlist import holding_back
 from effectagent.kernel import (
-    Do,
     Effect,
     Interpreter,
     Layer,
     around,
-    effect,
     fail,
     provide,
 )
@@ -69,8 +66,8 @@ from effectagent.services import (
     Tokens,
     Tools,
 )
-from effectagent.services.questions import Questions
 from effectagent.services.seams import Bugs
+from effectagent.services.tools import Questions
 
 StrPath = str | os.PathLike[str]
 
@@ -92,21 +89,20 @@ def core() -> Interpreter:
         provide(Memory).using(basics.memory_in),
         provide(Tokens).value(basics.WeightedBytes()),
         provide(Events).value(basics.Unheard()),
-        provide(Approval).value(basics.Nobody()),
+        provide(Approval).value(Nobody()),
         provide(Questions).value(LoggedQuestions()),
-        provide(Functions).value(Functions()),
         provide(Catalog).value(basics.FixedCatalog()),
         provide(Project).value(basics.NoProject()),
         provide(Mcp).value(basics.NoServers()),
         provide(Remote).value(basics.NoRemote()),
         provide(Secrets).using(_provider_keys),
         provide(Bugs).using(LoggedBugs),
-        # Parts of the above. They are services so that their needs are checked like any other's.
         provide(Profiles).using(Resolver),
         provide(Rewinds).value(LoggedRewinds()),
         provide(Shortlist).value(defaulted),
         provide(Review).value(defaulted),
         provide(Mending).value(Forgiving()),
+        AGENT_CODE,
         holding_back,
         following_rewinds,
         _without_checkpoints,
@@ -187,41 +183,3 @@ def store(db: StrPath | None = None) -> Layer:
     from effectagent.backends.stores.sqlite import open_sqlite
 
     return provide(Store).owning(functools.partial(open_sqlite, os.fspath(db)))
-
-
-def on_event(listener: Callable[[Event], object]) -> Layer:
-    """Call `listener` with each event. It may be async, and the run waits for it."""
-    hear = effect(listener)
-
-    @around(Events.emit)
-    def listening(inner: Events, event: Event) -> Do[None]:
-        yield from hear(event)
-        yield from inner.emit(event)
-
-    return Interpreter(listening, keeping_words())
-
-
-def approvals(decide: Callable[[Question], Any]) -> Layer:
-    """A layer that lets a function answer each question.
-
-    Args:
-        decide: Takes the `Question`, and may be async. It gives an `Approve`, a `Refuse` or a
-            `Supply`. "once" or True also approves, "no" or False refuses, and "always" approves for
-            the rest of the session. With "pause", the run stops until someone calls `Agent.decide`.
-    """
-    return provide(Approval).value(_Callback(decide))
-
-
-@frozen
-class _Callback:
-    decide: Callable[[Question], Any]
-
-    @effect
-    def ask(self, question: Question) -> Do[Any, Any]:
-        decision = yield from invoke(self.decide, question)
-        if decision is None or isinstance(decision, bool):
-            return "once" if decision else "no"
-        if not (is_ruling(decision) or decision == "pause"):
-            kinds = "'once', 'always', 'no', 'pause', Approve, Refuse or Supply"
-            raise ValueError(f"an approval is {kinds}, not {decision!r}")
-        return decision

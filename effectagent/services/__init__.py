@@ -14,23 +14,32 @@ from effectagent.services.core import (
     Tokens,
 )
 from effectagent.services.helpers import OPERATOR, holding, is_answered, owned, owner_of
-from effectagent.services.project import Project
-from effectagent.services.questions import Questions
-from effectagent.services.rewinds import Move, Rewinds
 from effectagent.services.seams import (
     Background,
     Bugs,
     Durable,
     Mending,
+    Move,
     Profiles,
     Programs,
     Review,
+    Rewinds,
     Secrets,
     Shortlist,
 )
 from effectagent.services.storage import Memory, Store
-from effectagent.services.system import Exit, Files, Location, Shell
-from effectagent.services.tools import Catalog, Mcp, Steps, Tool, ToolContext, ToolOutput, Tools
+from effectagent.services.system import Exit, Files, Location, Project, Shell
+from effectagent.services.tools import (
+    Catalog,
+    Mcp,
+    Questions,
+    Steps,
+    Tool,
+    ToolContext,
+    ToolOutput,
+    Tools,
+    supplied,
+)
 
 __all__ = [
     "OPERATOR",
@@ -75,4 +84,5 @@ __all__ = [
     "is_answered",
     "owned",
     "owner_of",
+    "supplied",
 ]

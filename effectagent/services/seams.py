@@ -6,12 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from attrs import field, frozen
+
 from effectagent.domain import (
     AgentSpec,
     Answer,
     Continue,
     Paused,
     Profile,
+    Record,
+    Reply,
+    Rewind,
     RunError,
     StoreError,
     ToolCall,
@@ -56,6 +61,10 @@ class Mending(Protocol):
 
     - A call is mended before it is stored, so the rules, the user and the tool see the same one.
     """
+
+    def read(self, reply: Reply, tools: Mapping[str, ToolSpec]) -> Effect[Reply]:
+        """Give a reply that has no calls, as "malformed" if its text was meant as one."""
+        return succeed(reply)
 
     def mend(self, call: ToolCall, tools: Mapping[str, ToolSpec]) -> Effect[ToolCall]:
         """Give the call that the model meant. The default gives it back as it is."""
@@ -141,3 +150,42 @@ class Bugs(Protocol):
 
     def report(self, message: str, error: BaseException) -> Effect[None]:
         """Tell the programmer of an exception that the run has survived."""
+
+
+@frozen
+class Move:
+    """A rewind or a redo that has yet to be made.
+
+    Attributes:
+        view: The session as it is.
+        records: Its whole log.
+        to: It is to be as it was after this many entries. None if there is nowhere to go.
+        prompt: The first prompt that is taken back.
+        redo: It takes an earlier rewind back.
+        keep_files: Only the conversation is to move.
+        force: Overwrite what has changed since.
+    """
+
+    view: View = field(repr=False)
+    records: Sequence[Record] = field(repr=False, hash=False)
+    to: int | None
+    prompt: str = ""
+    redo: bool = False
+    keep_files: bool = False
+    force: bool = False
+
+
+class Rewinds(Protocol):
+    """Moves the conversation. Wrap `move` to take back what its calls did, as `checkpoints` does.
+
+    Laws:
+
+    - The caller of `move` is the session's one writer.
+    - A layer does its own work first. Then a move that was cut short can be made again.
+    """
+
+    def plan(self, session: str, turn: int | None) -> Effect[Move, RunError]:
+        """Give the move to just before a prompt, which is by default the last. Change nothing."""
+
+    def move(self, move: Move) -> Effect[Rewind, RunError]:
+        """Make a move."""

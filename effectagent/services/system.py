@@ -1,4 +1,4 @@
-"""The machine that the built-in tools work on. Paths are written with `/`."""
+"""The machine that an agent works on: its project, files and shell. Paths are written with `/`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from attrs import frozen
 
-from effectagent.domain import ToolError
+from effectagent.domain import Environment, Instructions, Skill, ToolError
 from effectagent.kernel import Effect
 
 Kind: TypeAlias = Literal["file", "folder", "link", "special", "missing"]
@@ -88,3 +88,28 @@ class Shell(Protocol):
 
     def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
         """Run a line of bash in the workspace, with no input, for at most `timeout` seconds."""
+
+
+class Project(Protocol):
+    """What the system prompt says of the workspace: its folder, instructions and skills.
+
+    Laws:
+
+    - Only `skill` can fail. A file that cannot be read is left out of the other answers.
+    - Instructions come in order, from the most general to the most specific.
+    """
+
+    def environment(self) -> Effect[Environment]:
+        """Give the working folder and the platform."""
+
+    def instructions(self) -> Effect[Sequence[Instructions]]:
+        """Give the user's own instructions, then those from the repository's root downwards."""
+
+    def instructions_for(self, path: str) -> Effect[Sequence[Instructions]]:
+        """Give the instructions in the folders between the working folder and this file."""
+
+    def skills(self) -> Effect[Sequence[Skill]]:
+        """Give every skill, in the order of their names."""
+
+    def skill(self, name: str) -> Effect[str, ToolError]:
+        """Give the body of the skill with this name."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol
 
@@ -14,7 +15,11 @@ from effectagent.domain import (
     Image,
     Instructions,
     Profile,
+    Question,
+    Refuse,
+    Ruling,
     RunError,
+    Supply,
     ToolCall,
     ToolError,
     ToolProgress,
@@ -22,8 +27,9 @@ from effectagent.domain import (
     Usage,
     View,
 )
+from effectagent.domain.agents import External
 from effectagent.domain.messages import NO_USAGE
-from effectagent.kernel import Effect, service, succeed
+from effectagent.kernel import Do, Effect, effect, service, succeed
 from effectagent.kernel.combinators import at_once
 from effectagent.services.core import Events
 
@@ -212,3 +218,47 @@ class Mcp(Protocol):
 
     def instructions(self) -> Effect[Sequence[Instructions]]:
         """Give what each server says about how to use it."""
+
+
+class Questions(Protocol):
+    """Puts an open call's questions to `Approval`, or else leaves them in the log.
+
+    Laws:
+
+    - An answer is stored before it is given.
+    """
+
+    def put(self, draft: Question, consulting: bool = True) -> Effect[Ruling, RunError]:
+        """Give what `Approval` says, if `consulting`. Else store the question, and pause."""
+
+    def ask(
+        self, context: ToolContext, message: str, schema: Mapping[str, Any], number: int = 0
+    ) -> Effect[Supply | Refuse, RunError]:
+        """Get a value that fits `schema`, or pause the run until someone gives one.
+
+        After a pause the call runs again from its start, and gets the answers that it has had. So
+        ask before you do anything that must not be done twice. `number` counts the questions that
+        this call has asked so far.
+        """
+
+
+@effect
+def supplied(
+    context: ToolContext,
+    message: str,
+    schema: Mapping[str, Any],
+    problem_with: Callable[[object], str | None] = lambda _: None,
+) -> Do[ToolOutput, RunError]:
+    """The result of an external tool: whatever is supplied for it."""
+    given = yield from service(Questions).ask(context, message, schema)
+    if isinstance(given, Refuse):
+        reason = given.reason.strip() and f" The reason: {given.reason.strip()}"
+        return ToolOutput(f"No result: the request was refused.{reason}", is_error=True)
+    if problem := problem_with(value := given.value):
+        return ToolOutput(f"The result that was supplied is invalid: {problem}", is_error=True)
+    return ToolOutput(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def waiting_tool(given: External) -> Tool:
+    """The tool that a stored description stands for."""
+    return Tool(given.spec, lambda _, context: supplied(context, "", given.result))

@@ -17,8 +17,7 @@ from effectagent.backends.runtimes.simulation import run_pure
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.core.run.openings import Resuming
 from effectagent.core.run.questions import answer
-from effectagent.core.run.replies import result_id
-from effectagent.core.run.validity import history_problem
+from effectagent.core.run.replies import history_problem, result_id
 from effectagent.core.session.fold import fold
 from effectagent.domain import (
     Answer,

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from attrs import evolve, frozen
 
-from effectagent.core.run.validity import history_problem
+from effectagent.core.run.replies import history_problem
 from effectagent.core.session.tokens import estimate, overhead, schema_text, text_of
 from effectagent.domain import (
     AssistantMessage,

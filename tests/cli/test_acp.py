@@ -27,7 +27,7 @@ from effectagent.domain import (
 )
 from effectagent.kernel import around, provide, service
 from effectagent.services import Events, Mcp, Model
-from effectagent.services.questions import Questions
+from effectagent.services.tools import Questions
 from effectagent.testing import FunctionModel, call
 from tests.cli.harness import COMMAND
 from tests.project.support import put

@@ -9,7 +9,7 @@ from effectagent.backends.stores.sqlite import open_sqlite
 from effectagent.coding.cli.app import invoke
 from effectagent.domain import ModelError
 from effectagent.kernel import effect, service
-from effectagent.presets import approvals, store
+from effectagent.layers import approvals, store
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, call, doubles
 from tests.support import echo

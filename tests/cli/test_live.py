@@ -6,7 +6,7 @@ import pytest
 
 from effectagent import Agent, defaults
 from effectagent.coding.cli.display import Display
-from effectagent.presets import on_event
+from effectagent.layers import on_event
 
 URL = os.environ.get("EFFECTAGENT_LIVE_URL", "").removesuffix("/").removesuffix("/v1")
 MODEL = f"compatible/{os.environ.get('EFFECTAGENT_LIVE_MODEL', 'local')}"

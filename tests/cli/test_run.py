@@ -15,7 +15,7 @@ from effectagent.backends.local.config import config_folder
 from effectagent.coding.cli.setup import Options, _rules
 from effectagent.domain import Access, AssistantMessage, ModelError, Reply, Usage
 from effectagent.kernel import service
-from effectagent.presets import approvals, store
+from effectagent.layers import approvals, store
 from effectagent.rules import verdict
 from effectagent.services import Sessions
 from effectagent.testing import ScriptedModel, doubles

@@ -32,7 +32,7 @@ from effectagent.domain import (
     ToolCall,
 )
 from effectagent.kernel import provide, service
-from effectagent.presets import on_event
+from effectagent.layers import on_event
 from effectagent.services import Approval, Exit, Sessions
 from effectagent.testing import MemoryFiles, ScriptedModel, ScriptedShell, call, doubles
 from tests.standins import server as standin

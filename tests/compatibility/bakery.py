@@ -7,7 +7,7 @@ import sys
 
 from effectagent import Agent, CompactionConfig, run_pure
 from effectagent.kernel import effect
-from effectagent.presets import record
+from effectagent.layers import record
 from effectagent.testing import ScriptedModel, StrictModel, call, doubles
 
 

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from effectagent import Agent, Approve, CompactionConfig, allow, ask, defaults, run_sync, tool
 from effectagent.domain.log import Own
 from effectagent.kernel import attempt, effect, provide, service
-from effectagent.layers import checkpoints
-from effectagent.presets import approvals
+from effectagent.layers import approvals, checkpoints
 from effectagent.services import Model, Sessions, Store
 from effectagent.testing import ScriptedModel, call
 

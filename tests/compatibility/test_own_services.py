@@ -36,8 +36,8 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Marked, Summarized
 from effectagent.kernel import effect, fail, intercept, provide, service, succeed
-from effectagent.layers import budget, fallback, retry
-from effectagent.presets import Summarizing, approvals, core, store
+from effectagent.layers import approvals, budget, fallback, retry, store
+from effectagent.presets import Summarizing, core
 from effectagent.services import (
     Approval,
     Compaction,

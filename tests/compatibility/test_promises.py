@@ -10,7 +10,7 @@ import pytest
 from effectagent import Agent, CompactionConfig, ask, run_pure
 from effectagent.backends.recordings import read_tape
 from effectagent.kernel import service
-from effectagent.presets import approvals, replay, store
+from effectagent.layers import approvals, replay, store
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, StrictModel, call, doubles
 

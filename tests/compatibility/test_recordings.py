@@ -7,7 +7,7 @@ from attrs import evolve
 
 from effectagent import CompactionConfig, run_pure, tool
 from effectagent.domain import Compacted, Pruned, Warned
-from effectagent.presets import on_event, replay
+from effectagent.layers import on_event, replay
 from effectagent.testing import Diverged, ScriptedModel, doubles
 from tests.compatibility.bakery import BAKER, CLERK, day, oven
 

@@ -29,7 +29,7 @@ def test_every_service_states_its_laws():
 
 def test_a_missing_entry_is_found_under_each_spelling():
     listed = [name for name in reference.entries() if name != "effectagent.layers.store"]
-    assert reference.unlisted(listed) == ["effectagent.layers.store", "effectagent.presets.store"]
+    assert reference.unlisted(listed) == ["effectagent.layers.store"]
 
 
 def test_missing_docstrings_are_found():

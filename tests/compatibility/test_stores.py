@@ -13,8 +13,7 @@ from effectagent import Agent, defaults, run_sync
 from effectagent.domain import SessionNotFound
 from effectagent.domain.log import Unknown
 from effectagent.kernel import service
-from effectagent.layers import checkpoints
-from effectagent.presets import store
+from effectagent.layers import checkpoints, store
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, StrictModel, call, doubles
 from tests.compatibility.shop import SHOP, oven

@@ -16,7 +16,8 @@ from effectagent.domain import (
     ToolResult,
     UserMessage,
 )
-from effectagent.presets import approvals, encode_event, on_event
+from effectagent.layers import approvals, on_event
+from effectagent.presets import encode_event
 from effectagent.testing import ScriptedModel, call, doubles
 from tests.support import Bench, echo
 

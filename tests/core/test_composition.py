@@ -40,14 +40,8 @@ from effectagent.kernel import (
     service,
     succeed,
 )
-from effectagent.presets import (
-    SlidingWindow,
-    Summarizing,
-    approvals,
-    decode_entry,
-    encode_entry,
-    providers,
-)
+from effectagent.layers import approvals, providers
+from effectagent.presets import SlidingWindow, Summarizing, decode_entry, encode_entry
 from effectagent.services import (
     Compaction,
     Model,

@@ -11,8 +11,9 @@ from effectagent.backends.local import attachments as files
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.domain import Image, InvalidOutput, RunEnded
 from effectagent.kernel import gather, intercept, service, sleep
-from effectagent.presets import approvals, encode_entry
-from effectagent.services.questions import Questions
+from effectagent.layers import approvals
+from effectagent.presets import encode_entry
+from effectagent.services.tools import Questions
 from effectagent.testing import FunctionModel, ScriptedModel, call, crash_everywhere, doubles
 from effectagent.testing.faults import Crashed, Fuse
 from tests.support import Bench, echo

@@ -13,7 +13,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.kernel import service
-from effectagent.presets import approvals
+from effectagent.layers import approvals
 from effectagent.services import Sessions, Store
 from effectagent.testing import call, delays
 from tests.support import Bench, echo, page

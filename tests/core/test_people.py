@@ -31,8 +31,8 @@ from effectagent.domain import (
 )
 from effectagent.features.following import follower as following
 from effectagent.kernel import attempt, gather, service, sleep
-from effectagent.presets import approvals, record, replay, store
-from effectagent.services.questions import Questions
+from effectagent.layers import approvals, record, replay, store
+from effectagent.services.tools import Questions
 from effectagent.testing import ScriptedModel, call, delays, doubles
 from tests.support import Bench, echo
 

@@ -15,7 +15,7 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.kernel import service
-from effectagent.presets import on_event
+from effectagent.layers import on_event
 from effectagent.rules import text_of
 from effectagent.services import Sessions, ToolOutput
 from effectagent.testing import FunctionModel, doubles

@@ -23,7 +23,7 @@ from effectagent.domain import (
     TextDelta,
 )
 from effectagent.kernel import service
-from effectagent.presets import on_event
+from effectagent.layers import on_event
 from effectagent.services import Events
 from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, doubles
 from tests.support import Bench, echo

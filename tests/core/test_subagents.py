@@ -14,7 +14,7 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.kernel import ensuring, gather, provide, service, sleep, succeed, timeout
-from effectagent.presets import approvals
+from effectagent.layers import approvals
 from effectagent.services import Approval, Project, Sessions, Store
 from effectagent.testing import FunctionModel, ScriptedApproval, Trace, call
 from tests.support import Bench, echo

@@ -6,8 +6,7 @@ from effectagent import Agent, ask, deny, run_pure
 from effectagent.core.session.tokens import estimate, schema_text
 from effectagent.domain import ModelError, ModelInfo, ToolSpec, Warned
 from effectagent.kernel import around, fail, provide, succeed
-from effectagent.layers import fallback
-from effectagent.presets import record, replay
+from effectagent.layers import fallback, record, replay
 from effectagent.services import Mcp, Model, Tool, ToolOutput
 from effectagent.testing import ScriptedModel, call, crash_everywhere, doubles
 from tests.support import Bench

@@ -23,7 +23,8 @@ from effectagent.domain import (
 )
 from effectagent.features.following import follower as following
 from effectagent.kernel import around, provide, service, sleep
-from effectagent.presets import approvals, core, on_event, store
+from effectagent.layers import approvals, on_event, store
+from effectagent.presets import core
 from effectagent.services import Events, Model, Sessions, Store, ToolContext
 from effectagent.testing import FunctionModel, ScriptedModel, call, doubles
 

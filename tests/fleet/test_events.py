@@ -5,7 +5,8 @@ import pytest
 
 from effectagent import Agent, Approve, Retry, ToolContext, ask, defaults, open_runtime
 from effectagent.domain import QuestionAsked, RunEnded, RunPaused, ToolStarted
-from effectagent.presets import ag_ui_app, approvals, temporal, work
+from effectagent.layers import approvals, temporal
+from effectagent.presets import ag_ui_app, work
 from effectagent.services import Model
 from effectagent.testing import FunctionModel, call
 from tests.fleet.world import MODEL, Fleet, make_agent

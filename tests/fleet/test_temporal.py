@@ -22,7 +22,7 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.kernel import around, gather, timeout
-from effectagent.presets import approvals, on_event
+from effectagent.layers import approvals, on_event
 from effectagent.services import Sessions
 from tests.fleet.world import MODEL, Fleet, make_agent
 from tests.servers import until

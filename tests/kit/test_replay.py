@@ -5,8 +5,7 @@ import pytest
 from effectagent import Agent, CompactionConfig, allow, defaults, run_pure, tool
 from effectagent.domain import Instructions, ModelError
 from effectagent.kernel import Clock, Interpreter
-from effectagent.layers import fallback
-from effectagent.presets import approvals, record, replay
+from effectagent.layers import approvals, fallback, record, replay
 from effectagent.services import Mcp, Model
 from effectagent.testing import (
     Diverged,

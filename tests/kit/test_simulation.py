@@ -9,7 +9,7 @@ import pytest
 from effectagent import Agent, CompactionConfig, around, ask, run_pure, run_sync, tool
 from effectagent.domain import ModelError, ToolResult
 from effectagent.kernel import Interpreter, effect, gather, intercept, sleep, succeed
-from effectagent.presets import approvals
+from effectagent.layers import approvals
 from effectagent.services import Approval, Model, Store, Tools
 from effectagent.testing import (
     Crashed,

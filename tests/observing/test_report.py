@@ -27,7 +27,7 @@ from effectagent.domain import (
     Usage,
 )
 from effectagent.kernel import service
-from effectagent.presets import approvals, on_event, store
+from effectagent.layers import approvals, on_event, store
 from effectagent.services import Exit, Sessions, ToolOutput
 from effectagent.testing import (
     FunctionModel,

@@ -6,8 +6,8 @@ from effectagent.backends.agent_files import load_agents
 from effectagent.backends.rules.builtin import access_to
 from effectagent.core.run.profiles import is_offered, resolve
 from effectagent.domain import Access, Profile, Rule, ToolSpec
-from effectagent.presets.builtins import BUILTIN, builtin
 from effectagent.rules import verdict
+from effectagent.tool_names import BUILTIN, builtin
 from tests.project.support import put
 
 OURS = "read write edit glob grep bash todo skill mcp__db__get_row mcp__web_x__go weigh"

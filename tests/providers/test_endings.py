@@ -8,7 +8,6 @@ from attrs import evolve
 
 from effectagent import Agent, defaults, deny
 from effectagent.backends.providers.failures import refusal
-from effectagent.core.run.endings import holds_markup
 from effectagent.domain import (
     AssistantMessage,
     BudgetExceeded,
@@ -20,6 +19,7 @@ from effectagent.domain import (
     ToolCall,
     ToolResult,
 )
+from effectagent.features.mending.markup import holds_markup
 from effectagent.kernel import provide
 from effectagent.layers import budget
 from effectagent.services import Events

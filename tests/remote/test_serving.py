@@ -18,7 +18,7 @@ from effectagent import Agent, ask, run_sync
 from effectagent.backends.a2a import a2a_app
 from effectagent.domain import ModelError
 from effectagent.kernel import service
-from effectagent.presets import approvals
+from effectagent.layers import approvals
 from effectagent.services import Store
 from effectagent.testing import FunctionModel, ScriptedModel, call, doubles
 from tests.remote.support import WAIT, listening

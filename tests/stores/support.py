@@ -5,7 +5,7 @@ from effectagent import run_sync
 from effectagent.domain import Record, SessionInfo, StoreError
 from effectagent.domain.log import Began
 from effectagent.kernel import Interpreter, service
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.services import Store
 
 STORE = service(Store)

@@ -3,7 +3,7 @@
 import pytest
 
 from effectagent.kernel import provide
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.services import Store
 from effectagent.testing import MemoryStore
 from effectagent.testing.store_contract import StoreContract

@@ -9,7 +9,7 @@ import pytest
 
 from effectagent import Agent, run_sync, tool
 from effectagent.domain import StoreError, ToolCall
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.testing import ScriptedModel, doubles
 from tests.servers import PgBouncer
 from tests.stores.support import FILL, RECORD, on, problem, sql

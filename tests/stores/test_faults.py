@@ -17,7 +17,7 @@ from effectagent.domain import Record, SessionBusy
 from effectagent.domain.log import Began
 from effectagent.kernel import Interpreter, provide, service
 from effectagent.kernel.calls import Clock
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.testing import ManualClock
 from tests.servers import PASSWORD, free_port
 from tests.stores.support import FILL, RECORD, STORE, on, problem, sql
@@ -26,7 +26,7 @@ HOLDER = """
 import sys
 from effectagent import run_sync
 from effectagent.kernel import Interpreter, service
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.services import Store
 hold = service(Store).claim("s").map(lambda claim: (print(claim, flush=True), input()))
 run_sync(hold, Interpreter(store(sys.argv[1])))

@@ -12,7 +12,7 @@ import pytest
 from effectagent import Agent, run_sync
 from effectagent.backends.stores import sqlite_schema
 from effectagent.domain import SessionInfo
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.testing import ScriptedModel, call, doubles
 from tests.stores.support import STORE, on, problem, sql
 

@@ -15,7 +15,8 @@ from effectagent.backends.stores.postgres_pool import Connection
 from effectagent.domain import Record, SessionBusy, SessionInfo
 from effectagent.domain.log import Began
 from effectagent.kernel import Clock, Interpreter, gather, provide
-from effectagent.presets import core, store
+from effectagent.layers import store
+from effectagent.presets import core
 from effectagent.services import Model
 from effectagent.testing import FunctionModel, ManualClock, call
 from tests.servers import until
@@ -177,7 +178,7 @@ GIVES_UP = """
 import sys
 from effectagent import run_sync
 from effectagent.kernel import Interpreter, service, timeout
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.services import Store
 
 print(run_sync(timeout(service(Store).find("s"), 0.5), Interpreter(store(sys.argv[1]))).failure())

@@ -12,7 +12,8 @@ from effectagent import Agent, run_sync
 from effectagent.domain import StoreError
 from effectagent.domain.log import Own, Unknown
 from effectagent.kernel import service
-from effectagent.presets import decode_entry, encode_entry, store
+from effectagent.layers import store
+from effectagent.presets import decode_entry, encode_entry
 from effectagent.services import Sessions, Store
 from tests.cli.harness import Cli
 from tests.support import Bench

@@ -17,7 +17,7 @@ from effectagent.domain import (
     StoreError,
 )
 from effectagent.kernel import Clock, attempt, effect, provide, service
-from effectagent.presets import approvals, store
+from effectagent.layers import approvals, store
 from effectagent.services import Store
 from effectagent.testing import (
     FunctionModel,

@@ -7,7 +7,7 @@ from effectagent.core.session import sessions
 from effectagent.features.following import follower as following
 from effectagent.kernel import gather, race, service, sleep
 from effectagent.kernel.effects import effect
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.services import Sessions
 from effectagent.testing import ScriptedModel, call, doubles
 from tests.support import page

@@ -10,7 +10,8 @@ from effectagent.backends.runtimes.live import run_sync
 from effectagent.core.run.permissions import verdict
 from effectagent.domain import Profile, SessionInfo, View
 from effectagent.kernel import service
-from effectagent.presets import core, store
+from effectagent.layers import store
+from effectagent.presets import core
 from effectagent.services import Model, Sessions, ToolContext, ToolOutput
 from effectagent.services.system import Files, Shell
 from effectagent.testing import ScriptedModel

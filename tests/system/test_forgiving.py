@@ -8,9 +8,9 @@ from effectagent import Agent, allow, deny, run_pure, tool
 from effectagent.coding.tools.files import edit, read
 from effectagent.domain import ToolCall, ToolSpec
 from effectagent.features.mending import mend
-from effectagent.presets.builtins import BUILTIN, builtin
 from effectagent.testing import MemoryFiles, ScriptedModel, ScriptedShell, doubles
 from effectagent.testing import call as reply
+from effectagent.tool_names import BUILTIN, builtin
 from tests.system.harness import call, fill
 
 

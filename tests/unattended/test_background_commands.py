@@ -11,8 +11,8 @@ from effectagent.domain import JobFinished, ToolResult, Warned
 from effectagent.features.jobs import commands
 from effectagent.features.jobs.services import MAX_UNREAD
 from effectagent.kernel import around, locally, provide, sleep
-from effectagent.layers import checkpoints, sandbox
-from effectagent.presets import defaults, on_event
+from effectagent.layers import checkpoints, on_event, sandbox
+from effectagent.presets import defaults
 from effectagent.services import Exit, Model, Shell, Tools
 from effectagent.testing import ScriptedModel, ScriptedShell, call, crash_everywhere, doubles
 from tests.servers import find

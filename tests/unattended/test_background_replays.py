@@ -4,7 +4,7 @@ import pytest
 
 from effectagent import Agent, allow, run_pure
 from effectagent.kernel import around, sleep
-from effectagent.presets import record, replay
+from effectagent.layers import record, replay
 from effectagent.services import Shell
 from effectagent.testing import ScriptedModel, ScriptedShell, call, doubles
 from tests.unattended.plans import behind, following, job, nap

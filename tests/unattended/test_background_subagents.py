@@ -31,8 +31,7 @@ from effectagent.kernel import (
     timeout,
 )
 from effectagent.kernel.calls import Scheduler
-from effectagent.layers import budget
-from effectagent.presets import approvals, on_event
+from effectagent.layers import approvals, budget, on_event
 from effectagent.services import Sessions, Store
 from effectagent.testing import call, crash_everywhere, delays, doubles, simulate
 from effectagent.testing.faults import cancellation, failed_writes, rate_limits

@@ -16,7 +16,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Rewound
 from effectagent.kernel import service
-from effectagent.presets import approvals
+from effectagent.layers import approvals
 from effectagent.services import Sessions
 from effectagent.testing import (
     MemoryFiles,

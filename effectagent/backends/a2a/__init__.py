@@ -16,9 +16,9 @@ from effectagent.services import Remote, Store
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
+    from effectagent import Agent
     from effectagent.backends.a2a.client import Conversation
     from effectagent.backends.mcp.servers import HttpServer
-    from effectagent.facade.agent import Agent
 
 _REMEMBERED = 10_000
 _CREDENTIAL = re.compile("auth|cookie|key|secret|token", re.IGNORECASE)

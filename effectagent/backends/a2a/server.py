@@ -30,15 +30,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from effectagent import Agent, defaults
 from effectagent.backends.a2a.client import text_of
 from effectagent.backends.http_guard import CARD, Guard, check_token, server_owner
 from effectagent.backends.runtimes.live import run
 from effectagent.backends.runtimes.runtime import Runtime, open_runtime
 from effectagent.domain import RunError, SessionNotFound
-from effectagent.facade.agent import Agent
+from effectagent.features.callbacks import Nobody
 from effectagent.kernel import Do, Interpreter, catch, effect, provide, service
-from effectagent.presets.basics import Nobody
-from effectagent.presets.wiring import defaults
 from effectagent.services import OPERATOR, Approval, Project, owned
 
 MAX_RUNNING = 256

@@ -7,19 +7,19 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from effectagent import defaults
 from effectagent.backends.runtimes.runtime import Runtime
 from effectagent.extras import MissingExtra, require
+from effectagent.features.callbacks import Nobody
 from effectagent.kernel import Interpreter, provide
-from effectagent.presets.basics import Nobody
-from effectagent.presets.wiring import defaults
 from effectagent.services import Approval
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
     from starlette.requests import Request
 
+    from effectagent import Agent
     from effectagent.core.session.state import State
-    from effectagent.facade.agent import Agent
 
 
 def ag_ui_app(

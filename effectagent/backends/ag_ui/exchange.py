@@ -13,12 +13,12 @@ from ag_ui import core as ui
 from attrs import evolve, frozen
 from returns.result import Failure, Result
 
+from effectagent import Agent
 from effectagent.backends.ag_ui import messages
 from effectagent.backends.ag_ui.telling import Teller, call_id
 from effectagent.backends.ag_ui.threads import Runs, Thread, look_at
 from effectagent.backends.local.attachments import attached
 from effectagent.backends.runtimes.runtime import Runtime
-from effectagent.core.session.chat import chat
 from effectagent.core.session.events import without_text
 from effectagent.core.session.state import State
 from effectagent.domain import (
@@ -35,8 +35,8 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Began, Entry, Prompted, Rewound, Sound, Suspended
-from effectagent.facade.agent import Agent
 from effectagent.features.function_tools.external import external
+from effectagent.features.history import chat
 from effectagent.kernel import Do, Effect, Layer, around, blocking, effect, locally, service
 from effectagent.kernel.effects import T, Y
 from effectagent.services import Loop, Opening, Sessions, SystemPrompt, holding, owner_of

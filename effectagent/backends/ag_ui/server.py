@@ -19,12 +19,12 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from effectagent import Agent
 from effectagent.backends.ag_ui.exchange import Exchange
 from effectagent.backends.ag_ui.threads import Runs, is_unowned_thread
 from effectagent.backends.http_guard import Guard, check_token, server_owner
 from effectagent.backends.runtimes.runtime import Runtime, open_runtime
 from effectagent.core.session.state import State
-from effectagent.facade.agent import Agent
 from effectagent.kernel import Interpreter, Layer
 from effectagent.services import OPERATOR
 from effectagent.services.helpers import check_owner

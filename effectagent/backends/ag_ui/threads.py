@@ -15,12 +15,12 @@ from attrs import Factory, define, frozen
 from effectagent.backends.ag_ui.messages import PREFIX
 from effectagent.backends.runtimes.launches import Launch, StartedRun
 from effectagent.core.run import questions as approvals
-from effectagent.core.session.positions import in_force
 from effectagent.core.session.reader import PAGE
 from effectagent.domain import Question, Record, SessionNotFound, StoreError, View
 from effectagent.domain.log import Prompted, Replied
 from effectagent.features.following import follower as following
 from effectagent.kernel import Do, catch, effect, service
+from effectagent.rules import in_force
 from effectagent.services import Store, owned
 
 _LEAVING_SECONDS = 1  # A client's next request can overtake the news that it has hung up.

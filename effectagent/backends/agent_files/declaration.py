@@ -20,7 +20,7 @@ from effectagent.backends.local.front_matter import Field, parse
 from effectagent.backends.rules.builtin import MUTATING, PLAN, idle_pattern
 from effectagent.domain import AgentSpec, Effort, Rule
 from effectagent.domain.policy import InvalidSetting, whole
-from effectagent.presets.builtins import BUILTIN
+from effectagent.tool_names import BUILTIN
 
 Note: TypeAlias = Callable[..., None]  # Takes a warning, and perhaps its line and its key.
 

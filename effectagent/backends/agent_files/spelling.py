@@ -13,7 +13,7 @@ from effectagent.backends.mcp.servers import tool_name
 from effectagent.backends.rules.builtin import PATH_TOOLS
 from effectagent.domain import Rule
 from effectagent.domain.permissions import Action as Action
-from effectagent.presets.builtins import BUILTIN
+from effectagent.tool_names import BUILTIN
 
 _ITEM = r"[\w*-]++(?:\((?:[^()]|\([^()]*+\))*+\))?"
 _LIST = re.compile(rf"{_ITEM}(?:[\s,]++{_ITEM})++,?")

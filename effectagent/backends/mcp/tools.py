@@ -25,7 +25,7 @@ from effectagent.backends.rules.builtin import MUTATING
 from effectagent.domain import Access, Image, Paused, ToolError, ToolSpec
 from effectagent.kernel import Effect, effect, fail, service, succeed
 from effectagent.services import Tool, ToolContext, ToolOutput
-from effectagent.services.questions import Questions
+from effectagent.services.tools import Questions
 
 MAX_DESCRIPTION = 8000  # Characters, for each tool.
 MAX_QUESTION = 4000  # Characters of a server's question, or of a report of progress.

@@ -25,7 +25,7 @@ from effectagent.backends.providers.wire import (
     safe_name,
     text_or_json,
 )
-from effectagent.core.run.validity import json_problem
+from effectagent.core.run.replies import json_problem
 from effectagent.domain import (
     AssistantMessage,
     Effort,

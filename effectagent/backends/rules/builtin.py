@@ -12,8 +12,8 @@ from attrs import evolve
 
 from effectagent.core.run.permissions import choices, matches, verdict
 from effectagent.domain import Access, AgentSpec, Rule
-from effectagent.presets.builtins import BUILTIN
 from effectagent.services import Tool
+from effectagent.tool_names import BUILTIN
 
 FAMILIES = {"read": "read", "grep": "read", "glob": "read", "edit": "edit", "write": "edit"}
 PATH_GUARDS = ("outside", "secret", "protected")

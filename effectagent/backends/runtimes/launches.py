@@ -26,6 +26,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Ended
+from effectagent.features.callbacks import Nobody, approvals
 from effectagent.features.following import follower as following
 from effectagent.features.shown_text import keeping_words
 from effectagent.kernel import (
@@ -42,8 +43,6 @@ from effectagent.kernel import (
     sleep,
 )
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.presets.basics import Nobody
-from effectagent.presets.wiring import approvals
 from effectagent.services import Approval, Events, Loop, Opening, Sessions, holding
 
 T = TypeVar("T")

@@ -12,11 +12,11 @@ from anyio.abc import TaskGroup
 from attrs import evolve, frozen
 from returns.result import Failure, Result
 
+from effectagent import Operation
 from effectagent.backends.runtimes import live
 from effectagent.backends.runtimes.feeds import Feed
 from effectagent.backends.runtimes.launches import Launch, StartedRun
 from effectagent.domain import Event, RunError
-from effectagent.facade.operation import Operation
 from effectagent.features.following import follower as following
 from effectagent.kernel import Effect, Interpreter
 from effectagent.kernel.effects import T

@@ -21,8 +21,8 @@ from returns.result import Result
 
 from effectagent.backends.runtimes.live import run
 from effectagent.domain import Answer, Event, Retrying, RunError, StepStarted, TextDelta
+from effectagent.features.callbacks import on_event
 from effectagent.kernel import Effect, Interpreter
-from effectagent.presets.wiring import on_event
 
 T = TypeVar("T")
 V = TypeVar("V")

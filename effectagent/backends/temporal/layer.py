@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from returns.result import Failure, Result, Success
 
+from effectagent import Agent
 from effectagent.backends.runtimes.live import open_runtime
-from effectagent.core.run.functions import depending_on, invoke
 from effectagent.domain import RunError, View
 from effectagent.extras import require
-from effectagent.facade.agent import Agent
-from effectagent.facade.running import D
+from effectagent.features.agent_code import depending_on, invoke
 from effectagent.kernel import Do, Interpreter, Layer, effect, locally, service
 from effectagent.services import Catalog, Sessions
 
@@ -24,6 +23,8 @@ __all__ = ["temporal", "work"]
 
 Served: TypeAlias = "Agent[Any] | Workflow[..., Any, Any]"
 _LOST_AFTER = 3, 86_400
+
+D = TypeVar("D")
 
 
 def temporal(address: str, *, lost_after: float = 20) -> Layer:

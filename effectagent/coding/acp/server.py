@@ -45,7 +45,8 @@ from effectagent.coding.cli.setup import Options, database
 from effectagent.domain import SessionNotFound, StoreError, View
 from effectagent.extras import MissingExtra
 from effectagent.kernel import Effect, provide, service
-from effectagent.presets import defaults, on_event
+from effectagent.layers import on_event
+from effectagent.presets import defaults
 from effectagent.services import Approval, Sessions, Store
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from effectagent.backends.rules.builtin import FAMILIES
 from effectagent.coding.cli.output import FAILED, line, print_json, stop
 from effectagent.domain import AgentSpec, Custom, Disabled
 from effectagent.features.subagents.roster import roster
-from effectagent.presets.builtins import BUILTIN
 from effectagent.rules import matches, resolve_compaction
+from effectagent.tool_names import BUILTIN
 
 if TYPE_CHECKING:
     from rich.table import Table

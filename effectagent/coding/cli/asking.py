@@ -28,7 +28,7 @@ from effectagent.coding.settings.trust import add_allowed
 from effectagent.domain import Access, Approve, Decision, Question, Refuse, Rule, Ruling, Supply
 from effectagent.domain.log import Granted
 from effectagent.kernel import Layer, effect, provide, service
-from effectagent.presets import approvals
+from effectagent.layers import approvals
 from effectagent.rules import grant_of, is_granted, verdict
 from effectagent.services import Approval, Sessions
 

@@ -50,7 +50,7 @@ from effectagent.domain import (
 )
 from effectagent.features.subagents.roster import subagents
 from effectagent.kernel import Do, Effect, around, blocking, service
-from effectagent.presets import on_event
+from effectagent.layers import on_event
 from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
 
 if TYPE_CHECKING:

@@ -39,7 +39,8 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Replied, Summarized
 from effectagent.kernel import Do, Effect, Layer, around, provide, service
-from effectagent.presets import defaults, on_event
+from effectagent.layers import on_event
+from effectagent.presets import defaults
 from effectagent.services import Model, Project, Sessions, Store, ToolContext, ToolOutput, Tools
 from effectagent.testing import FunctionModel, StrictModel
 

@@ -37,7 +37,7 @@ from effectagent.domain import (
 )
 from effectagent.features.jobs.endings import JOB
 from effectagent.kernel import Interpreter, Layer
-from effectagent.presets import on_event
+from effectagent.layers import on_event
 
 if TYPE_CHECKING:
     from effectagent.coding.cli.markdown import Blocks

@@ -9,7 +9,7 @@ from effectagent.coding.cli.setup import Json, Options, build, with_options, wor
 from effectagent.domain import Profile, SessionInfo, StoreError, View
 from effectagent.features.tool_search.shortlist import shortlist
 from effectagent.kernel import Do, effect, service
-from effectagent.presets import on_event
+from effectagent.layers import on_event
 from effectagent.rules import estimate, schema_text
 from effectagent.services import SystemPrompt, Tools
 

@@ -54,9 +54,9 @@ from effectagent.features.replay.replays import Diverged
 from effectagent.features.subagents.roster import roster
 from effectagent.features.tool_search.shortlist import FINDER
 from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
-from effectagent.presets.builtins import BUILTIN
 from effectagent.rules import delegations
 from effectagent.services import Sessions, Store
+from effectagent.tool_names import BUILTIN
 
 Record = Annotated[Path | None, Option("--record", help="Record the run to this file.")]
 Replay = Annotated[Path | None, Option("--replay", help="Replay a recording, offline.")]

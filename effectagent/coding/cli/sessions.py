@@ -44,8 +44,8 @@ from effectagent.coding.undo import rewinding
 from effectagent.domain import Event, InvalidCursor, Record, Rewind, RunError, StoreError
 from effectagent.features.following import follower as following
 from effectagent.kernel import Do, Effect, Interpreter, effect, from_result, service, succeed
-from effectagent.layers import checkpoints
-from effectagent.presets import defaults, on_event
+from effectagent.layers import checkpoints, on_event
+from effectagent.presets import defaults
 from effectagent.services import Sessions, Store
 
 T = TypeVar("T")

@@ -14,8 +14,7 @@ from attrs import evolve
 from effectagent.domain import Image, RunError, ToolError, Usage
 from effectagent.kernel import Do, Effect, service
 from effectagent.kernel.calls import Scheduler
-from effectagent.kernel.effects import T, Y, is_failure
-from effectagent.kernel.mistakes import is_mistake, mistake
+from effectagent.kernel.effects import T, Y, is_failure, is_mistake, mistake
 from effectagent.services import Secrets, ToolOutput
 from effectagent.services.seams import Bugs
 

@@ -9,8 +9,7 @@ from typing import TypeAlias
 
 import attrs
 
-from effectagent.core.run.thinking import without_thinking
-from effectagent.core.run.validity import history_problem
+from effectagent.core.run.replies import history_problem
 from effectagent.core.session.fold import apply
 from effectagent.core.session.limits import Limits
 from effectagent.domain import AssistantMessage, Message, Record, ToolResult, UserMessage, View, log
@@ -121,3 +120,12 @@ def invalid_request(problem: str) -> Broken:
 
 def _say(guarantee: Guarantee, problem: str) -> Broken:
     return f"the guarantee '{guarantee}' would be broken: {problem}", guarantee
+
+
+# A chat template may write the opening tag itself, and a reply may be cut before the closing one.
+_THINKING = re.compile(r"(?ms)\A(?:\s*<think>.*?(?:</think>|\Z)|.*?^</think>)")
+
+
+def without_thinking(text: str) -> str:
+    """The text that follows a leading `<think>` block."""
+    return _THINKING.sub("", text, count=1)

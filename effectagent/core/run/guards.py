@@ -31,7 +31,7 @@ from effectagent.domain.errors import BadCompaction
 from effectagent.domain.history import Messages
 from effectagent.domain.log import Entry, Hidden, Sound, Summarized
 from effectagent.kernel import Do, Effect, Interpreter, fail
-from effectagent.kernel.hooks import guard, screen
+from effectagent.kernel.interpreter import guard, screen
 from effectagent.services import Model, Sessions, Store, ToolContext, ToolOutput, Tools
 
 

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from attrs import evolve, frozen
 
-from effectagent.core.run import calls, turns
-from effectagent.core.run import overflow as room
-from effectagent.core.run.functions import Functions
+from effectagent.core.run import calls, overflow, turns
 from effectagent.core.run.progress import answer_of, dead_end
 from effectagent.domain import (
     Answer,
@@ -57,13 +55,13 @@ class AgentLoop:
             paused = yield from service(Programs).step(view)
             return (paused and (yield from calls.suspend(session, [paused]))) or CONTINUE
         if view.draft is not None:
-            return (yield from service(Functions).review(view))
+            return (yield from turns.review(view, view.draft))
         if view.jobs and (outcome := (yield from service(Background).tend(view))):
             if isinstance(outcome, Paused):
                 return (yield from calls.suspend(session, ())) or CONTINUE
             return outcome
         if view.pending and not view.calls:
-            yield from room.compact(self.compaction, view)
+            yield from overflow.compact(self.compaction, view)
             return CONTINUE
 
         view = yield from turns.prepare(self.model, view)
@@ -71,14 +69,14 @@ class AgentLoop:
             return (yield from calls.settle(self.tools, view)) or CONTINUE
 
         if (yield from self.compaction.is_overflow(view)):
-            view = yield from room.shrink(self.compaction, view)
+            view = yield from overflow.shrink(self.compaction, view)
             if view.pending:
                 return CONTINUE
             view = yield from turns.prepare(self.model, view)
 
         replied = yield from turns.ask(self.model, view)
         if isinstance(replied, ContextOverflow):
-            yield from room.recover(self.compaction, session, replied)
+            yield from overflow.recover(self.compaction, session, replied)
             return CONTINUE
         return (yield from calls.settle(self.tools, replied, fresh=True)) or CONTINUE
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from attrs import Factory, evolve, frozen
 
-from effectagent.core.run.functions import Functions
 from effectagent.core.run.permissions import is_denied, matches, verdict
 from effectagent.domain import (
     Access,
@@ -25,7 +24,7 @@ from effectagent.domain import (
 from effectagent.domain.agents import DEFAULT_POLICY
 from effectagent.domain.log import Configured, Entry
 from effectagent.domain.policy import CompactionSetting
-from effectagent.kernel import Do, catch, effect, service
+from effectagent.kernel import Do, catch, effect
 from effectagent.services import Catalog, Events, Model
 
 
@@ -112,9 +111,6 @@ class Resolver:
             summariser = yield from self._choose(spec, [setting.config.model], above)
             spec = evolve(spec, compaction=Custom(evolve(setting.config, model=summariser)))
         model = (yield from self._choose(spec, spec.models, above)) if spec.models else None
-        if child:  # What the caller asked of one run holds for the agent that it asked.
-            check = yield from service(Functions).check_for(spec.name)
-            above = evolve(above, check=check, external=(), reviewed=False)
         return resolve(spec, above, model, child=child)
 
     def _choose(self, spec: AgentSpec, names: Sequence[str], above: Profile) -> Do[str | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 
-from effectagent.core.run.endings import MALFORMED
+from effectagent.core.run.replies import MALFORMED
 from effectagent.core.session.limits import MAX_ATTEMPTS
 from effectagent.domain import Answer, CompactionError, RunError, Stuck, View
 

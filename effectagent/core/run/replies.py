@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import msgspec
 from attrs import evolve
 
-from effectagent.core.run.endings import as_read, correction, failure_of
 from effectagent.core.run.permissions import verdict
-from effectagent.core.run.validity import json_problem
-from effectagent.domain import Access, Reply, ToolCall, ToolResult, View
+from effectagent.domain import (
+    Access,
+    AssistantMessage,
+    Message,
+    ModelRefused,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+    View,
+)
 from effectagent.domain.log import Ended, Entry, Nudged, Replied, Returned, Sound
 from effectagent.kernel import Do, service
 from effectagent.services import Mending
@@ -39,7 +48,10 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> Do[dict[s
     """The reply with unique ids and valid arguments, and a result for each call beyond repair."""
     number = view.replies + 1
     if reply.finish != "stop" or not reply.message.calls:
-        failure, reply = failure_of(reply), as_read(reply, view.briefing.by_name)
+        if (failure := failure_of(reply)) or reply.finish == "malformed":
+            reply = evolve(reply, message=AssistantMessage())  # Nothing in it may run, or answer.
+        elif reply.finish != "refusal" and not reply.message.calls:
+            reply = yield from service(Mending).read(reply, view.briefing.by_name)
         stored = {f"a{number}": Replied(reply, view.length, wrap_up)}
         if failure:
             return {**stored, f"end{view.length}": Ended(evolve(failure, session=view.info.id))}
@@ -101,3 +113,80 @@ def is_plain(text: str, schema: Mapping[str, Any]) -> bool:
     except (ValueError, msgspec.MsgspecError):
         return False
     return isinstance(takes := schema.get("properties"), dict) and value.keys() <= takes.keys()
+
+
+MALFORMED = "Your last reply held a tool call that could not be read, so nothing was run: "
+_AGAIN = "Make the call through the tool interface. To only show such text, use a code block."
+_LONGEST_REASON = 600
+
+
+def failure_of(reply: Reply) -> ModelRefused | None:
+    """A refusal in words alone is an answer. Any other ends the run at once."""
+    message = reply.message
+    if reply.finish != "refusal" or (message.text.strip() and not message.calls):
+        return None
+    words = " ".join(message.text.split())[:_LONGEST_REASON]
+    reason = reply.reason or (f'it wrote "{words}"' if words else "it gave no reason")
+    problem = f"the model refused, or a filter stopped it: {reason}"
+    return ModelRefused(problem, text=message.text)
+
+
+def correction(reply: Reply) -> str:
+    """What to tell a model whose reply was malformed."""
+    return f"{MALFORMED}{reply.reason[:_LONGEST_REASON] or 'no reason was given.'}\n{_AGAIN}"
+
+
+def warning_for(reply: Reply) -> str:
+    """What the user should know of how a reply with no call ended, if anything."""
+    told = f" ({reply.reason[:_LONGEST_REASON]})" if reply.reason else ""
+    if reply.finish == "malformed":
+        return f"the model's tool call could not be read, and was not run{told}"
+    if reply.finish == "stop":
+        return told and f"the answer ended for an unknown reason, and may be cut short{told}"
+    if reply.finish == "refusal":
+        return f"a refusal or a filter cut the answer short{told}"
+    return f"{'the provider' if told else 'the output limit'} cut the answer short{told}"
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_decode = json.JSONDecoder(parse_constant=_refuse).decode
+
+
+def json_problem(arguments: str) -> str | None:
+    """Why these arguments are not a JSON object, if they are not."""
+    try:
+        return None if isinstance(_decode(arguments), dict) else "not a JSON object"
+    except (ValueError, RecursionError) as error:
+        return f"not valid JSON ({error})"
+
+
+def history_problem(messages: Sequence[Message]) -> str | None:
+    """Say why a provider would refuse these messages, or give None if it would take them."""
+    if not messages or not isinstance(messages[0], UserMessage):
+        return "the first message is not the user's"
+    seen: set[str] = set()
+    unanswered: set[str] = set()
+    for number, message in enumerate(messages, 1):
+        parts = message.calls if isinstance(message, AssistantMessage) else message.images
+        if not (message.text.strip() or parts):
+            return f"message {number} is empty"
+        if isinstance(message, ToolResult):
+            if message.call_id not in unanswered:
+                return f"message {number} answers {message.call_id!r}, which is no open call"
+            unanswered.remove(message.call_id)
+        elif unanswered:
+            break
+        elif isinstance(message, AssistantMessage):
+            for call in message.calls:
+                if call.id in seen:
+                    return f"message {number} repeats the call id {call.id!r}"
+                if problem := json_problem(call.arguments):
+                    return f"the arguments of {call.id!r} are {problem}"
+                seen.add(call.id)
+                unanswered.add(call.id)
+    if unanswered:
+        return f"the call {min(unanswered)!r} is not answered at once"
+    return "the last message is the model's" if isinstance(messages[-1], AssistantMessage) else None

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
 from attrs import evolve
-from returns.result import Failure
+from returns.result import Failure, Result
 
-from effectagent.core.run import overflow as room
+from effectagent.core.run import overflow, turns
 from effectagent.core.run import questions as approvals
-from effectagent.core.run import turns
-from effectagent.core.run.functions import Parser
 from effectagent.core.run.openings import Correcting, Prompting, Resuming, approved_calls
 from effectagent.core.run.profiles import reconfiguring
 from effectagent.core.run.progress import answer_of
@@ -260,7 +259,7 @@ def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
         yield from turns.brief(service(Model), view)
         yield from _compaction.create(session, auto=False, focus=focus)
         view = yield from _sessions.view(session)
-        outcome = yield from catch(RunError)(effect(room.process)(_compaction, view))
+        outcome = yield from catch(RunError)(effect(overflow.process)(_compaction, view))
         view = yield from _sessions.view(session)
         if isinstance(outcome, RunError):  # Or the next run would have to try it again first.
             yield from _sessions.append(session, {f"unmark{view.length}": Unmarked()})
@@ -271,7 +270,9 @@ def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
 
 
 @effect
-def shaped(answer: Answer, profile: Profile, parse: Parser) -> Do[Answer[Any], RunError]:
+def shaped(
+    answer: Answer, profile: Profile, parse: Callable[[str], Result[Any, str]]
+) -> Do[Answer[Any], RunError]:
     """Give the answer its value. Only one that a run gave without this `output` can be invalid."""
     if isinstance(parsed := parse(answer.text), Failure):
         request = f"That is not valid: {parsed.failure()}. Answer with the corrected JSON alone."

@@ -15,7 +15,7 @@ from effectagent.domain.errors import Waiting
 from effectagent.domain.messages import CAUTION
 from effectagent.kernel import Do, Effect, TimedOut, effect, fail, mistake, succeed, timeout
 from effectagent.services import Catalog, Mcp, Tool, ToolContext, ToolOutput
-from effectagent.services.questions import waiting_tool
+from effectagent.services.tools import waiting_tool
 
 _UNWRITABLE = f"{MASK} stands for a key, which writing it would destroy. Edit around it."
 _CANNOT_WAIT = (

@@ -5,20 +5,24 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from attrs import evolve
-
-from effectagent.core.run.functions import Functions
 from effectagent.core.run.guarantees import conversation_problem, invalid_request
+from effectagent.core.run.overflow import (
+    as_overflow,
+    learned_window,
+    pictures_to_shed,
+    window_of_cut,
+)
 from effectagent.core.run.progress import at_limit, nudge
 from effectagent.core.run.replies import entries_for
-from effectagent.core.run.sizing import as_overflow, learned_window, pictures_to_shed, window_of_cut
 from effectagent.core.session.limits import trigger_warning
 from effectagent.core.session.sessions import is_heard
 from effectagent.core.session.tokens import schema_text
 from effectagent.domain import (
     ContextOverflow,
+    Continue,
     GuaranteeBroken,
     ModelRequest,
+    Paused,
     Reply,
     RunError,
     StepLimit,
@@ -27,13 +31,22 @@ from effectagent.domain import (
     View,
     Warned,
 )
-from effectagent.domain.log import Briefed, Briefing, Ended, Nudged, Refused, Shed, Sound
-from effectagent.kernel import Do, fail, service
+from effectagent.domain.log import Accepted, Briefed, Briefing, Ended, Nudged, Refused, Shed, Sound
+from effectagent.kernel import Do, catch, fail, service
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Events, Model, Sessions, Shortlist, SystemPrompt, Tokens, Tools
+from effectagent.services import (
+    Events,
+    Model,
+    Review,
+    Sessions,
+    Shortlist,
+    SystemPrompt,
+    Tokens,
+    Tools,
+)
 
 _AS_JSON = "Give your final answer as JSON alone, in this schema:"
-_sessions, _events, _functions = service(Sessions), service(Events), service(Functions)
+_sessions, _events = service(Sessions), service(Events)
 
 
 def prepare(model: Model, view: View) -> Do[View, RunError]:
@@ -75,14 +88,22 @@ def brief(model: Model, view: View) -> Do[View, RunError]:
 
 
 def _system(view: View, tools: Sequence[ToolSpec], window: int) -> Do[str, RunError]:
-    """The agent's prompt and the form of its answer hold whichever `SystemPrompt` is in use."""
+    """The form of the answer holds whichever `SystemPrompt` is in use."""
     profile = view.profile
-    if (prompt := (yield from _functions.prompt(view))) != profile.prompt:
-        view = view.but({"profile": evolve(profile, prompt=prompt)})
     parts = list((yield from service(SystemPrompt).build(view, tools, window)).values())
     if profile.check and profile.check.schema is not None:
         parts.append(f"{_AS_JSON}\n{json.dumps(profile.check.schema, ensure_ascii=False)}")
     return "\n\n".join(parts)
+
+
+def review(view: View, draft: str) -> Do[Continue | Paused, RunError]:
+    """Accept the draft as the answer, or send it back with what is wrong."""
+    objection = yield from catch(Paused)(service(Review).objection(view, draft))
+    if isinstance(objection, Paused):
+        return objection
+    id, entry = ("n", Nudged(objection)) if objection else ("ok", Accepted())
+    yield from _sessions.append(view.info.id, Sound({f"{id}{view.length}": entry}))
+    return Continue()
 
 
 def request_for(view: View) -> ModelRequest:

@@ -10,8 +10,8 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.core.run.endings import warning_for
 from effectagent.core.run.progress import answer_of
+from effectagent.core.run.replies import warning_for
 from effectagent.core.session.limits import Limits
 from effectagent.domain import (
     Answer,

@@ -17,7 +17,6 @@ from effectagent.core.run.progress import MEMORY, digest, repeats
 from effectagent.core.run.replies import call_key
 from effectagent.core.session.asides import parked_requests, unanswered_requests, with_parked
 from effectagent.core.session.carrying import repinned, with_pins
-from effectagent.core.session.entries import message_of
 from effectagent.core.session.limits import MAX_BYTES
 from effectagent.core.session.rulings import edit_note, with_answer, with_outcome
 from effectagent.core.session.shrinking import (
@@ -28,7 +27,7 @@ from effectagent.core.session.shrinking import (
     sendable,
     without_refused,
 )
-from effectagent.core.session.tokens import estimate
+from effectagent.core.session.tokens import estimate, message_of
 from effectagent.domain import (
     Item,
     Message,

@@ -1,32 +1,22 @@
-"""Sessions and their owners: the one check that every operation makes, and what an owner can list,
-read, copy and delete.
-
-An owner of None is the operator, who may name any session.
-"""
+"""The session in which a run takes place, and whose it is. An owner of None is the operator."""
 
 from __future__ import annotations
 
 import re
-from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Callable, Sequence
-from math import isfinite
+from collections.abc import Callable
 from typing import Any
 
 from attrs import evolve
 
-from effectagent.core.session.chat import chat
 from effectagent.core.session.sessions import delete_tree
 from effectagent.domain import (
-    InvalidCursor,
-    Record,
     SessionInfo,
     Source,
     StoreError,
     Usage,
     View,
 )
-from effectagent.domain.chat import ChatMessage, SessionPage
-from effectagent.domain.log import Began, Delegated, Returned, Spent
+from effectagent.domain.log import Delegated, Spent
 from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import (
     Do,
@@ -34,7 +24,6 @@ from effectagent.kernel import (
     Place,
     around,
     attempt,
-    blocking,
     effect,
     ensuring,
     fail,
@@ -47,9 +36,6 @@ from effectagent.services import Sessions, Store, ToolContext, holding, owned
 from effectagent.services.helpers import main_only
 
 _CHILD = re.compile(r".*/t\d+(\.\d+x?)+").fullmatch
-MAX_PAGE = 1000
-_RECORDS = 200
-_BLANK = Record("", Began())
 _sessions, _store = service(Sessions), service(Store)
 
 
@@ -138,37 +124,6 @@ def enter(session: str | None, owner: str | None, title: str) -> Do[str, StoreEr
 
     id = yield from locally(_sessions.create(session, title=title), signing)
     return (yield from owned(id, owner)).id
-
-
-@effect
-def history(session: str, tools: bool) -> Do[list[ChatMessage], StoreError]:
-    records: list[Record] = []
-    while more := (yield from _store.read(session, len(records), _RECORDS)):
-        # Results are most of a log's size, so those that nobody wants only keep their places.
-        records += [_BLANK if isinstance(r.entry, Returned) and not tools else r for r in more]
-    return (yield from blocking(lambda: chat(records, tools)))
-
-
-@effect
-def page(owner: str | None, limit: int, after: str | None) -> Do[SessionPage, StoreError]:
-    try:
-        before = _place(after) if after else None
-    except ValueError:  # It comes back from a browser, so a bad one is a failure and no bug.
-        return (yield from fail(InvalidCursor(f"{after!r:.60} is no cursor of a page of sessions")))
-    found = yield from _store.newest(owner, limit + 1, before)
-    return SessionPage(tuple(found[:limit]), _cursor(found[:limit]) if found[limit:] else None)
-
-
-def _cursor(listed: Sequence[SessionInfo]) -> str:
-    """A place in the order and not a session, so that it outlasts deletions and additions."""
-    return urlsafe_b64encode(f"{listed[-1].created!r} {listed[-1].id}".encode()).decode().strip("=")
-
-
-def _place(cursor: str) -> tuple[float, str]:
-    created, id = urlsafe_b64decode(f"{cursor}==").decode().split(" ", 1)
-    if not isfinite(float(created)) or "\0" in id:
-        raise ValueError(cursor)
-    return float(created), id
 
 
 @effect

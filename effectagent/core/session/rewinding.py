@@ -1,16 +1,44 @@
-"""Taking a conversation back to an earlier turn, and forward again."""
+"""Taking a conversation back to an earlier turn, and forward again.
+
+A `Rewound` entry puts the session where it was at an earlier position. That position may itself lie
+in turns that were rewound, which is all that a redo is. Positions count from 1.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from attrs import evolve
 
-from effectagent.core.session.open_calls import settling
-from effectagent.core.session.positions import child_destination, in_force, redo_destination
-from effectagent.domain import Record, Rewind, RewindError, RunError, SessionInfo, StoreError
-from effectagent.domain.log import Configured, Entry, Prompted, Rewound, Sound
+from effectagent.core.run.openings import closing
+from effectagent.core.run.replies import result_id
+from effectagent.core.session.children import task_of, unfinished
+from effectagent.core.session.fold import fold
+from effectagent.domain import (
+    Record,
+    Rewind,
+    RewindError,
+    RunError,
+    SessionInfo,
+    StoreError,
+    ToolResult,
+    View,
+)
+from effectagent.domain.log import (
+    Answered,
+    Asked,
+    Configured,
+    Entry,
+    Prompted,
+    Replied,
+    Returned,
+    Rewound,
+    Sound,
+    Started,
+)
+from effectagent.domain.messages import CAUTION, NO_USAGE
+from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, Effect, blocking, effect, fail, service
 from effectagent.services import Background, Move, Rewinds, Sessions, Store, holding
 
@@ -59,7 +87,7 @@ class LoggedRewinds:
         # The model, the rules and the sandbox are the user's latest choices, and no part of a turn.
         entries: dict[str, Entry] = {f"rewind{len(records)}": Rewound(move.to, move.redo)}
         entries[f"profile{len(records)}"] = Configured(move.view.profile)
-        entries |= yield from blocking(partial(settling, info, records, move.to))
+        entries |= yield from blocking(partial(_closing_open_calls, info, records, move.to))
         yield from _sessions.append(info.id, Sound(entries))
         yield from service(Background).sweep(info.id)
         return Rewind(info.id, len(_prompts(kept)), move.prompt)
@@ -81,3 +109,74 @@ def _rewind_children(root: SessionInfo, kept: Sequence[Record]) -> Do[None, Stor
                 if to < len(records):
                     entry = Sound({f"rewind{len(records)}": Rewound(to)})
                     yield from _sessions.append(info.id, entry)
+
+
+_WENT_BACK = "Not finished: the user went back to a point where this call was open."
+_MAY_HAVE_RUN = f" It may have taken effect. {CAUTION}"
+
+
+def _closing_open_calls(info: SessionInfo, records: Sequence[Record], to: int) -> dict[str, Entry]:
+    """The entries that close the calls which are open at `to`, if any of them has gone on.
+
+    A message may come in the middle of a turn. If the turn has gone on since, its calls cannot be
+    open again: they may have run, and the ids of their answers and results are taken.
+    """
+    past, later = fold(View(info), records[:to]), records[to:]
+    by_id = {record.id: record.entry for record in later}
+    started = {each.key for each in by_id.values() if isinstance(each, Started)}
+    moved = started | {each.key for each in by_id.values() if isinstance(each, Answered)}
+    moved |= {each.question.key for each in by_id.values() if isinstance(each, Asked)}
+    if not any(each.key in moved or result_id(each.key) in by_id for each in unfinished(past)):
+        return {}
+
+    def result(left: OpenCall) -> dict[str, Entry]:
+        id, known = f"{result_id(left.key)}-{len(records)}", by_id.get(result_id(left.key))
+        # What a running call did to the files is not rewound, so its result is still true.
+        if left.started and not task_of(left) and isinstance(known, Returned):
+            return {id: evolve(known, usage=NO_USAGE)}
+        text = _WENT_BACK + _MAY_HAVE_RUN * (left.started or left.key in started)
+        return {id: Returned(left.key, ToolResult(left.call.id, left.call.name, text, True))}
+
+    return closing(past.but({"length": len(records)}), result)
+
+
+def in_force(records: Sequence[Record]) -> list[tuple[int, Record]]:
+    """Give the records of a whole log that no rewind has taken back, each with its position."""
+    found, position = [], len(records)
+    while position:
+        record = records[position - 1]
+        if isinstance(record.entry, Rewound):
+            position = min(record.entry.to, position - 1)
+        else:
+            found.append((position, record))
+            position -= 1
+    return found[::-1]
+
+
+def redo_destination(records: Sequence[Record]) -> int | None:
+    """Where the latest rewind started, unless the conversation has gone on since."""
+    undone: list[int] = []
+    for before, record in enumerate(records):
+        entry = record.entry
+        if isinstance(entry, Prompted | Replied):
+            undone = []
+        elif isinstance(entry, Rewound) and not entry.redo:
+            undone.append(before)
+        elif isinstance(entry, Rewound) and undone[-1:] == [entry.to]:
+            undone.pop()
+    return undone[-1] if undone else None
+
+
+def child_destination(records: Sequence[Record], parents: Collection[str]) -> int | None:
+    """Where a subagent's log belongs, given the ids that are in force in its parent's.
+
+    That is the end of its work for the last call that still stands. None if no call does.
+    """
+    callers = [0]  # At each position, the parent's reply that the subagent was working for.
+    for record in records:
+        if isinstance(record.entry, Rewound):
+            callers.append(callers[record.entry.to])
+        else:
+            callers.append(record.prompted_by or callers[-1])
+    standing = [(reply, at) for at, reply in enumerate(callers) if f"a{reply}" in parents]
+    return max(standing)[1] if standing else None

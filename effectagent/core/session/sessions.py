@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from attrs import Factory, evolve, frozen
 
-from effectagent.core.session.entries import message_of
 from effectagent.core.session.events import events_of
 from effectagent.core.session.fold import apply
 from effectagent.core.session.reader import PAGE, Reader
-from effectagent.core.session.tokens import overhead, text_of
+from effectagent.core.session.tokens import message_of, overhead, text_of
 from effectagent.domain import (
     Event,
     Record,

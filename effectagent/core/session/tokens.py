@@ -1,4 +1,4 @@
-"""Estimating tokens with no tokenizer.
+"""The message that an entry holds, its text, and its tokens as estimated with no tokenizer.
 
 Characters divided by four is up to seven times too low for JSON and Chinese. Weighing each UTF-8
 byte by its class errs high on prose, code, JSON and Chinese, and about a third low on base64.
@@ -10,7 +10,7 @@ import json
 import zlib
 from collections.abc import Sequence
 
-from effectagent.domain import AssistantMessage, Message, ToolSpec
+from effectagent.domain import AssistantMessage, Message, ToolSpec, UserMessage, log
 
 _PER_MESSAGE = 5
 PER_IMAGE = 1600
@@ -104,3 +104,18 @@ def head_and_tail(text: str, tokens: int, way_back: str = "") -> str:
     head = fit(text, half)
     end = max(len(text) - fit(text[: -10 * half - 1 : -1], half), head)
     return f"{text[:head]}\n[{end - head:,} characters left out.{way_back}]\n{text[end:]}"
+
+
+def message_of(entry: log.Entry) -> Message | None:
+    """What an entry adds to the conversation."""
+    if isinstance(entry, log.Replied):
+        return entry.reply.message
+    if isinstance(entry, log.Returned):
+        return entry.result
+    if isinstance(entry, log.Prompted):
+        return entry.message
+    if isinstance(entry, log.Nudged):
+        return UserMessage(entry.text)
+    if isinstance(entry, log.Reaped) and entry.notice:
+        return UserMessage(entry.notice)
+    return UserMessage(entry.summary) if isinstance(entry, log.Summarized) else None

@@ -9,13 +9,11 @@ from typing import Any
 from attrs import evolve, field, frozen
 from returns.result import Failure
 
-from effectagent.domain import RunError, ToolError, ToolSpec
-from effectagent.domain.agents import External
+from effectagent.domain import External, RunError, ToolError, ToolSpec
 from effectagent.features.function_tools.function import check_name, tool
 from effectagent.features.function_tools.signatures import hint_of
 from effectagent.kernel import Do, effect, fail, succeed
-from effectagent.services import Tool, ToolContext, ToolOutput
-from effectagent.services.questions import supplied
+from effectagent.services import Tool, ToolContext, ToolOutput, supplied
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 

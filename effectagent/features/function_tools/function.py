@@ -34,8 +34,7 @@ from effectagent.features.function_tools.signatures import (
     signature_of,
     target_of,
 )
-from effectagent.kernel import Do, Effect, blocking, effect, fail
-from effectagent.kernel.effects import Program, finish, is_effect_function
+from effectagent.kernel import Do, Effect, blocking, effect, fail, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
 _UNFINISHED = (CoroutineType, GeneratorType, Effect)
@@ -239,7 +238,7 @@ class _Function:
         arguments[self.context or "context"] = context
         wanted = signature_of(check).parameters
         every = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
-        return Program(check, (), {k: v for k, v in arguments.items() if every or k in wanted})
+        return finish(check(**{k: v for k, v in arguments.items() if every or k in wanted}))
 
     @effect
     def run(self, text: str, context: ToolContext) -> Do[ToolOutput, Any]:
@@ -261,7 +260,7 @@ def may_block(function: Callable[..., Any]) -> bool:
 def called(function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool) -> Do[Any, Any]:
     """Call a function of any kind. One that `blocks` gets a thread."""
     if not blocks:
-        return (yield from Program(function, args, kwargs))
+        return (yield from finish(function(*args, **kwargs)))
     try:
         call = functools.partial(function, *args, **kwargs)
         value = yield from blocking(call)

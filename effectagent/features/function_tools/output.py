@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from returns.result import Result
 
-from effectagent.core.run.thinking import without_thinking
 from effectagent.features.function_tools.schema import Shape, to_json
+from effectagent.rules import without_thinking
 
 T = TypeVar("T")
 _FENCE = re.compile(  # Backticks inside a JSON string do not close it.

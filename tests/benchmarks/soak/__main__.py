@@ -25,7 +25,8 @@ import anyio
 from effectagent import open_runtime
 from effectagent.domain import log
 from effectagent.kernel import service
-from effectagent.presets import core, store
+from effectagent.layers import store
+from effectagent.presets import core
 from effectagent.services import Model, Store
 from effectagent.testing import ScriptedModel
 from tests.benchmarks.soak import world

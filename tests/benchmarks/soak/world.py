@@ -24,7 +24,8 @@ from effectagent.domain import (
 from effectagent.features.following import follower as following
 from effectagent.features.following.cursors import Mark
 from effectagent.kernel import Interpreter, around, provide, service, sleep
-from effectagent.presets import approvals, core, on_event, store, temporal, work
+from effectagent.layers import approvals, on_event, store, temporal
+from effectagent.presets import core, work
 from effectagent.services import Loop, Model, Sessions, Store
 from effectagent.testing import FunctionModel, call
 from tests.benchmarks.soak.ledger import Ledger, name_of

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 
 from attrs import evolve
 
-from effectagent.domain import ToolCall, ToolSpec
+from effectagent.domain import AssistantMessage, Reply, ToolCall, ToolSpec
+from effectagent.features.mending.markup import holds_markup
 from effectagent.kernel import Effect, succeed
 
 _Schema: TypeAlias = Mapping[str, Any]
@@ -65,6 +66,13 @@ _OURS = {_fold(other): ours for ours, others in _SPELLINGS.items() for other in 
 
 class Forgiving:
     """The default `Mending`."""
+
+    def read(self, reply: Reply, tools: Mapping[str, ToolSpec]) -> Effect[Reply]:
+        """A call is never taken from the text, where a tool's output may have put it."""
+        if holds_markup(text := reply.message.text, tools):
+            reason = f"it was written as text: {text.strip()}"
+            reply = Reply(AssistantMessage(), reply.usage, "malformed", reason)
+        return succeed(reply)
 
     def mend(self, call: ToolCall, tools: Mapping[str, ToolSpec]) -> Effect[ToolCall]:
         return succeed(mend(call, tools))

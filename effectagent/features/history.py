@@ -1,15 +1,35 @@
-"""A log as chat history. Compaction only changes what the model sees, so it plays no part here."""
+"""Sessions as a person sees them: a list, and each one's chat, in which compaction has no part."""
 
 from __future__ import annotations
 
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
+from math import isfinite
 
 from attrs import evolve
 
-from effectagent.core.session.positions import in_force
-from effectagent.core.session.rulings import edited
-from effectagent.domain import AssistantMessage, InvalidOutput, Message, Record, Ruling, log
-from effectagent.domain.chat import ChatMessage
+from effectagent.domain import (
+    AssistantMessage,
+    ChatMessage,
+    InvalidCursor,
+    InvalidOutput,
+    Message,
+    Record,
+    Ruling,
+    SessionInfo,
+    SessionPage,
+    StoreError,
+    log,
+)
+from effectagent.domain.log import Began, Returned
+from effectagent.kernel import Do, blocking, effect, fail, service
+from effectagent.rules import edited, in_force
+from effectagent.services import Store
+
+MAX_PAGE = 1000
+_RECORDS = 200
+_BLANK = Record("", Began())
+_store = service(Store)
 
 
 def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
@@ -69,3 +89,34 @@ def _sends_back(entry: log.Entry, following: Sequence[Record]) -> bool:
     # A nudge that only leads back to an earlier question finds no fault with the answer.
     returns = any(isinstance(record.entry, log.TakenUp) for record in following)
     return isinstance(entry, log.Nudged) and not returns
+
+
+@effect
+def history(session: str, tools: bool) -> Do[list[ChatMessage], StoreError]:
+    records: list[Record] = []
+    while more := (yield from _store.read(session, len(records), _RECORDS)):
+        # Results are most of a log's size, so those that nobody wants only keep their places.
+        records += [_BLANK if isinstance(r.entry, Returned) and not tools else r for r in more]
+    return (yield from blocking(lambda: chat(records, tools)))
+
+
+@effect
+def page(owner: str | None, limit: int, after: str | None) -> Do[SessionPage, StoreError]:
+    try:
+        before = _place(after) if after else None
+    except ValueError:  # It comes back from a browser, so a bad one is a failure and no bug.
+        return (yield from fail(InvalidCursor(f"{after!r:.60} is no cursor of a page of sessions")))
+    found = yield from _store.newest(owner, limit + 1, before)
+    return SessionPage(tuple(found[:limit]), _cursor(found[:limit]) if found[limit:] else None)
+
+
+def _cursor(listed: Sequence[SessionInfo]) -> str:
+    """A place in the order and not a session, so that it outlasts deletions and additions."""
+    return urlsafe_b64encode(f"{listed[-1].created!r} {listed[-1].id}".encode()).decode().strip("=")
+
+
+def _place(cursor: str) -> tuple[float, str]:
+    created, id = urlsafe_b64decode(f"{cursor}==").decode().split(" ", 1)
+    if not isfinite(float(created)) or "\0" in id:
+        raise ValueError(cursor)
+    return float(created), id

@@ -1,4 +1,4 @@
-"""Exchanges that give neither a call nor an answer: refused, stopped, or with a malformed call."""
+"""Calls that a model wrote into its text, in the markup that its server should have parsed."""
 
 from __future__ import annotations
 
@@ -6,18 +6,7 @@ import json
 import re
 from collections.abc import Collection
 
-from attrs import evolve
-
-from effectagent.core.run.thinking import without_thinking
-from effectagent.domain import (
-    AssistantMessage,
-    ModelRefused,
-    Reply,
-)
-
-MALFORMED = "Your last reply held a tool call that could not be read, so nothing was run: "
-_AGAIN = "Make the call through the tool interface. To only show such text, use a code block."
-_LONGEST_REASON = 600
+from effectagent.rules import without_thinking
 
 # How models write a call for their server to parse. With a group, it counts only for a real tool.
 _MARKUP = re.compile(
@@ -67,45 +56,3 @@ def holds_markup(text: str, tools: Collection[str]) -> bool:
             if not found.lastindex or found[found.lastindex].lower().rpartition(".")[2] in names:
                 return True
     return '"name"' in text and _is_bare_call(text, tools)
-
-
-def failure_of(reply: Reply) -> ModelRefused | None:
-    """A refusal in words alone is an answer. Any other ends the run at once."""
-    message = reply.message
-    if reply.finish != "refusal" or (message.text.strip() and not message.calls):
-        return None
-    words = " ".join(message.text.split())[:_LONGEST_REASON]
-    reason = reply.reason or (f'it wrote "{words}"' if words else "it gave no reason")
-    problem = f"the model refused, or a filter stopped it: {reason}"
-    return ModelRefused(problem, text=message.text)
-
-
-def as_read(reply: Reply, tools: Collection[str]) -> Reply:
-    """The reply, with nothing left in it to run or to answer with if it failed or is malformed.
-
-    A call is never taken from the text, where a tool's output or a quotation may have put it.
-    """
-    message = reply.message
-    if reply.finish == "malformed" or failure_of(reply):
-        return evolve(reply, message=AssistantMessage())
-    if reply.finish != "refusal" and not message.calls and holds_markup(message.text, tools):
-        reason = f"it was written as text: {message.text.strip()}"
-        return Reply(AssistantMessage(), reply.usage, "malformed", reason)
-    return reply
-
-
-def correction(reply: Reply) -> str:
-    """What to tell a model whose reply was malformed."""
-    return f"{MALFORMED}{reply.reason[:_LONGEST_REASON] or 'no reason was given.'}\n{_AGAIN}"
-
-
-def warning_for(reply: Reply) -> str:
-    """What the user should know of how a reply with no call ended, if anything."""
-    told = f" ({reply.reason[:_LONGEST_REASON]})" if reply.reason else ""
-    if reply.finish == "malformed":
-        return f"the model's tool call could not be read, and was not run{told}"
-    if reply.finish == "stop":
-        return told and f"the answer ended for an unknown reason, and may be cut short{told}"
-    if reply.finish == "refusal":
-        return f"a refusal or a filter cut the answer short{told}"
-    return f"{'the provider' if told else 'the output limit'} cut the answer short{told}"

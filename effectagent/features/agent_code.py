@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,16 +11,17 @@ from attrs import evolve, field, frozen
 from returns.result import Failure, Result
 
 from effectagent.domain import (
-    Continue,
+    AgentSpec,
+    Check,
     InvalidOutput,
     Paused,
+    Profile,
     RunError,
     ToolCall,
     ToolError,
+    ToolSpec,
     View,
 )
-from effectagent.domain.agents import Check
-from effectagent.domain.log import Accepted, Nudged, Sound
 from effectagent.kernel import (
     Do,
     Effect,
@@ -31,15 +32,21 @@ from effectagent.kernel import (
     catch,
     effect,
     fail,
+    finish,
     provide,
     service,
     succeed,
 )
-from effectagent.kernel.effects import finish
-from effectagent.services import Review, Sessions, ToolContext, ToolOutput, Tools
+from effectagent.services import (
+    Profiles,
+    Review,
+    SystemPrompt,
+    ToolContext,
+    ToolOutput,
+    Tools,
+)
 
 Parser = Callable[[str], Result[Any, str]]
-_sessions = service(Sessions)
 
 
 class Dependencies(Protocol):
@@ -124,34 +131,26 @@ class Functions:
         return text
 
     @effect
-    def review(self, view: View) -> Do[Continue | Paused, RunError]:
-        """Accept the draft as the answer, or send it back with what is wrong."""
-        session, check, draft = view.info.id, view.profile.check or Check(), view.draft or ""
+    def objection(self, view: View, draft: str) -> Do[str | None, RunError]:
+        """What is wrong with the draft, if anything is."""
+        check = view.profile.check or Check()
         parse = (self._of(view).parse or self.root.parse) if check.schema is not None else None
         lacks_class = check.schema is not None and parse is None
         if lacks_class or (check.validated and not self._of(view).validators):
             problem = f"only the program that asked {view.profile.name} can check its answer"
-            if view.info.is_subagents:
-                return (yield from fail(RunError(problem)))
-            return Paused(problem, session=session)
+            raise (RunError if view.info.is_subagents else Paused)(problem, session=view.info.id)
 
         parsed = parse(draft) if parse else None
         if isinstance(parsed, Failure):
             problem, advice = parsed.failure(), "Answer with the corrected JSON alone."
         elif found := (yield from self._objection(view, parsed.unwrap() if parsed else draft)):
             problem, advice = found.rstrip("."), "Answer again."
-        elif found := (yield from service(Review).objection(view, draft)):
-            yield from _sessions.append(session, Sound({f"n{view.length}": Nudged(found)}))
-            return Continue()
         else:
-            yield from _sessions.append(session, Sound({f"ok{view.length}": Accepted()}))
-            return Continue()
+            return None
         if (repairs := view.progress.repairs) >= check.retries:
             problem = f"the answer is still invalid after {repairs} repairs: {problem}"
             return (yield from fail(InvalidOutput(problem, draft)))
-        request = Nudged(f"That is not valid: {problem}. {advice}")
-        yield from _sessions.append(session, Sound({f"n{view.length}": request}))
-        return Continue()
+        return f"That is not valid: {problem}. {advice}"
 
     def _objection(self, view: View, value: object) -> Do[str | None, RunError]:
         for validator in self._of(view).validators:
@@ -177,3 +176,33 @@ class Functions:
             return invoke(function, *rest)
         deps = service(Dependencies).get() if self.has_deps else succeed(None)
         return deps.bind(lambda given: invoke(function, ToolContext(view, "", given), *rest))
+
+
+_functions = service(Functions)
+
+
+@around(Review.objection)
+def _validating(inner: Review, view: View, draft: str) -> Do[str | None, RunError]:
+    return (yield from _functions.objection(view, draft)) or (
+        yield from inner.objection(view, draft)
+    )
+
+
+@around(SystemPrompt.build)
+def _prompting(
+    inner: SystemPrompt, view: View, tools: Sequence[ToolSpec], window: int
+) -> Do[dict[str, str], Any]:
+    if (prompt := (yield from _functions.prompt(view))) != view.profile.prompt:
+        view = evolve(view, profile=evolve(view.profile, prompt=prompt))
+    return (yield from inner.build(view, tools, window))
+
+
+@around(Profiles.resolve)
+def _checking(inner: Profiles, spec: AgentSpec, above: Profile, *, child: bool) -> Do[Profile]:
+    if child:  # What the caller asked of one run holds for the agent that it asked.
+        check = yield from _functions.check_for(spec.name)
+        above = evolve(above, check=check, external=(), reviewed=False)
+    return (yield from inner.resolve(spec, above, child=child))
+
+
+AGENT_CODE = Interpreter(provide(Functions).value(Functions()), _validating, _prompting, _checking)
