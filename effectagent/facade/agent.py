@@ -15,8 +15,8 @@ from typing_extensions import TypeForm
 
 from effectagent.backends.rules.builtin import check, followed, settled, translated
 from effectagent.core.run.permissions import matches
-from effectagent.domain import AgentSpec, Inherit, Profile, Rule
-from effectagent.domain.agents import CompactionSetters, is_number
+from effectagent.domain import AgentSpec, Effort, Inherit, Profile, Rule
+from effectagent.domain.agents import CompactionSetters, is_effort, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
 from effectagent.facade.running import D, O, Running, shape_of
 from effectagent.facade.sessions import OnSessions
@@ -145,6 +145,8 @@ class Agent(Running[D, O], OnSessions, CompactionSetters):
         max_steps: The most model calls in one run. The default is 500, and 0 is no limit.
         temperature: The sampling temperature. None leaves it to the provider.
         top_p: The share of probability that the model samples from.
+        effort: How hard the model thinks: "none", "minimal", "low", "medium", "high", "xhigh" or
+            "max". None leaves it to the provider.
         context_window: The model's window in tokens, if what the provider says is missing or wrong.
         concurrency: How many tool calls and subagents one reply may have running at once.
         max_depth: How deep subagents may nest.
@@ -172,6 +174,7 @@ class Agent(Running[D, O], OnSessions, CompactionSetters):
     max_steps: int | None = field(default=None, validator=_at_least(0))
     temperature: float | None = field(default=None, validator=is_number)
     top_p: float | None = field(default=None, validator=is_number)
+    effort: Effort | None = field(default=None, validator=is_effort)
     context_window: int | None = field(default=None, validator=_at_least(1))
     concurrency: int = field(default=8, validator=_at_least(1))
     max_depth: int = field(default=1, validator=_at_least(0))
@@ -305,6 +308,7 @@ class Agent(Running[D, O], OnSessions, CompactionSetters):
             max_steps=self.max_steps,
             temperature=self.temperature,
             top_p=self.top_p,
+            effort=self.effort,
             context_window=self.context_window,
             compaction=self.compaction,
         )

@@ -7,10 +7,11 @@ import threading
 
 import pytest
 
-from effectagent import Agent, run_sync, tool
-from effectagent.domain import StoreError, ToolCall
+from effectagent import Agent, allow, around, run_sync, tool
+from effectagent.domain import AgentSpec, StoreError, ToolCall
 from effectagent.layers import store
-from effectagent.testing import ScriptedModel, doubles
+from effectagent.services import Remote
+from effectagent.testing import ScriptedModel, call, doubles
 from tests.servers import PgBouncer
 from tests.stores.support import FILL, RECORD, on, problem, sql
 
@@ -40,6 +41,20 @@ def test_only_an_unrepeatable_calls_mark_is_synced_first_and_off_the_loop(
     monkeypatch.setattr(os, "fsync", fsync)
     pay_once(path, steps, repeatable).unwrap()
     assert steps == (["paid"] if repeatable else [(f"{path}-wal", [(1,)], False), "paid"])
+
+
+def test_a_call_to_a_remote_agent_is_synced_first(path, monkeypatch):
+    @around(Remote.call)
+    def far(inner, agent, prompt, conversation):
+        steps.append("called")
+        return "Paid."
+
+    steps, spec = [], AgentSpec("far", url="https://example.com")
+    monkeypatch.setattr(os, "fsync", lambda _: steps.append("synced"))
+    model = ScriptedModel(call("task", agent="far", prompt="Pay."), "Done.")
+    agent = Agent(subagents=[spec], permissions=[allow("task")])
+    run_sync(agent.ask("Pay."), doubles(model).add(store(path), far)).unwrap()
+    assert steps == ["synced", "called"]
 
 
 def test_a_call_whose_mark_cannot_be_synced_does_not_run(path, monkeypatch):

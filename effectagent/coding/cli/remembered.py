@@ -69,6 +69,7 @@ def completed(options: Options, view: View, *, same_run: bool) -> Options:
         "model": model or None,
         "dir": Path(kept.get("dir", view.info.workspace)),
         "agent": kept.get("agent"),
+        "effort": profile.effort,
         "on_ask": kept.get("on_ask"),
         "budget_tokens": int(kept["budget_tokens"]) if "budget_tokens" in kept else None,
         "budget_usd": float(kept["budget_usd"]) if "budget_usd" in kept else None,

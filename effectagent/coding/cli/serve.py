@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _TOKEN = "EFFECTAGENT_SERVE_TOKEN"
 # These reach a worker through each session's log.
-_CLIENTS = ("agent", "context_window", "max_steps", "allow", "ask", "deny", "on_ask")
+_CLIENTS = ("agent", "context_window", "effort", "max_steps", "allow", "ask", "deny", "on_ask")
 
 
 @with_options

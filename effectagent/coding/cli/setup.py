@@ -33,7 +33,7 @@ from effectagent.coding.cli.project import (
     user_config,
 )
 from effectagent.coding.settings.layer import FORBIDDEN, obeying
-from effectagent.domain import AgentSpec, Rule, StoreError, ToolSpec, View
+from effectagent.domain import AgentSpec, Effort, Rule, StoreError, ToolSpec, View
 from effectagent.features.subagents.roster import roster
 from effectagent.kernel import Effect, Interpreter, Layer, around
 from effectagent.layers import budget, checkpoints, fallback
@@ -78,6 +78,7 @@ class Options:
     model: Annotated[str | None, _option("PROVIDER/NAME.", envvar="EFFECTAGENT_MODEL")] = None
     base_url: Annotated[str | None, _option("Where the model is served.", metavar="URL")] = None
     context_window: Annotated[int | None, _count("The model's window, in tokens.", 1)] = None
+    effort: Annotated[Effort | None, _option("How hard the model thinks.")] = None
     dir: Annotated[Path | None, _option("The workspace. By default, the current folder.")] = None
     db: Db = None
     agent: Annotated[str | None, _option("Act as this declared agent.", metavar="NAME")] = None
@@ -92,7 +93,7 @@ class Options:
     budget_tokens: Annotated[int | None, _count("A token budget, subagents included.", 1)] = None
     budget_usd: Annotated[float | None, _option("A budget in US dollars.", min=0)] = None
     timeout: Annotated[
-        float | None, _option("Seconds of silence from a model: 300.", min=0.001)
+        float | None, _option("Seconds that a model's reply may make no progress.", min=0.001)
     ] = None
     fallback: Annotated[
         list[str] | None, _option("A model to try if that fails.", metavar="MODEL")
@@ -117,7 +118,8 @@ class Options:
     ambient: frozenset[str] = frozenset()  # No flag: the options whose value no flag gave.
 
 
-OVERRIDES = frozenset({"model", "context_window", "max_steps"})  # As flags, they beat `--agent`.
+# As flags, these beat `--agent`.
+OVERRIDES = frozenset({"model", "context_window", "effort", "max_steps"})
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -279,6 +281,7 @@ def build(
         permissions=options.rules,
         max_steps=options.max_steps,
         context_window=options.context_window,
+        effort=options.effort,
         aliases=aliases,
         role=role,
         labels=_labels(options, model, folder) | flagged,

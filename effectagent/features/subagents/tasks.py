@@ -95,6 +95,7 @@ class Subagents:
             return (yield from fail(RunError(problem)))
         spec = roster((yield from self.catalog.agents()))[view.profile.name]
         view = yield from self.sessions.append(session, {mark: Started(request.id)})
+        yield from self.store.sync()
         call = self.remote.call(spec, request.message.text, session)
         text = yield from catch(ToolError)(call)
         if isinstance(text, ToolError):
