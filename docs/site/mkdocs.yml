@@ -81,7 +81,7 @@ nav:
       - remote.md
       - deployment.md
       - observing.md
-  - Change and test it: [testing.md, interpreters.md, effects.md, guarantees.md]
+  - Change and test it: [testing.md, interpreters.md, state.md, recipes.md, effects.md, guarantees.md]
   - The command line:
       - cli.md
       - terminal.md
@@ -91,7 +91,7 @@ nav:
       - sandbox.md
       - undo.md
       - editors.md
-  - Look up: [limits.md, performance.md, changelog.md, upgrading.md, architecture.md]
+  - Look up: [limits.md, performance.md, changelog.md, architecture.md]
   - API reference:
       - reference/index.md
       - reference/agent.md
