@@ -41,7 +41,7 @@ def test_200_steps_of_ten_windows_with_no_refused_request(cli):
     steps = iter(range(200))
 
     def decide(seen):
-        if "Write a summary" in seen.messages[-1].text:
+        if "Write the summary now" in seen.messages[-1].text:
             return "Reading files in order."
         assert "Read them all." in [m.text for m in seen.messages]
         n = next(steps, None)
