@@ -17,7 +17,7 @@ from effectagent import ToolContext, allow, tool
 from effectagent.coding.acp.buffers import MAX_BUFFER
 from effectagent.coding.acp.server import serve
 from effectagent.coding.acp.updates import MAX_SHOWN, Shown
-from effectagent.coding.cli.setup import Options
+from effectagent.coding.cli.options import Options
 from effectagent.domain import (
     AssistantMessage,
     ModelError,

@@ -12,7 +12,7 @@ import pytest
 
 from effectagent import Agent, ask, defaults, run_sync, testing
 from effectagent.backends.local.config import config_folder
-from effectagent.coding.cli.setup import Options, _rules
+from effectagent.coding.cli.options import Options, _rules
 from effectagent.domain import Access, AssistantMessage, ModelError, Reply, Usage
 from effectagent.kernel import service
 from effectagent.layers import approvals, store

@@ -19,7 +19,8 @@ from effectagent.coding.cli import asking, changes, chat, commands, screen
 from effectagent.coding.cli.app import invoke
 from effectagent.coding.cli.display import Display, describe
 from effectagent.coding.cli.markdown import Blocks, render
-from effectagent.coding.cli.setup import Options, build, with_model
+from effectagent.coding.cli.options import Options
+from effectagent.coding.cli.setup import build, with_model
 from effectagent.coding.settings import trust as allowed
 from effectagent.domain import (
     AssistantMessage,

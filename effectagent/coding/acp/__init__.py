@@ -5,8 +5,8 @@ from __future__ import annotations
 import anyio
 from typer import Exit
 
+from effectagent.coding.cli.options import Options, with_options
 from effectagent.coding.cli.output import INTERRUPTED, interruptible
-from effectagent.coding.cli.setup import Options, with_options
 from effectagent.extras import require
 
 

@@ -37,11 +37,14 @@ from effectagent.coding.acp.session import (
     servers_of,
 )
 from effectagent.coding.acp.updates import Updates
-from effectagent.coding.cli import remembered
 from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.chat_commands import Conversation
+from effectagent.coding.cli.options import (
+    Options,
+    database,
+    remembered,
+)
 from effectagent.coding.cli.output import line, stop
-from effectagent.coding.cli.setup import Options, database
 from effectagent.domain import SessionNotFound, StoreError, View
 from effectagent.extras import MissingExtra
 from effectagent.kernel import Effect, provide, service
@@ -219,7 +222,7 @@ class Server:
         on_ask = options.on_ask  # One that the session remembers was for a run with no editor.
         with _reported() as warnings:
             if view:
-                options = remembered.completed(options, view, same_run=False)
+                options = remembered(options, view, same_run=False)
             talk = Conversation.of(options, id, view, servers=servers_of(servers, str(options.dir)))
         setup = talk.setup
         updates = Updates(self.client, id, setup.folder)

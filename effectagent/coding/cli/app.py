@@ -25,7 +25,7 @@ _HOMES = {
     "acp": "acp",
     "agents": "cli.agents",
     "doctor": "cli.doctor",
-    "prompt": "cli.prompt",
+    "prompt": "cli.doctor",
     "serve": "cli.serve",
     "worker": "cli.serve",
     "sessions": "cli.sessions",

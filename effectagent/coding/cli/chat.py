@@ -19,10 +19,18 @@ from typer import Argument, Option
 
 from effectagent import Runtime, open_runtime
 from effectagent.backends.local.commands import called
-from effectagent.coding.cli import chat_commands, remembered
+from effectagent.coding.cli import chat_commands
 from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.chat_commands import Conversation
 from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.options import (
+    Continue,
+    Options,
+    chosen_session,
+    look_up,
+    remembered,
+    with_options,
+)
 from effectagent.coding.cli.output import (
     FAILED,
     INTERRUPTED,
@@ -34,7 +42,7 @@ from effectagent.coding.cli.output import (
     note,
     stop,
 )
-from effectagent.coding.cli.setup import MODES, Options, with_options
+from effectagent.coding.cli.setup import MODES
 from effectagent.domain import (
     AgentSpec,
     Answer,
@@ -66,14 +74,14 @@ def chat(
     options: Options,
     prompt: Annotated[str, Argument(help="The first message.", show_default=False)] = "",
     session: Annotated[str | None, Option(metavar="ID", help="Start or go on with it.")] = None,
-    latest: remembered.Continue = False,
+    latest: Continue = False,
 ) -> None:
     """Talk with the agent, turn by turn."""
-    session, view = remembered.chosen(session, latest, options), None
+    session, view = chosen_session(session, latest, options), None
     if session is not None:
-        found = remembered.look_up(session, options.db)
+        found = look_up(session, options.db)
         if view := found.value_or(None):
-            options = remembered.completed(options, view, same_run=False)
+            options = remembered(options, view, same_run=False)
         elif isinstance(found, Failure) and not isinstance(found.failure(), SessionNotFound):
             stop(found.failure(), FAILED)
     talk = Conversation.of(options, session or "", view)

@@ -16,8 +16,9 @@ from effectagent import Agent
 from effectagent.backends.local.commands import Command, called, find
 from effectagent.coding.cli import commands, undo
 from effectagent.coding.cli.display import Diff, gauge, totals
+from effectagent.coding.cli.options import Options
 from effectagent.coding.cli.output import line
-from effectagent.coding.cli.setup import MODES, Options, Setup, build, in_mode, with_model
+from effectagent.coding.cli.setup import MODES, Setup, build, in_mode, with_model
 from effectagent.coding.undo import rewinding
 from effectagent.domain import Answer, Image, RunError, SessionNotFound, ToolError, View
 from effectagent.features.jobs.services import Jobs

@@ -21,8 +21,8 @@ from typer import Argument, Option
 from effectagent import Agent, CompactionConfig, run_sync
 from effectagent.backends.local.project import LocalProject
 from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.options import database, workspace
 from effectagent.coding.cli.output import DIM, FAILED, GREEN, RED, line, note, stop, value_of
-from effectagent.coding.cli.setup import database, workspace
 from effectagent.coding.cli.surveyor import FOLLOW_UP, ORDER, SURVEY, survey
 from effectagent.domain import (
     Event,

@@ -1,4 +1,4 @@
-"""`effectagent doctor`: what was found, what applies, and what was left out and why."""
+"""`effectagent doctor` and `effectagent prompt`: what applies here, and what the model is told."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from attrs import asdict
 from returns.result import Failure
 from typer import Exit, Option
 
+from effectagent import run_sync
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.commands import discover_commands
 from effectagent.backends.local.config import config_folder, load_config
@@ -19,10 +20,18 @@ from effectagent.backends.local.findings import Finding, Findings, Status
 from effectagent.backends.local.project import LocalProject
 from effectagent.backends.providers import model_problem
 from effectagent.backends.rules.builtin import idle_pattern, unknown_tool
-from effectagent.coding.cli.output import FAILED, line, print_json
+from effectagent.coding.cli.display import Display
+from effectagent.coding.cli.options import Json, Options, with_options, workspace
+from effectagent.coding.cli.output import FAILED, line, plain, print_json, value_of
 from effectagent.coding.cli.project import Found, read_project
-from effectagent.coding.cli.setup import Json, workspace
+from effectagent.coding.cli.setup import build
+from effectagent.domain import Profile, SessionInfo, StoreError, View
 from effectagent.features.subagents.roster import roster
+from effectagent.features.tool_search.shortlist import shortlist
+from effectagent.kernel import Do, effect, service
+from effectagent.layers import on_event
+from effectagent.rules import estimate, schema_text
+from effectagent.services import SystemPrompt, Tools
 
 _HEADINGS = {
     "applies": "Applies",
@@ -116,3 +125,28 @@ def _show(listed: list[Finding], folder: Path) -> None:
             print(f"  {line(file.removeprefix(f'{folder}{os.sep}'), 1000)}")
             for finding in findings:
                 print(f"    {line(finding.text, 1000)}")
+
+
+@with_options
+def prompt(options: Options, as_json: Json = False) -> None:
+    """Print the system prompt, with the tokens of each part. No model is called."""
+    setup = build(options, needs_model=False)
+    info = SessionInfo("", "", workspace=str(workspace(options.dir)))
+
+    @effect
+    def parts(profile: Profile) -> Do[dict[str, str], StoreError]:
+        view = View(info, profile=profile)
+        window = profile.context_window or view.window
+        tools = shortlist((yield from service(Tools).offer(profile)), (), window, None)
+        found = yield from service(SystemPrompt).build(view, tools, window)
+        return found | {"tools": schema_text(tools)}
+
+    interpreter = setup.interpreter.add(setup.agent.layer, on_event(Display()))
+    result = value_of(run_sync(setup.agent.profile.bind(parts), interpreter))
+    found = [(name, text, estimate(text)) for name, text in result.items()]
+    if as_json:
+        print_json([{"part": name, "text": text, "tokens": n} for name, text, n in found])
+        return
+    for name, text, tokens in found:
+        print(f"--- {name}: about {tokens:,} tokens\n{plain(text)}\n")
+    print(f"--- in all: about {sum(tokens for *_, tokens in found):,} tokens")

@@ -8,8 +8,8 @@ import typer
 from returns.result import Failure
 
 from effectagent.backends.mcp import HttpServer, load_mcp_config
+from effectagent.coding.cli.options import workspace
 from effectagent.coding.cli.output import FAILED, note, stop
-from effectagent.coding.cli.setup import workspace
 from effectagent.coding.settings.trust import is_trusted, trust
 from effectagent.extras import require
 

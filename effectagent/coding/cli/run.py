@@ -18,9 +18,18 @@ from typer import Argument, Option
 from effectagent import Agent, Runtime, open_runtime
 from effectagent.backends.providers.catalog import PROVIDERS, name_problem
 from effectagent.backends.recordings import read_tape, record, replay
-from effectagent.coding.cli import commands, remembered
+from effectagent.coding.cli import commands
 from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.display import Display, totals
+from effectagent.coding.cli.options import (
+    Continue,
+    Json,
+    Options,
+    chosen_session,
+    look_up,
+    remembered,
+    with_options,
+)
 from effectagent.coding.cli.output import (
     FAILED,
     INTERRUPTED,
@@ -36,7 +45,7 @@ from effectagent.coding.cli.output import (
 )
 from effectagent.coding.cli.project import check_obeyed, user_config
 from effectagent.coding.cli.sessions import Events, printing
-from effectagent.coding.cli.setup import Json, Options, Setup, build, with_options
+from effectagent.coding.cli.setup import Setup, build
 from effectagent.domain import (
     AgentSpec,
     Answer,
@@ -71,7 +80,7 @@ def run(
     prompt: Annotated[str, Argument(help="The task. With -, it is read from standard input.")],
     options: Options,
     session: Annotated[str | None, Option(metavar="ID", help="Start or add to this one.")] = None,
-    latest: remembered.Continue = False,
+    latest: Continue = False,
     stdin: Annotated[bool, Option("--stdin", help="Wait for slow piped input.")] = False,
     subtask: Annotated[str | None, Option(metavar="NAME", help="Give it to a subagent.")] = None,
     image: Annotated[
@@ -91,7 +100,7 @@ def run(
     images = commands.pictures(image or ())
     if not text.strip():
         stop("the prompt is empty: say what the agent should do")
-    session = remembered.chosen(session, latest, options)
+    session = chosen_session(session, latest, options)
     job = _Job(options, session, as_json, record, replay, temporal, events)
     if session is not None:
         job = job.remembering(session, same_run=False)
@@ -191,9 +200,9 @@ class _Job:
     display: Display = Factory(lambda self: Display(self.as_json or self.events), takes_self=True)
 
     def remembering(self, session: str, *, same_run: bool) -> _Job:
-        found = remembered.look_up(session, self.options.db)
+        found = look_up(session, self.options.db)
         if not isinstance(found, Failure):
-            options = remembered.completed(self.options, found.unwrap(), same_run=same_run)
+            options = remembered(self.options, found.unwrap(), same_run=same_run)
             if self.temporal:
                 given = {key: getattr(self.options, key) for key in ("budget_usd", "budget_tokens")}
                 if options != (options := evolve(options, **given)):

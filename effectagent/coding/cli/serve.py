@@ -16,8 +16,9 @@ from effectagent.backends.a2a import a2a_app
 from effectagent.backends.ag_ui import add_route
 from effectagent.backends.temporal.layer import work
 from effectagent.coding.cli.display import warnings_shown
+from effectagent.coding.cli.options import Options, with_options
 from effectagent.coding.cli.output import FAILED, handling, interruptible, line, note, stop
-from effectagent.coding.cli.setup import Options, build, with_options
+from effectagent.coding.cli.setup import build
 from effectagent.extras import require
 
 if TYPE_CHECKING:

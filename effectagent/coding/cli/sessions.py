@@ -24,8 +24,16 @@ from effectagent.backends.runtimes.live import Runtime
 from effectagent.backends.runtimes.runtime import open_runtime
 from effectagent.backends.stores import FORMAT
 from effectagent.backends.stores.sqlite import open_sqlite
-from effectagent.coding.cli import remembered, undo
+from effectagent.coding.cli import undo
 from effectagent.coding.cli.display import Display, warnings_shown
+from effectagent.coding.cli.options import (
+    Db,
+    Json,
+    Options,
+    database,
+    remembered,
+    with_options,
+)
 from effectagent.coding.cli.output import (
     FAILED,
     INTERRUPTED,
@@ -39,7 +47,7 @@ from effectagent.coding.cli.output import (
     stop,
     value_of,
 )
-from effectagent.coding.cli.setup import Db, Json, Options, build, database, with_options
+from effectagent.coding.cli.setup import build
 from effectagent.coding.undo import rewinding
 from effectagent.domain import Event, InvalidCursor, Record, Rewind, RunError, StoreError
 from effectagent.features.following import follower as following
@@ -256,7 +264,7 @@ def compact(
 ) -> None:
     """Summarise a session's history now."""
     before = _do(_sessions.view(id), options.db)
-    setup = build(remembered.completed(options, before, same_run=True))
+    setup = build(remembered(options, before, same_run=True))
     after = _do(setup.agent.compact(id, focus), setup.interpreter.add(on_event(Display())))
     compacted = after.compactions > before.compactions
     if as_json:

@@ -1,29 +1,30 @@
-"""From the options that commands share to an agent and its interpreter."""
+"""From the options to an agent and its interpreter."""
 
-import functools
-import inspect
 import json
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
-from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_origin
 
 import attrs
-import typer
 from attrs import evolve, frozen
-from typer import Option
 
 from effectagent import Agent
 from effectagent.backends.agent_files.spelling import parse_rule
-from effectagent.backends.local.config import Config, data_folder
+from effectagent.backends.local.config import Config
 from effectagent.backends.mcp import mcp_servers
 from effectagent.backends.mcp.servers import Server
 from effectagent.backends.providers import model_problem, providers
 from effectagent.backends.providers.catalog import split
-from effectagent.backends.rules.builtin import PLAN, is_narrower
+from effectagent.backends.rules.builtin import PLAN
 from effectagent.coding.cli.commands import reading_mentions
+from effectagent.coding.cli.options import (
+    FLAG_RULES,
+    OVERRIDES,
+    Options,
+    database,
+    merged,
+    workspace,
+)
 from effectagent.coding.cli.output import note, stop
 from effectagent.coding.cli.project import (
     Found,
@@ -33,7 +34,7 @@ from effectagent.coding.cli.project import (
     user_config,
 )
 from effectagent.coding.settings.layer import FORBIDDEN, obeying
-from effectagent.domain import AgentSpec, Effort, Rule, StoreError, ToolSpec, View
+from effectagent.domain import AgentSpec, Rule, StoreError, ToolSpec, View
 from effectagent.features.subagents.roster import roster
 from effectagent.kernel import Effect, Interpreter, Layer, around
 from effectagent.layers import budget, checkpoints, fallback
@@ -41,8 +42,6 @@ from effectagent.presets import defaults
 from effectagent.rules import clean
 from effectagent.services import SystemPrompt
 
-_ACTIONS: tuple[Literal["allow", "ask", "deny"], ...] = ("allow", "ask", "deny")
-FLAG_RULES = "effectagent.rules"  # A label, named so that no program's own is taken for it.
 _SANDBOXED = {True: "on", False: "off", None: None}
 MODES = {  # Each with its name and what it does. The ids are Claude Code's.
     "default": ("Default mode", "edits and commands ask first, unless a rule allows them"),
@@ -53,151 +52,6 @@ _PLANNING = (
     "You are in plan mode. Look into the task, but change nothing, not with a command either. "
     "Answer with a plan, which the user will read before letting you carry it out."
 )
-
-Db = Annotated[
-    str | None,
-    Option("--db", envvar="EFFECTAGENT_DB", help="A SQLite file or a postgresql:// URL."),
-]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-
-
-def _option(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, show_default=False, **more)
-
-
-def _count(help: str, least: int) -> Any:
-    return _option(help, min=least, max=2**31 - 1, metavar="N")
-
-
-def _rule(help: str) -> Any:
-    return _option(f"{help} Repeatable.", metavar="RULE")
-
-
-@frozen
-class Options:
-    model: Annotated[str | None, _option("PROVIDER/NAME.", envvar="EFFECTAGENT_MODEL")] = None
-    base_url: Annotated[str | None, _option("Where the model is served.", metavar="URL")] = None
-    context_window: Annotated[int | None, _count("The model's window, in tokens.", 1)] = None
-    effort: Annotated[Effort | None, _option("How hard the model thinks.")] = None
-    dir: Annotated[Path | None, _option("The workspace. By default, the current folder.")] = None
-    db: Db = None
-    agent: Annotated[str | None, _option("Act as this declared agent.", metavar="NAME")] = None
-    max_steps: Annotated[int | None, _count("Model calls a run: 500, or 0 for any.", 0)] = None
-    allow: Annotated[list[str] | None, _rule("Allow `bash`, or `bash:git *`.")] = None
-    ask: Annotated[list[str] | None, _rule("Ask first.")] = None
-    deny: Annotated[list[str] | None, _rule("Never allow.")] = None
-    on_ask: Annotated[
-        Literal["prompt", "pause", "deny"] | None,
-        _option("When a call needs approval. By default prompt on a terminal, else deny."),
-    ] = None
-    budget_tokens: Annotated[int | None, _count("A token budget, subagents included.", 1)] = None
-    budget_usd: Annotated[float | None, _option("A budget in US dollars.", min=0)] = None
-    timeout: Annotated[
-        float | None, _option("Seconds that a model's reply may make no progress.", min=0.001)
-    ] = None
-    fallback: Annotated[
-        list[str] | None, _option("A model to try if that fails.", metavar="MODEL")
-    ] = None
-    trust: Annotated[
-        bool,
-        _option("Let the workspace's files run hooks and servers, and allow calls.", "--trust"),
-    ] = False
-    ignore_unobeyed: Annotated[
-        bool, _option("Go on without the guards that cannot be obeyed.", "--ignore-unobeyed")
-    ] = False
-    sandbox: Annotated[
-        bool | None,
-        _option("Confine commands, which then need no approval.", "--sandbox/--no-sandbox"),
-    ] = None
-    sandbox_network: Annotated[
-        bool | None, _option("The sandbox, but with the network.", "--sandbox-network")
-    ] = None
-    plan: Annotated[bool | None, _option("Plan mode: look, and change nothing.", "--plan")] = None
-    rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
-    forbidden: str | None = None  # No flag: the label of a slash command's run that is resumed.
-    ambient: frozenset[str] = frozenset()  # No flag: the options whose value no flag gave.
-
-
-# As flags, these beat `--agent`.
-OVERRIDES = frozenset({"model", "context_window", "effort", "max_steps"})
-
-
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's `options` parameter with the flags of `Options`."""
-    flags = [field for field in attrs.fields(Options) if get_origin(field.type) is Annotated]
-    keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
-
-    @functools.wraps(command)
-    def wrapped(*, _context: typer.Context, **values: Any) -> None:
-        options = Options(**{flag.name: values.pop(flag.name) for flag in flags})
-        arguments = (_context.obj or {}).get("arguments", ())
-        source = getattr(_context.get_parameter_source("model"), "name", "")
-        ambient = frozenset(["model"] if source == "ENVIRONMENT" else [])
-        options = evolve(options, rules=_rules(options, arguments), ambient=ambient)
-        command(options=options, **values)
-
-    own = inspect.signature(command, eval_str=True).parameters.values()
-    parameters = [
-        *(p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != "options"),
-        *(keyword(flag.name, default=flag.default, annotation=flag.type) for flag in flags),
-        keyword("_context", annotation=typer.Context),
-    ]
-    vars(wrapped)["__signature__"] = inspect.Signature(parameters)
-    wrapped.__annotations__ = {p.name: p.annotation for p in parameters}
-    return wrapped
-
-
-def _rules(options: Options, arguments: Sequence[str]) -> tuple[Rule, ...]:
-    """The rule flags, whose order among each other only the raw arguments show."""
-    words = [part for w in arguments for part in (w.split("=", 1) if w[:2] == "--" else [w])]
-    places = {pair: at for at, pair in enumerate(pairwise(words))}
-    given = [(action, text) for action in _ACTIONS for text in getattr(options, action) or ()]
-    given.sort(key=lambda flag: places.get((f"--{flag[0]}", flag[1]), 0))
-    try:
-        return merged((), [rule for action, text in given for rule in parse_rule(text, action)])
-    except ValueError as error:
-        stop(error)
-
-
-def merged(earlier: Sequence[Rule], later: Sequence[Rule]) -> tuple[Rule, ...]:
-    """The stricter rule wins, unless a later one carves a narrower exception out of it."""
-    rules = list(earlier)
-    for rule in later:
-        weight = _ACTIONS.index(rule.action)
-        stricter = (
-            at
-            for at, other in enumerate(rules)
-            if _ACTIONS.index(other.action) > weight and not is_narrower(rule, other)
-        )
-        covering = [at + 1 for at, other in enumerate(rules) if is_narrower(rule, other)]
-        rules.insert(max([next(stricter, len(rules)), *covering]), rule)
-    return tuple(rules)
-
-
-def database(db: str | None) -> str:
-    if db is not None and not db.strip():
-        stop("--db is empty: give a file or a postgresql:// URL")
-    if db and "://" in db and not db.startswith(("postgresql://", "postgres://")):
-        stop(f"--db takes a file or a postgresql:// URL, not {db.partition('://')[0]}://")
-    if db:
-        return db
-    folder = data_folder()
-    if not os.path.isdir(folder) and not os.access(
-        next(filter(os.path.exists, folder.parents)), os.W_OK
-    ):
-        stop(f"there is no home folder to keep sessions in ({folder}): give --db, or set HOME")
-    return str(folder / "sessions.db")
-
-
-def workspace(folder: Path | None) -> Path:
-    folder = Path(os.path.expanduser(folder or "."))
-    if not os.path.isdir(folder):
-        stop(f"{folder} is not a folder: name one that exists as the workspace")
-    return folder.resolve()
-
-
-def model_aliases() -> Mapping[str, str]:
-    return user_config().aliases
 
 
 def _defaulted(options: Options, config: Config) -> Options:
