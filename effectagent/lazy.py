@@ -22,11 +22,13 @@ def importing() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # Else the application has frozen objects of its own.
+        # Done at every run, this would keep garbage for ever. An application may freeze its own.
+        if len(sys.modules) > modules and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()  # The pair makes every object old, without a look at any.
         gc.enable()

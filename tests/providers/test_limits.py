@@ -1,5 +1,6 @@
 """The providers' real limits: on input, on output, on thinking and on time."""
 
+import gc
 import subprocess
 import sys
 from itertools import count
@@ -22,6 +23,7 @@ from effectagent.domain import (
     UserMessage,
 )
 from effectagent.layers import providers
+from effectagent.lazy import importing
 from tests.providers.support import HELLO, ask, complete, each_api, info, play, step, wired
 from tests.standins.chat import ChatServer, chunk
 from tests.standins.messages import MessagesServer
@@ -52,11 +54,12 @@ def test_the_window_is_what_a_request_may_fill(model, window):
         assert info(server, model).unwrap().window == window
 
 
-def test_a_gateway_that_lists_input_plus_output_is_not_believed():
-    with ChatServer(window=400_000) as server:
-        server.names = ("openai/gpt-5", "other")
+@pytest.mark.parametrize(("listed", "window"), [(400_000, 272_000), (922_000, 922_000)])
+def test_a_gateway_that_lists_input_plus_output_is_not_believed(listed, window):
+    with ChatServer(window=listed) as server:
+        server.names = ("openai/gpt-5.4", "other")
         windows = [info(server, f"compatible/{name}").unwrap().window for name in server.names]
-    assert windows == [272_000, 400_000]
+    assert windows == [window, listed]
 
 
 @pytest.mark.parametrize(
@@ -242,3 +245,11 @@ def test_the_sdks_types_load_when_the_application_uses_them():
     with ChatServer() as server:
         command = [sys.executable, "-c", TYPED, server.url]
         assert subprocess.check_output(command, text=True) == "Done.\n"
+
+
+def test_a_run_that_imports_nothing_leaves_young_garbage_young():
+    young = []
+    with importing():
+        assert not gc.isenabled()
+        young.append(made := [young])
+    assert gc.isenabled() and not any(each is made for each in gc.get_objects(2))

@@ -26,19 +26,17 @@ _WINDOWS = (
     "inputTokenLimit",
 )
 # GPT-5 and its successors set the longest reply aside, but are listed with input plus output.
-# Each row holds a pattern for the name, the listed window from which it applies, and the input.
 _INPUTS = (
-    (r"gpt-5[\d.]*-chat|gpt-5\.3$", 128_000, 111_616),
-    (r"gpt-5-pro", 400_000, 128_000),
-    (r"gpt-[5-9]", 1_000_000, 922_000),
-    (r"gpt-[5-9]", 400_000, 272_000),
+    (r"gpt-5[\d.]*-chat|gpt-5\.3$", {128_000: 111_616, 400_000: 111_616}),
+    (r"gpt-5-pro", {400_000: 128_000}),
+    (r"gpt-[5-9]", {400_000: 272_000, 1_000_000: 922_000, 1_050_000: 922_000}),
 )
 
 
 def input_limit(name: str, window: int) -> int:
     """How much of a model's listed window a request may fill."""
-    rows = (row for row in _INPUTS if re.search(row[0], name.lower()) and window >= row[1])
-    return next((limit for _, _, limit in rows), window)
+    rows = (inputs for pattern, inputs in _INPUTS if re.search(pattern, name.lower()))
+    return next(rows, {}).get(window, window)
 
 
 @frozen

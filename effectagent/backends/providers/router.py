@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -45,7 +45,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.messages import clean
 from effectagent.domain.view import DEFAULT_WINDOW
-from effectagent.kernel import effect, fail
+from effectagent.kernel import effect
 from effectagent.lazy import importing
 from effectagent.services import Events
 
@@ -63,11 +63,12 @@ async def _in_thread(function: Callable[..., T], *args: Any) -> T:
 
 @define
 class _Route:
-    """One model, and what has been learned of it."""
+    """One model: asking it, and what has been learned of it."""
 
     provider: str
     connection: Connection
     dialect: Dialect[Any]
+    events: Events
     warned: set[str] = field(factory=set)
     _limits: Limits | None = None
     _listing: Listing | None = None
@@ -87,96 +88,39 @@ class _Route:
             self._listing = await _in_thread(listing, self.provider, name, url)
         return self._listing
 
-
-@define
-class Router:
-    config: Config
-    events: Events
-    connections: dict[str, Connection] = field(factory=dict)
-    _routes: dict[str, _Route] = field(factory=dict)
-    _lock: anyio.Lock = field(factory=anyio.Lock)
-
-    @effect
     async def info(self, model: str) -> ModelInfo:
-        try:
-            route = await self._route(model)
-            window = (await route.limits()).window or (await route.listing()).window
-        except Fault as fault:
-            error = fault.error
-        else:
-            warning = "" if window else f"the window of {model} is unknown"
-            if route.provider == "ollama":
-                warning = "Ollama silently cuts what exceeds its window, often 4,096 tokens"
-            advice = f"assuming {window or DEFAULT_WINDOW:,}; give --context-window to be sure"
-            known = route.dialect.habits
-            return ModelInfo(
-                input_limit(route.dialect.name, window) if window else DEFAULT_WINDOW,
-                warning and f"{warning}: {advice}",
-                known.max_tools,
-                known.output == "always",
-            )
-        return await fail(error)
+        window = (await self.limits()).window or (await self.listing()).window
+        warning = "" if window else f"the window of {model} is unknown"
+        if self.provider == "ollama":
+            warning = "Ollama silently cuts what exceeds its window, often 4,096 tokens"
+        window, known = (
+            input_limit(self.dialect.name, window or DEFAULT_WINDOW),
+            self.dialect.habits,
+        )
+        warning = warning and f"{warning}: assuming {window:,}; give --context-window to be sure"
+        return ModelInfo(window, warning, known.max_tools, known.output == "always")
 
-    @effect
     async def complete(self, request: ModelRequest) -> Reply:
-        try:
-            return await self._complete(await self._route(request.model), request)
-        except Fault as fault:
-            error = fault.error
-        return await fail(error)
-
-    async def _route(self, model: str) -> _Route:
-        if route := self._routes.get(model):
-            return route
-        config, (provider, name) = self.config, split(model)
-        if problem := name_problem(model, config.known):
-            raise Fault(ModelError(problem))
-        async with self._lock:
-            if provider not in self.connections:
-                self.connections[provider] = await self._connect(provider, model)
-        connection = self.connections[provider]
-        known = habits(provider, connection.url)
-        # An OpenAI client of the user's speaks Responses only under the name `openai`.
-        ours = provider not in config.clients and provider != "compatible"
-        responses = provider == "openai" or (ours and known.api == "responses")
-        kind: type[Dialect[Any]] = Responses if responses else Chat
-        if sdk_of(connection.client) == "anthropic":
-            kind, known = Messages, known if known.api == "messages" else habits("anthropic", "")
-        settings = {**config.settings.get((provider, ""), {})}
-        settings.update(config.settings.get((provider, name), {}))
-        route = _Route(provider, connection, kind(f"{provider}/{name}", name, settings, known))
-        return self._routes.setdefault(model, route)
-
-    async def _connect(self, provider: str, model: str) -> Connection:
-        config = self.config
-        if provider in config.clients:
-            return Connection(config.clients[provider], config.timeout)
-        base_url = config.base_url if config.base_url_for in (None, provider) else None
-        if problem := model_problem(model, base_url):
-            raise Fault(ModelError(problem))
-        return await _in_thread(connect, provider, base_url, config.timeout)
-
-    async def _complete(self, route: _Route, request: ModelRequest) -> Reply:
-        dialect = route.dialect
-        limits = Limits() if isinstance(dialect, Chat) else await route.limits()
+        dialect = self.dialect
+        limits = Limits() if isinstance(dialect, Chat) else await self.limits()
         if request.purpose == "summary":  # Another `tool_choice` than the turns' spoils the cache.
             request = evolve(request, allow_calls=True)
         while True:  # Each further round has given something up, so this ends.
             known, effort = set(dialect.quirks), dialect.effort_of(request)
-            request = await self._fitted(route, request)
+            request = await self._fitted(request)
             most = dialect.cap or limits.output
             body, draft = dialect.prepare(request, most)
             draft.hosts = any(spec.hosted for spec in request.tools)
             try:
-                await self._exchange(route, request, body, draft)
+                await self._exchange(request, body, draft)
                 for _ in range(MAX_PAUSES):
                     if not draft.resume():
                         break
                     so_far = evolve(request, messages=(*request.messages, draft.message()))
-                    await self._exchange(route, request, dialect.prepare(so_far, most)[0], draft)
+                    await self._exchange(request, dialect.prepare(so_far, most)[0], draft)
                 if draft.resume():  # It counts as cut short.
                     draft.ending = "length"
-                reply = _finished(route.connection, draft)
+                reply = _finished(self.connection, draft)
                 break
             except Fault as fault:
                 if fault.malformed:
@@ -190,39 +134,33 @@ class Router:
                     request = evolve(request, room=room)
                 elif 0 < cap < (most or math.inf) and not output_limit(dialect.settings):
                     dialect.cap = cap
-                elif not await self._gave_way(dialect, request, fault, body, known, effort):
+                elif not await self._gave_way(request, fault, body, known, effort):
                     raise
         usage = reply.usage
         if limits.shared and limits.window and usage.total >= limits.window - 1:
             reply = evolve(reply, finish="length")
         if usage.cost is None and usage.total:
-            cost = (await route.listing()).cost(usage, draft.searches)
+            cost = (await self.listing()).cost(usage, draft.searches)
             reply = evolve(reply, usage=evolve(usage, cost=cost))
         return reply
 
-    async def _fitted(self, route: _Route, request: ModelRequest) -> ModelRequest:
+    async def _fitted(self, request: ModelRequest) -> ModelRequest:
         """The request without what this model is known not to take. Each loss is told once."""
-        known, unfit = set(route.dialect.quirks), route.dialect.unfit(request.tools)
+        known, unfit = set(self.dialect.quirks), self.dialect.unfit(request.tools)
         losses = [f"cannot be given the tool {name}, as {why}" for name, why in unfit.items()]
         for loss in losses + quirks.losses(request, known):
-            if loss not in route.warned:
-                route.warned.add(loss)
+            if loss not in self.warned:
+                self.warned.add(loss)
                 await self._warn(request, loss)
         if unfit:
             request = evolve(request, tools=tuple(t for t in request.tools if t.name not in unfit))
         return quirks.adapted(request, known)
 
     async def _gave_way(
-        self,
-        dialect: Dialect[Any],
-        request: ModelRequest,
-        fault: Fault,
-        body: bytes,
-        known: set[str],
-        effort: Json,
+        self, request: ModelRequest, fault: Fault, body: bytes, known: set[str], effort: Json
     ) -> bool:
         """Give up the part of a request that a refusal is about, if it can do without it."""
-        error, said = fault.error, fault.said
+        dialect, error, said = self.dialect, fault.error, fault.said
         if error.kind != "invalid" or isinstance(error, ContextOverflow):
             return False
         if tools := quirks.blamed(said, request.tools):
@@ -250,14 +188,12 @@ class Router:
     async def _warn(self, request: ModelRequest, loss: str) -> None:
         await self.events.emit(Warned(request.source, f"{request.model} {loss}: going on without"))
 
-    async def _exchange(
-        self, route: _Route, request: ModelRequest, body: bytes, draft: Draft
-    ) -> None:
-        connection, dialect = route.connection, route.dialect
+    async def _exchange(self, request: ModelRequest, body: bytes, draft: Draft) -> None:
+        connection, dialect = self.connection, self.dialect
         events = connection.post(dialect.path, body, dialect.headers(request))
         async with aclosing(events):
             try:
-                await self._receive(connection, events, draft, request.source)
+                await self._receive(events, draft, request.source)
             except Fault:
                 if draft.ending is None:  # Else only the usage is lost.
                     raise
@@ -270,9 +206,8 @@ class Router:
         if draft.ending is None:
             raise connection.fault("ended its reply before it was complete", "connection")
 
-    async def _receive(
-        self, connection: Connection, events: AsyncIterator[Any], draft: Draft, source: Source
-    ) -> None:
+    async def _receive(self, events: AsyncIterator[Any], draft: Draft, source: Source) -> None:
+        connection = self.connection
         seconds = connection.timeout or STALL_SECONDS
         patience = 1.1 * seconds  # On plain silence, the client's own error says more.
         with anyio.move_on_after(patience) as stall:
@@ -291,6 +226,61 @@ class Router:
         if stall.cancelled_caught:
             problem = f"timed out: its reply made no progress for {seconds:g} s"
             raise connection.fault(problem, "timeout")
+
+
+@define
+class Router:
+    config: Config
+    events: Events
+    connections: dict[str, Connection] = field(factory=dict)
+    _routes: dict[str, _Route] = field(factory=dict)
+    _lock: anyio.Lock = field(factory=anyio.Lock)
+
+    @effect
+    async def info(self, model: str) -> ModelInfo:
+        return await self._ask(model, lambda route: route.info(model))
+
+    @effect
+    async def complete(self, request: ModelRequest) -> Reply:
+        return await self._ask(request.model, lambda route: route.complete(request))
+
+    async def _ask(self, model: str, work: Callable[[_Route], Awaitable[T]]) -> T:
+        try:
+            return await work(await self._route(model))
+        except Fault as fault:
+            error = fault.error
+        raise error  # Out here it has no context, which may hold a key that the server echoed.
+
+    async def _route(self, model: str) -> _Route:
+        if route := self._routes.get(model):
+            return route
+        config, (provider, name) = self.config, split(model)
+        if problem := name_problem(model, config.known):
+            raise Fault(ModelError(problem))
+        async with self._lock:
+            if provider not in self.connections:
+                self.connections[provider] = await self._connect(provider, model)
+        connection = self.connections[provider]
+        known = habits(provider, connection.url)
+        # An OpenAI client of the user's speaks Responses only under the name `openai`.
+        ours = provider not in config.clients and provider != "compatible"
+        responses = provider == "openai" or (ours and known.api == "responses")
+        kind: type[Dialect[Any]] = Responses if responses else Chat
+        if sdk_of(connection.client) == "anthropic":
+            kind, known = Messages, known if known.api == "messages" else habits("anthropic", "")
+        settings = {**config.settings.get((provider, ""), {})}
+        settings.update(config.settings.get((provider, name), {}))
+        dialect = kind(f"{provider}/{name}", name, settings, known)
+        return self._routes.setdefault(model, _Route(provider, connection, dialect, self.events))
+
+    async def _connect(self, provider: str, model: str) -> Connection:
+        config = self.config
+        if provider in config.clients:
+            return Connection(config.clients[provider], config.timeout)
+        base_url = config.base_url if config.base_url_for in (None, provider) else None
+        if problem := model_problem(model, base_url):
+            raise Fault(ModelError(problem))
+        return await _in_thread(connect, provider, base_url, config.timeout)
 
 
 def _finished(connection: Connection, draft: Draft) -> Reply:
