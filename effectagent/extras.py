@@ -12,7 +12,7 @@ _MODULES = {
     "otel": ("opentelemetry",),
     "postgres": ("psycopg",),
     "temporal": ("temporalio",),
-    "testing": ("hypothesis", "pytest"),
+    "testing": ("hypothesis", "hypothesis_jsonschema", "pytest"),
 }
 
 

@@ -16,6 +16,7 @@ from effectagent.testing.faults import (
     timeouts,
 )
 from effectagent.testing.models import CutStream, FunctionModel, ScriptedModel, StrictModel, call
+from effectagent.testing.scripted import World
 from effectagent.testing.stepping import Stepper, Trace
 from effectagent.testing.story import Happening, Story
 from effectagent.testing.system import MemoryFiles, ScriptedShell
@@ -38,6 +39,7 @@ __all__ = [
     "Story",
     "StrictModel",
     "Trace",
+    "World",
     "call",
     "cancellation",
     "crash",

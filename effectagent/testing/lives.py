@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from attrs import Factory, define
@@ -131,19 +132,8 @@ class Trial:
         self.store = self.store.reopened()
         seed = None if self.seed is None else self.seed * 100 + self.life
         process = Process(seed, self.life, self.elapsed)
-        watched = Interpreter(
-            self.story.layer(),
-            around(Model.complete)(self._watch_model),
-            around(Approval.ask)(self._watch_approval),
-            around(Tools.run)(self._watch_tools),
-            around(Store.append)(self._watch_store),
-            *faults,
-            self.world,
-            provide(Store).value(self.store),
-            around(Model.complete)(self._watch_task),
-            around(Sessions.create)(self._same_session),
-            around(Loop.run)(self._same_run),
-        )
+        inner, outer = self._watchers
+        watched = Interpreter(inner, *faults, self.world, provide(Store).value(self.store), outer)
         try:
             return process.run(work, watched)
         except Crashed as crash:
@@ -151,6 +141,21 @@ class Trial:
             return None
         finally:
             self.life, self.elapsed = self.life + 1, process.elapsed
+
+    @cached_property
+    def _watchers(self) -> tuple[Layer, Layer]:
+        """The layers that stand inside all others, and those that stand outside."""
+        return Interpreter(
+            self.story.layer(),
+            around(Model.complete)(self._watch_model),
+            around(Approval.ask)(self._watch_approval),
+            around(Tools.run)(self._watch_tools),
+            around(Store.append)(self._watch_store),
+        ), Interpreter(
+            around(Model.complete)(self._watch_task),
+            around(Sessions.create)(self._same_session),
+            around(Loop.run)(self._same_run),
+        )
 
     @effect
     def _answering(self, work: Effect[T, Y]) -> Do[T, Y | StoreError]:
@@ -160,6 +165,7 @@ class Trial:
             if not (self.decide and isinstance(paused, Paused) and paused.questions):
                 return (yield from from_result(outcome))
             self._forget(paused)
+            self.story.tell("paused")
             for question in paused.questions:
                 ruling = self._remembered(("decide", question), effect(self.decide)(question))
                 yield from answer(question, (yield from ruling))
@@ -209,7 +215,6 @@ class Trial:
                     # A failure that was stored stands. Resuming would start the run anew.
                     stands = view.failure and not run.retry
                     start = None if stands else Resuming(getattr(opening, "profile", view.profile))
-                run.retry = False
                 run.outcome = yield from attempt(inner.run(session, start))
             return (yield from from_result(run.outcome))
 
@@ -276,7 +281,11 @@ class Trial:
                 found |= {(info.id, record.id) for record in records}
                 view = yield from service(Sessions).view(info.id)
                 check(view == fold(View(info), records), f"{info.id} loads as another state")
-                keys = Counter(r.entry.key for r in records if isinstance(r.entry, Returned))
+                ends = (r.entry for r in records if isinstance(r.entry, Returned))
+                # A workflow's step that failed is tried again.
+                keys = Counter(
+                    e.key for e in ends if not (view.profile.program and e.result.is_error)
+                )
                 check(max(keys.values(), default=1) == 1, f"A call of {info.id} has two results")
         check(self._stored <= found, f"Stored entries are lost: {sorted(self._stored - found)}")
 
@@ -284,4 +293,5 @@ class Trial:
 def _may_pass(error: Exception) -> bool:
     """Whether a fault can be what ended the run."""
     transient = isinstance(error, ModelError) and error.transient
-    return transient or error == CANCELLED or isinstance(error, StoreError | CompactionError)
+    ours = error == CANCELLED or "simulated" in str(error)
+    return transient or ours or isinstance(error, StoreError | CompactionError)

@@ -141,22 +141,26 @@ class ScriptedModel:
             who = f"the subagent {source.agent!r}"
             if not source.depth or (who not in self._scripts and not (yield from _is_task(source))):
                 who = "the main agent"
-        script = self._scripts.get(who, ())
-        if script is None:
+        if self._scripts.get(who, ()) is None:
             return Reply(AssistantMessage("Work is under way." if who == "summary" else "NONE"))
+        line = self._line(who, request)
+        self._used[who] += 1
+        try:
+            return (yield from _perform(line, request))
+        except BaseException as stopped:
+            if not is_failure(stopped):  # Cancelled or crashed: the line was not heard.
+                self._used[who] -= 1
+            raise
+
+    def _line(self, who: str, request: ModelRequest) -> Line:
+        script = self._scripts.get(who) or ()
         script = [script] if isinstance(script, str) else script
         if self._used[who] == len(script):
             raise AssertionError(
                 f"The script for {who} ran out after its {len(script)} lines. "
                 f"The model was last sent: {request.messages[-1]!r:.500}"
             )
-        self._used[who] += 1
-        try:
-            return (yield from _perform(script[self._used[who] - 1], request))
-        except BaseException as stopped:
-            if not is_failure(stopped):  # Cancelled or crashed: the line was not heard.
-                self._used[who] -= 1
-            raise
+        return script[self._used[who]]
 
 
 def _is_task(source: Source) -> Do[bool, Any]:

@@ -12,17 +12,18 @@ from effectagent.domain import (
     Question,
     Record,
     Refuse,
-    RunError,
     StoreError,
     Supply,
     ToolCall,
-    ToolError,
 )
 from effectagent.domain.log import Answered, Asked
-from effectagent.kernel import Do, Interpreter, Layer, around
-from effectagent.services import Store, ToolContext, ToolOutput, Tools
+from effectagent.kernel import Do, Effect, Interpreter, Layer, around
+from effectagent.kernel.effects import T
+from effectagent.services import Steps, Store, ToolContext, Tools
 
-Kind: TypeAlias = Literal["ran", "approved", "refused", "supplied", "said", "failed", "crashed"]
+Kind: TypeAlias = Literal[
+    "ran", "approved", "refused", "supplied", "paused", "said", "delayed", "failed", "crashed"
+]
 
 
 @define
@@ -31,7 +32,9 @@ class Happening:
 
     Attributes:
         kind: A tool or a step "ran". A person "approved" or "refused" it, or "supplied" a value.
-            The model "said" its answer, something "failed", or the process "crashed".
+            The run "paused" for them. The model "said" its answer,
+            something was "delayed" or "failed", or the process
+            "crashed".
         name: The name of the tool or the step.
         arguments: Its arguments.
         text: What it gave, or what was said.
@@ -49,11 +52,14 @@ class Happening:
         given = ", ".join(f"{key}={value!r:.80}" for key, value in self.arguments.items())
         what = f"{self.name}({given})"
         return {
-            "ran": f"{what} runs{self._note}" + f", and gives {self.text!r:.100}" * bool(self.text),
+            "ran": f"{what} runs{self._note}"
+            + f", and gives {self.text!r:.100}" * (self.text not in ("", "null")),
             "approved": f"A person approves {what}{self._note}",
             "refused": f"A person refuses {what}",
-            "supplied": f"A person answers {self._note or what} with {self.text:.100}",
+            "supplied": f"A person answers {self._note or 'for ' + what} with {self.text:.100}",
+            "paused": "The run pauses to wait for a person, and is resumed",
             "said": f"The model answers {self.text!r:.200}",
+            "delayed": self.text,
             "failed": f"{self.text} fails",
             "crashed": f"The process crashes {self.text}, and is restarted",
         }[self.kind] + "."
@@ -76,6 +82,7 @@ class Story(list[Happening]):
 
     def __init__(self) -> None:
         self._asked: dict[tuple[str, str], Question] = {}
+        self._open: dict[int, tuple[str, Happening]] = {}
         self._heard: set[tuple[str, str]] = set()
         self._allowed: list[tuple[object, str, Mapping[str, Any]]] = []
 
@@ -85,52 +92,49 @@ class Story(list[Happening]):
 
     def layer(self) -> Layer:
         """The layer that fills this story."""
-        running: list[tuple[str, Happening]] = []
+        return Interpreter(
+            around(Tools.run)(lambda inner, *call: self._running(*call, inner.run(*call))),
+            around(Steps.run)(lambda inner, *step: self._running(*step[:2], inner.run(*step))),
+            around(Store.append)(self._stored),
+        )
 
-        @around(Tools.run)
-        def calls(
-            inner: Tools, call: ToolCall, context: ToolContext
-        ) -> Do[ToolOutput, ToolError | RunError]:
-            info, arguments = context.view.info, json.loads(call.arguments)
-            scopes = ((info.id, context.key), info.root)
-            approved = any((scope, call.name, arguments) in self._allowed for scope in scopes)
-            note = f" in {context.view.source.agent}" * bool(info.parent)
-            beside = [each.name for at, each in running if not info.id.startswith(f"{at}/")]
-            note += f" while {' and '.join(beside)} is running" * bool(beside)
-            ran = self.tell("ran", call.name, arguments, approved=approved, note=note)
-            running.append(entry := (info.id, ran))
-            try:
-                output = yield from inner.run(call, context)
-            except ToolError as error:
-                ran.text = str(error)
-                raise
-            finally:
-                running[:] = [each for each in running if each is not entry]
-            ran.text = getattr(output, "text", "")
+    def _running(self, call: ToolCall, context: ToolContext, work: Effect[T, Any]) -> Do[T, Any]:
+        info, arguments = context.view.info, json.loads(call.arguments)
+        scopes = ((info.id, context.key), info.root)
+        approved = any((scope, call.name, arguments) in self._allowed for scope in scopes)
+        beside = {each.name for at, each in self._open.values() if not info.id.startswith(f"{at}/")}
+        note = f" in {context.view.source.agent}" * bool(info.parent)
+        note += f" while {' or '.join(sorted(beside))} is running" * bool(beside)
+        ran = self.tell("ran", call.name, arguments, approved=approved, note=note)
+        self._open[id(ran)] = info.id, ran
+        try:
+            output = yield from work
+            ran.text = str(getattr(output, "text", output))
             return output
+        except Exception as error:
+            ran.text = str(error)
+            raise
+        finally:
+            del self._open[id(ran)]
 
-        @around(Store.append)
-        def answers(
-            inner: Store, session: str, records: Sequence[Record], after: int, claim: str | None
-        ) -> Do[list[Record], StoreError]:
-            stored = yield from inner.append(session, records, after, claim)
-            for record in records:
-                if isinstance(entry := record.entry, Asked):
-                    self._asked[session, entry.question.key] = entry.question
-                elif isinstance(entry, Answered) and (session, record.id) not in self._heard:
-                    self._heard.add((session, record.id))
-                    if question := entry.question or self._asked.get((session, entry.key)):
-                        root = (yield from inner.find(session)).root
-                        self._answer(question, entry, root)
-            return stored
-
-        return Interpreter(calls, answers)
+    def _stored(
+        self, inner: Store, session: str, records: Sequence[Record], after: int, claim: str | None
+    ) -> Do[list[Record], StoreError]:
+        stored = yield from inner.append(session, records, after, claim)
+        for record in records:
+            if isinstance(entry := record.entry, Asked):
+                self._asked[session, entry.question.key] = entry.question
+            elif isinstance(entry, Answered) and (session, record.id) not in self._heard:
+                self._heard.add((session, record.id))
+                if question := entry.question or self._asked.get((session, entry.key)):
+                    self._answer(question, entry, (yield from inner.find(session)).root)
+        return stored
 
     def _answer(self, question: Question, entry: Answered, root: str) -> None:
         ruling, name = entry.decision, question.call.name
         arguments = getattr(ruling, "arguments", None) or question.arguments
         if isinstance(ruling, Supply):
-            note = question.message and repr(question.message)
+            note = "" if question.approvable else question.message and repr(question.message)
             self.tell("supplied", name, arguments, text=repr(ruling.value), note=note)
         elif ruling == "no" or isinstance(ruling, Refuse):
             self.tell("refused", name, arguments)

@@ -1,8 +1,9 @@
-"""Hypothesis strategies for messages, histories and configs."""
+"""Hypothesis strategies for whole worlds, and for messages, histories and configs."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hypothesis import strategies as st
@@ -11,14 +12,69 @@ from effectagent.domain import (
     AssistantMessage,
     CompactionConfig,
     Message,
+    Question,
+    Ruling,
     ToolCall,
     ToolResult,
     UserMessage,
 )
+from effectagent.extras import require
+from effectagent.kernel import Layer
+from effectagent.services import Model
+from effectagent.testing.scripted import World
 
-__all__ = ["configs", "histories", "messages", "texts"]
+__all__ = ["configs", "histories", "messages", "texts", "worlds"]
 
 _SAMPLES = ("plain words ", '{"id": 12, "ok": true}, ', "def f(x):\n    return x\n", "上下文窗口。")
+
+
+def worlds(
+    *,
+    model: Model | None = None,
+    answers: Ruling | Callable[[Question], Ruling] | None = None,
+    order: bool = True,
+    faults: bool = True,
+    crashes: bool = True,
+    calls: int = 20,
+    values: Mapping[str, Sequence[Any] | st.SearchStrategy[Any]] | Sequence[Any] = (),
+    files: Mapping[str, str | bytes] | None = None,
+    layers: Sequence[Layer] = (),
+) -> st.SearchStrategy[World]:
+    """Worlds in which to run a program: each draws all that the program does not control.
+
+    ```py
+    @given(worlds())
+    def test_no_order_is_refunded_twice(world):
+        shop = Shop()
+        world.run(agent.ask("Refund order A7.", deps=shop))
+        assert shop.refunds.count("A7") <= 1
+    ```
+
+    Args:
+        model: Use this model, and not the worst one that fits the tools' schemas.
+        answers: What people always answer, such as "no", or a function of the `Question`.
+        order: Vary the order and the timing of concurrent work.
+        faults: Let the model and the store fail, and let outcomes come an hour late.
+        crashes: Kill the process, and restart it.
+        calls: The most tool calls that the model makes for one prompt. A subagent makes a third.
+        values: More values for the model to send, as lists or strategies by the name of the
+            parameter. A plain list of texts and numbers is tried for every parameter.
+        files: The workspace's files at the start of each example.
+        layers: Added to the doubles in every example. `World.run` takes layers for one run.
+    """
+    require("testing")
+    from effectagent.testing.search.drawn import DrawnWorld, Settings
+
+    named = values if isinstance(values, Mapping) else {"*": values}
+    if not all(
+        isinstance(each, list | tuple | range | st.SearchStrategy) for each in named.values()
+    ):
+        raise TypeError('values takes lists or strategies, as in values={"order": ["A7"]}')
+    named = {
+        key: each for key, each in named.items() if isinstance(each, st.SearchStrategy) or each
+    }
+    settings = Settings(model, answers, order, faults, crashes, calls, named, files, layers)
+    return st.builds(DrawnWorld, st.just(settings))
 
 
 def texts(max_repeats: int = 200) -> st.SearchStrategy[str]:

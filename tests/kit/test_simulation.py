@@ -222,7 +222,9 @@ def test_a_test_can_assert_on_the_order_of_calls_and_approvals():
         return doubles(model).add(approvals(lambda question: "pause"))
 
     simulate(agent.ask("Go."), fresh, decide=lambda question: "once", check=stories.append)
-    assert {tuple(story.names) for story in stories} == {("ran page", "approved echo", "ran echo")}
+    assert {tuple(story.names) for story in stories} == {
+        ("ran page", "paused", "approved echo", "ran echo")
+    }
     assert [(each.arguments, each.approved) for each in stories[0].ran()] == [
         ({"n": 1}, False),
         ({"text": "a"}, True),

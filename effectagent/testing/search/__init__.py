@@ -1,0 +1,1 @@
+"""The search behind `worlds`. It needs the `testing` extra."""

@@ -1,0 +1,72 @@
+"""Where a world's choices come from.
+
+Hypothesis shrinks by deleting up to five neighbouring choices. So each call of the model is two:
+its tool, and a roll of bytes that holds its arguments and all that will befall it. Zero is always
+the calmest. Both are drawn with no strategy around them, since Hypothesis would otherwise spend
+five examples in six on near copies of the one before, and find far less.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Any, TypeVar
+
+from hypothesis.control import current_build_context
+from hypothesis.strategies import SearchStrategy
+
+from effectagent.kernel import mistake
+
+T = TypeVar("T")
+
+HOW, CALL_LUCK, REPLY_LUCK, ANSWER, _RANKS = range(5)  # The bytes of a roll.
+_ROLL = 12
+
+
+class Dice:
+    def __init__(self) -> None:
+        self._data = current_build_context().data
+        self.stopped: BaseException | None = None  # Set once Hypothesis has ended the example.
+        self._salt = self.roll(3)
+
+    def roll(self, size: int = _ROLL) -> bytes:
+        return self._drawn(self._data.draw_bytes, size, size)
+
+    def index(self, weights: Sequence[float]) -> int:
+        """The weights steer the search. They do not change what a choice means when it shrinks."""
+        shares = {n: 0.999 * weight / sum(weights) for n, weight in enumerate(weights[:255])}
+        return self._drawn(self._data.draw_integer, 0, len(weights) - 1, weights=shares)
+
+    def draw(self, strategy: SearchStrategy[T]) -> T:
+        return self._drawn(self._data.draw, strategy)
+
+    def _drawn(self, how: Callable[..., T], *args: Any, **options: Any) -> T:
+        try:
+            return how(*args, **options)
+        except BaseException as stop:
+            self.stopped = self.stopped or mistake(stop)
+            raise self.stopped from None
+
+    def chance(self, *key: object) -> float:
+        """A number between 0 and 1 that is the same for this key, all through this world."""
+        digest = blake2b(repr(key).encode(), digest_size=6, key=self._salt).digest()
+        return (int.from_bytes(digest) + 0.5) / 2**48
+
+    def habit(self, name: str, *options: T) -> T:
+        """Worlds that each lean one way find more than worlds that all do a bit of everything."""
+        return options[int(self.chance(name) * len(options))]
+
+    def rank(self, roll: bytes, position: int = 0) -> int:
+        """0 for the plainest value, 1 for this world's favourite, and higher for any other."""
+        byte, fickle = (
+            roll[_RANKS + position % (_ROLL - _RANKS)],
+            self.habit("fickle", 0.1, 0.4, 0.9),
+        )
+        return 0 if byte < 32 else 1 + int(math.log((256 - byte) / 224, fickle))
+
+
+def among(byte: int, share: float, options: Sequence[T]) -> T | None:
+    """One of the options for this share of all bytes, the highest. None for the others."""
+    above = byte - 256 * (1 - share)
+    return options[int(above / (256 * share) * len(options))] if above >= 0 else None

@@ -1,0 +1,172 @@
+"""A world that Hypothesis draws as the run goes, and that prints itself when the test fails."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from attrs import frozen
+from hypothesis import event
+from hypothesis.control import cleanup, current_build_context
+from hypothesis.reporting import report
+from returns.result import Result
+
+from effectagent.domain import Question, Ruling, StoreError, Supply, ToolCall
+from effectagent.kernel import Effect, Layer
+from effectagent.kernel.effects import T, Y
+from effectagent.services import Model
+from effectagent.testing.models import ScriptedModel
+from effectagent.testing.scripted import MODEL, STORE, Mishap, Said, World
+from effectagent.testing.search.dice import ANSWER, CALL_LUCK, REPLY_LUCK, Dice, among
+from effectagent.testing.search.pasting import Test
+from effectagent.testing.search.worst import WorstModel
+
+_MOST_MISHAPS = 4  # Of each kind, in one world.
+_OF_CALLS: Sequence[Mishap] = (
+    *("crash after", "crash after", "crash after", "crash after", "crash after", "late", "late"),
+    *("very late", "very late", "hang after", "hang after", "crash before"),
+    *(
+        "crash at wait 1",
+        "crash at wait 1",
+        "crash at wait 1",
+        "crash at wait 2",
+        "crash at wait 3",
+    ),
+)
+_OF_STEPS: Sequence[Mishap] = (*_OF_CALLS, "fail", "fail", "fail")
+_OF_REPLIES: Sequence[Mishap] = ("late", "very late", "fail", "fail", "crash before", "hang after")
+_OF_WRITES: Sequence[Mishap] = ("crash before", "crash after", "fail", "fail after")
+
+
+@frozen
+class Settings:
+    """The arguments of `worlds`."""
+
+    model: Model | None
+    answers: Ruling | Callable[[Question], Ruling] | None
+    order: bool
+    faults: bool
+    crashes: bool
+    calls: int
+    values: Mapping[str, Any]
+    files: Mapping[str, str | bytes] | None
+    layers: Sequence[Layer]
+
+
+class DrawnWorld(World):
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._dice, self._test = settings, Dice(), Test()
+        order, self._write_luck, self._write_at = self._dice.roll(3)
+        self._seed = among(order, 0.3, range(64)) if settings.order else None
+        self._worst = WorstModel(self._dice, settings.calls, settings.values)
+        self._rolls: dict[object, bytes] = {}
+        self._met: set[object] = set()
+        self._said: list[Said] = []
+        model = settings.model or self._worst
+        model = deepcopy(model) if type(model) is ScriptedModel else model  # From its first line.
+        super().__init__(model, seed=self._seed, files=settings.files, layers=settings.layers)
+        context = current_build_context()
+        cleanup(lambda: report(self._account()) if context.is_final else None)
+
+    def __repr__(self) -> str:
+        return "World(...)"
+
+    def run(self, effect: Effect[T, Y], *layers: Layer) -> Result[T, Y | StoreError]:
+        self._test.find(self)
+        try:
+            with _unwatched():
+                return super().run(effect, *layers)
+        finally:
+            if self._dice.stopped:  # Whatever the program has made of it.
+                raise self._dice.stopped
+            for name in self.story.names:
+                event(name)
+
+    def _roll_of(self, call: ToolCall, session: str, key: str) -> bytes:
+        """What will befall a call. One of a workflow or of a given model has had no roll yet."""
+        roll = self._worst.rolls.get(call.id) or self._rolls.get((session, key))
+        return roll or self._rolls.setdefault((session, key), self._dice.roll())
+
+    def _answer(self, question: Question) -> Said:
+        fixed = self._settings.answers or self._drawn_answer
+        said: Any = fixed(question) if callable(fixed) else fixed
+        self._said.append("once" if said is True else said or "no")
+        return self._said[-1]
+
+    def _drawn_answer(self, question: Question) -> Said:
+        roll = self._roll_of(question.call, question.session, question.key)
+        byte, refusing = roll[ANSWER], self._dice.habit("refusing", 0.1, 0.3, 0.6)
+        if byte % 4 == 3 and question not in self._met:
+            self._met.add(question)
+            return "pause"
+        if question.schema is None:
+            return among(byte, refusing, ["no"]) or ("always" if byte % 8 == 6 else "once")  # type: ignore[return-value]
+        if question.schema.get("type") == "boolean":
+            return Supply(not among(byte, refusing, [True]))
+        if among(byte, refusing / 4, [True]):
+            return "no"
+        values = self._worst.values(question.session)
+        values.read("prompt", question.call.arguments)
+        values.read("prompt", question.message)
+        rank = partial(self._dice.rank, roll[::-1][: len(roll) // 2] * 2)
+        return Supply(values.whole(question.schema, question.message, rank))
+
+    def _mishap(self, moment: str, subject: Any) -> Mishap | None:
+        share, mishap = self._dice.habit("stormy", 0.02, 0.02, 0.2, 0.6), None
+        if moment.startswith(STORE):
+            due = moment == f"{STORE} #{1 + self._write_at // 10}"
+            mishap = among(self._write_luck, 0.25, _OF_WRITES) if due else None
+        elif moment.startswith(MODEL):  # It shares the roll of the reply before, if there is one.
+            roll = self._worst.latest.pop(subject.source.session, None)
+            if roll is None and (self._settings.model or not subject.messages[1:]):
+                roll = self._dice.roll()
+            mishap = among(roll[REPLY_LUCK], share / 2, _OF_REPLIES) if roll else None
+        elif (place := (subject[1].view.info.id, subject[1].key)) not in self._met:
+            self._met.add(place)
+            byte = self._roll_of(subject[0], *place)[CALL_LUCK]
+            is_step = subject[1].view.profile.program  # They are fewer, so each meets more.
+            mishap = among(byte, *((share**0.5, _OF_STEPS) if is_step else (share, _OF_CALLS)))
+        if mishap is None:
+            return None
+        kind, wanted = mishap.split()[0], self._settings
+        allowed = {"crash": wanted.crashes, "fail": wanted.faults, "hang": wanted.faults}
+        alike = sum(each.startswith(kind) for each in self._mishaps.values())
+        if alike >= _MOST_MISHAPS or not allowed.get(kind, wanted.order):
+            return None
+        return self._mishaps.setdefault(moment, mishap)
+
+    def _account(self) -> str:
+        given = {"answers": self._said, "mishaps": self._mishaps, "seed": self._seed}
+        passed = [key for key in ("model", "files", "layers") if getattr(self._settings, key)]
+        script = None if self._settings.model else self._worst.written
+        return (
+            f"The story:\n{self.story or '  Nothing is called.'}\n\n"
+            f"As a test of its own:\n\n{self._test.scripted(script, given, passed)}\n"
+        )
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """Keep Hypothesis from timing and tracing a run, as if it were the drawing of a value.
+
+    Its deadline would make a test flaky, and its search for suspect lines would name ours.
+    """
+    times, tracer, start = (
+        current_build_context().data.draw_times,
+        sys.gettrace(),
+        time.perf_counter(),
+    )
+    if type(getattr(tracer, "__self__", None)).__module__.startswith("hypothesis."):
+        sys.settrace(None)
+    try:
+        yield
+    finally:
+        if tracer is not sys.gettrace():
+            sys.settrace(tracer)
+        times[key := f"generate:run {start}"] = time.perf_counter() - start
+        cleanup(lambda: times.pop(key))  # Nor is a long run a slow strategy.
