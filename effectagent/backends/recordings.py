@@ -26,7 +26,7 @@ _PLACEHOLDER = re.compile(r".{0,7}|[a-z]{,11}|\d+", re.DOTALL)
 
 
 def record(path: str | os.PathLike[str]) -> Layer:
-    """Write the calls to models, tools and approvals to a file. Add this layer last.
+    """Write the calls to models, tools, steps and approvals to a file. Add this layer last.
 
     It replaces an earlier recording once a call has succeeded, so a run that cannot start loses
     nothing. It raises `ValueError` on any other file.
@@ -54,7 +54,7 @@ def record(path: str | os.PathLike[str]) -> Layer:
 
     def write(exchange: Exchange) -> None:
         unwritten.append(redact(codec.encode(exchange)))
-        if not old or exchange.reply or exchange.output:
+        if not old or exchange.reply or exchange.output or exchange.step:
             flush()
 
     if not old:
@@ -63,7 +63,7 @@ def record(path: str | os.PathLike[str]) -> Layer:
 
 
 def replay(path: str | os.PathLike[str]) -> Layer:
-    """Answer the calls to models, tools and approvals from a file that `record` wrote.
+    """Answer the calls to models, tools, steps and approvals from a file that `record` wrote.
 
     A run that no longer does what was recorded raises `Diverged`. A file that is no recording
     raises `ValueError`.

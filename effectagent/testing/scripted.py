@@ -23,9 +23,9 @@ from effectagent.domain import (
     ToolError,
 )
 from effectagent.domain.log import Called, Started
-from effectagent.kernel import Do, Effect, Layer, around, effect, intercept, provide, sleep
+from effectagent.kernel import Do, Effect, Layer, around, effect, intercept, provide, sleep, starter
 from effectagent.kernel.effects import T, Y
-from effectagent.kernel.fiber import COUNTER, HANDLERS, fiber, relayed
+from effectagent.kernel.fiber import relayed
 from effectagent.services import Approval, Model, Steps, Store, ToolContext, ToolOutput, Tools
 from effectagent.services.seams import Bugs
 from effectagent.testing.faults import Crashed, Fuse
@@ -232,7 +232,7 @@ class World:
 
 @effect
 async def _at_wait(waits: int, strike: Callable[[], None], work: Effect[Any, Any]) -> Any:
-    running = fiber(work, await HANDLERS, await COUNTER)
+    running = (await starter())(work)
 
     def through(resume: Callable[[Any], Any], value: Any) -> Any:
         nonlocal waits

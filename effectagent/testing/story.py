@@ -93,8 +93,14 @@ class Story(list[Happening]):
     def layer(self) -> Layer:
         """The layer that fills this story."""
         return Interpreter(
-            around(Tools.run)(lambda inner, *call: self._running(*call, inner.run(*call))),
-            around(Steps.run)(lambda inner, *step: self._running(*step[:2], inner.run(*step))),
+            around(Tools.run)(
+                lambda inner, call, context: self._running(call, context, inner.run(call, context))
+            ),
+            around(Steps.run)(
+                lambda inner, call, context, work: self._running(
+                    call, context, inner.run(call, context, work)
+                )
+            ),
             around(Store.append)(self._stored),
         )
 

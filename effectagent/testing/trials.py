@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from random import Random
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from attrs import frozen
 from returns.result import Failure, Result
@@ -16,8 +16,10 @@ from effectagent.kernel import Effect, Interpreter, Layer, intercept
 from effectagent.testing import lives
 from effectagent.testing.faults import Fuse
 from effectagent.testing.lives import Decide, Trial
-from effectagent.testing.rewinds import RoundTrip
 from effectagent.testing.story import Story
+
+if TYPE_CHECKING:
+    from effectagent.testing.rewinds import RoundTrip
 
 Work: TypeAlias = Effect[Any, Any] | Callable[[], Effect[Any, Any]] | Agent
 Fresh: TypeAlias = Callable[[], Interpreter]
@@ -121,9 +123,11 @@ class _Plan:
     def run(
         self, seed: int, faults: Sequence[Layer], fuses: list[Fuse], hint: str
     ) -> Result[Any, Any]:
-        world = self.world()
-        trip = RoundTrip(world) if self.rewind else None
-        world = world.add(trip.layer) if trip else world
+        world, trip = self.world(), None
+        if self.rewind:  # It loads the coding agent's undo.
+            from effectagent.testing.rewinds import RoundTrip
+
+            world = world.add((trip := RoundTrip(world)).layer)
         trial = Trial(world, seed, self.decide, excuses=_FAULTY_LIVES if faults else 0)
 
         def layers() -> list[Layer]:

@@ -1,10 +1,23 @@
 import json
+from functools import partial
 
 import pytest
 
-from effectagent import Agent, CompactionConfig, allow, defaults, run_pure, tool
+from effectagent import (
+    Agent,
+    CompactionConfig,
+    Supply,
+    allow,
+    ask_for,
+    defaults,
+    run_pure,
+    run_sync,
+    step,
+    tool,
+    workflow,
+)
 from effectagent.domain import Instructions, ModelError
-from effectagent.kernel import Clock, Interpreter
+from effectagent.kernel import Clock, Entropy, Interpreter, effect, gather, race, service, sleep
 from effectagent.layers import approvals, fallback, record, replay
 from effectagent.services import Mcp, Model
 from effectagent.testing import (
@@ -71,7 +84,7 @@ def test_a_replay_needs_no_model_and_minds_no_date_folder_or_order(tape, seed):
 
 def test_a_recording_is_readable_and_holds_no_key(tape):
     text = tape.read_text()
-    assert text.startswith('{"effectagent_recording": 1}\n') and "key: [redacted]" in text
+    assert text.startswith('{"effectagent_recording": 2}\n') and "key: [redacted]" in text
     assert "secret" not in text and text.count("Give a subagent a task") == 2  # And a summary.
 
 
@@ -107,8 +120,8 @@ def test_a_recording_with_sorted_keys_replays(tape, end):
     [
         (lambda text: "", "not a recording"),
         (lambda text: "[]", "not a recording"),
-        (lambda text: text.replace(": 1}", ": 2}", 1), "newer recording format 2"),
-        (lambda text: text.replace(": 1}", ": Infinity}", 1), "not a recording"),
+        (lambda text: text.replace(": 2}", ": 3}", 1), "newer recording format 3"),
+        (lambda text: text.replace(": 2}", ": Infinity}", 1), "not a recording"),
         (lambda text: text[:-20], "damaged at line"),
     ],
 )
@@ -190,3 +203,70 @@ def test_only_its_owner_can_read_a_recording(tmp_path, exists):
         tape.touch(0o644)
     run_pure(Agent().ask("Go."), doubles(ScriptedModel("Gone.")).add(record(tape))).unwrap()
     assert tape.stat().st_mode & 0o777 == 0o600
+
+
+def uneven(request):
+    """Each answer differs, as a sampled one would, and takes its own time."""
+    share = yield from service(Entropy).random()
+    yield from sleep(share)
+    return f"{request.messages[-1].text[:12]} {share:.6f}"
+
+
+@effect
+def read_then_judge(document):
+    note = yield from Agent().ask(f"Read {document}.")
+    return (yield from Agent().ask(f"Judge {note.text}")).text
+
+
+@pytest.mark.parametrize("documents", ["abcde", "aaaaa"])
+@pytest.mark.parametrize("run", [run_sync, *(partial(run_pure, seed=n) for n in range(3))])
+def test_concurrent_sessions_are_matched_by_their_place(tmp_path, documents, run):
+    work, file = gather(map(read_then_judge, documents), 3), tmp_path / "tape"
+    said = run_pure(work, doubles(FunctionModel(uneven)).add(record(file)), seed=9).unwrap()
+    assert run(work, doubles(ScriptedModel()).add(replay(file))).unwrap() == said
+
+
+def test_a_recording_of_format_1_is_matched_by_its_prompts(tmp_path):
+    work, file = gather(map(read_then_judge, "abcde")), tmp_path / "tape"
+    said = run_pure(work, doubles(FunctionModel(uneven)).add(record(file))).unwrap()
+    lines = [line for line in file.read_text().splitlines()[1:] if '"place"' not in line]
+    file.write_text("\n".join(['{"effectagent_recording": 1}', *lines]))
+    assert run_pure(work, doubles(ScriptedModel()).add(replay(file))).unwrap() == said
+
+
+def test_a_recording_covers_the_whole_tree_of_a_workflow(tmp_path):
+    done = []
+
+    @step
+    def publish(text: str) -> int:
+        done.append(text)
+        return len(text)
+
+    @step
+    def fetch(seconds: int):
+        yield from sleep(seconds)
+        done.append(seconds)
+        if seconds == 1:
+            raise LookupError("gone")
+        return seconds
+
+    def review(ending):
+        notes = yield from gather(map(read_then_judge, "aab"))
+        first = yield from race(fetch(9), fetch(2))
+        try:
+            yield from fetch(1)
+        except LookupError as error:
+            notes.append(str(error))
+        yield from ask_for("Publish?", bool)
+        return [first, notes, (yield from publish(notes[0] + ending))]
+
+    def run(world, ending=""):
+        flow = workflow(lambda: review(ending), name="review")
+        return run_pure(flow.start("r"), world).unwrap()
+
+    live = doubles(FunctionModel(uneven)).add(approvals(lambda _: Supply(True)))
+    result = run(live.add(record(file := tmp_path / "tape")))
+    done.clear()
+    assert run(doubles(ScriptedModel()).add(replay(file))) == result and not done
+    with pytest.raises(Diverged, match=r"arguments of session 1 \S+ publish differ"):
+        run(doubles(ScriptedModel()).add(replay(file)), "!")

@@ -26,6 +26,7 @@ from effectagent.kernel.effects import CALLER, T, Y
 from effectagent.kernel.fiber import fiber, relayed, trim, worst
 from effectagent.kernel.handlers import Handlers
 from effectagent.kernel.interpreter import opened
+from effectagent.kernel.places import outermost
 
 if TYPE_CHECKING:
     from returns.future import FutureResult
@@ -162,7 +163,8 @@ class Runtime:
         try:
             # In a task of its own, a native asyncio cancellation arrives as a cancel scope's,
             # which shields hold against.
-            await _in_tasks([fiber(attempt(effect).map(results.append), self._handlers)], [])
+            work = attempt(outermost(effect)).map(results.append)
+            await _in_tasks([fiber(work, self._handlers)], [])
         except Exception as bug:
             bug.with_traceback(trim(bug.__traceback__))
             raise

@@ -38,12 +38,12 @@ class Matcher:
                 self._varying.add(value)
         # Instructions may come from above the working folder, wherever the checkout is.
         system = re.sub(r"(?m)^(Instructions from )(/.*/)?", r"\1*/", system)
-        return self._mask(_VARYING.sub(r"\1: *", system))
+        return self.mask(_VARYING.sub(r"\1: *", system))
 
     def diff(self, recorded: ModelRequest, live: ModelRequest) -> str:
         pairs = enumerate(zip(recorded.messages, live.messages, strict=False))
         same = {index for index, (old, new) in pairs if old == new}
-        return self._diff(*(self._whole(request, same) for request in (recorded, live)))
+        return self.lines(*(self._whole(request, same) for request in (recorded, live)))
 
     def own_diff(self, recorded: ModelRequest, live: ModelRequest, view: View) -> str:
         """The difference in the model, its settings, the prompts, and the choice of tools."""
@@ -58,14 +58,14 @@ class Matcher:
         ours = {t.name for t in live.tools if t.name in self.builtins}
         skip = ours - {tool.name for tool in recorded.tools}
         prompted = bool(view.profile.prompt.strip()) and view.profile.prompt not in self.builtins
-        return self._diff(*(self._own(each, new, prompted, skip) for each in (recorded, live)))
+        return self.lines(*(self._own(each, new, prompted, skip) for each in (recorded, live)))
 
     def _template_diff(self, recorded: ModelRequest, view: View) -> str:
-        config, sent = view.profile.compaction.config, self._mask(recorded.messages[-1].text)
+        config, sent = view.profile.compaction.config, self.mask(recorded.messages[-1].text)
         if not config or config.summary_prompt in self.builtins:
             return ""
-        parts = self._mask(config.summary_prompt).split("{messages}")
-        return self._diff([part for part in parts if part in sent], parts)
+        parts = self.mask(config.summary_prompt).split("{messages}")
+        return self.lines([part for part in parts if part in sent], parts)
 
     def _whole(self, request: ModelRequest, skip: Collection[int]) -> list[str]:
         lines = [_settings(request), self.steady(request.system)]
@@ -91,12 +91,12 @@ class Matcher:
             lines += [_SCHEMA.sub("", line) for line in _content(message)]
         return lines
 
-    def _diff(self, recorded: Sequence[str], live: Sequence[str]) -> str:
-        old, new = (self._mask("\n".join(lines)).splitlines() for lines in (recorded, live))
+    def lines(self, recorded: Sequence[str], live: Sequence[str]) -> str:
+        old, new = (self.mask("\n".join(lines)).splitlines() for lines in (recorded, live))
         lines = list(difflib.unified_diff(old, new, "recorded", "now", lineterm="", n=2))
         return "\n".join(lines[:_DIFF_LINES])
 
-    def _mask(self, text: str) -> str:
+    def mask(self, text: str) -> str:
         text = self.redact(text)
         for value in sorted(self._varying, key=len, reverse=True):
             text = text.replace(value, "*")

@@ -1,16 +1,18 @@
-"""Recording calls to models, tools and people, and answering them again from the recording.
+"""Recording calls to models, tools, steps and people, and answering them from the recording.
 
-Calls are matched by the place of their session in its tree, never by time, so concurrent
-subagents replay in any order. A subagent runs again, from its own recorded calls.
+Calls are matched by the place of their session in the program, never by time, so concurrent
+work replays in any order. A subagent runs again, from its own recorded calls.
 """
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, Protocol
 
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
 from effectagent.domain import (
     AssistantMessage,
@@ -29,21 +31,38 @@ from effectagent.features.replay.matching import Matcher
 from effectagent.features.replay.tape import Exchange, Sent
 from effectagent.features.replay.taped_jobs import recording_jobs, replaying_jobs
 from effectagent.features.tool_search.shortlist import FINDER
+from effectagent.features.workflows.values import dump_error, load_error
 from effectagent.kernel import (
     Call,
+    Clock,
     Do,
     Effect,
     Interpreter,
     Layer,
+    Scheduler,
     around,
+    at_top,
+    effect,
     fail,
     intercept,
+    is_mistake,
     locally,
+    provide,
     service,
+    shield,
+    succeed,
 )
-from effectagent.kernel.fiber import HANDLERS
-from effectagent.kernel.interpreter import Provide
-from effectagent.services import Approval, Events, Mcp, Model, Sessions, SystemPrompt, Tool, Tools
+from effectagent.services import (
+    Approval,
+    Events,
+    Mcp,
+    Model,
+    Sessions,
+    Steps,
+    SystemPrompt,
+    Tool,
+    Tools,
+)
 
 _KINDS: dict[str, Any] = {
     "info": "info",
@@ -52,6 +71,8 @@ _KINDS: dict[str, Any] = {
     "run": "output",
     "ask": "decision",
 }
+_TAPED = Model, Tools, Steps, Approval
+_sessions, _clock = service(Sessions), service(Clock)
 _MCP = "MCP servers"
 _STAND_INS = {"summary": "The recording has no summary of this part.", "memory": "NONE"}
 _OTHER_VERSION = (
@@ -66,66 +87,137 @@ class Diverged(AssertionError):
     _is_mistake = True  # So that no tool's error result stands in for it.
 
 
+class _Nesting(Protocol):
+    def is_inside(self) -> Effect[bool]:
+        """Whether a recorded call is under way. What it does inside, no replay will do."""
+
+
+@frozen
+class _Inside:
+    inside: bool
+
+    def is_inside(self) -> Effect[bool]:
+        return succeed(self.inside)
+
+
 @define
 class _Places:
     """Names that are the same in every run, unlike session ids."""
 
-    _roots: dict[str, int] = Factory(dict)
+    name_root: Callable[[str, str], str]  # Takes a session's first message and its place.
+    _roots: dict[str, str] = Factory(dict)
+    _made_at: dict[str, str] = Factory(dict)
+
+    def layer(self) -> Layer:
+        @effect
+        def noted(place: str | None, create: Effect[str, Any]) -> Do[str, Any]:
+            self._made_at.setdefault(session := (yield from create), place or "")
+            return session
+
+        @around(Sessions.create)
+        def creating(inner: Sessions, *args: Any, **kwargs: Any) -> Effect[str, StoreError]:
+            return at_top(lambda place: noted(place, inner.create(*args, **kwargs)))
+
+        return creating
 
     def of(self, call: Call) -> Do[str | None, Any]:
         """None for a call that is not recorded."""
-        arguments = call.arguments
-        if call.method == "info":
-            return str(arguments["model"])
-        if call.method == "complete":
-            source = arguments["request"].source
-            return self._name(source.session, source.root, arguments["request"].purpose)
-        if call.method == "ask":
-            question = arguments["question"]
-            info = (yield from service(Sessions).view(question.session)).info
-            return self._name(info.id, info.root, question.key)
-        if call.method not in _KINDS:
-            return None
-        view = arguments["context"].view
-        spec = view.briefing.by_name.get(arguments["call"].name)
-        if spec and (spec.delegates or spec == FINDER):
-            return None  # A search runs again too, since it loads what it finds.
-        info = view.info
-        return self._name(
-            info.id, info.root, f"{arguments['context'].key} {arguments['call'].name}"
-        )
+        arguments, kind = call.arguments, _kind(call)
+        if kind in (None, "info"):
+            return kind and str(arguments["model"])
+        if kind == "reply":
+            session, what = arguments["request"].source.session, arguments["request"].purpose
+            root = arguments["request"].source.root
+        elif kind == "decision":
+            session, what = arguments["question"].session, arguments["question"].key
+            root = (yield from _sessions.view(session)).info.root
+        else:
+            view, name = arguments["context"].view, arguments["call"].name
+            if (spec := view.briefing.by_name.get(name)) and (spec.delegates or spec == FINDER):
+                return None  # A search runs again too, since it loads what it finds.
+            session, root, what = view.info.id, view.info.root, f"{arguments['context'].key} {name}"
+        if root not in self._roots:
+            first = (yield from _sessions.view(root)).history[:1] if root else ()
+            said = "".join(item.message.text for item in first)
+            place = self._made_at.get(root, "")
+            self._roots[root] = self._roots.get(root) or self.name_root(said, place)
+        return f"{self._roots[root]}{session.removeprefix(root)} {what}"
 
     def of_jobs(self, view: View) -> str:
-        return self._name(view.info.id, view.info.root, f"after reply {view.replies}")
+        root = view.info.root
+        return (
+            f"{self._roots.get(root)}{view.info.id.removeprefix(root)} after reply {view.replies}"
+        )
 
-    def _name(self, session: str, root: str, what: str) -> str:
-        number = self._roots.setdefault(root, len(self._roots) + 1)
-        return f"session {number}{session.removeprefix(root)} {what}"
+
+def _kind(call: Call) -> Any:
+    return "step" if call.service is Steps else _KINDS.get(call.method)
+
+
+def _claiming(tape: Sequence[Exchange], mask: Callable[[str], str]) -> Callable[[str, str], str]:
+    """Gives each new session the recorded one that is most like it."""
+    known: dict[str, tuple[str, str | None]] = {}
+    for each in tape:
+        if each.kind == "session":
+            known[each.at] = mask(each.given or ""), each.place
+        elif name := re.match(r"session \d+", each.at):  # Format 1 has only the first request.
+            said = each.request.messages[0].text if each.request and each.request.messages else ""
+            known.setdefault(name[0], (mask(said), None))
+    alike: dict[object, deque[str]] = defaultdict(deque)
+    for at, (said, place) in known.items():
+        for key in (said, place), (said,), (None, place), ():
+            alike[key].append(at)
+
+    def claim(said: str, place: str) -> str:
+        for key in (mask(said), place), (mask(said),), (None, place), ():
+            while alike[key]:
+                if known.pop(at := alike[key].popleft(), None):
+                    return at
+        return "one more session"
+
+    return claim
 
 
 def recording(write: Callable[[Exchange], object]) -> Layer:
-    places = _Places()
     last: dict[str, ModelRequest] = {}
     listed: set[str] = set()
-    inside = object()
+    numbers = count(1)
+
+    def name_root(said: str, place: str) -> str:
+        write(Exchange("session", at := f"session {next(numbers)}", given=said, place=place))
+        return at
+
+    places = _Places(name_root)
 
     def keep(call: Call, at: str, **outcome: Any) -> None:
-        sent = None
-        if request := call.arguments.get("request"):
+        sent, arguments = None, call.arguments
+        if request := arguments.get("request"):
             sent, last[at] = Sent.of(request, last.get(at)), request
-        write(Exchange(_KINDS[call.method], at, sent, **outcome))
+        given = arguments["call"].arguments if call.service is Steps else None
+        write(Exchange(_kind(call), at, sent, given=given, **outcome))
 
     def record(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        # What a recorded call does inside, such as asking a fallback, no replay will do.
-        nested = (yield from HANDLERS).provider(inside)
-        if nested or (at := (yield from places.of(call))) is None:
+        if (yield from service(_Nesting).is_inside()) or (
+            at := (yield from places.of(call))
+        ) is None:
             return (yield from proceed)
+        began = yield from _clock.now()
         try:
-            value = yield from locally(proceed, Provide(inside, True))
+            value = yield from locally(proceed, provide(_Nesting).value(_Inside(True)))
         except (RunError, ToolError) as error:
             keep(call, at, error=error)
             raise
-        keep(call, at, **{_KINDS[call.method]: value})
+        except Exception as error:
+            if call.service is Steps and not is_mistake(error):
+                keep(call, at, raised=dump_error(error))
+            raise
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            if (yield from service(Scheduler).is_cancellation(error)):
+                keep(call, at, cut=(yield from shield(_clock.now())) - began)
+            raise
+        keep(call, at, **{_kind(call): value})
         return value
 
     def once(exchange: Exchange) -> None:
@@ -147,11 +239,11 @@ def recording(write: Callable[[Exchange], object]) -> Layer:
         return found
 
     jobs = recording_jobs(write, places.of_jobs)
-    return Interpreter(intercept(record, Model, Tools, Approval), tools, instructions, jobs)
+    calls, outside = intercept(record, *_TAPED), provide(_Nesting).value(_Inside(False))
+    return Interpreter(outside, places.layer(), calls, tools, instructions, jobs)
 
 
-def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) -> Layer:
-    places = _Places()
+def replaying(tape: Sequence[Exchange], matcher: Matcher, same_version: bool) -> Layer:
     queues: dict[tuple[str, str], deque[Exchange]] = defaultdict(deque)
     systems: list[str] = []
     for exchange in tape:
@@ -160,6 +252,7 @@ def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) ->
             systems.append(exchange.request.system)
             matcher.steady(exchange.request.system)
     last: dict[str, ModelRequest] = {}
+    places = _Places(_claiming(tape, matcher.mask))
 
     @around(SystemPrompt.build)
     def same_prompt(
@@ -178,7 +271,7 @@ def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) ->
         if same_version or (request.purpose == "turn" and not request.source.session):
             diff = matcher.diff(recorded, request)
         elif request.source.session:
-            view = yield from service(Sessions).view(request.source.session)
+            view = yield from _sessions.view(request.source.session)
             diff = matcher.own_diff(recorded, request, view)
         if diff:
             raise Diverged(f"a request of {at} differs from the recording:\n{diff}")
@@ -186,7 +279,7 @@ def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) ->
     def replay(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         if (at := (yield from places.of(call))) is None:
             return (yield from proceed)
-        kind, request = _KINDS[call.method], call.arguments.get("request")
+        kind, request = _kind(call), call.arguments.get("request")
         if not (queue := queues[kind, at]):
             if request and not same_version and request.purpose in _STAND_INS:
                 return Reply(AssistantMessage(_STAND_INS[request.purpose]))
@@ -200,6 +293,15 @@ def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) ->
             if exchange.reply and exchange.reply.message.text and request.purpose == "turn":
                 delta = TextDelta(request.source, exchange.reply.message.text)
                 yield from service(Events).emit(delta)
+        if exchange.given and (
+            diff := matcher.lines([exchange.given], [call.arguments["call"].arguments])
+        ):
+            raise Diverged(f"the arguments of {at} differ from the recording:\n{diff}")
+        if exchange.cut is not None:  # It lost a race, or its run was stopped and then resumed.
+            yield from service(Scheduler).sleep(0 if queue else exchange.cut + 1)
+            return (yield from replay(call, proceed))
+        if exchange.raised:
+            raise load_error(exchange.raised)
         return (yield from fail(exchange.error)) if exchange.error else getattr(exchange, kind)
 
     @around(Mcp.tools)
@@ -213,5 +315,5 @@ def replaying(tape: Iterable[Exchange], matcher: Matcher, same_version: bool) ->
         return [text for each in queues["instructions", _MCP] for text in each.instructions or ()]
 
     jobs = replaying_jobs(queues, places.of_jobs)
-    calls = intercept(replay, Model, Tools, Approval)
-    return Interpreter(same_prompt, calls, tools, instructions, jobs)
+    calls = intercept(replay, *_TAPED)
+    return Interpreter(same_prompt, places.layer(), calls, tools, instructions, jobs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from attrs import frozen
 
@@ -21,7 +21,11 @@ from effectagent.domain import (
 from effectagent.domain.log import Entry
 from effectagent.services import ToolOutput
 
-FORMAT = 1
+FORMAT = 2  # Format 1 lacks sessions, steps and calls that were cut short.
+Kind: TypeAlias = Literal[
+    "version", "session", "info", "reply", "accesses", "output", "decision", "step", "tools",
+    "instructions", "job",
+]  # fmt: skip
 
 
 @frozen
@@ -75,9 +79,7 @@ class Exchange:
     The first of a recording is no call: its `at` is the version of effectagent that made it.
     """
 
-    kind: Literal[
-        "version", "info", "reply", "accesses", "output", "decision", "tools", "instructions", "job"
-    ]
+    kind: Kind
     at: str  # Which agent made it, and which of its calls it was.
     request: Sent | None = None
     info: ModelInfo | None = None
@@ -89,3 +91,8 @@ class Exchange:
     instructions: tuple[Instructions, ...] | None = None
     job: tuple[Entry, ...] | None = None  # The start or the end of a background job.
     error: RunError | ToolError | None = None
+    step: str | None = None  # Its result, as JSON.
+    given: str | None = None  # A step's arguments, or a session's first message.
+    place: str | None = None  # Where in the program a session was made.
+    raised: str | None = None  # What a step raised.
+    cut: float | None = None  # The seconds after which the call was cancelled, as in a race.

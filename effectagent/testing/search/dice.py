@@ -39,7 +39,7 @@ class Dice:
         return self._drawn(self._data.draw_integer, 0, len(weights) - 1, weights=shares)
 
     def draw(self, strategy: SearchStrategy[T]) -> T:
-        return self._drawn(self._data.draw, strategy)
+        return self._drawn(lambda: self._data.draw(strategy))
 
     def _drawn(self, how: Callable[..., T], *args: Any, **options: Any) -> T:
         try:

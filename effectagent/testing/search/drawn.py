@@ -105,7 +105,7 @@ class DrawnWorld(World):
             self._met.add(question)
             return "pause"
         if question.schema is None:
-            return among(byte, refusing, ["no"]) or ("always" if byte % 8 == 6 else "once")  # type: ignore[return-value]
+            return among(byte, refusing, ["no"]) or ("always" if byte % 8 == 6 else "once")
         if question.schema.get("type") == "boolean":
             return Supply(not among(byte, refusing, [True]))
         if among(byte, refusing / 4, [True]):

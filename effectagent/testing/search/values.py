@@ -20,7 +20,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import msgspec
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
-from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema import Draft202012Validator, FormatChecker  # type: ignore[import-untyped]
 
 from effectagent.testing.search.dice import Dice
 
