@@ -68,13 +68,21 @@ def test_a_chat_in_the_sandbox_needs_no_approval_and_can_undo(tmp_path):
     bash = partial(standin.call, "bash")
     script = [bash(command="touch one"), "1", bash(command="touch two ../out"), "2"]
     with ChatServer(standin.in_turn(*script, bash(command="touch three ../out"), "3")) as server:
-        typed = "First.\nSecond.\n/undo\n/undo\n/redo\n"
+        typed = "First.\nSecond.\n/undo --force\n/undo --force\n/redo\n"
         done = cli("chat", "--sandbox", "--session", "s", server=server, input=typed)
         assert done.returncode == 0 and "back before turn 2: Second." in done.stderr
         assert cli("run", "Third.", "--session", "s").returncode == 0  # It remembers the sandbox.
     assert sorted(path.name for path in cli.dir.iterdir()) == ["one", "three"]
     assert not (tmp_path / "out").exists()
     assert "Second." not in [message.text for message in server.requests[-1].messages]
+
+
+def test_a_piped_undo_keeps_the_files_whose_author_is_unknown(tmp_path):
+    cli, line = Cli(tmp_path), "mkdir d; touch d/unknown; echo > ours"
+    with ChatServer(standin.in_turn(standin.call("bash", command=line), "1")) as server:
+        done = cli("chat", "--allow", "bash", server=server, input="First.\n/undo\n")
+    assert "back before turn 1" in done.stderr and "may be your work: d/unknown" in done.stderr
+    assert [path.name for path in cli.dir.rglob("*")] == ["d", "unknown"]
 
 
 def test_flags_that_would_drop_the_sandbox_are_refused(tmp_path, capsys):

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from effectagent import Agent, allow, run_pure
-from effectagent.coding.undo import restoring, rewinding, scanning
+from effectagent.coding.undo import rewinding, scanning, store
 from effectagent.domain import Warned
 from effectagent.kernel import Interpreter, effect, provide, race, service, sleep
 from effectagent.layers import checkpoints
@@ -113,6 +113,32 @@ def test_nothing_is_written_through_a_symlink_that_took_a_folders_place(desk, tm
     assert (desk.work / "src/b.txt").read_text() == "two\n"
 
 
+def test_a_restored_file_keeps_its_hard_links(desk, tmp_path):
+    (other := tmp_path / "other").hardlink_to(desk.work / "a.txt")
+    start = tree(desk.work)
+    desk.turn(call("edit", path="a.txt", old="one", new="longer"), "chmod 400 a.txt")
+    assert desk.rewind().unwrap() and tree(desk.work) == start and other.read_text() == "one\n"
+    assert desk.redo().unwrap() and other.read_text() == "longer\n"
+    assert other.samefile(desk.work / "a.txt")
+
+
+def test_nothing_is_written_through_a_hard_link_that_took_a_files_place(desk, tmp_path):
+    fill(tmp_path, {"cached": "theirs"})
+    (tmp_path / "other").hardlink_to(desk.work / "a.txt")
+    start = tree(desk.work)
+    desk.turn("ln -f ../cached a.txt; ln -f ../cached src/b.txt")
+    assert desk.rewind().unwrap() and tree(desk.work) == start
+    assert (tmp_path / "cached").read_text() == "theirs" and desk.redo().unwrap()
+
+
+def test_what_a_cautious_rewind_kept_goes_after_a_redo_and_force(desk):
+    start = tree(desk.work)
+    desk.turn("echo 2 | tee a.txt; rm src/b.txt")
+    done = desk.run(rewinding.cautiously(desk.agent.rewind("s"))).unwrap()
+    assert done.restored == ("src/b.txt",) and (desk.work / "a.txt").read_text() == "2\n"
+    assert desk.redo().unwrap() and desk.rewind(force=True).unwrap() and tree(desk.work) == start
+
+
 def test_a_change_of_the_ignore_rules_never_costs_a_file(desk):
     fill(desk.work, {".gitignore": "data\n", "data/precious": "1"})
     start = tree(desk.work)
@@ -195,7 +221,7 @@ class Killed(BaseException):
 def test_a_rewind_that_was_killed_half_way_can_be_finished_or_undone(desk, monkeypatch, finish):
     start = tree(desk.work)
     desk.turn("echo 2 | tee a.txt new; rm -r src; touch src")
-    end, make = tree(desk.work), restoring._make
+    end, make = tree(desk.work), store._make
 
     def dying(whole, *rest):
         if whole.endswith("b.txt"):
@@ -204,7 +230,7 @@ def test_a_rewind_that_was_killed_half_way_can_be_finished_or_undone(desk, monke
         make(whole, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(restoring, "_make", dying)
+        patch.setattr(store, "_make", dying)
         desk.rewind(1)
     assert tree(desk.work) not in (start, end)
     mine = {"mine": tree(fill(desk.work, {"mine": "mine"}))["mine"]}

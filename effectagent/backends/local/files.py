@@ -139,7 +139,7 @@ def _write(path: str, data: bytes, replacing: bytes | None) -> bool:
             if replacing is not None and _read(path, 0, len(replacing) + 1) != replacing:
                 return False
             if before and before.st_nlink > 1:
-                _overwrite(path, data)
+                overwrite(path, data)
             else:
                 os.replace(draft, path)
         return True
@@ -148,7 +148,7 @@ def _write(path: str, data: bytes, replacing: bytes | None) -> bool:
             os.unlink(draft)
 
 
-def _overwrite(path: str, data: bytes) -> None:
+def overwrite(path: str, data: bytes) -> None:
     """Write in place, since a rename would part the file from its other names."""
     with open(path, "r+b", opener=_open) as file:
         end = file.seek(0, os.SEEK_END)

@@ -20,9 +20,9 @@ from effectagent.coding.cli.options import Options
 from effectagent.coding.cli.output import line
 from effectagent.coding.cli.setup import MODES, Setup, build, in_mode, with_model
 from effectagent.coding.undo import rewinding
-from effectagent.domain import Answer, Image, RunError, SessionNotFound, ToolError, View
+from effectagent.domain import Answer, Image, Rewind, RunError, SessionNotFound, ToolError, View
 from effectagent.features.jobs.services import Jobs
-from effectagent.kernel import Do, catch, effect, fail, service
+from effectagent.kernel import Do, Effect, catch, effect, fail, service
 from effectagent.rules import trigger
 from effectagent.services import Sessions
 
@@ -188,11 +188,14 @@ async def _task(chat: Conversation, rest: str) -> Answer | str:
 async def _undo(chat: Conversation, flag: str, *, redo: bool = False) -> str:
     if flag not in ("", "--force"):
         return "it takes only --force"
-    asks = chat.confirm is not _nobody and not (flag or redo)  # A script goes on: all is kept.
-    if asks and (doubt := await undo.doubt(chat.session)) and not await chat.confirm(doubt):
-        return "nothing was undone"
-    move = chat.agent.redo if redo else chat.agent.rewind
-    return "\n".join(undo.told(await undo.advised(move(chat.session, force=bool(flag)))))
+    move: Effect[Rewind, RunError]
+    move = (chat.agent.redo if redo else chat.agent.rewind)(chat.session, force=bool(flag))
+    if not (flag or redo):
+        if chat.confirm is _nobody:
+            move = rewinding.cautiously(move)
+        elif (doubt := await undo.doubt(chat.session)) and not await chat.confirm(doubt):
+            return "nothing was undone"
+    return "\n".join(undo.told(await undo.advised(move)))
 
 
 async def _exit(chat: Conversation, _: str) -> str:

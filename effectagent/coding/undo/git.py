@@ -13,6 +13,8 @@ from pathlib import Path
 
 from attrs import Factory, define
 
+from effectagent.domain import RewindError
+
 MAX_SECONDS: float = 300
 _SETTINGS = {
     "core.bare": "false",
@@ -25,35 +27,24 @@ _SETTINGS = {
     "core.quotePath": "false",
     "core.symlinks": "true",
 }
+_ALONE = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 # Whatever the workspace's own attributes say, a file is stored as it is.
 _ATTRIBUTES = "* -text -eol -crlf -filter -ident -working-tree-encoding\n"
 
 
-class GitFailed(Exception):
-    """Git, or a limit of ours, says no."""
-
-
-class TooBig(GitFailed):
+class TooBig(RewindError):
     """The workspace is past a limit."""
 
 
-def joined(paths: Iterable[str]) -> bytes:
-    return os.fsencode("".join(f"{path}\0" for path in paths))
+def joined(paths: Iterable[str]) -> str:
+    return "".join(f"{path}\0" for path in paths)
 
 
-def parted(output: bytes) -> list[str]:
-    return os.fsdecode(output).split("\0")[:-1]
+def parted(output: str) -> list[str]:
+    return output.split("\0")[:-1]
 
 
-def _try_lock(file: int) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-@define
+@define(eq=False)
 class Git:
     program: str
     folder: Path
@@ -66,9 +57,12 @@ class Git:
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         deadline = time.monotonic() + MAX_SECONDS
         with self._turn, open(f"{self.folder}.lock", "w") as lock:
-            while not _try_lock(lock.fileno()):
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
                 if time.monotonic() >= deadline:
-                    raise GitFailed(f"another process has held {lock.name} for {MAX_SECONDS:g} s")
+                    raise RewindError(f"another process has held {lock.name} for {MAX_SECONDS:g} s")
                 time.sleep(0.01)
             self._held = (lock.fileno(),)
             try:
@@ -100,38 +94,25 @@ class Git:
         """Tell every scanner, in any process, not to trust what it remembers."""
         self.set_stamp(self.stamp() - 1)
 
-    def start(
-        self, *words: str, tree: str | None = None, env: Mapping[str, str] | None = None
-    ) -> subprocess.Popen[bytes]:
-        own = {
-            "GIT_DIR": str(self.folder),
-            "GIT_CONFIG_GLOBAL": os.devnull,
-            "GIT_CONFIG_NOSYSTEM": "1",
-            "GIT_DEFAULT_REF_FORMAT": "files",
-            **({"GIT_WORK_TREE": tree} if tree else {}),
-            **(env or {}),
-        }
+    def start(self, *words: str, tree: str = "", index: str = "") -> subprocess.Popen[bytes]:
+        places = {"GIT_DIR": str(self.folder), "GIT_WORK_TREE": tree, "GIT_INDEX_FILE": index}
+        own = {name: path for name, path in places.items() if path}
+        own |= {**_ALONE, "GIT_DEFAULT_REF_FORMAT": "files"}
         settings = [word for pair in _SETTINGS.items() for word in ("-c", "=".join(pair))]
         return _spawn([self.program, *settings, *words], tree or "/", own, self._held)
 
-    def run(
-        self,
-        *words: str,
-        feed: bytes = b"",
-        tree: str | None = None,
-        env: Mapping[str, str] | None = None,
-    ) -> bytes:
-        return finished(self.start(*words, tree=tree, env=env), feed)
+    def run(self, *words: str, feed: str = "", tree: str = "", index: str = "") -> str:
+        return finished(self.start(*words, tree=tree, index=index), feed)
 
 
-def ask_theirs(program: str, workspace: str, *words: str) -> bytes:
+def ask_theirs(program: str, workspace: str, *words: str) -> str:
     """A question that changes nothing, to the user's repository. No answer if there is none."""
-    with suppress(GitFailed):
+    with suppress(RewindError):
         quiet = [program, "-c", "core.fsmonitor=false", "--no-optional-locks"]
         # A sandboxed command may have written that config, so it must not get to run anything.
         offline = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
         return finished(_spawn([*quiet, *words], workspace, offline))
-    return b""
+    return ""
 
 
 def _spawn(
@@ -150,14 +131,14 @@ def _spawn(
     )
 
 
-def finished(process: subprocess.Popen[bytes], feed: bytes = b"", *, fine: int = 0) -> bytes:
+def finished(process: subprocess.Popen[bytes], feed: str = "", *, fine: int = 0) -> str:
     with process:
         try:
-            output, errors = process.communicate(feed, MAX_SECONDS)
+            output, errors = process.communicate(os.fsencode(feed), MAX_SECONDS)
         except subprocess.TimeoutExpired:  # It waits for ever on a `.gitignore` that is a pipe.
             process.kill()
             raise TooBig(f"git has over {MAX_SECONDS:g} s of work, or is stuck") from None
     if process.returncode not in (0, fine):
         rows = errors.decode(errors="replace").splitlines()
-        raise GitFailed(f"git says: {'; '.join(rows[-2:]) or f'exit code {process.returncode}'}")
-    return output
+        raise RewindError(f"git says: {'; '.join(rows[-2:]) or f'exit code {process.returncode}'}")
+    return os.fsdecode(output)

@@ -5,21 +5,12 @@ from __future__ import annotations
 import os
 from collections import deque
 
+from effectagent import RunError, ToolContext, ToolError, around
 from effectagent.backends.local.config import data_folder
 from effectagent.coding.undo.rewinding import moving
 from effectagent.coding.undo.snapshots import Checkpointed, Checkpoints, Snapshot
 from effectagent.coding.undo.store import GitCheckpoints
-from effectagent.domain import (
-    RewindError,
-    RunError,
-    SessionInfo,
-    Source,
-    StoreError,
-    ToolCall,
-    ToolError,
-    View,
-    Warned,
-)
+from effectagent.domain import RewindError, Source, StoreError, ToolCall, View, Warned
 from effectagent.domain.log import Spawned
 from effectagent.features.jobs.services import Jobs
 from effectagent.kernel import (
@@ -28,7 +19,6 @@ from effectagent.kernel import (
     Entropy,
     Interpreter,
     Layer,
-    around,
     attempt,
     catch,
     effect,
@@ -38,17 +28,10 @@ from effectagent.kernel import (
     service,
     shield,
 )
-from effectagent.services import (
-    Events,
-    Exit,
-    Files,
-    Sessions,
-    Store,
-    ToolContext,
-    ToolOutput,
-    Tools,
-)
+from effectagent.services import Events, Exit, Files, Sessions, Store, ToolOutput, Tools
 
+_Paths = tuple[str, ...]
+_Command = Effect[Exit, ToolError]
 _CLOSING_SECONDS = 120
 _checkpoints, _sessions, _store = service(Checkpoints), service(Sessions), service(Store)
 
@@ -73,11 +56,7 @@ def checkpointing() -> Layer:
 
     @effect
     def mark(
-        view: View,
-        call: str,
-        done: bool,
-        job: tuple[str, ...] | None = None,
-        named: tuple[str, ...] = (),
+        view: View, call: str, done: bool, job: _Paths | None = None, named: _Paths = ()
     ) -> Do[None, StoreError | ToolError]:
         """A subagent's marks go in the root's log, so that one log tells all that was changed."""
         root = view.info if view.info.parent is None else (yield from _store.find(view.info.root))
@@ -101,8 +80,8 @@ def checkpointing() -> Layer:
         if spec and (spec.read_only or spec.delegates):  # A subagent's own calls pass here too.
             return (yield from inner.run(call, context))
         name = f"{context.key}-{(yield from service(Entropy).token())}"
-        needed = yield from catch(ToolError)(inner.needs(call, context))
-        edits = () if isinstance(needed, ToolError) else (a for a in needed if a.family == "edit")
+        needed = (yield from attempt(inner.needs(call, context))).value_or(())
+        edits = (access for access in needed if access.family == "edit")
         # These are recorded even if git ignores them.
         named = tuple({a.target: 0 for a in edits if not {"", ".", ".."} & {*a.target.split("/")}})
         yield from mark(view, name, False, named=named)
@@ -122,11 +101,7 @@ def checkpointing() -> Layer:
 
     @around(Jobs.command)
     def spanning(
-        inner: Jobs,
-        context: ToolContext,
-        job: Spawned,
-        work: Effect[Exit, ToolError],
-        writes: tuple[str, ...],
+        inner: Jobs, context: ToolContext, job: Spawned, work: _Command, writes: _Paths
     ) -> Do[ToolOutput, ToolError | RunError]:
         session, name = context.view.info.id, f"{job.id}-{(yield from service(Entropy).token())}"
         yield from mark(context.view, name, False, writes)
@@ -155,9 +130,9 @@ def _sharing(inner: Sessions, session: str) -> Do[str, StoreError]:
 
 @around(Store.delete)
 def _freeing(inner: Store, session: str) -> Do[None, StoreError]:
-    info = yield from catch(StoreError)(inner.find(session))
+    info = (yield from attempt(inner.find(session))).value_or(None)
     yield from inner.delete(session)
-    if isinstance(info, SessionInfo) and info.parent is None:
+    if info and info.parent is None:
         yield from _or_warn(_checkpoints.release(info), session, "its checkpoints were not freed")
 
 

@@ -24,6 +24,7 @@ from effectagent.coding.undo.snapshots import (
     Node,
     Restoring,
     Snapshot,
+    is_file,
     is_folder,
 )
 from effectagent.domain import Record
@@ -86,10 +87,9 @@ def spans(records: Sequence[Record]) -> list[Span]:
             cut_short = True
         if not running:
             if group and isinstance(mark, Checkpointed):
-                first, *_, last = sorted(group * 2, key=lambda snapshot: snapshot.order)
-                found += (
-                    [Span(first, last, claimed=frozenset(named))] if first.id != last.id else []
-                )
+                group.sort(key=lambda snapshot: snapshot.order)
+                if group[0].id != (last := group[-1]).id:
+                    found.append(Span(group[0], last, claimed=frozenset(named)))
                 if cut_short:  # What changed next may be the call's doing or the user's.
                     found.append(Span(last, author="either"))
                 elif jobs:
@@ -117,11 +117,11 @@ def node_at(nodes: Nodes, path: str) -> Node:
 
 @frozen
 class Plan:
-    changes: Mapping[str, Change]  # Those of the conflicts included.
-    conflicts: tuple[str, ...]
-    left_out: tuple[str, ...]
-    doubtful: tuple[str, ...]  # Only `force` takes these all the way back.
-    unclaimed: tuple[str, ...]  # These changed during a call, but the user may have saved them.
+    changes: Mapping[str, Change] = Factory(dict)  # Those of the conflicts included.
+    conflicts: Sequence[str] = ()
+    left_out: Sequence[str] = ()
+    doubtful: Sequence[str] = ()  # Only `force` takes these all the way back.
+    unclaimed: Sequence[str] = ()  # They changed in a call, but the user may have saved them.
 
 
 @define
@@ -177,9 +177,10 @@ class Trails:
         trails = ((path, self._since_touched(path)) for path in self.paths)
         return {path: (steps[0][0], steps[-1][0]) for path, steps in trails if steps}
 
-    def plan(self, now: Nodes, force: bool = False) -> Plan:
+    def plan(self, now: Nodes, force: bool, cautious: bool) -> Plan:
+        """With `cautious`, the unclaimed files stay as they are."""
         wanted: dict[str, Node] = {}
-        conflicts, doubtful = set(), []
+        conflicts, doubtful, unclaimed = set(), [], []
         left_out = self._lost | {path for path, node in now.items() if node == LEFT_OUT}
         for path in self.paths:
             self._step(path, node := node_at(now, path), "user")
@@ -188,6 +189,10 @@ class Trails:
                 doubtful.append(path)
             if not steps:
                 continue
+            if path in self._unclaimed and is_file(node) and node != steps[0][0]:
+                unclaimed.append(path)
+                if cautious:
+                    continue
             if node != LEFT_OUT:
                 wanted[path] = steps[0][0]
             elif path in self._lost:
@@ -195,18 +200,8 @@ class Trails:
             if any(author != "run" for _, author in steps[1:]):
                 conflicts.add(path)
         changes, in_the_way = changes_to(wanted, now)
-        overwritten = (path for path, (node, _) in changes.items() if is_file(node))
-        return Plan(
-            changes,
-            tuple(sorted(conflicts | in_the_way)),
-            tuple(sorted(left_out - {".git", *changes})),
-            tuple(doubtful),
-            tuple(path for path in overwritten if path in self._unclaimed),
-        )
-
-
-def is_file(node: Node) -> bool:
-    return node.startswith(("file", "link"))
+        conflicts, left_out = conflicts | in_the_way, left_out - {".git", *changes}
+        return Plan(changes, sorted(conflicts), sorted(left_out), doubtful, unclaimed)
 
 
 def changes_to(wanted: dict[str, Node], now: Nodes) -> tuple[dict[str, Change], set[str]]:

@@ -20,7 +20,6 @@ from effectagent.coding.undo.planning import (
     Span,
     Trails,
     changes_to,
-    is_file,
     node_at,
     plan_key,
     spans,
@@ -33,10 +32,11 @@ from effectagent.coding.undo.snapshots import (
     Node,
     Restoring,
     Snapshot,
+    is_file,
 )
 from effectagent.domain import Record, Rewind, RewindError, RunError, SessionInfo, View
 from effectagent.domain.log import Prompted, Replied, Rewound
-from effectagent.kernel import Do, Effect, around, blocking, effect, fail, service, shield
+from effectagent.kernel import Do, Effect, around, blocking, effect, locally, service, shield
 from effectagent.services import Move, Rewinds, Sessions, holding
 
 _NAMED = 20
@@ -45,7 +45,17 @@ _sessions, _rewinds, _checkpoints = service(Sessions), service(Rewinds), service
 
 
 @around(Rewinds.move)
-def moving(inner: Rewinds, move: Move) -> Do[Rewind, RunError]:
+def moving(inner: Rewinds, move: Move) -> Effect[Rewind, RunError]:
+    return _move(inner, move, cautious=False)
+
+
+def cautiously(rewind: Effect[Rewind, RunError]) -> Effect[Rewind, RunError]:
+    """Keep the files whose author is not known. It is for when nobody can be asked about them."""
+    return locally(rewind, around(Rewinds.move)(lambda inner, move: _move(inner, move, True)))
+
+
+@effect
+def _move(inner: Rewinds, move: Move, cautious: bool) -> Do[Rewind, RunError]:
     start, info = move.to, move.view.info
     if move.redo and (cut_short := _first_restoring(move.records)) is not None:
         move, start = evolve(move, to=len(move.records)), cut_short  # Only files have changed.
@@ -55,18 +65,20 @@ def moving(inner: Rewinds, move: Move) -> Do[Rewind, RunError]:
     if not any(isinstance(record.entry, Checkpointed | Restoring) for record in records):
         return (yield from inner.move(move))
     stretches, warnings = _spans(records)
-    plan = Plan({}, (), (), (), ())
-    if planned := (yield from _plan(info, records, stretches, move.force)):
-        now, plan = planned
-        if plan.conflicts and not move.force:
-            problem = _conflicts(plan, any(span.author == "either" for span in stretches))
-            return (yield from fail(RewindError(problem, plan.conflicts, session=info.id)))
-        yield from _write(move.view, now, plan.changes, redo=move.redo)
-    if plan.doubtful and not move.redo:
-        kept = f"{_DOUBTFUL} was kept, since it may be your work: {listed(plan.doubtful)}"
-        warnings.append(f"{kept}. To take that back too, redo, and then rewind with force")
+    now, plan = yield from _plan(info, records, stretches, move.force, cautious)
+    if plan.conflicts and not move.force:
+        problem = _conflicts(plan, any(span.author == "either" for span in stretches))
+        raise RewindError(problem, tuple(plan.conflicts), session=info.id)
+    yield from _write(move.view, now, plan.changes, redo=move.redo)
+    unclaimed = plan.unclaimed if cautious else ()
+    for what, paths in (_DOUBTFUL, plan.doubtful), ("what changed while a command ran", unclaimed):
+        if paths and not move.redo:
+            kept = f"{what} was kept, since it may be your work: {listed(paths)}"
+            warnings.append(f"{kept}. To take that back too, redo, and then rewind with force")
     done = yield from inner.move(evolve(move, keep_files=True))
-    return evolve(done, restored=(*plan.changes,), left_out=plan.left_out, warnings=(*warnings,))
+    return evolve(
+        done, restored=tuple(plan.changes), left_out=tuple(plan.left_out), warnings=tuple(warnings)
+    )
 
 
 @effect
@@ -74,8 +86,8 @@ def unclaimed(session: str, turn: int | None = None) -> Do[tuple[str, ...], RunE
     """The files that a rewind would overwrite or remove, though their author is not known."""
     move = yield from _rewinds.plan(session, turn)
     records = () if move.to is None else move.records[move.to :]
-    planned = yield from _plan(move.view.info, records, _spans(records)[0], False)
-    return planned[1].unclaimed if planned and not planned[1].conflicts else ()
+    _, plan = yield from _plan(move.view.info, records, _spans(records)[0], False, False)
+    return () if plan.conflicts else tuple(plan.unclaimed)
 
 
 @effect
@@ -111,16 +123,16 @@ def restore(
         for path in paths:
             whole = os.path.normpath(os.path.join(workspace, path))
             if not (below := [each for each in kept if within(whole, f"{workspace}/{each}")]):
-                yield from fail(RewindError(f"no rewind has overwritten or removed {path}"))
+                raise RewindError(f"no rewind has overwritten or removed {path}")
             chosen += below
         if not (wanted := {p: kept[p][older] for p in chosen if older < len(kept[p])}):
             what = "so old a version" if chosen else "any file: no rewind has overwritten one"
-            return (yield from fail(RewindError(f"the session has not kept {what}")))
+            raise RewindError(f"the session has not kept {what}")
         now = yield from _checkpoints.take(view.info, workspace, list(wanted))
         nodes = yield from _checkpoints.nodes(now)
         if lost := [path for path in wanted if node_at(nodes, path) == LEFT_OUT]:
             problem = f"no copy could be kept of what is there now, so move it: {listed(lost)}"
-            return (yield from fail(RewindError(problem)))
+            raise RewindError(problem)
         changes, _ = changes_to(wanted, nodes)
         yield from _write(view, now, changes, redo=True, by_hand=True)
         return tuple(changes)
@@ -184,16 +196,20 @@ def _trails(owner: SessionInfo, stretches: Sequence[Span]) -> Do[Trails, RewindE
 
 
 def _plan(
-    owner: SessionInfo, records: Sequence[Record], stretches: Sequence[Span], force: bool
-) -> Do[tuple[Snapshot, Plan] | None, RewindError]:
-    """The workspace as it is, and how to take it back. None if no checkpoint could be taken."""
+    owner: SessionInfo,
+    records: Sequence[Record],
+    stretches: list[Span],
+    force: bool,
+    cautious: bool,
+) -> Do[tuple[Snapshot, Plan], RewindError]:
+    """The workspace as it is, and how to take it back."""
     taken = [r.entry.snapshot for r in records if isinstance(r.entry, Checkpointed)]
     if not (known := [each for each in taken if each.id] + [span.before for span in stretches]):
-        return None
+        return Snapshot("", ""), Plan()  # No checkpoint could be taken.
     trails = yield from _trails(owner, stretches)
     now = yield from _checkpoints.take(owner, known[-1].workspace, trails.paths)
     nodes = yield from _checkpoints.nodes(now)
-    return now, (yield from blocking(partial(trails.plan, nodes, force)))
+    return now, (yield from blocking(partial(trails.plan, nodes, force, cautious)))
 
 
 def _write(
@@ -201,7 +217,7 @@ def _write(
 ) -> Do[None, RunError]:
     if changes:
         session, mark = view.info.id, f"restoring{view.length}"
-        planned = {plan_key(path): after for path, (_, after) in changes.items()}
+        planned = {plan_key(path): str(after) for path, (_, after) in changes.items()}
         yield from _sessions.append(session, {mark: Restoring(now, planned, redo, by_hand)})
         yield from shield(_checkpoints.restore(now.workspace, changes))
         after = yield from _checkpoints.take(view.info, now.workspace, list(changes))

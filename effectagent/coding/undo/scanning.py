@@ -12,14 +12,13 @@ import shutil
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
-
-from attrs import Factory, define, frozen
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from effectagent.backends.stores import is_held
-from effectagent.coding.undo.git import Git, GitFailed, TooBig, ask_theirs, finished, joined, parted
+from effectagent.coding.undo.git import Git, TooBig, ask_theirs, finished, joined, parted
 from effectagent.coding.undo.snapshots import LEFT_OUT
+from effectagent.domain import RewindError
 
 MAX_FILE_BYTES = 10_000_000
 MAX_BYTES = 2_000_000_000
@@ -28,8 +27,7 @@ DRAFT = ".effectagent-restoring.tmp"
 STAND_IN = 0o1755  # The mode of an empty folder that the sandbox mounts on, and then removes.
 _RECENT_NS = 2_000_000_000
 _TICK_NS = 20_000_000  # A file system's clock may stand still for this long.
-
-Signature: TypeAlias = tuple[int, int, int] | None  # None: look again, whatever it says.
+_RESTING_SECONDS = 600  # Finding that a workspace is too big takes seconds.
 
 
 def _with_folders(paths: Iterable[str]) -> set[str]:
@@ -42,87 +40,79 @@ def _with_folders(paths: Iterable[str]) -> set[str]:
     return found
 
 
-@frozen
-class Ignoring:
-    """Which files the user's git would ignore. With no repository, `.gitignore` files count."""
+def _ignoring(git: Git, workspace: str) -> Callable[[Iterable[str]], set[str]]:
+    """Picks what the user's git would ignore. With no repository, `.gitignore` files count."""
 
-    git: Git
-    top: str  # The repository's root, whose rules reach a workspace below it.
-    prefix: str
-    options: Sequence[str]
-    tracked: set[str]  # A rule matches these, but they were added all the same.
+    def asked(*words: str) -> str:
+        return ask_theirs(git.program, workspace, *words).removesuffix("\n")
 
-    @classmethod
-    def of(cls, git: Git, workspace: str) -> Ignoring:
-        def asked(*words: str) -> str:
-            return os.fsdecode(ask_theirs(git.program, workspace, *words)).removesuffix("\n")
+    def ignored(top: str, prefix: str, tracked: set[str], paths: Iterable[str]) -> set[str]:
+        feed = joined(prefix + path for path in paths if path not in tracked)
+        words = (*options, "check-ignore", "--no-index", "-z", "--stdin")
+        output = feed and finished(git.start(*words, tree=top), feed, fine=1)
+        return {path.removeprefix(prefix) for path in parted(output)}
 
-        (own := git.folder / "info/exclude").unlink(missing_ok=True)
-        users = asked("config", "--path", "core.excludesFile")
-        options = ["-c", f"core.excludesFile={users}"] if users else []
-        alone = cls(git, workspace, "./", options, set())
-        if not (top := asked("rev-parse", "--show-toplevel")):
-            return alone
+    (own := git.folder / "info/exclude").unlink(missing_ok=True)
+    users = asked("config", "--path", "core.excludesFile")
+    options = ["-c", f"core.excludesFile={users}"] if users else []
+    if top := asked("rev-parse", "--show-toplevel"):  # Its rules reach a workspace below it.
         exclude = os.path.join(workspace, asked("rev-parse", "--git-path", "info/exclude"))
         if os.path.isfile(exclude):
             shutil.copyfile(exclude, own)
         below = os.path.relpath(workspace, top)
-        if below != "." and cls(git, top, "./", options, set()).ignored([below]):
-            own.unlink(missing_ok=True)  # That repository has nothing to do with the workspace.
-            return alone
-        listed = ask_theirs(git.program, workspace, "ls-files", "-z", "-ci", "--exclude-standard")
-        return cls(git, top, f"./{below}/", options, _with_folders(parted(listed)))
-
-    def ignored(self, paths: Iterable[str]) -> set[str]:
-        if not (asked := [self.prefix + path for path in paths if path not in self.tracked]):
-            return set()
-        words = (*self.options, "check-ignore", "--no-index", "-z", "--stdin")
-        output = finished(self.git.start(*words, tree=self.top), joined(asked), fine=1)
-        return {path.removeprefix(self.prefix) for path in parted(output)}
+        if below == "." or not ignored(top, "./", set(), [below]):
+            added_anyway = parted(asked("ls-files", "-z", "-ci", "--exclude-standard"))
+            return partial(ignored, top, f"./{below}/", _with_folders(added_anyway))
+        own.unlink(missing_ok=True)  # That repository has nothing to do with the workspace.
+    return partial(ignored, workspace, "./", set())
 
 
-@define
 class Scanner:
     """One workspace as it was at the last look. The caller holds the repository's lock."""
 
-    git: Git
-    workspace: str
-    _ignoring: Ignoring
-    _started: int = 0
-    _stamp: int = 0  # Another value on disk means that another process has been at work.
-    _id: str = ""
-    _sizes: dict[str, int] = Factory(dict)  # Of the files and links that the index holds.
-    _notes: dict[str, str] = Factory(dict)
-    _children: dict[str, set[str]] = Factory(dict)  # The paths in each folder.
-    _watched: dict[str, Signature] = Factory(lambda: {"": None})
-    _noted: bool = False  # The notes have changed.
-    _added: dict[str, int] = Factory(dict)  # Each with the time of its last change.
-    _removed: set[str] = Factory(set)
+    def __init__(self, git: Git, workspace: str) -> None:
+        self.git, self.workspace = git, workspace
+        self._stamp: int | None = None  # Another on disk means that another process was at work.
+        self._too_big = 0.0, ""  # Until when we do not try again, and why.
 
-    @classmethod
-    def of(cls, git: Git, workspace: str) -> Scanner:
-        git.create()
-        return cls(git, workspace, Ignoring.of(git, workspace))
+    def snapshot(self, also: Sequence[str] = ()) -> str:
+        """The id of what the workspace holds."""
+        if time.monotonic() < self._too_big[0]:
+            raise TooBig(self._too_big[1])
+        # What a look that fails half way remembers is not used again.
+        warm, self._stamp = self._stamp == self.git.stamp(), None
+        try:
+            self._look(also, warm)
+        except TooBig as error:
+            self._too_big = time.monotonic() + _RESTING_SECONDS, str(error)
+            raise
+        self._stamp = self.git.stamp()
+        return self._id
 
-    @property
-    def is_current(self) -> bool:
-        return self._stamp == self.git.stamp()
+    def _forget(self) -> None:
+        self.git.create()
+        self._ignored = _ignoring(self.git, self.workspace)
+        self._sizes: dict[str, int] = {}  # Of the files and links that the index holds.
+        self._notes: dict[str, str] = {}
+        self._children: dict[str, set[str]] = {}  # The paths in each folder.
+        self._watched: dict[str, tuple[int, int, int] | None] = {"": None}  # None: look again.
 
-    def snapshot(self, also: Sequence[str] = ()) -> tuple[Scanner, str]:
-        """The scanner to use next time, and the id of what the workspace holds."""
+    def _look(self, also: Sequence[str], warm: bool) -> None:
+        if not warm:
+            self._forget()
+        self._added: dict[str, int] = {}  # Each with the time of its last change.
+        self._removed: set[str] = set()
+        self._noted = False  # The notes have changed.
         self._started, forced = time.time_ns(), _with_folders(also)
-        warm = bool(self._id)
         asking = warm and self.git.start("diff-files", "--name-only", "-z", tree=self.workspace)
         changed = self._changed() | set(parted(finished(asking)) if asking else ())
         self._visit(changed | {path for path in forced if path not in self._sizes}, forced)
         touched = self._added.keys() | self._removed
         if warm and any(path.rpartition("/")[2] == ".gitignore" for path in touched):
             # All must be judged again. A file that changed along with the rules still counts.
-            kept = [path for path in changed if path in self._added]
-            return Scanner.of(self.git, self.workspace).snapshot([*also, *kept])
-        if touched or self._noted or not warm:
+            self._look([*also, *(changed & self._added.keys())], warm=False)
+        elif touched or self._noted or not warm:
             self._id = self._write(warm)
-        return self, self._id
 
     def _changed(self) -> set[str]:
         changed, start = set(), self.workspace + "/"
@@ -157,7 +147,7 @@ class Scanner:
                     except OSError:  # Its name is too long, or its folder is closed to us.
                         self._leave_out(path)
             new = (p for p in found if p and p not in self._sizes and p not in self._children)
-            ignored = self._ignoring.ignored(p for p in new if p not in forced)
+            ignored = self._ignored(p for p in new if p not in forced)
             for path, info in found.items():
                 if path in ignored or self._is_foreign(path):
                     self._leave_out(path)
@@ -189,8 +179,9 @@ class Scanner:
         elif _is_storable(whole, info):
             self._drop(path)
             self._sizes[path], self._added[path] = info.st_size, info.st_ctime_ns
-            if stat.S_ISREG(info.st_mode) and mode not in (0o644, 0o755):
-                self._note(path, f"{mode:o}")
+            linked = f" {info.st_ino}" * (info.st_nlink > 1)
+            if stat.S_ISREG(info.st_mode) and (linked or mode not in (0o644, 0o755)):
+                self._note(path, f"{mode:o}{linked}")
             if info.st_ctime_ns < self._started - _RECENT_NS:
                 return below
         else:
@@ -205,7 +196,7 @@ class Scanner:
 
     def _leave_out(self, path: str) -> None:
         if not path:
-            raise GitFailed("the workspace cannot be read")
+            raise RewindError("the workspace cannot be read")
         if self._notes.get(path) != LEFT_OUT:
             self._drop(path)
             self._note(path, LEFT_OUT)
@@ -233,13 +224,12 @@ class Scanner:
             if paths:
                 words = ("update-index", *flags.split(), "--replace", "-z", "--stdin")
                 git.run(*words, feed=joined(sorted(paths)), tree=tree)
-        files = git.run("write-tree", tree=tree).decode().strip()
+        files = git.run("write-tree", tree=tree).strip()
         text = json.dumps({p: note for p, note in sorted(self._notes.items()) if p})
-        notes = git.run("hash-object", "-w", "--stdin", feed=text.encode()).decode().strip()
+        notes = git.run("hash-object", "-w", "--stdin", feed=text).strip()
         both = f"040000 tree {files}\tfiles\n100644 blob {notes}\tnotes\n"
-        made = git.run("mktree", feed=both.encode()).decode().strip()
+        made = git.run("mktree", feed=both).strip()
         git.set_stamp(self._started)
-        self._stamp, self._added, self._removed, self._noted = self._started, {}, set(), False
         return made
 
 

@@ -22,6 +22,16 @@ LEFT_OUT: Node = "left-out"  # Ignored, very large or unreadable, with all that 
 Change: TypeAlias = tuple[Node, Node]  # Before and after.
 
 
+class Linked(str):
+    """The node of a file with hard links. It equals the plain one, so links change no plan."""
+
+    inode: int
+
+
+def is_file(node: Node) -> bool:
+    return node.startswith(("file", "link"))
+
+
 def is_folder(node: Node) -> bool:
     return node.startswith("folder")
 
@@ -69,7 +79,7 @@ class Checkpoints(Protocol):
         """All that a snapshot holds."""
 
     def restore(self, workspace: str, changes: Mapping[str, Change]) -> Effect[None, RewindError]:
-        """Make these changes. A kill leaves each file whole, as it was or as it should be."""
+        """Make these changes. A kill leaves each file whole, unless it has hard links."""
 
     def diff(self, workspace: str, changes: Mapping[str, Change]) -> Effect[str, RewindError]:
         """The changes as a unified diff."""
