@@ -10,7 +10,17 @@ from attrs import Factory, define
 
 from effectagent.domain import BudgetExceeded, ModelRequest, Reply, StoreError, View
 from effectagent.domain.log import Entry
-from effectagent.kernel import Clock, Do, Interpreter, Layer, around, effect, provide, service
+from effectagent.kernel import (
+    Clock,
+    Do,
+    Interpreter,
+    Layer,
+    Scheduler,
+    around,
+    effect,
+    provide,
+    service,
+)
 from effectagent.services import Model, Sessions, Store
 
 _SMALL_TREE = 16  # Sessions. Such a tree is read again before every call.
@@ -56,6 +66,7 @@ class _Tree:
     created: float
     sessions: dict[str, tuple[int, dict[str, Any]]] = Factory(dict)  # Each one's length and share.
     spent: Counter[str] = Factory(Counter)
+    is_reading: bool = False
     stale: float = 0  # When to look for what other processes have added.
 
     def note(self, view: View) -> None:
@@ -66,6 +77,15 @@ class _Tree:
             share |= {"priced": priced, "unpriced": 0 if priced else usage.total}
             self.spent.update({name: value - old.get(name, 0) for name, value in share.items()})
             self.sessions[view.info.id] = view.length, share
+
+    def read(self, root: str) -> Do[None, StoreError]:
+        infos = yield from service(Store).sessions(root)
+        for info in infos:
+            length, _ = self.sessions.get(info.id, (0, None))
+            if not length or (yield from service(Store).read(info.id, length, 1)):
+                self.note((yield from service(Sessions).view(info.id)))
+        if len(infos) > _SMALL_TREE:
+            self.stale = (yield from service(Clock).now()) + len(infos) * _SECONDS_A_SESSION
 
 
 class _Ledger:
@@ -86,13 +106,14 @@ class _Ledger:
         tree = self._trees[root] = tree if tree and tree.created == created else _Tree(created)
         if len(self._trees) > _TREES_KEPT:
             del self._trees[next(iter(self._trees))]
-        if (now := (yield from service(Clock).now())) >= tree.stale:
-            infos = yield from service(Store).sessions(root)
-            for info in infos:
-                length, _ = tree.sessions.get(info.id, (0, None))
-                if not length or (yield from service(Store).read(info.id, length, 1)):
-                    tree.note((yield from service(Sessions).view(info.id)))
-            tree.stale = now + len(infos) * _SECONDS_A_SESSION if infos[_SMALL_TREE:] else 0
+        while tree.is_reading:  # Or each of many agents that start together would read it all.
+            yield from service(Scheduler).sleep(_SECONDS_A_SESSION)
+        if (yield from service(Clock).now()) >= tree.stale:
+            tree.is_reading = True
+            try:
+                yield from tree.read(root)
+            finally:
+                tree.is_reading = False
         return tree.spent
 
 

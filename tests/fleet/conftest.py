@@ -1,0 +1,1 @@
+from tests.servers import postgres, temporal_server  # noqa: F401

@@ -16,6 +16,7 @@ from effectagent import (
     Approve,
     StepFailed,
     Supply,
+    ToolContext,
     ask,
     ask_for,
     defaults,
@@ -189,3 +190,25 @@ async def test_a_paused_turn_is_rewound_and_a_message_is_answered(fleet):
             (await runtime.run(agent.rewind(session))).unwrap()
             assert (await runtime.run(agent.send(session, "never mind"))).unwrap() is False
             assert (await runtime.run(agent.resume(session))).unwrap().text == "never mind"
+
+
+@pytest.mark.anyio
+@pytest.mark.temporal
+@pytest.mark.postgres
+async def test_agents_inside_tools_and_handoffs_work_as_in_one_process(fleet):
+    researcher = Agent("x/y", name="researcher", output=int)
+
+    async def research(context: ToolContext) -> str:
+        named = f"{context.view.info.id}/research"
+        answers = await gather(researcher.ask(" 20", session=named), researcher.ask(" 22"))
+        return str(sum(each.value for each in answers))
+
+    billing = Agent(name="billing", tools=[research])
+    agent = Agent("x/y", tools=[research], handoffs=[billing])
+    async with fleet(agent) as runtime:
+        said = [
+            (await runtime.run(agent.ask(prompt, session="s"))).unwrap().text
+            for prompt in ("research", "transfer_to_billing", "research")
+        ]
+        view = (await runtime.run(service(Sessions).view("s"))).unwrap()
+    assert (said[::2], view.profile.name) == (["42", "42"], "billing")

@@ -5,6 +5,10 @@ from datetime import date
 from pathlib import Path
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from typer.testing import CliRunner
 
 from effectagent import (
     Agent,
@@ -22,6 +26,7 @@ from effectagent import (
     step,
     workflow,
 )
+from effectagent.coding.cli.app import app
 from effectagent.domain import (
     AssistantMessage,
     BudgetExceeded,
@@ -44,13 +49,14 @@ from effectagent.kernel import (
     effect,
     ensuring,
     gather,
+    intercept,
     provide,
     race,
     service,
     sleep,
     timeout,
 )
-from effectagent.layers import approvals, budget, on_event
+from effectagent.layers import approvals, budget, on_event, store, tracing
 from effectagent.services import Sessions, Store
 from effectagent.testing import FunctionModel, ManualClock, call, crash_everywhere, doubles
 
@@ -129,6 +135,7 @@ def test_a_pipeline_pauses_sleeps_and_repeats_nothing(world):
     assert world.run(review.start("r", documents=["a", "b", "c"])).unwrap() == "A2026 B2026 C2026"
     assert (len(world.asked), len(world.did)) == (3, 1)
     assert "other arguments" in str(world.run(review.start("r", ["a"])).failure())
+    assert "no turns" in str(world.run(reader.rewind("r")).failure())
     assert "workflow review" in str(world.run(reader.resume("r")).failure())
 
 
@@ -560,3 +567,38 @@ def test_a_key_makes_a_prompt_safe_to_repeat(world):
     assert "another prompt" in str(world.run(agent.ask("other", key="k")).failure())
     assert world.run(agent.ask("one", key="k", owner="bob")).unwrap().session != first.session
     assert len(world.asked) == 3
+
+
+def test_tracing_and_the_report_show_the_whole_tree(world, tmp_path):
+    agent, spans, provider = Agent(name="reader"), InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+
+    @workflow
+    def job():
+        yield from gather(agent.ask("a"), world.once("b"))
+        yield from ask_for("Go on?", bool)
+
+    db = str(tmp_path / "db")
+    job.start("j").run_sync(world.layers.add(store(db), tracing(tracer_provider=provider)))
+    *below, top = spans.get_finished_spans()
+    assert (top.name, {each.context.trace_id for each in below}) == (
+        "invoke_agent job",
+        {top.context.trace_id},
+    )
+    assert {"invoke_agent reader", "execute_tool once"} < {each.name for each in below}
+    shown = CliRunner().invoke(app, ["sessions", "show", "j", "--db", db]).output
+    assert all(each in shown for each in ("workflow, 15 tokens", "reader", "2 done", "Go on?"))
+    assert "from its code" in CliRunner().invoke(app, ["resume", "j", "--db", db]).output
+
+
+def test_a_budget_reads_each_session_a_few_times(world):
+    def reads(count):
+        agent, seen = Agent(), []
+        job = workflow(
+            lambda: gather([agent.ask(str(n)) for n in range(count)], 4).map(len), name="job"
+        )
+        counting = intercept(lambda call, proceed: seen.append(call) or proceed, Store)
+        assert world.run(job.start(str(count)), budget(tokens=10**6), counting).unwrap() == count
+        return len(seen)
+
+    assert reads(200) < 5 * reads(50)

@@ -21,7 +21,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from effectagent.backends.temporal.workflow import Job, SessionWorkflow
 from effectagent.domain import RunError
-from effectagent.kernel import Effect, effect, fail
+from effectagent.kernel import Effect, effect
 from effectagent.kernel.effects import T
 
 State: TypeAlias = Literal["idle", "running", "stopping"]
@@ -167,15 +167,13 @@ class Workflows:
             try:
                 self._connection = self._connection or await connect(self.address)
                 return await call(*self._connection)
-            except RunError as error:
-                failure = error
             except RPCError as error:
                 if error.status == RPCStatusCode.NOT_FOUND:
                     return None
                 problem = f"Temporal at {self.address} failed ({error.message})"
-                failure = RunError(f"{problem}: resume when it is back")
+                raise RunError(f"{problem}: resume when it is back") from None
             except TemporalError as error:  # Such as a query to a worker that has stalled.
-                failure = RunError(f"Temporal at {self.address} failed ({error}): resume to go on")
-            return await fail(failure)
+                problem = f"Temporal at {self.address} failed ({error})"
+                raise RunError(f"{problem}: resume to go on") from None
 
         return calling()

@@ -12,9 +12,7 @@ from effectagent import Agent
 from effectagent.backends.runtimes.live import open_runtime
 from effectagent.domain import RunError, View
 from effectagent.extras import require
-from effectagent.features.agent_code import depending_on, invoke
-from effectagent.kernel import Do, Interpreter, Layer, effect, locally, service
-from effectagent.services import Catalog, Sessions
+from effectagent.kernel import Interpreter, Layer
 
 if TYPE_CHECKING:
     from effectagent import Workflow
@@ -62,7 +60,7 @@ async def work(
         ready: Called once the store and Temporal have answered.
     """
     require("temporal")
-    from effectagent.backends.temporal.stepping import advance, check_store
+    from effectagent.backends.temporal.stepping import advance, check_store, code_of
     from effectagent.backends.temporal.worker import serve
     from effectagent.features.workflows.workflow import serving
 
@@ -75,35 +73,12 @@ async def work(
     if any(each.deps for each in agents) != (deps is not None):
         raise TypeError("a worker takes deps= if an agent of its declares deps=, and only then")
     layers = serving(*(each for each in members if not isinstance(each, Agent)))
+    stepping = partial(advance, code=partial(code_of, agents, deps))
     async with open_runtime(interpreter.add(*layers)) as runtime:
         if isinstance(checked := await runtime.run(check_store()), Failure):
             return checked
         try:
-            await serve(
-                runtime, partial(advance, code=partial(_code, agents, deps)), address, slots, ready
-            )
+            await serve(runtime, stepping, address, slots, ready)
         except RunError as error:
             return Failure(error)
     return Success(None)
-
-
-@effect
-def _code(
-    agents: Sequence[Agent[Any]], deps: Callable[[View], object] | None, view: View
-) -> Do[list[Layer], RunError]:
-    """The layers of the agent that this session, or the root above it, was started with."""
-    if view.profile.program:
-        return []
-    asked = (yield from service(Sessions).view(view.info.root)).profile
-    named = [each for each in agents if asked.name in (each.name, each.role and each.role.name)]
-    # A client may have taken one of the worker's subagents as its `role`.
-    named += [each for each in agents if asked.name in (kin.name for kin in each._family())]
-    if not named:
-        raise RunError(f"this worker serves no agent named {asked.name!r}: give it to `work`")
-    layers = [(agent := named[0]).layer]
-    tools = yield from locally(service(Catalog).tools(), *layers)
-    if lacking := [n for n in asked.pool if n not in tools and "*" not in n and "__" not in n]:
-        raise RunError(f"this worker's agent {agent.name!r} lacks the tools {', '.join(lacking)}")
-    return (
-        [*layers, depending_on((yield from invoke(deps, view)))] if deps and agent.deps else layers
-    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from attrs import evolve
@@ -17,7 +17,6 @@ from effectagent.core.session.reader import Reader
 from effectagent.core.session.rulings import is_granted, waiting_for
 from effectagent.domain import (
     Answer,
-    Event,
     Paused,
     Question,
     QuestionClosed,
@@ -42,7 +41,6 @@ from effectagent.kernel import (
     catch,
     effect,
     ensuring,
-    fail,
     provide,
     race,
     service,
@@ -91,7 +89,7 @@ def _refuse_if_running(root: str) -> Do[None, RunError]:
     view = yield from _sessions.view(root)
     unfinished = view.history and view.answer is None and view.failure is None
     if unfinished and (yield from _workflows.state(root)) != "idle":
-        yield from fail(SessionBusy(f"session {root} is running: wait, or cancel it"))
+        raise SessionBusy(f"session {root} is running: wait, or cancel it")
 
 
 def _as_store_error(error: RunError, outcome: str) -> StoreError:
@@ -129,26 +127,20 @@ def _run(session: str, opening: Opening | None) -> Do[Answer, RunError]:
         if view.answer is not None:
             return answer_of(view)
         if view.failure is not None:
-            return (yield from fail(view.failure))
+            raise view.failure
         if view.draft is not None:  # No worker has the class of the output, so check it here.
             checked = yield from holding(_sessions, session, service(Loop).step(session))
             if isinstance(checked, Paused):
-                return (yield from fail(checked))
+                raise checked
             follower.view = yield from _sessions.view(session)
             continue
         if not paused and view.length == before.length:
-            return (yield from fail(RunError(ANOTHER_STORE)))
+            raise RunError(ANOTHER_STORE)
         # Otherwise it has questions, or a message came just as it ended.
-        questions = yield from _sessions.view(session).bind(_open_questions)
+        own = yield from approvals.questions_of(view, view.calls)  # None that were set aside.
+        questions = yield from approvals.with_jobs(view, own)
         if paused and questions and not (yield from _consult(session, questions, left)):
-            return (yield from fail(Paused(waiting_for(questions), tuple(questions))))
-
-
-@effect
-def _open_questions(view: View) -> Do[list[Question], StoreError]:
-    """Those that the run waits on, which leaves out any that were set aside."""
-    own = yield from approvals.questions_of(view, view.calls)
-    return (yield from approvals.with_jobs(view, own))
+            raise Paused(waiting_for(questions), tuple(questions))
 
 
 def _open(session: str, opening: Opening | None) -> Do[View, RunError]:
@@ -169,7 +161,7 @@ def _open(session: str, opening: Opening | None) -> Do[View, RunError]:
         # The claim is free between activities, so it cannot tell whether a run is under way.
         if view.status in ("open", "paused"):
             advice = "resume with the same options to wait for it, or fork it"
-            return (yield from fail(SessionBusy(f"session {session} is running: {advice}")))
+            raise SessionBusy(f"session {session} is running: {advice}")
     return (yield from holding(_sessions, session, begin()))
 
 
@@ -196,7 +188,7 @@ def _attend(follower: _Follower) -> Do[bool, RunError]:
         raise
     yield from follower.catch_up()
     if isinstance(outcome, str):
-        return (yield from fail(RunError(outcome)))
+        raise RunError(outcome)
     return outcome is True
 
 
@@ -236,10 +228,15 @@ class _Follower:
         reader = Reader(self.view)
         while moments := (yield from reader.read()):
             for moment in moments:
-                self.view = moment.after
-                for lasting in moment.events:
-                    for event in (*_as_if_live(moment.before, lasting), lasting):
-                        yield from _events.emit(event)
+                before, self.view = moment.before, moment.after
+                for event in moment.events:
+                    # Live events stay on the worker, so a reply comes as one piece of text.
+                    if isinstance(event, StepFinished):
+                        size = before.steps + 1, before.tokens, before.window
+                        yield from _events.emit(StepStarted(before.source, *size))
+                        if text := event.reply.message.text:
+                            yield from _events.emit(TextDelta(before.source, text))
+                    yield from _events.emit(event)
 
     @effect
     def until_paused(self) -> Do[bool, RunError]:
@@ -250,11 +247,3 @@ class _Follower:
         while not (yield from attempt(paused)).value_or(False):  # The run outlasts an outage.
             yield from sleep(_POLL_SECONDS)
         return True
-
-
-def _as_if_live(before: View, lasting: Event) -> Iterator[Event]:
-    """Live events stay on the worker, so a listener here gets each reply as one piece of text."""
-    if isinstance(lasting, StepFinished):
-        yield StepStarted(before.source, before.steps + 1, before.tokens, before.window)
-        if text := lasting.reply.message.text:
-            yield TextDelta(before.source, text)

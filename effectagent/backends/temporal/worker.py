@@ -22,7 +22,6 @@ from effectagent.domain import RunError, SessionNotFound, StoreError
 from effectagent.kernel import Effect
 
 Advance = Callable[[str, Callable[[], bool]], Effect[Progress, StoreError]]
-"""Steps a session for a while, or until the function says that the worker is stopping."""
 
 _BEAT = timedelta(seconds=1)  # A cancellation arrives as the reply to a heartbeat.
 _GRACE = timedelta(seconds=25)

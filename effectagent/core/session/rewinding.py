@@ -67,6 +67,8 @@ class LoggedRewinds:
         if view.info.is_subagents:
             problem = f"{session} is a subagent's session: use its root, {view.info.root}"
             return (yield from fail(RewindError(problem, session=session)))
+        if view.profile.program:
+            raise RewindError(f"{session} is a workflow's run, which has no turns", session=session)
         found = _prompts(records := (yield from _store.read(session)))
         if not found and turn is None:
             return Move(view, records, None)

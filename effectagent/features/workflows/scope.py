@@ -11,7 +11,7 @@ from attrs import evolve
 
 from effectagent.domain import Answer, ToolCall
 from effectagent.features.workflows.journal import Slot, Work
-from effectagent.features.workflows.strands import Cancelled, Join, Strands
+from effectagent.features.workflows.strands import FOREIGN, Cancelled, Join, Strands
 from effectagent.features.workflows.values import (
     described,
     kind_of,
@@ -57,6 +57,8 @@ class Scope(Durable):
         self, key: str, name: str, arguments: object, sort: Any, body: Any, **traits: Any
     ) -> Do[str, Any]:
         """Wait for the result of some `Work`, which may be in the log already."""
+        if self._strands.current is None:  # A task or a thread that the workflow started asks.
+            raise mistake(TypeError(FOREIGN))
         call, slot = ToolCall(f"w{key}", name, described(arguments)), Slot(name, is_open=False)
         work = Work(key, call, sort, body, slot, (yield from starter()), **traits)
         yield work  # type: ignore[misc]

@@ -18,7 +18,7 @@ from effectagent.kernel import is_failure, is_mistake, mistake
 
 Fiber: TypeAlias = Generator[Any, Any, Any]
 
-_FOREIGN = (
+FOREIGN = (
     "a workflow can wait only for steps, agents and effects. In place of asyncio's gather, "
     "wait_for and sleep, write gather, timeout and sleep from effectagent.kernel, and put any "
     "other await in a step"
@@ -141,7 +141,7 @@ class Strands:
 
     def _park(self, strand: Strand, wait: object) -> None:
         if not isinstance(wait, Wait):
-            raise mistake(TypeError(_FOREIGN))
+            raise mistake(TypeError(FOREIGN))
         if strand.cancelled and not strand.shields:
             self._ready.append((strand, Cancelled()))
             return
@@ -185,7 +185,7 @@ class Strands:
 
 def _refuse_task(loop: object, coroutine: Any, **options: object) -> Never:
     coroutine.close()
-    raise mistake(TypeError(_FOREIGN))
+    raise mistake(TypeError(FOREIGN))
 
 
 def _rank(error: BaseException) -> int:

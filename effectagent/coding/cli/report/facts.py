@@ -83,7 +83,7 @@ class Report:
 
     info: SessionInfo
     agent: str
-    model: str | None  # None for a remote agent.
+    model: str | None  # None for a remote agent, and "workflow" for a workflow.
     status: str
     text: str
     error: str | None
@@ -169,7 +169,7 @@ def _collect(
     return Report(
         info,
         view.profile.name,
-        None if view.profile.remote else view.profile.model,
+        None if view.profile.remote else "workflow" if view.profile.program else view.profile.model,
         view.status,
         view.answer or "",
         None if view.failure is None else view.failure.message,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
@@ -139,6 +140,11 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
         yield Text(f"error: {line(report.error, 500)}", "red")
     yield Text()
     yield _table(report)
+    if report.model == "workflow":
+        counts = Counter(each.kind for each in report.actions if each.kind != "prompt")
+        yield Text(f"\nIts work: {', '.join(f'{n:,} {kind}' for kind, n in counts.items())}")
+        for each in [each for each in report.actions if each.kind == "unfinished"][:20]:
+            yield Text(f"  unfinished: {line(each.title, width - 14)}")
     if report.steps and report.model is not None:
         yield Text("\nContext size by step, in tokens", "bold")
         room, step = max(width - _AXIS - 1, 10), report.steps[-1]
