@@ -67,6 +67,7 @@ nav:
       - dependencies.md
       - answers.md
       - providers.md
+      - workflows.md
       - subagents.md
       - compaction.md
       - memory.md

@@ -181,14 +181,23 @@ class Called:
 
 @frozen
 class Delegated:
-    """A call has begun a run in another session, whose questions and usage are then its own."""
+    """A call has begun a run in another session, whose questions and usage are then its own.
+
+    Attributes:
+        key: The call's place in its session.
+        path: The run's place in that call.
+        child: The other session.
+        after: How many entries that had before.
+        parent: This session's id at the time, so that a fork can tell its own copy of the child.
+        usage: What the run has taken so far. It counts when the call returns.
+    """
 
     key: str
-    path: str  # Its place in that call.
+    path: str
     child: str
-    after: int  # How many entries the child had before.
-    parent: str  # Its id at the time, so that a fork can tell its own copy of the child.
-    usage: Usage = NO_USAGE  # So far. It counts when the call returns.
+    after: int
+    parent: str
+    usage: Usage = NO_USAGE
 
 
 @frozen
@@ -552,6 +561,7 @@ __all__ = [
     "Called",
     "Changed",
     "Configured",
+    "Delegated",
     "Ended",
     "Entry",
     "Granted",

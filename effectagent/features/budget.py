@@ -9,7 +9,7 @@ from typing import Any
 from attrs import Factory, define
 
 from effectagent.domain import BudgetExceeded, ModelRequest, Reply, StoreError, View
-from effectagent.domain.log import Entry
+from effectagent.domain.log import Delegated, Entry
 from effectagent.kernel import (
     Clock,
     Do,
@@ -33,9 +33,10 @@ def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
 
     The tree holds its subagents, and the agents that its tools or its workflow ask. The sums come
     from the logs, so they hold across restarts and machines. Calls that are under way finish, so
-    the total can end above the limit by one call for each running agent. In a large tree, what
-    other machines spend counts a little late: by a second for each 100 sessions. Replies that
-    report no usage are estimated, and priced like the rest.
+    the total can end above the limit by one call for each running agent, or by one run of an agent
+    that is asked with a `session` of its own. In a large tree, what other machines spend counts a
+    second late for each 100 sessions. Replies that report no usage are estimated, and priced like
+    the rest.
     """
 
     def exceeded(spent: Mapping[str, float]) -> str:
@@ -51,14 +52,27 @@ def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
             return f"spent ${cost:.4f} of a budget of ${dollars:g}: raise it to go on"
         return ""
 
+    def check(root: str) -> Do[None, Any]:
+        if problem := exceeded((yield from service(_Ledger).spent(root))):
+            raise BudgetExceeded(problem)
+
+    @around(Sessions.append)
+    def noting(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, Any]:
+        view = yield from inner.append(session, entries)
+        yield from service(_Ledger).note(view)
+        # A named session that a call asks is a tree of its own, which is paid for when it ends.
+        for entry in entries.values():
+            if isinstance(entry, Delegated) and not entry.child.startswith(f"{session}/t"):
+                yield from check(view.info.root)
+        return view
+
     @around(Model.complete)
     def checking(inner: Model, request: ModelRequest) -> Do[Reply, Any]:
-        root = request.source.root
-        if root and (problem := exceeded((yield from service(_Ledger).spent(root)))):
-            raise BudgetExceeded(problem)
+        if root := request.source.root:
+            yield from check(root)
         return (yield from inner.complete(request))
 
-    return Interpreter(provide(_Ledger).using(_Ledger), _noting, checking)
+    return Interpreter(provide(_Ledger).using(_Ledger), noting, checking)
 
 
 @define
@@ -115,10 +129,3 @@ class _Ledger:
             finally:
                 tree.is_reading = False
         return tree.spent
-
-
-@around(Sessions.append)
-def _noting(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
-    view = yield from inner.append(session, entries)
-    yield from service(_Ledger).note(view)
-    return view

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+import anyio
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from typer.testing import CliRunner
+from pydantic import BaseModel
 
 from effectagent import (
     Agent,
@@ -26,7 +27,8 @@ from effectagent import (
     step,
     workflow,
 )
-from effectagent.coding.cli.app import app
+from effectagent.backends.temporal.stepping import advance
+from effectagent.coding.cli.app import invoke
 from effectagent.domain import (
     AssistantMessage,
     BudgetExceeded,
@@ -40,11 +42,13 @@ from effectagent.domain import (
     ToolResult,
     Usage,
 )
+from effectagent.features.workflows.workflow import serving
 from effectagent.kernel import (
     Clock,
     Do,
     Entropy,
     TimedOut,
+    around,
     attempt,
     effect,
     ensuring,
@@ -56,9 +60,16 @@ from effectagent.kernel import (
     sleep,
     timeout,
 )
-from effectagent.layers import approvals, budget, on_event, store, tracing
-from effectagent.services import Sessions, Store
-from effectagent.testing import FunctionModel, ManualClock, call, crash_everywhere, doubles
+from effectagent.layers import approvals, budget, on_event, record, replay, store, tracing
+from effectagent.services import Loop, Sessions, Store
+from effectagent.testing import (
+    FunctionModel,
+    ManualClock,
+    ScriptedModel,
+    call,
+    crash_everywhere,
+    doubles,
+)
 
 
 @dataclass
@@ -124,6 +135,9 @@ def test_a_pipeline_pauses_sleeps_and_repeats_nothing(world):
         )
 
     paused = world.run(review.start("r", ["a", "b", "c"])).failure()
+    # Runs that are under way depend on these ids, so they must not change.
+    children = world.run(service(Store).sessions("r")).unwrap()[1:]
+    assert [each.id for each in children] == [f"r/t2.{n}.1.2" for n in (1, 2, 3)]
     assert [str(each) for each in paused.questions] == ["Publish this?"]
     assert world.run(review.start("r", ["a", "b", "c"])).failure() == paused
     assert list(paused.questions) == world.run(review.questions("r")).unwrap()
@@ -290,6 +304,16 @@ def test_siblings_go_on_and_every_question_is_listed(world):
     for question in paused.questions:
         world.run(many.decide(question, Supply(1) if question.schema else Approve())).unwrap()
     assert (world.run(many.resume("m"), later).unwrap(), world.did) == (5, ["late", "tool"])
+
+
+@pytest.mark.parametrize(("seconds", "did"), [(60, ["late"]), (61, [])])
+def test_a_long_sleep_does_not_hold_a_pause_back(world, seconds, did):
+    late = sleep(seconds).bind(lambda _: world.once("late"))
+    job = workflow(lambda: gather([ask_for("Well?", str), late]), name="job")
+    (question,) = world.run(job.start("j")).failure().questions
+    assert world.did == did
+    world.run(job.decide(question, Supply("yes")))
+    assert world.run(job.resume("j")).unwrap() == ["yes", "LATE"]
 
 
 def test_a_limit_holds_after_many_answers(world):
@@ -569,14 +593,14 @@ def test_a_key_makes_a_prompt_safe_to_repeat(world):
     assert len(world.asked) == 3
 
 
-def test_tracing_and_the_report_show_the_whole_tree(world, tmp_path):
+def test_tracing_and_the_report_show_the_whole_tree(world, tmp_path, capsys):
     agent, spans, provider = Agent(name="reader"), InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(spans))
 
     @workflow
     def job():
         yield from gather(agent.ask("a"), world.once("b"))
-        yield from ask_for("Go on?", bool)
+        return (yield from ask_for("Go on?", bool))
 
     db = str(tmp_path / "db")
     job.start("j").run_sync(world.layers.add(store(db), tracing(tracer_provider=provider)))
@@ -586,9 +610,25 @@ def test_tracing_and_the_report_show_the_whole_tree(world, tmp_path):
         {top.context.trace_id},
     )
     assert {"invoke_agent reader", "execute_tool once"} < {each.name for each in below}
-    shown = CliRunner().invoke(app, ["sessions", "show", "j", "--db", db]).output
+    assert invoke(["sessions", "show", "j", "--db", db]) == 0
+    shown = capsys.readouterr().out
     assert all(each in shown for each in ("workflow, 15 tokens", "reader", "2 done", "Go on?"))
-    assert "from its code" in CliRunner().invoke(app, ["resume", "j", "--db", db]).output
+    assert invoke(["resume", "j", "--db", db, "--answer", "once"]) == 3
+    assert "from its code" in capsys.readouterr().err
+    assert job.resume("j").run_sync(world.layers.add(store(db))).unwrap() is True
+
+
+def test_a_budget_counts_the_named_sessions_that_a_workflow_asks(world):
+    agent = Agent()
+
+    @workflow
+    def job():
+        for n in range(9):
+            yield from agent.ask("a", session=f"s{n}")
+
+    for _ in range(2):
+        assert type(world.run(job.start("j"), budget(tokens=40)).failure()) is BudgetExceeded
+    assert len(world.asked) == 3
 
 
 def test_a_budget_reads_each_session_a_few_times(world):
@@ -602,3 +642,84 @@ def test_a_budget_reads_each_session_a_few_times(world):
         return len(seen)
 
     assert reads(200) < 5 * reads(50)
+
+
+class Invoice(BaseModel):
+    due: date
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_cancelled_run_keeps_what_had_finished_and_cleans_nothing_up(world, backend):
+    @step(repeatable=True)
+    async def bill(invoice: Invoice, hangs: bool) -> Invoice:
+        world.did.append(hangs)
+        if hangs and world.did.count(True) == 1:
+            await anyio.wait_all_tasks_blocked()
+            scope.cancel()
+            await anyio.sleep_forever()
+        return invoice
+
+    @workflow
+    async def billing(invoice: Invoice) -> list[Invoice]:
+        both = gather([bill(invoice, False), bill(invoice, True)])
+        return await ensuring(both, world.once("unlock"))
+
+    async def main():
+        nonlocal scope
+        with anyio.CancelScope() as scope:
+            await billing.start("b", invoice).run(world.layers)
+        return await billing.resume("b").run(world.layers)
+
+    scope, invoice = None, Invoice(due=date.min)
+    assert anyio.run(main, backend=backend).unwrap() == [invoice] * 2
+    assert sorted(world.did[:2]) == [False, True] and world.did[2:] == [True, "unlock"]
+
+
+def test_a_step_may_use_asyncio_and_ask_agents(world):
+    agent = Agent()
+
+    @step(repeatable=True)
+    async def both() -> int:
+        return len(await asyncio.gather(agent.ask("a"), agent.ask("b")))
+
+    assert workflow(lambda: both(), name="w").start("w").run_sync(world.layers).unwrap() == 2
+    assert world.run(service(Sessions).view("w")).unwrap().usage.total == 30
+
+
+def test_a_fork_goes_on_with_its_own_children(world):
+    def pay(cents: int) -> str:
+        world.did.append("paid")
+        return "paid"
+
+    payer, later = Agent(tools=[pay], permissions=[ask("pay")]), approvals(lambda _: "pause")
+    job = workflow(lambda: payer.ask("Pay.").map(lambda answer: answer.session), name="job")
+    world.run(job.start("j"), later)
+    copy = world.run(payer.fork("j"), seed=5).unwrap()
+    world.run(job.decide(*world.run(job.questions(copy)).unwrap(), Approve())).unwrap()
+    assert world.run(job.resume(copy), later).unwrap().startswith(f"{copy}/")
+    assert (type(world.run(job.resume("j"), later).failure()), world.did) == (Paused, ["paid"])
+
+
+def test_a_worker_that_is_stopping_finishes_its_step_and_starts_no_other(world):
+    job = workflow(lambda: gather([world.once(name, 5) for name in "ab"], 1), name="job")
+    world.run(job.start("j"), around(Loop.step)(lambda inner, session: Paused("")))
+    stopping = advance("j", lambda: bool(world.did))
+    assert world.run(stopping, *serving(job)).unwrap().alarm < 1
+    assert world.did == ["a"]
+    assert world.run(job.resume("j")).unwrap() == ["A", "B"]
+
+
+def test_a_recording_stands_in_for_steps_and_agents(world, tmp_path):
+    agent = Agent()
+
+    @workflow
+    def job():
+        answers = yield from gather(
+            [world.once(n, s).bind(agent.ask) for n, s in [("a", 9), ("b", 1)]]
+        )
+        return [each.text for each in answers]
+
+    first = world.run(job.start("j"), record(tmp_path / "tape")).unwrap()
+    world.did.clear()
+    again = run_pure(job.start("k"), doubles(ScriptedModel()).add(replay(tmp_path / "tape")))
+    assert (again.unwrap(), world.did) == (first, [])

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, NoReturn, cast
 
 import anyio
 import typer
@@ -15,9 +15,10 @@ from attrs import Factory, asdict, evolve, frozen
 from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
-from effectagent import Agent, Runtime, open_runtime
+from effectagent import Agent, Runtime, Supply, defaults, open_runtime
 from effectagent.backends.providers.catalog import PROVIDERS, name_problem
 from effectagent.backends.recordings import read_tape, record, replay
+from effectagent.backends.temporal.layer import temporal as on_temporal
 from effectagent.coding.cli import commands
 from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.display import Display, totals
@@ -45,7 +46,7 @@ from effectagent.coding.cli.output import (
 )
 from effectagent.coding.cli.project import check_obeyed, user_config
 from effectagent.coding.cli.sessions import Events, printing
-from effectagent.coding.cli.setup import Setup, build
+from effectagent.coding.cli.setup import Setup, build, database
 from effectagent.domain import (
     AgentSpec,
     Answer,
@@ -142,10 +143,27 @@ def resume(
     if session not in (None, id):
         stop(f"--session names {session}, but the session to resume is {id}")
     job = _Job(options, id, as_json, record, replay, temporal, events)
+    if (view := look_up(id, options.db).value_or(None)) and view.profile.program:
+        _answer_workflow(job, view, answer)
     job = job.remembering(id, same_run=True)
     setup = job.build()
     opening = succeed(id) if temporal else _within_reach(id)
     job.carry_out(setup, opening, lambda _: _answered(setup.agent, id, answer, bool(temporal)))
+
+
+def _answer_workflow(job: _Job, view: View, decision: Decision | None) -> NoReturn:
+    """Only its own program, or a worker, has a workflow's code. Answers can be stored from here."""
+    agent, world = Agent(), defaults(db=database(job.options.db))
+    world = world.add(on_temporal(job.temporal)) if job.temporal else world
+    for question in agent.questions(view.info.id).run_sync(world).value_or([]):
+        is_yes_or_no = question.schema == {"type": "boolean"} and not question.approvable
+        ruling = decision and (Supply(decision != "no") if is_yes_or_no else decision)
+        stored = ruling and agent.decide(question, ruling).run_sync(world)
+        note(f"{'answered' if isinstance(stored, Success) else 'waiting'}: {line(str(question))}")
+    stop(
+        f"{view.info.id} is a run of the workflow {view.profile.name}: resume it from its code",
+        PAUSED,
+    )
 
 
 @effect
@@ -239,11 +257,9 @@ class _Job:
         except ValueError as error:
             stop(error)
         if self.temporal is not None:
-            from effectagent.backends.temporal.layer import temporal
-
             if problem := name_problem(setup.agent.model, PROVIDERS):
                 stop(problem)
-            layers.append(temporal(self.temporal))
+            layers.append(on_temporal(self.temporal))
             from effectagent.backends.temporal.client import silence_sdk  # The extra is there.
 
             silence_sdk()

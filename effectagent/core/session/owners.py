@@ -86,8 +86,16 @@ def _below(
         return _sessions.append(parent.id, {f"below{key}#{path}-{mark}": entry})
 
     yield from noted(NO_USAGE, mark := (yield from _sessions.view(parent.id)).length)
-    paying = _sessions.view(id).bind(lambda view: noted(view.usage, f"{mark}-paid"))
-    return (yield from ensuring(work(id, prompt), attempt(paying)))
+
+    def paid(child: View) -> Effect[View, StoreError]:
+        if child.info.root == parent.root or child.status not in ("done", "failed"):
+            return noted(child.usage, f"{mark}-paid")
+        # No sum over this tree would find a session outside it.
+        return _sessions.append(
+            parent.id, {f"spent{key}#{path}@{child.length}": Spent(child.usage)}
+        )
+
+    return (yield from ensuring(work(id, prompt), attempt(_sessions.view(id).bind(paid))))
 
 
 @effect
