@@ -56,6 +56,22 @@ class Turn:
     check: Check | None = None  # Of its run, while it is set aside.
     requests: tuple[str, ...] = ()  # Those that it serves, while it is set aside.
 
+    def index(self, key: str) -> int | None:
+        """Where the call with this key stands. A model's calls are numbered in their order."""
+        if len(calls := self.calls) == 1:  # Nearly always.
+            return 0 if calls[0].key == key else None
+        number = key.rpartition(".")[2]
+        if (
+            number.isdecimal()
+            and 0 <= (at := int(number) - 1) < len(calls)
+            and calls[at].key == key
+        ):
+            return at
+        return next((at for at, each in enumerate(calls) if each.key == key), None)
+
+    def call(self, key: str) -> OpenCall | None:
+        return None if (at := self.index(key)) is None else self.calls[at]
+
 
 @frozen
 class Sizing:

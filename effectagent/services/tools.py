@@ -82,11 +82,10 @@ class ToolContext(Generic[Deps]):
         An `async` tool awaits this, and a plain function just calls it. It is not stored, and the
         model does not see it.
         """
-        for each in self.view.calls:
-            if each.key == self.key:
-                event = ToolProgress(self.view.source, each.call, text, done, total)
-                return at_once(service(Events).emit(event))
-        return succeed(None)
+        if not (running := self.view.turn.call(self.key)):
+            return succeed(None)
+        event = ToolProgress(self.view.source, running.call, text, done, total)
+        return at_once(service(Events).emit(event))
 
 
 @frozen

@@ -77,6 +77,7 @@ def test_format_2(opened):
     assert do(SHOP.resume("shop")).unwrap().text == "Paid."
     seen = "\n".join(message.text for message in model.requests[-1].messages)
     assert "Never burn the 面包." in seen and "The rye took 47 minutes." in seen
+    assert {"catalog", "job"} <= {tool.name for tool in model.requests[-1].tools}
     assert "Write a note." not in seen  # That turn was rewound.
 
 

@@ -33,7 +33,7 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.kernel import effect, fail, service, sleep
-from effectagent.layers import budget
+from effectagent.layers import retry
 from effectagent.services import Model, Sessions, ToolContext
 from effectagent.testing import ScriptedModel, call, doubles
 from tests.support import Bench, echo
@@ -190,7 +190,7 @@ READER = Agent(name="reader", tools=[tool(echo, name="read")])
         (lambda: Agent(temperature="hot"), "temperature"),
         (lambda: Agent(labels={"ticket": 7}), "labels"),
         (lambda: Agent().ask("a", session=42), "session must be a str"),
-        (lambda: Agent().run_sync("a", interpreter=budget(tokens=1)), "not an Interpreter"),
+        (lambda: Agent().run_sync("a", interpreter=retry()), "not an Interpreter"),
         (lambda: defaults(db="sqlite:///a.db"), "not sqlite://"),
         (lambda: Access("drop", default="pause"), "default"),
         (lambda: Agent(tools=["read", *READER.tools]).ask("a"), "one is built in"),

@@ -97,3 +97,16 @@ agent = Agent(tools=[ping, "task"], permissions=[ask("ping")])
 run_sync(agent.ask("Go."), defaults(workspace=".").provide(Model, model)).unwrap()
 print([name for name in sys.modules if name.startswith("effectagent.coding")])"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(("count", "runs"), [(1000, 1000), (1001, 0)])
+def test_a_reply_with_too_many_calls_runs_none(count, runs):
+    ran = []
+
+    async def note(n: int) -> None:
+        ran.append(n)
+
+    model = ScriptedModel([call("note", n=n) for n in range(count)], "Done.")
+    run_pure(Agent(tools=[note]).ask("Go."), doubles(model)).unwrap()
+    assert len(ran) == runs
+    assert ("over 1,000 calls" in model.requests[-1].messages[-1].text) == (not runs)

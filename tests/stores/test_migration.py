@@ -75,10 +75,10 @@ def test_a_migration_that_fails_changes_nothing(path, monkeypatch):
             return [*connection.iterdump(), sql(path, "PRAGMA user_version")]
 
     shutil.copy(OLD / "sessions-v1.db", path)
-    before, (first, second) = dump(), sqlite_schema._STEPS
+    before, (first, second, _) = dump(), sqlite_schema._STEPS
     monkeypatch.setattr(sqlite_schema, "_STEPS", (first, (*second, "SELECT no_such_column")))
     assert "no_such_column" in problem(path)
     assert dump() == before
     monkeypatch.undo()
     assert on(path, STORE.create(SessionInfo("s", "s"))).unwrap()
-    assert sql(path, "PRAGMA user_version") == [(2,)]
+    assert sql(path, "PRAGMA user_version") == [(3,)]

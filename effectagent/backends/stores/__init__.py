@@ -11,7 +11,7 @@ from effectagent.domain import SessionBusy, StoreError
 from effectagent.kernel import Clock, Do, Effect, catch, effect, fail, service, sleep
 from effectagent.kernel.effects import T
 
-FORMAT = 2
+FORMAT = 3
 # A text of this many tokens takes milliseconds to store or to load, which the loop cannot spare.
 HEAVY_TOKENS = 100_000
 _FIRST_PAUSE = 0.002

@@ -41,6 +41,7 @@ CREATE TABLE effectagent_terms (
     remaining integer, id text NOT NULL, size integer NOT NULL, terms text NOT NULL,
     PRIMARY KEY (session, position, remaining));
 """,
+    "TRUNCATE effectagent_terms;",
 )
 
 

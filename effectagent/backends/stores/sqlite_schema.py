@@ -35,6 +35,7 @@ _STEPS = (
         """CREATE TABLE terms (n INTEGER NOT NULL, remaining INTEGER NOT NULL, id TEXT NOT NULL,
             size INTEGER NOT NULL, terms TEXT NOT NULL, UNIQUE (n, remaining))""",
     ),
+    ("DELETE FROM terms",),  # Format 3 has new kinds of entries, and `recall` indexes them anew.
 )
 
 

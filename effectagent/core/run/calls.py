@@ -21,10 +21,10 @@ from effectagent.core.run.permissions import is_denied, on_arguments, verdict
 from effectagent.core.run.replies import result_id
 from effectagent.core.session.rulings import (
     denial,
-    is_approved,
     is_granted,
     is_repeat,
     refusal_of,
+    unapproved,
     waiting_for,
 )
 from effectagent.core.session.shrinking import copies_stand_in
@@ -91,7 +91,7 @@ def settle(tools: Tools, view: View, *, fresh: bool = False) -> Do[Paused | None
             if judged is context:
                 allowed.append((open_call, context))
             elif isinstance(judged, ToolContext):
-                allowed.append((call_at(judged.view, open_call.key) or open_call, judged))
+                allowed.append((judged.view.turn.call(open_call.key) or open_call, judged))
             elif isinstance(judged, Question):
                 pauses.append(Paused("", (judged,)))
             else:
@@ -222,7 +222,7 @@ def judge(
     outcome = yield from _consult(call, doubts, context)
     if not isinstance(outcome, View):
         return outcome
-    latest = call_at(outcome, context.key) or open_call
+    latest = outcome.turn.call(context.key) or open_call
     if latest.call != call:  # A person has edited it.
         return (yield from judge(latest, evolve(context, view=outcome)))
     if latest.question and latest.question.schema is not None:  # Running it would only ask again.
@@ -230,16 +230,12 @@ def judge(
     return evolve(context, view=outcome) if isinstance(outcome, View) else outcome
 
 
-def call_at(view: View, key: str) -> OpenCall | None:
-    return next((each for each in view.calls if each.key == key), None)
-
-
 def judge_rewritten(call: ToolCall, context: ToolContext) -> Do[Objection, RunError]:
     """Judge a call that a layer or a tool makes in the place of one that was allowed."""
     doubts = yield from _doubts(call, context)
     if isinstance(doubts, ToolError):
         return doubts
-    original = call_at(context.view, context.key)
+    original = context.view.turn.call(context.key)
     if original:  # What was approved for it need not be approved again.
         approved = yield from _doubts(original.call, context)
         doubts = [
@@ -248,7 +244,7 @@ def judge_rewritten(call: ToolCall, context: ToolContext) -> Do[Objection, RunEr
     outcome = yield from _consult(call, doubts, context)
     if not isinstance(outcome, View):
         return outcome
-    latest = call_at(outcome, context.key)
+    latest = outcome.turn.call(context.key)
     if original and latest and latest.call != original.call:
         return ToolError(denial(doubts))
     return None
@@ -319,8 +315,8 @@ def _unsettled(
     call: ToolCall, doubts: Sequence[Access], context: ToolContext, view: View
 ) -> Do[tuple[Access, ...] | ToolError, RunError]:
     """The doubts that neither an answer in `view` nor a grant has lifted."""
-    judged = call_at(context.view, context.key) or OpenCall(context.key, call)
-    latest = call_at(view, context.key) or judged
+    judged = context.view.turn.call(context.key) or OpenCall(context.key, call)
+    latest = view.turn.call(context.key) or judged
     for given in latest.answers:  # A crash may have come between an answer and its grant.
         yield from approvals.grant(given.question, given.ruling, view.info.root)
     if refusal := refusal_of(latest, call):
@@ -328,8 +324,4 @@ def _unsettled(
     if latest.call != judged.call:  # It is edited, so these doubts are about another call.
         return ()
     grants = (yield from _sessions.view(view.info.root)).grants
-    return tuple(
-        access
-        for access in doubts
-        if not (is_approved(latest, call, access) or is_granted(grants, call, access))
-    )
+    return tuple(a for a in unapproved(latest, call, doubts) if not is_granted(grants, call, a))

@@ -46,9 +46,8 @@ def _allowed_call(
     inner: Tools, call: ToolCall, context: ToolContext
 ) -> Effect[ToolOutput, ToolError | RunError] | Do[ToolOutput, ToolError | RunError]:
     # The loop has judged the call that is open under this key, and no other.
-    for each in context.view.turn.calls:
-        if each.call is call and each.key == context.key:
-            return inner.run(call, context)
+    if (judged := context.view.turn.call(context.key)) and judged.call is call:
+        return inner.run(call, context)
     return _judged_call(inner, call, context)
 
 

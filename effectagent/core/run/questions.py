@@ -148,7 +148,7 @@ def post(question: Question, view: View) -> Do[Question, StoreError]:
     """Leave a question in the log, unless it is there already, for anyone to answer."""
     question = evolve(question, session=view.info.id)  # A recording has another session's id.
     now = yield from _sessions.view(question.session)
-    if any(each.key == question.key and each.asked <= question.number for each in now.calls):
+    if (asking := now.turn.call(question.key)) and asking.asked <= question.number:
         entry = {f"q{question.key}#{question.number}": Asked(question)}
         yield from _sessions.append(question.session, entry)
     return question
@@ -156,12 +156,11 @@ def post(question: Question, view: View) -> Do[Question, StoreError]:
 
 def _numbered(draft: Question, view: View) -> tuple[Question, bool]:
     """The question with its number, and whether the log holds it as open."""
-    for each in view.calls:
-        if each.key == draft.key:
-            if each.question and each.question == evolve(draft, number=each.question.number):
-                return each.question, True
-            return evolve(draft, number=each.asked), False
-    return draft, False
+    if not (asking := view.turn.call(draft.key)):
+        return draft, False
+    if asking.question and asking.question == evolve(draft, number=asking.question.number):
+        return asking.question, True
+    return evolve(draft, number=asking.asked), False
 
 
 class LoggedQuestions:
@@ -178,7 +177,7 @@ class LoggedQuestions:
         self, context: ToolContext, message: str, schema: Mapping[str, Any], number: int = 0
     ) -> Do[Supply | Refuse, RunError]:
         view = yield from _sessions.view(context.view.info.id)
-        if not (open_call := next((c for c in view.calls if c.key == context.key), None)):
+        if not (open_call := view.turn.call(context.key)):
             return Refuse("the call that asked has ended")
         draft = Question(
             view.info.id, context.key, view.profile.name, open_call.call, (), message, schema

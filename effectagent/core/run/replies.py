@@ -26,6 +26,7 @@ from effectagent.domain.log import Ended, Entry, Nudged, Replied, Returned, Soun
 from effectagent.kernel import Do, service
 from effectagent.services import Mending
 
+MAX_CALLS = 1000  # Of one reply.
 _SAFE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch
 _SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
 _CUT_OFF = "Not run: your reply hit the output limit, or was cut short. Send it in smaller parts."
@@ -47,6 +48,10 @@ def refusal(key: str, call: ToolCall, text: str) -> dict[str, Entry]:
 def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> Do[dict[str, Entry]]:
     """The reply with unique ids and valid arguments, and a result for each call beyond repair."""
     number = view.replies + 1
+    if len(reply.message.calls) > MAX_CALLS:
+        reply = evolve(
+            reply, finish="malformed", reason=f"it made over {MAX_CALLS:,} calls at once"
+        )
     if reply.finish != "stop" or not reply.message.calls:
         if (failure := failure_of(reply)) or reply.finish == "malformed":
             reply = evolve(reply, message=AssistantMessage())  # Nothing in it may run, or answer.

@@ -43,8 +43,11 @@ def task_of(open_call: OpenCall) -> str | None:
     return str(json.loads(open_call.call.arguments).get("task_id") or f"t{open_call.key}")
 
 
-def delegations(view: View) -> dict[str, list[Delegation]]:
-    """Give the unfinished work of a session's subagents, by the id of each one's session."""
+def delegations(view: View, started: bool = False) -> dict[str, list[Delegation]]:
+    """Give the unfinished work of a session's subagents, by the id of each one's session.
+
+    With `started`, it leaves out the calls that have not begun to run.
+    """
     found: dict[str, list[Delegation]] = {}
     for job in view.jobs:
         if job.task:
@@ -52,7 +55,7 @@ def delegations(view: View) -> dict[str, list[Delegation]]:
     for given in view.delegated:
         found.setdefault(given.child, []).append(Delegation(given.key, True, after=given.after))
     for each in unfinished(view):
-        if task := task_of(each):
+        if (each.started or not started) and (task := task_of(each)):
             work = Delegation(each.key, each.started)
             found.setdefault(child_id(view.info.id, task), []).append(work)
     return found

@@ -83,20 +83,15 @@ def _events_of(before: View, record: Record, after: View) -> Iterator[Event]:
                 yield Warned(source, warning_for(reply), position=at)
         case log.Called(call=call):
             yield ToolStarted(source, call, position=at)
-        case log.Returned(key=key, result=result):
-            for each in before.calls:
-                if each.key == key:
-                    yield ToolFinished(source, each.call, result, position=at)
-        case log.Started(key=key):
-            for each in before.calls:
-                # One that was given a value is only going on.
-                resumed = any(given.question.schema is not None for given in each.answers)
-                if each.key == key and not (each.started or resumed or before.profile.program):
-                    yield ToolStarted(source, each.call, position=at)
-        case log.Asked(question=asked):
-            for each in after.calls:
-                if each.key == asked.key and each.question:
-                    yield QuestionAsked(source, each.question, position=at)
+        case log.Returned(key=key, result=result) if ended := before.turn.call(key):
+            yield ToolFinished(source, ended.call, result, position=at)
+        case log.Started(key=key) if begun := before.turn.call(key):
+            # One that was given a value is only going on.
+            resumed = any(given.question.schema is not None for given in begun.answers)
+            if not (begun.started or resumed or before.profile.program):
+                yield ToolStarted(source, begun.call, position=at)
+        case log.Asked(question=asked) if (waits := after.turn.call(asked.key)) and waits.question:
+            yield QuestionAsked(source, waits.question, position=at)
         case log.Spawned():
             yield JobStarted(source, entry.id, entry.description, entry.agent, position=at)
         case log.Reaped(key=key, status=status, detail=detail):

@@ -260,9 +260,10 @@ def _accepted(entry: log.Accepted, view: View, _: Record) -> Changes:
 
 
 def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> Changes:
-    turn = view.turn
-    calls = tuple([change(each) if each.key == key else each for each in turn.calls])
-    return {"turn": Turn(turn.reply, calls, turn.waiting)}
+    turn, calls = view.turn, list(view.turn.calls)
+    if (at := turn.index(key)) is not None:
+        calls[at] = change(calls[at])
+    return {"turn": Turn(turn.reply, tuple(calls), turn.waiting)}
 
 
 @_transition.register
@@ -360,17 +361,18 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)
     if entry.pins:
         changes["pins"], changes["carried"] = with_pins(view, entry.pins, record.id)
-    for each in turn.calls:
-        if (entry.result.is_error or view.unsure) and each.key == entry.key:
-            changes["unsure"] = with_outcome(view, each, entry.result)
-        if each.answers and each.key == entry.key and (note := edit_note(each)):
+    if ended := turn.call(entry.key):
+        if entry.result.is_error or view.unsure:
+            changes["unsure"] = with_outcome(view, ended, entry.result)
+        if ended.answers and (note := edit_note(ended)):
             noted = evolve(entry.result, text=note + entry.result.text)
             item = evolve(item, message=noted, tokens=item.tokens + estimate(note))
+    for each in reversed(turn.calls):  # The last is the likeliest to be still at work.
+        if not (each is ended or each.result):
+            return changes | _call(view, entry.key, lambda c: evolve(c, result=item, question=None))
     results, watched = [], []
     for each in turn.calls:
-        if not (result := item if each.key == entry.key else each.result):
-            return changes | _call(view, entry.key, lambda c: evolve(c, result=item, question=None))
-        results.append(result)
+        results.append(result := (each is not ended and each.result) or item)
         if not (each.spec and each.spec.polling):
             text = result.message.text  # Of a huge one, the model sees only the ends.
             text = text[:MAX_BYTES] + text[max(MAX_BYTES, len(text) - MAX_BYTES) :]

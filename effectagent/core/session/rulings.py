@@ -63,19 +63,20 @@ def is_granted(grants: Iterable[Granted], call: ToolCall, access: Access) -> boo
     )
 
 
-def is_approved(open_call: OpenCall, call: ToolCall, access: Access) -> bool:
+def unapproved(open_call: OpenCall, call: ToolCall, doubts: Sequence[Access]) -> Sequence[Access]:
     """An answer holds only for what was asked, since a symlink may have moved since.
 
     One who edits the arguments approves of the new targets too, but not of a new kind of risk.
     """
-    for given in open_call.answers:
-        question, asked = given.question, given.question.accesses if is_yes(given.ruling) else ()
+    for given in (each for each in open_call.answers if is_yes(each.ruling)):
+        question = given.question
         if (edit := edited(question.call, given.ruling)) is None:
-            if exactly(access, call) in [exactly(each, question.call) for each in asked]:
-                return True
-        elif edit == call and (access.tool, access.guard) in {(a.tool, a.guard) for a in asked}:
-            return True
-    return False
+            asked = {exactly(each, question.call) for each in question.accesses}
+            doubts = [each for each in doubts if exactly(each, call) not in asked]
+        elif edit == call:
+            risks = {(each.tool, each.guard) for each in question.accesses}
+            doubts = [each for each in doubts if (each.tool, each.guard) not in risks]
+    return doubts
 
 
 def is_repeat(view: View, call: ToolCall) -> bool:

@@ -156,12 +156,15 @@ class Follower:
         One that was read to its end is in `drained`, and needs no second look until the parent's
         next page, or until a new call names it.
         """
-        called, view, record = delegations(log.view), log.view, coming and coming.record
+        view, record = log.view, coming and coming.record
         entry = record and record.entry
+        # In a log of format 1, a task was not marked as started.
+        ending = view.turn.call(entry.key) if isinstance(entry, Returned) else None
+        called = delegations(view, started=not ending or ending.started or bool(view.rewound))
         for id in {**log.children, **called}:
             work = called.get(id, [])
             visit = id, (work[-1].after or view.replies) if work else 0
-            # In a log of format 1, a task was not marked as started. A job's end is an entry.
+            # A job's call returns at once, and its end is an entry.
             last = Reaped if any(each.background for each in work) else Returned
             returning = isinstance(entry, last) and any(each.key == entry.key for each in work)
             if visit in drained or len(events) >= PAGE:
@@ -187,13 +190,10 @@ class Follower:
             log.view, log.given = before, count
             stamped.append(evolve(event, cursor=self.cursor))
         log.view, log.given = after, 0
-        if log.children:
-            called = delegations(after)
-            log.children = {
-                id: child
-                for id, child in log.children.items()
-                if id in called or not child.ended or child.children
-            }
+        idle = {id for id, child in log.children.items() if child.ended and not child.children}
+        if idle and (idle := idle - set(delegations(after, started=True))):
+            for id in idle - set(delegations(after)):
+                del log.children[id]
         return stamped + [evolve(event, cursor=self.cursor) for event in events[given:][-1:]]
 
 

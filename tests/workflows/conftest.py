@@ -1,1 +1,0 @@
-from tests.servers import postgres, temporal_server  # noqa: F401
