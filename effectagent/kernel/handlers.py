@@ -179,5 +179,6 @@ def check_depth(stack: Sequence[Any]) -> None:
 
 def _unprovided(protocol: type, name: str, /, *_: object, **__: object) -> None:
     raise MissingService(
-        f"nothing provides {protocol.__name__}, for its {name}(): pass an interpreter that does"
+        f"nothing provides {protocol.__name__}, for its {name}(): pass an interpreter that does. "
+        "A layer alone is not one, so add it to defaults() or to doubles()"
     )

@@ -32,8 +32,8 @@ from effectagent.domain import (
     TextDelta,
     Warned,
 )
-from effectagent.kernel import effect, fail, service, sleep
-from effectagent.layers import retry
+from effectagent.kernel import MissingService, effect, fail, service, sleep
+from effectagent.layers import on_event
 from effectagent.services import Model, Sessions, ToolContext
 from effectagent.testing import ScriptedModel, call, doubles
 from tests.support import Bench, echo
@@ -190,7 +190,7 @@ READER = Agent(name="reader", tools=[tool(echo, name="read")])
         (lambda: Agent(temperature="hot"), "temperature"),
         (lambda: Agent(labels={"ticket": 7}), "labels"),
         (lambda: Agent().ask("a", session=42), "session must be a str"),
-        (lambda: Agent().run_sync("a", interpreter=retry()), "not an Interpreter"),
+        (lambda: Agent().run_sync("a", interpreter="sqlite"), "not an Interpreter"),
         (lambda: defaults(db="sqlite:///a.db"), "not sqlite://"),
         (lambda: Access("drop", default="pause"), "default"),
         (lambda: Agent(tools=["read", *READER.tools]).ask("a"), "one is built in"),
@@ -383,3 +383,8 @@ def test_a_run_leaves_no_frames_to_the_garbage_collector():
         assert len(anyio.run(runs)) <= len(before)
     finally:
         gc.enable()
+
+
+def test_a_layer_in_the_place_of_an_interpreter_is_told_where_it_belongs():
+    with pytest.raises(MissingService, match=r"add it to defaults\(\)"):
+        Agent().run_sync("a", interpreter=on_event(print))

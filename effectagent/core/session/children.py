@@ -46,7 +46,7 @@ def task_of(open_call: OpenCall) -> str | None:
 def delegations(view: View, started: bool = False) -> dict[str, list[Delegation]]:
     """Give the unfinished work of a session's subagents, by the id of each one's session.
 
-    With `started`, it leaves out the calls that have not begun to run.
+    With `started`, it leaves out the new tasks that have not begun to run.
     """
     found: dict[str, list[Delegation]] = {}
     for job in view.jobs:
@@ -55,7 +55,8 @@ def delegations(view: View, started: bool = False) -> dict[str, list[Delegation]
     for given in view.delegated:
         found.setdefault(given.child, []).append(Delegation(given.key, True, after=given.after))
     for each in unfinished(view):
-        if (each.started or not started) and (task := task_of(each)):
+        counts = each.started or not started or "task_id" in each.call.arguments
+        if counts and (task := task_of(each)):
             work = Delegation(each.key, each.started)
             found.setdefault(child_id(view.info.id, task), []).append(work)
     return found

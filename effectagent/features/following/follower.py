@@ -191,9 +191,8 @@ class Follower:
             stamped.append(evolve(event, cursor=self.cursor))
         log.view, log.given = after, 0
         idle = {id for id, child in log.children.items() if child.ended and not child.children}
-        if idle and (idle := idle - set(delegations(after, started=True))):
-            for id in idle - set(delegations(after)):
-                del log.children[id]
+        for id in idle and idle - set(delegations(after, started=True)):
+            del log.children[id]
         return stamped + [evolve(event, cursor=self.cursor) for event in events[given:][-1:]]
 
 
