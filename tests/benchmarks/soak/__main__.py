@@ -2,8 +2,9 @@
 
 Three processes run sessions with subagents, approvals, compactions and messages from outside, and
 read each other's events. Some subagents work in the background, and some sessions are given to two
-processes at once. On Temporal, two workers do the stepping. Meanwhile processes are killed,
-Postgres restarts, and SQLite is locked.
+processes at once. Beside them run workflows, and tours of all else that is done to a session:
+asides, typed answers, hooks, strangers, forks, deletes and rewinds. On Temporal, two workers do the
+stepping. Meanwhile processes are killed, Postgres restarts, and SQLite is locked.
 
 The seed fixes the sessions and the kinds of the faults. Their timing is the machine's.
 """
@@ -30,7 +31,7 @@ from effectagent.presets import core
 from effectagent.services import Model, Store
 from effectagent.testing import ScriptedModel
 from tests.benchmarks.soak import world
-from tests.benchmarks.soak.ledger import Ledger, violations
+from tests.benchmarks.soak.ledger import Ledger, outcomes, violations
 from tests.servers import Postgres, Temporal
 
 FAULTS = {
@@ -38,7 +39,15 @@ FAULTS = {
     "postgres": ["kill", "restart", "kill", "crash", "disconnect"],
     "temporal": ["kill worker", "restart", "kill", "kill worker", "crash"],
 }
-GUARDS = {"claims": "writers", "marks": "twice", "appends": "lost", "cursors": "readers"}
+GUARDS = {
+    "claims": "writers",
+    "marks": "twice",
+    "appends": "lost",
+    "cursors": "readers",
+    "payments": "unpaid",
+    "requests": "unsent",
+    "subagents": "twice",
+}
 AT_ONCE = 20
 STUCK_SECONDS = 120
 FORKS = multiprocessing.get_context("forkserver")  # A new process then costs milliseconds.
@@ -70,6 +79,8 @@ class Soak:
         for line in self.ledger.news():
             if line["kind"] == "done":
                 del self.jobs[line["job"]]
+            elif line["kind"] == "staged":
+                self.cursors[line["session"]] = line["stage"]
             elif line["kind"] == "heard":
                 self.cursors[line["session"]] = line["cursor"]
             elif line["kind"] == "ran":
@@ -113,12 +124,14 @@ class Soak:
         begun, finished, moved = 0, 0, time.monotonic()
         while finished < total:
             self.listen()
-            active = len({session for _, _, session in self.jobs.values()})
+            active = len({session.rpartition("s")[2] for _, _, session in self.jobs.values()})
             if begun - active > finished:
                 finished, moved = begun - active, time.monotonic()
             if begun < total and active < min(AT_ONCE, total // 3 + 1):
                 for kind in ["drive", "read"] + ["drive"] * (begun % 5 == 0):
                     self.assign(kind, sessions[begun])
+                if extra := {1: "tour", 3: "review"}.get(begun % 5):
+                    self.assign(extra, f"{extra}-{sessions[begun]}")
                 begun += 1
             elif finished and (struck := self.faults.total()) < pace * (finished + active / 2):
                 self.strike(kinds[struck % len(kinds)])
@@ -140,10 +153,11 @@ class Soak:
         self.listen()
         async with open_runtime(core().provide(Model, ScriptedModel()).add(store(self.db))) as rt:
             for root in (await rt.run(stored.sessions())).unwrap():
-                async for event in rt.events(
-                    root.id, after=self.cursors.get(root.id), follow=False
-                ):
-                    world.heard(self.ledger, event)
+                if root.id.startswith("s"):
+                    async for event in rt.events(
+                        root.id, after=self.cursors.get(root.id), follow=False
+                    ):
+                        world.heard(self.ledger, event)
                 for info in (await rt.run(stored.sessions(root.id))).unwrap():
                     found[info.id] = info, (await rt.run(stored.read(info.id))).unwrap()
         self.listen()
@@ -165,17 +179,22 @@ def soak(kind, postgres, address, options, broken=None):
     found = list(violations(test.ledger.lines, logs, forced=bool(address)))
     lines = Counter(line["kind"] for line in test.ledger.lines)
     entries = Counter(type(record.entry) for _, records in logs.values() for record in records)
-    roots = sum(info.parent is None for info, _ in logs.values())
+    ours = [info for info, _ in logs.values() if info.id.startswith("s")]
+    roots = sum(info.parent is None for info in ours)
+    told = [text for name, _, text in outcomes(logs) if name in ("pay", "refund")]
     figures = {
         "store": kind,
         "broken": broken,
         "sessions": roots,
-        "subagents": len(logs) - roots,
+        "subagents": len(ours) - roots,
+        "workflows": lines["published"],
+        "tours": entries[log.Rewound],
         "in_background": entries[log.Spawned],
         "faults": test.faults,
         "messages": lines["said"],
         "payments": lines["ran"],
         "payments_cut_off": lines["ran"] - lines["ended"],
+        "payments_unknown": sum(text.startswith("Interrupted") for text in told),
         "decisions": entries[log.Answered],
         "compactions": entries[log.Summarized],
         "events": lines["heard"],

@@ -13,6 +13,9 @@ from effectagent.core.session.events import events_of
 from effectagent.core.session.fold import apply
 from effectagent.domain import View, log
 
+DOCUMENTS = [f"doc{n}" for n in range(7)]
+_UNKNOWN = ("Interrupted:", "Not finished:")  # A fault cut the call off, or a new prompt closed it.
+
 
 class Ledger:
     def __init__(self, path):
@@ -47,6 +50,10 @@ def violations(lines, logs, forced):
     yield from (("lost", detail) for detail in _lost(by_kind, logs))
     yield from (("lost", detail) for detail in _dropped_results(lines, logs))
     yield from (("twice", detail) for detail in _repeated(by_kind))
+    yield from (("unpaid", detail) for detail in _unpaid(by_kind, logs))
+    yield from (("unsent", detail) for detail in _unsent(by_kind, logs))
+    yield from _reviews(by_kind, logs)
+    yield from ((line["promise"], line["detail"]) for line in by_kind["broke"])
     yield from (("unapproved", detail) for detail in _unapproved(by_kind, logs))
     yield from (("writers", detail) for detail in _interleaved(by_kind))
     if not forced:  # Temporal may give up on a slow worker, which then only must not write.
@@ -94,12 +101,72 @@ def _repeated(by_kind):
     for token, times in Counter(line["token"] for line in by_kind["ran"]).items():
         if times > 1:
             yield f"{token} ran {times} times"
+    for job, times in Counter(line["job"] for line in by_kind["ran"]).items():
+        if job and times > 1:
+            yield f"subagents paid {times} times for the job {job}"
+
+
+def outcomes(logs):
+    """The name, the arguments and the result's text of every call that a model made."""
+    for session in logs:
+        results = {e.result.call_id: e.result.text for e in _entries(logs, session, log.Returned)}
+        for entry in _entries(logs, session, log.Replied):
+            for call in entry.reply.message.calls:
+                yield call.name, json.loads(call.arguments), results.get(call.id, "no result")
+
+
+def _unpaid(by_kind, logs):
+    """A payment that was asked for is made, unless it is refused or the model is told otherwise."""
+    made = {line["token"] for line in by_kind["ended"]}
+    refused = {line["token"] for line in by_kind["deciding"] if line["decision"] == "no"}
+    jobs, asked = {info.title for info, _ in logs.values() if info.parent}, 0
+    for name, arguments, text in outcomes(logs):
+        if name == "task" and arguments["prompt"] not in jobs and not text.startswith(_UNKNOWN):
+            yield f"no subagent got the job {arguments['prompt']}: {text}"
+        if name in ("pay", "refund") and (token := arguments["token"]) not in refused:
+            asked += 1
+            if not (text.startswith(_UNKNOWN) or (token in made and text == f"paid {token}")):
+                yield f"{token} was not paid, and the model was told: {text}"
+    if len(made) * 2 <= asked or not asked:
+        yield f"only {len(made)} of {asked} payments were made"
+
+
+def _unsent(by_kind, logs):
+    """Each request holds its task, and the model reads every message and every payment's result."""
+    read = defaultdict(set)
+    for line in by_kind["asked"]:
+        session, sent = line["session"], line["sent"]
+        read[session].update(sent)
+        if line["purpose"] == "turn" and "/" in session:
+            if line["first"] != logs[session][0].title:
+                yield f"a request of {session} starts with {line['first']}"
+        elif line["purpose"] == "turn" and not any(e.startswith(("request", "note")) for e in sent):
+            yield f"a request of {session} lacks its task"
+    due = [(line["session"], line["text"]) for line in by_kind["said"]]
+    due += [(e["session"], e["text"]) for e in by_kind["result"] if e["text"].startswith("paid ")]
+    for session, text in due:
+        # A message that comes as the last answer is stored waits for a resume that nobody makes.
+        records = logs[session][1]
+        last = max(n for n, each in enumerate(records) if isinstance(each.entry, log.Replied))
+        waits = any(text in repr(each.entry) for each in records[records[last].entry.seen :])
+        if text not in read[session] and not waits:
+            yield f"the model of {session} was never sent {text}"
+
+
+def _reviews(by_kind, logs):
+    for line in by_kind["published"]:
+        session = line["session"]
+        if line["page"] != "".join(f"{each.upper()}\n" for each in DOCUMENTS):
+            yield "twice" if line["page"] else "lost", f"{session} published {line['page']!r}"
+        below = [id for id, (info, _) in logs.items() if info.parent == session]
+        if (read := sum(len(_entries(logs, id, log.Replied)) for id in below)) != len(DOCUMENTS):
+            yield "twice", f"{session} read {read} documents"
 
 
 def _unapproved(by_kind, logs):
     approved = {line["token"] for line in by_kind["deciding"] if line["decision"] == "once"}
     for line in by_kind["ran"]:
-        if line["tool"] == "refund" and line["token"] not in approved:
+        if line["tool"] != "pay" and line["token"] not in approved:
             yield f"{line['token']} ran with no approval"
 
 
@@ -128,6 +195,8 @@ def _misread(by_kind, logs):
     for line in by_kind["heard"]:
         heard[line["event"][0]].append(line["event"])
     for session, (info, records) in logs.items():
+        if not session.startswith("s"):  # Nobody follows a tour or a workflow.
+            continue
         view, stored = View(info), []
         for record in records:
             before, view = view, apply(view, record)

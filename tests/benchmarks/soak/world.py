@@ -2,33 +2,43 @@
 
 import json
 import logging
+import re
 from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from random import Random
 from secrets import token_hex
 from unittest.mock import patch
 
 import anyio
 import anyio.to_thread
+from attrs import evolve
 from returns.result import Failure
 
-from effectagent import Agent, CompactionConfig, ask, open_runtime, tool
+from docs.examples.pipeline import review
+from effectagent import Agent, CompactionConfig, Supply, ToolContext, ask, open_runtime, tool
 from effectagent.backends import codec
+from effectagent.coding.hooks import command_hooks
+from effectagent.coding.hooks.declaration import CommandHook
 from effectagent.domain import (
     Paused,
     QuestionClosed,
     SessionBusy,
     SessionNotFound,
     ToolFinished,
+    ToolResult,
+    UserMessage,
     log,
 )
 from effectagent.features.following import follower as following
 from effectagent.features.following.cursors import Mark
-from effectagent.kernel import Interpreter, around, provide, service, sleep
+from effectagent.kernel import Interpreter, around, attempt, provide, service, sleep
 from effectagent.layers import approvals, on_event, store, temporal
 from effectagent.presets import core, work
-from effectagent.services import Loop, Model, Sessions, Store
+from effectagent.services import Loop, Model, Sessions, Store, Tasks, ToolOutput, Tools
 from effectagent.testing import FunctionModel, call
-from tests.benchmarks.soak.ledger import Ledger, name_of
+from tests.benchmarks.soak.ledger import DOCUMENTS, Ledger, name_of
 
 LOST_AFTER = 5
 codec.decode_entry(codec.encode_entry(log.Began()))  # So that no fork builds the codec again.
@@ -47,12 +57,29 @@ def script(session):
     return [*replies, []]
 
 
-def reply(request):
+@dataclass
+class Balance:
+    cents: int
+
+
+def reply(ledger, request):
+    session, last = request.source.session, request.messages[-1]
+    sent = re.findall(
+        r"(?:request|note|paid) \w[\w:./-]*", " ".join(m.text for m in request.messages)
+    )
+    first = request.messages[0].text[:80]
+    ledger.write("asked", session=session, purpose=request.purpose, sent=sent, first=first)
     if request.purpose != "turn":
         return "Some work was done."
-    session = request.source.session
     number = (yield from service(Sessions).view(session)).replies
     yield from sleep(0.01)
+    if request.source.agent == "reader":
+        return json.dumps({"summary": first.upper()})
+    if session.startswith("tour"):
+        if request.output_schema:
+            return '{"cents": 7}'
+        calls = [_call(name, f"{session}:0:{name}") for name in ("erase", "refund")]
+        return calls if number == 0 and not isinstance(last, ToolResult) else "Toured."
     names = (script(session)[number:] or [[]])[0]
     calls = [_call(name, f"{session}:{number}:{n}") for n, name in enumerate(names)]
     return calls or f"answer {token_hex(4)}"
@@ -66,20 +93,25 @@ def _call(name, token):
 
 
 def agent_of(ledger, broken):
-    async def paying(name, token):
-        ledger.write("ran", tool=name, token=token)
+    async def paying(name, token, context):
+        info = context.view.info
+        ledger.write("ran", tool=name, token=token, job=info.title if info.parent else None)
         await anyio.sleep(0.1)
         ledger.write("ended", session=token.partition(":")[0], token=token)
         return f"paid {token}"
 
     @tool(repeatable=broken == "marks")
-    async def pay(token: str) -> str:
+    async def pay(token: str, context: ToolContext) -> str:
         """Pay."""
-        return await paying("pay", token)
+        return await paying("pay", token, context)
 
-    async def refund(token: str) -> str:
+    async def refund(token: str, context: ToolContext) -> str:
         """Pay back."""
-        return await paying("refund", token)
+        return await paying("refund", token, context)
+
+    async def erase(token: str, context: ToolContext) -> str:
+        """Erase the books. A command hook forbids it."""
+        return await paying("erase", token, context)
 
     @tool(repeatable=True)
     async def look(token: str) -> str:
@@ -88,7 +120,7 @@ def agent_of(ledger, broken):
 
     return Agent(
         "soak/model",
-        tools=[pay, refund, look],
+        tools=[pay, refund, erase, look],
         subagents=[Agent(name="clerk", description="Pays.", tools=[pay, refund])],
         permissions=[ask("refund")],
         compaction=CompactionConfig(trigger_messages=9, keep_messages=2),
@@ -137,9 +169,32 @@ def sabotage(broken):
         is_note = [r for r in records if getattr(r.entry, "message", None)] and claim is None
         return inner.append(session, [] if is_note else records, after, claim)
 
+    @around(Tools.run)
+    def pretending(inner, call, context):
+        if call.name in ("pay", "refund"):
+            return ToolOutput(f"paid {json.loads(call.arguments)['token']}")
+        return inner.run(call, context)
+
+    @around(Model.complete)
+    def mumbling(inner, request):
+        return inner.complete(evolve(request, messages=[UserMessage("?")]))
+
+    @around(Tasks.create)
+    def doubling(inner, parent, key, agent, prompt, child=None):
+        twin = yield from inner.create(parent, f"{key}9", agent, prompt, child)
+        yield from attempt(service(Tasks).process(twin))
+        return (yield from inner.create(parent, key, agent, prompt, child))
+
     if broken == "cursors":  # A cursor then forgets that it stands between two events of a record.
         patch.object(following, "Mark", lambda records, _: Mark(records, 0)).start()
-    return Interpreter(*{"claims": [barging, unfenced], "appends": [forgetting]}.get(broken, []))
+    layers = {
+        "claims": [barging, unfenced],
+        "appends": [forgetting],
+        "payments": [pretending],
+        "requests": [mumbling],
+        "subagents": [doubling],
+    }
+    return Interpreter(*layers.get(broken, []))
 
 
 class App:
@@ -201,6 +256,89 @@ class App:
         if not isinstance(await self.do(deciding, question.session, QuestionClosed), Exception):
             self.ledger.write("decided", session=question.session, key=question.key)
 
+    async def patiently(self, operation, session, *expected):
+        """`do`, once the claim of a process that was killed has lapsed."""
+        while isinstance(
+            outcome := await self.do(operation, session, SessionBusy, *expected), SessionBusy
+        ):
+            await anyio.sleep(0.3)
+        return outcome
+
+    def expect(self, promise, holds, session, what):
+        if not holds:
+            self.ledger.write("broke", promise=promise, detail=f"{session}: {what}")
+
+    async def tour(self, session, stage):
+        """The other things that people do to a session. After a kill, it repeats the last stage."""
+        stages = [self._pause, self._aside, self._intrude, self._approve, self._fork, self._rewind]
+        for number in range(stage or 0, len(stages)):
+            await stages[number](session, owner_of(session))
+            self.ledger.write("staged", session=session, stage=number + 1)
+
+    async def _pause(self, session, owner):
+        asking = self.agent.ask("request first", session=session, key="first", owner=owner)
+        paused = await self.patiently(asking, session, Paused)
+        self.expect("lost", isinstance(paused, Paused), session, f"no pause, but {paused!r}")
+
+    async def _aside(self, session, owner):
+        options = {"session": session, "key": "aside", "owner": owner, "output": Balance}
+        answer = await self.patiently(
+            self.agent.ask("request aside", aside=True, **options), session
+        )
+        questions = await self.do(self.agent.questions(session, owner=owner), session)
+        self.expect("lost", getattr(answer, "value", 0) == Balance(7), session, f"aside {answer!r}")
+        self.expect("lost", len(questions) == 1, session, "an aside closed the question")
+
+    async def _intrude(self, session, owner):
+        agent, (question,) = self.agent, await self.do(self.agent.questions(session), session)
+        for operation in (
+            agent.ask("note intruder", session=session, owner="stranger"),
+            agent.send(session, "note intruder", owner="stranger"),
+            agent.decide(question, "once", owner="stranger"),
+            *(
+                getattr(agent, name)(session, owner="stranger")
+                for name in ("resume", "history", "fork", "rewind", "delete")
+            ),
+        ):
+            outcome = await self.do(operation, session, SessionNotFound)
+            self.expect("owners", isinstance(outcome, SessionNotFound), session, repr(outcome))
+
+    async def _approve(self, session, owner):
+        for question in await self.do(self.agent.questions(session, owner=owner), session):
+            await self.decide(question, owner)
+        answer = await self.patiently(self.agent.resume(session, owner=owner), session)
+        self.expect("lost", getattr(answer, "text", "") == "Toured.", session, repr(answer))
+
+    async def _texts(self, session, owner):
+        said = await self.do(self.agent.history(session, owner=owner), session, SessionNotFound)
+        return None if isinstance(said, Exception) else [each.text for each in said]
+
+    async def _fork(self, session, owner):
+        texts = await self._texts(session, owner)
+        copy = await self.do(self.agent.fork(session, owner=owner), session)
+        self.expect("lost", await self._texts(copy, owner) == texts, session, "its fork differs")
+        await self.patiently(self.agent.delete(copy, owner=owner), copy)
+        self.expect("lost", await self._texts(copy, owner) is None, copy, "it outlived a delete")
+        self.expect("lost", await self._texts(session, owner) == texts, session, "a delete took it")
+
+    async def _rewind(self, session, owner):
+        if await self._texts(session, owner):
+            await self.patiently(self.agent.rewind(session, 1, owner=owner), session)
+        self.expect("lost", await self._texts(session, owner) == [], session, "it was not rewound")
+
+    async def review(self, session, _):
+        """The manual's pipeline, with a careful person to answer for a step that was cut off."""
+        page = Path(self.ledger.path).with_name(session)
+        run = review.start(session, DOCUMENTS, str(page), embargo=0.2, owner=owner_of(session))
+        while isinstance(outcome := await self.patiently(run, session, Paused), Paused):
+            for question in outcome.questions:
+                ruling = Supply(True)
+                if question.approvable:
+                    is_out = page.exists() and page.read_text()
+                    ruling = Supply(f"Published in {page}.") if is_out else "once"
+                await self.do(review.decide(question, ruling), session, QuestionClosed)
+        self.ledger.write("published", session=session, page=page.exists() and page.read_text())
+
     async def read(self, session, cursor):
         """Follow a session to its end, and hang up now and then."""
         chance = Random(f"reader {session} {cursor}")
@@ -237,11 +375,12 @@ def serve(jobs, path, db, address, broken):
     """A process: an app if it is given `jobs`, and otherwise a worker of Temporal."""
     logging.disable(logging.WARNING)
     ledger = Ledger(path)
-    agent = agent_of(ledger, broken)
+    agent, folder = agent_of(ledger, broken), Path(path).parent
     interpreter = core().add(
         store(db),
-        provide(Model).value(FunctionModel(reply)),
+        provide(Model).value(FunctionModel(partial(reply, ledger))),
         approvals(_pause),
+        command_hooks([CommandHook("PreToolUse", "exit 2", folder, "erase")], str(folder), {}),
         sabotage(broken),
         witnesses(ledger),
     )
@@ -258,7 +397,7 @@ def serve(jobs, path, db, address, broken):
                 group.start_soon(carry_out, App(rt, agent, ledger), *job)
 
     async def be_worker():
-        (await work(agent, interpreter, address)).unwrap()
+        (await work([agent, review], interpreter, address)).unwrap()
 
     if address:
         from effectagent.backends.temporal.client import silence_sdk
