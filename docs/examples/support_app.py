@@ -13,6 +13,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from returns.primitives.exceptions import UnwrapFailedError
 
 from effectagent import Agent, Approve, Refuse, Runtime, ask, defaults, domain, open_runtime
+from effectagent.domain import ToolError
 from effectagent.presets import encode_event
 from effectagent.services import ToolContext
 
@@ -30,6 +31,8 @@ class Shop:
 
 def refund(context: ToolContext[Shop], order: str, amount: float) -> str:
     """Pay a customer back for an order."""
+    if amount <= 0:
+        raise ToolError("The amount must be above zero.")
     with context.deps.ledger.open("a") as ledger:
         print(json.dumps({"order": order, "amount": amount}), file=ledger)
     return f"Refunded {amount:.2f} for order {order}."

@@ -76,7 +76,10 @@ def _converter() -> Converter:
     from cattrs import Converter
     from cattrs.gen import make_dict_unstructure_fn
 
-    converter = Converter(omit_if_default=True, detailed_validation=False)
+    as_lists = {frozenset: list}  # Its items may become dicts, which no set can hold.
+    converter = Converter(
+        omit_if_default=True, detailed_validation=False, unstruct_collection_overrides=as_lists
+    )
     # In full, so that changing a default changes no stored session.
     converter.register_unstructure_hook(Profile, make_dict_unstructure_fn(Profile, converter))
     read_spec = converter.get_structure_hook(ToolSpec)

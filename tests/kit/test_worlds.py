@@ -69,7 +69,7 @@ SHORTEST = {
     "a_second_tool_goes_round_an_approval": 1,
     "a_subagent_goes_round_an_approval": 2,
     "a_list_names_one_item_twice": 1,
-    "a_crash_between_two_halves": 2,
+    "a_crash_between_two_halves": 3,
     "two_customers_race": 2,
     "a_step_is_wrongly_repeatable": 6,
 }

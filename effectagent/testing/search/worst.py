@@ -80,6 +80,10 @@ class WorstModel(ScriptedModel):
                 break
             add(wanted := call(tool.name, **self._arguments(tool, request, roll)), roll)
             how = among(roll[HOW], *self._dice.habit("how", *_HABITS))
+            if (
+                tool.delegates and how != "beside the next"
+            ):  # The copy's own calls would not shrink.
+                how = None
             calm = bytes(ANSWER) + roll[ANSWER:]
             if how == "twice at once":
                 add(wanted, calm)
