@@ -7,6 +7,7 @@ from effectagent.lazy import exports
 if TYPE_CHECKING:
     from effectagent.core.run.containment import mask
     from effectagent.core.run.guarantees import without_thinking
+    from effectagent.core.run.loop import call_tools
     from effectagent.core.run.openings import Prompting
     from effectagent.core.run.permissions import choices, matches, verdict
     from effectagent.core.run.profiles import configuring, has_skill, resolve_compaction
@@ -45,6 +46,7 @@ else:
         __name__,
         {
             "core.run.containment": "mask",
+            "core.run.loop": "call_tools",
             "core.run.openings": "Prompting",
             "core.run.permissions": "choices matches verdict",
             "core.run.profiles": "has_skill configuring resolve_compaction",
@@ -79,6 +81,7 @@ __all__ = [
     "Limits",
     "Prompting",
     "answer_of",
+    "call_tools",
     "carry",
     "child_id",
     "choices",

@@ -172,11 +172,13 @@ class Called:
         key: The call's place in the program.
         call: Its name and its arguments.
         started: The entry also stands for a `Started`.
+        by: The key of the call that made it, if the program is a tool's.
     """
 
     key: str
     call: ToolCall
     started: bool = False
+    by: str = ""
 
 
 @frozen

@@ -223,6 +223,7 @@ class ToolSpec:
         local: It works in the workspace, so the model is told which folder that is.
         family: Another name that rules know it by, as `edit` covers `write`.
         named_only: No wildcard in a rule covers it, since it only shows what the agent may have.
+        nests: It works through `rules.call_tools`, so layers see each of those calls by itself.
         hosted: For a tool that the provider runs itself, its definition for each API.
     """
 
@@ -239,6 +240,7 @@ class ToolSpec:
     local: bool = False
     family: str = ""
     named_only: bool = False
+    nests: bool = field(default=False, kw_only=True)
     hosted: Mapping[str, Any] | None = field(default=None, hash=False, kw_only=True)
 
 

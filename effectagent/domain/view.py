@@ -43,6 +43,7 @@ class OpenCall:
     asked: int = 0  # How many questions it has had.
     answers: tuple[Given, ...] = ()
     result: Item | None = None
+    by: str = ""  # The call that made it, if the reply did not. Such calls come first in the turn.
 
 
 @frozen

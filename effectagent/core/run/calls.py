@@ -73,12 +73,14 @@ _sessions, _secrets = service(Sessions), service(Secrets)
 _SYNC = service(Store).sync()
 
 
-def settle(tools: Tools, view: View, *, fresh: bool = False) -> Do[Paused | None, RunError]:
+def settle(
+    tools: Tools, view: View, *, fresh: bool = False, by: str = ""
+) -> Do[Paused | None, RunError]:
     """Give each open call a result, or say what the rest are waiting for.
 
     `fresh` says that the reply has only just come, so none of its calls can have run.
     """
-    for batch in _batches(view):
+    for batch in _batches(view, by):
         pauses: list[Paused | None] = []
         allowed = []
         for open_call in batch:  # One at a time, so that a person gets one question at a time.
@@ -162,12 +164,12 @@ def _failure(error: ToolError) -> ToolOutput:
     return ToolOutput(str(error.message), is_error=True)
 
 
-def _batches(view: View) -> list[list[OpenCall]]:
+def _batches(view: View, by: str) -> list[list[OpenCall]]:
     """The open calls in order. Neighbours that allow it share a batch."""
     batches: list[list[OpenCall]] = []
     joinable = False
     for open_call in view.turn.calls:
-        if open_call.result is None:
+        if open_call.result is None and open_call.by == by:
             concurrent = open_call.spec is None or open_call.spec.concurrent
             if not (joinable and concurrent):
                 batches.append([])

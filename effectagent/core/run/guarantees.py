@@ -58,7 +58,7 @@ def conversation_problem(view: View) -> str | None:
     turn, messages = view.turn, list(view.history.messages)
     if turn.reply:
         messages.append(turn.reply.message)
-        for each in turn.calls:
+        for each in (each for each in turn.calls if not each.by):
             result = each.result and each.result.message
             messages.append(result or ToolResult(each.call.id, each.call.name, "…"))
     return history_problem([*messages, *(item.message for item in turn.waiting), _TO_COME])

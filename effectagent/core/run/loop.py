@@ -6,10 +6,13 @@ carried from step to step, so a crash, a pause and a move to another machine are
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from attrs import evolve, frozen
 
 from effectagent.core.run import calls, overflow, turns
 from effectagent.core.run.progress import answer_of, dead_end
+from effectagent.core.run.replies import starts_at_once
 from effectagent.domain import (
     Answer,
     ContextOverflow,
@@ -19,8 +22,10 @@ from effectagent.domain import (
     RunError,
     Source,
     StoreError,
+    ToolCall,
+    View,
 )
-from effectagent.domain.log import Ended
+from effectagent.domain.log import Called, Ended, Sound
 from effectagent.kernel import Do, Effect, effect, fail, service, within
 from effectagent.services import (
     Background,
@@ -30,11 +35,13 @@ from effectagent.services import (
     Opening,
     Programs,
     Sessions,
+    ToolContext,
     Tools,
     holding,
 )
 
 CONTINUE = Continue()
+_sessions, _tools = service(Sessions), service(Tools)
 
 
 @frozen
@@ -106,3 +113,25 @@ class AgentLoop:
                 return outcome.answer
             if isinstance(outcome, Paused):
                 return (yield from fail(outcome))
+
+
+@effect
+def call_tools(context: ToolContext, wanted: Mapping[str, ToolCall]) -> Do[View, RunError]:
+    """Make calls, by key, from a repeatable tool that `nests`. It may fail with `Paused`.
+
+    Each is like a call of the model's, but its `Returned` only goes in the log. A key that was used
+    before makes no new call, and must never be one of a reply's.
+    """
+    view, by = (yield from _sessions.view(context.view.info.id)), context.key
+    fresh = not any(each.by == by for each in view.calls)
+    entries = Sound()
+    for key, call in wanted.items():
+        starts = len(wanted) == 1 and starts_at_once(view, call.name)
+        entries[f"call{key}"] = Called(key, call, starts and fresh, by)
+    view = yield from _sessions.append(view.info.id, entries)
+    while any(each.by == by for each in view.calls):
+        view = view if view.briefed else (yield from turns.brief(service(Model), view))
+        if paused := (yield from calls.settle(_tools, view, fresh=fresh, by=by)):
+            raise paused
+        view, fresh = (yield from _sessions.view(view.info.id)), False
+    return view

@@ -135,6 +135,7 @@ def approved_calls(view: View) -> set[str]:
 
 def _closing(view: View, kept: Collection[str]) -> dict[str, Entry]:
     """The user has moved on, so the calls that are left must not run, but for those `kept`."""
+    kept = {*kept, *(each.by for each in unfinished(view) if each.key in kept)}
 
     def result(left: OpenCall) -> dict[str, Entry]:
         return {} if left.key in kept else refusal(left.key, left.call, _abandoned(left))
@@ -179,7 +180,7 @@ def _abandoned(left: OpenCall) -> str:
             f"{_OVERTAKEN} The subagent may have done some or all of the work: "
             f"check before you repeat it.\n\n[task_id: {task}]"
         )
-    if was_cut_off(left):
+    if was_cut_off(left) or (left.started and left.spec and left.spec.nests):
         return INTERRUPTED
     return f"{_OVERTAKEN} Before that, it {said}" if (said := answer_to(left)) else _OVERTAKEN
 

@@ -64,7 +64,7 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> Do[dict[s
             return Sound({**stored, f"n{view.length}": Nudged(correction(reply))})
     written = () if wrap_up else reply.message.calls
     if len(written) == 1 and reply.finish == "stop" and _is_sound(view, written[0]):
-        starts = _starts_at_once(view, written[0].name)
+        starts = starts_at_once(view, written[0].name)
         return Sound({f"a{number}": Replied(reply, view.length, wrap_up, starts)})
     calls: dict[str, ToolCall] = {}
     refusals: dict[str, Entry] = {}
@@ -88,7 +88,7 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> Do[dict[s
             refusals |= refusal(call_key(number, index), call, problem)
     if (mended := tuple(calls.values())) != reply.message.calls:
         reply = evolve(reply, message=evolve(reply.message, calls=mended))
-    starts = len(mended) == 1 and not refusals and _starts_at_once(view, mended[0].name)
+    starts = len(mended) == 1 and not refusals and starts_at_once(view, mended[0].name)
     return Sound({f"a{number}": Replied(reply, view.length, wrap_up, starts), **refusals})
 
 
@@ -100,7 +100,7 @@ def _is_sound(view: View, call: ToolCall) -> bool:
     return is_plain(call.arguments, spec.parameters) and not view.history.has_call(call.id)
 
 
-def _starts_at_once(view: View, tool: str) -> bool:
+def starts_at_once(view: View, tool: str) -> bool:
     """Whether the call can be marked with its reply, since nobody has to be asked first."""
     spec = view.briefing.by_name.get(tool)
     if spec is None or spec.guarded or view.unsure:

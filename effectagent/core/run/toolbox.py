@@ -86,7 +86,7 @@ class Toolbox:
         # A subagent's pause, or a failure of the store under it, is the runtime's business.
         try:
             output = yield from contained(
-                work, call.name, RunError if tool.spec.delegates else Paused
+                work, call.name, RunError if tool.spec.delegates or tool.spec.nests else Paused
             )
         except Paused as paused:
             if tool.spec.repeatable or tool.spec.delegates or isinstance(paused, Waiting):

@@ -81,7 +81,7 @@ def _events_of(before: View, record: Record, after: View) -> Iterator[Event]:
             asks_again = after.progress.silences and reply.finish != "refusal"
             if odd and (after.answer is not None or after.draft is not None or asks_again):
                 yield Warned(source, warning_for(reply), position=at)
-        case log.Called(call=call):
+        case log.Called(call=call) if entry.started or not entry.by:
             yield ToolStarted(source, call, position=at)
         case log.Returned(key=key, result=result) if ended := before.turn.call(key):
             yield ToolFinished(source, ended.call, result, position=at)

@@ -268,6 +268,12 @@ def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> Chang
 
 @_transition.register
 def _called(entry: log.Called, view: View, _: Record) -> Changes:
+    if entry.by:
+        turn, spec = view.turn, view.briefing.by_name.get(entry.call.name)
+        made = OpenCall(entry.key, entry.call, spec, entry.started, by=entry.by)
+        calls = tuple(sorted((*turn.calls, made), key=lambda each: not each.by))
+        briefed = view.briefed and spec is not None  # As after a reply: it may be held back.
+        return {"turn": Turn(turn.reply, calls, turn.waiting), "briefed": briefed}
     # A place may be tried again, and its questions then need numbers of their own.
     made = OpenCall(entry.key, entry.call, None, entry.started, asked=view.length)
     return {"turn": Turn(None, (*view.turn.calls, made))}
@@ -283,9 +289,10 @@ def _delegated(entry: log.Delegated, view: View, _: Record) -> Changes:
 
 @_transition.register
 def _started(entry: log.Started, view: View, _: Record) -> Changes:
-    return _call(
-        view, entry.key, lambda c: OpenCall(c.key, c.call, c.spec, True, None, c.asked, c.answers)
-    )
+    def started(c: OpenCall) -> OpenCall:
+        return OpenCall(c.key, c.call, c.spec, True, None, c.asked, c.answers, None, c.by)
+
+    return _call(view, entry.key, started)
 
 
 @_transition.register
@@ -367,6 +374,9 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
         if ended.answers and (note := edit_note(ended)):
             noted = evolve(entry.result, text=note + entry.result.text)
             item = evolve(item, message=noted, tokens=item.tokens + estimate(note))
+    if turn.calls and turn.calls[0].by:  # These leave with their own result, or their maker's.
+        left = tuple([c for c in turn.calls if not (c.by and entry.key in (c.key, c.by))])
+        view = view.but({"turn": (turn := Turn(turn.reply, left, turn.waiting))})
     for each in reversed(turn.calls):  # The last is the likeliest to be still at work.
         if not (each is ended or each.result):
             return changes | _call(view, entry.key, lambda c: evolve(c, result=item, question=None))
