@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Literal
 
 from attrs import define, evolve, field
@@ -36,6 +37,7 @@ _PLAIN_WORDS = ("length", "max_tokens", "max_output_tokens", "refusal")
 _KEEP_ALIVES = ("ping", "keepalive", "heartbeat", "response.queued", "response.in_progress")
 
 
+@lru_cache(maxsize=64)
 def meaning_of(ending: str) -> str:
     if not ending:
         return "unknown"
@@ -175,7 +177,7 @@ class Draft(ABC):
             part.chunks.append(text)
         return "" + text  # Raises unless it is text.
 
-    def reply(self) -> Reply | None:
+    def reply(self, server: str) -> Reply | None:
         """None if its ending makes it a failure, which is then in `error`."""
         message = self.message()
         text, calls = message.text, message.calls
@@ -192,11 +194,6 @@ class Draft(ABC):
             return None
         plain = word in _PLAIN_WORDS or meaning_of(word) == "stop"
         reason = self.details or ("" if plain else word)
-        return Reply(
-            message,
-            self.usage,
-            _FINISHES.get(meaning, "length"),
-            reason,
-            context=self.context,
-            **self.names,
-        )
+        finish = _FINISHES.get(meaning, "length")
+        names = {**self.names, "server": server}
+        return Reply(message, self.usage, finish, reason, context=self.context, **names)

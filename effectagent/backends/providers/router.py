@@ -141,7 +141,7 @@ class _Route:
             reply = evolve(reply, finish="length")
         if usage.cost is None and usage.total:
             cost = (await self.listing()).cost(usage, draft.searches)
-            reply = evolve(reply, usage=evolve(usage, cost=cost))
+            reply = reply if cost is None else evolve(reply, usage=evolve(usage, cost=cost))
         return reply
 
     async def _fitted(self, request: ModelRequest) -> ModelRequest:
@@ -284,10 +284,9 @@ class Router:
 
 
 def _finished(connection: Connection, draft: Draft) -> Reply:
-    if (reply := _read(connection, draft.reply)) is None:
+    if (reply := _read(connection, draft.reply, connection.host)) is None:
         raise connection.refused(200, draft.error, {})
-    reason = reply.reason and connection.line(reply.reason)
-    return evolve(reply, reason=reason, server=connection.host)
+    return evolve(reply, reason=connection.line(reply.reason)) if reply.reason else reply
 
 
 def _read(connection: Connection, step: Callable[..., T], *args: Any) -> T:
