@@ -8,6 +8,7 @@ _MODULES = {
     "a2a": ("a2a", "uvicorn"),
     "acp": ("acp",),
     "ag-ui": ("ag_ui", "sse_starlette"),
+    "code": ("pydantic_monty",),
     "mcp": ("mcp",),
     "otel": ("opentelemetry",),
     "postgres": ("psycopg",),

@@ -17,6 +17,7 @@ BUILTIN = {
     "skill": "features.skills",
     "recall": "features.recall.tool",
     "memory": "features.memory",
+    "run_code": "features.code.tool",
     "task": "features.subagents.tool",
     "job": "features.jobs.tool",
 }

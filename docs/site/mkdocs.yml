@@ -68,6 +68,7 @@ nav:
       - answers.md
       - providers.md
       - workflows.md
+      - code-mode.md
       - subagents.md
       - compaction.md
       - memory.md

@@ -18,6 +18,7 @@ from effectagent.core.run.permissions import matches
 from effectagent.domain import AgentSpec, Effort, Inherit, Profile, Rule
 from effectagent.domain.agents import CompactionSetters, is_effort, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
+from effectagent.extras import require
 from effectagent.facade.running import D, O, Running, shape_of
 from effectagent.facade.sessions import OnSessions
 from effectagent.features.agent_code import INJECTING, Code, Functions
@@ -59,6 +60,14 @@ def _ask_user() -> Tool:
     from effectagent.features.function_tools.ask_user import ask_user
 
     return ask_user
+
+
+def _code_mode(wanted: list[str]) -> Layer:
+    from effectagent.features.code.tool import listing_functions
+
+    if "run_code" in wanted:  # With a wildcard alone, a worker still has it for its clients.
+        require("code")
+    return listing_functions
 
 
 def _rules(given: Iterable[Rule]) -> tuple[Rule, ...]:
@@ -219,6 +228,7 @@ class Agent(Running[D, O], OnSessions, CompactionSetters):
             provide(Functions).value(self._functions),
             *([] if self.deps is None else [INJECTING]),
             *([handing_off(takers, validated)] if takers else []),
+            *([_code_mode(wanted)] if "run_code" in tools.keys() - own.keys() else []),
             *([dropping_deltas] if self.hold_text else []),
         )
 

@@ -22,6 +22,7 @@ from effectagent.domain import (
     log,
 )
 from effectagent.domain.log import Began, Returned
+from effectagent.features.code import INNER
 from effectagent.kernel import Do, blocking, effect, fail, service
 from effectagent.rules import edited, in_force
 from effectagent.services import Store
@@ -66,7 +67,7 @@ def chat(records: Sequence[Record], tools: bool) -> list[ChatMessage]:
         elif isinstance(entry, log.Answered) and entry.key in open_calls:
             at, index = open_calls[entry.key]
             messages[at] = _as_run(messages[at], index, entry.decision)
-        elif isinstance(entry, log.Returned) and tools:
+        elif isinstance(entry, log.Returned) and tools and INNER not in entry.result.call_id:
             open_calls.pop(entry.key, None)
             messages.append(said_in(record, entry.result))
         elif ends_in_answer and _sends_back(entry, records[position : position + 1]):

@@ -532,3 +532,13 @@ def test_the_command_serves_it_behind_its_token(node, tmp_path):
         assert not (tmp_path / "a.txt").exists()
         assert page.answer(paused, {"approved": True}).shown[-1] == ("assistant", "Written.")
     assert (tmp_path / "a.txt").read_text() == "rye"
+
+
+def test_a_programs_calls_are_no_messages_but_its_questions_are_interrupts(site):
+    code = "[await refund(amount=1), await pick()]"
+    page = site(ScriptedModel(call("run_code", code=code), "Done."), "run_code")
+    asked = page.run("Go.", tools=[PICK])
+    resume = {"status": "resolved", "payload": {"approved": True}}
+    picking = page.run(resume=[{"interruptId": asked.interrupts[0]["id"], **resume}], tools=[PICK])
+    shown = page.answer(picking, "red").shown
+    assert shown[2:] == [("tool", "['Paid 1.', 'red']"), ("assistant", "Done.")]

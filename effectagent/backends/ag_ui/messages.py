@@ -29,6 +29,7 @@ from effectagent.domain import (
     Supply,
     UserMessage,
 )
+from effectagent.features.code import INNER
 
 MAX_ID = 200
 PREFIX = "ui-"
@@ -145,7 +146,8 @@ def outcome(root: str, questions: Sequence[Question], front_end: Collection[str]
     pending, interrupts = [], []
     for question in questions:
         call = call_id(root, question.session, question.call.id)
-        if question.schema is not None and question.call.name in front_end:
+        is_shown = not question.call.id.startswith(INNER)  # The client has only replies' calls.
+        if question.schema is not None and question.call.name in front_end and is_shown:
             pending.append(call)
             continue
         approval = question.schema is None

@@ -28,6 +28,7 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.domain.patches import below
+from effectagent.features.code import INNER
 
 Told = Iterator[ui.BaseEvent]
 
@@ -127,7 +128,7 @@ class Teller:
                 )
             case ToolFinished():
                 id = call_id(self._session, source.session, event.call.id)
-                if id not in self._supplied:
+                if id not in self._supplied and not event.call.id.startswith(INNER):
                     yield ui.ToolCallResultEvent(
                         message_id=result_id(id),
                         tool_call_id=id,

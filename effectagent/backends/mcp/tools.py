@@ -14,7 +14,6 @@ import anyio
 import msgspec
 from attrs import evolve
 from mcp import Client, types
-from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import MCPError
 
 from effectagent.backends.mcp.connection import Connection, Connections, timed_out
@@ -31,7 +30,7 @@ MAX_DESCRIPTION = 8000  # Characters, for each tool.
 MAX_QUESTION = 4000  # Characters of a server's question, or of a report of progress.
 MAX_IMAGE = 5_000_000  # Characters of base64: the most that every provider takes.
 
-Send: TypeAlias = Callable[[Client, dict[str, Any], ProgressFnT], Awaitable[ToolOutput]]
+Send: TypeAlias = Callable[[Client, dict[str, Any], Exchange], Awaitable[ToolOutput]]
 _EMPTY = "(empty)"  # Stands for the cursor "", which from a model means the first page.
 _IMAGE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF.{4}WEBP)", re.S
@@ -87,9 +86,18 @@ def _needs(name: str, listed: types.Tool) -> Callable[..., Effect[list[Access]]]
 
 
 async def _send(
-    name: str, client: Client, arguments: dict[str, Any], report: ProgressFnT
+    name: str, client: Client, arguments: dict[str, Any], exchange: Exchange
 ) -> ToolOutput:
-    return to_output(await client.call_tool(name, arguments, progress_callback=report))
+    result = await client.call_tool(name, arguments, progress_callback=exchange.report)
+    output, data, context = to_output(result), result.structured_content, exchange.context
+    made = context and context.view.turn.call(context.key)
+    if data is None or output.is_error or not (made and made.by):
+        return output
+    # A program reads the text as JSON, and a server's own text need not say all that its data does.
+    if isinstance(data, dict) and [*data] == ["result"] and _parsed(output.text) != data:
+        data = data["result"]
+    is_plain = isinstance(data, str) and data.strip() and _parsed(data) == data
+    return evolve(output, text=data if is_plain else json.dumps(data, ensure_ascii=False))
 
 
 @effect
@@ -107,7 +115,7 @@ async def call(
         new = exchange = Exchange(context)
         pool.group.start_soon(
             new.run,
-            lambda: connection.request(lambda client: send(client, arguments, new.report)),
+            lambda: connection.request(lambda client: send(client, arguments, new)),
             connection.exchanges,
         )
     paused = False

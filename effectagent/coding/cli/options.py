@@ -94,6 +94,7 @@ class Options:
         bool | None, _option("The sandbox, but with the network.", "--sandbox-network")
     ] = None
     plan: Annotated[bool | None, _option("Plan mode: look, and change nothing.", "--plan")] = None
+    code: Annotated[bool | None, _option("Let the model call tools from code.", "--code")] = None
     rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
     forbidden: str | None = None  # No flag: the label of a slash command's run that is resumed.
     ambient: frozenset[str] = frozenset()  # No flag: the options whose value no flag gave.
@@ -212,6 +213,7 @@ def remembered(options: Options, view: View, *, same_run: bool) -> Options:
         "dir": Path(kept.get("dir", view.info.workspace)),
         "agent": kept.get("agent"),
         "effort": profile.effort,
+        "code": "run_code" in profile.pool or None,
         "on_ask": kept.get("on_ask"),
         "budget_tokens": int(kept["budget_tokens"]) if "budget_tokens" in kept else None,
         "budget_usd": float(kept["budget_usd"]) if "budget_usd" in kept else None,

@@ -98,6 +98,9 @@ def build(
         check_obeyed(*found.findings.refusals)
     loaded = found.loaded
     role = None if options.agent is None else _role(options, loaded.agents)
+    extra = ("run_code",) if options.code else ()
+    if role and role.tools is not None:
+        role = evolve(role, tools=(*role.tools, *extra))
 
     names = [options.model] if options.model else role.models if role else ()
     models = [aliases.get(name, name) for name in names]
@@ -130,7 +133,7 @@ def build(
         )
     agent = Agent(
         model,
-        tools=["*"],
+        tools=["*", *extra],
         subagents=loaded.agents,
         permissions=options.rules,
         max_steps=options.max_steps,

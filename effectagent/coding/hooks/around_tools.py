@@ -30,14 +30,16 @@ from effectagent.domain import (
     ToolCall,
     ToolError,
     ToolSpec,
+    View,
 )
 from effectagent.domain.log import Answered, Ended
-from effectagent.kernel import Do, Effect, around, fail, service, within
+from effectagent.kernel import Do, Effect, around, effect, fail, service, within
 from effectagent.rules import verdict
 from effectagent.services import Files, Loop, Sessions, ToolContext, ToolOutput, Tools
 
 _REMEMBERED = 1000
 _ASKS = "hook asks"  # How a hook's question meets the rules. No tool has this name.
+_STOPPED = "Permission denied: a hook stopped the run."
 _EDITOR = "A hook"
 # In the main agent's session: why a hook has ended the run, and the request that it was serving.
 _stopped = State("hooks.stopped", list[str], default=[])
@@ -48,15 +50,20 @@ _sessions = service(Sessions)
 def step_unless_stopped(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
     """Each subagent ends first, and the main agent last."""
     view = yield from _sessions.view(session)
-    root = view if view.info.parent is None else (yield from _sessions.view(view.info.root))
-    why, *requests = _stopped.of(root) or [""]
-    if why and view.answer is None and root.requests[:1] == tuple(requests):
+    if (why := (yield from _why_stopped(view))) and view.answer is None:
         error = RunError(why, session=session)
         yield from _sessions.append(session, {f"end{view.length}": Ended(error)})
-        if view is root:  # So that it can be resumed.
+        if view.info.parent is None:  # So that it can be resumed.
             yield from _stopped.update(session, lambda _: [])
         yield from fail(error)
     return (yield from inner.step(session))
+
+
+@effect
+def _why_stopped(view: View) -> Do[str, StoreError]:
+    root = view if view.info.parent is None else (yield from _sessions.view(view.info.root))
+    why, *requests = _stopped.of(root) or [""]
+    return why if root.requests[:1] == tuple(requests) else ""
 
 
 @frozen
@@ -78,6 +85,8 @@ class AroundTools:
     def needs(
         self, inner: Tools, call: ToolCall, context: ToolContext
     ) -> Do[Sequence[Access], ToolError]:
+        if (yield from _why_stopped(context.view).alt(_as_tool_error)):  # A program would go on.
+            yield from fail(ToolError(_STOPPED))
         place, original = (context.view.info.id, context.key), _original(call, context)
         accesses = yield from inner.needs(call, context)
         known, _, outcomes = self._heard.pop(place, (None, (), ()))
@@ -86,7 +95,7 @@ class AroundTools:
             hooks = self._chosen("PreToolUse", call.name, asked)
             outcomes = yield from self._fire(hooks, original or call, context)
         if stop_reason(outcomes):
-            yield from fail(ToolError("Permission denied: a hook stopped the run."))
+            yield from fail(ToolError(_STOPPED))
         if reasons := objections(outcomes):
             yield from fail(ToolError(f"Permission denied: a hook blocked it. {reasons}"))
         changes = [each.arguments for each in outcomes if each.arguments is not None]

@@ -77,7 +77,8 @@ def checkpointing() -> Layer:
     ) -> Do[ToolOutput, ToolError | RunError]:
         view = context.view
         spec = view.briefing.by_name.get(call.name)
-        if spec and (spec.read_only or spec.delegates):  # A subagent's own calls pass here too.
+        # The calls of a subagent or a program pass here themselves.
+        if spec and (spec.read_only or spec.delegates or spec.nests):
             return (yield from inner.run(call, context))
         name = f"{context.key}-{(yield from service(Entropy).token())}"
         needed = (yield from attempt(inner.needs(call, context))).value_or(())

@@ -133,7 +133,8 @@ class _Places:
             root = (yield from _sessions.view(session)).info.root
         else:
             view, name = arguments["context"].view, arguments["call"].name
-            if (spec := view.briefing.by_name.get(name)) and (spec.delegates or spec == FINDER):
+            spec = view.briefing.by_name.get(name)
+            if spec and (spec.delegates or spec.nests or spec == FINDER):
                 return None  # A search runs again too, since it loads what it finds.
             session, root, what = view.info.id, view.info.root, f"{arguments['context'].key} {name}"
         if root not in self._roots:
