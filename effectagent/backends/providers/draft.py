@@ -194,6 +194,5 @@ class Draft(ABC):
             return None
         plain = word in _PLAIN_WORDS or meaning_of(word) == "stop"
         reason = self.details or ("" if plain else word)
-        finish = _FINISHES.get(meaning, "length")
-        names = {**self.names, "server": server}
-        return Reply(message, self.usage, finish, reason, context=self.context, **names)
+        about: Json = {**self.names, "server": server, "context": self.context}
+        return Reply(message, self.usage, _FINISHES.get(meaning, "length"), reason, **about)
