@@ -6,16 +6,14 @@ from effectagent.lazy import exports
 
 if TYPE_CHECKING:
     from effectagent.core.run.containment import mask
-    from effectagent.core.run.guarantees import without_thinking
+    from effectagent.core.run.guards import without_thinking
     from effectagent.core.run.loop import call_tools
-    from effectagent.core.run.openings import Prompting
-    from effectagent.core.run.permissions import choices, matches, verdict
-    from effectagent.core.run.profiles import configuring, has_skill, resolve_compaction
+    from effectagent.core.run.openings import Prompting, configuring
+    from effectagent.core.run.permissions import choices, has_skill, matches, verdict
     from effectagent.core.run.progress import answer_of
     from effectagent.core.run.replies import history_problem
     from effectagent.core.run.turns import request_for
     from effectagent.core.session.carrying import INSTRUCTIONS, carry
-    from effectagent.core.session.children import Delegation, child_id, delegations
     from effectagent.core.session.events import pruned
     from effectagent.core.session.limits import Limits, trigger, usable
     from effectagent.core.session.owners import in_session
@@ -31,6 +29,7 @@ if TYPE_CHECKING:
         schema_text,
         text_of,
     )
+    from effectagent.core.session.unfinished import Delegation, child_id, delegations
     from effectagent.domain.messages import clean
     from effectagent.features.compaction.cutting import Cut, chunks, cut_point, plan_cut
     from effectagent.features.compaction.strategies import (
@@ -39,6 +38,7 @@ if TYPE_CHECKING:
         overflow,
         prune_plan,
     )
+    from effectagent.features.profiles import resolve_compaction
     from effectagent.features.recall.search import searchable, terms
     from effectagent.features.system_prompt import family
 else:
@@ -47,15 +47,15 @@ else:
         {
             "core.run.containment": "mask",
             "core.run.loop": "call_tools",
-            "core.run.openings": "Prompting",
-            "core.run.permissions": "choices matches verdict",
-            "core.run.profiles": "has_skill configuring resolve_compaction",
+            "core.run.openings": "Prompting configuring",
+            "core.run.permissions": "choices has_skill matches verdict",
+            "features.profiles": "resolve_compaction",
             "core.run.progress": "answer_of",
-            "core.run.guarantees": "without_thinking",
+            "core.run.guards": "without_thinking",
             "core.run.turns": "request_for",
             "core.run.replies": "history_problem",
             "core.session.carrying": "INSTRUCTIONS carry",
-            "core.session.children": "Delegation child_id delegations",
+            "core.session.unfinished": "Delegation child_id delegations",
             "core.session.shrinking": "hide is_path",
             "core.session.events": "pruned",
             "core.session.limits": "Limits trigger usable",

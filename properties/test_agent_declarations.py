@@ -13,7 +13,6 @@ from effectagent.backends.agent_files import load_agents, to_markdown
 from effectagent.backends.agent_files.declaration import declare
 from effectagent.backends.local.front_matter import _Reader
 from effectagent.backends.rules.builtin import idle_pattern
-from effectagent.core.run.profiles import resolve, resolve_compaction
 from effectagent.domain import (
     AgentSpec,
     CompactionConfig,
@@ -24,6 +23,7 @@ from effectagent.domain import (
     Profile,
     Rule,
 )
+from effectagent.features.profiles import resolve, resolve_compaction
 from effectagent.features.subagents.roster import GENERAL, roster
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)

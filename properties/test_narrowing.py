@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from effectagent.core.run.permissions import is_denied
-from effectagent.core.run.profiles import resolve
 from effectagent.domain import Access, AgentSpec, Profile, Rule, ToolSpec
+from effectagent.features.profiles import resolve
 from effectagent.rules import verdict
 
 ORDER = ["allow", "ask", "deny"]

@@ -1,7 +1,6 @@
 """Effects: inert descriptions of work.
 
 Building an effect does nothing, running one twice does the work twice, and two effects built
-from contextvars import ContextVar
 from equal parts are equal. There are four kinds: a value, a failure, a program and a call.
 """
 

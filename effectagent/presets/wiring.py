@@ -13,7 +13,6 @@ from effectagent.backends.keys import is_key, provider_keys
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.core.run.guards import GUARDS
 from effectagent.core.run.loop import AgentLoop
-from effectagent.core.run.profiles import Resolver
 from effectagent.core.run.questions import LoggedQuestions
 from effectagent.core.run.toolbox import Toolbox
 from effectagent.core.session.rewinding import LoggedRewinds
@@ -27,6 +26,7 @@ from effectagent.features.compaction.strategies import Summarizing
 from effectagent.features.jobs.board import JOBS
 from effectagent.features.memory import following_rewinds
 from effectagent.features.mending import Forgiving
+from effectagent.features.profiles import Resolver
 from effectagent.features.retry import retry
 from effectagent.features.subagents.tasks import Subagents
 from effectagent.features.system_prompt import Prompter

@@ -4,8 +4,9 @@ import pytest
 
 from effectagent.backends.agent_files import load_agents
 from effectagent.backends.rules.builtin import access_to
-from effectagent.core.run.profiles import is_offered, resolve
+from effectagent.core.run.permissions import is_offered
 from effectagent.domain import Access, Profile, Rule, ToolSpec
+from effectagent.features.profiles import resolve
 from effectagent.rules import verdict
 from effectagent.tool_names import BUILTIN, builtin
 from tests.project.support import put

@@ -1,4 +1,4 @@
-"""The guarantees that must hold after every layer has had its say.
+"""What no service and no layer may do to a session. docs/guarantees.md lists the guarantees.
 
 Each guard stands next to the provider of its service, inside all hooks and interceptors, and stays
 when the provider is replaced. On the loop's own, unchanged calls it only checks who made them.
@@ -6,16 +6,23 @@ when the provider is replaced. On the loop's own, unchanged calls it only checks
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
-from attrs import fields
+from attrs import fields, has
 
-from effectagent.core.run import guarantees
 from effectagent.core.run.calls import judge_rewritten
 from effectagent.core.run.containment import masked
+from effectagent.core.run.replies import history_problem
+from effectagent.core.session.fold import apply
+from effectagent.core.session.limits import Limits
 from effectagent.core.session.sessions import records_of
 from effectagent.domain import (
+    AssistantMessage,
     GuaranteeBroken,
+    Message,
     ModelRequest,
     Paused,
     Question,
@@ -25,20 +32,137 @@ from effectagent.domain import (
     StoreError,
     ToolCall,
     ToolError,
+    ToolResult,
+    UserMessage,
     View,
+    log,
 )
-from effectagent.domain.errors import BadCompaction
+from effectagent.domain.errors import BadCompaction, Guarantee
 from effectagent.domain.history import Messages
-from effectagent.domain.log import Entry, Hidden, Sound, Summarized
 from effectagent.kernel import Do, Effect, Interpreter, fail
 from effectagent.kernel.interpreter import guard, screen
 from effectagent.services import Model, Sessions, Store, ToolContext, ToolOutput, Tools
 
+Broken: TypeAlias = tuple[str, Guarantee]
+"""A message for the programmer, and the name of the guarantee."""
+
+_TO_COME = UserMessage("…")
+_RESERVED = re.compile(r"a\d+|t\d+\.\d+").fullmatch  # The ids of replies and results.
+_CONVERSATION = (
+    log.Prompted,
+    log.Nudged,
+    log.Reaped,
+    log.Replied,
+    log.Returned,
+    log.Hidden,
+    log.Summarized,
+)
+
+
+def unstorable(entries: Mapping[str, log.Entry]) -> str | None:
+    """Why an entry of the user's own cannot be kept, if it cannot."""
+    for id, entry in entries.items():
+        if not (has(type(entry)) or dataclasses.is_dataclass(type(entry))):
+            return f"an entry is an attrs class or a dataclass, not {entry!r:.60}"
+        if isinstance(entry, log.Rewound):  # In the middle of a run, it could drop the request.
+            return "a rewind cannot be appended by hand: use `Agent.rewind`"
+        if _RESERVED(id) and not isinstance(entry, log.Replied | log.Returned):
+            return f"ids such as {id!r} are kept for replies and results: choose another"
+    return None
+
+
+def touches_conversation(entry: log.Entry) -> bool:
+    return isinstance(entry, _CONVERSATION)
+
+
+def request_problem(messages: Sequence[Message]) -> str | None:
+    """`history_problem`, but the model may have the last word, as in a prefilled reply."""
+    open_ended = messages and isinstance(messages[-1], AssistantMessage)
+    return history_problem([*messages, _TO_COME] if open_ended else messages)
+
+
+def conversation_problem(view: View) -> str | None:
+    """Why the next request would be invalid, whatever the open calls return."""
+    turn, messages = view.turn, list(view.history.messages)
+    if turn.reply:
+        messages.append(turn.reply.message)
+        for each in (each for each in turn.calls if not each.by):
+            result = each.result and each.result.message
+            messages.append(result or ToolResult(each.call.id, each.call.name, "…"))
+    return history_problem([*messages, *(item.message for item in turn.waiting), _TO_COME])
+
+
+def broken_by(view: View, records: Sequence[Record]) -> Broken | None:
+    """The guarantee that appending these records would break."""
+    before = view
+    for record in records:
+        earlier, view = view, apply(view, record)
+        if isinstance(entry := record.entry, log.Summarized):
+            broken = _bad_summary(entry, view) or _lost_request(earlier, view, entry.seen)
+        else:
+            broken = _lost_request(earlier, view) if isinstance(entry, log.Hidden) else None
+        if broken:
+            return broken
+    return _invalid(before, view)
+
+
+def broken_by_strategy(before: View, after: View) -> Broken | None:
+    """The guarantee that a compaction strategy has broken, by whatever way it wrote."""
+    if after.replies != before.replies:
+        return _say("valid request", "the compaction strategy added a reply of its own")
+    if after.pending and not (before.pending or after.pending.auto):
+        return _say("progress", "the compaction strategy marked an automatic compaction as manual")
+    return _lost_request(before, after) or _invalid(before, after)
+
+
+def _bad_summary(entry: log.Summarized, after: View) -> Broken | None:
+    if not without_thinking(entry.summary).strip():
+        return _say("sound summary", "the summary is empty")
+    summary = after.history[0].tokens
+    others = after.briefing.tokens + sum(i.tokens for i in Limits(after).requests()[-1:])
+    if summary + others >= after.window:
+        free = max(after.window - others, 0)
+        return _say("sound summary", f"the summary takes {summary:,} tokens, of {free:,} free")
+    return None
+
+
+def _lost_request(before: View, after: View, seen: int | None = None) -> Broken | None:
+    active = [] if before.answer is not None else Limits(before).requests(seen)
+    shown = {item.id: item.message for item in after.history}
+    for item in active[:1] + active[-1:]:
+        if shown.get(item.id) != item.message:
+            return _say("active request", f"the user's message {item.message.text!r:.60} would go")
+    return None
+
+
+def _invalid(before: View, after: View) -> Broken | None:
+    # A session that is invalid already must stay open to the entries that mend it.
+    if (problem := conversation_problem(after)) and not conversation_problem(before):
+        return invalid_request(problem)
+    return None
+
+
+def invalid_request(problem: str) -> Broken:
+    return _say("valid request", problem)
+
+
+def _say(guarantee: Guarantee, problem: str) -> Broken:
+    return f"the guarantee '{guarantee}' would be broken: {problem}", guarantee
+
+
+# A chat template may write the opening tag itself, and a reply may be cut before the closing one.
+_THINKING = re.compile(r"(?ms)\A(?:\s*<think>.*?(?:</think>|\Z)|.*?^</think>)")
+
+
+def without_thinking(text: str) -> str:
+    """The text that follows a leading `<think>` block."""
+    return _THINKING.sub("", text, count=1)
+
 
 def _valid_request(inner: Model, request: ModelRequest) -> Effect[Reply, RunError]:
     rewritten = request.source.session and not isinstance(request.messages, Messages)
-    if rewritten and (problem := guarantees.request_problem(request.messages)):
-        return fail(GuaranteeBroken(*guarantees.invalid_request(problem)))
+    if rewritten and (problem := request_problem(request.messages)):
+        return fail(GuaranteeBroken(*invalid_request(problem)))
     return inner.complete(request)
 
 
@@ -69,21 +193,21 @@ def _masked_call(
 
 
 def _sound_entries(
-    inner: Sessions, session: str, entries: Mapping[str, Entry]
+    inner: Sessions, session: str, entries: Mapping[str, log.Entry]
 ) -> Effect[View, RunError] | Do[View, RunError]:
-    if isinstance(entries, Sound):
+    if isinstance(entries, log.Sound):
         return inner.append(session, entries)
     return _checked_append(inner, session, entries)
 
 
 def _checked_append(
-    inner: Sessions, session: str, entries: Mapping[str, Entry]
+    inner: Sessions, session: str, entries: Mapping[str, log.Entry]
 ) -> Do[View, RunError]:
     if not isinstance(entries, Mapping):
         raise TypeError(f"append takes entries by id, as {{'note-1': entry}}, not {entries!r:.60}")
-    if problem := guarantees.unstorable(entries):
+    if problem := unstorable(entries):
         return (yield from fail(StoreError(problem)))
-    if any(map(guarantees.touches_conversation, entries.values())):
+    if any(map(touches_conversation, entries.values())):
         view = yield from inner.view(session)
         yield from check_conversation(view, (yield from records_of(entries, 0)))
     return (yield from inner.append(session, entries))
@@ -98,8 +222,8 @@ def _current_snapshot(inner: Store, session: str) -> Do[View | None, StoreError]
 def check_conversation(view: View, records: Sequence[Record]) -> Do[None, GuaranteeBroken]:
     """Fail if appending these records would break a guarantee."""
     known = {item.id for item in (*view.history, *view.turn.waiting, view.turn.reply) if item}
-    if broken := guarantees.broken_by(view, [r for r in records if r.id not in known]):
-        edits = any(isinstance(record.entry, Hidden | Summarized) for record in records)
+    if broken := broken_by(view, [r for r in records if r.id not in known]):
+        edits = any(isinstance(record.entry, log.Hidden | log.Summarized) for record in records)
         yield from fail((BadCompaction if edits else GuaranteeBroken)(*broken))
 
 

@@ -9,11 +9,15 @@ from itertools import takewhile
 from attrs import evolve, frozen
 
 from effectagent.core.run.calls import INTERRUPTED, was_cut_off
-from effectagent.core.run.profiles import configuring
 from effectagent.core.run.replies import refusal
-from effectagent.core.session.asides import answer_to, aside_note, can_take_up
-from effectagent.core.session.children import task_of, unfinished
 from effectagent.core.session.rulings import is_yes
+from effectagent.core.session.unfinished import (
+    answer_to,
+    aside_note,
+    can_take_up,
+    task_of,
+    unfinished,
+)
 from effectagent.domain import (
     AssistantMessage,
     ModelError,
@@ -25,6 +29,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import (
     Began,
+    Configured,
     Entry,
     Hidden,
     Nudged,
@@ -105,6 +110,19 @@ class Correcting:
 
     def __call__(self, view: View, /) -> Mapping[str, Entry]:
         return configuring(view, self.profile) | {f"n{view.length}": Nudged(self.text)}
+
+
+def configuring(view: View, profile: Profile) -> dict[str, Entry]:
+    """Give the entry that makes `profile` the session's, unless it is that already."""
+    if view.source.session and profile == view.profile:
+        return {}
+    return {f"profile{view.length}": Configured(profile)}
+
+
+def reconfiguring(view: View, profile: Profile) -> dict[str, Entry]:
+    """New settings with no new run, so an unfinished one keeps its check and its external tools."""
+    kept = evolve(profile, check=view.profile.check, external=view.profile.external)
+    return configuring(view, kept)
 
 
 def keeping_tools(view: View, profile: Profile) -> Profile:

@@ -10,8 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from effectagent.core.run.guarantees import broken_by_strategy
-from effectagent.core.run.guards import check_conversation
+from effectagent.core.run.guards import broken_by_strategy, check_conversation
 from effectagent.core.session.limits import MAX_ATTEMPTS
 from effectagent.core.session.tokens import text_of
 from effectagent.domain import (

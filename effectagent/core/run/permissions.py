@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from effectagent.domain import Access, Rule, ToolCall, ToolSpec
+from effectagent.domain import Access, Profile, Rule, ToolCall, ToolSpec
 from effectagent.domain.permissions import Action
 
 _STRICTNESS = ("allow", "ask", "deny").index
@@ -147,3 +147,18 @@ def _text_covers(restricts: bool, pattern: str, path: str) -> bool:
         if matches(form, path) or matches(form if as_is else form.rstrip("/") + "/*", path + "/"):
             return True
     return False
+
+
+def is_offered(profile: Profile, tool: ToolSpec, *, unlisted: bool = False) -> bool:
+    """Whether an agent may have a tool. With `unlisted`, its list of tools need not name it."""
+    return (
+        (unlisted or any(matches(pattern, tool.name) for pattern in profile.tools))
+        and not any(matches(pattern, tool.name) for pattern in profile.disallowed_tools)
+        and not is_denied(profile.rules, tool)
+    )
+
+
+def has_skill(profile: Profile, name: str) -> bool:
+    """Say whether an agent may load the skill of this name."""
+    listed = profile.skills is None or any(matches(pattern, name) for pattern in profile.skills)
+    return listed and verdict(profile.rules, Access("skill", name)) != "deny"

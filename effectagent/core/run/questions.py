@@ -11,8 +11,8 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.core.session.children import child_id, task_of, unfinished
 from effectagent.core.session.rulings import grant_of, misfit, plainest, standing
+from effectagent.core.session.unfinished import child_id, task_of, unfinished
 from effectagent.domain import (
     Approve,
     InvalidAnswer,

@@ -11,13 +11,17 @@ from returns.result import Failure, Result
 
 from effectagent.core.run import overflow, turns
 from effectagent.core.run import questions as approvals
-from effectagent.core.run.openings import Correcting, Prompting, Resuming, approved_calls
-from effectagent.core.run.profiles import reconfiguring
+from effectagent.core.run.openings import (
+    Correcting,
+    Prompting,
+    Resuming,
+    approved_calls,
+    reconfiguring,
+)
 from effectagent.core.run.progress import answer_of
 from effectagent.core.session import owners
-from effectagent.core.session.asides import can_take_up, is_idle
-from effectagent.core.session.children import delegations
 from effectagent.core.session.reader import Reader
+from effectagent.core.session.unfinished import can_take_up, delegations, is_idle
 from effectagent.domain import (
     Answer,
     InvalidOutput,

@@ -8,8 +8,7 @@ from attrs import evolve, frozen
 
 from effectagent.core.run.calls import by_name, named
 from effectagent.core.run.containment import MASK, contained
-from effectagent.core.run.permissions import is_denied, verdict
-from effectagent.core.run.profiles import is_offered
+from effectagent.core.run.permissions import is_denied, is_offered, verdict
 from effectagent.domain import Access, Paused, Profile, RunError, ToolCall, ToolError, ToolSpec
 from effectagent.domain.errors import Waiting
 from effectagent.domain.messages import CAUTION

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from effectagent.core.run.guarantees import conversation_problem, invalid_request
+from effectagent.core.run.guards import conversation_problem, invalid_request
 from effectagent.core.run.overflow import (
     as_overflow,
     learned_window,

@@ -15,7 +15,6 @@ from attrs import evolve
 
 from effectagent.core.run.progress import MEMORY, digest, repeats
 from effectagent.core.run.replies import call_key
-from effectagent.core.session.asides import parked_requests, unanswered_requests, with_parked
 from effectagent.core.session.carrying import repinned, with_pins
 from effectagent.core.session.limits import MAX_BYTES
 from effectagent.core.session.rulings import edit_note, with_answer, with_outcome
@@ -28,6 +27,7 @@ from effectagent.core.session.shrinking import (
     without_refused,
 )
 from effectagent.core.session.tokens import estimate, message_of
+from effectagent.core.session.unfinished import parked_requests, unanswered_requests, with_parked
 from effectagent.domain import (
     Item,
     Message,

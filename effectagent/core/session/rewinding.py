@@ -13,8 +13,8 @@ from attrs import evolve
 
 from effectagent.core.run.openings import closing
 from effectagent.core.run.replies import result_id
-from effectagent.core.session.children import task_of, unfinished
 from effectagent.core.session.fold import fold
+from effectagent.core.session.unfinished import task_of, unfinished
 from effectagent.domain import (
     Record,
     Rewind,

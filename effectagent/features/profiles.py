@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from attrs import Factory, evolve, frozen
 
-from effectagent.core.run.permissions import is_denied, matches, verdict
 from effectagent.domain import (
-    Access,
     AgentSpec,
+    CompactionSetting,
     Custom,
     Disabled,
     ModelError,
@@ -17,13 +16,8 @@ from effectagent.domain import (
     Profile,
     Rule,
     Source,
-    ToolSpec,
-    View,
     Warned,
 )
-from effectagent.domain.agents import DEFAULT_POLICY
-from effectagent.domain.log import Configured, Entry
-from effectagent.domain.policy import CompactionSetting
 from effectagent.kernel import Do, catch, effect
 from effectagent.services import Catalog, Events, Model
 
@@ -35,7 +29,7 @@ def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None
     if isinstance(declared, Custom):
         return Policy(declared.config, "declared")
     if parent is None or parent.source == "defaults":
-        return DEFAULT_POLICY
+        return Profile().compaction
     return Policy(parent.config, "parent")
 
 
@@ -67,34 +61,6 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
         depth=above.depth + child,
         remote=spec.url is not None,
     )
-
-
-def is_offered(profile: Profile, tool: ToolSpec, *, unlisted: bool = False) -> bool:
-    """Whether an agent may have a tool. With `unlisted`, its list of tools need not name it."""
-    return (
-        (unlisted or any(matches(pattern, tool.name) for pattern in profile.tools))
-        and not any(matches(pattern, tool.name) for pattern in profile.disallowed_tools)
-        and not is_denied(profile.rules, tool)
-    )
-
-
-def has_skill(profile: Profile, name: str) -> bool:
-    """Say whether an agent may load the skill of this name."""
-    listed = profile.skills is None or any(matches(pattern, name) for pattern in profile.skills)
-    return listed and verdict(profile.rules, Access("skill", name)) != "deny"
-
-
-def configuring(view: View, profile: Profile) -> dict[str, Entry]:
-    """Give the entry that makes `profile` the session's, unless it is that already."""
-    if view.source.session and profile == view.profile:
-        return {}
-    return {f"profile{view.length}": Configured(profile)}
-
-
-def reconfiguring(view: View, profile: Profile) -> dict[str, Entry]:
-    """New settings with no new run, so an unfinished one keeps its check and its external tools."""
-    kept = evolve(profile, check=view.profile.check, external=view.profile.external)
-    return configuring(view, kept)
 
 
 @frozen
