@@ -81,7 +81,14 @@ class Reasoning:
 
 @frozen
 class Citation:
-    """A source that the provider names for `text[start:end]`: a web page, or a file by its id."""
+    """A source that the provider names for a part of a reply.
+
+    Attributes:
+        url: The address of a web page, or the id of a file.
+        title: Its title, if it has one.
+        start: Where that part begins in the reply's text.
+        end: Where it ends.
+    """
 
     url: str = field(converter=clean)
     title: str = field(default="", converter=clean)

@@ -27,6 +27,8 @@ def check_owner(owner: object) -> None:
 
 
 class _Operator(str):
+    """The default of `owner`, with which any session may be named."""
+
     def __repr__(self) -> str:
         return "the operator"
 
