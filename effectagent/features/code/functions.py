@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import json
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from keyword import iskeyword
 from typing import Any, get_args, get_origin
 
@@ -18,18 +18,18 @@ _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool
 _DEEPEST = 4
 
 
-def function_name(tool: str) -> str:
-    name = tool.replace("-", "_")
-    return name + "_" * (iskeyword(name) or hasattr(builtins, name))
+def named(specs: Iterable[ToolSpec]) -> dict[str, ToolSpec]:
+    """By their names in Python. Sorting lets `a_b` keep its name from `a-b`."""
+    found = {}
+    for spec in sorted(specs, key=lambda spec: spec.name):
+        if not (spec.hosted or spec.nests):
+            name = spec.name.replace("-", "_")
+            found[name + "_" * (iskeyword(name) or hasattr(builtins, name))] = spec
+    return found
 
 
-def is_callable(spec: ToolSpec) -> bool:
-    return not (spec.hosted or spec.nests)
-
-
-def signature(spec: ToolSpec, tool: Tool | None) -> str:
-    parameters = _fields(spec.parameters, 0, " = ...")
-    return f"{function_name(spec.name)}({parameters}) -> {_type(result_schema(tool))}"
+def signature(name: str, spec: ToolSpec, tool: Tool | None) -> str:
+    return f"{name}({_fields(spec.parameters, 0, ' = ...')}) -> {_type(result_schema(tool))}"
 
 
 def result_schema(tool: Tool | None) -> Mapping[str, Any]:

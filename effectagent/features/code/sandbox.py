@@ -12,6 +12,7 @@ import signal
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -27,6 +28,8 @@ MAX_CHARACTERS = 1_000_000  # Of all that it prints, and of one call's arguments
 _ROUND = 100  # Calls. Each entry of the log copies the list of those that are open.
 _LATER: Any = {"future": ...}
 _NOTHING: Any = {"return_value": None}
+_plain = partial(msgspec.to_builtins, order="deterministic")  # A set's order varies by process.
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain).encode
 
 
 class Stopped(Exception):
@@ -163,14 +166,6 @@ class Sandbox:
     def _over(self, at: Any, allowed: str) -> Stopped:
         line = self._code.encode()[: at.position.start].count(b"\n") + 1
         return Stopped(f"Stopped at line {line}: a program may {allowed}, and no more.")
-
-
-def _plain(value: object) -> Any:
-    """Sets are sorted, since their order here differs from process to process."""
-    return msgspec.to_builtins(value, order="deterministic")
-
-
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain).encode
 
 
 def _stand_in(name: str) -> Callable[[], None]:

@@ -12,22 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, frozen
 
-from effectagent import tool
+from effectagent import ToolContext, tool
 from effectagent.domain import Record, RunError, StoreError, ToolCall, ToolResult, ToolSpec, View
 from effectagent.domain.log import Answered, Called, Own, Returned
 from effectagent.features.code import INNER, functions
 from effectagent.kernel import Clock, Do, around, blocking, service, sleep, succeed
 from effectagent.rules import call_tools, edited, head_and_tail
-from effectagent.services import (
-    Catalog,
-    Mcp,
-    Sessions,
-    Shortlist,
-    Store,
-    Tool,
-    ToolContext,
-    ToolOutput,
-)
+from effectagent.services import Catalog, Mcp, Sessions, Shortlist, Store, Tool, ToolOutput
 
 if TYPE_CHECKING:
     from effectagent.features.code.sandbox import Sandbox
@@ -142,8 +133,8 @@ def _run_code(context: ToolContext, code: str) -> Do[ToolOutput, RunError]:
     assert mark and isinstance(mark.entry, Launched)
     tools = yield from _known(view)
     # Even a tool that this agent lacks has its name, so that the loop can say why not.
-    specs = (*(each.spec for each in tools.values()), *view.briefing.tools)
-    names = {functions.function_name(s.name): s.name for s in specs if functions.is_callable(s)}
+    specs = functions.named([*(each.spec for each in tools.values()), *view.briefing.tools])
+    names = {name: spec.name for name, spec in specs.items()}
     run = _Run(context, tools, mark.entry.after)
     box = Sandbox(code, names, mark.time, f"{mark.time} {context.key}")
     try:
@@ -174,7 +165,7 @@ def listing_functions(
     """The description ends in the signatures of the tools that are sent with it."""
     sent = list((yield from inner.choose(view, offered, window)))
     for at in [at for at, spec in enumerate(sent) if spec.nests and spec.name == _SPEC.name]:
-        tools, given = (yield from _known(view)), filter(functions.is_callable, sent)
-        lines = [functions.signature(spec, tools.get(spec.name)) for spec in given]
+        tools, given = (yield from _known(view)), functions.named(sent).items()
+        lines = [functions.signature(name, spec, tools.get(spec.name)) for name, spec in given]
         sent[at] = evolve(sent[at], description="\n".join([sent[at].description, *lines]))
     return sent
