@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     from effectagent.domain.permissions import allow, ask, deny
     from effectagent.facade.agent import Agent
     from effectagent.facade.operation import Operation
-    from effectagent.features.function_tools.ask_user import ask_user
-    from effectagent.features.function_tools.external import external
+    from effectagent.features.function_tools.external import ask_user, external
     from effectagent.features.function_tools.function import tool
     from effectagent.features.workflows.steps import ask_for, step
     from effectagent.features.workflows.values import StepFailed, WorkflowChanged
@@ -60,8 +59,7 @@ else:
             "backends.runtimes.live": "run run_sync to_future_result",
             "backends.runtimes.simulation": "run_pure",
             "services": "ToolContext",
-            "features.function_tools.ask_user": "ask_user",
-            "features.function_tools.external": "external",
+            "features.function_tools.external": "ask_user external",
             "features.function_tools.function": "tool",
         },
     )

@@ -22,6 +22,7 @@ from effectagent.extras import require
 from effectagent.facade.running import D, O, Running, shape_of
 from effectagent.facade.sessions import OnSessions
 from effectagent.features.agent_code import INJECTING, Code, Functions
+from effectagent.features.function_tools.external import ask_user
 from effectagent.features.function_tools.function import tool
 from effectagent.features.handoffs import handing_off, transfer, transfer_name
 from effectagent.features.jobs.endings import JOB
@@ -44,7 +45,8 @@ def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
         return None
     if isinstance(given, str):
         raise TypeError(f"tools takes a list, such as [{given!r}]")
-    given = (_ask_user() if each == "ask_user" else each for each in given)
+    # It is no built-in that `*` matches, since a run that calls it needs someone to answer.
+    given = (ask_user if each == "ask_user" else each for each in given)
     tools = tuple(each if isinstance(each, Tool | str) else tool(each) for each in given)
     for name in tools:
         if isinstance(name, Tool) and name.spec.name in (TASK, "recall"):
@@ -53,13 +55,6 @@ def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
             hint = get_close_matches(name.lower(), BUILTIN, 1) or BUILTIN
             raise ValueError(f"no built-in tool is named {name!r}: try {', '.join(hint)}")
     return tools
-
-
-def _ask_user() -> Tool:
-    """It is no built-in that `*` matches, since a run that calls it needs someone to answer."""
-    from effectagent.features.function_tools.ask_user import ask_user
-
-    return ask_user
 
 
 def _code_mode(wanted: list[str]) -> Layer:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 from attrs import evolve, field, frozen
 from returns.result import Failure
 
 from effectagent.domain import External, RunError, ToolError, ToolSpec
 from effectagent.features.function_tools.function import check_name, tool
+from effectagent.features.function_tools.schema import Shape
 from effectagent.features.function_tools.signatures import hint_of
-from effectagent.kernel import Do, effect, fail, succeed
+from effectagent.kernel import Do, effect, succeed
 from effectagent.services import Tool, ToolContext, ToolOutput, supplied
-
-_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 @frozen
@@ -63,25 +63,23 @@ def external(
     if isinstance(source, str):
         if not isinstance(parameters, Mapping | None):
             raise ValueError(f"the parameters of {source} are no JSON Schema: {parameters!r:.60}")
-        spec = ToolSpec(check_name(source), description or "", parameters or _NO_PARAMETERS)
-        return waiting(Tool(spec, lambda *_: succeed(ToolOutput(""))))
+        parameters = parameters or {"type": "object", "properties": {}}
+        spec = ToolSpec(check_name(source), description or "", parameters)
+        return _waiting(Tool(spec, lambda *_: succeed(ToolOutput(""))))
     if parameters is not None:
         raise TypeError("a function's parameters come from its signature: give a name instead")
-    made = source if isinstance(source, Tool) else tool(source, description=description)
-    return waiting(made)
+    return _waiting(source if isinstance(source, Tool) else tool(source, description=description))
 
 
-def waiting(made: Tool, message: str = "") -> ExternalTool:
+def _waiting(made: Tool, message: str = "") -> ExternalTool:
     """`made`, with its result from outside. `message` names the argument that a person is shown."""
-    from effectagent.features.function_tools.schema import Shape
-
     returns = hint_of(made.function, "return") if made.function else Any
     shape = None if returns in (Any, object, type(None)) else Shape[Any](returns)
 
     @effect
     def run(text: str, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
         if made.check and (problem := made.check(text)):
-            return (yield from fail(ToolError(problem)))
+            raise ToolError(problem)
         said = json.loads(text)[message] if message else ""
         return (yield from supplied(context, said, shape.schema if shape else {}, it.problem))
 
@@ -89,3 +87,13 @@ def waiting(made: Tool, message: str = "") -> ExternalTool:
     spec = evolve(made.spec, repeatable=True)
     it = ExternalTool(spec, run, made.needs, None, made.function, check=made.check, shape=shape)
     return it
+
+
+@partial(_waiting, message="question")
+@tool
+def ask_user(
+    question: str,
+    options: Annotated[tuple[str, ...], "Answers to suggest. The user may give another."] = (),
+) -> str:
+    """Ask the user a question and wait for the answer. Use it only if you cannot go on without."""
+    raise TypeError("only a person can answer ask_user")

@@ -6,7 +6,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CoroutineType, GeneratorType
 from typing import (
@@ -23,9 +23,10 @@ from typing import (
 
 from attrs import field, frozen
 from msgspec.structs import asdict
-from returns.result import Failure, Result, Success
+from returns.result import Failure, Success
 
-from effectagent.domain import Access, Image, ToolError, ToolSpec
+from effectagent.domain import Image, ToolError, ToolSpec
+from effectagent.features.function_tools.schema import Shape, rebuilt, to_json
 from effectagent.features.function_tools.signatures import (
     docstring_of,
     hint_of,
@@ -34,7 +35,7 @@ from effectagent.features.function_tools.signatures import (
     signature_of,
     target_of,
 )
-from effectagent.kernel import Do, Effect, blocking, effect, fail, finish, is_effect_function
+from effectagent.kernel import Do, Effect, blocking, effect, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
 _UNFINISHED = (CoroutineType, GeneratorType, Effect)
@@ -157,7 +158,13 @@ def _make(
 ) -> Tool:
     name = check_name(name or name_of(function))
     summary, notes = docstring_of(function)
-    bound = _Function.of(name, function, notes)
+    try:
+        bound = _Function(name, function, notes)
+    except NameError as error:
+        advice = "a parameter's type must be imported when the program runs"
+        raise TypeError(f"tool {name}: {error}: {advice}") from None
+    except TypeError as error:
+        raise TypeError(f"tool {name}: {error}") from None
     spec = ToolSpec(name, description or summary, bound.shape.schema, guarded=bool(needs), **traits)
     check = None if needs is None else functools.partial(bound.needs, needs)
     return FunctionTool(spec, bound.run, check, timeout, function, bound.problem, bound.deps)
@@ -169,73 +176,51 @@ def check_name(name: str) -> str:
     return name
 
 
-@frozen
 class _Function:
-    name: str
-    function: Callable[..., Any]
-    shape: Any
-    context: str | None  # The parameter that takes the ToolContext.
-    positional: tuple[str, ...]  # The parameters that cannot be passed by name.
-    blocks: bool
-    deps: Any
+    """A function as a model calls it, with its arguments as JSON text."""
 
-    @classmethod
-    def of(cls, name: str, function: Callable[..., Any], notes: dict[str, str]) -> _Function:
-        from effectagent.features.function_tools.schema import Shape
-
-        target = target_of(function)
+    def __init__(self, name: str, function: Callable[..., Any], notes: dict[str, str]) -> None:
+        target, parameters = target_of(function), signature_of(function).parameters
         streams = get_origin(hint_of(function, "return")) in (Iterator, Iterable)
         if inspect.isasyncgenfunction(target) or (streams and inspect.isgeneratorfunction(target)):
-            raise TypeError(f"tool {name}: it cannot yield parts, so return the whole result")
-        fields, parameters = [], signature_of(function).parameters
-        context = deps = None
-        try:
-            for key, parameter in parameters.items():
-                if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                    raise TypeError(f"a model cannot pass {parameter}; name each argument")
-                if key in getattr(function, "keywords", ()):  # A partial's are not the model's.
-                    continue
-                hint = hint_of(function, key)
-                if wanted := context_in(hint):
-                    context, deps = key, next(iter(get_args(wanted)), None)
-                else:
-                    fields.append((key, hint, parameter.default))
-            shape = Shape[Any](fields, notes)
-        except NameError as error:
-            advice = "a parameter's type must be imported when the program runs"
-            raise TypeError(f"tool {name}: {error}: {advice}") from None
-        except TypeError as error:
-            raise TypeError(f"tool {name}: {error}") from None
-        positional = tuple(key for key, p in parameters.items() if p.kind is p.POSITIONAL_ONLY)
-        return cls(name, function, shape, context, positional, may_block(function), deps)
+            raise TypeError("it cannot yield parts, so return the whole result")
+        self.name, self.function, self.blocks = name, function, may_block(function)
+        self.positional = [key for key, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        self.context, self.deps, fields = "", None, []
+        for key, parameter in parameters.items():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise TypeError(f"a model cannot pass {parameter}; name each argument")
+            if key in getattr(function, "keywords", ()):  # A partial's are not the model's.
+                continue
+            if wanted := context_in(hint := hint_of(function, key)):
+                self.context, self.deps = key, next(iter(get_args(wanted)), None)
+            else:
+                fields.append((key, hint, parameter.default))
+        self.shape = Shape[Any](fields, notes)
 
-    def problem(self, text: str) -> str | None:
-        arguments = self._arguments(text)
-        return arguments.message if isinstance(arguments, ToolError) else None
-
-    def _arguments(self, text: str) -> dict[str, Any] | ToolError:
+    def _arguments(self, text: str) -> dict[str, Any]:
         try:
             return asdict(self.shape.decode(text))
         except ValueError as error:
-            parsed: Result[Any, str] = Failure(str(error))
+            problem, takes = str(error), self.shape.schema["properties"]
         if "null" in text:  # Many models write it for "not given".
-            takes = self.shape.schema["properties"]
             nullable = {key for key in takes if {"type": "null"} in takes[key].get("anyOf", ())}
             given = {k: v for k, v in json.loads(text).items() if v is not None or k in nullable}
-            parsed = self.shape.parse(json.dumps(given)).lash(lambda _: parsed)
-        if isinstance(parsed, Failure):
-            names = ", ".join(self.shape.schema["properties"]) or "no arguments"
-            return ToolError(f"Invalid arguments: {parsed.failure()}. {self.name} takes: {names}.")
-        return asdict(parsed.unwrap())
+            with suppress(ValueError):
+                return asdict(self.shape.decode(json.dumps(given)))
+        names = ", ".join(takes) or "no arguments"
+        raise ToolError(f"Invalid arguments: {problem}. {self.name} takes: {names}.")
+
+    def problem(self, text: str) -> str | None:
+        try:
+            self._arguments(text)
+        except ToolError as error:
+            return error.message
+        return None
 
     @effect
-    def needs(
-        self, check: Callable[..., Any], text: str, context: ToolContext
-    ) -> Effect[Sequence[Access], Any]:
-        arguments = self._arguments(text)
-        if isinstance(arguments, ToolError):
-            return fail(arguments)
-        arguments[self.context or "context"] = context
+    def needs(self, check: Callable[..., Any], text: str, context: ToolContext) -> Effect[Any, Any]:
+        arguments = self._arguments(text) | {self.context or "context": context}
         wanted = signature_of(check).parameters
         every = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
         return finish(check(**{k: v for k, v in arguments.items() if every or k in wanted}))
@@ -243,13 +228,10 @@ class _Function:
     @effect
     def run(self, text: str, context: ToolContext) -> Do[ToolOutput, Any]:
         arguments = self._arguments(text)
-        if isinstance(arguments, ToolError):
-            return (yield from fail(arguments))
         if self.context:
             arguments[self.context] = context
         first = tuple(map(arguments.pop, self.positional))
-        value = yield from called(self.function, first, arguments, self.blocks)
-        return ToolOutput(value) if isinstance(value, str) else _output(value)
+        return _output((yield from called(self.function, first, arguments, self.blocks)))
 
 
 def may_block(function: Callable[..., Any]) -> bool:
@@ -262,10 +244,9 @@ def called(function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool) -
     if not blocks:
         return (yield from finish(function(*args, **kwargs)))
     try:
-        call = functools.partial(function, *args, **kwargs)
-        value = yield from blocking(call)
+        value = yield from blocking(functools.partial(function, *args, **kwargs))
     except SystemExit as exit:  # As in any thread, it ends that thread and no more.
-        return (yield from fail(ToolError(f"SystemExit: {exit}")))
+        raise ToolError(f"SystemExit: {exit}") from None
     if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
         value = yield from finish(value)
     return value
@@ -278,8 +259,8 @@ def context_in(hint: Any) -> Any:
 
 
 def _output(value: object) -> ToolOutput:
-    if isinstance(value, str):
-        return ToolOutput(value)
+    if isinstance(value, str | None):
+        return ToolOutput(value or "")
     if isinstance(value, ToolOutput):
         return value
     if isinstance(value, Success):
@@ -290,10 +271,7 @@ def _output(value: object) -> ToolOutput:
         return ToolOutput("", (value,))
     if isinstance(value, Iterator):
         return ToolOutput("The tool returned an iterator, where a list is needed.", is_error=True)
-    from effectagent.features.function_tools.schema import rebuilt, to_json
-
-    text = "" if value is None else to_json(value)
-    if '"media_type"' not in text:
+    if '"media_type"' not in (text := to_json(value)):
         return ToolOutput(text)
     images: list[Image] = []
 

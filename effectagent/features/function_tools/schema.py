@@ -34,7 +34,7 @@ from returns.result import Failure, Result, Success
 from typing_extensions import ReadOnly, get_type_hints, is_typeddict
 
 from effectagent.features.function_tools import stand_ins
-from effectagent.features.function_tools.stand_ins import Choice, StandIn, by_msgspec, by_pydantic
+from effectagent.features.function_tools.stand_ins import StandIn, by_msgspec, by_pydantic, choice
 
 T = TypeVar("T")
 Fields = list[tuple[str, Any, Any]]  # The name, hint and default of each.
@@ -85,13 +85,13 @@ class Shape(Generic[T]):
         """The hint in msgspec's terms. One that is so already comes back as it is."""
         origin, parts = get_origin(hint), get_args(hint)
         if origin is Annotated:
-            if any(map(_is_foreign, parts[1:])):
-                return by_pydantic(self._lent(hint))
-            return Annotated[self._adapted(parts[0]), *parts[1:]]
+            if all(isinstance(extra, str | msgspec.Meta) for extra in parts[1:]):
+                return Annotated[self._adapted(parts[0]), *parts[1:]]
+            return by_pydantic(self._lent(hint))
         if origin in _UNIONS:
             given = [part for part in parts if part is not NoneType]
             union = _UNIONS[0][*(adapted := [self._adapted(part) for part in given])]
-            union = union if _is_clear(union) else Choice(given, adapted, self._tags).stand_in()
+            union = union if _is_clear(union) else choice(given, adapted, self._tags)
             return _UNIONS[0][union, None] if NoneType in parts else union
         if origin is Literal:
             return hint if _is_clear(hint) else stand_ins.literal(hint)
@@ -107,11 +107,11 @@ class Shape(Generic[T]):
         """The hint for pydantic to read, in which the parts that are not its own stay ours."""
         origin, parts = get_origin(hint), get_args(hint)
         if origin is Annotated:
-            marks = list(filter(_is_foreign, parts[1:]))
-            if own := [extra for extra in parts[1:] if isinstance(extra, msgspec.Meta)]:
-                return Annotated[by_msgspec(self._adapted(Annotated[parts[0], *own])), *marks, ""]
+            inner, *marks = parts  # pydantic passes over those that it does not know.
+            if own := [mark for mark in marks if isinstance(mark, msgspec.Meta)]:
+                return Annotated[by_msgspec(self._adapted(Annotated[inner, *own])), *marks]
             told_apart = any(getattr(mark, "discriminator", None) for mark in marks)
-            return hint if told_apart else Annotated[self._lent(parts[0]), *parts[1:]]
+            return hint if told_apart else Annotated[self._lent(inner), *marks]
         classes = [part for part in parts if _is_record(part) or _is_pydantics(part)]
         if _is_record(hint) or origin is Literal or (origin in _UNIONS and len(classes) > 1):
             return by_msgspec(self._adapted(hint))
@@ -215,10 +215,6 @@ def _fields(hint: Any) -> Fields:
         inner = hints.get(name, hints.get(f"_{name}", Any))
         fields.append((name, inner, msgspec.UNSET if made else parameter.default))
     return fields
-
-
-def _is_foreign(extra: object) -> bool:
-    return not isinstance(extra, str | msgspec.Meta)
 
 
 def _is_field(value: object) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias, get_args, get_origin
 
@@ -82,6 +83,8 @@ def by_pydantic(hint: Any) -> StandIn:
             raise TypeError(f"{_name(hint)} is not data that a model can write") from None
         raise TypeError(error.message) from None
 
+    shared = whole.get("$defs", {})
+
     def check(data: Any) -> Any:
         try:  # As JSON, so that a strict model takes a date as text.
             return adapter.validate_json(msgspec.json.encode([data]))[0]
@@ -89,7 +92,7 @@ def by_pydantic(hint: Any) -> StandIn:
             said = ([".".join(map(str, e["loc"][1:])), e["msg"]] for e in error.errors())
             raise ValueError("; ".join(": ".join(filter(None, each)) for each in said)) from None
 
-    return StandIn.of(hint, lambda: {**whole["prefixItems"][0], **_shared(whole)}, check)
+    return StandIn.of(hint, lambda: {**whole["prefixItems"][0], "$defs": shared}, check)
 
 
 def literal(hint: Any) -> StandIn:
@@ -144,10 +147,6 @@ def _target(node: Json, scope: Json) -> tuple[str, Json | None]:
     return name, scope.get(name)
 
 
-def _shared(schema: Json) -> Json:
-    return {"$defs": schema["$defs"]} if "$defs" in schema else {}
-
-
 def _top(schema: Json) -> Json:
     """The schema with the references at its top followed."""
     while (target := _target(schema, schema.get("$defs", {}))[1]) is not None:
@@ -155,65 +154,57 @@ def _top(schema: Json) -> Json:
     return schema
 
 
-class Choice:
+def choice(members: Sequence[Any], adapted: Sequence[Any], tags: dict[Any, Any]) -> StandIn:
     """A union of classes. A model names the one that it means in a field that we add."""
+    names, options = list(map(_name, members)), list(map(by_msgspec, adapted))
+    tag, schemas = "", list[Json]()
 
-    def __init__(self, members: Sequence[Any], adapted: Sequence[Any], tags: dict[Any, Any]):
-        self._members, self._tags = members, tags
-        self._options = [(_name(m), by_msgspec(a)) for m, a in zip(members, adapted, strict=True)]
-        self._tag = ""
-
-    def stand_in(self) -> StandIn:
-        return StandIn.of(self, self._describe, self._choose)
-
-    def _describe(self) -> Json:
+    def describe() -> Json:
         """It also settles the tag. That waits until now, since a member may hold the union."""
-        schemas = [_top(option.describe()) for _, option in self._options]
-        self._fields = [schema.get("properties", {}) for schema in schemas]
-        classes = [schema for schema in schemas if "properties" in schema]
-        if len(classes) > 1 and not _name_themselves(classes):
-            self._tag = "type"
-            while any(self._tag in fields for fields in self._fields):
-                self._tag += "_"
-            for member, schema in zip(self._members, schemas, strict=True):
-                if "properties" in schema:
-                    self._tags[_bare(member)] = {self._tag: _name(member)}
-                    named = {self._tag: {"type": "string", "enum": [_name(member)]}}
-                    required = [self._tag, *schema.get("required", ())]
-                    schema |= {"properties": named | schema["properties"], "required": required}
+        nonlocal tag
+        schemas[:] = [_top(option.describe()) for option in options]
+        classes = [(m, s) for m, s in zip(members, schemas, strict=True) if "properties" in s]
+        if len(classes) > 1 and not _name_themselves([schema for _, schema in classes]):
+            tag = "type"
+            while any(tag in schema["properties"] for _, schema in classes):
+                tag += "_"
+            for member, schema in classes:
+                tags[_bare(member)] = {tag: _name(member)}
+                named = {tag: {"type": "string", "enum": [_name(member)]}}
+                required = [tag, *schema.get("required", ())]
+                schema |= {"properties": named | schema["properties"], "required": required}
         return {"anyOf": schemas}
 
-    def _choose(self, data: Any) -> Any:
+    def choose(data: Any) -> Any:
         """The member that is named, or else the one that has a place for most of the fields."""
-        options = list(zip(self._options, self._fields, strict=True))
-        is_object = isinstance(data, dict)
-        if self._tag and is_object and self._tag in data:
-            named, data = data[self._tag], {k: v for k, v in data.items() if k != self._tag}
-            if not (options := [each for each in options if each[0][0] == named]):
-                names = " or ".join(name for name, _ in self._options)
-                raise ValueError(f"`{self._tag}` must be {names}, not {named!r:.60}")
-        fits, problems = [], []
-        for (name, option), fields in options:
+        is_object, meant = isinstance(data, dict), names
+        if tag and is_object and tag in data:
+            meant, data = [data[tag]], {k: v for k, v in data.items() if k != tag}
+            if meant[0] not in names:
+                raise ValueError(f"`{tag}` must be {' or '.join(names)}, not {meant[0]!r:.60}")
+        fits, problems = defaultdict[int, list[Any]](list), []
+        for name, option, schema in zip(names, options, schemas, strict=True):
             try:
-                value = option.check(data)
+                if name in meant:
+                    value, fields = option.check(data), schema.get("properties", ())
+                    fit = len(data.keys() & fields) if is_object else type(value) is type(data)
+                    fits[fit].append((name, value))
             except ValueError as error:
                 problems.append(f"as {name}: {error}")
-            else:
-                fit = len(data.keys() & fields) if is_object else type(value) is type(data)
-                fits.append((fit, name, value))
         if not fits:
             raise ValueError("; ".join(problems))
-        best = [each for each in fits if each[0] == max(fit for fit, _, _ in fits)]
-        if self._tag and is_object and any(value != best[0][2] for _, _, value in best[1:]):
-            names = " or ".join(name for _, name, _ in best)
-            raise ValueError(f"this could be {names}: say which in `{self._tag}`")
-        return best[0][2]
+        alike, (first, *others) = zip(*fits[max(fits)], strict=True)
+        if tag and is_object and any(other != first for other in others):
+            raise ValueError(f"this could be {' or '.join(alike)}: say which in `{tag}`")
+        return first
+
+    return StandIn.of(choice, describe, choose)
 
 
 def _name_themselves(classes: Sequence[Json]) -> bool:
     """Whether each has a `Literal` field of one name, in which they all differ."""
     for key in classes[0]["properties"]:
-        fields = [_top(_shared(each) | each["properties"].get(key, {})) for each in classes]
+        fields = [_top(each | each["properties"].get(key, {})) for each in classes]
         marks = {repr(field.get("enum", [field.get("const")])) for field in fields}
         if len(marks - {"[None]"}) == len(classes):
             return True
