@@ -11,9 +11,8 @@ from effectagent.lazy import exports
 
 if TYPE_CHECKING:
     from effectagent.backends.providers import provider_tool
-    from effectagent.backends.runtimes.launches import StartedRun
     from effectagent.backends.runtimes.live import run, run_sync, to_future_result
-    from effectagent.backends.runtimes.runtime import Runtime, open_runtime
+    from effectagent.backends.runtimes.runtime import Runtime, StartedRun, open_runtime
     from effectagent.backends.runtimes.simulation import run_pure
     from effectagent.core.session.reader import Moment, Reader
     from effectagent.core.session.state import State, charge
@@ -54,8 +53,7 @@ else:
             "features.workflows.workflow": "Workflow workflow",
             "presets.wiring": "defaults",
             "backends.providers": "provider_tool",
-            "backends.runtimes.launches": "StartedRun",
-            "backends.runtimes.runtime": "Runtime open_runtime",
+            "backends.runtimes.runtime": "Runtime StartedRun open_runtime",
             "backends.runtimes.live": "run run_sync to_future_result",
             "backends.runtimes.simulation": "run_pure",
             "services": "ToolContext",

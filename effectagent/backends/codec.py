@@ -100,12 +100,6 @@ def _converter() -> Converter:
     return converter
 
 
-def _found(names: Sequence[str]) -> Changed:
-    """Format 2 had an entry of its own for the tools that a search had found."""
-    patch = tuple({"op": "add", "path": "/-", "value": name} for name in names)
-    return Changed("found tools", patch, rebrief=True)
-
-
 def _write_ruling(ruling: Any) -> Any:
     """Those of format 1 are plain strings, and stay so."""
     tag = next((tag for tag, kind in _ANSWERS.items() if isinstance(ruling, kind)), None)
@@ -144,8 +138,9 @@ def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, typ
     def read(data: Any, union: Any) -> object:
         if data is None and NoneType in get_args(union):
             return None
-        if kinds is _ENTRIES and data["type"] == "found":
-            return _found(data.get("names", ()))
+        if kinds is _ENTRIES and data["type"] == "found":  # Format 2's entry for a search's tools.
+            added = ({"op": "add", "path": "/-", "value": name} for name in data.get("names", ()))
+            return Changed("found tools", tuple(added), rebrief=True)
         if kinds is _ENTRIES and data["type"] in _MOVED:
             fields = {name: each for name, each in data.items() if name != "type"}
             return _as_own(Unknown(_MOVED[data["type"]], fields))

@@ -2,8 +2,7 @@
 
 import pytest
 
-from effectagent.backends.agent_files import discover_agents, load_agents
-from effectagent.backends.agent_files.loading import every_agent
+from effectagent.backends.agent_files import discover_agents, every_agent, load_agents
 from effectagent.backends.local.findings import Findings
 from effectagent.coding.cli.app import invoke
 from effectagent.domain import Access

@@ -19,7 +19,7 @@ from effectagent.domain import (
     ToolCall,
     ToolResult,
 )
-from effectagent.features.mending.markup import holds_markup
+from effectagent.features.mending import holds_markup
 from effectagent.kernel import provide
 from effectagent.layers import budget
 from effectagent.services import Events

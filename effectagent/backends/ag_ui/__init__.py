@@ -42,11 +42,12 @@ def ag_ui_app(
         state: The `State` values to send to the front end, each under its name.
     """
     require("ag-ui")
+    from effectagent.backends.ag_ui.exchange import Served
     from effectagent.backends.ag_ui.server import application
 
     if agent.deps is not None and identify is None:
         raise TypeError("this agent has dependencies: pass identify=, which gives them")
-    return application(agent, interpreter or defaults(), token, identify, tuple(state))
+    return application(Served(agent, tuple(state)), interpreter or defaults(), token, identify)
 
 
 def add_route(app: Starlette, agent: Agent[Any], folder: Path, *, asks: bool) -> None:
@@ -68,8 +69,9 @@ def add_route(app: Starlette, agent: Agent[Any], folder: Path, *, asks: bool) ->
     except MissingExtra as error:
         endpoint = PlainTextResponse(str(error), 501)
     else:
+        from effectagent.backends.ag_ui.exchange import Served
         from effectagent.backends.ag_ui.server import Endpoint
 
         approval = None if asks else provide(Approval).value(Nobody())
-        endpoint = Endpoint(agent, runtime, identify, approval)
+        endpoint = Endpoint(Served(agent, (), approval), runtime, identify)
     app.router.routes.append(Route("/ag-ui", endpoint, methods=["POST"]))

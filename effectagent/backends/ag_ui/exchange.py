@@ -7,54 +7,146 @@ import logging
 import zlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from itertools import takewhile
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
+import anyio
 from ag_ui import core as ui
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 from returns.result import Failure, Result
 
 from effectagent import Agent
 from effectagent.backends.ag_ui import messages
 from effectagent.backends.ag_ui.telling import Teller, call_id
-from effectagent.backends.ag_ui.threads import Runs, Thread, look_at
 from effectagent.backends.local.attachments import attached
-from effectagent.backends.runtimes.runtime import Runtime
+from effectagent.backends.runtimes.runtime import Runtime, StartedRun
+from effectagent.core.run import questions as approvals
 from effectagent.core.session.events import without_text
+from effectagent.core.session.reader import PAGE
 from effectagent.core.session.state import State
 from effectagent.domain import (
     Answer,
     ChatMessage,
     Question,
     QuestionClosed,
+    Record,
     Ruling,
     RunError,
     SessionBusy,
+    SessionNotFound,
     StoreError,
     ToolSpec,
     UserMessage,
     View,
 )
-from effectagent.domain.log import Began, Entry, Prompted, Rewound, Sound, Suspended
+from effectagent.domain.log import Began, Entry, Prompted, Replied, Rewound, Sound, Suspended
+from effectagent.features.following import follower as following
 from effectagent.features.function_tools.external import external
 from effectagent.features.history import chat
 from effectagent.kernel import Do, Effect, Layer, around, blocking, effect, locally, service
 from effectagent.kernel.effects import T, Y
-from effectagent.services import Loop, Opening, Sessions, SystemPrompt, holding, owner_of
+from effectagent.rules import in_force
+from effectagent.services import (
+    Loop,
+    Opening,
+    Sessions,
+    Store,
+    SystemPrompt,
+    holding,
+    owned,
+    owner_of,
+)
 
+Prompts: TypeAlias = Mapping[str, UserMessage]  # By their ids in the log.
 Answers: TypeAlias = Sequence[tuple[Question, Ruling]]
+_LEAVING_SECONDS = 1  # A client's next request can overtake the news that it has hung up.
 _log, _sessions = logging.getLogger("effectagent"), service(Sessions)
 
 
 @frozen
+class Thread:
+    """A session at one moment. The default is one that does not exist."""
+
+    view: View | None = None
+    cursor: str | None = None
+    at_rest: bool = True
+    records: Sequence[Record] = ()
+    questions: Sequence[Question] = Factory(list)
+
+    def answer_to(self, prompt: str) -> tuple[int | None, int | None]:
+        """The position before the answer to a prompt, and the number of the turn after it.
+
+        The turn's tool calls come before that position, so going back there repeats none.
+        """
+        standing = in_force(self.records)
+        prompts = [(at, each.id) for at, each in standing if isinstance(each.entry, Prompted)]
+        turn = next((n for n, (_, id) in enumerate(prompts) if id == prompt), None)
+        if turn is None:
+            return None, None
+        end = prompts[turn + 1][0] if prompts[turn + 1 :] else len(self.records) + 1
+        replies = [
+            (at, each.entry.reply)
+            for at, each in reversed(standing)
+            if prompts[turn][0] < at < end and isinstance(each.entry, Replied)
+        ]
+        answers = [at - 1 for at, _ in takewhile(lambda r: not r[1].message.calls, replies)]
+        return min(answers, default=None), turn + 2 if prompts[turn + 1 :] else None
+
+
+@effect
+def _look_at(session: str, owner: str | None) -> Do[Thread, StoreError]:
+    try:
+        yield from owned(session, owner)
+    except SessionNotFound:
+        return Thread()
+    place = yield from following.at_end(session)
+    view, records = place.views[session], list[Record]()
+    while more := (yield from service(Store).read(session, len(records), PAGE)):
+        records += more
+    asked, at_rest = (yield from approvals.questions(session)), place.at_rest or not view.history
+    return Thread(view, place.cursor, at_rest, records[: view.length], asked)
+
+
+@effect
+def is_unowned_thread(session: str) -> Do[bool, StoreError]:
+    """Whether an AG-UI client began it, and it was stored with no owner."""
+    if (yield from owned(session, None)).owner is not None:
+        return False
+    first = yield from service(Store).read(session, 0, PAGE)
+    prompts = (record.id for record in first if isinstance(record.entry, Prompted))
+    return next(prompts, "").startswith(messages.PREFIX)
+
+
+@frozen
+class Served:
+    """What one app's requests share."""
+
+    agent: Agent[Any]
+    states: Sequence[State[Any]] = ()
+    approval: Layer | None = None  # Answers in the front end's place.
+    runs: WeakValueDictionary[str, StartedRun[Any]] = Factory(WeakValueDictionary)
+    readers: list[str] = Factory(list)  # The thread of each client that is connected.
+
+    def is_running(self, session: str) -> bool:
+        return bool((run := self.runs.get(session)) and not run._over.is_set())
+
+    async def stop_unread(self, session: str) -> None:
+        """A client that aborts looks like one that reloads, so runs go on until it asks anew."""
+        with anyio.move_on_after(_LEAVING_SECONDS):
+            while session in self.readers:
+                await anyio.sleep(0.01)
+        if (run := self.runs.get(session)) and session not in self.readers:
+            await run.cancel()
+
+
+@frozen
 class Exchange:
-    _agent: Agent[Any]
+    _served: Served
     _runtime: Runtime
     _given: ui.RunAgentInput
     _owner: str
     _deps: object
-    _approval: Layer | None
-    _runs: Runs
-    _states: Sequence[State[Any]]
 
     @property
     def _request(self) -> str:
@@ -76,14 +168,15 @@ class Exchange:
         thread = await self._cleared(latest)
         stored = {record.id for record in thread.records}
         new = {id: message for id, message in latest.items() if id not in stored}
-        true = await self._shown(thread, new, own)
+        true = await self._shown(thread, new)
         view = thread.view
-        shared = {s._name: s._data(view) if view else s._default for s in self._states}
+        shared = {s._name: s._data(view) if view else s._default for s in self._served.states}
         teller = Teller(session, view.replies if view else 0, own, shared)
         answers = self._answers(thread, own)
         asking = latest or any(isinstance(each, ui.ToolMessage) for each in given.messages[-1:])
         retried = bool(asking and view and view.failure)
-        with self._runs.reading(session):
+        self._served.readers.append(session)
+        try:
             if going := bool(new or answers or retried or not thread.at_rest):
                 await self._start(thread, new, answers)
             following = self._runtime.events(session, after=thread.cursor, owner=self._owner)
@@ -100,19 +193,20 @@ class Exchange:
                 for told in teller.finish():
                     yield told
                 thread = await self._look()
+        finally:
+            self._served.readers.remove(session)
         if teller.marred:
-            yield ui.MessagesSnapshotEvent(messages=await self._shown(thread, {}, own))
-        if going and thread.view and thread.view.failure:
-            failure = thread.view.failure
-            raise without_text(failure) if thread.view.profile.hold_text else evolve(failure)
-        front_end = [each.spec.name for each in thread.view.profile.external] if thread.view else []
+            yield ui.MessagesSnapshotEvent(messages=await self._shown(thread, {}))
+        if (view := thread.view) and view.failure and going:
+            raise without_text(view.failure) if view.profile.hold_text else evolve(view.failure)
+        front_end = [each.spec.name for each in view.profile.external] if view else []
         outcome = messages.outcome(session, thread.questions, front_end)
         yield ui.RunFinishedEvent(thread_id=session, run_id=given.run_id, outcome=outcome)
 
     async def _look(self) -> Thread:
-        return await self._runtime._value(look_at(self._given.thread_id, owner_of(self._owner)))
+        return await self._runtime._value(_look_at(self._given.thread_id, owner_of(self._owner)))
 
-    async def _cleared(self, latest: Mapping[str, UserMessage]) -> Thread:
+    async def _cleared(self, latest: Prompts) -> Thread:
         """The thread, without the run that the client has left or the answer that it wants anew."""
         thread, session = await self._look(), self._given.thread_id
         repeated = any(record.id.startswith(self._request) for record in thread.records)
@@ -120,48 +214,45 @@ class Exchange:
             return thread
         said = not latest.keys() <= {record.id for record in thread.records}
         again = not self._given.resume and self._given.messages[-1].role == "user"
-        if self._runs.has(session) and (said or (again and not thread.view.calls)):
-            await self._runs.stop_unread(session)
+        if self._served.is_running(session) and (said or (again and not thread.view.calls)):
+            await self._served.stop_unread(session)
             thread = await self._look()
         position, later = thread.answer_to([*latest][-1])
         if said or not (again and thread.at_rest) or position is None:
             return thread
         back = Sound({f"{self._request}{position}": Rewound(position)})
         if later:
-            rewinding = self._agent.rewind(session, later, keep_files=True, owner=self._owner)
+            rewinding = self._served.agent.rewind(
+                session, later, keep_files=True, owner=self._owner
+            )
             await self._runtime._value(rewinding)
         await self._runtime._value(holding(_sessions, session, _sessions.append(session, back)))
         return await self._look()
 
-    async def _start(
-        self, thread: Thread, new: Mapping[str, UserMessage], answers: Answers
-    ) -> None:
+    async def _start(self, thread: Thread, new: Prompts, answers: Answers) -> None:
+        session = self._given.thread_id
         given = [question for question, _ in answers if question in thread.questions]
         # A front-end tool's result is no person's answer, so it keeps no interrupt open.
         joins = bool(given) and (bool(self._given.resume) or len(given) == len(thread.questions))
         started = await self._runtime.start(self._work(new, answers, joins))
-        if _is_busy(started) and new and not joins and not self._runs.has(self._given.thread_id):
+        if _is_busy(started) and new and not joins and not self._served.is_running(session):
             # Another server has the run, and only that one could stop it.
             started, joins = await self._runtime.start(self._work(new, (), True)), True
         if not isinstance(started, Failure):
-            self._runs.add(started.unwrap())
+            self._served.runs[session] = started.unwrap()
         elif not _is_busy(started) or (new and not joins):  # Otherwise it is simply followed.
             raise started.failure()
 
-    async def _shown(
-        self, thread: Thread, new: Mapping[str, UserMessage], own: Mapping[str, ui.ToolMessage]
-    ) -> list[Any]:
+    async def _shown(self, thread: Thread, new: Prompts) -> list[Any]:
         """What the client should show. It grows with the session, so it is made in a thread."""
 
         def shown() -> list[Any]:
             added = (ChatMessage(id, 0, message) for id, message in new.items())
-            return messages.shown([*chat(thread.records, True), *added], own.values())
+            return messages.shown([*chat(thread.records, True), *added], self._given.messages)
 
         return await self._runtime._value(blocking(shown))
 
-    def _answers(
-        self, thread: Thread, own: Mapping[str, ui.ToolMessage]
-    ) -> list[tuple[Question, Ruling]]:
+    def _answers(self, thread: Thread, own: Mapping[str, ui.ToolMessage]) -> Answers:
         pauses = [record.entry for record in thread.records if isinstance(record.entry, Suspended)]
         # Closed questions count too, so that the same answer may come twice and another may not.
         asked = [*(each for pause in pauses for each in pause.questions), *thread.questions]
@@ -177,21 +268,21 @@ class Exchange:
         return [(by_id[id], ruling) for id, ruling in answers.items()]
 
     @effect
-    def _work(
-        self, new: Mapping[str, UserMessage], answers: Answers, joins: bool
-    ) -> Do[Answer, RunError]:
+    def _work(self, new: Prompts, answers: Answers, joins: bool) -> Do[Answer, RunError]:
         run = self._asking(list(new.values()), joins)
         prompts = {}
         for id, message in new.items():
             prompts[id] = Prompted((yield from attached(message.text, message.images)))
         for question, ruling in answers:
-            yield from self._agent.decide(question, ruling, owner=self._owner)
+            yield from self._served.agent.decide(question, ruling, owner=self._owner)
         if joins:  # One by one, as with `send`, since an answer may have woken a remote run.
             for id, prompt in prompts.items():
                 yield from _sessions.append(self._given.thread_id, Sound({id: prompt}))
         opening = _prompting(self._given.thread_id, {} if joins else prompts, self._request)
-        run = locally(run, opening, *filter(None, [self._approval]))
-        return (yield from _informed(run, self._given, [each._name for each in self._states]))
+        run = locally(run, opening, *filter(None, [self._served.approval]))
+        return (
+            yield from _informed(run, self._given, [each._name for each in self._served.states])
+        )
 
     def _asking(self, new: Sequence[UserMessage], answered: bool) -> Effect[Answer, RunError]:
         """A message that comes with answers joins their run. Alone, it closes open questions."""
@@ -203,8 +294,10 @@ class Exchange:
             ]
             options: dict[str, Any] = {"owner": self._owner, "deps": self._deps, "tools": tools}
             if answered or not new:
-                return self._agent.resume(session, **options)
-            return self._agent.ask(new[-1].text, session=session, files=new[-1].images, **options)
+                return self._served.agent.resume(session, **options)
+            return self._served.agent.ask(
+                new[-1].text, session=session, files=new[-1].images, **options
+            )
         except ValueError as error:
             raise RunError(f"a front-end tool cannot be used: {error}") from None
 

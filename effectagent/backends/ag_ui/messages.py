@@ -15,20 +15,8 @@ from typing import Any
 
 from ag_ui import core as ui
 
+from effectagent import domain as ours
 from effectagent.backends.ag_ui.telling import call_id, result_id
-from effectagent.domain import (
-    Approve,
-    AssistantMessage,
-    ChatMessage,
-    Image,
-    InvalidAnswer,
-    Question,
-    Refuse,
-    Ruling,
-    RunError,
-    Supply,
-    UserMessage,
-)
 from effectagent.features.code import INNER
 
 MAX_ID = 200
@@ -50,7 +38,7 @@ def conversation(sent: Sequence[ui.Message]) -> list[Any]:
     return [each for each in sent if each.role in roles and not each.subagent_run_id]
 
 
-def latest_prompts(sent: Sequence[ui.Message]) -> dict[str, UserMessage]:
+def latest_prompts(sent: Sequence[ui.Message]) -> dict[str, ours.UserMessage]:
     """The user's messages since the last reply, by the ids that they have in the log.
 
     An id follows from the message, so a request that is sent again stores nothing twice.
@@ -59,26 +47,26 @@ def latest_prompts(sent: Sequence[ui.Message]) -> dict[str, UserMessage]:
     found = {}
     for each in reversed([each for each in tail if each.role == "user"]):
         if len(each.id) > MAX_ID or not each.id.isprintable():
-            raise RunError(f"a message's id is at most {MAX_ID} printable characters")
-        message = UserMessage(text_of(each.content), tuple(_attachments(each.content)))
+            raise ours.RunError(f"a message's id is at most {MAX_ID} printable characters")
+        message = ours.UserMessage(_text(each.content), tuple(map(_image, _files(each.content))))
         found[f"{PREFIX}{zlib.crc32(message.text.encode()):08x}{each.id}"] = message
     return found
 
 
-def text_of(content: str | Sequence[Any]) -> str:
+def _text(content: str | Sequence[Any]) -> str:
     if isinstance(content, str):
         return content
-    return "\n\n".join(part.text for part in content if isinstance(part, ui.TextPart))
+    return "\n\n".join(part.text for part in content if part.type == "text")
 
 
-def _attachments(content: str | Sequence[Any]) -> Iterator[Image]:
-    parts: Sequence[Any] = () if isinstance(content, str) else content
-    for part in parts:
-        if isinstance(part, ui.TextPart):
-            continue
-        if not isinstance(part.source, ui.DataSource):
-            raise RunError("an attachment must be sent as data, since this server fetches nothing")
-        yield Image(part.source.mime_type, part.source.value)
+def _files(content: str | Sequence[Any]) -> list[Any]:
+    return [] if isinstance(content, str) else [part for part in content if part.type != "text"]
+
+
+def _image(part: Any) -> ours.Image:
+    if not isinstance(part.source, ui.DataSource):
+        raise ours.RunError("an attachment must be sent as data, since this server fetches nothing")
+    return ours.Image(part.source.mime_type, part.source.value)
 
 
 def results(sent: Sequence[ui.Message]) -> dict[str, ui.ToolMessage]:
@@ -93,26 +81,21 @@ def results(sent: Sequence[ui.Message]) -> dict[str, ui.ToolMessage]:
     return found
 
 
-def shown(history: Sequence[ChatMessage], own: Collection[ui.ToolMessage]) -> list[Any]:
-    """The history as AG-UI's messages. The client's `own` results stand in for the stored ones."""
-    left = {each.tool_call_id: each for each in own if not each.subagent_run_id}
-    called = {
-        call.id
-        for each in history
-        if isinstance(each.message, AssistantMessage)
-        for call in each.message.calls
-    }
-    found: list[Any] = []
+def shown(history: Sequence[ours.ChatMessage], sent: Sequence[ui.Message]) -> list[Any]:
+    """The history as AG-UI's messages. The client's own results stand in for the stored ones."""
+    left = {call: each for call, each in results(sent).items() if not each.subagent_run_id}
+    found, called = list[Any](), set[str]()
     for each in history:
         message = each.message
-        if isinstance(message, UserMessage):
+        if isinstance(message, ours.UserMessage):
             id = each.id[len(PREFIX) + 8 :] if each.id.startswith(PREFIX) else each.id
             found.append(ui.UserMessage(id=id, content=_content(message)))
-        elif isinstance(message, AssistantMessage):
+        elif isinstance(message, ours.AssistantMessage):
             calls = [
                 ui.ToolCall(id=c.id, function=ui.FunctionCall(name=c.name, arguments=c.arguments))
                 for c in message.calls
             ]
+            called.update(call.id for call in calls)
             text = message.text or None
             found.append(ui.AssistantMessage(id=each.id, content=text, tool_calls=calls or None))
         else:
@@ -122,7 +105,7 @@ def shown(history: Sequence[ChatMessage], own: Collection[ui.ToolMessage]) -> li
     return found + [each for each in left.values() if each.tool_call_id in called]
 
 
-def _content(message: UserMessage) -> Any:
+def _content(message: ours.UserMessage) -> Any:
     parts: list[Any] = [ui.TextPart(text=message.text)]
     for image in message.images:
         kind = ui.ImagePart if image.media_type.startswith("image/") else ui.DocumentPart
@@ -141,7 +124,7 @@ def snapshots(held: Sequence[Any], true: Sequence[Any]) -> Iterator[ui.BaseEvent
     yield ui.MessagesSnapshotEvent(messages=list(true))
 
 
-def outcome(root: str, questions: Sequence[Question], front_end: Collection[str]) -> Any:
+def outcome(root: str, questions: Sequence[ours.Question], front_end: Collection[str]) -> Any:
     """How a run finishes. A front-end tool is no interrupt: its client answers with a message."""
     pending, interrupts = [], []
     for question in questions:
@@ -164,32 +147,32 @@ def outcome(root: str, questions: Sequence[Question], front_end: Collection[str]
     return ui.RunFinishedSuccessOutcome(pending_tool_call_ids=pending or None)
 
 
-def resumed(question: Question, entry: ui.ResumeEntry) -> Ruling:
+def resumed(question: ours.Question, entry: ui.ResumeEntry) -> ours.Ruling:
     """Raises `InvalidAnswer`. Nothing but a plain yes approves, so that no edit is ever missed."""
     payload = entry.payload
     if entry.status == "cancelled":
-        return Refuse()
+        return ours.Refuse()
     if question.schema is not None:
-        return Supply(payload)
+        return ours.Supply(payload)
     given = {k: v for k, v in payload.items() if v is not None} if isinstance(payload, dict) else {}
     match payload if isinstance(payload, bool) else given.pop("approved", None):
         case False:
-            return Refuse(str(given.get("reason", "")))
+            return ours.Refuse(str(given.get("reason", "")))
         case True if given.keys() <= {"editedArgs", "reason"}:
             if isinstance(edited := given.get("editedArgs"), dict | None):
-                return Approve(edited)
+                return ours.Approve(edited)
     shape = '{"approved": true or false}, with "editedArgs" or "reason" if you like'
-    raise InvalidAnswer(f"the payload for interrupt {entry.interrupt_id} must be {shape}")
+    raise ours.InvalidAnswer(f"the payload for interrupt {entry.interrupt_id} must be {shape}")
 
 
-def returned(question: Question, message: ui.ToolMessage) -> Ruling:
+def returned(question: ours.Question, message: ui.ToolMessage) -> ours.Ruling:
     """A tool message's content is text, so it is parsed for a tool that wants something else."""
     if message.error:
-        return Refuse(message.error)
-    text = text_of(message.content)
-    if not isinstance(message.content, str) and any(p.type != "text" for p in message.content):
+        return ours.Refuse(message.error)
+    text = _text(message.content)
+    if _files(message.content):
         text += "\n\n[The result also had attachments, which cannot be shown.]"
     if question.schema and question.schema.get("type") != "string":
         with suppress(ValueError, RecursionError):
-            return Supply(json.loads(text))
-    return Supply(text)
+            return ours.Supply(json.loads(text))
+    return ours.Supply(text)

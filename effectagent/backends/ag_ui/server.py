@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
-from attrs import Factory, define, frozen
+from attrs import define, frozen
 from pydantic import ValidationError
 from sse_starlette import EventSourceResponse
 from starlette.applications import Starlette
@@ -19,13 +19,10 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from effectagent import Agent
-from effectagent.backends.ag_ui.exchange import Exchange
-from effectagent.backends.ag_ui.threads import Runs, is_unowned_thread
+from effectagent.backends.ag_ui.exchange import Exchange, Served, is_unowned_thread
 from effectagent.backends.http_guard import Guard, check_token, server_owner
 from effectagent.backends.runtimes.runtime import Runtime, open_runtime
-from effectagent.core.session.state import State
-from effectagent.kernel import Interpreter, Layer
+from effectagent.kernel import Interpreter
 from effectagent.services import OPERATOR
 from effectagent.services.helpers import check_owner
 
@@ -33,37 +30,22 @@ Identify: TypeAlias = Callable[[Request], Awaitable[tuple[str, object]]]
 
 
 def application(
-    agent: Agent[Any],
-    where: Interpreter | Runtime,
-    token: str | None,
-    identify: Identify | None,
-    states: Sequence[State[Any]],
+    served: Served, where: Interpreter | Runtime, token: str | None, identify: Identify | None
 ) -> Starlette:
     check_token(token)
     host = _Host(where)
-
-    @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        await host.runtime()
-        yield
-        await host.close()
-
-    endpoint = Endpoint(agent, host.runtime, identify, states=states)
-    route = Route("/{path:path}", endpoint, methods=["POST"])
+    route = Route("/{path:path}", Endpoint(served, host.runtime, identify), methods=["POST"])
     guard = Middleware(Guard, token, vouched=identify is not None)
-    return Starlette(routes=[route], middleware=[guard], lifespan=lifespan)
+    return Starlette(routes=[route], middleware=[guard], lifespan=host.lifespan)
 
 
 @frozen
 class Endpoint:
     """The ASGI app behind the route. It checks nobody's right to call, but for `identify`."""
 
-    agent: Agent[Any]
+    served: Served
     runtime: Callable[[], Awaitable[Runtime]]
-    identify: Identify | None = None
-    approval: Layer | None = None  # Answers in the front end's place.
-    states: Sequence[State[Any]] = ()
-    _runs: Runs = Factory(Runs)
+    identify: Identify | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -80,11 +62,8 @@ class Endpoint:
         runtime = await self.runtime()
         if owner is None:  # The threads have an owner, so no choice of id reaches another session.
             unowned = (await runtime.run(is_unowned_thread(given.thread_id))).value_or(False)
-            owner = OPERATOR if unowned else server_owner("ag-ui", self.agent)
-        exchange = Exchange(
-            self.agent, runtime, given, owner, deps, self.approval, self._runs, self.states
-        )
-        async with aclosing(exchange.events()) as events:
+            owner = OPERATOR if unowned else server_owner("ag-ui", self.served.agent)
+        async with aclosing(Exchange(self.served, runtime, given, owner, deps).events()) as events:
             lines = (EventEncoder().encode(event).encode() async for event in events)
             await EventSourceResponse(lines, sep="\n")(scope, receive, send)
 
@@ -115,7 +94,10 @@ class _Host:
             self._task = asyncio.create_task(_hold(self._where, self._opened))
         return await asyncio.shield(self._opened)
 
-    async def close(self) -> None:
+    @asynccontextmanager
+    async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        await self.runtime()
+        yield
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])

@@ -42,13 +42,10 @@ def _models(value: object) -> tuple[str, ...]:
     return tuple(name for name in found if name.lower() != "inherit")
 
 
-def _number(most: float) -> Callable[[Any], float]:
-    def check(value: Any) -> float:
-        if type(value) not in (int, float) or not 0 <= value <= most:
-            raise InvalidSetting("", f"must be a number from 0 to {most}, not {value!r:.40}")
-        return float(value)
-
-    return check
+def _number(value: Any, most: float) -> float:
+    if type(value) not in (int, float) or not 0 <= value <= most:
+        raise InvalidSetting("", f"must be a number from 0 to {most}, not {value!r:.40}")
+    return float(value)
 
 
 def _switch(value: object) -> object:
@@ -104,8 +101,8 @@ _READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "model": ("models", _models, _IGNORED),
     "skills": ("skills", restrictions.names, "the agent gets no skills"),
     "steps": ("max_steps", lambda value: whole("", value), _IGNORED),
-    "temperature": ("temperature", _number(2), _IGNORED),
-    "top_p": ("top_p", _number(1), _IGNORED),
+    "temperature": ("temperature", lambda value: _number(value, 2), _IGNORED),
+    "top_p": ("top_p", lambda value: _number(value, 1), _IGNORED),
     "effort": ("effort", lambda value: keys.choice(value, get_args(Effort), "an effort"), _IGNORED),
     "contextWindow": ("context_window", lambda value: whole("", value, 1), _IGNORED),
     "hidden": ("hidden", _switch, _IGNORED),
@@ -159,8 +156,8 @@ def declare(text: str, default_name: str, note: Note) -> Declaration | None:
     closed = misplaced or bool(failed & set(_RESTRICTIONS))
     disabled, opening = values.pop("disable", False), values.pop("prompt", "")
     spec = AgentSpec(
-        " ".join(_words(fields.get("name"), note).split())[:MAX_NAME] or default_name,
-        _words(fields.get("description"), note),
+        " ".join(_words(fields.get("name", []), note).split())[:MAX_NAME] or default_name,
+        _words(fields.get("description", []), note),
         "\n\n".join(filter(None, (opening, document.body))),
         tools=() if closed else next((p.tools for p in parts if p.tools is not None), None),
         disallowed_tools=tuple(name for part in parts for name in part.disallowed),
@@ -218,9 +215,7 @@ def _read(fields: dict[str, list[Field]], note: Note) -> tuple[dict[str, Any], s
 
 
 def _mended(part: Restriction, found: Field, note: Note) -> Restriction:
-    warn = functools.cache(
-        functools.partial(note, line=found.line, key=found.key)
-    )  # Each text once.
+    warn = functools.cache(lambda text: note(text, found.line, found.key))  # Each text once.
     whole = spelling.mended(spelling.rules(part.disallowed, "*", "deny"), warn)
     rules = tuple(spelling.mended(part.rules, warn))
     for rule in rules:
@@ -241,13 +236,11 @@ def _unindented(found: Iterable[Field], note: Note) -> bool:
     return False
 
 
-def _words(found: list[Field] | None, note: Note) -> str:
-    if not found:
-        return ""
+def _words(found: list[Field], note: Note) -> str:
     for other in found[1:]:
         if other.words != found[0].words:
             note(f"was given on line {found[0].line}; keep one", other.line, other.key)
-    return found[0].words
+    return found[0].words if found else ""
 
 
 def _buried(found: Iterable[Field], fields: dict[str, list[Field]], note: Note) -> bool:

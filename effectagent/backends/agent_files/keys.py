@@ -1,16 +1,17 @@
-"""The keys of front matter: ours, other tools', slips of the finger, and those of `compaction`."""
+"""The keys of front matter: ours, other tools', slips of the finger, and how ours are written."""
 
 from __future__ import annotations
 
 import difflib
 import functools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from attrs import fields_dict
+from attrs import asdict, fields_dict
 
-from effectagent.domain import CompactionConfig, Custom, Disabled
+from effectagent.domain import AgentSpec, CompactionConfig, Custom, Disabled, Rule
 from effectagent.domain.policy import CompactionSetting, InvalidSetting
 
 T = TypeVar("T", bound=str)
@@ -51,6 +52,7 @@ _CAMEL = {
     for name in fields_dict(CompactionConfig)
 }
 COMPACTION = {spelling: name for name, camel in _CAMEL.items() for spelling in (name, camel)}
+_UNPRINTABLE = re.compile("[\x7f-\xa0\u2028\u2029\ufeff\ufffe\uffff]")
 _FLAGS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 
 
@@ -79,10 +81,14 @@ def meant(key: str) -> str | None:
     folded = _fold(key)
     if folded in _FOREIGN or ours(re.split(r"[_-]|(?=[A-Z])", key)[0]):  # As `description_zh`.
         return None
-    alike = [known for known in _BY_FOLD if known[:1] == folded[:1]]
-    swapped = [known for known in alike if sorted(known) == sorted(folded)]
-    close = swapped or difflib.get_close_matches(folded, alike, 1, 0.8)
-    return _BY_FOLD[close[0]] if close else None
+    return _BY_FOLD.get(near_miss(folded, _BY_FOLD, 0.8) or "")
+
+
+def near_miss(word: str, known: Iterable[str], cutoff: float) -> str | None:
+    """The known word that starts alike, and has the same letters or nearly so."""
+    alike = [each for each in known if each[:1] == word[:1]]
+    swapped = [each for each in alike if sorted(each) == sorted(word)]
+    return next(iter(swapped or difflib.get_close_matches(word, alike, 1, cutoff)), None)
 
 
 def is_known(key: str) -> bool:
@@ -148,3 +154,44 @@ def changes(config: CompactionConfig) -> dict[str, Any]:
     for pair in ({"keepTokens", "keepMessages"}, {"keepTokensMin", "keepTokensMax"}):
         changed |= pair if changed & pair else set()
     return {key: given[key] for key in given if key in changed}
+
+
+def to_markdown(spec: AgentSpec) -> str:
+    """Write `spec` as the text of an agent file.
+
+    The file loads as `spec` again, apart from blank space round its name, description and prompt.
+    """
+    compaction: Any = False if isinstance(spec.compaction, Disabled) else None
+    if isinstance(spec.compaction, Custom):
+        compaction = changes(spec.compaction.config) or True
+    keys = {
+        "name": spec.name,
+        "description": spec.description or None,
+        "mode": None if spec.mode == "all" else spec.mode,
+        "model": spec.models or None,
+        "tools": spec.tools,
+        "disallowedTools": spec.disallowed_tools or None,
+        "permissions": [rule_data(rule) for rule in spec.permissions] or None,
+        "skills": spec.skills,
+        "steps": spec.max_steps,
+        "temperature": spec.temperature,
+        "top_p": spec.top_p,
+        "effort": spec.effort,
+        "contextWindow": spec.context_window,
+        "hidden": spec.hidden or None,
+        "compaction": compaction,
+        "url": spec.url,
+        "headers": dict(spec.headers) or None,
+    }
+    lines = [f"{key}: {_yaml(value)}" for key, value in keys.items() if value is not None]
+    return "\n".join(["---", *lines, "---", spec.prompt, ""])
+
+
+def rule_data(rule: Rule) -> dict[str, Any]:
+    return asdict(rule, filter=lambda _, value: value is not False)
+
+
+def _yaml(value: object) -> str:
+    """JSON is YAML, and on one line no text can pass for a fence or a key."""
+    text = json.dumps(value, ensure_ascii=False)
+    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

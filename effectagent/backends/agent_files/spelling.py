@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
 from attrs import evolve
 
+from effectagent.backends.agent_files.keys import near_miss
 from effectagent.backends.mcp.servers import tool_name
 from effectagent.backends.rules.builtin import PATH_TOOLS
 from effectagent.domain import Rule
@@ -169,11 +169,7 @@ def translate_key(name: str) -> tuple[str, ...]:
 def meant(name: str) -> str | None:
     """The built-in tool that this unknown name narrowly misses."""
     folded = _fold(name[:80])
-    if folded in _GRANTS or "*" in name:
-        return None
-    alike = [known for known in BUILTIN if known[0] == folded[:1]]
-    swapped = [known for known in alike if sorted(known) == sorted(folded)]
-    return next(iter(swapped or difflib.get_close_matches(folded, alike, 1, 0.85)), None)
+    return None if folded in _GRANTS or "*" in name else near_miss(folded, BUILTIN, 0.85)
 
 
 def _fold(name: str) -> str:

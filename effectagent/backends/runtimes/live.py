@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import random
+import sys
+import threading
 import time
 import types
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.from_thread
 import anyio.lowlevel
+import anyio.to_thread
 from anyio.abc import TaskGroup
 from attrs import frozen
 from returns.result import Result
 
 from effectagent.backends.runtimes.results import explained
-from effectagent.backends.runtimes.threads import in_thread
 from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, effect
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import CALLER, T, Y
@@ -34,7 +38,12 @@ if TYPE_CHECKING:
 _FUEL = 256
 _THREADS = 512  # anyio's 40 are soon all taken by slow tools, or by people asked for approval.
 _CLOSING_SECONDS = 10
+_IDLE_SECONDS = 10
 _EMPTY = Interpreter()
+_Inbox = SimpleQueue[Callable[[Any], None]]
+_idle: dict[_Inbox, bool] = {}  # Of the threads that wait for work.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 @types.coroutine
@@ -76,14 +85,15 @@ class _Live:
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
 
-    def is_cancellation(self, error: BaseException) -> bool:
-        return isinstance(error, anyio.get_cancelled_exc_class()) and _is_cancelled()
+    @staticmethod
+    def is_cancellation(error: BaseException) -> bool:
+        cancels = isinstance(error, anyio.get_cancelled_exc_class())
+        return cancels and anyio.current_effective_deadline() < 0
 
     async def checkpoint(self) -> None:
         await anyio.lowlevel.checkpoint()
 
     async def blocking(self, function: Callable[[], T]) -> T:
-        # A thread cannot be stopped, and a timeout or Ctrl-C must not wait for it.
         return await in_thread(function, self._threads)
 
     def from_thread(self, running: Fiber) -> None:
@@ -120,8 +130,48 @@ class _Live:
         return _in_tasks(waiting, errors) if waiting else None
 
 
-def _is_cancelled() -> bool:
-    return anyio.current_effective_deadline() < 0
+async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
+    """Call `function` in a thread that does not keep the process alive.
+
+    A thread cannot be stopped, so it is left behind if the caller is cancelled. trio's threads
+    allow that, but Python waits at exit for those that anyio starts on asyncio.
+    """
+    loop = anyio.lowlevel.current_token().native_token
+    if not isinstance(loop, asyncio.AbstractEventLoop):
+        return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
+    context, done, values, errors = copy_context(), asyncio.Event(), [], list[BaseException]()
+    if sniffio := sys.modules.get("sniffio"):  # The function may run a loop of its own.
+        context.run(sniffio.current_async_library_cvar.set, None)
+
+    def work(inbox: _Inbox) -> None:
+        try:
+            values.append(context.run(function))
+        except BaseException as error:
+            errors.append(error)
+        _idle[inbox] = True  # Before the report, so that the next call finds this thread.
+        with suppress(RuntimeError):  # The loop has closed since.
+            loop.call_soon_threadsafe(done.set)
+
+    async with limiter:
+        try:
+            inbox, _ = _idle.popitem()
+        except KeyError:
+            inbox = SimpleQueue()
+            threading.Thread(target=_serve, args=[inbox], name="effectagent", daemon=True).start()
+        inbox.put(work)
+        await done.wait()
+    if errors:
+        raise errors.pop()
+    return values.pop()
+
+
+def _serve(inbox: _Inbox) -> None:
+    while True:
+        try:
+            inbox.get(timeout=_IDLE_SECONDS)(inbox)
+        except Empty:
+            if _idle.pop(inbox, False):  # Otherwise work is on its way.
+                return
 
 
 async def _in_tasks(fibers: Sequence[Fiber], errors: list[BaseException]) -> None:
@@ -129,7 +179,7 @@ async def _in_tasks(fibers: Sequence[Fiber], errors: list[BaseException]) -> Non
         try:
             await _drive(running)
         except BaseException as error:
-            if isinstance(error, anyio.get_cancelled_exc_class()) and _is_cancelled():
+            if _Live.is_cancellation(error):
                 raise
             errors.append(error)
             group.cancel_scope.cancel()
@@ -140,9 +190,9 @@ async def _in_tasks(fibers: Sequence[Fiber], errors: list[BaseException]) -> Non
                 group.start_soon(branch, running)
             if errors:
                 group.cancel_scope.cancel()
-    except anyio.get_cancelled_exc_class():
+    except BaseException as error:
         # An outcome that was reached stands. A cancel scope strikes again at the next wait.
-        if not (errors and _is_cancelled()):
+        if not (errors and _Live.is_cancellation(error)):
             raise
     if errors:
         raise worst(errors)

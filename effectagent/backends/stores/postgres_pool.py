@@ -19,7 +19,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from effectagent.backends.codec import Undecodable
-from effectagent.backends.runtimes.threads import in_thread
+from effectagent.backends.runtimes.live import in_thread
 from effectagent.backends.stores import Unavailable, patiently
 from effectagent.backends.stores.postgres_schema import prepare
 from effectagent.domain import StoreError

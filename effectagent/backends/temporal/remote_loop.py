@@ -7,7 +7,7 @@ from functools import partial
 
 from attrs import evolve
 
-from effectagent.backends.runtimes.launches import Starter
+from effectagent.backends.runtimes.runtime import Starter
 from effectagent.backends.temporal.client import ANOTHER_STORE, Workflows
 from effectagent.backends.temporal.stepping import check_store
 from effectagent.core.run import questions as approvals

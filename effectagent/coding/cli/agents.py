@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from effectagent.backends.agent_files import FileWarning, Loaded
-from effectagent.backends.agent_files.keys import changes, unstructure
-from effectagent.backends.agent_files.loading import agents_at, default_name, every_agent
-from effectagent.backends.agent_files.writing import rule_data
+from effectagent.backends.agent_files import (
+    FileWarning,
+    Loaded,
+    agents_at,
+    default_name,
+    every_agent,
+)
+from effectagent.backends.agent_files.keys import changes, rule_data, unstructure
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.rules.builtin import FAMILIES
 from effectagent.coding.cli.output import FAILED, line, print_json, stop

@@ -8,8 +8,7 @@ from pathlib import Path
 from attrs import evolve, frozen
 from returns.result import Failure
 
-from effectagent.backends.agent_files import Loaded
-from effectagent.backends.agent_files.loading import every_agent
+from effectagent.backends.agent_files import Loaded, every_agent
 from effectagent.backends.local.config import Config, load_config
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.mcp import load_mcp_config

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from attrs import evolve, frozen
 
-from effectagent.backends.agent_files.loading import every_agent
+from effectagent.backends.agent_files import every_agent
 from effectagent.backends.local.config import claude_folder, opencode_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.project import LocalProject

@@ -9,8 +9,8 @@ from keyword import iskeyword
 from typing import Any, get_args, get_origin
 
 from effectagent.domain import ToolResult, ToolSpec
+from effectagent.features.function_tools.function import hint_of
 from effectagent.features.function_tools.schema import Shape
-from effectagent.features.function_tools.signatures import hint_of
 from effectagent.kernel import Do, Effect
 from effectagent.services import Tool, ToolOutput
 

@@ -24,7 +24,7 @@ from effectagent.domain import (
 )
 from effectagent.features.compaction.cutting import Cut, chunks, last_request, transcript
 from effectagent.features.memory import MAX_FACT, commit, keys_of, plan
-from effectagent.features.mending.markup import holds_markup
+from effectagent.features.mending import holds_markup
 from effectagent.kernel import Do, effect, service
 from effectagent.rules import Limits, estimate, request_for, usable, without_thinking
 from effectagent.services import Events, Model, Tokens

@@ -11,9 +11,8 @@ from attrs import evolve, field, frozen
 from returns.result import Failure
 
 from effectagent.domain import External, RunError, ToolError, ToolSpec
-from effectagent.features.function_tools.function import check_name, tool
+from effectagent.features.function_tools.function import check_name, hint_of, tool
 from effectagent.features.function_tools.schema import Shape
-from effectagent.features.function_tools.signatures import hint_of
 from effectagent.kernel import Do, effect, succeed
 from effectagent.services import Tool, ToolContext, ToolOutput, supplied
 

@@ -6,9 +6,11 @@ import functools
 import inspect
 import json
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import CoroutineType, GeneratorType
+from types import CoroutineType, GeneratorType, SimpleNamespace
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -18,6 +20,7 @@ from typing import (
     TypeVar,
     get_args,
     get_origin,
+    get_type_hints,
     overload,
 )
 
@@ -27,20 +30,13 @@ from returns.result import Failure, Success
 
 from effectagent.domain import Image, ToolError, ToolSpec
 from effectagent.features.function_tools.schema import Shape, rebuilt, to_json
-from effectagent.features.function_tools.signatures import (
-    docstring_of,
-    hint_of,
-    is_method,
-    name_of,
-    signature_of,
-    target_of,
-)
 from effectagent.kernel import Do, Effect, blocking, effect, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
 _UNFINISHED = (CoroutineType, GeneratorType, Effect)
 _KEPT = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_SECTION = re.compile(r"^([ \t]|[:@]\w|---)", re.MULTILINE).search
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
@@ -282,3 +278,75 @@ def _output(value: object) -> ToolOutput:
         return f"[picture {len(images)}]"
 
     return ToolOutput(to_json(rebuilt(value, taken)), tuple(images))
+
+
+def target_of(function: Any) -> Any:
+    """The function that does the work, inside a partial or a callable object."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if inspect.isroutine(function) else function.__call__
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    name: str = getattr(function, "__name__", type(function).__name__)
+    return name
+
+
+def is_method(function: Any) -> bool:
+    """Whether it is written in a class, and still waits for its `self` or `cls`."""
+    if not inspect.isfunction(function):
+        return isinstance(function, classmethod)
+    scope = function.__qualname__.rpartition(".")[0]
+    first = next(iter(signature_of(function).parameters), "")
+    return first in ("self", "cls") and bool(scope) and not scope.endswith("<locals>")
+
+
+def docstring_of(function: Any) -> tuple[str, dict[str, str]]:
+    """What it does, and the notes on its parameters."""
+    target = target_of(function)
+    own = getattr(function, "__dict__", {}).get("__doc__")  # As a factory sets it on a partial.
+    if target.__name__ == "__call__" and not target.__doc__:
+        own = own or target.__self__.__doc__
+    text = inspect.cleandoc(own or "") or inspect.getdoc(target) or ""
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse(text)
+    notes = {param.arg_name: param.description or "" for param in parsed.params}
+    summary = (parsed.description or "").strip()
+    # The parser drops prose that follows a section.
+    later = [part for part in text.split("\n\n") if part not in summary and not _SECTION(part)]
+    return "\n\n".join([summary, *later]).strip(), notes
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):  # Otherwise a name under `TYPE_CHECKING` raises.
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def hint_of(function: Callable[..., Any], name: str) -> Any:
+    """The hint of one parameter, or of "return".
+
+    No model sees the result's type or the context's, so those may be imported under
+    `TYPE_CHECKING`. Any other such hint raises `NameError`.
+    """
+    whole, target = signature_of(function), inspect.unwrap(target_of(function))
+    hint = whole.return_annotation if name == "return" else whole.parameters[name].annotation
+    holder = SimpleNamespace(__annotations__={name: Any if hint is whole.empty else hint})
+    module, local = getattr(target, "__globals__", {}), dict[str, Any]()
+    if "<locals>" in getattr(target, "__qualname__", ""):  # It may name a class of that function.
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if target.__qualname__.startswith(f"{frame.f_code.co_qualname}."):
+                local = {**frame.f_locals, **local}
+    try:
+        return get_type_hints(holder, module, local, include_extras=True)[name]
+    except (NameError, TypeError):
+        if name != "return" and not re.search(r"\bToolContext\b", str(hint)):
+            raise
+        return Any if name == "return" else ToolContext

@@ -22,8 +22,14 @@ from attrs import evolve
 
 from effectagent.domain import Paused, Question, Refuse, RunError, StoreError, Supply
 from effectagent.domain.log import Started
-from effectagent.features.function_tools.function import called, context_in, may_block
-from effectagent.features.function_tools.signatures import hint_of, name_of, signature_of
+from effectagent.features.function_tools.function import (
+    called,
+    context_in,
+    hint_of,
+    may_block,
+    name_of,
+    signature_of,
+)
 from effectagent.features.workflows.journal import Work
 from effectagent.features.workflows.scope import Scope
 from effectagent.features.workflows.values import Kind, StepFailed, kind_of, result_kind

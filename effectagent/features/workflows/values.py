@@ -13,8 +13,8 @@ import attrs
 import msgspec
 
 from effectagent.domain import RunError, Supply
+from effectagent.features.function_tools.function import hint_of
 from effectagent.features.function_tools.schema import Shape, rebuilt
-from effectagent.features.function_tools.signatures import hint_of
 from effectagent.kernel import Do, Effect, mistake
 
 _SHOWN = 2000  # Characters of a step's arguments. A digest stands for the rest.

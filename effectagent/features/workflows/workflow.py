@@ -24,8 +24,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Began, Configured, Entry, Prompted
-from effectagent.features.function_tools.function import tool
-from effectagent.features.function_tools.signatures import hint_of, name_of, signature_of
+from effectagent.features.function_tools.function import hint_of, name_of, signature_of, tool
 from effectagent.features.workflows.journal import Noted
 from effectagent.features.workflows.running import Run
 from effectagent.features.workflows.scope import Scope

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from attrs import evolve
 
 from effectagent.domain import AssistantMessage, Reply, ToolCall, ToolSpec
-from effectagent.features.mending.markup import holds_markup
 from effectagent.kernel import Effect, succeed
+from effectagent.rules import without_thinking
 
 _Schema: TypeAlias = Mapping[str, Any]
 
@@ -55,6 +56,25 @@ _NEEDLESS: tuple[tuple[set[str], dict[str, tuple[object, ...]]], ...] = (
     ),
     ({"text", "status"}, {"activeform": (_ANY,)}),
 )
+# How models write a call for their server to parse. With a group, it counts only for a real tool.
+_MARKUP = re.compile(
+    r"<function=[^>\n]{1,80}>\s{0,80}(?:<parameter|\{)"  # Whole, so any name counts.
+    r"|<function[=:] ?[\"']?([\w.-]{1,80})"  # Qwen, Llama
+    r"|<(?:\w{1,20}:)?(?:invoke|function) name=[\"']([\w.-]{1,80})"  # Claude, MiniMax, Grok
+    r"|\bto=functions\.([\w-]{1,80})"  # gpt-oss
+    r"|<\|?(?:\w{1,20}:)?(?:tool_calls?|tool-use|function_call|toolcall)\|?>\s{0,80}"  # Hermes, GLM
+    r"(?:[\[{]|call:|([\w.-]{1,80}))"
+    r"|\A\s{0,80}\[([\w.]{1,80})\((?:\w{1,80}=|\)\])"  # Llama 4, as a list of Python calls
+    r"|\bprint\(default_api\.(\w{1,80})\("  # Gemini
+    r"|\[TOOL_CALLS\] ?[\w\[]"  # Mistral
+    r"|<\|python_tag\|>\S|<\|tool_calls?_(?:section_begin|begin|start)\|>"  # Llama, Kimi, LFM
+    r"|<[|\uff5c]{1,2}(?:DSML[|\uff5c]|tool\u2581calls?\u2581begin)",  # DeepSeek
+    re.IGNORECASE,
+)
+# Read from the left, what is quoted as code or is inside a JSON string takes its markup with it.
+_QUOTED = r'(?s:```.*?(?:```|\Z)|~~~.*?(?:~~~|\Z))|`[^`\n]*`|(?<![\w\\])"(?:[^"\\\n]|\\.)*+"(?!\w)'
+_PARTS = re.compile(f"{_MARKUP.pattern}|(?P<quoted>{_QUOTED})", re.IGNORECASE)
+_TOOL_CODE = re.compile(r"```tool_code([^`]*)```")
 
 
 def _fold(name: str) -> str:
@@ -126,15 +146,11 @@ def _loaded(text: str) -> Any:
 
 def _repeated(text: str) -> Any:
     """The one object in `{}{"a": 1}` or `{"a": 1}{"a": 1}`, as some gateways stream arguments."""
-    values: list[Any] = []
-    rest, decoder = text.strip(), json.JSONDecoder()
-    try:
+    values, rest = list[Any](), text.strip()
+    with suppress(ValueError, RecursionError):
         while rest and len(values) < _MAX_COPIES:
-            value, end = decoder.raw_decode(rest)
-            values.append(value)
-            rest = rest[end:].lstrip()
-    except (ValueError, RecursionError):
-        return None
+            value, end = json.JSONDecoder().raw_decode(rest)
+            values, rest = [*values, value], rest[end:].lstrip()
     meant = [value for value in values if value != {}] or values
     alike = len({json.dumps(value, sort_keys=True) for value in meant}) == 1
     return meant[0] if alike and not rest else None
@@ -169,17 +185,14 @@ def _fitted(value: Any, schema: object, root: _Schema, depth: int) -> Any:
 
 def _options(schema: object, root: _Schema, seen: set[str]) -> Iterator[_Schema]:
     """The plain schemas that `schema` is a choice between. One that we cannot read admits all."""
-    if not isinstance(schema, Mapping):
-        yield {}
-    elif isinstance(reference := schema.get("$ref"), str):
-        if reference not in seen and len(seen) < _MAX_DEPTH:
-            seen.add(reference)
-            target: Any = root
-            for key in reference.split("/")[1:]:
-                target = target.get(key) if isinstance(target, Mapping) else None
-            yield from _options(target if reference.startswith("#") else None, root, seen)
-        else:
-            yield {}
+    schema = schema if isinstance(schema, Mapping) else {}
+    if isinstance(reference := schema.get("$ref"), str):
+        is_new = reference.startswith("#") and reference not in seen and len(seen) < _MAX_DEPTH
+        seen.add(reference)
+        target: Any = root if is_new else None
+        for key in reference.split("/")[1:]:
+            target = target.get(key) if isinstance(target, Mapping) else None
+        yield from _options(target, root, seen)
     elif isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
         for choice in choices:
             yield from _options(choice, root, seen)
@@ -194,19 +207,40 @@ def _admits(schema: _Schema, kind: str) -> bool:
 
 def _renamed(given: dict[str, Any], takes: _Schema) -> dict[str, Any]:
     mended = {key: value for key, value in given.items() if key in takes}
+    needless = [others for marks, others in _NEEDLESS if marks <= takes.keys()]
     for key, value in given.items():
         if key in takes:
             continue
         meant = [name for name in takes if _fold(name) == _fold(key)]
         meant = meant or [name for name in takes if name == _OURS.get(_fold(key))]
-        if not meant and _is_needless(key, value, takes):
+        idle = [each for others in needless for each in others.get(_fold(key), ())]
+        if not meant and (_ANY in idle or value in idle):  # The model gets all that it asked for.
             continue
         if len(meant) != 1 or mended.setdefault(meant[0], value) != value:
             mended[key] = value
     return mended
 
 
-def _is_needless(key: str, value: object, takes: _Schema) -> bool:
-    """Whether leaving the argument out gives the model all that it asked for."""
-    idle = (others.get(_fold(key), ()) for marks, others in _NEEDLESS if marks <= takes.keys())
-    return any(_ANY in values or value in values for values in idle)
+def _is_bare_call(text: str, tools: Collection[str]) -> bool:
+    """Whether the whole text is a call as JSON, as small models write it."""
+    value = _loaded(text.strip().removeprefix("```json").strip("`").strip())
+    call = value[0] if isinstance(value, list) and value else value
+    if not (isinstance(call, dict) and str(call.get("name")) in tools):
+        return False
+    return call.keys() - {"name", "type", "id"} in ({"arguments"}, {"parameters"})
+
+
+def holds_markup(text: str, tools: Collection[str]) -> bool:
+    """Whether the text tries to call a tool. Markup that is quoted does not."""
+    if not tools:
+        return False
+    # A call that it only thought of is none, if an answer follows.
+    text = without_thinking(text).strip() or text
+    if "```tool_code" in text:  # Gemini's fence for a call, which quotes nothing.
+        text = _TOOL_CODE.sub(r"\1", text)
+    if _MARKUP.search(text):
+        names = {name.lower() for name in tools}
+        for found in (part for part in _PARTS.finditer(text) if not part["quoted"]):
+            if not found.lastindex or found[found.lastindex].lower().rpartition(".")[2] in names:
+                return True
+    return '"name"' in text and _is_bare_call(text, tools)
