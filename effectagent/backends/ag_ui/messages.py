@@ -53,13 +53,13 @@ def latest_prompts(sent: Sequence[ui.Message]) -> dict[str, ours.UserMessage]:
     return found
 
 
-def _text(content: str | Sequence[Any]) -> str:
+def _text(content: str | list[Any]) -> str:
     if isinstance(content, str):
         return content
     return "\n\n".join(part.text for part in content if part.type == "text")
 
 
-def _files(content: str | Sequence[Any]) -> list[Any]:
+def _files(content: str | list[Any]) -> list[Any]:
     return [] if isinstance(content, str) else [part for part in content if part.type != "text"]
 
 

@@ -8,21 +8,17 @@ a person edits does, so that the rules, the question and the events all have wha
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from attrs import Factory, evolve, frozen
 
 from effectagent import State
-from effectagent.coding.hooks import calls
-from effectagent.coding.hooks.declaration import CommandHook
-from effectagent.coding.hooks.running import Hooks, Outcome, contexts, objections, stop_reason
+from effectagent.backends.agent_files.spelling import ARGUMENTS
+from effectagent.coding.hooks.running import CommandHook, Hooks, Outcome
 from effectagent.domain import (
     Access,
     Approve,
-    Continue,
-    Done,
-    Paused,
     Profile,
     Question,
     RunError,
@@ -33,10 +29,18 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Answered, Ended
-from effectagent.kernel import Do, Effect, around, effect, fail, service, within
+from effectagent.kernel import Do, Effect, around, effect, service, within
 from effectagent.rules import verdict
 from effectagent.services import Files, Loop, Sessions, ToolContext, ToolOutput, Tools
 
+# Hooks are written for Claude Code, so they get our calls as that would make them.
+_THEIRS = {
+    **{tool: (tool.title(),) for tool in ("read", "write", "bash", "glob", "grep", "skill")},
+    "edit": ("Edit", "MultiEdit"),
+    "task": ("Task", "Agent"),
+    "todo": ("TodoWrite",),
+}
+THEIR_TOOLS = ("recall", "job", *(name for names in _THEIRS.values() for name in names))
 _REMEMBERED = 1000
 _ASKS = "hook asks"  # How a hook's question meets the rules. No tool has this name.
 _STOPPED = "Permission denied: a hook stopped the run."
@@ -47,7 +51,7 @@ _sessions = service(Sessions)
 
 
 @around(Loop.step)
-def step_unless_stopped(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
+def step_unless_stopped(inner: Loop, session: str) -> Do[Any, RunError]:
     """Each subagent ends first, and the main agent last."""
     view = yield from _sessions.view(session)
     if (why := (yield from _why_stopped(view))) and view.answer is None:
@@ -55,7 +59,7 @@ def step_unless_stopped(inner: Loop, session: str) -> Do[Continue | Paused | Don
         yield from _sessions.append(session, {f"end{view.length}": Ended(error)})
         if view.info.parent is None:  # So that it can be resumed.
             yield from _stopped.update(session, lambda _: [])
-        yield from fail(error)
+        raise error
     return (yield from inner.step(session))
 
 
@@ -70,9 +74,7 @@ def _why_stopped(view: View) -> Do[str, StoreError]:
 class AroundTools:
     hooks: Hooks
     # From `needs` to `run`, by a call's place: the call, what it does, and what PreToolUse said.
-    _heard: dict[tuple[str, str], tuple[ToolCall, Sequence[Access], Sequence[Outcome]]] = Factory(
-        dict
-    )
+    _heard: dict[tuple[str, str], tuple[ToolCall, Sequence[Access], Outcome]] = Factory(dict)
 
     def offer(self, inner: Tools, profile: Profile) -> Effect[tuple[ToolSpec, ...]]:
         """A call that a hook may stop or change must not be marked as started before it has run."""
@@ -86,58 +88,49 @@ class AroundTools:
         self, inner: Tools, call: ToolCall, context: ToolContext
     ) -> Do[Sequence[Access], ToolError]:
         if (yield from _why_stopped(context.view).alt(_as_tool_error)):  # A program would go on.
-            yield from fail(ToolError(_STOPPED))
+            raise ToolError(_STOPPED)
         place, original = (context.view.info.id, context.key), _original(call, context)
         accesses = yield from inner.needs(call, context)
-        known, _, outcomes = self._heard.pop(place, (None, (), ()))
+        known, _, said = self._heard.pop(place, (None, (), Outcome()))
         if not (original and known == call):
             asked = (yield from inner.needs(original, context)) if original else accesses
             hooks = self._chosen("PreToolUse", call.name, asked)
-            outcomes = yield from self._fire(hooks, original or call, context)
-        if stop_reason(outcomes):
-            yield from fail(ToolError(_STOPPED))
-        if reasons := objections(outcomes):
-            yield from fail(ToolError(f"Permission denied: a hook blocked it. {reasons}"))
-        changes = [each.arguments for each in outcomes if each.arguments is not None]
-        doubts = [each.reason for each in outcomes if each.decision == "ask"]
-        if changes and not original and (new := (yield from _rewrite(call, changes[-1], context))):
+            said = yield from self._fire(hooks, original or call, context)
+        if said.stop:
+            raise ToolError(_STOPPED)
+        if said.objection:
+            raise ToolError(f"Permission denied: a hook blocked it. {said.objection}")
+        doubt = said.reason if said.decision == "ask" else ""
+        changed = None if original else said.arguments
+        if changed is not None and (new := (yield from _rewrite(call, changed, context))):
             # With a doubt, the loop reads the log again, and then judges the call that it finds.
-            call, accesses, doubts = new, (yield from inner.needs(new, context)), ["rewritten"]
-        self._heard[place] = call, accesses, outcomes
+            call, accesses, doubt = new, (yield from inner.needs(new, context)), "rewritten"
+        self._heard[place] = call, accesses, said
         if len(self._heard) > _REMEMBERED:  # A call that the rules deny never comes for its own.
             del self._heard[next(iter(self._heard))]
-        if doubts:
-            doubt = f"about {call.name} {call.arguments}: {' '.join(doubts)}"
-            return [*accesses, Access(_ASKS, doubt, "ask", named_only=True)]
+        if doubt:
+            about = f"about {call.name} {call.arguments}: {doubt}"
+            return [*accesses, Access(_ASKS, about, "ask", named_only=True)]
         # An `allow` skips the usual question. Rules still hold, and so do the guards on paths.
-        spared = ("", "destructive") * any(each.decision == "allow" for each in outcomes)
+        spared = ("", "destructive") * (said.decision == "allow")
         return [evolve(a, default="allow") if a.guard in spared else a for a in accesses]
 
-    def run(
-        self, inner: Tools, call: ToolCall, context: ToolContext
-    ) -> Do[ToolOutput, ToolError | RunError]:
+    def run(self, inner: Tools, call: ToolCall, context: ToolContext) -> Do[ToolOutput, Any]:
         heard = self._heard.pop((context.view.info.id, context.key), None)
-        _, accesses, outcomes = heard or (call, None, ())
-        output, notes = (yield from inner.run(call, context)), contexts(outcomes)
+        _, accesses, said = heard or (call, None, Outcome())
+        output, notes = (yield from inner.run(call, context)), said.notes
         # One at a time, so that each sees what the last has left of the result.
         for hook in self._chosen("PostToolUse", call.name, accesses):
-            (after,) = yield from self._fire([hook], call, context, output)
-            if after.output is not None:
-                output = evolve(output, text=calls.our_text(after.output, output.text), images=())
-            notes += [f"A hook objects: {after.reason}"] * (after.decision == "deny")
-            notes += contexts([after])
+            said = yield from self._fire([hook], call, context, output)
+            if said.output is not None:
+                output = evolve(output, text=_our_text(said.output, output.text), images=())
+            notes += [f"A hook objects: {said.reason}"] * (said.decision == "deny") + said.notes
         return evolve(output, text="\n\n".join([output.text, *notes])) if notes else output
 
     def _chosen(
         self, event: str, tool: str, accesses: Sequence[Access] | None = None
     ) -> list[CommandHook]:
-        found = {
-            (hook.command, hook.folder, hook.plugin): hook
-            for hook in self.hooks.declared
-            if hook.event == event and any(map(hook.is_for, calls.their_names(tool)))
-            if accesses is None or _concerns(hook, accesses)
-        }
-        return list(found.values())
+        return self.hooks.of(event, lambda hook: _concerns(hook, tool, accesses))
 
     def _fire(
         self,
@@ -145,29 +138,21 @@ class AroundTools:
         call: ToolCall,
         context: ToolContext,
         output: ToolOutput | None = None,
-    ) -> Do[Sequence[Outcome], ToolError]:
+    ) -> Do[Outcome, ToolError]:
         if not hooks:
-            return ()
-        given, names = (yield from _their_input(call)), calls.their_names(call.name)
+            return Outcome()
+        given, names = (yield from _their_input(call)), _names(call.name)
         facts: dict[str, Any] = {"tool_input": given, "tool_use_id": call.id}
         if output is not None:
-            facts["tool_response"] = calls.their_response(call.name, given, output)
-        jobs = {h: facts | {"tool_name": next(n for n in names if h.is_for(n))} for h in hooks}
-        outcomes = yield from self.hooks.fire(jobs, context.view)
-        if why := stop_reason(outcomes):
-            root = context.view.info.root
+            facts["tool_response"] = _their_response(call.name, given, output)
+        jobs = {h: facts | {"tool_name": next(filter(h.is_for, names))} for h in hooks}
+        said, root = (yield from self.hooks.fire(jobs, context.view)), context.view.info.root
+        if said.stop:
             noting = _sessions.view(root).bind(
-                lambda view: _stopped.update(root, lambda _: [why, *view.requests[:1]])
+                lambda view: _stopped.update(root, lambda _: [said.stop, *view.requests[:1]])
             )
             yield from within(None, noting).alt(_as_tool_error)
-        return outcomes
-
-
-def _their_input(call: ToolCall) -> Do[dict[str, Any], ToolError]:
-    given = calls.their_input(call.name, json.loads(call.arguments))
-    if calls.has_file(call.name) and isinstance(given.get("file_path"), str):
-        given["file_path"] = (yield from service(Files).locate(given["file_path"])).named
-    return given
+        return said
 
 
 def _rewrite(
@@ -175,7 +160,7 @@ def _rewrite(
 ) -> Do[ToolCall | None, ToolError]:
     """Store a hook's input as an edit that approves nothing. None if it changes nothing."""
     view, key, spec = context.view, context.key, context.view.briefing.by_name.get(call.name)
-    edit = Approve(calls.our_arguments(call.name, given, spec.parameters if spec else {}))
+    edit = Approve(_our_input(call.name, given, spec.parameters if spec else {}))
     if edit.arguments == json.loads(call.arguments) or given == (yield from _their_input(call)):
         return None
     for number in (each.asked for each in view.calls if (each.key, each.call) == (key, call)):
@@ -198,8 +183,63 @@ def _as_tool_error(error: StoreError) -> ToolError:
     return ToolError(f"What a hook decided cannot be stored: {error}")
 
 
-def _concerns(hook: CommandHook, accesses: Sequence[Access]) -> bool:
-    """Whether the hook's `if` covers the call. A command that cannot be parsed might be meant."""
-    return not hook.only_if or any(
-        each.guard == "unparsed" or verdict([hook.only_if], each) == "deny" for each in accesses
-    )
+def _concerns(hook: CommandHook, tool: str, accesses: Sequence[Access] | None) -> bool:
+    """Whether the hook is for the call. A command that cannot be parsed might be meant."""
+    if (is_for := any(map(hook.is_for, _names(tool)))) and hook.only_if and accesses is not None:
+        return any(a.guard == "unparsed" or verdict([hook.only_if], a) == "deny" for a in accesses)
+    return is_for
+
+
+def _names(tool: str) -> tuple[str, ...]:
+    return _THEIRS.get(tool, (tool,))
+
+
+def _their_input(call: ToolCall) -> Do[dict[str, Any], ToolError]:
+    names = {ours: theirs for theirs, ours in ARGUMENTS.get(call.name, {}).items()}
+    given = {names.get(key, key): value for key, value in json.loads(call.arguments).items()}
+    if "path" in names and isinstance(given.get("file_path"), str):
+        given["file_path"] = (yield from service(Files).locate(given["file_path"])).named
+    return _timed(call.name, given, 1000)
+
+
+def _our_input(tool: str, given: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Theirs have arguments that ours lack, such as a command's `description`."""
+    names, known = ARGUMENTS.get(tool, {}), schema.get("properties")
+    ours = {names.get(key, key): value for key, value in given.items()}
+    if tool in _THEIRS and known:
+        ours = {key: value for key, value in ours.items() if key in known}
+    return _timed(tool, ours, 1 / 1000)
+
+
+def _their_response(tool: str, given: Mapping[str, Any], output: ToolOutput) -> dict[str, Any]:
+    text, path, success = output.text, given.get("file_path"), not output.is_error
+    if tool == "bash":
+        return {"stdout": text, "stderr": "", "interrupted": False, "success": success}
+    has_file = "file_path" in ARGUMENTS.get(tool, ())
+    file = {"filePath": path, "file": {"filePath": path, "content": text}} if has_file else {}
+    return {**file, "success": success, "content": text}
+
+
+def _our_text(response: object, before: str) -> str:
+    """The result that a hook's response stands for. It may hold the text twice, and change one."""
+    texts = list(dict.fromkeys(_texts(response)))
+    changed = [text for text in texts if text != before]
+    return "\n".join(changed or texts) if texts else json.dumps(response)
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        yield from (text for each in value for text in _texts(each))
+    elif isinstance(value, dict):
+        for key in ("stdout", "content", "text", "file"):
+            yield from _texts(value.get(key))
+        yield from filter(None, _texts(value.get("stderr")))
+
+
+def _timed(tool: str, arguments: dict[str, Any], factor: float) -> dict[str, Any]:
+    """A command's timeout is in milliseconds there, and in seconds here."""
+    if tool == "bash" and type(arguments.get("timeout")) in (int, float):
+        arguments["timeout"] *= factor
+    return arguments

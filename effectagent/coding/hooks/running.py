@@ -6,27 +6,51 @@ import json
 import os
 import re
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from effectagent.backends.keys import provider_keys
 from effectagent.backends.rules.builtin import PLAN
-from effectagent.coding.hooks.declaration import CommandHook
-from effectagent.domain import View, Warned
+from effectagent.domain import Rule, View, Warned
 from effectagent.kernel import Do, effect, gather, service
 from effectagent.services import Events
 
 MAX_OUTPUT = 10_000_000  # Bytes on each stream.
 MAX_TEXT = 10_000  # Characters of one hook's that reach the model.
 _DECISIONS = {"block": "deny", "deny": "deny", "ask": "ask", "approve": "allow", "allow": "allow"}
+_STRICTNESS = ("deny", "ask", "allow", "")  # The last is no opinion.
 _OUTPUTS = ("updatedToolOutput", "updatedMCPToolOutput")
 _FIELDS = re.compile(r"(?i)decision\W*:|\Wcontinue\W*:|hookSpecificOutput|updated\w*(In|Out)put")
 _TRIES = 100  # Places in noisy output where JSON is looked for.
 _WITHHELD = "[A hook meant to change this result, but failed. So the result is withheld.]"
+
+
+@frozen
+class CommandHook:
+    event: str
+    command: str
+    folder: Path  # Where it runs.
+    matcher: str  # Which tools it is for: `Edit|Write`, or a regular expression.
+    only_if: tuple[Rule, ...]  # Which of their calls it is for. Empty is all.
+    timeout: float
+    plugin: Path | None = None  # The folder of the plugin that brings it.
+    managed: bool = False  # It is an organisation's, so nobody else can switch it off.
+
+    def is_for(self, tool: str) -> bool:
+        if self.matcher in ("", "*"):
+            return True
+        if re.fullmatch(r"[\w\s|,-]+", self.matcher):
+            return tool.lower() in re.split(r"[\s|,]+", self.matcher.lower())
+        return re.search(self.matcher, tool) is not None
+
+    def __str__(self) -> str:
+        tools = f" for {self.matcher}" if self.matcher else ""
+        return f"the {self.event} hook{tools} `{self.command:.200}`"
 
 
 @frozen
@@ -35,12 +59,13 @@ class Hooks:
     workspace: str
     env: Mapping[str, str]
 
-    def each(self, event: str, facts: Mapping[str, Any]) -> dict[CommandHook, Mapping[str, Any]]:
-        once = {(h.command, h.folder, h.plugin): h for h in self.declared if h.event == event}
-        return dict.fromkeys(once.values(), facts)
+    def of(self, event: str, wanted: Callable[[CommandHook], bool] = bool) -> list[CommandHook]:
+        """The hooks of an event. One that is declared twice runs once."""
+        found = (hook for hook in self.declared if hook.event == event and wanted(hook))
+        return list({(hook.command, hook.folder, hook.plugin): hook for hook in found}.values())
 
-    def fire(self, jobs: Mapping[CommandHook, Mapping[str, Any]], view: View) -> Do[list[Outcome]]:
-        """Run these hooks together, each with its own facts."""
+    def fire(self, jobs: Mapping[CommandHook, Mapping[str, Any]], view: View) -> Do[Outcome]:
+        """Run these hooks together, each with its own facts. The strictest decision wins."""
         info, planning = view.info, any(PLAN[-1] in own for own in view.profile.rules)
         common = {
             "session_id": info.root,
@@ -50,10 +75,18 @@ class Hooks:
             **({"agent_id": info.id, "agent_type": view.profile.name} if info.parent else {}),
         }
         runs = (self._run(h, {**common, "hook_event_name": h.event, **jobs[h]}) for h in jobs)
-        outcomes = list((yield from gather(runs)))
-        for warning in filter(None, (outcome.warning for outcome in outcomes)):
+        every = yield from gather(runs)
+        for warning in filter(None, (each.warning for each in every)):
             yield from service(Events).emit(Warned(view.source, warning))
-        return outcomes
+        decision = min((each.decision for each in every), key=_STRICTNESS.index, default="")
+        return Outcome(
+            decision,
+            "\n".join(each.reason for each in every if each.decision == decision),
+            [context for each in every for context in each.contexts],
+            next((each.arguments for each in every[::-1] if each.arguments is not None), None),
+            next((each.output for each in every[::-1] if each.output is not None), None),
+            next(filter(None, (each.stop for each in every)), ""),
+        )
 
     @effect
     async def _run(self, hook: CommandHook, payload: Mapping[str, Any]) -> Outcome:
@@ -62,17 +95,14 @@ class Hooks:
         env |= {**self.env, "CLAUDE_PROJECT_DIR": str(hook.folder)}
         env |= {"CLAUDE_PLUGIN_ROOT": str(hook.plugin)} if hook.plugin else {}
         try:
-            status, out, err = await _execute(hook, env, json.dumps(payload).encode())
+            ending = await _execute(hook, env, json.dumps(payload).encode())
         except (OSError, ValueError) as error:
-            return outcome_of(hook, f"could not start: {error}", "", "")
-        ending = f"was stopped after {hook.timeout:g} s" if status is None else status
-        return outcome_of(hook, ending, out, err)
+            ending = f"could not start: {error}", "", ""
+        return _outcome(hook, *ending)
 
 
-async def _execute(
-    hook: CommandHook, env: Mapping[str, str], given: bytes
-) -> tuple[int | None, str, str]:
-    """The exit status, which is None after a timeout, and both streams."""
+async def _execute(hook: CommandHook, env: Mapping[str, str], given: bytes) -> tuple[Any, str, str]:
+    """The exit status or the news of a timeout, and both streams."""
     from tempfile import TemporaryFile
 
     import anyio
@@ -91,12 +121,12 @@ async def _execute(
                 env=env,
                 start_new_session=True,
             )
-        status = None
+        status: int | str = f"was stopped after {hook.timeout:g} s"
         try:
             with anyio.move_on_after(hook.timeout):
                 status = await process.wait()
         finally:
-            if status is None:
+            if isinstance(status, str):
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 with anyio.move_on_after(5, shield=True):
@@ -107,16 +137,24 @@ async def _execute(
 
 @frozen
 class Outcome:
-    decision: str = ""  # deny, ask, allow, or empty for no opinion.
+    decision: str = ""
     reason: str = ""
-    context: str = ""  # For the model.
+    contexts: Sequence[str] = ()  # For the model.
     arguments: Mapping[str, Any] | None = None  # For the tool, in place of the model's.
     output: object = None  # For the model, in place of the tool's.
     stop: str = ""  # Why the whole run must end.
     warning: str = ""  # For the user.
 
+    @property
+    def objection(self) -> str:
+        return self.reason if self.decision == "deny" else ""
 
-def outcome_of(hook: CommandHook, status: int | str, out: str, err: str) -> Outcome:
+    @property
+    def notes(self) -> list[str]:
+        return [f"A hook adds: {context}" for context in self.contexts]
+
+
+def _outcome(hook: CommandHook, status: int | str, out: str, err: str) -> Outcome:
     """What it printed counts, however it ended. `status` is the exit code, or what happened."""
     out, reply = out.strip(), dict[str, Any]()
     found = list(_objects(out))
@@ -147,27 +185,17 @@ def outcome_of(hook: CommandHook, status: int | str, out: str, err: str) -> Outc
     if output is None and not found and any(key in out for key in _OUTPUTS):
         output = _WITHHELD
     is_plain = hook.event == "UserPromptSubmit" and not (failure or is_clean or written)
+    context = _text(out if is_plain else reply.get("additionalContext"))
+    why = _text(reply.get("stopReason")) or "it gave no reason"
     return Outcome(
         decision,
         reason or "It gave no reason.",
-        _text(out if is_plain else reply.get("additionalContext")),
+        [context] if context else [],
         None if failure else arguments,
         output,
-        (_text(reply.get("stopReason")) or "it gave no reason") * (reply.get("continue") is False),
+        f"a hook stopped the run: {why}" if reply.get("continue") is False else "",
         f"{hook} {failure}" if failure else _text(reply.get("systemMessage")),
     )
-
-
-def contexts(outcomes: Sequence[Outcome]) -> list[str]:
-    return [f"A hook adds: {each.context}" for each in outcomes if each.context]
-
-
-def objections(outcomes: Sequence[Outcome]) -> str:
-    return "\n".join(each.reason for each in outcomes if each.decision == "deny")
-
-
-def stop_reason(outcomes: Sequence[Outcome]) -> str:
-    return next((f"a hook stopped the run: {each.stop}" for each in outcomes if each.stop), "")
 
 
 def _objects(out: str) -> Iterator[tuple[dict[str, Any], int]]:

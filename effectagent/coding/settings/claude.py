@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator
+from difflib import get_close_matches
 from functools import partial
 from glob import escape
 from pathlib import Path
@@ -14,11 +16,15 @@ from attrs import evolve
 from effectagent.backends.agent_files.spelling import Action, parse_rule
 from effectagent.backends.local.config import claude_folder
 from effectagent.backends.rules.builtin import PLAN, access_to
-from effectagent.coding.hooks.declaration import declared, listed
-from effectagent.coding.settings.source import ASKING, Guards, SettingsFile, by_key
+from effectagent.coding.hooks.around_tools import THEIR_TOOLS
+from effectagent.coding.hooks.running import CommandHook
+from effectagent.coding.settings.source import ASKING, Guards, SettingsFile, by_key, listed
 from effectagent.domain import Rule
 from effectagent.rules import verdict
 
+DEFAULT_TIMEOUT = 600.0  # Seconds, for a hook.
+MAX_TIMEOUT = 86_400
+_EVENTS = {name.lower(): name for name in ("PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop")}
 _OUTSIDE = {
     "blockReadsOutsideWorkingDirectories": "read",
     "blockWritesOutsideWorkingDirectories": "edit",
@@ -27,13 +33,19 @@ _OUTSIDE = {
 _NO_GUARDS = ("disableBypassPermissionsMode", "disableAutoMode", "denyInsteadOfPrompting")
 _LENIENT_MODES = ("auto", "bypasspermissions", "delegate", "dontask")
 _ITS_OWN = ("CLAUDE_", "OTEL_", "MCP_", "DISABLE_TELEMETRY", "MAX_THINKING_TOKENS")  # No guards.
+_MISPLACED = 'some rules are not obeyed: put them under "permissions", in allow, ask or deny'
+_UNSUPPORTED = ("allowManagedPermissionRulesOnly", "allowedMcpServers", "deniedMcpServers")
+_UNOBEYED = ("ask", "deny", "disallowedTools", "ignorePatterns", *_UNSUPPORTED)
 
 
 def read_claude(source: SettingsFile, table: dict[str, Any]) -> None:
-    found = by_key(source, table, tuple(_READERS))
+    found = by_key(source, table, (*_READERS, *_UNOBEYED))
     for key, read in _READERS.items():
         if found.get(key) is not None:
             read(source, found[key])
+    for key in _UNOBEYED:
+        if found.get(key) is not None and found[key] is not False:
+            source.refuse(f"{key} is not supported" if key in _UNSUPPORTED else _MISPLACED)
 
 
 def _rules(entry: object, action: Action = "deny") -> tuple[Rule, ...]:
@@ -102,9 +114,68 @@ def _anchored(source: SettingsFile, entry: str, rules: tuple[Rule, ...]) -> Iter
 
 
 def _hooks(source: SettingsFile, table: object, plugin: Path | None = None) -> None:
-    for hook in declared(table, source.project, _rules, source.warn, source.refuse):
-        if source.may(str(hook), (hook.event, hook.matcher, hook.command)):
-            source.guards.hooks.append(evolve(hook, plugin=plugin, managed=source.managed))
+    """Take the hooks that can be run. Another is refused if it may be a guard."""
+    if not isinstance(table, dict):
+        report = source.refuse if table else source.warn
+        report('its hooks are not run: write them as {"PreToolUse": [{"hooks": [...]}]}')
+        return
+    for name, groups in table.items():
+        close = get_close_matches(re.sub(r"[\W_]", "", name[:60].lower()), _EVENTS, 1, 0.85)
+        if groups and not close:
+            supported = ", ".join(_EVENTS.values())
+            source.warn(f"its {name:.60} hooks are not run: only {supported} are supported")
+        for group in listed(groups) if close else ():
+            event, keys = _EVENTS[close[0]], group if isinstance(group, dict) else {}
+            # People leave out the inner list, and put the command beside its matcher.
+            for entry in listed(keys.get("hooks", group)):
+                try:
+                    hook = _hook(source, event, keys.get("matcher") or "", entry)
+                except (ValueError, re.error) as error:
+                    report = source.warn if event == "Stop" else source.refuse
+                    report(f"a {event} hook is not run: {error}")
+                    continue
+                if source.may(str(hook), (event, hook.matcher, hook.command)):
+                    source.guards.hooks.append(evolve(hook, plugin=plugin, managed=source.managed))
+
+
+def _hook(source: SettingsFile, event: str, matcher: object, entry: object) -> CommandHook:
+    if not isinstance(entry, dict):
+        raise ValueError('it must be as {"type": "command", "command": "..."}')
+    if (kind := str(entry.get("type", "command")).lower()) != "command":
+        raise ValueError(f"its type is {kind!r:.40}, and only command is supported")
+    if entry.get("shell", "bash") != "bash":
+        raise ValueError("its shell is not bash")
+    command = entry.get("command")
+    if not isinstance(command, str) or not command.strip() or "\0" in command:
+        raise ValueError("it has no command")
+    if "args" in entry:  # Then the command is a program's name, and no shell reads either.
+        words, folder = map(str, (command, *listed(entry["args"]))), str(source.project)
+        command = shlex.join(w.replace("${CLAUDE_PROJECT_DIR}", folder) for w in words)
+        command = command.replace("${CLAUDE_PLUGIN_ROOT}", """'"$CLAUDE_PLUGIN_ROOT"'""")
+    if not isinstance(matcher, str):
+        raise ValueError('its matcher must be text, such as "Edit|Write"')
+    for_tools = "ToolUse" in event
+    only_if = _rules(entry["if"]) if for_tools and entry.get("if") else ()
+    matcher = matcher.strip() if for_tools else ""
+    if re.fullmatch(r"[A-Z]\w+\([^|]*\)", matcher):  # People write a rule here, and mean an `if`.
+        matcher, only_if = matcher.partition("(")[0], only_if or _rules(matcher)
+    hook = CommandHook(event, command, source.project, matcher, only_if, _seconds(source, entry))
+    if not any(map(hook.is_for, THEIR_TOOLS)) and not re.search("(?i)mcp|web|notebook", matcher):
+        source.warn(f"{hook} matches no built-in or MCP tool: write a matcher such as Edit|Write")
+    return hook
+
+
+def _seconds(source: SettingsFile, entry: dict[str, Any]) -> float:
+    """A bad timeout must not cost the hook, which may be a guard."""
+    written = str(entry.get("timeout") or DEFAULT_TIMEOUT)
+    if not re.fullmatch(r"\d+(\.\d+)?", written):
+        problem, used = f"{written!r:.40} is not a number", DEFAULT_TIMEOUT
+    elif float(written) > MAX_TIMEOUT:
+        problem, used = f"{written:.40} is too long", MAX_TIMEOUT
+    else:
+        return float(written)
+    source.warn(f"the timeout {problem}, so {used:,g} seconds is used")
+    return used
 
 
 def _hooks_off(source: SettingsFile, value: object, *, spare: bool = False) -> None:
@@ -181,11 +252,6 @@ def read_plugins(guards: Guards) -> None:
                 _hooks(source, table.get("hooks", table), root)
 
 
-def _unobeyed(problem: str) -> Callable[[SettingsFile, object], None]:
-    return lambda source, value: None if value is False else source.refuse(problem)
-
-
-_MISPLACED = 'some rules are not obeyed: put them under "permissions", in allow, ask or deny'
 _READERS: dict[str, Callable[[SettingsFile, Any], None]] = {
     "permissions": _permissions,
     "hooks": _hooks,
@@ -196,9 +262,4 @@ _READERS: dict[str, Callable[[SettingsFile, Any], None]] = {
     "env": _env,
     "enabledPlugins": _enabled_plugins,
     "allow": lambda source, _: source.warn(_MISPLACED),
-    **dict.fromkeys(("ask", "deny", "disallowedTools", "ignorePatterns"), _unobeyed(_MISPLACED)),
-    **{
-        key: _unobeyed(f"{key} is not supported")
-        for key in ("allowManagedPermissionRulesOnly", "allowedMcpServers", "deniedMcpServers")
-    },
 }

@@ -10,8 +10,7 @@ from typing import Any
 from effectagent.backends.agent_files import restrictions
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.rules.builtin import PLAN
-from effectagent.coding.hooks.declaration import listed
-from effectagent.coding.settings.source import SettingsFile, by_key
+from effectagent.coding.settings.source import SettingsFile, by_key, listed
 from effectagent.domain import Rule
 
 _AGENTS = ("agent", "agents", "mode")
@@ -83,9 +82,8 @@ def _entries(value: object) -> Iterator[tuple[str, object]]:
         yield from ((json.dumps(item, ensure_ascii=False), [item]) for item in value)
     elif isinstance(value, dict):
         for tool, setting in value.items():
-            for pattern, action in (
-                setting if isinstance(setting, dict) else {"*": setting}
-            ).items():
+            patterns = setting if isinstance(setting, dict) else {"*": setting}
+            for pattern, action in patterns.items():
                 scope = "" if pattern == "*" else f":{pattern}"
                 yield f"{action} {tool}{scope}", {tool: {pattern: action}}
     elif value is not None:

@@ -15,7 +15,7 @@ from effectagent.backends.agent_files.spelling import mended
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.text import read_json
 from effectagent.backends.rules.builtin import PATH_TOOLS, idle_pattern, unknown_tool
-from effectagent.coding.hooks.declaration import CommandHook
+from effectagent.coding.hooks.running import CommandHook
 from effectagent.domain import Rule
 
 # Other products' tools that have no counterpart here, so that a rule on one has nothing to guard.
@@ -86,7 +86,7 @@ class SettingsFile:
         ]
         if not rules:
             return
-        self.limit(rules)  # Here an allow can only undo this file's own limits.
+        self._limits += rules  # Here an allow can only undo this file's own limits.
         allows = rules[0].action == "allow"
         absent = rules[0].tool.lower() in _ABSENT.split()
         report = self.findings.left_out if allows or absent else self.findings.warn
@@ -103,12 +103,8 @@ class SettingsFile:
         """Carve paths out of the earlier restrictions, but not out of a folder or a rooted one."""
         firm = [r for r in self._limits if re.search(r"^[/~]|/\**$|^[^*?[]*$", r.pattern)]
         spared = (evolve(each, action="allow") for rule in rules for each in self._placed(rule))
-        self.limit([*spared, *dict.fromkeys(rule for rule in firm if rule.action != "allow")])
+        self._limits += [*spared, *dict.fromkeys(rule for rule in firm if rule.action != "allow")]
         self.findings.applies(self.path, shown)
-
-    def limit(self, rules: Iterable[Rule]) -> None:
-        """Take rules that grant nothing, even with trust."""
-        self._limits += rules
 
     def end_set(self) -> None:
         """No later rule undoes the limits so far."""
@@ -145,6 +141,10 @@ def _power(entry: str, rules: Iterable[Rule]) -> list[tuple[str, str]]:
             forms = [form for p in paths for form in dict.fromkeys([p, p.replace("**/", "")])]
         found += [(rule.tool, form) for form in forms]
     return found
+
+
+def listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def by_key(
