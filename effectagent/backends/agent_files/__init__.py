@@ -13,6 +13,7 @@ from pathlib import Path
 
 from attrs import evolve, frozen
 
+from effectagent.backends.agent_files.keys import to_markdown as to_markdown
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
 from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.text import markdown_files, places, read_text, real

@@ -20,6 +20,7 @@ from effectagent.domain import Rule, View, Warned
 from effectagent.kernel import Do, effect, gather, service
 from effectagent.services import Events
 
+DEFAULT_TIMEOUT = 600.0  # Seconds.
 MAX_OUTPUT = 10_000_000  # Bytes on each stream.
 MAX_TEXT = 10_000  # Characters of one hook's that reach the model.
 _DECISIONS = {"block": "deny", "deny": "deny", "ask": "ask", "approve": "allow", "allow": "allow"}
@@ -35,9 +36,9 @@ class CommandHook:
     event: str
     command: str
     folder: Path  # Where it runs.
-    matcher: str  # Which tools it is for: `Edit|Write`, or a regular expression.
-    only_if: tuple[Rule, ...]  # Which of their calls it is for. Empty is all.
-    timeout: float
+    matcher: str = ""  # Which tools it is for: `Edit|Write`, or a regular expression.
+    only_if: tuple[Rule, ...] = ()  # Which of their calls it is for. Empty is all.
+    timeout: float = DEFAULT_TIMEOUT
     plugin: Path | None = None  # The folder of the plugin that brings it.
     managed: bool = False  # It is an organisation's, so nobody else can switch it off.
 

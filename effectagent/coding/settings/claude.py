@@ -17,13 +17,12 @@ from effectagent.backends.agent_files.spelling import Action, parse_rule
 from effectagent.backends.local.config import claude_folder
 from effectagent.backends.rules.builtin import PLAN, access_to
 from effectagent.coding.hooks.around_tools import THEIR_TOOLS
-from effectagent.coding.hooks.running import CommandHook
+from effectagent.coding.hooks.running import DEFAULT_TIMEOUT, CommandHook
 from effectagent.coding.settings.source import ASKING, Guards, SettingsFile, by_key, listed
 from effectagent.domain import Rule
 from effectagent.rules import verdict
 
-DEFAULT_TIMEOUT = 600.0  # Seconds, for a hook.
-MAX_TIMEOUT = 86_400
+MAX_TIMEOUT = 86_400  # Seconds, for a hook.
 _EVENTS = {name.lower(): name for name in ("PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop")}
 _OUTSIDE = {
     "blockReadsOutsideWorkingDirectories": "read",

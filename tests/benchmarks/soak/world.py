@@ -20,7 +20,7 @@ from docs.examples.pipeline import review
 from effectagent import Agent, CompactionConfig, Supply, ToolContext, ask, open_runtime, tool
 from effectagent.backends import codec
 from effectagent.coding.hooks import command_hooks
-from effectagent.coding.hooks.declaration import CommandHook
+from effectagent.coding.hooks.running import CommandHook
 from effectagent.domain import (
     Paused,
     QuestionClosed,
