@@ -76,7 +76,7 @@ def _converter() -> Converter:
     from cattrs import Converter
     from cattrs.gen import make_dict_unstructure_fn
 
-    as_lists = {frozenset: list}  # Its items may become dicts, which no set can hold.
+    as_lists: Any = {frozenset: list}  # Its items may become dicts, which no set can hold.
     converter = Converter(
         omit_if_default=True, detailed_validation=False, unstruct_collection_overrides=as_lists
     )
