@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import seed
 
 from tests.servers import find
 from tests.standins.chat import ChatServer
@@ -77,13 +78,30 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_readmes_example_runs_against_a_stand_in(tmp_path, monkeypatch):
-    (script := tmp_path / "readme.py").write_text(blocks(PAGES[0], "py")[0])
-    with MessagesServer(in_turn(call("weather", city="Oslo"), "No.")) as server:
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_a_property_test_tells_the_story_that_is_shown(page):
+    [listing] = [each for each in blocks(ROOT / page, "py") if "worlds" in each]
+
+    def run(source):
+        exec(source.replace("@given", "@seed(0)\n@given"), names := {"seed": seed})
+        next(test for name, test in names.items() if name.startswith("test_"))()
+
+    with pytest.raises(AssertionError) as failed:
+        run(listing)
+    assert blocks(ROOT / page, "text")[0] in "\n".join(failed.value.__notes__)
+    if "tutorial" in page:
+        run(listing.replace("0 < euros <= 9", "0 < euros <= 9 - sum(context.deps)"))
+
+
+def test_the_readmes_examples_run_against_a_stand_in(tmp_path, monkeypatch):
+    (script := tmp_path / "readme.py").write_text("\n".join(blocks(PAGES[0], "py")[:2]))
+    replies = in_turn(call("weather", city="Oslo"), "No.", "Dry.", "Wet.", "No.")
+    with MessagesServer(replies) as server:
         monkeypatch.setenv("ANTHROPIC_BASE_URL", server.root)
         monkeypatch.setenv("ANTHROPIC_API_KEY", "test")
-        assert execute(script) == "No.\n"
-    assert server.requests[-1].messages[-1].text == "Sunny in Oslo."
+        assert execute(script) == "No.\nPosted: Dry.\nPosted: Wet.\n"
+        assert execute(script) == "No.\n"  # The workflow has finished.
+    assert server.requests[1].messages[-1].text == "Sunny in Oslo."
 
 
 def test_the_providers_example_for_a_local_server_runs_against_a_stand_in(capsys):
