@@ -16,7 +16,7 @@ from effectagent.backends.local.front_matter import parse
 from effectagent.backends.providers.connection import Connection
 from effectagent.backends.providers.failures import Fault
 from effectagent.backends.rules.builtin import access_to, idle_pattern, is_narrower
-from effectagent.coding.tools.patterns import Glob, Ignores
+from effectagent.coding.tools.walk import Patterns
 from effectagent.domain import ModelError, Rule, ToolCall, ToolSpec
 from effectagent.features.mending import mend
 from effectagent.rules import verdict
@@ -59,11 +59,11 @@ def test_a_denial_covers_all_that_the_same_pattern_would_allow(tool, pattern, ta
 
 @given(texts(*WILD, "#", "\r"), patterns)
 def test_any_text_is_an_ignore_file_and_a_glob(text, name):
-    ignores = Ignores().plus(text).enter(name)
+    ignores = Patterns().plus(text).enter(name)
     assert ignores.test(True)(name) in (True, False)
     assert ignores.plus("*").test(False)("a") and not ignores.plus("!a").test(False)("a")
-    glob = Glob.parse(text)
-    assert glob is None or glob.enter(name).matches(name) in (True, False)
+    glob = Patterns.of_glob(text)
+    assert glob is None or glob.enter(name).test(False)(name) in (True, False)
 
 
 YAML = (*"[]{}:,&*!|>#'\"-?%@`\t\n ", "---\n", "name: ", "tools:", "\n  ", "- ", "!!", "<<", "&a ")

@@ -12,7 +12,7 @@ import pytest
 
 from effectagent import Agent, allow, ask, deny
 from effectagent.backends.runtimes.live import run, run_sync
-from effectagent.coding.sandbox import arguments, survey
+from effectagent.coding.sandbox import survey
 from effectagent.coding.sandbox.policy import Policy, Reach
 from effectagent.domain import ToolResult
 from effectagent.kernel import around, effect, gather, provide, service, sleep
@@ -237,7 +237,7 @@ def test_denying_read_hides_the_workspace_but_leaves_the_programs(work):
 
 def test_a_rule_on_the_machines_tmp_does_not_replace_the_private_one():
     reach = {"/": Reach.READ, "/tmp": Reach.READ, "/w": Reach.WRITE, "/w/a/.env": Reach.HIDDEN}
-    words = arguments.arguments(
+    words = survey.arguments(
         Policy(((),), "/w", "/h"), survey.Survey(reach), "/private", "/own", []
     )
     line = " ".join(words)
@@ -271,7 +271,7 @@ def test_what_the_user_makes_while_a_command_runs_stays_where_it_is(work):
 def test_toolchains_work(work, home, monkeypatch):
     fill(home, {"bin/mine": "#!/bin/sh\necho mine"})
     (home / "bin/mine").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}://usr/bin")
     subprocess.run(["git", "init", "-q", work], check=True)
     commit = "git add -A && git -c user.name=A -c user.email=a@example.com commit -qm first"
     quotes = "echo long #" + "'" * 60_000
@@ -392,7 +392,7 @@ def test_without_bubblewrap_the_run_fails_before_any_model_call(work, home, monk
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "value"), [(arguments, "MAX_MOUNTS", 20), (survey, "MAX_FOLDERS", 20)]
+    ("module", "limit", "value"), [(survey, "MAX_MOUNTS", 20), (survey, "MAX_FOLDERS", 20)]
 )
 def test_past_a_limit_the_command_does_not_run(work, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from effectagent.backends.local.decoding import decode
 from effectagent.domain import Image, RunError, UserMessage
-from effectagent.kernel import Do, Effect, blocking, effect, fail
+from effectagent.kernel import Effect, blocking, succeed
 
 File: TypeAlias = Image | os.PathLike[str]
 MAX_BYTES = 50_000_000  # Each file is stored, and sent with every request. No API takes more.
@@ -23,35 +23,30 @@ def attached(prompt: str, files: Sequence[File]) -> Effect[UserMessage, RunError
     # A str could be a user's text, which must never be taken for a path on the server.
     if isinstance(files, str) or not all(isinstance(f, Image | os.PathLike) for f in files):
         raise TypeError("files takes a list of Path or Image(media_type, data) values")
-    return _attached(prompt, tuple(files))
+    message = partial(_message, prompt, tuple(files))
+    return blocking(message) if files else succeed(message())
 
 
-@effect
-def _attached(prompt: str, files: Sequence[File]) -> Do[UserMessage, RunError]:
-    texts, images = [prompt], []
+def _message(prompt: str, files: Sequence[File]) -> UserMessage:
+    contents = []
     for file in files:
-        if isinstance(found := (yield from blocking(partial(_content, file))), Exception):
-            why = getattr(found, "strerror", None) or found
-            return (yield from fail(RunError(f"cannot attach {file}: {why}")))
-        if isinstance(found, Image):
-            images.append(found)
-        else:
-            texts.append(found)
-    return UserMessage("\n\n".join(filter(None, texts)), tuple(images))
+        try:
+            contents.append(_content(*(_given(file) if isinstance(file, Image) else _read(file))))
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", None) or error
+            raise RunError(f"cannot attach {file}: {why}") from None
+    texts = (text for text in (prompt, *contents) if text and isinstance(text, str))
+    return UserMessage("\n\n".join(texts), tuple(c for c in contents if isinstance(c, Image)))
 
 
-def _content(file: File) -> Image | str | Exception:
-    try:
-        name, media_type, data = _given(file) if isinstance(file, Image) else _read(file)
-    except (OSError, ValueError) as error:
-        return error
+def _content(name: str, media_type: str, data: bytes) -> Image | str:
     if not 0 < len(data) <= MAX_BYTES:
-        return ValueError(f"it is larger than {MAX_BYTES // 10**6} MB" if data else "it is empty")
+        raise ValueError(f"it is larger than {MAX_BYTES // 10**6} MB" if data else "it is empty")
     is_picture = media_type.startswith("image/") and media_type != "image/svg+xml"
     if is_picture or media_type == "application/pdf":
         return Image(media_type, data)
     if (decoded := decode(data)) is None or "\0" in decoded.text:
-        return ValueError("it is no picture, PDF or text")
+        raise ValueError("it is no picture, PDF or text")
     return f"<file name={json.dumps(name, ensure_ascii=False)}>\n{decoded.text}\n</file>"
 
 

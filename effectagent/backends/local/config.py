@@ -15,7 +15,13 @@ from effectagent.backends.local.text import read_text
 from effectagent.domain.permissions import Action, Rule
 
 _ACTIONS: tuple[Action, ...] = ("deny", "ask", "allow")
-_KEYS = ("model", "base_url", *_ACTIONS, "sandbox", "aliases")
+# The settings with one value: its type, a pattern for its text, and what to say if it has neither.
+_SINGLE = {
+    "model": (str, r"\s*\S", '"PROVIDER/NAME", or the name of an alias'),
+    "base_url": (str, r"(?i)\s*https?://\S", 'an address, such as "http://localhost:8080/v1"'),
+    "sandbox": (bool, "", "true or false, with no quotes"),
+}
+_KEYS = (*_SINGLE, *_ACTIONS)
 
 
 @frozen
@@ -63,35 +69,29 @@ def load_config() -> Result[Config, str]:
     if text is None:
         return Failure(f"{path}: {problems[0]}")
     try:
-        table = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        return Success(_config(tomllib.loads(text)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = "; use straight quotes" if set(text) & set("“”‘’") else ""
         return Failure(f"{path}: not valid TOML: {error}{hint}")
-    try:
-        return Success(_config(table))
     except ValueError as error:
         return Failure(f"{path}: {error}")
 
 
 def _config(written: dict[str, Any]) -> Config:
     table = {key.lower(): value for key, value in written.items()}
-    for key in table:
-        if key not in _KEYS:
-            listed = f"the settings are {', '.join(_KEYS[:-1])}, and model names go under [aliases]"
-            raise ValueError(f"{key!r} is not a setting; {listed}")
     if len(table) < len(written):
         raise ValueError("a setting is given twice, in different letter case")
-    model, sandbox = table.get("model"), table.get("sandbox", False)
-    if model is not None and not (isinstance(model, str) and model.strip()):
-        raise ValueError('model must be "PROVIDER/NAME", or the name of an alias')
-    if not isinstance(sandbox, bool):
-        raise ValueError("sandbox must be true or false, with no quotes")
-    url = table.get("base_url")
-    if url is not None and not (isinstance(url, str) and re.match(r"(?i)\s*https?://\S", url)):
-        raise ValueError('base_url must be an address, such as "http://localhost:8080/v1"')
-    rules = [rule for action in _ACTIONS for rule in _rules(action, table.get(action, []))]
-    aliases = _aliases(table.get("aliases", {}))
-    return Config(aliases, model and model.strip(), tuple(rules), sandbox, url and url.strip())
+    aliases = _aliases(table.pop("aliases", {}))
+    rules = [rule for action in _ACTIONS for rule in _rules(action, table.pop(action, []))]
+    for key, value in table.items():
+        if key not in _SINGLE:
+            listed = f"the settings are {', '.join(_KEYS)}, and model names go under [aliases]"
+            raise ValueError(f"{key!r} is not a setting; {listed}")
+        kind, pattern, wanted = _SINGLE[key]
+        if not (isinstance(value, kind) and re.match(pattern, str(value))):
+            raise ValueError(f"{key} must be {wanted}")
+        table[key] = value.strip() if isinstance(value, str) else value
+    return Config(aliases, rules=tuple(rules), **table)
 
 
 def _rules(action: Action, value: object) -> list[tuple[str, Action]]:
@@ -110,11 +110,8 @@ def _aliases(table: object) -> dict[str, str]:
     if not isinstance(table, dict):
         raise ValueError("'aliases' is not a setting; put model names under [aliases]")
     for name, model in table.items():
-        if name.lower() in (
-            *_ACTIONS,
-            "sandbox",
-            "base_url",
-        ):  # TOML puts every later line in the table.
+        # TOML puts every later line in the table. An alias may well be named `model`.
+        if name.lower() in (*_ACTIONS, "sandbox", "base_url"):
             raise ValueError(f"move {name} above the [aliases] line")
         if not isinstance(model, str) or not all(model.partition("/")):
             raise ValueError(

@@ -31,7 +31,7 @@ class LocalFiles:
         return _attempt("find", path, lambda: _locate(self._given, path))
 
     def entries(self, folder: str) -> Effect[Mapping[str, Kind], ToolError]:
-        return _attempt("list", folder, lambda: _entries(folder))
+        return _attempt("list", folder, lambda: {e.name: _kind(e) for e in os.scandir(folder)})
 
     def read(self, path: str, start: int, size: int) -> Effect[bytes, ToolError]:
         return _attempt("read", path, lambda: _read(path, start, size))
@@ -72,11 +72,6 @@ def _locate(given: str, path: str) -> Location:
     return Location(real, named, kind, workspace, os.path.realpath(os.path.expanduser("~")))
 
 
-def _entries(folder: str) -> dict[str, Kind]:
-    with os.scandir(folder) as found:
-        return {entry.name: _kind(entry) for entry in found}
-
-
 def _kind(entry: os.DirEntry[str]) -> Kind:
     if entry.is_symlink():
         return "link"
@@ -108,10 +103,9 @@ def _read(path: str, start: int, size: int) -> bytes:
 
 
 def _peek(path: str, size: int) -> bytes | None:
-    try:
+    with suppress(OSError):
         return _read(path, 0, size)
-    except OSError:
-        return None
+    return None
 
 
 def _write(path: str, data: bytes, replacing: bytes | None) -> bool:

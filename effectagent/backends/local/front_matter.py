@@ -78,21 +78,21 @@ def parse(text: str, is_key: Callable[[str], bool]) -> Result[Document, str]:
     """Split and read a file. `is_key` says which keys can end an unquoted description."""
     start = _PREAMBLE.match(text)
     assert start is not None  # It matches the empty text.
-    opening = _OPENING.search(text, text.rfind("\n", 0, start.end()) + 1)
-    if opening is None:
-        return Success(Document((), _trimmed(text)))
+    all_body = Success(Document((), _trimmed(text)))
+    if not (opening := _OPENING.search(text, text.rfind("\n", 0, start.end()) + 1)):
+        return all_body
     above = text[start.end() : opening.start()]
     begin, kept, note = opening.end(), "", ""
     if _starts_field(above, is_key):
         begin, note = start.end(), "the front matter lacks its opening --- line"
     elif above.strip():
         if above.count("\n") > 5 or "```" in above or not _starts_field(text[begin:], is_key):
-            return Success(Document((), _trimmed(text)))
+            return all_body
         kept, note = above, "there is text above the front matter; move it below"
     fence = _FENCE if opening[0].strip() != "---" else r"-{3,}[^\S\n]*$"
     closing = re.compile(rf"^(?:{opening[1]})?{fence}", re.MULTILINE).search(text, begin)
     if closing is None and kept:  # A heading and a rule, then.
-        return Success(Document((), _trimmed(text)))
+        return all_body
     if closing is None:
         return Failure("the front matter never ends; close it with a --- line")
     header = _ODD_INDENT.sub(_spaces, text[begin : closing.start()])

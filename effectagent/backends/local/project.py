@@ -17,7 +17,7 @@ from effectagent.backends.local.instructions import Reader
 from effectagent.backends.local.text import Warn, lineage, places, real, walk
 from effectagent.domain import Environment, Instructions, Skill, Source, ToolError, Warned
 from effectagent.domain.messages import clean
-from effectagent.kernel import Do, Effect, blocking, effect, fail, service, succeed
+from effectagent.kernel import Do, Effect, blocking, effect, service, succeed
 from effectagent.services import Events
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class LocalProject:
         found = (yield from self._look(self._skills)) or {}
         if name not in found:
             known = ", ".join(sorted(found)) or "none"
-            return (yield from fail(ToolError(f"No skill is named {name!r}. Skills: {known}.")))
+            raise ToolError(f"No skill is named {name!r}. Skills: {known}.")
         return found[name][1] + SKILL_NOTE.format(Path(found[name][0].path).parent)
 
     def survey(self, findings: Findings) -> None:

@@ -6,13 +6,12 @@ import codecs
 import os
 import shutil
 import signal
-from collections.abc import Mapping
 from contextlib import suppress
 
 from effectagent.backends.keys import provider_keys
 from effectagent.domain import ToolError
 from effectagent.features.jobs.services import Tail, Watcher
-from effectagent.kernel import Effect, effect, fail, service
+from effectagent.kernel import effect, service
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.services.system import Exit
 
@@ -37,21 +36,16 @@ class LocalShell:
         # Found once, so that no command can put its own on PATH for the next to start with.
         self._bash = shutil.which("bash") or "bash"
 
-    def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
-        return self._run(command, timeout)
-
     @effect
-    async def _run(self, command: str, timeout: float) -> Exit:
+    async def run(self, command: str, timeout: float) -> Exit:
         if os.name != "posix":
-            await fail(ToolError("The bash tool needs Linux or macOS. On Windows, use WSL."))
+            raise ToolError("The bash tool needs Linux or macOS. On Windows, use WSL.")
         watched = (await HANDLERS).provider(Watcher)
         output = _Ends(await service(Watcher).tail() if watched else None)
         try:
-            status = await _execute(
-                [self._bash, "-c", "--", command], self._root, environment(), timeout, output
-            )
+            status = await _execute([self._bash, "-c", "--", command], self._root, timeout, output)
         except (OSError, ValueError) as error:
-            await fail(ToolError(f"Cannot start bash: {error}."))
+            raise ToolError(f"Cannot start bash: {error}.") from None
         if output.tail:
             output.tail.written = output.text()
         return Exit(output.text(), status)
@@ -77,9 +71,7 @@ class _Ends:
         return (self._kept[:_KEPT] + gap.encode() + self._kept[_KEPT:]).decode(errors="replace")
 
 
-async def _execute(
-    words: list[str], folder: str, env: Mapping[str, str], seconds: float, output: _Ends
-) -> int | None:
+async def _execute(words: list[str], folder: str, seconds: float, output: _Ends) -> int | None:
     import subprocess
 
     import anyio
@@ -102,7 +94,7 @@ async def _execute(
                 stdout=sink,
                 stderr=sink,
                 cwd=folder,
-                env=env,
+                env=environment(),
                 start_new_session=True,
             )
         status = None

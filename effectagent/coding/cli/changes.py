@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from difflib import unified_diff
 from typing import Any
 
+from effectagent.backends.local.decoding import document
 from effectagent.coding.tools.replace import replace
-from effectagent.coding.tools.text import document
 from effectagent.domain import ToolCall, ToolError
 from effectagent.kernel import Do, blocking, catch, effect, service
 from effectagent.services import Files

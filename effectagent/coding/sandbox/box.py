@@ -16,18 +16,17 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from attrs import Factory, define, evolve, frozen
 
 from effectagent.backends.local import shell
-from effectagent.coding.sandbox.arguments import arguments, environment
-from effectagent.coding.sandbox.git import Git, enclosing
-from effectagent.coding.sandbox.policy import Policy, Reach
-from effectagent.coding.sandbox.survey import Survey, Surveyor, Unavailable
-from effectagent.coding.sandbox.toolchains import forms, toolchains, variables
+from effectagent.coding.sandbox.git import enclosing, furnish, user_settings
+from effectagent.coding.sandbox.policy import Policy, Reach, forms, toolchains, variables
+from effectagent.coding.sandbox.survey import Survey, Surveyor, Unavailable, arguments, environment
 from effectagent.coding.tools.paths import within
 from effectagent.coding.undo.scanning import STAND_IN
 
@@ -70,7 +69,7 @@ class _Keeper:
     folder: str
     enter: list[str]  # The command that runs bubblewrap inside its namespaces.
     bash: str
-    git: Git | None
+    git: str | None
 
 
 @define
@@ -79,7 +78,7 @@ class Box:
 
     network: bool
     _keeper: _Keeper | None = None
-    _surveyors: dict[Policy, Surveyor] = Factory(dict)
+    _surveyor: Callable[..., Surveyor] = Factory(lambda: lru_cache(_SURVEYORS)(Surveyor))
     _running: dict[str, Launch] = Factory(dict)
     _lock: threading.Lock = Factory(threading.Lock)
 
@@ -90,7 +89,7 @@ class Box:
     def open(self) -> _Keeper:
         with self._lock:
             if self._keeper is None or not self.is_open:
-                self._keeper, self._surveyors = _start(self.network), {}
+                self._keeper = _start(self.network)
             return self._keeper
 
     def close(self) -> None:
@@ -100,14 +99,11 @@ class Box:
 
     def prepare(self, command: str, policy: Policy) -> Launch:
         keeper, given, workspace = self.open(), shell.environment(), policy.workspace
-        settings = keeper.git.settings(workspace) if keeper.git else []
+        settings = user_settings(keeper.git, workspace) if keeper.git else []
         shown = toolchains(policy, given, dict(settings).get("core.hookspath", ""))
         policy = evolve(policy, toolchains=shown, enclosing=(*enclosing(workspace, policy.home),))
         with self._lock:
-            if len(self._surveyors) > _SURVEYORS:
-                self._surveyors.clear()
-            fresh = Surveyor(policy, keeper.folder, keeper.git)
-            surveyor = self._surveyors.setdefault(policy, fresh)
+            surveyor = self._surveyor(policy, keeper.folder, keeper.git)
             survey, folder = surveyor.survey(), Path(tempfile.mkdtemp(dir=keeper.folder))
             reserved = set(_absent(command, policy, survey, self._reserved))
             # The line only names a file, since the whole would be too long for one argument.
@@ -121,7 +117,7 @@ class Box:
             unseen = [within(workspace, path) for path in (*survey.hidden, *self._reserved)]
         try:
             if keeper.git:
-                keeper.git.furnish(folder, keeper.bash, settings, list(filter(None, unseen)))
+                furnish(folder, keeper.git, keeper.bash, settings, list(filter(None, unseen)))
             needed = forms(*os.get_exec_path(), "/etc/resolv.conf", policy.home, keeper.bash)
             options = arguments(policy, survey, f"{keeper.folder}/tmp", str(folder), needed)
             options += environment(policy, survey, variables(given, policy.rules))
@@ -233,8 +229,7 @@ def _start(network: bool) -> _Keeper:
             trial = [*enter, "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", bash]
             tried = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True)
             if not tried.returncode:
-                git = shutil.which("git")
-                return _Keeper(process, folder, enter, bash, Git(git) if git else None)
+                return _Keeper(process, folder, enter, bash, shutil.which("git"))
             said = tried.stderr
         reason = said.decode(errors="replace").strip().rpartition("\n")[2]
         raise Unavailable(

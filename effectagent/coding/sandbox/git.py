@@ -9,8 +9,6 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from attrs import frozen
-
 from effectagent.coding.tools.paths import within
 from effectagent.coding.undo.git import ask_theirs, parted
 
@@ -67,39 +65,33 @@ exec "$git" "${all[@]}"
 """
 
 
-@frozen
-class Git:
-    """Asks the user's repositories from outside the sandbox, and lets none of them run anything."""
+def user_settings(git: str, workspace: str) -> list[tuple[str, str]]:
+    listed = ask_theirs(git, workspace, "config", "--global", "--includes", "-zl")
+    pairs = ((row if "\n" in row else f"{row}\ntrue").split("\n", 1) for row in parted(listed))
+    return [(key, value) for key, value in pairs if _SETTINGS.fullmatch(key)]
 
-    program: str
 
-    def settings(self, workspace: str) -> list[tuple[str, str]]:
-        listed = ask_theirs(self.program, workspace, "config", "--global", "--includes", "-zl")
-        pairs = ((row if "\n" in row else f"{row}\ntrue").split("\n", 1) for row in parted(listed))
-        return [(key, value) for key, value in pairs if _SETTINGS.fullmatch(key)]
+def tracked(git: str, top: str, paths: Collection[str]) -> list[str]:
+    """The files at or below `paths` that the repository in `top` has copies of."""
+    names = [name for path in paths if (name := within(top, path))]
+    words = ("-c", "safe.directory=*", "--literal-pathspecs", "ls-files", "-z", "--", *names)
+    return [f"{top}/{name}" for name in parted(ask_theirs(git, top, *words))] if names else []
 
-    def tracked(self, top: str, paths: Collection[str]) -> list[str]:
-        """The files at or below `paths` that the repository in `top` has copies of."""
-        if not (names := [name for path in paths if (name := within(top, path))]):
-            return []
-        words = ("-c", "safe.directory=*", "--literal-pathspecs", "ls-files", "-z", "--", *names)
-        return [f"{top}/{name}" for name in parted(ask_theirs(self.program, top, *words))]
 
-    def furnish(
-        self, folder: Path, bash: str, settings: list[tuple[str, str]], ignored: list[str]
-    ) -> None:
-        """Fill the folder that a command sees as `MOUNT`."""
-        (folder / "git").write_text(f"#!{bash}\ngit={shlex.quote(self.program)}{_FRONT}")
-        (folder / "git").chmod(0o700)
-        usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
-        ignores = "".join("/" + re.sub(r"([^\w/])", r"\\\1", name) + "\n" for name in ignored)
-        with suppress(OSError):
-            theirs = Path(os.path.expanduser(dict(settings).get("core.excludesfile", usual)))
-            ignores += os.fsdecode(theirs.read_bytes())
-        (folder / "ignore").write_bytes(os.fsencode(ignores))
-        own = [("include.path", "/etc/gitconfig"), *settings]
-        own.append(("core.excludesfile", f"{MOUNT}/ignore"))
-        (folder / "config").write_bytes(os.fsencode("".join(_setting(*pair) for pair in own)))
+def furnish(
+    folder: Path, git: str, bash: str, settings: list[tuple[str, str]], ignored: list[str]
+) -> None:
+    """Fill the folder that a command sees as `MOUNT`."""
+    (folder / "git").write_text(f"#!{bash}\ngit={shlex.quote(git)}{_FRONT}")
+    (folder / "git").chmod(0o700)
+    usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
+    ignores = "".join("/" + re.sub(r"([^\w/])", r"\\\1", name) + "\n" for name in ignored)
+    with suppress(OSError):
+        theirs = Path(os.path.expanduser(dict(settings).get("core.excludesfile", usual)))
+        ignores += os.fsdecode(theirs.read_bytes())
+    (folder / "ignore").write_bytes(os.fsencode(ignores))
+    own = [("include.path", "/etc/gitconfig"), *settings, ("core.excludesfile", f"{MOUNT}/ignore")]
+    (folder / "config").write_bytes(os.fsencode("".join(_setting(*pair) for pair in own)))
 
 
 def _setting(key: str, value: str) -> str:

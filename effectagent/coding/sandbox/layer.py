@@ -7,7 +7,6 @@ import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TypeVar
 
 import anyio
 import anyio.to_thread
@@ -37,7 +36,6 @@ from effectagent.kernel import (
     blocking,
     bracket,
     effect,
-    fail,
     guard,
     locally,
     provide,
@@ -46,8 +44,7 @@ from effectagent.kernel import (
 )
 from effectagent.services import Events, Exit, Files, Loop, Shell, ToolContext, ToolOutput, Tools
 
-T = TypeVar("T")
-
+_FAULTS = (Unavailable, OSError, ValueError)
 _REFUSED = re.compile(r"(?i)read-only file system|\bEROFS\b|resource busy|\bEBUSY\b")
 _DENIED = re.compile(r"(?i)permission denied|not permitted|\bEACCES\b|\bEPERM\b|no new privileges")
 _OFFLINE = re.compile(
@@ -81,14 +78,9 @@ def sandbox(*, network: bool = False) -> Layer:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(box.close)
 
-    return Interpreter(
-        provide(Sandbox).owning(opened),
-        provide(Confinement).value(_Confining()),
-        _checking,
-        _naming_the_caller,
-        # Next to the shell, so that whatever another layer adds to a command is confined too.
-        guard(Shell.run, _running),
-    )
+    services = provide(Sandbox).owning(opened), provide(Confinement).value(_Confining())
+    # A guard is next to the shell, so whatever another layer adds to a command is confined too.
+    return Interpreter(*services, _checking, _naming_the_caller, guard(Shell.run, _running))
 
 
 @frozen
@@ -118,7 +110,7 @@ def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunErro
         try:
             yield from blocking(box.open)
         except (Unavailable, OSError) as error:
-            yield from fail(RunError(str(error), session=session))
+            raise RunError(str(error), session=session) from None
     for launch in box.running:  # A background job may run for days.
         yield from _warning(partial(box.appeared, launch))
     return (yield from inner.step(session))
@@ -127,7 +119,10 @@ def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunErro
 @effect
 def _warning(look: Callable[[], list[str]]) -> Do[list[str]]:
     """Tell the user of the protected paths that have appeared."""
-    found = yield from _carefully(look).lash(lambda _: succeed(list[str]()))
+    try:
+        found = yield from blocking(look)
+    except _FAULTS:
+        return []
     for path in found:
         problem = f"{path} appeared while a sandboxed command ran. Unless you made it, check it"
         yield from service(Events).emit(Warned(Source(), problem))
@@ -161,16 +156,13 @@ def _running(inner: Shell, command: str, timeout: float) -> Do[Exit, ToolError]:
     def release(launch: Launch) -> Effect[list[str]]:
         return _warning(partial(box.finish, launch))
 
-    prepare = _carefully(lambda: box.prepare(command, policy))
-    return (yield from bracket(prepare, use, release))
+    def prepare() -> Launch:
+        try:
+            return box.prepare(command, policy)
+        except _FAULTS as error:
+            raise ToolError(f"The sandbox failed: {error}.") from None
 
-
-@effect
-def _carefully(work: Callable[[], T]) -> Do[T, ToolError]:
-    try:
-        return (yield from blocking(work))
-    except (Unavailable, OSError, ValueError) as error:
-        return (yield from fail(ToolError(f"The sandbox failed: {error}.")))
+    return (yield from bracket(blocking(prepare), use, release))
 
 
 def _likely_cause(command: str, ended: Exit, launch: Launch, network: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""Finding the paths that a command must see otherwise than the folder that holds them.
+"""Finding the paths that a command must see otherwise than their folder, and mounting them.
 
 A mount needs a path that exists, and a rule may be a pattern, so the writable folders are walked.
 A folder that has not changed since the last command is not listed or judged again.
@@ -8,25 +8,40 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from glob import escape, glob
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define
 
 from effectagent.backends.local.config import config_folder, data_folder
 from effectagent.backends.stores import CHECKPOINTS, HELD, is_held
-from effectagent.coding.sandbox.git import Git, storage
+from effectagent.coding.sandbox.git import MOUNT, storage, tracked
 from effectagent.coding.sandbox.policy import Policy, Reach
-from effectagent.coding.tools.guarded import GIT_FILES, GUARDED, guarded_places
-from effectagent.coding.tools.paths import hinted, on_paths, within
+from effectagent.coding.tools.paths import (
+    GIT_FILES,
+    GUARDED,
+    guarded_places,
+    hinted,
+    on_paths,
+    within,
+)
 
 MAX_FOLDERS = 200_000
+MAX_MOUNTS = 2000  # bubblewrap takes 9,000 arguments.
+# These tools fail when they cannot write their cache, so they get one in the private /tmp.
+_CACHES = {
+    "CCACHE_DIR": ".cache/ccache",
+    "GOCACHE": ".cache/go-build",
+    "UV_CACHE_DIR": ".cache/uv",
+    "npm_config_cache": ".npm",
+}
 _PACKAGES = ("node_modules", "site-packages")  # A `.env` in there is not the user's secret.
 _KERNEL = ("/dev", "/proc", "/sys")
 _RUN_OUTSIDE = ("bash", "bwrap", "git", "nsenter")
 _SETTLED_NS = 2_000_000_000  # Some file systems keep times no finer than this.
+_Entries = list[tuple[str, str, Reach]]  # Folders, and whatever differs. Path and kind.
 
 
 class Unavailable(Exception):
@@ -71,28 +86,19 @@ class Survey:
         """Make a path read-only. No mount can hold a symlink on the way, so that is noted."""
         if not os.path.lexists(path):
             return
-        step = path
-        while step != "/":
-            if os.path.islink(step):
-                self.locked[step] = os.readlink(step)
-            step = os.path.dirname(step)
+        for link in filter(os.path.islink, (path, *_ancestors(path))):
+            self.locked[link] = os.readlink(link)
         if os.path.exists(path):
             self.locked[os.path.realpath(path)] = ""
             self.narrow(path, Reach.READ)
-
-
-@frozen
-class _Listing:
-    changed: int
-    entries: Sequence[tuple[str, str, Reach]]  # Folders, and whatever differs. Path and kind.
 
 
 @define
 class Surveyor:
     policy: Policy
     private: str  # The sandbox's own folder.
-    git: Git | None
-    _listings: dict[str, _Listing] = Factory(dict)
+    git: str | None  # The program.
+    _listings: dict[str, tuple[int, _Entries]] = Factory(dict)  # Each with its folder's time.
 
     @cached_property
     def _hints(self) -> tuple[Callable[[str], object], ...]:
@@ -121,8 +127,8 @@ class Surveyor:
             found.narrow(path, Reach.HIDDEN)
         # Git would show such a file from its history, and would commit it as deleted.
         for git in sorted(path for path in found.repositories if path.endswith("/.git")):
-            tracked = self.git.tracked(os.path.dirname(git), found.hidden) if self.git else ()
-            if secret := next((path for path in tracked if not found.at(path)), None):
+            copies = tracked(self.git, os.path.dirname(git), found.hidden) if self.git else ()
+            if secret := next((path for path in copies if not found.at(path)), None):
                 found.withheld = secret
                 found.narrow(storage(git), Reach.HIDDEN)
         return found
@@ -135,8 +141,7 @@ class Surveyor:
         waiting, visited = [(root, reach)], 0
         while waiting:
             folder, above = waiting.pop()
-            wanted = above or self.policy.has_exceptions or within(folder, self.policy.workspace)
-            if not wanted:
+            if not (above or self.policy.has_exceptions or within(folder, self.policy.workspace)):
                 continue
             if (visited := visited + 1) > MAX_FOLDERS:
                 raise Unavailable(f"{root} holds over {MAX_FOLDERS:,} folders")
@@ -154,11 +159,11 @@ class Surveyor:
                 elif kind == "folder":
                     waiting.append((path, reach))
 
-    def _list(self, folder: str, above: Reach) -> Sequence[tuple[str, str, Reach]]:
+    def _list(self, folder: str, above: Reach) -> _Entries:
         try:
             changed = os.stat(folder).st_ctime_ns
-            if (known := self._listings.get(folder)) and known.changed == changed:
-                return known.entries
+            if (known := self._listings.get(folder)) and known[0] == changed:
+                return known[1]
             settled = time.time_ns() - changed > _SETTLED_NS
             entries = list(self._judge(folder, above))
         except PermissionError:
@@ -168,7 +173,7 @@ class Surveyor:
         except OSError:  # It has gone, or is a file.
             return []
         if settled:
-            self._listings[folder] = _Listing(changed, entries)
+            self._listings[folder] = changed, entries
         return entries
 
     def _judge(self, folder: str, above: Reach) -> Iterator[tuple[str, str, Reach]]:
@@ -192,9 +197,8 @@ class Surveyor:
 
     def _configuration(self, repositories: set[str]) -> Iterator[str]:
         """What configures git, or is a program that we run outside the sandbox."""
-        policy = self.policy
         for folder in os.get_exec_path():
-            yield from (os.path.join(policy.workspace, folder, name) for name in _RUN_OUTSIDE)
+            yield from (os.path.join(self.policy.workspace, folder, name) for name in _RUN_OUTSIDE)
         for repository in repositories:
             yield from (os.path.join(repository, name) for name in GIT_FILES)
             if not os.path.isdir(repository):  # A file that says where the repository is.
@@ -226,3 +230,71 @@ def _sockets() -> Iterator[str]:
         for row in table:
             if (path := row.rstrip(b"\n").split(None, 7)[-1]).startswith(b"/"):
                 yield os.fsdecode(path)
+
+
+def arguments(
+    policy: Policy, survey: Survey, temp: str, own: str, needed: Iterable[str]
+) -> list[str]:
+    """The options of bubblewrap that confine one command. A later mount covers an earlier.
+
+    Args:
+        temp: The folder that the command sees as /tmp.
+        own: The folder that it sees as `MOUNT`.
+        needed: Paths that must stay visible, though the sandbox has its own /tmp and /run.
+    """
+    mounts: dict[str, list[str]] = {
+        "/dev": ["--dev", "/dev", "--ro-bind", "/dev/null", "/dev/tty", "--ro-bind", own, MOUNT],
+        "/proc": ["--proc", "/proc"],
+        "/run": ["--tmpfs", "/run"],
+        "/tmp": ["--bind", temp, "/tmp"],
+    }
+    # Only a rule that lets commands write to the machine's own brings one of those back whole.
+    private = tuple(f"{top}/" for top in ("/run", "/tmp") if survey.reach.get(top) != Reach.WRITE)
+    visible = [path for path, reach in survey.reach.items() if reach and path != "/"]
+    for path in (*needed, *visible):
+        # All of /tmp/NAME comes back, so that no mount point lies where a command could swap it.
+        shown = "/".join(path.split("/")[:3]) if path.startswith("/tmp/") else path
+        if shown.startswith(private) and survey.at(shown):
+            mounts[shown] = ["--ro-bind-try", shown, shown]
+    pins, sealed = set(), []
+    for path, reach in sorted(survey.reach.items())[1:]:
+        above = next(up for up in _ancestors(path) if up in mounts or up == "/")
+        out_of_sight = above != "/" and mounts[above][1:] != [above, above]
+        if f"{path}/" in private or (out_of_sight and not reach and path not in policy.places):
+            continue
+        if reach:
+            mounts[path] = ["--bind" if reach is Reach.WRITE else "--ro-bind-try", path, path]
+        elif path in survey.folders:
+            mounts[path] = ["--tmpfs", path]
+            sealed += ["--remount-ro", path]
+        else:  # It is no regular file now, so programs that load a `.env` pass over it.
+            mounts[path] = ["--ro-bind", "/dev/null", path]
+        if reach is not Reach.WRITE:
+            pins |= {up for up in _ancestors(path) if survey.at(up) is Reach.WRITE}
+    if len(mounts) + len(pins) > MAX_MOUNTS:
+        raise Unavailable(f"the rules single out over {MAX_MOUNTS:,} paths: name their folders")
+
+    words = ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL"]
+    words += ["--bind" if survey.at("/") is Reach.WRITE else "--ro-bind", "/", "/"]
+    # A mount point cannot be renamed, even once it is covered. So no command can take a protected
+    # path out from under its rule by moving a folder above it, and all else works as usual.
+    for path in sorted(pins - mounts.keys() - {"/"}):
+        words += ["--ro-bind", path, path]
+    for path in sorted(mounts):
+        words += mounts[path]
+    return [*words, *sealed, "--chdir", policy.workspace]
+
+
+def environment(policy: Policy, survey: Survey, passed: Mapping[str, str]) -> list[str]:
+    """The options that set every variable of one command."""
+    own = {"TMPDIR": "/tmp", "GIT_CONFIG_SYSTEM": f"{MOUNT}/config"}
+    own["PATH"] = f"{MOUNT}:{passed.get('PATH', os.path.defpath)}"
+    for name, usual in _CACHES.items():
+        if survey.at(os.path.join(policy.home, usual)) is not Reach.WRITE:
+            own[name] = f"/tmp/{usual}"
+    return [word for pair in {**passed, **own}.items() for word in ("--setenv", *pair)]
+
+
+def _ancestors(path: str) -> Iterator[str]:
+    while path != (path := os.path.dirname(path)):  # One that starts with `//` ends there.
+        yield path

@@ -5,21 +5,21 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Annotated, Protocol, TypeAlias
 
 from attrs import evolve
 
 from effectagent.backends.rules.builtin import FAMILIES, PATH_GUARDS
-from effectagent.coding.tools.guarded import is_guarded
-from effectagent.coding.tools.paths import accesses, touching
+from effectagent.coding.tools.paths import accesses, is_guarded, touching
 from effectagent.coding.tools.shell_commands import DESTRUCTIVE, Command, analyse, files_of
 from effectagent.coding.tools.shell_syntax import Redirect
 from effectagent.domain import Access, Rule, RunError, ToolError
 from effectagent.domain.log import Spawned
 from effectagent.features.function_tools.function import tool
 from effectagent.features.jobs.services import Jobs, label
-from effectagent.kernel import Do, Effect, MissingService, blocking, catch, fail, service
+from effectagent.kernel import Do, Effect, MissingService, blocking, catch, service
 from effectagent.rules import choices, matches, verdict
 from effectagent.services import Files, Shell, ToolContext, ToolOutput
 
@@ -31,6 +31,7 @@ _MAX_FOLDERS = 32
 _OPERATOR = re.compile(r"[|&;<>]+")
 _NO_FILE = re.compile(r"/dev/(null|stdin|stdout|stderr|fd/[012])")
 _Rules: TypeAlias = Sequence[Sequence[Rule]]
+_Needs: TypeAlias = Do[list[Access], ToolError]
 
 
 class Confinement(Protocol):
@@ -40,12 +41,14 @@ class Confinement(Protocol):
         """Whether a sandbox holds commands to the rules on files, so that they need no approval."""
 
 
-def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
+def _needs(command: str, context: ToolContext) -> _Needs:
     if not command.strip() or "\0" in command:
-        yield from fail(ToolError("The command is empty or holds a NUL character."))
+        raise ToolError("The command is empty or holds a NUL character.")
     if len(command.encode()) > _MAX_BYTES:
-        yield from fail(ToolError(f"The command is over {_MAX_BYTES:,} bytes. Put it in a file."))
-    rules, confined = context.view.profile.rules, (yield from _is_confined())
+        raise ToolError(f"The command is over {_MAX_BYTES:,} bytes. Put it in a file.")
+    rules, confined = context.view.profile.rules, False
+    with suppress(MissingService):
+        confined = yield from service(Confinement).is_confined()
     line = yield from blocking(lambda: analyse(command))
     found: list[Access] = []
     folders: list[str] | None = ["."]  # Wherever a `cd` may have led. None is anywhere.
@@ -149,13 +152,6 @@ def _opening(access: Access) -> Access:
     return access if access.guard == "protected" else evolve(access, default="allow")
 
 
-def _is_confined() -> Do[bool]:
-    try:
-        return (yield from service(Confinement).is_confined())
-    except MissingService:
-        return False
-
-
 def _after(command: Command, folders: list[str] | None) -> list[str] | None:
     if folders is None or command.plain[:1] not in (("cd",), ("pushd",)):
         return folders
@@ -169,7 +165,7 @@ def _join(folder: str, path: str) -> str:
     return path if path.startswith("~") else posixpath.join(folder, path)
 
 
-def _redirection(redirect: Redirect, folders: list[str] | None, rules: _Rules) -> Do[list[Access]]:
+def _redirection(redirect: Redirect, folders: list[str] | None, rules: _Rules) -> _Needs:
     operator, target = redirect.operator, redirect.target
     copies = operator in ("<&", ">&") and re.fullmatch(r"[0-9]+-?", target.value)
     if copies or _NO_FILE.fullmatch(target.value):
@@ -181,9 +177,8 @@ def _redirection(redirect: Redirect, folders: list[str] | None, rules: _Rules) -
         asked = _running(f"{sign} {target.raw}", f"{sign} {target.value}")
         found.append(asked)
         for path in dict.fromkeys(_join(folder, target.value) for folder in folders or ["."]):
-            opened = yield from catch(ToolError)(touching(name, path))
-            if not isinstance(opened, ToolError):  # Else bash cannot open it either.
-                found += map(_opening, opened)
+            with suppress(ToolError):  # Then bash cannot open it either.
+                found += map(_opening, (yield from touching(name, path)))
         placed = folders is not None or target.value.startswith(("/", "~"))
         limited = any(rule.pattern != "*" for rule in _restrictions(rules, name, FAMILIES[name]))
         if limited and not (target.known and placed):
@@ -200,7 +195,7 @@ def bash(
 ) -> Do[ToolOutput, ToolError | RunError]:
     """Run a command in a new shell in the workspace. For a server, set background and use no &."""
     if timeout is not None and not timeout > 0:
-        yield from fail(ToolError("timeout must be a number of seconds over 0."))
+        raise ToolError("timeout must be a number of seconds over 0.")
     if background:
         work = service(Shell).run(command, min(timeout or _MAX_JOB_SECONDS, _MAX_JOB_SECONDS))
         job = Spawned(context.key, label(command))

@@ -8,19 +8,20 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
 from typing import Annotated
 
 from attrs import evolve
 
 from effectagent import State
-from effectagent.backends.local.decoding import is_unicode
+from effectagent.backends.local.decoding import Decoder, is_unicode
 from effectagent.coding.tools.nearest import nearest_name
-from effectagent.coding.tools.paths import child, may_quote, needs, permitted, shown
+from effectagent.coding.tools.paths import child, may_quote, permitted, shown, touching
 from effectagent.coding.tools.replace import replace, rewrite
-from effectagent.coding.tools.text import Decoder
 from effectagent.domain import Access, Image, StoreError, ToolError, View
 from effectagent.features.function_tools.function import tool
-from effectagent.kernel import Do, Effect, blocking, catch, effect, fail, service
+from effectagent.kernel import Do, Effect, attempt, blocking, service
 from effectagent.rules import INSTRUCTIONS, Limits, estimate, verdict
 from effectagent.services import Files, Location, Project, ToolContext, ToolOutput
 
@@ -30,6 +31,7 @@ _LEAST_PAGE = 200
 _MAX_IMAGE = 3_750_000  # Providers take 5 MB of base64.
 _MAX_EDIT = 50 << 20
 _MISSING_NAMES = 8  # At the end of a path, for which a suggestion is still looked for.
+_MORE = "[More follows. Continue with offset={}.]"
 _IMAGES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -38,47 +40,35 @@ _IMAGES = {
 }
 
 _files = service(Files)
-_or_error = catch(ToolError)
 # A digest of each file as the model last saw it.
 _SEEN = State("files seen", dict[str, str], default={})
 
 
-@effect
 def existing(path: str, context: ToolContext) -> Do[Location, ToolError]:
     """Locate a file or a folder."""
     at = yield from _files.locate(path)
     if at.kind == "missing":
-        hint = yield from _meant(at, context)
-        yield from fail(
-            ToolError(f"{shown(at)} does not exist. {hint or 'Look for it with glob.'}")
-        )
+        hint = ""
+        with suppress(ToolError):
+            hint = yield from _meant(at, context)
+        raise ToolError(f"{shown(at)} does not exist. {hint or 'Look for it with glob.'}")
     if at.kind == "special":
-        yield from fail(ToolError(f"{shown(at)} is a pipe, socket or device, not a file."))
+        raise ToolError(f"{shown(at)} is a pipe, socket or device, not a file.")
     return at
 
 
-def _meant(at: Location, context: ToolContext) -> Do[str]:
+def _meant(at: Location, context: ToolContext) -> Do[str, ToolError]:
     """Suggests a path that differs from a missing one in its first missing name."""
     folder, name, rest = *posixpath.split(at.named), ""
     for _ in range(_MISSING_NAMES):
-        above = yield from _or_error(_files.locate(folder))
-        if not (isinstance(above, Location) and above.kind == "missing"):
+        if (above := (yield from _files.locate(folder))).kind != "missing":
             break
         folder, name, rest = *posixpath.split(folder), f"/{name}{rest}"
-    if isinstance(above, ToolError):
-        return ""
-    names = yield from _or_error(_files.entries(above.path))
-    if isinstance(names, ToolError):
-        return ""
-    near = yield from blocking(lambda: nearest_name(name, names))
-    meant = near and (yield from _or_error(_files.locate(posixpath.join(folder, near[0] + rest))))
-    if (
-        near
-        and isinstance(meant, Location)
-        and meant.kind != "missing"
-        and may_quote(meant, context)
-    ):
-        return f"Did you mean {shown(meant)}?{near[1]}"
+    names = yield from _files.entries(above.path)
+    if near := (yield from blocking(lambda: nearest_name(name, names))):
+        meant = yield from _files.locate(posixpath.join(folder, near[0] + rest))
+        if meant.kind != "missing" and may_quote(meant, context):
+            return f"Did you mean {shown(meant)}?{near[1]}"
     return ""
 
 
@@ -101,11 +91,11 @@ def _note_seen(at: Location, data: bytes, context: ToolContext) -> Effect[None, 
 def _whole(at: Location) -> Do[bytes, ToolError]:
     data = yield from _files.read(at.path, 0, _MAX_EDIT + 1)
     if len(data) > _MAX_EDIT:
-        yield from fail(ToolError(f"{shown(at)} is over 50 MB, too large to change."))
+        raise ToolError(f"{shown(at)} is over 50 MB, too large to change.")
     return data
 
 
-@tool(local=True, read_only=True, repeatable=True, needs=needs("read"))
+@tool(local=True, read_only=True, repeatable=True, needs=lambda path: touching("read", path))
 def read(
     context: ToolContext,
     path: str,
@@ -115,22 +105,24 @@ def read(
 ) -> Do[ToolOutput, ToolError | StoreError]:
     """Read a text file as numbered lines, or an image or folder."""
     if min(offset, limit, column) < 0:
-        yield from fail(ToolError("offset, limit and column cannot be negative."))
+        raise ToolError("offset, limit and column cannot be negative.")
     at = yield from existing(path, context)
     notes = yield from _instructions(at, context)
     images: tuple[Image, ...] = ()
     if at.kind == "folder":
-        text = yield from _listing(at, context, max(offset, 1), limit)
+        text = yield from _listing(at, context, offset or 1, limit)
     else:
         data = yield from _files.read(at.path, 0, CHUNK)
         whole = data if len(data) < CHUNK else (yield from _files.read(at.path, 0, _MAX_EDIT))
         yield from _note_seen(at, whole, context)
         kind = next((k for k, mark in _IMAGES.items() if re.match(mark, data, re.DOTALL)), None)
-        if kind:
-            text, images = f"{shown(at)} ({kind})", ((yield from _image(at, kind)),)
+        if not kind:
+            room = _room(notes, context.view)
+            text = yield from _page(at, data, offset or 1, limit, column or 1, room)
+        elif len(whole) > _MAX_IMAGE:
+            raise ToolError(f"{shown(at)} is over 3.75 MB. Read a smaller copy of it.")
         else:
-            page = _Page(max(offset, 1), limit, max(column, 1), _room(notes, context.view))
-            text = yield from _lines(at, data, page)
+            text, images = f"{shown(at)} ({kind})", (Image(kind, base64.b64encode(whole).decode()),)
     text += "".join(f"\n\n{note}" for note in notes.values())
     return ToolOutput(text, images, pins=notes, protected=bool(notes))
 
@@ -166,93 +158,59 @@ def _listing(at: Location, context: ToolContext, offset: int, limit: int) -> Do[
     ]
     page = names[offset - 1 :][: min(limit or 10_000, 10_000)]
     if (rest := offset + len(page)) <= len(names):
-        page.append(f"[More follows. Continue with offset={rest}.]")
+        page.append(_MORE.format(rest))
     return "\n".join(page) or "[Nothing to list.]"
 
 
-def _image(at: Location, kind: str) -> Do[Image, ToolError]:
-    data = yield from _files.read(at.path, 0, _MAX_IMAGE + 1)
-    if len(data) > _MAX_IMAGE:
-        yield from fail(ToolError(f"{shown(at)} is over 3.75 MB. Read a smaller copy of it."))
-    return Image(kind, base64.b64encode(data).decode())
-
-
-class _Page:
-    """Collects the wanted lines from text that arrives in pieces."""
-
-    def __init__(self, offset: int, limit: int, column: int, room: int) -> None:
-        self.offset, self._end, self._from = offset, limit and offset + limit, column
-        self.line, self.column = 1, 1  # Of the next character.
-        self.parts: list[str] = []
-        self._numbered = 0
-        self._room = room
-
-    def add(self, text: str) -> bool:
-        """False if some of `text` is beyond the page."""
-        if self.line + (breaks := text.count("\n")) < self.offset:
-            self.line += breaks
-            self.column = 1 if text.endswith("\n") else self.column + len(text)
-            return True
-        for piece in re.findall(r"[^\n]*\n|[^\n]+", text):
-            if self.line >= self.offset and not self._take(piece):
-                return False
-            ended = piece.endswith("\n")
-            self.line, self.column = self.line + ended, 1 if ended else self.column + len(piece)
-        return True
-
-    def _take(self, piece: str) -> bool:
-        fresh = self._numbered != self.line
-        if self.line == self._end or (fresh and self.parts and len(piece) > self._room):
-            return False
-        if fresh:
-            self._numbered = self.line
-            self.parts.append(f"{self.line}\t")
-            self._room -= len(self.parts[-1])
-        skip = max(0, self._from - self.column) if self.line == self.offset else 0
-        wanted = piece[min(skip, len(piece.removesuffix("\n"))) :]
-        if len(wanted.removesuffix("\n")) > (room := max(self._room, 0)):
-            self.parts.append(wanted[:room])
-            self.column += skip + room
-            return False
-        self.parts.append(wanted)
-        self._room -= len(wanted)
-        return True
-
-
-def _lines(at: Location, data: bytes, page: _Page) -> Do[str, ToolError]:
-    decoder, position, notes = Decoder(), 0, ""
-    while True:
-        last = len(data) < CHUNK
-        text = decoder.feed(data, last)
-        if text is None:
-            problem = f"{shown(at)} is a binary file, or damaged text."
-            return (yield from fail(ToolError(problem)))
-        if not page.add(text):
-            column = f", column={page.column}" if page.column > 1 else ""
-            notes = f"\n[More follows. Continue with offset={page.line}{column}.]"
+def _page(
+    at: Location, data: bytes, offset: int, limit: int, column: int, room: int
+) -> Do[str, ToolError]:
+    """`data` is the file's first piece. Of the text before the page, only the counts are kept."""
+    decoder, text, line, skip, begun = Decoder(), "", 1, column - 1, False
+    for position in count(CHUNK, CHUNK):
+        if (piece := decoder.feed(data, last := len(data) < CHUNK)) is None:
+            raise ToolError(f"{shown(at)} is a binary file, or damaged text.")
+        *passed, piece = piece.split("\n", offset - line)
+        line, begun = line + len(passed), bool(piece) or (begun and not passed)
+        if line == offset:
+            skipped = min(skip, len(piece.partition("\n")[0]))
+            text += piece[skipped:]
+            skip = 0 if text else skip - skipped
+        if last or len(text) > room or 0 < limit < text.count("\n"):
             break
-        if last:
-            break
-        position += CHUNK
         data = yield from _files.read(at.path, position, CHUNK)
-    if not page.parts:
-        if count := page.line - (page.column == 1):
-            yield from fail(ToolError(f"offset is past the end: the last line is {count}."))
+    if line < offset or not begun:
+        if lines := line - (not begun):
+            raise ToolError(f"offset is past the end: the last line is {lines}.")
         return "[The file is empty.]"
+    rows, more = _numbered(text, offset, limit, column, room)
     if not is_unicode(decoder.encoding):
-        notes = f"\n[Not Unicode: read as {decoder.encoding}, which is a guess.]{notes}"
-    return "".join(page.parts).removesuffix("\n") + notes
+        rows.append(f"[Not Unicode: read as {decoder.encoding}, which is a guess.]")
+    return "\n".join([*rows, _MORE.format(more)] if more else rows)
+
+
+def _numbered(text: str, offset: int, limit: int, column: int, room: int) -> tuple[list[str], str]:
+    """The rows that fit, and where the rest starts. Only a first row is ever cut."""
+    rows: list[str] = []
+    for number, line in enumerate(text.removesuffix("\n").split("\n"), offset):
+        room -= len(label := f"{number}\t")
+        if rows and (len(line) > room or len(rows) == limit):
+            return rows, str(number)
+        if len(line) > room:
+            return [label + line[:room]], f"{number}, column={column + room}"
+        rows.append(label + line)
+        room -= len(line) + 1
+    return rows, ""
 
 
 def _write_needs(path: str, context: ToolContext) -> Do[list[Access], ToolError]:
     """A person who is asked sees the change to the file as it is now, so that version is noted."""
-    accesses = yield from needs("write")(path)
+    accesses = yield from touching("write", path)
     actions = {verdict(context.view.profile.rules, access) for access in accesses}
     if "deny" in actions or "ask" not in actions:
         return accesses
     at = yield from _files.locate(path)
-    data = yield from _or_error(_files.read(at.path, 0, _MAX_EDIT))
-    version = _digest(data if isinstance(data, bytes) else b"")
+    version = _digest((yield from attempt(_files.read(at.path, 0, _MAX_EDIT))).value_or(b""))
     return [evolve(access, version=version) for access in accesses]
 
 
@@ -268,24 +226,24 @@ def write(context: ToolContext, path: str, content: str) -> Do[str, ToolError | 
     """Create or overwrite a file."""
     at = yield from _files.locate(path)
     if at.kind == "folder" or path.endswith("/"):
-        yield from fail(ToolError(f"{shown(at)} names a folder. Give the path of a file."))
+        raise ToolError(f"{shown(at)} names a folder. Give the path of a file.")
     before = None if at.kind == "missing" else (yield from _whole(at))
     data = yield from blocking(lambda: rewrite(before or b"", content))
     if isinstance(data, str):
-        return (yield from fail(ToolError(f"{shown(at)} is unchanged: {data}")))
+        raise ToolError(f"{shown(at)} is unchanged: {data}")
     seen = yield from _seen(at, context)
     known = seen or _previewed(at, context)
     stale = before and known and before != data and known != _digest(before)
     if stale or not (yield from _files.write(at.path, data, before)):
         problem = "has changed since it was read or shown, so it was not written. Read it again."
-        yield from fail(ToolError(f"{shown(at)} {problem}"))
+        raise ToolError(f"{shown(at)} {problem}")
     yield from _note_seen(at, data, context)
     unread = " You had not read this file, and what it held is gone." * bool(before and not seen)
     verb = "Created" if before is None else "Overwrote"
     return f"{verb} {shown(at)} ({len(data)} bytes).{unread}"
 
 
-@tool(local=True, concurrent=False, needs=needs("edit"))
+@tool(local=True, concurrent=False, needs=lambda path: touching("edit", path))
 def edit(
     context: ToolContext, path: str, old: str, new: str, all: bool = False
 ) -> Do[str, ToolError | StoreError]:
@@ -296,11 +254,11 @@ def edit(
         before = yield from _whole(at)
         outcome = yield from blocking(functools.partial(replace, before, old, new, all, hints))
         if isinstance(outcome, str):
-            return (yield from fail(ToolError(f"{shown(at)} is unchanged: {outcome}")))
-        after, count = outcome
+            raise ToolError(f"{shown(at)} is unchanged: {outcome}")
+        after, places = outcome
         if (yield from _files.write(at.path, after, before)):
             # If someone else has changed it too, the model still has not seen that.
             if (yield from _seen(at, context)) == _digest(before):
                 yield from _note_seen(at, after, context)
-            return f"Edited {shown(at)}" + (f" in {count} places." if count > 1 else ".")
-    return (yield from fail(ToolError(f"{shown(at)} keeps changing. Read it and try again.")))
+            return f"Edited {shown(at)}" + (f" in {places} places." if places > 1 else ".")
+    raise ToolError(f"{shown(at)} keeps changing. Read it and try again.")

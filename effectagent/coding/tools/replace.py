@@ -6,9 +6,8 @@ import re
 from collections import Counter
 from itertools import chain
 
-from effectagent.backends.local.decoding import BOM, Decoded
+from effectagent.backends.local.decoding import BOM, Decoded, document
 from effectagent.coding.tools.nearest import nearest_text
-from effectagent.coding.tools.text import document
 
 _LONGEST = 50 << 20
 _BREAK = re.compile(r"\r\n|\r|\n")
@@ -47,10 +46,8 @@ def replace(data: bytes, old: str, new: str, every: bool, hints: bool) -> tuple[
         return f"saving it as {found.encoding} would change other text. Convert it to UTF-8 first."
     text, old, new = _plain(found.text), _plain(old), _plain(new)
     if (first := text.find(old)) < 0:
-        hint = nearest_text(text, old) if hints else ""
-        return (
-            f"old was not found. Copy it exactly, with its indentation and no line numbers.{hint}"
-        )
+        problem = "old was not found. Copy it exactly, with its indentation and no line numbers."
+        return problem + nearest_text(text, old) if hints else problem
     if not every and (second := text.find(old, first + 1)) > 0:
         one, two = (text.count("\n", 0, at) + 1 for at in (first, second))
         return (

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 import posixpath
 import re
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Generator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
-from effectagent.backends.local.decoding import is_unicode
+from effectagent.backends.local.decoding import Decoder, is_unicode
 from effectagent.coding.tools.files import CHUNK, MAX_TEXT, existing
-from effectagent.coding.tools.paths import needs, permitted, shown
-from effectagent.coding.tools.patterns import Glob
-from effectagent.coding.tools.text import Decoder
-from effectagent.coding.tools.walk import MAX_FILES, walk
+from effectagent.coding.tools.paths import permitted, shown, touching
+from effectagent.coding.tools.walk import MAX_FILES, Patterns, walk
 from effectagent.domain import Access, ToolError
 from effectagent.features.function_tools.function import tool
-from effectagent.kernel import Do, Effect, TimedOut, blocking, catch, effect, fail, service, timeout
+from effectagent.kernel import (
+    Do,
+    Effect,
+    TimedOut,
+    attempt,
+    blocking,
+    catch,
+    effect,
+    fail,
+    service,
+    timeout,
+)
 from effectagent.services import Files, Location, ToolContext, ToolOutput
 
 if TYPE_CHECKING:
@@ -35,6 +43,7 @@ _SECONDS = 10.0  # For a whole call.
 _MAX_CONTEXT = 100
 _RECURSION = re.compile(r"\(\?(R|[-+]?\d|&|P[>&])")
 
+_Steps: TypeAlias = Generator[Effect[Any, ToolError] | None, Any, None]
 _files = service(Files)
 
 
@@ -48,11 +57,11 @@ def _rebase(pattern: str, path: str) -> tuple[str, str]:
 
 
 def _glob_needs(pattern: str, path: str) -> Effect[list[Access], ToolError]:
-    return needs("glob")(_rebase(pattern, path)[1])
+    return touching("glob", _rebase(pattern, path)[1])
 
 
 def _grep_needs(glob: str, path: str) -> Effect[list[Access], ToolError]:
-    return needs("grep")(_rebase(glob, path)[1])
+    return touching("grep", _rebase(glob, path)[1])
 
 
 @effect
@@ -61,14 +70,13 @@ def _find(
 ) -> Do[tuple[list[Location], list[str]], ToolError]:
     """The files that the call may show, and notes on those that it leaves out."""
     pattern, path = _rebase(pattern or "**", path)
-    wanted = Glob.parse(pattern)
+    wanted = Patterns.of_glob(pattern)
     if wanted is None:
-        return (yield from fail(ToolError("The glob is too large. Make it simpler.")))
+        raise ToolError("The glob is too large. Make it simpler.")
     start = yield from existing(path, context)
+    found = [start] if name == "grep" or wanted.test(False)(posixpath.basename(start.named)) else []
     if start.kind == "folder":
         found = yield from walk(start, wanted)
-    else:
-        found = [start] if name == "grep" or wanted.matches(posixpath.basename(start.named)) else []
     allowed = permitted(name, start, context)
     files = yield from blocking(lambda: list(filter(allowed, found)))
     notes = []
@@ -84,8 +92,7 @@ def glob(context: ToolContext, pattern: str, path: str = ".") -> Do[str, ToolErr
     """List files that match a pattern such as src/**/*.py."""
     found = yield from catch(TimedOut)(timeout(_find("glob", pattern, path, context), _SECONDS))
     if isinstance(found, TimedOut):
-        problem = f"Stopped after {_SECONDS:g} s. Narrow the path, or make the glob simpler."
-        return (yield from fail(ToolError(problem)))
+        raise ToolError(f"Stopped after {_SECONDS:g} s. Narrow the path, or make the glob simpler.")
     files, notes = found
     if len(files) > _MAX_RESULTS:
         notes.append(f"[{len(files) - _MAX_RESULTS:,} more files match. Narrow the pattern.]")
@@ -103,8 +110,8 @@ def grep(
 ) -> Do[ToolOutput, ToolError]:
     """Search files for a regex. Gives path:line:text."""
     if not 0 <= context <= _MAX_CONTEXT:
-        yield from fail(ToolError(f"context must be from 0 to {_MAX_CONTEXT} lines."))
-    search = _Search((yield from _compile(pattern, ignore_case)), context)
+        raise ToolError(f"context must be from 0 to {_MAX_CONTEXT} lines.")
+    search = _Search(_compile(pattern, ignore_case), context)
     notes = yield from catch(TimedOut)(timeout(_grep(search, glob, path, call), _SECONDS))
     if isinstance(notes, TimedOut):
         note = (
@@ -125,29 +132,32 @@ def _grep(
 ) -> Do[list[str], ToolError | TimedOut]:
     """Fills `search`, and gives notes on what it left out."""
     files, notes = yield from _find("grep", glob, path, context)
+    steps, answer = search.steps(files), None
     try:
-        for index in range(0, len(files), _BATCH):
-            yield from _search(search, files[index : index + _BATCH])
+        while (reading := (yield from blocking(partial(steps.send, answer)))) is not None:
+            answer = (yield from attempt(reading)).value_or(None)
     except _Full:
         notes.append(f"[Stopped after {search.matches:,} matches. Narrow the search.]")
     except (TimeoutError, MemoryError):
         yield from fail(TimedOut(_SECONDS))
+    finally:
+        search.is_over = True  # After a cancellation, this stops the abandoned thread.
     return notes
 
 
-def _compile(pattern: str, ignore_case: bool) -> Do[Pattern[str], ToolError]:
+def _compile(pattern: str, ignore_case: bool) -> Pattern[str]:
     import regex  # Unlike `re`, it can be given a timeout, and lets other threads run.
 
     # A pattern that calls itself can take all memory well within the time limit.
     if _RECURSION.search("".join(re.sub(r"\\.", "_", pattern).split())):
-        yield from fail(ToolError("A regex may not call itself or its groups, as (?R) does."))
+        raise ToolError("A regex may not call itself or its groups, as (?R) does.")
     try:
         if _unrolled(pattern) > _MAX_UNROLLED:
-            yield from fail(ToolError("The regex's counted repeats are too large. Use + or *."))
+            raise ToolError("The regex's counted repeats are too large. Use + or *.")
         return regex.compile(pattern, regex.MULTILINE | (regex.IGNORECASE if ignore_case else 0))
     except (regex.error, ValueError, KeyError, OverflowError, RecursionError) as error:
         problem = f"Invalid regex: {error}. Put \\ before a character to match it literally."
-    return (yield from fail(ToolError(problem)))
+        raise ToolError(problem) from None
 
 
 def _unrolled(pattern: str) -> int:
@@ -161,60 +171,62 @@ class _Full(Exception):
     """There are as many matches as a result may hold."""
 
 
-class _Scan:
-    """How far the search of one file has come."""
-
-    def __init__(self, at: Location, around: int) -> None:
-        self.name, self.decoder = shown(at), Decoder()
-        self.line, self.rest = 1, ""
-        self.before: deque[str] = deque(maxlen=around)  # Lines to show if a match comes next.
-        self.until = 0  # The last line to show after the latest match.
-
-
 class _Search:
     def __init__(self, pattern: Pattern[str], around: int) -> None:
         import regex
 
         # Its timeout runs across the iterations, and so bounds the time for all lines together.
-        self._lines = functools.partial(regex.finditer, r"(?!\Z)(.*)\n?", timeout=_SECONDS)
-        self._find = functools.partial(pattern.search, timeout=_SECONDS, concurrent=True)
+        self._lines = partial(regex.finditer, r"(?!\Z)(.*)\n?", timeout=_SECONDS)
+        self._find = partial(pattern.search, timeout=_SECONDS, concurrent=True)
         # One search of a whole piece rules most files out, unless it could see past a line's end.
         self._by_line = bool(re.search(r"\\[AZzG]|\(\?(<?!|>|[a-z]*-)|[*+?}]\+", pattern.pattern))
         self.found: list[str] = []
         self.guessed: dict[str, str] = {}  # A wrong guess can hide a match, so all are named.
         self.unread = self.matches = self._size = 0
-        self.around = around
+        self.around, self.is_over = around, False
 
-    def feed(self, scan: _Scan, data: bytes) -> bool:
-        """Search the next piece of a file. Gives whether there is more of it to search."""
-        last = len(data) < CHUNK
-        text = scan.decoder.feed(data, last)
-        if text is None:
-            return False
-        if not is_unicode(scan.decoder.encoding):
-            self.guessed[scan.name] = scan.decoder.encoding
-        text = scan.rest + text
-        cut = len(text) if last else text.rfind("\n") + 1
-        if not cut and len(text) > _MAX_LINE:
-            cut = len(text)
-        text, scan.rest = text[:cut], text[cut:]
-        # A piece with no match may still hold the context of one in the piece beside it.
-        beside = self.around and not (last and scan.line == 1)
-        if text and (beside or self._may_match(text)):
-            for number, line in enumerate(self._lines(text), scan.line):
-                self._look(scan, number, line[1])
-        scan.line += 0 if last else text.count("\n")
-        return not last
+    def steps(self, files: Sequence[Location]) -> _Steps:
+        """It runs in a thread, so it yields each read for the caller to make, and then None."""
+        for index in range(0, len(files), _BATCH):
+            batch = files[index : index + _BATCH]
+            heads = yield _files.peek([at.path for at in batch], _SMALL)
+            for at, data in zip(batch, heads, strict=True):
+                if data and len(data) >= min(_SMALL, CHUNK):
+                    [data] = yield _files.peek([at.path], CHUNK)
+                if not self.is_over:
+                    yield from self._file(at, data)
+        yield None
 
-    def _look(self, scan: _Scan, number: int, line: str) -> None:
-        if match := self._find(line):
-            while scan.before:
-                self._add(scan.before.popleft())
-            self._add(f"{scan.name}:{number}:{_excerpt(line, match.start())}")
-            scan.until, self.matches = number + self.around, self.matches + 1
-        elif self.around:
-            keep = self._add if number <= scan.until else scan.before.append
-            keep(f"{scan.name}-{number}-{_excerpt(line, 0)}")
+    def _file(self, at: Location, data: bytes | None) -> _Steps:
+        name, decoder, first, rest = shown(at), Decoder(), 1, ""
+        before: deque[str] = deque(maxlen=self.around)  # Lines to show if a match comes next.
+        until, position = 0, 0  # `until` is the last line to show after the latest match.
+        while data is not None:
+            if (text := decoder.feed(data, last := len(data) < CHUNK)) is None:
+                return
+            if not is_unicode(decoder.encoding):
+                self.guessed[name] = decoder.encoding
+            text = rest + text
+            cut = text.rfind("\n") + 1
+            cut = len(text) if last or (not cut and len(text) > _MAX_LINE) else cut
+            text, rest = text[:cut], text[cut:]
+            # A piece with no match may still hold the context of one in the piece beside it.
+            beside = self.around and not (last and first == 1)
+            lines = self._lines(text) if text and (beside or self._may_match(text)) else ()
+            for number, line in enumerate(lines, first):
+                if match := self._find(line[1]):
+                    while before:
+                        self._add(before.popleft())
+                    self._add(f"{name}:{number}:{_excerpt(line[1], match.start())}")
+                    until, self.matches = number + self.around, self.matches + 1
+                elif self.around:
+                    keep = self._add if number <= until else before.append
+                    keep(f"{name}-{number}-{_excerpt(line[1], 0)}")
+            if last:
+                return
+            first, position = first + text.count("\n"), position + CHUNK
+            data = yield _files.read(at.path, position, CHUNK)
+        self.unread += 1
 
     def _may_match(self, text: str) -> bool:
         if not self._by_line:
@@ -229,39 +241,6 @@ class _Search:
             raise _Full
         self.found.append(line)
         self._size += len(line)
-
-    def small(self, heads: deque[tuple[Location, bytes | None]]) -> Location | None:
-        """Search files off the front of the list, until one is not there whole."""
-        while heads:
-            at, data = heads.popleft()
-            if data is None:
-                self.unread += 1
-            elif len(data) >= min(_SMALL, CHUNK):
-                return at
-            else:
-                self.feed(_Scan(at, self.around), data)
-        return None
-
-
-def _search(search: _Search, files: Sequence[Location]) -> Do[None]:
-    contents = yield from _files.peek([at.path for at in files], _SMALL)
-    heads = deque(zip(files, contents, strict=True))
-    try:
-        while large := (yield from blocking(lambda: search.small(heads))):
-            yield from _search_large(search, _Scan(large, search.around), large.path)
-    finally:
-        heads.clear()  # After a cancellation, this stops the abandoned thread.
-
-
-def _search_large(search: _Search, scan: _Scan, path: str) -> Do[None]:
-    data: bytes | ToolError | None = (yield from _files.peek([path], CHUNK))[0]
-    for position in itertools.count(CHUNK, CHUNK):
-        if not isinstance(data, bytes):
-            search.unread += 1
-            return
-        if not (yield from blocking(functools.partial(search.feed, scan, data))):
-            return
-        data = yield from catch(ToolError)(_files.read(path, position, CHUNK))
 
 
 def _excerpt(line: str, at: int) -> str:

@@ -118,10 +118,10 @@ def node_at(nodes: Nodes, path: str) -> Node:
 @frozen
 class Plan:
     changes: Mapping[str, Change] = Factory(dict)  # Those of the conflicts included.
-    conflicts: Sequence[str] = ()
-    left_out: Sequence[str] = ()
-    doubtful: Sequence[str] = ()  # Only `force` takes these all the way back.
-    unclaimed: Sequence[str] = ()  # They changed in a call, but the user may have saved them.
+    conflicts: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    doubtful: tuple[str, ...] = ()  # Only `force` takes these all the way back.
+    unclaimed: tuple[str, ...] = ()  # They changed in a call, but the user may have saved them.
 
 
 @define
@@ -201,7 +201,9 @@ class Trails:
                 conflicts.add(path)
         changes, in_the_way = changes_to(wanted, now)
         conflicts, left_out = conflicts | in_the_way, left_out - {".git", *changes}
-        return Plan(changes, sorted(conflicts), sorted(left_out), doubtful, unclaimed)
+        return Plan(
+            changes, *(tuple(sorted(p)) for p in (conflicts, left_out, doubtful, unclaimed))
+        )
 
 
 def changes_to(wanted: dict[str, Node], now: Nodes) -> tuple[dict[str, Change], set[str]]:

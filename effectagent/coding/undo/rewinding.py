@@ -68,7 +68,7 @@ def _move(inner: Rewinds, move: Move, cautious: bool) -> Do[Rewind, RunError]:
     now, plan = yield from _plan(info, records, stretches, move.force, cautious)
     if plan.conflicts and not move.force:
         problem = _conflicts(plan, any(span.author == "either" for span in stretches))
-        raise RewindError(problem, tuple(plan.conflicts), session=info.id)
+        raise RewindError(problem, plan.conflicts, session=info.id)
     yield from _write(move.view, now, plan.changes, redo=move.redo)
     unclaimed = plan.unclaimed if cautious else ()
     for what, paths in (_DOUBTFUL, plan.doubtful), ("what changed while a command ran", unclaimed):
@@ -76,9 +76,7 @@ def _move(inner: Rewinds, move: Move, cautious: bool) -> Do[Rewind, RunError]:
             kept = f"{what} was kept, since it may be your work: {listed(paths)}"
             warnings.append(f"{kept}. To take that back too, redo, and then rewind with force")
     done = yield from inner.move(evolve(move, keep_files=True))
-    return evolve(
-        done, restored=tuple(plan.changes), left_out=tuple(plan.left_out), warnings=tuple(warnings)
-    )
+    return evolve(done, restored=(*plan.changes,), left_out=plan.left_out, warnings=(*warnings,))
 
 
 @effect
@@ -87,7 +85,7 @@ def unclaimed(session: str, turn: int | None = None) -> Do[tuple[str, ...], RunE
     move = yield from _rewinds.plan(session, turn)
     records = () if move.to is None else move.records[move.to :]
     _, plan = yield from _plan(move.view.info, records, _spans(records)[0], False, False)
-    return () if plan.conflicts else tuple(plan.unclaimed)
+    return () if plan.conflicts else plan.unclaimed
 
 
 @effect
