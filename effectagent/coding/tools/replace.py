@@ -47,7 +47,7 @@ def replace(data: bytes, old: str, new: str, every: bool, hints: bool) -> tuple[
     text, old, new = _plain(found.text), _plain(old), _plain(new)
     if (first := text.find(old)) < 0:
         problem = "old was not found. Copy it exactly, with its indentation and no line numbers."
-        return problem + nearest_text(text, old) if hints else problem
+        return problem + (nearest_text(text, old) if hints else "")
     if not every and (second := text.find(old, first + 1)) > 0:
         one, two = (text.count("\n", 0, at) + 1 for at in (first, second))
         return (

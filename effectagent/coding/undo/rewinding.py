@@ -39,6 +39,7 @@ from effectagent.domain.log import Prompted, Replied, Rewound
 from effectagent.kernel import Do, Effect, around, blocking, effect, locally, service, shield
 from effectagent.services import Move, Rewinds, Sessions, holding
 
+_Planned = tuple[Snapshot, Plan]
 _NAMED = 20
 _DOUBTFUL = "what replaced an ignored path or changed while a background command ran"
 _sessions, _rewinds, _checkpoints = service(Sessions), service(Rewinds), service(Checkpoints)
@@ -65,7 +66,7 @@ def _move(inner: Rewinds, move: Move, cautious: bool) -> Do[Rewind, RunError]:
     if not any(isinstance(record.entry, Checkpointed | Restoring) for record in records):
         return (yield from inner.move(move))
     stretches, warnings = _spans(records)
-    now, plan = yield from _plan(info, records, stretches, move.force, cautious)
+    now, plan = yield from _plan(move, records, cautious)
     if plan.conflicts and not move.force:
         problem = _conflicts(plan, any(span.author == "either" for span in stretches))
         raise RewindError(problem, plan.conflicts, session=info.id)
@@ -84,7 +85,7 @@ def unclaimed(session: str, turn: int | None = None) -> Do[tuple[str, ...], RunE
     """The files that a rewind would overwrite or remove, though their author is not known."""
     move = yield from _rewinds.plan(session, turn)
     records = () if move.to is None else move.records[move.to :]
-    _, plan = yield from _plan(move.view.info, records, _spans(records)[0], False, False)
+    _, plan = yield from _plan(move, records, cautious=False)
     return () if plan.conflicts else plan.unclaimed
 
 
@@ -193,21 +194,16 @@ def _trails(owner: SessionInfo, stretches: Sequence[Span]) -> Do[Trails, RewindE
     return trails
 
 
-def _plan(
-    owner: SessionInfo,
-    records: Sequence[Record],
-    stretches: list[Span],
-    force: bool,
-    cautious: bool,
-) -> Do[tuple[Snapshot, Plan], RewindError]:
-    """The workspace as it is, and how to take it back."""
+def _plan(move: Move, records: Sequence[Record], cautious: bool) -> Do[_Planned, RewindError]:
+    """The workspace as it is, and how to take it back to before `records`."""
+    owner, (stretches, _) = move.view.info, _spans(records)
     taken = [r.entry.snapshot for r in records if isinstance(r.entry, Checkpointed)]
     if not (known := [each for each in taken if each.id] + [span.before for span in stretches]):
         return Snapshot("", ""), Plan()  # No checkpoint could be taken.
     trails = yield from _trails(owner, stretches)
     now = yield from _checkpoints.take(owner, known[-1].workspace, trails.paths)
     nodes = yield from _checkpoints.nodes(now)
-    return now, (yield from blocking(partial(trails.plan, nodes, force, cautious)))
+    return now, (yield from blocking(partial(trails.plan, nodes, move.force, cautious)))
 
 
 def _write(

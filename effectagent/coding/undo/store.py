@@ -196,8 +196,9 @@ def _make(whole: str, node: Node, batch: Popen[bytes]) -> None:
         return os.mkdir(whole, int(mode, 8) | stat.S_IRWXU)
     data, draft = _content(batch, *name), f"{os.path.dirname(whole)}/{DRAFT}"
     was = os.lstat(whole if os.path.lexists(whole) else os.path.dirname(whole))
-    # Only for the links that it had then. A file that was linked here since is not ours to change.
-    if was.st_nlink > 1 and stat.S_ISREG(was.st_mode) and was.st_ino == getattr(node, "inode", 0):
+    is_shared = stat.S_ISREG(was.st_mode) and was.st_nlink > 1
+    # In place only for the links that it had then. A file linked here since is not ours to change.
+    if isinstance(node, Linked) and was.st_ino == node.inode and is_shared:
         with suppress(PermissionError):  # It is another user's, so only its name is ours.
             os.chmod(whole, int(mode, 8) | stat.S_IRUSR | stat.S_IWUSR)
             overwrite(whole, data)
