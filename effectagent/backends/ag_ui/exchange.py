@@ -6,7 +6,7 @@ import json
 import logging
 import zlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from itertools import takewhile
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import anyio
 from ag_ui import core as ui
 from attrs import Factory, evolve, frozen
-from returns.result import Failure, Result
+from returns.result import Failure
 
 from effectagent import Agent
 from effectagent.backends.ag_ui import messages
@@ -230,18 +230,23 @@ class Exchange:
         return await self._look()
 
     async def _start(self, thread: Thread, new: Prompts, answers: Answers) -> None:
-        session = self._given.thread_id
         given = [question for question, _ in answers if question in thread.questions]
         # A front-end tool's result is no person's answer, so it keeps no interrupt open.
         joins = bool(given) and (bool(self._given.resume) or len(given) == len(thread.questions))
+        try:
+            await self._launch(new, answers, joins)
+        except SessionBusy:  # A run that is going is simply followed, but no message may be lost.
+            if new and not joins:
+                if self._served.is_running(self._given.thread_id):
+                    raise
+                with suppress(SessionBusy):  # Another server has the run, so the message joins it.
+                    await self._launch(new, (), True)
+
+    async def _launch(self, new: Prompts, answers: Answers, joins: bool) -> None:
         started = await self._runtime.start(self._work(new, answers, joins))
-        if _is_busy(started) and new and not joins and not self._served.is_running(session):
-            # Another server has the run, and only that one could stop it.
-            started, joins = await self._runtime.start(self._work(new, (), True)), True
-        if not isinstance(started, Failure):
-            self._served.runs[session] = started.unwrap()
-        elif not _is_busy(started) or (new and not joins):  # Otherwise it is simply followed.
+        if isinstance(started, Failure):
             raise started.failure()
+        self._served.runs[self._given.thread_id] = started.unwrap()
 
     async def _shown(self, thread: Thread, new: Prompts) -> list[Any]:
         """What the client should show. It grows with the session, so it is made in a thread."""
@@ -350,7 +355,3 @@ def _informed(run: Effect[T, Y], given: ui.RunAgentInput, ours: list[str]) -> Do
     if not stepped:
         _log.warning("%s ran on a worker, so it was not told `context` or `state`", given.thread_id)
     return answer
-
-
-def _is_busy(result: Result[Any, RunError]) -> bool:
-    return isinstance(result, Failure) and isinstance(result.failure(), SessionBusy)

@@ -52,7 +52,12 @@ class Endpoint:
         # Another site's page can post a form with the user's cookies, but it cannot post JSON.
         if not request.headers.get("content-type", "").lower().startswith("application/json"):
             raise HTTPException(415, "Send a RunAgentInput as application/json.")
-        owner, deps = await _caller(self.identify, request) if self.identify else (None, None)
+        owner, deps = await self.identify(request) if self.identify else (None, None)
+        try:  # No owner most likely means a missing header, and must not open everybody's threads.
+            if self.identify:
+                check_owner("" if owner is None else owner)
+        except ValueError as error:
+            raise HTTPException(401, f"The caller has no name: {error}") from None
         try:
             given = ui.RunAgentInput.model_validate_json(await request.body())
         except ValidationError as error:
@@ -68,16 +73,6 @@ class Endpoint:
             await EventSourceResponse(lines, sep="\n")(scope, receive, send)
 
 
-async def _caller(identify: Identify, request: Request) -> tuple[str, object]:
-    """No owner most likely means a missing header, and must not open everybody's threads."""
-    owner, deps = await identify(request)
-    try:
-        check_owner("" if owner is None else owner)
-    except ValueError as error:
-        raise HTTPException(401, f"The caller has no name: {error}") from None
-    return owner, deps
-
-
 @define
 class _Host:
     """A mounted app gets no lifespan, so its runtime opens at first use, in a task of its own."""
@@ -91,7 +86,7 @@ class _Host:
             return self._where
         if not (self._opened and self._task and not self._task.done()):
             self._opened = asyncio.get_running_loop().create_future()
-            self._task = asyncio.create_task(_hold(self._where, self._opened))
+            self._task = asyncio.create_task(self._hold(self._where, self._opened))
         return await asyncio.shield(self._opened)
 
     @asynccontextmanager
@@ -102,14 +97,13 @@ class _Host:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-
-async def _hold(interpreter: Interpreter, opened: asyncio.Future[Runtime]) -> None:
-    try:
-        async with open_runtime(interpreter) as runtime:
-            opened.set_result(runtime)
-            with suppress(asyncio.CancelledError):
-                await asyncio.Event().wait()
-    except Exception as error:
-        if opened.done():
-            raise
-        opened.set_exception(error)
+    async def _hold(self, interpreter: Interpreter, opened: asyncio.Future[Runtime]) -> None:
+        try:
+            async with open_runtime(interpreter) as runtime:
+                opened.set_result(runtime)
+                with suppress(asyncio.CancelledError):
+                    await asyncio.Event().wait()
+        except Exception as error:
+            if opened.done():
+                raise
+            opened.set_exception(error)

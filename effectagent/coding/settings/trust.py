@@ -25,14 +25,13 @@ from effectagent.domain import Rule
 
 def is_trusted(folder: str | os.PathLike[str]) -> bool:
     """Whether the user agreed to the folder's MCP servers and remote agents, as they are now."""
-    known = os.path.isfile(_record(real(folder)))
-    return known and all(map(agreements(folder), _powers(real(folder))))
+    return os.path.isfile(_record(folder)) and all(map(agreements(folder), _powers(real(folder))))
 
 
 def agreements(folder: str | os.PathLike[str]) -> Callable[[object], bool]:
     """Tells whether the user agreed to one allow rule or hook. A new one costs no other."""
     try:
-        agreed = set(_record(real(folder)).read_bytes().split())
+        agreed = set(_record(folder).read_bytes().split())
     except OSError:
         agreed = set()
     return lambda power: _digest(power).encode() in agreed
@@ -40,7 +39,7 @@ def agreements(folder: str | os.PathLike[str]) -> Callable[[object], bool]:
 
 def trust(folder: str | os.PathLike[str]) -> Result[None, str]:
     """Agree to what the folder's files would start, allow or send, as they are now."""
-    record, powers = _record(real(folder)), _powers(real(folder))
+    record, powers = _record(folder), _powers(real(folder))
 
     def agree(power: object) -> bool:
         powers.append(power)
@@ -60,8 +59,8 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
-def _record(folder: Path) -> Path:
-    return config_folder() / "trusted" / _digest(str(folder))
+def _record(folder: str | os.PathLike[str]) -> Path:
+    return config_folder() / "trusted" / _digest(str(real(folder)))
 
 
 def _powers(folder: Path) -> list[object]:
