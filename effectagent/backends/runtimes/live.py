@@ -139,7 +139,8 @@ async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -
     loop = anyio.lowlevel.current_token().native_token
     if not isinstance(loop, asyncio.AbstractEventLoop):
         return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
-    context, done, values, errors = copy_context(), asyncio.Event(), [], list[BaseException]()
+    context, done, values = copy_context(), loop.create_future(), []
+    errors: list[BaseException] = []
     if sniffio := sys.modules.get("sniffio"):  # The function may run a loop of its own.
         context.run(sniffio.current_async_library_cvar.set, None)
 
@@ -150,7 +151,7 @@ async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -
             errors.append(error)
         _idle[inbox] = True  # Before the report, so that the next call finds this thread.
         with suppress(RuntimeError):  # The loop has closed since.
-            loop.call_soon_threadsafe(done.set)
+            loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(None))
 
     async with limiter:
         try:
@@ -159,7 +160,7 @@ async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -
             inbox = SimpleQueue()
             threading.Thread(target=_serve, args=[inbox], name="effectagent", daemon=True).start()
         inbox.put(work)
-        await done.wait()
+        await done
     if errors:
         raise errors.pop()
     return values.pop()

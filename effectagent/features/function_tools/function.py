@@ -255,7 +255,7 @@ def context_in(hint: Any) -> Any:
 
 
 def _output(value: object) -> ToolOutput:
-    if isinstance(value, str | None):
+    if isinstance(value, str) or value is None:
         return ToolOutput(value or "")
     if isinstance(value, ToolOutput):
         return value
