@@ -16,7 +16,7 @@ from acp import RequestError, schema
 from effectagent import ToolContext, allow, tool
 from effectagent.coding.acp.buffers import MAX_BUFFER
 from effectagent.coding.acp.server import serve
-from effectagent.coding.acp.updates import MAX_SHOWN, Shown
+from effectagent.coding.acp.updates import MAX_SHOWN
 from effectagent.coding.cli.options import Options
 from effectagent.domain import (
     AssistantMessage,
@@ -257,10 +257,13 @@ async def test_a_buffer_never_costs_a_file_its_bytes_or_the_user_their_typing(co
     assert large.read_text().startswith("1\nx\n")
 
 
-def test_a_long_result_is_shown_by_its_ends(work):
-    result = ToolResult("", "bash", "a" + "x" * (MAX_SHOWN - 1) + "z")
-    text = Shown("", call("bash"), work).outcome(result)[0].content.text
-    assert text.startswith("```\na") and text.endswith("z\n```") and "[...]" in text
+async def test_a_long_result_is_shown_by_its_ends(connect):
+    options = Options(model="ollama/test", rules=(allow("bash"),))
+    command = f"echo a; yes word | head -n {MAX_SHOWN // 5} | paste - - - - -; echo z"
+    async with connect(call("bash", command=command), options=options) as editor:
+        await editor.say("Go.")
+    text = editor.of("tool_call_update")[-1].content[0].content.text
+    assert text.startswith("```\na") and text.endswith("z\n```") and "[… left out …]" in text
 
 
 async def test_cancel_ends_the_turn_and_the_session_goes_on(connect, work):

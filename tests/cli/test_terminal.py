@@ -15,12 +15,13 @@ from prompt_toolkit.document import Document
 from effectagent import Agent, allow, ask, run_sync
 from effectagent.backends.local.config import config_folder
 from effectagent.backends.local.findings import Findings
-from effectagent.coding.cli import asking, changes, chat, commands, screen
+from effectagent.coding.cli import asking, chat, inputs, screen
 from effectagent.coding.cli.app import invoke
-from effectagent.coding.cli.display import Display, describe
+from effectagent.coding.cli.calls import describe, diff
+from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.markdown import Blocks, render
 from effectagent.coding.cli.options import Options
-from effectagent.coding.cli.setup import build, with_model
+from effectagent.coding.cli.setup import build
 from effectagent.coding.settings import trust as allowed
 from effectagent.domain import (
     AssistantMessage,
@@ -120,7 +121,7 @@ def test_an_approval_shows_the_diff_and_all_of_it_on_request(tmp_path, typing, c
 
 def test_a_huge_diff_is_still_true():
     old, new = ("\n".join(["same"] * 9 + [f"{c}{n}" for n in range(2001)]) for c in "ab")
-    found = changes.diff(old, new)
+    found = diff(old, new)
     assert found[0] == "@@ line 7" and {"-a0", "-a2000", "+b0", "+b2000"} <= set(found)
 
 
@@ -235,22 +236,22 @@ def test_piped_input_is_sent_after_the_prompt(command, monkeypatch):
         assert json.loads(command(server, "run", "Go.", "--json")[1])["warnings"] == []
         assert server.requests[-1].messages[0].text == "Go."
         assert "binary" in command(server, "run", "Go.", waiting=bytes(99))[2]
-        monkeypatch.setattr(commands, "_MAX_PIPED", 3)
+        monkeypatch.setattr(inputs, "_MAX_PIPED", 3)
         assert command(server, "run", "Go.", waiting=b"four")[0] == 2
 
 
 def test_a_silent_pipe_is_given_up_and_a_loops_file_is_left(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(commands, "_SILENCE", 0.01)
+    monkeypatch.setattr(inputs, "_SILENCE", 0.01)
     ours, theirs = os.pipe()
     with open(ours) as pipe, open(theirs, "w"):
         monkeypatch.setattr(sys, "stdin", pipe)
-        assert commands.offered() == "" and "--stdin" in capsys.readouterr().err
+        assert inputs.offered() == "" and "--stdin" in capsys.readouterr().err
     (tmp_path / "tasks").write_text("one\ntwo\n")
     for start, sent in ((0, "one\ntwo\n"), (4, "")):
         with open(tmp_path / "tasks") as file:
             monkeypatch.setattr(sys, "stdin", file)
             file.seek(start)
-            assert commands.offered() == sent
+            assert inputs.offered() == sent
 
 
 def test_a_picture_over_the_limit_is_refused_unread(command, cli):
@@ -282,7 +283,7 @@ def test_the_base_url_of_the_config_is_for_its_models_provider(command, cli):
         text = f'model = "{server.model}"\nbase_url = "{server.url}"\n'
         (config_folder() / "config.toml").write_text(text)
         assert command(None, "run", "Go.", "--session", "s")[:2] == (0, "Here.\n")
-    assert build(Options("ollama/a", dir=cli.dir)).address.of("ollama/a") is None
+    assert build(Options("ollama/a", dir=cli.dir)).urls.get("ollama") is None
     (page := cli.dir / "page.html").touch(0o644)
     assert cli("sessions", "show", "s", "--html", page).returncode == 0
     assert stat.S_IMODE(page.stat().st_mode) == 0o600
@@ -290,9 +291,9 @@ def test_the_base_url_of_the_config_is_for_its_models_provider(command, cli):
 
 def test_the_window_comes_back_with_the_model_that_it_was_given_for(tmp_path):
     options = Options("ollama/a", context_window=16_000, dir=tmp_path, db=str(tmp_path / "db"))
-    away = with_model(build(options), options, "ollama/b")
+    away = build(options).with_model("ollama/b")
     assert away.agent.context_window is None
-    assert with_model(away, options, "ollama/a").agent.context_window == 16_000
+    assert away.with_model("ollama/a").agent.context_window == 16_000
 
 
 def test_clear_model_cost_and_continue(command, cli):

@@ -106,7 +106,7 @@ def test_it_agrees_with_what_the_run_said_of_itself(busy):
 
 def test_each_summary_is_beside_what_it_replaced(busy):
     report, _ = busy
-    first, second = report.compactions[:2]
+    first, second = report.edits_of("compaction")[:2]
     assert first.summary == f"summary at {first.step}"
     assert "the task" not in [each.text for each in first.replaced]  # It stays verbatim.
     assert first.replaced[0].text.endswith('fetch({"n": 1})')
@@ -115,8 +115,8 @@ def test_each_summary_is_beside_what_it_replaced(busy):
     pair = page.source.split('class="pair"')[1]
     assert first.summary in pair
     assert "fetch({&quot;n&quot;: 1})" in pair
-    assert page.count("a", "prune") == len(report.prunes)
-    assert page.count("a", "compaction") == len(report.compactions)
+    assert page.count("a", "prune") == len(report.edits_of("prune"))
+    assert page.count("a", "compaction") == len(report.edits_of("compaction"))
     assert page.count("path", "trigger") == 1
 
 
@@ -124,7 +124,7 @@ def test_the_terminal_marks_edits_and_a_pipe_gets_no_colour(busy, capsys):
     render(busy[0])
     out = capsys.readouterr().out
     axis = next(line for line in out.splitlines() if "0 └" in line)
-    assert axis.count("C") == len(busy[0].compactions)
+    assert axis.count("C") == len(busy[0].edits_of("compaction"))
     assert "p" in axis
     assert "trigger 6,000" in out
     assert re.search(r"\n  kept \d+ messages whole.*; cost no reported tokens\n", out)
@@ -165,7 +165,8 @@ def test_a_narrow_terminal_without_unicode(busy, monkeypatch, columns):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", str(columns))
-    render(evolve(busy[0], text="你好"))
+    view = busy[0].view
+    render(evolve(busy[0], view=evolve(view, info=evolve(view.info, title="你好"))))
     stdout.seek(0)
     out = re.sub(r"\x1b\[[\d;]*m", "", stdout.read())
     assert "###" in out
@@ -175,7 +176,7 @@ def test_a_narrow_terminal_without_unicode(busy, monkeypatch, columns):
 def test_the_trigger_line_moves_when_a_refusal_shows_the_real_window():
     model = StrictModel(worker(30), 4000, advertised=100_000)
     report = reported(Agent(tools=[fetch]), doubles(model))
-    assert report.compactions[0].reason == "refused"
+    assert report.edits_of("compaction")[0].reason == "refused"
     assert (report.steps[0].trigger, report.steps[-1].trigger) == (80_000, 3000)
     assert Page(report).count("path", "trigger") == 2
     off = reported(Agent(tools=[fetch], compaction=False), doubles(worker(3)))
@@ -221,8 +222,8 @@ def test_all_text_stays_text(capsys):
     config = CompactionConfig(trigger_messages=8)
     agent = Agent(HOSTILE, tools=[fetch], subagents=[Agent(name=HOSTILE)], compaction=config)
     report = reported(agent, doubles(model), HOSTILE, name)
-    assert report.compactions
-    assert (report.status, report.subagents[0].text) == ("failed", HOSTILE)
+    assert report.edits_of("compaction")
+    assert (report.view.status, report.subagents[0].view.answer) == ("failed", HOSTILE)
     page = Page(report)
     assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
     assert all(attrs.get("href", "#")[0] == "#" and "src" not in attrs for _, attrs in page.tags)
@@ -251,7 +252,9 @@ def test_five_thousand_steps_stay_small_and_every_link_leads_somewhere(capsys):
     page = Page(report)
     assert len(page.source) < 6_000_000
     assert page.count("circle", "step") == 5000
-    assert page.count("a", "compaction") == 2 * len(report.compactions)  # The whole, and close up.
+    assert page.count("a", "compaction") == 2 * len(
+        report.edits_of("compaction")
+    )  # The whole, and close up.
     ids = {attrs["id"] for _, attrs in page.tags if "id" in attrs}
     assert {attrs["href"][1:] for tag, attrs in page.tags if tag == "a"} == ids
     render(report)

@@ -1,13 +1,15 @@
+import io
 import json
 import subprocess
 import sys
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
-from effectagent.coding.cli.agents import agents
+from effectagent.coding.cli.app import invoke
 from tests.project.support import put
 
 SAMPLES = Path(__file__).parent / "agent_samples"
@@ -15,9 +17,10 @@ EXPECTED = json.loads((SAMPLES / "expected.json").read_bytes())
 
 
 def run(*arguments):
-    app = typer.Typer()
-    app.command()(agents)
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err), warnings.catch_warnings():
+        code = invoke(["agents", *map(str, arguments)])
+    return SimpleNamespace(exit_code=code, stdout=out.getvalue(), stderr=err.getvalue())
 
 
 def listed(*arguments):

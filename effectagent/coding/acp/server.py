@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import os
 import stat
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from secrets import token_hex
 from typing import Any, TypeVar, cast
 
 import acp
@@ -20,36 +18,21 @@ import anyio
 from acp import RequestError, schema
 from acp.connection import StreamDirection, StreamEvent
 from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskGroup
 from attrs import Factory, define, evolve
-from returns.result import Failure
-from typer import Exit
 
-from effectagent import open_runtime, run
+from effectagent import defaults, run
+from effectagent.backends.mcp import HttpServer, StdioServer
 from effectagent.coding.acp.buffers import buffers
-from effectagent.coding.acp.session import (
-    FAILED,
-    INVALID,
-    NOT_FOUND,
-    EditorApproval,
-    Session,
-    message_of,
-    servers_of,
-)
+from effectagent.coding.acp.session import INVALID, NOT_FOUND, Session, message_of, reported
 from effectagent.coding.acp.updates import Updates
 from effectagent.coding.cli.asking import approval
-from effectagent.coding.cli.chat_commands import Conversation
-from effectagent.coding.cli.options import (
-    Options,
-    database,
-    remembered,
-)
-from effectagent.coding.cli.output import line, stop
+from effectagent.coding.cli.commands import Conversation
+from effectagent.coding.cli.options import Options, database
+from effectagent.coding.cli.output import line, stop, value_of, warned
 from effectagent.domain import SessionNotFound, StoreError, View
-from effectagent.extras import MissingExtra
 from effectagent.kernel import Effect, provide, service
 from effectagent.layers import on_event
-from effectagent.presets import defaults
 from effectagent.services import Approval, Sessions, Store
 
 T = TypeVar("T")
@@ -94,11 +77,8 @@ class Server:
         self.client = conn
 
     async def initialize(
-        self,
-        protocol_version: int,
-        client_capabilities: schema.ClientCapabilities | None = None,
-        **_: Any,
-    ) -> schema.InitializeResponse:
+        self, client_capabilities: schema.ClientCapabilities | None, **_: Any
+    ) -> object:
         can = client_capabilities or schema.ClientCapabilities()
         self.files = can.fs or self.files
         self.has_forms = can.elicitation is not None and can.elicitation.form is not None
@@ -116,34 +96,28 @@ class Server:
             ),
         )
 
-    async def new_session(
-        self, cwd: str, mcp_servers: Sequence[object] | None = None, **_: Any
-    ) -> schema.NewSessionResponse:
-        id = token_hex(6)  # It is stored with its first prompt, since editors open many unused.
-        session = await self._open(id, self._in(cwd), mcp_servers)
-        return schema.NewSessionResponse(session_id=id, **session.choices())
+    async def new_session(self, cwd: str, mcp_servers: Any, **_: Any) -> object:
+        session = await self._open("", cwd, mcp_servers, None)
+        return schema.NewSessionResponse(session_id=session.talk.session, **session.choices())
 
-    async def load_session(
-        self, cwd: str, session_id: str, mcp_servers: Sequence[object] | None = None, **_: Any
-    ) -> schema.LoadSessionResponse:
-        options, earlier = self._in(cwd), self.sessions.get(session_id)
+    async def load_session(self, cwd: str, session_id: str, mcp_servers: Any, **_: Any) -> object:
         view = await self._stored(service(Sessions).view(session_id))
-        if earlier and earlier.busy:
-            raise RequestError(INVALID, "a turn is under way: cancel it, or wait for it")
-        if view is None and earlier is None:
+        if earlier := self.sessions.get(session_id):
+            earlier.check_idle()
+        elif view is None:
             raise RequestError(NOT_FOUND, f"no session is named {line(session_id)}")
         if view and view.info.parent:
             raise RequestError(INVALID, f"that is a subagent's session: load {view.info.root}")
-        session = await self._open(session_id, options, mcp_servers, view)
+        session = await self._open(session_id, cwd, mcp_servers, view)
         if earlier:
             earlier.closing.set()
-        await session.replay()
+        if view:
+            with reported():
+                await session.replay(view)
         self.tasks.start_soon(session.announce_commands)
         return schema.LoadSessionResponse(**session.choices())
 
-    async def list_sessions(
-        self, cwd: str | None = None, cursor: str | None = None, **_: Any
-    ) -> schema.ListSessionsResponse:
+    async def list_sessions(self, cwd: str | None, cursor: str | None, **_: Any) -> object:
         try:
             created, _colon, id = (cursor or "").partition(":")
             before = (float(created), id) if cursor else None
@@ -163,21 +137,16 @@ class Server:
         more = f"{page[-1].created!r}:{page[-1].id}" if len(page) == PAGE else None
         return schema.ListSessionsResponse(sessions=found, next_cursor=more)
 
-    async def prompt(
-        self, session_id: str, prompt: Sequence[object], **_: Any
-    ) -> schema.PromptResponse:
+    async def prompt(self, session_id: str, prompt: Sequence[object], **_: Any) -> object:
         reason = await self._named(session_id).prompt(message_of(prompt))
         return schema.PromptResponse(stop_reason=reason)
 
-    async def set_session_mode(
-        self, session_id: str, mode_id: str, **_: Any
-    ) -> schema.SetSessionModeResponse:
+    async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
         await self._named(session_id).choose("mode", mode_id)
-        return schema.SetSessionModeResponse()
 
     async def set_config_option(
-        self, config_id: str, session_id: str, value: str | bool, **_: Any
-    ) -> schema.SetSessionConfigOptionResponse:
+        self, config_id: str, session_id: str, value: object, **_: Any
+    ) -> object:
         await (session := self._named(session_id)).choose(config_id, value)
         options = session.choices()["config_options"]
         return schema.SetSessionConfigOptionResponse(config_options=options)
@@ -186,10 +155,9 @@ class Server:
         if session := self.sessions.get(session_id):
             session.cancel()
 
-    async def close_session(self, session_id: str, **_: Any) -> schema.CloseSessionResponse:
+    async def close_session(self, session_id: str, **_: Any) -> None:
         if session := self.sessions.pop(session_id, None):
             session.closing.set()
-        return schema.CloseSessionResponse()
 
     def observe(self, event: StreamEvent) -> None:
         """An editor drops updates for a session until it has been sent the session's id."""
@@ -203,64 +171,39 @@ class Server:
             raise RequestError(NOT_FOUND, f"no open session is named {line(id)}")
         return session
 
-    def _in(self, cwd: str) -> Options:
+    async def _stored(self, reading: Effect[T, StoreError]) -> T | None:
+        with reported(), suppress(SessionNotFound):
+            return value_of(await run(reading, defaults(db=database(self.options.db))))
+        return None
+
+    async def _open(self, id: str, cwd: str, servers: Any, view: View | None) -> Session:
         if not os.path.isabs(cwd):
             raise RequestError(INVALID, "cwd must be an absolute path")
-        return evolve(self.options, dir=self.options.dir or Path(cwd))
-
-    async def _stored(self, reading: Effect[T, StoreError]) -> T | None:
-        with _reported():
-            interpreter = defaults(db=database(self.options.db))
-        result = await run(reading, interpreter)
-        if isinstance(result, Failure) and not isinstance(result.failure(), SessionNotFound):
-            raise RequestError(FAILED, line(str(result.failure()), 2000))
-        return result.value_or(None)
-
-    async def _open(
-        self, id: str, options: Options, servers: Sequence[object] | None, view: View | None = None
-    ) -> Session:
-        on_ask = options.on_ask  # One that the session remembers was for a run with no editor.
-        with _reported() as warnings:
-            if view:
-                options = remembered(options, view, same_run=False)
-            talk = Conversation.of(options, id, view, servers=servers_of(servers, str(options.dir)))
-        setup = talk.setup
-        updates = Updates(self.client, id, setup.folder)
-        session = Session(talk, updates, warnings)
-        editor = EditorApproval(updates, self.has_forms, session.cancel)
-        talk.confirm = editor.confirm
-        asking = (
-            approval(on_ask) if on_ask in ("deny", "pause") else provide(Approval).value(editor)
+        options = evolve(self.options, dir=self.options.dir or Path(cwd))
+        given = {each.name: _server(each, str(options.dir)) for each in servers or ()}
+        warned.clear()
+        with reported():
+            talk = Conversation.of(options, id, view, servers=given)
+        id, folder = talk.session, talk.setup.folder
+        session = Session(talk, Updates(self.client, id, folder), self.has_forms, list(warned))
+        talk.confirm = session.confirm
+        # Not one that the session remembers, which was for a run with no editor.
+        unasked = options.on_ask in ("deny", "pause")
+        interpreter = talk.setup.interpreter.add(
+            approval(options.on_ask) if unasked else provide(Approval).value(session),
+            buffers(self.client, id, folder, self.files),
+            on_event(session.updates.__call__),
         )
-        interpreter = setup.interpreter.add(
-            asking, buffers(self.client, id, setup.folder, self.files), on_event(updates.__call__)
-        )
-
-        async def live(task_status: TaskStatus[None]) -> None:
-            async with open_runtime(interpreter) as session.runtime:
-                task_status.started()
-                try:
-                    await session.closing.wait()
-                finally:
-                    await session.finish()
-
-        await self.tasks.start(live)
+        await self.tasks.start(session.live, interpreter)
         self.sessions[id] = session
         return session
 
 
-@contextmanager
-def _reported() -> Iterator[list[str]]:
-    """The commands' set-up speaks on stderr, which an editor hides. So pass on what it says."""
-    said, warnings = io.StringIO(), list[str]()
-    try:
-        with redirect_stderr(said):
-            yield warnings
-    except MissingExtra as error:
-        raise RequestError(FAILED, str(error)) from None
-    except Exit:
-        problem = said.getvalue().splitlines()[-1].removeprefix("error: ")
-        raise RequestError(INVALID, problem) from None
-    finally:
-        sys.stderr.write(said.getvalue())
-    warnings += (each.removeprefix("warning: ") for each in said.getvalue().splitlines())
+def _server(given: object, folder: str) -> StdioServer | HttpServer:
+    if isinstance(given, schema.McpServerStdio):
+        env = {variable.name: variable.value for variable in given.env}
+        return StdioServer(given.command, tuple(given.args), env, folder)
+    if isinstance(given, schema.HttpMcpServer | schema.SseMcpServer):
+        headers = {header.name: header.value for header in given.headers}
+        return HttpServer(given.url, headers, given.type == "sse")
+    raise RequestError(INVALID, "an MCP server must be on stdio, HTTP or SSE")

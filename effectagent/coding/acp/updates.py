@@ -7,31 +7,15 @@ import os
 import re
 from pathlib import Path
 from secrets import token_hex
-from typing import Any, cast
+from typing import Any
 
 from acp import Client, schema
 from attrs import Factory, define, evolve, frozen
 
-from effectagent.coding.cli import changes
+from effectagent import domain
+from effectagent.coding.cli import calls
 from effectagent.coding.cli.output import line
-from effectagent.domain import (
-    Compacted,
-    Event,
-    JobFinished,
-    ReasoningDelta,
-    Retrying,
-    Source,
-    StepFinished,
-    StepStarted,
-    TextDelta,
-    ToolCall,
-    ToolFinished,
-    ToolProgress,
-    ToolResult,
-    ToolStarted,
-    UserMessage,
-    Warned,
-)
+from effectagent.domain import Event, Source, ToolCall, ToolResult, UserMessage
 from effectagent.rules import clean
 
 MAX_SHOWN = 20_000  # Characters of a result.
@@ -54,65 +38,40 @@ class Shown:
     id: str
     call: ToolCall
     folder: Path
-    subagent: str = ""
+    whose: str  # A subagent's name in brackets, or nothing.
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        return cast("dict[str, Any]", json.loads(self.call.arguments))
+    def arguments(self) -> Any:
+        return json.loads(self.call.arguments)
 
     @property
-    def kind(self) -> schema.ToolKind:
-        return _KINDS.get(self.call.name, "other")
+    def is_edit(self) -> bool:
+        return _KINDS.get(self.call.name) == "edit"
 
-    @property
-    def title(self) -> str:
+    def heading(self, title: str = "") -> dict[str, Any]:
         subject = next(filter(None, map(self._text, _SUBJECTS)), "")
-        return line(self.whose(f"{self.call.name} {subject}"), 200)
-
-    def whose(self, text: str) -> str:
-        return f"[{self.subagent}] {text}" if self.subagent else text
-
-    @property
-    def path(self) -> str | None:
-        if self.call.name not in _KINDS or not (path := self._text("path")) or "\0" in path:
-            return None
-        return os.path.normpath(self.folder / os.path.expanduser(path))
+        title = self.whose + (title or line(f"{self.call.name} {subject}", 200))
+        kind = _KINDS.get(self.call.name, "other")
+        return {"tool_call_id": self.id, "title": title, "kind": kind, "raw_input": self.arguments}
 
     def about(self, texts: tuple[str | None, str] | None = None) -> dict[str, Any]:
         """Its file and its diff: of the whole file if `texts` gives that, or else of the part."""
-        if self.path is None:
+        if self.call.name not in _KINDS or not (path := self._text("path")) or "\0" in path:
             return {}
+        path = os.path.normpath(self.folder / os.path.expanduser(path))
         number, before = self.arguments.get("offset"), (texts and texts[0]) or ""
         if (old := self._text("old")) and old in before:
             number = before.count("\n", 0, before.index(old)) + 1
         valid = type(number) is int and 0 < number < 2**31
-        about: dict[str, Any] = {
-            "locations": [{"path": self.path, "line": number if valid else None}]
-        }
-        if texts := texts or changes.texts_of(self.arguments):
+        about = {"locations": [{"path": path, "line": number if valid else None}]}
+        if texts := texts or calls.texts_of(self.arguments):
             sides = {"old_text": texts[0] and clean(texts[0]), "new_text": clean(texts[1])}
-            about["content"] = [{"type": "diff", "path": self.path, **sides}]
+            about["content"] = [{"type": "diff", "path": path, **sides}]
         return about
 
-    def plan(self) -> list[dict[str, str]]:
-        return [
-            {
-                "content": str(item.get("text", "")),
-                "priority": "medium",
-                "status": _PROGRESS.get(str(item.get("status")), "pending"),
-            }
-            for item in self.arguments.get("items", ())
-            if isinstance(item, dict)
-        ]
-
-    def outcome(self, result: ToolResult) -> list[Any] | None:
-        """None leaves a successful edit's diff in its place."""
-        if self.kind == "edit" and not result.is_error:
-            return None
-        text = result.text
-        if len(text) > MAX_SHOWN:
-            text = f"{text[: MAX_SHOWN // 2]}\n[...]\n{text[-MAX_SHOWN // 2 :]}"
-        return [content(text)]
+    async def preview(self) -> dict[str, Any]:
+        """The diff of an edit against the file as it is now, and the line that it is at."""
+        return self.about(await calls.outcome(self.call)) if self.is_edit else {}
 
     def _text(self, name: str) -> str:
         value = self.arguments.get(name)
@@ -123,10 +82,6 @@ def fenced(text: str, language: str = "") -> str:
     """Editors draw text as Markdown, so it goes in a fence that nothing in it can close."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+", text)), 0)
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
-
-
-def content(text: str) -> schema.ContentToolCallContent:
-    return schema.ContentToolCallContent(type="content", content=_block(fenced(text)))
 
 
 @define
@@ -142,43 +97,38 @@ class Updates:
     async def __call__(self, event: Event) -> None:
         source, main = event.source, not event.source.depth
         match event:
-            case StepStarted() if main:
+            case domain.StepStarted() if main:
                 self._streamed = False
                 await self.send("usage_update", used=event.tokens, size=event.window)
-            case TextDelta() if main:
+            case domain.TextDelta() if main:
                 self._streamed = True
                 await self.say(event.text)
-            case ReasoningDelta() if main:
+            case domain.ReasoningDelta() if main:
                 await self.send("agent_thought_chunk", content=_block(event.text))
-            case StepFinished(reply=reply):
+            case domain.StepFinished(reply=reply):
                 if main:
                     await self.say("" if self._streamed else reply.message.text)
                     self.finish, self._streamed = reply.finish, False
                 for number, call in enumerate(reply.message.calls):
                     await self._announce(source, call, f"{event.position}.{number}")
-            case ToolStarted():
+            case domain.ToolStarted():
                 shown = await self.shown(source, event.call)
-                await self._progress(shown, "in_progress", **await self.preview(shown))
-            case ToolProgress() if event.text:
+                await self._progress(shown, "in_progress", **await shown.preview())
+            case domain.ToolProgress() if event.text:
                 shown = await self.shown(source, event.call)
-                await self._progress(
-                    shown, "in_progress", content=[content(line(event.text, 2000))]
-                )
-            case ToolFinished(result=result):
-                shown = await self.shown(source, event.call)
-                del self._open[source.session, event.call.id]
-                status = "failed" if result.is_error else "completed"
-                await self._progress(shown, status, content=shown.outcome(result))
-                if main and event.call.name == "todo" and not result.is_error:
-                    await self.send("plan", entries=shown.plan())
-            case Retrying() if main and self._streamed:  # The protocol cannot take text back.
+                await self._progress(shown, "in_progress", line(event.text, 2000))
+            case domain.ToolFinished():
+                await self._finished(await self.shown(source, event.call), source, event.result)
+            case domain.Retrying() if (
+                main and self._streamed
+            ):  # The protocol cannot take text back.
                 self._streamed = False
                 await self.remark(f"That reply broke off, and starts again: {event.error}")
-            case Compacted() if main:
+            case domain.Compacted() if main:
                 await self.remark(f"Compacted from {event.before:,} to {event.after:,} tokens.")
-            case JobFinished() if main:
+            case domain.JobFinished() if main:
                 await self.remark(f"Job {event.id} ({line(event.description, 60)}) {event.detail}.")
-            case Warned():
+            case domain.Warned():
                 await self.remark(f"Warning: {event.message}")
 
     async def send(self, kind: str, /, **fields: Any) -> None:
@@ -201,38 +151,46 @@ class Updates:
         """The turn is over, so no call may go on looking as if it ran."""
         left, self._open, self._gap = self._open.values(), {}, ""
         for shown in left:
-            await self._progress(shown, "failed", content=[content("It did not finish.")])
+            await self._progress(shown, "failed", "It did not finish.")
 
     async def shown(self, source: Source, call: ToolCall) -> Shown:
         """The call as the editor knows it. One that is taken up again is announced anew."""
         known = self._open.get((source.session, call.id))
         if known and known.call != call:  # A hook has rewritten it.
             known = self._open[source.session, call.id] = evolve(known, call=call)
-            await self._progress(known, "pending", title=known.title, raw_input=known.arguments)
+            await self._progress(known, "pending", **known.heading())
         return known or await self._announce(source, call, f"{call.id}-{token_hex(3)}")
 
-    async def preview(self, shown: Shown) -> dict[str, Any]:
-        """The diff of an edit against the file as it is now, and the line that it is at."""
-        return shown.about(await changes.outcome(shown.call)) if shown.kind == "edit" else {}
-
     async def _announce(self, source: Source, call: ToolCall, place: str) -> Shown:
-        subagent = source.agent if source.session != self.session else ""
-        shown = Shown(f"{source.session}:{place}", call, self.folder, subagent)
+        whose = f"[{line(source.agent)}] " if source.session != self.session else ""
+        shown = Shown(f"{source.session}:{place}", call, self.folder, whose)
         self._open[source.session, call.id], self._gap = shown, ""
-        heading = {"title": shown.title, "kind": shown.kind, "raw_input": shown.arguments}
-        await self.send(
-            "tool_call", tool_call_id=shown.id, status="pending", **heading, **shown.about()
-        )
+        await self.send("tool_call", status="pending", **shown.heading(), **shown.about())
         return shown
 
-    async def _progress(self, shown: Shown, status: str, **more: Any) -> None:
-        given = {key: value for key, value in more.items() if value is not None}
-        await self.send("tool_call_update", tool_call_id=shown.id, status=status, **given)
+    async def _finished(self, shown: Shown, source: Source, result: ToolResult) -> None:
+        del self._open[source.session, shown.call.id]
+        failed, text = result.is_error, calls.shortened(result.text, MAX_SHOWN)
+        told = text if failed or not shown.is_edit else None  # Or its diff stays.
+        await self._progress(shown, "failed" if failed else "completed", told)
+        if shown.call.name == "todo" and not (failed or source.depth):
+            items = [item for item in shown.arguments.get("items", ()) if isinstance(item, dict)]
+            await self.send("plan", entries=list(map(_entry, items)))
+
+    async def _progress(self, of: Shown, status: str, text: str | None = None, **more: Any) -> None:
+        if text is not None:
+            more["content"] = [{"type": "content", "content": _block(fenced(text))}]
+        await self.send("tool_call_update", **{"tool_call_id": of.id, "status": status} | more)
 
     async def say(self, text: str) -> None:
         if text:
             self._gap = "\n\n"
             await self.send("agent_message_chunk", content=_block(text))
+
+
+def _entry(item: dict[str, Any]) -> dict[str, str]:
+    status = _PROGRESS.get(str(item.get("status")), "pending")
+    return {"content": str(item.get("text", "")), "priority": "medium", "status": status}
 
 
 def _block(text: str) -> schema.TextContentBlock:

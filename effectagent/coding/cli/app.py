@@ -1,4 +1,4 @@
-"""The commands, and the exit codes that every one of them keeps to."""
+"""The commands. Each is a function that gives its exit code, or None for 0, or raises an error."""
 
 from __future__ import annotations
 
@@ -9,40 +9,41 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
 
 import typer
 
-from effectagent.coding.cli.output import FAILED, INTERRUPTED, USAGE, line, note, warned
+from effectagent.coding.cli import output
+from effectagent.coding.cli.options import option, with_flags
+from effectagent.domain import RunError
 from effectagent.extras import MissingExtra
 
-# The module of each command, under `effectagent.coding`. A group of commands is its `app`.
-_HOMES = {
-    "demo": "cli.demo",
-    "run": "cli.run",
-    "resume": "cli.run",
-    "chat": "cli.chat",
-    "acp": "acp",
-    "agents": "cli.agents",
-    "doctor": "cli.doctor",
-    "prompt": "cli.doctor",
-    "serve": "cli.serve",
-    "worker": "cli.serve",
-    "sessions": "cli.sessions",
-    "mcp": "cli.mcp",
+_HOMES = {  # The module of each command. A group is a tuple of commands there.
+    "demo": "demo",
+    "run": "run",
+    "resume": "run",
+    "chat": "chat",
+    **dict.fromkeys(("agents", "doctor", "prompt", "mcp"), "project"),
+    **dict.fromkeys(("acp", "serve", "worker"), "serve"),
+    "sessions": "sessions",
+}
+_GROUPS = {
+    "sessions": "List, show, export, fork, rewind, compact and prune stored sessions.",
+    "mcp": "Log in to hosted MCP servers.",
 }
 
 
-def application(first: str = "") -> typer.Typer:
-    """With the command that `first` names, or else with all. Loading one is much quicker."""
+def _application(given: Sequence[str]) -> typer.Typer:
+    """With the command that is named, or else with all. Loading one is much quicker."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    for name in [first] if first in _HOMES else _HOMES:
-        module = import_module(f"effectagent.coding.{_HOMES[name]}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
+    for name in given[:1] if given[0] in _HOMES else _HOMES:
+        found = getattr(import_module(f"{__package__}.{_HOMES[name]}"), name)
+        if name in _GROUPS:
+            app.add_typer(group := typer.Typer(help=_GROUPS[name]), name=name)
+            for each in found:
+                group.command(each.__name__.rstrip("_"))(with_flags(each, given))
         else:
-            app.command()(getattr(module, name))
+            app.command()(with_flags(found, given))
     return app
 
 
@@ -54,11 +55,7 @@ def _version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print it.")
-    ] = False,
-) -> None:
+def _root(_: bool = option("--version", "Print it.", callback=_version, is_eager=True)) -> None:
     """Run LLM agents for as long as the work takes. Start with `effectagent demo`."""
 
 
@@ -69,26 +66,24 @@ def invoke(arguments: Sequence[str]) -> int:
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    warnings.showwarning = lambda message, *_, **__: note(f"warning: {line(str(message), 500)}")
-    warned.clear()
+    warnings.showwarning = lambda message, *_, **__: output.warn(output.line(str(message), 500))
+    output.warned.clear()
     given = list(arguments) or ["--help"]
     try:
-        app = application(given[0])
-        code = app(given, "effectagent", standalone_mode=False, obj={"arguments": given})
+        command = typer.main.get_command(_application(given))
+        code = command.main(given, "effectagent", standalone_mode=False)
         sys.stdout.flush()
         return code or 0
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.ENOSPC):
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or the flush at exit would fail again.
-        if error.errno == errno.ENOSPC:
-            note("error: no space is left for the output. `sessions list` shows what is stored.")
-        return FAILED
+        full = RunError("no space is left for the output. `sessions list` shows what is stored.")
+        return output.complain(full) if error.errno == errno.ENOSPC else output.FAILED
     except typer.TyperException as error:
-        note(f"error: {line(error.format_message(), 500).rstrip('.')}. See --help.")
-        return error.exit_code
-    except MissingExtra as error:
-        note(f"error: {error}")
-        return USAGE
+        problem = output.line(error.format_message(), 500).rstrip(".")
+        return output.complain(output.BadUsage(f"{problem}. See --help."))
+    except (RunError, MissingExtra) as error:
+        return output.complain(error)
     except typer.Abort:
-        return INTERRUPTED
+        return output.INTERRUPTED

@@ -12,18 +12,9 @@ from typing import Any, Literal, TypeAlias
 import anyio
 from attrs import Factory, frozen
 
-from effectagent.coding.cli import changes
+from effectagent.coding.cli import calls, output
 from effectagent.coding.cli.display import Display
-from effectagent.coding.cli.output import (
-    DIM,
-    YELLOW,
-    has_terminal,
-    line,
-    note,
-    note_diff,
-    stop,
-    visible,
-)
+from effectagent.coding.cli.output import DIM, YELLOW, has_terminal, line, note, stop, visible
 from effectagent.coding.settings.trust import add_allowed
 from effectagent.domain import Access, Approve, Decision, Question, Refuse, Rule, Ruling, Supply
 from effectagent.domain.log import Granted
@@ -94,7 +85,7 @@ class Asker:
                 for each in question.accesses
             ):
                 return "once"
-            diff = await changes.foreseen(question.call)
+            diff = await calls.foreseen(question.call)
             with self.display.quiet():
                 ruling = await self._approval(question, diff)
             self._grants.extend(filter(None, [grant_of(question, ruling)]))
@@ -145,15 +136,13 @@ def _preview(question: Question, diff: list[str] | None, limit: int | None) -> b
 
     note(f"{line(question.agent)} wants to: {visible(str(question))}", YELLOW)
     whole = diff is None or cut(diff) is diff
-    for name, value in json.loads(question.call.arguments).items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    for name, text in calls.arguments_of(question.call, beside_diff=diff is not None).items():
         rows = visible(text).split("\n")
         shown = rows if name == "command" else cut(rows)  # A cut could hide what matters most.
-        said = any(access.target == text for access in question.accesses)
-        if not (said or (diff is not None and name in changes.TEXTS)):
+        if all(access.target != text for access in question.accesses):
             note(f"  {line(name)}: " + "\n    ".join(shown))
             whole &= shown is rows
-    note_diff(cut(diff or []))
+    output.note_diff(cut(diff or []))
     return whole
 
 

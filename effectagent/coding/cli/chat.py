@@ -8,54 +8,24 @@ import signal
 import sys
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import anyio
-import typer
 from attrs import Factory, define
 from returns.result import Failure, Result
-from typer import Argument, Option
+from typer import Argument
 
-from effectagent import Runtime, open_runtime
+from effectagent import Runtime, domain, open_runtime
 from effectagent.backends.local.commands import called
-from effectagent.coding.cli import chat_commands
+from effectagent.coding.cli import commands, output
 from effectagent.coding.cli.asking import approval
-from effectagent.coding.cli.chat_commands import Conversation
+from effectagent.coding.cli.commands import Conversation
 from effectagent.coding.cli.display import Display
-from effectagent.coding.cli.options import (
-    Continue,
-    Options,
-    chosen_session,
-    look_up,
-    remembered,
-    with_options,
-)
-from effectagent.coding.cli.output import (
-    FAILED,
-    INTERRUPTED,
-    RED,
-    beside,
-    handling,
-    has_terminal,
-    line,
-    note,
-    stop,
-)
+from effectagent.coding.cli.options import CONTINUE, SESSION, Options, chosen_session, look_up
+from effectagent.coding.cli.output import INTERRUPTED, beside, has_terminal, line, note
 from effectagent.coding.cli.setup import MODES
-from effectagent.domain import (
-    AgentSpec,
-    Answer,
-    Event,
-    RunError,
-    SessionNotFound,
-    StepStarted,
-    ToolCall,
-    ToolError,
-    ToolStarted,
-    UserMessage,
-    View,
-)
+from effectagent.domain import Answer, RunError, SessionNotFound, ToolCall, ToolError, View
 from effectagent.features.subagents.roster import subagents
 from effectagent.kernel import Do, Effect, around, blocking, service
 from effectagent.layers import on_event
@@ -69,39 +39,34 @@ _RECALLED_LINES = 12
 _OVERTAKEN = "Not run: the user has just written to you. Call again if it still fits."
 
 
-@with_options
 def chat(
     options: Options,
     prompt: Annotated[str, Argument(help="The first message.", show_default=False)] = "",
-    session: Annotated[str | None, Option(metavar="ID", help="Start or go on with it.")] = None,
-    latest: Continue = False,
-) -> None:
+    session: str | None = SESSION,
+    latest: bool = CONTINUE,
+) -> int:
     """Talk with the agent, turn by turn."""
-    session, view = chosen_session(session, latest, options), None
-    if session is not None:
-        found = look_up(session, options.db)
-        if view := found.value_or(None):
-            options = remembered(options, view, same_run=False)
-        elif isinstance(found, Failure) and not isinstance(found.failure(), SessionNotFound):
-            stop(found.failure(), FAILED)
-    talk = Conversation.of(options, session or "", view)
-    seat = anyio.run(_sit, talk, view, prompt.strip())
+    view = None
+    if session := chosen_session(session, latest, options):
+        with suppress(SessionNotFound):
+            view = output.value_of(look_up(session, options.db))
+    seat = anyio.run(_sit, Conversation.of(options, session or "", view), view, prompt.strip())
     if seat.ended:
         sys.stdout.flush()
         os._exit(INTERRUPTED)  # All is closed, and an exit would trip over a thread on the pipe.
-    raise typer.Exit(FAILED if seat.failed and not has_terminal() else 0)
+    return output.FAILED if seat.failed and not has_terminal() else 0
 
 
 async def _sit(talk: Conversation, view: View | None, first: str) -> _Seat:
     seat = _Seat(talk, deque([first] if first else []))
     display, setup = seat.display, talk.setup
-    asking = approval(talk.options.on_ask, display, setup.folder)
+    asking = approval(setup.options.on_ask, display, setup.folder)
     interpreter = setup.interpreter.add(asking, display.layer, on_event(seat.hear), _yielding)
     async with open_runtime(interpreter) as seat.runtime:
         display.say(f"{setup.agent.model}. /help lists the commands.")
         if view:
             _recall(view, display)
-        with seat.whole, handling(seat.signalled):
+        with seat.whole, output.handling(seat.signalled):
             async with seat.keyboard():
                 while not talk.left and (text := await seat.next()) is not None:
                     await seat.take_turn(text)
@@ -137,10 +102,10 @@ class _Seat:
         from effectagent.coding.cli.screen import Completions, Screen, history
 
         agent, folder = self.talk.setup.agent, self.talk.setup.folder
-        declared = subagents(each for each in agent.subagents if isinstance(each, AgentSpec))
+        declared = subagents(each for each in agent.subagents if isinstance(each, domain.AgentSpec))
         arguments = {"/task": [spec.name for spec in declared], "/model": list(agent.aliases)}
         names = self._completions = Completions(folder, arguments)
-        names.commands = {name: row.description for name, row in chat_commands.TABLE.items()}
+        names.commands = {name: row.description for name, row in commands.TABLE.items()}
         screen = self._screen = Screen(self._take, self._stop, self._header, names, history(folder))
         screen.keys.add("s-tab")(lambda _: None if self._turn else self.talk.next_mode())
         self.display.screen, self.talk.confirm = screen, self._confirm
@@ -159,7 +124,7 @@ class _Seat:
         return self.typed.popleft()
 
     async def take_turn(self, text: str) -> None:
-        work: Effect[Answer | str, RunError] | None = chat_commands.handle(self.talk, text)
+        work: Effect[Answer | str, RunError] | None = commands.handle(self.talk, text)
         while text and work is not None:
             result, self._running, self._sent = None, False, False
             with anyio.CancelScope() as self._turn:
@@ -182,8 +147,8 @@ class _Seat:
                 continue
             self._echo(self.typed.popleft())
             with anyio.CancelScope(shield=True):  # It has left the queue, and must not be lost.
-                if chat_commands.builtin(text):
-                    self._show(await self.runtime.run(chat_commands.handle(self.talk, text)))
+                if commands.builtin(text):
+                    self._show(await self.runtime.run(commands.handle(self.talk, text)))
                     continue
                 sent = await self.runtime.run(self.talk.agent.send(self.talk.session, text))
             self._sent = True
@@ -191,14 +156,14 @@ class _Seat:
                 self._show(sent)
 
     def _can_take(self, text: str) -> bool:
-        if row := chat_commands.builtin(text):
+        if row := commands.builtin(text):
             return row.any_time
         call, names = called(text), self._completions.commands if self._completions else {}
-        known = names.keys() - chat_commands.TABLE  # These take pasted lines as their arguments.
+        known = names.keys() - commands.TABLE  # These take pasted lines as their arguments.
         return self._running and not (call and (call[0] in known or "\n" not in text))
 
-    def hear(self, event: Event) -> None:
-        if not self._running and isinstance(event, StepStarted | ToolStarted):
+    def hear(self, event: domain.Event) -> None:
+        if not self._running and isinstance(event, domain.StepStarted | domain.ToolStarted):
             self._running = True
             self._news.set()
 
@@ -233,7 +198,7 @@ class _Seat:
     async def _list_names(self) -> None:
         if self._completions:
             self._completions.forget_files()
-            found = (await self.runtime.run(chat_commands.described(self.talk))).unwrap()
+            found = (await self.runtime.run(commands.described(self.talk))).unwrap()
             self._completions.commands = {name: text for name, (_, text) in found.items()}
 
     def _header(self) -> tuple[list[str], str]:
@@ -252,7 +217,7 @@ class _Seat:
             self.display.say("stopped. /resume goes on.")
         elif isinstance(result, Failure):
             self.display.answer(getattr(result.failure(), "text", ""))
-            self.display.say(f"error: {line(str(result.failure()), 1000)}", RED)
+            self.display.say(f"error: {line(str(result.failure()), 1000)}", output.RED)
         elif isinstance(outcome := result.unwrap(), Answer):
             self.display.answer(outcome.text)
         else:
@@ -276,7 +241,7 @@ def _recall(view: View, display: Display) -> None:
     """Show where the session left off."""
     turns: list[tuple[str, str]] = []
     for item in view.history:
-        if isinstance(item.message, UserMessage) and item.protected:  # It is no summary or notice.
+        if isinstance(item.message, domain.UserMessage) and item.protected:  # No summary.
             turns.append((item.message.text, ""))
         elif item.is_reply and turns:
             turns[-1] = turns[-1][0], item.message.text or turns[-1][1]

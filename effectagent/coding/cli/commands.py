@@ -1,23 +1,21 @@
-"""What goes into a prompt: its slash command, its `@file` mentions, piped input and pictures."""
+"""A conversation, and the commands that are built into it, on the terminal and in an editor.
+
+To add a command, write its function and a row in `TABLE`. It gives the text to show, or an answer.
+"""
 
 from __future__ import annotations
 
 import json
-import os
-import re
-import select
-import stat
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from itertools import islice, takewhile
+from functools import partial
 from pathlib import Path
+from secrets import token_hex
+from typing import Any
 
-from attrs import astuple, evolve, frozen
-from returns.result import Failure
+from attrs import astuple, define, evolve, frozen
 
-from effectagent import Agent, run_sync
-from effectagent.backends.local.attachments import attached as message_with
+from effectagent import Agent, domain
 from effectagent.backends.local.commands import (
     Command,
     called,
@@ -25,39 +23,69 @@ from effectagent.backends.local.commands import (
     find,
     skill_commands,
 )
-from effectagent.backends.local.decoding import decode, is_unicode
 from effectagent.backends.mcp.layer import mcp_commands
-from effectagent.coding.cli.output import note, stop
-from effectagent.coding.cli.project import ADVICE
+from effectagent.coding.cli import sessions
+from effectagent.coding.cli.display import Diff, gauge, totals
+from effectagent.coding.cli.options import Options, remembered
+from effectagent.coding.cli.output import line, plural
+from effectagent.coding.cli.setup import MODES, Setup, build, check_obeyed, in_mode
 from effectagent.coding.settings.layer import FORBIDDEN
-from effectagent.domain import (
-    Answer,
-    AssistantMessage,
-    Image,
-    ModelError,
-    ModelRequest,
-    Reply,
-    RunError,
-    Source,
-    ToolCall,
-    ToolError,
-    UserMessage,
-    View,
-    Warned,
-)
-from effectagent.domain.log import Replied
-from effectagent.kernel import Do, around, blocking, catch, effect, fail, service
-from effectagent.services import Events, Files, Model, Sessions, Store
+from effectagent.coding.undo import rewinding
+from effectagent.domain import Answer, Image, Rewind, RunError, SessionNotFound, ToolError, View
+from effectagent.features.jobs.services import Jobs
+from effectagent.kernel import Do, Effect, blocking, effect, service
+from effectagent.rules import trigger
+from effectagent.services import Events, Sessions
 
-MAX_MENTIONS = 50  # Files that one message has read.
-_MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]{1,500})"|([^\s"]{1,500}))')
-_events = service(Events)
-_MAX_PIPED = 50 << 20
-_SILENCE = 3.0  # Seconds. A program that starts us may leave a pipe open, and never write to it.
+_sessions = service(Sessions)
 
 
-class Unobeyed(RunError):
-    """A command has a guard that cannot be obeyed."""
+@define
+class Conversation:
+    setup: Setup
+    session: str  # It is stored with its first prompt.
+    mode: str = "default"  # A key of `MODES`.
+    confirm: Callable[[str], Awaitable[bool]] | None = None  # Puts a question to the person.
+    left: bool = False
+
+    @classmethod
+    def of(cls, options: Options, session: str, view: View | None, **more: Any) -> Conversation:
+        """Of the modes, only the one that allows less outlasts a conversation."""
+        options = remembered(options, view, same_run=False) if view else options
+        planning = options.plan or (view and "plan" in view.profile.labels)
+        setup = build(evolve(options, plan=None), **more)
+        return cls(setup, session or token_hex(6), "plan" if planning else "default")
+
+    @property
+    def agent(self) -> Agent:
+        return in_mode(self.setup.agent, self.mode)
+
+    def next_mode(self) -> None:
+        names = [*MODES, *MODES]
+        self.mode = names[names.index(self.mode) + 1]
+
+    async def ask(
+        self, text: str, files: Sequence[Image] = (), subagent: str | None = None, piped: str = ""
+    ) -> Answer:
+        """`Agent.ask`, with a command replaced by its prompt. Any other text goes as it is.
+
+        `piped` follows the prompt, and is never taken for a command's arguments.
+        """
+        agent = self.agent
+        if call := called(text):
+            commands = await available(self.setup.folder)
+            if command := find(commands, call[0]):
+                if "ignore_unobeyed" not in agent.labels:
+                    check_obeyed(command.refusal)
+                if command.forbids:
+                    forbids = json.dumps([astuple(rule) for rule in command.forbids])
+                    agent = evolve(agent, labels={**agent.labels, FORBIDDEN: forbids})
+                text, subagent = await command.expand(call[1]), subagent or command.subagent
+            unknown = f"{_unknown(call[0], commands)}, so it is sent as it is"
+            for warning in command.warnings if command else [unknown]:
+                await service(Events).emit(domain.Warned(domain.Source(), warning))
+        text += piped and f"\n\n{piped}"
+        return await agent.ask(text, session=self.session, files=files, subagent=subagent)
 
 
 @effect
@@ -69,131 +97,161 @@ def available(folder: Path) -> Do[Mapping[str, Command]]:
     return {**(yield from mcp_commands()), **files}
 
 
-@effect
-def ask(
-    agent: Agent,
-    folder: Path,
-    text: str,
-    *,
-    session: str | None,
-    images: Sequence[Image] = (),
-    subagent: str | None = None,
-    attached: str = "",
-) -> Do[Answer, RunError]:
-    """`Agent.ask`, with a command replaced by its prompt. Any other text goes as it is.
-
-    `attached` follows the prompt, and is never taken for a command's arguments.
-    """
-    warnings: Sequence[str] = ()
-    if call := called(text):
-        name, arguments = call
-        commands = yield from available(folder)
-        if command := find(commands, name):
-            if command.refusal and "ignore_unobeyed" not in agent.labels:
-                yield from fail(Unobeyed(f"{command.refusal}. {ADVICE}"))
-            if command.forbids:
-                forbids = json.dumps([astuple(rule) for rule in command.forbids])
-                agent = evolve(agent, labels={**agent.labels, FORBIDDEN: forbids})
-            text = yield from command.expand(arguments)
-            subagent, warnings = subagent or command.subagent, command.warnings
-        else:
-            warnings = [f"{unknown(name, commands)}, so it is sent as it is"]
-    for warning in warnings:
-        yield from _events.emit(Warned(Source(), warning))
-    text += attached and f"\n\n{attached}"
-    return (yield from agent.ask(text, session=session, files=images, subagent=subagent))
-
-
-@around(Model.complete)
-def reading_mentions(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
-    """Open the reply to `@file` with a call of `read`, so that rules, hooks and limits all hold."""
-    fresh = takewhile(lambda message: isinstance(message, UserMessage), reversed(request.messages))
-    mentioned = any("@" in message.text for message in fresh) and not request.source.depth
-    if mentioned and request.purpose == "turn" and request.allow_calls:
-        looking = service(Sessions).view(request.source.session)
-        view = yield from looking.alt(lambda error: ModelError(str(error)))
-        paths = (yield from _mentions(view)) if "read" in view.briefing.by_name else []
-        calls = [
-            ToolCall(f"read_{view.replies}_{n}", "read", json.dumps({"path": path}))
-            for n, path in enumerate(paths[:MAX_MENTIONS])
-        ]
-        if calls:
-            return Reply(AssistantMessage("", tuple(calls)))
-    return (yield from inner.complete(request))
-
-
-def _mentions(view: View) -> Do[list[str]]:
-    """The files that the user has named since the model last spoke."""
-    fresh = takewhile(lambda item: isinstance(item.message, UserMessage), reversed(view.history))
-    text = "\n".join(item.message.text for item in [*fresh][::-1] if item.id in view.requests)
-    names = (quoted or bare.rstrip(".,;:!?)'") for quoted, bare in _MENTION.findall(text))
-    found = []
-    for name in islice(filter(None, dict.fromkeys(names)), 20 * MAX_MENTIONS):
-        at = yield from catch(ToolError)(service(Files).locate(name))
-        if not isinstance(at, ToolError) and at.kind in ("file", "folder"):
-            found.append(name)
-    return found
-
-
-@frozen(auto_exc=False)
-class CutOff(RunError):
-    text: str = ""  # As far as it came.
-
-
-@effect
-def whole(answer: Answer) -> Do[Answer, RunError]:
-    """Fail if the answer was cut off, so that no script takes a part of it for all."""
-    view = yield from service(Sessions).view(answer.session)
-    id = next((item.id for item in reversed(view.history) if item.is_reply), "")
-    last = yield from service(Store).get(answer.session, id)
-    if last and isinstance(last.entry, Replied) and last.entry.reply.finish != "stop":
-        problem = "the answer was cut off or refused: ask for the rest with --continue"
-        return (yield from fail(CutOff(problem, text=answer.text)))
-    return answer
-
-
-def unknown(name: str, commands: Iterable[str]) -> str:
+def _unknown(name: str, commands: Iterable[str]) -> str:
     near = "".join(f" (did you mean /{each}?)" for each in get_close_matches(name, commands, 1))
     return f"no command is named /{name}{near}"
 
 
-def piped() -> str:
-    """All of standard input. Exits with a usage error if it is not text."""
-    data = sys.stdin.buffer.read(_MAX_PIPED + 1)
-    if len(data) > _MAX_PIPED:
-        stop("standard input is over 50 MB: save it as a file, and name that in the prompt")
-    found = decode(data)
-    if found is None or "\0" in found.text[:8192]:
-        stop("standard input is binary, not text")
-    if not is_unicode(found.encoding):
-        note(f"warning: standard input is read as {found.encoding}, so some letters may be wrong")
-    return found.text
+@frozen
+class Builtin:
+    hint: str  # Its arguments.
+    description: str
+    run: Callable[[Conversation, str], Coroutine[Any, Any, Answer | str]]  # Gets the line's rest.
+    any_time: bool = False  # It need not wait for a turn to end.
 
 
-def offered() -> str:
-    """Standard input, if a file or a pipe that speaks was put there for us."""
+def builtin(text: str) -> Builtin | None:
+    """The command that `text` calls. Pasted lines that only start with its name call none."""
+    name = (called(text) or ("", ""))[0].lower()
+    row = TABLE.get("exit" if name == "quit" else name)
+    return row if row and ("\n" not in text.strip() or "PROMPT" in row.hint) else None
+
+
+@effect
+async def handle(chat: Conversation, text: str, images: Sequence[Image] = ()) -> Answer | str:
+    """Act on one message. A built-in command wins over a file of the same name."""
+    name, rest = called(text) or ("", "")
+    if row := builtin(text):
+        try:
+            return await row.run(chat, rest)
+        except SessionNotFound:
+            return "nothing has been said yet"
+    if name.isalpha() and "\n" not in text.strip():
+        others = await available(chat.setup.folder)
+        if not find(others, name):
+            return f"{_unknown(name, [*TABLE, *others])}\n{await _help(chat, '')}"
+    return await chat.ask(text, images)
+
+
+@effect
+def described(chat: Conversation) -> Do[dict[str, tuple[str, str]]]:
+    """The hint and the description of every command, by name."""
+    others = yield from available(chat.setup.folder)
+    rows: dict[str, Builtin | Command] = dict(TABLE)
+    rows |= {name: row for name, row in others.items() if name not in TABLE}
+    return {name: (row.hint, row.description) for name, row in rows.items()}
+
+
+async def _help(chat: Conversation, _: str) -> str:
+    rows = (await described(chat)).items()
+    return "\n".join(f"{line(f'/{n} {hint}'):19} {line(text, 78)}" for n, (hint, text) in rows)
+
+
+async def _clear(chat: Conversation, _: str) -> str:
+    last, chat.session = (await _sessions.view(chat.session)).info.id, token_hex(6)
+    return f"This is a new session. The last one is kept as {last}."
+
+
+async def _compact(chat: Conversation, focus: str) -> str:
+    before = await _sessions.view(chat.session)
+    after = await chat.agent.compact(chat.session, focus)
+    return "there is nothing to compact" * (before.compactions == after.compactions)
+
+
+async def _context(chat: Conversation, _: str) -> str:
+    view = await _sessions.view(chat.session)
+    config, fixed = view.profile.compaction.config, min(view.briefing.tokens, view.tokens)
+    limit = f"compacts at {trigger(view.window, config):,}" if config else "compaction is off"
+    return (
+        f"{gauge(view.tokens, view.window)}\n"
+        f"system prompt and tools: about {fixed:,} tokens\n"
+        f"{len(view.history)} messages: about {view.tokens - fixed:,} tokens\n"
+        f"{limit}\nlast turn: {totals(view)}"
+    )
+
+
+async def _cost(chat: Conversation, _: str) -> str:
+    from effectagent.coding.cli.report import collect, words
+
+    report = await collect(chat.session)
+    used = report.total
+    return (
+        f"cost: {words.cost(report.sessions)}, for {plural(used.total, 'token')} in this "
+        f"session and its subagents\n{used.input:,} input, {used.output:,} output, "
+        f"{used.cache_read:,} read from the cache, {used.cache_write:,} written to it"
+    )
+
+
+async def _diff(chat: Conversation, _: str) -> str:
+    text, warnings = await rewinding.diff(chat.session)
+    return Diff("\n".join([*map("warning: {}".format, warnings), text or "no file has changed"]))
+
+
+async def _jobs(chat: Conversation, rest: str) -> str:
+    words = rest.split()
+    if words and (len(words) != 2 or words[0] != "stop"):
+        return "write /jobs, or /jobs stop ID"
+    act = service(Jobs).act(chat.session, "".join(words[1:]), "stop" if words else "read", 0)
     try:
-        mode = os.fstat(number := sys.stdin.fileno()).st_mode
-        if stat.S_ISREG(mode):  # One that is partly read belongs to a `while read` loop.
-            return "" if os.lseek(number, 0, os.SEEK_CUR) else piped()
-        if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
-            return ""
-        if os.name != "posix" or select.select([number], [], [], _SILENCE)[0]:
-            return piped()
-    except (OSError, ValueError):  # It is closed, or a stand-in with no descriptor.
-        return ""
-    advice = "pass --stdin to wait for it, or add < /dev/null"
-    note(f"warning: standard input was silent for {_SILENCE:g} s, so it is not sent: {advice}")
+        return (await act).text
+    except ToolError as error:
+        return str(error.message)
+
+
+async def _model(chat: Conversation, name: str) -> str:
+    chat.setup = chat.setup.with_model(name) if name else chat.setup
+    return f"model: {chat.setup.agent.model}"
+
+
+async def _plan(chat: Conversation, prompt: str) -> Answer | str:
+    chat.mode = "default" if chat.mode == "plan" and not prompt else "plan"
+    return await chat.ask(prompt) if prompt else ": ".join(MODES[chat.mode])
+
+
+async def _resume(chat: Conversation, _: str) -> Answer:
+    return await chat.agent.resume(chat.session)
+
+
+async def _task(chat: Conversation, rest: str) -> Answer | str:
+    if len(words := rest.split(None, 1)) < 2:
+        return "write /task AGENT PROMPT"
+    return await chat.ask(words[1], subagent=words[0])
+
+
+async def _undo(chat: Conversation, flag: str, *, redo: bool = False) -> str:
+    if flag not in ("", "--force"):
+        return "it takes only --force"
+    move: Effect[Rewind, RunError]
+    move = (chat.agent.redo if redo else chat.agent.rewind)(chat.session, force=bool(flag))
+    if not (flag or redo):  # It may take the user's own work with it.
+        if not chat.confirm:
+            move = rewinding.cautiously(move)
+        elif paths := await rewinding.unclaimed(chat.session):
+            doubt = f"These changed while a command or tool ran: {rewinding.listed(paths)}."
+            risk = "If you saved one meanwhile, that goes too, but a copy is kept."
+            if not await chat.confirm(f"{line(doubt, 2000)} {risk}"):
+                return "nothing was undone"
+    return sessions.told(await sessions.advised(move))
+
+
+async def _exit(chat: Conversation, _: str) -> str:
+    chat.left = True
     return ""
 
 
-def pictures(paths: Sequence[Path]) -> list[Image]:
-    """Exits with a usage error, before a session is made, if one cannot be sent."""
-    if not paths:
-        return []
-    found = run_sync(message_with("", paths))
-    if isinstance(found, Failure):
-        stop(f"--image: {found.failure()}")
-    if found.unwrap().text:
-        stop("--image takes a picture or a PDF: pipe a text file in instead")
-    return list(found.unwrap().images)
+TABLE = {
+    "help": Builtin("", "list the commands", _help, any_time=True),
+    "clear": Builtin("", "start a new session", _clear),
+    "compact": Builtin("[FOCUS]", "summarise the history now", _compact),
+    "context": Builtin("", "show what fills the window", _context, any_time=True),
+    "cost": Builtin("", "show the session's tokens and cost", _cost, any_time=True),
+    "diff": Builtin("", "show what the session has changed in the files", _diff, any_time=True),
+    "jobs": Builtin("[stop ID]", "list the background jobs, or stop one", _jobs, any_time=True),
+    "model": Builtin("[NAME]", "show the model, or change it", _model),
+    "plan": Builtin("[PROMPT]", "enter plan mode, or leave it", _plan),
+    "resume": Builtin("", "go on after a stop or an error", _resume),
+    "task": Builtin("AGENT PROMPT", "give a task to a subagent", _task),
+    "undo": Builtin("[--force]", "take back the last turn, with its changes to files", _undo),
+    "redo": Builtin("[--force]", "bring it back", partial(_undo, redo=True)),
+    "exit": Builtin("", "leave, as Ctrl-D does", _exit),
+}

@@ -5,39 +5,25 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
+import anyio
 from attrs import Factory, define
 
-from effectagent.coding.cli import changes, output
+from effectagent import domain
+from effectagent.coding.cli import calls, output
 from effectagent.coding.cli.output import CYAN, DIM, RED, YELLOW, line, note, note_diff, plain
-from effectagent.coding.cli.status import Status, rows_of
-from effectagent.domain import (
-    Compacted,
-    Event,
-    JobFinished,
-    JobStarted,
-    Pruned,
-    ReasoningDelta,
-    Retrying,
-    Source,
-    StepFinished,
-    StepStarted,
-    TextDelta,
-    ToolCall,
-    ToolFinished,
-    ToolProgress,
-    ToolResult,
-    ToolStarted,
-    View,
-    Warned,
-)
+from effectagent.domain import Event, RunError, Source, ToolCall, ToolError, ToolFinished, View
 from effectagent.features.jobs.endings import JOB
-from effectagent.kernel import Interpreter, Layer
+from effectagent.features.jobs.services import Tail, Watcher
+from effectagent.kernel import Do, Interpreter, Layer, around, locally, provide
 from effectagent.layers import on_event
+from effectagent.services import ToolContext, ToolOutput, Tools
 
 if TYPE_CHECKING:
     from effectagent.coding.cli.markdown import Blocks
@@ -45,15 +31,11 @@ if TYPE_CHECKING:
 
 _TAIL, _FAILED_TAIL, _DIFF = 5, 20, 20  # Lines that are shown.
 _WIDEST = 500
-_DENIED = re.compile(r"Permission denied: (a rule|a hook|`)").match
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_FRAME = 0.1  # Seconds.
+_ROWS = 4  # Of a running command's output.
+_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _BAR = 20
-_REASONS = {
-    "tokens": "the token trigger was reached",
-    "messages": "the message trigger was reached",
-    "refused": "the provider refused the request as too long",
-    "manual": "it was asked for",
-    "strategy": "the strategy's own trigger was reached",
-}
 
 
 def gauge(tokens: int, window: int) -> str:
@@ -64,40 +46,20 @@ def gauge(tokens: int, window: int) -> str:
 def totals(view: View) -> str:
     cost = "" if view.usage.cost is None else f", ${view.usage.cost:.4f}"
     counts = {"step": view.steps, "compaction": view.compactions, "token": view.usage.total}
-    return ", ".join(f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items()) + cost
+    return ", ".join(output.plural(n, name) for name, n in counts.items()) + cost
 
 
 class Diff(str):
     """Text that is drawn as a diff."""
 
 
-def describe(call: ToolCall) -> str:
-    arguments = json.loads(call.arguments)
-    if changes.texts_of(arguments):  # Its diff follows.
-        arguments = {"path": arguments["path"]}
-    if isinstance(arguments.get("background"), bool):  # Its job has a line of its own.
-        del arguments["background"]
-    shown = (
-        value if isinstance(value, str) else f"{name}={json.dumps(value, ensure_ascii=False)}"
-        for name, value in ({} if _is_plan(arguments) else arguments).items()
-    )  # A bare `true` or `2` would say nothing.
-    return line(f"{call.name} {' '.join(shown)}")
-
-
-def is_denial(result: ToolResult) -> bool:
-    """Whether a rule, a hook or a person kept the call from running."""
-    return result.is_error and _DENIED(result.text) is not None
-
-
-def _is_plan(arguments: dict[str, Any]) -> bool:
-    match arguments:
-        case {"items": [{"text": _, "status": _}, *_]}:
-            return True
-    return False
+def _rows(text: str) -> list[str]:
+    """A command's output as a terminal shows it: a progress bar draws its line again and again."""
+    return [row.rstrip().rpartition("\r")[2] for row in _STYLE.sub("", text).rstrip().split("\n")]
 
 
 def _tail(text: str, count: int) -> list[str]:
-    rows = rows_of(text)
+    rows = _rows(text)
     left = [f"… {len(rows) - count:,} lines above"] if len(rows) > count + 1 else []
     return [*left, *(row[:_WIDEST] for row in (rows[-count:] if left else rows))]
 
@@ -105,8 +67,67 @@ def _tail(text: str, count: int) -> list[str]:
 @on_event
 def warnings_shown(event: Event) -> None:
     """For a command that shows nothing else of a run."""
-    if isinstance(event, Warned):
-        note(f"warning: {line(event.message, 500)}")
+    if isinstance(event, domain.Warned):
+        output.warn(line(event.message, 500))
+
+
+@define
+class Status:
+    """Signs of life at the foot of the terminal: a spinner, the time, and the latest words."""
+
+    words: str = ""  # What the model or a tool is saying.
+    hidden: bool = False  # A question has the foot of the terminal.
+    _began: float = Factory(time.monotonic)
+    _tails: dict[tuple[str, str], Tail] = Factory(dict)  # Of the calls that are running.
+    _drawn: bool = False
+
+    def watch(
+        self, inner: Tools, call: ToolCall, context: ToolContext
+    ) -> Do[ToolOutput, ToolError | RunError]:
+        """Lets us see what a command writes. A job has a watcher of its own, inside this one."""
+        place = context.view.info.id, context.key
+        watcher = provide(Watcher).value(self._tails.setdefault(place, Tail()))
+        try:
+            return (yield from locally(inner.run(call, context), watcher))
+        finally:
+            del self._tails[place]
+
+    def rows(self, hint: str) -> list[str]:
+        width, seconds = shutil.get_terminal_size().columns - 4, time.monotonic() - self._began
+        written = next((t.unread for t in reversed(self._tails.values()) if t.unread.strip()), "")
+        shown = _rows(written[-4000:])[-_ROWS:] if written else []
+        rows = [f"  │ {plain(row).expandtabs()[:width]}" for row in shown]
+        rows += filter(None, [line(self.words[-width:], width)])
+        minutes = f"{seconds // 60:.0f} min " if seconds >= 60 else ""
+        spinner = _SPINNER[int(seconds / _FRAME) % len(_SPINNER)]
+        return [*rows, f"{spinner} {minutes}{int(seconds % 60)} s. {hint}."]
+
+    async def animate(self, refresh: Callable[[], None] | None) -> None:
+        """Until cancelled. Without a prompt to `refresh`, it draws the rows itself."""
+        self._began = time.monotonic()
+        try:
+            with output.above(self._erase):
+                while True:
+                    (refresh or self._draw)()
+                    await anyio.sleep(_FRAME)
+        finally:
+            self._erase()
+            if refresh:
+                refresh()
+
+    def _draw(self) -> None:
+        """With wrapping off, and the cursor left at the first row, from where all can be erased."""
+        if not self.hidden:
+            rows = self.rows("Ctrl-C stops")
+            dim = "" if os.environ.get("NO_COLOR") else "\x1b[2m"
+            text, back = "\n".join(rows), "\x1b[A" * (len(rows) - 1)
+            output.write(f"\x1b[?7l{dim}{text}\x1b[0m\x1b[?7h{back}\r", sys.stderr, "")
+            self._drawn = True
+
+    def _erase(self) -> None:
+        if self._drawn:
+            self._drawn = False
+            print("\r\x1b[J", end="", file=sys.stderr, flush=True)
 
 
 @define
@@ -127,7 +148,7 @@ class Display:
 
     @property
     def layer(self) -> Layer:
-        return Interpreter(on_event(self), *[self.status.layer] * self._terminal)
+        return Interpreter(on_event(self), *[around(Tools.run)(self.status.watch)] * self._terminal)
 
     async def ask(self, label: str) -> str | None:
         """One line, typed from now on. Ctrl-D gives None."""
@@ -145,42 +166,41 @@ class Display:
             return self._waiting.append(event)
         source = event.source
         match event:
-            case StepStarted() if not source.depth:
+            case domain.StepStarted() if not source.depth:
                 self._streamed = ""
                 level = _BAR * event.tokens // event.window
                 if self._terminal and level != self._level:
                     self.say(gauge(event.tokens, event.window), DIM)
                 self._level = level
-            case TextDelta() if self._terminal and not source.depth:
+            case domain.TextDelta() if self._terminal and not source.depth:
                 self._stream(event.text)
-            case ReasoningDelta() if self._terminal and not source.depth:
+            case domain.ReasoningDelta() if self._terminal and not source.depth:
                 self._think(event.text)
-            case ToolProgress() if self._terminal:
+            case domain.ToolProgress() if self._terminal:
                 count = f"{event.done:g} of {event.total:g}" if event.done and event.total else ""
                 self.status.words = f"{event.text} {count}"
-            case StepFinished() if not source.depth:
+            case domain.StepFinished() if not source.depth:
                 self._end_reply()
-            case ToolStarted():
-                self.say(f"> {describe(event.call)}", CYAN, source)
-            case ToolFinished():
+            case domain.ToolStarted():
+                self.say(f"> {calls.describe(event.call)}", CYAN, source)
+            case domain.ToolFinished():
                 self._finished(event)
-            case JobStarted():
+            case domain.JobStarted():
                 self.say(f"job {event.id} runs in the background", DIM, source)
-            case JobFinished():
+            case domain.JobFinished():
                 colour = RED if event.status in ("failed", "lost") else DIM
                 said = f"job {event.id} ({line(event.description, 60)}) {line(event.detail, 200)}"
                 self.say(said, colour, source)
-            case Pruned():
+            case domain.Pruned():
                 self._shrunk(f"pruned {event.results} old results", event)
-            case Compacted():
+            case domain.Compacted():
                 self._shrunk("compacted", event)
-            case Retrying() if self._terminal:  # In a pipe, the last error says it all.
+            case domain.Retrying() if self._terminal:  # In a pipe, the last error says it all.
                 if not source.depth:
                     self._streamed, self._blocks = "", None
-                self.say(
-                    f"retrying in {event.seconds:.1f} s: {line(str(event.error))}", DIM, source
-                )
-            case Warned():
+                said = f"retrying in {event.seconds:.1f} s: {line(str(event.error))}"
+                self.say(said, DIM, source)
+            case domain.Warned():
                 self.say(f"warning: {line(event.message, 500)}", YELLOW, source)
 
         return None
@@ -203,7 +223,7 @@ class Display:
         arguments, indent = json.loads(call.arguments), "  " * (event.source.depth + 1)
         seen = call in self.previewed
         self.previewed.discard(call)
-        if denied := is_denial(event.result):
+        if denied := calls.is_denial(event.result):
             self.denied.append(event)
         rows = []
         if arguments.get("background") is True and not failed:
@@ -211,20 +231,20 @@ class Display:
         if ("command" in arguments or call.name == JOB) and not denied:
             rows = _tail(text, _FAILED_TAIL if failed else _TAIL)
             text = rows.pop() if failed else text
-        elif _is_plan(arguments) and not failed:
+        elif calls.is_plan(arguments) and not failed:
             rows = text.split("\n")
         self.status.words = ""
         for row in rows:
             note(f"{indent}│ {row}", DIM)
         if failed:
             self.say(f"! {call.name}: {line(text, 200)}", RED, event.source)
-        elif not seen and (diff := changes.stated(call)):
+        elif not seen and (diff := calls.stated(call)):
             more = [f"@@ {len(diff) - _DIFF:,} more lines"] if len(diff) > _DIFF else []
             note_diff([*(row[:_WIDEST] for row in diff[:_DIFF]), *more], indent)
 
-    def _shrunk(self, what: str, event: Pruned | Compacted) -> None:
+    def _shrunk(self, what: str, event: domain.Pruned | domain.Compacted) -> None:
         sizes = f"{event.before:,} -> {event.after:,} tokens"
-        self.say(f"{what}, because {_REASONS[event.reason]}: {sizes}", YELLOW, event.source)
+        self.say(f"{what} ({output.REASONS[event.reason]}): {sizes}", YELLOW, event.source)
 
     @property
     def _streams_answer(self) -> bool:

@@ -4,128 +4,117 @@ import functools
 import inspect
 import json
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_origin
+from typing import Any, Literal, TypeVar
 
 import attrs
 import typer
 from attrs import evolve, frozen
 from returns.result import Result
-from typer import Option
 
+from effectagent import defaults, run_sync
 from effectagent.backends.agent_files.spelling import parse_rule
-from effectagent.backends.local.config import data_folder
+from effectagent.backends.local.config import data_folder, load_config
 from effectagent.backends.providers.catalog import split
 from effectagent.backends.rules.builtin import is_narrower
-from effectagent.backends.runtimes.live import run_sync
 from effectagent.coding.cli.output import stop, value_of
-from effectagent.coding.cli.project import (
-    user_config,
-)
 from effectagent.coding.settings.layer import FORBIDDEN
-from effectagent.domain import Effort, Profile, Rule, StoreError, View
+from effectagent.domain import Effort, Rule, StoreError, View
 from effectagent.kernel import service
-from effectagent.presets import defaults
 from effectagent.rules import id_problem
 from effectagent.services import Sessions, Store
 
 _ACTIONS: tuple[Literal["allow", "ask", "deny"], ...] = ("allow", "ask", "deny")
 FLAG_RULES = "effectagent.rules"  # A label, named so that no program's own is taken for it.
-
-Db = Annotated[
-    str | None,
-    Option("--db", envvar="EFFECTAGENT_DB", help="A SQLite file or a postgresql:// URL."),
-]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Continue = Annotated[bool, Option("--continue", help="Go on with the workspace's latest session.")]
+MODEL = "EFFECTAGENT_MODEL"
+OVERRIDES = {"model", "context_window", "effort", "max_steps"}  # As flags, they beat `--agent`.
+T = TypeVar("T", bound="Options")
 
 
-def _option(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, show_default=False, **more)
+def option(usage: str, help: str, default: Any = None, **more: Any) -> Any:
+    """The default of a parameter or a field, which makes it an option such as `--turn N`."""
+    name, _, value = usage.partition(" ")
+    counts: dict[str, Any] = {"min": 1, "max": 2**31 - 1} if value == "N" else {}
+    return typer.Option(default, name, help=help, metavar=value or None, **counts | more)
 
 
-def _count(help: str, least: int) -> Any:
-    return _option(help, min=least, max=2**31 - 1, metavar="N")
+def flags(_: type, fields: list[Any]) -> list[Any]:
+    """For attrs: a field keeps its `option` aside for `with_flags`, and takes its default."""
+    return [
+        each.evolve(default=each.default.default, metadata={"option": each.default})
+        if isinstance(each.default, typer.models.OptionInfo)
+        else each
+        for each in fields
+    ]
 
 
-def _rule(help: str) -> Any:
-    return _option(f"{help} Repeatable.", metavar="RULE")
+DB = option("--db PATH", "A SQLite file or a postgresql:// URL.", envvar="EFFECTAGENT_DB")
+DIR = option("--dir PATH", "The workspace. By default, the current folder.")
+JSON = option("--json", "Print JSON.", False)
+TRUST = option("--trust", "Let the workspace's files run hooks and servers, and allow calls.")
+SESSION = option("--session ID", "Start this session, or go on with it.")
+CONTINUE = option("--continue", "Go on with the workspace's latest session.")
 
 
-@frozen
+@frozen(field_transformer=flags)
 class Options:
-    model: Annotated[str | None, _option("PROVIDER/NAME.", envvar="EFFECTAGENT_MODEL")] = None
-    base_url: Annotated[str | None, _option("Where the model is served.", metavar="URL")] = None
-    context_window: Annotated[int | None, _count("The model's window, in tokens.", 1)] = None
-    effort: Annotated[Effort | None, _option("How hard the model thinks.")] = None
-    dir: Annotated[Path | None, _option("The workspace. By default, the current folder.")] = None
-    db: Db = None
-    agent: Annotated[str | None, _option("Act as this declared agent.", metavar="NAME")] = None
-    max_steps: Annotated[int | None, _count("Model calls a run: 500, or 0 for any.", 0)] = None
-    allow: Annotated[list[str] | None, _rule("Allow `bash`, or `bash:git *`.")] = None
-    ask: Annotated[list[str] | None, _rule("Ask first.")] = None
-    deny: Annotated[list[str] | None, _rule("Never allow.")] = None
-    on_ask: Annotated[
-        Literal["prompt", "pause", "deny"] | None,
-        _option("When a call needs approval. By default prompt on a terminal, else deny."),
-    ] = None
-    budget_tokens: Annotated[int | None, _count("A token budget, subagents included.", 1)] = None
-    budget_usd: Annotated[float | None, _option("A budget in US dollars.", min=0)] = None
-    timeout: Annotated[
-        float | None, _option("Seconds that a model's reply may make no progress.", min=0.001)
-    ] = None
-    fallback: Annotated[
-        list[str] | None, _option("A model to try if that fails.", metavar="MODEL")
-    ] = None
-    trust: Annotated[
-        bool,
-        _option("Let the workspace's files run hooks and servers, and allow calls.", "--trust"),
-    ] = False
-    ignore_unobeyed: Annotated[
-        bool, _option("Go on without the guards that cannot be obeyed.", "--ignore-unobeyed")
-    ] = False
-    sandbox: Annotated[
-        bool | None,
-        _option("Confine commands, which then need no approval.", "--sandbox/--no-sandbox"),
-    ] = None
-    sandbox_network: Annotated[
-        bool | None, _option("The sandbox, but with the network.", "--sandbox-network")
-    ] = None
-    plan: Annotated[bool | None, _option("Plan mode: look, and change nothing.", "--plan")] = None
-    code: Annotated[bool | None, _option("Let the model call tools from code.", "--code")] = None
-    rules: tuple[Rule, ...] = ()  # No flag: the three kinds above, in the order that they act.
-    forbidden: str | None = None  # No flag: the label of a slash command's run that is resumed.
-    ambient: frozenset[str] = frozenset()  # No flag: the options whose value no flag gave.
+    model: str | None = option("--model PROVIDER/NAME", f"Or set {MODEL}.")
+    base_url: str | None = option("--base-url URL", "Where the model is served.")
+    context_window: int | None = option("--context-window N", "The model's window, in tokens.")
+    effort: Effort | None = option("--effort", "How hard the model thinks.")
+    dir: Path | None = DIR
+    db: str | None = DB
+    agent: str | None = option("--agent NAME", "Act as this declared agent.")
+    max_steps: int | None = option("--max-steps N", "Model calls a run: 500, or 0 for any.", min=0)
+    allow: list[str] | None = option("--allow RULE", "Allow `bash`, or `bash:git *`. Repeatable.")
+    ask: list[str] | None = option("--ask RULE", "Ask first. Repeatable.")
+    deny: list[str] | None = option("--deny RULE", "Never allow. Repeatable.")
+    on_ask: Literal["prompt", "pause", "deny"] | None = option(
+        "--on-ask", "When a call needs approval. By default prompt on a terminal, else deny."
+    )
+    budget_tokens: int | None = option("--budget-tokens N", "A token budget, subagents included.")
+    budget_usd: float | None = option("--budget-usd USD", "A budget in US dollars.", min=0)
+    timeout: float | None = option("--timeout SECONDS", "How long a reply may stall.", min=0.001)
+    fallback: list[str] | None = option("--fallback MODEL", "A model to try if that fails.")
+    trust: bool | None = TRUST
+    ignore_unobeyed: bool | None = option(
+        "--ignore-unobeyed", "Go on without the guards that cannot be obeyed."
+    )
+    sandbox: bool | None = option("--sandbox/--no-sandbox", "Confine commands, in place of asking.")
+    sandbox_network: bool | None = option("--sandbox-network", "The sandbox, but with the network.")
+    plan: bool | None = option("--plan", "Plan mode: look, and change nothing.")
+    code: bool | None = option("--code", "Let the model call tools from code.")
+    rules: tuple[Rule, ...] = ()  # The three kinds above, in the order that they act.
+    forbidden: str | None = None  # The label of a slash command's run that is resumed.
+    ambient: frozenset[str] = frozenset()  # The options whose value no flag gave.
+
+    def given(self, *names: str) -> list[str]:
+        """Those of these options that are set, as their flags are spelt."""
+        return [f"--{n.replace('_', '-')}" for n in names if getattr(self, n) not in (None, [])]
 
 
-# As flags, these beat `--agent`.
-OVERRIDES = frozenset({"model", "context_window", "effort", "max_steps"})
-
-
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's `options` parameter with the flags of `Options`."""
-    flags = [field for field in attrs.fields(Options) if get_origin(field.type) is Annotated]
-    keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+def with_flags(command: Callable[..., Any], arguments: Sequence[str]) -> Callable[..., Any]:
+    """For typer: a parameter of a class such as `Options` stands for the options in that class."""
+    own = dict(inspect.signature(command, eval_str=True).parameters)
+    if not (name := next((name for name in own if attrs.has(own[name].annotation)), None)):
+        return command
+    kind = attrs.resolve_types(own.pop(name).annotation)
+    fields = [each for each in attrs.fields(kind) if each.metadata]
 
     @functools.wraps(command)
-    def wrapped(*, _context: typer.Context, **values: Any) -> None:
-        options = Options(**{flag.name: values.pop(flag.name) for flag in flags})
-        arguments = (_context.obj or {}).get("arguments", ())
-        source = getattr(_context.get_parameter_source("model"), "name", "")
-        ambient = frozenset(["model"] if source == "ENVIRONMENT" else [])
-        options = evolve(options, rules=_rules(options, arguments), ambient=ambient)
-        command(options=options, **values)
+    def wrapped(**values: Any) -> Any:
+        given = kind(**{each.name: values.pop(each.name) for each in fields})
+        if isinstance(given, Options):
+            given = evolve(given, rules=_rules(given, arguments))
+        return command(**values, **{name: given})
 
-    own = inspect.signature(command, eval_str=True).parameters.values()
-    parameters = [
-        *(p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != "options"),
-        *(keyword(flag.name, default=flag.default, annotation=flag.type) for flag in flags),
-        keyword("_context", annotation=typer.Context),
-    ]
-    vars(wrapped)["__signature__"] = inspect.Signature(parameters)
-    wrapped.__annotations__ = {p.name: p.annotation for p in parameters}
+    keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    added = [keyword(f.name, default=f.metadata["option"], annotation=f.type) for f in fields]
+    vars(wrapped)["__signature__"] = inspect.Signature([*own.values(), *added])
+    wrapped.__annotations__ = {}  # Or they would win over those of the signature.
     return wrapped
 
 
@@ -171,6 +160,11 @@ def database(db: str | None) -> str:
     return str(folder / "sessions.db")
 
 
+def db_flag(db: str) -> str:
+    """For a command that we suggest. A URL may hold a password."""
+    return f"--db {'URL' if '://' in db else shlex.quote(db)}"
+
+
 def workspace(folder: Path | None) -> Path:
     folder = Path(os.path.expanduser(folder or "."))
     if not os.path.isdir(folder):
@@ -179,7 +173,7 @@ def workspace(folder: Path | None) -> Path:
 
 
 def chosen_session(session: str | None, latest: bool, options: Options) -> str | None:
-    """The session that `--session` or `--continue` names. Exits if they cannot."""
+    """The session that `--session` or `--continue` names."""
     if session is not None and latest:
         stop("give only one of --session and --continue")
     if session is not None and (problem := id_problem(session)):
@@ -198,26 +192,22 @@ def look_up(session: str, db: str | None) -> Result[View, StoreError]:
     return run_sync(service(Sessions).view(session), defaults(db=database(db)))
 
 
-def remembered(options: Options, view: View, *, same_run: bool) -> Options:
+def remembered(options: T, view: View, *, same_run: bool) -> T:
     """Fill in what the session's last run was given. Only the same run keeps what was allowed."""
     profile, kept = view.profile, view.profile.labels
-    # A session must not move to another server unless a flag says so.
-    if "model" in options.ambient and profile.model:
-        options = evolve(options, model=None, ambient=frozenset())
     if options.agent not in (None, kept.get("agent")):  # Its file beats what is only remembered.
         unset = {key for key in OVERRIDES if getattr(options, key) is None}
         options = evolve(options, ambient=options.ambient | unset)
-    model = user_config().aliases.get(options.model or "", options.model or profile.model)
+    aliases = load_config().alt(stop).unwrap().aliases
+    model = aliases.get(options.model or "", options.model or profile.model)
     stored: dict[str, Any] = {
         "model": model or None,
         "dir": Path(kept.get("dir", view.info.workspace)),
-        "agent": kept.get("agent"),
         "effort": profile.effort,
         "code": "run_code" in profile.pool or None,
-        "on_ask": kept.get("on_ask"),
-        "budget_tokens": int(kept["budget_tokens"]) if "budget_tokens" in kept else None,
-        "budget_usd": float(kept["budget_usd"]) if "budget_usd" in kept else None,
     }
+    readers = {"agent": str, "on_ask": str, "budget_tokens": int, "budget_usd": float}
+    stored |= {key: read(kept[key]) for key, read in readers.items() if key in kept}
     if kept.get("sandbox") == "off":
         stored["sandbox"] = False if same_run and not options.sandbox_network else None
     elif "sandbox" in kept and options.sandbox is None:
@@ -231,18 +221,12 @@ def remembered(options: Options, view: View, *, same_run: bool) -> Options:
         stored["context_window"] = profile.context_window
     if same_run:
         stored |= {"max_steps": profile.max_steps, "plan": "plan" in kept or None}
-        stored["forbidden"] = kept.get(FORBIDDEN)
-        if "ignore_unobeyed" in kept:
-            options = evolve(options, ignore_unobeyed=True)
+        stored |= {"forbidden": kept.get(FORBIDDEN), "ignore_unobeyed": "ignore_unobeyed" in kept}
+    # Those of the flags, without those of any file. A program's session has no flags.
+    flagged = kept.get(FLAG_RULES)
+    earlier = profile.rules[0] if flagged is None else [Rule(*f) for f in json.loads(flagged)]
     restated = {(rule.tool, rule.pattern) for rule in options.rules}
-    earlier = [rule for rule in _given_rules(profile) if (rule.tool, rule.pattern) not in restated]
+    earlier = [rule for rule in earlier if (rule.tool, rule.pattern) not in restated]
     rules = merged([r for r in earlier if same_run or r.action != "allow"], options.rules)
     missing = {key: value for key, value in stored.items() if getattr(options, key) is None}
     return evolve(options, rules=rules, **missing)
-
-
-def _given_rules(profile: Profile) -> Sequence[Rule]:
-    """Those of the flags, without those of any file. A program's session has no flags."""
-    if (flagged := profile.labels.get(FLAG_RULES)) is None:
-        return profile.rules[0]
-    return [Rule(*fields) for fields in json.loads(flagged)]

@@ -10,20 +10,29 @@ import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, NoReturn, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO, TypeVar
 
 import anyio
-import typer
 from returns.result import Failure, Result
 
-from effectagent.domain import SessionNotFound
+from effectagent.domain import InvalidCursor, RunError, SessionNotFound
 from effectagent.rules import clean
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WARNING = re.compile(r"(?s)(?: +\[.*?\] )?warning: (.*)")  # A subagent's has its name first.
 
 DIM, RED, GREEN, YELLOW, CYAN = "2", "31", "32", "33", "36"
 FAILED, USAGE, PAUSED, INTERRUPTED = 1, 2, 3, 130
+REASONS = {  # Why the context was shrunk.
+    "tokens": "the token trigger was reached",
+    "messages": "the message trigger was reached",
+    "refused": "the provider refused the request as too long",
+    "manual": "asked for",
+    "strategy": "the strategy's own trigger was reached",
+}
 warned: list[str] = []
 _feet: list[Callable[[], None]] = []
 T = TypeVar("T")
@@ -42,6 +51,10 @@ def visible(text: str) -> str:
 def line(text: str, width: int = 100) -> str:
     text = " ".join(plain(text[: width * 20]).split())
     return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 @contextmanager
@@ -70,24 +83,48 @@ def note(text: str, colour: str = "") -> None:
     write(text, sys.stderr)
 
 
+def warn(text: str) -> None:
+    note(f"warning: {text}")
+
+
 def note_diff(lines: Iterable[str], indent: str = "  ") -> None:
     for text in lines:
         note(indent + visible(text), {"+": GREEN, "-": RED, "@": CYAN}.get(text[:1], DIM))
+
+
+def console() -> Console:
+    """For tables on stdout. In a pipe, nothing is folded."""
+    from rich.console import Console
+
+    made = Console(markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = 10_000
+    return made
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 
 
-def stop(problem: object, code: int = USAGE) -> NoReturn:
-    hint = ": `sessions list` shows the ids" if isinstance(problem, SessionNotFound) else ""
-    note(f"error: {line(str(problem), 1000)}{hint}")
-    raise typer.Exit(code)
+class BadUsage(RunError):
+    """The options or the settings cannot work."""
 
 
-def value_of(result: Result[T, Any], code: int = FAILED) -> T:
-    """Exits with the failure's message, if it is one."""
-    return stop(result.failure(), code) if isinstance(result, Failure) else result.unwrap()
+def stop(problem: object) -> NoReturn:
+    raise BadUsage(str(problem))
+
+
+def value_of(result: Result[T, RunError]) -> T:
+    if isinstance(result, Failure):
+        raise result.failure()
+    return result.unwrap()
+
+
+def complain(error: Exception, more: str = "") -> int:
+    """Say what went wrong, and give the exit code for it."""
+    hint = ": `sessions list` shows the ids" if isinstance(error, SessionNotFound) else more
+    note(f"error: {line(str(error), 1000)}{hint}")
+    return USAGE if isinstance(error, BadUsage | InvalidCursor | ImportError) else FAILED
 
 
 async def interruptible(work: Callable[[], Awaitable[T]]) -> T | None:

@@ -3,344 +3,310 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, cast
+from typing import Annotated, Any, TypeAlias, cast
 
 import anyio
-import typer
 from attrs import Factory, asdict, evolve, frozen
 from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
-from effectagent import Agent, Runtime, Supply, defaults, open_runtime
+from effectagent import Agent, Runtime, Supply, defaults, domain, open_runtime
+from effectagent.backends.local.config import load_config
 from effectagent.backends.providers.catalog import PROVIDERS, name_problem
 from effectagent.backends.recordings import read_tape, record, replay
-from effectagent.backends.temporal.layer import temporal as on_temporal
-from effectagent.coding.cli import commands
+from effectagent.backends.temporal.layer import temporal
+from effectagent.coding.cli import inputs, options, output
 from effectagent.coding.cli.asking import approval
+from effectagent.coding.cli.commands import Conversation
 from effectagent.coding.cli.display import Display, totals
-from effectagent.coding.cli.options import (
-    Continue,
-    Json,
-    Options,
-    chosen_session,
-    look_up,
-    remembered,
-    with_options,
-)
-from effectagent.coding.cli.output import (
-    FAILED,
-    INTERRUPTED,
-    PAUSED,
-    USAGE,
-    beside,
-    interruptible,
-    line,
-    note,
-    print_json,
-    stop,
-    warned,
-)
-from effectagent.coding.cli.project import check_obeyed, user_config
-from effectagent.coding.cli.sessions import Events, printing
-from effectagent.coding.cli.setup import Setup, build, database
-from effectagent.domain import (
-    AgentSpec,
-    Answer,
-    Decision,
-    Paused,
-    Question,
-    RunError,
-    SessionNotFound,
-    Source,
-    ToolCall,
-    Usage,
-    View,
-)
+from effectagent.coding.cli.options import Options, flags, look_up, option, remembered
+from effectagent.coding.cli.output import beside, line, note, stop, warn
+from effectagent.coding.cli.sessions import Id, print_events
+from effectagent.coding.cli.setup import Setup, build, check_obeyed
+from effectagent.domain import Answer, Decision, Paused, RunError, SessionNotFound, View
+from effectagent.domain.log import Replied
+from effectagent.features.following import follower as following
 from effectagent.features.replay.replays import Diverged
 from effectagent.features.subagents.roster import roster
 from effectagent.features.tool_search.shortlist import FINDER
-from effectagent.kernel import Do, Effect, catch, effect, fail, locally, service, succeed
+from effectagent.kernel import Effect, catch, effect, locally, service, succeed
 from effectagent.rules import delegations
 from effectagent.services import Sessions, Store
 from effectagent.tool_names import BUILTIN
 
-Record = Annotated[Path | None, Option("--record", help="Record the run to this file.")]
-Replay = Annotated[Path | None, Option("--replay", help="Replay a recording, offline.")]
-Temporal = Annotated[
-    str | None, Option("--temporal", metavar="ADDRESS", help="Run on Temporal's workers.")
-]
-_sessions = service(Sessions)
+_Outcome: TypeAlias = Result[Any, RunError] | None  # None after Ctrl-C.
+_POLL_SECONDS = 0.05
+_store, _sessions = service(Store), service(Sessions)
 
 
-@with_options
+@frozen(field_transformer=flags)
+class Job(Options):
+    record: Path | None = option("--record FILE", "Record the run to this file.")
+    replay: Path | None = option("--replay FILE", "Replay a recording, offline.")
+    temporal: str | None = option("--temporal ADDRESS", "Run on Temporal's workers.")
+    as_json: bool = options.JSON
+    events: bool = option("--events", "Print the events as JSON lines, and not the answer.", False)
+    display: Display = Factory(lambda job: Display(job.as_json or job.events), takes_self=True)
+
+
 def run(
     prompt: Annotated[str, Argument(help="The task. With -, it is read from standard input.")],
-    options: Options,
-    session: Annotated[str | None, Option(metavar="ID", help="Start or add to this one.")] = None,
-    latest: Continue = False,
-    stdin: Annotated[bool, Option("--stdin", help="Wait for slow piped input.")] = False,
-    subtask: Annotated[str | None, Option(metavar="NAME", help="Give it to a subagent.")] = None,
-    image: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="Attach a picture. Repeatable.")
-    ] = None,
-    record: Record = None,
-    replay: Replay = None,
-    temporal: Temporal = None,
-    as_json: Json = False,
-    events: Events = False,
-) -> None:
+    job: Job,
+    session: str | None = options.SESSION,
+    latest: bool = options.CONTINUE,
+    stdin: bool = option("--stdin", "Wait for slow piped input."),
+    subtask: str | None = option("--subtask NAME", "Give it to a subagent."),
+    image: list[Path] | None = option("--image FILE", "Attach a picture. Repeatable."),
+) -> int:
     """Give the agent a task. Piped input is sent after the prompt."""
-    text = commands.piped() if prompt == "-" else prompt
-    attached = "" if prompt == "-" else commands.piped() if stdin else commands.offered()
-    if stdin and prompt != "-" and not attached.strip():
-        note("warning: standard input is empty, so only the prompt is sent")
-    images = commands.pictures(image or ())
+    text = inputs.piped() if prompt == "-" else prompt
+    piped = "" if prompt == "-" else inputs.piped() if stdin else inputs.offered()
+    if stdin and prompt != "-" and not piped.strip():
+        warn("standard input is empty, so only the prompt is sent")
+    images = inputs.pictures(image) if image else ()
     if not text.strip():
         stop("the prompt is empty: say what the agent should do")
-    session = chosen_session(session, latest, options)
-    job = _Job(options, session, as_json, record, replay, temporal, events)
-    if session is not None:
-        job = job.remembering(session, same_run=False)
-    setup = job.build()
+    view = None
+    if session := options.chosen_session(session, latest, job):
+        found = look_up(session, job.db)
+        if isinstance(found, Failure) and not isinstance(found.failure(), SessionNotFound):
+            return _report(job, session, found, None)
+        view = found.value_or(None)
+    setup = _build(job, view, same_run=False)
     if subtask is not None:
-        if not (spec := roster(cast("Sequence[AgentSpec]", setup.agent.subagents)).get(subtask)):
+        declared = roster(cast("Sequence[domain.AgentSpec]", setup.agent.subagents))
+        if subtask not in declared:
             stop(f"no subagent is named {subtask!r}: `effectagent agents` lists them")
-        check_obeyed(spec.refusal)
-    job.carry_out(
-        setup,
-        _sessions.create(session, title=text),
-        lambda id: commands.ask(
-            setup.agent,
-            setup.folder,
-            text,
-            session=id,
-            images=images,
-            subagent=subtask,
-            attached=attached,
-        ),
-    )
+        check_obeyed(declared[subtask].refusal)
+
+    def work(id: str) -> Awaitable[Answer]:
+        return Conversation(setup, id).ask(text, images, subtask, piped)
+
+    return anyio.run(_carry_out, job, setup, session, _sessions.create(session, title=text), work)
 
 
-@with_options
 def resume(
-    id: Annotated[str, Argument(help="The session.", metavar="ID")],
-    options: Options,
-    answer: Annotated[
-        Decision | None, Option(help="Answer the questions that it is paused on.")
-    ] = None,
+    id: Id,
+    job: Job,
+    answer: Decision | None = option("--answer", "Answer the questions that it is paused on."),
     session: Annotated[str | None, Option(hidden=True)] = None,
-    record: Record = None,
-    replay: Replay = None,
-    temporal: Temporal = None,
-    as_json: Json = False,
-    events: Events = False,
-) -> None:
+) -> int:
     """Go on with a session that was paused, interrupted or failed."""
     if session not in (None, id):
         stop(f"--session names {session}, but the session to resume is {id}")
-    job = _Job(options, id, as_json, record, replay, temporal, events)
-    if (view := look_up(id, options.db).value_or(None)) and view.profile.program:
-        _answer_workflow(job, view, answer)
-    job = job.remembering(id, same_run=True)
-    setup = job.build()
-    opening = succeed(id) if temporal else _within_reach(id)
-    job.carry_out(setup, opening, lambda _: _answered(setup.agent, id, answer, bool(temporal)))
+    found = look_up(id, job.db)
+    if not (view := found.value_or(None)):
+        return _report(job, id, found, None)
+    if view.profile.program:
+        return _answer_workflow(job, view, answer)
+    setup = _build(job, view, same_run=True)
+    work = partial(_answered, setup.agent, answer, bool(job.temporal))
+    opening = succeed(id) if job.temporal else _within_reach(id)
+    return anyio.run(_carry_out, job, setup, id, opening, work)
 
 
-def _answer_workflow(job: _Job, view: View, decision: Decision | None) -> NoReturn:
+def _answer_workflow(job: Job, view: View, decision: Decision | None) -> int:
     """Only its own program, or a worker, has a workflow's code. Answers can be stored from here."""
-    agent, world = Agent(), defaults(db=database(job.options.db))
-    world = world.add(on_temporal(job.temporal)) if job.temporal else world
+    agent, world = Agent(), defaults(db=options.database(job.db))
+    world = world.add(temporal(job.temporal)) if job.temporal else world
     for question in agent.questions(view.info.id).run_sync(world).value_or([]):
         is_yes_or_no = question.schema == {"type": "boolean"} and not question.approvable
         ruling = decision and (Supply(decision != "no") if is_yes_or_no else decision)
         stored = ruling and agent.decide(question, ruling).run_sync(world)
         note(f"{'answered' if isinstance(stored, Success) else 'waiting'}: {line(str(question))}")
-    stop(
-        f"{view.info.id} is a run of the workflow {view.profile.name}: resume it from its code",
-        PAUSED,
-    )
+    whose = f"{view.info.id} is a run of the workflow {view.profile.name}"
+    output.complain(RunError(f"{whose}: resume it from its code"))
+    return output.PAUSED
 
 
 @effect
-def _within_reach(session: str) -> Do[str, RunError]:
+async def _within_reach(session: str) -> str:
     """Going on without a program's own tools would turn its waiting calls into errors."""
-    for info in (yield from service(Store).sessions(session)):
-        view = yield from _sessions.view(info.id)
-        ours = (*BUILTIN, FINDER.name)
+    for info in await _store.sessions(session):
+        view, ours = await _sessions.view(info.id), (*BUILTIN, FINDER.name)
         own = [n for n in view.briefing.by_name if n not in ours and not n.startswith("mcp__")]
         if own and view.answer is None:
             problem = f"session {session} uses {own[0]}, a tool from a program's own code"
-            return (yield from fail(RunError(f"{problem}: resume it from that program")))
+            raise RunError(f"{problem}: resume it from that program")
     return session
 
 
-@effect
-def _answered(
-    agent: Agent, session: str, decision: Decision | None, fleet: bool
-) -> Do[Answer, RunError]:
+async def _answered(agent: Agent, decision: Decision | None, fleet: bool, session: str) -> Answer:
     if decision:
-        if not (questions := (yield from agent.questions(session))):
-            note("warning: no question is waiting, so --answer does nothing")
+        if not (questions := await agent.questions(session)):
+            warn("no question is waiting, so --answer does nothing")
         elif fleet:  # An answer wakes the workers at once, so new options must be in force first.
-            yield from catch(Paused)(locally(agent.resume(session), approval("pause")))
-            still = yield from agent.questions(session)  # A new rule may have settled some.
+            await catch(Paused)(locally(agent.resume(session), approval("pause")))
+            still = await agent.questions(session)  # A new rule may have settled some.
             questions = [question for question in questions if question in still]
         for question in questions:
-            yield from agent.decide(question, decision)
-    return (yield from agent.resume(session))
+            await agent.decide(question, decision)
+    return await agent.resume(session)
+
+
+def _build(given: Job, view: View | None, *, same_run: bool) -> Setup:
+    job = remembered(given, view, same_run=same_run) if view else given
+    if len(job.given("record", "replay", "temporal")) > 1:
+        stop("give only one of --record, --replay and --temporal")
+    if job.temporal is not None:
+        for flag in given.given("budget_usd", "budget_tokens", "fallback"):
+            stop(f"with --temporal, give {flag} to `worker` instead")
+        if job.given("budget_usd", "budget_tokens"):
+            warn("with --temporal, only the workers' budget counts")
+            job = evolve(job, budget_usd=None, budget_tokens=None)
+        usual = load_config().alt(stop).unwrap().sandbox
+        if job.sandbox_network or (usual if job.sandbox is None else job.sandbox):
+            stop("with --temporal, give --sandbox to `worker`, and --no-sandbox here")
+        if job.base_url:
+            warn("with --temporal, only the workers' --base-url counts")
+    try:
+        if job.replay and not (job.model or os.environ.get(options.MODEL)):
+            own = (x.request for x in read_tape(job.replay) if "/" not in x.at)  # No child's.
+            models = (request.model for request in own if request)
+            job = evolve(job, model=next(models, None), ambient=frozenset({"model"}))
+        setup = build(job, needs_model=not (job.replay or job.temporal))
+        layers = [approval(job.on_ask, job.display, setup.folder)]
+        layers += [replay(job.replay)] if job.replay else []
+        layers += [record(job.record)] if job.record else []
+    except OSError as error:
+        stop(f"cannot use {error.filename}: {error.strerror}")
+    except ValueError as error:
+        stop(error)
+    if job.temporal is not None:
+        if problem := name_problem(setup.agent.model, PROVIDERS):
+            stop(problem)
+        layers.append(temporal(job.temporal))
+        from effectagent.backends.temporal.client import silence_sdk  # The extra is there.
+
+        silence_sdk()
+    return evolve(setup, interpreter=setup.interpreter.add(*layers, job.display.layer))
+
+
+async def _carry_out(
+    job: Job,
+    setup: Setup,
+    session: str | None,
+    opening: Effect[str, RunError],
+    work: Callable[[str], Awaitable[Answer]],
+) -> int:
+    async with open_runtime(setup.interpreter) as runtime:
+        outcome: _Outcome = await runtime.run(opening)
+        view = None
+        if isinstance(outcome, Success):
+            session = id = outcome.unwrap()
+            try:
+                async with _printing(runtime, id) if job.events else beside(job.display.tick):
+                    outcome = await output.interruptible(lambda: runtime.run(_whole(work, id)))
+            except Diverged as diverged:
+                problem, _, diff = str(diverged).partition(":\n")
+                if diff:
+                    note(diff)
+                outcome = Failure(RunError(problem))
+            view = (await runtime.run(_latest(id))).value_or(None)
+    return _report(job, session, outcome, view)
+
+
+@frozen(auto_exc=False)
+class CutOff(RunError):
+    text: str = ""  # As far as it came.
 
 
 @effect
-def _latest(session: str) -> Do[View, RunError]:
+async def _whole(work: Callable[[str], Awaitable[Answer]], session: str) -> Answer:
+    """Fail if the answer was cut off, so that no script takes a part of it for all."""
+    answer = await work(session)
+    view = await _sessions.view(answer.session)
+    id = next((item.id for item in reversed(view.history) if item.is_reply), "")
+    last = await _store.get(answer.session, id)
+    if last and isinstance(last.entry, Replied) and last.entry.reply.finish != "stop":
+        problem = "the answer was cut off or refused: ask for the rest with --continue"
+        raise CutOff(problem, text=answer.text)
+    return answer
+
+
+@effect
+async def _latest(session: str) -> View:
     """Its usage includes that of the subagents that have yet to return theirs."""
-    view = yield from _sessions.view(session)
+    view = await _sessions.view(session)
     for child, work in delegations(view).items():
-        begun = yield from catch(SessionNotFound)(service(Store).get(child, f"u{work[0].key}"))
-        if begun and not isinstance(begun, SessionNotFound):
-            view = evolve(view, usage=view.usage + (yield from _latest(child)).usage)
+        with suppress(SessionNotFound):
+            if await _store.get(child, f"u{work[0].key}"):
+                view = evolve(view, usage=view.usage + (await _latest(child)).usage)
     return view
 
 
-@frozen
-class _Job:
-    options: Options
-    session: str | None
-    as_json: bool
-    record: Path | None
-    replay: Path | None
-    temporal: str | None
-    events: bool
-    display: Display = Factory(lambda self: Display(self.as_json or self.events), takes_self=True)
+@asynccontextmanager
+async def _printing(runtime: Runtime, session: str) -> AsyncIterator[None]:
+    """Print the lasting events that the session gains meanwhile."""
+    place, over = await runtime.run(following.at_end(session)), anyio.Event()
+    broken: list[OSError] = []
 
-    def remembering(self, session: str, *, same_run: bool) -> _Job:
-        found = look_up(session, self.options.db)
-        if not isinstance(found, Failure):
-            options = remembered(self.options, found.unwrap(), same_run=same_run)
-            if self.temporal:
-                given = {key: getattr(self.options, key) for key in ("budget_usd", "budget_tokens")}
-                if options != (options := evolve(options, **given)):
-                    note("warning: with --temporal, only the workers' budget counts")
-            return evolve(self, options=options)
-        if same_run or not isinstance(found.failure(), SessionNotFound):
-            self._report(session, found, None)
-        return self
-
-    def build(self) -> Setup:
-        if sum(x is not None for x in (self.record, self.replay, self.temporal)) > 1:
-            stop("give only one of --record, --replay and --temporal")
-        options = self.options
-        if self.temporal is not None:
-            for name in ("budget_usd", "budget_tokens", "fallback"):
-                if getattr(options, name) not in (None, []):
-                    stop(f"with --temporal, give --{name.replace('_', '-')} to `worker` instead")
-            wanted = user_config().sandbox if options.sandbox is None else options.sandbox
-            if wanted or options.sandbox_network:
-                stop("with --temporal, give --sandbox to `worker`, and --no-sandbox here")
-            if options.base_url:
-                note("warning: with --temporal, only the workers' --base-url counts")
+    async def read() -> None:
         try:
-            if self.replay and not options.model:
-                own = (x.request for x in read_tape(self.replay) if "/" not in x.at)  # No child's.
-                models = (request.model for request in own if request)
-                options = evolve(options, model=next(models, None), ambient=frozenset({"model"}))
-            setup = build(options, needs_model=not (self.replay or self.temporal))
-            layers = [approval(options.on_ask, self.display, setup.folder)]
-            layers += [replay(self.replay)] if self.replay else []
-            layers += [record(self.record)] if self.record else []
-        except OSError as error:
-            stop(f"cannot use {error.filename}: {error.strerror}")
-        except ValueError as error:
-            stop(error)
-        if self.temporal is not None:
-            if problem := name_problem(setup.agent.model, PROVIDERS):
-                stop(problem)
-            layers.append(on_temporal(self.temporal))
-            from effectagent.backends.temporal.client import silence_sdk  # The extra is there.
+            follower = output.value_of(place)
+            while True:
+                last = over.is_set()
+                await print_events(batch := output.value_of(await runtime.run(follower.read())))
+                if not batch and last:
+                    return
+                if not batch:
+                    with anyio.move_on_after(_POLL_SECONDS):
+                        await over.wait()
+        except RunError as error:
+            warn(f"the events stop here: {line(str(error), 500)}")
+        except OSError as error:  # The run outlives its reader.
+            broken.append(error)
 
-            silence_sdk()
-        return evolve(setup, interpreter=setup.interpreter.add(*layers))
-
-    def carry_out(
-        self,
-        setup: Setup,
-        opening: Effect[str, RunError],
-        work: Callable[[str], Effect[Answer, RunError]],
-    ) -> None:
-        async def main() -> tuple[str | None, Result[Any, RunError] | None, View | None]:
-            async with open_runtime(setup.interpreter.add(self.display.layer)) as runtime:
-                opened = await runtime.run(opening)
-                if isinstance(opened, Failure):
-                    return self.session, opened, None
-                id = opened.unwrap()
-                try:
-                    running = partial(interruptible, partial(self._watch, runtime, work(id)))
-                    result = await (printing(runtime, id, running) if self.events else running())
-                except Diverged as diverged:
-                    problem, _, diff = str(diverged).partition(":\n")
-                    if diff:
-                        note(diff)
-                    result = Failure(RunError(problem))
-                return id, result, (await runtime.run(_latest(id))).value_or(None)
-
-        self._report(*anyio.run(main))
-
-    async def _watch(
-        self, runtime: Runtime, work: Effect[Answer, RunError]
-    ) -> Result[Answer, RunError]:
-        async with beside(*[] if self.events else [self.display.tick]):
-            return await runtime.run(work.bind(commands.whole))
-
-    def _report(
-        self,
-        session: str | None,
-        result: Result[Any, RunError] | None,
-        view: View | None,
-    ) -> None:
-        """Print the outcome, and exit with its code. No result means Ctrl-C."""
-        display = self.display
-        error = result.failure() if isinstance(result, Failure) else None
-        done, paused = isinstance(result, Success), isinstance(error, Paused)
-        text = result.unwrap().text if result and done else getattr(error, "text", "")
-        problem = None if done or paused else str(error or "interrupted")
-        if self.as_json:
-            summary = {
-                "session": session,
-                "status": "done" if done else "paused" if paused else "failed",
-                "text": text,
-                "error": problem,
-                "steps": view.steps if view else 0,
-                "compactions": view.compactions if view else 0,
-                "usage": asdict(view.usage if view else Usage()),
-                "warnings": list(dict.fromkeys(warned)),
-                "denied": [_about(e.source, e.call, e.result.text) for e in display.denied],
-            }
-            if isinstance(error, Paused):
-                summary["questions"] = [_about(q, q.call, str(q)) for q in error.questions]
-            print_json(summary)
-        elif not self.events:
-            display.answer(text)
-        again = f"effectagent resume {shlex.quote(session or '')}"
-        if db := self.options.db:
-            again += f" --db {'URL' if '://' in db else shlex.quote(db)}"  # It may hold a password.
-        if self.temporal:
-            again += f" --temporal {shlex.quote(self.temporal)}"
-        if done and view:
-            display.say(f"session {session}: {totals(view)}")
-        elif paused:
-            note(f"paused, {line(str(error), 500)}. Go on with: {again} --answer once|always|no")
-        elif error:
-            code = USAGE if isinstance(error, commands.Unobeyed) else FAILED
-            stop(f"{error} (session {session})" if view else error, code)
-        elif not done:
-            display.say(f"interrupted. Go on with: {again}")
-        raise typer.Exit(0 if done else PAUSED if paused else INTERRUPTED)
+    async with beside(read, finish=True):
+        yield
+        over.set()
+    if broken:
+        raise broken[0]
 
 
-def _about(whose: Source | Question, call: ToolCall, text: str) -> dict[str, Any]:
+def _report(job: Job, session: str | None, outcome: _Outcome, view: View | None) -> int:
+    """Print the outcome, and give its exit code."""
+    error = outcome.failure() if isinstance(outcome, Failure) else None
+    done, paused = isinstance(outcome, Success), isinstance(error, Paused)
+    text = getattr(error or (outcome and outcome.unwrap()), "text", "")
+    if job.as_json:
+        summary = {
+            "session": session,
+            "status": "done" if done else "paused" if paused else "failed",
+            "text": text,
+            "error": None if done or paused else str(error or "interrupted"),
+            "steps": view.steps if view else 0,
+            "compactions": view.compactions if view else 0,
+            "usage": asdict(view.usage if view else domain.Usage()),
+            "warnings": list(dict.fromkeys(output.warned)),
+            "denied": [_about(e.source, e.call, e.result.text) for e in job.display.denied],
+        }
+        if isinstance(error, Paused):
+            summary["questions"] = [_about(q, q.call, str(q)) for q in error.questions]
+        output.print_json(summary)
+    elif not job.events:
+        job.display.answer(text)
+    again = f"effectagent resume {shlex.quote(session or '')}"
+    again += f" {options.db_flag(job.db)}" if job.db else ""
+    again += f" --temporal {shlex.quote(job.temporal)}" if job.temporal else ""
+    if paused:
+        note(f"paused, {line(str(error), 500)}. Go on with: {again} --answer once|always|no")
+        return output.PAUSED
+    if error:
+        return output.complain(error, f" (session {session})" if view else "")
+    if not done:
+        job.display.say(f"interrupted. Go on with: {again}")
+    elif view:
+        job.display.say(f"session {session}: {totals(view)}")
+    return 0 if done else output.INTERRUPTED
+
+
+def _about(whose: domain.Source | domain.Question, call: domain.ToolCall, text: str) -> object:
     what = {"tool": call.name, "arguments": json.loads(call.arguments), "text": text}
     return {"session": whose.session, "agent": whose.agent, **what}

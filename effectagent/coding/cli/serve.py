@@ -1,4 +1,4 @@
-"""`effectagent serve` and `effectagent worker`: the commands that work for other programs."""
+"""`serve`, `acp` and `worker`: the commands that work for other programs."""
 
 from __future__ import annotations
 
@@ -7,18 +7,27 @@ import os
 import secrets
 import signal
 import socket
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
-from typer import Option
 
 from effectagent.backends.a2a import a2a_app
 from effectagent.backends.ag_ui import add_route
 from effectagent.backends.temporal.layer import work
 from effectagent.coding.cli.display import warnings_shown
-from effectagent.coding.cli.options import Options, with_options
-from effectagent.coding.cli.output import FAILED, handling, interruptible, line, note, stop
+from effectagent.coding.cli.options import Options, option
+from effectagent.coding.cli.output import (
+    INTERRUPTED,
+    handling,
+    interruptible,
+    line,
+    note,
+    stop,
+    value_of,
+)
 from effectagent.coding.cli.setup import build
+from effectagent.domain import RunError
 from effectagent.extras import require
 
 if TYPE_CHECKING:
@@ -29,15 +38,13 @@ _TOKEN = "EFFECTAGENT_SERVE_TOKEN"
 _CLIENTS = ("agent", "context_window", "effort", "max_steps", "allow", "ask", "deny", "on_ask")
 
 
-@with_options
 def serve(
     options: Options,
-    host: Annotated[str, Option(help="Anything but loopback needs --token.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
-    token: Annotated[
-        str | None,
-        Option(envvar=_TOKEN, help=f"By default one is made. {_TOKEN} keeps yours out of `ps`."),
-    ] = None,
+    host: str = option("--host HOST", "Anything but loopback needs --token.", "127.0.0.1"),
+    port: int = option("--port N", "0 takes a free one.", 8000, min=0, max=65535),
+    token: str | None = option(
+        "--token TEXT", f"By default one is made. {_TOKEN} keeps yours out of `ps`.", envvar=_TOKEN
+    ),
 ) -> None:
     """Serve an agent over A2A, and over AG-UI at /ag-ui.
 
@@ -65,7 +72,7 @@ def serve(
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
-        stop(f"cannot listen on {host}, port {port}: {error}", FAILED)
+        raise RunError(f"cannot listen on {host}, port {port}: {error}") from None
     with listener:
         address = f"[{host}]" if ":" in host else host
         name = (setup.agent.role or setup.agent).name
@@ -89,30 +96,25 @@ def _run(app: Starlette, listener: socket.socket) -> None:
         Server(config).run([listener])
 
 
-@with_options
+def acp(options: Options) -> int:
+    """Work for an editor, over the Agent Client Protocol on standard input and output."""
+    require("acp")
+    from effectagent.coding.acp.server import serve_stdio
+
+    return 0 if anyio.run(interruptible, partial(serve_stdio, options)) else INTERRUPTED
+
+
 def worker(
     options: Options,
-    temporal: Annotated[
-        str, Option(metavar="ADDRESS", help="Temporal's HOST:PORT, or HOST:PORT/QUEUE.")
-    ] = "localhost:7233",
-    slots: Annotated[
-        int, Option(metavar="N", min=1, max=10_000, help="Sessions to step at once.")
-    ] = 100,
+    temporal: str = option("--temporal ADDRESS", "HOST:PORT or HOST:PORT/QUEUE.", "localhost:7233"),
+    slots: int = option("--slots N", "Sessions to step at once.", 100, max=10_000),
 ) -> None:
     """Step the sessions that `run --temporal` starts, until stopped."""
-    if given := [name for name in _CLIENTS if getattr(options, name) not in (None, [])]:
-        stop(f"--{given[0].replace('_', '-')} has no effect on a worker: give it to `run`")
+    for flag in options.given(*_CLIENTS):
+        stop(f"{flag} has no effect on a worker: give it to `run`")
     setup = build(options, needs_model=False)
     logging.basicConfig(format="%(asctime)s %(message)s")
-    outcome = anyio.run(
-        interruptible,
-        lambda: work(
-            setup.agent,
-            setup.interpreter,
-            temporal,
-            slots=slots,
-            ready=lambda: note(f"working for Temporal at {temporal}. Ctrl-C stops it."),
-        ),
-    )
-    if outcome is not None:
-        outcome.alt(lambda error: stop(error, FAILED))
+    ready = partial(note, f"working for Temporal at {temporal}. Ctrl-C stops it.")
+    working = partial(work, setup.agent, setup.interpreter, temporal, slots=slots, ready=ready)
+    if outcome := anyio.run(interruptible, working):
+        value_of(outcome)

@@ -1,47 +1,56 @@
-"""From the options to an agent and its interpreter."""
+"""From the options, and the files of a workspace and its user, to an agent and its interpreter."""
+
+from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-import attrs
-from attrs import evolve, frozen
+from attrs import astuple, evolve, frozen
 
-from effectagent import Agent
+from effectagent import Agent, defaults
+from effectagent.backends.agent_files import Loaded, every_agent
 from effectagent.backends.agent_files.spelling import parse_rule
-from effectagent.backends.local.config import Config
-from effectagent.backends.mcp import mcp_servers
+from effectagent.backends.local.config import load_config
+from effectagent.backends.local.findings import Finding, Findings
+from effectagent.backends.mcp import load_mcp_config, mcp_servers
 from effectagent.backends.mcp.servers import Server
 from effectagent.backends.providers import model_problem, providers
 from effectagent.backends.providers.catalog import split
-from effectagent.backends.rules.builtin import PLAN
-from effectagent.coding.cli.commands import reading_mentions
+from effectagent.backends.rules.builtin import MUTATING, PLAN
+from effectagent.coding.cli.inputs import reading_mentions
 from effectagent.coding.cli.options import (
     FLAG_RULES,
+    MODEL,
     OVERRIDES,
     Options,
     database,
     merged,
     workspace,
 )
-from effectagent.coding.cli.output import note, stop
-from effectagent.coding.cli.project import (
-    Found,
-    asking_for_mcp,
-    check_obeyed,
-    read_project,
-    user_config,
+from effectagent.coding.cli.output import stop, warn
+from effectagent.coding.settings.layer import FORBIDDEN, obeying, read_guards
+from effectagent.coding.settings.source import Guards
+from effectagent.coding.settings.trust import agreements, is_trusted, read_allowed, trust
+from effectagent.domain import (
+    Access,
+    AgentSpec,
+    Rule,
+    StoreError,
+    ToolCall,
+    ToolError,
+    ToolSpec,
+    View,
 )
-from effectagent.coding.settings.layer import FORBIDDEN, obeying
-from effectagent.domain import AgentSpec, Rule, StoreError, ToolSpec, View
 from effectagent.features.subagents.roster import roster
 from effectagent.kernel import Effect, Interpreter, Layer, around
 from effectagent.layers import budget, checkpoints, fallback
-from effectagent.presets import defaults
 from effectagent.rules import clean
-from effectagent.services import SystemPrompt
+from effectagent.services import SystemPrompt, ToolContext, Tools
 
+_SHOWN_WARNINGS = 5  # Of agent files, which people download by the hundred.
 _SANDBOXED = {True: "on", False: "off", None: None}
 MODES = {  # Each with its name and what it does. The ids are Claude Code's.
     "default": ("Default mode", "edits and commands ask first, unless a rule allows them"),
@@ -54,24 +63,30 @@ _PLANNING = (
 )
 
 
-def _defaulted(options: Options, config: Config) -> Options:
-    """config.toml gives what no flag does. Its rules stand before those of the flags."""
-    rules = [rule for text, action in config.rules for rule in parse_rule(text, action)]
-    options = evolve(options, rules=merged(merged((), rules), options.rules)) if rules else options
-    if config.model and not options.model:
-        options = evolve(options, model=config.model, ambient=options.ambient | {"model"})
-    return evolve(options, sandbox=True) if config.sandbox and options.sandbox is None else options
-
-
 @frozen
-class Address:
-    """A base URL. It is for one provider, so that no other's key is sent there."""
+class Found:
+    loaded: Loaded
+    guards: Guards
+    servers: dict[str, Server]
+    findings: Findings
 
-    url: str | None
-    model: str  # Any of that provider's.
 
-    def of(self, model: str) -> str | None:
-        return self.url if split(model)[0] == split(self.model)[0] else None
+def read_project(folder: Path, *, agree: bool, lenient: bool = False) -> Found:
+    """With `agree`, the user first trusts the files as they are now."""
+    if agree:
+        trust(folder).alt(stop)
+    trusted, findings = is_trusted(folder), Findings()
+    guards = read_guards(folder, agreements(folder), findings)
+    guards.granted += read_allowed(folder, findings)
+    servers, warnings = load_mcp_config(folder, trusted=trusted)
+    findings.found += (Finding("warning", *each.partition(": ")[::2]) for each in warnings)
+    servers = {name: each for name, each in servers.items() if name not in guards.servers_off}
+    return Found(every_agent(folder, trusted, findings, lenient=lenient), guards, servers, findings)
+
+
+def check_obeyed(*refusals: str) -> None:
+    if any(refusals):
+        stop(f"{'; '.join(refusals)}. Mend that, or pass --ignore-unobeyed to go on without it.")
 
 
 @frozen
@@ -79,24 +94,36 @@ class Setup:
     agent: Agent
     interpreter: Interpreter
     folder: Path
+    options: Options
     first_model: str  # The one that `--base-url` and `--context-window` are for.
-    address: Address
+    urls: Mapping[str, str]  # By provider, so that no other's key is sent to a base URL.
+
+    def with_model(self, name: str) -> Setup:
+        agent, options, model = self.agent, self.options, self.agent.aliases.get(name, name)
+        if problem := model_problem(model, self.urls.get(split(model)[0])):
+            stop(problem)
+        if split(model)[0] != split(self.first_model)[0]:
+            options = evolve(options, base_url=None)
+        role = agent.role and evolve(agent.role, models=(), context_window=None)
+        window = options.context_window if model == self.first_model else None
+        labels = _labels(options, model, self.folder)
+        agent = evolve(agent, model=model, context_window=window, role=role, labels=labels)
+        return evolve(self, agent=agent)
 
 
 def build(
     options: Options, *, needs_model: bool = True, servers: Mapping[str, Server] | None = None
 ) -> Setup:
-    """Exits with a usage error if the options cannot work. `servers` join the project's own."""
-    folder = workspace(options.dir)
-    config = user_config()
-    # Rules from files are read afresh for each run, so only those of the flags are remembered.
-    flagged = {FLAG_RULES: json.dumps([attrs.astuple(rule) for rule in options.rules])}
-    options, aliases = _defaulted(options, config), config.aliases
-    found = read_project(folder, agree=options.trust, lenient=options.ignore_unobeyed)
-    boxes = _sandbox(options, found)
+    """The environment and config.toml give what no flag does. `servers` join the project's own."""
+    folder, config = workspace(options.dir), load_config().alt(stop).unwrap()
+    if not options.model and (usual := os.environ.get(MODEL) or config.model):
+        options = evolve(options, model=usual, ambient=options.ambient | {"model"})
+    if config.sandbox and options.sandbox is None:
+        options = evolve(options, sandbox=True)
+    found = read_project(folder, agree=bool(options.trust), lenient=bool(options.ignore_unobeyed))
+    boxes, loaded, aliases = _sandbox(options, found), found.loaded, config.aliases
     if not options.ignore_unobeyed:
         check_obeyed(*found.findings.refusals)
-    loaded = found.loaded
     role = None if options.agent is None else _role(options, loaded.agents)
     extra = ("run_code",) if options.code else ()
     if role and role.tools is not None:
@@ -106,62 +133,49 @@ def build(
     models = [aliases.get(name, name) for name in names]
     model = next((m for m in models if "/" in m), options.model or "")
     spares = [aliases.get(name, name) for name in options.fallback or ()]
-    address = Address(options.base_url, model)
-    if config.base_url and not options.base_url:
-        address = Address(config.base_url, aliases.get(config.model or "", config.model or model))
+    url, served = options.base_url, model
+    if config.base_url and not url:
+        url, served = config.base_url, aliases.get(config.model or "", config.model or model)
+    urls = {} if url is None else {split(served)[0]: url}
     if needs_model:
-        _check_models(model, spares, address)
+        _check_models(model, spares, urls)
 
-    for warning in found.warnings():
-        note(f"warning: {warning}")
+    for warning in (*found.findings.refusals, *found.findings.warnings):
+        warn(warning)
+    for each in loaded.warnings[:_SHOWN_WARNINGS]:
+        warn(str(each))
+    if len(loaded.warnings) > _SHOWN_WARNINGS:
+        warn("there are more: `effectagent agents` lists them all")
 
-    interpreter = defaults(workspace=folder, db=database(options.db)).add(
-        providers(
-            base_url=address.url, base_url_for=address.model or None, timeout=options.timeout
-        ),
+    layers = [
+        providers(base_url=url, base_url_for=served or None, timeout=options.timeout),
         mcp_servers({**found.servers, **(servers or {})}),
-        asking_for_mcp,
+        _asking_for_mcp,
         obeying(found.guards, folder),
-    )
-    # After the hooks, so that a checkpoint covers what they change too.
-    interpreter = interpreter.add(*boxes, checkpoints(), _planning, reading_mentions)
-    if spares:
-        interpreter = interpreter.add(fallback(*spares))
-    if options.budget_tokens is not None or options.budget_usd is not None:
-        interpreter = interpreter.add(
-            budget(tokens=options.budget_tokens, dollars=options.budget_usd)
-        )
+        *boxes,
+        checkpoints(),  # After the hooks, so that a checkpoint covers what they change too.
+        _planning,
+        reading_mentions,
+    ]
+    layers += [fallback(*spares)] if spares else []
+    if options.given("budget_tokens", "budget_usd"):
+        layers.append(budget(tokens=options.budget_tokens, dollars=options.budget_usd))
+    rules = [rule for text, action in config.rules for rule in parse_rule(text, action)]
     agent = Agent(
         model,
         tools=["*", *extra],
         subagents=loaded.agents,
-        permissions=options.rules,
+        permissions=merged(merged((), rules), options.rules) if rules else options.rules,
         max_steps=options.max_steps,
         context_window=options.context_window,
         effort=options.effort,
         aliases=aliases,
         role=role,
-        labels=_labels(options, model, folder) | flagged,
+        labels=_labels(options, model, folder),
     )
-    return Setup(
-        in_mode(agent, "plan") if options.plan else agent, interpreter, folder, model, address
-    )
-
-
-def with_model(setup: Setup, options: Options, name: str) -> Setup | str:
-    """The same set-up with another model, or why there is none."""
-    agent, model = setup.agent, setup.agent.aliases.get(name, name)
-    if split(model)[0] != split(setup.first_model)[0]:
-        options = evolve(options, base_url=None)
-    if problem := model_problem(model, setup.address.of(model)):
-        return problem
-    role = agent.role and evolve(agent.role, models=(), context_window=None)
-    where = ("provider", "base_url", "base_url_withheld")
-    labels = {key: text for key, text in agent.labels.items() if key not in where}
-    labels |= {k: v for k, v in _labels(options, model, setup.folder).items() if k in where}
-    window = options.context_window if model == setup.first_model else None
-    agent = evolve(agent, model=model, context_window=window, role=role, labels=labels)
-    return evolve(setup, agent=agent)
+    interpreter = defaults(workspace=folder, db=database(options.db)).add(*layers)
+    agent = in_mode(agent, "plan" if options.plan else "default")
+    return Setup(agent, interpreter, folder, options, model, urls)
 
 
 def in_mode(agent: Agent, mode: str) -> Agent:
@@ -207,13 +221,11 @@ def _sandbox(options: Options, found: Found) -> list[Layer]:
     return [sandbox(network=bool(options.sandbox_network))]
 
 
-def _check_models(model: str, spares: Sequence[str], address: Address) -> None:
-    if problem := model_problem(model, address.of(model)):
-        stop(problem)
-    for spare in spares:
-        if problem := model_problem(spare, address.of(spare)):
-            apart = address.url is not None and address.of(spare) is None
-            stop(f"--fallback: {problem}{' (the base URL is for one provider alone)' * apart}")
+def _check_models(model: str, spares: Sequence[str], urls: Mapping[str, str]) -> None:
+    for each in (model, *spares):
+        if problem := model_problem(each, url := urls.get(split(each)[0])):
+            apart = " (the base URL is for one provider alone)" * bool(urls and url is None)
+            stop(problem if each == model else f"--fallback: {problem}{apart}")
 
 
 def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
@@ -231,14 +243,14 @@ def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
         FORBIDDEN: options.forbidden,
         "budget_tokens": options.budget_tokens,
         "budget_usd": options.budget_usd,
+        # Rules from files are read afresh for each run, so only those of the flags are remembered.
+        FLAG_RULES: json.dumps([astuple(rule) for rule in options.rules]),
     }
     return {key: clean(str(value)) for key, value in kept.items() if value is not None}
 
 
 def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:
-    known = roster(declared)
-    role = known.get(options.agent or "")
-    if role is None:
+    if (role := roster(declared).get(options.agent or "")) is None:
         stop(f"no agent is named {options.agent!r}: `effectagent agents` lists them")
     check_obeyed(role.refusal)
     if role.url:
@@ -249,3 +261,13 @@ def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:
     if (model := given.pop("model", None)) and role.models and model not in role.models[:1]:
         role = evolve(role, models=(), context_window=None)  # The window was that model's.
     return evolve(role, **{key: value for key, value in given.items() if value is not None})
+
+
+@around(Tools.needs)
+def _asking_for_mcp(
+    inner: Tools, call: ToolCall, context: ToolContext
+) -> Effect[Sequence[Access], ToolError]:
+    """The user did not choose these tools one by one, so those that may change things ask."""
+    return inner.needs(call, context).map(
+        lambda found: [evolve(a, default="ask") if a.family == MUTATING else a for a in found]
+    )

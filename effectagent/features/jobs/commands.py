@@ -40,7 +40,6 @@ from effectagent.kernel import (
     shield,
     spawn,
     stop,
-    succeed,
     wait_for_any,
 )
 from effectagent.rules import child_id, mask
@@ -73,14 +72,6 @@ class _Command:
     own: SessionInfo  # Its title is random, which tells it from a later session of the same id.
     task: Task[Ending, StoreError]
     tail: Tail
-
-
-@frozen
-class _Watching:
-    _tail: Tail
-
-    def tail(self) -> Effect[Tail]:
-        return succeed(self._tail)
 
 
 @frozen
@@ -152,7 +143,7 @@ class Commands:
 @effect
 def _carry_out(own: SessionInfo, work: Effect[Exit, ToolError], tail: Tail) -> Do[Ending, Any]:
     try:
-        ended = yield from race(locally(work, provide(Watcher).value(_Watching(tail))), _watch(own))
+        ended = yield from race(locally(work, provide(Watcher).value(tail)), _watch(own))
     except Exception as error:  # As in a tool's call, a bug is the model's to work around.
         if is_mistake(error):
             raise

@@ -9,7 +9,7 @@ from attrs import define
 
 from effectagent.domain import Continue, Paused, RunError, StoreError, ToolError, View
 from effectagent.domain.log import Spawned
-from effectagent.kernel import Effect
+from effectagent.kernel import Effect, succeed
 from effectagent.services import Exit, ToolContext, ToolOutput
 
 Action: TypeAlias = Literal["read", "wait", "stop"]
@@ -62,6 +62,10 @@ class Tail:
     unread: str = ""
     dropped: int = 0
     written: str = ""  # The shell's own `Exit.output`, all of which has been here already.
+
+    def tail(self) -> Effect[Tail]:
+        """It is its own `Watcher`."""
+        return succeed(self)
 
     def add(self, text: str) -> None:
         self.dropped += max(len(self.unread) + len(text) - MAX_UNREAD, 0)

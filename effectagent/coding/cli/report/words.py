@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from rich.console import Console, RenderableType
-from rich.segment import Segment, Segments
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from effectagent.coding.cli.output import line, plain
+from effectagent.coding.cli import output
+from effectagent.coding.cli.output import REASONS, line, plain, plural
 from effectagent.coding.cli.report.facts import Edit, Report, cache_share
 from effectagent.domain import Usage
 
 COLUMNS = ("Steps", "Prunes", "Compactions", "Tokens", "Cached", "Cost")
-_REASONS = {
-    "tokens": "the token trigger",
-    "messages": "the message trigger",
-    "refused": "the provider refused the request",
-    "manual": "asked for",
-    "strategy": "the strategy's own trigger",
-}
 _HEIGHT = 10
 _WIDEST = 100
 _AXIS = 9
@@ -33,14 +26,21 @@ _COLOURS = {"done": "green", "failed": "red", "paused": "yellow", "open": "cyan"
 _MARKS = {"prune": ("p", "yellow"), "compaction": ("C", "magenta"), "rewind": ("R", "blue")}
 
 
-def figures(report: Report) -> tuple[str, ...]:
-    """One session's cells under `COLUMNS`."""
-    counts = (len(report.steps), len(report.prunes), len(report.compactions))
-    return (*(f"{n:,}" for n in counts), tokens(report.usage), cached(report.usage), cost([report]))
+def figures(*reports: Report) -> list[str]:
+    """The cells under `COLUMNS`, summed over these sessions."""
+    kinds = Counter(edit.kind for each in reports for edit in each.edits)
+    counts = sum(len(each.steps) for each in reports), kinds["prune"], kinds["compaction"]
+    usage = sum((each.view.spent for each in reports), Usage())
+    tokens = f"{usage.total:,}" if usage.total else "-"
+    return [*(f"{n:,}" for n in counts), tokens, cached(usage), cost(reports)]
 
 
-def tokens(usage: Usage) -> str:
-    return f"{usage.total:,}" if usage.total else "-"
+def branches(report: Report, own: str = "", below: str = "") -> Iterator[tuple[str, Report]]:
+    """Its `sessions`, each with the lines that lead to it in a drawing of the tree."""
+    yield own, report
+    for child in report.subagents:
+        joint, trunk = ("└─ ", "   ") if child is report.subagents[-1] else ("├─ ", "│  ")
+        yield from branches(child, below + joint, below + trunk)
 
 
 def cached(usage: Usage) -> str:
@@ -48,17 +48,14 @@ def cached(usage: Usage) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
-def cost(reports: Iterable[Report]) -> str:
+def cost(reports: Sequence[Report]) -> str:
     """A call with no price makes the sum a lower bound, and never counts as free."""
-    reports = list(reports)
     priced = sum(report.priced for report in reports)
     dollars = f"${priced:,.2f}" if priced >= 1 else f"${priced:.4f}"
-    costs = [report.usage.cost for report in reports if report.steps]
-    if not costs:
-        return "-"
+    costs = [report.view.spent.cost for report in reports if report.steps]
     if None in costs:
         return f"at least {dollars}" if priced else "unknown"
-    return dollars
+    return dollars if costs else "-"
 
 
 def short(count: float) -> str:
@@ -69,10 +66,6 @@ def short(count: float) -> str:
     return f"{count:.0f}"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def describe(edit: Edit) -> str:
     if edit.kind == "rewind":
         what = f"took back {plural(len(edit.ids), 'message')}" if edit.ids else "undid a rewind"
@@ -80,7 +73,7 @@ def describe(edit: Edit) -> str:
     verb, noun = ("hid", "result") if edit.kind == "prune" else ("replaced", "message")
     return (
         f"{edit.kind} after step {edit.step:,}: {edit.before:,} to {edit.after:,} tokens, "
-        f"{verb} {plural(len(edit.ids), noun)} ({_REASONS[edit.reason]})"
+        f"{verb} {plural(len(edit.ids), noun)} ({REASONS[edit.reason]})"
     )
 
 
@@ -113,31 +106,20 @@ def account(edit: Edit) -> str:
 
 def render(report: Report) -> None:
     """Print the tree of subagents and the chart of the context."""
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 1000  # So that nothing wraps.
-    for part in _parts(report, min(console.width, _WIDEST)):
-        segments = list(console.render(part))
-        if console.options.ascii_only:
-            code = console.encoding
-            segments = [
-                Segment(s.text.translate(_ASCII).encode(code, "replace").decode(code), s.style)
-                for s in segments
-            ]
-        console.print(Segments(segments), end="")
+    console = output.console()
+    with console.capture() as captured:
+        console.print(*_parts(report, min(console.width, _WIDEST)), sep="\n")
+    text = captured.get().translate(_ASCII if console.options.ascii_only else {})
+    print(text.encode(console.encoding, "replace").decode(console.encoding), end="")
 
 
 def _parts(report: Report, width: int) -> Iterator[RenderableType]:
-    total = report.total
-    yield Text.assemble((line(report.info.id, 200), "bold"), "  ", line(report.info.title))
-    yield Text(
-        f"{line(report.model or 'remote')}, {total.total:,} tokens, {cached(total)} cached, "
-        f"cost {cost(each for _, each in report.tree())}"
-        if total.total
-        else f"{line(report.model or 'remote')}, no usage reported"
-    )
-    if report.error:
-        yield Text(f"error: {line(report.error, 500)}", "red")
+    view, total = report.view, report.total
+    yield Text.assemble((line(view.info.id, 200), "bold"), "  ", line(view.info.title))
+    used = f"{total.total:,} tokens, {cached(total)} cached, cost {cost(report.sessions)}"
+    yield f"{line(report.model or 'remote')}, {used if total.total else 'no usage reported'}"
+    if view.failure:
+        yield Text(f"error: {line(view.failure.message, 500)}", "red")
     yield Text()
     yield _table(report)
     if report.model == "workflow":
@@ -162,8 +144,8 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
         yield Text.assemble(_MARKS[edit.kind], " ", describe(edit))
         if edit.kept:
             yield Text(f"  {account(edit)}", "dim")
-    if report.text:
-        yield Text.assemble(("\nAnswer: ", "bold"), line(report.text, 500))
+    if view.answer:
+        yield Text.assemble(("\nAnswer: ", "bold"), line(view.answer, 500))
 
 
 def _table(report: Report) -> RenderableType:
@@ -172,18 +154,11 @@ def _table(report: Report) -> RenderableType:
     table.add_column("Status")
     for heading in COLUMNS:
         table.add_column(heading, justify="right", overflow="fold")
-    for branch, each in _branches(report, "", ""):
-        task = f" {each.info.id.rpartition('/')[2]}" if branch else ""
-        name = Text.assemble((branch, "dim"), line(each.agent, 40), (plain(task), "dim"))
-        table.add_row(name, Text(each.status, _COLOURS[each.status]), *figures(each))
+    for branch, each in branches(report):
+        task = plain(f" {each.view.info.id.rpartition('/')[2]}") if branch else ""
+        name = Text.assemble((branch, "dim"), line(each.view.profile.name, 40), (task, "dim"))
+        table.add_row(name, Text(each.view.status, _COLOURS[each.view.status]), *figures(each))
     return table
-
-
-def _branches(report: Report, own: str, below: str) -> Iterator[tuple[str, Report]]:
-    yield own, report
-    for child in report.subagents:
-        joint, trunk = ("└─ ", "   ") if child is report.subagents[-1] else ("├─ ", "│  ")
-        yield from _branches(child, below + joint, below + trunk)
 
 
 def _chart(report: Report, room: int, first: int) -> Iterator[Text]:
@@ -208,7 +183,7 @@ def _chart(report: Report, room: int, first: int) -> Iterator[Text]:
         yield text
 
     marks = [("─", "dim")] * width
-    for edit in (*report.prunes, *report.compactions):  # A compaction covers a prune.
+    for edit in report.edits_of("prune") + report.edits_of("compaction"):  # The latter on top.
         if edit.step >= first:
             marks[min((edit.step - first) * width // count, width - 1)] = _MARKS[edit.kind]
     yield Text.assemble((f"{0:>{_AXIS - 2}} └", "dim"), *marks)

@@ -1,4 +1,4 @@
-"""What a call does to a file, for the terminal, editors and reports."""
+"""What a call is and what it does to a file, for the terminal, editors and reports."""
 
 from __future__ import annotations
 
@@ -9,17 +9,58 @@ from difflib import unified_diff
 from typing import Any
 
 from effectagent.backends.local.decoding import document
+from effectagent.coding.cli.output import line
 from effectagent.coding.tools.replace import replace
-from effectagent.domain import ToolCall, ToolError
+from effectagent.domain import ToolCall, ToolError, ToolResult
 from effectagent.kernel import Do, blocking, catch, effect, service
 from effectagent.services import Files
 
-TEXTS = ("old", "new", "content")  # The arguments that a diff stands for.
+_DENIED = re.compile(r"Permission denied: (a rule|a hook|`)").match
 _CONTEXT = 3
 _MAX_COMPARED = 4_000  # Lines. More are shown as all removed and all added, which is quick.
 _MAX_BYTES = 5 << 20
 _HUNK = re.compile(r"@@ -(\d+)")
 _files = service(Files)
+
+
+def describe(call: ToolCall) -> str:
+    arguments = json.loads(call.arguments)
+    if texts_of(arguments):  # Its diff follows.
+        arguments = {"path": arguments["path"]}
+    if isinstance(arguments.get("background"), bool):  # Its job has a line of its own.
+        del arguments["background"]
+    shown = (
+        value if isinstance(value, str) else f"{name}={json.dumps(value, ensure_ascii=False)}"
+        for name, value in ({} if is_plan(arguments) else arguments).items()
+    )  # A bare `true` or `2` would say nothing.
+    return line(f"{call.name} {' '.join(shown)}")
+
+
+def is_denial(result: ToolResult) -> bool:
+    """Whether a rule, a hook or a person kept the call from running."""
+    return result.is_error and _DENIED(result.text) is not None
+
+
+def is_plan(arguments: dict[str, Any]) -> bool:
+    match arguments:
+        case {"items": [{"text": _, "status": _}, *_]}:
+            return True
+    return False
+
+
+def arguments_of(call: ToolCall, *, beside_diff: bool) -> dict[str, str]:
+    """Each as text, without those that a diff stands for."""
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in json.loads(call.arguments).items()
+        if not (beside_diff and name in ("old", "new", "content"))
+    }
+
+
+def shortened(text: str, most: int) -> str:
+    """Its start and its end, since the end is where a command says what went wrong."""
+    half = most // 2
+    return text if len(text) <= most else f"{text[:half]}\n[… left out …]\n{text[-half:]}"
 
 
 def diff(before: str, after: str, *, numbered: bool = True) -> list[str]:
