@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
@@ -199,6 +200,15 @@ class Paused(RunError):
 
     questions: tuple[Question, ...] = ()
     children: tuple[str, ...] = ()
+
+    def _joined(self, others: Sequence[Paused]) -> Paused:
+        """What `gather` fails with, when these branches of it have paused too."""
+        if not others or isinstance(self, Waiting):  # A tool asks one question at a time.
+            return self
+        pauses = (self, *others)
+        questions = tuple(question for each in pauses for question in each.questions)
+        children = tuple(child for each in pauses for child in each.children)
+        return Paused("; ".join(map(str, pauses)), questions, children, session=self.session)
 
 
 @frozen(auto_exc=False)

@@ -163,8 +163,9 @@ def gather(effects: Iterable[Effect[T, Y]], limit: int | None = None) -> Effect[
 def gather(effects: Any, limit: Any = None, *more: Any) -> Effect[Any, Any]:
     """Run effects together, at most `limit` at a time, and give their values in order.
 
-    The first failure cancels the rest. Write `gather(first, second)`, with no list, to get a tuple
-    that keeps the type of each value.
+    The first failure cancels the rest. A pause does not: the others go on, and one `Paused` then
+    lists every question. Write `gather(first, second)`, with no list, to get a tuple that keeps the
+    type of each value.
     """
     if isinstance(effects, Effect):
         given = (effects,) if limit is None else (effects, limit, *more)
@@ -190,13 +191,19 @@ def _gather(effects: Sequence[Effect[Any, Any]], limit: int | None) -> Do[Any, A
 def pooled(effects: Sequence[Effect[Any, Any]], limit: int) -> Do[list[Any], Any]:
     values: list[Any] = [None] * len(effects)
     queue = enumerate(effects)
+    waits: dict[int, Any] = {}  # Failures that say only that a branch has to wait.
     broken = False
 
     def work() -> Do[None, Any]:
         nonlocal broken
         try:
             for index, inner in queue:
-                values[index] = yield inner
+                try:
+                    values[index] = yield inner
+                except Exception as error:
+                    if not hasattr(type(error), "_joined"):
+                        raise
+                    waits[index] = error
                 if broken:  # Cancellation is on its way, so start nothing more.
                     return
         except BaseException:
@@ -208,6 +215,8 @@ def pooled(effects: Sequence[Effect[Any, Any]], limit: int) -> Do[list[Any], Any
         yield from work()
     else:
         yield from _join([effect(work)()] * workers, [None] * workers)
+    if ordered := [waits[index] for index in sorted(waits)]:
+        raise ordered[0]._joined(ordered[1:])
     return values
 
 

@@ -174,7 +174,8 @@ class Trial:
     def _forget(self, error: Exception) -> None:
         """Have the run that ended in this error go on, when the effect comes to it again."""
         for run in self._runs.values():
-            if isinstance(run.outcome, Failure) and run.outcome.failure() is error:
+            ended = run.outcome.failure() if isinstance(run.outcome, Failure) else None
+            if ended is error or (isinstance(ended, Paused) and isinstance(error, Paused)):
                 run.outcome, run.retry = None, True
 
     def _same_session(

@@ -5,7 +5,7 @@ import pytest
 
 from effectagent import Agent, defaults, open_runtime, run, run_sync
 from effectagent.backends.temporal.layer import temporal, work
-from effectagent.backends.temporal.stepping import advance
+from effectagent.backends.temporal.worker import advance
 from effectagent.core.run.openings import Prompting
 from effectagent.domain import Profile, SessionBusy, UserMessage
 from effectagent.kernel import service

@@ -27,7 +27,7 @@ from effectagent import (
     step,
     workflow,
 )
-from effectagent.backends.temporal.stepping import advance
+from effectagent.backends.temporal.worker import advance
 from effectagent.coding.cli.app import invoke
 from effectagent.domain import (
     AssistantMessage,
@@ -314,6 +314,18 @@ def test_a_long_sleep_does_not_hold_a_pause_back(world, seconds, did):
     assert world.did == did
     world.run(job.decide(question, Supply("yes")))
     assert world.run(job.resume("j")).unwrap() == ["yes", "LATE"]
+
+
+def test_a_pause_cuts_off_no_sibling_outside_a_workflow_either(world):
+    def pay(cents: int) -> str:
+        return "paid"
+
+    payer = Agent(tools=[pay], permissions=[ask("pay")])
+    work = gather([payer.ask("Pay.", key="a"), world.once("slow", 9), payer.ask("Pay.", key="b")])
+    done = []
+    layers = approvals(lambda _: "pause"), on_event(done.append)
+    paused = world.run(gather(work, sleep(20).map(done.append)), *layers).failure()
+    assert len({each.session for each in paused.questions}) == 2 and done[-1] is None
 
 
 def test_a_limit_holds_after_many_answers(world):

@@ -60,8 +60,7 @@ async def work(
         ready: Called once the store and Temporal have answered.
     """
     require("temporal")
-    from effectagent.backends.temporal.stepping import advance, check_store, code_of
-    from effectagent.backends.temporal.worker import serve
+    from effectagent.backends.temporal.worker import check_store, code_of, serve
     from effectagent.features.workflows.workflow import serving
 
     if slots < 1:
@@ -73,12 +72,11 @@ async def work(
     if any(each.deps for each in agents) != (deps is not None):
         raise TypeError("a worker takes deps= if an agent of its declares deps=, and only then")
     layers = serving(*(each for each in members if not isinstance(each, Agent)))
-    stepping = partial(advance, code=partial(code_of, agents, deps))
     async with open_runtime(interpreter.add(*layers)) as runtime:
         if isinstance(checked := await runtime.run(check_store()), Failure):
             return checked
         try:
-            await serve(runtime, stepping, address, slots, ready)
+            await serve(runtime, partial(code_of, agents, deps), address, slots, ready)
         except RunError as error:
             return Failure(error)
     return Success(None)

@@ -9,7 +9,7 @@ from attrs import evolve
 
 from effectagent.backends.runtimes.runtime import Starter
 from effectagent.backends.temporal.client import ANOTHER_STORE, Workflows
-from effectagent.backends.temporal.stepping import check_store
+from effectagent.backends.temporal.worker import check_store
 from effectagent.core.run import questions as approvals
 from effectagent.core.run.openings import Resuming
 from effectagent.core.run.progress import answer_of
