@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from tests.servers import postgres, temporal_server  # noqa: F401
+
 # A shell's background job ignores Ctrl-C, and so would every command that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tests start hundreds of interpreters, each of which would compile the package again.

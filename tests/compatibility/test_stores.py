@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from effectagent import Agent, defaults, run_sync
+from effectagent import Agent, Supply, defaults, run_sync
 from effectagent.domain import SessionNotFound
 from effectagent.domain.log import Unknown
 from effectagent.kernel import service
 from effectagent.layers import checkpoints, store
 from effectagent.services import Sessions, Store
 from effectagent.testing import ScriptedModel, StrictModel, call, doubles
+from tests.compatibility import kitchen
 from tests.compatibility.shop import SHOP, oven
 
 HERE = Path(__file__).parent
@@ -79,6 +80,23 @@ def test_format_2(opened):
     assert "Never burn the 面包." in seen and "The rye took 47 minutes." in seen
     assert {"catalog", "job"} <= {tool.name for tool in model.requests[-1].tools}
     assert "Write a note." not in seen  # That turn was rewound.
+
+
+def test_format_3(opened):
+    do = opened(3, model := ScriptedModel("It is paid."))
+    log = entries(do, "batch")
+    assert "Unknown" not in kinds(log)  # No class has lost its name.
+    began = next(float(each.text) for each in log if getattr(each, "name", "") == "now")
+    (question,) = do(kitchen.batch.questions("batch", owner="ann")).unwrap()
+    do(kitchen.batch.decide(question, Supply(4))).unwrap()
+    result = do(kitchen.batch.resume("batch")).unwrap()
+    assert result == f"['rye', '面包'] from {began:.0f}, with 5 stars, at 4."
+    assert (kitchen.ran, model.requests) == ([], [])
+
+    assert do(kitchen.basket.get("desk")).unwrap() == {"rye": 2}
+    assert do(kitchen.DESK.facts(owner="ann")).unwrap() == ["Ann likes rye."]
+    do(kitchen.DESK.ask("Here you are.", session="desk")).unwrap()
+    assert model.requests[-1].source.agent == "billing"
 
 
 def test_checkpoints_of_format_2_still_rewind(tmp_path):
