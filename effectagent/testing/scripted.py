@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,12 +24,23 @@ from effectagent.domain import (
     ToolError,
 )
 from effectagent.domain.log import Called, Started
-from effectagent.kernel import Do, Effect, Layer, around, effect, intercept, provide, sleep, starter
+from effectagent.kernel import (
+    Call,
+    Do,
+    Effect,
+    Layer,
+    around,
+    effect,
+    intercept,
+    provide,
+    sleep,
+    starter,
+)
 from effectagent.kernel.effects import T, Y
 from effectagent.kernel.fiber import relayed
 from effectagent.services import Approval, Model, Steps, Store, ToolContext, ToolOutput, Tools
 from effectagent.services.seams import Bugs
-from effectagent.testing.faults import Crashed, Fuse
+from effectagent.testing.faults import Crashed
 from effectagent.testing.lives import Trial
 from effectagent.testing.models import ScriptedModel
 from effectagent.testing.system import MemoryFiles
@@ -104,7 +116,7 @@ class World:
         self._once: set[tuple[str, str]] = set()  # The calls that are marked as begun.
         self._rulings: dict[tuple[str, str], Ruling] = {}  # The truth about each step.
         self._midway: set[tuple[str, str]] = set()  # The running steps that cannot be repeated.
-        self._fuse = Fuse(0, after=False)
+        self._dead = ""  # How this life of the process ended.
         self.files = MemoryFiles(files)
         self._base = doubles(model or ScriptedModel(), files=self.files).add(
             provide(Approval).value(_Person(self._ask)),
@@ -125,8 +137,8 @@ class World:
         """
 
         def life() -> list[Layer]:
-            self._fuse = Fuse(0, after=False)
-            return [intercept(self._fuse)]
+            self._dead = ""
+            return [intercept(self._unless_dead)]
 
         self._trial.world = self._base.add(*layers)
         outcome = self._trial.finish(effect, life)
@@ -137,6 +149,11 @@ class World:
         ):
             raise AssertionError(f"The run never began, so it shows nothing: {outcome.failure()}")
         return outcome
+
+    def _unless_dead(self, call: Call, proceed: Effect[Any, Any]) -> Effect[Any, Any]:
+        if self._dead:
+            raise Crashed(self._dead)
+        return proceed
 
     def _answer(self, question: Question) -> Said:
         return next(self._answers, "no")
@@ -199,7 +216,7 @@ class World:
         """Do `work`, and let it meet the mishap of its moment."""
         self._counts[name] += 1
         moment = f"{name} #{self._counts[name]}"
-        if self._fuse.blown or not (mishap := self._mishap(moment, subject)):
+        if self._dead or not (mishap := self._mishap(moment, subject)):
             return (yield from work)
         what = {MODEL: "a call of the model", STORE: "a write to the store"}.get(name, name)
 
@@ -207,8 +224,8 @@ class World:
             if self._midway:  # There would be no true answer to the question about that step.
                 return
             if mishap.startswith("crash"):
-                self._fuse.blown = self._fuse.blown or f"{when} {what}"
-                raise Crashed(self._fuse.blown)
+                self._dead = self._dead or f"{when} {what}"
+                raise Crashed(self._dead)
             if mishap.startswith("fail"):
                 self._trial.excuses += 1
                 self.story.tell("failed", text=what.replace("a ", "A ", 1))
@@ -230,17 +247,21 @@ class World:
         return value
 
 
+class _Killed(Crashed, asyncio.CancelledError):
+    """A lock would die with its process. Here it lives on, and lets go only for this kind."""
+
+
 @effect
 async def _at_wait(waits: int, strike: Callable[[], None], work: Effect[Any, Any]) -> Any:
     running = (await starter())(work)
 
     def through(resume: Callable[[Any], Any], value: Any) -> Any:
         nonlocal waits
-        if (waits := waits - 1) == -1:
+        if (waits := waits - 1) == -1 and not isinstance(value, BaseException):
             try:
                 strike()
             except Crashed as crash:
-                return running.throw(crash)
+                return running.throw(_Killed(*crash.args))
         return resume(value)
 
     return await relayed(running, through)

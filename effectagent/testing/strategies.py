@@ -35,7 +35,7 @@ def worlds(
     order: bool = True,
     faults: bool = True,
     crashes: bool = True,
-    calls: int = 20,
+    calls: int = 18,
     values: Mapping[str, Sequence[Any] | st.SearchStrategy[Any]] | Sequence[Any] = (),
     files: Mapping[str, str | bytes] | None = None,
     layers: Sequence[Layer] = (),
@@ -56,7 +56,7 @@ def worlds(
         order: Vary the order and the timing of concurrent work.
         faults: Let the model and the store fail, and let outcomes come an hour late.
         crashes: Kill the process, and restart it.
-        calls: The most tool calls that the model makes for one prompt. A subagent makes a third.
+        calls: The most tool calls that the model makes for one prompt.
         values: More values for the model to send, as lists or strategies by the name of the
             parameter. A plain list of texts and numbers is tried for every parameter.
         files: The workspace's files at the start of each example.

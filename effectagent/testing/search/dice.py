@@ -1,9 +1,10 @@
 """Where a world's choices come from.
 
-Hypothesis shrinks by deleting up to five neighbouring choices. So each call of the model is two:
-its tool, and a roll of bytes that holds its arguments and all that will befall it. Zero is always
-the calmest. Both are drawn with no strategy around them, since Hypothesis would otherwise spend
-five examples in six on near copies of the one before, and find far less.
+Hypothesis shrinks by deleting up to five neighbouring choices. So each call of the model is at most
+five: its tool, a roll of bytes for all that will befall it, and the ranks of three arguments. Zero
+is always the calmest. What a run has shown so far steers how a choice is made, but never what it
+means, or shrinking one would change the rest. They are drawn with no strategy around them, since
+Hypothesis would otherwise spend five examples in six on near copies of the one before.
 """
 
 from __future__ import annotations
@@ -20,23 +21,27 @@ from effectagent.kernel import mistake
 
 T = TypeVar("T")
 
-HOW, CALL_LUCK, REPLY_LUCK, ANSWER, _RANKS = range(5)  # The bytes of a roll.
-_ROLL = 12
+HOW, COPIES, CALL_LUCK, REPLY_LUCK, ANSWER, _RANKS = range(6)  # The bytes of a roll.
+_ROLL = 13
 
 
 class Dice:
     def __init__(self) -> None:
         self._data = current_build_context().data
         self.stopped: BaseException | None = None  # Set once Hypothesis has ended the example.
+        self._habits: dict[str, float] = {}
         self._salt = self.roll(3)
 
     def roll(self, size: int = _ROLL) -> bytes:
         return self._drawn(self._data.draw_bytes, size, size)
 
     def index(self, weights: Sequence[float]) -> int:
-        """The weights steer the search. They do not change what a choice means when it shrinks."""
         shares = {n: 0.999 * weight / sum(weights) for n, weight in enumerate(weights[:255])}
         return self._drawn(self._data.draw_integer, 0, len(weights) - 1, weights=shares)
+
+    def steered(self, wanted: int) -> int:
+        """`wanted`, as a choice that Hypothesis can shrink."""
+        return self._drawn(self._data.draw_integer, 0, 255, weights={min(wanted, 255): 0.999})
 
     def draw(self, strategy: SearchStrategy[T]) -> T:
         return self._drawn(lambda: self._data.draw(strategy))
@@ -55,7 +60,8 @@ class Dice:
 
     def habit(self, name: str, *options: T) -> T:
         """Worlds that each lean one way find more than worlds that all do a bit of everything."""
-        return options[int(self.chance(name) * len(options))]
+        share = self._habits.get(name) or self._habits.setdefault(name, self.chance(name))
+        return options[int(share * len(options))]
 
     def rank(self, roll: bytes, position: int = 0) -> int:
         """0 for the plainest value, 1 for this world's favourite, and higher for any other."""

@@ -100,7 +100,7 @@ class DrawnWorld(World):
 
     def _drawn_answer(self, question: Question) -> Said:
         roll = self._roll_of(question.call, question.session, question.key)
-        byte, refusing = roll[ANSWER], self._dice.habit("refusing", 0.1, 0.3, 0.6)
+        byte, refusing = roll[ANSWER], self._dice.habit("refusing", 0.1, 0.1, 0.4, 0.95)
         if byte % 4 == 3 and question not in self._met:
             self._met.add(question)
             return "pause"
@@ -129,8 +129,14 @@ class DrawnWorld(World):
         elif (place := (subject[1].view.info.id, subject[1].key)) not in self._met:
             self._met.add(place)
             byte = self._roll_of(subject[0], *place)[CALL_LUCK]
-            is_step = subject[1].view.profile.program  # They are fewer, so each meets more.
-            mishap = among(byte, *((share**0.5, _OF_STEPS) if is_step else (share, _OF_CALLS)))
+            view = subject[1].view
+            spec = view.briefing.by_name.get(subject[0].name)
+            if view.profile.program:  # Steps are fewer, so each meets more.
+                mishap = among(byte, share**0.5, _OF_STEPS)
+            elif spec and spec.repeatable and not (spec.read_only or spec.delegates):
+                mishap = among(byte, share**0.5, (*_OF_CALLS[:1] * 15, *_OF_CALLS))
+            else:
+                mishap = among(byte, share, _OF_CALLS)
         if mishap is None:
             return None
         kind, wanted = mishap.split()[0], self._settings

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, time, timedelta
 from decimal import Decimal
@@ -30,25 +31,20 @@ Source: TypeAlias = Literal["prompt", "result", "lore"]
 Found: TypeAlias = tuple[Any, frozenset[str], bool]
 """A value, the words that say what it is, and whether it stands out as an id or a number."""
 
-_TOKEN = re.compile(r"""(?<!\w)["'`]([^"'`\n]{1,80})["'`]|(-?\w(?:[\w@./:+,-]*\w)?|/[\w./-]*\w)""")
+_TOKEN = re.compile(r"""(?<!\w)["'`]([^"'`\n]{1,80})["'`]|([-+/]?\w(?:[\w@./:+,-]*\w)?)""")
 _NUMBER = re.compile(r"-?(0|[1-9][\d,]{0,20})(\.\d{1,9})?")
 _FILLER = re.compile(
-    "a|an|and|are|as|at|be|by|for|from|has|i|ids?|in|is|it|me|my|no|of|on|or|please|the|then|this|"
-    "to|was|with|you|your"
+    "[aims]|a[mnst]|and|are|be|by|can|for|from|has|her|his|ids?|i[nst]|me|my|no|o[fnr]|our|please|"
+    "some|that|the|their|then|this|to|was|what|where|which|with|you|your"
 ).fullmatch
-_POINTING = {"to", "for", "from", "of", "and", "is", "am", "named", "called"}
+_POINTING = {"to", "for", "from", "of", "and", "is", "am", "m", "named", "called"}
 _NOTES = ("description", "default", "examples")
 # What `_make` meets by itself. A schema that says more is checked.
-_PLAIN = {
-    *_NOTES,
-    "type",
-    "title",
-    "properties",
-    "required",
-    "additionalProperties",
-    "items",
-    "$defs",
-}
+_PLAIN = {*_NOTES, "type", "title", "properties", "required", "additionalProperties", "items"}
+_AMOUNT = re.compile(
+    "amount|cent|count|quantity|qty|price|total|sum|limit|size|value|day|^n$"
+).search
+_ID = "=id"  # Among the words of a value that stood alone, and of a name that ends in "id".
 _NULL = {"type": "null"}
 # Formats that `jsonschema` cannot check, or that `hypothesis_jsonschema` cannot make.
 _TYPED = {"date-time": datetime, "time": time, "duration": timedelta, "decimal": Decimal}
@@ -61,6 +57,13 @@ _DEEPEST = 6
 def _words(name: str) -> frozenset[str]:
     words = (word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][a-z]*", name))
     return frozenset(word.removesuffix("s") for word in words if not _FILLER(word))
+
+
+def _subject(name: str, about: str) -> frozenset[str]:
+    """The words that say what a field is. A field such as `id` is about its tool."""
+    return (_words(name) or _words(about)) | (
+        {_ID} if re.search(r"(\b|_)ids?$|Ids?$", name) else set()
+    )
 
 
 def _in_prose(text: str, about: frozenset[str]) -> Iterator[Found]:
@@ -78,7 +81,8 @@ def _in_prose(text: str, about: frozenset[str]) -> Iterator[Found]:
                 yield from _in_prose(" ".join(parts), about)
         elif not _FILLER(token.lower()):  # A name has a capital, or follows a word such as "to".
             is_name = last in _POINTING or (token.istitle() and last != ".")
-            yield token, before | {last} if last in _POINTING else before, is_name
+            if last != "." or ahead[:1] != " ":  # A sentence mostly starts with a verb.
+                yield token, before | {last} if last in _POINTING else before, is_name
         last = "." if ahead[:1] in ".!?\n" else token.lower()
         before = before if _FILLER(last) else _words(last)
 
@@ -109,7 +113,8 @@ def _found(text: str, about: str) -> list[Found]:
         data = json.loads(text)
     except (ValueError, RecursionError):
         data = text
-    return list(islice(_in_data(data, _words(about)), _MOST_FOUND))
+    alone = {_ID} if " " not in text and not isinstance(data, dict) else set()
+    return list(islice(_in_data(data, _words(about) | alone), _MOST_FOUND))
 
 
 @lru_cache(maxsize=1024)
@@ -133,7 +138,8 @@ class Values:
         self._dice, self._given = dice, given
         self._seen: dict[Source, list[Found]] = {"prompt": [], "result": [], "lore": []}
         self._read: set[tuple[str, str]] = set()
-        self._topics: set[str] = set()
+        self._named: dict[str, set[Any]] = defaultdict(set)
+        self._made: dict[object, Any] = {}
         self._drawn: dict[object, Any] = {}
         self._root: Schema = {}
 
@@ -143,17 +149,15 @@ class Values:
             self._read.add((text, about))
             sent = {value for value, _, _ in _found(echo, "")}
             self._seen[source] += (new := [e for e in _found(text, about) if e[0] not in sent])
-            self._topics.update(*(keys for _, keys, _ in new if source != "lore"))
+            for value, keys, _ in new if source != "lore" else ():
+                for word in keys:
+                    self._named[word].add(value)
+            if new:
+                self._made.clear()
 
-    def is_ready(self, schema: Schema) -> bool:
-        """Whether something has been read for each text that a tool must be given."""
-        fields = schema.get("properties", {})
-        texts = [
-            name
-            for name in schema.get("required", ())
-            if fields.get(name, {}).get("type") == "string"
-        ]
-        return all("enum" in fields[name] or _words(name) & self._topics for name in texts)
+    def named(self, name: str) -> set[Any]:
+        """The values that were read under a name like this one."""
+        return set().union(*(self._named[word] for word in _subject(name, "")))
 
     def whole(self, schema: Schema, about: str, rank: Callable[[int], int]) -> Any:
         """A value that fits `schema`. `rank` gives the rank of each field from its position."""
@@ -168,7 +172,9 @@ class Values:
             chosen = rank(position)
             wanted = chosen and depth < _DEEPEST and self._dice.chance(name, chosen) < 0.7
             if wanted or name in schema.get("required", ()):
-                made[name] = self._make(field, name, about, chosen, depth + 1)
+                if (slot := (id(field), name, about, chosen)) not in self._made:
+                    self._made[slot] = self._make(field, name, about, chosen, depth + 1)
+                made[name] = self._made[slot]
         return made
 
     def _make(self, schema: Any, name: str, about: str, rank: int, depth: int) -> Any:
@@ -209,7 +215,7 @@ class Values:
             made += [part(schema.get("items"), step=number * step) for number in more]
             return self._fitting(schema, [made], key)
         self.read("lore", json.dumps([schema.get(each) for each in _NOTES]), name)
-        if self._dice.chance(key) < 0.3:  # Most bugs need every value but one to be sensible.
+        if about and self._dice.chance(key) < 0.3:  # Most bugs need all arguments but one sensible.
             key = key[0], 0
         weights, groups = zip(*self._groups(schema, kind, name, about), strict=True)
         options = (
@@ -262,7 +268,7 @@ class Values:
         self, schema: Schema, kind: str, name: str, about: str
     ) -> Iterator[tuple[float, Iterable[Any]]]:
         """Kinds of text or of number, each with its weight."""
-        words, is_text = _words(name) or _words(about), kind == "string"
+        words, is_text = _subject(name, about), kind == "string"
         if schema.get("format") == "decimal":
             yield from ((w, map(str, each)) for w, each in self._groups({}, "number", name, about))
             return
@@ -274,17 +280,19 @@ class Values:
                     yield value
 
         # An id is of use only as it was read, while an amount is of most use at its edges.
-        trust = 4 if is_text or re.search(r"(?i:\b|_)(?i:id|no|number)s?$|Ids?$", name) else 1.5
+        trust = 4 if is_text or (kind == "integer" and not _AMOUNT(name.lower())) else 1.5
         yield 6, (value for value in self._given.get("*", ()) if isinstance(value, str) == is_text)
         yield 3 * trust, seen("prompt", named=True)
         yield 4 * trust, seen("result", named=True)
         yield 1.5 * trust, chain(seen("prompt", True, False), seen("result", True, False))
         yield 1.5 * trust, seen("prompt")
+        labels = words | _words(about)
+        yield 4, (each for each in seen("prompt", marked=False) if not _words(each) & labels)
         yield trust, seen("result")
         yield trust, seen("lore", named=True)
         read = [*seen("prompt"), *seen("result")]
         if is_text:
-            yield 2, seen("prompt", marked=False)
+            yield 0.5, seen("prompt", marked=False)
             yield 1, seen("result", marked=False)
             yield 0.5, seen("lore")
             base = [*seen("prompt", True, None), *seen("result", True)] or read
@@ -297,12 +305,16 @@ class Values:
         yield 4, [*(-abs(n) for n in read if n), -1, -100]
         yield 1.5, [0]
         yield 4, (near for n in limits for near in (n, n - 1, n + 1))
-        yield 4, (near for n in read for near in (n, n - 1, n + 1, n * 3 // 4, n // 2, n * 2))
-        yield 2, [1000, 10**6, 2**31, 10**18]
+        yield (
+            4,
+            (near for n in read for near in (n, n - 1, n + 1, n * 3 // 4, n // 2, n // 3, n * 2)),
+        )
+        yield 4, [1000, 10**4, 10**6, 2**31, 10**18, *(n * 10 for n in read)]
         yield 1.5, [0.01, 0.004, 0.1, 0.5, 0.999] * (kind == "number")
 
 
 def _respelled(text: str) -> list[str]:
     """The same thing to a lax reader, and another to a check that compares texts."""
     spellings = [text.lower(), text.upper(), text.capitalize(), f" {text}", f"{text} "]
-    return [*spellings, f"./{text}", f"x/../{text}"] if re.search("[./]", text) else spellings
+    paths = [f"./{text}", f"x/../{text}", f"{text}/../../x", f"{text}/../../../x"]
+    return spellings + paths * bool(re.search(r"/|^[^@]*\.\w+$", text))

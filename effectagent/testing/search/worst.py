@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -24,14 +24,16 @@ from effectagent.domain import (
 from effectagent.kernel import Effect
 from effectagent.testing.models import Line, ScriptedModel, call
 from effectagent.testing.scripted import DONE
-from effectagent.testing.search.dice import ANSWER, HOW, Dice, among
-from effectagent.testing.search.values import Values
+from effectagent.testing.search.dice import ANSWER, COPIES, HOW, Dice, among
+from effectagent.testing.search.values import Source, Values
 
-_HOWS = ("beside the next", "twice in a row", "twice at once")
+_HOWS = (_BESIDE := "beside the next", "twice in a row", "several at once")
 # Which share of its calls a world makes in those ways, and how often in each.
-_HABITS = ((0.1, _HOWS), (0.4, _HOWS), (0.7, _HOWS), (0.8, (*_HOWS[:1] * 12, *_HOWS)))
+_HABITS = ((0.04, _HOWS), (0.3, _HOWS), (0.7, _HOWS), (0.8, (*_HOWS[:1] * 12, *_HOWS)))
 _MOST_REPEATS = 5  # With one more, the loop would end the run as `Stuck`.
+_STEERED = 3
 _OURS = ("general-purpose", "explore")  # The user's bugs are seldom behind these subagents.
+_REFUSAL = re.compile(r"(?i)\W*(error|no|not|invalid|unknown|cannot|denied|refused|failed)\b").match
 
 
 class WorstModel(ScriptedModel):
@@ -44,7 +46,13 @@ class WorstModel(ScriptedModel):
         self.rolls: dict[str, bytes] = {}  # By the id of a call.
         self.latest: dict[str, bytes] = {}  # By session.
         self._values: dict[str, Values] = defaultdict(lambda: Values(dice, given))
-        self._made: dict[str, list[ToolCall]] = defaultdict(list)  # In each session's run.
+        self._made: dict[str, list[list[ToolCall]]] = defaultdict(list)  # Each run's replies.
+        self._unheard: dict[
+            str, list[tuple[str, str, int]]
+        ] = {}  # The name, value and rank of each.
+        self._tried: set[tuple[str, str, str]] = set()
+        self._failed: set[tuple[str, str]] = set()
+        self._proven: dict[str, dict[str, int]] = defaultdict(dict)
         self._again: dict[str, tuple[ToolCall, bytes]] = {}
 
     def values(self, session: str) -> Values:
@@ -64,31 +72,33 @@ class WorstModel(ScriptedModel):
     def _write(self, request: ModelRequest) -> Line:
         session, values = request.source.session, self._read(request)
         calls: list[ToolCall] = []
+        self._made[session].append(reply := list[ToolCall]())
 
         def add(wanted: ToolCall, roll: bytes) -> None:
-            self._made[session].append(wanted)
+            reply.append(wanted)
             calls.append(evolve(wanted, id=f"drawn{len(self.rolls)}"))
             self.rolls[calls[-1].id] = roll
 
-        if (again := self._again.pop(session, None)) and request.allow_calls:
+        if (again := self._again.pop(session, None)) and self._room(request):
             add(*again)
-        how: str | None = "beside the next" if not calls else None
-        while how == "beside the next":
+        how = None if calls else _BESIDE
+        while how == _BESIDE:
             tool, roll = self._tool(request), self._dice.roll()
             self.latest[session] = roll
             if tool is None:
                 break
             add(wanted := call(tool.name, **self._arguments(tool, request, roll)), roll)
             how = among(roll[HOW], *self._dice.habit("how", *_HABITS))
-            if (
-                tool.delegates and how != "beside the next"
-            ):  # The copy's own calls would not shrink.
-                how = None
             calm = bytes(ANSWER) + roll[ANSWER:]
-            if how == "twice at once":
-                add(wanted, calm)
-            elif how == "twice in a row":
+            if tool.delegates:  # The calls of a copy would not shrink away with it.
+                continue
+            if how == "twice in a row":
                 self._again[session] = wanted, calm
+            elif how == "several at once":
+                for _ in range(
+                    min(among(roll[COPIES], 0.3, range(2, 12)) or 1, self._room(request))
+                ):
+                    add(wanted, calm)
         if calls:
             return calls[0] if len(calls) == 1 else calls
         self._made[session].clear()
@@ -103,38 +113,54 @@ class WorstModel(ScriptedModel):
             if isinstance(message, AssistantMessage):
                 sent = {each.id: each.arguments for each in message.calls}
             elif isinstance(message, ToolResult):
-                echo = sent.get(message.call_id, "")
-                values.read(
-                    "lore" if message.is_error else "result", message.text, message.name, echo
-                )
+                source: Source = "lore" if message.is_error else "result"
+                values.read(source, message.text, message.name, sent.get(message.call_id, ""))
+                for name, value, rank in self._unheard.pop(message.call_id, ()):
+                    if message.is_error or _REFUSAL(message.text):
+                        self._failed.add((name, value))
+                    else:
+                        self._proven[name][value] = rank
             else:
                 values.read("prompt", message.text)
         for text in (request.system, *(tool.description for tool in request.tools)):
             values.read("lore", text)
         return values
 
+    def _room(self, request: ModelRequest) -> int:
+        """How many more calls the run may make."""
+        *past, _ = replies = self._made[request.source.session]
+        cycles = (past[-n:] * _MOST_REPEATS == past[-n * _MOST_REPEATS :] for n in range(1, 5))
+        is_over = not request.allow_calls or (past and any(cycles))
+        return 0 if is_over else max(self._most - sum(map(len, replies)), 0)
+
     def _tool(self, request: ModelRequest) -> ToolSpec | None:
         """The next tool to call. None ends the reply."""
-        dice, made = self._dice, self._made[request.source.session]
+        dice, values = self._dice, self.values(request.source.session)
+        made = [each.name for reply in self._made[request.source.session] for each in reply]
         tools = [tool for tool in request.tools if not tool.hosted and tool.name != "recall"]
-        if not request.allow_calls or len(made) >= self._most or _is_looping(made):
-            tools = []
-        used, last = {each.name for each in made}, made[-1].name if made else None
+        tools = tools if self._room(request) else []
         bias, orderly = dice.habit("bias", 0, 0, 1, 3), dice.habit("orderly", 1, 1, 8)
-        hasty, values = dice.habit("hasty", 0.15, 0.15, 1), self.values(request.source.session)
-        names = [None, *(tool.name for tool in tools)]
+
+        def promise(tool: ToolSpec) -> float:
+            """Low while a text that it needs is unknown, and high if one has just come to light."""
+            fields = tool.parameters.get("properties", {})
+            texts = [name for name in fields if _is_text(fields[name])]
+            known = {name: values.named(name) for name in texts}
+            if not all(known.get(name, True) for name in tool.parameters.get("required", ())):
+                return dice.habit("hasty", 0.2, 1, 1)
+            fresh = ((tool.name, name, repr(each)) for name in known for each in known[name])
+            return 1 if self._tried.issuperset(fresh) else dice.habit("eager", 1, 4)
+
         weights = [
             (0.01 + dice.chance(tool.name) ** bias)
-            * (1 if tool.name in used else 2)
-            * (1 if values.is_ready(tool.parameters) else hasty)
-            * (orderly if before == last else 1)  # Tools are mostly listed in their order of use.
-            for before, tool in zip(names, tools, strict=False)
+            * promise(tool)
+            * (1 if tool.name in made else 2)
+            # Tools are mostly listed in their order of use.
+            * (orderly if [each.name for each in tools[:number][-1:]] == made[-1:] else 1)
+            for number, tool in enumerate(tools)
         ]
-        stop = dice.habit("brief", 0.02, 0.05, 0.25) if made else 0.05
-        # Starting an agent costs as much as a few calls.
-        if len(self.rolls) + 3 * len(self._made) > self._most or all(
-            name in _OURS for name in names[1:]
-        ):
+        stop = dice.habit("brief", 0.01, 0.03, 0.2) if made else 0.05
+        if len(self.rolls) + 3 * len(self._made) - 3 > self._most:  # An agent costs a few calls.
             stop = 2 if made else 0.5  # Each agent of a long program gets a turn, but a short one.
         number = dice.index([stop * sum(weights) or 1, *weights])
         return tools[number - 1] if number else None
@@ -142,15 +168,39 @@ class WorstModel(ScriptedModel):
     def _arguments(self, tool: ToolSpec, request: ModelRequest, roll: bytes) -> Any:
         # Only the description of `task` lists the subagents.
         agents = re.findall(r"(?m)^- ([^:\s]+)", tool.description) if tool.delegates else []
-        if not agents or "prompt" not in tool.parameters.get("required", ()):
-            rank = partial(self._dice.rank, roll)
-            return self.values(request.source.session).whole(tool.parameters, tool.name, rank)
-        asked = next(each.text for each in request.messages if isinstance(each, UserMessage))
-        agent = among(roll[-1], 1, [name for name in agents if name not in _OURS] * 3 + agents)
-        return {"agent": agent, "prompt": asked, **({"background": True} if roll[-2] > 224 else {})}
+        if agents and "prompt" in tool.parameters.get("required", ()):
+            asked = next(each.text for each in request.messages if isinstance(each, UserMessage))
+            agent = among(roll[-1], 1, [name for name in agents if name not in _OURS] * 3 + agents)
+            return {"agent": agent, "prompt": asked} | (
+                {"background": True} if roll[-2] > 224 else {}
+            )
+        dice, values = self._dice, self.values(request.source.session)
+        names = list(tool.parameters.get("properties", ()))
+        ranks = [dice.rank(roll, position) for position in range(len(names) + 1)]
+        make = partial(values.whole, tool.parameters, tool.name, ranks.__getitem__)
+        curious = dice.habit("curious", 0, 0, 0.8)
+        for position, name in enumerate(names[:_STEERED]):
+            luck = partial(dice.chance, roll, name)
+            loyal = 0.6 if _is_text(tool.parameters["properties"][name]) else 0.2
+            if (proven := [*self._proven[name].values()]) and luck() < loyal - curious:
+                ranks[position] = proven[int(luck("which") * len(proven))]
+            for attempt in range(4):  # Seldom send again what was refused, unless it was read.
+                text = repr(value := make().get(name))
+                is_bad = (name, text) in self._failed and text not in self._proven[name]
+                if is_bad and isinstance(value, str | int) and value not in values.named(name):
+                    doubt = 0.9
+                else:
+                    doubt = curious * ((tool.name, name, text) in self._tried)
+                if luck(attempt) >= doubt:
+                    break
+                ranks[position] = 2 + int(luck(attempt, "other") * 250)
+        ranks[: min(len(names), _STEERED)] = map(dice.steered, ranks[: min(len(names), _STEERED)])
+        arguments = make()
+        sent = [(name, repr(arguments.get(name)), ranks[n]) for n, name in enumerate(names)]
+        self._unheard[f"drawn{len(self.rolls)}"] = sent
+        self._tried.update((tool.name, name, value) for name, value, _ in sent)
+        return arguments
 
 
-def _is_looping(made: Sequence[ToolCall]) -> bool:
-    """Whether the calls so far end in one short cycle. Some replies have yet to be repeated."""
-    times = _MOST_REPEATS - 1
-    return bool(made) and any([*made[-n:]] * times == made[-n * times :] for n in range(1, 5))
+def _is_text(schema: Any) -> bool:
+    return isinstance(schema, Mapping) and schema.get("type") == "string" and "enum" not in schema
