@@ -87,6 +87,7 @@ class Story(list[Happening]):
         self._allowed: list[tuple[object, str, Mapping[str, Any]]] = []
 
     def tell(self, kind: Kind, *what: Any, **details: Any) -> Happening:
+        """Add a line, from the fields of a `Happening`."""
         self.append(happening := Happening(kind, *what, **details))
         return happening
 

@@ -100,6 +100,12 @@ def test_the_story_reads_as_what_happened():
     assert "mishaps={'charge #1': 'crash after'}" in pasted
 
 
+def test_a_test_with_no_source_gets_its_world_alone():
+    names = {"agent": Agent(tools=[echo])}
+    exec("def test(world): world.run(agent.ask('Hi.')); assert not world.story.ran()", names)
+    assert "def " not in (pasted := failure(names["test"])[1]) and "world = World(" in pasted
+
+
 class Size(Enum):
     SMALL = "s"
     LARGE = "l"

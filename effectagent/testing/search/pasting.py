@@ -27,7 +27,7 @@ class Test:
         while frame and not frame.f_globals.get("__name__", "").startswith("hypothesis."):
             code = frame.f_code
             for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-                if frame.f_locals.get(name) is world and code.co_filename != "<string>":
+                if frame.f_locals.get(name) is world and name != "self":
                     self._code, self._name = code, name
             frame = frame.f_back
 

@@ -19,6 +19,7 @@ from returns.result import Failure
 from docs.examples.pipeline import review
 from effectagent import Agent, CompactionConfig, Supply, ToolContext, ask, open_runtime, tool
 from effectagent.backends import codec
+from effectagent.backends.stores import postgres, sqlite  # noqa: F401  Loaded before the forks.
 from effectagent.coding.hooks import command_hooks
 from effectagent.coding.hooks.running import CommandHook
 from effectagent.domain import (
