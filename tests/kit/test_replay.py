@@ -270,3 +270,20 @@ def test_a_recording_covers_the_whole_tree_of_a_workflow(tmp_path):
     assert run(doubles(ScriptedModel()).add(replay(file))) == result and not done
     with pytest.raises(Diverged, match=r"arguments of session 1 \S+ publish differ"):
         run(doubles(ScriptedModel()).add(replay(file)), "!")
+
+
+def test_a_workflow_that_is_a_tool_pauses_in_a_replay_too(tmp_path):
+    @workflow
+    def confirm(order: str):
+        return (yield from ask_for(f"Refund {order}?", bool))
+
+    agent = Agent(tools=[confirm])
+
+    def run(world):
+        (question,) = run_pure(agent.ask("Go.", session="s"), world).failure().questions
+        run_pure(agent.decide(question, Supply(True)), world).unwrap()
+        return run_pure(agent.resume("s"), world).unwrap().text
+
+    model = ScriptedModel(call("confirm", order="A7"), "Done.")
+    assert run(doubles(model).add(record(tmp_path / "tape"))) == "Done."
+    assert run(doubles(ScriptedModel()).add(replay(tmp_path / "tape"))) == "Done."

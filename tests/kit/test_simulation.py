@@ -9,7 +9,7 @@ import pytest
 from effectagent import Agent, CompactionConfig, around, ask, run_pure, run_sync, tool
 from effectagent.domain import ModelError, ToolResult
 from effectagent.kernel import Interpreter, effect, gather, intercept, sleep, succeed
-from effectagent.layers import approvals
+from effectagent.layers import approvals, store
 from effectagent.services import Approval, Model, Store, Tools
 from effectagent.testing import (
     Crashed,
@@ -290,3 +290,16 @@ def test_real_io_in_a_simulation_is_no_error_result():
 
     with pytest.raises(NotImplementedError, match="no real I/O"):
         simulate(Agent(tools=[fetch]), "Go.", lambda: doubles(ScriptedModel(call("fetch"), "Ok.")))
+
+
+def test_a_session_with_a_call_of_unknown_outcome_can_be_snapshotted(tmp_path):
+    def die() -> None:
+        raise Crashed("killed")
+
+    agent, model = Agent(tools=[die]), ScriptedModel(call("die"), "Done.")
+    on_disk = doubles(model).add(store(tmp_path / "sessions.db"))
+    with pytest.raises(Crashed):
+        agent.ask("Go.", session="s").run_sync(on_disk)
+    agent.resume("s").run_sync(on_disk).unwrap()
+    copy = agent.fork("s").run_sync(on_disk).unwrap()  # A fork saves a snapshot.
+    assert agent.resume(copy).run_sync(on_disk).unwrap().text == "Done."

@@ -1,7 +1,7 @@
 """Recording calls to models, tools, steps and people, and answering them from the recording.
 
 Calls are matched by the place of their session in the program, never by time, so concurrent
-work replays in any order. A subagent runs again, from its own recorded calls.
+work replays in any order. A subagent or a workflow runs again, from its own recorded calls.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ from effectagent.kernel import (
 )
 from effectagent.services import (
     Approval,
+    Catalog,
     Events,
     Mcp,
     Model,
@@ -136,6 +137,9 @@ class _Places:
             spec = view.briefing.by_name.get(name)
             if spec and (spec.delegates or spec.nests or spec == FINDER):
                 return None  # A search runs again too, since it loads what it finds.
+            tool = (yield from service(Catalog).tools()).get(name)
+            if tool and hasattr(tool.function, "is_workflow") and kind != "step":
+                return None
             session, root, what = view.info.id, view.info.root, f"{arguments['context'].key} {name}"
         if root not in self._roots:
             first = (yield from _sessions.view(root)).history[:1] if root else ()

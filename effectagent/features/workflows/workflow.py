@@ -205,6 +205,7 @@ class Workflow(Generic[P, T, X]):
         def called(*args: Any, **kwargs: Any) -> Any:
             return (yield from self(*args, **kwargs))
 
+        vars(called)["is_workflow"] = True  # So that a replay runs it again, from its own tape.
         return called
 
 
