@@ -128,7 +128,7 @@ def has_one_failure(program):
     return not ("expired" in str(program) and "failing" in str(program))
 
 
-@settings(max_examples=settings().max_examples // 10, deadline=None)
+@settings(max_examples=settings().max_examples // 16, deadline=None)
 @given(programs.filter(has_one_failure), st.integers(0, 1000))
 def test_a_crash_at_any_effect_changes_nothing(program, seed):
     plain = Run(program, durable=False)

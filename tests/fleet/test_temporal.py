@@ -326,7 +326,9 @@ def test_fifty_sessions_outlive_a_killed_worker(fragile):
     runs = gather(fragile.agent.ask(p, session=s) for p, s in zip(plans, sessions, strict=True))
 
     async def scenario():
-        async with meanwhile(fragile, runs) as running:
+        # The plans go on with the same call after one is cut off, and that needs approval.
+        repeats = approvals(lambda question: question.accesses[0].guard == "repeat")
+        async with meanwhile(fragile, runs, repeats) as running:
             fragile.stop((await fragile.seen("hold"))[0][3])
             fragile.open_gate()
             return (await running).unwrap()

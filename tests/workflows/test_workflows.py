@@ -534,6 +534,7 @@ def test_a_workflow_is_a_tool_and_pauses_the_tree(world):
     assert world.did == ["hold", "send"]
 
 
+@pytest.mark.slow
 def test_a_conversation_goes_on_inside_a_workflow(world):
     agent = Agent()
 
@@ -556,6 +557,22 @@ def test_a_conversation_goes_on_inside_a_workflow(world):
         }
 
     assert {each.unwrap() for each in crash_everywhere(chat.start("c"), fresh, check=check)} == {3}
+
+
+def test_crash_everywhere_takes_a_workflow(world):
+    def fresh():
+        world.did.clear()
+        return world.layers
+
+    def decide(question):
+        return Supply("PAY") if world.did else Approve()
+
+    def check(_):
+        assert world.did == ["pay"]
+
+    paying = workflow(lambda: world.once("pay"), name="paying").start("p")
+    outcomes = crash_everywhere(paying, fresh, decide=decide, check=check)
+    assert {each.unwrap() for each in outcomes} == {"PAY"}
 
 
 def test_budget_usage_owner_and_events_cover_the_tree(world):
