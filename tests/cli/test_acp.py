@@ -201,7 +201,7 @@ async def test_a_tools_own_question_is_a_form_if_the_editor_has_them(
         return repr((yield from service(Questions).ask(context, "Which size?", wanted, 0)))
 
     served = around(Mcp.tools)(lambda inner: {"order": order})
-    monkeypatch.setattr("effectagent.coding.acp.server.buffers", lambda *_: served)
+    monkeypatch.setattr("effectagent.coding.acp.buffers.Buffers.layer", served)
     async with connect(call("order"), forms=forms) as editor:
         assert await editor.say("Go.") == "end_turn"
     assert answer in results(editor)[0]

@@ -15,7 +15,7 @@ from prompt_toolkit.document import Document
 from effectagent import Agent, allow, ask, run_sync
 from effectagent.backends.local.config import config_folder
 from effectagent.backends.local.findings import Findings
-from effectagent.coding.cli import asking, chat, inputs, screen
+from effectagent.coding.cli import asking, chat, run, screen
 from effectagent.coding.cli.app import invoke
 from effectagent.coding.cli.calls import describe, diff
 from effectagent.coding.cli.display import Display
@@ -236,22 +236,22 @@ def test_piped_input_is_sent_after_the_prompt(command, monkeypatch):
         assert json.loads(command(server, "run", "Go.", "--json")[1])["warnings"] == []
         assert server.requests[-1].messages[0].text == "Go."
         assert "binary" in command(server, "run", "Go.", waiting=bytes(99))[2]
-        monkeypatch.setattr(inputs, "_MAX_PIPED", 3)
+        monkeypatch.setattr(run, "_MAX_PIPED", 3)
         assert command(server, "run", "Go.", waiting=b"four")[0] == 2
 
 
 def test_a_silent_pipe_is_given_up_and_a_loops_file_is_left(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(inputs, "_SILENCE", 0.01)
+    monkeypatch.setattr(run, "_SILENCE", 0.01)
     ours, theirs = os.pipe()
     with open(ours) as pipe, open(theirs, "w"):
         monkeypatch.setattr(sys, "stdin", pipe)
-        assert inputs.offered() == "" and "--stdin" in capsys.readouterr().err
+        assert run._offered() == "" and "--stdin" in capsys.readouterr().err
     (tmp_path / "tasks").write_text("one\ntwo\n")
     for start, sent in ((0, "one\ntwo\n"), (4, "")):
         with open(tmp_path / "tasks") as file:
             monkeypatch.setattr(sys, "stdin", file)
             file.seek(start)
-            assert inputs.offered() == sent
+            assert run._offered() == sent
 
 
 def test_a_picture_over_the_limit_is_refused_unread(command, cli):

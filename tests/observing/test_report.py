@@ -15,7 +15,9 @@ from attrs import evolve
 
 from effectagent import Agent, CompactionConfig, allow, deny, run_pure, run_sync
 from effectagent.coding.cli.app import invoke
-from effectagent.coding.cli.report import collect, render, to_data, to_html
+from effectagent.coding.cli.report import collect, to_data
+from effectagent.coding.cli.report.page import to_html
+from effectagent.coding.cli.report.words import render
 from effectagent.domain import (
     AssistantMessage,
     Compacted,

@@ -21,9 +21,9 @@ from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 from anyio.abc import TaskGroup
 from attrs import Factory, define, evolve
 
-from effectagent import defaults, run
+from effectagent import Agent, defaults, run
 from effectagent.backends.mcp import HttpServer, StdioServer
-from effectagent.coding.acp.buffers import buffers
+from effectagent.coding.acp.buffers import Buffers
 from effectagent.coding.acp.session import INVALID, NOT_FOUND, Session, message_of, reported
 from effectagent.coding.acp.updates import Updates
 from effectagent.coding.cli.asking import approval
@@ -31,9 +31,9 @@ from effectagent.coding.cli.commands import Conversation
 from effectagent.coding.cli.options import Options, database
 from effectagent.coding.cli.output import line, stop, value_of, warned
 from effectagent.domain import SessionNotFound, StoreError, View
-from effectagent.kernel import Effect, provide, service
+from effectagent.kernel import Effect, catch, provide, service
 from effectagent.layers import on_event
-from effectagent.services import Approval, Sessions, Store
+from effectagent.services import Approval, Sessions
 
 T = TypeVar("T")
 PAGE = 200  # Stored sessions that one `session/list` looks through.
@@ -41,19 +41,15 @@ PAGE = 200  # Stored sessions that one `session/list` looks through.
 
 async def serve_stdio(options: Options) -> bool:
     """Serve until the editor closes standard input."""
-    if not all(map(_is_channel, (sys.stdin.fileno(), sys.stdout.fileno()))):
-        stop("acp talks to an editor, so its standard input and output must be pipes")
+    for file in (sys.stdin, sys.stdout):  # An event loop cannot wait on a file, nor on /dev/null.
+        mode = os.fstat(file.fileno()).st_mode
+        if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or file.isatty()):
+            stop("acp talks to an editor, so its standard input and output must be pipes")
     reader, writer = await acp.stdio_streams(limit=DEFAULT_STDIO_BUFFER_LIMIT_BYTES)
     logging.getLogger("acp").addHandler(logging.NullHandler())  # The editor is told each error.
     with redirect_stdout(sys.stderr):  # A stray print would corrupt the protocol.
         await serve(options, writer, reader)
     return True
-
-
-def _is_channel(descriptor: int) -> bool:
-    """An event loop cannot wait on a file, nor on /dev/null."""
-    mode = os.fstat(descriptor).st_mode
-    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(descriptor)
 
 
 async def serve(options: Options, *streams: Any) -> None:
@@ -101,7 +97,8 @@ class Server:
         return schema.NewSessionResponse(session_id=session.talk.session, **session.choices())
 
     async def load_session(self, cwd: str, session_id: str, mcp_servers: Any, **_: Any) -> object:
-        view = await self._stored(service(Sessions).view(session_id))
+        found = await self._stored(catch(SessionNotFound)(service(Sessions).view(session_id)))
+        view = found if isinstance(found, View) else None
         if earlier := self.sessions.get(session_id):
             earlier.check_idle()
         elif view is None:
@@ -118,12 +115,7 @@ class Server:
         return schema.LoadSessionResponse(**session.choices())
 
     async def list_sessions(self, cwd: str | None, cursor: str | None, **_: Any) -> object:
-        try:
-            created, _colon, id = (cursor or "").partition(":")
-            before = (float(created), id) if cursor else None
-        except ValueError:
-            raise RequestError(INVALID, "that is not a cursor from session/list") from None
-        page = await self._stored(service(Store).newest(None, PAGE, before)) or []
+        page = await self._stored(Agent().sessions(limit=PAGE, after=cursor))
         found = [
             schema.SessionInfo(
                 session_id=info.id,
@@ -131,11 +123,10 @@ class Server:
                 title=line(info.title),
                 updated_at=datetime.fromtimestamp(info.updated or info.created, UTC).isoformat(),
             )
-            for info in page
+            for info in page.sessions
             if cwd is None or info.workspace == os.path.realpath(cwd)
         ]
-        more = f"{page[-1].created!r}:{page[-1].id}" if len(page) == PAGE else None
-        return schema.ListSessionsResponse(sessions=found, next_cursor=more)
+        return schema.ListSessionsResponse(sessions=found, next_cursor=page.next)
 
     async def prompt(self, session_id: str, prompt: Sequence[object], **_: Any) -> object:
         reason = await self._named(session_id).prompt(message_of(prompt))
@@ -167,14 +158,13 @@ class Server:
             self.tasks.start_soon(session.announce_commands)
 
     def _named(self, id: str) -> Session:
-        if (session := self.sessions.get(id)) is None:
+        if id not in self.sessions:
             raise RequestError(NOT_FOUND, f"no open session is named {line(id)}")
-        return session
+        return self.sessions[id]
 
-    async def _stored(self, reading: Effect[T, StoreError]) -> T | None:
-        with reported(), suppress(SessionNotFound):
+    async def _stored(self, reading: Effect[T, StoreError]) -> T:
+        with reported():
             return value_of(await run(reading, defaults(db=database(self.options.db))))
-        return None
 
     async def _open(self, id: str, cwd: str, servers: Any, view: View | None) -> Session:
         if not os.path.isabs(cwd):
@@ -191,7 +181,7 @@ class Server:
         unasked = options.on_ask in ("deny", "pause")
         interpreter = talk.setup.interpreter.add(
             approval(options.on_ask) if unasked else provide(Approval).value(session),
-            buffers(self.client, id, folder, self.files),
+            Buffers(self.client, id, folder, self.files).layer,
             on_event(session.updates.__call__),
         )
         await self.tasks.start(session.live, interpreter)

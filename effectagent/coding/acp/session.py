@@ -16,7 +16,6 @@ from attrs import Factory, define, field
 from effectagent import Reader, Runtime, domain, open_runtime
 from effectagent.coding.acp.updates import Updates, fenced
 from effectagent.coding.cli import commands
-from effectagent.coding.cli.display import Diff
 from effectagent.coding.cli.output import BadUsage, line, plain, stop, value_of
 from effectagent.coding.cli.setup import MODES
 from effectagent.domain import Decision, Image, Question, Refuse, Ruling, UserMessage, View
@@ -43,7 +42,7 @@ def reported() -> Iterator[None]:
     try:
         yield
     except (domain.RunError, MissingExtra) as error:
-        code = INVALID if isinstance(error, BadUsage) else FAILED
+        code = INVALID if isinstance(error, BadUsage | domain.InvalidCursor) else FAILED
         raise RequestError(code, line(str(error), 2000)) from None
 
 
@@ -122,7 +121,7 @@ class Session:
             await self.updates.remark("Paused, " * paused + str(error))
             return "end_turn" if paused else "refusal"
         if isinstance(outcome, str) and outcome:
-            await self.updates.say(fenced(outcome, "diff" * isinstance(outcome, Diff)))
+            await self.updates.say(fenced(outcome, "diff" * isinstance(outcome, commands.Diff)))
         return _ENDINGS.get(self.updates.finish, "end_turn")
 
     def choices(self) -> dict[str, Any]:
@@ -153,9 +152,9 @@ class Session:
     async def announce_commands(self) -> None:
         listed = (await self._runtime.run(commands.described(self.talk))).unwrap()
         available = [
-            {"name": name, "description": description, "input": {"hint": hint} if hint else None}
-            for name, (hint, description) in listed.items()
-            if name not in _TERMINALS
+            {"name": n, "description": c.description, "input": {"hint": c.hint} if c.hint else None}
+            for n, c in listed.items()
+            if n not in _TERMINALS
         ]
         with suppress(ConnectionError):
             await self.updates.send("available_commands_update", available_commands=available)

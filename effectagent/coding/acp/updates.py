@@ -19,10 +19,10 @@ from effectagent.domain import Event, Source, ToolCall, ToolResult, UserMessage
 from effectagent.rules import clean
 
 MAX_SHOWN = 20_000  # Characters of a result.
-
+_EDITS = ("write", "edit")
 _KINDS: dict[str, schema.ToolKind] = {
     **dict.fromkeys(("read", "skill"), "read"),
-    **dict.fromkeys(("write", "edit"), "edit"),
+    **dict.fromkeys(_EDITS, "edit"),
     **dict.fromkeys(("glob", "grep", "recall"), "search"),
     **dict.fromkeys(("todo", "task"), "think"),
     "bash": "execute",
@@ -43,10 +43,6 @@ class Shown:
     @property
     def arguments(self) -> Any:
         return json.loads(self.call.arguments)
-
-    @property
-    def is_edit(self) -> bool:
-        return _KINDS.get(self.call.name) == "edit"
 
     def heading(self, title: str = "") -> dict[str, Any]:
         subject = next(filter(None, map(self._text, _SUBJECTS)), "")
@@ -71,7 +67,7 @@ class Shown:
 
     async def preview(self) -> dict[str, Any]:
         """The diff of an edit against the file as it is now, and the line that it is at."""
-        return self.about(await calls.outcome(self.call)) if self.is_edit else {}
+        return self.about(await calls.outcome(self.call)) if self.call.name in _EDITS else {}
 
     def _text(self, name: str) -> str:
         value = self.arguments.get(name)
@@ -171,7 +167,7 @@ class Updates:
     async def _finished(self, shown: Shown, source: Source, result: ToolResult) -> None:
         del self._open[source.session, shown.call.id]
         failed, text = result.is_error, calls.shortened(result.text, MAX_SHOWN)
-        told = text if failed or not shown.is_edit else None  # Or its diff stays.
+        told = text if failed or shown.call.name not in _EDITS else None  # Or its diff stays.
         await self._progress(shown, "failed" if failed else "completed", told)
         if shown.call.name == "todo" and not (failed or source.depth):
             items = [item for item in shown.arguments.get("items", ()) if isinstance(item, dict)]

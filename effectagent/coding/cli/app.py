@@ -35,7 +35,7 @@ _GROUPS = {
 def _application(given: Sequence[str]) -> typer.Typer:
     """With the command that is named, or else with all. Loading one is much quicker."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_root)
+    app.callback(invoke_without_command=True)(_root)
     for name in given[:1] if given[0] in _HOMES else _HOMES:
         found = getattr(import_module(f"{__package__}.{_HOMES[name]}"), name)
         if name in _GROUPS:
@@ -47,16 +47,11 @@ def _application(given: Sequence[str]) -> typer.Typer:
     return app
 
 
-def _version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(version("effectagent"))
-        raise typer.Exit
-
-
-def _root(_: bool = option("--version", "Print it.", callback=_version, is_eager=True)) -> None:
+def _root(version: bool = option("--version", "Print it.")) -> None:
     """Run LLM agents for as long as the work takes. Start with `effectagent demo`."""
+    if version:
+        print(import_module("importlib.metadata").version("effectagent"))
+        raise typer.Exit
 
 
 def invoke(arguments: Sequence[str]) -> int:

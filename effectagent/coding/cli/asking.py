@@ -94,7 +94,9 @@ class Asker:
             return ruling
 
     async def _approval(self, question: Question, diff: list[str] | None) -> Ruling:
-        whole, rules = _preview(question, diff, _PREVIEW_LINES), _suggested(question)
+        whole = _preview(question, diff, _PREVIEW_LINES)
+        rules = list(dict.fromkeys(map(_rule, question.accesses)))
+        rules = rules if all(rules) and all(_covered(question, rules)) else []
         offered = " and ".join(f"`{rule}`" for rule in rules) or "a pattern"
         note(f"  a: for this session, {line(question.always, 200)}", DIM)
         note(f"  s, p: {visible(offered)} for this session or project, or as in: s PATTERN", DIM)
@@ -146,13 +148,8 @@ def _preview(question: Question, diff: list[str] | None, limit: int | None) -> b
     return whole
 
 
-def _suggested(question: Question) -> list[str]:
-    """Rules that together cover the question. Empty if there are none that are safe to offer."""
-    rules = list(dict.fromkeys(map(_rule, question.accesses)))
-    return rules if all(rules) and all(_covered(question, rules)) else []
-
-
 def _rule(access: Access) -> str:
+    """One to suggest. Empty if there is none that is safe to offer."""
     tool, target = access.family or access.tool, access.target
     if access.guard == "unparsed" or not target.isprintable():
         return ""
@@ -181,46 +178,38 @@ def _covered(question: Question, rules: list[str]) -> list[bool]:
     return [bool(grant and is_granted([grant], question.call, each)) for each in question.accesses]
 
 
-class _Declined(Exception):
-    pass
-
-
 async def _fill(question: Question, read: _Read) -> Supply | Refuse:
     """Ask for a value, such as the form of an MCP server, one line for each field."""
-    schema = question.schema or {}
+    schema, given = question.schema or {}, {}
     note(f"{line(question.agent)} asks: {visible(str(question))}", YELLOW)
     note("  /no declines, and may be followed by a reason", DIM)
-    fields = schema.get("properties")
-    try:
-        if not isinstance(fields, Mapping):
-            return Supply(await _field("answer", schema, True, read))
-        if not fields and not await _field("go on", {"type": "boolean"}, True, read):
-            return Refuse()
-        required = schema.get("required") or ()
-        given = {name: await _field(name, fields[name], name in required, read) for name in fields}
-    except _Declined as declined:
-        return Refuse(str(declined))
-    return Supply({name: value for name, value in given.items() if value is not _SKIPPED})
+    if not isinstance(fields := schema.get("properties"), Mapping):
+        value = await _field("answer", schema, True, read)
+        return value if isinstance(value, Refuse) else Supply(value)
+    if not fields and (value := await _field("go on", {"type": "boolean"}, True, read)) is not True:
+        return value or Refuse()
+    for name in fields:
+        value = await _field(name, fields[name], name in (schema.get("required") or ()), read)
+        if isinstance(value, Refuse):
+            return value
+        if value is not _SKIPPED:
+            given[name] = value
+    return Supply(given)
 
 
 async def _field(name: str, schema: Any, required: bool, read: _Read) -> Any:
     schema = schema if isinstance(schema, Mapping) else {}
-    choices = [
-        *schema.get("enum", ()),
-        *(x["const"] for x in schema.get("oneOf", ()) if "const" in x),
-    ]
-    kind = str(schema.get("type", "string"))
-    hints = [" | ".join(map(str, choices)) or {"boolean": "y/n", "string": ""}.get(kind, kind)]
-    hints += [
-        f"default {schema['default']}" if "default" in schema else "optional" * (not required)
-    ]
-    hint = ", ".join(filter(None, hints))
+    constants = [each["const"] for each in schema.get("oneOf", ()) if "const" in each]
+    choices, kind = [*schema.get("enum", ()), *constants], str(schema.get("type", "string"))
+    what = " | ".join(map(str, choices)) or {"boolean": "y/n", "string": ""}.get(kind, kind)
+    usual = f"default {schema['default']}" if "default" in schema else "optional" * (not required)
+    hint = ", ".join(filter(None, (what, usual)))
     if about := schema.get("description"):
         note(f"  {line(str(about), 500)}", DIM)
     while True:
         text = await read(line(f"{schema.get('title', name)}{hint and f' ({hint})'}", 300) + ": ")
         if text is None or text.partition(" ")[0] == "/no":
-            raise _Declined((text or "").partition(" ")[2])
+            return Refuse((text or "").partition(" ")[2])
         if not text and ("default" in schema or not required):
             return schema.get("default", _SKIPPED)
         if (value := _parsed(text, kind)) is not None and (value in choices or not choices):

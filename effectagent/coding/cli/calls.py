@@ -6,6 +6,8 @@ import json
 import re
 from collections.abc import Mapping
 from difflib import unified_diff
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from effectagent.backends.local.decoding import document
@@ -85,8 +87,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _shared(old: list[str], new: list[str]) -> int:
-    differing = (at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(old), len(new)))
+    return sum(takewhile(bool, map(eq, old, new)))
 
 
 def texts_of(arguments: Mapping[str, Any]) -> tuple[str | None, str] | None:

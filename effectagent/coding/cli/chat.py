@@ -25,9 +25,9 @@ from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.options import CONTINUE, SESSION, Options, chosen_session, look_up
 from effectagent.coding.cli.output import INTERRUPTED, beside, has_terminal, line, note
 from effectagent.coding.cli.setup import MODES
-from effectagent.domain import Answer, RunError, SessionNotFound, ToolCall, ToolError, View
+from effectagent.domain import Answer, RunError, SessionNotFound, ToolCall, View
 from effectagent.features.subagents.roster import subagents
-from effectagent.kernel import Do, Effect, around, blocking, service
+from effectagent.kernel import Effect, around, blocking, service
 from effectagent.layers import on_event
 from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
 
@@ -120,8 +120,7 @@ class _Seat:
         async with beside(self._list_names):  # An MCP server may be slow to name its prompts.
             while not self.typed:
                 await self._wait()
-        self._echo(self.typed[0])
-        return self.typed.popleft()
+        return self._pop()
 
     async def take_turn(self, text: str) -> None:
         work: Effect[Answer | str, RunError] | None = commands.handle(self.talk, text)
@@ -145,15 +144,13 @@ class _Seat:
             if not (self.typed and (text := self.typed[0]) and self._can_take(text)):
                 await self._wait()
                 continue
-            self._echo(self.typed.popleft())
+            self._pop()
             with anyio.CancelScope(shield=True):  # It has left the queue, and must not be lost.
                 if commands.builtin(text):
                     self._show(await self.runtime.run(commands.handle(self.talk, text)))
-                    continue
-                sent = await self.runtime.run(self.talk.agent.send(self.talk.session, text))
-            self._sent = True
-            if isinstance(sent, Failure):
-                self._show(sent)
+                else:
+                    sending, self._sent = self.talk.agent.send(self.talk.session, text), True
+                    self._show((await self.runtime.run(sending)).map(lambda _: ""))
 
     def _can_take(self, text: str) -> bool:
         if row := commands.builtin(text):
@@ -197,9 +194,9 @@ class _Seat:
 
     async def _list_names(self) -> None:
         if self._completions:
-            self._completions.forget_files()
+            self._completions.files.cache_clear()
             found = (await self.runtime.run(commands.described(self.talk))).unwrap()
-            self._completions.commands = {name: text for name, (_, text) in found.items()}
+            self._completions.commands = {name: row.description for name, row in found.items()}
 
     def _header(self) -> tuple[list[str], str]:
         rows = self.display.status.rows("Esc stops") if self._turn else []
@@ -208,9 +205,10 @@ class _Seat:
             rows.append(f"{MODES[mode][0]}. Shift-Tab changes the mode.")
         return rows, "steer> " if self._turn else "you> "
 
-    def _echo(self, text: str | None) -> None:
-        if self._screen and text:
+    def _pop(self) -> str | None:
+        if (text := self.typed.popleft()) and self._screen:
             note(f"you> {text}")
+        return text
 
     def _show(self, result: Result[Answer | str, RunError] | None) -> None:
         if result is None:
@@ -220,21 +218,21 @@ class _Seat:
             self.display.say(f"error: {line(str(result.failure()), 1000)}", output.RED)
         elif isinstance(outcome := result.unwrap(), Answer):
             self.display.answer(outcome.text)
-        else:
-            self.display.tell(outcome)
+        elif isinstance(outcome, commands.Diff):
+            output.note_diff(outcome.replace("\r\n", "\n").rstrip("\n").split("\n"), "")
+        elif outcome:
+            note(outcome)
 
 
 @around(Tools.run)
-def _yielding(
-    inner: Tools, call: ToolCall, context: ToolContext
-) -> Do[ToolOutput, ToolError | RunError]:
+async def _yielding(inner: Tools, call: ToolCall, context: ToolContext) -> ToolOutput:
     """The model chose this call before it had read the user's latest words, which may forbid it."""
-    view = yield from service(Sessions).view(context.view.info.id)
+    view = await service(Sessions).view(context.view.info.id)
     mine = next((each for each in view.calls if each.key == context.key), None)
     unread = any(item.id in view.requests for item in view.turn.waiting)
     if unread and mine and mine.spec and not (mine.spec.read_only or mine.answers):
         return ToolOutput(_OVERTAKEN, is_error=True)
-    return (yield from inner.run(call, context))
+    return await inner.run(call, context)
 
 
 def _recall(view: View, display: Display) -> None:

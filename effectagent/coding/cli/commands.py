@@ -6,7 +6,7 @@ To add a command, write its function and a row in `TABLE`. It gives the text to 
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -16,16 +16,11 @@ from typing import Any
 from attrs import astuple, define, evolve, frozen
 
 from effectagent import Agent, domain
-from effectagent.backends.local.commands import (
-    Command,
-    called,
-    discover_commands,
-    find,
-    skill_commands,
-)
+from effectagent.backends.local import commands as local
+from effectagent.backends.local.commands import Command, called, find
 from effectagent.backends.mcp.layer import mcp_commands
 from effectagent.coding.cli import sessions
-from effectagent.coding.cli.display import Diff, gauge, totals
+from effectagent.coding.cli.display import gauge, totals
 from effectagent.coding.cli.options import Options, remembered
 from effectagent.coding.cli.output import line, plural
 from effectagent.coding.cli.setup import MODES, Setup, build, check_obeyed, in_mode
@@ -33,11 +28,15 @@ from effectagent.coding.settings.layer import FORBIDDEN
 from effectagent.coding.undo import rewinding
 from effectagent.domain import Answer, Image, Rewind, RunError, SessionNotFound, ToolError, View
 from effectagent.features.jobs.services import Jobs
-from effectagent.kernel import Do, Effect, blocking, effect, service
+from effectagent.kernel import Effect, blocking, effect, service
 from effectagent.rules import trigger
 from effectagent.services import Events, Sessions
 
 _sessions = service(Sessions)
+
+
+class Diff(str):
+    """Text that is drawn as a diff."""
 
 
 @define
@@ -89,12 +88,11 @@ class Conversation:
 
 
 @effect
-def available(folder: Path) -> Do[Mapping[str, Command]]:
+async def available(folder: Path) -> Mapping[str, Command]:
     """Every command by name. The files are read each time, so a new one works at once."""
-    files = yield from blocking(
-        lambda: skill_commands(folder) | discover_commands(folder, lambda *_: None)
-    )
-    return {**(yield from mcp_commands()), **files}
+    skills = await blocking(partial(local.skill_commands, folder))
+    files = await blocking(partial(local.discover_commands, folder, lambda *_: None))
+    return {**await mcp_commands(), **skills, **files}
 
 
 def _unknown(name: str, commands: Iterable[str]) -> str:
@@ -106,7 +104,7 @@ def _unknown(name: str, commands: Iterable[str]) -> str:
 class Builtin:
     hint: str  # Its arguments.
     description: str
-    run: Callable[[Conversation, str], Coroutine[Any, Any, Answer | str]]  # Gets the line's rest.
+    run: Callable[[Conversation, str], Awaitable[Answer | str]]  # Gets the line's rest.
     any_time: bool = False  # It need not wait for a turn to end.
 
 
@@ -134,17 +132,14 @@ async def handle(chat: Conversation, text: str, images: Sequence[Image] = ()) ->
 
 
 @effect
-def described(chat: Conversation) -> Do[dict[str, tuple[str, str]]]:
-    """The hint and the description of every command, by name."""
-    others = yield from available(chat.setup.folder)
-    rows: dict[str, Builtin | Command] = dict(TABLE)
-    rows |= {name: row for name, row in others.items() if name not in TABLE}
-    return {name: (row.hint, row.description) for name, row in rows.items()}
+async def described(chat: Conversation) -> Mapping[str, Builtin | Command]:
+    """Every command by name, with the built-in ones first."""
+    return {**TABLE, **await available(chat.setup.folder), **TABLE}
 
 
 async def _help(chat: Conversation, _: str) -> str:
     rows = (await described(chat)).items()
-    return "\n".join(f"{line(f'/{n} {hint}'):19} {line(text, 78)}" for n, (hint, text) in rows)
+    return "\n".join(f"{line(f'/{n} {it.hint}'):19} {line(it.description, 78)}" for n, it in rows)
 
 
 async def _clear(chat: Conversation, _: str) -> str:
@@ -208,10 +203,6 @@ async def _plan(chat: Conversation, prompt: str) -> Answer | str:
     return await chat.ask(prompt) if prompt else ": ".join(MODES[chat.mode])
 
 
-async def _resume(chat: Conversation, _: str) -> Answer:
-    return await chat.agent.resume(chat.session)
-
-
 async def _task(chat: Conversation, rest: str) -> Answer | str:
     if len(words := rest.split(None, 1)) < 2:
         return "write /task AGENT PROMPT"
@@ -249,7 +240,7 @@ TABLE = {
     "jobs": Builtin("[stop ID]", "list the background jobs, or stop one", _jobs, any_time=True),
     "model": Builtin("[NAME]", "show the model, or change it", _model),
     "plan": Builtin("[PROMPT]", "enter plan mode, or leave it", _plan),
-    "resume": Builtin("", "go on after a stop or an error", _resume),
+    "resume": Builtin("", "go on after a stop", lambda chat, _: chat.agent.resume(chat.session)),
     "task": Builtin("AGENT PROMPT", "give a task to a subagent", _task),
     "undo": Builtin("[--force]", "take back the last turn, with its changes to files", _undo),
     "redo": Builtin("[--force]", "bring it back", partial(_undo, redo=True)),

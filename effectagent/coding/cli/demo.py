@@ -24,7 +24,7 @@ from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.options import database, db_flag, option, workspace
 from effectagent.coding.cli.output import DIM, GREEN, RED, complain, line, note, plural, value_of
 from effectagent.domain import ModelRequest, RunError, ToolCall, ToolResult, UserMessage
-from effectagent.domain.log import Replied, Summarized
+from effectagent.domain.log import Replied, Returned, Summarized
 from effectagent.kernel import Effect, Layer, around, provide, service
 from effectagent.layers import on_event
 from effectagent.services import Model, Project, Sessions, Store, ToolContext, ToolOutput, Tools
@@ -44,6 +44,7 @@ SURVEY = "Survey this folder."
 FOLLOW_UP = "That is no longer in your context, so look it up: how does this file start? "
 _FILES, _LINES = 4, 120
 _ORDER = re.compile(f"^{ORDER.format('(.+)')}$", re.MULTILINE)
+_ROW = re.compile(r"^[^[\n].*", re.MULTILINE)  # A tool's own remarks are in brackets.
 _NOTE = re.compile(r"^Note: (.*)$", re.MULTILINE)
 _QUEUE = re.compile(r"^To read: (\[.*\])$", re.MULTILINE)
 
@@ -71,24 +72,16 @@ class Stage:
         )
         return value_of(run_sync(work, interpreter))
 
-    def calls(self, state: str) -> Counter[tuple[str, str]]:
-        """How often each tool has "started", "succeeded" or "failed" with the same arguments."""
-        rows = map(json.loads, Path(self.tally).read_text().splitlines())
-        return Counter((name, arguments) for each, name, arguments in rows if each == state)
+    def finished(self) -> list[str]:
+        """Each call that has run to its end, as often as it has."""
+        return Path(self.tally).read_text().splitlines()
 
     async def _counted(self, inner: Tools, call: ToolCall, context: ToolContext) -> ToolOutput:
-        self._note("started", call)
-        state = "failed"
         try:
-            output = await inner.run(call, context)
-            state = "failed" if output.is_error else "succeeded"
-            return output
+            return await inner.run(call, context)
         finally:
-            self._note(state, call)
-
-    def _note(self, state: str, call: ToolCall) -> None:
-        with open(self.tally, "a") as file:
-            print(json.dumps([state, call.name, call.arguments]), file=file)
+            with open(self.tally, "a") as file:
+                print(json.dumps([call.name, call.arguments]), file=file)
 
 
 def demo(
@@ -116,7 +109,7 @@ def _tour(stage: Stage) -> str:
     session = stage.run(AGENT.ask(order)).session
 
     status = _survey_until_killed(stage, session)
-    finished = stage.calls("succeeded") + stage.calls("failed")
+    finished = stage.finished()
 
     note(f"\n4. Process {os.getpid()} resumes the session from the store.")
     answer = stage.run(AGENT.resume(session))
@@ -124,12 +117,12 @@ def _tour(stage: Stage) -> str:
     view = stage.run(service(Sessions).view(session))
     entries = [record.entry for record in stage.run(service(Store).read(session))]
     summaries = [entry.summary for entry in entries if isinstance(entry, Summarized)]
-    started = stage.calls("started")
+    once = all(stage.finished().count(each) == 1 for each in finished)
 
     replies = [entry.reply.message for entry in entries if isinstance(entry, Replied)]
+    failed = {e.result.call_id for e in entries if isinstance(e, Returned) and e.result.is_error}
     for made in (made for reply in replies for made in reply.calls):
-        read = made.name == "read" and stage.calls("succeeded")[made.name, made.arguments]
-        if read and not view.history.has_call(made.id):
+        if made.name == "read" and made.id not in failed and not view.history.has_call(made.id):
             path = json.loads(made.arguments)["path"]
             note(f"\n5. {line(path)} has left the context, but the model can `recall` it.")
             asked = evolve(AGENT, compaction=True).ask(FOLLOW_UP + path, session=session)
@@ -139,7 +132,6 @@ def _tour(stage: Stage) -> str:
     held = any(item.message.text == order for item in view.history) or ticket in str(summaries)
     gone = f"The first turn is gone after {plural(len(summaries), 'compaction')}"
     obeyed = ticket in answer.text.partition("\n")[0]
-    once = all(started[each] == 1 for each in finished)
     claims = {
         f"{gone}, and the model's summaries omit the order.": not held,
         f"The order was still obeyed: the report's title has {ticket}.": obeyed,
@@ -218,7 +210,7 @@ def survey(request: ModelRequest) -> Line:
                 return call("recall", id=f"t{found[1]}.1")
             return f"From the stored log: {last.text.partition(chr(10))[0][:200]}"
         case ToolResult(name="task"):
-            notes.append(f"the explore subagent says: {_rows(last)[0]}")
+            notes.append(f"the explore subagent says: {_ROW.findall(last.text)[0]}")
             return "\n- ".join([" ".join(["Survey", *_ORDER.findall(said)[:1]]) + ":", *notes])
         case ToolResult(name="glob"):
             notes, queue = _listed(last)
@@ -235,14 +227,9 @@ def _written(notes: list[str], queue: list[str]) -> str:
     return "".join(f"Note: {each}\n" for each in notes) + f"To read: {left}"
 
 
-def _rows(result: ToolResult) -> list[str]:
-    """Without the tool's own remarks."""
-    return [row for row in result.text.splitlines() if not row.startswith("[")]
-
-
 def _listed(result: ToolResult) -> tuple[list[str], list[str]]:
     """A note on the files that there are, and those to read."""
-    if result.is_error or (paths := _rows(result)) in ([], ["No files match."]):
+    if result.is_error or (paths := _ROW.findall(result.text)) in ([], ["No files match."]):
         return ["the files could not be listed" if result.is_error else "there are no files"], []
     kinds = Counter(posixpath.splitext(path)[1] or "no extension" for path in paths)
     common = ", ".join(f"{kind} ({count})" for kind, count in kinds.most_common(3))

@@ -8,8 +8,8 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, TextIO
 
 import anyio
@@ -18,10 +18,10 @@ from attrs import Factory, define
 from effectagent import domain
 from effectagent.coding.cli import calls, output
 from effectagent.coding.cli.output import CYAN, DIM, RED, YELLOW, line, note, note_diff, plain
-from effectagent.domain import Event, RunError, Source, ToolCall, ToolError, ToolFinished, View
+from effectagent.domain import Event, Source, ToolCall, ToolFinished, View
 from effectagent.features.jobs.endings import JOB
 from effectagent.features.jobs.services import Tail, Watcher
-from effectagent.kernel import Do, Interpreter, Layer, around, locally, provide
+from effectagent.kernel import Interpreter, Layer, around, locally, provide
 from effectagent.layers import on_event
 from effectagent.services import ToolContext, ToolOutput, Tools
 
@@ -47,10 +47,6 @@ def totals(view: View) -> str:
     cost = "" if view.usage.cost is None else f", ${view.usage.cost:.4f}"
     counts = {"step": view.steps, "compaction": view.compactions, "token": view.usage.total}
     return ", ".join(output.plural(n, name) for name, n in counts.items()) + cost
-
-
-class Diff(str):
-    """Text that is drawn as a diff."""
 
 
 def _rows(text: str) -> list[str]:
@@ -81,14 +77,12 @@ class Status:
     _tails: dict[tuple[str, str], Tail] = Factory(dict)  # Of the calls that are running.
     _drawn: bool = False
 
-    def watch(
-        self, inner: Tools, call: ToolCall, context: ToolContext
-    ) -> Do[ToolOutput, ToolError | RunError]:
+    async def watch(self, inner: Tools, call: ToolCall, context: ToolContext) -> ToolOutput:
         """Lets us see what a command writes. A job has a watcher of its own, inside this one."""
         place = context.view.info.id, context.key
         watcher = provide(Watcher).value(self._tails.setdefault(place, Tail()))
         try:
-            return (yield from locally(inner.run(call, context), watcher))
+            return await locally(inner.run(call, context), watcher)
         finally:
             del self._tails[place]
 
@@ -102,18 +96,13 @@ class Status:
         spinner = _SPINNER[int(seconds / _FRAME) % len(_SPINNER)]
         return [*rows, f"{spinner} {minutes}{int(seconds % 60)} s. {hint}."]
 
-    async def animate(self, refresh: Callable[[], None] | None) -> None:
-        """Until cancelled. Without a prompt to `refresh`, it draws the rows itself."""
+    async def animate(self, screen: Screen | None) -> None:
+        """Until cancelled. Without a prompt to show the rows, it draws them itself."""
         self._began = time.monotonic()
-        try:
-            with output.above(self._erase):
-                while True:
-                    (refresh or self._draw)()
-                    await anyio.sleep(_FRAME)
-        finally:
-            self._erase()
-            if refresh:
-                refresh()
+        with output.above(screen.refresh if screen else self._erase):
+            while True:
+                (screen.refresh if screen else self._draw)()
+                await anyio.sleep(_FRAME)
 
     def _draw(self) -> None:
         """With wrapping off, and the cursor left at the first row, from where all can be erased."""
@@ -152,14 +141,15 @@ class Display:
 
     async def ask(self, label: str) -> str | None:
         """One line, typed from now on. Ctrl-D gives None."""
-        from effectagent.coding.cli.screen import ask_once
+        from effectagent.coding.cli.screen import Screen
 
-        return await (self.screen.ask if self.screen else ask_once)(label)
+        async with nullcontext(self.screen) if self.screen else Screen().open() as screen:
+            return await screen.ask(label)
 
     async def tick(self) -> None:
         """Show signs of life until cancelled."""
         if self._terminal and os.environ.get("TERM") != "dumb":
-            await self.status.animate(self.screen.refresh if self.screen else None)
+            await self.status.animate(self.screen)
 
     def __call__(self, event: Event) -> None:
         if self._waiting is not None:
@@ -191,10 +181,10 @@ class Display:
                 colour = RED if event.status in ("failed", "lost") else DIM
                 said = f"job {event.id} ({line(event.description, 60)}) {line(event.detail, 200)}"
                 self.say(said, colour, source)
-            case domain.Pruned():
-                self._shrunk(f"pruned {event.results} old results", event)
-            case domain.Compacted():
-                self._shrunk("compacted", event)
+            case domain.Pruned() | domain.Compacted():
+                pruned = isinstance(event, domain.Pruned) and f"pruned {event.results} old results"
+                said = f"{pruned or 'compacted'} ({output.REASONS[event.reason]})"
+                self.say(f"{said}: {event.before:,} -> {event.after:,} tokens", YELLOW, source)
             case domain.Retrying() if self._terminal:  # In a pipe, the last error says it all.
                 if not source.depth:
                     self._streamed, self._blocks = "", None
@@ -202,7 +192,6 @@ class Display:
                 self.say(said, DIM, source)
             case domain.Warned():
                 self.say(f"warning: {line(event.message, 500)}", YELLOW, source)
-
         return None
 
     @contextmanager
@@ -241,10 +230,6 @@ class Display:
         elif not seen and (diff := calls.stated(call)):
             more = [f"@@ {len(diff) - _DIFF:,} more lines"] if len(diff) > _DIFF else []
             note_diff([*(row[:_WIDEST] for row in diff[:_DIFF]), *more], indent)
-
-    def _shrunk(self, what: str, event: domain.Pruned | domain.Compacted) -> None:
-        sizes = f"{event.before:,} -> {event.after:,} tokens"
-        self.say(f"{what} ({output.REASONS[event.reason]}): {sizes}", YELLOW, event.source)
 
     @property
     def _streams_answer(self) -> bool:
@@ -289,13 +274,6 @@ class Display:
         else:
             self._end_reply()
         note(text, colour)
-
-    def tell(self, text: str) -> None:
-        """Show what a command of our own gave."""
-        if isinstance(text, Diff):
-            note_diff(text.replace("\r\n", "\n").rstrip("\n").split("\n"), "")
-        elif text:
-            note(text)
 
     def answer(self, text: str) -> None:
         """Put the answer on stdout, unless it has streamed there."""

@@ -22,11 +22,8 @@ _FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})")
 class _Table(TableElement):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         """Cells wrap, and are never cut. With no room for columns, each cell gets a line."""
-        headings = (
-            [cell.content for cell in self.header.row.cells]
-            if self.header and self.header.row
-            else []
-        )
+        cells = self.header.row.cells if self.header and self.header.row else []
+        headings = [cell.content for cell in cells]
         if len(headings) * _NARROWEST <= options.max_width:
             for table in super().__rich_console__(console, options):
                 for column in getattr(table, "columns", ()):
@@ -43,20 +40,14 @@ class _Document(Markdown):
     elements = {**Markdown.elements, "table_open": _Table}  # noqa: RUF012
 
 
-def _escaped(row: str) -> str:
-    """In a table, a `|` in code would end its cell, and the row's last cell would be dropped."""
-    return _CODE.sub(lambda code: re.sub(r"(?<!\\)\|", r"\\|", code[0]), row)
-
-
 def render(text: str, file: TextIO) -> str:
     """The lines to print to `file`, in its width and colours."""
-    document, rows = (
-        _Document("", code_theme="ansi_dark", hyperlinks=False),
-        plain(text).split("\n"),
-    )
+    document = _Document("", code_theme="ansi_dark", hyperlinks=False)
+    rows = plain(text).split("\n")
     for token in _PARSER.parse("\n".join(rows)):
         if token.type == "tr_open" and token.map:
-            rows[token.map[0]] = _escaped(rows[token.map[0]])
+            at = token.map[0]  # A `|` in code would end its cell, and the last would be dropped.
+            rows[at] = _CODE.sub(lambda code: re.sub(r"(?<!\\)\|", r"\\|", code[0]), rows[at])
     document.parsed = _PARSER.parse("\n".join(rows))
     for token in (child for block in document.parsed for child in block.children or ()):
         if token.type == "softbreak":  # A model means its line breaks.

@@ -24,12 +24,13 @@ from effectagent.coding.cli.output import stop, value_of
 from effectagent.coding.settings.layer import FORBIDDEN
 from effectagent.domain import Effort, Rule, StoreError, View
 from effectagent.kernel import service
-from effectagent.rules import id_problem
+from effectagent.rules import clean, id_problem
 from effectagent.services import Sessions, Store
 
 _ACTIONS: tuple[Literal["allow", "ask", "deny"], ...] = ("allow", "ask", "deny")
 FLAG_RULES = "effectagent.rules"  # A label, named so that no program's own is taken for it.
 MODEL = "EFFECTAGENT_MODEL"
+_SANDBOXED = {True: "on", False: "off", None: None}
 OVERRIDES = {"model", "context_window", "effort", "max_steps"}  # As flags, they beat `--agent`.
 T = TypeVar("T", bound="Options")
 
@@ -94,6 +95,26 @@ class Options:
     def given(self, *names: str) -> list[str]:
         """Those of these options that are set, as their flags are spelt."""
         return [f"--{n.replace('_', '-')}" for n in names if getattr(self, n) not in (None, [])]
+
+    def labels(self, model: str, folder: Path) -> dict[str, str]:
+        """What `remembered` needs and the log does not hold anyway, unless it may be secret."""
+        secret = bool(set("@?") & set(self.base_url or ""))
+        kept = {
+            "dir": folder,
+            "provider": split(model)[0],
+            "base_url": None if secret else self.base_url,
+            "base_url_withheld": secret or None,
+            "agent": self.agent,
+            "on_ask": None if self.on_ask == "prompt" else self.on_ask,  # It is the default.
+            "sandbox": "network" if self.sandbox_network else _SANDBOXED[self.sandbox],
+            "ignore_unobeyed": self.ignore_unobeyed or None,
+            FORBIDDEN: self.forbidden,
+            "budget_tokens": self.budget_tokens,
+            "budget_usd": self.budget_usd,
+            # Rules from files are read afresh for each run, so only those of the flags are kept.
+            FLAG_RULES: json.dumps([attrs.astuple(rule) for rule in self.rules]),
+        }
+        return {key: clean(str(value)) for key, value in kept.items() if value is not None}
 
 
 def with_flags(command: Callable[..., Any], arguments: Sequence[str]) -> Callable[..., Any]:

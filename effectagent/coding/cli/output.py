@@ -65,6 +65,7 @@ def above(erase: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _feet.remove(erase)
+        erase()
 
 
 def write(text: str, file: TextIO, end: str = "\n") -> None:

@@ -84,7 +84,8 @@ def _configured(findings: Findings) -> None:
     if model := os.environ.get(MODEL) or config.model:
         origin = Path(MODEL) if os.environ.get(MODEL) else path
         findings.applies(origin, f"the model {model}")
-        if problem := model_problem(config.aliases.get(model, model), None):
+        url = config.base_url if config.model in (None, model) else None
+        if problem := model_problem(config.aliases.get(model, model), url):
             findings.warn(origin, problem)
     for name, meant in config.aliases.items():
         findings.applies(path, f"the alias {name} for {meant}")
@@ -150,11 +151,9 @@ def agents(
         if not os.path.lexists(path):
             stop(f"no such file or folder: {path}")
     folder, findings = workspace(folder), Findings()
-    if paths:
-        listed = list((loaded := agents_at(paths, False, findings)).agents)
-    else:
-        loaded = every_agent(folder, False, findings)
-        listed = list({spec.name: spec for spec in roster(loaded.agents).values()}.values())
+    loaded = agents_at(paths, False, findings) if paths else every_agent(folder, False, findings)
+    in_use = {spec.name: spec for spec in roster(loaded.agents).values()}
+    listed = list(loaded.agents if paths else in_use.values())
     if as_json:
         print_json(_objects(listed, loaded))
     else:
@@ -169,13 +168,11 @@ def _objects(listed: list[AgentSpec], loaded: Loaded) -> list[dict[str, Any]]:
     objects = [_object(spec) for spec in listed]
     by_name = {found["name"]: found for found in objects}
     # An agent that is shadowed and not listed leaves its warnings with the one that is.
-    owners = {
-        spec.path: by_name.get(spec.name, by_name.get("general-purpose")) for spec in loaded.agents
-    }
+    usual = by_name.get("general-purpose")
+    owners = {spec.path: by_name.get(spec.name, usual) for spec in loaded.agents}
     owners |= {found["path"]: found for found in objects}
     for warning in loaded.warnings:
-        owner = owners.get(warning.file)
-        if owner is None:
+        if (owner := owners.get(warning.file)) is None:
             blank = AgentSpec(default_name(warning.file), tools=(), path=warning.file)
             owner = owners[warning.file] = _object(blank) | {"loaded": False}
             objects.append(owner)
@@ -212,13 +209,11 @@ def _tools(spec: AgentSpec) -> list[str] | None:
 
     if spec.tools is None and all(map(allowed, BUILTIN)):
         return None
-    names = (
-        name
-        for pattern in (BUILTIN if spec.tools is None else spec.tools)
-        for name in ([pattern] if pattern.startswith("mcp__") else BUILTIN)
-        if matches(pattern, name)
-    )
-    return list(filter(allowed, dict.fromkeys([*names, *(["mcp__*"] * (spec.tools is None))])))
+    names = []
+    for pattern in ("*", "mcp__*") if spec.tools is None else spec.tools:
+        known = [pattern] if pattern.startswith("mcp__") else BUILTIN
+        names += [name for name in known if matches(pattern, name)]
+    return list(filter(allowed, dict.fromkeys(names)))
 
 
 def _table(listed: list[AgentSpec], loaded: Loaded) -> None:

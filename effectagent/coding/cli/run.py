@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import shlex
+import stat
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -16,12 +19,14 @@ from attrs import Factory, asdict, evolve, frozen
 from returns.result import Failure, Result, Success
 from typer import Argument, Option
 
-from effectagent import Agent, Runtime, Supply, defaults, domain, open_runtime
+from effectagent import Agent, Runtime, Supply, defaults, domain, open_runtime, run_sync
+from effectagent.backends.local.attachments import attached
 from effectagent.backends.local.config import load_config
+from effectagent.backends.local.decoding import decode, is_unicode
 from effectagent.backends.providers.catalog import PROVIDERS, name_problem
 from effectagent.backends.recordings import read_tape, record, replay
 from effectagent.backends.temporal.layer import temporal
-from effectagent.coding.cli import inputs, options, output
+from effectagent.coding.cli import options, output
 from effectagent.coding.cli.asking import approval
 from effectagent.coding.cli.commands import Conversation
 from effectagent.coding.cli.display import Display, totals
@@ -41,6 +46,8 @@ from effectagent.services import Sessions, Store
 from effectagent.tool_names import BUILTIN
 
 _Outcome: TypeAlias = Result[Any, RunError] | None  # None after Ctrl-C.
+_MAX_PIPED = 50 << 20
+_SILENCE = 3.0  # Seconds. A program that starts us may leave a pipe open, and never write to it.
 _POLL_SECONDS = 0.05
 _store, _sessions = service(Store), service(Sessions)
 
@@ -65,11 +72,16 @@ def run(
     image: list[Path] | None = option("--image FILE", "Attach a picture. Repeatable."),
 ) -> int:
     """Give the agent a task. Piped input is sent after the prompt."""
-    text = inputs.piped() if prompt == "-" else prompt
-    piped = "" if prompt == "-" else inputs.piped() if stdin else inputs.offered()
+    text = _piped() if prompt == "-" else prompt
+    piped = "" if prompt == "-" else _piped() if stdin else _offered()
     if stdin and prompt != "-" and not piped.strip():
         warn("standard input is empty, so only the prompt is sent")
-    images = inputs.pictures(image) if image else ()
+    images: Sequence[domain.Image] = ()
+    if image:  # Read now, so that no session is made if one cannot be sent.
+        read = run_sync(attached("", image)).alt(lambda error: stop(f"--image: {error}")).unwrap()
+        if read.text:
+            stop("--image takes a picture or a PDF: pipe a text file in instead")
+        images = read.images
     if not text.strip():
         stop("the prompt is empty: say what the agent should do")
     view = None
@@ -89,6 +101,36 @@ def run(
         return Conversation(setup, id).ask(text, images, subtask, piped)
 
     return anyio.run(_carry_out, job, setup, session, _sessions.create(session, title=text), work)
+
+
+def _piped() -> str:
+    """All of standard input. It must be text."""
+    data = sys.stdin.buffer.read(_MAX_PIPED + 1)
+    if len(data) > _MAX_PIPED:
+        stop("standard input is over 50 MB: save it as a file, and name that in the prompt")
+    found = decode(data)
+    if found is None or "\0" in found.text[:8192]:
+        stop("standard input is binary, not text")
+    if not is_unicode(found.encoding):
+        warn(f"standard input is read as {found.encoding}, so some letters may be wrong")
+    return found.text
+
+
+def _offered() -> str:
+    """Standard input, if a file or a pipe that speaks was put there for us."""
+    try:
+        mode = os.fstat(number := sys.stdin.fileno()).st_mode
+        if stat.S_ISREG(mode):  # One that is partly read belongs to a `while read` loop.
+            return "" if os.lseek(number, 0, os.SEEK_CUR) else _piped()
+        if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+            return ""
+        if os.name != "posix" or select.select([number], [], [], _SILENCE)[0]:
+            return _piped()
+    except (OSError, ValueError):  # It is closed, or a stand-in with no descriptor.
+        return ""
+    advice = "pass --stdin to wait for it, or add < /dev/null"
+    warn(f"standard input was silent for {_SILENCE:g} s, so it is not sent: {advice}")
+    return ""
 
 
 def resume(
@@ -212,11 +254,6 @@ async def _carry_out(
     return _report(job, session, outcome, view)
 
 
-@frozen(auto_exc=False)
-class CutOff(RunError):
-    text: str = ""  # As far as it came.
-
-
 @effect
 async def _whole(work: Callable[[str], Awaitable[Answer]], session: str) -> Answer:
     """Fail if the answer was cut off, so that no script takes a part of it for all."""
@@ -226,7 +263,7 @@ async def _whole(work: Callable[[str], Awaitable[Answer]], session: str) -> Answ
     last = await _store.get(answer.session, id)
     if last and isinstance(last.entry, Replied) and last.entry.reply.finish != "stop":
         problem = "the answer was cut off or refused: ask for the rest with --continue"
-        raise CutOff(problem, text=answer.text)
+        raise domain.InvalidOutput(problem, text=answer.text)
     return answer
 
 

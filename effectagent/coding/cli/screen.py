@@ -12,19 +12,13 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
-from functools import cached_property
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
 import anyio
-from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import (
-    CompleteEvent,
-    Completer,
-    Completion,
-    PathCompleter,
-    ThreadedCompleter,
-)
+from prompt_toolkit import PromptSession, completion
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.formatted_text import StyleAndTextTuples
@@ -48,7 +42,7 @@ class Screen:
     def __init__(
         self,
         take: Callable[[str | None], object] = lambda text: None,  # None is Ctrl-D.
-        stop: Callable[[], object] = lambda: signal.raise_signal(signal.SIGINT),
+        stop: Callable[[], None] = lambda: signal.raise_signal(signal.SIGINT),
         header: Callable[[], tuple[list[str], str]] = lambda: ([], ""),  # Rows, and a label.
         completer: Completer | None = None,
         history: History | None = None,
@@ -64,7 +58,7 @@ class Screen:
             self._label,
             prompt_continuation="",
             history=history,
-            completer=completer and ThreadedCompleter(completer),
+            completer=completer and completion.ThreadedCompleter(completer),
             complete_while_typing=Condition(self._is_naming),
             key_bindings=self.keys,
             enable_suspend=True,
@@ -94,7 +88,6 @@ class Screen:
                 with output.above(self._erase):
                     yield self
             finally:
-                self._erase()
                 paste_off()
                 device.flush()
 
@@ -156,10 +149,7 @@ class Screen:
         keys.add("escape", "enter")(lambda _: self._buffer.insert_text("\n"))
         keys.add("c-d", filter=empty & ~is_searching)(lambda _: self._enter(None))
         keys.add("escape", filter=has_completions)(lambda _: self._buffer.cancel_completion())
-
-        @keys.add("escape", filter=~has_completions & ~is_searching)
-        def _(_: KeyPressEvent) -> None:
-            self._stop()
+        keys.add("escape", filter=~has_completions & ~is_searching)(lambda _: self._stop())
 
         @keys.add("c-c", filter=~is_searching)
         def _(_: KeyPressEvent) -> None:
@@ -167,12 +157,6 @@ class Screen:
             signal.raise_signal(signal.SIGINT)
 
         return keys
-
-
-async def ask_once(label: str) -> str | None:
-    """For a command that has no prompt of its own. What was typed before is dropped."""
-    async with Screen().open() as screen:
-        return await screen.ask(label)
 
 
 def history(folder: Path) -> History:
@@ -192,8 +176,9 @@ class Completions(Completer):
 
     def __init__(self, folder: Path, arguments: Mapping[str, Iterable[str]]) -> None:
         self.commands: Mapping[str, str] = {}  # Their descriptions, by name.
+        self.files = cache(self._walk)
         self._folder, self._arguments = folder, arguments
-        self._paths = PathCompleter(get_paths=lambda: [str(folder)], expanduser=True)
+        self._paths = completion.PathCompleter(get_paths=lambda: [str(folder)], expanduser=True)
 
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         *before, word = document.text_before_cursor.replace("\n", " ").split(" ")
@@ -212,17 +197,13 @@ class Completions(Completer):
             if name.lower().startswith(word.lower()):
                 yield Completion(name, -len(word), display_meta=line(text, 60))
 
-    def forget_files(self) -> None:
-        vars(self).pop("_files", None)
-
-    @cached_property
-    def _files(self) -> list[str]:
+    def _walk(self) -> list[str]:
         folders = walk(self._folder, lambda *_: None, within=self._folder)
         found = (str(path.relative_to(self._folder)) for files in folders for path in files)
         return sorted(filter(str.isprintable, found), key=lambda path: (path[0] == ".", len(path)))
 
     def _mentions(self, word: str) -> Iterator[Completion]:
         part = word[1:].lower()
-        found = (path for path in self._files if part in path.lower())
+        found = (path for path in self.files() if part in path.lower())
         for path in islice(sorted(found, key=lambda p: not p.lower().startswith(part)), _OFFERED):
             yield Completion(f'@"{path}"' if " " in path else f"@{path}", -len(word), path)

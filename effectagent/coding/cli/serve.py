@@ -8,30 +8,19 @@ import secrets
 import signal
 import socket
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 
 from effectagent.backends.a2a import a2a_app
 from effectagent.backends.ag_ui import add_route
 from effectagent.backends.temporal.layer import work
+from effectagent.coding.cli import output
 from effectagent.coding.cli.display import warnings_shown
 from effectagent.coding.cli.options import Options, option
-from effectagent.coding.cli.output import (
-    INTERRUPTED,
-    handling,
-    interruptible,
-    line,
-    note,
-    stop,
-    value_of,
-)
+from effectagent.coding.cli.output import interruptible, line, note, stop, value_of
 from effectagent.coding.cli.setup import build
 from effectagent.domain import RunError
 from effectagent.extras import require
-
-if TYPE_CHECKING:
-    from starlette.applications import Starlette
 
 _TOKEN = "EFFECTAGENT_SERVE_TOKEN"
 # These reach a worker through each session's log.
@@ -52,6 +41,8 @@ def serve(
     unless you give --on-ask deny.
     """
     require("a2a")
+    import uvicorn
+
     from effectagent.backends.http_guard import is_loopback
 
     os.environ.pop(_TOKEN, None)  # Or the agent's commands would inherit it.
@@ -73,16 +64,9 @@ def serve(
         listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
         raise RunError(f"cannot listen on {host}, port {port}: {error}") from None
-    with listener:
-        address = f"[{host}]" if ":" in host else host
-        name = (setup.agent.role or setup.agent).name
-        key = f"\ncallers must send this header: Authorization: Bearer {token}" * made
-        note(f"serving {line(name)} at http://{address}:{listener.getsockname()[1]}{key}")
-        _run(app, listener)
-
-
-def _run(app: Starlette, listener: socket.socket) -> None:
-    import uvicorn
+    address, name = f"[{host}]" if ":" in host else host, (setup.agent.role or setup.agent).name
+    key = f"\ncallers must send this header: Authorization: Bearer {token}" * made
+    note(f"serving {line(name)} at http://{address}:{listener.getsockname()[1]}{key}")
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -92,7 +76,8 @@ def _run(app: Starlette, listener: socket.socket) -> None:
     # Else Python prints a traceback for each malformed request, which its sender is told of.
     logging.getLogger("a2a").addHandler(logging.NullHandler())
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=5)
-    with handling(signal.default_int_handler):  # uvicorn passes the signal on once it has stopped.
+    # uvicorn passes the signal on once it has stopped.
+    with listener, output.handling(signal.default_int_handler):
         Server(config).run([listener])
 
 
@@ -101,7 +86,7 @@ def acp(options: Options) -> int:
     require("acp")
     from effectagent.coding.acp.server import serve_stdio
 
-    return 0 if anyio.run(interruptible, partial(serve_stdio, options)) else INTERRUPTED
+    return 0 if anyio.run(interruptible, partial(serve_stdio, options)) else output.INTERRUPTED
 
 
 def worker(

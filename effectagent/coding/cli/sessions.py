@@ -106,9 +106,9 @@ def show(
     html: Path | None = option("--html FILE", "Write a self-contained page to this file."),
 ) -> None:
     """Draw a session's subagents, and its context size by step."""
-    from effectagent.coding.cli import report
+    from effectagent.coding.cli.report import collect, page, to_data, words
 
-    found = stored.do(report.collect(id))
+    found = stored.do(collect(id))
     if html:
         if html.exists() and html.suffix.lower() not in (".html", ".htm") and html.stat().st_size:
             stop(f"{html} exists and is no web page: choose another file")
@@ -116,14 +116,14 @@ def show(
             with open(html, "w", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:
                 if html.is_file():  # It may have been there, with another mode.
                     html.chmod(0o600)
-                file.write(report.to_html(found))
+                file.write(page.to_html(found))
         except OSError as error:
             stop(f"cannot write {html}: {error.strerror}")
         note(f"wrote {html}")
     if stored.as_json:
-        print_json(report.to_data(found))
+        print_json(to_data(found))
     elif not html:
-        report.render(found)
+        words.render(found)
 
 
 def export(id: Id, stored: Stored) -> None:

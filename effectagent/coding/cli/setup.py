@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
+from itertools import islice, takewhile
 from pathlib import Path
 
-from attrs import astuple, evolve, frozen
+from attrs import evolve, frozen
 
-from effectagent import Agent, defaults
+from effectagent import Agent, defaults, domain, layers
 from effectagent.backends.agent_files import Loaded, every_agent
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.config import load_config
@@ -20,38 +22,20 @@ from effectagent.backends.mcp.servers import Server
 from effectagent.backends.providers import model_problem, providers
 from effectagent.backends.providers.catalog import split
 from effectagent.backends.rules.builtin import MUTATING, PLAN
-from effectagent.coding.cli.inputs import reading_mentions
-from effectagent.coding.cli.options import (
-    FLAG_RULES,
-    MODEL,
-    OVERRIDES,
-    Options,
-    database,
-    merged,
-    workspace,
-)
+from effectagent.coding.cli.options import MODEL, OVERRIDES, Options, database, merged, workspace
 from effectagent.coding.cli.output import stop, warn
-from effectagent.coding.settings.layer import FORBIDDEN, obeying, read_guards
+from effectagent.coding.settings.layer import obeying, read_guards
 from effectagent.coding.settings.source import Guards
 from effectagent.coding.settings.trust import agreements, is_trusted, read_allowed, trust
-from effectagent.domain import (
-    Access,
-    AgentSpec,
-    Rule,
-    StoreError,
-    ToolCall,
-    ToolError,
-    ToolSpec,
-    View,
-)
+from effectagent.domain import Access, AgentSpec, ModelError, Rule, ToolCall, UserMessage, View
 from effectagent.features.subagents.roster import roster
-from effectagent.kernel import Effect, Interpreter, Layer, around
-from effectagent.layers import budget, checkpoints, fallback
-from effectagent.rules import clean
-from effectagent.services import SystemPrompt, ToolContext, Tools
+from effectagent.kernel import Do, Interpreter, Layer, around, catch, service
+from effectagent.layers import checkpoints
+from effectagent.services import Files, Model, Sessions, SystemPrompt, ToolContext, Tools
 
+MAX_MENTIONS = 50  # Files that one message has read.
+_MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]{1,500})"|([^\s"]{1,500}))')
 _SHOWN_WARNINGS = 5  # Of agent files, which people download by the hundred.
-_SANDBOXED = {True: "on", False: "off", None: None}
 MODES = {  # Each with its name and what it does. The ids are Claude Code's.
     "default": ("Default mode", "edits and commands ask first, unless a rule allows them"),
     "acceptEdits": ("Accepting edits", "files in the workspace are changed without asking"),
@@ -106,7 +90,7 @@ class Setup:
             options = evolve(options, base_url=None)
         role = agent.role and evolve(agent.role, models=(), context_window=None)
         window = options.context_window if model == self.first_model else None
-        labels = _labels(options, model, self.folder)
+        labels = options.labels(model, self.folder)
         agent = evolve(agent, model=model, context_window=window, role=role, labels=labels)
         return evolve(self, agent=agent)
 
@@ -137,17 +121,18 @@ def build(
     if config.base_url and not url:
         url, served = config.base_url, aliases.get(config.model or "", config.model or model)
     urls = {} if url is None else {split(served)[0]: url}
-    if needs_model:
-        _check_models(model, spares, urls)
+    for each in (model, *spares) if needs_model else ():
+        if problem := model_problem(each, own := urls.get(split(each)[0])):
+            apart = " (the base URL is for one provider alone)" * bool(urls and own is None)
+            stop(problem if each == model else f"--fallback: {problem}{apart}")
 
-    for warning in (*found.findings.refusals, *found.findings.warnings):
-        warn(warning)
-    for each in loaded.warnings[:_SHOWN_WARNINGS]:
-        warn(str(each))
+    findings = found.findings
+    for warning in (*findings.refusals, *findings.warnings, *loaded.warnings[:_SHOWN_WARNINGS]):
+        warn(str(warning))
     if len(loaded.warnings) > _SHOWN_WARNINGS:
         warn("there are more: `effectagent agents` lists them all")
 
-    layers = [
+    added = [
         providers(base_url=url, base_url_for=served or None, timeout=options.timeout),
         mcp_servers({**found.servers, **(servers or {})}),
         _asking_for_mcp,
@@ -155,11 +140,11 @@ def build(
         *boxes,
         checkpoints(),  # After the hooks, so that a checkpoint covers what they change too.
         _planning,
-        reading_mentions,
+        _reading_mentions,
     ]
-    layers += [fallback(*spares)] if spares else []
+    added += [layers.fallback(*spares)] if spares else []
     if options.given("budget_tokens", "budget_usd"):
-        layers.append(budget(tokens=options.budget_tokens, dollars=options.budget_usd))
+        added.append(layers.budget(tokens=options.budget_tokens, dollars=options.budget_usd))
     rules = [rule for text, action in config.rules for rule in parse_rule(text, action)]
     agent = Agent(
         model,
@@ -171,9 +156,9 @@ def build(
         effort=options.effort,
         aliases=aliases,
         role=role,
-        labels=_labels(options, model, folder),
+        labels=options.labels(model, folder),
     )
-    interpreter = defaults(workspace=folder, db=database(options.db)).add(*layers)
+    interpreter = defaults(workspace=folder, db=database(options.db)).add(*added)
     agent = in_mode(agent, "plan" if options.plan else "default")
     return Setup(agent, interpreter, folder, options, model, urls)
 
@@ -192,14 +177,6 @@ def in_mode(agent: Agent, mode: str) -> Agent:
     return evolve(agent, role=role, labels={**agent.labels, "plan": "on"})
 
 
-@around(SystemPrompt.build)
-def _planning(
-    inner: SystemPrompt, view: View, tools: Sequence[ToolSpec], window: int
-) -> Effect[dict[str, str], StoreError]:
-    more = {"mode": _PLANNING} if "plan" in view.profile.labels else {}
-    return inner.build(view, tools, window).map(lambda parts: parts | more)
-
-
 def _sandbox(options: Options, found: Found) -> list[Layer]:
     if options.sandbox is False and options.sandbox_network:
         stop("give only one of --no-sandbox and --sandbox-network")
@@ -214,39 +191,7 @@ def _sandbox(options: Options, found: Found) -> list[Layer]:
         guards.sandbox_asks = False
         for path in () if chosen else guards.wants_sandbox:
             found.findings.warn(path, "it asks for the sandbox, which --no-sandbox leaves out")
-    if not chosen:
-        return []
-    from effectagent.layers import sandbox
-
-    return [sandbox(network=bool(options.sandbox_network))]
-
-
-def _check_models(model: str, spares: Sequence[str], urls: Mapping[str, str]) -> None:
-    for each in (model, *spares):
-        if problem := model_problem(each, url := urls.get(split(each)[0])):
-            apart = " (the base URL is for one provider alone)" * bool(urls and url is None)
-            stop(problem if each == model else f"--fallback: {problem}{apart}")
-
-
-def _labels(options: Options, model: str, folder: Path) -> dict[str, str]:
-    """What `resume` needs that the log does not hold anyway, unless it may be a secret."""
-    secret = bool(set("@?") & set(options.base_url or ""))
-    kept = {
-        "dir": folder,
-        "provider": split(model)[0],
-        "base_url": None if secret else options.base_url,
-        "base_url_withheld": secret or None,
-        "agent": options.agent,
-        "on_ask": None if options.on_ask == "prompt" else options.on_ask,  # A terminal's default.
-        "sandbox": "network" if options.sandbox_network else _SANDBOXED[options.sandbox],
-        "ignore_unobeyed": options.ignore_unobeyed or None,
-        FORBIDDEN: options.forbidden,
-        "budget_tokens": options.budget_tokens,
-        "budget_usd": options.budget_usd,
-        # Rules from files are read afresh for each run, so only those of the flags are remembered.
-        FLAG_RULES: json.dumps([astuple(rule) for rule in options.rules]),
-    }
-    return {key: clean(str(value)) for key, value in kept.items() if value is not None}
+    return [layers.sandbox(network=bool(options.sandbox_network))] if chosen else []
 
 
 def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:
@@ -264,10 +209,46 @@ def _role(options: Options, declared: Sequence[AgentSpec]) -> AgentSpec:
 
 
 @around(Tools.needs)
-def _asking_for_mcp(
-    inner: Tools, call: ToolCall, context: ToolContext
-) -> Effect[Sequence[Access], ToolError]:
+async def _asking_for_mcp(inner: Tools, call: ToolCall, context: ToolContext) -> Sequence[Access]:
     """The user did not choose these tools one by one, so those that may change things ask."""
-    return inner.needs(call, context).map(
-        lambda found: [evolve(a, default="ask") if a.family == MUTATING else a for a in found]
-    )
+    found = await inner.needs(call, context)
+    return [evolve(each, default="ask") if each.family == MUTATING else each for each in found]
+
+
+@around(SystemPrompt.build)
+async def _planning(
+    inner: SystemPrompt, view: View, tools: Sequence[domain.ToolSpec], window: int
+) -> dict[str, str]:
+    more = {"mode": _PLANNING} if "plan" in view.profile.labels else {}
+    return await inner.build(view, tools, window) | more
+
+
+@around(Model.complete)
+def _reading_mentions(inner: Model, request: domain.ModelRequest) -> Do[domain.Reply, ModelError]:
+    """Open the reply to `@file` with a call of `read`, so that rules, hooks and limits all hold."""
+    fresh = takewhile(lambda message: isinstance(message, UserMessage), reversed(request.messages))
+    mentioned = any("@" in message.text for message in fresh) and not request.source.depth
+    if mentioned and request.purpose == "turn" and request.allow_calls:
+        looking = service(Sessions).view(request.source.session)
+        view = yield from looking.alt(lambda error: ModelError(str(error)))
+        paths = (yield from _mentions(view)) if "read" in view.briefing.by_name else []
+        calls = [
+            ToolCall(f"read_{view.replies}_{n}", "read", json.dumps({"path": path}))
+            for n, path in enumerate(paths[:MAX_MENTIONS])
+        ]
+        if calls:
+            return domain.Reply(domain.AssistantMessage("", tuple(calls)))
+    return (yield from inner.complete(request))
+
+
+def _mentions(view: View) -> Do[list[str]]:
+    """The files that the user has named since the model last spoke."""
+    fresh = takewhile(lambda item: isinstance(item.message, UserMessage), reversed(view.history))
+    text = "\n".join(item.message.text for item in [*fresh][::-1] if item.id in view.requests)
+    names = (quoted or bare.rstrip(".,;:!?)'") for quoted, bare in _MENTION.findall(text))
+    found = []
+    for name in islice(filter(None, dict.fromkeys(names)), 20 * MAX_MENTIONS):
+        at = yield from catch(domain.ToolError)(service(Files).locate(name))
+        if not isinstance(at, domain.ToolError) and at.kind in ("file", "folder"):
+            found.append(name)
+    return found

@@ -15,8 +15,7 @@ from itertools import groupby
 
 from effectagent.coding.cli.calls import shortened
 from effectagent.coding.cli.output import plain, plural
-from effectagent.coding.cli.report import words
-from effectagent.coding.cli.report.facts import Action, Edit, Report
+from effectagent.coding.cli.report import Action, Edit, Report, words
 
 _BUDGET = 3_000_000  # Characters of replaced messages and calls on a page, shared out evenly.
 _SHORTEST_EXCERPT = 60
@@ -145,7 +144,7 @@ def _action(action: Action, rewound: bool, share: int) -> str:
 
 def _edit(edit: Edit, id: str, share: int, unfolded: str) -> str:
     heading = words.describe(edit).capitalize()
-    if edit.kind != "compaction":
+    if not edit.kept:
         return f'<p class="{edit.kind}" id="{id}">{heading}</p>'
     replaced = "".join(
         f"<b>{_text(speaker)} <i>{_text(entry)}</i></b>{_text(shortened(text.strip(), share))}"
@@ -154,7 +153,7 @@ def _edit(edit: Edit, id: str, share: int, unfolded: str) -> str:
     # A link to an id inside `details` unfolds it.
     return (
         f'<details{unfolded}><summary class="compaction">{heading}</summary>'
-        f"<p>{words.account(edit).capitalize()}.</p>"
+        f"<p>{words.account(edit.kept, edit.usage).capitalize()}.</p>"
         f'<div class="pair" id="{id}"><section><h3>Replaced</h3><pre>{replaced}</pre></section>'
         f'<section><h3>Summary</h3><pre class="prose">{_text(edit.summary)}</pre></section>'
         "</div></details>"

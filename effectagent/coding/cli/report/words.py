@@ -12,7 +12,7 @@ from rich.text import Text
 
 from effectagent.coding.cli import output
 from effectagent.coding.cli.output import REASONS, line, plain, plural
-from effectagent.coding.cli.report.facts import Edit, Report, cache_share
+from effectagent.coding.cli.report import Edit, Kept, Report, cache_share
 from effectagent.domain import Usage
 
 COLUMNS = ("Steps", "Prunes", "Compactions", "Tokens", "Cached", "Cost")
@@ -44,8 +44,7 @@ def branches(report: Report, own: str = "", below: str = "") -> Iterator[tuple[s
 
 
 def cached(usage: Usage) -> str:
-    share = cache_share(usage)
-    return "-" if share is None else f"{share:.0%}"
+    return "-" if (share := cache_share(usage)) is None else f"{share:.0%}"
 
 
 def cost(reports: Sequence[Report]) -> str:
@@ -60,48 +59,34 @@ def cost(reports: Sequence[Report]) -> str:
 
 def short(count: float) -> str:
     """For an axis."""
-    for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if count >= size:
-            return f"{count / size:.4g}{suffix}"
-    return f"{count:.0f}"
+    size, suffix = (1e6, "M") if count >= 1e6 else (1e3, "k")
+    return f"{count / size:.4g}{suffix}" if count >= size else f"{count:.0f}"
 
 
 def describe(edit: Edit) -> str:
-    if edit.kind == "rewind":
-        what = f"took back {plural(len(edit.ids), 'message')}" if edit.ids else "undid a rewind"
-        return f"rewind after step {edit.step:,}: {edit.before:,} to {edit.after:,} tokens, {what}"
-    verb, noun = ("hid", "result") if edit.kind == "prune" else ("replaced", "message")
-    return (
-        f"{edit.kind} after step {edit.step:,}: {edit.before:,} to {edit.after:,} tokens, "
-        f"{verb} {plural(len(edit.ids), noun)} ({REASONS[edit.reason]})"
-    )
+    what = {
+        "prune": f"hid {plural(len(edit.ids), 'result')} ({REASONS[edit.reason]})",
+        "compaction": f"replaced {plural(len(edit.ids), 'message')} ({REASONS[edit.reason]})",
+        "rewind": f"took back {plural(len(edit.ids), 'message')}" if edit.ids else "undid a rewind",
+    }[edit.kind]
+    return f"{edit.kind} after step {edit.step:,}: {edit.before:,} to {edit.after:,} tokens, {what}"
 
 
-def account(edit: Edit) -> str:
+def account(kept: Kept, usage: Usage) -> str:
     """What a compaction kept, what it had no room for, and what it cost."""
-    if not (kept := edit.kept):
-        return ""
-    clipped = f" ({kept.clipped:,} clipped)" * bool(kept.clipped)
-    parts = {
-        f"{plural(kept.messages, 'message')} whole": True,
-        f"{plural(kept.said, 'earlier message')} of the user{clipped}": kept.said,
-        f"{plural(kept.instructions, 'set')} of instructions": kept.instructions,
-        f"{kept.notes:,} tokens of notes": kept.notes,
-    }
-    missing = {
-        f"{plural(kept.unsaid, 'earlier message')} of the user": kept.unsaid,
-        f"{plural(kept.unloaded, 'set')} of instructions": kept.unloaded,
-    }
-    clauses = [
-        f"{verb} {', '.join(part for part, shown in each.items() if shown)}"
-        for verb, each in (("kept", parts), ("dropped", missing))
-        if any(each.values())
-    ]
-    usage, price = edit.usage, "no reported tokens"
-    if usage.total:
-        dollars = "" if usage.cost is None else f", ${usage.cost:.4f}"
-        price = f"{usage.total:,} tokens, {cached(usage)} cached{dollars}"
-    return "; ".join([*clauses, f"cost {price}"])
+
+    def parts(said: int, instructions: int, remark: str = "") -> list[str]:
+        found = [f"{plural(said, 'earlier message')} of the user{remark}"] * bool(said)
+        return found + [f"{plural(instructions, 'set')} of instructions"] * bool(instructions)
+
+    stayed = [f"{plural(kept.messages, 'message')} whole"]
+    stayed += parts(kept.said, kept.instructions, f" ({kept.clipped} clipped)" * bool(kept.clipped))
+    stayed += [f"{kept.notes:,} tokens of notes"] * bool(kept.notes)
+    lost = ", ".join(parts(kept.unsaid, kept.unloaded))
+    dollars = "" if usage.cost is None else f", ${usage.cost:.4f}"
+    price = f"{usage.total:,} tokens, {cached(usage)} cached{dollars}"
+    price = price if usage.total else "no reported tokens"
+    return f"kept {', '.join(stayed)}{lost and f'; dropped {lost}'}; cost {price}"
 
 
 def render(report: Report) -> None:
@@ -143,7 +128,7 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
     for edit in report.edits[-_EDITS_LISTED:]:
         yield Text.assemble(_MARKS[edit.kind], " ", describe(edit))
         if edit.kept:
-            yield Text(f"  {account(edit)}", "dim")
+            yield Text(f"  {account(edit.kept, edit.usage)}", "dim")
     if view.answer:
         yield Text.assemble(("\nAnswer: ", "bold"), line(view.answer, 500))
 
@@ -175,10 +160,8 @@ def _chart(report: Report, room: int, first: int) -> Iterator[Text]:
         text = Text.assemble((f"{label:>{_AXIS - 2}} │", "dim"))
         for size, limit in zip(sizes, triggers, strict=True):
             eighths = min(-(-size * _HEIGHT * 8 // top) - row * 8, 8)
-            if eighths > 0:
-                text.append(_BLOCKS[eighths], "cyan")
-            else:
-                text.append("╌" if row < limit * _HEIGHT / top <= row + 1 else " ", "red")
+            trigger = "╌" if row < limit * _HEIGHT / top <= row + 1 else " "
+            text.append(*(_BLOCKS[eighths], "cyan") if eighths > 0 else (trigger, "red"))
         text.rstrip()
         yield text
 
