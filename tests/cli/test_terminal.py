@@ -277,11 +277,13 @@ def test_json_says_what_was_denied_and_a_cut_off_answer_fails(command):
     assert (code, result["status"], result["text"]) == (1, "failed", "It was")
 
 
-def test_the_base_url_of_the_config_is_for_its_models_provider(command, cli):
+def test_the_base_url_of_the_config_is_for_its_models_provider(command, cli, capsys):
     with ChatServer(lambda _: "Here.") as server:
         config_folder().mkdir(parents=True)
         text = f'model = "{server.model}"\nbase_url = "{server.url}"\n'
         (config_folder() / "config.toml").write_text(text)
+        assert invoke(["doctor", "--strict", "--dir", str(cli.dir)]) == 0
+        assert "the model" in capsys.readouterr().out
         assert command(None, "run", "Go.", "--session", "s")[:2] == (0, "Here.\n")
     assert build(Options("ollama/a", dir=cli.dir)).urls.get("ollama") is None
     (page := cli.dir / "page.html").touch(0o644)

@@ -32,7 +32,7 @@ from effectagent.layers import on_event
 from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
 
 if TYPE_CHECKING:
-    from effectagent.coding.cli.screen import Completions, Screen
+    from effectagent.coding.cli.screen import Completions
 
 _RECALLED_TURNS = 3
 _RECALLED_LINES = 12
@@ -86,7 +86,6 @@ class _Seat:
     whole: anyio.CancelScope = Factory(anyio.CancelScope)
     failed: bool = False  # The latest turn did.
     ended: bool = False  # By a signal.
-    _screen: Screen | None = None
     _completions: Completions | None = None
     _turn: anyio.CancelScope | None = None
     _running: bool = False  # The turn's prompt is stored, so a message would come after it.
@@ -106,7 +105,7 @@ class _Seat:
         arguments = {"/task": [spec.name for spec in declared], "/model": list(agent.aliases)}
         names = self._completions = Completions(folder, arguments)
         names.commands = {name: row.description for name, row in commands.TABLE.items()}
-        screen = self._screen = Screen(self._take, self._stop, self._header, names, history(folder))
+        screen = Screen(self._take, self._stop, self._header, names, history(folder))
         screen.keys.add("s-tab")(lambda _: None if self._turn else self.talk.next_mode())
         self.display.screen, self.talk.confirm = screen, self._confirm
         async with screen.open():
@@ -114,7 +113,7 @@ class _Seat:
         self.display.screen = None
 
     async def next(self) -> str | None:
-        if not (self._screen or self.typed):
+        if not (self.display.screen or self.typed):
             text = (await self.runtime.run(blocking(sys.stdin.readline))).unwrap()
             return text.strip() if text else None
         async with beside(self._list_names):  # An MCP server may be slow to name its prompts.
@@ -166,11 +165,11 @@ class _Seat:
 
     def signalled(self, number: int, _: object) -> None:
         """Ctrl-C stops the turn. Any other signal ends the chat. A second skips the cleaning up."""
-        if number != signal.SIGINT or not (self._turn or self._screen):
+        if number != signal.SIGINT or not (self._turn or self.display.screen):
             self.ended = True
         scope = self.whole if self.ended else self._turn
         if scope and scope.cancel_called:
-            self._screen.quit() if self._screen else os._exit(INTERRUPTED)
+            self.display.screen.quit() if self.display.screen else os._exit(INTERRUPTED)
         elif scope:
             self._loop.call_soon_threadsafe(scope.cancel)
 
@@ -206,7 +205,7 @@ class _Seat:
         return rows, "steer> " if self._turn else "you> "
 
     def _pop(self) -> str | None:
-        if (text := self.typed.popleft()) and self._screen:
+        if (text := self.typed.popleft()) and self.display.screen:
             note(f"you> {text}")
         return text
 

@@ -95,17 +95,17 @@ async def available(folder: Path) -> Mapping[str, Command]:
     return {**await mcp_commands(), **skills, **files}
 
 
-def _unknown(name: str, commands: Iterable[str]) -> str:
-    near = "".join(f" (did you mean /{each}?)" for each in get_close_matches(name, commands, 1))
-    return f"no command is named /{name}{near}"
-
-
 @frozen
 class Builtin:
     hint: str  # Its arguments.
     description: str
     run: Callable[[Conversation, str], Awaitable[Answer | str]]  # Gets the line's rest.
     any_time: bool = False  # It need not wait for a turn to end.
+
+
+def _unknown(name: str, commands: Iterable[str]) -> str:
+    near = "".join(f" (did you mean /{each}?)" for each in get_close_matches(name, commands, 1))
+    return f"no command is named /{name}{near}"
 
 
 def builtin(text: str) -> Builtin | None:

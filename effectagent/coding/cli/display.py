@@ -152,10 +152,10 @@ class Display:
             await self.status.animate(self.screen)
 
     def __call__(self, event: Event) -> None:
-        if self._waiting is not None:
-            return self._waiting.append(event)
         source = event.source
         match event:
+            case _ if self._waiting is not None:
+                self._waiting.append(event)
             case domain.StepStarted() if not source.depth:
                 self._streamed = ""
                 level = _BAR * event.tokens // event.window
@@ -192,7 +192,6 @@ class Display:
                 self.say(said, DIM, source)
             case domain.Warned():
                 self.say(f"warning: {line(event.message, 500)}", YELLOW, source)
-        return None
 
     @contextmanager
     def quiet(self) -> Iterator[None]:

@@ -66,6 +66,7 @@ class Screen:
             output=device,
         )
         self._app, self._buffer = self._prompt.app, self._prompt.default_buffer
+        self.refresh = self._app.invalidate
         self._app.ttimeoutlen, self._app.timeoutlen = 0.05, 0.2  # Until a lone Esc counts.
         self._app.key_processor.before_key_press += self._hear
 
@@ -90,9 +91,6 @@ class Screen:
             finally:
                 paste_off()
                 device.flush()
-
-    def refresh(self) -> None:
-        self._app.invalidate()
 
     async def ask(self, label: str) -> str | None:
         """One line, typed from now on. What was typed before stays a message. Ctrl-D gives None."""

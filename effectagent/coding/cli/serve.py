@@ -53,8 +53,7 @@ def serve(
     setup, made = build(options), token is None
     token = secrets.token_hex(24) if token is None else token.strip()
     try:
-        interpreter = setup.interpreter.add(warnings_shown)
-        app = a2a_app(setup.agent, interpreter, token=token)
+        app = a2a_app(setup.agent, setup.interpreter.add(warnings_shown), token=token)
     except ValueError as error:
         stop(error)
     add_route(app, setup.agent, setup.folder, asks=options.on_ask is None)

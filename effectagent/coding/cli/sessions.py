@@ -84,20 +84,16 @@ def list_(stored: Stored) -> None:
         return found
 
     found = stored.do(rows())
-    text = "" if stored.as_json else _listing(found)
-    stored.give(found, text, "there are no sessions yet" * (not found))
-
-
-def _listing(rows: list[dict[str, Any]]) -> str:
-    projects = {each: line(os.path.basename(each), 24) for each in {r["workspace"] for r in rows}}
-    ids = max((len(row["id"]) for row in rows), default=0)
-    names, lines = max(map(len, projects.values()), default=0), []
-    for row in rows:
+    if stored.as_json or not found:
+        return stored.give(found, "", "there are no sessions yet")
+    projects = {each: line(os.path.basename(each), 24) for each in {r["workspace"] for r in found}}
+    ids, names = max(len(row["id"]) for row in found), max(map(len, projects.values()))
+    for row in found:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(row["updated"]))
         counts = f"{row['status']:6} {row['steps']:5} step{'s' if row['steps'] != 1 else ' '}"
         about = f"{projects[row['workspace']]:{names}}  {line(row['title'], 60)}"
-        lines.append(f"{plain(row['id']):{ids}}  {when}  {counts}  {about}")
-    return "\n".join(lines)
+        print(f"{plain(row['id']):{ids}}  {when}  {counts}  {about}")
+    return None
 
 
 def show(

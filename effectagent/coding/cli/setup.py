@@ -105,9 +105,10 @@ def build(
     if config.sandbox and options.sandbox is None:
         options = evolve(options, sandbox=True)
     found = read_project(folder, agree=bool(options.trust), lenient=bool(options.ignore_unobeyed))
-    boxes, loaded, aliases = _sandbox(options, found), found.loaded, config.aliases
+    findings, loaded, aliases = found.findings, found.loaded, config.aliases
+    boxes = _sandbox(options, found)
     if not options.ignore_unobeyed:
-        check_obeyed(*found.findings.refusals)
+        check_obeyed(*findings.refusals)
     role = None if options.agent is None else _role(options, loaded.agents)
     extra = ("run_code",) if options.code else ()
     if role and role.tools is not None:
@@ -126,7 +127,6 @@ def build(
             apart = " (the base URL is for one provider alone)" * bool(urls and own is None)
             stop(problem if each == model else f"--fallback: {problem}{apart}")
 
-    findings = found.findings
     for warning in (*findings.refusals, *findings.warnings, *loaded.warnings[:_SHOWN_WARNINGS]):
         warn(str(warning))
     if len(loaded.warnings) > _SHOWN_WARNINGS:
