@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 
 import pytest
 from attrs import evolve
@@ -231,10 +232,32 @@ def test_hooks_redact_a_result_one_after_the_other(run, repo, script):
     assert "X and X" in result and "hunter2" not in result and "swordfish" not in result
 
 
-def test_a_redaction_that_cannot_be_read_withholds_the_result(run, hook):
-    hook("PostToolUse", """echo '{"hookSpecificOutput": {"updatedToolOutput": "a"b"}}'""")
-    (result,) = run(("bash", {"command": "echo hunter2"}), flags=OPEN).results
-    assert "withheld" in result and "hunter2" not in result
+BROKEN = [
+    """echo '{"hookSpecificOutput": {"updatedToolOutput": "a"b"}}'""",
+    "cat >&2; exit 1",
+    "./missing.sh",
+    f"{sys.executable} -S missing.py",
+    "sleep 60",
+]
+
+
+@pytest.mark.parametrize("command", BROKEN)
+def test_a_broken_redaction_withholds_the_result(run, hook, command):
+    hook("PostToolUse", command, timeout=0.05 if "sleep" in command else 60)
+    ran = run(("bash", {"command": "echo hunter2"}), flags=OPEN)
+    assert "withheld" in ran.results[0] and "hunter2" not in ran.results[0] and ran.warnings
+
+
+@pytest.mark.parametrize("command", BROKEN)
+def test_a_broken_check_of_the_prompt_keeps_it_from_the_model(run, hook, command):
+    hook("UserPromptSubmit", command, timeout=0.05 if "sleep" in command else 60)
+    ran = run(flags=OPEN)
+    assert (ran.code, len(ran.requests)) == (1, 0) and "blocked the prompt" in ran.errors
+
+
+def test_notes_for_a_prompt_are_not_taken_for_broken_json(run, hook):
+    hook("UserPromptSubmit", "echo Decision: use tabs")
+    assert "use tabs" in str(run(flags=OPEN).requests[0])
 
 
 def test_a_hook_after_a_call_tells_the_model(run, repo, hook):

@@ -28,7 +28,8 @@ _STRICTNESS = ("deny", "ask", "allow", "")  # The last is no opinion.
 _OUTPUTS = ("updatedToolOutput", "updatedMCPToolOutput")
 _FIELDS = re.compile(r"(?i)decision\W*:|\Wcontinue\W*:|hookSpecificOutput|updated\w*(In|Out)put")
 _TRIES = 100  # Places in noisy output where JSON is looked for.
-_WITHHELD = "[A hook meant to change this result, but failed. So the result is withheld.]"
+_WITHHELD = "[The call ran, but a hook that checks its result failed, so the result is withheld.]"
+_ON_FAILURE = {"PreToolUse": "ask", "UserPromptSubmit": "deny"}  # A guard fails closed.
 
 
 @frozen
@@ -165,10 +166,12 @@ def _outcome(hook: CommandHook, status: int | str, out: str, err: str) -> Outcom
             reply |= each | (specific if isinstance(specific, dict) else {})
     written, arguments = _decision(reply), reply.get("updatedInput")
     is_clean = [size for _, size in found] == [len(out)]
+    is_prose = hook.event == "UserPromptSubmit" and "{" not in out
     failure = ""
-    if status not in (0, 2):
+    # Python, uv and sh also exit 2 when their script is missing.
+    if status not in (0, 2) or (status == 2 and "No such file" in err):
         failure = status if isinstance(status, str) else f"exited {status}: {err.strip()[-500:]}"
-    elif not found and (out.startswith("{") or _FIELDS.search(out)):
+    elif not (found or is_prose) and (out.startswith("{") or _FIELDS.search(out)):
         failure = "printed invalid JSON"
     elif written not in ("", *_DECISIONS.values()):
         failure = f"gave the decision {written!r:.40}, which is not supported"
@@ -181,9 +184,9 @@ def _outcome(hook: CommandHook, status: int | str, out: str, err: str) -> Outcom
     if status == 2 or written == "deny":
         decision, reason = "deny", (written == "deny" and reason) or _text(err)
     elif failure:
-        decision, reason = "ask" * (hook.event == "PreToolUse"), f"{hook} {failure}"
+        decision, reason = _ON_FAILURE.get(hook.event, ""), f"{hook} {failure}"
     output = next((reply[key] for key in _OUTPUTS if reply.get(key) is not None), None)
-    if output is None and not found and any(key in out for key in _OUTPUTS):
+    if output is None and failure:
         output = _WITHHELD
     is_plain = hook.event == "UserPromptSubmit" and not (failure or is_clean or written)
     context = _text(out if is_plain else reply.get("additionalContext"))
