@@ -219,3 +219,53 @@ def test_an_argument_out_of_sight_asks_only_if_it_could_make_a_denied_command(
     tmp_path, command, expected
 ):
     assert judge(bash, tmp_path, allow("bash"), deny("bash:git push"), command=command) == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("f=app/secrets/a; cat $f", "ask"),
+        ('for f in app/*/*; do head "$f"; done', "ask"),
+        ("cat `ls`", "ask"),
+        ("cd $d && cat a", "ask"),
+        ("find . -type f | xargs cat", "ask"),
+        ("ls | xargs -I% cat %", "ask"),
+        ("find . -exec grep x {} +", "ask"),
+        ("grep -r x .", "ask"),
+        ("grep -nR --include '*.py' x", "ask"),
+        ("rg x", "ask"),
+        ("cd app; rg -t py x", "ask"),
+        ("tar cf - app", "ask"),
+        ("cp -r a* /tmp/copy", "ask"),
+        ("grep -r x src", "allow"),
+        ('grep "$word" src/a', "allow"),
+        ("ls | grep x", "allow"),
+        ("cat src/* $HOME/notes", "allow"),
+        ("cp src/a .", "allow"),
+        ("rm $f; echo $f", "allow"),
+    ],
+)
+def test_a_read_that_may_reach_a_denied_path_asks(tmp_path, command, expected):
+    for name in ("app/secrets", "src"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "a").touch()
+    assert judge(bash, tmp_path, allow("bash"), deny("read:secrets"), command=command) == expected
+    assert judge(bash, tmp_path, allow("bash"), command=command) == "allow"
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [("rm -r db", "ask"), ("rm $f", "ask"), ("mv a db", "allow"), ("grep -r x $d db", "allow")],
+)
+def test_a_change_that_may_reach_a_denied_path_asks(tmp_path, command, expected):
+    (tmp_path / "db/migrations").mkdir(parents=True)
+    rules = allow("bash"), deny("edit:db/migrations")
+    assert judge(bash, tmp_path, *rules, command=command) == expected
+
+
+@pytest.mark.parametrize("command", ["cat .env", "cat ~/.ssh/id_rsa", "cat .en*"])
+def test_allowing_a_reader_does_not_open_a_key(tmp_path, command):
+    (tmp_path / ".env").touch()
+    assert judge(bash, tmp_path, allow("bash:cat *"), command=command) == "ask"
+    assert judge(bash, tmp_path, allow("bash:cat *"), allow("secret"), command=command) == "allow"
+    assert judge(bash, tmp_path, allow("bash"), command=command) == "allow"

@@ -7,12 +7,13 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Annotated, Protocol, TypeAlias
 
 from attrs import evolve
 
 from effectagent.backends.rules.builtin import FAMILIES, PATH_GUARDS
-from effectagent.coding.tools.paths import accesses, is_guarded, touching
+from effectagent.coding.tools.paths import KEYS, accesses, child, hinted, is_guarded, touching
 from effectagent.coding.tools.shell_commands import DESTRUCTIVE, Command, analyse, files_of
 from effectagent.coding.tools.shell_syntax import Redirect
 from effectagent.domain import Access, Rule, RunError, ToolError
@@ -21,13 +22,14 @@ from effectagent.features.function_tools.function import tool
 from effectagent.features.jobs.services import Jobs, label
 from effectagent.kernel import Do, Effect, MissingService, blocking, catch, service
 from effectagent.rules import choices, matches, verdict
-from effectagent.services import Files, Shell, ToolContext, ToolOutput
+from effectagent.services import Files, Location, Shell, ToolContext, ToolOutput
 
 _MAX_BYTES = 130_000  # Linux takes no longer argument.
 _SECONDS = 120
 _MAX_SECONDS = 3600
 _MAX_JOB_SECONDS = 604_800  # A week. A user's own shell may not take an endless timeout.
 _MAX_FOLDERS = 32
+_MAX_SEARCHED = 5000  # Folders.
 _OPERATOR = re.compile(r"[|&;<>]+")
 _NO_FILE = re.compile(r"/dev/(null|stdin|stdout|stderr|fd/[012])")
 _Rules: TypeAlias = Sequence[Sequence[Rule]]
@@ -58,7 +60,7 @@ def _needs(command: str, context: ToolContext) -> _Needs:
             continue
         found += _command(part, rules)
         if not confined:  # A sandbox holds every program to the rules on files by itself.
-            found += yield from _operands(part, folders or ["."], rules)
+            found += yield from _operands(part, folders, rules)
         folders = _after(part, folders)
     found += [_running(r.pattern) for r in _restrictions(rules, "bash") if _spans(r, command)]
     if not (found and line.parsed):
@@ -114,23 +116,57 @@ def _could_meet(start: str | None, rule: Rule) -> bool:
     return verdict([[evolve(rule, action="deny")]], _running(start)) != "deny"  # Else it is judged.
 
 
-def _operands(part: Command, folders: list[str], rules: _Rules) -> Do[list[Access]]:
-    """`cat secrets/key` is a read, for the rules that single out some paths."""
-    limits = _restrictions(rules, *FAMILIES, *PATH_GUARDS)
-    limits = [rule for rule in limits if rule.pattern != "*" or rule.tool in PATH_GUARDS]
+def _operands(part: Command, folders: list[str] | None, rules: _Rules) -> Do[list[Access]]:
+    """`cat secrets/key` is a read. `cat $f` and `grep -r x .` ask if they may be a denied one."""
     found: list[Access] = []
-    for name, written in files_of(part):
-        written = re.sub(r"^\$(HOME|\{HOME\})(?=/)", "~", written)
+    # `cat *` does not open a key, but a rule for all of bash does.
+    free = any(_is_all_of_bash(rule) for own in rules[:1] for rule in own)
+    for name, written, whole in files_of(part):
+        limits, doubt = _on_some_paths(rules, name), False
+        written = re.sub(r"^\$(HOME|\{HOME\})(?=/|$)", "~", written)
         paths = []
-        for path in (_join(folder, each) for each in choices(written) for folder in folders):
-            if (limits or (name == "write" and is_guarded(path))) and not _NO_FILE.fullmatch(path):
+        for path in (_join(at, each) for each in choices(written) for at in folders or ["."]):
+            if (limits or not free or is_guarded(path)) and not _NO_FILE.fullmatch(path):
                 paths += yield from _expanded(path)
         for path in dict.fromkeys(paths):
             at = yield from catch(ToolError)(service(Files).locate(path))
-            for access in () if isinstance(at, ToolError) else map(_opening, accesses(name, at)):
+            if isinstance(at, ToolError):
+                continue
+            for access in accesses(name, at):
+                if free or (name, access.guard) != ("read", "secret"):
+                    access = _opening(access)
                 if access.default == "ask" or verdict([limits], access) != "allow":
                     found.append(access)
+            if limits and whole and at.kind == "folder" and not doubt:
+                doubt = yield from _holds_restricted(name, at, limits)
+        placed = folders is not None or written.startswith(("/", "~"))
+        if doubt or (limits and (re.search("[$`]", written) or not placed)):
+            found.append(_running(part.text, guard="unparsed"))
     return found
+
+
+def _is_all_of_bash(rule: Rule) -> bool:
+    return (rule.action, rule.pattern) == ("allow", "*") and matches(rule.tool.lower(), "bash")
+
+
+def _on_some_paths(rules: _Rules, name: str) -> list[Rule]:
+    """The rules that single out paths which the tool of this name may not touch."""
+    limits = _restrictions(rules, name, FAMILIES[name], *PATH_GUARDS)
+    return [rule for rule in limits if rule.pattern != "*" or rule.tool in PATH_GUARDS]
+
+
+def _holds_restricted(name: str, top: Location, limits: list[Rule]) -> Do[bool]:
+    """Whether `limits` cover something below `top`. They may, if it is too large to search."""
+    is_hinted, waiting = hinted([limits], ".env", "id_", *KEYS), [top]
+    for folder in islice(waiting, _MAX_SEARCHED):
+        entries = yield from catch(ToolError)(service(Files).entries(folder.path))
+        for entry, kind in () if isinstance(entries, ToolError) else entries.items():
+            at = child(folder, entry)
+            judged = accesses(name, at) if is_hinted(f"{at.path}/{at.named}".lower()) else ()
+            if any(verdict([limits], evolve(a, default="allow")) != "allow" for a in judged):
+                return True
+            waiting += [at] * (kind == "folder")
+    return len(waiting) > _MAX_SEARCHED
 
 
 def _expanded(path: str) -> Do[list[str]]:
@@ -180,8 +216,7 @@ def _redirection(redirect: Redirect, folders: list[str] | None, rules: _Rules) -
             with suppress(ToolError):  # Then bash cannot open it either.
                 found += map(_opening, (yield from touching(name, path)))
         placed = folders is not None or target.value.startswith(("/", "~"))
-        limited = any(rule.pattern != "*" for rule in _restrictions(rules, name, FAMILIES[name]))
-        if limited and not (target.known and placed):
+        if _on_some_paths(rules, name) and not (target.known and placed):
             found.append(evolve(asked, guard="unparsed"))
     return found
 

@@ -56,6 +56,8 @@ _OPAQUE = {
 _LATENT = re.compile(r"\w\[[^]\[]*(\$\(|`)|@P\}|^(PS4|BASH_ENV)\+?=")
 _STREAM = re.compile(r"<\(|/dev/|/proc/|[$`][^/]*$")  # A script that is no file on the disk.
 _SCRIPTED = ("awk", "egrep", "fgrep", "grep", "jq", "rg", "sed", "yq")  # The first operand is none.
+_SEARCH = re.compile(r"rg |[ef]?grep (.* )?(-\w*[rR]|--(dereference-)?rec)", re.DOTALL)
+_VALUED = re.compile(r"-[egtT]|--(glob|type|include|exclude(-dir)?)")  # Options of a search.
 _COPIERS = ("cp", "install", "ln", "rsync", "scp")
 _WRITERS = ("chmod", "mv", "rm", "shred", "tee", "touch", "truncate", "unlink")
 _READERS = (
@@ -75,6 +77,7 @@ class Command:
     hidden: bool = False  # What it runs is known only when it does.
     sure: str | None = None  # The start of `plain`, if the rest is known only when it runs.
     wraps: bool = False  # It does nothing but run the command that follows it.
+    fed: bool = False  # `xargs` or `find` gives it more arguments.
 
 
 @define
@@ -128,26 +131,35 @@ def _command(written: Sequence[Word], line: Line, depth: int) -> None:
     sure = " ".join(plain[: known + 1]) if known < len(rest) else None
     assigns = any(ASSIGNMENT.match(word.value) for word in own)
     wraps = any(wrapped) and not (hidden or assigns) and bool(_HARMLESS.match(text))
-    line.parts.append(Command(text, plain, hidden, sure, wraps))
+    line.parts.append(Command(text, plain, hidden, sure, wraps, _MORE in rest))
     if code:
         _script(" ".join(word.value for word in code), line, depth + 1)
     for inner in filter(None, wrapped):
         _command(_fed(rest, inner) if name == "xargs" else inner, line, depth + 1)
 
 
-def files_of(command: Command) -> list[tuple[str, str]]:
-    """The files that a well-known program is told to "read" or to "write". They may be globs."""
-    name, *words = command.plain or ("",)
+def files_of(command: Command) -> list[tuple[str, str, bool]]:
+    """The paths that a well-known program is told to "read" or to "write". They may be globs.
+
+    With each comes whether a folder stands for all that it holds, as a destination does not.
+    """
+    name, *words = (*(command.plain or ("",)), *["$@"] * command.fed)
     options = [word for word in words if word.startswith("-")]
     files = [word for word in words if not re.fullmatch(r"-.*|\d*", word, re.DOTALL)]
     if name in _SCRIPTED and not any(
         re.match(r"-f|-e.|--(file|regexp=|expression=)", each) for each in options
     ):
         files = files[1:]
+    if _SEARCH.match(" ".join(command.plain)) and len(files) <= sum(
+        bool(_VALUED.fullmatch(option)) for option in options
+    ):
+        files.append(".")
+    sources = set(files[:-1] if name in (*_COPIERS, "mv") and "-t" not in options else files)
     in_place = name == "sed" and any(re.match(r"-\w*i|--in", option) for option in options)
     read = files if name in _READERS else []
     written = files if name in _WRITERS or in_place else files[-1:] * (name in _COPIERS)
-    return [*(("read", file) for file in read), *(("write", file) for file in written)]
+    uses = (("read", read), ("write", written))
+    return [(use, file, file in sources) for use, some in uses for file in some]
 
 
 def _code(name: str, words: list[Word]) -> list[Word] | None:
@@ -201,7 +213,8 @@ def _fed(arguments: list[Word], command: list[Word]) -> list[Word]:
 
 def _filled(words: Iterable[Word], mark: str) -> list[Word]:
     """The words, of which those that hold `mark` are known only when they run."""
-    return [evolve(word, known=False) if mark in word.value else word for word in words]
+    filled = [evolve(word, known=False) if mark in word.value else word for word in words]
+    return filled + [_MORE] * any(mark in word.value for word in filled)
 
 
 def _operands(words: list[Word], valued: str) -> tuple[set[str], list[Word]]:
