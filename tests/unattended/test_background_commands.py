@@ -234,12 +234,12 @@ def test_a_protected_file_that_a_running_job_makes_is_told_of_before_the_next_st
         return output
 
     async def talk(chat):
-        await chat.turn(behind("name=mcp; touch .$name.json made; sleep 60"))
+        await chat.turn(behind("name=env; touch .${name}rc made; sleep 60"))
         assert any(isinstance(event, Warned) for event in events)
 
     chatting(defaults(workspace=tmp_path).add(sandbox(), lingering, on_event(events.append)), talk)
     (warning,) = (event.message for event in events if isinstance(event, Warned))
-    assert ".mcp.json appeared" in warning
+    assert ".envrc appeared" in warning
 
 
 def beside_a_job(tmp_path, steps, meanwhile, then):

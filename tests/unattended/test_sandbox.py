@@ -176,13 +176,28 @@ def test_what_edit_denies_and_what_configures_agents_is_read_only(work):
     assert BLAME in said and (work / "x/y/linked").exists()
 
 
+def test_a_secret_that_is_no_longer_tracked_cannot_be_read_from_old_commits(work):
+    repository(work, {".env": "PRIVATE"})
+    git(work, "rm", "-q", "--cached", ".env")
+    git(work, "commit", "-qm", "second")
+    [said] = results(work, "git log -p")
+    assert "PRIVATE" not in said and "holds copies of" in said
+
+
+def test_git_clean_passes_over_what_the_sandbox_holds(work):
+    repository(work, {".gitignore": "*.o"})
+    fill(work, {".env": "PRIVATE", "a.o": ""})
+    assert results(work, "git clean -fdx") == ["Removing a.o\n"]
+
+
 def test_a_command_cannot_make_a_protected_path(work):
-    repository(work, {"run.sh": "mkdir -p .claude h; echo {} | tee .claude/settings.json h/x"})
+    script = "mkdir -p .claude .vscode h; echo {} | tee .claude/a .vscode/a .mcp.json h/x"
+    repository(work, {"run.sh": script})
     git(work, "config", "core.hooksPath", "h")
     before = set(os.listdir(work))
     named, unnamed, quiet = results(
         work,
-        "echo {} | tee .mcp.json; mkdir -p .vscode; touch .vscode/tasks.json b.lock",
+        "echo {} | tee opencode.json .envrc; mkdir -p .vscode; touch .vscode/tasks.json b.lock",
         "bash run.sh",
         "git init -q new && echo A=1 > .env && touch AGENTS.md && echo .. | tee .git/commondir",
         rules=[deny("edit:*.lock")],
@@ -190,6 +205,12 @@ def test_a_command_cannot_make_a_protected_path(work):
     assert set(os.listdir(work)) == {*before, "new", ".env", "AGENTS.md"}
     assert BLAME in named and BLAME in unnamed and quiet == "..\n"
     assert not (work / ".git/commondir").exists()
+
+
+def test_a_script_in_the_home_folder_cannot_make_a_start_up_file(home):
+    before = set(os.listdir(fill(home, {"run.sh": "echo x | tee .zshenv .bash_profile made"})))
+    results(home, "bash run.sh")
+    assert set(os.listdir(home)) == {*before, "made"}
 
 
 def test_secrets_keys_and_the_store_are_hidden(work, home):
@@ -253,7 +274,7 @@ def test_checkpoints_are_hidden_wherever_they_are_kept(work):
 
 
 def test_what_the_user_makes_while_a_command_runs_stays_where_it_is(work):
-    mine, events = {".claude/settings.json": "{}", ".mcp.json": "{}"}, []
+    mine, events = {".claude/settings.json": "{}", ".envrc": ""}, []
 
     @effect
     def save():
@@ -265,7 +286,7 @@ def test_what_the_user_makes_while_a_command_runs_stays_where_it_is(work):
     interpreter = world(work, ScriptedModel()).add(on_event(events.append))
     ended, _ = run_sync(gather([waiting, save()]), interpreter).unwrap()
     assert ended.status == 0 and all((work / name).exists() for name in mine)
-    assert [".mcp.json appeared" in event.message for event in events] == [True]
+    assert [".envrc appeared" in event.message for event in events] == [True]
 
 
 def test_toolchains_work(work, home, monkeypatch):

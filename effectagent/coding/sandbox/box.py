@@ -27,12 +27,14 @@ from effectagent.backends.local import shell
 from effectagent.coding.sandbox.git import enclosing, furnish, user_settings
 from effectagent.coding.sandbox.policy import Policy, Reach, forms, toolchains, variables
 from effectagent.coding.sandbox.survey import Survey, Surveyor, Unavailable, arguments, environment
-from effectagent.coding.tools.paths import within
+from effectagent.coding.tools.paths import GUARDED, is_guarded, within
 from effectagent.coding.undo.scanning import STAND_IN
 
 _PROGRAMS = {"bwrap": "bubblewrap", "nsenter": "util-linux", "bash": "bash"}
 _KEEP = '"$@"; exec 2>/dev/null; xargs -0r rmdir <"$0/reserved"; chmod -R u+rwx "$0"; rm -rf "$0"'
-_RUN_UNASKED = (".claude", ".opencode")  # Other agents run what they find in these.
+# Agents and editors run what they find in these. So do shells, in the home folder.
+_IN_PROJECT = (".agents", ".claude", ".mcp.json", ".opencode", ".vscode")
+_AT_HOME = [name for name in GUARDED if name.startswith((".bash", ".profile", ".z"))]
 _WORDS = re.compile(r"[\w./~-]+").findall
 _CLOSING_SECONDS = 5
 _SURVEYORS = 16
@@ -187,15 +189,18 @@ def _absent(command: str, policy: Policy, survey: Survey, reserved: set[str]) ->
     workspace = policy.workspace
     always = [path for path in survey.guarded if os.path.basename(path) != "subagents"]
     if os.listdir(workspace):  # Many tools start a project only in an empty folder.
-        always += [f"{workspace}/{name}" for name in _RUN_UNASKED]
+        always += [f"{workspace}/{name}" for name in _IN_PROJECT]
+    always += [f"{policy.home}/{name}" for name in _AT_HOME]
     words = (os.path.expanduser(word) for word in set(_WORDS(command)) if len(word) < 4096)
     for path in (*always, *(os.path.join(workspace, word) for word in words)):
         whole = path = os.path.realpath(path)
         while not os.path.lexists(above := os.path.dirname(path)) or above in reserved:
             path = above
         if (path in reserved or not os.path.lexists(path)) and survey.at(above) is Reach.WRITE:
+            # A command may make a `.env`, though that is then hidden. It may not make `.envrc`.
+            held = Reach.HIDDEN if is_guarded(os.path.basename(path)) else Reach.READ
             guarded = whole in always or path in survey.guarded
-            if guarded or policy.reach(path, folder=False) is Reach.READ:
+            if guarded or policy.reach(path, folder=False) in (Reach.READ, held):
                 yield path
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from effectagent.coding.tools.paths import within
 from effectagent.coding.undo.git import ask_theirs, parted
 
 MOUNT = "/dev/sandbox"  # No rule replaces /dev, so a mount point can always be made there.
+TRACKED = "ls-files"
+COMMITTED = "log --all --root --format= --name-only --no-renames --no-show-signature"
 # The rest of the user's settings may hold tokens, or call for keys and programs that are hidden.
 _SETTINGS = re.compile(
     r"user\.(name|email)|core\.(autocrlf|eol|hookspath|excludesfile)|init\.defaultbranch"
@@ -24,6 +26,7 @@ all=("$@") start=() words=() revs=() paths=()
 while [[ $1 == -* ]]; do [[ $1 == -[cC] ]] && start+=("$1") && shift; start+=("$1"); shift; done
 case $1 in
   checkout|switch|restore|reset|stash|merge|pull|rebase|cherry-pick|revert) ;;
+  clean) exec "$git" "${start[@]}" clean "${kept[@]}" "${@:2}" ;;
   *) exec "$git" "${all[@]}" ;;
 esac
 ask() { "$git" "${start[@]}" "$@" 2>/dev/null </dev/null; }
@@ -71,21 +74,24 @@ def user_settings(git: str, workspace: str) -> list[tuple[str, str]]:
     return [(key, value) for key, value in pairs if _SETTINGS.fullmatch(key)]
 
 
-def tracked(git: str, top: str, paths: Collection[str]) -> list[str]:
-    """The files at or below `paths` that the repository in `top` has copies of."""
-    names = [name for path in paths if (name := within(top, path))]
-    words = ("-c", "safe.directory=*", "--literal-pathspecs", "ls-files", "-z", "--", *names)
-    return [f"{top}/{name}" for name in parted(ask_theirs(git, top, *words))] if names else []
+def copies(git: str | None, top: str, names: tuple[str, ...], question: str) -> list[str]:
+    """The files at or below `names` that the repository in `top` has `TRACKED`, or `COMMITTED`."""
+    words = ("-c", "safe.directory=*", "--literal-pathspecs", *question.split(), "-z", "--", *names)
+    listed = ask_theirs(git, top, *words) if git and names else ""
+    return [f"{top}/{name}" for name in parted(listed)]
 
 
 def furnish(
     folder: Path, git: str, bash: str, settings: list[tuple[str, str]], ignored: list[str]
 ) -> None:
     """Fill the folder that a command sees as `MOUNT`."""
-    (folder / "git").write_text(f"#!{bash}\ngit={shlex.quote(git)}{_FRONT}")
+    patterns = ["/" + re.sub(r"([^\w/])", r"\\\1", name) for name in ignored]
+    kept = shlex.join(f"--exclude={pattern}" for pattern in patterns)  # Even from `clean -x`.
+    front = f"#!{bash}\ngit={shlex.quote(git)} kept=({kept}){_FRONT}"
+    (folder / "git").write_bytes(os.fsencode(front))
     (folder / "git").chmod(0o700)
     usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
-    ignores = "".join("/" + re.sub(r"([^\w/])", r"\\\1", name) + "\n" for name in ignored)
+    ignores = "".join(f"{pattern}\n" for pattern in patterns)
     with suppress(OSError):
         theirs = Path(os.path.expanduser(dict(settings).get("core.excludesfile", usual)))
         ignores += os.fsdecode(theirs.read_bytes())

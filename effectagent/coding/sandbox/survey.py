@@ -10,20 +10,21 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from glob import escape, glob
 
 from attrs import Factory, define
 
 from effectagent.backends.local.config import config_folder, data_folder
 from effectagent.backends.stores import CHECKPOINTS, HELD, is_held
-from effectagent.coding.sandbox.git import MOUNT, storage, tracked
+from effectagent.coding.sandbox.git import COMMITTED, MOUNT, TRACKED, copies, storage
 from effectagent.coding.sandbox.policy import Policy, Reach
 from effectagent.coding.tools.paths import (
     GIT_FILES,
     GUARDED,
     guarded_places,
     hinted,
+    is_guarded,
     on_paths,
     within,
 )
@@ -99,6 +100,7 @@ class Surveyor:
     private: str  # The sandbox's own folder.
     git: str | None  # The program.
     _listings: dict[str, tuple[int, _Entries]] = Factory(dict)  # Each with its folder's time.
+    _history: Callable[..., list[str]] = Factory(lambda: cache(copies))  # It is slow to search.
 
     @cached_property
     def _hints(self) -> tuple[Callable[[str], object], ...]:
@@ -127,8 +129,10 @@ class Surveyor:
             found.narrow(path, Reach.HIDDEN)
         # Git would show such a file from its history, and would commit it as deleted.
         for git in sorted(path for path in found.repositories if path.endswith("/.git")):
-            copies = tracked(self.git, os.path.dirname(git), found.hidden) if self.git else ()
-            if secret := next((path for path in copies if not found.at(path)), None):
+            top = os.path.dirname(git)
+            asked = top, tuple(name for path in found.hidden if (name := within(top, path)))
+            held = copies(self.git, *asked, TRACKED) + self._history(self.git, *asked, COMMITTED)
+            if secret := next((path for path in held if not found.at(path)), None):
                 found.withheld = secret
                 found.narrow(storage(git), Reach.HIDDEN)
         return found
@@ -152,7 +156,7 @@ class Surveyor:
                     continue
                 if reach is not above or path in self.policy.places:
                     found.put(path, reach)
-                    if reach is Reach.READ:
+                    if reach is Reach.READ or (not reach and is_guarded(os.path.basename(path))):
                         found.locked[path] = ""
                 if kind == "git":
                     found.repositories.update(_repositories(path))
