@@ -13,7 +13,6 @@ from effectagent.services import Model
 from effectagent.testing import FunctionModel, ScriptedModel, doubles
 from tests.code.test_calls import PAUSE, PRINTED, REFUNDS, Shop, program
 from tests.observing.test_spans import Traces
-from tests.servers import temporal_server  # noqa: F401
 from tests.support import echo
 from tests.system.harness import fill
 from tests.unattended.desk import Desk, tree
@@ -74,7 +73,7 @@ def test_a_programs_calls_are_spans_below_it():
 
 @pytest.mark.slow
 @pytest.mark.temporal
-def test_on_temporal_a_program_waits_for_subagents_and_for_approval(temporal_server, tmp_path):  # noqa: F811
+def test_on_temporal_a_program_waits_for_subagents_and_for_approval(temporal_server, tmp_path):
     tasks = "print([await task(agent='helper', prompt=word) for word in 'ab'])\n"
 
     def reply(request):

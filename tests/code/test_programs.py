@@ -72,6 +72,7 @@ def test_a_sum_of_200_results_takes_under_a_fiftieth_of_the_tokens_of_plain_call
             "import asyncio\nasync def main():\n  return await echo(text='x')\nasyncio.run(main())",
             "x",
         ),
+        ("(await order(3, full=False))['cents']", "3"),
         ("x = 1", "The program ended, and printed nothing."),
     ],
 )
@@ -109,7 +110,8 @@ def test_an_error_gives_the_line_what_was_printed_and_the_calls_that_had_run():
     ("code", "words"),
     [
         ("x = 1\ndef f(:", "line 2"),
-        ("await order(3)", "order(): it takes only keyword arguments"),
+        ("await order(3, number=3)", "order(): pass each argument once, by its keyword"),
+        ("await echo('a', 'b')", "echo(): pass each argument once"),
         ("await order(number='x')", "Invalid arguments"),
         ("await order(number=float('nan'))", "TypeError: order(): "),
         ("await order(number=print)", "TypeError: order(): "),

@@ -19,6 +19,8 @@ from typing import Any
 import msgspec
 import pydantic_monty as monty
 
+from effectagent.domain import ToolSpec
+
 MAX_SECONDS = 20  # Of computing. Waiting for a call is none of it.
 MAX_SLEEP = 600
 MAX_MEMORY = 512 * 2**20
@@ -39,7 +41,7 @@ class Stopped(Exception):
 class Sandbox:
     """`names` gives the tool that a function's name stands for. `advance` blocks."""
 
-    def __init__(self, code: str, names: Mapping[str, str], now: float, seed: str) -> None:
+    def __init__(self, code: str, names: Mapping[str, ToolSpec], now: float, seed: str) -> None:
         self.now, self.slept, self.printed = now, 0.0, list[str]()
         self._code, self._names = code, names
         self._calls: dict[int, tuple[str, str]] = {}  # Made, and not yet in a round.
@@ -110,12 +112,14 @@ class Sandbox:
         return {}
 
     def _call(self, at: monty.FunctionSnapshot) -> Any:
-        if (name := self._names.get(at.function_name)) is None:
+        if (spec := self._names.get(at.function_name)) is None:
             return None
         try:
-            if at.args:
-                raise TypeError("it takes only keyword arguments")
-            arguments = _encode(at.kwargs)
+            # Small models pass arguments by position, in the order of the signature that they saw.
+            first = dict(zip(spec.parameters.get("properties") or (), at.args, strict=False))
+            if len(first) < len(at.args) or not first.keys().isdisjoint(at.kwargs):
+                raise TypeError("pass each argument once, by its keyword")
+            arguments = _encode(first | at.kwargs)
         except (TypeError, ValueError, RecursionError) as error:
             return {"exception": TypeError(f"{at.function_name}(): {error}")}
         self._made += 1
@@ -123,7 +127,7 @@ class Sandbox:
             raise self._over(at, f"make {MAX_CALLS:,} calls")
         if len(arguments) > MAX_CHARACTERS:
             raise self._over(at, f"pass {MAX_CHARACTERS:,} characters to a call")
-        self._calls[at.call_id] = name, arguments
+        self._calls[at.call_id] = spec.name, arguments
         return _LATER
 
     def _system(self, at: monty.FunctionSnapshot) -> Any:

@@ -25,11 +25,12 @@ if TYPE_CHECKING:
 
 _DESCRIPTION = """\
 Run a Python program that calls your tools. Use it for many calls, or to pick from large results: \
-you see only what it prints, and its last expression. Each tool is an async function that takes \
-keywords, returns a value (dicts and lists, not JSON text) and raises if it fails. Use await at \
-the top level, and asyncio.gather to make calls together. Variables do NOT last from one program \
-to the next. It has no files, network or environment, and few modules: asyncio, json, re, math, \
-datetime, collections, itertools. The functions:"""
+you see only what it prints, and its last expression. Each tool is already defined as an async \
+function that takes keywords, returns a value (dicts and lists, not JSON text) and raises if it \
+fails. Use await at the top level, as in `for n in ids: print((await tool(id=n))['name'])`, and \
+asyncio.gather to make calls together. Variables do NOT last from one program to the next. It has \
+no files, network or environment, and few modules: asyncio, json, re, math, datetime, \
+collections, itertools. The functions:"""
 _CHANGED = "The program was taken up again, but did not make the same calls as before."
 _PAGE, _LISTED = 200, 600  # Records at a time, and tokens of a list of calls.
 _store = service(Store)
@@ -134,9 +135,8 @@ def _run_code(context: ToolContext, code: str) -> Do[ToolOutput, RunError]:
     tools = yield from _known(view)
     # Even a tool that this agent lacks has its name, so that the loop can say why not.
     specs = functions.named([*(each.spec for each in tools.values()), *view.briefing.tools])
-    names = {name: spec.name for name, spec in specs.items()}
     run = _Run(context, tools, mark.entry.after)
-    box = Sandbox(code, names, mark.time, f"{mark.time} {context.key}")
+    box = Sandbox(code, specs, mark.time, f"{mark.time} {context.key}")
     try:
         problem = "" if (yield from run.drive(box)) else _CHANGED
     except Stopped as stopped:
