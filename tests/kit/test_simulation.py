@@ -183,8 +183,8 @@ def test_any_effect_is_crashed_everywhere_and_each_run_is_found_by_its_place():
         return len((yield from ann.history(first.session))), second.text
 
     def fresh():
-        paid.clear()
-        return doubles(FunctionModel(model))
+        paid.clear()  # To repeat a call that was cut off takes an approval.
+        return doubles(FunctionModel(model)).add(approvals(lambda _: "once"))
 
     def check(story):
         assert paid.count("ann") <= 2 and paid.count("bob") <= 1 and len(paid) >= 1
