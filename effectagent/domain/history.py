@@ -73,21 +73,29 @@ class _Prefix(Sequence[T]):
         return repr(list(self))
 
 
+class Said(list[Message]):
+    """The messages that the versions of a history share, and what is known about them."""
+
+    def __init__(self) -> None:
+        self.calls: dict[str, int] = {}  # Where each id first occurs.
+        self.checked = 0  # So many were found valid, with no call left open.
+
+
 class Messages(_Prefix[Message]):
     """The messages of a history. The log vouches that they are valid to send."""
 
     __slots__ = ()
+    _values: Said
 
 
 class History(_Prefix[Item]):
     """Versions share their lists. Growing any but the newest version copies it first."""
 
-    __slots__ = ("_calls", "_messages", "tokens")
+    __slots__ = ("_messages", "tokens")
 
     def __init__(self, items: Iterable[Item] = ()) -> None:
         super().__init__([], 0)
-        self._messages: list[Message] = []
-        self._calls: dict[str, int] = {}
+        self._messages = Said()
         self.tokens = 0
         self._grow(items)
 
@@ -95,8 +103,7 @@ class History(_Prefix[Item]):
         if self._length < len(self._values):
             return History((*self, *items))
         grown = History.__new__(History)
-        grown._values, grown._messages, grown._calls = self._values, self._messages, self._calls
-        grown.tokens = self.tokens
+        grown._values, grown._messages, grown.tokens = self._values, self._messages, self.tokens
         grown._grow(items)
         return grown
 
@@ -104,7 +111,7 @@ class History(_Prefix[Item]):
         for item in items:
             if isinstance(message := item.message, AssistantMessage):
                 for call in message.calls:
-                    self._calls.setdefault(call.id, len(self._values))
+                    self._messages.calls.setdefault(call.id, len(self._values))
             self._values.append(item)
             self._messages.append(message)
             self.tokens += item.tokens
@@ -119,4 +126,4 @@ class History(_Prefix[Item]):
         return self._length > 0 and isinstance(self._messages[self._length - 1], AssistantMessage)
 
     def has_call(self, call_id: str) -> bool:
-        return self._calls.get(call_id, self._length) < self._length
+        return self._messages.calls.get(call_id, self._length) < self._length

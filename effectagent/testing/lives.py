@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-from attrs import Factory, define
+from attrs import Factory, define, field, frozen
 from returns.result import Failure, Result
 
 from effectagent.backends.runtimes.simulation import run_pure
@@ -23,6 +23,7 @@ from effectagent.core.session.fold import fold
 from effectagent.domain import (
     Answer,
     CompactionError,
+    Message,
     ModelError,
     ModelRequest,
     Paused,
@@ -91,6 +92,14 @@ class _Run:
     opened: Sequence[str] = ()  # The ids of the entries that start it.
     outcome: Result[Answer, RunError] | None = None
     retry: bool = False
+
+
+@frozen
+class _Sent:
+    """A request as a key. Hashing its messages would make a run quadratic."""
+
+    summary: tuple[str, str, int]
+    messages: Sequence[Message] = field(hash=False)
 
 
 @define
@@ -229,9 +238,9 @@ class Trial:
         return inner.complete(request)
 
     def _watch_model(self, inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
-        problem = history_problem(request.messages)
+        problem = history_problem(messages := request.messages)
         check(not problem, f"A request is invalid: {problem}")
-        key = request.source.session, request.system, tuple(request.messages)
+        key = _Sent((request.source.session, request.system, len(messages)), messages)
         return self._remembered(key, inner.complete(request))
 
     def _watch_approval(self, inner: Approval, question: Question) -> Do[Ruling | Literal["pause"]]:

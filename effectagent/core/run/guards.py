@@ -78,18 +78,18 @@ def touches_conversation(entry: log.Entry) -> bool:
 def request_problem(messages: Sequence[Message]) -> str | None:
     """`history_problem`, but the model may have the last word, as in a prefilled reply."""
     open_ended = messages and isinstance(messages[-1], AssistantMessage)
-    return history_problem([*messages, _TO_COME] if open_ended else messages)
+    return history_problem(messages, [_TO_COME] if open_ended else [])
 
 
 def conversation_problem(view: View) -> str | None:
     """Why the next request would be invalid, whatever the open calls return."""
-    turn, messages = view.turn, list(view.history.messages)
-    if turn.reply:
-        messages.append(turn.reply.message)
-        for each in (each for each in turn.calls if not each.by):
-            result = each.result and each.result.message
-            messages.append(result or ToolResult(each.call.id, each.call.name, "…"))
-    return history_problem([*messages, *(item.message for item in turn.waiting), _TO_COME])
+    turn = view.turn
+    then = [turn.reply.message] if turn.reply else []
+    for each in (each for each in turn.calls if turn.reply and not each.by):
+        result = each.result and each.result.message
+        then.append(result or ToolResult(each.call.id, each.call.name, "…"))
+    waiting = (item.message for item in turn.waiting)
+    return history_problem(view.history.messages, [*then, *waiting, _TO_COME])
 
 
 def broken_by(view: View, records: Sequence[Record]) -> Broken | None:

@@ -22,6 +22,7 @@ from effectagent.domain import (
     UserMessage,
     View,
 )
+from effectagent.domain.history import Messages, Said
 from effectagent.domain.log import Ended, Entry, Nudged, Replied, Returned, Sound
 from effectagent.kernel import Do, service
 from effectagent.services import Mending
@@ -168,13 +169,15 @@ def json_problem(arguments: str) -> str | None:
         return f"not valid JSON ({error})"
 
 
-def history_problem(messages: Sequence[Message]) -> str | None:
-    """Say why a provider would refuse these messages, or give None if it would take them."""
-    if not messages or not isinstance(messages[0], UserMessage):
+def history_problem(messages: Sequence[Message], then: Sequence[Message] = ()) -> str | None:
+    """Say why a provider would refuse `messages` and `then`, or give None if it would take them."""
+    if not (first := messages or then) or not isinstance(first[0], UserMessage):
         return "the first message is not the user's"
+    said = messages._values if isinstance(messages, Messages) else Said()
+    start = said.checked if said.checked <= len(messages) else 0  # Each turn checks what is new.
     seen: set[str] = set()
     unanswered: set[str] = set()
-    for number, message in enumerate(messages, 1):
+    for number, message in enumerate([*messages[start:], *then], start + 1):
         parts = message.calls if isinstance(message, AssistantMessage) else message.images
         if not (message.text.strip() or parts):
             return f"message {number} is empty"
@@ -186,12 +189,15 @@ def history_problem(messages: Sequence[Message]) -> str | None:
             break
         elif isinstance(message, AssistantMessage):
             for call in message.calls:
-                if call.id in seen:
+                if call.id in seen or said.calls.get(call.id, start) < start:
                     return f"message {number} repeats the call id {call.id!r}"
                 if problem := json_problem(call.arguments):
                     return f"the arguments of {call.id!r} are {problem}"
                 seen.add(call.id)
                 unanswered.add(call.id)
+        if not unanswered and number <= len(messages):
+            said.checked = number
     if unanswered:
         return f"the call {min(unanswered)!r} is not answered at once"
-    return "the last message is the model's" if isinstance(messages[-1], AssistantMessage) else None
+    last = (then or messages)[-1]
+    return "the last message is the model's" if isinstance(last, AssistantMessage) else None
