@@ -33,8 +33,10 @@ class Toolbox:
         own, served = (yield from self.catalog.tools()), (yield from self.mcp.tools())
         mine = (_of(profile, own, name) for name in own if "/" not in name)
         tools, listed = {tool.spec.name: tool for tool in mine if tool} | dict(served), {}
+        names = set(profile.tools)  # Matching every tool with every name would be quadratic.
+        globs = evolve(profile, tools=tuple(each for each in names if {"*", "?"} & set(each)))
         for name, tool in tools.items():
-            if is_offered(profile, tool.spec):
+            if is_offered(globs, tool.spec, unlisted=tool.spec.name in names):
                 # `needs` relies on this mark, which a tool that was made by hand may lack.
                 unmarked = tool.needs and not tool.spec.guarded
                 spec = evolve(tool.spec, guarded=True) if unmarked else tool.spec
