@@ -32,8 +32,8 @@ _LOCATE = f"SELECT n << 32, claim, (SELECT entries.n {_LAST}) FROM sessions WHER
 _RECORD = "id, CAST(entry AS BLOB), time, tokens"
 _INSERT = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, CAST(? AS TEXT))"
 _DELETE = """
-DELETE FROM sessions WHERE root = (SELECT root FROM sessions WHERE id = :id)
-AND (:id IN (id, root) OR instr(id, :id || '/') = 1) RETURNING n
+DELETE FROM sessions WHERE id = :id OR root = :id OR (id >= :id || '/' AND id < :id || '0'
+AND +root = (SELECT root FROM sessions WHERE id = :id)) RETURNING n, root
 """
 # A log that has only these kinds of entry, and ends in an answer that needs no check, is done.
 _PLAIN = (
@@ -242,14 +242,16 @@ class SqliteStore:
         return self._database.transact(load)
 
     def delete(self, session: str) -> Effect[None, StoreError]:
-        def delete(db: Connection) -> None:
-            for (n,) in db.execute(_DELETE, {"id": clean(session)}).fetchall():
+        def delete(db: Connection) -> bool:
+            for n, _ in (rows := db.execute(_DELETE, {"id": clean(session)}).fetchall()):
                 db.execute("DELETE FROM entries WHERE n >> 32 = ?", (n,))
                 db.execute("DELETE FROM terms WHERE n BETWEEN ? AND ?", _range(n << 32))
                 db.execute("DELETE FROM snapshots WHERE session = ?", (n,))
+            return any(root == clean(session) for _, root in rows)
 
-        deleted = self._database.aside(delete, write=True)
-        return deleted.bind(lambda _: self._database.flush("TRUNCATE"))  # The WAL has copies.
+        # The WAL has copies. Emptying it waits for the disk, so a tree does it once, with its root.
+        flush, deleted = self._database.flush("TRUNCATE"), self._database.aside(delete, write=True)
+        return deleted.bind(lambda is_root: flush if is_root else succeed(None))
 
     def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
         def remember(db: Connection) -> None:
