@@ -64,13 +64,13 @@ def as_fact(text: str) -> str:
 @effect
 def plan(keys: Sequence[str], add: Sequence[str], remove: str = "") -> Do[list[Change], StoreError]:
     """The changes that would have an effect. What is added goes under the first key."""
-    changes, kept = [], set()
+    changes, kept, unwanted = [], set(), _gist(remove)
     for key in keys:
         for fact in (yield from _memory.facts(key, _ALL)):
-            if _gist(fact) == _gist(remove) and fact not in add:
+            if (gist := _gist(fact)) == unwanted and fact not in add:
                 changes.append(Change(key, fact, added=False))
             else:
-                kept.add(_gist(fact))
+                kept.add(gist)
     new = {_gist(fact): fact for fact in add if _gist(fact) not in kept}
     # The old fact goes last, so that a correction which a crash cuts short can be made again.
     return [Change(keys[0], fact, added=True) for fact in new.values()] + changes
