@@ -22,7 +22,7 @@ FILL = f"""
 import itertools
 from effectagent import Agent, run_sync
 from effectagent.kernel import effect
-from effectagent.presets import store
+from effectagent.layers import store
 from effectagent.testing import FunctionModel, call, doubles
 
 def echo(n: int) -> str:

@@ -36,7 +36,7 @@ def _application(given: Sequence[str]) -> typer.Typer:
     """With the command that is named, or else with all. Loading one is much quicker."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(invoke_without_command=True)(_root)
-    for name in given[:1] if given[0] in _HOMES else _HOMES:
+    for name in given[:1] if given[0] in _HOMES else () if "--version" in given else _HOMES:
         found = getattr(import_module(f"{__package__}.{_HOMES[name]}"), name)
         if name in _GROUPS:
             app.add_typer(group := typer.Typer(help=_GROUPS[name]), name=name)

@@ -27,7 +27,6 @@ from effectagent.coding.cli.display import Display
 from effectagent.coding.cli.options import DIR, JSON, MODEL, TRUST, Options, option, workspace
 from effectagent.coding.cli.output import FAILED, line, note, plain, print_json, stop, value_of
 from effectagent.coding.cli.setup import build, read_project
-from effectagent.coding.sandbox.box import missing
 from effectagent.coding.settings.trust import is_trusted, trust
 from effectagent.domain import AgentSpec, Custom, Disabled, RunError, SessionInfo, View
 from effectagent.extras import require
@@ -97,6 +96,8 @@ def _configured(findings: Findings) -> None:
         else:
             findings.applies(path, f"{action} {text}")
     if config.sandbox:
+        from effectagent.coding.sandbox.box import missing
+
         findings.applies(path, "the sandbox")
         if problem := missing():
             findings.warn(path, problem)
