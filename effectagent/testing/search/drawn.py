@@ -134,7 +134,7 @@ class DrawnWorld(World):
             if view.profile.program:  # Steps are fewer, so each meets more.
                 mishap = among(byte, share**0.5, _OF_STEPS)
             elif spec and spec.repeatable and not (spec.read_only or spec.delegates):
-                mishap = among(byte, share**0.5, (*_OF_CALLS[:1] * 15, *_OF_CALLS))
+                mishap = among(byte, share**0.5, [*_OF_CALLS[:1]] * 15 + [*_OF_CALLS])
             else:
                 mishap = among(byte, share, _OF_CALLS)
         if mishap is None:
