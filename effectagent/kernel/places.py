@@ -28,19 +28,12 @@ class Place:
     Attributes:
         scope: What the nearest `within` was given. In a tool, that is its `ToolContext`.
         path: Unique in that scope. "3" is the third piece of work. If that is a `gather`, "3.2.1"
-            is the first piece in its second branch.
+            is the first piece in its second branch. An "x" marks a task that we did not start, as
+            under `asyncio.gather`, whose number a second run may not repeat.
     """
 
     scope: Any
     path: str
-
-    @property
-    def is_steady(self) -> bool:
-        """False in a task that we did not start, as under `asyncio.gather`.
-
-        Work there is numbered in the order that it starts, which a second run may not repeat.
-        """
-        return "x" not in self.path
 
 
 class Counter:

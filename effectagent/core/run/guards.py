@@ -22,7 +22,6 @@ from effectagent.core.session.sessions import records_of
 from effectagent.domain import (
     AssistantMessage,
     GuaranteeBroken,
-    Message,
     ModelRequest,
     Paused,
     Question,
@@ -69,16 +68,6 @@ def unstorable(entries: Mapping[str, log.Entry]) -> str | None:
         if _RESERVED(id) and not isinstance(entry, log.Replied | log.Returned):
             return f"ids such as {id!r} are kept for replies and results: choose another"
     return None
-
-
-def touches_conversation(entry: log.Entry) -> bool:
-    return isinstance(entry, _CONVERSATION)
-
-
-def request_problem(messages: Sequence[Message]) -> str | None:
-    """`history_problem`, but the model may have the last word, as in a prefilled reply."""
-    open_ended = messages and isinstance(messages[-1], AssistantMessage)
-    return history_problem(messages, [_TO_COME] if open_ended else [])
 
 
 def conversation_problem(view: View) -> str | None:
@@ -160,9 +149,10 @@ def without_thinking(text: str) -> str:
 
 
 def _valid_request(inner: Model, request: ModelRequest) -> Effect[Reply, RunError]:
-    rewritten = request.source.session and not isinstance(request.messages, Messages)
-    if rewritten and (problem := request_problem(request.messages)):
-        return fail(GuaranteeBroken(*invalid_request(problem)))
+    if request.source.session and not isinstance(messages := request.messages, Messages):
+        prefilled = messages and isinstance(messages[-1], AssistantMessage)
+        if problem := history_problem(messages, [_TO_COME] if prefilled else []):
+            return fail(GuaranteeBroken(*invalid_request(problem)))
     return inner.complete(request)
 
 
@@ -207,7 +197,7 @@ def _checked_append(
         raise TypeError(f"append takes entries by id, as {{'note-1': entry}}, not {entries!r:.60}")
     if problem := unstorable(entries):
         return (yield from fail(StoreError(problem)))
-    if any(map(touches_conversation, entries.values())):
+    if any(isinstance(entry, _CONVERSATION) for entry in entries.values()):
         view = yield from inner.view(session)
         yield from check_conversation(view, (yield from records_of(entries, 0)))
     return (yield from inner.append(session, entries))
