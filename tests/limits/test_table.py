@@ -41,7 +41,9 @@ def test_every_limit_has_a_test():
 def test_every_public_maximum_has_a_row():
     package = ROOT / "effectagent"
     found = {
-        f"{'.'.join(path.relative_to(package).with_suffix('').parts)}:{name}"
+        f"{'.'.join(path.relative_to(package).with_suffix('').parts)}:{name}".replace(
+            ".__init__", ""
+        )
         for path in package.rglob("*.py")
         for name in re.findall(r"^(MAX_\w+)[:\w ]* = ", path.read_text(), re.MULTILINE)
     }
