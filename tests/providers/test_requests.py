@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 from attrs import evolve
 
+from effectagent import Agent, defaults
 from effectagent.backends.providers.chat import Chat
 from effectagent.backends.providers.messages import Messages
 from effectagent.backends.providers.responses import Responses
@@ -274,6 +275,24 @@ def test_a_refused_image_is_left_out_for_good_and_others_are_still_sent(api):
     assert [len(seen.messages[0].images) for seen in server.requests] == [1, 0, 0, 1]
     assert "An image was left out" in server.requests[1].messages[0].text
     assert heard.warnings == [f"{server.model} refused an image: going on without"]
+
+
+@each_api
+@pytest.mark.parametrize(
+    "words",
+    [
+        "At most 4 image(s) may be provided in one request.",
+        "too much media: 0 document pages + 5 images > 4",
+    ],
+)
+def test_a_limit_on_pictures_costs_only_the_oldest(api, words):
+    def count(seen):
+        return sum(len(getattr(message, "images", ())) for message in seen.messages)
+
+    with api(lambda seen: ModelError(words) if count(seen) > 4 else "Hi.") as server:
+        asking = Agent(server.model).ask("See.", files=[PICTURE] * 5)
+        run_sync(asking, defaults(base_url=server.url)).unwrap()
+    assert list(map(count, server.requests)) == [5, 4]
 
 
 def test_turns_are_made_to_alternate_for_a_server_that_insists():

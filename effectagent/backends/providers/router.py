@@ -31,6 +31,7 @@ from effectagent.backends.providers.failures import Fault, output_cap
 from effectagent.backends.providers.messages import Messages
 from effectagent.backends.providers.responses import Responses
 from effectagent.backends.providers.wire import Json
+from effectagent.core.run.overflow import TOO_MANY_PICTURES
 from effectagent.domain import (
     AssistantMessage,
     ContextOverflow,
@@ -178,6 +179,9 @@ class _Route:
             dialect.refuse_effort(effort)
             await self._warn(request, f"does not take the effort {request.effort!r}")
             return True
+        pictures = sum(len(getattr(message, "images", ())) for message in request.messages)
+        if pictures > 1 and re.search(TOO_MANY_PICTURES, said):
+            return False  # The loop sheds the oldest, where an amendment would drop them all.
         for pattern, change, loss in quirks.AMENDMENTS:
             if re.search(pattern, said) and dialect.amend(request, change):
                 if loss:

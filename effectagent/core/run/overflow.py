@@ -83,11 +83,9 @@ def _sound_edits(
 
 _LEAST_WINDOW = 2048
 _LEAST_COUNT = 1000  # No server cuts so short, so a smaller count is a made-up one.
-_MOST_PICTURES = (
+TOO_MANY_PICTURES = (
     r"(?i)(?:at most|up to|maximum of|more than|limit of|only) (\d{1,4}) (?:image|picture)"
-)
-_TOO_MUCH = (
-    r"(?i)too (many|much) (image|picture|media)|(number|count) of (image|picture)s"
+    r"|too (many|much) (image|picture|media)|(number|count) of (image|picture)s"
     r"|image (count|limit)|(payload|request|body|entity).{0,12}(size|too large)"
 )
 _PIECE = r"[^\w\n]?[^\W\d]{1,10}|\d{1,3}|[^\w\s]+"  # Tokenizers cut at least so often.
@@ -101,13 +99,13 @@ def pictures_to_shed(view: View, error: object) -> int:
     pictures = [image for message in holders for image in getattr(message, "images", ())]
     # A question about a picture means nothing without one.
     most = len(pictures) - bool(holders and isinstance(holders[-1], UserMessage))
-    if named := re.search(_MOST_PICTURES, error.message):
-        return min(max(len(pictures) - int(named[1]), 1), most)
+    if named := [n for n, *_ in re.findall(TOO_MANY_PICTURES, error.message) if n]:
+        return min(max(len(pictures) - int(named[0]), 1), most)
     if isinstance(error, ContextOverflow):
         of_tokens = error.limit or re.search(r"(?i)token|context", error.message)
         blamed = not of_tokens and sum(len(image.data) for image in pictures) > _length(view)
     else:
-        blamed = re.search(_TOO_MUCH, error.message) is not None
+        blamed = re.search(TOO_MANY_PICTURES, error.message) is not None
     return min(max(len(pictures) // 8, 1), most) if blamed else 0
 
 
