@@ -145,6 +145,7 @@ CASES = [  # A hint, data that fits, its value, and data that does not fit.
     (Annotated[Decimal, Field(decimal_places=2)], "1.25", Decimal("1.25"), "1.255"),
     (Annotated[Decimal, Field(gt=0)], 0.1, Decimal("0.1"), 0),
     (Annotated[str, BeforeValidator(str.strip), Field(pattern="^(?!b)")], " a", "a", " b"),
+    (Annotated[str, Field(pattern="^[a-z]+$")], "a", "a", "a\n"),
     (Annotated[int | None, Field(gt=0)], None, None, 0),
     (dict[Lower, Even | None], {"A": 2}, {"a": 2}, {"a": 1}),
     (tuple[Even, ...], [2], (2,), [1]),

@@ -72,11 +72,14 @@ def _custom(kind: Any) -> StandIn:
 
 def by_pydantic(hint: Any) -> StandIn:
     from pydantic import PydanticUserError, TypeAdapter, ValidationError
+    from pydantic_core import SchemaError
 
     try:
         with warnings.catch_warnings(action="ignore"):  # Of a `Field`'s default, which we read.
-            # A model takes no settings from outside, and a tuple around it does.
-            adapter = TypeAdapter[Any](tuple[hint], config={"regex_engine": "python-re"})
+            try:  # A model takes no settings from outside, and a tuple around it does.
+                adapter = TypeAdapter[Any](tuple[hint])
+            except SchemaError:  # Its own engine has no look-around.
+                adapter = TypeAdapter[Any](tuple[hint], config={"regex_engine": "python-re"})
             whole = adapter.json_schema()
     except PydanticUserError as error:
         if error.code in ("schema-for-unknown-type", "invalid-for-json-schema"):
