@@ -244,7 +244,7 @@ class Running(Operations, Generic[D, O]):
         from effectagent.backends.runtimes.stream import streaming
 
         work = self.ask(prompt, session=session, output=output, **options)
-        return streaming(work, interpreter or self.interpreter, output or self.output)
+        return streaming(work, interpreter, lambda: self.interpreter, output or self.output)
 
     def _running(
         self,

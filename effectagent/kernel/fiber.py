@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import suppress
 from functools import partial
+from threading import get_ident
 from types import CoroutineType, GeneratorType, TracebackType, coroutine
 from typing import Any
 
@@ -125,28 +126,37 @@ class Caller:
     A context variable holds it, so the tasks and threads of that code reach the same interpreter.
     """
 
-    __slots__ = ("_counter", "_handlers", "_tasks", "has_left", "is_thread")
+    __slots__ = ("_counter", "_handlers", "_tasks", "_thread", "has_left")
 
     def __init__(
         self, handlers: Handlers, counter: Counter | None, is_thread: bool = False
     ) -> None:
-        self._handlers, self._counter, self.is_thread = handlers, counter, is_thread
+        self._handlers, self._counter = handlers, counter
+        self._thread = None if is_thread else get_ident()
         self._tasks, self.has_left = counter and Counter(counter.scope, counter), False
+
+    @property
+    def is_thread(self) -> bool:
+        """Whether the code runs under `blocking`, or has gone to a thread, as with `to_thread`."""
+        return self._thread != get_ident()
+
+    def _unsteady(self) -> Counter | None:
+        return self._tasks and Counter(self._tasks.scope, None, f"{self._tasks.take()}x.")
 
     def in_task(self, inner: Effect[T, Any]) -> Generator[Any, Any, T]:
         """Run an effect in a task that the code has started itself."""
         if self.is_thread:  # It runs an event loop of its own, to which nothing of ours belongs.
             return self.in_thread(inner)
         values: list[T] = []
-        counter = self._tasks and Counter(self._tasks.scope, None, f"{self._tasks.take()}x.")
-        branch = fiber(inner.map(values.append), self._handlers, counter, branch=True)
+        branch = fiber(inner.map(values.append), self._handlers, self._unsteady(), branch=True)
         yield from fiber(service(Scheduler).join([branch]), self._handlers)
         return values[0]
 
     def in_thread(self, inner: Effect[T, Any]) -> T:
-        """Run an effect for a function under `blocking`, and wait for it."""
+        """Run an effect for a function in a thread, and wait for it."""
         values: list[T] = []
-        running = fiber(inner.map(values.append), self._handlers, self._counter)
+        counter = self._unsteady() if self._thread else self._counter
+        running = fiber(inner.map(values.append), self._handlers, counter)
         token = CALLER.set(None)
         try:
             self._handlers.provider(Scheduler).from_thread(running)

@@ -67,6 +67,22 @@ def plain() -> str:
     return "".join(inner.run_sync(q).unwrap().text for q in "ab")
 
 
+async def threaded() -> str:
+    return await asyncio.to_thread(plain)
+
+
+async def streamed() -> str:
+    texts = []
+    for question in "ab":
+        async with inner.stream(question) as stream:
+            texts += [value async for value in stream.values()][-1:]
+    return "".join(texts)
+
+
+def looped() -> str:
+    return asyncio.run(streamed())
+
+
 def outer_model(*inner_script):
     requests = []
 
@@ -85,6 +101,7 @@ def outer_model(*inner_script):
     ("way", "run"),
     [
         *((way, run_sync) for way in (awaited, gathered, waited_for, grouped, plain)),
+        *((way, run_sync) for way in (threaded, streamed, looped)),
         (plain, run_pure),
     ],
 )

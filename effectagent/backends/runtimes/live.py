@@ -11,7 +11,7 @@ import time
 import types
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -139,10 +139,8 @@ async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -
     loop = anyio.lowlevel.current_token().native_token
     if not isinstance(loop, asyncio.AbstractEventLoop):
         return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
-    context, done, values = copy_context(), loop.create_future(), []
+    context, done, values = _loopless(), loop.create_future(), []
     errors: list[BaseException] = []
-    if sniffio := sys.modules.get("sniffio"):  # The function may run a loop of its own.
-        context.run(sniffio.current_async_library_cvar.set, None)
 
     def work(inbox: _Inbox) -> None:
         try:
@@ -164,6 +162,14 @@ async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -
     if errors:
         raise errors.pop()
     return values.pop()
+
+
+def _loopless() -> Context:
+    """This context, for a thread that may run an event loop of its own."""
+    context = copy_context()
+    if sniffio := sys.modules.get("sniffio"):
+        context.run(sniffio.current_async_library_cvar.set, None)
+    return context
 
 
 def _serve(inbox: _Inbox) -> None:
@@ -259,7 +265,7 @@ def run_sync(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> Result[
         looping = anyio.get_current_task() is not None
     if looping:
         raise RuntimeError("run_sync cannot wait inside an event loop: use `await` and `run`")
-    return anyio.run(run, effect, interpreter)
+    return _loopless().run(lambda: anyio.run(run, effect, interpreter))
 
 
 def to_future_result(effect: Effect[T, Y], interpreter: Interpreter = _EMPTY) -> FutureResult[T, Y]:

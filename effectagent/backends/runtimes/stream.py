@@ -7,6 +7,7 @@ which is closed from another task, and a scope there would cancel the wrong one.
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
@@ -22,7 +23,8 @@ from returns.result import Result
 from effectagent.backends.runtimes.live import run
 from effectagent.domain import Answer, Event, Retrying, RunError, StepStarted, TextDelta
 from effectagent.features.callbacks import on_event
-from effectagent.kernel import Effect, Interpreter
+from effectagent.kernel import Effect, Interpreter, attempt, locally
+from effectagent.kernel.effects import CALLER
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -63,8 +65,9 @@ class Stream(Generic[T]):
         parts: list[str] = []
         size = seen = 0
         given: list[Any] = []  # The latest value, if there is one.
+        top = None  # The run's own session, whose event comes first.
         async for event in self:
-            if event.source.depth:
+            if event.source.session != (top := top or event.source.session):
                 continue
             if isinstance(event, StepStarted | Retrying):
                 parts, size, seen = [], 0, 0
@@ -90,9 +93,15 @@ class Stream(Generic[T]):
 
 @asynccontextmanager
 async def streaming(
-    work: Effect[T, RunError], interpreter: Interpreter, output: Any = str
+    work: Effect[T, RunError],
+    given: Interpreter | None,
+    own: Callable[[], Interpreter],
+    output: Any,
 ) -> AsyncIterator[Stream[T]]:
-    sender, receiver = anyio.create_memory_object_stream[Event](_BUFFER)
+    caller = CALLER.get() if given is None else None
+    # A plain tool's own event loop stands still during the run, so it can read only afterwards.
+    room = math.inf if caller and caller.is_thread else _BUFFER
+    sender, receiver = anyio.create_memory_object_stream[Event](room)
     stream, scope, over = Stream[T](receiver, output), anyio.CancelScope(), anyio.Event()
 
     async def push(event: Event) -> None:
@@ -103,7 +112,10 @@ async def streaming(
     async def produce() -> None:
         try:
             with scope:
-                stream._result = await run(work, interpreter.add(on_event(push)))
+                if caller:
+                    stream._result = await attempt(locally(work, on_event(push)))
+                else:
+                    stream._result = await run(work, (given or own()).add(on_event(push)))
         except Exception as bug:
             stream._bug = bug
         finally:
