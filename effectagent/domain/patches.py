@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 from msgspec.json import encode
@@ -12,9 +12,11 @@ from msgspec.json import encode
 def difference(old: Any, new: Any, path: str = "") -> Iterator[dict[str, Any]]:
     """The operations that turn `old` into `new`."""
     if isinstance(old, dict) and isinstance(new, dict):
-        yield from ({"op": "remove", "path": below(path, key)} for key in old if key not in new)
+        rest = iter(old)  # Order counts: from the first key out of place, all are added anew.
+        kept = set(takewhile(lambda key: key in rest, new))
+        yield from ({"op": "remove", "path": below(path, key)} for key in old if key not in kept)
         for key, value in new.items():
-            if key not in old:
+            if key not in kept:
                 yield {"op": "add", "path": below(path, key), "value": value}
             elif encode(old[key]) != encode(value):  # As text, since 1 == True.
                 yield from difference(old[key], value, below(path, key))

@@ -1,5 +1,6 @@
 """`State`: typed values in the log."""
 
+import asyncio
 import dataclasses
 import datetime
 import json
@@ -145,7 +146,22 @@ def test_any_value_comes_back_and_an_older_view_keeps_its_own(values):
         do(state.update("s", lambda _, value=value: value))
         views.append(do(sessions.view("s")))
     got = [state.of(view) for view in views]
-    assert json.dumps(got, sort_keys=True) == json.dumps(values, sort_keys=True)
+    assert json.dumps(got) == json.dumps(values)
+
+
+def test_a_dict_keeps_the_order_that_an_update_gives_it():
+    scores, do = State("scores", dict[str, int], default={"c": 3, "a": 1, "b": 2}), session()
+    do(scores.update("s", lambda old: dict(sorted(old.items()))))
+    assert list(do(scores.get("s"))) == ["a", "b", "c"]
+
+
+def test_an_update_from_a_thread_that_a_tool_started_is_stored():
+    async def shop(context: ToolContext) -> None:
+        await asyncio.to_thread(basket.update, "s", lambda items: [*items, "rye"])
+
+    world = doubles(ScriptedModel(call("shop"), "Done."))
+    run_sync(Agent(tools=[shop]).ask("Go.", session="s"), world).unwrap()
+    assert run_sync(basket.get("s"), world).unwrap() == ["rye"]
 
 
 class Order(pydantic.BaseModel):
