@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Generic, Never, TypeVar, overload
 
@@ -21,6 +21,7 @@ from effectagent.kernel.effects import (
     Y,
     effect,
     fail,
+    finish,
     is_failure,
     succeed,
 )
@@ -34,6 +35,7 @@ V = TypeVar("V")
 W = TypeVar("W")
 X2 = TypeVar("X2", bound=Exception)
 X3 = TypeVar("X3", bound=Exception)
+_Work = Effect[T, Y] | Coroutine[Any, Any, T]
 _scheduler = service(Scheduler)
 
 
@@ -149,32 +151,38 @@ def _catch(inner: Effect[Any, Any], kind: type[Exception]) -> Do[Any, Any]:
 
 
 @overload
-def gather(a: Effect[T, X], b: Effect[U, Y], /) -> Effect[tuple[T, U], X | Y]: ...
+def gather(a: _Work[T, X], b: _Work[U, Y], /) -> Effect[tuple[T, U], X | Y]: ...
 @overload
 def gather(
-    a: Effect[T, X], b: Effect[U, Y], c: Effect[V, X2], /
+    a: _Work[T, X], b: _Work[U, Y], c: _Work[V, X2], /
 ) -> Effect[tuple[T, U, V], X | Y | X2]: ...
 @overload
 def gather(
-    a: Effect[T, X], b: Effect[U, Y], c: Effect[V, X2], d: Effect[W, X3], /
+    a: _Work[T, X], b: _Work[U, Y], c: _Work[V, X2], d: _Work[W, X3], /
 ) -> Effect[tuple[T, U, V, W], X | Y | X2 | X3]: ...
 @overload
-def gather(effects: Iterable[Effect[T, Y]], limit: int | None = None) -> Effect[list[T], Y]: ...
+def gather(effects: Iterable[_Work[T, Y]], limit: int | None = None) -> Effect[list[T], Y]: ...
 def gather(effects: Any, limit: Any = None, *more: Any) -> Effect[Any, Any]:
     """Run effects together, at most `limit` at a time, and give their values in order.
 
     The first failure cancels the rest. A pause does not: the others go on, and one `Paused` then
     lists every question. Write `gather(first, second)`, with no list, to get a tuple that keeps the
-    type of each value.
+    type of each value. Like `race` and `timeout`, it also takes the call of an `async def`.
     """
-    if isinstance(effects, Effect):
+    if isinstance(effects, Effect | Coroutine):
         given = (effects,) if limit is None else (effects, limit, *more)
-        if not all(isinstance(each, Effect) for each in given):
+        if isinstance(given[-1], int):
             raise TypeError("to give gather a limit, put its effects in a list")
-        return _gather(given, None).map(tuple)
+        return gather(given).map(tuple)
     if limit is not None and limit < 1:
         raise ValueError(f"limit must be at least 1, not {limit}")
-    return _gather(tuple(effects), limit)
+    return _gather(tuple(map(_as_effect, effects)), limit)
+
+
+def _as_effect(work: object) -> Effect[Any, Any]:
+    if not isinstance(work, Effect | Coroutine):
+        raise TypeError(f"{work!r:.60} is no effect or coroutine: does its function lack @effect?")
+    return work if isinstance(work, Effect) else finish(work)
 
 
 @effect
@@ -225,7 +233,7 @@ def _join(effects: Sequence[Effect[Any, Any]], counters: Sequence[Counter | None
     yield _scheduler.join([fiber(inner, handlers, at, branch=True) for inner, at in pairs])
 
 
-def race(first: Effect[T, X], second: Effect[U, Y]) -> Effect[T | U, X | Y]:
+def race(first: _Work[T, X], second: _Work[U, Y]) -> Effect[T | U, X | Y]:
     """Run two effects together. Give the outcome of whichever ends first, and cancel the other."""
     return _race(first, second)
 
@@ -240,15 +248,15 @@ class _Won(Exception):
 
 
 @effect
-def _race(*effects: Effect[Any, Any]) -> Do[Any, Any]:
+def _race(*effects: object) -> Do[Any, Any]:
     try:
-        winning = [inner.bind(lambda value: fail(_Won(value))) for inner in effects]
+        winning = [_as_effect(each).bind(lambda value: fail(_Won(value))) for each in effects]
         yield from _join(winning, branches((yield COUNTER), len(effects)))
     except _Won as won:
         return won.args[0]
 
 
-def timeout(inner: Effect[T, Y], seconds: float) -> Effect[T, Y | TimedOut]:
+def timeout(inner: _Work[T, Y], seconds: float) -> Effect[T, Y | TimedOut]:
     """Cancel `inner` and fail with `TimedOut` if it takes longer than `seconds`."""
     return _race(inner, _expire(seconds))
 
@@ -287,15 +295,15 @@ def bracket(
 
 @effect
 def _ensuring(inner: Effect[Any, Any], finalizer: Effect[object], seconds: float) -> Do[Any, Any]:
-    finish = shield(race(finalizer, _scheduler.sleep(seconds)))
+    cleaning = shield(race(finalizer, _scheduler.sleep(seconds)))
     try:
         value = yield inner
     except GeneratorExit:  # Abandoned, not cancelled: no runtime is left to yield to.
         raise
     except BaseException:
-        yield finish
+        yield cleaning
         raise
-    yield finish
+    yield cleaning
     return value
 
 

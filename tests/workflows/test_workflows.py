@@ -483,7 +483,7 @@ def test_a_new_parameter_keeps_old_runs_on_the_old_path(world):
     assert world.did == ["a", "b", "b", "check", "a", "b"]
 
 
-@pytest.mark.parametrize("way", ["gather", "wait_for", "group"])
+@pytest.mark.parametrize("way", ["gather", "wait_for", "timeout", "group"])
 def test_asyncio_is_refused_with_what_to_write(world, way):
     agent = Agent("openai/none")
 
@@ -496,6 +496,9 @@ def test_asyncio_is_refused_with_what_to_write(world, way):
             await asyncio.gather(agent.ask("a"), world.once("b"))
         elif way == "wait_for":
             await asyncio.wait_for(asyncio.ensure_future(agent.ask("a")), 5)
+        elif way == "timeout":
+            async with asyncio.timeout(5):
+                await world.once("b")
         else:
             async with asyncio.TaskGroup() as group:
                 group.create_task(asking())
@@ -504,6 +507,43 @@ def test_asyncio_is_refused_with_what_to_write(world, way):
         careless.start("c").run_sync(world.layers)
     assert "write gather" in repr(raised.value)
     assert world.asked == world.did == [*agent.sessions().run_sync().unwrap().sessions] == []
+
+
+def test_gather_race_and_timeout_take_the_calls_of_async_helpers(world):
+    async def both(name, seconds=0):
+        return await world.once(name, seconds) + await world.again(name + "2")
+
+    @workflow
+    async def helped() -> list[str]:
+        first = await race(world.again("slow", 9), timeout(both("a"), 5))
+        return [first, *await gather(both("b"), both("c")), *await gather([both("d")], 2)]
+
+    world.kill(helped.start("h"), "d2")
+    assert world.run(helped.start("h")).unwrap() == ["AA2", "BB2", "CC2", "DD2"]
+    assert sorted(world.did) == ["a", "a2", "b", "b2", "c", "c2", "d", "d2", "d2", "slow"]
+    with pytest.raises(TypeError, match="lack @effect"):
+        gather([world.act("a plain generator")])
+
+
+def test_a_step_that_changes_its_arguments_changes_nothing_for_the_workflow(world):
+    class Client:
+        calls = 0
+
+    @step
+    def tidy(names: list[str], client: Client, *, note: Note) -> None:
+        names.sort()
+        note.title, client.calls = "changed", client.calls + 1
+
+    @workflow
+    async def careless(names: list[str], id: str) -> list[str]:
+        note = Note("first", date(2026, 1, 1))
+        await tidy(names, client, note=note)
+        return [*names, note.title, await world.again(id + names[0])]
+
+    client = Client()
+    world.kill(careless.start("1", ["b", "a"], "x"), "xb")
+    assert world.run(careless.resume("1")).unwrap() == ["b", "a", "first", "XB"]
+    assert client.calls == 1
 
 
 def test_a_service_call_outside_a_step_is_refused(world):

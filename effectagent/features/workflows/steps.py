@@ -32,7 +32,7 @@ from effectagent.features.function_tools.function import (
 )
 from effectagent.features.workflows.journal import Work
 from effectagent.features.workflows.scope import Scope
-from effectagent.features.workflows.values import Kind, StepFailed, kind_of, result_kind
+from effectagent.features.workflows.values import Kind, StepFailed, copied, kind_of, result_kind
 from effectagent.kernel import (
     Do,
     Effect,
@@ -134,8 +134,7 @@ class _Step:
         arguments = self.signature.bind(*[None] * bool(self.context), *args, **kwargs).arguments
         arguments.pop(self.context, None)
 
-        def run(context: ToolContext | None) -> Effect[Any, Any]:
-            return self._tries((context, *args) if self.context else args, kwargs, context)
+        run = functools.partial(self._tries, args, kwargs)
 
         def at(place: Place | None) -> Effect[Any, Any]:
             if place and isinstance(place.scope, Scope):
@@ -158,8 +157,10 @@ class _Step:
 
     @effect
     def _tries(self, args: Any, kwargs: Any, context: ToolContext | None) -> Do[Any, Any]:
-        once = within(context, _called(self.function, args, kwargs, self.blocks))
         for attempt in range(self.retries + 1):
+            given = (*[context] * bool(self.context), *map(copied, args))
+            named = {name: copied(value) for name, value in kwargs.items()}
+            once = within(context, _called(self.function, given, named, self.blocks))
             try:
                 return (yield from once if self.timeout is None else limited(once, self.timeout))
             except Exception as error:

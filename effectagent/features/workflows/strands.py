@@ -20,8 +20,8 @@ Fiber: TypeAlias = Generator[Any, Any, Any]
 
 FOREIGN = (
     "a workflow can wait only for steps, agents and effects. In place of asyncio's gather, "
-    "wait_for and sleep, write gather, timeout and sleep from effectagent.kernel, and put any "
-    "other await in a step"
+    "wait_for, timeout and sleep, write gather, timeout and sleep from effectagent.kernel, and "
+    "put any other await in a step"
 )
 
 
@@ -116,10 +116,11 @@ class Strands:
         self._ready.append((strand, None))
 
     def _run(self) -> None:
-        # A task that the workflow started would run out of our sight, and again on each run.
+        # A task or a timer that the workflow started would be out of our sight, and of the log's.
         if loop := self._loop:
             usual = loop.get_task_factory()
             loop.set_task_factory(_refuse_task)
+            loop.call_at = _refuse
         try:
             while self._ready:
                 self._resume(*self._ready.popleft())
@@ -127,6 +128,7 @@ class Strands:
             self.current = None
             if loop:
                 loop.set_task_factory(usual)
+                vars(loop).pop("call_at", None)
 
     def _resume(self, strand: Strand, error: BaseException | None) -> None:
         self.current = strand
@@ -185,6 +187,10 @@ class Strands:
 
 def _refuse_task(loop: object, coroutine: Any, **options: object) -> Never:
     coroutine.close()
+    _refuse()
+
+
+def _refuse(*args: object, **options: object) -> Never:
     raise mistake(TypeError(FOREIGN))
 
 

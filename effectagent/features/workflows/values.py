@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from collections.abc import Callable, Generator, Mapping
@@ -102,6 +103,15 @@ def described(arguments: Any) -> str:
         return text.decode()
     digest = blake2b(text, digest_size=16).hexdigest()
     return json.dumps({"start": text[:_SHOWN].decode(errors="ignore"), "digest": digest})
+
+
+def copied(value: Any) -> Any:
+    """A copy of data, for a step: a later run would not see what it changed. A client is shared."""
+    if type(value) not in _PLAIN:
+        with suppress(TypeError, AttributeError):
+            msgspec.json.encode(value, enc_hook=lambda model: model.model_dump())
+            return copy.deepcopy(value)
+    return value
 
 
 def _sortable(value: Any) -> Any:
