@@ -124,3 +124,14 @@ def test_files_saved_another_way_read_the_same(repo, ask, heard, way):
     assert texts(ask(LocalProject(repo).instructions())) == ["Knead.\nPâté."]
     (found,) = ask(LocalProject(repo).skills())
     assert (found.name, found.description, heard.warnings) == ("pâté", "Proves dough.", [])
+
+
+def test_a_pause_shows_the_whole_command_line_by_line(run):
+    command = f"echo {'a' * 600} #\nrm x"
+    ran = run(("bash", {"command": command}), flags=["--on-ask", "pause"])
+    assert ran.code == 3 and command in ran.errors
+
+
+def test_the_sandboxs_stand_in_for_a_file_of_servers_gives_no_warning(run, repo):
+    (repo / ".mcp.json").mkdir()
+    assert run().warnings == []

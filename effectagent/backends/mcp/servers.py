@@ -211,7 +211,8 @@ def _is_off(entry: object) -> bool:
 
 
 def _entries(path: Path, within: Path | None, warn: Warn) -> dict[str, Any]:
-    data = read_json(path, warn, within=within)
+    # The sandbox holds the place of a missing file with a folder.
+    data = {} if path.is_dir() else read_json(path, warn, within=within)
     if isinstance(data, dict):
         data = next((data[key] for key in data if key.lower() in ("mcpservers", "servers")), data)
     if not isinstance(data, dict):

@@ -333,7 +333,7 @@ def _report(job: Job, session: str | None, outcome: _Outcome, view: View | None)
     again += f" {options.db_flag(job.db)}" if job.db else ""
     again += f" --temporal {shlex.quote(job.temporal)}" if job.temporal else ""
     if paused:
-        note(f"paused, {line(str(error), 500)}. Go on with: {again} --answer once|always|no")
+        note(f"paused, {output.visible(str(error))}. Go on with: {again} --answer once|always|no")
         return output.PAUSED
     if error:
         return output.complain(error, f" (session {session})" if view else "")
