@@ -77,7 +77,7 @@ def plan(keys: Sequence[str], add: Sequence[str], remove: str = "") -> Do[list[C
 
 
 def _gist(fact: str) -> str:
-    return " ".join(fact.casefold().split()).strip("-. ")
+    return " ".join(fact.casefold().split()).removeprefix("- ").rstrip(". ") or fact
 
 
 @effect

@@ -122,6 +122,13 @@ def test_recall_reaches_the_newest_sessions(shop, monkeypatch):
     assert re.findall(r"number(\d)", shop.say("recall query=walrus")) == ["2", "1"]
 
 
+def test_facts_that_differ_in_a_sign_are_all_kept(shop):
+    facts = ["...", "-5 is the floor.", "5 is the floor."]
+    for fact in facts:
+        shop.do(AGENT.remember(fact, owner="ann"))
+    assert shop.facts() == facts[::-1]
+
+
 def test_a_rewind_takes_changes_back_and_a_redo_makes_them_again(shop):
     shop.do(AGENT.remember("Old.", owner="ann"))
     shop.say("memory add=First.", "s")
