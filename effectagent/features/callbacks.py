@@ -10,8 +10,8 @@ from attrs import frozen
 from effectagent.domain import Approve, Event, Question, Refuse, Supply
 from effectagent.features.agent_code import invoke
 from effectagent.features.shown_text import keeping_words
-from effectagent.kernel import Do, Interpreter, Layer, around, effect, provide
-from effectagent.services import Approval, Events
+from effectagent.kernel import Do, Interpreter, Layer, around, effect, provide, service
+from effectagent.services import Approval, Events, Sessions
 
 _WORDS = ("once", "always", "no", "pause")
 
@@ -55,8 +55,12 @@ class _Callback:
 
 
 class Nobody:
-    """The default `Approval`."""
+    """The default `Approval`. It refuses, but for a value or in a workflow, which can wait."""
 
     @effect
-    def ask(self, question: Question) -> Literal["no", "pause"]:
-        return "no" if question.schema is None else "pause"
+    def ask(self, question: Question) -> Do[Literal["no", "pause"], Any]:
+        if question.schema is not None:
+            return "pause"
+        view = yield from service(Sessions).view(question.session)
+        root = yield from service(Sessions).view(view.info.root)
+        return "pause" if root.profile.program else "no"

@@ -15,7 +15,7 @@ from effectagent.layers import checkpoints, on_event, sandbox
 from effectagent.presets import defaults
 from effectagent.services import Exit, Model, Shell, Tools
 from effectagent.testing import ScriptedModel, ScriptedShell, call, crash_everywhere, doubles
-from tests.servers import find
+from tests.servers import find, until
 from tests.unattended.desk import tree
 from tests.unattended.plans import NOTICE, following, job
 
@@ -63,7 +63,7 @@ def chatting(world, talk, backend="asyncio"):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_output_is_read_once_and_a_stop_is_gentle_first(tmp_path, backend):
-    script = "trap 'echo bye; exit' TERM; echo één; echo $$ > pid; sleep 60 & wait"
+    script = "trap 'echo bye; exit' TERM; echo één; sleep 60 & echo $$ > pid; wait"
 
     async def talk(chat):
         steps = behind(script), once("pid"), job("t1.1"), job("t1.1", "wait", timeout=0.01)
@@ -81,7 +81,7 @@ def test_a_command_ends_with_the_runtime_and_is_then_reported_as_lost(tmp_path, 
     world, events = defaults(workspace=tmp_path), []
     script = "trap '' TERM; sleep 60 & echo $! > pid; wait"
     chatting(world, lambda chat: chat.turn(behind(script), once("pid")), backend)
-    assert not is_alive(tmp_path / "pid")
+    until(lambda: not is_alive(tmp_path / "pid"), 20)  # A kill takes effect a moment later.
 
     async def talk(chat):
         assert "is over" in (await chat.turn(job("t1.1")))[0]

@@ -792,3 +792,40 @@ def test_a_recording_stands_in_for_steps_and_agents(world, tmp_path):
     world.did.clear()
     again = run_pure(job.start("k"), doubles(ScriptedModel()).add(replay(tmp_path / "tape")))
     assert (again.unwrap(), world.did) == (first, [])
+
+
+def test_an_agents_approval_waits_though_no_layer_asks_anyone():
+    paid = []
+
+    def pay() -> None:
+        paid.append(1)
+
+    class Shop:
+        async def refund(self) -> str:
+            return (await Agent(tools=[pay], permissions=[ask("pay")]).ask("Pay.")).text
+
+    with pytest.raises(TypeError, match="is a method"):
+        workflow(Shop.refund)
+    refund, world = workflow(Shop().refund), doubles(ScriptedModel(call("pay"), "Paid."))
+    (question,) = run_pure(refund.start("r"), world).failure().questions
+    run_pure(refund.decide(question, "once"), world).unwrap()
+    assert (run_pure(refund.resume("r"), world).unwrap(), paid) == ("Paid.", [1])
+
+
+def test_a_stored_error_keeps_its_file_name(tmp_path):
+    @step
+    def read() -> str:
+        return (tmp_path / "gone").read_text()
+
+    @workflow
+    async def reading() -> str:
+        try:
+            return await read()
+        except FileNotFoundError as error:
+            await ask_for("Go on?", bool)
+            return error.filename
+
+    world = doubles(ScriptedModel())
+    (question,) = run_pure(reading.start("r"), world).failure().questions
+    run_pure(reading.decide(question, Supply(True)), world).unwrap()
+    assert run_pure(reading.resume("r"), world).unwrap() == str(tmp_path / "gone")

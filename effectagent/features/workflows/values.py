@@ -132,6 +132,7 @@ def dump_error(error: Exception) -> str:
     """Its classes by name, and those of its attributes that JSON can hold."""
     kind: Any = type(error)
     names = [*vars(error), *(attrs.fields_dict(kind) if attrs.has(kind) else ())]
+    names += ["filename"] if getattr(error, "filename", None) else []  # Not among `args`.
     fields = {name: value if _is_data(value := getattr(error, name)) else None for name in names}
     fields["args"] = [each if _is_data(each) else repr(each) for each in error.args]
     return json.dumps([[_name(each) for each in kind.__mro__], fields, str(error)])

@@ -67,6 +67,10 @@ class Workflow(Generic[P, T, X]):
         self._described: Callable[..., Effect[Any, Any]] = effect(function)
         self._signature = signature_of(function)
         self._agent = Agent(name=self.name)  # It has the operations on any session.
+        if "self" in self._signature.parameters:
+            raise TypeError(
+                f"the workflow {self.name} is a method: write workflow(obj.{self.name})"
+            )
         for each in self._signature.parameters.values():
             if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 raise TypeError(f"the workflow {self.name} cannot take {each}: name each argument")
