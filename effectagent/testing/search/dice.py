@@ -1,8 +1,8 @@
 """Where a world's choices come from.
 
-Hypothesis shrinks by deleting up to five neighbouring choices. So each call of the model is at most
-five: its tool, a roll of bytes for all that will befall it, and the ranks of three arguments. Zero
-is always the calmest. What a run has shown so far steers how a choice is made, but never what it
+Each call of the model is its tool, a roll of bytes for all that will befall it, and the ranks of
+three arguments. Zero is always the calmest, and a roll of zeros leaves the call out, which is how
+shrinking removes one. What a run has shown so far steers how a choice is made, but never what it
 means, or shrinking one would change the rest. They are drawn with no strategy around them, since
 Hypothesis would otherwise spend five examples in six on near copies of the one before.
 """
@@ -21,8 +21,8 @@ from effectagent.kernel import mistake
 
 T = TypeVar("T")
 
-HOW, COPIES, CALL_LUCK, REPLY_LUCK, ANSWER, _RANKS = range(6)  # The bytes of a roll.
-_ROLL = 13
+KEEP, HOW, COPIES, CALL_LUCK, REPLY_LUCK, ANSWER, _RANKS = range(7)  # The bytes of a roll.
+_ROLL = 14
 
 
 class Dice:

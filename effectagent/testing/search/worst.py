@@ -24,7 +24,7 @@ from effectagent.domain import (
 from effectagent.kernel import Effect
 from effectagent.testing.models import Line, ScriptedModel, call
 from effectagent.testing.scripted import DONE
-from effectagent.testing.search.dice import ANSWER, COPIES, HOW, Dice, among
+from effectagent.testing.search.dice import ANSWER, COPIES, HOW, KEEP, Dice, among
 from effectagent.testing.search.values import Source, Values
 
 _HOWS = (_BESIDE := "beside the next", "twice in a row", "several at once")
@@ -87,7 +87,10 @@ class WorstModel(ScriptedModel):
             self.latest[session] = roll
             if tool is None:
                 break
-            add(wanted := call(tool.name, **self._arguments(tool, request, roll)), roll)
+            wanted = call(tool.name, **self._arguments(tool, request, roll))
+            if not roll[KEEP]:
+                continue
+            add(wanted, roll)
             how = among(roll[HOW], *self._dice.habit("how", *_HABITS))
             calm = bytes(ANSWER) + roll[ANSWER:]
             if tool.delegates:  # The calls of a copy would not shrink away with it.
