@@ -5,9 +5,11 @@ import sys
 import threading
 from dataclasses import dataclass
 from textwrap import dedent
+from typing import Annotated, Literal
 
 import anyio
 import pytest
+from pydantic import Field
 
 from effectagent import Agent, extras, provider_tool, run, tool
 from effectagent.domain import StepStarted
@@ -211,3 +213,21 @@ def test_the_interpreter_is_imported_only_for_a_program():
     code = "import sys, effectagent as e; e.Agent(tools=['run_code']).layer; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "features.code.tool" in loaded and "monty" not in loaded
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"),
+    [
+        (Literal["1", "true"], "true"),
+        (Literal["a", 1], 1),
+        (Annotated[str, Field(max_length=5)], "12345"),
+        (str | dict, "12"),
+        (str | dict, {"a": 1}),
+        (int, 1.5),
+    ],
+)
+def test_a_declared_type_tells_text_from_the_json_that_it_looks_like(hint, value):
+    def get() -> hint:
+        return value
+
+    assert result("[await get()]", get).text == repr([value])

@@ -15,6 +15,7 @@ from effectagent.kernel import Do, Effect
 from effectagent.services import Tool, ToolOutput
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+_CLASSES: dict[str, type] = {"string": str, "array": list, "object": dict}
 _DEEPEST = 4
 
 
@@ -54,9 +55,18 @@ def outcome(result: ToolResult, schema: Mapping[str, Any], delegates: bool) -> d
     if kinds == [{"type": "string"}]:
         return {"return_value": text.rpartition("\n\n[task_id: ")[0] if delegates else text}
     try:
-        return {"return_value": json.loads(text)}
+        value = json.loads(text)
     except (ValueError, RecursionError):
-        return {"return_value": text}
+        value = text
+    # The "12" of a `Literal["12"]` or of a `str | dict` only looks like JSON.
+    is_text = any(_fits(text, each) for each in kinds) and not any(_fits(value, k) for k in kinds)
+    return {"return_value": text if is_text else value}
+
+
+def _fits(value: object, schema: Mapping[str, Any]) -> bool:
+    return value in schema.get("enum", [value]) and isinstance(
+        value, _CLASSES.get(str(schema.get("type")), object)
+    )
 
 
 def _fields(schema: Mapping[str, Any], depth: int, optional: str) -> str:
