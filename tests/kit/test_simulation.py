@@ -259,6 +259,16 @@ def test_an_assertion_in_a_tool_or_a_hook_reaches_the_test(function, layers, del
         run(agent.ask("Go."), doubles(model).add(*layers))
 
 
+def test_an_assertion_in_a_task_group_reaches_the_test():
+    async def look() -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(asyncio.to_thread(_plain))
+
+    with pytest.raises(ExceptionGroup) as failed:
+        Agent(tools=[look]).ask("Go.").run_sync(doubles(ScriptedModel(call("look"), "Done.")))
+    assert failed.group_contains(AssertionError, match="mine")
+
+
 def test_the_waits_of_asyncio_and_anyio_take_virtual_time():
     lock, inside = asyncio.Lock(), []
 

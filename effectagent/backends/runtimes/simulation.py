@@ -38,6 +38,8 @@ class Interrupted(BaseException):
 
 def is_assertion(error: BaseException) -> bool:
     """Whether this fails a test. `pytest.fail` raises no `AssertionError`."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_assertion, error.exceptions))
     return isinstance(error, AssertionError) or "pytrace" in vars(error)
 
 
