@@ -106,7 +106,7 @@ class _Sent:
 class Trial:
     world: Interpreter
     seed: int | None
-    decide: Decide | None = None
+    decide: Callable[[Question], Effect[Ruling]] | None = None
     excuses: int = 0  # How many more failures to put down to a fault, and resume after.
     store: MemoryStore = Factory(MemoryStore)
     story: Story = Factory(Story)
@@ -176,8 +176,8 @@ class Trial:
             self._forget(paused)
             self.story.tell("paused")
             for question in paused.questions:
-                ruling = self._remembered(("decide", question), effect(self.decide)(question))
-                yield from answer(question, (yield from ruling))
+                ruling = yield from self._remembered(("decide", question), self.decide(question))
+                yield from answer(question, ruling)
         raise Broken(f"The run has paused {_MOST_PAUSES:,} times, and has not ended")
 
     def _forget(self, error: Exception) -> None:

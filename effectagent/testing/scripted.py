@@ -58,7 +58,7 @@ Mishap: TypeAlias = Literal[
     "crash at wait 3",
     "crash after",
 ]
-Said: TypeAlias = Ruling | Literal["pause"]
+Said: TypeAlias = Ruling | Literal["pause", "late"]
 
 MODEL, STORE, DONE = "the model", "the store", "Done."
 
@@ -83,8 +83,8 @@ class World:
     Args:
         model: The model, usually a `ScriptedModel`.
         answers: What people answer, in turn, and then "no". After "pause", the run stops, gets the
-            next answer, and is resumed. A step that was cut off takes none: a careful person looks
-            up its result, or has it run if it never began.
+            next answer, and is resumed. "late" is a pause of a year. A step that was cut off takes
+            none: a careful person looks up its result, or has it run if it never began.
         mishaps: What goes wrong, and when. "pay #2" is the second run of the tool or step `pay`,
             "the model #1" the first request, and "the store #5" the fifth write. Each can start
             "late" (5 ms) or "very late" (10 s), "hang after" its work for an hour, "crash before"
@@ -117,6 +117,7 @@ class World:
         self._rulings: dict[tuple[str, str], Ruling] = {}  # The truth about each step.
         self._midway: set[tuple[str, str]] = set()  # The running steps that cannot be repeated.
         self._dead = ""  # How this life of the process ended.
+        self._away = False  # Whether the next pause is a long one.
         self.files = MemoryFiles(files)
         self._base = doubles(model or ScriptedModel(), files=self.files).add(
             provide(Approval).value(_Person(self._ask)),
@@ -158,14 +159,21 @@ class World:
     def _answer(self, question: Question) -> Said:
         return next(self._answers, "no")
 
-    def _ask(self, question: Question) -> Said:
-        return "pause" if question.approvable else self._answer(question)
+    def _ask(self, question: Question) -> Ruling | Literal["pause"]:
+        said = "pause" if question.approvable else self._answer(question)
+        self._away |= said == "late"
+        return "pause" if said == "late" else said
 
-    def _decide(self, question: Question) -> Ruling:
+    @effect
+    def _decide(self, question: Question) -> Do[Ruling]:
+        if self._away:
+            self._away = False
+            self.story.tell("delayed", text="Nobody answers for a year")
+            yield from sleep(365 * 24 * 3600)
         if question.approvable:
             return self._rulings.get((question.session, question.key), "once")
         said = self._answer(question)
-        return "no" if said == "pause" else said
+        return "no" if said == "pause" or said == "late" else said
 
     def _mishap(self, moment: str, subject: object) -> Mishap | None:
         return self._mishaps.get(moment)
@@ -268,7 +276,7 @@ async def _at_wait(waits: int, strike: Callable[[], None], work: Effect[Any, Any
 
 
 class _Person:
-    def __init__(self, answer: Callable[[Question], Said]) -> None:
+    def __init__(self, answer: Callable[[Question], Any]) -> None:
         self.ask = effect(answer)
 
 

@@ -54,7 +54,7 @@ def worlds(
         model: Use this model, and not the worst one that fits the tools' schemas.
         answers: What people always answer, such as "no", or a function of the `Question`.
         order: Vary the order and the timing of concurrent work.
-        faults: Let the model and the store fail, and let outcomes come an hour late.
+        faults: Let the model and the store fail, and let outcomes and answers come late.
         crashes: Kill the process, and restart it.
         calls: The most tool calls that the model makes for one prompt.
         values: More values for the model to send, as lists or strategies by the name of the

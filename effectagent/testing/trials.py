@@ -12,7 +12,7 @@ from returns.result import Failure, Result
 from effectagent import Agent
 from effectagent.backends.runtimes.simulation import run_pure
 from effectagent.domain import StoreError
-from effectagent.kernel import Effect, Interpreter, Layer, intercept
+from effectagent.kernel import Effect, Interpreter, Layer, effect, intercept
 from effectagent.testing import lives
 from effectagent.testing.faults import Fuse
 from effectagent.testing.lives import Decide, Trial
@@ -128,7 +128,8 @@ class _Plan:
             from effectagent.testing.rewinds import RoundTrip
 
             world = world.add((trip := RoundTrip(world)).layer)
-        trial = Trial(world, seed, self.decide, excuses=_FAULTY_LIVES if faults else 0)
+        decide = None if self.decide is None else effect(self.decide)
+        trial = Trial(world, seed, decide, excuses=_FAULTY_LIVES if faults else 0)
 
         def layers() -> list[Layer]:
             armed = [intercept(fuse) for fuse in fuses if not fuse.blown]

@@ -375,3 +375,23 @@ def an_answer_of_the_model_skips_a_question(mended):
         return max(log, default=0) <= 100 or "supplied ask_for" in world.story.names
 
     return run_of(settle, rule, log)
+
+
+@planted
+def a_hold_outlives_an_unanswered_question(mended):
+    log = []
+
+    @step
+    def note(what: str) -> None:
+        log.append(what)
+
+    @workflow
+    async def order():
+        await note("hold")
+        try:
+            await note("ship" if await ask_for("Ship it?", bool, timeout=86_400) else "release")
+        except TimedOut:
+            if mended:
+                await note("release")
+
+    return run_of(order, lambda _: len(log) == 2, log)

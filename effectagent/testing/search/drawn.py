@@ -103,7 +103,7 @@ class DrawnWorld(World):
         byte, refusing = roll[ANSWER], self._dice.habit("refusing", 0.1, 0.1, 0.4, 0.95)
         if byte % 4 == 3 and question not in self._met:
             self._met.add(question)
-            return "pause"
+            return "late" if byte % 8 == 7 and self._settings.faults else "pause"
         if question.schema is None:
             return among(byte, refusing, ["no"]) or ("always" if byte % 8 == 6 else "once")
         if question.schema.get("type") == "boolean":
