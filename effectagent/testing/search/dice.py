@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
+from itertools import count
 from typing import Any, TypeVar
 
 from hypothesis.control import current_build_context
@@ -29,11 +30,16 @@ class Dice:
     def __init__(self) -> None:
         self._data = current_build_context().data
         self.stopped: BaseException | None = None  # Set once Hypothesis has ended the example.
+        self._labels = count(1)
         self._habits: dict[str, float] = {}
         self._salt = self.roll(3)
 
     def roll(self, size: int = _ROLL) -> bytes:
-        return self._drawn(self._data.draw_bytes, size, size)
+        # A span is zeroed in one try, and one with a label of its own is never copied.
+        self._drawn(self._data.start_span, next(self._labels))
+        rolled = self._drawn(self._data.draw_bytes, size, size)
+        self._data.stop_span()
+        return rolled
 
     def index(self, weights: Sequence[float]) -> int:
         shares = {n: 0.999 * weight / sum(weights) for n, weight in enumerate(weights[:255])}

@@ -62,7 +62,8 @@ class DrawnWorld(World):
     def __init__(self, settings: Settings) -> None:
         self._settings, self._dice, self._test = settings, Dice(), Test()
         order, self._write_luck, self._write_at = self._dice.roll(3)
-        self._seed = among(order, 0.3, range(64)) if settings.order else None
+        # Late starts vary the order too, and they shrink, which a seed hardly does.
+        self._seed = among(order, 0.08, range(20)) if settings.order else None
         self._worst = WorstModel(self._dice, settings.calls, settings.values)
         self._rolls: dict[object, bytes] = {}
         self._met: set[object] = set()
