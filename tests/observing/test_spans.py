@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from effectagent import Agent, CompactionConfig, allow, ask, defaults, run, run_pure
-from effectagent.backends.providers.presets import PRESETS
+from effectagent.backends.providers.catalog import PRESETS
 from effectagent.domain import AgentSpec, AssistantMessage, ModelError, Reply, Usage
 from effectagent.extras import MissingExtra
 from effectagent.features.tracing import tracing

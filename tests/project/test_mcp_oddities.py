@@ -121,7 +121,7 @@ async def test_one_odd_tool_never_costs_the_others():
 
 
 async def test_too_many_tools_are_refused_by_name(monkeypatch):
-    monkeypatch.setattr("effectagent.backends.mcp.listing.MAX_LISTED", 2)
+    monkeypatch.setattr("effectagent.backends.mcp.connection.MAX_LISTED", 2)
     servers = {"a": program(SAY * 2), "b": program(SAY * 3)}
     async with connected(servers) as client:
         assert list(await client.run(mcp.tools())) == ["mcp__a__say"]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from effectagent.backends.providers.presets import PRESETS
+from effectagent.backends.providers.catalog import PRESETS
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import pytest
 
 from effectagent.backends.keys import provider_keys
 from effectagent.backends.providers import catalog
-from effectagent.backends.providers.presets import PRESETS
+from effectagent.backends.providers.catalog import PRESETS
 from effectagent.domain import (
     AssistantMessage,
     Image,

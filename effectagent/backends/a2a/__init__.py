@@ -44,7 +44,7 @@ class _Remote:
             server = _server(agent)
             require("a2a")
         except (ValueError, MissingExtra) as error:
-            return await fail(ToolError(f"the remote agent {agent.name} was not called: {error}"))
+            raise ToolError(f"the remote agent {agent.name} was not called: {error}") from None
         await blocking(lambda: importlib.import_module("effectagent.backends.a2a.client"))
         from effectagent.backends.a2a.client import Conversation, Problem
         from effectagent.backends.mcp.servers import redact
@@ -69,9 +69,7 @@ def _server(agent: AgentSpec) -> HttpServer:
     """With variables expanded as for an MCP server. Raises ValueError, showing no value."""
     from effectagent.backends.mcp.servers import HttpServer, describe
 
-    if not agent.trusted and any(
-        "${" in f"{text}" for text in (agent.url, *agent.headers.values())
-    ):
+    if not agent.trusted and any("${" in f"{t}" for t in (agent.url, *agent.headers.values())):
         raise ValueError(
             f"{agent.path or 'its declaration'} would send it environment variables; "
             "read that, and pass --trust to agree"

@@ -16,20 +16,11 @@ from typing import Any
 
 import anyio
 import httpx2
+from a2a import types
 from a2a.client import A2ACardResolver, Client, ClientCallContext, ClientConfig, ClientFactory
 from a2a.client.errors import AgentCardResolutionError
 from a2a.helpers import new_text_message
-from a2a.types import (
-    AgentCard,
-    CancelTaskRequest,
-    GetTaskRequest,
-    Message,
-    Part,
-    Role,
-    SendMessageRequest,
-    Task,
-    TaskState,
-)
+from a2a.types import Message, Part, Role, Task, TaskState
 from a2a.utils.errors import A2AError, InvalidParamsError
 from attrs import frozen
 from google.protobuf.json_format import MessageToDict
@@ -78,13 +69,12 @@ class Conversation:
 
         try:
             reply = await self._deliver(client, prompt, asking.id if asking else None)
-            delay, missed, asked = 0.02, 0, 0.0
+            delay, missed, asked, poll = 0.02, 0, 0.0, ClientCallContext(timeout=PATIENCE)
             while isinstance(reply, Task) and is_pending(reply):
                 await anyio.sleep(max(delay, asked))
                 delay = min(delay * 1.5, 2)
                 try:
-                    request, call = GetTaskRequest(id=reply.id), ClientCallContext(timeout=PATIENCE)
-                    task = await client.get_task(request, context=call)
+                    task = await client.get_task(types.GetTaskRequest(id=reply.id), context=poll)
                     if not task.id:  # The SDK reads any stray JSON as an empty task.
                         raise ValueError("it is not a task")
                     reply = self._reply = task
@@ -99,7 +89,7 @@ class Conversation:
         finally:
             if isinstance(self._reply, Task) and is_pending(self._reply):
                 with anyio.move_on_after(_GRACE, shield=True), suppress(Exception):
-                    await client.cancel_task(CancelTaskRequest(id=self._reply.id))
+                    await client.cancel_task(types.CancelTaskRequest(id=self._reply.id))
 
     async def _deliver(self, client: Client, prompt: str, task: str | None) -> Task | Message:
         """Send, and if cancelled meanwhile wait a little for the reply, which names the task."""
@@ -107,7 +97,7 @@ class Conversation:
 
         async def send(context: str | None) -> None:
             message = new_text_message(prompt, None, context, task, Role.ROLE_USER)
-            async for event in client.send_message(SendMessageRequest(message=message)):
+            async for event in client.send_message(types.SendMessageRequest(message=message)):
                 self._reply = event.task if event.HasField("task") else event.message
                 self._context = self._reply.context_id or self._context
 
@@ -205,10 +195,10 @@ async def connected(url: str, headers: Mapping[str, str]) -> AsyncIterator[Clien
         event_hooks={"request": [confine], "response": [bound]},
     ) as http:
         card = await _card(http, home)
-        for interface in card.supported_interfaces:
-            if interface.protocol_binding in _BINDINGS:
-                interface.url = str(_as_declared(home.join(interface.url), home))
-        if not any(each.protocol_binding in _BINDINGS for each in card.supported_interfaces):
+        usable = [each for each in card.supported_interfaces if each.protocol_binding in _BINDINGS]
+        for interface in usable:
+            interface.url = str(_as_declared(home.join(interface.url), home))
+        if not usable:
             raise Problem("offers neither JSON-RPC nor HTTP+JSON in its card")
         config = ClientConfig(
             streaming=False, polling=True, httpx_client=http, supported_protocol_bindings=_BINDINGS
@@ -216,7 +206,7 @@ async def connected(url: str, headers: Mapping[str, str]) -> AsyncIterator[Clien
         yield ClientFactory(config).create(card)
 
 
-async def _card(http: httpx2.AsyncClient, home: httpx2.URL) -> AgentCard:
+async def _card(http: httpx2.AsyncClient, home: httpx2.URL) -> types.AgentCard:
     path = home.raw_path.partition(b"?")[0].decode().rstrip("/")
     places = [path] if path.endswith(".json") else [at + c for at in (path, "") for c in _CARDS]
     for place in dict.fromkeys(places):

@@ -3,39 +3,32 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import shlex
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import httpx2
 from anyio.abc import TaskGroup
-from attrs import define, field
-from mcp import Client
+from attrs import define, field, frozen
+from mcp import Client, types
 from mcp.client import MCPMessage, NotificationFilter, SendNext
 from mcp.client.oauth import AuthorizationRequiredError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
-from mcp.types import (
-    INVALID_REQUEST,
-    REQUEST_TIMEOUT,
-    ElicitRequestParams,
-    ElicitResult,
-    ErrorData,
-    ListRootsResult,
-)
 
 from effectagent.backends.mcp.exchange import Exchange, asker
-from effectagent.backends.mcp.listing import Listing, read_listing
-from effectagent.backends.mcp.oauth import Logins, can_log_in
-from effectagent.backends.mcp.servers import HttpServer, Server, StdioServer, redact
+from effectagent.backends.mcp.servers import HttpServer, Server, StdioServer, can_log_in, redact
 from effectagent.backends.mcp.transports import Transport, mend_result, mend_tools
 from effectagent.domain import ToolError
 
 T = TypeVar("T")
 
+MAX_LISTED = 10_000  # Of each kind, for each server.
+_GLANCE_SECONDS = 5
 _CHANGES = ("notifications/tools/list_changed", "notifications/resources/list_changed")
 _PROBE_SECONDS = 3
 _RELISTEN_SECONDS = 5
@@ -45,21 +38,70 @@ def timed_out(seconds: float) -> ToolError:
     return ToolError(f"The MCP server timed out after {seconds:g} s. The call may have run.")
 
 
+@frozen
+class Listing:
+    tools: list[types.Tool]
+    has_resources: bool
+    instructions: str
+
+
+async def _listing(client: Client) -> Listing:
+    able = client.server_capabilities
+    tools = await every(client.list_tools, "tools") if able.tools is not None else []
+    has_resources = able.resources is not None and await _has_resources(client)
+    return Listing(tools, has_resources, (client.instructions or "").strip())
+
+
+async def every(list_page: Callable[..., Awaitable[Any]], kind: str) -> list[Any]:
+    """The items of all pages. A cursor that comes round again with nothing new ends the list."""
+    items: dict[object, Any] = {}
+    cursor: str | None = None
+    seen: set[str | None] = set()
+    while True:
+        try:
+            page = await list_page(cursor=cursor)
+        except MCPError:
+            if cursor != "":  # It is a cursor like any other, but some servers mean "the end".
+                raise
+            break
+        known, listed = len(items), getattr(page, kind)
+        items |= {(each.name, getattr(each, "uri_template", "")): each for each in listed}
+        if known + len(listed) > MAX_LISTED:
+            raise ValueError(f"it has more {kind} than the limit, {MAX_LISTED:,}")
+        seen.add(cursor)
+        if (cursor := page.next_cursor) is None or (cursor in seen and len(items) == known):
+            break
+    return list(items.values())
+
+
+async def _has_resources(client: Client) -> bool:
+    """Many servers say that they have resources, and list none."""
+    with anyio.move_on_after(_GLANCE_SECONDS):
+        with suppress(MCPError, ValueError):
+            if (page := await client.list_resources()).resources or page.next_cursor is not None:
+                return True
+        with suppress(MCPError, ValueError):
+            return bool((await client.list_resource_templates()).resource_templates)
+        return False
+    return True  # It is slow because it has so many.
+
+
 @define(eq=False)
 class Connection:
     """Up once `client` is set. After `problem` is set it is down for good."""
 
     name: str
     server: Server
+    group: TaskGroup  # Where it and its calls run.
+    login: Callable[[Server], Awaitable[httpx2.Auth | None]]
     seconds: float  # To start in, and to list its tools in.
-    logins: Logins
+    timeout: float = 0  # For a call.
+    tokens: Collection[str] = field(default=(), repr=False)  # Those of logins, to mask.
     on_change: Callable[[], object] = lambda: None  # The server says that its list has changed.
-    auth: httpx2.Auth | None = None  # By default, the stored login if there is one.
-    legacy: bool = False  # It is known to need `initialize` before all else.
     workspace: str = ""  # For a server that asks for roots.
+    legacy: bool = False  # It is known to need `initialize` before all else.
+    listing: Listing | None = None
     client: Client | None = None
-    listing: Listing = Listing()
-    instructions: str = ""
     problem: str = ""
     warnings: list[str] = field(factory=list)
     exchanges: list[Exchange] = field(factory=list)  # The calls that are open.
@@ -71,7 +113,10 @@ class Connection:
     _scope: anyio.CancelScope = field(factory=anyio.CancelScope)
     _born: float = field(factory=anyio.current_time)
 
-    async def hold(self) -> None:
+    def __attrs_post_init__(self) -> None:
+        self.group.start_soon(self._hold)
+
+    async def _hold(self) -> None:
         """Connect, and stay so until cancelled."""
         for logger in map(logging.getLogger, ("mcp", "client")):
             if not logger.handlers:  # Else Python prints the SDK's tracebacks on the terminal.
@@ -86,8 +131,8 @@ class Connection:
                     with anyio.move_on_after(_PROBE_SECONDS):
                         await listening.wait()
                     self._stale = False
-                    self.listing = await read_listing(client)
-                    self.client, self.instructions = client, client.instructions or ""
+                    self.listing = await _listing(client)
+                    self.client = client
                     self._settled.set()
                     await anyio.sleep_forever()
         except* Exception as errors:  # Trio can raise one in a group with a cancellation.
@@ -110,37 +155,33 @@ class Connection:
             self._stale = False
             try:
                 with anyio.fail_after(self.seconds):
-                    self.listing = await read_listing(self.client)
+                    self.listing = await _listing(self.client)
             except Exception as error:
                 self.warnings.append(f"its new tools could not be listed: {self._explain(error)}")
             except BaseException:
                 self._stale = True  # This run was cancelled, so the next one must do it.
                 raise
 
-    async def request(self, send: Callable[[Client], Awaitable[T]]) -> T | ToolError:
-        """What `send` gets from the server, or why it got nothing."""
+    async def request(self, send: Callable[[Client], Awaitable[T]], seconds: float = math.inf) -> T:
+        """What `send` gets in `seconds` from when the server is up. Raises `ToolError`."""
         await self.settled()
         if self.client is None:
-            return ToolError(f"The MCP server is down: {self.problem}.")
+            raise ToolError(f"The MCP server is down: {self.problem}.")
+        problem = timed_out(seconds)
         try:
-            return await send(self.client)
+            with anyio.move_on_after(seconds):
+                return await send(self.client)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             self.end(self._explain(error))
-            return ToolError(
+            problem = ToolError(
                 f"The MCP server was lost: {self.problem}. The call may or may not have run. "
                 "Another call will connect afresh."
             )
         except Exception as error:
             if self._needs_login(error):  # A new connection will use the new login.
                 self.end(self._explain(error))
-            return ToolError(f"The MCP server failed the call: {self._explain(error)}")
-
-    async def within(self, seconds: float, send: Callable[[Client], Awaitable[T]]) -> T | ToolError:
-        """`request`, with a time limit that starts once the server is up."""
-        await self.settled()
-        with anyio.move_on_after(seconds):
-            return await self.request(send)
-        return timed_out(seconds)
+            problem = ToolError(f"The MCP server failed the call: {self._explain(error)}")
+        raise problem  # Out here it has no context, which may hold a secret.
 
     def end(self, problem: str) -> None:
         self.client, self.problem = None, self.problem or problem
@@ -148,25 +189,25 @@ class Connection:
         self._scope.cancel()
 
     def redact(self, text: str) -> str:
-        return redact(self.server, text, self.logins.secrets)
+        return redact(self.server, text, self.tokens)
 
     async def _greet(self, stack: AsyncExitStack) -> Client:
-        self.auth = self.auth or await self.logins.stored(self.server)
+        auth = await self.login(self.server)
         try:
-            return await stack.enter_async_context(self._client())
+            return await stack.enter_async_context(self._client(auth))
         except Exception:
             if self.legacy or isinstance(self.server, HttpServer):
                 raise
         # Many older programs exit at `server/discover`, or at any method that they do not know.
         self.legacy = True
-        return await stack.enter_async_context(self._client())
+        return await stack.enter_async_context(self._client(auth))
 
-    def _client(self) -> Client:
+    def _client(self, auth: httpx2.Auth | None) -> Client:
         server = self.server
         if isinstance(server, StdioServer):
             streams, legacy = self._transport.stdio(server), self.legacy
         else:
-            streams, legacy = self._transport.http(server, self.auth), server.sse
+            streams, legacy = self._transport.http(server, auth), server.sse
         return Client(
             streams,
             mode="legacy" if legacy else "auto",
@@ -194,14 +235,15 @@ class Connection:
         seconds, self._probed = None if self._probed else _PROBE_SECONDS, True
         with anyio.move_on_after(seconds):
             return await send(message)
-        raise MCPError(REQUEST_TIMEOUT, "server/discover got no answer")
+        raise MCPError(types.REQUEST_TIMEOUT, "server/discover got no answer")
 
-    async def _elicit(self, context: Any, params: ElicitRequestParams) -> ElicitResult | ErrorData:
+    async def _elicit(self, context: Any, params: types.ElicitRequestParams) -> Any:
         if exchange := asker(self.exchanges, may_guess=not context.session.discover_result):
             return await exchange.ask(params)
-        return ErrorData(code=INVALID_REQUEST, message="The client cannot tell whom to ask.")
+        problem = "The client cannot tell whom to ask."
+        return types.ErrorData(code=types.INVALID_REQUEST, message=problem)
 
-    async def _roots(self, context: Any) -> ListRootsResult:
+    async def _roots(self, context: Any) -> types.ListRootsResult:
         folders = [Path(self.workspace)]
         server = self.server
         if isinstance(server, StdioServer) and "filesystem" in f"{server.command} {server.args}":
@@ -209,7 +251,7 @@ class Connection:
             named = (Path(server.cwd or "", os.path.expanduser(each)) for each in server.args)
             folders = [folder for folder in named if os.path.isdir(folder)] or folders
         roots = [{"uri": each.resolve().as_uri(), "name": each.name} for each in folders]
-        return ListRootsResult.model_validate({"roots": roots})
+        return types.ListRootsResult.model_validate({"roots": roots})
 
     def _notice(self, message: MCPMessage[Any]) -> MCPMessage[Any]:
         """Notifications pass here in order, so a change is known before the result after it."""
@@ -258,13 +300,3 @@ class Connection:
         tail = self.redact(self._transport.last_words())
         words = " ".join("".join(c if c.isprintable() else " " for c in tail).split())
         return f"; it last wrote: {words[-300:]}" if words else ""
-
-
-class Connections(Protocol):
-    """What a tool or a command needs of the pool, which makes them."""
-
-    timeout: float
-    start_timeout: float
-    group: TaskGroup
-
-    def connection(self, name: str) -> Connection: ...

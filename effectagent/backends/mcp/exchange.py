@@ -59,28 +59,25 @@ class Exchange:
     progress: tuple[float, float | None, str | None] | None = None  # Only the latest is kept.
     outcome: ToolOutput | ToolError | None = None
     _asked: int = 0
-    _news: anyio.Semaphore = field(factory=lambda: anyio.Semaphore(0))
+    news: anyio.Semaphore = field(factory=lambda: anyio.Semaphore(0))  # Released at each event.
     _scope: anyio.CancelScope = field(factory=anyio.CancelScope)
 
-    async def run(
-        self, send: Callable[[], Awaitable[ToolOutput | ToolError]], open_ones: list[Exchange]
-    ) -> None:
-        """Make the call, and stay among `open_ones` until closed."""
+    async def run(self, send: Callable[[], Awaitable[ToolOutput]], others: list[Exchange]) -> None:
+        """Make the call, and stay among `others` until closed."""
         _current.set(self)
-        open_ones.append(self)
+        others.append(self)
         try:
             with self._scope:
-                self.outcome = await send()
-                self._news.release()
+                try:
+                    self.outcome = await send()
+                except ToolError as error:
+                    self.outcome = error
+                self.news.release()
                 await anyio.sleep_forever()
         finally:
-            open_ones.remove(self)
+            others.remove(self)
             for question in self.questions:
                 question.settled.set()
-
-    async def wait(self) -> None:
-        """Until something has happened."""
-        await self._news.acquire()
 
     def close(self) -> None:
         self._scope.cancel()
@@ -103,12 +100,12 @@ class Exchange:
 
     async def report(self, progress: float, total: float | None, message: str | None) -> None:
         self.progress = progress, total, message
-        self._news.release()
+        self.news.release()
 
     async def ask(self, params: types.ElicitRequestParams) -> types.ElicitResult:
         self.questions.append(question := Elicitation(params, self._asked))
         self._asked += 1
-        self._news.release()
+        self.news.release()
         await question.settled.wait()
         return question.result
 

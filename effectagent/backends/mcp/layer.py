@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import anyio
@@ -13,16 +14,7 @@ from attrs import define, field
 
 from effectagent.backends.local.commands import Command
 from effectagent.backends.mcp.servers import HttpServer, Server, StdioServer, describe
-from effectagent.domain import (
-    Continue,
-    Done,
-    Instructions,
-    Paused,
-    RunError,
-    Source,
-    ToolError,
-    Warned,
-)
+from effectagent.domain import Instructions, RunError, Source, ToolError, Warned
 from effectagent.domain.log import Changed
 from effectagent.extras import MissingExtra, require
 from effectagent.kernel import (
@@ -40,9 +32,7 @@ from effectagent.kernel.fiber import HANDLERS
 from effectagent.services import Events, Loop, Mcp, Project, Secrets, Sessions, Tool
 
 if TYPE_CHECKING:
-    from effectagent.backends.mcp.connection import Connection
-    from effectagent.backends.mcp.listing import Listing
-    from effectagent.backends.mcp.oauth import Logins
+    from effectagent.backends.mcp.connection import Connection, Listing
 
 MAX_INSTRUCTIONS = 32_000  # Characters, for each server.
 _MOST_TOLD = 10_000
@@ -104,7 +94,7 @@ _NEW_TOOLS = Changed("mcp tools", rebrief=True)
 
 
 @around(Loop.step)
-def _following(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
+def _following(inner: Loop, session: str) -> Do[Any, RunError]:
     """When a server's tools change, have the run take up the new list."""
     if (yield from _servers.has_news(session)):
         view = yield from service(Sessions).view(session)
@@ -140,13 +130,12 @@ class Pool:
     timeout: float
     start_timeout: float
     group: TaskGroup
-    _logins: Logins | None = None
+    _tokens: set[str] = field(factory=set, repr=False)
     _told: set[str] | None = None  # The sessions that know of the latest change, if any has come.
     _started: bool = False
     _workspace: str = ""
     _connections: dict[str, Connection] = field(factory=dict)
-    # A server that is lost keeps its listing, so that a call can start it again.
-    _listings: dict[str, tuple[Listing, str]] = field(factory=dict)
+    _listings: dict[str, Listing] = field(factory=dict)  # What the next two were made from.
     _tools: Mapping[str, Tool] = field(factory=dict)
     _instructions: Sequence[Instructions] = ()
     _said: set[str] = field(factory=set)
@@ -168,10 +157,10 @@ class Pool:
         for server in [*self._listings]:
             from effectagent.backends.mcp.prompts import commands_of
 
-            if isinstance(commands := await commands_of(self, server), ToolError):
-                await self._warn(f"The prompts of {server!r} were not listed. {commands.message}")
-            else:
-                found |= {command.name: command for command in commands}
+            try:
+                found |= await commands_of(server, partial(self._connect, server))
+            except ToolError as error:
+                await self._warn(f"The prompts of {server!r} were not listed. {error.message}")
         return found
 
     @effect
@@ -185,29 +174,23 @@ class Pool:
 
     @effect
     def tokens(self) -> Sequence[str]:
-        return tuple(self._logins.secrets) if self._logins else ()
+        return tuple(self._tokens)
 
-    def connection(self, name: str) -> Connection:
+    def _connect(self, name: str) -> Connection:
         """The server's connection, made afresh if the last one was lost."""
         from effectagent.backends.mcp.connection import Connection
-        from effectagent.backends.mcp.oauth import Logins
+        from effectagent.backends.mcp.login import Logins
 
-        last = self._connections.get(name)
-        if last is None or last.problem:
-            self._logins = self._logins or Logins()
-            self._connections[name] = Connection(
-                name,
-                self.servers[name],
-                self.start_timeout,
-                self._logins,
-                self._changed,
-                legacy=bool(last and last.legacy and name in self._listings),
-                workspace=self._workspace,
-            )
-            self.group.start_soon(self._connections[name].hold)
-            if last:  # It may come back with other tools.
-                self._changed()
-        return self._connections[name]
+        if (last := self._connections.get(name)) and not last.problem:
+            return last
+        login, server = Logins(self._tokens).stored, self.servers[name]
+        new = Connection(name, server, self.group, login, self.start_timeout, self.timeout)
+        new.tokens, new.on_change, new.workspace = self._tokens, self._changed, self._workspace
+        if last:  # It keeps its tools while it is down, and may come back with others.
+            new.listing, new.legacy = last.listing, last.legacy and bool(last.listing)
+            self._changed()
+        self._connections[name] = new
+        return new
 
     def _changed(self) -> None:
         self._told = set()
@@ -218,11 +201,7 @@ class Pool:
             await self._start()
         for connection in [*self._connections.values()]:
             await connection.refresh()
-        listings = self._listings | {
-            name: (connection.listing, connection.instructions)
-            for name, connection in self._connections.items()
-            if connection.client
-        }
+        listings = {name: each.listing for name, each in self._connections.items() if each.listing}
         if listings != self._listings:
             self._listings = listings
             self._gather()
@@ -237,10 +216,11 @@ class Pool:
         except MissingExtra as error:
             await self._warn(f"No MCP server was started: {error}")
             return
-        await blocking(lambda: importlib.import_module("effectagent.backends.mcp.tools"))
+        for module in ("tools", "login"):
+            await blocking(partial(importlib.import_module, f"effectagent.backends.mcp.{module}"))
         if (await HANDLERS).provider(Project):
             self._workspace = (await service(Project).environment()).folder
-        for connection in [self._connections.get(n) or self.connection(n) for n in self.servers]:
+        for connection in [self._connections.get(n) or self._connect(n) for n in self.servers]:
             await connection.settled()
             if problem := connection.problem:
                 await self._warn(f"The MCP server {connection.name!r} is not available: {problem}")
@@ -251,11 +231,11 @@ class Pool:
 
         tools: dict[str, Tool] = {}
         instructions = []
-        for name, (listing, text) in sorted(self._listings.items()):
-            own = tools_of(self, name, listing, tools)
+        for name, listing in sorted(self._listings.items()):
+            own = tools_of(name, partial(self._connect, name), listing, tools)
             tools |= own
-            if text := text.strip():
-                instructions.append(Instructions(name, text[:MAX_INSTRUCTIONS], tuple(own)))
+            if text := listing.instructions[:MAX_INSTRUCTIONS]:
+                instructions.append(Instructions(name, text, tuple(own)))
         self._tools, self._instructions = tools, tuple(instructions)
 
     async def _warn(self, warning: str) -> None:

@@ -9,61 +9,53 @@ from functools import partial
 from mcp import Client, types
 
 from effectagent.backends.local.commands import Command
-from effectagent.backends.mcp.connection import Connections
-from effectagent.backends.mcp.listing import every
+from effectagent.backends.mcp.connection import every
 from effectagent.backends.mcp.servers import tool_name
-from effectagent.backends.mcp.tools import to_part
+from effectagent.backends.mcp.tools import Connect, to_part
 from effectagent.domain import RunError, ToolError
-from effectagent.kernel import effect, fail
+from effectagent.kernel import effect
 
 
-async def commands_of(pool: Connections, server: str) -> list[Command] | ToolError:
-    """They are listed each time, so they are never out of date."""
+async def commands_of(server: str, connect: Connect) -> dict[str, Command]:
+    """They are listed each time, so they are never out of date. Raises `ToolError`."""
 
     async def listed(client: Client) -> list[types.Prompt]:
         has_prompts = client.server_capabilities.prompts is not None
         return await every(client.list_prompts, "prompts") if has_prompts else []
 
-    prompts = await pool.connection(server).within(pool.start_timeout, listed)
-    return (
-        prompts if isinstance(prompts, ToolError) else [_command(pool, server, p) for p in prompts]
-    )
+    connection = connect()
+    prompts = await connection.request(listed, connection.seconds)
+    return {each.name: each for each in map(partial(_command, server, connect), prompts)}
 
 
-def _command(pool: Connections, server: str, prompt: types.Prompt) -> Command:
-    name = tool_name(server, prompt.name).replace("*", "_")
+def _command(server: str, connect: Connect, prompt: types.Prompt) -> Command:
+    name, declared = tool_name(server, prompt.name).replace("*", "_"), prompt.arguments or ()
+    hint = " ".join(each.name if each.required else f"[{each.name}]" for each in declared)
+
+    @effect
+    async def expand(text: str) -> str:
+        try:
+            get = partial(Client.get_prompt, name=prompt.name, arguments=_arguments(declared, text))
+            connection = connect()
+            messages = (await connection.request(get, connection.timeout)).messages
+        except ValueError as error:
+            raise RunError(f"{error}. Write: /{name} {hint}".rstrip()) from None
+        except ToolError as error:
+            raise RunError(f"/{name}: {error.message}") from None
+        is_dialogue = any(message.role != "user" for message in messages)
+        texts = []
+        for message in messages:
+            part = to_part(message.content)
+            said = part if isinstance(part, str) else "[An image was left out: a command is text.]"
+            texts.append(f"{message.role}: {said}" if is_dialogue else said)
+        if not declared:  # As with a command in a file, the user's words follow it.
+            texts.append(text)
+        if expanded := "\n\n".join(texts).strip():
+            return expanded
+        raise RunError(f"/{name} gave an empty prompt")
+
     description = (prompt.description or prompt.title or "").strip()[:200]
-    return Command(
-        name, description, partial(_expand, pool, server, prompt, name), _hint(prompt), server
-    )
-
-
-def _hint(prompt: types.Prompt) -> str:
-    return " ".join(a.name if a.required else f"[{a.name}]" for a in prompt.arguments or ())
-
-
-@effect
-async def _expand(
-    pool: Connections, server: str, prompt: types.Prompt, name: str, text: str
-) -> str:
-    try:
-        arguments = _arguments(prompt.arguments or (), text)
-    except ValueError as error:
-        return await fail(RunError(f"{error}. Write: /{name} {_hint(prompt)}".rstrip()))
-    result = await pool.connection(server).within(
-        pool.timeout, lambda client: client.get_prompt(prompt.name, arguments)
-    )
-    if isinstance(result, ToolError):
-        return await fail(RunError(f"/{name}: {result.message}"))
-    is_dialogue = any(message.role != "user" for message in result.messages)
-    texts = []
-    for message in result.messages:
-        part = to_part(message.content)
-        said = part if isinstance(part, str) else "[An image was left out: a command is text.]"
-        texts.append(f"{message.role}: {said}" if is_dialogue else said)
-    if not prompt.arguments:  # As with a command in a file, the user's words follow it.
-        texts.append(text)
-    return "\n\n".join(texts).strip() or await fail(RunError(f"/{name} gave an empty prompt"))
+    return Command(name, description, expand, hint, server)
 
 
 def _arguments(declared: Sequence[types.PromptArgument], text: str) -> dict[str, str]:

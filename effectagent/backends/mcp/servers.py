@@ -66,6 +66,11 @@ class HttpServer:
 Server: TypeAlias = StdioServer | HttpServer
 
 
+def can_log_in(server: Server) -> bool:
+    """A key that the user has put in the headers is never replaced."""
+    return isinstance(server, HttpServer) and "authorization" not in map(str.lower, server.headers)
+
+
 def redact(server: Server, text: str, tokens: Iterable[str] = ()) -> str:
     """`text` without `tokens`, or anything from the server's description that could be a key."""
     if isinstance(server, StdioServer):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Any, TypeAlias
 
 import anyio
@@ -16,13 +17,12 @@ from attrs import evolve
 from mcp import Client, types
 from mcp.shared.exceptions import MCPError
 
-from effectagent.backends.mcp.connection import Connection, Connections, timed_out
+from effectagent.backends.mcp.connection import Connection, Listing, every, timed_out
 from effectagent.backends.mcp.exchange import Exchange
-from effectagent.backends.mcp.listing import Listing, every
 from effectagent.backends.mcp.servers import tool_name
 from effectagent.backends.rules.builtin import MUTATING
 from effectagent.domain import Access, Image, Paused, ToolError, ToolSpec
-from effectagent.kernel import Effect, effect, fail, service, succeed
+from effectagent.kernel import effect, service, succeed
 from effectagent.services import Tool, ToolContext, ToolOutput
 from effectagent.services.tools import Questions
 
@@ -30,6 +30,7 @@ MAX_DESCRIPTION = 8000  # Characters, for each tool.
 MAX_QUESTION = 4000  # Characters of a server's question, or of a report of progress.
 MAX_IMAGE = 5_000_000  # Characters of base64: the most that every provider takes.
 
+Connect: TypeAlias = Callable[[], Connection]  # Afresh, if the last connection was lost.
 Send: TypeAlias = Callable[[Client, dict[str, Any], Exchange], Awaitable[ToolOutput]]
 _EMPTY = "(empty)"  # Stands for the cursor "", which from a model means the first page.
 _IMAGE = re.compile(
@@ -38,35 +39,26 @@ _IMAGE = re.compile(
 
 
 def tools_of(
-    pool: Connections, server: str, listing: Listing, taken: Container[str]
+    server: str, connect: Connect, listing: Listing, taken: Container[str]
 ) -> dict[str, Tool]:
     """By our names for them, none of which is in `taken`."""
-    theirs = sorted({tool.name: tool for tool in listing.tools}.items())
-    sends: list[tuple[types.Tool, Send]] = [(tool, partial(_send, n)) for n, tool in theirs]
-    if listing.has_resources:
-        sends += _RESOURCE_TOOLS
+    theirs = sorted(listing.tools, key=lambda tool: tool.name)
+    sends: list[tuple[types.Tool, Send]] = [(tool, partial(_send, tool.name)) for tool in theirs]
     tools: dict[str, Tool] = {}
-    for listed, send in sends:
-        name = _unique(server, listed.name, lambda name: name in taken or name in tools)
-        tools[name] = Tool(
-            _spec(name, listed), partial(call, pool, server, send), _needs(name, listed)
-        )
+    for listed, send in (*sends, *(_RESOURCE_TOOLS if listing.has_resources else ())):
+        server, own = server.replace("*", "_"), listed.name.replace("*", "_")
+        # `a.b` and `a_b` are one name once they are safe.
+        names = (tool_name(server, f"{own}_{n}" if n > 1 else own) for n in count(1))
+        name = next(name for name in names if name not in taken and name not in tools)
+        tools[name] = _tool(name, listed, partial(_call, connect, send))
     return tools
 
 
-def _unique(server: str, tool: str, is_taken: Callable[[str], bool]) -> str:
-    """`a.b` and `a_b` are one name once they are safe."""
-    server, tool = server.replace("*", "_"), tool.replace("*", "_")
-    name, count = tool_name(server, tool), 1
-    while is_taken(name):
-        count += 1
-        name = tool_name(server, f"{tool}_{count}")
-    return name
-
-
-def _spec(name: str, listed: types.Tool) -> ToolSpec:
-    reads = bool(listed.annotations and listed.annotations.read_only_hint)
-    return ToolSpec(
+def _tool(name: str, listed: types.Tool, run: Callable[..., Any]) -> Tool:
+    """A tool that its server marks as destructive asks."""
+    hints = listed.annotations or types.ToolAnnotations(destructive_hint=False)
+    reads = bool(hints.read_only_hint)
+    spec = ToolSpec(
         name,
         (listed.description or "").strip()[:MAX_DESCRIPTION],
         listed.input_schema,
@@ -75,14 +67,9 @@ def _spec(name: str, listed: types.Tool) -> ToolSpec:
         read_only=reads,
         family="" if reads else MUTATING,
     )
-
-
-def _needs(name: str, listed: types.Tool) -> Callable[..., Effect[list[Access]]] | None:
-    """A tool that its server marks as destructive asks."""
-    hints = listed.annotations
-    if not hints or hints.read_only_hint or not hints.destructive_hint:
-        return None
-    return lambda *_: succeed([Access(name, default="ask", family=MUTATING)])
+    if reads or not hints.destructive_hint:
+        return Tool(spec, run)
+    return Tool(spec, run, lambda *_: succeed([Access(name, default="ask", family=MUTATING)]))
 
 
 async def _send(
@@ -101,47 +88,39 @@ async def _send(
 
 
 @effect
-async def call(
-    pool: Connections, server: str, send: Send, text: str, context: ToolContext
-) -> ToolOutput:
+async def _call(connect: Connect, send: Send, text: str, context: ToolContext) -> ToolOutput:
     try:
         arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
-        return await fail(ToolError(f"Invalid arguments: {error}. Send a JSON object."))
-    connection = pool.connection(server)
+        raise ToolError(f"Invalid arguments: {error}. Send a JSON object.") from None
+    connection = connect()
     await connection.settled()
     exchange = next((each for each in connection.exchanges if each.resume(context)), None)
     if exchange is None:
         new = exchange = Exchange(context)
-        pool.group.start_soon(
-            new.run,
-            lambda: connection.request(lambda client: send(client, arguments, new)),
-            connection.exchanges,
-        )
+        request = partial(connection.request, lambda client: send(client, arguments, new))
+        connection.group.start_soon(new.run, request, connection.exchanges)
     paused = False
     try:
-        output = await _follow(connection, exchange, context, pool.timeout)
+        output = await _follow(connection, exchange, context)
     except Paused:
         paused = True
         raise
     finally:
         (exchange.hold if paused else exchange.close)()
-    if isinstance(output, ToolError):
-        return await fail(output)
-    if output.is_error:  # Servers like to quote the key that they were refused with.
-        return evolve(output, text=connection.redact(output.text))
-    return output
+    # Servers like to quote the key that they were refused with.
+    return evolve(output, text=connection.redact(output.text)) if output.is_error else output
 
 
-async def _follow(
-    connection: Connection, exchange: Exchange, context: ToolContext, seconds: float
-) -> ToolOutput | ToolError:
-    """Until the call ends. Only the time spent waiting for the server counts towards `seconds`."""
-    left = seconds
+async def _follow(connection: Connection, exchange: Exchange, context: ToolContext) -> ToolOutput:
+    """Until the call ends. Only the time spent waiting for the server counts towards its limit."""
+    left = connection.timeout
     while True:
         if exchange.progress:
             (done, total, text), exchange.progress = exchange.progress, None
             await context.progress(connection.redact(text or "")[:MAX_QUESTION], done, total)
+        elif isinstance(exchange.outcome, ToolError):
+            raise exchange.outcome
         elif exchange.outcome is not None:
             return exchange.outcome
         elif exchange.questions:
@@ -153,24 +132,16 @@ async def _follow(
             try:
                 question.settle(answer)
             except ValueError:
-                return ToolError("The user's answer was not sent: MCP takes only a flat object.")
+                problem = "The user's answer was not sent: MCP takes only a flat object."
+                raise ToolError(problem) from None
             exchange.questions.remove(question)
         else:
             start = anyio.current_time()
             with anyio.move_on_after(left) as waiting:
-                await exchange.wait()
+                await exchange.news.acquire()
             if waiting.cancelled_caught:
-                return timed_out(seconds)
+                raise timed_out(connection.timeout)
             left -= anyio.current_time() - start
-
-
-def _reader(name: str, description: str, **parameters: Any) -> types.Tool:
-    return types.Tool(
-        name=name,
-        description=description,
-        input_schema={"type": "object", **parameters},
-        annotations=types.ToolAnnotations(read_only_hint=True),
-    )
 
 
 async def _list(client: Client, arguments: Mapping[str, Any], _: object) -> ToolOutput:
@@ -193,25 +164,23 @@ async def _read(client: Client, arguments: Mapping[str, Any], _: object) -> Tool
     return joined([to_part(item) for item in (await client.read_resource(uri)).contents])
 
 
-_RESOURCE_TOOLS = (
-    (
-        _reader(
-            "list_resources",
-            "List the documents and data that this server has to read, each with its URI.",
-            properties={"cursor": {"type": "string", "description": "For a further page."}},
-        ),
-        _list,
-    ),
-    (
-        _reader(
-            "read_resource",
-            "Read one of this server's resources. If its URI has {placeholders}, fill them in.",
-            properties={"uri": {"type": "string"}},
-            required=["uri"],
-        ),
-        _read,
-    ),
+def _reader(name: str, description: str, **parameters: Any) -> types.Tool:
+    schema, hints = {"type": "object", **parameters}, types.ToolAnnotations(read_only_hint=True)
+    return types.Tool(name=name, description=description, input_schema=schema, annotations=hints)
+
+
+_LIST = _reader(
+    "list_resources",
+    "List the documents and data that this server has to read, each with its URI.",
+    properties={"cursor": {"type": "string", "description": "For a further page."}},
 )
+_READ = _reader(
+    "read_resource",
+    "Read one of this server's resources. If its URI has {placeholders}, fill them in.",
+    properties={"uri": {"type": "string"}},
+    required=["uri"],
+)
+_RESOURCE_TOOLS = (_LIST, _list), (_READ, _read)
 
 
 def to_output(result: Any) -> ToolOutput:
@@ -260,14 +229,8 @@ def to_part(block: Any) -> str | Image:
     if kind.startswith("text/") or kind == "application/json":
         with suppress(ValueError):
             return base64.b64decode(data).decode()
-    return _image(data) or f"[{kind} content was left out: it is too large, or no model takes it]"
-
-
-def _image(data: str) -> Image | None:
-    """Judged by its bytes: an image that a provider refuses would fail every later request."""
-    try:
-        raw = base64.b64decode(data) if len(data) <= MAX_IMAGE else b""
-    except ValueError:
-        return None
-    found = _IMAGE.match(raw)
-    return Image(f"image/{found.lastgroup}", base64.b64encode(raw).decode()) if found else None
+    # An image is judged by its bytes: one that a provider refuses would fail every later request.
+    with suppress(ValueError):
+        if len(data) <= MAX_IMAGE and (found := _IMAGE.match(raw := base64.b64decode(data))):
+            return Image(f"image/{found.lastgroup}", base64.b64encode(raw).decode())
+    return f"[{kind} content was left out: it is too large, or no model takes it]"

@@ -13,7 +13,7 @@ import os
 import re
 import tempfile
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import IO, Any
 
 import anyio
@@ -30,7 +30,6 @@ from effectagent.backends.mcp.servers import HttpServer, StdioServer
 
 _MAX_EVENT = 64_000_000  # Bytes. The SDK's own limit is less than a screenshot can be.
 _LAST_WORDS = 20_000  # Bytes.
-_ENCODING = "effectagent_mcp"  # UTF-8 that is mended as it is read.
 _BLOCK: TypeAdapter[ContentBlock] = TypeAdapter(ContentBlock)
 
 # Valid escapes match too, so that the scan never starts in the middle of one.
@@ -40,12 +39,6 @@ _HALF = re.compile(
 )
 # JSON allows none of these outside a string, so each can be escaped wherever it is.
 _RAW = [*map(chr, {*range(0x20), 0x85, 0x2028, 0x2029} - {*b"\t\n\r"})]
-
-
-@functools.cache
-def _encoding() -> str:
-    codecs.register(_find_codec)
-    return _ENCODING
 
 
 @define
@@ -77,30 +70,32 @@ class Transport:
 
     @asynccontextmanager
     async def http(self, server: HttpServer, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
-        hooks: Any = {"response": [self._note, _mend_response]}
+        hooks: Any = {"response": [self._received]}
         # Calls have their own deadlines.
         http = httpx2.AsyncClient(
             headers={**server.headers}, auth=auth, timeout=None, event_hooks=hooks
         )
-        async with AsyncExitStack() as stack:
-            if server.sse:
-                streams: Any = sse_client(
-                    server.url,
-                    httpx_client_factory=lambda *_, **__: http,
-                    max_sse_event_size=_MAX_EVENT,
-                )
-            else:
-                streams = streamable_http_client(
-                    server.url,
-                    http_client=await stack.enter_async_context(http),
-                    max_sse_event_size=_MAX_EVENT,
-                    keep_open_on_network_error=True,
-                )
-            yield await stack.enter_async_context(streams)
+        opening: Any
+        limit: Any = {"max_sse_event_size": _MAX_EVENT}
+        if server.sse:
+            opening = sse_client(server.url, httpx_client_factory=lambda *_, **__: http, **limit)
+        else:
+            opening = streamable_http_client(
+                server.url, http_client=http, keep_open_on_network_error=True, **limit
+            )
+        # The SSE transport opens and closes the client itself.
+        async with nullcontext() if server.sse else http, opening as streams:
+            yield streams
 
-    async def _note(self, response: httpx2.Response) -> None:
-        if response.request.method == "POST" or response.status_code == 401:
-            self.status = response.status_code
+    async def _received(self, response: httpx2.Response) -> None:
+        """Do to a body what the encoding does to stdio."""
+        status, request = response.status_code, response.request
+        if request.method == "POST" or status == 401:
+            self.status = status
+        headers, stream = response.headers.copy(), response.stream
+        original = httpx2.Response(status, headers=headers, stream=stream, request=request)
+        response.stream = _Body(original)
+        response.headers.pop("content-encoding", None)  # The original is unpacked as it is read.
 
     def last_words(self) -> str:
         """The end of what the program wrote to stderr, which usually says why it stopped."""
@@ -138,17 +133,18 @@ class _Decoder(codecs.IncrementalDecoder):
         return _mended(lines.decode(errors="replace"))
 
 
-def _find_codec(name: str) -> codecs.CodecInfo | None:
-    """The name of an encoding is the one way into the SDK's reader of stdio."""
-    if name != _ENCODING:
-        return None
-    plain = codecs.lookup("utf-8")
-    return codecs.CodecInfo(plain.encode, plain.decode, incrementaldecoder=_Decoder, name=name)
+@functools.cache
+def _encoding() -> str:
+    """UTF-8 that is mended as it is read. Its name is the one way into the SDK's stdio reader."""
+    name, plain = "effectagent_mcp", codecs.lookup("utf-8")
+    codec = codecs.CodecInfo(plain.encode, plain.decode, incrementaldecoder=_Decoder, name=name)
+    codecs.register({name: codec}.get)
+    return name
 
 
+@define
 class _Body(httpx2.AsyncByteStream):
-    def __init__(self, original: httpx2.Response) -> None:
-        self._original = original
+    _original: httpx2.Response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         decoder = _Decoder()
@@ -160,24 +156,15 @@ class _Body(httpx2.AsyncByteStream):
         await self._original.aclose()
 
 
-async def _mend_response(response: httpx2.Response) -> None:
-    """An HTTP client's hook, which does to a body what the encoding does to stdio."""
-    original = httpx2.Response(
-        response.status_code,
-        headers=response.headers.copy(),
-        stream=response.stream,
-        request=response.request,
-    )
-    response.stream = _Body(original)
-    response.headers.pop("content-encoding", None)  # The original is unpacked as it is read.
-
-
 def mend_tools(page: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """A page of tools with only what we use of each, and a line on each one that was left out."""
     tools, problems = [], []
-    for tool in page.get("tools") or ():
+    for tool in map(_object, page.get("tools") or ()):
+        # A server with its own user interface keeps some tools for that alone.
+        seen_by = _object(_object(tool.get("_meta")).get("ui")).get("visibility")
         try:
-            tools.append(_tool(_object(tool)))
+            if not isinstance(seen_by, list | str) or "model" in seen_by:
+                tools.append(_tool(tool))
         except ValueError as error:
             problems.append(str(error))
     return {**page, "tools": tools}, problems
@@ -205,7 +192,6 @@ def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
         "description": next((text for text in texts if text and isinstance(text, str)), ""),
         "inputSchema": schema,
         "annotations": {key: hints.get(key) is True for key in ("readOnlyHint", "destructiveHint")},
-        "_meta": {"ui": _object(_object(tool.get("_meta")).get("ui"))},
     }
 
 

@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 
 from effectagent.backends.keys import is_key
-from effectagent.backends.providers.catalog import PROVIDERS, Config, model_problem, split
+from effectagent.backends.providers import catalog
+from effectagent.backends.providers.catalog import PROVIDERS, model_problem, split
 from effectagent.backends.rules.builtin import MUTATING
 from effectagent.core.run.permissions import verdict
 from effectagent.domain import Access, Profile, Source, ToolError, ToolSpec, Warned
 from effectagent.features.function_tools.function import check_name
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Layer,
-    around,
-    effect,
-    fail,
-    provide,
-    service,
-)
+from effectagent.kernel import Do, Interpreter, Layer, around, effect, fail, provide, service
 from effectagent.lazy import importing
 from effectagent.services import Events, Model, Secrets, Tool
 
 __all__ = ["PROVIDERS", "model_problem", "provider_tool", "providers"]
 
-_READY: Mapping[str, Mapping[str, Any]] = {
-    "web_search": {
-        "responses": {"type": "web_search"},
-        "messages": {"type": "web_search_20250305"},
-    }
-}
+_SEARCH = {"responses": {"type": "web_search"}, "messages": {"type": "web_search_20250305"}}
+_OURS = {"model", "messages", "input", "system", "instructions", "tools"}  # Not for settings.
 _READERS = {"web_search": "websearch", "web_fetch": "webfetch"}  # With Claude Code's names.
 
 
@@ -56,31 +44,34 @@ def providers(
         timeout: Seconds that a reply may make no progress. By default a server may be silent for
             300, or for your client's own limit, and may send only keep-alives for 1,800.
     """
-    config = Config(
-        base_url,
-        base_url_for and split(base_url_for)[0],
-        {name.lower(): client for name, client in (clients or {}).items()},
-        {split(name): dict(fields) for name, fields in (settings or {}).items()},
-        timeout,
-    )
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a number of seconds over 0, not {timeout!r}")
+    urls = dict.fromkeys(PROVIDERS if base_url_for is None else [split(base_url_for)[0]], base_url)
+    own = {name.lower(): client for name, client in (clients or {}).items()}
+    for name, client in own.items():
+        if catalog.sdk_of(client) not in ("openai", "anthropic"):
+            kind = type(client).__name__
+            raise TypeError(f"clients[{name!r}] must be an async SDK client, not {kind}")
+    extras = {split(name): dict(fields) for name, fields in (settings or {}).items()}
+    for (provider, _), fields in extras.items():
+        if problem := catalog.name_problem(f"{provider}/any", own):
+            raise ValueError(f"settings: {problem}")
+        if taken := _OURS & fields.keys():
+            raise ValueError(f"settings for {provider} cannot replace {min(taken)!r}")
+        try:
+            _ = json.dumps(fields, allow_nan=False, default=dict)
+        except (TypeError, ValueError):
+            raise ValueError(f"settings for {provider} must be JSON values") from None
 
-    @asynccontextmanager
-    async def open_router(events: Events) -> AsyncIterator[Model]:
+    def open_router(events: Events) -> AbstractAsyncContextManager[Model]:
         with importing():
             from effectagent.backends.providers.router import Router
-
-        router = Router(config, events)
-        try:
-            yield router
-        finally:
-            for connection in router.connections.values():
-                if connection.variable:
-                    await connection.client.close()
+        return aclosing(Router(events, urls, own, extras, timeout))
 
     @around(Secrets.known)
-    def with_their_keys(inner: Secrets) -> Effect[Sequence[str]]:
-        keys = (getattr(client, "api_key", None) for client in config.clients.values())
-        return inner.known().map(lambda known: [*known, *filter(is_key, keys)])
+    def with_their_keys(inner: Secrets) -> Do[Sequence[str]]:
+        keys = (getattr(client, "api_key", None) for client in own.values())
+        return [*(yield from inner.known()), *filter(is_key, keys)]
 
     model = provide(Model).owning(open_router)
     return Interpreter(model, with_their_keys) if clients else model
@@ -103,7 +94,7 @@ def provider_tool(
         responses: Its entry among the `tools` of OpenAI's Responses API.
         messages: Its entry among the `tools` of Anthropic's Messages API.
     """
-    ready = _READY.get(check_name(name), {})
+    ready = _SEARCH if check_name(name) == "web_search" else {}
     given = {"responses": responses, "messages": messages}
     hosted = {api: {**ready.get(api, {}), **own} for api, own in given.items() if own is not None}
     if not (hosted := hosted or dict(ready)) or not all("type" in own for own in hosted.values()):

@@ -1,56 +1,102 @@
-"""How a model's name leads to a provider, an address and a key."""
+"""The providers that we know, and how a model's name leads to one, its address and its key."""
 
 from __future__ import annotations
 
-import json
-import math
 import os
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from functools import partial
+from typing import Literal
 from urllib.parse import urlsplit
 
-from attrs import field, frozen
-
-from effectagent.backends.providers.presets import PRESETS, Preset
-
-PROVIDERS = tuple(PRESETS)
+from attrs import frozen
 
 _LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
 _ENDPOINT = re.compile(r"/(chat/completions|responses|messages)$")
-_OURS = {"model", "messages", "input", "system", "instructions", "tools"}
 
 
 @frozen
-class Config:
-    """What the providers' layer is told, checked when the layer is made."""
+class Preset:
+    api: Literal["chat", "responses", "messages"]
+    url: str = ""
+    keys: tuple[str, ...] = ()  # The variables that may hold its key.
+    url_variable: str = ""
+    prices: str = ""  # Its id in the price table, if that is not its name.
+    needs_key: bool = True
+    cloud: bool = False  # The SDK has a client for it, which finds its address and credentials.
+    quirks: tuple[str, ...] = ()  # Those of `quirks.QUIRKS` that it need not tell us.
+    max_tools: int | None = None
+    cache_key: str = ""  # The field, or the x- header, that keeps a session with its cache.
+    effort: str = "reasoning_effort"  # Its field in Chat Completions. A dot goes one level down.
+    cache_marks: str = ""  # A pattern for the models that cache only what is marked.
+    # Many servers hold every reply to an output schema, so that no tool can be called beside it.
+    output: Literal["never", "without tools", "always"] = "without tools"
+    pdf: Literal["file", "document_url", "image_url"] = "file"  # Its part in Chat Completions.
 
-    base_url: str | None = field(repr=False)
-    base_url_for: str | None
-    clients: Mapping[str, Any]
-    settings: Mapping[tuple[str, str], Mapping[str, Any]] = field(repr=False)
-    timeout: float | None
 
-    def __attrs_post_init__(self) -> None:
-        if self.timeout is not None and not 0 < self.timeout < math.inf:
-            raise ValueError(f"timeout must be a number of seconds over 0, not {self.timeout!r}")
-        for name, client in self.clients.items():
-            if sdk_of(client) not in ("openai", "anthropic"):
-                kind = type(client).__name__
-                raise TypeError(f"clients[{name!r}] must be an async SDK client, not {kind}")
-        for (provider, _), fields in self.settings.items():
-            if problem := name_problem(f"{provider}/any", self.known):
-                raise ValueError(f"settings: {problem}")
-            if taken := _OURS & fields.keys():
-                raise ValueError(f"settings for {provider} cannot replace {min(taken)!r}")
-            try:
-                _ = json.dumps(fields, allow_nan=False, default=dict)
-            except (TypeError, ValueError):
-                raise ValueError(f"settings for {provider} must be JSON values") from None
+_chat = partial(Preset, "chat", max_tools=128)  # OpenAI's limit, which gateways to it have too.
+_keyed_chat = partial(_chat, cache_key="prompt_cache_key")
+_responses = partial(
+    Preset, "responses", max_tools=128, cache_key="prompt_cache_key", output="always"
+)
+_messages = partial(Preset, "messages", output="always")
+_cloud = partial(_messages, "", needs_key=False, cloud=True)
 
-    @property
-    def known(self) -> list[str]:
-        return list(dict.fromkeys([*PROVIDERS, *self.clients]))
+PRESETS = {
+    "compatible": _chat("", ("COMPATIBLE_API_KEY",), "OPENAI_BASE_URL", needs_key=False),
+    "openai": _responses("https://api.openai.com/v1", ("OPENAI_API_KEY",), "OPENAI_BASE_URL"),
+    "anthropic": _messages(
+        "https://api.anthropic.com",
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        "ANTHROPIC_BASE_URL",
+    ),
+    "ollama": Preset(
+        "chat", "http://127.0.0.1:11434/v1", ("OLLAMA_API_KEY",), "OLLAMA_HOST", needs_key=False
+    ),
+    "gemini": _chat(
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        prices="google",
+        quirks=("narrow schemas",),
+        max_tools=512,
+        pdf="image_url",
+    ),
+    "deepseek": _chat("https://api.deepseek.com/v1", ("DEEPSEEK_API_KEY",), output="never"),
+    "kimi": _keyed_chat(
+        "https://api.moonshot.ai/v1",
+        ("MOONSHOT_API_KEY", "KIMI_API_KEY"),
+        prices="moonshotai",
+        quirks=("narrow schemas",),
+    ),
+    "openrouter": _keyed_chat(
+        "https://openrouter.ai/api/v1",
+        ("OPENROUTER_API_KEY",),
+        effort="reasoning.effort",
+        cache_marks="^~?anthropic/",  # Gemini would count the marked tokens twice.
+    ),
+    "mistral": _keyed_chat(
+        "https://api.mistral.ai/v1",
+        ("MISTRAL_API_KEY",),
+        quirks=("stream_options", "short ids", "answered results"),
+        pdf="document_url",
+    ),
+    "groq": _chat("https://api.groq.com/openai/v1", ("GROQ_API_KEY",)),
+    "xai": _chat(
+        "https://api.x.ai/v1",
+        ("XAI_API_KEY",),
+        prices="x-ai",
+        max_tools=200,
+        cache_key="x-grok-conv-id",
+    ),
+    "azure": _responses(
+        "", ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"), "AZURE_OPENAI_ENDPOINT"
+    ),
+    "bedrock": _cloud(("AWS_BEARER_TOKEN_BEDROCK",), "ANTHROPIC_BEDROCK_BASE_URL", prices="aws"),
+    "vertex": _cloud(
+        ("ANTHROPIC_VERTEX_ACCESS_TOKEN",), "ANTHROPIC_VERTEX_BASE_URL", prices="google"
+    ),
+}
+PROVIDERS = tuple(PRESETS)
 
 
 def split(model: str) -> tuple[str, str]:
@@ -61,11 +107,13 @@ def split(model: str) -> tuple[str, str]:
 
 def model_problem(name: str | None, base_url: str | None = None) -> str | None:
     """Why this model cannot be called at this URL, if that can be told without trying."""
-    return name_problem(name or "", PROVIDERS) or _url_problem(split(name or "")[0], base_url)
+    return name_problem(name or "") or _url_problem(split(name or "")[0], base_url)
 
 
-def name_problem(model: str, known: Collection[str]) -> str | None:
+def name_problem(model: str, own: Collection[str] = ()) -> str | None:
+    """`own` names the providers that the user has given clients for."""
     provider, name = split(model)
+    known = list(dict.fromkeys([*PROVIDERS, *own]))
     choices = f"the providers are {', '.join(known)}"
     if not model.strip():
         how = "give PROVIDER/NAME, which the CLI takes from --model or EFFECTAGENT_MODEL"

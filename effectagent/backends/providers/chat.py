@@ -7,35 +7,18 @@ import re
 from base64 import b32encode
 from collections.abc import Mapping
 from hashlib import blake2b
+from itertools import chain, repeat
 from typing import Any
 
 from attrs import define, field
 
-from effectagent.backends.providers import schemas
+from effectagent.backends.providers import schemas, wire
 from effectagent.backends.providers.connection import DONE
 from effectagent.backends.providers.dialect import Dialect, marks_before, output_limit
-from effectagent.backends.providers.draft import Draft, Part, cost, meaning_of
-from effectagent.backends.providers.wire import (
-    Json,
-    as_file,
-    count,
-    data_url,
-    dumps,
-    is_document,
-    safe_name,
-    text_or_json,
-)
+from effectagent.backends.providers.draft import Draft, Part, meaning_of
+from effectagent.backends.providers.wire import Json, dumps
 from effectagent.core.run.replies import json_problem
-from effectagent.domain import (
-    AssistantMessage,
-    Effort,
-    Image,
-    Message,
-    ModelRequest,
-    ToolResult,
-    ToolSpec,
-    Usage,
-)
+from effectagent.domain import AssistantMessage, Image, Message, ModelRequest, ToolResult
 
 # What Google says to send with a call that Gemini did not make.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -59,15 +42,14 @@ class Chat(Dialect[tuple[bytes, bytes | None]]):
 
     api, path = "chat", "/chat/completions"
 
-    def tool(self, spec: ToolSpec, schema: Json) -> Json:
-        function = {"name": spec.name, "description": spec.description, "parameters": schema}
-        return {"type": "function", "function": function}
+    def tool(self, named: Json, schema: Json) -> Json:
+        return {"type": "function", "function": named | {"parameters": schema}}
 
     def output(self, schema: Mapping[str, Any]) -> Json:
         named = schemas.named(schema, narrowed="narrow schemas" in self.quirks)
         return {"response_format": {"type": "json_schema", "json_schema": named}}
 
-    def effort(self, level: Effort) -> Json:
+    def effort(self, level: str) -> Json:
         name, _, inner = self.habits.effort.partition(".")
         return {name: {inner: level} if inner else level}
 
@@ -90,12 +72,10 @@ class Chat(Dialect[tuple[bytes, bytes | None]]):
     def _user(self, text: str, images: tuple[Image, ...]) -> bytes:
         parts: list[Json] = [{"type": "text", "text": text}] if text.strip() else []
         for image in images:
-            kind = self.habits.pdf if is_document(image) else "image_url"
-            url = data_url(image)
-            value = (
-                as_file(image) if kind == "file" else {"url": url} if kind == "image_url" else url
-            )
-            parts.append({"type": kind, kind: value})
+            kind = self.habits.pdf if wire.is_document(image) else "image_url"
+            url = wire.data_url(image)
+            forms = {"file": wire.as_file(image), "image_url": {"url": url}, "document_url": url}
+            parts.append({"type": kind, kind: forms[kind]})
         return dumps({"role": "user", "content": parts if images else text})
 
     def _assistant(self, message: AssistantMessage) -> Json:
@@ -113,14 +93,11 @@ class Chat(Dialect[tuple[bytes, bytes | None]]):
             extras = [_UNSIGNED]
         if "unreasoned calls" in self.quirks:
             encoded.setdefault("reasoning_content", "(not recorded)")
-        encoded["tool_calls"] = calls = list[Json]()
-        for call in message.calls:
-            arguments = "{}" if json_problem(call.arguments) else call.arguments
-            function = {"name": safe_name(call), "arguments": arguments}
-            calls.append({"id": self._id(call.id), "type": "function", "function": function})
-        for encoded_call, extra in zip(calls, extras, strict=False):
-            if extra:
-                encoded_call["extra_content"] = extra
+        encoded["tool_calls"] = [
+            {"id": self._id(call.id), "type": "function", "function": wire.as_function(call)}
+            | ({"extra_content": extra} if extra else {})
+            for call, extra in zip(message.calls, chain(extras, repeat(None)), strict=False)
+        ]
         return encoded
 
     def _messages(self, request: ModelRequest) -> list[bytes]:
@@ -154,30 +131,12 @@ class Chat(Dialect[tuple[bytes, bytes | None]]):
         messages, marks = self._messages(request), self.habits.cache_marks
         if marks and re.search(marks, self.name, re.I) and "cache_control" not in self.quirks:
             self._mark(request, messages)
-        options = self.options(
-            request,
-            stream_options={"include_usage": True} if self.settings.get("stream", True) else None,
-            tool_choice=None if request.allow_calls else "none",
-        )
+        counted = {"include_usage": True} if self.settings.get("stream", True) else None
+        options = self.options(request, stream_options=counted)
         if "max_tokens" in self.quirks and "max_tokens" in options:
             options["max_completion_tokens"] = options.pop("max_tokens")
         body = self.body(self.tools(request) + b'"messages":[', messages, options)
         return body, _ChatDraft(self.origin, most=output_limit(options))
-
-
-def _usage(usage: Json) -> Usage:
-    details = usage.get("prompt_tokens_details") or usage.get("prompt_token_details") or {}
-    prompt, written = count(usage.get("prompt_tokens")), count(details.get("cache_write_tokens"))
-    read = count(
-        details.get("cached_tokens")
-        or usage.get("prompt_cache_hit_tokens")  # DeepSeek
-        or usage.get("cached_tokens")  # Kimi
-        or usage.get("num_cached_tokens")  # Mistral
-    )
-    # Gemini counts thinking only in the total.
-    rest = count(usage.get("total_tokens")) - prompt if prompt else 0
-    output = max(count(usage.get("completion_tokens")), rest)
-    return Usage(max(0, prompt - read - written), output, read, written, cost(usage))
 
 
 @define
@@ -207,7 +166,7 @@ class _ChatDraft(Draft):
             return ""
         choice, groq = (event.get("choices") or [{}])[0], event.get("x_groq") or {}
         if usage := event.get("usage") or choice.get("usage") or groq.get("usage"):
-            self.usage = _usage(usage)
+            self.usage = wire.usage_of(usage, "prompt", "completion")
         if choice.get("index"):  # Another candidate, which a setting asked for.
             return ""
         delta = choice.get("delta") or {}
@@ -241,23 +200,18 @@ class _ChatDraft(Draft):
     def _call(self, delta: Json) -> None:
         function = delta.get("function") or {}
         call_id, name = str(delta.get("id") or ""), function.get("name") or ""
-        arguments = text_or_json(function.get("arguments"))
+        arguments = wire.text_or_json(function.get("arguments"))
         index = delta.get("index")
         call = self.calls.get(index)
         if index is None and call_id and not name:
             call = next((part for part in reversed(self.parts) if part.id == call_id), call)
         # Gemini and Ollama send whole calls with no index or all at 0, and ids may be missing.
-        another = (
-            call
-            and name
-            and call.name
-            and (
-                (call_id and call.id and call_id != call.id)
-                or ((arguments or index is None) and not json_problem(call.text))
-            )
-        )
-        if call is None or another:
-            call = self.calls[index] = self.add("call")
+        if call and name and call.name:
+            another = call_id and call.id and call_id != call.id
+            if another or ((arguments or index is None) and not json_problem(call.text)):
+                call = None
+        if call is None:
+            call = self.calls[index] = self.add(Part("call"))
         call.id = call.id or call_id
         call.name += "" if name == call.name else name
         call.chunks.append(arguments)
@@ -284,10 +238,8 @@ class _ChatDraft(Draft):
         extras = [part.extra for part in self.parts if part.kind == "call"]
         data: Json = {name: "".join(chunks) for name, chunks in self.reasoned.items()}
         if thinking := data.get("thinking"):
-            data["thinking"] = {
-                "type": "thinking",
-                "thinking": [{"type": "text", "text": thinking}],
-            }
+            text = {"type": "text", "text": thinking}
+            data["thinking"] = {"type": "thinking", "thinking": [text]}
             data["thinking"] |= {"signature": self.signature} if self.signature else {}
         if self.blocks:  # They hold the same words, with their signatures.
             data |= {"reasoning": None, "reasoning_details": self.blocks}

@@ -11,8 +11,6 @@ from urllib.parse import parse_qsl, urlsplit
 
 from effectagent.backends.providers import catalog
 from effectagent.backends.providers.connection import CONNECT_SECONDS, Connection
-from effectagent.backends.providers.failures import Fault
-from effectagent.backends.providers.presets import PRESETS
 from effectagent.domain import ModelError
 from effectagent.extras import how_to_install
 from effectagent.lazy import load
@@ -28,15 +26,13 @@ def _certificates(*_variables: str | None) -> Any:
 
 def connect(provider: str, base_url: str | None, timeout: float | None) -> Connection:
     """A connection with a client of our own, which the layer closes."""
-    preset, url = PRESETS[provider], catalog.address(provider, base_url)
+    preset, url = catalog.PRESETS[provider], catalog.address(provider, base_url)
     variable, key = catalog.key(provider, url)
     if preset.needs_key and not key:
         keyless = "" if url == preset.url else " (to anything, if your server checks none)"
-        raise Fault(ModelError(f"{provider}/ needs a key: set {variable}{keyless}", "auth"))
+        raise ModelError(f"{provider}/ needs a key: set {variable}{keyless}", "auth")
     if not (key.isascii() and key.isprintable()):
-        raise Fault(
-            ModelError(f"{variable} holds characters that no key has: set it again", "auth")
-        )
+        raise ModelError(f"{variable} holds characters that no key has: set it again", "auth")
     sdk = load("anthropic" if preset.api == "messages" else "openai")
     parts = urlsplit(url)
     arguments: dict[str, Any] = {
@@ -45,9 +41,11 @@ def connect(provider: str, base_url: str | None, timeout: float | None) -> Conne
         "timeout": sdk.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
     }
     headers: dict[str, Any] = {}
-    if preset.cloud:
-        make = getattr(sdk, preset.cloud)
-        arguments |= _bedrock(key) if provider == "bedrock" else _vertex(key)
+    if provider == "bedrock":
+        make, arguments["aws_region"] = sdk.AsyncAnthropicBedrock, _aws_region(key)
+    elif provider == "vertex":
+        make = sdk.AsyncAnthropicVertex
+        arguments |= _vertex(key)
     elif preset.api == "messages":
         make = sdk.AsyncAnthropic
         arguments["auth_token" if variable.endswith("TOKEN") else "api_key"] = key
@@ -67,9 +65,7 @@ def connect(provider: str, base_url: str | None, timeout: float | None) -> Conne
     except Exception as error:  # A proxy or certificate variable that it cannot use.
         where = catalog.shown(url) if url else f"{provider}/"
         problem = f"cannot set up a client for {where} ({type(error).__name__})"
-        raise Fault(
-            ModelError(f"{problem}: check the URL, HTTPS_PROXY and SSL_CERT_FILE")
-        ) from None
+        raise ModelError(f"{problem}: check the URL, HTTPS_PROXY and SSL_CERT_FILE") from None
     if provider == "bedrock":  # The SDK would take an empty variable for a key.
         client.api_key = key or None
     return Connection(client, timeout, variable, key, headers)
@@ -79,18 +75,17 @@ def _extra(provider: str, module: str) -> Any:
     try:
         return load(module)
     except ImportError:
-        advice = how_to_install(provider)
-        raise Fault(ModelError(f"{provider}/ needs an extra: {advice}")) from None
+        raise ModelError(f"{provider}/ needs an extra: {how_to_install(provider)}") from None
 
 
 def _setting(provider: str, what: str, *variables: str, otherwise: str | None = None) -> str:
     values = (os.getenv(variable, "").strip() for variable in variables)
     if value := next(filter(None, values), otherwise):
         return value
-    raise Fault(ModelError(f"{provider}/ needs {what}: set {variables[0]}"))
+    raise ModelError(f"{provider}/ needs {what}: set {variables[0]}")
 
 
-def _bedrock(key: str) -> dict[str, Any]:
+def _aws_region(key: str) -> str:
     """With no key, the SDK signs each request with the credentials that boto3 finds."""
     session = _extra("bedrock", "botocore.session")  # It reads Bedrock's streams.
     if not key:
@@ -98,9 +93,8 @@ def _bedrock(key: str) -> dict[str, Any]:
     try:
         configured = session.Session().get_config_variable("region")
     except Exception as error:
-        raise Fault(ModelError(f"bedrock/ cannot read the AWS profile: {error}", "auth")) from None
-    region = _setting("bedrock", "a region", "AWS_REGION", otherwise=configured)
-    return {"aws_region": region}
+        raise ModelError(f"bedrock/ cannot read the AWS profile: {error}", "auth") from None
+    return _setting("bedrock", "a region", "AWS_REGION", otherwise=configured)
 
 
 def _vertex(key: str) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from __future__ import annotations
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 from urllib.parse import quote, quote_plus, unquote, urlsplit
 from weakref import WeakSet
 
@@ -29,6 +29,8 @@ CONNECT_SECONDS = 10.0
 _DISCOVERY_SECONDS = 10.0
 _MAX_REPLY = 256 << 20
 _MAX_MESSAGE = 500
+
+_Kind: TypeAlias = Literal["invalid", "server", "connection", "timeout"]
 
 DONE = {"type": "[DONE]"}
 
@@ -87,19 +89,17 @@ class Connection:
         """False for Azure's, Bedrock's and the like, which read and rewrite each request."""
         return type(self.client).__name__ in ("AsyncOpenAI", "AsyncAnthropic")
 
-    def _options(self, timeout: float | None, headers: Mapping[str, Any]) -> dict[str, Any]:
+    async def _send(
+        self, send: Any, path: str, timeout: float | None, headers: Mapping[str, Any], **more: Any
+    ) -> Any:
         import httpx2
 
         options: dict[str, Any] = {"max_retries": 0, "headers": {**self.headers, **headers}}
         if timeout is not None:
             options["timeout"] = httpx2.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
-        return options
-
-    async def _send(self, request: Awaitable[Any]) -> Any:
         response = None
         try:
-            response = await request
-            return response
+            return (response := await send(path, cast_to=httpx2.Response, options=options, **more))
         except Exception as error:
             response = getattr(error, "response", None)
             raise
@@ -109,21 +109,17 @@ class Connection:
 
     async def get(self, path: str, headers: Mapping[str, Any] | None = None) -> Any:
         """What an optional route says, or None. Fails only if no request could succeed."""
-        import httpx2
-
         seconds = min(self.timeout or _DISCOVERY_SECONDS, _DISCOVERY_SECONDS)
-        options = self._options(seconds, headers or {})
         try:
             with anyio.move_on_after(2 * seconds):
-                request = self.client.get(path, cast_to=httpx2.Response, options=options)
-                return parse((await self._send(request)).content)
+                response = await self._send(self.client.get, path, seconds, headers or {})
+                return parse(response.content)
         except Exception as error:
             fault = self._fault(error, path)
             # A key that is refused here may only lack the right to list models.
             keyless = self.variable and not self.key and path == "/models"
-            if fault.error.kind == "unreachable" or (
-                keyless and getattr(error, "status_code", 0) == 401
-            ):
+            locked_out = keyless and getattr(error, "status_code", 0) == 401
+            if locked_out or fault.error.kind == "unreachable":
                 raise fault from None
         return None
 
@@ -131,19 +127,15 @@ class Connection:
         self, path: str, body: bytes, headers: Mapping[str, str]
     ) -> AsyncGenerator[Any, None]:
         """The events of a reply. One that was not streamed comes as `{"whole": reply}`."""
-        import httpx2
-
-        response = None
-        payload = {"content": body} if self.plain else {"body": json.loads(body)}
-        options = self._options(self.timeout, headers)
+        response, client = None, self.client
+        payload: dict[str, Any] = {"content": body} if self.plain else {"body": json.loads(body)}
         try:
-            request = self.client.post(
-                path, cast_to=httpx2.Response, stream=True, options=options, **payload
+            response = await self._send(
+                client.post, path, self.timeout, headers, stream=True, **payload
             )
-            response = await self._send(request)
             if "amazon.eventstream" in response.headers.get("content-type", ""):
                 stream = load("anthropic").AsyncStream
-                async for event in stream(cast_to=object, response=response, client=self.client):
+                async for event in stream(cast_to=object, response=response, client=client):
                     yield event
                 return
             async with (
@@ -202,26 +194,23 @@ class Connection:
             elif not text.startswith((b"{", b"[")):  # Else it was cut short.
                 raise self.fault("answered with no model's reply: check the base URL", "invalid")
 
-    def fault(
-        self, problem: str, kind: Literal["invalid", "server", "connection", "timeout"]
-    ) -> Fault:
+    def fault(self, problem: str, kind: _Kind) -> Fault:
         return Fault(ModelError(self.line(f"{self.url} {problem}"), kind))
 
     def refused(self, status: int, body: Any, headers: Mapping[str, str], path: str = "") -> Fault:
         """The server's own words, with where they come from and what to do."""
         fault = refusal(status, body, headers)
-        error, advice = fault.error, ""
+        error, lost = fault.error, status in (404, 405)
+        advice = "check the model's name and the base URL" if lost else ""
         if error.kind == "auth":
             advice = f"{'check' if self.key else 'set'} {self.variable}"
             advice = advice if self.variable else "check the client's credentials"
         elif error.kind == "quota":
             advice = "check the account's balance and limits"
-        elif status in (404, 405):
-            advice = "check the model's name and the base URL"
         what = "reported an error" if status == 200 else f"answered {status}"
         if isinstance(error, ContextOverflow):
             what = "refused the request as too long"
-        where = self.url + (path if status in (404, 405) else "")
+        where = self.url + (path if lost else "")
         words = fault.words = self.line(error.message)
         message = f"{where} {what}{words and ': '}{words}{advice and f' ({advice})'}"
         fault.error = evolve(error, message=message)
@@ -237,9 +226,8 @@ class Connection:
             chain.append(cause)
         names = {base.__name__ for link in chain for base in type(link).__mro__}
         reason = next(filter(None, map(str, reversed(chain))), type(chain[-1]).__name__)
-        if names & {"GoogleAuthError", "NoCredentialsError", "TokenRetrievalError", "SSOError"} or (
-            "resolve credentials" in reason
-        ):
+        nobody = {"GoogleAuthError", "NoCredentialsError", "TokenRetrievalError", "SSOError"}
+        if names & nobody or "resolve credentials" in reason:
             problem = f"found no credentials for {self.url}: {reason}"
             return Fault(ModelError(self.line(problem), "auth"))
         if names & {"ConnectError", "ConnectTimeout", "ProxyError"}:

@@ -6,15 +6,16 @@ import json
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
 from typing import Any, ClassVar, Generic, TypeVar
 
 from effectagent.backends.providers import schemas
+from effectagent.backends.providers.catalog import PRESETS, Preset
 from effectagent.backends.providers.draft import Draft
-from effectagent.backends.providers.presets import PRESETS, Preset
 from effectagent.backends.providers.wire import Json, count, dumps
-from effectagent.domain import AssistantMessage, Effort, Message, ModelRequest, ToolSpec
+from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec
 
 Piece = TypeVar("Piece")
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Dialect(ABC, Generic[Piece]):
 
     api: ClassVar[str]
     path: ClassVar[str]
+    no_calls: ClassVar[object] = "none"  # The `tool_choice` that allows none.
     never: ClassVar[tuple[str, ...]] = ()  # Quirks that every server of this API has.
 
     def __init__(
@@ -54,7 +56,7 @@ class Dialect(ABC, Generic[Piece]):
         self.origin, self.name, self.settings, self.habits = origin, name, settings, habits
         self.quirks = {*self.never, *habits.quirks}
         self.cap = 0  # The model's output limit, if a refusal has named it.
-        self._refused: set[bytes] = set()  # The tools, schemas and efforts that the server refused.
+        self.refused: set[bytes] = set()  # The tools, schemas and efforts that the server refused.
         # By identity, as hashing a message would read it. An entry goes when its message does.
         self._encoded: dict[int, Any] = {}
         self._watched: dict[int, object] = {}
@@ -63,14 +65,15 @@ class Dialect(ABC, Generic[Piece]):
     def encode(self, message: Message) -> Piece: ...
 
     @abstractmethod
-    def tool(self, spec: ToolSpec, schema: Json) -> Json: ...
+    def tool(self, named: Json, schema: Json) -> Json:
+        """A tool's definition, from its name and description."""
 
     @abstractmethod
     def output(self, schema: Mapping[str, Any]) -> Json:
         """The fields that hold the answer to this schema. Raises `Unfit` if there are none."""
 
     @abstractmethod
-    def effort(self, level: Effort) -> Json:
+    def effort(self, level: str) -> Json:
         """The fields that ask for this effort."""
 
     @abstractmethod
@@ -93,13 +96,10 @@ class Dialect(ABC, Generic[Piece]):
 
     def replayed(self, message: AssistantMessage) -> Json:
         """The message's reasoning data, if this very model made it."""
-        if message.reasoning is None or message.reasoning.provider != self.origin:
-            return {}
-        try:
-            data = json.loads(message.reasoning.data)
-        except ValueError:
-            return {}
-        return data if isinstance(data, dict) else {}
+        if message.reasoning and message.reasoning.provider == self.origin:
+            with suppress(ValueError):
+                return data if isinstance(data := json.loads(message.reasoning.data), dict) else {}
+        return {}
 
     def _keep(self, owner: object, piece: Any) -> Any:
         key = id(owner)
@@ -126,10 +126,11 @@ class Dialect(ABC, Generic[Piece]):
                 return "it has no definition for this provider's API"
             named = {"name": spec.name} if self.api == "messages" else {}
             encoded = dumps({**named, **spec.hosted[self.api]})
-            return why if encoded in self._refused else encoded
+            return why if encoded in self.refused else encoded
+        named = {"name": spec.name, "description": spec.description}
         for form in (schemas.plain, schemas.narrow)["narrow schemas" in self.quirks :]:
             try:
-                if (encoded := dumps(self.tool(spec, form(spec.parameters)))) not in self._refused:
+                if (encoded := dumps(self.tool(named, form(spec.parameters)))) not in self.refused:
                     return encoded
             except schemas.Unfit as unfit:
                 why = f"its schema {unfit}"
@@ -145,71 +146,51 @@ class Dialect(ABC, Generic[Piece]):
     def refuse_tool(self, spec: ToolSpec, body: bytes) -> None:
         """Give up the form that the tool had in this body, unless another session already has."""
         if isinstance(form := self._once([spec], self._tool)[0], bytes) and form in body:
-            self._refused.add(form)
+            self.refused.add(form)
             _ = self._keep(spec, self._tool(spec))
 
     def tools(self, request: ModelRequest) -> bytes:
         """The `tools` field and its comma, or nothing: an empty list is refused."""
-        encoded = [
-            form for form in self._once(request.tools, self._tool) if isinstance(form, bytes)
-        ]
+        encoded = [form for form in self._once(request.tools, self._tool) if type(form) is bytes]
         return b'"tools":[%b],' % b",".join(encoded) if encoded else b""
 
-    def _output(self, request: ModelRequest) -> Json:
+    def output_of(self, request: ModelRequest) -> Json:
+        schema = request.output_schema or {}
         allowed = ("always",) if request.tools else ("always", "without tools")
-        if request.output_schema is None or self.habits.output not in allowed:
-            return {}
         # Only an object may stand at the top, and `plain` would make one of a union.
-        if request.output_schema.get("type") != "object" or request.purpose != "turn":
-            return {}
-        try:
-            fields = self.output(request.output_schema)
-        except schemas.Unfit:
-            return {}
-        return {} if dumps(fields) in self._refused else fields
-
-    def refuse_output(self, request: ModelRequest) -> bool:
-        """Do without this request's output schema from now on. Says whether it had one."""
-        if fields := self._output(request):
-            self._refused.add(dumps(fields))
-        return bool(fields)
+        if schema.get("type") == "object" and request.purpose == "turn":
+            with suppress(schemas.Unfit):
+                return self._taken(self.output(schema)) if self.habits.output in allowed else {}
+        return {}
 
     def effort_of(self, request: ModelRequest) -> Json:
-        fields = self.effort(request.effort) if request.effort else {}
-        return {} if not fields or dumps(fields) in self._refused else fields
+        return self._taken(self.effort(request.effort)) if request.effort else {}
 
-    def refuse_effort(self, fields: Json) -> None:
-        self._refused.add(dumps(fields))
+    def _taken(self, fields: Json) -> Json:
+        return {} if dumps(fields) in self.refused else fields
 
-    def _cache_key(self, request: ModelRequest) -> dict[str, str]:
+    def cache_key(self, request: ModelRequest, *, header: bool) -> dict[str, str]:
         """A digest, since a session's id is the user's to choose, and may be private."""
-        if not (self.habits.cache_key and request.source.session):
+        name, session = self.habits.cache_key, request.source.session
+        if not (name and session and name.startswith("x-") == header):
             return {}
-        session = request.source.session.encode(errors="replace")
-        digest = blake2b(session, digest_size=16, person=b"effectagent").hexdigest()
-        return {self.habits.cache_key: digest}
-
-    def headers(self, request: ModelRequest) -> dict[str, str]:
-        return self._cache_key(request) if self.habits.cache_key.startswith("x-") else {}
+        digest = blake2b(session.encode(errors="replace"), digest_size=16, person=b"effectagent")
+        return {name: digest.hexdigest()}
 
     def options(self, request: ModelRequest, **ours: Any) -> Json:
         """The fields that follow the messages."""
         fields: Json = {"stream": True, "temperature": request.temperature, "top_p": request.top_p}
-        fields |= ours
-        if self.habits.api != "messages" and not self.headers(request):
-            fields |= self._cache_key(request)
+        fields |= ours | self.cache_key(request, header=False)
         fields = {name: value for name, value in fields.items() if name not in self.quirks}
         fields.update(self.settings)
-        for name, value in (*self._output(request).items(), *self.effort_of(request).items()):
+        for name, value in (*self.output_of(request).items(), *self.effort_of(request).items()):
             theirs = fields.setdefault(name, value)  # These share fields with other settings.
             if isinstance(value, dict) and isinstance(theirs, Mapping):
                 fields[name] = {**value, **theirs}
         if not request.tools:
             fields["tool_choice"] = fields["parallel_tool_calls"] = None
         elif not request.allow_calls:
-            fields["tool_choice"] = (
-                ours["tool_choice"] if "tool_choice" not in self.quirks else None
-            )
+            fields["tool_choice"] = None if "tool_choice" in self.quirks else self.no_calls
         for name in _OUTPUT_LIMITS:  # vLLM and older Claudes refuse a limit that does not fit.
             if request.room is not None and count(fields.get(name)):
                 fields[name] = min(fields[name], max(request.room, LEAST_ROOM))

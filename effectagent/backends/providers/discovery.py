@@ -9,9 +9,8 @@ from urllib.parse import quote
 
 from attrs import frozen
 
-from effectagent.backends.providers.catalog import is_local, sdk_of
+from effectagent.backends.providers.catalog import PRESETS, is_local, sdk_of
 from effectagent.backends.providers.connection import Connection
-from effectagent.backends.providers.presets import PRESETS
 from effectagent.backends.providers.wire import count
 from effectagent.domain import Usage
 from effectagent.lazy import load
@@ -41,8 +40,10 @@ def input_limit(name: str, window: int) -> int:
 
 @frozen
 class Limits:
-    window: int | None = None
-    output: int | None = None
+    """0 stands for a limit that is not known."""
+
+    window: int = 0
+    output: int = 0
     shared: bool = False  # The reply ends, unannounced, where it fills the window.
 
 
@@ -54,9 +55,7 @@ def _at(value: Any, *path: str) -> Any:
 
 def _limits(entry: Any) -> Limits:
     sizes = [_at(entry, "meta", "n_ctx"), *(_at(entry, key) for key in _WINDOWS)]
-    return Limits(
-        next(filter(None, map(count, sizes)), None), count(_at(entry, "max_tokens")) or None
-    )
+    return Limits(next(filter(None, map(count, sizes)), 0), count(_at(entry, "max_tokens")))
 
 
 def _listed(entries: Any, key: str, *names: str) -> Limits:
@@ -109,10 +108,9 @@ class Listing:
             cache_write_tokens=usage.cache_write,
             **({"web_searches": searches} if searches else {}),
         )
-        try:
+        with suppress(LookupError, ValueError):
             return float(calc_price(counts, self.name, provider_id=self.provider).total_price)
-        except (LookupError, ValueError):
-            return None
+        return None
 
 
 def listing(provider: str, name: str, url: str) -> Listing:
@@ -120,7 +118,8 @@ def listing(provider: str, name: str, url: str) -> Listing:
     if provider == "ollama":
         return Listing()
     prices = load("genai_prices")
-    known = PRESETS[provider].prices if provider in PRESETS else None
+    is_vendor = provider in PRESETS and provider != "compatible"
+    known = (PRESETS[provider].prices or provider) if is_vendor else None
     hints: list[dict[str, Any]] = [{"provider_api_url": url}, {"provider_id": known}]
     for hint in hints[is_local(url) :]:  # Comparing a host with every provider's takes a while.
         with suppress(LookupError, ValueError):

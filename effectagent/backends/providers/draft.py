@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, Literal
 
 from attrs import define, evolve, field
 
-from effectagent.backends.providers.wire import Json, dumps
+from effectagent.backends.providers.wire import Json, dumps, text_or_json
 from effectagent.domain import AssistantMessage, Citation, Reasoning, Reply, ToolCall, Usage
 from effectagent.domain.messages import clean
 
@@ -26,12 +26,8 @@ _ENDINGS = {
     "void": r"^(error|abort|insufficient_system_resource|pause_turn|schema_enforcement_failed)$",
     "broken": r"error|fail|abort|cancel|time.?out|deadline|interrupt|incomplete|repetition",
 }
-_FINISHES: dict[str, Literal["stop", "refusal", "malformed"]] = {
-    "stop": "stop",
-    "unknown": "stop",  # Some servers have a word of their own for every reply.
-    "refusal": "refusal",
-    "malformed": "malformed",
-}
+# Some servers have a word of their own for every reply, so an unknown one is no fault.
+_FINISHES: Json = {"unknown": "stop", "full": "length", "broken": "length"}
 # These say no more than `Reply.finish` does.
 _PLAIN_WORDS = ("length", "max_tokens", "max_output_tokens", "refusal")
 _KEEP_ALIVES = ("ping", "keepalive", "heartbeat", "response.queued", "response.in_progress")
@@ -39,8 +35,6 @@ _KEEP_ALIVES = ("ping", "keepalive", "heartbeat", "response.queued", "response.i
 
 @lru_cache(maxsize=64)
 def meaning_of(ending: str) -> str:
-    if not ending:
-        return "unknown"
     found = (meaning for meaning, words in _ENDINGS.items() if re.search(words, ending.lower()))
     return next(found, "unknown")
 
@@ -51,22 +45,6 @@ def is_keep_alive(event: Json) -> bool:
         deltas = (choice.get("delta") or {} for choice in event["choices"] or ())
         return not any(value for delta in deltas for key, value in delta.items() if key != "role")
     return not event or event.get("type") in _KEEP_ALIVES or event.get("delta") == ""
-
-
-def cost(usage: Json) -> float | None:
-    """The dollars that a server says a reply cost, if it says."""
-
-    def dollars(value: object) -> float | None:
-        return float(value) if isinstance(value, int | float) and 0 <= value < 1e15 else None
-
-    if (ticks := dollars(usage.get("cost_in_usd_ticks"))) is not None:  # xAI
-        return ticks / 1e10
-    charged = dollars(usage.get("cost"))  # OpenRouter
-    upstream = dollars((usage.get("cost_details") or {}).get("upstream_inference_cost"))
-    # With one's own key, the provider behind it sends its own bill. Otherwise that is included.
-    if usage.get("is_byok"):
-        return None if upstream is None else upstream + (charged or 0)
-    return charged or upstream or charged
 
 
 @define
@@ -83,6 +61,12 @@ class Part:
     @property
     def text(self) -> str:
         return "".join(self.chunks)
+
+    @property
+    def slot(self) -> Json:
+        """Its place in the layout that `filled` takes."""
+        marks: Json = {"text": {"text_length": len(self.text)}, "call": {"call": True}}
+        return {**marks.get(self.kind, {}), **self.extra}
 
 
 @define
@@ -110,12 +94,10 @@ class Draft(ABC):
         if isinstance(body, list) or body.get("error") or body.get("object") == "error":
             self.error = body or "an empty list"
             return ""
-        if not self.names and isinstance(
-            head := body.get("response", body.get("message", body)), dict
-        ):
-            self.names = {
-                key: clean(str(head[key]))[:200] for key in ("id", "model") if head.get(key)
-            }
+        if not self.names:
+            head = body.get("response", body.get("message", body))
+            given = filter(head.get, ("id", "model")) if isinstance(head, dict) else ()
+            self.names = {key: clean(str(head[key]))[:200] for key in given}
         return self.whole(body) if body is not event else self.feed(event)
 
     @abstractmethod
@@ -130,18 +112,15 @@ class Draft(ABC):
     def replay(self) -> Json | None:
         """What must go back with this reply in later requests."""
 
-    def add(self, kind: Literal["text", "call", "reasoning"]) -> Part:
-        self.parts.append(Part(kind))
-        return self.parts[-1]
+    def add(self, part: Part) -> Part:
+        self.parts.append(part)
+        return part
 
-    def layout(self) -> list[Json]:
-        """The slots that `filled` takes."""
-        slots: dict[str, Callable[[Part], Json]] = {
-            "text": lambda part: {"text_length": len(part.text), **part.extra},
-            "call": lambda part: {"call": True, **part.extra},
-            "reasoning": lambda part: part.extra,
-        }
-        return [slots[part.kind](part) for part in self.parts]
+    def add_call(self, id: str | None, name: str | None, arguments: object) -> Part:
+        return self.add(Part("call", id or "", name or "", [text_or_json(arguments)]))
+
+    def has_text(self) -> bool:
+        return any(part.chunks for part in self.parts if part.kind == "text")
 
     def think(self, text: object) -> None:
         if text and isinstance(text, str):
@@ -152,26 +131,19 @@ class Draft(ABC):
         return False
 
     def message(self) -> AssistantMessage:
-        texts: list[str] = []
-        cited: list[Citation] = []
-        at = 0
-        for part in (part for part in self.parts if part.kind == "text"):
-            texts.append(part.text)
-            cited += [evolve(c, start=at + c.start, end=at + c.end) for c in part.cited]
-            at += len(texts[-1])
+        texts = [part for part in self.parts if part.kind == "text"]
+        starts = zip(texts, accumulate((len(part.text) for part in texts), initial=0), strict=False)
+        cited = (evolve(c, start=at + c.start, end=at + c.end) for p, at in starts for c in p.cited)
         calls = (ToolCall(p.id, p.name, p.text or "{}") for p in self.parts if p.kind == "call")
         data = self.replay()
         reasoning = Reasoning(self.origin, dumps(data).decode()) if data else None
-        return AssistantMessage("".join(texts), tuple(calls), reasoning, tuple(cited))
+        return AssistantMessage(
+            "".join(p.text for p in texts), tuple(calls), reasoning, tuple(cited)
+        )
 
     def say(self, part: Part, text: str, *, apart: bool) -> str:
         """Add to a text. One that stands `apart` from any before it begins with a blank line."""
-        if (
-            apart
-            and text
-            and not part.chunks
-            and any(p.chunks for p in self.parts if p.kind == "text")
-        ):
+        if apart and text and not part.chunks and self.has_text():
             text = GAP + text
         if text:
             part.chunks.append(text)
@@ -183,10 +155,8 @@ class Draft(ABC):
         text, calls = message.text, message.calls
         word = (self.ending or "stop").lower()
         meaning = "refusal" if self.refused else meaning_of(word)
-        no_room = meaning == "full" or (
-            meaning == "length" and self.usage.input > self.usage.output == 0
-        )
-        if no_room and not (text.strip() or calls):
+        no_room = meaning == "length" and self.usage.input > self.usage.output == 0
+        if (no_room or meaning == "full") and not (text.strip() or calls):
             self.error = {"code": "context_length_exceeded", "message": f"it ended with {word}"}
         elif meaning == "void" or (meaning == "broken" and (calls or not text.strip())):
             self.error = f"the reply ended with {word}"
@@ -195,4 +165,4 @@ class Draft(ABC):
         plain = word in _PLAIN_WORDS or meaning_of(word) == "stop"
         reason = self.details or ("" if plain else word)
         about: Json = {**self.names, "server": server, "context": self.context}
-        return Reply(message, self.usage, _FINISHES.get(meaning, "length"), reason, **about)
+        return Reply(message, self.usage, _FINISHES.get(meaning, meaning), reason, **about)

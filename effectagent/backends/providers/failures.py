@@ -130,15 +130,14 @@ def output_cap(fault: Fault, sent: int) -> int:
 
 
 def _wait(headers: Mapping[str, str], said: str) -> float | None:
-    from email.utils import parsedate_to_datetime
-
-    for name, scale in (("retry-after-ms", 1000), ("retry-after", 1)):
-        if re.fullmatch(r"\d{1,12}(\.\d+)?", headers.get(name, "")):
-            return float(headers[name]) / scale
+    given = headers.get("retry-after", "")
+    for number, scale in ((headers.get("retry-after-ms", ""), 1000), (given, 1)):
+        if re.fullmatch(r"\d{1,12}(\.\d+)?", number):
+            return float(number) / scale
     with suppress(ValueError, OverflowError):
-        return max(
-            0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time()
-        )
+        from email.utils import parsedate_to_datetime
+
+        return max(0, parsedate_to_datetime(given).timestamp() - time.time())
     found = re.search(r"(?:retry|try again) in (\d{1,9}(?:\.\d+)?) ?(m?)s", said)
     return float(found[1]) / (1000 if found[2] else 1) if found else None
 

@@ -11,34 +11,15 @@ import json
 import re
 from collections.abc import Mapping
 from hashlib import blake2b
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from attrs import define, field
 
-from effectagent.backends.providers import schemas
+from effectagent.backends.providers import schemas, wire
 from effectagent.backends.providers.dialect import Dialect, marks_before, output_limit
-from effectagent.backends.providers.draft import GAP, Draft, Part, cost
-from effectagent.backends.providers.wire import (
-    Json,
-    count,
-    dumps,
-    filled,
-    is_document,
-    joined,
-    safe_name,
-    text_or_json,
-)
-from effectagent.domain import (
-    AssistantMessage,
-    Citation,
-    Effort,
-    Message,
-    ModelRequest,
-    ToolCall,
-    ToolResult,
-    ToolSpec,
-    Usage,
-)
+from effectagent.backends.providers.draft import GAP, Draft, Part
+from effectagent.backends.providers.wire import Json, count, dumps
+from effectagent.domain import AssistantMessage, Citation, Message, ModelRequest, ToolResult, Usage
 
 # The longest replies, for servers that do not say. Where a guess is too high, the refusal does.
 _OLDER = (
@@ -64,7 +45,7 @@ _Blocks: TypeAlias = tuple[bytes, bytes, bytes, tuple[str, bool, bytes, bytes] |
 
 
 def _blocks(opening: bytes, blocks: list[Json]) -> _Blocks:
-    encoded = joined(blocks)
+    encoded = wire.joined(blocks)
     return opening, encoded, blake2b(opening + encoded, digest_size=8).digest(), None
 
 
@@ -98,16 +79,17 @@ def _input(arguments: str) -> Any:
 
 class Messages(Dialect[_Blocks]):
     api, path = "messages", "/v1/messages"
+    no_calls: ClassVar[object] = {"type": "none"}
     never = ("temperature", "top_p")
 
-    def tool(self, spec: ToolSpec, schema: Json) -> Json:
-        return {"name": spec.name, "description": spec.description, "input_schema": schema}
+    def tool(self, named: Json, schema: Json) -> Json:
+        return named | {"input_schema": schema}
 
     def output(self, schema: Mapping[str, Any]) -> Json:
         form = {"type": "json_schema", "schema": schemas.closed(schema)}
         return {"output_config": {"format": form}}
 
-    def effort(self, level: Effort) -> Json:
+    def effort(self, level: str) -> Json:
         if level == "none":
             return {"thinking": {"type": "disabled"}}
         if _older_output(self.name) or "adaptive" in self.quirks:
@@ -119,12 +101,12 @@ class Messages(Dialect[_Blocks]):
     def encode(self, message: Message) -> _Blocks:
         if isinstance(message, AssistantMessage):
             return self._assistant(message)
-        blocks: list[Json] = (
-            [{"type": "text", "text": message.text}] if message.text.strip() else []
-        )
+        blocks: list[Json] = [{"type": "text", "text": message.text}]
+        blocks = blocks if message.text.strip() else []
         for image in message.images:
             source = {"type": "base64", "media_type": image.media_type, "data": image.data}
-            blocks.append({"type": "document" if is_document(image) else "image", "source": source})
+            kind = "document" if wire.is_document(image) else "image"
+            blocks.append({"type": kind, "source": source})
         if isinstance(message, ToolResult):
             result: Json = {"type": "tool_result", "tool_use_id": message.call_id}
             if message.is_error and message.images:  # A result that is marked so must be text.
@@ -137,14 +119,10 @@ class Messages(Dialect[_Blocks]):
     def _assistant(self, message: AssistantMessage) -> _Blocks:
         data = self.replayed(message)
         blocks: list[Json] = []
-        for slot, content in filled(data.get("layout", []), message):
-            if isinstance(content, ToolCall):
-                call = {
-                    "type": "tool_use",
-                    "id": content.id,
-                    "name": safe_name(content),
-                }
-                blocks.append({**call, "input": _input(content.arguments)})
+        for slot, content in wire.filled(data.get("layout", []), message):
+            if content and "call" in slot:
+                name, given = wire.as_function(content)["name"], _input(content.arguments)
+                blocks.append({"type": "tool_use", "id": content.id, "name": name, "input": given})
             elif content and content.strip():
                 text = content.removeprefix(GAP) if "apart" in slot else content
                 cited = {"citations": slot["citations"]} if "citations" in slot else {}
@@ -161,11 +139,7 @@ class Messages(Dialect[_Blocks]):
 
     def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
         guess = _CLAUDE_OUTPUT if re.search("claude|^arn:", self.name) else _OTHER_OUTPUT
-        options = self.options(
-            request,
-            max_tokens=most or _older_output(self.name) or guess,
-            tool_choice=None if request.allow_calls else {"type": "none"},
-        )
+        options = self.options(request, max_tokens=most or _older_output(self.name) or guess)
         if budget := count((options.get("thinking") or {}).get("budget_tokens")):
             options["max_tokens"] = max(options.get("max_tokens", 0), budget + 1024)
         tools = self.tools(request)
@@ -262,41 +236,34 @@ class _MessagesDraft(Draft):
     def _usage(self) -> Usage:
         names = ("input", "output", "cache_read_input", "cache_creation_input")
         fresh, output, read, written = (count(self.counts.get(f"{n}_tokens")) for n in names)
-        return Usage(fresh, output, read, written, cost(self.counts))
+        return Usage(fresh, output, read, written, wire.cost(self.counts))
 
     def _end(self) -> None:
         self.usage += self._usage()
-        self.searches += count(
-            (self.counts.get("server_tool_use") or {}).get("web_search_requests")
-        )
+        used = self.counts.get("server_tool_use") or {}
+        self.searches += count(used.get("web_search_requests"))
         self.ending, self.closed = str(self.reason or "stop"), True
         for part in self.blocks.values():
             if _is_hosted(part) and part.text:
                 part.extra["input"] = _input(part.text)
             for note in part.extra.get("citations", ()):
                 if source := note.get("url") or note.get("source") or note.get("document_title"):
-                    start = len(GAP) * ("apart" in part.extra)
-                    part.cited.append(
-                        Citation(source, note.get("title") or "", start, len(part.text))
-                    )
+                    start, title = len(GAP) * ("apart" in part.extra), note.get("title") or ""
+                    part.cited.append(Citation(source, title, start, len(part.text)))
         if hosted := [part.extra for part in self.parts if _is_hosted(part)]:
-            added = len(joined(hosted)) // 4 + self.usage.output
+            added = len(wire.joined(hosted)) // 4 + self.usage.output
             self.context = self.first_pass and self.first_pass + added
 
     def _start(self, index: object, block: Json) -> str:
         if block["type"] == "text":
-            follows = bool(self.parts) and _is_hosted(self.parts[-1])
-            self.blocks[index] = self.add("text")
-            if follows and any(part.chunks for part in self.parts if part.kind == "text"):
-                self.blocks[index].extra["apart"] = True
+            apart = self.parts and _is_hosted(self.parts[-1]) and self.has_text()
+            self.blocks[index] = self.add(Part("text", extra={"apart": True} if apart else {}))
             return self._delta(self.blocks[index], block)
         if block["type"] == "tool_use":
-            call = self.blocks[index] = self.add("call")
-            call.id, call.name = block.get("id") or "", block.get("name") or ""
-            call.chunks.append(text_or_json(block.get("input") or None))
+            given = block.get("input") or None
+            self.blocks[index] = self.add_call(block.get("id"), block.get("name"), given)
         elif self.hosts or _is_thinking(block):
-            self.blocks[index] = self.add("reasoning")
-            self.blocks[index].extra = block
+            self.blocks[index] = self.add(Part("reasoning", extra=block))
             self.think(block.get("thinking"))
         return ""
 
@@ -316,6 +283,7 @@ class _MessagesDraft(Draft):
 
     def replay(self) -> Json | None:
         # Thinking that was cut before its signature cannot go back.
-        slots = [s for s in self.layout() if s.get("type") != "thinking" or s.get("signature")]
+        slots = [part.slot for part in self.parts]
+        slots = [s for s in slots if s.get("type") != "thinking" or s.get("signature")]
         matters = any(slot.keys() & {"type", "citations"} for slot in slots)
         return {**self.binding, "layout": slots} if matters else None

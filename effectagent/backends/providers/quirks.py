@@ -6,12 +6,15 @@ Without this, one image or one sampling setting would get every later request of
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve
 
-from effectagent.backends.providers.wire import is_document
+from effectagent.backends.providers.dialect import Dialect
+from effectagent.backends.providers.wire import Json, dumps, is_document
+from effectagent.core.run.overflow import TOO_MANY_PICTURES
 from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec, UserMessage
 
 _NOT = (
@@ -20,38 +23,30 @@ _NOT = (
 )
 _GO_ON = UserMessage("Continue.")
 
+_OUTPUT = r"(response|text|output).(format|config)|json.(schema|mode)|structured.output|grammar"
+_EFFORT = r"effort|output_config(?!.format)|['\"`]reasoning['\"`]|thinking(?!.? block)"
+_SCHEMAS = r"flavored json schema|schema conversion|invalid.{0,20}schema|grammar"
 
-@frozen
-class Quirk:
-    name: str
-    sent: bytes  # In a request that could have met it.
-    said: tuple[str, ...]  # All in the refusal.
-    warning: str = ""  # If the user loses something by it.
-
-
-QUIRKS = (
-    Quirk("stream_options", b'"stream_options":', ("stream_options|include_usage",)),
-    Quirk("include", b'"include":[', (r"encrypted.content|\binclude\b", _NOT)),
-    Quirk("cache_control", b'"cache_control":', ("cache_control", _NOT)),
-    Quirk("tool_choice", b'"tool_choice":"none"', ("tool_choice",)),
-    Quirk("max_tokens", b'"max_tokens":', ("use .max_completion_tokens",)),
-    Quirk("temperature", b'"temperature":', ("temperature", _NOT), "takes no temperature"),
-    Quirk("top_p", b'"top_p":', ("top_p", _NOT), "takes no top_p"),
-    Quirk("alternation", b'"role":"user"', ("must alternate|successive user|after a user turn",)),
-    Quirk("unsigned calls", b'"tool_calls":', ("thought.signature", "missing")),
-    Quirk("unreasoned calls", b'"tool_calls":', ("reasoning_content", "missing|must be passed")),
-    Quirk("reasoning fields", b',"reasoning', (r"messages.{0,60}\breasoning(_content)?\b", _NOT)),
-    Quirk("adaptive", b'"type":"adaptive"', ("adaptive",)),
-    Quirk("thoughtless turns", b'"tool_result"', ("must start with a thinking block",)),
-    Quirk("prompt_cache_key", b'"prompt_cache_key":', ("prompt_cache_key",)),
-    Quirk("short ids", b'"tool_calls":', ("tool.call.id", "length of 9|9 char")),
-    Quirk("answered results", b'"role":"tool"', ("role .user. after role .tool",)),
-    Quirk(
-        "narrow schemas",
-        b'"tools":',
-        (r"flavored json schema|schema conversion|invalid.{0,20}schema|grammar",),
-    ),
-)
+# By name: what a request holds if it could have met the quirk, and all that the refusal says.
+QUIRKS: dict[str, tuple[bytes, *tuple[str, ...]]] = {
+    "stream_options": (b'"stream_options":', "stream_options|include_usage"),
+    "include": (b'"include":[', r"encrypted.content|\binclude\b", _NOT),
+    "cache_control": (b'"cache_control":', "cache_control", _NOT),
+    "tool_choice": (b'"tool_choice":"none"', "tool_choice"),
+    "max_tokens": (b'"max_tokens":', "use .max_completion_tokens"),
+    "temperature": (b'"temperature":', "temperature", _NOT),
+    "top_p": (b'"top_p":', "top_p", _NOT),
+    "alternation": (b'"role":"user"', "must alternate|successive user|after a user turn"),
+    "unsigned calls": (b'"tool_calls":', "thought.signature", "missing"),
+    "unreasoned calls": (b'"tool_calls":', "reasoning_content", "missing|must be passed"),
+    "reasoning fields": (b',"reasoning', r"messages.{0,60}\breasoning(_content)?\b", _NOT),
+    "adaptive": (b'"type":"adaptive"', "adaptive"),
+    "thoughtless turns": (b'"tool_result"', "must start with a thinking block"),
+    "prompt_cache_key": (b'"prompt_cache_key":', "prompt_cache_key"),
+    "short ids": (b'"tool_calls":', "tool.call.id", "length of 9|9 char"),
+    "answered results": (b'"role":"tool"', "role .user. after role .tool"),
+    "narrow schemas": (b'"tools":', _SCHEMAS),
+}
 
 
 def _without(documents: bool, message: Message) -> Message:
@@ -80,7 +75,7 @@ _NO_FILES = (
 
 # A refusal that may be about these messages alone, so other sessions give up nothing: what it
 # says, what to change in each message, and what to tell the user.
-AMENDMENTS: tuple[tuple[str, Callable[[Message], Message], str], ...] = (
+_AMENDMENTS: tuple[tuple[str, Callable[[Message], Message], str], ...] = (
     (_NO_FILES, _NO_DOCUMENTS, "refused a document"),
     (_NO_MEDIA, partial(_without, False), "refused an image"),
     (_NO_MEDIA, _NO_DOCUMENTS, "refused a document"),
@@ -94,27 +89,48 @@ AMENDMENTS: tuple[tuple[str, Callable[[Message], Message], str], ...] = (
 )
 
 
-def met(said: str, body: bytes, known: Collection[str]) -> Quirk | None:
-    """The quirk that explains this refusal of this request."""
-    for quirk in QUIRKS:
-        told = all(re.search(pattern, said) for pattern in quirk.said)
-        if told and quirk.name not in known and quirk.sent in body:
-            return quirk
+def give_way(
+    dialect: Dialect[Any],
+    request: ModelRequest,
+    said: str,
+    body: bytes,
+    known: set[str],
+    effort: Json,
+) -> str | None:
+    """Give up the part of a request that a refusal is about, if it can do without it.
+
+    Gives what the user loses, which may be nothing. `known` and `effort` are as they were when
+    the body was made, since another session may have learned the same thing meanwhile.
+    """
+
+    def says(*patterns: str) -> bool:
+        return all(re.search(pattern, said) for pattern in patterns)
+
+    if tools := _blamed(said, request.tools):
+        for spec in tools:
+            dialect.refuse_tool(spec, body)
+        return ""
+    of_effort = effort and says(_EFFORT, f"{_NOT}|invalid|should be|must be one")
+    if not of_effort and says(_OUTPUT) and (output := dialect.output_of(request)):
+        dialect.refused.add(dumps(output))
+        return "refused to be held to the answer's schema"
+    for quirk, (sent, *patterns) in QUIRKS.items():
+        if says(*patterns) and quirk not in known and sent in body:
+            dialect.learn(quirk)
+            return ""
+    if of_effort:
+        dialect.refused.add(dumps(effort))
+        return f"does not take the effort {request.effort!r}"
+    pictures = sum(len(getattr(message, "images", ())) for message in request.messages)
+    if pictures > 1 and says(TOO_MANY_PICTURES):
+        return None  # The loop sheds the oldest, where an amendment would drop them all.
+    for pattern, change, loss in _AMENDMENTS:
+        if says(pattern) and dialect.amend(request, change):
+            return loss
     return None
 
 
-def about_output(said: str) -> bool:
-    """Whether a refusal is about the schema of the answer."""
-    words = r"(response|text|output).(format|config)|json.(schema|mode)|structured.output|grammar"
-    return re.search(words, said) is not None
-
-
-def about_effort(said: str) -> bool:
-    words = r"effort|output_config(?!.format)|['\"`]reasoning['\"`]|thinking(?!.? block)"
-    return bool(re.search(words, said) and re.search(f"{_NOT}|invalid|should be|must be one", said))
-
-
-def blamed(said: str, tools: Sequence[ToolSpec]) -> list[ToolSpec]:
+def _blamed(said: str, tools: Sequence[ToolSpec]) -> list[ToolSpec]:
     """The tools whose definitions a refusal names, by their place or by their name."""
     if not re.search(r"schema|parameters|propert", said):
         return []
@@ -125,25 +141,24 @@ def blamed(said: str, tools: Sequence[ToolSpec]) -> list[ToolSpec]:
     return by_name or [spec for at, spec in enumerate(tools) if str(at) in places]
 
 
-def losses(request: ModelRequest, known: Collection[str]) -> list[str]:
-    """What this request asks for that will be left out."""
-    asked = {"temperature": request.temperature, "top_p": request.top_p}
-    return [q.warning for q in QUIRKS if q.name in known and asked.get(q.name) is not None]
-
-
-def adapted(request: ModelRequest, known: Collection[str]) -> ModelRequest:
-    """The request with no two turns of one speaker in a row, if this server insists."""
-    if "alternation" not in known:
-        return request
-    messages: list[Message] = []
+def fitted(dialect: Dialect[Any], request: ModelRequest) -> tuple[ModelRequest, list[str]]:
+    """The request without what this model is known not to take, and what the user loses by it."""
+    unfit = dialect.unfit(request.tools)
+    losses = [f"cannot be given the tool {name}, as {why}" for name, why in unfit.items()]
+    for name in ("temperature", "top_p"):
+        if name in dialect.quirks and getattr(request, name) is not None:
+            losses.append(f"takes no {name}")
+    if unfit:
+        request = evolve(request, tools=tuple(t for t in request.tools if t.name not in unfit))
+    if "alternation" not in dialect.quirks:
+        return request, losses
+    messages: list[Message] = []  # With no two turns of one speaker in a row.
     for message in request.messages:
-        last = messages[-1] if messages else None
-        if isinstance(last, UserMessage) and isinstance(message, UserMessage):
-            messages[-1] = UserMessage(
-                f"{last.text}\n\n{message.text}", last.images + message.images
-            )
-        elif isinstance(last, AssistantMessage) and isinstance(message, AssistantMessage):
-            messages += (_GO_ON, message)
-        else:
-            messages.append(message)
-    return evolve(request, messages=messages)
+        match messages[-1:], message:
+            case [UserMessage(text=text, images=images)], UserMessage():
+                messages[-1] = UserMessage(f"{text}\n\n{message.text}", images + message.images)
+            case [AssistantMessage()], AssistantMessage():
+                messages += (_GO_ON, message)
+            case _:
+                messages.append(message)
+    return evolve(request, messages=messages), losses

@@ -7,33 +7,11 @@ from typing import Any
 
 from attrs import define, field
 
-from effectagent.backends.providers import schemas
+from effectagent.backends.providers import schemas, wire
 from effectagent.backends.providers.dialect import Dialect, output_limit
-from effectagent.backends.providers.draft import GAP, Draft, Part, cost, meaning_of
-from effectagent.backends.providers.wire import (
-    Json,
-    as_file,
-    count,
-    data_url,
-    dumps,
-    filled,
-    is_document,
-    joined,
-    safe_name,
-    text_or_json,
-)
-from effectagent.core.run.replies import json_problem
-from effectagent.domain import (
-    AssistantMessage,
-    Citation,
-    Effort,
-    Message,
-    ModelRequest,
-    ToolCall,
-    ToolResult,
-    ToolSpec,
-    Usage,
-)
+from effectagent.backends.providers.draft import GAP, Draft, Part, meaning_of
+from effectagent.backends.providers.wire import Json, dumps
+from effectagent.domain import AssistantMessage, Citation, Message, ModelRequest, ToolResult
 
 _PLACES = ("start_index", "end_index", "index")
 _SHREDS = {
@@ -44,78 +22,66 @@ _SHREDS = {
 }
 
 
+def _written(slot: Json, content: Any, with_id: bool, follows: bool) -> Json:
+    """The item for a text or a call."""
+    item = {name: slot[name] for name in ("id", "phase")[not with_id :] if name in slot}
+    if not isinstance(content, str):
+        return item | {"type": "function_call", "call_id": content.id, **wire.as_function(content)}
+    text = content.removeprefix(GAP) if follows else content
+    said = {"type": "output_text", "text": text, "annotations": slot.get("annotations", [])}
+    return item | {"type": "message", "role": "assistant", "status": "completed", "content": [said]}
+
+
 class Responses(Dialect[bytes]):
     api, path = "responses", "/responses"
 
-    def tool(self, spec: ToolSpec, schema: Json) -> Json:
+    def tool(self, named: Json, schema: Json) -> Json:
         # Strict mode is the default here, and would make every optional parameter required.
-        function = {"name": spec.name, "description": spec.description, "strict": False}
-        return {"type": "function", **function, "parameters": schema}
+        return {"type": "function", **named, "strict": False, "parameters": schema}
 
     def output(self, schema: Mapping[str, Any]) -> Json:
         return {"text": {"format": {"type": "json_schema", **schemas.named(schema)}}}
 
-    def effort(self, level: Effort) -> Json:
+    def effort(self, level: str) -> Json:
         return {"reasoning": {"effort": level}}
 
     def encode(self, message: Message) -> bytes:
         if isinstance(message, AssistantMessage):
-            return joined(self._items(message))
+            return wire.joined(self._items(message))
         parts = [{"type": "input_text", "text": message.text}] if message.text.strip() else []
         for image in message.images:
-            if is_document(image):
-                parts.append({"type": "input_file", **as_file(image)})
+            if wire.is_document(image):
+                parts.append({"type": "input_file", **wire.as_file(image)})
             else:
-                parts.append(
-                    {"type": "input_image", "image_url": data_url(image), "detail": "auto"}
-                )
+                url = wire.data_url(image)
+                parts.append({"type": "input_image", "image_url": url, "detail": "auto"})
         content = parts if message.images else message.text
-        if isinstance(message, ToolResult):
-            return dumps(
-                {"type": "function_call_output", "call_id": message.call_id, "output": content}
-            )
-        return dumps({"role": "user", "content": content})
+        if not isinstance(message, ToolResult):
+            return dumps({"role": "user", "content": content})
+        return dumps(
+            {"type": "function_call_output", "call_id": message.call_id, "output": content}
+        )
 
     def _items(self, message: AssistantMessage) -> list[Json]:
         """A reasoning item goes only with the item after it, and an id only with its reasoning."""
         items: list[Json] = []
         waiting: list[Json] = []
         reasoned = False
-        for slot, content in filled(self.replayed(message).get("layout", []), message):
+        for slot, content in wire.filled(self.replayed(message).get("layout", []), message):
             if slot.get("type") == "reasoning":
                 waiting.append(slot)
                 continue
-            if "type" in slot:  # The work of one of the provider's own tools.
-                items += [*waiting, slot]
-                reasoned, waiting = reasoned or bool(waiting), []
-                continue
-            if not content:
-                reasoned, waiting = reasoned and not waiting, []
-                continue
-            reasoned = reasoned or bool(waiting)
-            item: Json = {name: slot[name] for name in ("id", "phase") if name in slot}
-            if not reasoned:
-                item.pop("id", None)
-            if isinstance(content, ToolCall):
-                arguments = "{}" if json_problem(content.arguments) else content.arguments
-                item |= {"type": "function_call", "call_id": content.id}
-                item |= {"name": safe_name(content), "arguments": arguments}
-            else:
-                text = content.removeprefix(GAP) if items else content
-                notes = slot.get("annotations", [])
-                item |= {"type": "message", "role": "assistant", "status": "completed"}
-                item["content"] = [{"type": "output_text", "text": text, "annotations": notes}]
-            items += [*waiting, item]
+            if "type" in slot or content:  # The first is the work of a provider's own tool.
+                reasoned = reasoned or bool(waiting)
+                item = slot if "type" in slot else _written(slot, content, reasoned, bool(items))
+                items += [*waiting, item]
+            elif waiting:
+                reasoned = False
             waiting = []
         return items
 
     def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
-        options = self.options(
-            request,
-            store=False,
-            include=["reasoning.encrypted_content"],
-            tool_choice=None if request.allow_calls else "none",
-        )
+        options = self.options(request, store=False, include=["reasoning.encrypted_content"])
         system = b'"instructions":%b,' % dumps(request.system) if request.system else b""
         head = system + self.tools(request) + b'"input":['
         pieces = list(filter(None, self.pieces(request)))
@@ -163,7 +129,7 @@ class _ResponsesDraft(Draft):
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             self.refused |= kind == "response.refusal.delta"
             if key not in self.streamed:
-                self.streamed[key] = self.add("text")
+                self.streamed[key] = self.add(Part("text"))
             return self.say(self.streamed[key], event["delta"], apart=True)
         if kind in _SHREDS:
             self.shreds.setdefault((_SHREDS[kind], key), []).append(event["delta"])
@@ -172,7 +138,7 @@ class _ResponsesDraft(Draft):
         if kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
             self.think(GAP)
         if kind == "response.function_call_arguments.done" and event.get("arguments"):
-            self.shreds["arguments", key] = [text_or_json(event["arguments"])]
+            self.shreds["arguments", key] = [wire.text_or_json(event["arguments"])]
         if kind == "response.output_item.added" and event.get("item"):
             self.begun[key] = event["item"]
         if kind == "response.output_item.done":
@@ -192,7 +158,7 @@ class _ResponsesDraft(Draft):
         if text := "".join(self.shreds.get(("reasoning", key), ())):
             kept.setdefault("content", [{"type": "reasoning_text", "text": text}])
         if kept.keys() & {"encrypted_content", "content"}:
-            self.add("reasoning").extra = kept | {"summary": item.get("summary") or []}
+            self.add(Part("reasoning")).extra = kept | {"summary": item.get("summary") or []}
 
     def _item(self, item: Json, key: Any) -> str:
         begun = self.begun.pop(key, {})
@@ -202,14 +168,14 @@ class _ResponsesDraft(Draft):
         if kind == "reasoning":
             self._reasoning(item, key)
         elif kind == "function_call":
-            part = self.add("call")
-            part.id, part.name, part.extra = item.get("call_id") or "", item.get("name") or "", kept
-            arguments = text_or_json(item.get("arguments"))
-            part.chunks += [arguments] if arguments else self.shreds.get(("arguments", key), ())
+            arguments = item.get("arguments")
+            if arguments in (None, ""):
+                arguments = "".join(self.shreds.get(("arguments", key), ()))
+            self.add_call(item.get("call_id"), item.get("name"), arguments).extra = kept
         elif kind == "message":
             if key not in self.streamed:  # llama.cpp leaves out places and ids.
                 key = next(iter(self.streamed), None)
-            part = self.streamed.pop(key) if self.streamed else self.add("text")
+            part = self.streamed.pop(key) if self.streamed else self.add(Part("text"))
             self.parts.sort(key=lambda other: other is part)  # It follows the items before it.
             part.extra, contents = kept, item.get("content") or ()
             self.refused |= any(content.get("type") == "refusal" for content in contents)
@@ -218,7 +184,8 @@ class _ResponsesDraft(Draft):
             _annotate(part, contents, len(part.text) - sum(map(len, texts)))
             return said
         elif self.hosts:
-            self.add("reasoning").extra, self.context = item, 0  # Usage holds what the tool read.
+            self.add(Part("reasoning")).extra = item
+            self.context = 0  # Usage holds what the tool read.
             action = item.get("action") or {}
             self.searches += kind == "web_search_call" and action.get("type", "search") == "search"
         return ""
@@ -247,14 +214,7 @@ class _ResponsesDraft(Draft):
             given = [at for at, item in items if item.get("type") == kind][:seen]
             items = [(at, item) for at, item in items if at not in given]
         text = "".join([self._item(item, at) for at, item in items])
-        usage = response.get("usage") or {}
-        details = usage.get("input_tokens_details") or {}
-        read, written = (
-            count(details.get("cached_tokens")),
-            count(details.get("cache_write_tokens")),
-        )
-        fresh = max(0, count(usage.get("input_tokens")) - read - written)
-        self.usage = Usage(fresh, count(usage.get("output_tokens")), read, written, cost(usage))
+        self.usage = wire.usage_of(response.get("usage") or {}, "input", "output")
         reason = (response.get("incomplete_details") or {}).get("reason")
         made = [item for item in self.done if item.get("type") in ("function_call", "message")]
         statuses = [each.get("status") for each in (response, *made)]
@@ -268,4 +228,4 @@ class _ResponsesDraft(Draft):
 
     def replay(self) -> Json | None:
         matters = any(p.kind == "reasoning" or p.cited or "phase" in p.extra for p in self.parts)
-        return {"layout": self.layout()} if matters else None
+        return {"layout": [part.slot for part in self.parts]} if matters else None

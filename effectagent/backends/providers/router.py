@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -12,15 +11,7 @@ import anyio
 import anyio.to_thread
 from attrs import define, evolve, field
 
-from effectagent.backends.providers import quirks
-from effectagent.backends.providers.catalog import (
-    Config,
-    habits,
-    model_problem,
-    name_problem,
-    sdk_of,
-    split,
-)
+from effectagent.backends.providers import catalog, quirks
 from effectagent.backends.providers.chat import Chat
 from effectagent.backends.providers.clients import connect
 from effectagent.backends.providers.connection import Connection
@@ -30,8 +21,6 @@ from effectagent.backends.providers.draft import Draft, is_keep_alive
 from effectagent.backends.providers.failures import Fault, output_cap
 from effectagent.backends.providers.messages import Messages
 from effectagent.backends.providers.responses import Responses
-from effectagent.backends.providers.wire import Json
-from effectagent.core.run.overflow import TOO_MANY_PICTURES
 from effectagent.domain import (
     AssistantMessage,
     ContextOverflow,
@@ -78,9 +67,8 @@ class _Route:
     async def limits(self) -> Limits:
         if self._limits is None:
             async with self._lock:
-                self._limits = self._limits or await discover(
-                    self.connection, self.provider, self.dialect.name
-                )
+                name = self.dialect.name
+                self._limits = self._limits or await discover(self.connection, self.provider, name)
         return self._limits
 
     async def listing(self) -> Listing:
@@ -94,10 +82,8 @@ class _Route:
         warning = "" if window else f"the window of {model} is unknown"
         if self.provider == "ollama":
             warning = "Ollama silently cuts what exceeds its window, often 4,096 tokens"
-        window, known = (
-            input_limit(self.dialect.name, window or DEFAULT_WINDOW),
-            self.dialect.habits,
-        )
+        window = input_limit(self.dialect.name, window or DEFAULT_WINDOW)
+        known = self.dialect.habits
         warning = warning and f"{warning}: assuming {window:,}; give --context-window to be sure"
         return ModelInfo(window, warning, known.max_tools, known.output == "always")
 
@@ -108,7 +94,11 @@ class _Route:
             request = evolve(request, allow_calls=True)
         while True:  # Each further round has given something up, so this ends.
             known, effort = set(dialect.quirks), dialect.effort_of(request)
-            request = await self._fitted(request)
+            request, losses = quirks.fitted(dialect, request)
+            for each in losses:
+                if each not in self.warned:
+                    self.warned.add(each)
+                    await self._warn(request, each)
             most = dialect.cap or limits.output
             body, draft = dialect.prepare(request, most)
             draft.hosts = any(spec.hosted for spec in request.tools)
@@ -135,7 +125,11 @@ class _Route:
                     request = evolve(request, room=room)
                 elif 0 < cap < (most or math.inf) and not output_limit(dialect.settings):
                     dialect.cap = cap
-                elif not await self._gave_way(request, fault, body, known, effort):
+                elif fault.error.kind != "invalid" or isinstance(fault.error, ContextOverflow):
+                    raise
+                elif loss := quirks.give_way(dialect, request, fault.said, body, known, effort):
+                    await self._warn(request, loss)
+                elif loss is None:
                     raise
         usage = reply.usage
         if limits.shared and limits.window and usage.total >= limits.window - 1:
@@ -145,56 +139,12 @@ class _Route:
             reply = reply if cost is None else evolve(reply, usage=evolve(usage, cost=cost))
         return reply
 
-    async def _fitted(self, request: ModelRequest) -> ModelRequest:
-        """The request without what this model is known not to take. Each loss is told once."""
-        known, unfit = set(self.dialect.quirks), self.dialect.unfit(request.tools)
-        losses = [f"cannot be given the tool {name}, as {why}" for name, why in unfit.items()]
-        for loss in losses + quirks.losses(request, known):
-            if loss not in self.warned:
-                self.warned.add(loss)
-                await self._warn(request, loss)
-        if unfit:
-            request = evolve(request, tools=tuple(t for t in request.tools if t.name not in unfit))
-        return quirks.adapted(request, known)
-
-    async def _gave_way(
-        self, request: ModelRequest, fault: Fault, body: bytes, known: set[str], effort: Json
-    ) -> bool:
-        """Give up the part of a request that a refusal is about, if it can do without it."""
-        dialect, error, said = self.dialect, fault.error, fault.said
-        if error.kind != "invalid" or isinstance(error, ContextOverflow):
-            return False
-        if tools := quirks.blamed(said, request.tools):
-            for spec in tools:
-                dialect.refuse_tool(spec, body)
-            return True
-        of_effort = bool(effort) and quirks.about_effort(said)
-        if not of_effort and quirks.about_output(said) and dialect.refuse_output(request):
-            await self._warn(request, "refused to be held to the answer's schema")
-            return True
-        if quirk := quirks.met(said, body, known):
-            dialect.learn(quirk.name)
-            return True
-        if of_effort:
-            dialect.refuse_effort(effort)
-            await self._warn(request, f"does not take the effort {request.effort!r}")
-            return True
-        pictures = sum(len(getattr(message, "images", ())) for message in request.messages)
-        if pictures > 1 and re.search(TOO_MANY_PICTURES, said):
-            return False  # The loop sheds the oldest, where an amendment would drop them all.
-        for pattern, change, loss in quirks.AMENDMENTS:
-            if re.search(pattern, said) and dialect.amend(request, change):
-                if loss:
-                    await self._warn(request, loss)
-                return True
-        return False
-
     async def _warn(self, request: ModelRequest, loss: str) -> None:
         await self.events.emit(Warned(request.source, f"{request.model} {loss}: going on without"))
 
     async def _exchange(self, request: ModelRequest, body: bytes, draft: Draft) -> None:
         connection, dialect = self.connection, self.dialect
-        events = connection.post(dialect.path, body, dialect.headers(request))
+        events = connection.post(dialect.path, body, dialect.cache_key(request, header=True))
         async with aclosing(events):
             try:
                 await self._receive(events, draft, request.source)
@@ -232,13 +182,20 @@ class _Route:
             raise connection.fault(problem, "timeout")
 
 
-@define
+@define(repr=False)  # Addresses and settings may hold secrets.
 class Router:
-    config: Config
     events: Events
-    connections: dict[str, Connection] = field(factory=dict)
+    base_urls: Mapping[str, str | None]
+    clients: Mapping[str, Any]
+    settings: Mapping[tuple[str, str], Mapping[str, Any]]  # By provider, and model or "".
+    timeout: float | None
+    _connections: dict[str, Connection] = field(factory=dict)
     _routes: dict[str, _Route] = field(factory=dict)
     _lock: anyio.Lock = field(factory=anyio.Lock)
+
+    async def aclose(self) -> None:
+        for provider in self._connections.keys() - self.clients.keys():
+            await self._connections[provider].client.close()
 
     @effect
     async def info(self, model: str) -> ModelInfo:
@@ -253,38 +210,35 @@ class Router:
             return await work(await self._route(model))
         except Fault as fault:
             error = fault.error
+        except ModelError as unready:
+            error = evolve(unready)
         raise error  # Out here it has no context, which may hold a key that the server echoed.
 
     async def _route(self, model: str) -> _Route:
         if route := self._routes.get(model):
             return route
-        config, (provider, name) = self.config, split(model)
-        if problem := name_problem(model, config.known):
-            raise Fault(ModelError(problem))
+        provider, name = catalog.split(model)
+        url, client = self.base_urls.get(provider), self.clients.get(provider)
+        problem = catalog.name_problem(model, self.clients)
+        if problem := problem or (None if client else catalog.model_problem(model, url)):
+            raise ModelError(problem)
         async with self._lock:
-            if provider not in self.connections:
-                self.connections[provider] = await self._connect(provider, model)
-        connection = self.connections[provider]
-        known = habits(provider, connection.url)
+            if client:
+                self._connections[provider] = Connection(client, self.timeout)
+            elif provider not in self._connections:
+                self._connections[provider] = await _in_thread(connect, provider, url, self.timeout)
+        connection = self._connections[provider]
+        known = catalog.habits(provider, connection.url)
         # An OpenAI client of the user's speaks Responses only under the name `openai`.
-        ours = provider not in config.clients and provider != "compatible"
-        responses = provider == "openai" or (ours and known.api == "responses")
+        responses = provider == "openai" or (provider == "azure" and not client)
         kind: type[Dialect[Any]] = Responses if responses else Chat
-        if sdk_of(connection.client) == "anthropic":
-            kind, known = Messages, known if known.api == "messages" else habits("anthropic", "")
-        settings = {**config.settings.get((provider, ""), {})}
-        settings.update(config.settings.get((provider, name), {}))
+        if catalog.sdk_of(connection.client) == "anthropic":
+            kind = Messages
+            known = known if known.api == "messages" else catalog.PRESETS["anthropic"]
+        settings = {**self.settings.get((provider, ""), {})}
+        settings.update(self.settings.get((provider, name), {}))
         dialect = kind(f"{provider}/{name}", name, settings, known)
         return self._routes.setdefault(model, _Route(provider, connection, dialect, self.events))
-
-    async def _connect(self, provider: str, model: str) -> Connection:
-        config = self.config
-        if provider in config.clients:
-            return Connection(config.clients[provider], config.timeout)
-        base_url = config.base_url if config.base_url_for in (None, provider) else None
-        if problem := model_problem(model, base_url):
-            raise Fault(ModelError(problem))
-        return await _in_thread(connect, provider, base_url, config.timeout)
 
 
 def _finished(connection: Connection, draft: Draft) -> Reply:

@@ -12,16 +12,19 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import unquote
 
-Json: TypeAlias = dict[str, Any]
+from effectagent.backends.providers.wire import Json
 
 MAX_DEPTH = 64
 MAX_PARTS = 20_000  # With references written out, which can multiply a small schema.
 
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SHAPES: dict[str, Any] = dict.fromkeys(("description", "title", "format", "$ref"), str)
+_SHAPES |= dict.fromkeys(_MAPS, Mapping) | {"additionalProperties": bool | Mapping}
+_SHAPES |= dict.fromkeys((*_UNIONS, "prefixItems", "items"), object)  # Mended one by one.
 _TYPES = {name: name for name in ("object", "array", "string", "integer", "number", "boolean")}
 _TYPES |= {"null": "null", "dict": "object", "list": "array", "str": "string", "int": "integer"}
 _TYPES |= {"float": "number", "bool": "boolean"}
@@ -118,18 +121,10 @@ def _target(reference: str, root: Any) -> Any:
 
 def _sound(name: str, value: Any) -> bool:
     """Whether a keyword's value has the shape that the keyword takes."""
-    if name in _MAPS:
-        return isinstance(value, Mapping)
-    if name in (*_UNIONS, "prefixItems", "enum") and not (
-        value and isinstance(value, list | tuple)
-    ):
+    if name in (*_UNIONS, "prefixItems", "enum") and not (value and type(value) in (list, tuple)):
         return False
-    if name in (*_UNIONS, "prefixItems", "items"):
-        return value is not None
-    if name in ("description", "title", "format", "$ref"):
-        return isinstance(value, str)
-    if name == "additionalProperties":
-        return isinstance(value, bool | Mapping)
+    if name in _SHAPES:
+        return value is not None and isinstance(value, _SHAPES[name])
     if name.startswith(("min", "max", "exclusiveM")) and type(value) not in (int, float):
         return False
     try:

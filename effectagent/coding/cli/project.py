@@ -20,6 +20,7 @@ from effectagent.backends.local.config import config_folder, load_config
 from effectagent.backends.local.findings import Finding, Findings
 from effectagent.backends.local.project import LocalProject
 from effectagent.backends.mcp import HttpServer, load_mcp_config
+from effectagent.backends.mcp.servers import can_log_in
 from effectagent.backends.providers import model_problem
 from effectagent.backends.rules.builtin import FAMILIES, idle_pattern, unknown_tool
 from effectagent.coding.cli import output
@@ -28,7 +29,7 @@ from effectagent.coding.cli.options import DIR, JSON, MODEL, TRUST, Options, opt
 from effectagent.coding.cli.output import FAILED, line, note, plain, print_json, stop, value_of
 from effectagent.coding.cli.setup import build, read_project
 from effectagent.coding.settings.trust import is_trusted, trust
-from effectagent.domain import AgentSpec, Custom, Disabled, RunError, SessionInfo, View
+from effectagent.domain import AgentSpec, Custom, Disabled, SessionInfo, View
 from effectagent.extras import require
 from effectagent.features.subagents.roster import roster
 from effectagent.features.tool_search.shortlist import shortlist
@@ -249,12 +250,10 @@ def login(name: _Name, folder: Path | None = DIR, agree: bool = TRUST) -> None:
     """Log in with OAuth, in your browser. Later runs use the tokens and refresh them."""
     server = _hosted(name, workspace(folder), agree)
     from effectagent.backends.mcp.login import log_in
-    from effectagent.backends.mcp.oauth import can_log_in
 
     if not can_log_in(server):
         stop(f"{name} has an Authorization header, which a login does not replace: remove it first")
-    if isinstance(result := anyio.run(log_in, name, server), Failure):
-        raise RunError(f"cannot log in to {name}: {result.failure()}")
+    anyio.run(log_in, name, server)
     note(f"Logged in to {name}.")
 
 
@@ -263,9 +262,8 @@ def logout(name: _Name, folder: Path | None = DIR, agree: bool = TRUST) -> None:
     server = _hosted(name, workspace(folder), agree)
     from effectagent.backends.mcp.login import log_out
 
-    if isinstance(result := anyio.run(log_out, server), Failure):
-        raise RunError(f"cannot log out of {name}: {result.failure()}")
-    note(f"Logged out of {name}." if result.unwrap() else f"You were not logged in to {name}.")
+    was_in = anyio.run(log_out, name, server)
+    note(f"Logged out of {name}." if was_in else f"You were not logged in to {name}.")
 
 
 mcp = login, logout
