@@ -11,7 +11,8 @@ from tests.benchmarks.wide.rows import ROWS
 def test_a_row_runs(row):
     with opened(None) as bench:
         row.given(bench, 2)
-        row.work(bench, 2)
+        for _ in range(1 + row.reads):
+            row.work(bench, 2)
 
 
 @pytest.mark.slow

@@ -281,7 +281,7 @@ def reading(*fields):
 
 GATHERED = "import asyncio\nlen(await asyncio.gather(*[look(n=n) for n in range({})]))"
 GREP = replying(CODER, lambda n: [call("grep", pattern="Version")])
-REPORT = "sessions show s --html {folder}/page"
+REPORT = "sessions show s --html {folder}/page.html"
 ROWS = [
     Row("`ask`, {} steps", 50, steps),
     Row("`ask`, {} steps in a small window", 50, replying(agent(context_window=4000), looks)),
