@@ -71,7 +71,7 @@ def delegations(view: View, started: bool = False) -> dict[str, list[Delegation]
 
 def unfinished(view: View) -> Iterable[OpenCall]:
     """The calls that have no result, those that were set aside included."""
-    return (each for turn in (*view.parked, view.turn) for each in turn.calls if not each.result)
+    return [each for turn in (*view.parked, view.turn) for each in turn.calls if not each.result]
 
 
 _PIN = "calls that wait"
