@@ -203,6 +203,7 @@ def test_a_users_client_serves_one_event_loop_after_another(api, backend):
         first, second, third = (
             anyio.run(run, complete(server), layers, backend=backend) for _ in range(3)
         )
+        anyio.run(client.close, backend=backend)  # Else a later test's loop would, and fail.
     assert (first.unwrap().message.text, third.unwrap().message.text) == ("One.", "Three.")
     assert second.failure().message.endswith("No.") and len(server.requests) == 3
 

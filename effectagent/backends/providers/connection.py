@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
 from urllib.parse import quote, quote_plus, unquote, urlsplit
 from weakref import WeakSet
@@ -90,7 +90,7 @@ class Connection:
         return type(self.client).__name__ in ("AsyncOpenAI", "AsyncAnthropic")
 
     async def _send(
-        self, send: Any, path: str, timeout: float | None, headers: Mapping[str, Any], **more: Any
+        self, send: Any, path: str, timeout: float | None, headers: Mapping[str, Any]
     ) -> Any:
         import httpx2
 
@@ -99,7 +99,7 @@ class Connection:
             options["timeout"] = httpx2.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
         response = None
         try:
-            return (response := await send(path, cast_to=httpx2.Response, options=options, **more))
+            return (response := await send(path, cast_to=httpx2.Response, options=options))
         except Exception as error:
             response = getattr(error, "response", None)
             raise
@@ -128,11 +128,10 @@ class Connection:
     ) -> AsyncGenerator[Any, None]:
         """The events of a reply. One that was not streamed comes as `{"whole": reply}`."""
         response, client = None, self.client
-        payload: dict[str, Any] = {"content": body} if self.plain else {"body": json.loads(body)}
+        sent: dict[str, Any] = {"content": body} if self.plain else {"body": json.loads(body)}
         try:
-            response = await self._send(
-                client.post, path, self.timeout, headers, stream=True, **payload
-            )
+            post = partial(client.post, stream=True, **sent)
+            response = await self._send(post, path, self.timeout, headers)
             if "amazon.eventstream" in response.headers.get("content-type", ""):
                 stream = load("anthropic").AsyncStream
                 async for event in stream(cast_to=object, response=response, client=client):

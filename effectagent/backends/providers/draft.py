@@ -137,9 +137,8 @@ class Draft(ABC):
         calls = (ToolCall(p.id, p.name, p.text or "{}") for p in self.parts if p.kind == "call")
         data = self.replay()
         reasoning = Reasoning(self.origin, dumps(data).decode()) if data else None
-        return AssistantMessage(
-            "".join(p.text for p in texts), tuple(calls), reasoning, tuple(cited)
-        )
+        text = "".join(part.text for part in texts)
+        return AssistantMessage(text, tuple(calls), reasoning, tuple(cited))
 
     def say(self, part: Part, text: str, *, apart: bool) -> str:
         """Add to a text. One that stands `apart` from any before it begins with a blank line."""

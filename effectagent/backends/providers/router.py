@@ -88,7 +88,7 @@ class _Route:
         return ModelInfo(window, warning, known.max_tools, known.output == "always")
 
     async def complete(self, request: ModelRequest) -> Reply:
-        dialect = self.dialect
+        connection, dialect = self.connection, self.dialect
         limits = Limits() if isinstance(dialect, Chat) else await self.limits()
         if request.purpose == "summary":  # Another `tool_choice` than the turns' spoils the cache.
             request = evolve(request, allow_calls=True)
@@ -111,7 +111,8 @@ class _Route:
                     await self._exchange(request, dialect.prepare(so_far, most)[0], draft)
                 if draft.resume():  # It counts as cut short.
                     draft.ending = "length"
-                reply = _finished(self.connection, draft)
+                if (reply := _read(connection, draft.reply, connection.host)) is None:
+                    raise connection.refused(200, draft.error, {})
                 break
             except Fault as fault:
                 if fault.malformed:
@@ -131,6 +132,8 @@ class _Route:
                     await self._warn(request, loss)
                 elif loss is None:
                     raise
+        if reply.reason:
+            reply = evolve(reply, reason=connection.line(reply.reason))
         usage = reply.usage
         if limits.shared and limits.window and usage.total >= limits.window - 1:
             reply = evolve(reply, finish="length")
@@ -239,12 +242,6 @@ class Router:
         settings.update(self.settings.get((provider, name), {}))
         dialect = kind(f"{provider}/{name}", name, settings, known)
         return self._routes.setdefault(model, _Route(provider, connection, dialect, self.events))
-
-
-def _finished(connection: Connection, draft: Draft) -> Reply:
-    if (reply := _read(connection, draft.reply, connection.host)) is None:
-        raise connection.refused(200, draft.error, {})
-    return evolve(reply, reason=connection.line(reply.reason)) if reply.reason else reply
 
 
 def _read(connection: Connection, step: Callable[..., T], *args: Any) -> T:
