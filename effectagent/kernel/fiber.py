@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import suppress
 from functools import partial
-from threading import get_ident
 from types import CoroutineType, GeneratorType, TracebackType, coroutine
 from typing import Any
 
@@ -132,13 +131,13 @@ class Caller:
         self, handlers: Handlers, counter: Counter | None, is_thread: bool = False
     ) -> None:
         self._handlers, self._counter = handlers, counter
-        self._thread = None if is_thread else get_ident()
+        self._thread = None if is_thread else handlers.thread()
         self._tasks, self.has_left = counter and Counter(counter.scope, counter), False
 
     @property
     def is_thread(self) -> bool:
         """Whether the code runs under `blocking`, or has gone to a thread, as with `to_thread`."""
-        return self._thread != get_ident()
+        return self._thread != self._handlers.thread()
 
     def _unsteady(self) -> Counter | None:
         return self._tasks and Counter(self._tasks.scope, None, f"{self._tasks.take()}x.")

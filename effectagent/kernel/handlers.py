@@ -59,20 +59,26 @@ class Hook:
 class Handlers(dict[Any, Handler]):
     """Maps the methods of services' clients to their handlers."""
 
-    __slots__ = ("_outer", "fuel", "provided", "wrappers")
+    __slots__ = ("_outer", "fuel", "provided", "thread", "wrappers")
 
     def __init__(
-        self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook] = (), *, fuel: int
+        self,
+        provided: Mapping[Any, Any],
+        wrappers: Sequence[Intercept | Hook] = (),
+        *,
+        fuel: int,
+        thread: Callable[[], int],
     ) -> None:
         self.provided = provided
         self.wrappers = wrappers  # The guards first, since they stand innermost.
         self.fuel = fuel  # Calls between checkpoints.
+        self.thread = thread  # Tells which thread is running.
         self._outer: Handlers | None = None  # One with the same wrappers, whose links still hold.
 
     def under(self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook]) -> Handlers:
         """These handlers with other providers, and with more wrappers around ours."""
         layers = sorted([*self.wrappers, *wrappers], key=_is_layer) if wrappers else self.wrappers
-        handlers = Handlers(provided, layers, fuel=self.fuel)
+        handlers = Handlers(provided, layers, fuel=self.fuel, thread=self.thread)
         if not wrappers:  # As when a run starts, which only brings its agent's tools.
             handlers._outer = self
             new = {each for each in provided if provided[each] is not self.provided.get(each)}

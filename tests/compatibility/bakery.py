@@ -1,4 +1,4 @@
-"""The program behind `recording-0.1.0.jsonl` and `recording-0.2.0.jsonl`, both of format 1.
+"""The program behind each `recording-VERSION.jsonl`. That of 0.3.0 is the first of format 2.
 
 Each was made by running this file with that version, and with the recording's path as its argument.
 """

@@ -27,7 +27,7 @@ CHANGES = {
 }
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def offline(request, monkeypatch):
     """A replay as the next version will make it, so that no recording is of its own version."""
     monkeypatch.setattr("importlib.metadata.version", lambda _: "next")

@@ -3,7 +3,7 @@
 import pytest
 
 from effectagent import Agent, run_sync
-from effectagent.core.session import sessions
+from effectagent.core.session import reader
 from effectagent.features.following import follower as following
 from effectagent.kernel import gather, race, service, sleep
 from effectagent.kernel.effects import effect
@@ -24,12 +24,12 @@ def world(path):
 
 
 @pytest.mark.parametrize(
-    ("module", "work"),
-    [(sessions, VIEW), (following, following.after("s", None).bind(lambda place: place.read()))],
+    "work",
+    [VIEW, following.after("s", None).bind(lambda place: place.read())],
     ids=["loading", "reading events"],
 )
-def test_others_run_between_large_records(world, monkeypatch, module, work):
-    turns, seen, apply = [], [], module.apply
+def test_others_run_between_large_records(world, monkeypatch, work):
+    turns, seen, apply = [], [], reader.apply
 
     @effect
     def other():
@@ -41,7 +41,7 @@ def test_others_run_between_large_records(world, monkeypatch, module, work):
         seen.extend([len(turns)] * (record.tokens > 10_000))
         return apply(view, record)
 
-    monkeypatch.setattr(module, "apply", watched)
+    monkeypatch.setattr(reader, "apply", watched)
     run_sync(race(work, other()), world).unwrap()
     assert len(seen) == 4 and seen[0] < seen[-1]
 

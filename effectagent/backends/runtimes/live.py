@@ -234,7 +234,9 @@ class Runtime:
 async def open_runtime(interpreter: Interpreter = _EMPTY) -> AsyncIterator[Runtime]:
     """Open the interpreter's resources once, for any number of runs."""
     live = _Live()
-    base = Handlers(dict.fromkeys((Scheduler, Clock, Entropy), live), fuel=_FUEL)
+    base = Handlers(
+        dict.fromkeys((Scheduler, Clock, Entropy), live), fuel=_FUEL, thread=threading.get_ident
+    )
     error: BaseException | None = None
     with anyio.CancelScope() as scope:
         async with opened(interpreter, base) as handlers, anyio.create_task_group() as group:

@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from contextvars import Context, copy_context
 from random import Random
+from threading import get_ident
 from typing import Any, cast
 
 from attrs import Factory, define, frozen
@@ -181,7 +182,7 @@ class Simulation:
     ) -> Generator[Any, Any, Result[T, Y]]:
         """Run to the end, yielding the payload of each `Escape`."""
         provided = dict.fromkeys((Scheduler, Clock, Entropy), self)
-        base = Handlers(provided, fuel=1000 if self._seed is None else 1)
+        base = Handlers(provided, fuel=1000 if self._seed is None else 1, thread=get_ident)
         scoped = ensuring(outermost(effect), Program(self._close, (), {}), math.inf)
         root = Task(fiber(attempt(locally(scoped, interpreter)), base), None)
         return cast("Result[T, Y]", (yield from self._until(root)))
