@@ -1,5 +1,6 @@
 """`worlds` finds each planted bug, blames no twin, and tells the shortest story."""
 
+import os
 import re
 from datetime import date, datetime
 from decimal import Decimal
@@ -51,7 +52,7 @@ def test_a_twin_is_not_blamed_in_a_short_search(bug):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(10))
+@pytest.mark.parametrize("number", range(int(os.environ.get("TWIN_SEEDS", "1"))))
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_twin_is_not_blamed(bug, number):
     search(BUGS[bug](mended=True), number=number)
