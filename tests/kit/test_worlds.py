@@ -25,7 +25,11 @@ from tests.support import echo, quick
 def search(test, *, examples=200, number=0, shrink=False, **options):
     phases = [Phase.generate, *[Phase.shrink] * shrink]
     limits = settings(
-        max_examples=examples, database=None, phases=phases, report_multiple_bugs=False
+        max_examples=examples,
+        database=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        print_blob=False,
     )
     seed(number)(limits(given(worlds(**options))(test)))()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 SOURCES = tomllib.loads(Path(__file__).with_name("sources.toml").read_text())
 ROWS = re.findall(
-    r"^\| [^|]+ \| ([^|]+) \| (\d[^|]*) \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE
+    r"^\| ([^|]+) \| (\d[^|]*) \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE
 )
 UNITS = {"KB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 1 << 10, "MiB": 1 << 20}
 UNITS |= dict.fromkeys(["", "s", "bytes", "characters", "tokens"], 1)
