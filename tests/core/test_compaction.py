@@ -343,7 +343,7 @@ def test_without_offload_what_was_summarised_is_out_of_reach():
     assert "secret" not in " ".join(found) and "recall" not in bench.view().history[0].message.text
 
 
-@pytest.mark.parametrize("store", quick(1, ["memory", "sqlite"]))
+@pytest.mark.parametrize("store", quick(0, ["memory", "sqlite"]))
 def test_5000_steps_in_32k_lose_none_of_100_facts(store, tmp_path):
     def log(n: int) -> str:
         fact = f"The code of vault-{n // 50} is {n * 7919 % 100_003}. " if n % 50 == 0 else ""

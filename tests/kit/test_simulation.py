@@ -86,6 +86,7 @@ def test_seeded_runs_with_faults_and_crashes(part):
     assert {outcome.unwrap().text for outcome in outcomes} == {"Done."}
 
 
+@pytest.mark.slow
 def test_a_crash_at_every_effect():
     def small():
         child = [[call("pay", n=1), call("pay", n=2)], "Paid."]
