@@ -35,6 +35,7 @@ def test_the_answer_goes_to_stdout_and_progress_to_stderr_as_text(cli):
     assert [m.text for m in server.requests[-1].messages][::2] == ["What is in a.txt?", "1\trye"]
 
 
+@pytest.mark.slow
 def test_200_steps_of_ten_windows_with_no_refused_request(cli):
     for n in range(200):
         (cli.dir / f"{n}.txt").write_text(f"File {n}: " + "words of no importance\n" * 80)

@@ -217,6 +217,7 @@ def _ruling(question):
     ],
     ids=["edited later", "edited at once", "asked by a tool", "refused and supplied", "subagent"],
 )
+@pytest.mark.slow
 def test_a_crash_anywhere_loses_no_answer_and_pays_nothing_twice(line, person, paid):
     family = {"tools": [refund, book, ask_user], "subagents": [Agent(name="clerk", tools=[refund])]}
     agent = Agent(deps=Shop, permissions=[ask("refund")], **family)

@@ -78,7 +78,7 @@ def world(rounds=3):
     return doubles(strict).add(approvals(lambda question: "always"))
 
 
-@pytest.mark.parametrize("part", quick(2, range(10)))
+@pytest.mark.parametrize("part", quick(1, range(10)))
 def test_seeded_runs_with_faults_and_crashes(part):
     outcomes = simulate(
         AGENT, "Go.", world, seeds=range(part, SEEDS, 10), faults=FAULTS, crashes=True
@@ -164,6 +164,7 @@ def test_an_approval_that_died_with_its_process_is_given_again():
     assert {outcome.unwrap().text[:11] for outcome in outcomes} == {"ran", "Interrupted"}
 
 
+@pytest.mark.slow
 def test_any_effect_is_crashed_everywhere_and_each_run_is_found_by_its_place():
     paid = []
 

@@ -261,6 +261,7 @@ def test_background_subagents_come_through_every_fault():
         assert "Finished leaf." in outcome.unwrap().text
 
 
+@pytest.mark.slow
 def test_a_background_subagent_goes_on_after_a_crash_at_any_call():
     def world():
         return doubles(following(main=[behind("child")], child=[DEPLOY]))
