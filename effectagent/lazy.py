@@ -1,7 +1,5 @@
 """Exports that load at first use, ours and an SDK's, so a program pays only for what it names."""
 
-from __future__ import annotations
-
 import gc
 import re
 import sys

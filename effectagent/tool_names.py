@@ -1,7 +1,5 @@
 """The tools that an agent can name. Each is imported when first asked for."""
 
-from __future__ import annotations
-
 from importlib import import_module
 
 from effectagent.services import Tool

@@ -1,7 +1,5 @@
 """Exceptions that a run survives go to `logging`, with their tracebacks."""
 
-from __future__ import annotations
-
 import logging
 import traceback
 

@@ -1,7 +1,5 @@
 """Who may use a served agent: whoever has the token, or with none, programs on this machine."""
 
-from __future__ import annotations
-
 import hmac
 import ipaddress
 import re

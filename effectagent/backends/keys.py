@@ -1,7 +1,5 @@
 """The model providers' keys in this process's environment."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import TypeGuard

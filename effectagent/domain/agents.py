@@ -1,7 +1,5 @@
 """Agents as data: as someone declared them, and as a session runs them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Generic, Literal, Self, cast, get_args
 

@@ -1,7 +1,5 @@
 """What stays in the context when the messages that held it have gone."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from attrs import field, frozen

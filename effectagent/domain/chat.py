@@ -1,7 +1,5 @@
 """Sessions as an application shows them to a person: a list, their messages, and a rewind."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from attrs import frozen

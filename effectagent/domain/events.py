@@ -4,8 +4,6 @@ A lasting event follows from the log, so any process can read it later, and it h
 A live event is heard only by listeners in the running process, and its `position` is 0.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 

@@ -1,7 +1,5 @@
 """A session is an append-only log of these entries. Their fields are the stored format."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from functools import cached_property

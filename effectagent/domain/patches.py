@@ -1,7 +1,5 @@
 """JSON Patch, as far as `State` needs it: a change is stored at the size of what changed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 from typing import Any

@@ -1,7 +1,5 @@
 """What a run asks of a person, and what the person answers."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The operations on stored sessions that call no model."""
 
-from __future__ import annotations
-
 from effectagent.core.run import questions as approvals
 from effectagent.core.run import runs
 from effectagent.core.session import owners, rewinding

@@ -1,7 +1,5 @@
 """An agent's own functions, which no log can hold: its prompt, its validators, its dependencies."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """A limit on what a session and all below it may spend."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Layers made from a user's function: one that hears events, and one that answers questions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Literal
 

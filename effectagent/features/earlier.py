@@ -1,7 +1,5 @@
 """Starting a session from messages that were said elsewhere."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Handoffs: another agent takes over a conversation, as a new profile in the same log."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Sessions as a person sees them: a list, and each one's chat, in which compaction has no part."""
 
-from __future__ import annotations
-
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
 from math import isfinite

@@ -4,8 +4,6 @@ The facts are in `Memory`. What a session has done to them is also in its log, a
 state at the end of a rewind says which changes still stand.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import NamedTuple

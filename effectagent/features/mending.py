@@ -3,8 +3,6 @@
 Whatever has no single reading is left as it is, and gets the usual error.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping

@@ -1,7 +1,5 @@
 """One resolver and one factory for every agent: from code, from a file, or built in."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from attrs import Factory, evolve, frozen

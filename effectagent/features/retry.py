@@ -1,7 +1,5 @@
 """Trying a model call again, or on another model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Layers for text that streams: keeping the words of a stopped reply, and holding text back."""
 
-from __future__ import annotations
-
 from effectagent.domain import (
     AssistantMessage,
     Event,

@@ -1,7 +1,5 @@
 """`skill`: load instructions on demand."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from attrs import evolve

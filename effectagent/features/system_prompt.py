@@ -1,7 +1,5 @@
 """The system prompt: an opening for each model family, and the parts that follow it in order."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime

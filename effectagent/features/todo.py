@@ -1,7 +1,5 @@
 """`todo`: a list that survives every compaction."""
 
-from __future__ import annotations
-
 from typing import Literal, TypedDict
 
 from effectagent.domain import ToolError

@@ -1,7 +1,5 @@
 """Services: Protocols whose calls are data, and the three that every runtime provides."""
 
-from __future__ import annotations
-
 import dis
 import functools
 import inspect

@@ -4,8 +4,6 @@ Frames live on a list, so depth costs no Python stack. Whatever a frame yields t
 effect belongs to the runtime (a future, a trap, a simulated wait) and passes through untouched.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import suppress
 from functools import partial

@@ -5,8 +5,6 @@ then closes the interpreter's resources. A task keeps its outcome, so none can f
 whoever asks for it, and none can bring down its siblings.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic

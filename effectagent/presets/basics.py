@@ -1,7 +1,5 @@
 """The plainest implementation of each small service."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from attrs import field, frozen

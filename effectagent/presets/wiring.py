@@ -1,7 +1,5 @@
 """Ready-made layers, and the interpreter that most programs start from."""
 
-from __future__ import annotations
-
 import functools
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Short programs over the services, which the core and features both need."""
 
-from __future__ import annotations
-
 from effectagent.domain import Question, SessionInfo, SessionNotFound, StoreError
 from effectagent.kernel import Do, Effect, bracket, catch, effect, fail, service, succeed
 from effectagent.kernel.effects import T, Y

@@ -1,7 +1,5 @@
 """Small services through which features and layers take part in a run."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol

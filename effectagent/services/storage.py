@@ -1,7 +1,5 @@
 """Where sessions and lasting facts are kept."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """The machine that an agent works on: its project, files and shell. Paths are written with `/`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol, TypeAlias
 

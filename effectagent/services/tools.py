@@ -1,7 +1,5 @@
 """Tools, and the services that find and run them."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol

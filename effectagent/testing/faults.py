@@ -1,7 +1,5 @@
 """Faults, as layers. Put them first in an interpreter, so that retry and the rest wrap them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, Never
 

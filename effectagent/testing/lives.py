@@ -4,8 +4,6 @@ After a crash, a pause or a fault, the effect runs again from its top, as in a r
 workflow takes itself up. An agent's run is found again by its place, and resumed.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property

@@ -1,7 +1,5 @@
 """What the loop relies on in a `Model`, as tests that any implementation can inherit."""
 
-from __future__ import annotations
-
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

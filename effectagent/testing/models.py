@@ -1,7 +1,5 @@
 """Doubles for `Model`."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The pytest plugin. It loads in every project that installs us, so it acts only when asked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

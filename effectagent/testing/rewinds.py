@@ -1,7 +1,5 @@
 """The part of a trial that rewinds a finished run and redoes it, with checkpoints in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from attrs import Factory, define

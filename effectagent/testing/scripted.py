@@ -1,7 +1,5 @@
 """A world in which all is written down: the model's replies, people's answers, and each mishap."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections import Counter

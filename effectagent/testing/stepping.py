@@ -1,7 +1,5 @@
 """Looking at a program call by call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Generic
 

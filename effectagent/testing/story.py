@@ -1,7 +1,5 @@
 """What happened in a run, in the words that a test asserts on and a person reads."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias

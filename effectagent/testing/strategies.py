@@ -1,7 +1,5 @@
 """Hypothesis strategies for whole worlds, and for messages, histories and configs."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

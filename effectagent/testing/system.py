@@ -1,7 +1,5 @@
 """Files and a shell that touch nothing real, for any runtime."""
 
-from __future__ import annotations
-
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Doubles for the rest of the world, and an interpreter made of them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Literal
 

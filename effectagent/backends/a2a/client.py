@@ -4,8 +4,6 @@ It polls rather than streams: every server supports that, a dropped connection l
 the task's id comes at once, which is what a cancellation needs.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import uuid

@@ -1,7 +1,5 @@
 """An agent as an A2A server. Each message is a task, and a context's tasks take turns."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import logging

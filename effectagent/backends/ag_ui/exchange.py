@@ -1,7 +1,5 @@
 """One AG-UI request: store what is new in it, set the session going, and tell what follows."""
 
-from __future__ import annotations
-
 import json
 import logging
 import zlib

@@ -4,8 +4,6 @@ A client sends all that it remembers with every request. Only what comes last an
 the user's latest messages, and the results of calls that are waiting for them.
 """
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Collection, Iterator, Sequence

@@ -1,7 +1,5 @@
 """AG-UI over HTTP: one POST is one run of the protocol, answered as server-sent events."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress

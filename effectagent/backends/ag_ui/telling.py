@@ -1,7 +1,5 @@
 """Our events as AG-UI's. Whatever one of them opens, such as a message, a later one closes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 from uuid import uuid4

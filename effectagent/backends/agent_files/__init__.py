@@ -3,8 +3,6 @@
 No file stops another from loading, and nothing here raises.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

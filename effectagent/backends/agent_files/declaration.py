@@ -4,8 +4,6 @@ A bad value costs only its own key, with one warning. An agent with a guard that
 is refused when it is used.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """The keys of front matter: ours, other tools', slips of the finger, and how ours are written."""
 
-from __future__ import annotations
-
 import difflib
 import functools
 import json

@@ -1,7 +1,5 @@
 """`tools`, `disallowedTools` and `permission`. What cannot be read raises `InvalidSetting`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Tools and rules as other products write them, in the names of our own tools."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator

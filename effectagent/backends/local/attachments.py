@@ -1,7 +1,5 @@
 """The files that go with a prompt."""
 
-from __future__ import annotations
-
 import base64
 import json
 import os

@@ -1,7 +1,5 @@
 """The user's own folder: where it is, and its settings."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Mapping

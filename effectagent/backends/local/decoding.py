@@ -1,7 +1,5 @@
 """Bytes as text, however people saved it."""
 
-from __future__ import annotations
-
 import codecs
 import io
 

@@ -1,7 +1,5 @@
 """The real file system. Only regular files are read or replaced, so nothing waits on a pipe."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -1,7 +1,5 @@
 """What became of each thing in people's files, so that nothing is dropped in silence."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Literal, TypeAlias
 

@@ -4,8 +4,6 @@ Strict YAML is tried first. Failing that each field is read alone, so that a fau
 own field, and a description, which is seldom quoted as it should be, is taken as it stands.
 """
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Callable, Container, Iterator, Mapping

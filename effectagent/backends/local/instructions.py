@@ -1,7 +1,5 @@
 """Finding the instruction files of a project and of its user, and what they import."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The working folder on this machine: its instructions and its skills."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -1,7 +1,5 @@
 """The real shell. A command has a session of its own, whose processes end when the call does."""
 
-from __future__ import annotations
-
 import codecs
 import os
 import shutil

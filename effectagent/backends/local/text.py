@@ -3,8 +3,6 @@
 Nothing here raises. Trouble goes to a `warn` function, with the file that it concerns.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

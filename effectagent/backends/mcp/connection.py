@@ -1,7 +1,5 @@
 """One session with one server, in a task of its own: the SDK must be entered and left in one."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os

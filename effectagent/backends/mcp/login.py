@@ -1,7 +1,5 @@
 """Logging in to hosted servers. The SDK runs the flow, stores the tokens and refreshes them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A server's prompts, as slash commands."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Descriptions of MCP servers, the JSON files that hold them, and the names of their tools."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

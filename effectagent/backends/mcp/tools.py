@@ -1,7 +1,5 @@
 """A server's tools and resources as tools of ours: offering them, calling them, reading results."""
 
-from __future__ import annotations
-
 import base64
 import json
 import re

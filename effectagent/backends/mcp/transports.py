@@ -4,8 +4,6 @@ The SDK refuses a whole message for one fault in it. So half an emoji would cost
 tool with an odd schema would cost all the tools of its server.
 """
 
-from __future__ import annotations
-
 import codecs
 import functools
 import json

@@ -1,7 +1,5 @@
 """Real models, named PROVIDER/NAME. All that speaks to a server is imported only when used."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping, Sequence

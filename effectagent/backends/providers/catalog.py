@@ -1,7 +1,5 @@
 """The providers that we know, and how a model's name leads to one, its address and its key."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Chat Completions, as OpenAI defined it and as its imitators bend it."""
 
-from __future__ import annotations
-
 import json
 import re
 from base64 import b32encode

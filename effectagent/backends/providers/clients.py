@@ -1,7 +1,5 @@
 """Making the SDK's client for a preset. This blocks, for as long as the SDK takes to import."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

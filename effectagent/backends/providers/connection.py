@@ -4,8 +4,6 @@ The SDK authenticates and transports. Its typed parameters and events are not us
 time in proportion to the history, and they hide whether a stream was whole.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import re

@@ -1,7 +1,5 @@
 """What the three APIs' requests share: they are joined from bytes that were encoded once."""
 
-from __future__ import annotations
-
 import json
 import weakref
 from abc import ABC, abstractmethod

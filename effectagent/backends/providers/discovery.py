@@ -1,7 +1,5 @@
 """What can be learned of a model: its limits from its server, and its prices from a table."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """A reply as it is put together from a stream, and what the end of one means."""
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Reading what a provider says went wrong, whether in a status, a body or a stream."""
 
-from __future__ import annotations
-
 import json
 import re
 import time

@@ -5,8 +5,6 @@ keeps a digest of that prefix, and its thinking is left out of any request that 
 With a thinking budget, a turn that has lost its thinking cannot think again, so we end that turn.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

@@ -3,8 +3,6 @@
 Without this, one image or one sampling setting would get every later request of a session refused.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from functools import partial

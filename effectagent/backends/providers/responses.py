@@ -1,7 +1,5 @@
 """OpenAI's Responses API, used statelessly: the server stores nothing, and we replay it all."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The `Model` that sends each request to the provider that its model names."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress

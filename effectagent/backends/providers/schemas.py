@@ -4,8 +4,6 @@ One schema that a provider dislikes gets the whole request refused. The forms he
 of a call than the schema did, but for `_ANY_ITEM`, and the tool still checks its own arguments.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import warnings

@@ -1,7 +1,5 @@
 """Small pieces of JSON that the three APIs share."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Iterator

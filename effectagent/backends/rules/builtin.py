@@ -1,7 +1,5 @@
 """What rules must know of the built-in tools before any call, and which can never match."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The `Result` that a run gives, whose `unwrap()` says what went wrong."""
 
-from __future__ import annotations
-
 from typing import Any, Never
 
 from returns.primitives.exceptions import UnwrapFailedError

@@ -1,7 +1,5 @@
 """Implementations of `Store`, and what they share: errors, waiting, and the files in use."""
 
-from __future__ import annotations
-
 import math
 import random
 import re

@@ -7,8 +7,6 @@ Terms are counted in a thread, outside any transaction. That thread competes wit
 for the interpreter, so it is given one small batch at a time, and waits for the loop in between.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol

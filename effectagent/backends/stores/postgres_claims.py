@@ -8,8 +8,6 @@ if it loses it, and a rival takes a writer for dead only after it has stayed awa
 That is all a courtesy. Safety rests on the claim in the session's row, which every append checks.
 """
 
-from __future__ import annotations
-
 import secrets
 import threading
 import time

@@ -4,8 +4,6 @@ psycopg_pool is not used: it connects in the background, where a wrong password 
 and, for the caller, a timeout with no cause.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import secrets

@@ -1,7 +1,5 @@
 """The tables of the Postgres store. A database takes those of the steps that it lacks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from psycopg import Connection

@@ -4,8 +4,6 @@ Nothing here lets SQLite wait for a lock, since it would wait on the calling thr
 transaction runs on that thread, where it takes microseconds. A large one runs in another.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import secrets

@@ -1,7 +1,5 @@
 """The tables of the SQLite store. A new file takes every step, and an older one those it lacks."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reaching Temporal, and what a client asks of a session's workflow."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,5 @@
 """Running sessions on a fleet: a layer for the client, and the worker. The agent stays as it is."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar

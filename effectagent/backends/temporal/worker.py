@@ -4,8 +4,6 @@ An attempt may run twice, or live on after it was given up. Each takes a claim o
 the latest can append, and a tool that must not repeat runs only after an append.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import math

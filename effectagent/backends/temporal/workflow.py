@@ -4,8 +4,6 @@ Only ids and small statuses cross the history. Running workflows replay this cod
 to the commands that it issues needs `workflow.patched`. Keep anyio out: it does not replay.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Collection
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A layer over `Files` through which the tools see and change an editor's unsaved buffers."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

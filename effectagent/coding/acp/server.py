@@ -1,7 +1,5 @@
 """The protocol's requests. Each session has its own runtime, for its folder and its servers."""
 
-from __future__ import annotations
-
 import logging
 import os
 import stat

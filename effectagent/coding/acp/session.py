@@ -1,7 +1,5 @@
 """One of an editor's sessions: what it is sent, its turns, its questions, and its past."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from secrets import token_hex

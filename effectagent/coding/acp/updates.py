@@ -1,7 +1,5 @@
 """The event stream and its tool calls, told to an editor. A stored session is told the same way."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """The commands. Each is a function that gives its exit code, or None for 0, or raises an error."""
 
-from __future__ import annotations
-
 import errno
 import io
 import os

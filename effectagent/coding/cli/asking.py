@@ -1,7 +1,5 @@
 """Putting a question to the person at the terminal. Only keys pressed after it can answer it."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """What a call is and what it does to a file, for the terminal, editors and reports."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

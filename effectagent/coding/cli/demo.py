@@ -1,7 +1,5 @@
 """`effectagent demo`. Each claim at its end is checked against what the run really did."""
 
-from __future__ import annotations
-
 import json
 import os
 import posixpath

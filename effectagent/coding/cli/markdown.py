@@ -1,7 +1,5 @@
 """A reply as Markdown on a terminal, one block at a time, so that no line is ever drawn twice."""
 
-from __future__ import annotations
-
 import re
 from typing import TextIO
 

@@ -1,7 +1,5 @@
 """The commands about what a workspace declares: `doctor`, `prompt`, `agents` and `mcp`."""
 
-from __future__ import annotations
-
 import os
 from itertools import groupby
 from pathlib import Path

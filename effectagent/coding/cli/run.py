@@ -1,7 +1,5 @@
 """`effectagent run` and `effectagent resume`."""
 
-from __future__ import annotations
-
 import json
 import os
 import select

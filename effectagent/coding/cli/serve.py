@@ -1,7 +1,5 @@
 """`serve`, `acp` and `worker`: the commands that work for other programs."""
 
-from __future__ import annotations
-
 import logging
 import os
 import secrets

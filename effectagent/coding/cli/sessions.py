@@ -1,7 +1,5 @@
 """`effectagent sessions`: what is stored. Also how a rewind is told, and events are printed."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections import Counter

@@ -1,7 +1,5 @@
 """Command hooks as a layer. UserPromptSubmit and Stop, here, are the main agent's alone."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 

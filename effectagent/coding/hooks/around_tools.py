@@ -5,8 +5,6 @@ is never asked about a call that a hook then blocks. A rewritten call goes in th
 a person edits does, so that the rules, the question and the events all have what will run.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

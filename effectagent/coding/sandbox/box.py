@@ -5,8 +5,6 @@ own. The keeper is the first process of its PID namespace, and it waits on a pip
 we end, the pipe closes, and the kernel then kills every process in the namespace.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

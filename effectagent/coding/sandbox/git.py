@@ -1,7 +1,5 @@
 """Everyday git in the sandbox. It works whole, or is refused before it changes anything."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -3,8 +3,6 @@
 Of the user's environment and home folder it gets only what toolchains need, and what a rule names.
 """
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

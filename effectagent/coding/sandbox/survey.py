@@ -4,8 +4,6 @@ A mount needs a path that exists, and a rule may be a pattern, so the writable f
 A folder that has not changed since the last command is not listed or judged again.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping

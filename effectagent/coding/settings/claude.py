@@ -1,7 +1,5 @@
 """Claude Code's settings.json, and the hooks of its plugins."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Finding people's settings files, and obeying it as one layer."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex

@@ -3,8 +3,6 @@
 Both lie in the user's own folder, so no repository can bring them.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """The tool `bash`, and what a line of it asks permission for."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The tools `read`, `write` and `edit`."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """What a model probably meant, when the text or the name that it gave is not there."""
 
-from __future__ import annotations
-
 import heapq
 import re
 import unicodedata

@@ -3,8 +3,6 @@
 No broad rule opens a guarded path or a key. The file tools ask, and the sandbox holds them.
 """
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """Changing a file's text, and keeping its form: its encoding, its mark and its line ends."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from itertools import chain

@@ -1,7 +1,5 @@
 """Every command that a line of bash would run, with those that it hands to `env`, `sh -c`..."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterable, Sequence

@@ -5,8 +5,6 @@ grammars made for editors do not. So this follows bash's own tokens, and gives u
 It does not check that keywords pair up: bash refuses such a line by itself.
 """
 
-from __future__ import annotations
-
 import re
 from typing import TypeAlias
 

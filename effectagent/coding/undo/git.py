@@ -1,7 +1,5 @@
 """Running git on our own repository, untouched by the user's settings."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """The `checkpoints` layer, which takes snapshots around each call that may write."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 

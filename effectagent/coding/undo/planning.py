@@ -9,8 +9,6 @@ line redirects to that file, the change is in doubt. It counts as the user's, un
 forced. So is a file that a call makes as something left out goes: it may be that thing, moved.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 

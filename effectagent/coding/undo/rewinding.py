@@ -5,8 +5,6 @@ kill the same rewind finishes the work, and a redo takes it back. The plan names
 that it overwrites, which is kept for as long as the session is.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial

@@ -4,8 +4,6 @@ Git's index finds the changed files, faster than Python could. We watch the fold
 show new names. Git compares whole seconds, so we also watch the files that changed just now.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -3,8 +3,6 @@
 The entries are stored under the names of this module and of their classes, so those must stay.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeAlias
 

@@ -1,7 +1,5 @@
 """`Checkpoints`, with one repository for each workspace. Sessions share its objects."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -7,8 +7,6 @@ No call's error touches its siblings.
 `Tools.needs` may say more of what a call does, but never less than that it is a call of that tool.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias

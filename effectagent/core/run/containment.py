@@ -4,8 +4,6 @@ Only three things pass: cancellation, the process being told to stop, and mistak
 program is put together, which no model can mend.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

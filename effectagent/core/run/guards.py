@@ -4,8 +4,6 @@ Each guard stands next to the provider of its service, inside all hooks and inte
 when the provider is replaced. On the loop's own, unchanged calls it only checks who made them.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence

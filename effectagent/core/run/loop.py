@@ -4,8 +4,6 @@ A step reads the log, does the one thing that it calls for, and appends to it. N
 carried from step to step, so a crash, a pause and a move to another machine are all the same.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from attrs import evolve, frozen

@@ -1,7 +1,5 @@
 """The entries that start a run, or take one up again."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Mapping
 from itertools import takewhile

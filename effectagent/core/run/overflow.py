@@ -4,8 +4,6 @@ The strategy decides when and how the context shrinks. Whatever it does, or fail
 moves on: to a request that is valid and holds the active request, or to a typed error.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Judging what a call would do. Every rule set after the caller's can only narrow."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re

@@ -1,7 +1,5 @@
 """Whether a run is getting anywhere, and what to tell a model that is not."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 

@@ -3,8 +3,6 @@
 The first answer to an open question stands, whoever gives it and from whichever process.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Making a reply safe to store and send back, whatever the model wrote."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping, Sequence

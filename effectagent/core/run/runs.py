@@ -1,7 +1,5 @@
 """What a user does to a session: prompt it, resume it, write to it while it runs, compact it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any

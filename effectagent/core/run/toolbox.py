@@ -1,7 +1,5 @@
 """The tools of a run: the agent's own and the MCP servers'."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from attrs import evolve, frozen

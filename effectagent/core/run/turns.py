@@ -1,7 +1,5 @@
 """One exchange with the model: what must come before it, the request, and storing the reply."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 

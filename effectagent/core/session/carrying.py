@@ -4,8 +4,6 @@ It follows from the log alone, so it holds under any strategy and after any cras
 budget, and what does not fit is named, with the way to get it back.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 
 from attrs import evolve, frozen

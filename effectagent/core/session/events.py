@@ -3,8 +3,6 @@
 So a listener in the running process and a reader of the store hear the same events.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

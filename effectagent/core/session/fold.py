@@ -5,8 +5,6 @@ Apart from a prune, a summary or a rewind, an entry costs constant time. A rewin
 more than the view before it, so whoever folds part of a log does it with a `Reader`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import cache, singledispatch
 from typing import cast

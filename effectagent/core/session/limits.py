@@ -1,7 +1,5 @@
 """How large a context, and each part of it, may grow."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from effectagent.core.session.tokens import estimate

@@ -1,7 +1,5 @@
 """The session in which a run takes place, and whose it is. An owner of None is the operator."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

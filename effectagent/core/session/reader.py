@@ -1,7 +1,5 @@
 """The one reader of a log. It gives each record with the views around it and its events."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from attrs import frozen

@@ -4,8 +4,6 @@ A `Rewound` entry puts the session where it was at an earlier position. That pos
 in turns that were rewound, which is all that a redo is. Positions count from 1.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from functools import partial
 

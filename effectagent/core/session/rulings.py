@@ -1,7 +1,5 @@
 """What an answer to a question means, and what it goes on allowing."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Sessions over a store. Views are cached and caught up, so a step never reads the whole log."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from attrs import Factory, evolve, frozen

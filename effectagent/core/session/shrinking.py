@@ -3,8 +3,6 @@
 The log keeps every message whole, and each stand-in says how to read it.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from contextlib import suppress

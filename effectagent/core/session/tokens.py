@@ -4,8 +4,6 @@ Characters divided by four is up to seven times too low for JSON and Chinese. We
 byte by its class errs high on prose, code, JSON and Chinese, and about a third low on base64.
 """
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 A turn is set aside so that the user can be answered while its calls wait.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from itertools import takewhile

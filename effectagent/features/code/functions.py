@@ -1,7 +1,5 @@
 """Tools as a program sees them: their names, their signatures and their values."""
 
-from __future__ import annotations
-
 import builtins
 import json
 from collections.abc import Generator, Iterable, Mapping

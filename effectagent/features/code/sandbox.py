@@ -4,8 +4,6 @@ It goes in rounds: on until every task waits, and then on with the results of th
 What it does follows from those results, their times and its seed, so a second run does the same.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -1,7 +1,5 @@
 """Where a compaction cuts, and what the summariser and then the model get to read."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 

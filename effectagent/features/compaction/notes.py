@@ -5,8 +5,6 @@ the names that it is most likely to need, and none that it can still see. Of a t
 keep only single names, so no sentence of it can pass for an order.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -3,8 +3,6 @@
 They differ only in what stands for the history that a summary removes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Literal

@@ -4,8 +4,6 @@ The first try sends the last request again with one instruction added, so that t
 nearly all of it from its cache. The fallback is a flat transcript, in chunks if need be.
 """
 
-from __future__ import annotations
-
 from attrs import evolve
 
 from effectagent import charge

@@ -5,8 +5,6 @@ subagent t3.1, through record 7 and one event of record 8. A subagent that has f
 out, so a cursor stays short. Users store cursors, so this form must stay readable.
 """
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Mapping

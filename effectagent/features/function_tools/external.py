@@ -1,7 +1,5 @@
 """Tools whose result comes from outside the run: from a person, a browser or another system."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from functools import partial

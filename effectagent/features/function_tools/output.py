@@ -1,7 +1,5 @@
 """Finding a typed answer in what a model wrote."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from contextlib import suppress

@@ -5,8 +5,6 @@ silence, is replaced by a `StandIn`: for pydantic's hints, for unions of classes
 that hold either. So pydantic is imported only by a program that needs it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import datetime
 import functools

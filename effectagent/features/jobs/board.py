@@ -1,7 +1,5 @@
 """`Jobs`: keeping the log, the tasks and the model in step with each other."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Any

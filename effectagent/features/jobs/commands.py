@@ -5,8 +5,6 @@ runtime holds while it runs. A claim that is taken says that the command is aliv
 how it ended, and any request to stop it. Its output stays in the runtime that runs it.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from attrs import Factory, frozen

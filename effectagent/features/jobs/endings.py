@@ -1,7 +1,5 @@
 """How a job ends, and what the model is told of that."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from attrs import frozen

@@ -1,7 +1,5 @@
 """Subagents in the background. They work for as long as their parent's session is held."""
 
-from __future__ import annotations
-
 import math
 from typing import TypeAlias
 

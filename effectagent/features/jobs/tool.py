@@ -1,7 +1,5 @@
 """`job`: look after what `bash` and `task` have started in the background."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Annotated, Literal
 

@@ -3,8 +3,6 @@
 For an agent that has `memory`, it also reaches its owner's facts and other sessions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime

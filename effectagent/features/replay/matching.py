@@ -4,8 +4,6 @@ A recording of this version must match in full. Another version words its prompt
 compacts at other points, so only what the user's own program put in is compared.
 """
 
-from __future__ import annotations
-
 import difflib
 import json
 import re

@@ -4,8 +4,6 @@ Calls are matched by the place of their session in the program, never by time, s
 work replays in any order. A subagent or a workflow runs again, from its own recorded calls.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence

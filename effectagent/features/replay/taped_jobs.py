@@ -4,8 +4,6 @@ When a job ends is a matter of time, which a replay does not have. So a recordin
 entries with the number of the reply that they followed, and a replay appends them there.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Mapping
 

@@ -1,7 +1,5 @@
 """The subagents that an agent can call: those that it declares, and two that are built in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 
 from effectagent import deny

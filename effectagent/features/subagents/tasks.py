@@ -1,7 +1,5 @@
 """Subagents. A child's id follows from the call that made it, so making it twice makes one."""
 
-from __future__ import annotations
-
 from attrs import evolve, frozen
 
 from effectagent.domain import (

@@ -1,7 +1,5 @@
 """`task`: hand work to a subagent."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 

@@ -4,8 +4,6 @@ The score is BM25 over the stems in a tool's name, description and parameters. A
 also matches, for less, its synonyms, its shortened or longer forms, and its likely spelling.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches

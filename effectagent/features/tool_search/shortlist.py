@@ -4,8 +4,6 @@ The list depends only on what is offered and on what the session has found. So i
 between finds, which keeps the provider's cache, and it is the same after a crash or a summary.
 """
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

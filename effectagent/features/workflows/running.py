@@ -4,8 +4,6 @@ The program gets outcomes one at a time, in the order of the log. New work start
 has nothing more to give, so by then the program must have reached every place that the log holds.
 """
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import math

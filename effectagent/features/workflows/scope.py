@@ -1,7 +1,5 @@
 """What a workflow's own code sees: each thing that it asks for becomes work at a place."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Arguments, results and errors as text for the log, and back again."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import json

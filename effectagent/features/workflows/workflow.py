@@ -1,7 +1,5 @@
 """`workflow`: a function whose runs are sessions."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import json

@@ -7,8 +7,6 @@ means, or shrinking one would change the rest. They are drawn with no strategy a
 Hypothesis would otherwise spend five examples in six on near copies of the one before.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from hashlib import blake2b

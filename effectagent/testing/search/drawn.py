@@ -1,7 +1,5 @@
 """A world that Hypothesis draws as the run goes, and that prints itself when the test fails."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

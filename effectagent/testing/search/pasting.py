@@ -1,7 +1,5 @@
 """A failing property test, written again as a plain test with a scripted `World`."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import json

@@ -4,8 +4,6 @@ A value is chosen by hashing, and not by its index in a list. So a call keeps it
 shrinking removes the calls around it, and two calls with the same rank get the same value.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """The worst model that fits the tools' schemas."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import defaultdict

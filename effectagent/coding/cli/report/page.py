@@ -3,8 +3,6 @@
 Whatever a user, a model or a tool wrote goes through `_text`.
 """
 
-from __future__ import annotations
-
 import html
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """A report as text for a terminal, and the wording of its figures, which the page shares."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
