@@ -11,13 +11,13 @@ BUILTIN = {
     "glob": "coding.tools.search",
     "grep": "coding.tools.search",
     "bash": "coding.tools.bash",
-    "todo": "features.todo",
-    "skill": "features.skills",
+    "todo": "features.pinning",
+    "skill": "features.pinning",
     "recall": "features.recall.tool",
     "memory": "features.memory",
     "run_code": "features.code.tool",
-    "task": "features.subagents.tool",
-    "job": "features.jobs.tool",
+    "task": "features.subagents",
+    "job": "features.jobs.board",
 }
 
 

@@ -24,7 +24,7 @@ from effectagent.domain import (
     Rule,
 )
 from effectagent.features.profiles import resolve, resolve_compaction
-from effectagent.features.subagents.roster import GENERAL, roster
+from effectagent.features.subagents import GENERAL, roster
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 

@@ -7,7 +7,7 @@ import pytest
 
 from effectagent import Agent, CompactionConfig, Reader, ask, run_pure
 from effectagent.domain import ModelError, Paused, RunEnded, SessionRewound, ToolFinished
-from effectagent.features.following import follower as following
+from effectagent.features import following
 from effectagent.kernel import attempt, effect, gather, provide, service, sleep
 from effectagent.layers import approvals, store
 from effectagent.presets import core

@@ -13,7 +13,7 @@ from effectagent.core.run.toolbox import Toolbox
 from effectagent.core.session.fold import fold
 from effectagent.domain import Access, Answer, ToolCall, ToolResult, Usage, View
 from effectagent.domain.log import Hidden, Marked, Nudged, Returned, Summarized
-from effectagent.features.subagents.tasks import Subagents
+from effectagent.features.subagents import Subagents
 from effectagent.kernel import Interpreter, around, fail, provide, service
 from effectagent.presets import SlidingWindow
 from effectagent.presets.basics import FixedSecrets

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from effectagent.backends import codec
 from effectagent.domain.policy import SUMMARY_PROMPT
-from effectagent.features.subagents.roster import EXPLORE
-from effectagent.features.tool_search.shortlist import FINDER
+from effectagent.features.subagents import EXPLORE
+from effectagent.features.tool_search import FINDER
 from effectagent.kernel import Layer
 from effectagent.tool_names import BUILTIN
 

@@ -22,14 +22,13 @@ from effectagent.extras import require
 from effectagent.facade.running import D, O, Running, shape_of
 from effectagent.facade.sessions import OnSessions
 from effectagent.features.agent_code import INJECTING, Code, Functions
+from effectagent.features.callbacks import dropping_deltas
 from effectagent.features.function_tools.external import ask_user
 from effectagent.features.function_tools.function import tool
 from effectagent.features.handoffs import handing_off, transfer, transfer_name
-from effectagent.features.jobs.endings import JOB
-from effectagent.features.jobs.services import STARTERS
-from effectagent.features.shown_text import dropping_deltas
-from effectagent.features.subagents.roster import RESERVED, TASK
-from effectagent.features.tool_search.shortlist import find_tools
+from effectagent.features.jobs.services import JOB, STARTERS
+from effectagent.features.subagents import RESERVED, TASK
+from effectagent.features.tool_search import find_tools
 from effectagent.kernel import Effect, Interpreter, Layer, provide, service
 from effectagent.presets.basics import FixedCatalog
 from effectagent.services import Catalog, Profiles, Tool, ToolContext

@@ -17,9 +17,9 @@ from effectagent.domain.agents import External
 from effectagent.facade.operation import Operation, Operations
 from effectagent.facade.sessions import as_owner
 from effectagent.features.agent_code import Functions, depending_on
-from effectagent.features.earlier import Earlier, messages_of, starting_with
 from effectagent.features.function_tools.external import ExternalTool
-from effectagent.features.subagents.tool import handing_over
+from effectagent.features.history import Earlier, messages_of, starting_with
+from effectagent.features.subagents import handing_over
 from effectagent.kernel import (
     Do,
     Effect,

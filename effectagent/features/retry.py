@@ -17,7 +17,7 @@ from effectagent.domain import (
     ToolSpec,
     Warned,
 )
-from effectagent.features.tool_search.shortlist import FEW
+from effectagent.features.tool_search import FEW
 from effectagent.kernel import (
     Do,
     Effect,

@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 
 from effectagent.domain import Environment, Instructions, Skill, StoreError, ToolSpec, View, Warned
 from effectagent.features.memory import keys_of, known
-from effectagent.features.tool_search.shortlist import FINDER, finding_part
+from effectagent.features.tool_search import FINDER, finding_part
 from effectagent.kernel import Clock, Do, Effect, effect, gather, service, succeed
 from effectagent.rules import estimate, has_skill, verdict
 from effectagent.services import Events, Mcp, Project, Tools

@@ -26,9 +26,9 @@ from effectagent.features.memory import following_rewinds
 from effectagent.features.mending import Forgiving
 from effectagent.features.profiles import Resolver
 from effectagent.features.retry import retry
-from effectagent.features.subagents.tasks import Subagents
+from effectagent.features.subagents import Subagents
 from effectagent.features.system_prompt import Prompter
-from effectagent.features.tool_search.shortlist import holding_back
+from effectagent.features.tool_search import holding_back
 from effectagent.kernel import (
     Effect,
     Interpreter,

@@ -29,7 +29,7 @@ from effectagent.domain import (
     StepFinished,
     ToolStarted,
 )
-from effectagent.features.following import follower as following
+from effectagent.features import following
 from effectagent.kernel import attempt, gather, service, sleep
 from effectagent.layers import approvals, record, replay, store
 from effectagent.services.tools import Questions

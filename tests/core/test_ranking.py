@@ -3,7 +3,7 @@
 import pytest
 
 from effectagent.domain import ToolSpec
-from effectagent.features.tool_search.ranking import rank
+from effectagent.features.tool_search import rank
 
 CATALOG = """
 shop reimburse | Give a customer their money back | order_id amount

@@ -21,7 +21,7 @@ from effectagent.domain import (
     ToolFinished,
     ToolProgress,
 )
-from effectagent.features.following import follower as following
+from effectagent.features import following
 from effectagent.kernel import around, provide, service, sleep
 from effectagent.layers import approvals, on_event, store
 from effectagent.presets import core

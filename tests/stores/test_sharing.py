@@ -4,7 +4,7 @@ import pytest
 
 from effectagent import Agent, run_sync
 from effectagent.core.session import reader
-from effectagent.features.following import follower as following
+from effectagent.features import following
 from effectagent.kernel import gather, race, service, sleep
 from effectagent.kernel.effects import effect
 from effectagent.layers import store

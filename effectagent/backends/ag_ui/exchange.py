@@ -39,7 +39,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Began, Entry, Prompted, Replied, Rewound, Sound, Suspended
-from effectagent.features.following import follower as following
+from effectagent.features import following
 from effectagent.features.function_tools.external import external
 from effectagent.features.history import chat
 from effectagent.kernel import Do, Effect, Layer, around, blocking, effect, locally, service

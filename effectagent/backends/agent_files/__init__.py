@@ -17,7 +17,7 @@ from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.text import markdown_files, places, read_text, real
 from effectagent.domain import AgentSpec
 from effectagent.domain.messages import clean
-from effectagent.features.subagents.roster import EXPLORE, RESERVED
+from effectagent.features.subagents import EXPLORE, RESERVED
 
 _FOLDERS = (
     "subagents",

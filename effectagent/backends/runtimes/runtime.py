@@ -28,9 +28,8 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Ended
-from effectagent.features.callbacks import Nobody, approvals
-from effectagent.features.following import follower as following
-from effectagent.features.shown_text import keeping_words
+from effectagent.features import following
+from effectagent.features.callbacks import Nobody, approvals, keeping_words
 from effectagent.kernel import (
     Do,
     Effect,

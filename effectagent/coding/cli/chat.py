@@ -26,7 +26,7 @@ from effectagent.coding.cli.options import CONTINUE, SESSION, Options, chosen_se
 from effectagent.coding.cli.output import INTERRUPTED, beside, has_terminal, line, note
 from effectagent.coding.cli.setup import MODES
 from effectagent.domain import Answer, RunError, SessionNotFound, ToolCall, View
-from effectagent.features.subagents.roster import subagents
+from effectagent.features.subagents import subagents
 from effectagent.kernel import Effect, around, blocking, service
 from effectagent.layers import on_event
 from effectagent.services import Sessions, ToolContext, ToolOutput, Tools

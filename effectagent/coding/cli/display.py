@@ -19,8 +19,7 @@ from effectagent import domain
 from effectagent.coding.cli import calls, output
 from effectagent.coding.cli.output import CYAN, DIM, RED, YELLOW, line, note, note_diff, plain
 from effectagent.domain import Event, Source, ToolCall, ToolFinished, View
-from effectagent.features.jobs.endings import JOB
-from effectagent.features.jobs.services import Tail, Watcher
+from effectagent.features.jobs.services import JOB, Tail, Watcher
 from effectagent.kernel import Interpreter, Layer, around, locally, provide
 from effectagent.layers import on_event
 from effectagent.services import ToolContext, ToolOutput, Tools

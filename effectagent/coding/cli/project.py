@@ -29,8 +29,8 @@ from effectagent.coding.cli.setup import build, read_project
 from effectagent.coding.settings.trust import is_trusted, trust
 from effectagent.domain import AgentSpec, Custom, Disabled, SessionInfo, View
 from effectagent.extras import require
-from effectagent.features.subagents.roster import roster
-from effectagent.features.tool_search.shortlist import shortlist
+from effectagent.features.subagents import roster
+from effectagent.features.tool_search import shortlist
 from effectagent.kernel import effect, service
 from effectagent.layers import on_event
 from effectagent.rules import estimate, matches, resolve_compaction, schema_text

@@ -34,10 +34,10 @@ from effectagent.coding.cli.sessions import Id, print_events
 from effectagent.coding.cli.setup import Setup, build, check_obeyed
 from effectagent.domain import Answer, Decision, Paused, RunError, SessionNotFound, View
 from effectagent.domain.log import Replied
-from effectagent.features.following import follower as following
+from effectagent.features import following
 from effectagent.features.replay.replays import Diverged
-from effectagent.features.subagents.roster import roster
-from effectagent.features.tool_search.shortlist import FINDER
+from effectagent.features.subagents import roster
+from effectagent.features.tool_search import FINDER
 from effectagent.kernel import Effect, catch, effect, locally, service, succeed
 from effectagent.rules import delegations
 from effectagent.services import Sessions, Store

@@ -28,7 +28,7 @@ from effectagent.coding.settings.layer import obeying, read_guards
 from effectagent.coding.settings.source import Guards
 from effectagent.coding.settings.trust import agreements, is_trusted, read_allowed, trust
 from effectagent.domain import Access, AgentSpec, ModelError, Rule, ToolCall, UserMessage, View
-from effectagent.features.subagents.roster import roster
+from effectagent.features.subagents import roster
 from effectagent.kernel import Do, Interpreter, Layer, around, catch, service
 from effectagent.layers import checkpoints
 from effectagent.services import Files, Model, Sessions, SystemPrompt, ToolContext, Tools

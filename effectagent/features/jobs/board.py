@@ -1,16 +1,25 @@
 """`Jobs`: keeping the log, the tasks and the model in step with each other."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 from attrs import Factory, evolve, frozen
 
-from effectagent.domain import Continue, Paused, RunError, StoreError, ToolError, ToolSpec, View
+from effectagent import tool
+from effectagent.domain import (
+    Continue,
+    Paused,
+    Profile,
+    RunError,
+    StoreError,
+    ToolError,
+    ToolSpec,
+    View,
+)
 from effectagent.domain.log import Entry, Spawned
 from effectagent.features.jobs.commands import MAX_RUNNING, NOT_HERE, POLL_SECONDS, Commands
-from effectagent.features.jobs.endings import JOB, Ending, reaping
-from effectagent.features.jobs.services import SUMMARY, Action, Jobs
+from effectagent.features.jobs.services import JOB, STARTERS, SUMMARY, Action, Ending, Jobs, reaping
 from effectagent.features.jobs.subagents import Children, child_of, last_word
 from effectagent.kernel import (
     Do,
@@ -267,3 +276,28 @@ def _check_room(context: ToolContext) -> Do[None, ToolError | StoreError]:
 
 def _started(job: Spawned) -> ToolOutput:
     return ToolOutput(f"Started job {job.id}. You will be told when it ends.{_footer(job)}")
+
+
+_MAX_SECONDS = 3600
+
+
+@tool(name=JOB, description=SUMMARY, repeatable=True, polling=True, read_only=True)
+def _job(
+    context: ToolContext,
+    id: str = "",
+    action: Literal["read", "wait", "stop"] = "read",
+    timeout: Annotated[float, "seconds"] = 120,
+) -> Do[ToolOutput, ToolError | RunError]:
+    if not timeout >= 0:
+        yield from fail(ToolError("timeout must be a number of seconds, 0 or more."))
+    seconds = min(timeout, _MAX_SECONDS)
+    return (yield from service(Jobs).act(context.view.info.id, id.strip(), action, seconds))
+
+
+@effect
+def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
+    """Whoever can start a job can look after it, so no list of tools has to name this one."""
+    return _job.spec if listed.keys() & {JOB, *STARTERS} else None
+
+
+job = evolve(_job, offer=_offer)

@@ -18,8 +18,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Own, Spawned
-from effectagent.features.jobs.endings import LOST, STOPPED, Ending
-from effectagent.features.jobs.services import Tail, Watcher
+from effectagent.features.jobs.services import LOST, STOPPED, Ending, Tail, Watcher
 from effectagent.kernel import (
     Do,
     Effect,

@@ -18,7 +18,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Ended, Spawned
-from effectagent.features.jobs.endings import STOPPED, Ending
+from effectagent.features.jobs.services import STOPPED, Ending
 from effectagent.kernel import (
     Do,
     Task,

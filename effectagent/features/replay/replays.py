@@ -28,7 +28,7 @@ from effectagent.domain import (
 from effectagent.features.replay.matching import Matcher
 from effectagent.features.replay.tape import Exchange, Sent
 from effectagent.features.replay.taped_jobs import recording_jobs, replaying_jobs
-from effectagent.features.tool_search.shortlist import FINDER
+from effectagent.features.tool_search import FINDER
 from effectagent.features.workflows.values import dump_error, load_error
 from effectagent.kernel import (
     Call,

@@ -32,8 +32,8 @@ from effectagent.domain import (
     UserMessage,
     log,
 )
-from effectagent.features.following import follower as following
-from effectagent.features.following.cursors import Mark
+from effectagent.features import following
+from effectagent.features.following import Mark
 from effectagent.kernel import Interpreter, around, attempt, provide, service, sleep
 from effectagent.layers import approvals, on_event, store, temporal
 from effectagent.presets import core, work

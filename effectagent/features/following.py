@@ -13,8 +13,12 @@ rules make that so, however far behind the reader is:
 from __future__ import annotations
 
 import math
+import re
+import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from attrs import Factory, define, evolve
 
@@ -29,10 +33,49 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Prompted, Reaped, Returned, Rewound
-from effectagent.features.following.cursors import Mark, read_cursor, write_cursor
 from effectagent.kernel import Do, catch, effect, fail, service
 from effectagent.rules import Delegation, delegations
 from effectagent.services import Sessions, Store, owned
+
+_PART = re.compile(r"(.+)-([0-9]{1,10})(?:_([0-9]{1,6}))?").fullmatch
+
+
+class Mark(NamedTuple):
+    """A place in one log."""
+
+    records: int = 0
+    events: int = 0  # Of the record that follows those.
+
+
+def write_cursor(info: SessionInfo, marks: Mapping[str, Mark]) -> str:
+    """The cursor for these marks. They are keyed by session id, with parents before children."""
+    parts = []
+    for session, (records, events) in marks.items():
+        below = session.removeprefix(f"{info.id}/")
+        name = _stamp(info) if session == info.id else _escaped(below)
+        parts.append(f"{name}-{records}_{events}" if events else f"{name}-{records}")
+    return "~".join(parts)
+
+
+def read_cursor(info: SessionInfo, cursor: str) -> dict[str, Mark] | None:
+    """The marks in a cursor, or None if it is not a cursor of this session."""
+    marks: dict[str, Mark] = {}
+    for text in cursor.strip().split("~"):
+        if not (part := _PART(text)) or not (marks or part[1] == _stamp(info)):
+            return None
+        session = f"{info.id}/{unquote(part[1].replace(':', '/'))}" if marks else info.id
+        marks[session] = Mark(int(part[2]), int(part[3] or 0))
+    return marks
+
+
+def _escaped(path: str) -> str:
+    return quote(path).replace("~", "%7E").replace("/", ":")
+
+
+def _stamp(info: SessionInfo) -> str:
+    """It tells a session from every other, and from a deleted one that had the same id."""
+    return f"{zlib.crc32(ascii((info.id, info.created)).encode()) >> 8:06x}"
+
 
 PAGE = 200
 _store = service(Store)

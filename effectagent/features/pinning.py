@@ -1,13 +1,14 @@
-"""`skill`: load instructions on demand."""
+"""`skill` and `todo`, the tools whose results outlast every summary."""
 
 from collections.abc import Mapping
+from typing import Literal, TypedDict
 
 from attrs import evolve
 
 from effectagent.domain import Access, Profile, ToolError, ToolSpec
 from effectagent.features.function_tools.function import tool
 from effectagent.kernel import Do, effect, fail, service
-from effectagent.rules import INSTRUCTIONS, has_skill
+from effectagent.rules import INSTRUCTIONS, Limits, estimate, has_skill
 from effectagent.services import Project, ToolContext, ToolOutput
 
 _project = service(Project)
@@ -32,3 +33,23 @@ def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
 
 
 skill = evolve(_skill, offer=_offer)
+
+
+_MARKS = {"pending": " ", "active": ">", "done": "x"}
+
+
+class Todo(TypedDict):
+    text: str
+    status: Literal["pending", "active", "done"]
+
+
+@tool(read_only=True, repeatable=True, concurrent=False)
+@effect
+def todo(context: ToolContext, items: list[Todo]) -> ToolOutput:
+    """Replace your to-do list. Use it for long tasks."""
+    lines = "".join(f"\n[{_MARKS[item['status']]}] {item['text']}" for item in items)
+    # No summary may shorten it, so it must never be what fills the window.
+    if estimate(lines) > Limits(context.view).usable // 8:
+        raise ToolError("The list is too long to keep in context. Use fewer, shorter items.")
+    text = lines and f"To-do list:{lines}"
+    return ToolOutput(text or "The list is empty.", pins={"todo": text})

@@ -1,1 +1,0 @@
-"""Following a session and its subagents: their lasting events as one sequence, with cursors."""

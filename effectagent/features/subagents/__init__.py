@@ -1,1 +1,0 @@
-"""Subagents, each in a session of its own."""

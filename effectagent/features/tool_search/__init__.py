@@ -1,1 +1,0 @@
-"""Holding tools back when there are too many, until the model searches for them."""
