@@ -1,13 +1,16 @@
 """Plain functions run in threads, which must never keep the process alive."""
 
+import asyncio
 import subprocess
 import sys
+import time
+from functools import partial
 
 import anyio
 import pytest
 
-from effectagent.backends.runtimes.live import run
-from effectagent.kernel import blocking
+from effectagent.backends.runtimes.live import in_thread, run, run_sync
+from effectagent.kernel import TimedOut, blocking, effect, timeout
 
 HANGS = """
 import threading
@@ -38,3 +41,30 @@ def test_a_plain_function_can_run_a_loop_of_its_own(backend):
         return anyio.run(anyio.sleep, 0) or "slept"
 
     assert anyio.run(run, blocking(work), backend=backend).unwrap() == "slept"
+
+
+def test_a_loop_of_quick_calls_can_be_timed_out():
+    @effect
+    def spin():
+        while True:
+            yield from blocking(int)
+
+    assert isinstance(run_sync(timeout(spin(), 0.02)).failure(), TimedOut)
+
+
+def test_calls_that_end_at_any_moment_all_report_within_the_limit():
+    active, seen = [], []
+
+    def work(number):
+        active.append(number)
+        seen.append(len(active))
+        time.sleep(number % 5 / 10_000)
+        active.remove(number)
+        return number
+
+    async def main():
+        limiter = anyio.CapacityLimiter(2)
+        calls = [in_thread(partial(work, number), limiter) for number in range(200)]
+        return [await call for call in calls[:100]] + await asyncio.gather(*calls[100:])
+
+    assert asyncio.run(main()) == list(range(200)) and max(seen) <= 2

@@ -39,9 +39,9 @@ _FUEL = 256
 _THREADS = 512  # anyio's 40 are soon all taken by slow tools, or by people asked for approval.
 _CLOSING_SECONDS = 10
 _IDLE_SECONDS = 10
+_MOMENT = 0.0002  # Seconds.
 _EMPTY = Interpreter()
-_Inbox = SimpleQueue[Callable[[Any], None]]
-_idle: dict[_Inbox, bool] = {}  # Of the threads that wait for work.
+_idle: dict[SimpleQueue[Any], bool] = {}  # Of the threads that wait for work.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
@@ -136,32 +136,48 @@ async def in_thread(function: Callable[[], T], limiter: anyio.CapacityLimiter) -
     A thread cannot be stopped, so it is left behind if the caller is cancelled. trio's threads
     allow that, but Python waits at exit for those that anyio starts on asyncio.
     """
-    loop = anyio.lowlevel.current_token().native_token
-    if not isinstance(loop, asyncio.AbstractEventLoop):
+    if (task := asyncio_task()) is None:
         return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
-    context, done, values = _loopless(), loop.create_future(), []
-    errors: list[BaseException] = []
+    context, values, errors = _loopless(), [], []
+    waiters: list[asyncio.Event] = []
+    unfinished = threading.Lock()
 
-    def work(inbox: _Inbox) -> None:
+    def work(inbox: Any) -> None:
         try:
             values.append(context.run(function))
         except BaseException as error:
             errors.append(error)
         _idle[inbox] = True  # Before the report, so that the next call finds this thread.
-        with suppress(RuntimeError):  # The loop has closed since.
-            loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(None))
+        unfinished.release()
+        for done in waiters:
+            with suppress(RuntimeError):  # The loop has closed since.
+                task.get_loop().call_soon_threadsafe(done.set)
 
-    async with limiter:
-        try:
-            inbox, _ = _idle.popitem()
-        except KeyError:
-            inbox = SimpleQueue()
-            threading.Thread(target=_serve, args=[inbox], name="effectagent", daemon=True).start()
-        inbox.put(work)
-        await done
+    await asyncio.sleep(0)  # With `acquire_nowait`, this costs far less than `acquire`.
+    try:
+        limiter.acquire_nowait()
+    except anyio.WouldBlock:
+        await limiter.acquire()
+    try:
+        unfinished.acquire()
+        _free_thread().put(work)
+        # Waking the loop costs more than most calls do, so a lone one is given a moment to end.
+        if limiter.borrowed_tokens > 1 or not unfinished.acquire(timeout=_MOMENT):
+            waiters.append(asyncio.Event())
+            if unfinished.locked():
+                await waiters[0].wait()
+    finally:
+        limiter.release()
     if errors:
         raise errors.pop()
     return values.pop()
+
+
+def asyncio_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
 
 
 def _loopless() -> Context:
@@ -172,7 +188,16 @@ def _loopless() -> Context:
     return context
 
 
-def _serve(inbox: _Inbox) -> None:
+def _free_thread() -> SimpleQueue[Any]:
+    try:
+        return _idle.popitem()[0]
+    except KeyError:
+        inbox = SimpleQueue[Any]()
+    threading.Thread(target=_serve, args=[inbox], name="effectagent", daemon=True).start()
+    return inbox
+
+
+def _serve(inbox: SimpleQueue[Any]) -> None:
     while True:
         try:
             inbox.get(timeout=_IDLE_SECONDS)(inbox)
