@@ -1,10 +1,11 @@
 """Exports that load at first use, ours and an SDK's, so a program pays only for what it names."""
 
+import dis
 import gc
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -32,19 +33,26 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
-    """A module's `__getattr__`, from the space-separated names that each module of ours holds."""
-    modules = {name: home for home, names in homes.items() for name in names.split()}
+def export(package: str) -> None:
+    """Publish the names that the calling module imports under `TYPE_CHECKING`, each at first use.
+
+    They are read from its bytecode, which is there even where the source is not. Write each as
+    `name as name`, which tells type checkers that it is public.
+    """
+    published, homes, home = vars(sys.modules[package]), {}, ""
+    for step in dis.get_instructions(sys._getframe(1).f_code):
+        if step.opname == "IMPORT_NAME":
+            home = step.argval
+        elif step.opname == "IMPORT_FROM" and home.startswith("effectagent.") and home != __name__:
+            homes[step.argval] = home
 
     def find(name: str) -> object:
-        if name not in modules:
+        if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         with importing():
-            value = getattr(import_module(f"effectagent.{modules[name]}"), name)
-        setattr(import_module(package), name, value)
-        return value
+            return published.setdefault(name, getattr(import_module(homes[name]), name))
 
-    return find
+    published.update(__all__=sorted(homes), __getattr__=find, __dir__=lambda: {*published, *homes})
 
 
 def load(module: str) -> Any:

@@ -2,62 +2,38 @@
 
 from typing import TYPE_CHECKING
 
-from effectagent.lazy import exports
+from effectagent.lazy import export
 
 if TYPE_CHECKING:
-    from effectagent.backends.a2a import a2a_app
-    from effectagent.backends.ag_ui import ag_ui_app
+    from effectagent.backends.a2a import a2a_app as a2a_app
+    from effectagent.backends.ag_ui import ag_ui_app as ag_ui_app
     from effectagent.backends.agent_files import (
-        FileWarning,
-        Loaded,
-        discover_agents,
-        load_agents,
-        to_markdown,
+        FileWarning as FileWarning,
+        Loaded as Loaded,
+        discover_agents as discover_agents,
+        load_agents as load_agents,
+        to_markdown as to_markdown,
     )
-    from effectagent.backends.codec import decode_entry, encode_entry, encode_event
-    from effectagent.backends.mcp import HttpServer, StdioServer, load_mcp_config
-    from effectagent.backends.runtimes.stream import Stream
-    from effectagent.backends.temporal.layer import work
-    from effectagent.coding.settings.layer import Settings, load_settings
-    from effectagent.features.compaction.strategies import SlidingWindow, Summarizing
-    from effectagent.presets.wiring import core, defaults
-else:
-    __getattr__ = exports(
-        __name__,
-        {
-            "backends.a2a": "a2a_app",
-            "backends.agent_files": "FileWarning Loaded discover_agents load_agents to_markdown",
-            "backends.codec": "decode_entry encode_entry encode_event",
-            "backends.mcp": "HttpServer StdioServer load_mcp_config",
-            "features.compaction.strategies": "SlidingWindow Summarizing",
-            "backends.temporal.layer": "work",
-            "backends.ag_ui": "ag_ui_app",
-            "coding.settings.layer": "Settings load_settings",
-            "backends.runtimes.stream": "Stream",
-            "presets.wiring": "core defaults",
-        },
+    from effectagent.backends.codec import (
+        decode_entry as decode_entry,
+        encode_entry as encode_entry,
+        encode_event as encode_event,
     )
+    from effectagent.backends.mcp import (
+        HttpServer as HttpServer,
+        StdioServer as StdioServer,
+        load_mcp_config as load_mcp_config,
+    )
+    from effectagent.backends.runtimes.stream import Stream as Stream
+    from effectagent.backends.temporal.layer import work as work
+    from effectagent.coding.settings.layer import (
+        Settings as Settings,
+        load_settings as load_settings,
+    )
+    from effectagent.features.compaction.strategies import (
+        SlidingWindow as SlidingWindow,
+        Summarizing as Summarizing,
+    )
+    from effectagent.presets.wiring import core as core, defaults as defaults
 
-__all__ = [
-    "FileWarning",
-    "HttpServer",
-    "Loaded",
-    "Settings",
-    "SlidingWindow",
-    "StdioServer",
-    "Stream",
-    "Summarizing",
-    "a2a_app",
-    "ag_ui_app",
-    "core",
-    "decode_entry",
-    "defaults",
-    "discover_agents",
-    "encode_entry",
-    "encode_event",
-    "load_agents",
-    "load_mcp_config",
-    "load_settings",
-    "to_markdown",
-    "work",
-]
+export(__name__)
