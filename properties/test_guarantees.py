@@ -1,4 +1,4 @@
-"""Generated, unruly services cannot break the guarantees that docs/guarantees.md lists."""
+"""Generated, unruly services cannot break the guarantees that docs/interpreters.md lists."""
 
 from collections import Counter
 from itertools import cycle

@@ -1,4 +1,4 @@
-"""A support service for many shops, where a person approves each refund. See docs/services.md."""
+"""A support service for many shops, where a person approves each refund. See docs/serving.md."""
 
 import json
 import os

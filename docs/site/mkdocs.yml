@@ -61,30 +61,27 @@ nav:
   - index.md
   - Start: [tutorial.md, concepts.md, how-it-works.md, migrating.md]
   - Build an agent:
+      - providers.md
       - tools.md
       - file-tools.md
+      - mcp.md
       - permissions.md
-      - dependencies.md
       - answers.md
-      - providers.md
-      - workflows.md
-      - code-mode.md
       - subagents.md
       - compaction.md
       - memory.md
-      - mcp.md
-      - background.md
+      - code-mode.md
   - Put it in an application:
-      - people.md
       - sessions.md
+      - people.md
+      - workflows.md
+      - state.md
       - events.md
-      - services.md
-      - ag-ui.md
-      - remote.md
+      - serving.md
       - deployment.md
       - observing.md
-  - Change and test it: [testing.md, interpreters.md, state.md, recipes.md, effects.md, guarantees.md]
-  - The command line:
+  - Test it and change it: [testing.md, interpreters.md, recipes.md, effects.md]
+  - Use the coding agent:
       - cli.md
       - terminal.md
       - project.md
@@ -92,7 +89,6 @@ nav:
       - hooks.md
       - sandbox.md
       - undo.md
-      - editors.md
   - Look up: [limits.md, performance.md, changelog.md, architecture.md]
   - API reference:
       - reference/index.md

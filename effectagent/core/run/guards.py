@@ -1,4 +1,4 @@
-"""What no service and no layer may do to a session. docs/guarantees.md lists the guarantees.
+"""What no service and no layer may do to a session. docs/interpreters.md lists the guarantees.
 
 Each guard stands next to the provider of its service, inside all hooks and interceptors, and stays
 when the provider is replaced. On the loop's own, unchanged calls it only checks who made them.
