@@ -26,7 +26,7 @@ from effectagent.kernel.effects import (
     succeed,
 )
 from effectagent.kernel.fiber import HANDLERS, Caller, fiber, relayed, trim
-from effectagent.kernel.places import COUNTER, Counter, branches, counted
+from effectagent.kernel.places import COUNTER, Counter, Under, branches
 
 if TYPE_CHECKING:
     from returns.future import FutureResult
@@ -64,7 +64,7 @@ def blocking(function: Callable[[], T]) -> Effect[T]:
 
 
 def _blocking(function: Callable[[], T]) -> Do[T]:
-    caller = Caller((yield HANDLERS), (yield COUNTER), is_thread=True)
+    caller = Caller((yield HANDLERS), (yield COUNTER), apart=True)
 
     def call() -> T:
         CALLER.set(caller)
@@ -190,7 +190,7 @@ def _gather(effects: Sequence[Effect[Any, Any]], limit: int | None) -> Do[Any, A
     if (counter := (yield COUNTER)) is None:
         return (yield pooled(effects, limit or len(effects)))
     pairs = zip(branches(counter, len(effects)), effects, strict=True)
-    placed: list[Any] = [Program(counted, pair, {}) for pair in pairs]
+    placed: list[Any] = [Under(*pair) for pair in pairs]
     run = pooled if counter.scope is None else _scheduler.gather
     return (yield run(placed, limit or len(effects)))
 
@@ -235,12 +235,7 @@ def _join(effects: Sequence[Effect[Any, Any]], counters: Sequence[Counter | None
 
 def race(first: _Work[T, X], second: _Work[U, Y]) -> Effect[T | U, X | Y]:
     """Run two effects together. Give the outcome of whichever ends first, and cancel the other."""
-    return _race(first, second)
-
-
-def fastest(effects: Iterable[Effect[T, Y]]) -> Effect[T, Y]:
-    """`race`, for any number of effects."""
-    return _race(*effects)
+    return fastest(first, second)
 
 
 class _Won(Exception):
@@ -248,7 +243,8 @@ class _Won(Exception):
 
 
 @effect
-def _race(*effects: object) -> Do[Any, Any]:
+def fastest(*effects: object) -> Do[Any, Any]:
+    """`race`, for any number of effects."""
     try:
         winning = [_as_effect(each).bind(lambda value: fail(_Won(value))) for each in effects]
         yield from _join(winning, branches((yield COUNTER), len(effects)))
@@ -258,7 +254,7 @@ def _race(*effects: object) -> Do[Any, Any]:
 
 def timeout(inner: _Work[T, Y], seconds: float) -> Effect[T, Y | TimedOut]:
     """Cancel `inner` and fail with `TimedOut` if it takes longer than `seconds`."""
-    return _race(inner, _expire(seconds))
+    return fastest(inner, _expire(seconds))
 
 
 @effect
@@ -266,22 +262,29 @@ def _expire(seconds: float) -> Effect[Never, TimedOut]:
     return _scheduler.sleep(seconds).bind(lambda _: fail(TimedOut(seconds)))
 
 
-def shield(inner: Effect[T, Y]) -> Effect[T, Y]:
+@effect
+def shield(inner: Effect[T, Y]) -> Do[T, Y]:
     """Run `inner` to its end even if cancelled meanwhile."""
-    return _shield(inner)
+    value: T = yield _scheduler.shield(fiber(inner, (yield HANDLERS), (yield COUNTER)))
+    return value
 
 
 @effect
-def _shield(inner: Effect[Any, Any]) -> Do[Any, Any]:
-    return (yield _scheduler.shield(fiber(inner, (yield HANDLERS), (yield COUNTER))))
-
-
-def ensuring(inner: Effect[T, Y], finalizer: Effect[object], seconds: float = 10) -> Effect[T, Y]:
+def ensuring(inner: Effect[T, Y], finalizer: Effect[object], seconds: float = 10) -> Do[T, Y]:
     """Run `finalizer` however `inner` ends, shielded, and give up on it after `seconds`.
 
     Use this, not `finally`: a cancelled program cannot wait for anything.
     """
-    return _ensuring(inner, finalizer, seconds)
+    cleaning = shield(race(finalizer, _scheduler.sleep(seconds)))
+    try:
+        value = yield from inner
+    except GeneratorExit:  # Abandoned, not cancelled: no runtime is left to yield to.
+        raise
+    except BaseException:
+        yield cleaning
+        raise
+    yield cleaning
+    return value
 
 
 def bracket(
@@ -291,20 +294,6 @@ def bracket(
 ) -> Effect[T, X | Y]:
     """Take a resource with `acquire`, `use` it, and `release` it however the use ends."""
     return shield(acquire).bind(lambda held: ensuring(succeed(held).bind(use), release(held)))
-
-
-@effect
-def _ensuring(inner: Effect[Any, Any], finalizer: Effect[object], seconds: float) -> Do[Any, Any]:
-    cleaning = shield(race(finalizer, _scheduler.sleep(seconds)))
-    try:
-        value = yield inner
-    except GeneratorExit:  # Abandoned, not cancelled: no runtime is left to yield to.
-        raise
-    except BaseException:
-        yield cleaning
-        raise
-    yield cleaning
-    return value
 
 
 @effect

@@ -23,7 +23,7 @@ from effectagent.kernel.effects import (
     is_failure,
 )
 from effectagent.kernel.handlers import Handler, Handlers, check_depth
-from effectagent.kernel.places import COUNTER, Counter, Swap
+from effectagent.kernel.places import COUNTER, Counter, Under
 
 HANDLERS: Effect[Handlers] = Effect()
 """Gives the handlers in force, with which to start other fibers."""
@@ -37,11 +37,11 @@ def fiber(
     branch: bool = False,
 ) -> Fiber:
     """A `branch` yields None before its first coroutine, since only then does it need a task."""
-    stack: list[Any] = []
+    stack: list[tuple[Any, Handlers, Counter | None]] = []
     top: Any = iter(root)
     value: Any = None
     error: BaseException | None = None
-    fuel, linked = handlers.fuel, handlers.get
+    fuel = handlers.fuel
     while True:
         try:
             if error is None:
@@ -54,19 +54,19 @@ def fiber(
         except StopIteration as stop:
             if not stack:
                 return stop.value
-            top, value = stack.pop(), stop.value
+            (top, handlers, counter), value = stack.pop(), stop.value
             continue
         except GeneratorExit as raised:  # Passed on, it would tell each frame that it is abandoned.
             error = RuntimeError("the program raised GeneratorExit")
             error.__cause__ = raised
             if not stack:
                 raise error from raised
-            top = stack.pop()
+            top, handlers, counter = stack.pop()
             continue
         except BaseException as raised:
             if not stack:
                 raise
-            top, error = stack.pop(), raised
+            (top, handlers, counter), error = stack.pop(), raised
             continue
         try:
             if (kind := type(value)) is not Call and not issubclass(kind, Effect):
@@ -75,32 +75,37 @@ def fiber(
             while True:  # Until the effect has become a value, or a frame to run.
                 if kind is Call:
                     method, args, kwargs = value._function, value._args, value._kwargs
-                    handler = linked(method) or handlers[method]
+                    handler = handlers[method]
                     if (fuel := fuel - 1) <= 0 and method.service is not Scheduler:
                         fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
                         check_depth(stack)
                     value = handler(*args, **kwargs) if kwargs else handler(*args)
+                elif kind is GeneratorType:
+                    stack.append((top, handlers, counter))
+                    top, value = value, None
+                    break
                 elif kind is Succeed:
                     value = value.value
-                    break
-                elif kind is GeneratorType or kind is CoroutineType:
-                    stack.append(top)
-                    top, value = value, None
-                    if kind is CoroutineType:
-                        if branch:
-                            branch = False
-                            yield None
-                        top = _called(top, Caller(handlers, counter))
                     break
                 elif value is HANDLERS or value is COUNTER:
                     value = handlers if value is HANDLERS else counter
                     break
-                elif kind is Swap:
-                    value, counter = counter, value.counter
+                elif kind is CoroutineType:
+                    stack.append((top, handlers, counter))
+                    top, value = value, None
+                    if branch:
+                        branch = False
+                        yield None
+                    top = _called(top, Caller(handlers, counter))
                     break
                 elif kind is Program or issubclass(kind, Program):
                     function, args, kwargs = value._function, value._args, value._kwargs
                     value = function(*args, **kwargs) if kwargs else function(*args)
+                elif kind is Under:
+                    stack.append((top, handlers, counter))
+                    handlers = handlers if value.handlers is None else value.handlers
+                    top, counter, value = iter(value.inner), value.counter, None
+                    break
                 elif kind is Fail:
                     vars(value.error)["_is_failure"] = True
                     error, value = value.error.with_traceback(None), None
@@ -109,7 +114,7 @@ def fiber(
                     break
                 kind = type(value)
         except GeneratorExit:
-            for frame in (top, *reversed(stack)):
+            for frame, *_ in ((top,), *reversed(stack)):
                 with suppress(RuntimeError):  # It yielded again, with nobody left to answer.
                     frame.close()
             raise
@@ -125,12 +130,10 @@ class Caller:
 
     __slots__ = ("_counter", "_handlers", "_tasks", "_thread", "has_left")
 
-    def __init__(
-        self, handlers: Handlers, counter: Counter | None, is_thread: bool = False
-    ) -> None:
-        self._handlers, self._counter = handlers, counter
-        self._thread = None if is_thread else handlers.thread()
-        self._tasks, self.has_left = counter and Counter(counter.scope, counter), False
+    def __init__(self, handlers: Handlers, counter: Counter | None, apart: bool = False) -> None:
+        self._handlers, self._counter, self.has_left = handlers, counter, False
+        self._thread = None if apart else handlers.thread()
+        self._tasks: Counter | None = None
 
     @property
     def is_thread(self) -> bool:
@@ -138,6 +141,7 @@ class Caller:
         return self._thread != self._handlers.thread()
 
     def _unsteady(self) -> Counter | None:
+        self._tasks = self._tasks or (self._counter and Counter(self._counter.scope, self._counter))
         return self._tasks and Counter(self._tasks.scope, None, f"{self._tasks.take()}x.")
 
     def in_task(self, inner: Effect[T, Any]) -> Generator[Any, Any, T]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
-from types import GeneratorType
+from types import GeneratorType, MethodType
 from typing import Any, TypeAlias
 
 from attrs import frozen
@@ -122,8 +122,11 @@ class Handlers(dict[Any, Handler]):
         protocol, name = method.service, method.__name__
         if protocol not in self.provided:
             return partial(_unprovided, protocol, name)
-        own: Handler | None = getattr(self.provided[protocol], name, None)
-        return partial(method.declared, service(protocol)) if own is None else own
+        own: Any = getattr(self.provided[protocol], name, None)
+        own = MethodType(method.declared, service(protocol)) if own is None else own
+        is_program = isinstance(own, MethodType) and is_effect_function(own)
+        # The fiber would only make the call that such a method describes.
+        return MethodType(own.__wrapped__, own.__self__) if is_program else own
 
 
 def _is_layer(wrapper: Intercept | Hook) -> bool:
@@ -137,8 +140,7 @@ class _Inner:
         self._handlers, self._depth = handlers, depth
 
     def _link(self, method: Any) -> Handler:
-        handler = self._handlers.link(method, self._depth)
-        return handler if is_effect_function(handler) else described(handler)
+        return described(self._handlers.link(method, self._depth))
 
 
 @cache
@@ -172,7 +174,7 @@ def check_depth(stack: Sequence[Any]) -> None:
     """Stop a layer that keeps making the call that it wraps."""
     if len(stack) <= MAX_NESTING:
         return
-    turns = [frame for frame in stack if getattr(frame, "gi_code", None) is _layered.__code__]
+    turns = [frame for frame, *_ in stack if getattr(frame, "gi_code", None) is _layered.__code__]
     if len(turns) > MAX_NESTING:
         name = turns[-1].gi_frame.f_locals["method"].__qualname__
         problem = (

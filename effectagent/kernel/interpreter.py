@@ -23,9 +23,9 @@ from attrs import frozen
 
 from effectagent.kernel.calls import Clock, Entropy, Scheduler, has_default, methods, service
 from effectagent.kernel.effects import Do, Effect, MissingService, P, T, X, Y, effect
-from effectagent.kernel.fiber import HANDLERS, fiber
+from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.handlers import Handlers, Hook, Intercept, Interceptor
-from effectagent.kernel.places import COUNTER
+from effectagent.kernel.places import COUNTER, Under
 
 _MAKE_ONE = "make one with provide(Service).value(...), provide(Service).using(...) or around"
 
@@ -220,12 +220,7 @@ def locally(inner: Effect[T, Y], *layers: Layer) -> Effect[T, Y]:
 @effect
 async def _locally(inner: Effect[Any, Any], interpreter: Interpreter) -> Any:
     async with opened(interpreter, await HANDLERS) as handlers:
-        return await _nested(inner, handlers)
-
-
-@effect
-def _nested(inner: Effect[Any, Any], handlers: Handlers) -> Do[Any, Any]:
-    return (yield from fiber(inner, handlers, (yield COUNTER)))
+        return await Under(await COUNTER, inner, handlers)
 
 
 S = TypeVar("S")

@@ -8,13 +8,15 @@ from typing import Any
 from attrs import frozen
 from msgspec import Struct
 
-from effectagent.kernel.effects import Do, Effect, Program, T, Y, effect
+from effectagent.kernel.effects import Do, Effect, T, Y, effect
 
 
-class Swap(Effect[Any], Struct, frozen=True):
-    """Makes this the fiber's counter of places, and gives the one that it had."""
+class Under(Effect[Any, Any], Struct, frozen=True):
+    """Runs `inner` with another counter of places, and with other handlers if it has some."""
 
     counter: Any
+    inner: Any
+    handlers: Any = None
 
 
 COUNTER: Effect[Any] = Effect()
@@ -66,48 +68,30 @@ def branches(above: Counter | None, count: int) -> list[Counter | None]:
     return [Counter(above.scope, join, f"{number}.") for number in range(1, count + 1)]
 
 
-def counted(counter: Counter | None, inner: Effect[T, Y]) -> Do[T, Y]:
-    outer = yield Swap(counter)
-    try:
-        value: T = yield inner
-    except GeneratorExit:
-        raise
-    except BaseException:
-        yield Swap(outer)
-        raise
-    yield Swap(outer)
-    return value
-
-
+@effect
 def within(scope: object, inner: Effect[T, Y]) -> Effect[T, Y]:
     """Run `inner` with its places counted afresh, under `scope`. A scope of None has no places."""
-    return Program(_within, (scope, inner), {})
+    return Under(None if scope is None else Counter(scope), inner)
 
 
-def _within(scope: object, inner: Effect[T, Y]) -> Do[T, Y]:
-    return counted(None if scope is None else Counter(scope), inner)
-
-
-def placed(work: Callable[[Place | None], Effect[T, Y]]) -> Effect[T, Y]:
+@effect
+def placed(work: Callable[[Place | None], Effect[T, Y]]) -> Do[T, Y]:
     """Take the next place, and run the effect that `work` makes of it.
 
     What that effect does is numbered below the place, so skipping it moves nothing after it.
     Outside any scope the place is None.
     """
-    return _placed(work)
+    if (above := (yield COUNTER)) is None or above.scope is None:
+        return (yield from work(None))
+    place = Place(above.scope, above.take())
+    value: T = yield Under(Counter(place.scope, None, f"{place.path}."), work(place))
+    return value
 
 
 @effect
-def _placed(work: Callable[[Place | None], Effect[Any, Any]]) -> Do[Any, Any]:
-    if (above := (yield COUNTER)) is None or above.scope is None:
-        return (yield work(None))
-    place = Place(above.scope, above.take())
-    return (yield from counted(Counter(place.scope, None, f"{place.path}."), work(place)))
-
-
 def outermost(inner: Effect[T, Y]) -> Effect[T, Y]:
     """How a runtime starts an effect. It is in no scope, but `at_top` can tell its parts apart."""
-    return Program(lambda: counted(Counter(None), inner), (), {})
+    return Under(Counter(None), inner)
 
 
 @effect
@@ -115,4 +99,4 @@ def at_top(work: Callable[[str | None], Effect[T, Y]]) -> Do[T, Y]:
     """`placed`, for work in no scope and no run. Any other gets None for a path, and takes none."""
     if (above := (yield COUNTER)) is None or above.scope is not None:
         return (yield from work(None))
-    return (yield from counted(None, work(above.take())))
+    return (yield from within(None, work(above.take())))

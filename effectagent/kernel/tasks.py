@@ -77,7 +77,7 @@ def starter() -> Do[Callable[[Effect[Any, Any]], Fiber]]:
 
 def wait_for_any(tasks: Iterable[Task[Any, Any]], seconds: float) -> Effect[None]:
     """Wait until one of the tasks is done, or else for this long."""
-    return fastest([*(task._spawned.wait() for task in tasks), _scheduler.sleep(seconds)])
+    return fastest(*(task._spawned.wait() for task in tasks), _scheduler.sleep(seconds))
 
 
 @effect
