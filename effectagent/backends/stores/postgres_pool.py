@@ -6,6 +6,7 @@ and, for the caller, a timeout with no cause.
 
 import json
 import os
+import re
 import secrets
 import threading
 from collections.abc import Callable
@@ -29,7 +30,9 @@ OUTAGE_SECONDS = 30
 LOCK_SECONDS = 20
 FIRST_SECONDS = 2  # A server that has never answered is more likely a mistake than an outage.
 _REACHED: set[str] = set()  # By any pool of this process, since a run may open one of its own.
-_RESTARTING = "refused", "server closed the connection", "No such file", "terminating connection"
+# An error in connecting has no code. One that neither of these knows is waited out, briefly.
+_RESTARTING = re.compile("the database system is|terminating connection|too many|connection slots")
+_MISTAKEN = re.compile("password|authentication|does not exist|pg_hba|permi|timeout expired")
 _THREADS = 7  # With the one that keeps claims alive, that makes 8 connections.
 _DEFAULTS = {
     "fallback_application_name": "effectagent",
@@ -163,8 +166,10 @@ class Pool:
             connection = Connection.connect(autocommit=True, **self._options)
         except psycopg.OperationalError as error:
             away = Unavailable(self._explained(error))
-            if self._url not in _REACHED and "the database system is" not in str(error):
-                if not any(sign in str(error) for sign in _RESTARTING):
+            if _RESTARTING.search(str(error)):
+                _REACHED.add(self._url)
+            if self._url not in _REACHED:
+                if _MISTAKEN.search(str(error)):
                     raise
                 away.seconds = FIRST_SECONDS
             raise away from None
