@@ -35,10 +35,24 @@ def found(query, *lines):
         ("где лежит ключ", "Ключ лежит в подвале."),
         ("鍵はどこ", "鍵は地下室にあります。"),
         ("İzmir", "İİİ İzmir güzel."),
+        ("Zürich", "We flew to Zurich."),
+        ("cafes", "She runs a café."),
     ],
 )
 def test_the_words_that_matter_decide_in_any_form(query, said):
     assert found(query, *SMALL_TALK, said)[0].endswith(said)
+
+
+@pytest.mark.parametrize(
+    ("query", "word"),
+    [("zurich", "Zürich"), ("lodz", "ŁÓDŹ"), ("izmir", "İzmir"), ("αθηνα", "Αθήνα")],
+)
+def test_a_word_is_found_and_shown_without_its_accents(query, word):
+    assert word in found(query, *SMALL_TALK, f"{'Straw. ' * 200}{word}{' Straw.' * 200}")[0]
+
+
+def test_an_accent_that_is_asked_for_comes_first():
+    assert found("má", "ma ma", "mà mà", "Con yêu má.", "ma")[0].endswith("má.")
 
 
 def test_an_answer_is_found_by_the_words_of_its_question():

@@ -12,7 +12,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ _MAX_TERM = 100
 _DENSE = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _WORD = rf"[{_DENSE}]+|[^\W{_DENSE}]+"  # Slow to compile, so not done at import.
 _PART = re.compile(r"\d+|[A-Z]+(?![^\W\d_A-Z])|[^\W\d_][^\W\d_A-Z]*")
+_ACCENTED = re.compile("[\u00c0-\u024f\u0386-\u03ce\u1e00-\u1fff]")  # Latin and Greek.
 _PIECE = 1 << 15
 _GAPS = {code: " " for code in range(128) if not (chr(code).isalnum() or chr(code) == "_")}
 _BREAK = re.compile(r"\W")
@@ -53,8 +54,8 @@ _PLACES, _NEAR = 8, 80  # The places of each word that are tried, and the charac
 def terms(text: str) -> list[str]:
     """Split a text or a query into the terms that a store should index or look up.
 
-    They are words, the parts of identifiers, and single characters and pairs in scripts such as
-    Chinese.
+    They are words with and without their accents, the parts of identifiers, and single characters
+    and pairs in scripts such as Chinese.
     """
     return [term for word in _words(text) for term in _terms_of(word)]
 
@@ -62,17 +63,34 @@ def terms(text: str) -> list[str]:
 def _words(text: str) -> list[str]:
     if text.isascii():  # The same words, five times sooner.
         return text.translate(_GAPS).split()
-    return re.findall(_WORD, unicodedata.normalize("NFKC", text))
+    return re.findall(_WORD, unicodedata.normalize("NFKC", text).replace("\u0130", "I"))
 
 
 def _terms_of(word: str) -> list[str]:
     if not word.isascii() and re.match(f"[{_DENSE}]", word):
         return [*word, *(word[i : i + 2] for i in range(len(word) - 1))]
-    whole = word.casefold()[:_MAX_TERM]
-    if word.isdigit() or (word.isalpha() and word[1:].islower()):
-        return [whole]
-    parts = _PART.findall(word[:_MAX_TERM])
-    return [whole] if parts == [word] else [whole, *map(str.casefold, parts)]
+    found = [word.casefold()[:_MAX_TERM]]
+    plain = word.isdigit() or (word.isalpha() and word[1:].islower())
+    if not plain and (parts := _PART.findall(word[:_MAX_TERM])) != [word]:
+        found += map(str.casefold, parts)
+    if not word.isascii():
+        found += [bare for term in found if (bare := _folded(term)) != term]
+    return found
+
+
+def _folded(text: str) -> str:
+    """In lower case and without accents, with each character still in its place."""
+    text = text.replace("\u0130", "i").lower()  # The dotted capital I would become two.
+    return text if text.isascii() else _ACCENTED.sub(lambda letter: _bare(letter[0]), text)
+
+
+@cache
+def _bare(letter: str) -> str:
+    """By its name, which also reaches the letters that do not decompose, such as a stroked o."""
+    try:
+        return unicodedata.lookup(re.sub(" WITH .*|DOTLESS ", "", unicodedata.name(letter, "")))
+    except KeyError:
+        return letter
 
 
 def pieces(text: str) -> list[slice]:
@@ -238,11 +256,11 @@ def locate(text: str, query: Query) -> Iterator[Spot | None]:
     inside: int | None = None
     counts: Counter[str] = Counter()
     places: list[int] = []
-    phrase, missing = _lower(query.text), set(query.terms)
+    phrase, missing = _folded(query.text), set(map(_folded, query.terms))
     for start in range(0, len(text), _WINDOW):
         if start:
             yield None
-        folded = _lower(text[start : start + _WINDOW + len(phrase)])
+        folded = _folded(text[start : start + _WINDOW + len(phrase)])
         for at in _places(folded, phrase, start):
             end = at + len(phrase)
             if not any(map(_is_in_word, text[max(at - 1, 0) : at] + text[end : end + 1])):
@@ -250,12 +268,12 @@ def locate(text: str, query: Query) -> Iterator[Spot | None]:
                 return
             inside = at if inside is None else inside
         missing = {term for term in missing if term not in folded}
-        for word in query.stems.values():
+        for word in set(map(_folded, query.stems.values())):
             places += islice(_places(folded, word, start), max(_PLACES - counts[word], 0))
             counts[word] += folded.count(word)
 
     def worth(at: int) -> tuple[float, int]:  # Many words together, and rare ones.
-        around = _lower(text[max(at - _NEAR, 0) : at + _NEAR])
+        around = _folded(text[max(at - _NEAR, 0) : at + _NEAR])
         return sum(1 / count for word, count in counts.items() if count and word in around), -at
 
     at = max(places, key=worth, default=0) if inside is None else inside
@@ -266,8 +284,3 @@ def _places(folded: str, word: str, start: int) -> Iterator[int]:
     at = -1
     while 0 <= (at := folded.find(word, at + 1)) < _WINDOW:
         yield start + at
-
-
-def _lower(text: str) -> str:
-    """The dotted capital I would become two characters, and move all that follows."""
-    return text.replace("\u0130", "i").lower()
