@@ -96,11 +96,11 @@ class OnSessions(Operations):
 
     def remember(self, fact: str, *, owner: str = OPERATOR) -> Operation[bool, StoreError]:
         """Add a fact for `owner`'s later runs. It gives False if that was already known."""
-        return self._operation(memory.edit(owner_of(owner), add=[memory.as_fact(fact)]))
+        return self._operation(memory.remember(owner_of(owner), memory.as_fact(fact)))
 
     def forget(self, fact: str, *, owner: str = OPERATOR) -> Operation[bool, StoreError]:
         """Delete one of `owner`'s facts. It gives False if there was no such fact."""
-        return self._operation(memory.edit(owner_of(owner), add=[], remove=fact))
+        return self._operation(memory.forget(owner_of(owner), fact))
 
     def history(
         self, session: str, *, owner: str = OPERATOR, tools: bool = False

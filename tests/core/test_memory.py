@@ -5,7 +5,7 @@ import re
 import pytest
 
 from effectagent import Agent, CompactionConfig, defaults, run_sync, tool
-from effectagent.kernel import effect, provide, service
+from effectagent.kernel import around, effect, gather, provide, service
 from effectagent.services import OPERATOR, Memory, Model, Store
 from effectagent.testing import FunctionModel, ScriptedModel, call, crash_everywhere, doubles
 
@@ -143,6 +143,66 @@ def test_a_rewind_takes_changes_back_and_a_redo_makes_them_again(shop):
     assert sorted(shop.facts()) == ["Elsewhere.", "First.", "New."]
     shop.do(AGENT.rewind("s", 1))
     assert "First." not in shop.say("system", "s") and len(shop.facts()) == 2
+
+
+@pytest.mark.parametrize("first", "ab")
+def test_a_fact_stands_until_all_who_stated_it_are_rewound(shop, first):
+    shop.say("memory add=Ann is vegan.", "a")
+    shop.say("memory add=ann is vegan", "b")
+    shop.do(AGENT.rewind(first))
+    assert shop.facts() == ["Ann is vegan."]
+    shop.do(AGENT.rewind("ab".replace(first, "")))
+    assert shop.facts() == []
+    shop.do(AGENT.redo(first))
+    assert shop.facts() == ["Ann is vegan."]
+
+
+def test_a_rewind_leaves_what_the_application_has_stated_too(shop):
+    shop.do(service(Memory).remember('"ann":', ["Before."]))
+    shop.say("memory add=Before.", "s")
+    shop.say("memory add=After.", "s")
+    assert not shop.do(AGENT.remember("after", owner="ann"))
+    shop.do(AGENT.rewind("s", 1))
+    assert shop.facts() == ["After.", "Before."]
+    assert shop.do(AGENT.forget("AFTER", owner="ann")) and shop.facts() == ["Before."]
+
+
+@pytest.mark.parametrize("moment", range(3))
+@pytest.mark.parametrize("fact", ["Old.", "New."])
+def test_no_rewind_or_redo_brings_back_what_the_application_has_forgotten(shop, fact, moment):
+    shop.do(AGENT.remember("Old.", owner="ann"))
+    shop.say("memory add=New. remove=Old.", "s")
+    for number, move in enumerate([AGENT.rewind, AGENT.redo] * 2):
+        if number == moment:
+            shop.do(AGENT.forget(fact, owner="ann"))
+        shop.do(move("s"))
+        assert shop.facts() == [
+            each for each in [("Old.", "New.")[number % 2]] if each != fact or number < moment
+        ]
+
+
+def test_a_redo_leaves_out_what_another_session_has_removed(shop):
+    shop.say("memory add=One.", "a")
+    shop.say("memory remove=One.", "b")
+    shop.do(AGENT.rewind("a"))
+    shop.do(AGENT.redo("a"))
+    assert shop.facts() == []
+    shop.do(AGENT.rewind("b"))
+    assert shop.facts() == ["One."]
+
+
+def test_remember_reads_few_facts_and_still_knows_an_old_one(shop):
+    sizes = []
+
+    @around(Memory.facts)
+    def counting(inner, workspace, limit):
+        return inner.facts(workspace, limit).map(lambda got: sizes.append(len(got)) or got)
+
+    shop.world = shop.world.add(counting)
+    adding = (AGENT.remember(f"Order {n}.", owner="ann") for n in range(120))
+    assert all(shop.do(gather(adding, 1))) and not shop.do(AGENT.remember("order 0", owner="ann"))
+    assert max(sizes) == 50
+    assert sorted(shop.facts()) == sorted(f"Order {n}." for n in range(120))
 
 
 def test_a_rewind_takes_back_what_a_subagent_or_a_flush_remembered(shop):

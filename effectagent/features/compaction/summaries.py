@@ -21,7 +21,7 @@ from effectagent.domain import (
     Warned,
 )
 from effectagent.features.compaction.cutting import Cut, chunks, last_request, transcript
-from effectagent.features.memory import MAX_FACT, commit, keys_of, plan
+from effectagent.features.memory import MAX_FACT, commit, keys_of
 from effectagent.features.mending import holds_markup
 from effectagent.kernel import Do, effect, service
 from effectagent.rules import Limits, estimate, request_for, usable, without_thinking
@@ -132,8 +132,8 @@ def _flush(view: View, text: str, window: int) -> Do[None, RunError]:
         lines = _said(reply).splitlines()[: None if reply.finish == "stop" else -1]
         facts = [line.strip().removeprefix("- ").removeprefix("* ") for line in lines]
         facts = [fact for fact in facts if fact.upper().strip(".") not in ("", "NONE")]
-        facts = [fact for fact in facts if len(fact) <= MAX_FACT][:_MAX_FACTS]
-        yield from commit(view.info, (yield from plan(keys, facts)))
+        if facts := [fact for fact in facts if len(fact) <= MAX_FACT][:_MAX_FACTS]:
+            yield from commit(view.info, f"c{view.length}", keys, facts)
 
 
 def _ask(request: ModelRequest) -> Do[Reply, RunError]:
