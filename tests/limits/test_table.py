@@ -1,4 +1,4 @@
-"""docs/limits.md has the code's numbers, lacks none, and has a test behind each."""
+"""The manual has the code's limits, lacks none, and has a test behind each."""
 
 import inspect
 import re
@@ -6,18 +6,17 @@ import tomllib
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 SOURCES = tomllib.loads(Path(__file__).with_name("sources.toml").read_text())
-ROWS = re.findall(
-    r"^\| ([^|]+) \| (\d[^|]*) \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE
-)
 UNITS = {"KB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 1 << 10, "MiB": 1 << 20}
-UNITS |= dict.fromkeys(["", "s", "bytes", "characters", "tokens"], 1)
+UNITS |= {"minutes": 60, "days": 86_400}
+NUMBER = re.compile(r"\b(\d+(?:[,.]\d+)*)\b ?(\w*)")
 
 
-def documented(limit):
-    number, _, unit = limit.partition(" ")
-    return float(number.replace(",", "")) * UNITS[unit]
+def page(name):
+    return " ".join((ROOT / "docs" / name).read_text().split())
 
 
 def coded(place):
@@ -26,10 +25,19 @@ def coded(place):
     return inspect.signature(value).parameters[parameter].default if parameter else value
 
 
-def test_the_table_has_the_numbers_of_the_code():
-    assert sorted((what, documented(limit)) for what, limit in ROWS) == sorted(
-        (what, coded(source["value"])) for what, source in SOURCES.items()
-    )
+@pytest.mark.parametrize("limit", SOURCES)
+def test_the_manual_gives_the_number_of_the_code(limit):
+    name, words = SOURCES[limit]["says"].split(": ", 1)
+    assert re.search(rf"(?<![\d,]){re.escape(words)}(?!,?\d)", page(name)), words
+    [(number, unit)] = NUMBER.findall(words)
+    assert float(number.replace(",", "")) * UNITS.get(unit, 1) == coded(SOURCES[limit]["value"])
+
+
+def test_the_page_of_limits_has_no_unchecked_number():
+    lists = page("limits.md").partition("## ")[2]
+    for source in SOURCES.values():
+        lists = lists.replace(source["says"].removeprefix("limits.md: "), "")
+    assert NUMBER.findall(lists) == []
 
 
 def test_every_limit_has_a_test():
@@ -38,7 +46,7 @@ def test_every_limit_has_a_test():
     assert {source["test"] for source in SOURCES.values()} - tests == set()
 
 
-def test_every_public_maximum_has_a_row():
+def test_every_public_maximum_is_in_the_manual():
     package = ROOT / "effectagent"
     found = {
         f"{'.'.join(path.relative_to(package).with_suffix('').parts)}:{name}".replace(
