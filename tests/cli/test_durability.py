@@ -100,7 +100,7 @@ def test_sqlites_own_report_of_a_full_disk_is_named(tmp_path):
     with open_sqlite(tmp_path / "db") as store:
         run_sync(store.sessions())
         run_sync(
-            store._database.transact(lambda db: db.execute("PRAGMA max_page_count = 30").fetchall())
+            store._database.run(lambda db: db.execute("PRAGMA max_page_count = 30").fetchall())
         )
         interpreter = defaults().provide(Model, model).provide(Store, store)
         assert "disk is full" in str(

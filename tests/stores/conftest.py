@@ -12,8 +12,8 @@ def postgres():
 @pytest.fixture
 def url(postgres, monkeypatch):
     """An empty Postgres schema, which is far quicker to make than a database."""
-    monkeypatch.setattr("effectagent.backends.stores.postgres_claims.GRACE_SECONDS", 0.1)
-    monkeypatch.setattr("effectagent.backends.stores.postgres_claims.CLEARING_SECONDS", 0.25)
+    monkeypatch.setattr("effectagent.backends.stores.postgres.GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("effectagent.backends.stores.postgres.CLEARING_SECONDS", 0.25)
     name = f"schema{next(postgres.numbers)}"
     postgres.sql(f"CREATE SCHEMA {name}")
     return f"{postgres.url()}?options=-csearch_path%3D{name}"

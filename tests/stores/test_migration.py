@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from effectagent import Agent, run_sync
-from effectagent.backends.stores import sqlite_schema
+from effectagent.backends.stores import schemas
 from effectagent.domain import SessionInfo
 from effectagent.layers import store
 from effectagent.testing import ScriptedModel, call, doubles
@@ -75,8 +75,8 @@ def test_a_migration_that_fails_changes_nothing(path, monkeypatch):
             return [*connection.iterdump(), sql(path, "PRAGMA user_version")]
 
     shutil.copy(OLD / "sessions-v1.db", path)
-    before, (first, second, _) = dump(), sqlite_schema._STEPS
-    monkeypatch.setattr(sqlite_schema, "_STEPS", (first, (*second, "SELECT no_such_column")))
+    before, (first, second, _) = dump(), schemas._SQLITE
+    monkeypatch.setattr(schemas, "_SQLITE", (first, (*second, "SELECT no_such_column")))
     assert "no_such_column" in problem(path)
     assert dump() == before
     monkeypatch.undo()

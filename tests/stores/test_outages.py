@@ -1,5 +1,6 @@
 """Postgres restarts and drops connections. Runs go on, and keep their sessions to themselves."""
 
+import itertools
 import socket
 import subprocess
 import sys
@@ -10,17 +11,16 @@ import pytest
 from anyio.to_thread import run_sync as aside
 
 from effectagent import Agent, open_runtime
-from effectagent.backends.stores import postgres_claims
-from effectagent.backends.stores.postgres_pool import Connection
-from effectagent.domain import Record, SessionBusy, SessionInfo
-from effectagent.domain.log import Began
-from effectagent.kernel import Clock, Interpreter, gather, provide
+from effectagent.backends.stores import postgres as postgres_store
+from effectagent.domain import Record, SessionBusy, SessionInfo, UserMessage
+from effectagent.domain.log import Began, Prompted
+from effectagent.kernel import Clock, Interpreter, TimedOut, effect, gather, provide, timeout
 from effectagent.layers import store
 from effectagent.presets import core
 from effectagent.services import Model
 from effectagent.testing import FunctionModel, ManualClock, call
 from tests.servers import until
-from tests.stores.support import FILL, STORE, on
+from tests.stores.support import FILL, STORE, Cutter, on
 
 pytestmark = pytest.mark.postgres
 OURS = "FROM pg_stat_activity WHERE application_name = 'effectagent'"
@@ -91,7 +91,7 @@ def test_a_server_that_stays_away_is_named_and_its_claims_end_later(postgres, ur
 
 
 def test_idle_session_timeout_frees_no_claim(postgres, url, monkeypatch):
-    monkeypatch.setattr(postgres_claims, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(postgres_store, "BEAT_SECONDS", 1000)
     url += "%20-cidle_session_timeout%3D50"
 
     async def scenario(run, claim):
@@ -105,7 +105,7 @@ def test_idle_session_timeout_frees_no_claim(postgres, url, monkeypatch):
 
 
 def test_an_idle_writer_that_is_cut_off_comes_back_by_itself(postgres, url, monkeypatch):
-    monkeypatch.setattr(postgres_claims, "GRACE_SECONDS", 60)
+    monkeypatch.setattr(postgres_store, "GRACE_SECONDS", 60)
 
     async def scenario(run, claim):
         postgres.sql(DROP)
@@ -117,7 +117,7 @@ def test_an_idle_writer_that_is_cut_off_comes_back_by_itself(postgres, url, monk
 
 @pytest.mark.parametrize("rival", ["left", "wrote", "stays"])
 def test_a_writer_taken_for_dead_goes_on_only_if_nobody_wrote(postgres, url, monkeypatch, rival):
-    monkeypatch.setattr(postgres_claims, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(postgres_store, "BEAT_SECONDS", 1000)
 
     def take_over():
         claim = on(url, STORE.claim("s")).unwrap()
@@ -146,23 +146,81 @@ def test_a_log_that_lost_its_end_is_not_written_to(url):
     holding(url, scenario)
 
 
-def test_a_write_whose_answer_is_lost_counts_once(url, monkeypatch):
-    execute, lost = Connection.execute, set()
+@effect
+def a_sessions_life():
+    first, second = Record("a", Prompted(UserMessage("rye"))), Record("b", Began())
+    assert (yield from STORE.create(SessionInfo("s", "s"))) is True
+    claim = yield from STORE.claim("s")
+    assert (yield from STORE.append("s", [first], 0, claim)) == [first]
+    assert (yield from STORE.append("s", [first, second], 0, claim)) == [first, second]
+    assert (yield from STORE.read("s", 2)) == []
+    assert (yield from STORE.search("s", "rye", 0, 5)) == ["a"]
+    yield from STORE.release("s", claim)
+    assert (yield from STORE.read("s")) == [first, second]
 
-    def losing(db, query, values=None):
-        cursor = execute(db, query, values)
-        if values and cursor.statusmessage in ("INSERT 0 1", "UPDATE 1") and query not in lost:
-            lost.add(query)
-            execute(db, "SELECT pg_terminate_backend(pg_backend_pid())")
-        return cursor
 
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["reset", "torn"])
+def test_a_connection_may_die_at_any_message(postgres, monkeypatch, caplog, how):
+    """From the first contact of a process, through the handshake and the making of the tables."""
+    monkeypatch.setattr(postgres_store, "BEAT_SECONDS", 1000)
+    with (
+        Cutter(postgres.port, how) as cutter,
+        psycopg.connect(postgres.url(), autocommit=True) as db,
+    ):
+        for at in itertools.count():
+            db.execute(f"CREATE SCHEMA {how}{at}")
+            url = postgres.url().replace(f":{postgres.port}", f":{cutter.port}")
+            cutter.left = at
+            on(f"{url}?options=-csearch_path%3D{how}{at}", a_sessions_life()).unwrap()
+            assert db.execute(f"SELECT claim FROM {how}{at}.effectagent_sessions").fetchall() == [
+                (None,)
+            ]
+            if cutter.left >= 0:
+                break
+    assert at > 50 and not caplog.records
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        "Connection reset by peer",
+        "No route to host",
+        "SSL SYSCALL error: EOF detected",
+        "FATAL:  sorry, too many clients already",
+        "FATAL:  das Datenbanksystem startet",
+    ],
+)
+def test_a_first_contact_that_fails_for_a_passing_reason_is_tried_again(url, monkeypatch, reason):
+    def connect(*_, **__):
+        monkeypatch.undo()
+        raise psycopg.OperationalError(f"connection failed: connection to server failed: {reason}")
+
+    monkeypatch.setattr(psycopg.Connection, "connect", connect)
+    assert on(url, FILL).unwrap()
+
+
+def test_an_append_that_is_cancelled_keeps_its_connection_and_so_its_claim(postgres, url):
     async def scenario(run, claim):
-        assert [record.id for record in (await run(write("b", 1, claim))).unwrap()] == ["b"]
+        before = postgres.sql(f"SELECT pid {OURS}")
+        with psycopg.connect(url) as other:
+            (await run(write("b", 1, claim))).unwrap()
+            other.execute("LOCK effectagent_entries")
+            assert isinstance((await run(timeout(write("c", 2, claim), 0.05))).failure(), TimedOut)
+        assert (await run(write("c", 2, claim))).unwrap()[0].id == "c"
+        assert [each.id for each in (await run(STORE.read("s"))).unwrap()] == ["a", "b", "c"]
+        assert set(before) & set(postgres.sql(f"SELECT pid {OURS}"))
 
-    monkeypatch.setattr(Connection, "execute", losing)
-    assert on(url, STORE.create(SessionInfo("s", "s"))).unwrap() is True
     holding(url, scenario)
-    assert len(lost) == 3
+
+
+def test_appends_go_on_after_a_rollback_has_dropped_what_was_prepared(url):
+    async def scenario(run, claim):
+        for n in range(1, 12):
+            assert len((await run(write(str(n), n, claim))).unwrap()) == 1
+            assert isinstance((await run(write("x", n, "stale"))).failure(), SessionBusy)
+
+    holding(url, scenario)
 
 
 def test_a_lock_that_is_never_let_go_is_named(url, monkeypatch):
@@ -171,6 +229,8 @@ def test_a_lock_that_is_never_let_go_is_named(url, monkeypatch):
     with psycopg.connect(url) as other:
         other.execute("LOCK effectagent_sessions")
         assert "lock timeout" in on(url, write("b", 1, None)).failure().message
+        connected = STORE.facts("", 1).bind(lambda _: write("b", 1, None))
+        assert "lock timeout" in on(url, connected).failure().message
     assert on(url, write("b", 1, None)).unwrap()
 
 

@@ -15,7 +15,6 @@ from effectagent.domain import Record, StoreError
 from effectagent.features.recall.search import Matches, Query, pieces, rank, row_of, searchable
 from effectagent.kernel import Do, Effect, blocking, effect
 
-READ_BYTES = 1 << 18  # Of entries at a time, but always at least one entry.
 _BATCH_CHARACTERS = 1 << 15
 _SCAN_ENTRIES = 1000
 
@@ -30,7 +29,7 @@ class Row(NamedTuple):
 
 class Index(Protocol):
     def unindexed(self) -> Effect[tuple[int, list[Record]], StoreError]:
-        """The position of the last entry that is done, and about `READ_BYTES` of what follows."""
+        """The position of the last entry that is done, and some of those that follow."""
 
     def add(self, rows: Sequence[Row]) -> Effect[None, StoreError]:
         """Keep the rows that are new."""

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from attrs import Factory, define, evolve
 
 from effectagent.backends.stores import busy, index
 from effectagent.domain import Record, SessionInfo, SessionNotFound, StoreError, View
 from effectagent.features.recall.search import Matches, Query, matches
-from effectagent.kernel import Effect, blocking, effect, fail, succeed
-from effectagent.kernel.effects import T
+from effectagent.kernel import Effect, blocking, effect
 from effectagent.services import Store
 
 
@@ -58,9 +57,10 @@ class MemoryStore(Store):
         """The same data as a new process would find it: every earlier writer is dead."""
         return MemoryStore(self._logs, self._facts, {}, self._serials, self._trees)
 
-    def _with(self, session: str, use: Callable[[_Log], T]) -> Effect[T, StoreError]:
-        log = self._logs.get(session)
-        return fail(SessionNotFound.of(session)) if log is None else succeed(use(log))
+    def _log(self, session: str) -> _Log:
+        if (log := self._logs.get(session)) is None:
+            raise SessionNotFound.of(session)
+        return log
 
     @effect
     def create(self, info: SessionInfo) -> bool:
@@ -71,8 +71,8 @@ class MemoryStore(Store):
         return True
 
     @effect
-    def find(self, session: str) -> Effect[SessionInfo, StoreError]:
-        return self._with(session, _Log.described)
+    def find(self, session: str) -> SessionInfo:
+        return self._log(session).described()
 
     @effect
     def sessions(self, root: str | None = None) -> list[SessionInfo]:
@@ -81,13 +81,11 @@ class MemoryStore(Store):
         return [log.described() for log in self._trees.get(root, {}).values()]
 
     @effect
-    def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
-        if session not in self._logs:
-            return fail(SessionNotFound.of(session))
-        if session in self._claims and not force:
-            return fail(busy(session))
+    def claim(self, session: str, force: bool = False) -> str:
+        if self._log(session) and session in self._claims and not force:
+            raise busy(session)
         claim = self._claims[session] = f"claim-{next(self._serials)}"
-        return succeed(claim)
+        return claim
 
     @effect
     def release(self, session: str, claim: str) -> None:
@@ -97,51 +95,38 @@ class MemoryStore(Store):
     @effect
     def append(
         self, session: str, records: Sequence[Record], after: int, claim: str | None
-    ) -> Effect[list[Record], StoreError]:
-        if (log := self._logs.get(session)) is None:
-            return fail(SessionNotFound.of(session))
+    ) -> list[Record]:
+        log = self._log(session)
         if claim is not None and claim != self._claims.get(session):
-            return fail(busy(session))
+            raise busy(session)
         for record in records:
             if record.id not in log.positions:
                 log.records.append(record)
                 log.positions[record.id] = len(log.records)
-        return succeed(log.records[after:])
+        return log.records[after:]
 
     @effect
-    def read(
-        self, session: str, after: int = 0, limit: int | None = None
-    ) -> Effect[list[Record], StoreError]:
-        if (log := self._logs.get(session)) is None:
-            return fail(SessionNotFound.of(session))
-        return succeed(log.records[after : None if limit is None else after + limit])
+    def read(self, session: str, after: int = 0, limit: int | None = None) -> list[Record]:
+        return self._log(session).records[after : None if limit is None else after + limit]
 
     @effect
-    def get(self, session: str, id: str, after: int = 0) -> Effect[Record | None, StoreError]:
-        def get(log: _Log) -> Record | None:
-            position = log.positions.get(id, 0)
-            return log.records[position - 1] if position > after else None
-
-        return self._with(session, get)
+    def get(self, session: str, id: str, after: int = 0) -> Record | None:
+        position = (log := self._log(session)).positions.get(id, 0)
+        return log.records[position - 1] if position > after else None
 
     @effect
     def search(
         self, session: str, query: str, after: int, limit: int
     ) -> Effect[list[str], StoreError]:
-        log = self._logs.get(session)
-        return (
-            fail(SessionNotFound.of(session))
-            if log is None
-            else index.search(log, query, after, limit)
-        )
+        return index.search(self._log(session), query, after, limit)
 
     @effect
-    def save(self, view: View) -> Effect[None, StoreError]:
-        return self._with(view.info.id, lambda log: setattr(log, "snapshot", view))
+    def save(self, view: View) -> None:
+        self._log(view.info.id).snapshot = view
 
     @effect
-    def load(self, session: str) -> Effect[View | None, StoreError]:
-        return self._with(session, lambda log: log.snapshot)
+    def load(self, session: str) -> View | None:
+        return self._log(session).snapshot
 
     @effect
     def delete(self, session: str) -> None:

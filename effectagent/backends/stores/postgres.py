@@ -1,301 +1,206 @@
-"""The Postgres store. A session's row orders its writers; the index catches up when searched."""
+"""The Postgres store. A session's row orders its writers, and holds the claim that appends check.
 
-from __future__ import annotations
+Safety rests on that check. The rest is a courtesy, to tell a live writer from a dead one:
 
-import hashlib
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+Every connection of a writer holds a shared advisory lock on the writer's number. The server drops
+those when the process dies, so no claim needs a lease. It also drops them when it restarts or
+ends a connection. So a writer with a claim keeps a connection open, and opens another at once
+if it loses it, and a rival takes a writer for dead only after it has stayed away for a while.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import Any
 
-from attrs import evolve, frozen
+from psycopg import RawCursor
 
 from effectagent.backends import codec
-from effectagent.backends.stores import busy, index
-from effectagent.backends.stores.postgres_claims import Claims
+from effectagent.backends.stores import busy, sql
 from effectagent.backends.stores.postgres_pool import Connection, Pool, escape
-from effectagent.domain import Record, SessionInfo, SessionNotFound, StoreError, View
-from effectagent.features.recall.search import Matches, Query, matches
-from effectagent.kernel import Effect, effect, shield, succeed
+from effectagent.domain import Record, StoreError
+from effectagent.kernel import Do, Effect, effect, shield, sleep
 
-_DESCRIBE = "SELECT info, updated FROM effectagent_sessions"
-# No row means no session, and a row of nulls no entry.
-_ENTRIES = """
-SELECT e.* FROM effectagent_sessions s LEFT JOIN LATERAL (
-    SELECT id, entry, time, tokens, position FROM effectagent_entries
-    WHERE session = s.n AND position > %s::bigint {}) e ON true
-WHERE s.id = %s ORDER BY position
+BEAT_SECONDS = 0.2
+GRACE_SECONDS = 1.0  # How long a writer must be away to count as dead.
+CLEARING_SECONDS = 0.5  # The server takes a moment to clear up after a process that ended.
+_POLL_SECONDS = 0.05
+_HOLDER = """n, claim, CASE WHEN claim IS NOT NULL THEN EXISTS (
+    SELECT FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1
+    AND (classid::bigint << 32 | objid::bigint)::text = split_part(claim, ':', 1)) END
 """
-_READ = _ENTRIES.format("ORDER BY position LIMIT %s")
-_GET = _ENTRIES.format("AND id = %s")
+_TAKE = """
+UPDATE $sessions SET claim = :claim
+WHERE n = :n AND (:force OR claim IS NULL OR claim IN (:old, :claim))
+"""
+_UNCHANGED = b"SELECT FROM effectagent_sessions WHERE id = $1 AND length <= $2::bigint"
 # Adds nothing unless the log is as long as expected, the claim holds, and every id is new.
-_APPEND = """
+# A column of the records is one text with a line for each, which costs far less than an array.
+_APPEND = b"""
 WITH new AS (
     SELECT * FROM unnest(
-        %(ids)b::text[], %(entries)b::text[], %(times)b::float[], %(tokens)b::integer[]
-    ) WITH ORDINALITY AS new (id, entry, time, tokens, number)
+        string_to_array($4 || chr(10), chr(10)), string_to_array($5, chr(10)),
+        string_to_array($6, chr(10))::float[], string_to_array($7, chr(10))::integer[]
+    ) WITH ORDINALITY AS new (id, entry, time, tokens, number) WHERE entry IS NOT NULL
 ), grown AS (
-    UPDATE effectagent_sessions s SET length = length + %(count)s, updated = %(time)s
-    WHERE id = %(session)s AND length = %(length)s::bigint
-    AND (%(claim)s::text IS NULL OR claim = %(claim)s)
+    UPDATE effectagent_sessions s SET length = length + (SELECT count(*) FROM new),
+    updated = (SELECT time FROM new ORDER BY number DESC LIMIT 1)
+    WHERE id = $1 AND length = $2::bigint AND ($3::text IS NULL OR claim = $3)
     AND NOT EXISTS (SELECT FROM new, LATERAL (
         SELECT FROM effectagent_entries WHERE id = new.id AND session = s.n LIMIT 1) known)
     RETURNING n
 )
-INSERT INTO effectagent_entries
-SELECT n, %(length)s::bigint + number, id, entry, time, tokens FROM grown, new
+INSERT INTO effectagent_entries SELECT n, $2 + number, id, entry, time, tokens FROM grown, new
 """
 _DELETE = """
-DELETE FROM effectagent_sessions
-WHERE root = (SELECT root FROM effectagent_sessions WHERE id = %(id)s)
-AND (%(id)s IN (id, root) OR starts_with(id, %(id)s || '/'))
+DELETE FROM $sessions WHERE root = (SELECT root FROM $sessions WHERE id = :id)
+AND (:id IN (id, root) OR starts_with(id, :id || '/'))
 """
-# The entries that start within so many bytes. `octet_length` does not read a large value.
-_UNINDEXED = """
-SELECT id, entry, time, tokens FROM (
-    SELECT *, sum(octet_length(entry)) OVER (ORDER BY position) - octet_length(entry) AS start
-    FROM effectagent_entries WHERE session = %(n)s AND position BETWEEN %(next)s AND %(next)s + 999
-) sized WHERE start < %(bytes)s ORDER BY position
+# Unique by digest, since an index refuses a long value.
+_REMEMBER = r"""
+INSERT INTO $facts (workspace, fact, digest) VALUES (:key, :fact, sha256(
+    convert_to(:key, 'UTF8') || '\x00'::bytea || convert_to(:fact, 'UTF8'))) ON CONFLICT DO NOTHING
 """
 
 
-def _unescape(text: str) -> str:
-    return codec.decode(f'"{text}"', str) if "\\" in text else text
+def _row(session: str, records: Sequence[Record], length: int, claim: str | None) -> list[Any]:
+    """The values of `_APPEND`."""
+    columns = zip(
+        *[
+            (
+                escape(r.id).encode(),
+                codec.entry_bytes(r.entry),
+                b"%a" % float(r.time),
+                b"%d" % r.tokens,
+            )
+            for r in records
+        ],
+        strict=True,
+    )
+    token = None if claim is None else escape(claim).encode()
+    return [escape(session).encode(), b"%d" % length, token, *map(b"\n".join, columns)]
 
 
-def _locate(db: Connection, session: str, lock: str = "") -> Any:
-    """The session's number, claim and length."""
-    query = f"SELECT n, claim, length FROM effectagent_sessions WHERE id = %s {lock}"
-    if (row := db.one(query, (escape(session),))) is None:
-        raise SessionNotFound.of(session)
-    return row
+def open_postgres(url: str) -> "closing[PostgresStore]":
+    return closing(PostgresStore(url))
 
 
-def _records(db: Connection, query: str, session: str, after: int, value: object) -> list[Record]:
-    if not (rows := db.execute(query, (after, value, escape(session))).fetchall()):
-        raise SessionNotFound.of(session)
-    return [_record(*row) for *row, position in rows if position]
+class PostgresStore(sql.SqlStore):
+    _database: Pool
 
+    def __init__(self, url: str) -> None:
+        self._database = Pool(url)
+        # Each claim's session by number, and the outages that the pool had seen when it was made.
+        self._held: dict[str, tuple[int, int]] = {}
+        self._unreleased: dict[str, str] = {}  # The session of each claim that is still to end.
+        self._away: dict[tuple[int, str], float] = {}  # Since when each rival has been missed.
+        # A thread, so that a busy or blocked event loop does not look like a dead one.
+        self._keeper = threading.Thread(target=self._keep, name="effectagent", daemon=True)
 
-def _record(id: str, entry: str, time: float, tokens: int) -> Record:
-    return Record(_unescape(id), codec.decode_entry(entry), time, tokens)
-
-
-def _insert(
-    db: Connection, session: str, records: Sequence[Record], length: int, claim: str | None
-) -> bool:
-    if not records or len({record.id for record in records}) < len(records):
-        return False
-    values = {
-        "ids": [escape(record.id) for record in records],
-        "entries": [codec.encode_entry(record.entry) for record in records],
-        "times": [float(record.time) for record in records],
-        "tokens": [record.tokens for record in records],
-        "count": len(records),
-        "length": length,
-        "session": escape(session),
-        "claim": claim,
-        "time": records[-1].time,
-    }
-    return db.execute(_APPEND, values).rowcount > 0
-
-
-def _info(row: Any) -> SessionInfo:
-    info: SessionInfo = codec.decode(row[0], SessionInfo)
-    return info if row[1] is None else evolve(info, updated=row[1])
-
-
-@contextmanager
-def open_postgres(url: str) -> Iterator[PostgresStore]:
-    with closing(Pool(url)) as pool, closing(Claims(pool)) as claims:
-        yield PostgresStore(pool, claims)
-
-
-@frozen
-class PostgresStore:
-    _pool: Pool
-    _claims: Claims
+    def close(self) -> None:
+        self._database.close()
 
     @effect
-    def create(self, info: SessionInfo) -> Effect[bool, StoreError]:
-        query = (
-            "INSERT INTO effectagent_sessions (id, root, info, owner, created) "
-            "VALUES (%s, %s, %s, %s, %s) ON CONFLICT DO NOTHING"
-        )
-        id, text = escape(info.id), codec.encode(info)
-        row = id, escape(info.root), text, info.owner and escape(info.owner), info.created
-        tries = itertools.count()
-
-        def create(db: Connection) -> bool:
-            again = next(tries) > 0  # The first try may have worked, with its answer lost.
-            if db.execute(query, row).rowcount:
-                return True
-            ours = "SELECT FROM effectagent_sessions WHERE id = %s AND info = %s"
-            return again and db.one(ours, (id, text)) is not None
-
-        return self._pool.run(create)
-
-    def find(self, session: str) -> Effect[SessionInfo, StoreError]:
-        def find(db: Connection) -> SessionInfo:
-            if (row := db.one(f"{_DESCRIBE} WHERE id = %s", (escape(session),))) is None:
-                raise SessionNotFound.of(session)
-            return _info(row)
-
-        return self._pool.run(find)
-
-    def sessions(self, root: str | None = None) -> Effect[list[SessionInfo], StoreError]:
-        test, values = ("root = id", ()) if root is None else ("root = %s", (escape(root),))
-        query = f"{_DESCRIBE} WHERE {test} ORDER BY n"
-        return self._pool.run(lambda db: list(map(_info, db.execute(query, values))))
-
-    def newest(
-        self, owner: str | None, limit: int, before: tuple[float, str] | None = None
-    ) -> Effect[list[SessionInfo], StoreError]:
-        created, id = before or (math.inf, "")
-        whose = "" if owner is None else "AND owner = %(owner)s"
-        query = (
-            f"{_DESCRIBE} WHERE root = id {whose} AND (created, id) < (%(created)s, %(id)s) "
-            "ORDER BY created DESC, id DESC LIMIT %(n)s"
-        )
-        values = {"owner": escape(owner or ""), "created": created, "id": escape(id), "n": limit}
-        return self._pool.run(lambda db: list(map(_info, db.execute(query, values))))
-
-    def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
-        # Abandoned, it would leave a claim that nobody ends.
-        return shield(self._claims.take(session, force))
-
-    def release(self, session: str, claim: str) -> Effect[None, StoreError]:
-        return self._claims.end(session, claim)
-
     def append(
         self, session: str, records: Sequence[Record], after: int, claim: str | None
-    ) -> Effect[list[Record], StoreError]:
+    ) -> Do[list[Record], StoreError]:
         def append(db: Connection) -> list[Record]:
-            if _insert(db, session, records, after, claim):  # Nearly always: one round trip.
-                return list(records)
             with db.transaction():
-                n, held, length = _locate(db, session, "FOR NO KEY UPDATE")
+                n, held, length = sql.locate(db, session, "n, claim, length", "FOR NO KEY UPDATE")
                 if claim is not None and length < after:  # As after a failover to a late replica.
                     raise StoreError(f"the database has lost the end of {session}: resume it")
                 if claim is not None and claim != held:
                     # Someone took us for dead. If they have left, and wrote nothing, we go on.
-                    if held or length > after or not self._claims.was_cut_off(claim, n):
+                    ours, outages = self._held.get(claim, (0, 0))
+                    if held or length > after or ours != n or outages == self._database.outages:
                         raise busy(session)
-                    db.execute(
-                        "UPDATE effectagent_sessions SET claim = %s WHERE n = %s", (claim, n)
-                    )
-                new: dict[str, Record] = {}
-                for record in records:
-                    new.setdefault(escape(record.id), record)
-                query = "SELECT id FROM effectagent_entries WHERE session = %s AND id = ANY(%s)"
-                for (id,) in db.execute(query, (n, list(new))):
-                    del new[id]
-                _insert(db, session, list(new.values()), length, claim)
-            return _records(db, _READ, session, after, None)
+                    db.ask(_TAKE, n=n, claim=claim, old=None, force=True)
+                query = "SELECT id FROM $entries WHERE session = :n AND id = ANY(:ids)"
+                known = {id for (id,) in db.ask(query, n=n, ids=list(unique))}
+                if new := [record for id, record in unique.items() if id not in known]:
+                    values = _row(session, new, length, claim)
+                    RawCursor(db).execute(_APPEND, [value and value.decode() for value in values])
+            alone = length == after and len(new) == len(records)
+            return new if alone else sql.records_in(db, sql.span(n, after))
 
-        return self._pool.run(append)
+        unique: dict[str, Record] = {}
+        for record in records:
+            unique.setdefault(escape(record.id), record)
+        if 0 < len(unique) == len(records) and not sql.is_heavy(records):
+            result = yield from self._database.quickly(
+                _APPEND, *_row(session, records, after, claim)
+            )
+            if result and result.command_tuples:  # Nearly always.
+                return list(records)
+        return (yield from self._database.run(append))
 
-    def sync(self) -> Effect[None, StoreError]:
-        return succeed(None)  # A commit has waited for the disk.
-
+    @effect
     def read(
         self, session: str, after: int = 0, limit: int | None = None
-    ) -> Effect[list[Record], StoreError]:
-        return self._pool.run(lambda db: _records(db, _READ, session, after, limit))
-
-    def get(self, session: str, id: str, after: int = 0) -> Effect[Record | None, StoreError]:
-        found = self._pool.run(lambda db: _records(db, _GET, session, after, escape(id)))
-        return found.map(lambda records: records[0] if records else None)
-
-    def search(
-        self, session: str, query: str, after: int, limit: int
-    ) -> Effect[list[str], StoreError]:
-        return self._pool.run(lambda db: _locate(db, session)[0]).bind(
-            lambda n: index.search(_Index(self._pool, n), query, after, limit)
+    ) -> Do[list[Record], StoreError]:
+        # Every step asks, and nearly always nothing is new.
+        same = yield from self._database.quickly(
+            _UNCHANGED, escape(session).encode(), b"%d" % after
         )
-
-    def save(self, view: View) -> Effect[None, StoreError]:
-        def save(db: Connection) -> None:
-            db.execute(
-                "INSERT INTO effectagent_snapshots VALUES (%s, %s) "
-                "ON CONFLICT (session) DO UPDATE SET view = excluded.view",
-                (_locate(db, view.info.id)[0], codec.encode_view(view)),
-            )
-
-        return self._pool.run(save)
-
-    def load(self, session: str) -> Effect[View | None, StoreError]:
-        def load(db: Connection) -> View | None:
-            query = "SELECT view FROM effectagent_snapshots WHERE session = %s"
-            row = db.one(query, (_locate(db, session)[0],))
-            return codec.decode_view(row[0]) if row else None
-
-        return self._pool.run(load)
+        return [] if same and same.ntuples else (yield from super().read(session, after, limit))
 
     def delete(self, session: str) -> Effect[None, StoreError]:
-        return self._pool.run(lambda db: db.execute(_DELETE, {"id": escape(session)}).close())
+        return self._database.run(lambda db: db.ask(_DELETE, id=session).close())
 
     def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
-        # Unique by digest, since an index refuses a long value. One fact a transaction, since two
-        # writers with the same facts in another order would deadlock.
-        def remember(db: Connection) -> None:
-            for fact in facts:
-                row = escape(workspace), escape(fact)
-                db.execute(
-                    "INSERT INTO effectagent_facts (workspace, fact, digest) VALUES (%s, %s, %s) "
-                    "ON CONFLICT DO NOTHING",
-                    (*row, hashlib.sha256("\0".join(row).encode()).digest()),
-                )
+        return self._for_each(_REMEMBER, workspace, facts)
 
-        return self._pool.run(remember)
+    def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
+        return shield(self._claim(session, force))  # Abandoned, it would leave a claim for ever.
 
-    def forget(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
-        query = "DELETE FROM effectagent_facts WHERE workspace = %s AND fact = ANY(%s)"
-        values = escape(workspace), list(map(escape, facts))
-        return self._pool.run(lambda db: db.execute(query, values).close())
+    @effect
+    def _claim(self, session: str, force: bool) -> Do[str, StoreError]:
+        pool, began = self._database, time.monotonic()
+        while True:
+            n, old, connected = yield from pool.run(lambda db: sql.locate(db, session, _HOLDER))
+            if old is None or force or old in self._unreleased:
+                break
+            # An absence that we saw before an outage of our own proves nothing after it.
+            rival, now = (pool.outages, old.partition(":")[0]), time.monotonic()
+            if connected:
+                self._away.pop(rival, None)
+                if old in self._held or now - began >= CLEARING_SECONDS:
+                    raise busy(session)
+            elif now - self._away.setdefault(rival, now) >= GRACE_SECONDS:
+                break
+            yield from sleep(_POLL_SECONDS)
+        new, outages = f"{pool.writer}:{secrets.token_hex(4)}", pool.outages
+        if not self._keeper.ident:
+            self._keeper.start()
+        if not (yield from self._change(_TAKE, session, new, n=n, old=old, force=force)):
+            raise busy(session)
+        self._held[new] = n, outages
+        return new
 
-    def facts(self, workspace: str, limit: int) -> Effect[list[str], StoreError]:
-        query = "SELECT fact FROM effectagent_facts WHERE workspace = %s ORDER BY n DESC LIMIT %s"
-        values = escape(workspace), limit
-        return self._pool.run(lambda db: [_unescape(fact) for (fact,) in db.execute(query, values)])
+    @effect
+    def release(self, session: str, claim: str) -> Do[None, StoreError]:
+        self._held.pop(claim, None)
+        yield from self._change(sql.RELEASE, session, claim)
 
+    def _change(self, query: str, id: str, claim: str, **values: object) -> Do[int, StoreError]:
+        """Make or end a claim. If we never learn the outcome, the keeper ends it when it can."""
+        try:
+            changing = self._database.run(lambda db: db.ask(query, id=id, claim=claim, **values))
+            return int((yield from changing).rowcount)
+        except BaseException:
+            self._unreleased[claim] = id
+            raise
 
-@frozen
-class _Index:
-    """It names its session by number, since an id can be deleted and used again meanwhile."""
+    def _keep(self) -> None:
+        def show_life(db: Connection) -> None:
+            db.execute("SELECT")
+            for claim, session in list(self._unreleased.items()):
+                db.ask(sql.RELEASE, id=session, claim=claim)
+                del self._unreleased[claim]
 
-    pool: Pool
-    n: int
-
-    def unindexed(self) -> Effect[tuple[int, list[Record]], StoreError]:
-        def unindexed(db: Connection) -> tuple[int, list[Record]]:
-            query = (
-                "SELECT max(position) FROM effectagent_terms WHERE session = %s AND remaining = 0"
-            )
-            done = db.one(query, (self.n,))[0] or 0
-            values = {"n": self.n, "next": done + 1, "bytes": index.READ_BYTES}
-            return done, [_record(*row) for row in db.execute(_UNINDEXED, values)]
-
-        return self.pool.run(unindexed)
-
-    def add(self, rows: Sequence[index.Row]) -> Effect[None, StoreError]:
-        query = """
-        INSERT INTO effectagent_terms SELECT n, new.* FROM effectagent_sessions, unnest(
-            %b::integer[], %b::integer[], %b::text[], %b::integer[], %b::text[]) new
-        WHERE n = %s ON CONFLICT DO NOTHING
-        """
-        columns = zip(*(row._replace(id=escape(row.id)) for row in rows), strict=True)
-        values = (*map(list, columns), self.n)
-        return self.pool.run(lambda db: db.execute(query, values).close())
-
-    def scan(self, low: int, high: int, wanted: Query) -> Effect[Matches, StoreError]:
-        def scan(db: Connection) -> Matches:
-            query = (
-                "SELECT id, size, terms FROM effectagent_terms "
-                "WHERE session = %s AND position > %s AND position <= %s ORDER BY position"
-            )
-            rows = db.execute(query, (self.n, low, high))
-            return matches(((_unescape(id), n, terms) for id, n, terms in rows), wanted)
-
-        return self.pool.run(scan)
+        while not self._database.closed.wait(BEAT_SECONDS):
+            if self._held or self._unreleased:
+                with suppress(StoreError, sql.Unavailable):
+                    self._database.use(show_life)

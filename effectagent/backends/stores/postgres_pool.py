@@ -4,26 +4,31 @@ psycopg_pool is not used: it connects in the background, where a wrong password 
 and, for the caller, a timeout with no cause.
 """
 
-import json
+import functools
 import os
 import re
 import secrets
 import threading
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from json.encoder import encode_basestring
+from string import Template
+from typing import Any
 
 import anyio
 import psycopg
+from psycopg import errors, generators
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
 
-from effectagent.backends.codec import Undecodable
+from effectagent.backends.codec import Undecodable, decode
 from effectagent.backends.runtimes.live import in_thread
-from effectagent.backends.stores import Unavailable, patiently
-from effectagent.backends.stores.postgres_schema import prepare
+from effectagent.backends.stores import index
+from effectagent.backends.stores.schemas import migrate_postgres
+from effectagent.backends.stores.sql import TABLES, Unavailable, Work, patiently
 from effectagent.domain import StoreError
 from effectagent.domain.messages import clean
-from effectagent.kernel import Effect, effect, fail
+from effectagent.kernel import Effect, effect
 from effectagent.kernel.effects import T
 
 OUTAGE_SECONDS = 30
@@ -33,7 +38,7 @@ _REACHED: set[str] = set()  # By any pool of this process, since a run may open 
 # An error in connecting has no code. One that neither of these knows is waited out, briefly.
 _RESTARTING = re.compile("the database system is|terminating connection|too many|connection slots")
 _MISTAKEN = re.compile("password|authentication|does not exist|pg_hba|permi|timeout expired")
-_THREADS = 7  # With the one that keeps claims alive, that makes 8 connections.
+_TURNS = 7  # With the one that keeps claims alive, that makes 8 connections.
 _DEFAULTS = {
     "fallback_application_name": "effectagent",
     "keepalives_idle": 10,
@@ -46,7 +51,8 @@ _SETTINGS = """
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 4;
 SET lock_timeout = '{lock}s'; SET idle_in_transaction_session_timeout = '15s';
 SET default_transaction_isolation = 'read committed';
-SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'
+SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout';
+SELECT pg_advisory_lock_shared({writer})
 """
 _MALFORMED = (
     "the Postgres URL is not valid: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
@@ -56,91 +62,172 @@ _POOLED = (
     "is behind a pooler in transaction mode, where a crashed run would keep its session for ever: "
     "connect directly, or through a pool in session mode"
 )
+_WORDS = {table: f"effectagent_{table}" for table in TABLES} | {
+    **{column: column for column in ("entry", "session", "position", "length", "updated")},
+    "bytes": "octet_length(entry)",  # This does not read a large value.
+    "span": "session = :n AND position > :after AND position <= :end",
+    "order": "position",
+}
+_in_thread = effect(in_thread)
+_ADD_TERMS = """
+INSERT INTO effectagent_terms SELECT n, new.* FROM effectagent_sessions, unnest(
+    %b::integer[], %b::integer[], %b::text[], %b::integer[], %b::text[]) new
+WHERE n = %s FOR KEY SHARE OF effectagent_sessions ON CONFLICT DO NOTHING
+"""
 
 
 def escape(text: str) -> str:
     """As inside a JSON string, since Postgres text cannot hold NUL."""
-    return json.dumps(clean(text), ensure_ascii=False)[1:-1]
+    return encode_basestring(clean(text))[1:-1]
+
+
+@functools.cache
+def _worded(query: str) -> str:
+    return re.sub(r"(?<![:\w']):(\w+)", r"%(\1)s", Template(query).substitute(_WORDS))
 
 
 class Connection(psycopg.Connection[Any]):
-    outages: int  # How many its pool had seen when it was made.
+    outages = -1  # How many its pool had seen when it was made. Until it is set up, it is not kept.
+    statements: dict[bytes, bytes]  # The name under which `exchange` has prepared each query.
 
-    def one(self, query: str, values: Any = None) -> Any:
-        return self.execute(query, values).fetchone()
+    def ask(self, query: str, **values: object) -> Any:
+        for name, value in values.items():
+            if isinstance(value, str) and name != "json":
+                values[name] = escape(value)
+        return self.execute(_worded(query), values)
+
+    def one(self, query: str) -> Any:
+        return self.execute(query).fetchone()
+
+    def text(self, kept: str) -> str:
+        return decode(f'"{kept}"', str) if "\\" in kept else kept
+
+    def add_terms(self, n: int, rows: Sequence[index.Row]) -> None:
+        columns = zip(*(row._replace(id=escape(row.id)) for row in rows), strict=True)
+        self.execute(_ADD_TERMS, (*map(list, columns), n))
+
+    async def exchange(self, query: bytes, values: Sequence[bytes | None]) -> PGresult:
+        """One statement through libpq alone, at a fraction of what a thread and a cursor cost."""
+        if not (name := self.statements.get(query)):
+            name = self.statements[query] = secrets.token_hex(8).encode()
+            self.pgconn.send_prepare(name, query)
+            await self._result()
+        self.pgconn.send_query_prepared(name, values)
+        return await self._result()
+
+    async def _result(self) -> PGresult:
+        link, results = self.pgconn, list[PGresult]()
+        while link.flush():
+            await anyio.wait_writable(link.socket)
+        while True:
+            while link.is_busy():
+                await anyio.wait_readable(link.socket)
+                link.consume_input()
+            if (result := link.get_result()) is None:
+                break
+            results.append(result)
+        if results[0].status == ExecStatus.FATAL_ERROR:
+            self.statements.clear()  # psycopg drops all that is prepared when it rolls back.
+            raise errors.error_from_result(results[0])
+        return results[0]
 
 
-Work: TypeAlias = Callable[[Connection], T]
+def _is_lost(error: BaseException, connection: Connection) -> bool:
+    """What the server reports has a code. libpq may not have noticed yet that the link is down."""
+    unreported = isinstance(error, psycopg.OperationalError) and not error.sqlstate
+    return unreported or (isinstance(error, psycopg.Error) and connection.broken)
 
 
 class Pool:
-    """Connects at first use. Statements run in threads, so it serves asyncio and trio alike."""
+    """Connects at first use. It serves asyncio and trio alike."""
 
     def __init__(self, url: str) -> None:
         self.writer = secrets.randbits(63)  # Each connection holds an advisory lock on this.
         self.outages = 0
+        self.closed = threading.Event()
         self._url = url
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
-        self._closed = False
         # Its own, or tools that block would hold up the writes.
-        self._threads = anyio.CapacityLimiter(_THREADS)
+        self._turns = anyio.CapacityLimiter(_TURNS)
 
-    def run(self, work: Work[T]) -> Effect[T, StoreError]:
-        """Run `work`, which must be safe to repeat. It may raise a `StoreError` to fail with it."""
-        return patiently(self._run(work), OUTAGE_SECONDS)
+    def run(self, work: Work[T], **_: bool) -> Effect[T, StoreError]:
+        return patiently(_in_thread(lambda: self.use(work), self._turns), OUTAGE_SECONDS)
+
+    aside = run
 
     @effect
-    async def _run(self, work: Work[Any]) -> Any:
-        failure: StoreError | Unavailable
+    async def quickly(self, query: bytes, *values: bytes | None) -> PGresult | None:
+        """Try a small statement on the event loop. If it does not succeed, `run` finds out why."""
         try:
-            return await in_thread(lambda: self.use(work), self._threads)
-        except (StoreError, Unavailable) as error:
-            failure = error
-        except Undecodable:
-            failure = StoreError(f"{self._name} is damaged: restore it, or choose another")
-        except (psycopg.Error, UnicodeError) as error:
-            failure = StoreError(self._explained(error))
-        return await fail(failure)
+            self._turns.acquire_on_behalf_of_nowait(turn := object())
+        except anyio.WouldBlock:
+            await self._turns.acquire_on_behalf_of(turn)
+        if (connection := self._take()) is None:
+            self._turns.release_on_behalf_of(turn)
+            return None
+        lost = False
+        try:
+            if connection.pgconn.transaction_status == TransactionStatus.IDLE:
+                return await connection.exchange(query, values)
+        except errors.LockNotAvailable as error:  # It has waited long enough.
+            raise StoreError(self._explained(error)) from None
+        except psycopg.Error as error:
+            lost = _is_lost(error, connection)
+        finally:
+            self._give_back(connection, lost)
+            self._turns.release_on_behalf_of(turn)
+        return None
 
     def use(self, work: Work[T]) -> T:
         """Try `work` on this thread. It raises `Unavailable` if the server has gone away."""
-        with self._lock:
-            kept = self._idle.pop() if self._idle else None
+        outages, kept, lost = self.outages, self._take(), False
         connection = kept or self._connect()
         try:
+            if connection.pgconn.transaction_status == TransactionStatus.ACTIVE:
+                connection.wait(generators.execute(connection.pgconn))  # `quickly` was cancelled.
+            if not kept:
+                self._set_up(connection)
+                connection.outages = outages
             return work(connection)
-        except psycopg.Error as error:
-            if not connection.broken:
-                raise
-            self._drop_all(connection.outages)  # The rest have most likely gone with it.
-            if kept is None:
-                raise Unavailable(self._explained(error)) from None
+        except Undecodable:
+            raise StoreError(f"{self._name} is damaged: restore it, or choose another") from None
+        except (psycopg.Error, UnicodeError) as error:
+            if not ((lost := _is_lost(error, connection)) and kept):
+                raise (Unavailable if lost else StoreError)(self._explained(error)) from None
         finally:
-            with self._lock:
-                if connection.outages == self.outages and not (connection.closed or self._closed):
-                    self._idle.append(connection)
-                else:
-                    connection.close()
+            self._give_back(connection, lost)
         return self.use(work)  # It may have died long ago, with the server back since.
 
-    def _drop_all(self, outages: int) -> None:
+    def _take(self) -> Connection | None:
         with self._lock:
-            if outages == self.outages:
-                self.outages += 1
-                while self._idle:
-                    self._idle.pop().close()
+            return self._idle.pop() if self._idle else None
+
+    def _give_back(self, connection: Connection, lost: bool) -> None:
+        with self._lock:
+            if connection.outages != self.outages or self.closed.is_set():
+                connection.close()
+                return
+            self._idle.append(connection)
+            if lost or connection.closed:  # The rest have most likely gone with it.
+                self._drop_all()
+
+    def _drop_all(self) -> None:
+        self.outages += 1
+        while self._idle:
+            self._idle.pop().close()
 
     def close(self) -> None:
         """End this writer. Connections in use close as they come back."""
-        self._closed = True
-        self._drop_all(self.outages)
+        with self._lock:
+            self.closed.set()
+            self._drop_all()
 
     def _explained(self, error: Exception) -> str:
         reason = str(error).strip().partition("\n")[0].rpartition("failed: ")[2]
         return f"{self._name} cannot be used: {' '.join(reason.removeprefix('FATAL:').split())}"
 
-    @cached_property
+    @functools.cached_property
     def _options(self) -> dict[str, Any]:
         # What libpq says of a malformed URL quotes it, and an @ or / that was not encoded moves
         # part of the password into the host or the name.
@@ -161,36 +248,29 @@ class Pool:
         return f"the Postgres database at {place}"
 
     def _connect(self) -> Connection:
-        outages = self.outages
         try:
             connection = Connection.connect(autocommit=True, **self._options)
-        except psycopg.OperationalError as error:
+        except (psycopg.Error, UnicodeError) as error:
             away = Unavailable(self._explained(error))
             if _RESTARTING.search(str(error)):
                 _REACHED.add(self._url)
             if self._url not in _REACHED:
-                if _MISTAKEN.search(str(error)):
-                    raise
+                if _MISTAKEN.search(str(error)) or not isinstance(error, psycopg.OperationalError):
+                    raise StoreError(str(away)) from None
                 away.seconds = FIRST_SECONDS
             raise away from None
-        try:
-            connection.outages = outages
-            if self._shares_backends(connection):
-                raise StoreError(f"{self._name} {_POOLED}")
-            settings = _SETTINGS.format(lock=LOCK_SECONDS)
-            connection.execute(f"{settings}; SELECT pg_advisory_lock_shared({self.writer})")
-            encoding = connection.info.parameter_status("server_encoding")
-            if encoding not in ("UTF8", "SQL_ASCII"):
-                raise StoreError(f"{self._name} is in {encoding}: create one in UTF8")
-            prepare(connection, self._name)
-        except BaseException as error:
-            broken = connection.broken
-            connection.close()
-            if broken and isinstance(error, psycopg.Error):
-                raise Unavailable(self._explained(error)) from None
-            raise
         _REACHED.add(self._url)
+        connection.statements = {}
         return connection
+
+    def _set_up(self, connection: Connection) -> None:
+        if self._shares_backends(connection):
+            raise StoreError(f"{self._name} {_POOLED}")
+        connection.execute(_SETTINGS.format(lock=LOCK_SECONDS, writer=self.writer))
+        encoding = connection.info.parameter_status("server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise StoreError(f"{self._name} is in {encoding}: create one in UTF8")
+        migrate_postgres(connection, self._name)
 
     def _shares_backends(self, ours: Connection) -> bool:
         """Whether a pooler lends our backend to others, so that its lock says nothing of us."""

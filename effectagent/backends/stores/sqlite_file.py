@@ -5,24 +5,28 @@ transaction runs on that thread, where it takes microseconds. A large one runs i
 """
 
 import errno
+import functools
 import os
 import secrets
 import shutil
 import sqlite3
 import stat
 import threading
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from string import Template
+from typing import Any
 
 from effectagent.backends.codec import Undecodable
-from effectagent.backends.stores import FORMAT, HELD, Unavailable, patiently
-from effectagent.backends.stores.sqlite_schema import format_of, migrate
+from effectagent.backends.stores import FORMAT, HELD, index
+from effectagent.backends.stores.schemas import migrate_sqlite, sqlite_format
+from effectagent.backends.stores.sql import LAST, TABLES, Unavailable, Work, patiently
 from effectagent.domain import StoreError
-from effectagent.kernel import Do, Effect, attempt, blocking, effect, fail, succeed
-from effectagent.kernel.effects import T
+from effectagent.domain.messages import clean
+from effectagent.kernel import Do, Effect, effect, service, succeed
+from effectagent.kernel.calls import Scheduler
+from effectagent.kernel.effects import T, described
 
 LOCK_SECONDS = 5
 RUN_SECONDS = 30  # For the writes of a run that is under way, which has work to lose.
@@ -41,87 +45,121 @@ _ADVICE = {
     sqlite3.SQLITE_CANTOPEN: "cannot be opened: check the path and its permissions",
 }
 _KINDS = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
-_FAULTS = (StoreError, sqlite3.Error, OSError, Undecodable, UnicodeError)
+_FAULTS = (sqlite3.Error, OSError, Undecodable, UnicodeError)
+_OWN = f"e.n BETWEEN sessions.n << 32 AND (sessions.n << 32) + {LAST}"
+_NEWEST = f"FROM entries e WHERE {_OWN} ORDER BY e.n DESC LIMIT 1"
+_WORDS = {table: table for table in TABLES} | {
+    "entry": "CAST(entry AS BLOB)",
+    "bytes": "length(CAST(entry AS BLOB))",
+    "session": "n >> 32",
+    "position": f"n & {LAST}",
+    "span": "n > (:n << 32) + :after AND n <= (:n << 32) + :end",
+    "order": "n",
+    "length": f"coalesce((SELECT e.n & {LAST} {_NEWEST}), 0)",
+    "updated": f"(SELECT time {_NEWEST})",
+}
 
-Work: TypeAlias = Callable[[sqlite3.Connection], T]
+
+@functools.cache
+def _worded(query: str) -> str:
+    return Template(query).substitute(_WORDS)
+
+
+class Connection(sqlite3.Connection):
+    text = str
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, timeout=0, isolation_level=None, check_same_thread=False)
+
+    def ask(self, query: str, **values: object) -> Any:
+        for name, value in values.items():
+            if isinstance(value, str):
+                values[name] = clean(value)
+        return self.execute(_worded(query), values)
+
+    def add_terms(self, n: int, rows: Sequence[index.Row]) -> None:
+        if self.execute("SELECT 1 FROM sessions WHERE n = ?", (n,)).fetchone():
+            values = [((n << 32) + position, *rest) for position, *rest in rows]
+            self.executemany("INSERT OR IGNORE INTO terms VALUES (?,?,?,?,?)", values)
+
+    def transact(self, work: Work[T], write: bool) -> T:
+        with self:
+            self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            return work(self)
 
 
 class Database:
-    """Connects at first use. Work may raise a `StoreError` to fail with it, and may run again."""
+    """Connects at first use."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
-        self._connection: sqlite3.Connection | None = None
-        self._spare: list[sqlite3.Connection] = []  # For threads.
+        self._connection: Connection | None = None
+        self._spare: list[Connection] = []  # For threads.
         self._sharing = threading.Lock()
-        self._writer: tuple[str, sqlite3.Connection] | None = None
+        self._writer: tuple[str, Connection] | None = None
         self._writes = 0
 
-    def transact(
-        self, work: Work[T], *, write: bool = False, seconds: float = LOCK_SECONDS
+    def run(
+        self, work: Work[T], *, write: bool = False, vital: bool = False
     ) -> Effect[T, StoreError]:
         """Run `work` in one transaction, on this thread."""
-        return self._here(partial(_run, work, write), write, seconds)
-
-    def select(self, work: Work[T]) -> Effect[T, StoreError]:
-        """Run `work` that is one SELECT, which is a transaction by itself."""
-        return self._here(work, False, LOCK_SECONDS)
+        return self.select(lambda db: db.transact(work, write), write, vital)
 
     @effect
-    def _here(self, work: Work[Any], write: bool, seconds: float) -> Effect[Any, StoreError]:
+    def select(
+        self, work: Work[Any], write: bool = False, vital: bool = False
+    ) -> Effect[Any, StoreError]:
+        """Run `work` as it is, for a statement is a transaction by itself."""
         try:
-            result = work(self._connection or self._connect())
-        except _FAULTS as error:
-            if not isinstance(failure := self._explained(error), Unavailable):
-                return fail(failure)
-            return patiently(self._attempt(work), seconds)
+            result = self._here(work)
+        except Unavailable:
+            return patiently(described(self._here)(work), RUN_SECONDS if vital else LOCK_SECONDS)
         self._writes += write
         if self._writes < _WRITES_A_FLUSH:
             return succeed(result)
         self._writes = 0
         return self.flush("FULL").map(lambda _: result)
 
-    @effect
-    def _attempt(self, work: Work[Any]) -> Effect[Any, StoreError | Unavailable]:
+    def _here(self, work: Work[Any]) -> Any:
         try:
-            return succeed(work(self._connection or self._connect()))
+            return work(self._connection or self._connect())
         except _FAULTS as error:
-            return fail(self._explained(error))
+            raise self._explained(error) from None
 
     def aside(
-        self, work: Work[T], *, write: bool = False, seconds: float = LOCK_SECONDS
+        self, work: Work[T], *, write: bool = False, vital: bool = False
     ) -> Effect[T, StoreError]:
-        """`transact` in another thread, for work that may take long."""
-        return patiently(self._aside(partial(_run, work, write)), seconds)
-
-    def sync(self) -> Effect[None, StoreError]:
-        """Put every commit so far on the disk. It takes no lock, so other sessions write on."""
-
-        def sync(_: sqlite3.Connection) -> None:
-            # SQLite has no locks on this file, which closing it would drop.
-            with suppress(FileNotFoundError), open(f"{self.path}-wal", "r+b") as wal:
-                os.fsync(wal)
-
-        return patiently(self._aside(sync), LOCK_SECONDS)
-
-    def flush(self, mode: str) -> Effect[None]:
-        """Move the WAL into the file, unless someone is using it. That waits for the disk."""
-        flushing = self._aside(lambda db: db.execute(f"PRAGMA wal_checkpoint({mode})").fetchall())
-        return attempt(flushing).map(lambda _: None)
+        seconds = RUN_SECONDS if vital else LOCK_SECONDS
+        return patiently(self._aside(lambda db: db.transact(work, write)), seconds)
 
     @effect
-    def _aside(self, work: Work[Any]) -> Do[Any, StoreError | Unavailable]:
+    def sync(self) -> Do[None, StoreError]:
+        """Put every commit so far on the disk. It takes no lock, so other sessions write on."""
+        try:  # SQLite has no locks on this file, which closing it would drop.
+            with suppress(FileNotFoundError), open(f"{self.path}-wal", "r+b", buffering=0) as wal:
+                yield from service(Scheduler).blocking(lambda: os.fsync(wal))
+        except OSError as error:
+            raise self._explained(error) from None
+
+    @effect
+    def flush(self, mode: str) -> Do[None]:
+        """Move the WAL into the file, unless someone is using it. That waits for the disk."""
+        with suppress(StoreError, Unavailable):
+            yield from self._aside(lambda db: db.ask(f"PRAGMA wal_checkpoint({mode})").fetchall())
+
+    @effect
+    def _aside(self, work: Work[Any]) -> Do[Any]:
         try:
             if self._connection is None:
                 self._connect()
-            return (yield from blocking(lambda: self._with_spare(work)))
+            return (yield from service(Scheduler).blocking(lambda: self._with_spare(work)))
         except _FAULTS as error:
-            return (yield from fail(self._explained(error)))
+            raise self._explained(error) from None
 
     def _with_spare(self, work: Work[T]) -> T:
         with self._sharing:
             kept = self._spare.pop() if self._spare else None
-        connection = kept or _configured(_open(self.path))
+        connection = kept or _configured(Connection(self.path))
         try:
             return work(connection)
         finally:
@@ -132,8 +170,6 @@ class Database:
                 connection.close()
 
     def _explained(self, error: Exception) -> StoreError | Unavailable:
-        if isinstance(error, StoreError):
-            return error
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if isinstance(error, Undecodable):
             advice = _ADVICE[sqlite3.SQLITE_CORRUPT]
@@ -148,15 +184,15 @@ class Database:
         kind = Unavailable if code == sqlite3.SQLITE_BUSY else StoreError
         return kind(f"the database {self.path} {advice}")
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self) -> Connection:
         self._make_file()
-        connection = _open(self.path)
+        connection = Connection(self.path)
         try:
-            version = format_of(connection, self.path)  # Before a stranger's file is written to.
+            version = sqlite_format(connection, str(self.path))  # Before anything is written.
             connection.execute("PRAGMA journal_mode = WAL")
             _configured(connection).execute(f"PRAGMA wal_autocheckpoint = {_MOST_PAGES}")
             if version < FORMAT:
-                migrate(connection, self.path)
+                migrate_sqlite(connection, str(self.path))
         except BaseException:
             connection.close()
             raise
@@ -214,17 +250,7 @@ class Database:
         self._writer = None
 
 
-def _run(work: Work[T], write: bool, connection: sqlite3.Connection) -> T:
-    with connection:
-        connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-        return work(connection)
-
-
-def _open(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
-
-
-def _configured(connection: sqlite3.Connection) -> sqlite3.Connection:
+def _configured(connection: Connection) -> Connection:
     connection.execute("PRAGMA synchronous = NORMAL")
     connection.execute("PRAGMA secure_delete = ON")  # What is deleted leaves the file too.
     return connection
@@ -239,8 +265,8 @@ def _is_full(folder: Path) -> bool:
     return False
 
 
-def _lock(path: Path) -> sqlite3.Connection:
-    connection = _open(path)
+def _lock(path: Path) -> Connection:
+    connection = Connection(path)
     try:
         connection.execute("PRAGMA journal_mode = OFF")
         connection.execute("BEGIN EXCLUSIVE")
