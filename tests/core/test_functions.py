@@ -7,8 +7,10 @@ import functools
 import itertools
 import json
 import re
+import subprocess
+import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -37,6 +39,7 @@ from typing_extensions import TypeAliasType
 from effectagent import Agent, external, tool
 from effectagent.domain import Image
 from effectagent.features.function_tools.schema import Shape
+from effectagent.kernel import sleep
 from effectagent.testing import call
 from tests.support import Bench
 
@@ -152,6 +155,10 @@ CASES = [  # A hint, data that fits, its value, and data that does not fit.
     (Even | str, "a", "a", 1),
     (datetime, NOON, WHEN, "soon"),
     (Iterable[int], [1], [1], ["a"]),
+    (Collection[Even], [2], [2], [1]),
+    (Annotated[datetime, msgspec.Meta(tz=True)], NOON, WHEN, NOON[:-1]),
+    (tuple[Even, bytes], [2, "aGk="], (2, b"hi"), [2, "!"]),
+    (TypeAliasType("Sum", Add) | Multiply, SUM, Add([1, Multiply([2])]), {"parts": []}),
     (deque[int], [1], deque([1]), ["a"]),
     (dict[str, object], {"a": [1]}, {"a": [1]}, 1),
     (HttpUrl, "https://example.com/", HttpUrl("https://example.com/"), "a"),
@@ -301,3 +308,53 @@ def test_pictures_anywhere_in_a_result_are_pictures():
         ('{"page":{"items":["[picture 1]"],"size":2}}', (one,)),
         ('{"media_type":"a"}', ()),
     ]
+
+
+def test_a_plain_parameter_is_read_the_same_beside_one_of_pydantics():
+    def alone(count: int, side: Side = Side.LEFT): ...
+
+    def beside(count: int, side: Side = Side.LEFT, size: Even = 2): ...
+
+    plain, mixed = tool(alone), tool(beside)
+    assert plain.spec.parameters["properties"].items() < mixed.spec.parameters["properties"].items()
+    for each in plain, mixed:
+        assert each.check('{"count": "1", "side": null}') is None
+        assert "Expected `int`, got `bool` - at `$.count`" in each.check('{"count": true}')
+        assert each.check('{"count": 1, "other": 1}')
+
+
+def test_plain_hints_and_the_built_in_tools_need_no_pydantic():
+    code = """
+import dataclasses, sys
+from effectagent import tool
+from effectagent.tool_names import BUILTIN, builtin
+
+@dataclasses.dataclass
+class Item:
+    names: list[str]
+
+def pack(item: Item | None, sizes: dict[str, float]): ...
+
+tool(pack), [builtin(name) for name in BUILTIN]
+assert "pydantic" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_generator_that_yields_parts_is_told_from_a_program():
+    closed = []
+
+    def parts():
+        try:
+            yield from sleep(0)
+            yield "a"
+        finally:
+            closed.append(True)
+
+    def wrapped():
+        return parts()
+
+    bench = Bench([call("parts"), call("wrapped")], "Done.")
+    bench.ask(tools=[parts, wrapped])
+    assert closed == [True, True]
+    assert all("return the whole result" in each.text and each.is_error for each in bench.results())

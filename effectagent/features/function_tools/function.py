@@ -8,38 +8,29 @@ import json
 import re
 import sys
 import traceback
+import typing
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CoroutineType, GeneratorType, SimpleNamespace
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Concatenate,
-    Generic,
-    ParamSpec,
-    TypeVar,
-    get_args,
-    get_origin,
-    get_type_hints,
-    overload,
-)
+from typing import Annotated, Any, Concatenate, Generic, get_args, get_origin, overload
 
+import msgspec
 from attrs import field, frozen
 from msgspec.structs import asdict
 from returns.result import Failure, Success
 
 from effectagent.domain import Image, ToolError, ToolSpec
-from effectagent.features.function_tools.schema import Shape, rebuilt, to_json
+from effectagent.features.function_tools.schema import Shape, is_field, note_in, rebuilt, to_json
 from effectagent.kernel import Do, Effect, blocking, effect, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
-_UNFINISHED = (CoroutineType, GeneratorType, Effect)
 _KEPT = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _SECTION = re.compile(r"^([ \t]|[:@]\w|---)", re.MULTILINE).search
-P = ParamSpec("P")
-Q = ParamSpec("Q")
-R = TypeVar("R")
+_NO_PARTS = "it cannot yield parts, so return the whole result"
+P = typing.ParamSpec("P")
+Q = typing.ParamSpec("Q")
+R = typing.TypeVar("R")
 
 
 @frozen(slots=False)
@@ -58,7 +49,7 @@ class FunctionTool(Tool, Generic[P, R]):
         result: R = super().__call__(*args, **kwargs)
         return result
 
-    if TYPE_CHECKING:  # As `_Method` does it.
+    if typing.TYPE_CHECKING:  # As `_Method` does it.
 
         def __get__(
             self: FunctionTool[Concatenate[Any, Q], R], instance: object, owner: object = None
@@ -156,11 +147,9 @@ def _make(
     summary, notes = docstring_of(function)
     try:
         bound = _Function(name, function, notes)
-    except NameError as error:
-        advice = "a parameter's type must be imported when the program runs"
-        raise TypeError(f"tool {name}: {error}: {advice}") from None
-    except TypeError as error:
-        raise TypeError(f"tool {name}: {error}") from None
+    except (NameError, TypeError) as error:
+        advice = ": a parameter's type must be imported when the program runs"
+        raise TypeError(f"tool {name}: {error}{advice * isinstance(error, NameError)}") from None
     spec = ToolSpec(name, description or summary, bound.shape.schema, guarded=bool(needs), **traits)
     check = None if needs is None else functools.partial(bound.needs, needs)
     return FunctionTool(spec, bound.run, check, timeout, function, bound.problem, bound.deps)
@@ -179,7 +168,7 @@ class _Function:
         target, parameters = target_of(function), signature_of(function).parameters
         streams = get_origin(hint_of(function, "return")) in (Iterator, Iterable)
         if inspect.isasyncgenfunction(target) or (streams and inspect.isgeneratorfunction(target)):
-            raise TypeError("it cannot yield parts, so return the whole result")
+            raise TypeError(_NO_PARTS)
         self.name, self.function, self.blocks = name, function, may_block(function)
         self.positional = [key for key, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
         self.context, self.deps, fields = "", None, []
@@ -191,8 +180,9 @@ class _Function:
             if wanted := context_in(hint := hint_of(function, key)):
                 self.context, self.deps = key, next(iter(get_args(wanted)), None)
             else:
-                fields.append((key, hint, parameter.default))
-        self.shape = Shape[Any](fields, notes)
+                fields.append(_field(key, hint, parameter.default, notes.get(key, "")))
+        struct = msgspec.defstruct("_", fields, kw_only=True, forbid_unknown_fields=True)
+        self.shape = Shape[Any](struct)
 
     def _arguments(self, text: str) -> dict[str, Any]:
         try:
@@ -230,6 +220,22 @@ class _Function:
         return _output((yield from called(self.function, first, arguments, self.blocks)))
 
 
+def _field(name: str, hint: Any, default: Any, note: str) -> Any:
+    """What `msgspec.defstruct` takes. A note in the hint beats `note`."""
+    if is_field(default):
+        hint, default = Annotated[hint, default], inspect.Parameter.empty
+    if note := note_in(hint) or note:
+        hint = Annotated[hint, msgspec.Meta(description=note)]
+    if default is inspect.Parameter.empty:
+        return name, hint
+    try:
+        hash(default), msgspec.to_builtins(default)
+    except TypeError:  # It may change, or has no JSON form, so the schema leaves it out.
+        make = default.copy if isinstance(default, list | dict | set) else lambda: default
+        return name, hint, msgspec.field(default_factory=make)
+    return name, hint, default
+
+
 def may_block(function: Callable[..., Any]) -> bool:
     inline = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, is_effect_function)
     return not any(test(target_of(function)) for test in inline)
@@ -238,14 +244,33 @@ def may_block(function: Callable[..., Any]) -> bool:
 def called(function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool) -> Do[Any, Any]:
     """Call a function of any kind. One that `blocks` gets a thread."""
     if not blocks:
-        return (yield from finish(function(*args, **kwargs)))
-    try:
-        value = yield from blocking(functools.partial(function, *args, **kwargs))
-    except SystemExit as exit:  # As in any thread, it ends that thread and no more.
-        raise ToolError(f"SystemExit: {exit}") from None
-    if isinstance(value, _UNFINISHED) and getattr(value, "__name__", "") != "<genexpr>":
-        value = yield from finish(value)
-    return value
+        value = function(*args, **kwargs)
+    else:
+        try:
+            value = yield from blocking(functools.partial(function, *args, **kwargs))
+        except SystemExit as exit:  # As in any thread, it ends that thread and no more.
+            raise ToolError(f"SystemExit: {exit}") from None
+    if isinstance(value, GeneratorType):
+        return value if value.__name__ == "<genexpr>" else (yield from _program(value))
+    return (yield from finish(value)) if isinstance(value, CoroutineType | Effect) else value
+
+
+def _program(running: GeneratorType[Any, Any, Any]) -> Do[Any, Any]:
+    """Only what a generator yields tells whether it is a program."""
+    resume: Callable[[Any], Any] = running.send
+    value = None
+    while True:
+        try:
+            step = resume(value)
+        except StopIteration as stop:
+            return stop.value
+        if not isinstance(step, Effect):
+            running.close()
+            raise TypeError(f"{running.__name__}: {_NO_PARTS}")
+        try:
+            resume, value = running.send, (yield step)
+        except BaseException as error:
+            resume, value = running.throw, error
 
 
 def context_in(hint: Any) -> Any:
@@ -345,7 +370,7 @@ def hint_of(function: Callable[..., Any], name: str) -> Any:
             if target.__qualname__.startswith(f"{frame.f_code.co_qualname}."):
                 local = {**frame.f_locals, **local}
     try:
-        return get_type_hints(holder, module, local, include_extras=True)[name]
+        return typing.get_type_hints(holder, module, local, include_extras=True)[name]
     except (NameError, TypeError):
         if name != "return" and not re.search(r"\bToolContext\b", str(hint)):
             raise

@@ -1,63 +1,46 @@
 """For any type hint: its JSON Schema, a checked value from JSON, and JSON from a value.
 
-msgspec reads most hints, and is quick to import. Each part that it would refuse, or pass over in
-silence, is replaced by a `StandIn`: for pydantic's hints, for unions of classes, and for classes
-that hold either. So pydantic is imported only by a program that needs it.
+msgspec reads plain hints, and is quick to import. pydantic reads all the rest: see `adapted`.
 """
 
 import dataclasses
-import datetime
-import functools
-import inspect
+import re
 from collections import deque
-from collections.abc import Callable, ItemsView, Iterable, KeysView, Mapping, ValuesView
-from enum import Enum
-from types import NoneType, UnionType
-from typing import (
-    Annotated,
-    Any,
-    Generic,
-    Literal,
-    NotRequired,
-    Required,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-)
+from collections.abc import Callable, Mapping, MappingView
+from contextlib import suppress
+from datetime import datetime, time
+from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
 
 import attrs
 import msgspec
 from returns.result import Failure, Result, Success
-from typing_extensions import ReadOnly, get_type_hints, is_typeddict
-
-from effectagent.features.function_tools import stand_ins
-from effectagent.features.function_tools.stand_ins import StandIn, by_msgspec, by_pydantic, choice
+from typing_extensions import get_type_hints, is_typeddict
 
 T = TypeVar("T")
-Fields = list[tuple[str, Any, Any]]  # The name, hint and default of each.
-_NEEDED = inspect.Parameter.empty
-_UNIONS: tuple[Any, ...] = (Union, UnionType)
-_QUALIFIERS: tuple[Any, ...] = (Required, NotRequired, ReadOnly)
-_FORMATS = {datetime.datetime: "date-time", datetime.time: "time"}
-_LISTS = (KeysView, ValuesView, ItemsView, deque, range)
+_PLACES = re.compile(r" - at `\$([^`]*)` - at `\$([^`]*)`")
+_RECORDS = ("__dataclass_fields__", "__attrs_attrs__", "__struct_fields__", "_fields")
+_INVALID = (TypeError, ValueError, AssertionError, RecursionError, msgspec.MsgspecError)
+_LISTS: tuple[Any, ...] = (MappingView, deque, range)
 
 
 class Shape(Generic[T]):
-    """A type as JSON. A hint that has no JSON form raises `TypeError`.
+    """A type as JSON. A hint that has no JSON form raises `TypeError`."""
 
-    Given a list of `Fields`, with `notes` on them, it is an object that has those and no others.
-    """
-
-    def __init__(self, hint: Any, notes: Mapping[str, str] | None = None) -> None:
+    def __init__(self, hint: Any) -> None:
         self._tags: dict[Any, dict[str, str]] = {}  # What names a class within its union.
-        self._classes: dict[Any, Any] = {}  # As they were adapted. One may hold itself.
-        if notes is None:
-            hint = self._adapted(hint)
-        else:
-            hint = self._struct(hint, notes, forbid_unknown_fields=True)
-        self.schema: Mapping[str, Any] = stand_ins.flattened(by_msgspec(hint))
-        self.decode: Callable[[str | bytes], T] = stand_ins.decoder(hint)
+        if not (found := by_msgspec(hint)):
+            from effectagent.features.function_tools.adapted import Adapter
+
+            found = Adapter(self._tags).read(hint)
+        self.schema, self._read = found
+
+    def decode(self, text: str | bytes) -> T:
+        """It raises `ValueError`, in words for a model."""
+        try:
+            value: T = self._read(text)
+        except _INVALID as error:
+            raise ValueError(_PLACES.sub(r" - at `$\2\1`", str(error))) from None
+        return value
 
     def parse(self, text: str) -> Result[T, str]:
         try:
@@ -66,7 +49,6 @@ class Shape(Generic[T]):
             return Failure(str(error))
 
     def from_data(self, data: Any) -> T:
-        """The value that lists, dicts and scalars hold. It raises `ValueError`."""
         return self.decode(msgspec.json.encode(data))
 
     def to_data(self, value: T) -> Any:
@@ -79,190 +61,87 @@ class Shape(Generic[T]):
             return value
         return tag | (_stored(value) if hasattr(value, "model_dump") else _as_dict(value))
 
-    def _adapted(self, hint: Any) -> Any:
-        """The hint in msgspec's terms. One that is so already comes back as it is."""
-        origin, parts = get_origin(hint), get_args(hint)
-        if origin is Annotated:
-            if all(isinstance(extra, str | msgspec.Meta) for extra in parts[1:]):
-                return Annotated[self._adapted(parts[0]), *parts[1:]]
-            return by_pydantic(self._lent(hint))
-        if origin in _UNIONS:
-            given = [part for part in parts if part is not NoneType]
-            union = _UNIONS[0][*(adapted := [self._adapted(part) for part in given])]
-            union = union if _is_clear(union) else choice(given, adapted, self._tags)
-            return _UNIONS[0][union, None] if NoneType in parts else union
-        if origin is Literal:
-            return hint if _is_clear(hint) else stand_ins.literal(hint)
-        if _is_pydantics(hint) or _is_odd(hint):  # msgspec hands a model over by itself.
-            return hint if hasattr(hint, "model_validate") else by_pydantic(self._lent(hint))
-        if _is_record(hint) or _meaning(hint):
-            return self._classes.get(hint) or self._class(hint)
-        if isinstance(hint, type) and hint in _FORMATS:
-            return Annotated[hint, msgspec.Meta(extra_json_schema={"format": _FORMATS[hint]})]
-        return Any if hint is object else _with_parts(hint, self._adapted)
 
-    def _lent(self, hint: Any) -> Any:
-        """The hint for pydantic to read, in which the parts that are not its own stay ours."""
-        origin, parts = get_origin(hint), get_args(hint)
-        if origin is Annotated:
-            inner, *marks = parts  # pydantic passes over those that it does not know.
-            if own := [mark for mark in marks if isinstance(mark, msgspec.Meta)]:
-                return Annotated[by_msgspec(self._adapted(Annotated[inner, *own])), *marks]
-            told_apart = any(getattr(mark, "discriminator", None) for mark in marks)
-            return hint if told_apart else Annotated[self._lent(inner), *marks]
-        classes = [part for part in parts if _is_record(part) or _is_pydantics(part)]
-        if _is_record(hint) or origin is Literal or (origin in _UNIONS and len(classes) > 1):
-            return by_msgspec(self._adapted(hint))
-        return _with_parts(hint, self._lent)
-
-    def _class(self, hint: Any) -> Any:
-        """A class or an alias as it is, or else a stand-in that reads its fields and calls it."""
-        meaning, kind = _meaning(hint), get_origin(hint) or hint
-        fields = [("", meaning, _NEEDED)] if meaning else _fields(hint)
-
-        @functools.cache
-        def made() -> StandIn:
-            if meaning:
-                return by_msgspec(self._adapted(meaning))
-            copy = self._struct(fields, {}, **_settings(kind))
-            return by_msgspec(copy, functools.partial(_built, kind))
-
-        self._classes[hint] = StandIn.of(hint, lambda: made().describe(), lambda v: made().check(v))
-        if all(self._adapted(inner) == inner and not _is_field(d) for _, inner, d in fields):
-            self._classes[hint] = hint
-        return self._classes[hint]
-
-    def _struct(self, fields: Fields, notes: Mapping[str, str], **settings: Any) -> Any:
-        made = [self._field(*each, notes.get(each[0], "")) for each in fields]
-        return msgspec.defstruct("_", made, kw_only=True, **settings)
-
-    def _field(self, name: str, hint: Any, default: Any, note: str) -> Any:
-        """What `msgspec.defstruct` takes. A note in the hint beats `note`."""
-        if _is_field(default):
-            hint, default = Annotated[hint, default], _NEEDED
-        extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
-        notes = (x if isinstance(x, str) else getattr(x, "description", None) for x in extras)
-        hint = self._adapted(hint)
-        if note := next(filter(None, notes), note):
-            hint = Annotated[hint, msgspec.Meta(description=note)]
-        given = next((x for x in extras if _is_field(x) and not x.is_required()), None)
-        if given and default is _NEEDED:
-            if given.default_factory:
-                return name, hint, msgspec.field(default_factory=given.default_factory)
-            default = given.default
-        return (name, hint) if default is _NEEDED else (name, hint, _default(default))
+def by_msgspec(hint: Any) -> tuple[dict[str, Any], Callable[[Any], Any]] | None:
+    """The schema and the reader of a plain hint. It is not strict: models often write "5" for 5."""
+    with suppress(TypeError):
+        if not _is_passed_over(hint, set()):
+            read = msgspec.json.Decoder(hint, strict=False).decode
+            return flattened(msgspec.json.schema(hint)), read
+    return None
 
 
-def _settings(kind: Any) -> dict[str, Any]:
-    """What makes a copy of a class read the same JSON."""
-    doc = inspect.cleandoc(kind.__doc__ or "")
-    settings: dict[str, Any] = {"array_like": hasattr(kind, "_fields")}
-    if issubclass(kind, msgspec.Struct):
-        kept = ("tag", "tag_field", "array_like", "forbid_unknown_fields")
-        settings = {name: getattr(kind.__struct_config__, name) for name in kept}
-        settings["rename"] = {f.name: f.encode_name for f in msgspec.structs.fields(kind)}
-    return settings | {"namespace": {"__doc__": "" if doc.startswith(f"{kind.__name__}(") else doc}}
+def _is_passed_over(hint: Any, seen: set[Any]) -> bool:
+    """Whether msgspec would miss a check in silence, or leave the format of a time unsaid."""
+    kind, parts = get_origin(hint) or hint, get_args(hint)
+    if kind is Annotated:
+        foreign = any(not isinstance(mark, str | msgspec.Meta) for mark in parts[1:])
+        return foreign or _is_passed_over(parts[0], seen)
+    if kind in (datetime, time) or is_field(hint) or is_pydantics(kind):
+        return True
+    if (is_record(kind) or meaning(kind)) and kind not in seen:
+        seen.add(kind)
+        defaults = [field.default for field in getattr(kind, _RECORDS[0], {}).values()]
+        inner = [meaning(kind)] if meaning(kind) else hints_of(kind).values()
+        parts += (*inner, *filter(is_field, defaults))
+    return any(_is_passed_over(part, seen) for part in parts)
 
 
-def _built(kind: Any, copy: Any) -> Any:
-    given = {k: v for k, v in msgspec.structs.asdict(copy).items() if v is not msgspec.UNSET}
-    later = {name: given.pop(name) for name in _set_later(kind) if name in given}
-    value = kind(**given)
-    for name, each in later.items():
-        object.__setattr__(value, name, each)
-    return value
-
-
-def _set_later(kind: Any) -> list[str]:
-    """The fields with `init=False`."""
-    fields = getattr(kind, "__attrs_attrs__", getattr(kind, "__dataclass_fields__", {}).values())
-    return [field.name for field in fields if not field.init]
-
-
-def _default(value: Any) -> Any:
-    if isinstance(value, list | dict | set):
-        return msgspec.field(default_factory=value.copy)
-    try:
-        hash(value), msgspec.to_builtins(value)
-    except TypeError:  # It may change, or has no JSON form, so the schema leaves it out.
-        return msgspec.field(default_factory=lambda: value)
-    return value
-
-
-def _fields(hint: Any) -> Fields:
-    kind = get_origin(hint) or hint
-    hints = get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
-    given = dict(zip(getattr(kind, "__parameters__", ()), get_args(hint), strict=False))
-
-    def applied(inner: Any) -> Any:
-        return given.get(inner, Any) if isinstance(inner, TypeVar) else _with_parts(inner, applied)
-
-    needed = dict.fromkeys(getattr(kind, "__required_keys__", ()), True)
-    for name, inner in hints.items():
-        while get_origin(inner) in _QUALIFIERS:
-            qualifier, inner = inner.__origin__, get_args(inner)[0]
-            if qualifier is not ReadOnly:  # The class misses it where annotations are strings.
-                needed[name] = qualifier is Required
-        inner = applied(inner)
-        hints[name] = inner.type if isinstance(inner, dataclasses.InitVar) else inner
-    if is_typeddict(kind):
-        return [(k, v, _NEEDED if needed.get(k) else msgspec.UNSET) for k, v in hints.items()]
-    fields: Fields = [(name, hints.get(name, Any), msgspec.UNSET) for name in _set_later(kind)]
-    for name, parameter in inspect.signature(kind).parameters.items():
-        made = parameter.default is attrs.NOTHING or repr(parameter.default) == "<factory>"
-        inner = hints.get(name, hints.get(f"_{name}", Any))
-        fields.append((name, inner, msgspec.UNSET if made else parameter.default))
-    return fields
-
-
-def _is_field(value: object) -> bool:
+def is_field(value: object) -> bool:
     return type(value).__name__ == "FieldInfo"
 
 
-def _is_pydantics(hint: Any) -> bool:
-    kind = get_origin(hint) or hint
-    marks = ("__get_pydantic_core_schema__", "__pydantic_validator__")
-    own = isinstance(kind, type) and any(hasattr(kind, mark) for mark in marks)
-    return own or (bool(_meaning(hint)) and hint.__module__.startswith("pydantic"))
+def is_pydantics(kind: Any) -> bool:
+    return hasattr(kind, "__get_pydantic_core_schema__") or hasattr(kind, "__pydantic_validator__")
 
 
-def _is_record(hint: Any) -> bool:
-    kind = get_origin(hint) or hint
-    if not isinstance(kind, type) or _is_pydantics(kind):
-        return False
-    marks = ("__dataclass_fields__", "__attrs_attrs__", "__struct_fields__", "_fields")
-    return is_typeddict(kind) or any(hasattr(kind, mark) for mark in marks)
+def is_record(kind: Any) -> bool:
+    has_fields = is_typeddict(kind) or any(hasattr(kind, mark) for mark in _RECORDS)
+    return isinstance(kind, type) and has_fields and not is_pydantics(kind)
 
 
-def _is_odd(hint: Any) -> bool:
-    """An enum of floats, or a container such as a `deque`, whose items msgspec cannot describe."""
-    if isinstance(hint, type) and issubclass(hint, Enum):
-        return {type(each.value) for each in hint} not in ({int}, {str})
-    return getattr(get_origin(hint), "__module__", "") == "collections"
+def hints_of(record: type) -> dict[str, Any]:
+    return get_type_hints(record, localns={record.__name__: record}, include_extras=True)
 
 
-def _is_clear(union: Any) -> bool:
-    """Whether msgspec can tell the members of a union or a literal apart."""
-    try:
-        msgspec.json.Decoder(union)
-    except TypeError:
-        return False
-    return True
-
-
-def _meaning(hint: Any) -> Any:
+def meaning(alias: Any) -> Any:
     """What a `type` statement or a `NewType` stands for."""
-    if get_origin(hint) is Annotated:
-        return None
-    meaning = getattr(hint, "__supertype__", None) or getattr(hint, "__value__", None)
-    return meaning[get_args(hint)] if meaning and get_args(hint) else meaning
+    return getattr(alias, "__supertype__", None) or getattr(alias, "__value__", None)
 
 
-def _with_parts(hint: Any, change: Callable[[Any], Any]) -> Any:
-    origin, parts = get_origin(hint) or hint, tuple(map(change, get_args(hint)))
-    if origin is Iterable:
-        return list.__class_getitem__(parts or Any)
-    return hint if parts == get_args(hint) else (Union if origin in _UNIONS else origin)[parts]
+def note_in(hint: Any) -> str:
+    marks = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+    notes = (mark if isinstance(mark, str) else getattr(mark, "description", "") for mark in marks)
+    return next(filter(None, notes), "")
+
+
+def flattened(schema: dict[str, Any]) -> dict[str, Any]:
+    """Inline references, which some providers refuse, and drop titles, which only cost tokens."""
+    known, shared = schema.get("$defs", {}), dict[str, Any]()  # Those that hold themselves stay.
+
+    def walk(node: Any, path: tuple[str, ...]) -> Any:
+        if not isinstance(node, dict):
+            return [walk(each, path) for each in node] if isinstance(node, list) else node
+        flat: dict[str, Any] = {}
+        if target := known.get(name := node.get("$ref", "").rpartition("/")[2]):
+            if tag := node.get("$tag"):  # The field that names a class within its union.
+                name, fields = f"{name}_{next(iter(tag))}", tag | target["properties"]
+                target = target | {"properties": fields}
+                target["required"] = [*tag, *target.get("required", ())]
+            if name in path and name not in shared:
+                shared[name] = {}
+                shared[name] = walk(target, (name,))
+            flat = {"$ref": f"#/$defs/{name}"} if name in path else walk(target, (*path, name))
+        for key, value in node.items():
+            if key in ("properties", "patternProperties"):
+                flat[key] = {field: walk(inner, path) for field, inner in value.items()}
+            elif key not in ("title", "discriminator", "$tag", "$ref", "$defs"):
+                is_data = key in ("default", "enum", "const", "examples")
+                flat[key] = value if is_data else walk(value, path)
+        return flat
+
+    whole: dict[str, Any] = walk(schema, ())
+    return whole | {"$defs": shared} if shared else whole
 
 
 def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
