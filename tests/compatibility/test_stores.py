@@ -85,8 +85,9 @@ def test_format_2(opened):
 def test_format_3(opened):
     do = opened(3, model := ScriptedModel("It is paid."))
     log = entries(do, "batch")
-    assert "Unknown" not in kinds(log)  # No class has lost its name.
-    began = next(float(each.text) for each in log if getattr(each, "name", "") == "now")
+    (note,) = [each for each in log if type(each).__name__ == "Unknown"]  # No class lost its name.
+    assert (note.kind, note.data["name"]) == ("workflow", "now")
+    began = float(note.data["text"])
     (question,) = do(kitchen.batch.questions("batch", owner="ann")).unwrap()
     do(kitchen.batch.decide(question, Supply(4))).unwrap()
     result = do(kitchen.batch.resume("batch")).unwrap()

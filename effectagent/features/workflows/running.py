@@ -4,33 +4,21 @@ The program gets outcomes one at a time, in the order of the log. New work start
 has nothing more to give, so by then the program must have reached every place that the log holds.
 """
 
-import heapq
 import itertools
 import math
 from collections import deque
 from contextlib import suppress
+from heapq import heappop, heappush
 from typing import Any, Protocol
 
-from effectagent.domain import Paused, Question, RunError, SessionBusy, StoreError, ToolCall, View
+from effectagent import kernel
+from effectagent.domain import Paused, Question, RunError, SessionBusy, StoreError, View
 from effectagent.domain.log import Accepted, Ended, Entry
-from effectagent.features.workflows.journal import Journal, Noted, Slot, Work
-from effectagent.features.workflows.scope import RAISED_BY, Scope
-from effectagent.features.workflows.strands import Slots, Strands
+from effectagent.features.workflows.journal import Journal, Slot, Work, note
+from effectagent.features.workflows.steps import RAISED_BY, Scope
+from effectagent.features.workflows.strands import Slots, Strand, Strands
 from effectagent.features.workflows.values import StepFailed, WorkflowChanged, dump_error
-from effectagent.kernel import (
-    Clock,
-    Do,
-    Effect,
-    MissingService,
-    Scheduler,
-    effect,
-    ensuring,
-    is_failure,
-    is_mistake,
-    mistake,
-    service,
-    starter,
-)
+from effectagent.kernel import Clock, Do, Effect, Scheduler, effect, service, starter
 from effectagent.services import Bugs, Sessions, ToolContext
 
 MAX_SLEEP_BESIDE_QUESTION = 60
@@ -55,8 +43,7 @@ class Run:
     def __init__(self, view: View) -> None:
         self._journal, self._slots = Journal(view), Slots()
         self._strands = Strands(self._asked, self._dropped)
-        # Work moves from each of these to a later one.
-        self._new: deque[Work] = deque()
+        # From its slot, work moves to a later one of these.
         self._running: dict[Work, Any] = {}
         self._timers: dict[Work, None] = {}  # Those among the running.
         self._done: deque[tuple[Work, str | BaseException]] = deque()
@@ -64,7 +51,6 @@ class Run:
         self._ripe: list[tuple[float, int, Work]] = []  # Answers and timers from between two runs.
         self._stored: list[tuple[int, int, Work]] = []
         self._needless: list[Work] = []
-        self._last: Work | None = None  # What the program heard of last.
         self._order = itertools.count()
         self._bell: Any = None
         self._began, self._has_alarms = 0.0, False
@@ -74,36 +60,33 @@ class Run:
         """Run `program`, and store how it ends. A run that can only wait gives what for."""
         yield from self._journal.load()
         self._began = yield from _clock.now()
-        with suppress(MissingService):
+        with suppress(kernel.MissingService):
             yield from _alarms.is_leaving()
             self._has_alarms = True
-        fiber = (yield from starter())(Scope(self._strands).around(program))
         try:
-            return (yield from ensuring(self._drive(fiber), self._stop()))
+            return (yield from kernel.ensuring(self._drive(program), self._stop()))
         except WorkflowChanged as changed:
             if self._journal.view.failure is None:
-                yield from self._journal.write(_ending(changed))
+                yield from self._journal.write(_ending(changed, []))
             raise
         finally:
             self._strands.abandon()
 
     @effect
-    def _drive(self, fiber: Any) -> Do[Paused | None, Any]:
-        self._strands.start(fiber)
-        turns = itertools.count(1)
+    def _drive(self, program: Effect[str, Any]) -> Do[Paused | None, Any]:
+        self._strands.wake(Strand((yield from starter())(Scope(self._strands).around(program))))
+        heard, last = itertools.count(1), None
         while (end := self._strands.end) is None:
             if not self._stored:
                 if paused := (yield from self._move()):
                     return paused
-            elif (work := heapq.heappop(self._stored)[2]).is_wanted:
-                self._last = work
-                self._strands.wake(work)
-                if next(turns) % 1000 == 0:  # Let other sessions in, during a long replay.
+            elif (work := heappop(self._stored)[2]).is_wanted:
+                self._strands.wake((last := work).strand)
+                if next(heard) % 1000 == 0:  # Let other sessions in, during a long replay.
                     yield from _scheduler.checkpoint()
         yield from self._stop()
         if not isinstance(end, StopIteration):
-            assert isinstance(end, Exception)
-            raise (yield from self._fail(end))
+            raise (yield from self._fail(end, last))
         self._check_claimed()
         yield from self._journal.write([*self._forgotten(), Accepted(end.value)])
         return None
@@ -113,18 +96,18 @@ class Run:
         self._check_claimed()
         is_busy = len(self._running) > len(self._timers)
         if self._needless or self._done:
-            yield from self._hear_answers()
+            if self._paused and any(work in self._timers for work, _ in self._done):
+                yield from self._hear_answers()
             yield from self._store(forgetting=True)
         elif self._ripe:
-            if (work := heapq.heappop(self._ripe)[2]).is_wanted:
+            if (work := heappop(self._ripe)[2]).is_wanted:
                 yield from self._attempt(work)
         elif self._has_alarms and (yield from _alarms.is_leaving()):
-            return (
-                yield from self._wait() if is_busy else _alarms.set(0).map(lambda _: Paused(""))
-            )
-        elif starting := self._slots.admit(self._new):
+            yield from self._wait() if is_busy else _alarms.set(0)
+            return None if is_busy else Paused("")
+        elif starting := self._slots.admit():
             yield from self._start(starting)
-        elif is_busy or (yield from self._is_worth_waiting()):
+        elif is_busy or self._is_worth_waiting((yield from _clock.now())):
             yield from self._wait()
         else:
             if self._has_alarms and self._timers:
@@ -135,21 +118,23 @@ class Run:
     # What the program asks for.
 
     def _asked(self, work: Work) -> None:
-        slot = work.slot = self._journal.unclaimed.pop(work.key, work.slot)
-        arguments = "" if work.is_timer else slot.arguments  # A sleep may change its length.
-        if slot.name != work.call.name or arguments not in ("", work.call.arguments):
-            raise self._changed(slot, f"the code now has {_shown(work.call)} in its place")
-        # A finalizer's time limit must not run out while no process is there to finish it.
-        anew = work.sort == "deadline" and any(j.strand.shields for _, j in work.strand.lineage())
-        if work.is_timer and slot.time is not None and not anew:
-            work.due = slot.time + work.seconds
+        slot, call = self._journal.unclaimed.pop(work.key, work.slot), work.call
+        work.slot = slot
+        # A sleep may change its length.
+        is_same = work.seconds is not None or slot.arguments in ("", call.arguments)
+        if slot.name != call.name or not is_same:
+            raise self._changed(slot, f"the code now has {_shown(call)} in its place")
+        if work.seconds is not None and slot.time is not None:
+            # A finalizer's time limit must not run out while no process is there to finish it.
+            anew = work.sort == "deadline" and any(join.strand.shields for join in work.strand.path)
+            work.due = math.inf if anew else slot.time + work.seconds
         when = slot.answered if work.sort == "question" else work.due
         if slot.position:
-            heapq.heappush(self._stored, (slot.position, next(self._order), work))
+            heappush(self._stored, (slot.position, next(self._order), work))
         elif when is not None and when <= self._began:
-            heapq.heappush(self._ripe, (when, next(self._order), work))
+            heappush(self._ripe, (when, next(self._order), work))
         else:
-            self._new.append(work)
+            self._slots.new.append(work)
 
     def _dropped(self, work: Work) -> None:
         self._paused.pop(work, None)
@@ -163,44 +148,41 @@ class Run:
             raise self._changed(slot, "the code no longer comes to it")
 
     def _changed(self, slot: Slot, problem: str) -> WorkflowChanged:
-        view, stored = self._journal.view, _shown(ToolCall("", slot.name, slot.arguments))
+        what = f"the workflow {self._journal.view.profile.name} has changed"
         advice = "Go on with the code that began it, or start a new run"
-        return WorkflowChanged(
-            f"the workflow {view.profile.name} has changed: its log has {stored}, but {problem}. "
-            f"{advice}",
-            slot.name,
-        )
+        message = f"{what}: its log has {_shown(slot)}, but {problem}. {advice}"
+        return WorkflowChanged(message, slot.name)
 
     # New work.
 
     def _start(self, starting: list[Work]) -> Do[None, Any]:
         # Work that nothing can come between needs no task.
-        alone = len(starting) == 1 and not self._running and not starting[0].is_timer
-        shown = (w for w in starting if not (w.sort == "value" or (alone and w.brief)))
-        yield from self._journal.write([entry for work in shown for entry in work.opening()])
+        alone = len(starting) == 1 and not self._running and starting[0].seconds is None
+        if not (alone and starting[0].brief):
+            yield from self._journal.write([entry for work in starting for entry in work.opening()])
         for work in starting:
             self._running[work] = None
-            if work.is_timer:
+            if work.seconds is not None:
                 self._timers[work] = None
                 work.due = min(work.due, (yield from _clock.now()) + work.seconds)
             if alone or work.sort == "value":
                 yield from self._attempt(work)
             else:
-                self._running[work] = yield from _spawned(self._attempt(work))
+                self._running[work] = yield from _spawned(effect(self._attempt)(work))
 
-    @effect
     def _attempt(self, work: Work) -> Do[None]:
         """Leave the work's outcome for the driver, which alone stores outcomes."""
         outcome: str | BaseException = _CANCELLED
-        context: ToolContext = ToolContext(self._journal.view, work.key)
         try:
-            outcome = yield from work.start(work.body(work, context))
+            outcome = yield from work.start(
+                work.body(work, ToolContext(self._journal.view, work.key))
+            )
         except GeneratorExit:
             raise
         except BaseException as error:
             if (yield from _scheduler.is_cancellation(error)):
                 raise
-            outcome = mistake(error) if (yield from _scheduler.lacks(error)) else error
+            outcome = kernel.mistake(error) if (yield from _scheduler.lacks(error)) else error
         finally:
             self._done.append((work, outcome))
             if self._bell:
@@ -208,30 +190,29 @@ class Run:
 
     def _hear_answers(self) -> Do[None, Any]:
         """An answer that came while other work ran goes ahead of a timer that may race it."""
-        if self._paused and any(work.is_timer for work, _ in self._done):
-            view = yield from service(Sessions).view(self._journal.view.info.id)
-            answered = {each.key for each in view.calls if not each.question}
-            for work in [w for w in self._paused if w.sort == "question" and w.key in answered]:
-                del self._paused[work]
-                yield from self._attempt(work)
-                self._done.rotate()
+        view = yield from service(Sessions).view(self._journal.view.info.id)
+        answered = {each.key for each in view.calls if not each.question}
+        for work in [w for w in self._paused if w.sort == "question" and w.key in answered]:
+            del self._paused[work]
+            yield from self._attempt(work)
+            self._done.rotate()
 
     def _store(self, forgetting: bool) -> Do[None, Any]:
         entries: list[Entry] = []
         fatal, finished = None, []
         while self._done:
             work, outcome = self._done.popleft()
+            self._running.pop(work, None)
             self._timers.pop(work, None)
-            if self._running.pop(work, False) is not False:
-                self._slots.leave(work)
+            self._slots.leave(work)
             if outcome is _CANCELLED or work.slot.text:
                 continue
-            if isinstance(outcome, Paused):
-                entries += work.opening()
-                self._paused.update({work: outcome.questions} if work.is_wanted else {})
-            elif isinstance(outcome, str):
+            if isinstance(outcome, str):
                 entries += work.closing(outcome)
                 finished.append(work)
+            elif isinstance(outcome, Paused):
+                entries += work.opening()
+                self._paused.update({work: outcome.questions} if work.is_wanted else {})
             elif isinstance(outcome, Exception) and not _is_fatal(work, outcome):
                 entries += work.closing(_words(outcome), outcome)
                 finished.append(work)
@@ -241,36 +222,31 @@ class Run:
         if fatal:
             raise fatal
         for work in finished:
-            heapq.heappush(self._stored, (self._journal.view.length, next(self._order), work))
+            heappush(self._stored, (self._journal.view.length, next(self._order), work))
 
     def _forgotten(self) -> list[Entry]:
         """Close the calls that the program has left behind, with their questions."""
         needless, self._needless = self._needless, []
-        left = (work for work in needless if work.slot.is_open and not work.is_quiet)
+        left = [work for work in needless if work.slot.is_open and work.sort != "deadline"]
         return [entry for work in left for entry in work.closing(str(_CANCELLED), _CANCELLED)]
 
     # Waiting and stopping.
 
-    def _is_worth_waiting(self) -> Do[bool]:
+    def _is_worth_waiting(self, now: float) -> bool:
         """Whether to keep this process for timers alone."""
-        if not (self._paused or self._has_alarms):
-            return True
-        patience = _SHORT_SECONDS if self._has_alarms else MAX_SLEEP_BESIDE_QUESTION
-        soon = (yield from _clock.now()) + patience
+        soon = now + (_SHORT_SECONDS if self._has_alarms else MAX_SLEEP_BESIDE_QUESTION)
         # A timer that races a question is its deadline, which only the next run has to look at.
-        races = {join for work in self._paused for _, join in work.strand.lineage() if join.is_race}
-        return any(
-            timer.due <= soon and races.isdisjoint(join for _, join in timer.strand.lineage())
-            for timer in self._timers
-        )
+        races = {join for work in self._paused for join in work.strand.path if join.is_race}
+        near = (each.due <= soon and races.isdisjoint(each.strand.path) for each in self._timers)
+        return not (self._paused or self._has_alarms) or any(near)
 
-    @effect
     def _wait(self) -> Do[None]:
         """Until some work is done. That cancels the bell, which is a task that does nothing."""
         self._bell = yield from _spawned(_scheduler.sleep(math.inf))
         if self._done:
             self._bell.cancel()
         yield from self._bell.wait()
+        self._bell = None
 
     @effect
     def _stop(self) -> Do[None, Any]:
@@ -282,44 +258,42 @@ class Run:
             yield from task.wait()
         yield from self._store(forgetting=False)
 
-    def _fail(self, error: Exception) -> Do[Exception, Any]:
+    def _fail(self, error: Any, last: Work | None) -> Do[Exception, Any]:
         """A failure that the program has done nothing about is to be tried again, by `resume`."""
-        last = self._last
         unheard = [work for *_, work in self._stored] + ([last] if last else [])
-        again = [work for work in unheard if work.slot.error]
-        entries: list[Entry] = []
+        again, entries = [work.key for work in unheard if work.slot.error], list[Entry]()
         if last and last.sort == "deadline":
             if any(work.sort == "question" for work in self._needless):
-                entries += self._forgotten()  # An answer that comes late must stay late.
+                entries = self._forgotten()  # An answer that comes late must stay late.
             else:
-                again.append(last)
+                again.append(last.key)
+        failure: Exception = error
         if name := vars(error).pop(RAISED_BY, None):
             yield from service(Bugs).report(f"the step {name} raised", error)
-            error = StepFailed(f"the step {name} raised {_words(error)}", name)
-        entries += [Noted(work.key, "again") for work in again]
-        yield from self._journal.write(entries + _ending(error))
-        return error
+            failure = StepFailed(f"the step {name} raised {_words(error)}", name)
+        yield from self._journal.write(entries + _ending(failure, again))
+        return failure
 
 
 def _spawned(work: Effect[None]) -> Do[Any]:
     return (yield from _scheduler.spawn((yield from starter())(work)))
 
 
-def _ending(error: Exception) -> list[Entry]:
+def _ending(error: Exception, again: list[str]) -> list[Entry]:
     """The log keeps only the core's own errors, so the real one goes just before."""
     stored = error if isinstance(error, RunError) else RunError(_words(error))
-    return [Noted("", "raised", text=dump_error(error)), Ended(stored)]
+    return [note("", failure=dump_error(error), again=again), Ended(stored)]
 
 
 def _is_fatal(work: Work, error: Exception) -> bool:
     """Whether the error says nothing of the work itself, and so stops the run as a crash does."""
-    is_bug = work.sort != "step" and not is_failure(error)
-    return is_bug or is_mistake(error) or type(error) in (StoreError, SessionBusy)
+    is_bug = work.sort != "step" and not kernel.is_failure(error)
+    return is_bug or kernel.is_mistake(error) or type(error) in (StoreError, SessionBusy)
 
 
 def _words(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _shown(call: ToolCall) -> str:
+def _shown(call: Any) -> str:
     return f"{call.name} {call.arguments:.200}".strip()

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import Any, Never, TypeAlias
 
-from attrs import Factory, define
+from attrs import Factory, define, field
 
 from effectagent.kernel import is_failure, is_mistake, mistake
 
 Fiber: TypeAlias = Generator[Any, Any, Any]
 
-FOREIGN = (
+_FOREIGN = (
     "a workflow can wait only for steps, agents and effects. In place of asyncio's gather, "
     "wait_for, timeout and sleep, write gather, timeout and sleep from effectagent.kernel, and "
     "put any other await in a step"
@@ -29,14 +29,11 @@ class Cancelled(BaseException):
     """What a strand sees once a race or a failure beside it has made it needless."""
 
 
+@define(eq=False)
 class Wait:
-    """Something that a strand yields, and that its driver later wakes it from."""
+    """Something that a strand yields, and is later woken from."""
 
-    strand: Strand
-
-    @property
-    def takes_slot(self) -> bool:
-        return True
+    strand: Strand = field(init=False)
 
     @property
     def is_wanted(self) -> bool:
@@ -52,24 +49,17 @@ class Join(Wait):
     limit: int | None = None
     branches: dict[Strand, None] = Factory(dict)
     errors: list[BaseException] = Factory(list)
-    holders: dict[Strand, int] = Factory(dict)  # Those with a slot, and their work under way.
-    line: OrderedDict[Strand, list[Wait]] = Factory(OrderedDict)  # Those that wait for one.
+    # For its limit: the work that each branch has under way, and that which waits for a slot.
+    busy: dict[Strand, set[Wait]] = Factory(dict)
+    line: OrderedDict[Strand, list[Any]] = Factory(OrderedDict)
 
 
-@define(eq=False)
 class Strand:
-    fiber: Fiber
-    join: Join | None = None  # The one that it is a branch of.
-    cancelled: bool = False
-    shields: int = 0
-    waits: Wait | None = None
-
-    def lineage(self) -> Iterator[tuple[Strand, Join]]:
-        """This strand and those above it, each with the join that it is a branch of."""
-        strand = self
-        while join := strand.join:
-            yield strand, join
-            strand = join.strand
+    def __init__(self, fiber: Fiber, join: Join | None = None) -> None:
+        self.fiber, self.join, self.cancelled, self.shields = fiber, join, False, 0
+        self.waits: Wait | None = None
+        # Each join above it, from the outermost, with the branch that leads here.
+        self.path: dict[Join, Strand] = {**join.strand.path, join: self} if join else {}
 
 
 class Strands:
@@ -85,23 +75,22 @@ class Strands:
         self.current: Strand | None = None  # Set only while the workflow's own code runs.
         self.end: BaseException | None = None  # A `StopIteration` holds the result.
 
-    def start(self, fiber: Fiber) -> None:
-        self._add(Strand(fiber))
-        self._run()
-
-    def wake(self, wait: Wait) -> None:
-        wait.strand.waits = None
-        self._ready.append((wait.strand, None))
-        self._run()
-
-    def shield(self, fiber: Fiber) -> Fiber:
-        strand = self.current
-        assert strand
-        strand.shields += 1
+    def wake(self, strand: Strand) -> None:
+        """Start or resume a strand, and go on until all of them wait."""
+        self._ready.append((strand, None))
+        # A task or a timer that the workflow started would be out of our sight, and of the log's.
+        if loop := self._loop:
+            usual = loop.get_task_factory()
+            loop.set_task_factory(_refuse_task)
+            loop.call_at = refuse
         try:
-            return (yield from fiber)
+            while self._ready:
+                self._resume(*self._ready.popleft())
         finally:
-            strand.shields -= 1
+            self.current = None
+            if loop:
+                loop.set_task_factory(usual)
+                del loop.call_at
 
     def abandon(self) -> None:
         """Drop what is left, as a crash would. No finalizer runs, since a later run will go on."""
@@ -111,47 +100,24 @@ class Strands:
                 self.current.fiber.close()
         self.current = None
 
-    def _add(self, strand: Strand) -> None:
-        self._alive[strand] = None
-        self._ready.append((strand, None))
-
-    def _run(self) -> None:
-        # A task or a timer that the workflow started would be out of our sight, and of the log's.
-        if loop := self._loop:
-            usual = loop.get_task_factory()
-            loop.set_task_factory(_refuse_task)
-            loop.call_at = _refuse
-        try:
-            while self._ready:
-                self._resume(*self._ready.popleft())
-        finally:
-            self.current = None
-            if loop:
-                loop.set_task_factory(usual)
-                vars(loop).pop("call_at", None)
-
     def _resume(self, strand: Strand, error: BaseException | None) -> None:
-        self.current = strand
+        self.current, self._alive[strand], strand.waits = strand, None, None
         try:
             wait = next(strand.fiber) if error is None else strand.fiber.throw(error)
             while wait is None:
                 wait = next(strand.fiber)
         except BaseException as end:
             self._exit(strand, end)
-        else:
-            self._park(strand, wait)
-
-    def _park(self, strand: Strand, wait: object) -> None:
-        if not isinstance(wait, Wait):
-            raise mistake(TypeError(FOREIGN))
-        if strand.cancelled and not strand.shields:
-            self._ready.append((strand, Cancelled()))
             return
+        if not isinstance(wait, Wait):
+            refuse()
         wait.strand, strand.waits = strand, wait
-        if isinstance(wait, Join):
+        if strand.cancelled and not strand.shields:
+            self._ready.appendleft((strand, Cancelled()))
+        elif isinstance(wait, Join):
             wait.branches = dict.fromkeys(Strand(fiber, wait) for fiber in wait.fibers)
-            for branch in wait.branches:
-                self._add(branch)
+            # Depth first, so that the branches of a `gather` ask for its slots in their order.
+            self._ready.extendleft((branch, None) for branch in reversed(wait.branches))
         else:
             self._asked(wait)
 
@@ -168,30 +134,27 @@ class Strands:
             if len(join.errors) == 1:
                 self._cancel(list(join.branches))
         if not join.branches:
-            join.strand.waits = None
             self._ready.append((join.strand, min(join.errors, key=_rank, default=None)))
 
     def _cancel(self, doomed: list[Strand]) -> None:
         while doomed:
             strand = doomed.pop()
             strand.cancelled = True
-            if strand.shields or (wait := strand.waits) is None:
-                continue
-            if isinstance(wait, Join):
+            if isinstance(wait := None if strand.shields else strand.waits, Join):
                 doomed += wait.branches
-            else:
+            elif wait:
                 strand.waits = None
                 self._dropped(wait)
                 self._ready.append((strand, Cancelled()))
 
 
+def refuse(*args: object, **options: object) -> Never:
+    raise mistake(TypeError(_FOREIGN))
+
+
 def _refuse_task(loop: object, coroutine: Any, **options: object) -> Never:
     coroutine.close()
-    _refuse()
-
-
-def _refuse(*args: object, **options: object) -> Never:
-    raise mistake(TypeError(FOREIGN))
+    refuse()
 
 
 def _rank(error: BaseException) -> int:
@@ -203,43 +166,35 @@ class Slots:
     """Holds each `gather` to its limit. A branch that only waits for an answer takes no slot."""
 
     def __init__(self) -> None:
-        self._idle: list[tuple[Strand, Join]] = []  # Holders that may have nothing under way.
+        self.new: list[Any] = []
+        self._freed: list[Join] = []
 
-    def admit(self, new: deque[Any]) -> list[Any]:
-        """Give the work that may start now. The rest waits in line, until a slot is free."""
-        starting = []
-        while new or self._idle:
-            while new:
-                if (wait := new.popleft()).is_wanted and self._enter(wait):
-                    starting.append(wait)
-            idle, self._idle = self._idle, []
-            for branch, join in idle:
-                if join.holders.get(branch) == 0:
-                    del join.holders[branch]
-                if join.line and len(join.holders) != join.limit:
-                    heir, waits = join.line.popitem(last=False)
-                    self._count(heir, join, 0)
-                    new += waits
+    def admit(self) -> list[Any]:
+        """Give the work that may start now. A branch that goes on comes before those in line."""
+        starting, self.new = list(filter(self._enter, self.new)), []
+        self._freed.sort(key=lambda join: len(join.strand.path))
+        while self._freed:
+            join = self._freed.pop()  # The innermost, whose work keeps its slots in those above.
+            while join.line and len(join.busy) != join.limit:
+                starting += filter(self._enter, join.line.popitem(last=False)[1])
         return starting
 
-    def leave(self, wait: Wait) -> None:
-        for branch, join in _limited(wait):
-            self._count(branch, join, -wait.takes_slot)
+    def leave(self, work: Wait) -> None:
+        for join, branch in work.strand.path.items():
+            if work in join.busy.get(branch, ()):
+                join.busy[branch].remove(work)
+                if not join.busy[branch]:
+                    del join.busy[branch]
+                    self._freed.append(join)
 
-    def _enter(self, wait: Wait) -> bool:
-        for branch, join in _limited(wait):
-            if branch not in join.holders and len(join.holders) == join.limit:
-                join.line.setdefault(branch, []).append(wait)
+    def _enter(self, work: Any) -> bool:
+        if not work.is_wanted:
+            return False
+        limited = [each for each in work.strand.path.items() if each[0].limit]
+        for join, branch in limited:
+            if branch not in join.busy and len(join.busy) == join.limit:
+                join.line.setdefault(branch, []).append(work)
                 return False
-            self._count(branch, join, 0)
-        for branch, join in _limited(wait):
-            self._count(branch, join, wait.takes_slot)
+        for join, branch in () if work.sort == "deadline" else limited:
+            join.busy.setdefault(branch, set()).add(work)
         return True
-
-    def _count(self, branch: Strand, join: Join, more: int) -> None:
-        join.holders[branch] = join.holders.get(branch, 0) + more
-        self._idle.append((branch, join))
-
-
-def _limited(wait: Wait) -> list[tuple[Strand, Join]]:
-    return [each for each in wait.strand.lineage() if each[1].limit][::-1]

@@ -60,11 +60,8 @@ class Kind:
             raise mistake(TypeError(f"declare the type of {name}, so that it comes back the same"))
         return text
 
-    def problem(self, ruling: object) -> str | None:
-        """What is wrong with the value of an answer, if anything is."""
-        if not isinstance(ruling, Supply):
-            return None
-        return self.shape.parse(json.dumps(ruling.value)).swap().value_or(None)
+    def problem(self, answer: Supply) -> str | None:
+        return self.shape.parse(json.dumps(answer.value)).swap().value_or(None)
 
     def load(self, text: str, name: str) -> Any:
         try:
@@ -82,12 +79,10 @@ for _hint in _PLAIN:
     kind_of(_hint)
 
 
-def result_kind(function: Callable[..., Any]) -> Kind:
-    hint = hint_of(function, "return")
-    origin, parts = get_origin(hint), get_args(hint)
-    if origin in (Do, Effect, Generator):
-        hint = parts[-1] if origin is Generator else parts[0]
-    return Kind(hint)
+def result_hint(function: Callable[..., Any]) -> Any:
+    """The type of what a function of any kind gives in the end."""
+    origin, parts = get_origin(hint := hint_of(function, "return")), get_args(hint)
+    return parts[-1] if origin is Generator else parts[0] if origin in (Do, Effect) else hint
 
 
 def described(arguments: Any) -> str:

@@ -9,43 +9,29 @@ from typing import Any, Generic, ParamSpec, overload
 from attrs import evolve, frozen
 from typing_extensions import TypeVar
 
-from effectagent import Agent, Operation
+from effectagent import Agent, Operation, RunError, Supply, ToolContext
 from effectagent.domain import (
     InvalidAnswer,
     Paused,
     Profile,
     Question,
     Ruling,
-    RunError,
     StoreError,
     UserMessage,
     View,
 )
-from effectagent.domain.log import Began, Configured, Entry, Prompted
+from effectagent.domain.log import Began, Configured, Entry, Prompted, Unknown
 from effectagent.features.function_tools.function import hint_of, name_of, signature_of, tool
-from effectagent.features.workflows.journal import Noted
 from effectagent.features.workflows.running import Run
-from effectagent.features.workflows.scope import Scope
-from effectagent.features.workflows.values import KINDS, Kind, described, load_error, result_kind
+from effectagent.features.workflows.steps import Scope
+from effectagent.features.workflows.values import KINDS, Kind, described, load_error, result_hint
 from effectagent.kernel import Do, Effect, Place, effect, fail, locally, placed, provide, service
 from effectagent.rules import in_session
-from effectagent.services import (
-    OPERATOR,
-    Loop,
-    Programs,
-    Sessions,
-    Steps,
-    Store,
-    Tool,
-    ToolContext,
-    owned,
-    owner_of,
-)
+from effectagent.services import OPERATOR, Loop, Programs, Sessions, Steps, Store, owned, owner_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
 X = TypeVar("X", bound=Exception, default=RunError)
-_sessions = service(Sessions)
 
 
 class Workflow(Generic[P, T, X]):
@@ -66,9 +52,7 @@ class Workflow(Generic[P, T, X]):
         self._signature = signature_of(function)
         self._agent = Agent(name=self.name)  # It has the operations on any session.
         if "self" in self._signature.parameters:
-            raise TypeError(
-                f"the workflow {self.name} is a method: write workflow(obj.{self.name})"
-            )
+            raise TypeError(f"{self.name} is a method: write workflow(obj.{self.name})")
         for each in self._signature.parameters.values():
             if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 raise TypeError(f"the workflow {self.name} cannot take {each}: name each argument")
@@ -116,7 +100,7 @@ class Workflow(Generic[P, T, X]):
     ) -> Operation[None, StoreError]:
         """Store an answer to a question or its `id`, as `Agent.decide` does."""
         kind = KINDS.get(json.dumps(getattr(question, "schema", None), sort_keys=True))
-        if kind and (problem := kind.problem(decision)):
+        if kind and isinstance(decision, Supply) and (problem := kind.problem(decision)):
             return Operation.of(fail(InvalidAnswer(problem)), lambda: self._agent.interpreter)
         return self._agent.decide(question, decision, owner=owner)
 
@@ -127,7 +111,7 @@ class Workflow(Generic[P, T, X]):
     def _kinds(self) -> Mapping[str, Kind]:
         parameters = self._signature.parameters
         kinds = {name: Kind(hint_of(self._function, name)) for name in parameters}
-        return kinds | {"return": result_kind(self._function)}
+        return kinds | {"return": Kind(result_hint(self._function))}
 
     def _arguments(self, args: Any, kwargs: Any) -> str:
         bound = self._signature.bind(*args, **kwargs)
@@ -197,7 +181,7 @@ class Workflow(Generic[P, T, X]):
         result = yield from self._described(*bound.args, **bound.kwargs)
         return self._kinds["return"].dump(result, f"the result of {self.name}")
 
-    def _as_tool(self, **options: Any) -> Tool:
+    def _as_tool(self, **options: Any) -> Any:
         # Repeatable, because a second call finds the session of the first and goes on with it.
         return tool(self._called, **{"name": self.name, **options, "repeatable": True})
 
@@ -213,11 +197,12 @@ class Workflow(Generic[P, T, X]):
 
 def _failure(error: RunError, session: str) -> Do[Any, Any]:
     """A run on another machine reports only the core's own errors, but its log has the real one."""
-    if type(error) is RunError and (view := (yield from _sessions.view(session))).failure == error:
-        (record,) = yield from service(Store).read(session, view.length - 2, 1)
-        if isinstance(record.entry, Noted) and not record.entry.key:
-            real = load_error(record.entry.text)
-            yield from fail(evolve(real, session=session) if isinstance(real, RunError) else real)
+    view = (yield from service(Sessions).view(session)) if type(error) is RunError else None
+    if view and view.failure == error:
+        match (yield from service(Store).read(session, view.length - 2, 1))[0].entry:
+            case Unknown("workflow", {"failure": text}):
+                real = load_error(text)
+                yield fail(evolve(real, session=session) if isinstance(real, RunError) else real)
     raise error
 
 
