@@ -3,184 +3,92 @@
 What a log keeps has slots, to be small. What a step makes and drops has none, to be quick to make.
 """
 
-from effectagent.domain.agents import (
-    AgentSpec,
-    Answer,
-    Check,
-    Continue,
-    Done,
-    Environment,
-    External,
-    Instructions,
-    Profile,
-    Skill,
-)
-from effectagent.domain.chat import ChatMessage, Rewind, RewindError, SessionPage
-from effectagent.domain.errors import (
-    BadCompaction,
-    BudgetExceeded,
-    CompactionError,
-    ContextOverflow,
-    GuaranteeBroken,
-    InvalidAnswer,
-    InvalidCursor,
-    InvalidOutput,
-    ModelError,
-    ModelRefused,
-    Paused,
-    QuestionClosed,
-    Retry,
-    RunError,
-    SessionBusy,
-    SessionNotFound,
-    StepLimit,
-    StoreError,
-    Stuck,
-    TooLarge,
-    ToolError,
-)
-from effectagent.domain.events import (
-    Compacted,
-    DraftRejected,
-    Event,
-    JobFinished,
-    JobStarted,
-    Pruned,
-    QuestionAsked,
-    Reason,
-    ReasoningDelta,
-    Retrying,
-    RunEnded,
-    RunPaused,
-    SessionRewound,
-    StateChanged,
-    StepFinished,
-    StepStarted,
-    TextDelta,
-    ToolFinished,
-    ToolProgress,
-    ToolStarted,
-    Warned,
-)
-from effectagent.domain.history import Item
-from effectagent.domain.log import Record, SessionInfo
-from effectagent.domain.messages import (
-    AssistantMessage,
-    Citation,
-    Effort,
-    Image,
-    Message,
-    ModelInfo,
-    ModelRequest,
-    Reasoning,
-    Reply,
-    Source,
-    ToolCall,
-    ToolResult,
-    ToolSpec,
-    Usage,
-    UserMessage,
-)
-from effectagent.domain.permissions import Access, Decision, Rule
-from effectagent.domain.policy import (
-    CompactionConfig,
-    CompactionSetting,
-    Custom,
-    Disabled,
-    Inherit,
-    Policy,
-)
-from effectagent.domain.questions import Approve, Question, Refuse, Ruling, Supply
-from effectagent.domain.view import View
-
-__all__ = [
-    "Access",
-    "AgentSpec",
-    "Answer",
-    "Approve",
-    "AssistantMessage",
-    "BadCompaction",
-    "BudgetExceeded",
-    "ChatMessage",
-    "Check",
-    "Citation",
-    "Compacted",
-    "CompactionConfig",
-    "CompactionError",
-    "CompactionSetting",
-    "ContextOverflow",
-    "Continue",
-    "Custom",
-    "Decision",
-    "Disabled",
-    "Done",
-    "DraftRejected",
-    "Effort",
-    "Environment",
-    "Event",
-    "External",
-    "GuaranteeBroken",
-    "Image",
-    "Inherit",
-    "Instructions",
-    "InvalidAnswer",
-    "InvalidCursor",
-    "InvalidOutput",
-    "Item",
-    "JobFinished",
-    "JobStarted",
-    "Message",
-    "ModelError",
-    "ModelInfo",
-    "ModelRefused",
-    "ModelRequest",
-    "Paused",
-    "Policy",
-    "Profile",
-    "Pruned",
-    "Question",
-    "QuestionAsked",
-    "QuestionClosed",
-    "Reason",
-    "Reasoning",
-    "ReasoningDelta",
-    "Record",
-    "Refuse",
-    "Reply",
-    "Retry",
-    "Retrying",
-    "Rewind",
-    "RewindError",
-    "Rule",
-    "Ruling",
-    "RunEnded",
-    "RunError",
-    "RunPaused",
-    "SessionBusy",
-    "SessionInfo",
-    "SessionNotFound",
-    "SessionPage",
-    "SessionRewound",
-    "Skill",
-    "Source",
-    "StateChanged",
-    "StepFinished",
-    "StepLimit",
-    "StepStarted",
-    "StoreError",
-    "Stuck",
-    "Supply",
-    "TextDelta",
-    "TooLarge",
-    "ToolCall",
-    "ToolError",
-    "ToolFinished",
-    "ToolProgress",
-    "ToolResult",
-    "ToolSpec",
-    "ToolStarted",
-    "Usage",
-    "UserMessage",
-    "View",
-    "Warned",
-]
+from effectagent.domain.agents import AgentSpec as AgentSpec
+from effectagent.domain.agents import Answer as Answer
+from effectagent.domain.agents import Check as Check
+from effectagent.domain.agents import Continue as Continue
+from effectagent.domain.agents import Done as Done
+from effectagent.domain.agents import Environment as Environment
+from effectagent.domain.agents import External as External
+from effectagent.domain.agents import Instructions as Instructions
+from effectagent.domain.agents import Profile as Profile
+from effectagent.domain.agents import Skill as Skill
+from effectagent.domain.chat import ChatMessage as ChatMessage
+from effectagent.domain.chat import Rewind as Rewind
+from effectagent.domain.chat import RewindError as RewindError
+from effectagent.domain.chat import SessionPage as SessionPage
+from effectagent.domain.errors import BadCompaction as BadCompaction
+from effectagent.domain.errors import BudgetExceeded as BudgetExceeded
+from effectagent.domain.errors import CompactionError as CompactionError
+from effectagent.domain.errors import ContextOverflow as ContextOverflow
+from effectagent.domain.errors import GuaranteeBroken as GuaranteeBroken
+from effectagent.domain.errors import InvalidAnswer as InvalidAnswer
+from effectagent.domain.errors import InvalidCursor as InvalidCursor
+from effectagent.domain.errors import InvalidOutput as InvalidOutput
+from effectagent.domain.errors import ModelError as ModelError
+from effectagent.domain.errors import ModelRefused as ModelRefused
+from effectagent.domain.errors import Paused as Paused
+from effectagent.domain.errors import QuestionClosed as QuestionClosed
+from effectagent.domain.errors import Retry as Retry
+from effectagent.domain.errors import RunError as RunError
+from effectagent.domain.errors import SessionBusy as SessionBusy
+from effectagent.domain.errors import SessionNotFound as SessionNotFound
+from effectagent.domain.errors import StepLimit as StepLimit
+from effectagent.domain.errors import StoreError as StoreError
+from effectagent.domain.errors import Stuck as Stuck
+from effectagent.domain.errors import TooLarge as TooLarge
+from effectagent.domain.errors import ToolError as ToolError
+from effectagent.domain.events import Compacted as Compacted
+from effectagent.domain.events import DraftRejected as DraftRejected
+from effectagent.domain.events import Event as Event
+from effectagent.domain.events import JobFinished as JobFinished
+from effectagent.domain.events import JobStarted as JobStarted
+from effectagent.domain.events import Pruned as Pruned
+from effectagent.domain.events import QuestionAsked as QuestionAsked
+from effectagent.domain.events import Reason as Reason
+from effectagent.domain.events import ReasoningDelta as ReasoningDelta
+from effectagent.domain.events import Retrying as Retrying
+from effectagent.domain.events import RunEnded as RunEnded
+from effectagent.domain.events import RunPaused as RunPaused
+from effectagent.domain.events import SessionRewound as SessionRewound
+from effectagent.domain.events import StateChanged as StateChanged
+from effectagent.domain.events import StepFinished as StepFinished
+from effectagent.domain.events import StepStarted as StepStarted
+from effectagent.domain.events import TextDelta as TextDelta
+from effectagent.domain.events import ToolFinished as ToolFinished
+from effectagent.domain.events import ToolProgress as ToolProgress
+from effectagent.domain.events import ToolStarted as ToolStarted
+from effectagent.domain.events import Warned as Warned
+from effectagent.domain.history import Item as Item
+from effectagent.domain.log import Record as Record
+from effectagent.domain.log import SessionInfo as SessionInfo
+from effectagent.domain.messages import AssistantMessage as AssistantMessage
+from effectagent.domain.messages import Citation as Citation
+from effectagent.domain.messages import Effort as Effort
+from effectagent.domain.messages import Image as Image
+from effectagent.domain.messages import Message as Message
+from effectagent.domain.messages import ModelInfo as ModelInfo
+from effectagent.domain.messages import ModelRequest as ModelRequest
+from effectagent.domain.messages import Reasoning as Reasoning
+from effectagent.domain.messages import Reply as Reply
+from effectagent.domain.messages import Source as Source
+from effectagent.domain.messages import ToolCall as ToolCall
+from effectagent.domain.messages import ToolResult as ToolResult
+from effectagent.domain.messages import ToolSpec as ToolSpec
+from effectagent.domain.messages import Usage as Usage
+from effectagent.domain.messages import UserMessage as UserMessage
+from effectagent.domain.permissions import Access as Access
+from effectagent.domain.permissions import Decision as Decision
+from effectagent.domain.permissions import Rule as Rule
+from effectagent.domain.policy import CompactionConfig as CompactionConfig
+from effectagent.domain.policy import CompactionSetting as CompactionSetting
+from effectagent.domain.policy import Custom as Custom
+from effectagent.domain.policy import Disabled as Disabled
+from effectagent.domain.policy import Inherit as Inherit
+from effectagent.domain.policy import Policy as Policy
+from effectagent.domain.questions import Approve as Approve
+from effectagent.domain.questions import Question as Question
+from effectagent.domain.questions import Refuse as Refuse
+from effectagent.domain.questions import Ruling as Ruling
+from effectagent.domain.questions import Supply as Supply
+from effectagent.domain.view import View as View

@@ -118,11 +118,9 @@ class Check:
 
 @frozen
 class External:
-    """An external tool that one run was given. It has no code, so the log holds all of it.
+    """An external tool that one run was given: its `spec`, and the JSON Schema of its `result`.
 
-    Attributes:
-        spec: What the model is told of it.
-        result: The JSON Schema of its result.
+    It has no code, so the log holds all of it.
     """
 
     spec: ToolSpec
@@ -219,24 +217,14 @@ class Continue:
 
 @frozen
 class Done:
-    """What `Loop.step` gives when the run has finished.
-
-    Attributes:
-        answer: The run's answer.
-    """
+    """What `Loop.step` gives when the run has finished with its `answer`."""
 
     answer: Answer
 
 
 @frozen
 class Environment:
-    """Where the agent works, as the system prompt tells the model.
-
-    Attributes:
-        folder: The path of the working folder.
-        git: Whether that folder is in a git repository.
-        platform: The name of the operating system.
-    """
+    """The `folder` where the agent works, whether `git` tracks it, and the `platform`'s name."""
 
     folder: str
     git: bool
@@ -262,12 +250,9 @@ class Instructions:
 
 @frozen
 class Skill:
-    """Instructions that the model loads only when it needs them.
+    """Instructions in the file at `path`, which the model loads by `name` when it needs them.
 
-    Attributes:
-        name: What the model asks for.
-        description: Tells the model when to load it.
-        path: The file that holds its body.
+    The `description` tells it when that is.
     """
 
     name: str

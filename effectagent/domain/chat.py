@@ -40,11 +40,9 @@ class ChatMessage:
 
 @frozen
 class SessionPage:
-    """A part of a list of sessions, as `Agent.sessions` gives it.
+    """A page of `sessions`, the newest first, as `Agent.sessions` gives it.
 
-    Attributes:
-        sessions: The newest come first.
-        next: Pass it as `after` for the next page. It is None on the last one.
+    Pass `next` as `after` for the next page. It is None on the last one.
     """
 
     sessions: tuple[SessionInfo, ...]
@@ -76,9 +74,8 @@ class Rewind:
 class RewindError(RunError):
     """A session or its files cannot be taken back.
 
-    Attributes:
-        conflicts: The files that have changed since the run touched them. If there are any, nothing
-            was changed, and `force` would overwrite them.
+    `conflicts` lists the files that have changed since the run touched them. If there are any,
+    nothing was changed, and `force` would overwrite them.
     """
 
     conflicts: tuple[str, ...] = ()

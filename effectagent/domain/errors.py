@@ -70,8 +70,7 @@ class ModelError(RunError):
 class ContextOverflow(ModelError):
     """The provider refused the request as too long. The loop then compacts, and tries again.
 
-    Attributes:
-        limit: The real window in tokens, if the provider named it.
+    `limit` is the real window in tokens, if the provider named it.
     """
 
     limit: int | None = field(default=None, kw_only=True)
@@ -80,10 +79,9 @@ class ContextOverflow(ModelError):
 
 @frozen(auto_exc=False)
 class ModelRefused(ModelError):
-    """The model declined, or the provider's filter stopped it. None of its calls was run.
+    """The model declined, or the provider's filter stopped it, after it had written `text`.
 
-    Attributes:
-        text: What the model had written by then.
+    None of its calls was run.
     """
 
     text: str = field(default="", kw_only=True)
@@ -136,23 +134,14 @@ class CompactionError(RunError):
 
 @frozen(auto_exc=False)
 class TooLarge(CompactionError):
-    """Something that no compaction can shrink does not fit the window.
-
-    Attributes:
-        part: Whether that is the system prompt or the user's request.
-    """
+    """A `part` that no compaction can shrink does not fit the window."""
 
     part: Literal["system prompt", "request"] = "request"
 
 
 @frozen(auto_exc=False)
 class GuaranteeBroken(RunError):
-    """A service or a layer did something that the loop does not allow. The log is whole.
-
-    Attributes:
-        guarantee: Which one was broken: "valid request", "active request", "sound summary" or
-            "progress".
-    """
+    """A service or a layer would have broken this `guarantee` of the loop. The log is whole."""
 
     guarantee: Guarantee = "valid request"
 
@@ -164,11 +153,7 @@ class BadCompaction(GuaranteeBroken, CompactionError):
 
 @frozen(auto_exc=False)
 class StepLimit(RunError):
-    """The run has made `max_steps` model calls, and has not finished.
-
-    Attributes:
-        text: What the model said when it was told to wrap up.
-    """
+    """The run has made `max_steps` model calls. `text` is what it said when told to wrap up."""
 
     text: str = ""
 
@@ -180,11 +165,7 @@ class Stuck(RunError):
 
 @frozen(auto_exc=False)
 class InvalidOutput(RunError):
-    """The answer was still invalid after all of the agent's `output_retries`.
-
-    Attributes:
-        text: The model's last attempt.
-    """
+    """The model's last attempt, `text`, was still invalid after all of the `output_retries`."""
 
     text: str = ""
 
@@ -220,8 +201,7 @@ class Waiting(Paused):
 class ToolError(_Value):
     """Raise it in a tool to give the model an error result. The run goes on.
 
-    Attributes:
-        message: What the model is told. Say what it should do differently.
+    The model is told the `message`, so say there what it should do differently.
     """
 
     message: str

@@ -51,12 +51,9 @@ class StepStarted(Event):
 
 @frozen(slots=False)
 class TextDelta(Event):
-    """The model has written part of a reply. This event is live.
+    """The model has added `text` to its reply. This event is live.
 
     If `Retrying` comes before `StepFinished`, discard the parts that you have had so far.
-
-    Attributes:
-        text: The new text alone.
     """
 
     text: str
@@ -64,12 +61,9 @@ class TextDelta(Event):
 
 @frozen(slots=False)
 class ReasoningDelta(Event):
-    """The model has written part of what it thinks before it replies. This event is live.
+    """The model has added `text` to what it thinks before it replies. This event is live.
 
     Discard the parts on `Retrying`, as for `TextDelta`.
-
-    Attributes:
-        text: The new text alone.
     """
 
     text: str
@@ -77,12 +71,10 @@ class ReasoningDelta(Event):
 
 @frozen(slots=False)
 class StepFinished(Event):
-    """The model's reply is stored.
+    """The model's whole `reply` is stored.
 
-    Attributes:
-        reply: The whole reply, with its tool calls and its usage.
-        draft: The reply is meant as the answer, but has yet to pass its checks. `RunEnded` or
-            `DraftRejected` tells whether it did.
+    If it is a `draft`, it is meant as the answer, but has yet to pass its checks. `RunEnded` or
+    `DraftRejected` tells whether it did.
     """
 
     reply: Reply
@@ -91,24 +83,16 @@ class StepFinished(Event):
 
 @frozen(slots=False)
 class ToolStarted(Event):
-    """A tool call is about to run. A call that is refused does not start, but it does finish.
-
-    Attributes:
-        call: The tool's name and its arguments.
-    """
+    """A tool `call` is about to run. A call that is refused does not start, but it does finish."""
 
     call: ToolCall
 
 
 @frozen(slots=False)
 class ToolProgress(Event):
-    """A running tool has said how far it has come. This event is live.
+    """A running `call` has said, in `text`, how far it has come. This event is live.
 
-    Attributes:
-        call: The call that is running.
-        text: What the tool said.
-        done: How much is done, if the tool counts its work.
-        total: How much there is to do, if that is known.
+    A tool that counts its work also gives how much is `done`, and the `total` if it knows that.
     """
 
     call: ToolCall
@@ -119,12 +103,7 @@ class ToolProgress(Event):
 
 @frozen(slots=False)
 class ToolFinished(Event):
-    """A call's result is stored. Every call gets exactly one.
-
-    Attributes:
-        call: The call that has finished.
-        result: What it gave. `result.is_error` tells whether it failed or was refused.
-    """
+    """The `result` of a `call` is stored. Every call gets one, also if it fails or is refused."""
 
     call: ToolCall
     result: ToolResult
@@ -132,12 +111,9 @@ class ToolFinished(Event):
 
 @frozen(slots=False)
 class JobStarted(Event):
-    """A command or a subagent has started in the background.
+    """A job with this `description` has started in the background. The model knows it by `id`.
 
-    Attributes:
-        id: What the model calls the job.
-        description: What the job does.
-        agent: The subagent's name. It is empty for a command.
+    `agent` is the subagent that does it, and is empty for a command.
     """
 
     id: str
@@ -147,13 +123,9 @@ class JobStarted(Event):
 
 @frozen(slots=False)
 class JobFinished(Event):
-    """A background job has ended. The run stores this at its next step.
+    """The job with this `id` and `description` has ended. The run stores this at its next step.
 
-    Attributes:
-        id: The id that `JobStarted` gave.
-        description: What the job did.
-        status: "done", "failed", "stopped", or "lost" for a command that a crash took with it.
-        detail: More about how it ended, in words.
+    The `status` "lost" is for a command that a crash took with it. `detail` says more, in words.
     """
 
     id: str
@@ -164,10 +136,9 @@ class JobFinished(Event):
 
 @frozen(slots=False)
 class QuestionAsked(Event):
-    """A call waits for a person. The calls beside it may still be running.
+    """A call waits for a person, though the calls beside it may still be running.
 
-    Attributes:
-        question: Pass it, or its `id`, to `Agent.decide`.
+    Pass the `question`, or its id, to `Agent.decide`.
     """
 
     question: Question
@@ -175,23 +146,14 @@ class QuestionAsked(Event):
 
 @frozen(slots=False)
 class RunPaused(Event):
-    """The run has stopped until its questions are answered.
-
-    Attributes:
-        questions: All that it waits for. Its subagents' questions are among them.
-    """
+    """The run has stopped until these `questions`, its subagents' among them, are answered."""
 
     questions: tuple[Question, ...]
 
 
 @frozen(slots=False)
 class RunEnded(Event):
-    """The run is over. It has either an answer or an error.
-
-    Attributes:
-        answer: The answer, if the run succeeded.
-        error: The reason, if the run failed.
-    """
+    """The run is over. It has either an `answer` or an `error`."""
 
     answer: Answer | None = None
     error: RunError | None = None
@@ -199,12 +161,9 @@ class RunEnded(Event):
 
 @frozen(slots=False)
 class Retrying(Event):
-    """A model call has failed, and will be made again. This event is live.
+    """A model call has failed with `error`, and is made again in `seconds`. This event is live.
 
-    Attributes:
-        error: Why the call failed.
-        attempt: The number of this retry, counted from 1.
-        seconds: How long the run waits first.
+    `attempt` is the number of this retry, counted from 1.
     """
 
     error: ModelError
@@ -214,13 +173,9 @@ class Retrying(Event):
 
 @frozen(slots=False)
 class Pruned(Event):
-    """Old tool output was hidden from the model. The log still holds it.
+    """So many old `results` were hidden from the model, or clipped. The log still holds them.
 
-    Attributes:
-        reason: What called for it. The values are those of `Compacted.reason`.
-        before: The size of the context before, in tokens.
-        after: Its size now.
-        results: How many results were hidden or clipped.
+    `reason`, `before` and `after` are as in `Compacted`.
     """
 
     reason: Reason
@@ -248,22 +203,16 @@ class Compacted(Event):
 
 @frozen(slots=False)
 class SessionRewound(Event):
-    """The session was taken back to an earlier state, or forward again by a redo.
-
-    Attributes:
-        to: The session is as it was at this position of its log.
-    """
+    """A rewind or a redo has put the session back `to` this position of its log."""
 
     to: int
 
 
 @frozen(slots=False)
 class StateChanged(Event):
-    """A `State` has changed.
+    """The `State` with this `name` has changed by a `patch`, which is JSON Patch.
 
-    Attributes:
-        name: The name of the state.
-        patch: The change, as JSON Patch. The first change of a state adds its whole value.
+    The first change of a state adds its whole value.
     """
 
     name: str
@@ -272,21 +221,13 @@ class StateChanged(Event):
 
 @frozen(slots=False)
 class DraftRejected(Event):
-    """A reply failed a check, so it is not the answer. Take back what you have shown of it.
-
-    Attributes:
-        reason: What the model is told.
-    """
+    """A reply failed a check, and the model is told the `reason`. Take back what you showed."""
 
     reason: str
 
 
 @frozen(slots=False)
 class Warned(Event):
-    """The user should know something, though the run goes on. Most warnings are live.
-
-    Attributes:
-        message: What to tell the user.
-    """
+    """The user should be told this `message`, though the run goes on. Most warnings are live."""
 
     message: str

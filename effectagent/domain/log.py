@@ -73,11 +73,7 @@ class Briefing:
 
 @frozen
 class Configured:
-    """The session's settings have changed.
-
-    Attributes:
-        profile: The settings from here on.
-    """
+    """The session's settings are those of `profile` from here on."""
 
     profile: Profile
 
@@ -89,11 +85,9 @@ class Began:
 
 @frozen
 class Briefed:
-    """The system prompt and the list of tools were made for this run.
+    """The `briefing` was made: the system prompt, the tools, their size and the window.
 
-    Attributes:
-        briefing: What every request starts with: the system prompt, the tools, their size and the
-            window. None means that nothing has changed.
+    None means that nothing has changed.
     """
 
     briefing: Briefing | None = None
@@ -123,22 +117,14 @@ class Changed:
 
 @frozen
 class Prompted:
-    """The user has said something.
-
-    Attributes:
-        message: The text, with any attachments.
-    """
+    """The user has sent a `message`, with any attachments."""
 
     message: UserMessage
 
 
 @frozen
 class Nudged:
-    """The runtime has told the model something, such as that its reply was empty.
-
-    Attributes:
-        text: What the model is told. It is no part of the chat history.
-    """
+    """The runtime has told the model this `text`, which is no part of the chat history."""
 
     text: str
 
@@ -204,8 +190,7 @@ class Delegated:
 class Started:
     """A tool call is about to run. After a crash, this shows that it may have run.
 
-    Attributes:
-        key: The call's place in the session. "12.1" is the first call of the twelfth reply.
+    `key` is the call's place in the session. "12.1" is the first call of the twelfth reply.
     """
 
     key: str
@@ -232,23 +217,14 @@ class Returned:
 
 @frozen
 class Asked:
-    """A tool call waits for a person.
-
-    Attributes:
-        question: What is asked.
-    """
+    """A tool call waits for a person to answer its `question`."""
 
     question: Question
 
 
 @frozen
 class Answered:
-    """A person has answered. The answer counts only if its question is still open.
-
-    Attributes:
-        key: The place of the call that asked.
-        decision: The answer.
-    """
+    """A person has given a `decision` for the call at `key`. It counts if the question is open."""
 
     key: str
     decision: Ruling
@@ -270,11 +246,7 @@ class TakenUp:
 
 @frozen
 class Accepted:
-    """The last reply has passed its checks, so it is the run's answer.
-
-    Attributes:
-        answer: What a program has given, in a session that has no replies.
-    """
+    """The last reply has passed its checks, or a program, which has none, gives its `answer`."""
 
     answer: str | None = None
 
@@ -289,11 +261,7 @@ class Suspended:
 
 @frozen
 class Granted:
-    """A person has answered "always". This is kept in the root session, for its whole tree.
-
-    Attributes:
-        accesses: What needs no more approval.
-    """
+    """A person has allowed these `accesses` "always". The root keeps this for its whole tree."""
 
     accesses: tuple[Access, ...]
     rules: tuple[Rule, ...] = ()  # From `Approve.allow`.
@@ -319,12 +287,7 @@ class Refused:
 
 @frozen
 class Shed:
-    """The provider refused so many pictures, or so many bytes, so the oldest are left out.
-
-    Attributes:
-        count: How many pictures the model no longer sees.
-        message: What the provider said.
-    """
+    """The provider refused the pictures with this `message`, so the oldest `count` are hidden."""
 
     count: int
     message: str = ""
@@ -352,10 +315,9 @@ class Unmarked:
 
 @frozen
 class Hidden:
-    """A prune: the model now sees placeholders for some results, long arguments or prompts.
+    """A prune: the model now sees placeholders for the entries with these `ids`.
 
-    Attributes:
-        ids: The entries that are hidden. A prompt is among them only if it was rejected.
+    Those are results, replies with long arguments, and prompts that the provider rejected.
     """
 
     ids: tuple[str, ...]
@@ -380,11 +342,9 @@ class Summarized:
 
 @frozen
 class Spent:
-    """A model was called outside the conversation, for example to write a summary.
+    """A model call outside the conversation, such as for a summary, has taken this `usage`.
 
-    Attributes:
-        usage: What the call took.
-        below: A child session made the call, so that one's log counts it as spent.
+    With `below`, a child session made the call, so that one's log counts it as spent.
     """
 
     usage: Usage
@@ -393,11 +353,7 @@ class Spent:
 
 @frozen
 class Ended:
-    """The run has failed.
-
-    Attributes:
-        error: The reason.
-    """
+    """The run has failed with this `error`."""
 
     error: RunError
 
@@ -456,11 +412,9 @@ class Reaped:
 
 @frozen
 class Rewound:
-    """The session was taken back to an earlier state. What it has spent stays spent.
+    """The session is back `to` where it was after so many entries. What it spent stays spent.
 
-    Attributes:
-        to: The session is again as it was after this many entries.
-        redo: This entry takes an earlier rewind back.
+    With `redo`, this entry takes an earlier rewind back.
     """
 
     to: int
@@ -479,12 +433,7 @@ class Own:
 
 @frozen
 class Unknown(Own):
-    """An `Own` entry that this program has no class for. It is kept as it is.
-
-    Attributes:
-        kind: The module and the class that it was stored under.
-        data: Its fields, as JSON values.
-    """
+    """An `Own` entry of a `kind` that this program has no class for. Its `data` stays JSON."""
 
     kind: str
     data: Mapping[str, Any] = field(hash=False)

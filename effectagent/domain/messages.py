@@ -27,11 +27,9 @@ def _base64(data: str | bytes) -> str:
 
 @frozen
 class Image:
-    """A picture or a PDF that is sent to the model.
+    """A picture or a PDF for the model, of a `media_type` such as "image/png".
 
-    Attributes:
-        media_type: Its type, such as "image/png" or "application/pdf".
-        data: Its contents. You may give bytes or base64, and it is kept as base64.
+    You may give the `data` as bytes or as base64, and it is kept as base64.
     """
 
     media_type: str
@@ -40,12 +38,7 @@ class Image:
 
 @frozen
 class UserMessage:
-    """A message from the user's side of the conversation.
-
-    Attributes:
-        text: What it says.
-        images: The pictures and PDFs that come with it.
-    """
+    """A message from the user's side: its `text`, and its `images`, which may be PDFs too."""
 
     text: str = field(converter=clean)
     images: tuple[Image, ...] = ()
@@ -53,12 +46,9 @@ class UserMessage:
 
 @frozen
 class ToolCall:
-    """The model's request to run a tool.
+    """The model's request to run the tool with this `name`. The `id` ties it to its result.
 
-    Attributes:
-        id: Ties the call to its result.
-        name: The tool's name.
-        arguments: A JSON object as text, as the model wrote it.
+    The `arguments` are a JSON object as text, as the model wrote it.
     """
 
     id: str = field(converter=clean)
@@ -68,11 +58,9 @@ class ToolCall:
 
 @frozen
 class Reasoning:
-    """What a model thought before it replied. It goes back only to the provider that made it.
+    """What a model thought before it replied. It goes back only to the `provider` that made it.
 
-    Attributes:
-        provider: Which provider made it.
-        data: The reasoning in that provider's own form. Do not rely on its contents.
+    The `data` is in that provider's own form, so do not rely on its contents.
     """
 
     provider: str
@@ -81,13 +69,9 @@ class Reasoning:
 
 @frozen
 class Citation:
-    """A source that the provider names for a part of a reply.
+    """A source that the provider names for the text of a reply from `start` to `end`.
 
-    Attributes:
-        url: The address of a web page, or the id of a file.
-        title: Its title, if it has one.
-        start: Where that part begins in the reply's text.
-        end: Where it ends.
+    `url` is the address of a web page, or the id of a file. The `title` may be empty.
     """
 
     url: str = field(converter=clean)

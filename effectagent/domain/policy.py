@@ -167,10 +167,9 @@ class Disabled:
 
 @frozen
 class Custom:
-    """The setting that compacts by a config. `compaction=config` is short for it.
+    """The setting that compacts by a `config`. `compaction=config` is short for it.
 
-    Attributes:
-        config: The keys that it leaves out have their defaults, never the parent's values.
+    The keys that it leaves out have their defaults, never the parent's values.
     """
 
     config: CompactionConfig = field(default=Factory(CompactionConfig))
@@ -197,11 +196,9 @@ def setting(value: CompactionSetting | CompactionConfig | bool | None) -> Compac
 
 @frozen
 class Policy:
-    """The compaction that is in force, once inheritance has been worked out.
+    """The compaction that is in force, and whether its `source` is the agent or one above it.
 
-    Attributes:
-        config: The settings. None means that compaction is off.
-        source: Whether the agent declared them, inherited them, or has the defaults.
+    A `config` of None means that compaction is off.
     """
 
     config: CompactionConfig | None

@@ -62,11 +62,7 @@ class Approve:
 
 @frozen
 class Refuse:
-    """An answer that stops the call from running. The run goes on without it.
-
-    Attributes:
-        reason: What the model is told, so that it can try something else.
-    """
+    """An answer that stops the call from running. The model is told the `reason`, and goes on."""
 
     reason: str = field(default="", converter=clean)
 
@@ -75,8 +71,7 @@ class Refuse:
 class Supply:
     """An answer that gives what a question asks for, such as the result of an external tool.
 
-    Attributes:
-        value: Anything that can be stored as JSON. It must fit the question's `schema`.
+    The `value` must have a JSON form that fits the question's `schema`.
     """
 
     value: Any = field(converter=as_json, hash=False)

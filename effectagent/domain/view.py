@@ -7,7 +7,7 @@ all its calls have results, and so do messages that arrive meanwhile.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypeAlias
 
 from attrs import Factory, field, frozen
 
@@ -21,6 +21,7 @@ from effectagent.domain.permissions import Access
 from effectagent.domain.questions import Question, Ruling
 
 DEFAULT_WINDOW = 128_000
+Changes: TypeAlias = dict[str, Any]  # New values for some fields of a `View`.
 
 
 @frozen
@@ -207,42 +208,3 @@ class View:
         changed = object.__new__(View)
         object.__setattr__(changed, "__dict__", self.__dict__ | changes)
         return changed
-
-
-class Changes(TypedDict, total=False):
-    """What one entry changes in a `View`. A test holds these keys to the view's fields."""
-
-    length: int
-    source: Source
-    profile: Profile
-    briefing: Briefing
-    briefed: bool
-    history: History
-    turn: Turn
-    parked: tuple[Turn, ...]
-    sizing: Sizing
-    progress: Progress
-    requests: tuple[str, ...]
-    summary: str
-    pins: Mapping[str, str]
-    carried: Carried
-    pending: Marked | None
-    floor: int
-    grants: tuple[Granted, ...]
-    rewound: frozenset[str]
-    state: Mapping[str, Any]
-    changed: Mapping[str, int]
-    delegated: tuple[Delegated, ...]
-    jobs: tuple[Spawned, ...]
-    unsure: frozenset[Access]
-    spawned: int
-    replies: int
-    spent: Usage
-    unreported: int
-    draft: str | None
-    answer: str | None
-    failure: RunError | None
-    reopened: bool
-    steps: int
-    compactions: int
-    usage: Usage

@@ -1,93 +1,48 @@
 """Effects, services, layers and combinators. Nothing here knows of agents, or does I/O."""
 
-from effectagent.kernel.calls import Clock, Entropy, Scheduler, service
-from effectagent.kernel.combinators import (
-    TimedOut,
-    attempt,
-    blocking,
-    bracket,
-    catch,
-    ensuring,
-    from_future_result,
-    from_result,
-    gather,
-    race,
-    resuming,
-    shield,
-    sleep,
-    timeout,
-)
-from effectagent.kernel.effects import (
-    Call,
-    Do,
-    Effect,
-    MissingService,
-    effect,
-    fail,
-    finish,
-    is_effect_function,
-    is_failure,
-    is_mistake,
-    mistake,
-    succeed,
-)
-from effectagent.kernel.interpreter import (
-    Interpreter,
-    Layer,
-    around,
-    guard,
-    intercept,
-    locally,
-    provide,
-)
-from effectagent.kernel.places import Place, at_top, placed, within
-from effectagent.kernel.tasks import Task, spawn, starter, stop, wait_for_any
-
-__all__ = [
-    "Call",
-    "Clock",
-    "Do",
-    "Effect",
-    "Entropy",
-    "Interpreter",
-    "Layer",
-    "MissingService",
-    "Place",
-    "Scheduler",
-    "Task",
-    "TimedOut",
-    "around",
-    "at_top",
-    "attempt",
-    "blocking",
-    "bracket",
-    "catch",
-    "effect",
-    "ensuring",
-    "fail",
-    "finish",
-    "from_future_result",
-    "from_result",
-    "gather",
-    "guard",
-    "intercept",
-    "is_effect_function",
-    "is_failure",
-    "is_mistake",
-    "locally",
-    "mistake",
-    "placed",
-    "provide",
-    "race",
-    "resuming",
-    "service",
-    "shield",
-    "sleep",
-    "spawn",
-    "starter",
-    "stop",
-    "succeed",
-    "timeout",
-    "wait_for_any",
-    "within",
-]
+from effectagent.kernel.calls import Clock as Clock
+from effectagent.kernel.calls import Entropy as Entropy
+from effectagent.kernel.calls import Scheduler as Scheduler
+from effectagent.kernel.calls import service as service
+from effectagent.kernel.combinators import TimedOut as TimedOut
+from effectagent.kernel.combinators import attempt as attempt
+from effectagent.kernel.combinators import blocking as blocking
+from effectagent.kernel.combinators import bracket as bracket
+from effectagent.kernel.combinators import catch as catch
+from effectagent.kernel.combinators import ensuring as ensuring
+from effectagent.kernel.combinators import from_future_result as from_future_result
+from effectagent.kernel.combinators import from_result as from_result
+from effectagent.kernel.combinators import gather as gather
+from effectagent.kernel.combinators import race as race
+from effectagent.kernel.combinators import resuming as resuming
+from effectagent.kernel.combinators import shield as shield
+from effectagent.kernel.combinators import sleep as sleep
+from effectagent.kernel.combinators import timeout as timeout
+from effectagent.kernel.effects import Call as Call
+from effectagent.kernel.effects import Do as Do
+from effectagent.kernel.effects import Effect as Effect
+from effectagent.kernel.effects import MissingService as MissingService
+from effectagent.kernel.effects import effect as effect
+from effectagent.kernel.effects import fail as fail
+from effectagent.kernel.effects import finish as finish
+from effectagent.kernel.effects import is_effect_function as is_effect_function
+from effectagent.kernel.effects import is_failure as is_failure
+from effectagent.kernel.effects import is_mistake as is_mistake
+from effectagent.kernel.effects import mistake as mistake
+from effectagent.kernel.effects import succeed as succeed
+from effectagent.kernel.interpreter import Interpreter as Interpreter
+from effectagent.kernel.interpreter import Layer as Layer
+from effectagent.kernel.interpreter import around as around
+from effectagent.kernel.interpreter import guard as guard
+from effectagent.kernel.interpreter import intercept as intercept
+from effectagent.kernel.interpreter import locally as locally
+from effectagent.kernel.interpreter import provide as provide
+from effectagent.kernel.places import Place as Place
+from effectagent.kernel.places import at_top as at_top
+from effectagent.kernel.places import placed as placed
+from effectagent.kernel.places import within as within
+from effectagent.kernel.tasks import Task as Task
+from effectagent.kernel.tasks import spawn as spawn
+from effectagent.kernel.tasks import starter as starter
+from effectagent.kernel.tasks import stop as stop
+from effectagent.kernel.tasks import wait_for_any as wait_for_any

@@ -41,11 +41,7 @@ _scheduler = service(Scheduler)
 
 @frozen(auto_exc=False)
 class TimedOut(Exception):
-    """What `timeout` fails with.
-
-    Attributes:
-        seconds: The limit that was passed.
-    """
+    """What `timeout` fails with, once its limit of `seconds` has passed."""
 
     seconds: float
 
@@ -126,13 +122,10 @@ def _attempt(inner: Effect[Any, Any]) -> Do[Any, Any]:
 
 @frozen
 class catch(Generic[X]):
-    """Turn one kind of error into a value, and let the others through.
+    """Turn the errors of one `kind`, which is a class, into values, and let the others through.
 
     Write it as `catch(Kind)(effect)`. It takes two calls so that type checkers can remove `Kind`
     from the effect's error type.
-
-    Attributes:
-        kind: The class of the errors to catch.
     """
 
     kind: type[X]

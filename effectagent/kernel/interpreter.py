@@ -42,12 +42,9 @@ class Provide:
 
 @frozen
 class provide(Generic[T]):
-    """Start a layer that implements a service, as in `provide(Model).value(my_model)`.
+    """Start a layer that implements a `service`, as in `provide(Model).value(my_model)`.
 
     It takes two calls so that type checkers can hold the implementation to the Protocol.
-
-    Attributes:
-        service: The Protocol to implement.
     """
 
     service: Callable[..., T]

@@ -63,11 +63,9 @@ class Files(Protocol):
 
 @frozen
 class Exit:
-    """How a command ended.
+    """How a command ended. A `status` of None means that it timed out.
 
-    Attributes:
-        output: Its standard output and standard error, in the order written.
-        status: Its exit status. None means that it timed out.
+    `output` holds its standard output and standard error, in the order written.
     """
 
     output: str = ""

@@ -8,12 +8,13 @@ import re
 import sys
 from pathlib import Path
 
-from effectagent import services
+import attrs
+
 from effectagent.kernel import Clock
 from tests.compatibility import surface
 
 ROOT = Path(__file__).parents[2]
-SERVICES = {name: getattr(services, name) for name in services.__all__} | {"Clock": Clock}
+SERVICES = surface.published("effectagent.services") | {"Clock": Clock}
 
 
 def entries():
@@ -47,7 +48,10 @@ def is_in_docstring(kind, member):
         SERVICES[name] for name in re.findall(r"`(\w+)`", kind.__doc__ or "") if name in SERVICES
     ]
     is_method = inspect.isroutine(getattr(kind, member, None))
-    return f"\n    {member}: " in text or (is_method and any(member in dir(s) for s in named))
+    if is_method:
+        return f"\n    {member}: " in text or any(member in dir(each) for each in named)
+    is_field = attrs.has(kind) and member in attrs.fields_dict(kind)
+    return f"\n    {member}: " in text or (is_field and f"`{member}`" in text)
 
 
 def has_docstring(kind, member):

@@ -1,6 +1,7 @@
 """The public names, and the members of each that the API reference must show."""
 
 import importlib
+import inspect
 
 import attrs
 
@@ -46,5 +47,11 @@ def internal(kind):
 def exports():
     """Each public name in full, with its value."""
     for path in ["effectagent", *(f"effectagent.{name}" for name in MODULES.split())]:
-        module = importlib.import_module(path)
-        yield from ((f"{path}.{export}", getattr(module, export)) for export in module.__all__)
+        yield from ((f"{path}.{name}", value) for name, value in published(path).items())
+
+
+def published(path):
+    """The public names of one module, with their values."""
+    module = importlib.import_module(path)
+    own = [k for k, v in vars(module).items() if not (k.startswith("_") or inspect.ismodule(v))]
+    return {name: getattr(module, name) for name in getattr(module, "__all__", own)}

@@ -1,7 +1,6 @@
 """docs/examples/support_app.py under uvicorn on loopback, with a stand-in for the model."""
 
 import ast
-import importlib
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import httpx
 
+from tests.compatibility import surface
 from tests.remote.support import WAIT
 from tests.standins.messages import MessagesServer
 from tests.standins.server import call
@@ -161,6 +161,6 @@ def test_it_uses_public_names_alone():
         if isinstance(node, ast.ImportFrom) and node.module.startswith("effectagent"):
             assert node.module in public
             names = {alias.name for alias in node.names} - {"domain"}
-            assert names <= set(importlib.import_module(node.module).__all__)
+            assert names <= surface.published(node.module).keys()
         assert not (isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr))
         assert not (isinstance(node, ast.Name) and node.id == "Any")

@@ -19,12 +19,9 @@ _store, _scheduler = service(Store), service(Scheduler)
 
 @frozen
 class Moment:
-    """One record of a log, as a `Reader` gives it.
+    """A `record` of a log, with the session just `before` and just `after` it.
 
-    Attributes:
-        record: What was stored.
-        before: The session just before it.
-        after: The session just after it. `after.length` is the record's position.
+    `after.length` is the record's position.
     """
 
     record: Record
