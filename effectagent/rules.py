@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from effectagent.core.run.progress import answer_of as answer_of
     from effectagent.core.run.replies import history_problem as history_problem
-    from effectagent.core.run.turns import request_for as request_for
+    from effectagent.core.run.loop import request_for as request_for
     from effectagent.core.session.carrying import INSTRUCTIONS as INSTRUCTIONS, carry as carry
     from effectagent.core.session.events import pruned as pruned
     from effectagent.core.session.limits import (

@@ -2,6 +2,7 @@
 
 from itertools import cycle, pairwise
 
+import attrs
 from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -106,6 +107,7 @@ def test_logs_and_snapshots_round_trip(history, config, summaries):
     records, view = bench.run(service(Store).read("s")).unwrap(), bench.view()
     stored = [evolve(r, entry=codec.decode_entry(codec.encode_entry(r.entry))) for r in records]
     assert stored == records and fold(View(view.info), stored) == view
+    assert vars(view).keys() == attrs.fields_dict(View).keys()  # No transition misspelt a field.
     half = fold(View(view.info), records[: len(records) // 2])
     assert fold(codec.decode_view(codec.encode_view(half)), records[half.length :]) == view
 

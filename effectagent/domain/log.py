@@ -385,10 +385,8 @@ class Spawned:
 
     def notice(self, detail: str, text: str = "") -> str:
         """The words that tell the model of the job's end, with what the job has to say."""
-        said = f"[Not from the user: the background job {self} {detail}.]" + f"\n{text}" * bool(
-            text
-        )
-        return said + f"\n\n[task_id: {self.task}]" * bool(self.task)
+        said = f"[Not from the user: the background job {self} {detail}.]"
+        return said + (text and f"\n{text}") + (self.task and f"\n\n[task_id: {self.task}]")
 
 
 @frozen

@@ -62,12 +62,8 @@ class Turn:
         """Where the call with this key stands. A model's calls are numbered in their order."""
         if len(calls := self.calls) == 1:  # Nearly always.
             return 0 if calls[0].key == key else None
-        number = key.rpartition(".")[2]
-        if (
-            number.isdecimal()
-            and 0 <= (at := int(number) - 1) < len(calls)
-            and calls[at].key == key
-        ):
+        at = int(number) - 1 if (number := key.rpartition(".")[2]).isdecimal() else -1
+        if 0 <= at < len(calls) and calls[at].key == key:
             return at
         return next((at for at, each in enumerate(calls) if each.key == key), None)
 

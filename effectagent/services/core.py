@@ -107,11 +107,7 @@ class Sessions(Protocol):
     """
 
     def create(
-        self,
-        session: str | None = None,
-        *,
-        title: str = "",
-        parent: SessionInfo | None = None,
+        self, session: str | None = None, *, title: str = "", parent: SessionInfo | None = None
     ) -> Effect[str, StoreError]:
         """Give the id of a new session. If `session` is named and exists, leave it as it is."""
 

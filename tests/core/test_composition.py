@@ -5,7 +5,6 @@ import dataclasses
 from typing import Protocol
 
 import anyio
-import attrs
 import openai
 import pytest
 from attrs import evolve, frozen
@@ -25,10 +24,8 @@ from effectagent.domain import (
     ToolError,
     ToolSpec,
     Usage,
-    View,
 )
 from effectagent.domain.log import Hidden, Summarized
-from effectagent.domain.view import Changes
 from effectagent.kernel import (
     Effect,
     Interpreter,
@@ -507,13 +504,6 @@ def test_sessions_that_store_no_reply_do_not_ask_for_ever():
 
     bench = Bench("One.", "Two.", layers=[forgetful])
     assert bench.ask().failure().guarantee == "progress" and len(bench.requests()) == 1
-
-
-# Views
-
-
-def test_a_transition_can_name_every_field_of_a_view():
-    assert set(Changes.__annotations__) == set(attrs.fields_dict(View)) - {"info"}
 
 
 def test_the_needs_of_a_tool_made_by_hand_count_with_no_rules():

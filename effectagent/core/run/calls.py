@@ -71,9 +71,7 @@ _sessions, _secrets = service(Sessions), service(Secrets)
 _SYNC = service(Store).sync()
 
 
-def settle(
-    tools: Tools, view: View, *, fresh: bool = False, by: str = ""
-) -> Do[Paused | None, RunError]:
+def settle(view: View, *, fresh: bool = False, by: str = "") -> Do[Paused | None, RunError]:
     """Give each open call a result, or say what the rest are waiting for.
 
     `fresh` says that the reply has only just come, so none of its calls can have run.
@@ -95,11 +93,11 @@ def settle(
             elif isinstance(judged, Question):
                 pauses.append(Paused("", (judged,)))
             else:
-                yield from _store(view, open_call, _failure(judged))
+                yield from _store(view, open_call, judged)
         if len(allowed) == 1:  # Nearly always, and it needs no join.
-            pauses.append((yield from _run(tools, *allowed[0])))
+            pauses.append((yield from _run(*allowed[0])))
         else:
-            runs = [effect(_run)(tools, *each) for each in allowed]
+            runs = [effect(_run)(*each) for each in allowed]
             pauses += yield from gather(runs, view.profile.concurrency)
         if any(pauses):
             return (yield from suspend(view.info.id, [paused for paused in pauses if paused]))
@@ -111,7 +109,7 @@ def was_cut_off(open_call: OpenCall) -> bool:
     return open_call.started and not (open_call.spec and open_call.spec.repeatable)
 
 
-def _run(tools: Tools, open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunError]:
+def _run(open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunError]:
     view, key, call = context.view, open_call.key, open_call.call
     if not open_call.started or view.turn.paused:  # The mark also shows that a pause is over.
         yield from _sessions.append(view.info.id, Sound({f"s{key}-{view.length}": Started(key)}))
@@ -119,26 +117,23 @@ def _run(tools: Tools, open_call: OpenCall, context: ToolContext) -> Do[Paused |
         yield from _SYNC
     try:
         output = yield from contained(
-            within(context, tools.run(call, context)), call.name, RunError
+            within(context, _tools.run(call, context)), call.name, RunError
         )
     except Waiting as waiting:
         return Paused("", ((yield from approvals.post(waiting.questions[0], view)),))
     except Paused as paused:
         return paused.with_traceback(None)
-    if isinstance(output, ToolError):
-        output = _failure(output)
-    elif not is_output(output):
-        output = _failure(
-            ToolError(f"The tool gave {output!r:.100}, which is no valid ToolOutput.")
-        )
+    if not (isinstance(output, ToolError) or is_output(output)):
+        output = ToolError(f"The tool gave {output!r:.100}, which is no valid ToolOutput.")
     yield from _store(view, open_call, output)
     return None
 
 
-def _store(view: View, open_call: OpenCall, output: ToolOutput) -> Do[None, RunError]:
+def _store(view: View, open_call: OpenCall, output: ToolOutput | ToolError) -> Do[None, RunError]:
+    if isinstance(output, ToolError):
+        output = ToolOutput(str(output.message), is_error=True)
     try:
-        secrets = yield from _secrets.known()
-        yield from _write(view, open_call, output, secrets)
+        yield from _write(view, open_call, output, (yield from _secrets.known()))
     except (Exception, GeneratorExit):
         raise
     except BaseException:
@@ -156,10 +151,6 @@ def _write(
     result = ToolResult(call.id, call.name, text, output.is_error, output.images)
     entry = Returned(key, result, output.pins, output.protected, output.usage)
     return _sessions.append(view.info.id, Sound({result_id(key): entry}))
-
-
-def _failure(error: ToolError) -> ToolOutput:
-    return ToolOutput(str(error.message), is_error=True)
 
 
 def _batches(view: View, by: str) -> list[list[OpenCall]]:
@@ -203,9 +194,8 @@ def judge(
     view, call = context.view, open_call.call
     if open_call.spec is None:
         tools = {**(yield from service(Catalog).tools()), **(yield from service(Mcp).tools())}
-        if (tool := tools.get(call.name) or tools.get(call.name.lower())) and is_denied(
-            view.profile.rules, tool.spec
-        ):
+        tool = tools.get(call.name) or tools.get(call.name.lower())
+        if tool and is_denied(view.profile.rules, tool.spec):
             return ToolError(_FORBIDDEN.format(call.name))
         names = ", ".join(view.briefing.by_name) or "none"
         return ToolError(f"There is no tool named {call.name!r}. Your tools: {names}.")
@@ -238,9 +228,8 @@ def judge_rewritten(call: ToolCall, context: ToolContext) -> Do[Objection, RunEr
     original = context.view.turn.call(context.key)
     if original:  # What was approved for it need not be approved again.
         approved = yield from _doubts(original.call, context)
-        doubts = [
-            each for each in doubts if isinstance(approved, ToolError) or each not in approved
-        ]
+        if not isinstance(approved, ToolError):
+            doubts = [each for each in doubts if each not in approved]
     outcome = yield from _consult(call, doubts, context)
     if not isinstance(outcome, View):
         return outcome
@@ -276,9 +265,7 @@ def named(spec: ToolSpec, given: Any) -> Sequence[Access] | ToolError:
         return by_name(spec)
     accesses = list(given) if isinstance(given, Iterable) else [] if given is None else [given]
     if not all(isinstance(each, Access) for each in accesses):
-        return ToolError(
-            f"the `needs` of {spec.name} must give a list of Access, not {given!r:.60}"
-        )
+        return ToolError(f"`needs` of {spec.name} must give a list of Access, not {given!r:.60}")
     if any(each.tool == spec.name and (each.family or not spec.family) for each in accesses):
         return accesses
     extra = [Access(spec.name, each.target, family=spec.family) for each in accesses]

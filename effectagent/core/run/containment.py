@@ -30,9 +30,9 @@ def contained(work: Effect[T, Any], tool: str, kept: type[Y] | None = None) -> D
             raise
         if not is_failure(error):
             yield from service(Bugs).report(f"the tool {tool} raised", error)
-        return (
-            error.with_traceback(None) if isinstance(error, ToolError) else ToolError(_words(error))
-        )
+        if isinstance(error, ToolError):
+            return error.with_traceback(None)
+        return ToolError(_words(error))
 
 
 def _passes(error: BaseException) -> Do[bool]:
@@ -87,11 +87,8 @@ def without_keys(output: ToolOutput, secrets: Sequence[str]) -> ToolOutput:
     if not secrets:
         return output
     text, pins = mask(output.text, secrets), {k: mask(v, secrets) for k, v in output.pins.items()}
-    return (
-        output
-        if (text, pins) == (output.text, output.pins)
-        else evolve(output, text=text, pins=pins)
-    )
+    is_clean = (text, pins) == (output.text, output.pins)
+    return output if is_clean else evolve(output, text=text, pins=pins)
 
 
 MASK = "[hidden-api-key]"

@@ -17,6 +17,7 @@ from effectagent.core.run.replies import history_problem
 from effectagent.core.session.fold import apply
 from effectagent.core.session.limits import Limits
 from effectagent.core.session.sessions import records_of
+from effectagent.core.session.tokens import message_of
 from effectagent.domain import (
     AssistantMessage,
     GuaranteeBroken,
@@ -28,7 +29,6 @@ from effectagent.domain import (
     RunError,
     StoreError,
     ToolCall,
-    ToolError,
     ToolResult,
     UserMessage,
     View,
@@ -45,27 +45,6 @@ Broken: TypeAlias = tuple[str, Guarantee]
 
 _TO_COME = UserMessage("…")
 _RESERVED = re.compile(r"a\d+|t\d+\.\d+").fullmatch  # The ids of replies and results.
-_CONVERSATION = (
-    log.Prompted,
-    log.Nudged,
-    log.Reaped,
-    log.Replied,
-    log.Returned,
-    log.Hidden,
-    log.Summarized,
-)
-
-
-def unstorable(entries: Mapping[str, log.Entry]) -> str | None:
-    """Why an entry of the user's own cannot be kept, if it cannot."""
-    for id, entry in entries.items():
-        if not (has(type(entry)) or dataclasses.is_dataclass(type(entry))):
-            return f"an entry is an attrs class or a dataclass, not {entry!r:.60}"
-        if isinstance(entry, log.Rewound):  # In the middle of a run, it could drop the request.
-            return "a rewind cannot be appended by hand: use `Agent.rewind`"
-        if _RESERVED(id) and not isinstance(entry, log.Replied | log.Returned):
-            return f"ids such as {id!r} are kept for replies and results: choose another"
-    return None
 
 
 def conversation_problem(view: View) -> str | None:
@@ -79,18 +58,19 @@ def conversation_problem(view: View) -> str | None:
     return history_problem(view.history.messages, [*then, *waiting, _TO_COME])
 
 
-def broken_by(view: View, records: Sequence[Record]) -> Broken | None:
-    """The guarantee that appending these records would break."""
-    before = view
-    for record in records:
+def check_conversation(before: View, records: Sequence[Record]) -> None:
+    """Fail if appending these records would break a guarantee."""
+    turn, view, broken = before.turn, before, None
+    known = {item.id for item in (*view.history, *turn.waiting, turn.reply) if item}
+    for record in (record for record in records if record.id not in known):
         earlier, view = view, apply(view, record)
         if isinstance(entry := record.entry, log.Summarized):
-            broken = _bad_summary(entry, view) or _lost_request(earlier, view, entry.seen)
-        else:
-            broken = _lost_request(earlier, view) if isinstance(entry, log.Hidden) else None
-        if broken:
-            return broken
-    return _invalid(before, view)
+            broken = broken or _bad_summary(entry, view) or _lost_request(earlier, view, entry.seen)
+        elif isinstance(entry, log.Hidden):
+            broken = broken or _lost_request(earlier, view)
+    if broken := broken or _invalid(before, view):
+        edits = any(isinstance(record.entry, log.Hidden | log.Summarized) for record in records)
+        raise (BadCompaction if edits else GuaranteeBroken)(*broken)
 
 
 def broken_by_strategy(before: View, after: View) -> Broken | None:
@@ -154,35 +134,23 @@ def _valid_request(inner: Model, request: ModelRequest) -> Effect[Reply, RunErro
     return inner.complete(request)
 
 
-def _allowed_call(
-    inner: Tools, call: ToolCall, context: ToolContext
-) -> Effect[ToolOutput, ToolError | RunError] | Do[ToolOutput, ToolError | RunError]:
+def _allowed_call(inner: Tools, call: ToolCall, context: ToolContext) -> object:
     # The loop has judged the call that is open under this key, and no other.
     if (judged := context.view.turn.call(context.key)) and judged.call is call:
         return inner.run(call, context)
     return _judged_call(inner, call, context)
 
 
-def _judged_call(
-    inner: Tools, call: ToolCall, context: ToolContext
-) -> Do[ToolOutput, ToolError | RunError]:
+def _judged_call(inner: Tools, call: ToolCall, context: ToolContext) -> Do[ToolOutput, Exception]:
     objection = (yield from judge_rewritten(call, context)) if context.view.calls else None
     if isinstance(objection, Question):
-        return (yield from fail(Paused("", (objection,))))
+        raise Paused("", (objection,))
     if objection:
-        return (yield from fail(objection))
+        raise objection
     return (yield from masked(inner.run(call, context)))
 
 
-def _masked_call(
-    inner: Tools, call: ToolCall, context: ToolContext
-) -> Do[ToolOutput, ToolError | RunError]:
-    return masked(inner.run(call, context))
-
-
-def _sound_entries(
-    inner: Sessions, session: str, entries: Mapping[str, log.Entry]
-) -> Effect[View, RunError] | Do[View, RunError]:
+def _sound_entries(inner: Sessions, session: str, entries: Mapping[str, log.Entry]) -> object:
     if isinstance(entries, log.Sound):
         return inner.append(session, entries)
     return _checked_append(inner, session, entries)
@@ -193,11 +161,16 @@ def _checked_append(
 ) -> Do[View, RunError]:
     if not isinstance(entries, Mapping):
         raise TypeError(f"append takes entries by id, as {{'note-1': entry}}, not {entries!r:.60}")
-    if problem := unstorable(entries):
-        return (yield from fail(StoreError(problem)))
-    if any(isinstance(entry, _CONVERSATION) for entry in entries.values()):
+    for id, entry in entries.items():
+        if not (has(type(entry)) or dataclasses.is_dataclass(type(entry))):
+            raise StoreError(f"an entry is an attrs class or a dataclass, not {entry!r:.60}")
+        if isinstance(entry, log.Rewound):  # In the middle of a run, it could drop the request.
+            raise StoreError("a rewind cannot be appended by hand: use `Agent.rewind`")
+        if _RESERVED(id) and not isinstance(entry, log.Replied | log.Returned):
+            raise StoreError(f"ids such as {id!r} are kept for replies and results: choose another")
+    if any(message_of(each) or isinstance(each, log.Hidden) for each in entries.values()):
         view = yield from inner.view(session)
-        yield from check_conversation(view, (yield from records_of(entries, 0)))
+        check_conversation(view, (yield from records_of(entries, 0)))
     return (yield from inner.append(session, entries))
 
 
@@ -207,18 +180,10 @@ def _current_snapshot(inner: Store, session: str) -> Do[View | None, StoreError]
     return view if all(hasattr(view, field.name) for field in fields(View)) else None
 
 
-def check_conversation(view: View, records: Sequence[Record]) -> Do[None, GuaranteeBroken]:
-    """Fail if appending these records would break a guarantee."""
-    known = {item.id for item in (*view.history, *view.turn.waiting, view.turn.reply) if item}
-    if broken := broken_by(view, [r for r in records if r.id not in known]):
-        edits = any(isinstance(record.entry, log.Hidden | log.Summarized) for record in records)
-        yield from fail((BadCompaction if edits else GuaranteeBroken)(*broken))
-
-
 GUARDS = Interpreter(
     guard(Model.complete, _valid_request),
     guard(Tools.run, _allowed_call),
-    screen(Tools.run, _masked_call),
+    screen(Tools.run, lambda inner, call, context: masked(inner.run(call, context))),
     guard(Store.load, _current_snapshot),
     guard(Sessions.append, _sound_entries),
 )

@@ -24,19 +24,7 @@ from effectagent.domain import (
     ToolCall,
     UserMessage,
     View,
-)
-from effectagent.domain.log import (
-    Began,
-    Configured,
-    Entry,
-    Hidden,
-    Nudged,
-    Prompted,
-    Reaped,
-    Replied,
-    SetAside,
-    Sound,
-    TakenUp,
+    log,
 )
 from effectagent.domain.view import OpenCall, Turn
 
@@ -53,14 +41,14 @@ class Resuming:
     profile: Profile
     take: str | None = None  # A call that was set aside, and is now to go on.
 
-    def __call__(self, view: View, /) -> Mapping[str, Entry]:
+    def __call__(self, view: View, /) -> Mapping[str, log.Entry]:
         profile = keeping_tools(view, self.profile)
         if self.take and can_take_up(view):
             entries = _setting_aside(view) | _taking_up(view, self.take)
-            return entries | configuring(view, profile) | {f"began{view.length}": Began()}
+            return entries | configuring(view, profile) | {f"began{view.length}": log.Began()}
         entries = configuring(view, profile) if view.answer is None else {}
         anew = view.failure or (view.reopened and view.answer is None)
-        return {**entries, f"began{view.length}": Began()} if anew else entries
+        return {**entries, f"began{view.length}": log.Began()} if anew else entries
 
 
 @frozen
@@ -83,19 +71,19 @@ class Prompting:
     aside: bool = False
     approved: frozenset[str] = frozenset()
 
-    def __call__(self, view: View, /) -> Mapping[str, Entry]:
+    def __call__(self, view: View, /) -> Mapping[str, log.Entry]:
         kept = frozenset() if self.call else self.approved | approved_calls(view)
-        entries = Sound(_setting_aside(view) if self.aside else _closing(view, kept))
+        entries = log.Sound(_setting_aside(view) if self.aside else _closing(view, kept))
         if self.profile.model == view.profile.model and (ids := _rejected(view)):
-            entries[f"hide{view.length}"] = Hidden(ids)
+            entries[f"hide{view.length}"] = log.Hidden(ids)
         waits = kept or (self.aside and (view.calls or view.parked))
         entries |= configuring(view, keeping_tools(view, self.profile) if waits else self.profile)
-        entries |= {self.id: Prompted(self.message), f"began-{self.id}": Began()}
+        entries |= {self.id: log.Prompted(self.message), f"began-{self.id}": log.Began()}
         if self.call is not None:
             number = view.replies + 1
             call = evolve(self.call, id=f"{self.call.name}_{number}")
             reply = Reply(AssistantMessage("", (call,)))
-            entries[f"a{number}"] = Replied(reply, view.length + len(entries))
+            entries[f"a{number}"] = log.Replied(reply, view.length + len(entries))
         return entries
 
 
@@ -106,21 +94,15 @@ class Correcting:
     profile: Profile
     text: str
 
-    def __call__(self, view: View, /) -> Mapping[str, Entry]:
-        return configuring(view, self.profile) | {f"n{view.length}": Nudged(self.text)}
+    def __call__(self, view: View, /) -> Mapping[str, log.Entry]:
+        return configuring(view, self.profile) | {f"n{view.length}": log.Nudged(self.text)}
 
 
-def configuring(view: View, profile: Profile) -> dict[str, Entry]:
+def configuring(view: View, profile: Profile) -> dict[str, log.Entry]:
     """Give the entry that makes `profile` the session's, unless it is that already."""
     if view.source.session and profile == view.profile:
         return {}
-    return {f"profile{view.length}": Configured(profile)}
-
-
-def reconfiguring(view: View, profile: Profile) -> dict[str, Entry]:
-    """New settings with no new run, so an unfinished one keeps its check and its external tools."""
-    kept = evolve(profile, check=view.profile.check, external=view.profile.external)
-    return configuring(view, kept)
+    return {f"profile{view.length}": log.Configured(profile)}
 
 
 def keeping_tools(view: View, profile: Profile) -> Profile:
@@ -129,14 +111,17 @@ def keeping_tools(view: View, profile: Profile) -> Profile:
     return evolve(profile, external=tuple(given.values()))
 
 
-def _setting_aside(view: View) -> dict[str, Entry]:
+def _setting_aside(view: View) -> dict[str, log.Entry]:
     if not view.calls:
         return {}
-    return {f"aside{view.length}": SetAside(), f"n{view.length}": Nudged(aside_note(view.turn))}
+    return {
+        f"aside{view.length}": log.SetAside(),
+        f"n{view.length}": log.Nudged(aside_note(view.turn)),
+    }
 
 
-def _taking_up(view: View, key: str) -> dict[str, Entry]:
-    return {f"n{view.length}-{key}": Nudged(_BACK), f"up{view.length}-{key}": TakenUp(key)}
+def _taking_up(view: View, key: str) -> dict[str, log.Entry]:
+    return {f"n{view.length}-{key}": log.Nudged(_BACK), f"up{view.length}-{key}": log.TakenUp(key)}
 
 
 def approved_calls(view: View) -> set[str]:
@@ -149,38 +134,36 @@ def approved_calls(view: View) -> set[str]:
     }
 
 
-def _closing(view: View, kept: Collection[str]) -> dict[str, Entry]:
+def _closing(view: View, kept: Collection[str]) -> dict[str, log.Entry]:
     """The user has moved on, so the calls that are left must not run, but for those `kept`."""
     kept = {*kept, *(each.by for each in unfinished(view) if each.key in kept)}
 
-    def result(left: OpenCall) -> dict[str, Entry]:
+    def result(left: OpenCall) -> dict[str, log.Entry]:
         return {} if left.key in kept else refusal(left.key, left.call, _abandoned(left))
 
     def goes_on(turn: Turn) -> bool:
         return any(each.key in kept for each in turn.calls)
 
     # Only one turn can be open, so the first that goes on comes last, and any others still wait.
-    parked = [turn for turn in view.parked if not goes_on(turn)]
-    parked = (
-        [] if goes_on(view.turn) else [*parked, *filter(goes_on, view.parked)][: len(parked) + 1]
-    )
-    return closing(view.but({"parked": tuple(parked)}), result) | _overtaken(view, kept)
+    over = [turn for turn in view.parked if not goes_on(turn)]
+    parked = () if goes_on(view.turn) else (*over, *filter(goes_on, view.parked))[: len(over) + 1]
+    return closing(view.but({"parked": parked}), result) | _overtaken(view, kept)
 
 
-def _overtaken(view: View, kept: Collection[str]) -> dict[str, Entry]:
+def _overtaken(view: View, kept: Collection[str]) -> dict[str, log.Entry]:
     """The subagents of a run that was cut short must not go on either."""
     detail = "was stopped, since the user sent a new message first"
     detail += ". It may have done some or all of the work"
     return {
-        f"reaped{job.key}-{view.length}": Reaped(job.key, "stopped", detail, job.notice(detail))
+        f"reaped{job.key}-{view.length}": log.Reaped(job.key, "stopped", detail, job.notice(detail))
         for job in view.jobs
         if job.task and job.key not in kept
     }
 
 
-def closing(view: View, result: Callable[[OpenCall], dict[str, Entry]]) -> dict[str, Entry]:
+def closing(view: View, result: Callable[[OpenCall], dict[str, log.Entry]]) -> dict[str, log.Entry]:
     """The entries that give each unfinished call its `result`, those set aside included."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, log.Entry] = {}
     for turn in (view.turn, *view.parked):
         if turn is not view.turn:
             entries |= _taking_up(view, turn.calls[0].key)

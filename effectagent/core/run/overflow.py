@@ -12,7 +12,6 @@ from effectagent.core.run.guards import broken_by_strategy, check_conversation
 from effectagent.core.session.limits import MAX_ATTEMPTS
 from effectagent.core.session.tokens import text_of
 from effectagent.domain import (
-    CompactionError,
     ContextOverflow,
     ModelError,
     Record,
@@ -22,40 +21,43 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.errors import BadCompaction
-from effectagent.domain.log import Hidden, Summarized, Unmarked
-from effectagent.kernel import Do, Effect, around, fail, locally, service
+from effectagent.domain.log import Hidden, Refused, Shed, Sound, Summarized, Unmarked
+from effectagent.kernel import Do, Effect, around, locally, service
 from effectagent.kernel.effects import T
 from effectagent.services import Compaction, Sessions, Store
 
-_sessions = service(Sessions)
+_sessions, _compaction = service(Sessions), service(Compaction)
 
 
-def shrink(compaction: Compaction, view: View) -> Do[View, RunError]:
+def shrink(view: View) -> Do[View, RunError]:
     """Prune, and mark a compaction as due if that is not enough."""
     if view.progress.attempts >= MAX_ATTEMPTS and view.tokens < view.window:
         return view  # The strategy's trigger is out of reach, but the request fits.
-    _, view = yield from _trying(compaction.prune(view.info.id), view)
-    if not view.pending and (yield from compaction.is_overflow(view)):
-        _, view = yield from _trying(compaction.create(view.info.id, auto=True), view)
+    _, view = yield from _trying(_compaction.prune(view.info.id), view)
+    if not view.pending and (yield from _compaction.is_overflow(view)):
+        _, view = yield from _trying(_compaction.create(view.info.id, auto=True), view)
     return view
 
 
-def recover(compaction: Compaction, session: str, refusal: ContextOverflow) -> Do[None, RunError]:
-    """Mark a compaction as due after a refusal, which stands if the strategy does nothing."""
-    before = yield from _sessions.view(session)
-    _, after = yield from _trying(compaction.create(session, auto=True, overflow=True), before)
+def recover(view: View, error: ModelError) -> Do[None, RunError]:
+    """Learn from a refusal and make room, or else fail with it."""
+    session = view.info.id
+    if count := _pictures_to_shed(view, error):
+        yield from _sessions.append(session, Sound({f"shed{view.length}": Shed(count, str(error))}))
+        return
+    refusal = _as_overflow(error, view)
+    borrowed = refusal.model not in ("", view.profile.model)
+    refused = Refused(_learned_window(view, refusal), not refusal.limit, refusal.message, borrowed)
+    before = after = yield from _sessions.append(session, {f"refused{view.length}": refused})
+    if view.profile.compaction.config:
+        _, after = yield from _trying(_compaction.create(session, auto=True, overflow=True), before)
     if not after.pending and after.tokens >= before.tokens:
-        yield from fail(refusal)
+        raise refusal
 
 
-def compact(compaction: Compaction, view: View) -> Do[None, RunError]:
-    """Carry out the compaction that is due, in the middle of a run."""
-    if (yield from process(compaction, view)) == "stop":
-        yield from fail(CompactionError("the compaction strategy stopped the run"))
-
-
-def process(compaction: Compaction, view: View) -> Do[str, RunError]:
-    outcome, after = yield from _trying(compaction.process(view.info.id), view)
+def process(view: View) -> Do[str, RunError]:
+    """Carry out the compaction that is due."""
+    outcome, after = yield from _trying(_compaction.process(view.info.id), view)
     if after.pending and after.progress.attempts <= view.progress.attempts:
         yield from _sessions.append(view.info.id, {f"unmark{after.length}": Unmarked()})
     return outcome
@@ -65,7 +67,7 @@ def _trying(work: Effect[T, RunError], before: View) -> Do[tuple[T, View], RunEr
     value = yield from locally(work, _sound_edits)
     after = yield from _sessions.view(before.info.id)
     if after.length > before.length and (broken := broken_by_strategy(before, after)):
-        return (yield from fail(BadCompaction(*broken)))
+        raise BadCompaction(*broken)
     return value, after
 
 
@@ -75,7 +77,7 @@ def _sound_edits(
 ) -> Do[list[Record], Any]:
     """A strategy may write to the store itself, past the guard of `Sessions`."""
     if any(isinstance(record.entry, Hidden | Summarized) for record in records):
-        yield from check_conversation((yield from _sessions.view(session)), records)
+        check_conversation((yield from _sessions.view(session)), records)
     return (yield from inner.append(session, records, after, claim))
 
 
@@ -89,9 +91,9 @@ TOO_MANY_PICTURES = (
 _PIECE = r"[^\w\n]?[^\W\d]{1,10}|\d{1,3}|[^\w\s]+"  # Tokenizers cut at least so often.
 
 
-def pictures_to_shed(view: View, error: object) -> int:
+def _pictures_to_shed(view: View, error: ModelError) -> int:
     """How many of the oldest pictures must go, if their number or their bytes were refused."""
-    if not isinstance(error, ModelError) or error.kind != "invalid":
+    if error.kind != "invalid":
         return 0
     holders = [message for message in view.history.messages if getattr(message, "images", ())]
     pictures = [image for message in holders for image in getattr(message, "images", ())]
@@ -107,22 +109,22 @@ def pictures_to_shed(view: View, error: object) -> int:
     return min(max(len(pictures) // 8, 1), most) if blamed else 0
 
 
-def as_overflow(error: object, view: View) -> ContextOverflow | None:
-    """The error as a refusal of the request's size, if it is one or may well be.
+def _as_overflow(error: ModelError, view: View) -> ContextOverflow:
+    """The error as a refusal of the request's size, if it is one or may well be. Else raise it.
 
     Servers word that in ever new ways. So an unexplained refusal of a large request gets one
     compaction, and is believed if it comes again.
     """
     if isinstance(error, ContextOverflow):
         return error
-    if type(error) is not ModelError or error.kind != "invalid":
-        return None
     untried = view.profile.compaction.config and not view.progress.attempts
     large = view.tokens * 2 >= view.window and len(view.history) > 3
-    return ContextOverflow(error.message) if untried and large else None
+    if type(error) is ModelError and error.kind == "invalid" and untried and large:
+        return ContextOverflow(error.message)
+    raise error
 
 
-def learned_window(view: View, refusal: ContextOverflow) -> int:
+def _learned_window(view: View, refusal: ContextOverflow) -> int:
     """The window that a refusal shows."""
     if refusal.limit:
         return min(refusal.limit, view.sizing.learned or view.briefing.window)

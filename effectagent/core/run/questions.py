@@ -28,7 +28,7 @@ from effectagent.domain import (
 from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Answered, Asked
 from effectagent.domain.view import OpenCall
-from effectagent.kernel import Do, catch, effect, fail, service
+from effectagent.kernel import Do, catch, effect, service
 from effectagent.services import Approval, Sessions, Store, ToolContext, owned
 
 _ID = re.compile(r"(.+):([\w.]+):(\d+):\w+", re.DOTALL | re.ASCII).fullmatch
@@ -81,7 +81,7 @@ def named(id: str, owner: str | None) -> Do[Question, StoreError]:
             question = evolve(record.entry.question, session=session)  # It differs in a fork.
             if question.id == id:
                 return question
-    return (yield from fail(QuestionClosed(f"no question has the id {id!r:.80}")))
+    raise QuestionClosed(f"no question has the id {id!r:.80}")
 
 
 @effect
@@ -92,19 +92,19 @@ def answer(question: Question, ruling: Ruling) -> Do[None, StoreError]:
         raise ValueError(f"a decision is {kinds}, not {ruling!r:.60}")
     session, ruling = question.session, plainest(ruling)
     if problem := misfit(question, ruling):
-        yield from fail(InvalidAnswer(problem, session=session))
+        raise InvalidAnswer(problem, session=session)
     view = yield from _sessions.view(session)
     if is_open := any(each.question == question for each in unfinished(view)):
         # A subagent's log does not show that its parent has given up on it.
         if view.info.parent and question not in (yield from questions(view.info.root)):
-            yield from fail(QuestionClosed(f"`{question}` {_CLOSED}", session=session))
+            raise QuestionClosed(f"`{question}` {_CLOSED}", session=session)
         entry = Answered(question.key, ruling, question.number)
         yield from _sessions.append(session, {_answer_id(question): entry})
     # Another answer, or a new prompt, may have got there first. Only the log's order can tell.
     records = yield from _store.read(session, view.length if is_open else 0)
     if (stands := standing(question, records, is_open)) != ruling:
         why = _CLOSED if stands is None else f"was answered {stands!r:.200}"
-        yield from fail(QuestionClosed(f"`{question}` {why}", session=session))
+        raise QuestionClosed(f"`{question}` {why}", session=session)
     yield from grant(question, ruling, view.info.root)
 
 
@@ -184,7 +184,7 @@ class LoggedQuestions:
             return given
         outcome = yield from consult(draft, view)
         if isinstance(outcome, Question):  # It is posted once the tool has stopped.
-            return (yield from fail(Waiting(f"waiting for {outcome}", (outcome,))))
+            raise Waiting(f"waiting for {outcome}", (outcome,))
         return _given(outcome, draft, 0, latest=True) or Refuse()
 
 

@@ -7,14 +7,15 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure, Result
 
-from effectagent.core.run import overflow, turns
+from effectagent.core.run import overflow
 from effectagent.core.run import questions as approvals
+from effectagent.core.run.loop import brief
 from effectagent.core.run.openings import (
     Correcting,
     Prompting,
     Resuming,
     approved_calls,
-    reconfiguring,
+    configuring,
 )
 from effectagent.core.run.progress import answer_of
 from effectagent.core.session import owners
@@ -49,10 +50,10 @@ from effectagent.kernel import (
     service,
     succeed,
 )
+from effectagent.kernel.effects import described
 from effectagent.services import (
     Compaction,
     Loop,
-    Model,
     Opening,
     Sessions,
     Store,
@@ -84,9 +85,9 @@ def _message_id(view: View) -> Do[str]:
     return f"u{view.length}-{(yield from service(Entropy).token())[:6]}"
 
 
-def _refuse_empty(message: UserMessage) -> Do[None, RunError]:
+def _refuse_empty(message: UserMessage) -> None:
     if not (message.text.strip() or message.images):
-        yield from fail(RunError("the prompt is empty"))
+        raise RunError("the prompt is empty")
 
 
 @effect
@@ -99,15 +100,13 @@ def start(
     owner: str | None = None,
     key: str | None = None,
 ) -> Do[Answer, RunError]:
-    yield from _refuse_empty(message)
+    _refuse_empty(message)
     keyed = key and f"key-{blake2b(repr((owner, profile.name, key)).encode()).hexdigest()[:24]}"
 
-    @effect
+    @described
     def work(id: str, placed: str | None) -> Do[Answer, RunError]:
-        view, prompt = (
-            (yield from _root(id, placed is not None or session is None)),
-            keyed or placed,
-        )
+        view = yield from _root(id, placed is not None or session is None)
+        prompt = keyed or placed
         if not (prompt and (stored := (yield from service(Store).get(id, prompt)))):
             prompt = prompt or (yield from _message_id(view))
             return (yield from _prompt(view, profile, prompt, message, call, aside))
@@ -124,13 +123,9 @@ def under_caller(profile: Profile) -> Effect[Profile, RunError]:
 
     def at(place: Place | None) -> Effect[Profile, RunError]:
         scope = place and place.scope
-        if isinstance(scope, ToolContext):
-            return succeed(scope.view).map(below)
-        return (
-            _sessions.view(scope.session).map(below)
-            if isinstance(scope, Source)
-            else succeed(profile)
-        )
+        if isinstance(scope, Source):
+            return _sessions.view(scope.session).map(below)
+        return succeed(below(scope.view) if isinstance(scope, ToolContext) else profile)
 
     def below(view: View) -> Profile:
         above = view.profile
@@ -183,9 +178,8 @@ def _approved(view: View) -> Do[set[str], StoreError]:
     keys = approved_calls(view)
     for id, work in delegations(view).items():
         child = yield from catch(SessionNotFound)(_sessions.view(id))
-        is_ours = isinstance(child, View) and child.info.parent == view.info.id
-        if isinstance(child, View) and is_ours and (yield from _approved(child)):
-            keys |= {each.key for each in work}
+        if isinstance(child, View) and child.info.parent == view.info.id:
+            keys |= {each.key for each in work} if (yield from _approved(child)) else set()
     return keys
 
 
@@ -197,7 +191,7 @@ def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
 def _resume(profile: Profile, view: View) -> Do[Answer, RunError]:
     session = view.info.id
     if problem := _unchecked(view, profile):
-        return (yield from fail(RunError(problem, session=session)))
+        raise RunError(problem, session=session)
     if not view.parked:
         return (yield from _loop.run(session, Resuming(profile)))
     # Taking up a turn that still waits lets `Approval` and new rules have their say.
@@ -244,31 +238,33 @@ def _unchecked(view: View, profile: Profile) -> str | None:
 def send(session: str, text: str) -> Do[bool, RunError]:
     """Store a message at once, and say whether an unfinished run will see it."""
     message = UserMessage(text)
-    yield from _refuse_empty(message)
+    _refuse_empty(message)
     id = yield from _message_id((yield from _root(session, below=True)))
     # The view from the append itself, so that a run which ends meanwhile is judged rightly.
     view = yield from _sessions.append(session, Sound({id: Prompted(message)}))
     return bool(view.source.session) and view.failure is None and not view.reopened
 
 
-@effect
-def compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
-    @effect
-    def work() -> Do[View, RunError]:
-        view = yield from _sessions.view(session)
-        if not view.info.is_subagents and (entries := reconfiguring(view, profile)):
-            view = yield from _sessions.append(session, entries)
-        yield from turns.brief(service(Model), view)
-        yield from _compaction.create(session, auto=False, focus=focus)
-        view = yield from _sessions.view(session)
-        outcome = yield from catch(RunError)(effect(overflow.process)(_compaction, view))
-        view = yield from _sessions.view(session)
-        if isinstance(outcome, RunError):  # Or the next run would have to try it again first.
-            yield from _sessions.append(session, {f"unmark{view.length}": Unmarked()})
-            return (yield from fail(outcome))
-        return view
+def compact(session: str, focus: str, profile: Profile) -> Effect[View, RunError]:
+    return holding(_sessions, session, _compact(session, focus, profile))
 
-    return (yield from holding(_sessions, session, work()))
+
+@effect
+def _compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
+    view = yield from _sessions.view(session)
+    # New settings with no new run, so an unfinished one keeps its check and its external tools.
+    profile = evolve(profile, check=view.profile.check, external=view.profile.external)
+    if not view.info.is_subagents and (entries := configuring(view, profile)):
+        view = yield from _sessions.append(session, entries)
+    yield from brief(view)
+    yield from _compaction.create(session, auto=False, focus=focus)
+    try:
+        yield from overflow.process((yield from _sessions.view(session)))
+    except RunError:  # Or the next run would have to try it again first.
+        view = yield from _sessions.view(session)
+        yield from _sessions.append(session, {f"unmark{view.length}": Unmarked()})
+        raise
+    return (yield from _sessions.view(session))
 
 
 @effect
@@ -282,5 +278,5 @@ def shaped(
         parsed = parse(answer.text)
     if isinstance(parsed, Failure):
         problem = f"the answer is invalid: {parsed.failure()}"
-        return (yield from fail(InvalidOutput(problem, answer.text, session=answer.session)))
+        raise InvalidOutput(problem, answer.text, session=answer.session)
     return evolve(answer, value=parsed.unwrap())

@@ -61,13 +61,9 @@ class Toolbox:
         if tool.needs is None:
             # Nobody should be asked about a call that could not run.
             rules = context.view.profile.rules
-            if (
-                tool.check
-                and any(rules)
-                and verdict(rules, by_name(tool.spec)[0]) == "ask"
-                and (problem := tool.check(call.arguments))
-            ):
-                return (yield from fail(ToolError(problem)))
+            asks = verdict(rules, by_name(tool.spec)[0]) == "ask"
+            if asks and tool.check and (problem := tool.check(call.arguments)):
+                raise ToolError(problem)
             return by_name(tool.spec)
         given = yield from contained(tool.needs(call.arguments, context), call.name)
         accesses = given if isinstance(given, ToolError) else named(tool.spec, given)
@@ -78,15 +74,14 @@ class Toolbox:
         own = _of(context.view.profile, (yield from self.catalog.tools()), call.name)
         tool = own or (yield from self._find(call.name, context))
         if MASK in call.arguments and tool.spec.local and not tool.spec.read_only:
-            return (yield from fail(ToolError(_UNWRITABLE)))
+            raise ToolError(_UNWRITABLE)
         work = tool.run(call.arguments, context)
         if tool.timeout is not None:
             work = timeout(work, tool.timeout).alt(_unsettled)
         # A subagent's pause, or a failure of the store under it, is the runtime's business.
+        kept = RunError if tool.spec.delegates or tool.spec.nests else Paused
         try:
-            output = yield from contained(
-                work, call.name, RunError if tool.spec.delegates or tool.spec.nests else Paused
-            )
+            output = yield from contained(work, call.name, kept)
         except Paused as paused:
             if tool.spec.repeatable or tool.spec.delegates or isinstance(paused, Waiting):
                 raise

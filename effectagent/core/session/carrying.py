@@ -52,10 +52,8 @@ def carry(view: View, kept: Collection[str]) -> Opening:
     """
     limits, carried = Limits(view), view.carried
     config, usual = limits.config, min(limits.usable // 5, _MOST)
-    reachable, room = (
-        config.offload_before_compact,
-        limits.budget(kept, config.keep_user_tokens, usual),
-    )
+    reachable = config.offload_before_compact
+    room = limits.budget(kept, config.keep_user_tokens, usual)
     leaving = [_said(item) for item in view.history if _is_users(item) and item.id not in kept]
     every = sorted((*carried.said, *leaving), key=lambda said: said.position)
     unanswered = frozenset(view.requests if view.answer is None else ())
@@ -174,9 +172,7 @@ def _least_needed_first(
 
 
 def _notice_cost(said: Said, reachable: bool, unanswered: bool) -> int:
-    return (
-        estimate(_quoted(Said(said.id, 0, "", said.length, said.images), reachable, unanswered)) + 2
-    )
+    return estimate(_quoted(evolve(said, text=""), reachable, unanswered)) + 2
 
 
 def _clipped(said: Said, tokens: int) -> Said:
@@ -197,11 +193,8 @@ def _loaded_text(loaded: Sequence[Loaded], budget: int) -> tuple[str, set[str]]:
             named[pin], budget = line, budget - cost
     unnamed = [_UNNAMED] * (len(named) < len(lines) and budget >= 0)
     shown = set()
-    for each in reversed(loaded):
-        if (
-            each.pin in named
-            and (extra := estimate(each.text) - estimate(named[each.pin])) <= budget
-        ):
+    for each in (each for each in reversed(loaded) if each.pin in named):
+        if (extra := estimate(each.text) - estimate(named[each.pin])) <= budget:
             named[each.pin], budget = each.text, budget - extra
             shown.add(each.pin)
     return "\n\n".join([*unnamed, *reversed(named.values())]), shown

@@ -6,8 +6,7 @@ more than the view before it, so whoever folds part of a log does it with a `Rea
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache, singledispatch
-from typing import cast
+from functools import partial
 
 from attrs import evolve
 
@@ -29,7 +28,6 @@ from effectagent.core.session.unfinished import parked_requests, unanswered_requ
 from effectagent.domain import (
     Item,
     Message,
-    Question,
     Record,
     Source,
     TooLarge,
@@ -44,6 +42,7 @@ from effectagent.domain.patches import patched
 from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
 
 _NO_TURN = Turn()
+_LASTING = ("info", "replies", "spent", "unreported")  # No rewind takes back an id or a cost.
 
 
 def fold(view: View, records: Iterable[Record]) -> View:
@@ -63,36 +62,117 @@ def fold(view: View, records: Iterable[Record]) -> View:
 
 
 def apply(view: View, record: Record) -> View:
-    changes = _transition_of(type(record.entry))(record.entry, view, record)
+    changes = _transition(record.entry, view, record)
     changes["length"] = view.length + 1
     return view.but(changes)
 
 
-@singledispatch
-def _transition(entry: object, view: View, record: Record) -> Changes:
+def _transition(entry: log.Entry, view: View, record: Record) -> Changes:
+    match entry:
+        # Messages and calls. They come first, since nearly every entry is one.
+        case log.Returned():
+            return _returned(entry, view, record)
+        case log.Replied():
+            return _replied(entry, view, record)
+        case log.Called():
+            return _called(entry, view)
+        case log.Started(key=key):
+            return _call(view, key, _started)
+        case log.Prompted():
+            return _prompted(entry, view, record)
+        case log.Nudged(text=text):
+            return _say(view, UserMessage(text), record, text)
+        case log.Changed() if entry.after in (None, view.changed.get(entry.name, 0)):
+            return _changed(entry, view)
+        case log.Spent(usage=usage):
+            return {"usage": view.usage + usage} if entry.below else _paid(view, usage)
+
+        # The start and the end of a run.
+        case log.Configured(profile=new):
+            old, info = view.profile, view.info
+            same = (new.model, new.context_window) == (old.model, old.context_window)
+            source = Source(info.id, info.root, new.name, new.depth, info.owner)
+            sizing = view.sizing if same else Sizing()
+            return {"profile": new, "source": source, "briefed": False, "sizing": sizing}
+        case log.Began():
+            return _began(view)
+        case log.Briefed(briefing=briefing):
+            return _briefed(briefing, view) if briefing else {"briefed": True}
+        case log.Accepted(answer=str(answer)):
+            return {"answer": answer}
+        case log.Accepted() if view.draft is not None:  # A message may have withdrawn the draft.
+            return {"answer": view.draft, "draft": None}
+        case log.Ended(error=error):
+            return {"failure": error, "pending": None}
+        case log.Rewound():
+            raise ValueError("this log has a rewind in it, so fold it from its start")
+
+        # Questions. In a fork, they name the copy's sessions.
+        case log.Asked(question=asked):
+            asked = evolve(asked, session=view.info.id)
+            waiting = partial(evolve, started=False, question=asked, asked=asked.number + 1)
+            return _call(view, asked.key, waiting)
+        case log.Answered():
+            turn, *parked = (_answered(entry, view, each) for each in (view.turn, *view.parked))
+            return with_parked(view, tuple(parked)) | {"turn": turn}
+        case log.Granted():
+            return {"grants": (*view.grants, entry)}
+        case log.Suspended(session=was):
+            paused = (evolve(q, session=_forked(q.session, was, view)) for q in entry.questions)
+            return {"turn": evolve(view.turn, paused=tuple(paused))}
+        case log.SetAside() if view.calls:
+            return _set_aside(view)
+        case log.TakenUp(key=key) if not view.calls:
+            return _taken_up(key, view)
+
+        # Work in other sessions, and in the background.
+        case log.Delegated():
+            others = (d for d in view.delegated if d.key != entry.key or d.path != entry.path)
+            child = _forked(entry.child, entry.parent, view)
+            return {"delegated": (*others, evolve(entry, child=child))}
+        case log.Spawned():  # The first job may call for a tool to look after it.
+            counted = {"spawned": view.spawned + 1, "briefed": view.briefed and view.spawned > 0}
+            return _with_jobs(view, (*view.jobs, entry)) | counted
+        case log.Reaped() if any(job.key == entry.key for job in view.jobs):
+            return _reaped(entry, view, record)
+
+        # Making room.
+        case log.Refused(borrowed=True):
+            return {"sizing": evolve(view.sizing, borrowed=entry.window, refusal=entry.message)}
+        case log.Refused(window=window):
+            learned, guessed = (view.sizing.learned, window) if entry.guessed else (window, None)
+            drift = 0 if entry.silent else view.sizing.drift
+            return {"sizing": Sizing(drift, learned, guessed, entry.message)}
+        case log.Marked():
+            attempts = view.progress.attempts + entry.auto
+            return {"pending": entry, "progress": evolve(view.progress, attempts=attempts)}
+        case log.Unmarked() if view.pending and view.pending.auto:
+            # With nothing to drop, the provider must judge: its count may include unsent reasoning.
+            return {"pending": None, "sizing": evolve(view.sizing, drift=min(view.sizing.drift, 0))}
+        case log.Unmarked():
+            return {"pending": None}
+        case log.Shed(count=count):
+            return after_shed(view, count)
+        case log.Hidden():
+            return after_prune(view, entry)
+        case log.Summarized():
+            return after_summary(view, entry, record)
     return {}
 
 
-_transition_of: Callable[[type], Callable[..., Changes]] = cache(_transition.dispatch)
+def rewound(view: View, past: View, since: Iterable[Record]) -> View:
+    """The view after a rewind to `past`, which takes back the records `since`."""
+    gone = past.rewound | {record.id for record in since if message_of(record.entry)}
+    lasting = {name: getattr(view, name) for name in _LASTING}
+    return past.but({**lasting, "rewound": gone, "length": view.length + 1})
 
 
-# The start and the end of a run.
+def _forked(session: str, was: str, view: View) -> str:
+    """The id that a session has here, in a log that was written under the id `was`."""
+    return view.info.id + session[len(was) :] if f"{session}/".startswith(f"{was}/") else session
 
 
-@_transition.register
-def _configured(entry: log.Configured, view: View, _: Record) -> Changes:
-    new, old = entry.profile, view.profile
-    same = (new.model, new.context_window) == (old.model, old.context_window)
-    return {
-        "profile": new,
-        "source": Source(view.info.id, view.info.root, new.name, new.depth, view.info.owner),
-        "briefed": False,
-        "sizing": view.sizing if same else Sizing(),
-    }
-
-
-@_transition.register
-def _began(entry: log.Began, view: View, _: Record) -> Changes:
+def _began(view: View) -> Changes:
     # After `TooLarge`, the server may have been given more room.
     learned = None if isinstance(view.failure, TooLarge) else view.sizing.learned
     return {
@@ -108,56 +188,21 @@ def _began(entry: log.Began, view: View, _: Record) -> Changes:
     }
 
 
-@_transition.register
-def _briefed(entry: log.Briefed, view: View, _: Record) -> Changes:
-    if (briefing := entry.briefing) is None:
-        return {"briefed": True}
+def _briefed(briefing: log.Briefing, view: View) -> Changes:
     learned = view.sizing.learned if briefing.window == view.briefing.window else None
     calls = tuple(evolve(c, spec=briefing.by_name.get(c.call.name)) for c in view.calls)
-    return {
-        "briefed": True,
-        "briefing": briefing,
-        "turn": evolve(view.turn, calls=calls),
-        "sizing": evolve(view.sizing, drift=0, learned=learned),
-    }
+    turn, sizing = evolve(view.turn, calls=calls), evolve(view.sizing, drift=0, learned=learned)
+    return {"briefed": True, "briefing": briefing, "turn": turn, "sizing": sizing}
 
 
-@_transition.register
-def _changed(entry: log.Changed, view: View, _: Record) -> Changes:
+def _changed(entry: log.Changed, view: View) -> Changes:
     name = entry.name
-    if entry.after not in (None, view.changed.get(name, 0)):
-        return {}
     changes: Changes = {"briefed": view.briefed and not entry.rebrief}
     if entry.note is not None:
         changes["pins"] = repinned(view, f"state:{name}", entry.note)
     if entry.patch:
         changes["state"] = {**view.state, name: patched(view.state.get(name), entry.patch)}
     return changes | {"changed": {**view.changed, name: view.length + 1}}
-
-
-@_transition.register
-def _ended(entry: log.Ended, view: View, _: Record) -> Changes:
-    return {"failure": entry.error, "pending": None}
-
-
-# Rewinding.
-
-_LASTING = ("info", "replies", "spent", "unreported")  # No rewind takes back an id or a cost.
-
-
-def rewound(view: View, past: View, since: Iterable[Record]) -> View:
-    """The view after a rewind to `past`, which takes back the records `since`."""
-    gone = past.rewound | {record.id for record in since if message_of(record.entry)}
-    lasting = {name: getattr(view, name) for name in _LASTING}
-    return past.but(cast("Changes", {**lasting, "rewound": gone, "length": view.length + 1}))
-
-
-@_transition.register
-def _rewound(entry: log.Rewound, view: View, _: Record) -> Changes:
-    raise ValueError("this log has a rewind in it, so fold it from its start")
-
-
-# Messages.
 
 
 def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
@@ -172,7 +217,6 @@ def _say(view: View, message: Message, record: Record, nudge: str) -> Changes:
     return changes | {"history": view.history.plus((item,)), "turn": _NO_TURN}
 
 
-@_transition.register
 def _prompted(entry: log.Prompted, view: View, record: Record) -> Changes:
     answered = view.answer is not None
     # A request that proved too large would keep the session from ever fitting again.
@@ -184,21 +228,10 @@ def _prompted(entry: log.Prompted, view: View, record: Record) -> Changes:
     return changes | _say(view, entry.message, record, "")
 
 
-@_transition.register
-def _nudged(entry: log.Nudged, view: View, record: Record) -> Changes:
-    return _say(view, UserMessage(entry.text), record, entry.text)
-
-
 def _paid(view: View, usage: Usage) -> Changes:
     return {} if usage is NO_USAGE else {"usage": view.usage + usage, "spent": view.spent + usage}
 
 
-@_transition.register
-def _spent(entry: log.Spent, view: View, _: Record) -> Changes:
-    return {"usage": view.usage + entry.usage} if entry.below else _paid(view, entry.usage)
-
-
-@_transition.register
 def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     message, usage, number = entry.reply.message, entry.reply.usage, view.replies + 1
     silent, progress = not (message.calls or message.text.strip()), view.progress
@@ -246,17 +279,6 @@ def _replied(entry: log.Replied, view: View, record: Record) -> Changes:
     return changes
 
 
-@_transition.register
-def _accepted(entry: log.Accepted, view: View, _: Record) -> Changes:
-    if entry.answer is not None:
-        return {"answer": entry.answer}
-    # A message that came during the check has withdrawn the draft.
-    return {} if view.draft is None else {"answer": view.draft, "draft": None}
-
-
-# The calls of the open turn.
-
-
 def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> Changes:
     turn, calls = view.turn, list(view.turn.calls)
     if (at := turn.index(key)) is not None:
@@ -264,8 +286,11 @@ def _call(view: View, key: str, change: Callable[[OpenCall], OpenCall]) -> Chang
     return {"turn": Turn(turn.reply, tuple(calls), turn.waiting)}
 
 
-@_transition.register
-def _called(entry: log.Called, view: View, _: Record) -> Changes:
+def _started(c: OpenCall) -> OpenCall:
+    return OpenCall(c.key, c.call, c.spec, True, None, c.asked, c.answers, None, c.by)
+
+
+def _called(entry: log.Called, view: View) -> Changes:
     if entry.by:
         turn, spec = view.turn, view.briefing.by_name.get(entry.call.name)
         made = OpenCall(entry.key, entry.call, spec, entry.started, by=entry.by)
@@ -277,84 +302,6 @@ def _called(entry: log.Called, view: View, _: Record) -> Changes:
     return {"turn": Turn(None, (*view.turn.calls, made))}
 
 
-@_transition.register
-def _delegated(entry: log.Delegated, view: View, _: Record) -> Changes:
-    if entry.child.startswith(f"{entry.parent}/"):
-        entry = evolve(entry, child=view.info.id + entry.child.removeprefix(entry.parent))
-    others = (d for d in view.delegated if d.key != entry.key or d.path != entry.path)
-    return {"delegated": (*others, entry)}
-
-
-@_transition.register
-def _started(entry: log.Started, view: View, _: Record) -> Changes:
-    def started(c: OpenCall) -> OpenCall:
-        return OpenCall(c.key, c.call, c.spec, True, None, c.asked, c.answers, None, c.by)
-
-    return _call(view, entry.key, started)
-
-
-@_transition.register
-def _asked(entry: log.Asked, view: View, _: Record) -> Changes:
-    question = evolve(entry.question, session=view.info.id)  # It differs in a fork.
-    asked = question.number + 1
-    return _call(
-        view, question.key, lambda c: evolve(c, started=False, question=question, asked=asked)
-    )
-
-
-@_transition.register
-def _answered(entry: log.Answered, view: View, _: Record) -> Changes:
-    def told(turn: Turn) -> Turn:
-        calls = (
-            with_answer(c, entry, view.info.id) if c.key == entry.key else c for c in turn.calls
-        )
-        return evolve(turn, calls=tuple(calls), paused=())
-
-    return with_parked(view, tuple(map(told, view.parked))) | {"turn": told(view.turn)}
-
-
-@_transition.register
-def _granted(entry: log.Granted, view: View, _: Record) -> Changes:
-    return {"grants": (*view.grants, entry)}
-
-
-@_transition.register
-def _set_aside(entry: log.SetAside, view: View, _: Record) -> Changes:
-    if not (turn := view.turn).calls:
-        return {}
-    older = parked_requests(view)
-    own = tuple(id for id in view.requests if id not in older)
-    parked = (*view.parked, Turn(turn.reply, turn.calls, check=view.profile.check, requests=own))
-    changes: Changes = {"turn": _NO_TURN, "history": view.history.plus(turn.waiting)}
-    return changes | with_parked(view, parked)
-
-
-@_transition.register
-def _taken_up(entry: log.TakenUp, view: View, _: Record) -> Changes:
-    turn = next((t for t in view.parked if any(c.key == entry.key for c in t.calls)), None)
-    if turn is None or view.calls:
-        return {}
-
-    def moved(item: Item | None) -> Item | None:  # The history is in the order of its positions.
-        return item and evolve(item, position=view.length + 1)
-
-    calls = tuple(evolve(each, result=moved(each.result)) for each in turn.calls)
-    changes = with_parked(view, tuple(each for each in view.parked if each is not turn))
-    changes["turn"], changes["answer"] = Turn(moved(turn.reply), calls), None
-    return changes | {"requests": unanswered_requests(view)}
-
-
-@_transition.register
-def _suspended(entry: log.Suspended, view: View, _: Record) -> Changes:
-    def placed(question: Question) -> Question:
-        if not f"{question.session}/".startswith(f"{entry.session}/"):
-            return question
-        return evolve(question, session=view.info.id + question.session[len(entry.session) :])
-
-    return {"turn": evolve(view.turn, paused=tuple(map(placed, entry.questions)))}
-
-
-@_transition.register
 def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     turn, progress = view.turn, view.progress
     changes: Changes = {} if entry.usage is NO_USAGE else {"usage": view.usage + entry.usage}
@@ -405,14 +352,33 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     return changes
 
 
-# Background jobs.
+def _answered(entry: log.Answered, view: View, turn: Turn) -> Turn:
+    calls = (with_answer(c, entry, view.info.id) if c.key == entry.key else c for c in turn.calls)
+    return evolve(turn, calls=tuple(calls), paused=())
 
 
-@_transition.register
-def _spawned(entry: log.Spawned, view: View, _: Record) -> Changes:
-    changes = _with_jobs(view, (*view.jobs, entry))
-    # The first job may call for a tool to look after it.
-    return changes | {"spawned": view.spawned + 1, "briefed": view.briefed and view.spawned > 0}
+def _set_aside(view: View) -> Changes:
+    turn, older = view.turn, parked_requests(view)
+    own = tuple(id for id in view.requests if id not in older)
+    parked = (*view.parked, Turn(turn.reply, turn.calls, check=view.profile.check, requests=own))
+    return with_parked(view, parked) | {
+        "turn": _NO_TURN,
+        "history": view.history.plus(turn.waiting),
+    }
+
+
+def _taken_up(key: str, view: View) -> Changes:
+    turn = next((t for t in view.parked if any(c.key == key for c in t.calls)), None)
+    if turn is None:
+        return {}
+
+    def moved(item: Item | None) -> Item | None:  # The history is in the order of its positions.
+        return item and evolve(item, position=view.length + 1)
+
+    calls = tuple(evolve(each, result=moved(each.result)) for each in turn.calls)
+    changes = with_parked(view, tuple(each for each in view.parked if each is not turn))
+    changes["turn"], changes["answer"] = Turn(moved(turn.reply), calls), None
+    return changes | {"requests": unanswered_requests(view)}
 
 
 def _with_jobs(view: View, jobs: tuple[log.Spawned, ...]) -> Changes:
@@ -422,54 +388,9 @@ def _with_jobs(view: View, jobs: tuple[log.Spawned, ...]) -> Changes:
     return {"jobs": jobs, "pins": repinned(view, "background jobs", note)}
 
 
-@_transition.register
 def _reaped(entry: log.Reaped, view: View, record: Record) -> Changes:
-    others = tuple(job for job in view.jobs if job.key != entry.key)
-    if len(others) == len(view.jobs):
-        return {}
-    changes = _with_jobs(view, others)
-    changes["usage"], changes["turn"] = view.usage + entry.usage, evolve(view.turn, paused=())
-    if not entry.notice:
-        return changes
-    return changes | _say(view, UserMessage(entry.notice), record, view.progress.nudge)
-
-
-# Making room.
-
-
-@_transition.register
-def _refused(entry: log.Refused, view: View, _: Record) -> Changes:
-    old, window = view.sizing, entry.window
-    if entry.borrowed:
-        return {"sizing": evolve(old, borrowed=window, refusal=entry.message)}
-    learned, guessed = (old.learned, window) if entry.guessed else (window, None)
-    return {"sizing": Sizing(0 if entry.silent else old.drift, learned, guessed, entry.message)}
-
-
-@_transition.register
-def _shed(entry: log.Shed, view: View, _: Record) -> Changes:
-    return after_shed(view, entry.count)
-
-
-@_transition.register
-def _marked(entry: log.Marked, view: View, _: Record) -> Changes:
-    attempts = view.progress.attempts + entry.auto
-    return {"pending": entry, "progress": evolve(view.progress, attempts=attempts)}
-
-
-@_transition.register
-def _unmarked(entry: log.Unmarked, view: View, _: Record) -> Changes:
-    if view.pending and view.pending.auto:
-        # With nothing to drop, the provider must judge: its count may include unsent reasoning.
-        return {"pending": None, "sizing": evolve(view.sizing, drift=min(view.sizing.drift, 0))}
-    return {"pending": None}
-
-
-@_transition.register
-def _hidden(entry: log.Hidden, view: View, _: Record) -> Changes:
-    return after_prune(view, entry)
-
-
-@_transition.register
-def _summarized(entry: log.Summarized, view: View, record: Record) -> Changes:
-    return after_summary(view, entry, record)
+    changes = _with_jobs(view, tuple(job for job in view.jobs if job.key != entry.key))
+    changes |= {"usage": view.usage + entry.usage, "turn": evolve(view.turn, paused=())}
+    if entry.notice:
+        changes |= _say(view, UserMessage(entry.notice), record, view.progress.nudge)
+    return changes

@@ -7,13 +7,7 @@ from typing import Any
 from attrs import evolve
 
 from effectagent.core.session.sessions import delete_tree
-from effectagent.domain import (
-    SessionInfo,
-    Source,
-    StoreError,
-    Usage,
-    View,
-)
+from effectagent.domain import SessionInfo, Source, StoreError, Usage, View
 from effectagent.domain.log import Delegated, Spent
 from effectagent.domain.messages import NO_USAGE
 from effectagent.kernel import (
@@ -24,7 +18,6 @@ from effectagent.kernel import (
     attempt,
     effect,
     ensuring,
-    fail,
     locally,
     placed,
     service,
@@ -125,7 +118,7 @@ def enter(session: str | None, owner: str | None, title: str) -> Do[str, StoreEr
         made = yield from inner.create(evolve(info, owner=owner))
         if made and (yield from inner.find(info.id)).owner != owner:
             yield from inner.delete(info.id)
-            yield from fail(StoreError("this store drops SessionInfo.owner: make it keep that"))
+            raise StoreError("this store drops SessionInfo.owner: make it keep that")
         return made
 
     id = yield from locally(_sessions.create(session, title=title), signing)

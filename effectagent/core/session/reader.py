@@ -80,14 +80,11 @@ class Reader:
         return moments
 
     def _back(self, to: int) -> Do[View, StoreError]:
-        view = self._view
+        view, id = self._view, self._view.info.id
         start = to if to in self._past else max((at for at in self._past if at < to), default=0)
-        earlier = Reader(self._past.get(start) or view.info)
+        past = self._past.get(start) or (yield from _store.load(id))
+        earlier = Reader(past if past and past.length <= to else view.info)
         earlier._past = self._past
-        while earlier.view.length < to and (
-            yield from earlier.read(min(to - earlier.view.length, PAGE))
-        ):
+        while (left := to - earlier.view.length) and (yield from earlier.read(min(left, PAGE))):
             pass
-        return rewound(
-            view, earlier.view, (yield from _store.read(view.info.id, to, view.length - to))
-        )
+        return rewound(view, earlier.view, (yield from _store.read(id, to, view.length - to)))

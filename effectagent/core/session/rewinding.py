@@ -22,22 +22,11 @@ from effectagent.domain import (
     StoreError,
     ToolResult,
     View,
-)
-from effectagent.domain.log import (
-    Answered,
-    Asked,
-    Configured,
-    Entry,
-    Prompted,
-    Replied,
-    Returned,
-    Rewound,
-    Sound,
-    Started,
+    log,
 )
 from effectagent.domain.messages import CAUTION, NO_USAGE
 from effectagent.domain.view import OpenCall
-from effectagent.kernel import Do, Effect, blocking, effect, fail, service
+from effectagent.kernel import Do, Effect, blocking, effect, service
 from effectagent.services import Background, Move, Rewinds, Sessions, Store, holding
 
 _sessions, _store, _rewinds = service(Sessions), service(Store), service(Rewinds)
@@ -64,7 +53,7 @@ class LoggedRewinds:
         view = yield from _sessions.view(session)
         if view.info.is_subagents:
             problem = f"{session} is a subagent's session: use its root, {view.info.root}"
-            return (yield from fail(RewindError(problem, session=session)))
+            raise RewindError(problem, session=session)
         if view.profile.program:
             raise RewindError(f"{session} is a workflow's run, which has no turns", session=session)
         found = _prompts(records := (yield from _store.read(session)))
@@ -72,7 +61,7 @@ class LoggedRewinds:
             return Move(view, records, None)
         if turn is not None and not 1 <= turn <= len(found):
             problem = f"there is no turn {turn}: the session's last is {len(found)}, counted from 1"
-            return (yield from fail(RewindError(problem)))
+            raise RewindError(problem)
         position, entry = found[-1 if turn is None else turn - 1]
         return Move(view, records, position - 1, entry.message.text)
 
@@ -82,20 +71,20 @@ class LoggedRewinds:
         if move.to is None:
             problem = "there is no rewind to take back, or the conversation has gone on since"
             problem = problem if move.redo else "the session has no turn to go back to"
-            return (yield from fail(RewindError(problem, session=info.id)))
+            raise RewindError(problem, session=info.id)
         yield from _rewind_children(info, kept := records[: move.to])
         # The model, the rules and the sandbox are the user's latest choices, and no part of a turn.
-        entries: dict[str, Entry] = {f"rewind{len(records)}": Rewound(move.to, move.redo)}
-        entries[f"profile{len(records)}"] = Configured(move.view.profile)
-        entries |= yield from blocking(partial(_closing_open_calls, info, records, move.to))
-        yield from _sessions.append(info.id, Sound(entries))
+        entries: dict[str, log.Entry] = {f"rewind{len(records)}": log.Rewound(move.to, move.redo)}
+        entries[f"profile{len(records)}"] = log.Configured(move.view.profile)
+        entries |= yield from _closed(info, records, move.to)
+        yield from _sessions.append(info.id, log.Sound(entries))
         yield from service(Background).sweep(info.id)
         return Rewind(info.id, len(_prompts(kept)), move.prompt)
 
 
-def _prompts(records: Sequence[Record]) -> list[tuple[int, Prompted]]:
+def _prompts(records: Sequence[Record]) -> list[tuple[int, log.Prompted]]:
     """The user's messages that are in force. Turn N starts at the Nth."""
-    return [(at, r.entry) for at, r in in_force(records) if isinstance(r.entry, Prompted)]
+    return [(at, r.entry) for at, r in in_force(records) if isinstance(r.entry, log.Prompted)]
 
 
 def _rewind_children(root: SessionInfo, kept: Sequence[Record]) -> Do[None, StoreError]:
@@ -107,7 +96,7 @@ def _rewind_children(root: SessionInfo, kept: Sequence[Record]) -> Do[None, Stor
             if (to := child_destination(records, standing[info.parent])) is not None:
                 standing[info.id] = {record.id for _, record in in_force(records[:to])}
                 if to < len(records):
-                    entry = Sound({f"rewind{len(records)}": Rewound(to)})
+                    entry = log.Sound({f"rewind{len(records)}": log.Rewound(to)})
                     yield from _sessions.append(info.id, entry)
 
 
@@ -115,27 +104,31 @@ _WENT_BACK = "Not finished: the user went back to a point where this call was op
 _MAY_HAVE_RUN = f" It may have taken effect. {CAUTION}"
 
 
-def _closing_open_calls(info: SessionInfo, records: Sequence[Record], to: int) -> dict[str, Entry]:
+def _closed(info: SessionInfo, records: Sequence[Record], to: int) -> Do[dict[str, log.Entry]]:
     """The entries that close the calls which are open at `to`, if any of them has gone on.
 
     A message may come in the middle of a turn. If the turn has gone on since, its calls cannot be
     open again: they may have run, and the ids of their answers and results are taken.
     """
-    past, later = fold(View(info), records[:to]), records[to:]
-    by_id = {record.id: record.entry for record in later}
-    started = {each.key for each in by_id.values() if isinstance(each, Started)}
-    moved = started | {each.key for each in by_id.values() if isinstance(each, Answered)}
-    moved |= {each.question.key for each in by_id.values() if isinstance(each, Asked)}
-    if not any(each.key in moved or result_id(each.key) in by_id for each in unfinished(past)):
+    by_id = {record.id: record.entry for record in records[to:]}
+    started = {each.key for each in by_id.values() if isinstance(each, log.Started)}
+    moved = {each.key for each in by_id.values() if isinstance(each, log.Answered | log.Returned)}
+    moved |= started | {each.question.key for each in by_id.values() if isinstance(each, log.Asked)}
+    if all(
+        f"a{key.partition('.')[0]}" in by_id for key in moved
+    ):  # They all belong to later turns.
+        return {}
+    past = yield from blocking(partial(fold, View(info), records[:to]))
+    if not any(each.key in moved for each in unfinished(past)):
         return {}
 
-    def result(left: OpenCall) -> dict[str, Entry]:
+    def result(left: OpenCall) -> dict[str, log.Entry]:
         id, known = f"{result_id(left.key)}-{len(records)}", by_id.get(result_id(left.key))
         # What a running call did to the files is not rewound, so its result is still true.
-        if left.started and not task_of(left) and isinstance(known, Returned):
+        if left.started and not task_of(left) and isinstance(known, log.Returned):
             return {id: evolve(known, usage=NO_USAGE)}
         text = _WENT_BACK + _MAY_HAVE_RUN * (left.started or left.key in started)
-        return {id: Returned(left.key, ToolResult(left.call.id, left.call.name, text, True))}
+        return {id: log.Returned(left.key, ToolResult(left.call.id, left.call.name, text, True))}
 
     return closing(past.but({"length": len(records)}), result)
 
@@ -145,7 +138,7 @@ def in_force(records: Sequence[Record]) -> list[tuple[int, Record]]:
     found, position = [], len(records)
     while position:
         record = records[position - 1]
-        if isinstance(record.entry, Rewound):
+        if isinstance(record.entry, log.Rewound):
             position = min(record.entry.to, position - 1)
         else:
             found.append((position, record))
@@ -158,11 +151,11 @@ def redo_destination(records: Sequence[Record]) -> int | None:
     undone: list[int] = []
     for before, record in enumerate(records):
         entry = record.entry
-        if isinstance(entry, Prompted | Replied):
+        if isinstance(entry, log.Prompted | log.Replied):
             undone = []
-        elif isinstance(entry, Rewound) and not entry.redo:
+        elif isinstance(entry, log.Rewound) and not entry.redo:
             undone.append(before)
-        elif isinstance(entry, Rewound) and undone[-1:] == [entry.to]:
+        elif isinstance(entry, log.Rewound) and undone[-1:] == [entry.to]:
             undone.pop()
     return undone[-1] if undone else None
 
@@ -174,7 +167,7 @@ def child_destination(records: Sequence[Record], parents: Collection[str]) -> in
     """
     callers = [0]  # At each position, the parent's reply that the subagent was working for.
     for record in records:
-        if isinstance(record.entry, Rewound):
+        if isinstance(record.entry, log.Rewound):
             callers.append(callers[record.entry.to])
         else:
             callers.append(record.prompted_by or callers[-1])

@@ -158,8 +158,6 @@ def standing(question: Question, records: Iterable[Record], is_open: bool) -> Ru
 def waiting_for(questions: Sequence[Question]) -> str:
     """Why a run is paused."""
     kind = "approval of" if all(each.schema is None for each in questions) else "an answer to"
-    return (
-        f"waiting for {kind} {'; '.join(map(str, questions))}"
-        if questions
-        else "waiting for subagents"
+    return "waiting for " + (
+        f"{kind} {'; '.join(map(str, questions))}" if questions else "subagents"
     )

@@ -1,6 +1,8 @@
 """Sessions over a store. Views are cached and caught up, so a step never reads the whole log."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import cast
 
 from attrs import Factory, evolve, frozen
 
@@ -26,7 +28,6 @@ from effectagent.kernel import (
     attempt,
     catch,
     effect,
-    fail,
     service,
     succeed,
 )
@@ -78,9 +79,7 @@ def records_of(entries: Mapping[str, Entry], now: float) -> Do[list[Record]]:
 @frozen
 class LoggedSessions:
     store: Store
-    sessions: (
-        Sessions  # Itself, through the interpreter, so that each method can be replaced alone.
-    )
+    sessions: Sessions  # Itself, through the interpreter, so that each method can be replaced.
     project: Project
     clock: Clock
     entropy: Entropy
@@ -90,14 +89,10 @@ class LoggedSessions:
 
     @effect
     def create(
-        self,
-        session: str | None = None,
-        *,
-        title: str = "",
-        parent: SessionInfo | None = None,
+        self, session: str | None = None, *, title: str = "", parent: SessionInfo | None = None
     ) -> Do[str, StoreError]:
         if session is not None and parent is None and (problem := id_problem(session)):
-            return (yield from fail(SessionNotFound(problem)))
+            raise SessionNotFound(problem)
         workspace = parent.workspace if parent else (yield from self.project.environment()).folder
         title = " ".join(title[:400].split())[:80]
         now = yield from self.clock.now()
@@ -150,9 +145,7 @@ class LoggedSessions:
         claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
         heard = is_heard((yield from HANDLERS))
         events: list[Event] = []
-        stored: Sequence[Record] = yield from self.store.append(
-            session, records, view.length, claim
-        )
+        stored = yield from self.store.append(session, records, view.length, claim)
         if Rewound in kinds or stored != records:  # Someone else may have rewound.
             for moment in (yield from Reader(view)._take(stored)):
                 view = moment.after
@@ -198,9 +191,8 @@ class LoggedSessions:
     def release(self, session: str) -> Do[None]:
         if claim := self._claims.pop(session, None):
             self._unreleased[session] = claim  # Should this fail, the next claim tries again.
-            if not isinstance(
-                (yield from catch(StoreError)(self.store.release(session, claim))), StoreError
-            ):
+            with suppress(StoreError):
+                yield from cast("Effect[None]", self.store.release(session, claim))
                 self._unreleased.pop(session, None)
 
     @effect

@@ -222,10 +222,8 @@ def after_shed(view: View, count: int) -> Changes:
             text = notice + item.message.text.removeprefix(notice)
             message = evolve(cast("UserMessage", item.message), text=text, images=images[gone:])
             tokens = item.tokens - size(item.message) + size(message)
-            item, count = (
-                evolve(item, message=message, tokens=tokens, shown="clipped"),
-                count - gone,
-            )
+            item = evolve(item, message=message, tokens=tokens, shown="clipped")
+            count -= gone
         items.append(item)
     return {"history": History(items)}
 
