@@ -50,7 +50,6 @@ from effectagent.kernel import (
     service,
     succeed,
 )
-from effectagent.kernel.effects import described
 from effectagent.services import (
     Compaction,
     Loop,
@@ -99,11 +98,10 @@ def start(
     aside: bool = False,
     owner: str | None = None,
     key: str | None = None,
-) -> Do[Answer, RunError]:
+) -> Effect[Answer, RunError]:
     _refuse_empty(message)
     keyed = key and f"key-{blake2b(repr((owner, profile.name, key)).encode()).hexdigest()[:24]}"
 
-    @described
     def work(id: str, placed: str | None) -> Do[Answer, RunError]:
         view = yield from _root(id, placed is not None or session is None)
         prompt = keyed or placed
@@ -115,7 +113,7 @@ def start(
             raise RunError(f"{what} was used for another prompt", session=id)
         return (yield from _again(view, profile, prompt))
 
-    return (yield from owners.in_session(session or keyed or session, owner, message.text, work))
+    return owners.in_session(session or keyed or session, owner, message.text, work)
 
 
 def under_caller(profile: Profile) -> Effect[Profile, RunError]:

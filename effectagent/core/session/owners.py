@@ -22,7 +22,7 @@ from effectagent.kernel import (
     placed,
     service,
 )
-from effectagent.kernel.effects import T, Y
+from effectagent.kernel.effects import T, Y, described
 from effectagent.services import Sessions, Store, ToolContext, holding, owned
 from effectagent.services.helpers import main_only
 
@@ -34,7 +34,7 @@ def in_session(
     session: str | None,
     owner: str | None,
     title: str,
-    work: Callable[[str, str | None], Effect[T, Y]],
+    work: Callable[[str, str | None], Effect[T, Y] | Do[T, Y]],
 ) -> Effect[T, Y | StoreError]:
     """Do `work` with the id of `owner`'s session, which is made first if it is missing.
 
@@ -42,12 +42,14 @@ def in_session(
     `work` also gets an id for its prompt, which is the same each time that the call runs.
     """
 
+    run = described(work)
+
     def at(place: Place | None) -> Effect[T, Y | StoreError]:
         if place and isinstance(call := place.scope, ToolContext):
-            return _below(call.view.info, call.key, place.path, session, owner, title, work)
-        if place and isinstance(run := place.scope, Source) and session is None:
-            return _beside(run.session, place.path, title, work)
-        return enter(session, owner, title).bind(lambda id: work(id, None))
+            return _below(call.view.info, call.key, place.path, session, owner, title, run)
+        if place and isinstance(place.scope, Source) and session is None:
+            return _beside(place.scope.session, place.path, title, run)
+        return enter(session, owner, title).bind(lambda id: run(id, None))
 
     return placed(at)
 
