@@ -1,23 +1,26 @@
 """Recordings as files: a header, then one line of JSON for each call, written as it ends."""
 
-from __future__ import annotations
-
+import asyncio
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import anyio
 
 from effectagent.backends import codec
+from effectagent.backends.runtimes.live import asyncio_task
 from effectagent.domain.policy import SUMMARY_PROMPT
+from effectagent.features.replay.matching import Matcher
+from effectagent.features.replay.recording import recording
+from effectagent.features.replay.replaying import replaying
+from effectagent.features.replay.tape import FORMAT, Exchange
 from effectagent.features.subagents import EXPLORE
 from effectagent.features.tool_search import FINDER
 from effectagent.kernel import Layer
 from effectagent.tool_names import BUILTIN
-
-if TYPE_CHECKING:
-    from effectagent.features.replay.tape import Exchange
 
 _HEADER = "effectagent_recording"
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
@@ -31,17 +34,13 @@ def record(path: str | os.PathLike[str]) -> Layer:
     It replaces an earlier recording once a call has succeeded, so a run that cannot start loses
     nothing. It raises `ValueError` on any other file.
     """
-    from effectagent.features.replay.replays import recording
-    from effectagent.features.replay.tape import FORMAT
-
     file, redact = Path(path).absolute(), _redactor()
     unwritten = [json.dumps({_HEADER: FORMAT}), codec.encode(_stamp())]
     old = file.is_file() and file.stat().st_size > 0
-    if old:
-        with file.open("r+b") as start:
-            if _HEADER.encode() not in start.read(100):
-                raise ValueError(f"{path} holds something else than a recording: choose a new file")
     if file.is_file():
+        with file.open("r+b") as start:
+            if old and _HEADER.encode() not in start.read(100):
+                raise ValueError(f"{path} holds something else than a recording: choose a new file")
         file.chmod(0o600)
 
     def flush() -> None:
@@ -59,7 +58,7 @@ def record(path: str | os.PathLike[str]) -> Layer:
 
     if not old:
         flush()
-    return recording(write)
+    return recording(write, _Tasks().current)
 
 
 def replay(path: str | os.PathLike[str]) -> Layer:
@@ -68,25 +67,18 @@ def replay(path: str | os.PathLike[str]) -> Layer:
     A run that no longer does what was recorded raises `Diverged`. A file that is no recording
     raises `ValueError`.
     """
-    from effectagent.features.replay.matching import Matcher
-    from effectagent.features.replay.replays import replaying
-
     tape = read_tape(path)
     builtins = {*BUILTIN, FINDER.name, EXPLORE.prompt, SUMMARY_PROMPT}
-    return replaying(tape, Matcher(_redactor(), builtins), _stamp() in tape[:1])
+    return replaying(tape, Matcher(_redactor(), builtins), _stamp() in tape[:1], _Tasks().current)
 
 
 def _stamp() -> Exchange:
     from importlib.metadata import version
 
-    from effectagent.features.replay.tape import Exchange
-
     return Exchange("version", version("effectagent"))
 
 
 def read_tape(path: str | os.PathLike[str]) -> list[Exchange]:
-    from effectagent.features.replay.tape import FORMAT, Exchange
-
     data = Path(path).read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))
@@ -113,3 +105,41 @@ def _redactor() -> Callable[[str], str]:
     forms = [re.escape(form) for v in secrets for form in (json.dumps(v)[1:-1], v)]
     pattern = re.compile("|".join(forms) or "(?!)")
     return lambda text: pattern.sub("[redacted]", text)
+
+
+class _Tasks:
+    """Names the user's asyncio tasks by their function, and by the order in which they were made.
+
+    Under `asyncio.gather`, nothing else tells two sessions with the same prompt apart.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, anyio.TaskInfo] = {}
+        self._kept: set[object] = set()  # So that no later task gets the id of a known one.
+        self._ranks: dict[str, dict[int, int]] = defaultdict(dict)
+
+    def current(self) -> str | None:
+        if not isinstance(asyncio_task(), asyncio.Task):
+            return None
+        task = anyio.get_current_task()
+        while str(task.name).startswith("effectagent.") and task.parent_id:
+            task = self._find(task.parent_id)
+        return self._name(self._find(task.id))
+
+    def _find(self, id: int) -> anyio.TaskInfo:
+        if id not in self._known:
+            self._kept |= asyncio.all_tasks()
+            for task in sorted(anyio.get_running_tasks(), key=_number):
+                self._known[task.id] = task
+                if _number(task):  # Others are ranked as they first ask.
+                    self._name(task)
+        return self._known[id]
+
+    def _name(self, task: anyio.TaskInfo) -> str:
+        ranks = self._ranks[function := getattr(task.coro, "__qualname__", "")]
+        return f"{function} {ranks.setdefault(task.id, len(ranks))}"
+
+
+def _number(task: anyio.TaskInfo) -> int:
+    """asyncio numbers the tasks that nobody has named."""
+    return int(found[1]) if (found := re.fullmatch(r"Task-(\d+)", task.name or "")) else 0

@@ -3,19 +3,16 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from effectagent.backends.runtimes.simulation import run_pure
-from effectagent.backends.stores.memory import MemoryStore
-from effectagent.domain import CompactionConfig, ContextOverflow, ModelRequest, Record, View
-from effectagent.facade.agent import Agent
+from effectagent import Agent, CompactionConfig, run_pure
+from effectagent.domain import ContextOverflow, ModelRequest
 from effectagent.kernel import Effect, Interpreter, Layer, service
 from effectagent.services import Compaction, Sessions, Store
-from effectagent.testing.models import ScriptedModel, StrictModel, call
-from effectagent.testing.trials import crash_everywhere
-from effectagent.testing.world import doubles
+from effectagent.testing import ScriptedModel, StrictModel, call, crash_everywhere, doubles
 
 _TASK = "Read every page, and keep to ticket QX-17."
 _WINDOW = 4096
 _compaction = service(Compaction)
+_view, _log = service(Sessions).view("s"), service(Store).read("s")
 
 
 def page(number: int) -> str:
@@ -34,31 +31,23 @@ class CompactionContract(ABC):
         lines = [["Thinking. " * 40, call("page", number=n)] for n in range(pages)]
         self.script = ScriptedModel(*lines, "Done.")  # type: ignore[arg-type]
         self.model = StrictModel(self.script, _WINDOW, advertised=advertised)
-        self.interpreter = doubles(self.model, store=MemoryStore()).add(self.layer())
+        self.interpreter = doubles(self.model).add(self.layer())
         return self.interpreter
 
     def _do(self, effect: Effect[Any, Any]) -> Any:
         return run_pure(effect, self.interpreter).unwrap()
 
-    def _finished(self, pages: int, **options: Any) -> View:
+    def _finished(self, pages: int, **options: Any) -> Any:
         self._world(pages)
         self._do(Agent(tools=[page], **options).ask(_TASK, session="s"))
-        view: View = self._do(service(Sessions).view("s"))
-        return view
-
-    def _log(self) -> list[Record]:
-        records: list[Record] = self._do(service(Store).read("s"))
-        return records
+        return self._do(_view)
 
     def _turns(self) -> list[ModelRequest]:
         return [request for request in self.script.requests if request.purpose == "turn"]
 
-    def test_a_long_run_stays_valid_and_inside_the_window(self) -> None:
-        assert self._finished(60).answer == "Done."
-        assert self.model.refusals == []
-
-    def test_the_request_stays_verbatim(self) -> None:
-        assert self._finished(60).compactions
+    def test_a_long_run_stays_inside_the_window_and_keeps_its_request_verbatim(self) -> None:
+        view = self._finished(60)
+        assert view.answer == "Done." and self.model.refusals == [] and view.compactions
         assert all(_TASK in [m.text for m in request.messages] for request in self._turns())
 
     def test_it_does_not_compact_at_every_step(self) -> None:
@@ -82,26 +71,26 @@ class CompactionContract(ABC):
         assert self._do(_compaction.is_overflow(view)) is False
 
     def test_create_only_appends_a_marker(self) -> None:
-        before, log = self._finished(3), self._log()
+        before, log = self._finished(3), self._do(_log)
         asked = len(self.script.requests)
         self._do(_compaction.create("s", auto=False, focus="page 2"))
-        after = self._do(service(Sessions).view("s"))
+        after = self._do(_view)
         assert after.pending and after.history == before.history
-        assert self._log()[: len(log)] == log and len(self.script.requests) == asked
+        assert self._do(_log)[: len(log)] == log and len(self.script.requests) == asked
 
     def test_a_finished_run_stays_finished_and_its_log_whole(self) -> None:
-        before, log = self._finished(3), self._log()
+        before, log = self._finished(3), self._do(_log)
         after = self._do(Agent(tools=[page]).compact("s"))
         assert after.tokens < before.tokens
         assert (after.answer, after.pending) == ("Done.", None)
-        assert self._log()[: len(log)] == log
+        assert self._do(_log)[: len(log)] == log
 
     def test_a_second_prune_changes_nothing(self) -> None:
         self._finished(5)
         self._do(_compaction.prune("s"))
-        log = self._log()
+        log = self._do(_log)
         assert self._do(_compaction.prune("s")).results == 0
-        assert self._log() == log
+        assert self._do(_log) == log
 
     def test_it_survives_a_crash_at_any_point(self) -> None:
         agent = Agent(tools=[page], compaction=CompactionConfig(trigger_messages=5))

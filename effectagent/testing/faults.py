@@ -1,86 +1,60 @@
 """Faults, as layers. Put them first in an interpreter, so that retry and the rest wrap them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Never
+from collections.abc import Callable
+from typing import Any
 
 from attrs import define
 
-from effectagent.domain import (
-    Answer,
-    ModelError,
-    ModelRequest,
-    Record,
-    Reply,
-    RunError,
-    StoreError,
-    TextDelta,
-)
-from effectagent.kernel import (
-    Call,
-    Do,
-    Effect,
-    Entropy,
-    Layer,
-    around,
-    fail,
-    intercept,
-    race,
-    service,
-    sleep,
-)
-from effectagent.services import Events, Loop, Model, Opening, Store, Tools
+from effectagent.domain import ModelError, RunError, StoreError, TextDelta
+from effectagent.kernel import Call, Do, Effect, Entropy, Layer, fail, intercept, service
+from effectagent.kernel.combinators import race, sleep
+from effectagent.services import Events, Loop, Model, Store, Tools
 
 CANCELLED = RunError("the run was cancelled")
 _random = service(Entropy).random()
 
 
-def _model_fault(
-    chance: float, fault: Callable[[ModelRequest], Effect[Never, ModelError]]
+def _failing(
+    chance: float, error: RunError, first: Callable[[Call, Effect[Any, Any]], Effect[Any, Any]]
 ) -> Layer:
-    @around(Model.complete)
-    def faulty(inner: Model, request: ModelRequest) -> Do[Reply, ModelError]:
-        strikes = (yield from _random) < chance
-        return (yield from fault(request) if strikes else inner.complete(request))
+    """Fail a share of the model's replies or of the store's writes, after doing `first`."""
 
-    return faulty
+    def faulty(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        if call.method in ("complete", "append") and (yield from _random) < chance:
+            yield from first(call, proceed)
+            yield from fail(error)
+        return (yield from proceed)
+
+    return intercept(faulty, Store if isinstance(error, StoreError) else Model)
 
 
 def rate_limits(chance: float) -> Layer:
     """A layer that fails a share of model calls with a rate limit. `chance` is from 0 to 1."""
     error = ModelError("simulated rate limit", "rate_limit", retry_after=2)
-    return _model_fault(chance, lambda _: fail(error))
+    return _failing(chance, error, lambda *_: fail(error))
 
 
 def timeouts(chance: float) -> Layer:
     """A layer that makes a share of model calls hang for a minute, and then fail."""
-    error = ModelError("simulated timeout", "timeout")
-    return _model_fault(chance, lambda _: sleep(60).bind(lambda _: fail(error)))
+    return _failing(chance, ModelError("simulated timeout", "timeout"), lambda *_: sleep(60))
 
 
 def cut_streams(chance: float) -> Layer:
     """A layer that drops the connection in a share of model calls, after some text."""
 
-    def cut(request: ModelRequest) -> Effect[Never, ModelError]:
-        started = service(Events).emit(TextDelta(request.source, "Half a"))
-        return started.bind(lambda _: fail(ModelError("simulated cut stream", "connection")))
+    def start(call: Call, _: object) -> Effect[None]:
+        return service(Events).emit(TextDelta(call.arguments["request"].source, "Half a"))
 
-    return _model_fault(chance, cut)
+    return _failing(chance, ModelError("simulated cut stream", "connection"), start)
 
 
 def failed_writes(chance: float) -> Layer:
     """A layer that fails a share of the store's appends. Half of those are written even so."""
-
-    @around(Store.append)
-    def losing(
-        inner: Store, session: str, records: Sequence[Record], after: int, claim: str | None
-    ) -> Do[list[Record], StoreError]:
-        write = inner.append(session, records, after, claim)
-        if (yield from _random) >= chance:
-            return (yield from write)
-        yield from write if (yield from _random) < 0.5 else sleep(0)
-        return (yield from fail(StoreError("simulated failed write")))
-
-    return losing
+    return _failing(
+        chance,
+        StoreError("simulated failed write"),
+        lambda _, write: _random.bind(lambda share: write if share < 0.5 else sleep(0)),
+    )
 
 
 def delays(seconds: float = 1) -> Layer:
@@ -100,14 +74,11 @@ def cancellation(within: float) -> Layer:
     """Cancel the run at a random moment in its first so many seconds. Combine with `delays`."""
     expire = _random.bind(lambda share: sleep(share * within)).bind(lambda _: fail(CANCELLED))
 
-    @around(Loop.run)
-    def cancelling(
-        inner: Loop, session: str, opening: Opening | None = None
-    ) -> Effect[Answer, RunError]:
-        run = inner.run(session, opening)
-        return run if opening is None else race(run, expire)  # A subagent's run has no opening.
+    def cancelling(call: Call, run: Effect[Any, Any]) -> Effect[Any, Any]:
+        # A subagent's run has no opening.
+        return race(run, expire) if call.arguments.get("opening") else run
 
-    return cancelling
+    return intercept(cancelling, Loop)
 
 
 class Crashed(BaseException):

@@ -4,35 +4,21 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, TypeVar
+from types import SimpleNamespace
+from typing import Any
 
 import anyio
 import pytest
-from attrs import define, evolve, field
+from attrs import evolve
 from returns.result import Result
 
-from effectagent.backends.runtimes.live import run
-from effectagent.domain import (
-    AssistantMessage,
-    ContextOverflow,
-    Event,
-    Image,
-    Message,
-    ModelError,
-    ModelRequest,
-    Reply,
-    Source,
-    TextDelta,
-    ToolCall,
-    ToolResult,
-    ToolSpec,
-    Usage,
-    UserMessage,
-)
-from effectagent.kernel import Do, Effect, Interpreter, Layer, effect, gather, provide, service
+from effectagent import run
+from effectagent.domain import Event, Image, ModelRequest, Reply, Source, TextDelta, ToolSpec, Usage
+from effectagent.domain.errors import ContextOverflow, ModelError
+from effectagent.domain.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
+from effectagent.kernel import Effect, Interpreter, Layer, gather, service
+from effectagent.kernel.effects import T
 from effectagent.services import Events, Model
-
-T = TypeVar("T")
 
 _MODEL = service(Model)
 _SOURCE = Source("child", "root", "helper", 1)
@@ -42,15 +28,6 @@ _TOOL = ToolSpec("look", "Look.", {"type": "object", "properties": {"at": {"type
 _CALLS = (ToolCall("a", "look", '{"at": "汉"}'), ToolCall("b", "look", '{"at": "sky"}'))
 _RESULTS = (ToolResult("a", "look", _TEXT), ToolResult("b", "look", "Too dark.", is_error=True))
 _FINE = Reply(AssistantMessage("Fine."), Usage(10, 2))
-
-
-@define
-class _Heard:
-    events: list[Event] = field(factory=list)
-
-    @effect
-    def emit(self, event: Event) -> None:
-        self.events.append(event)
 
 
 def _gist(message: Message) -> tuple[object, ...]:
@@ -69,7 +46,7 @@ class ModelContract(ABC):
     """
 
     model = "test/model"
-    backend = "asyncio"  # Or "trio".
+    backend = "asyncio"
 
     @abstractmethod
     def serve(
@@ -86,38 +63,37 @@ class ModelContract(ABC):
         messages = messages or (UserMessage("Hello."),)
         return ModelRequest(self.model, "Be brief.", messages, (_TOOL,), source=_SOURCE, **options)
 
-    def _run(
-        self,
-        program: Effect[T, ModelError],
-        answer: Callable[[ModelRequest], Reply | ModelError],
-        heard: _Heard | None = None,
-    ) -> Result[T, ModelError]:
+    def _run(self, program: Effect[T, ModelError], *script: Any) -> Result[T, ModelError]:
+        """The last line of the script is repeated. A line may be a function of the request."""
+        self._seen: list[ModelRequest] = []
+        self._heard: list[Event] = []
+
+        def answer(request: ModelRequest) -> Any:
+            self._seen.append(request)
+            line = script[min(len(self._seen), len(script)) - 1]
+            return line(request) if callable(line) else line
+
         with self.serve(answer) as layer:
-            interpreter = Interpreter(provide(Events).value(heard or _Heard()), layer)
-            return anyio.run(run, program, interpreter, backend=self.backend)
+            events = Interpreter().provide(Events, SimpleNamespace(emit=self._heard.append))
+            return anyio.run(run, program, events.add(layer), backend=self.backend)
 
     def _reply(self, reply: Reply) -> Reply:
-        return self._run(_MODEL.complete(self._request()), lambda _: reply).unwrap()
+        return self._run(_MODEL.complete(self._request()), reply).unwrap()
 
     def _received(self, request: ModelRequest) -> ModelRequest:
-        seen: list[ModelRequest] = []
-        _ = self._run(_MODEL.complete(request), _noting(seen, [_FINE])).unwrap()
-        assert len(seen) == 1
-        return seen[0]
+        assert self._run(_MODEL.complete(request), _FINE).unwrap() and len(self._seen) == 1
+        return self._seen[0]
 
     def _failure(self, error: ModelError) -> ModelError:
-        seen: list[ModelRequest] = []
-        got = self._run(_MODEL.complete(self._request()), _noting(seen, [error, _FINE])).failure()
-        assert len(seen) == 1, "a Model makes one attempt: retrying is a layer"
-        assert isinstance(got, ModelError)
-        assert len(got.message.splitlines()) == 1
+        got = self._run(_MODEL.complete(self._request()), error, _FINE).failure()
+        assert len(self._seen) == 1, "a Model makes one attempt: retrying is a layer"
+        assert isinstance(got, ModelError) and len(got.message.splitlines()) == 1
         return got
 
     def test_text_comes_back_whole_and_any_deltas_add_up_to_it(self) -> None:
-        heard, said = _Heard(), Reply(AssistantMessage(_TEXT))
-        reply = self._run(_MODEL.complete(self._request()), lambda _: said, heard).unwrap()
+        reply = self._reply(Reply(AssistantMessage(_TEXT)))
         assert (reply.message.text, reply.message.calls, reply.finish) == (_TEXT, (), "stop")
-        deltas = [event for event in heard.events if isinstance(event, TextDelta)]
+        deltas = [event for event in self._heard if isinstance(event, TextDelta)]
         assert "".join(delta.text for delta in deltas) in ("", _TEXT)
         assert all(delta.source == _SOURCE for delta in deltas)
 
@@ -136,7 +112,7 @@ class ModelContract(ABC):
         assert (reply.message.calls, reply.finish) == (cut.calls, "length")
 
     @pytest.mark.parametrize("finish", ["length", "refusal"])
-    def test_the_finish_is_reported(self, finish: Literal["length", "refusal"]) -> None:
+    def test_the_finish_is_reported(self, finish: Any) -> None:
         assert self._reply(evolve(_FINE, finish=finish)).finish == finish
 
     def test_an_empty_reply_is_no_error(self) -> None:
@@ -156,10 +132,8 @@ class ModelContract(ABC):
     def test_images_in_prompts_and_results_arrive(self) -> None:
         other = Image("image/jpeg", "/9j/4AAQ")
         results = evolve(_RESULTS[0], images=(other,)), _RESULTS[1]
-        request = self._request(
-            UserMessage("", (_PICTURE,)), AssistantMessage("", _CALLS), *results
-        )
-        seen = self._received(request).messages
+        sent = UserMessage("", (_PICTURE,)), AssistantMessage("", _CALLS), *results
+        seen = self._received(self._request(*sent)).messages
         assert [image for m in seen for image in getattr(m, "images", ())] == [_PICTURE, other]
 
     def test_tools_are_still_sent_when_calls_are_not_allowed(self) -> None:
@@ -172,23 +146,18 @@ class ModelContract(ABC):
 
     @pytest.mark.parametrize("edit", ["none", "ids", "calls", "history", "system"])
     def test_a_reply_can_be_sent_back_after_what_the_loop_does_to_it(self, edit: str) -> None:
-        @effect
-        def converse() -> Do[Reply, ModelError]:
-            message = (yield from _MODEL.complete(self._request())).message
-            if edit == "ids":
-                message = evolve(
-                    message, calls=tuple(evolve(c, id=c.id * 2) for c in message.calls)
-                )
-            rest: Sequence[Message] = [ToolResult(c.id, c.name, "Seen.") for c in message.calls]
-            if edit == "calls":
-                message, rest = evolve(message, calls=()), [UserMessage("Again.")]
+        def send_back(reply: Reply) -> Effect[Reply, ModelError]:
+            calls = [evolve(c, id=c.id * 2) if edit == "ids" else c for c in reply.message.calls]
+            said = evolve(reply.message, calls=() if edit == "calls" else tuple(calls))
+            rest: Sequence[Message] = [ToolResult(c.id, c.name, "Seen.") for c in said.calls]
             first = UserMessage("A summary." if edit == "history" else "Hello.")
-            request = self._request(first, message, *rest)
+            request = self._request(first, said, *(rest or [UserMessage("Again.")]))
             system = "Be thorough." if edit == "system" else request.system
-            return (yield from _MODEL.complete(evolve(request, system=system)))
+            return _MODEL.complete(evolve(request, system=system))
 
-        script = [Reply(AssistantMessage("Looking.", _CALLS)), _FINE]
-        assert self._run(converse(), _noting([], script)).unwrap().message.text == "Fine."
+        talk = _MODEL.complete(self._request()).bind(send_back)
+        last = self._run(talk, Reply(AssistantMessage("Looking.", _CALLS)), _FINE).unwrap()
+        assert last.message.text == "Fine."
 
     @pytest.mark.parametrize("kind", ["invalid", "auth", "quota", "rate_limit", "server"])
     def test_errors_keep_their_kind(self, kind: Any) -> None:
@@ -215,16 +184,4 @@ class ModelContract(ABC):
         assert [reply.message.text for reply in replies.unwrap()] == texts
 
     def test_info_gives_a_window_and_asks_for_no_reply(self) -> None:
-        seen: list[ModelRequest] = []
-        assert self._run(_MODEL.info(self.model), _noting(seen, [_FINE])).unwrap().window > 0
-        assert not seen
-
-
-def _noting(
-    seen: list[ModelRequest], script: Sequence[Reply | ModelError]
-) -> Callable[[ModelRequest], Reply | ModelError]:
-    def answer(request: ModelRequest) -> Reply | ModelError:
-        seen.append(request)
-        return script[min(len(seen), len(script)) - 1]
-
-    return answer
+        assert self._run(_MODEL.info(self.model), _FINE).unwrap().window > 0 and not self._seen

@@ -9,21 +9,11 @@ from attrs import evolve, frozen
 
 from effectagent.core.run.replies import history_problem
 from effectagent.core.session.tokens import estimate, overhead, schema_text, text_of
-from effectagent.domain import (
-    AssistantMessage,
-    ContextOverflow,
-    ModelError,
-    ModelInfo,
-    ModelRequest,
-    Reply,
-    Source,
-    TextDelta,
-    ToolCall,
-    Usage,
-)
+from effectagent.domain import ModelInfo, ModelRequest, Reply, Source, TextDelta, Usage
+from effectagent.domain.errors import ContextOverflow, ModelError
+from effectagent.domain.messages import AssistantMessage, ToolCall
 from effectagent.domain.view import DEFAULT_WINDOW
-from effectagent.kernel import Do, Effect, effect, fail, service, succeed
-from effectagent.kernel.effects import finish, is_failure
+from effectagent.kernel import Do, Effect, effect, finish, is_failure, service, succeed
 from effectagent.rules import delegations
 from effectagent.services import Events, Model, Sessions
 
@@ -50,10 +40,10 @@ def call(name: str, /, **arguments: Any) -> ToolCall:
 
 def _perform(line: Line, request: ModelRequest) -> Do[Reply, ModelError]:
     if isinstance(line, ModelError):
-        return (yield from fail(line))
+        raise line
     if isinstance(line, CutStream):
         yield from service(Events).emit(TextDelta(request.source, line.text))
-        return (yield from fail(ModelError("the stream ended early", "connection")))
+        raise ModelError("the stream ended early", "connection")
     if not isinstance(line, Reply):
         parts = [line] if isinstance(line, str | ToolCall) else line
         text = "".join([part for part in parts if isinstance(part, str)])
@@ -137,7 +127,7 @@ class ScriptedModel:
         if who == "turn":
             source = request.source
             who = f"the subagent {source.agent!r}"
-            if not source.depth or (who not in self._scripts and not (yield from _is_task(source))):
+            if not source.depth or not (self._has_script(who) or (yield from _is_task(source))):
                 who = "the main agent"
         if self._scripts.get(who, ()) is None:
             return Reply(AssistantMessage("Work is under way." if who == "summary" else "NONE"))
@@ -149,6 +139,9 @@ class ScriptedModel:
             if not is_failure(stopped):  # Cancelled or crashed: the line was not heard.
                 self._used[who] -= 1
             raise
+
+    def _has_script(self, who: str) -> bool:
+        return who in self._scripts
 
     def _line(self, who: str, request: ModelRequest) -> Line:
         script = self._scripts.get(who) or ()
@@ -207,7 +200,7 @@ class StrictModel:
             problem = f"prompt is too long: {tokens} tokens > {self._window} maximum"
             self.refusals.append(ContextOverflow(problem, limit=self._window))
         if problem:
-            return (yield from fail(self.refusals[-1]))
+            raise self.refusals[-1]
         reply: Reply = yield from finish(self._inner.complete(request))
         if reply.usage.total:
             return reply

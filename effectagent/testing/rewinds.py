@@ -1,20 +1,23 @@
-"""The part of a trial that rewinds a finished run and redoes it, with checkpoints in memory."""
+"""A trial that ends with a rewind of its run and a redo, with checkpoints in memory."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from attrs import Factory, define
+from returns.result import Failure, Result
 
-from effectagent.backends.runtimes.simulation import run_pure
+from effectagent import Agent, run_pure
 from effectagent.coding.undo.layer import checkpointing
 from effectagent.coding.undo.snapshots import Change, Checkpoints, Node, Snapshot
 from effectagent.core.session.fold import fold
-from effectagent.domain import Record, Rewind, RunError, SessionInfo, View
+from effectagent.domain import SessionInfo, StoreError, View
 from effectagent.domain.log import Rewound
-from effectagent.facade.agent import Agent
-from effectagent.kernel import Do, Effect, Interpreter, Layer, attempt, effect, provide, service
+from effectagent.kernel import Do, Effect, attempt, effect, service
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.services import Files
-from effectagent.testing.system import MemoryFiles
+from effectagent.testing.standins import MemoryFiles
+from effectagent.testing.story import check
+from effectagent.testing.trials import FAULTY_LIVES, Trial
 
 
 @define
@@ -54,44 +57,40 @@ class MemoryCheckpoints:
         return "".join(f"{path}\n" for path in changes)
 
     @effect
-    def share(self, owner: SessionInfo, other: SessionInfo) -> None:
-        """Nothing is ever freed, so there is nothing to share."""
+    def share(self, *_: object) -> None:
+        """The snapshots go with this object, so there is nothing to share or to free."""
 
-    @effect
-    def release(self, owner: SessionInfo) -> None:
-        """The snapshots go with this object."""
+    release = share
 
 
-class RoundTrip:
-    """Back to before the prompt, and forward again. The log says how far it has come."""
+def with_round_trip(trial: Trial, work: Effect[Any, Any]) -> Result[Any, Any]:
+    """Finish `work`, take its first session back to before the prompt, and forward again."""
+    files = run_pure(HANDLERS, trial.world).unwrap().provider(Files)
+    files = files if isinstance(files, MemoryFiles) else MemoryFiles()
+    trial.world = trial.world.provide(Checkpoints, MemoryCheckpoints(files)).add(checkpointing())
 
-    def __init__(self, world: Interpreter) -> None:
-        files = run_pure(HANDLERS, world).unwrap().provider(Files)
-        self._files = files if isinstance(files, MemoryFiles) else MemoryFiles()
-        kept = provide(Checkpoints).value(MemoryCheckpoints(self._files))
-        self.layer: Layer = Interpreter(kept, checkpointing())
-        self._start = self._workspace()
-        self._undone = False
-        self._end: tuple[dict[str, bytes], View] | None = None
+    def workspace() -> dict[str, bytes]:
+        return {p: data for p, data in files.contents.items() if p.startswith(f"{files.root}/")}
 
-    def _workspace(self) -> dict[str, bytes]:
-        inside = f"{self._files.root}/"
-        return {p: data for p, data in self._files.contents.items() if p.startswith(inside)}
+    def after(moves: int, move: Effect[Any, Any]) -> View:
+        """A crash may strike at any point of a move, so only the log says if it was made."""
+        while True:
+            records = run_pure(trial.store.read(info.id)).unwrap()
+            if sum(isinstance(record.entry, Rewound) for record in records) >= moves:
+                return fold(View(info), records)
+            if isinstance(moved := trial.live(move), Failure):
+                injected = trial.life <= FAULTY_LIVES and isinstance(moved.failure(), StoreError)
+                check(injected, f"A rewind or a redo failed: {moved.failure()}")
 
-    def next(
-        self, agent: Agent, session: str, records: Sequence[Record]
-    ) -> Effect[Rewind, RunError] | str | None:
-        """What to do now, or what is wrong, or None at the end."""
-        view = fold(View(SessionInfo(session, session)), records)
-        files, finished = self._end = self._end or (self._workspace(), view)
-        moves = sum(isinstance(record.entry, Rewound) for record in records)
-        if moves == 0:  # What a killed call changed may be the user's work, so that takes force.
-            return agent.rewind(session, 1, force=True)
-        if view.spent != finished.spent:
-            return "A rewind changed what was spent"
-        if moves == 1:
-            # Checked once, since a redo that was cut short has changed some files again.
-            self._undone |= not view.history and self._workspace() == self._start
-            return agent.redo(session) if self._undone else "A rewind left something behind"
-        same = (view.history, view.status) == (finished.history, finished.status)
-        return None if same and self._workspace() == files else "A redo did not bring all back"
+    start, outcome = workspace(), trial.finish(work)
+    info = run_pure(trial.store.sessions()).unwrap()[0]
+    # What a killed call changed may be the user's work, so that takes force.
+    rewind = Agent().rewind(info.id, 1, force=True)
+    end, finished, back = workspace(), after(0, rewind), after(1, rewind)
+    check(not back.history and workspace() == start, "A rewind left something behind")
+    again = after(2, Agent().redo(info.id))
+    same = (again.history, again.status, workspace()) == (finished.history, finished.status, end)
+    check(same, "A redo did not bring all back")
+    check(back.spent == again.spent == finished.spent, "A rewind changed what was spent")
+    trial.audit()
+    return outcome

@@ -1,23 +1,17 @@
-"""What happened in a run, in the words that a test asserts on and a person reads."""
+"""What happened in a run, and the witness who tells it and checks our promises on the way."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from attrs import Factory, define
 
-from effectagent.domain import (
-    Question,
-    Record,
-    Refuse,
-    StoreError,
-    Supply,
-    ToolCall,
-)
-from effectagent.domain.log import Answered, Asked
-from effectagent.kernel import Do, Effect, Interpreter, Layer, around
-from effectagent.kernel.effects import T
-from effectagent.services import Steps, Store, ToolContext, Tools
+from effectagent.core.run.replies import result_id
+from effectagent.domain import Question, Record, Refuse, Supply, ToolCall
+from effectagent.domain.log import Answered, Asked, Called, Prompted, Started
+from effectagent.kernel import Call, Do, Effect
+from effectagent.services import ToolContext, Tools
 
 Kind: TypeAlias = Literal[
     "ran", "approved", "refused", "supplied", "paused", "said", "delayed", "failed", "crashed"
@@ -30,9 +24,8 @@ class Happening:
 
     Attributes:
         kind: A tool or a step "ran". A person "approved" or "refused" it, or "supplied" a value.
-            The run "paused" for them. The model "said" its answer,
-            something was "delayed" or "failed", or the process
-            "crashed".
+            The run "paused" for them. The model "said" its answer, something was "delayed" or
+            "failed", or the process "crashed".
         name: The name of the tool or the step.
         arguments: Its arguments.
         text: What it gave, or what was said.
@@ -64,10 +57,7 @@ class Happening:
 
 
 class Story(list[Happening]):
-    """The calls that ran and the answers that people gave, in order. Print it to read them.
-
-    A `World` has one. To get one from any other run, add `story.layer()` to its interpreter.
-    """
+    """The calls that ran and the answers that people gave, in order. Print it to read them."""
 
     @property
     def names(self) -> list[str]:
@@ -78,40 +68,81 @@ class Story(list[Happening]):
         """The runs of these tools or steps, or of all, in the order that they started."""
         return [each for each in self if each.kind == "ran" and (each.name in names or not names)]
 
+    def __str__(self) -> str:
+        return "\n".join(f"{number:>3}. {each}" for number, each in enumerate(self, 1))
+
+
+class Broken(AssertionError):
+    """A promise does not hold."""
+
+    _is_mistake = True  # So that no tool's error result stands in for it.
+
+
+def check(condition: object, problem: str) -> None:
+    if not condition:
+        raise Broken(problem)
+
+
+@define
+class _Session:
+    root: str = ""
+    stored: set[str] = Factory(set)  # The ids of its entries.
+    prompts: set[str] = Factory(set)
+    asked: dict[str, Question] = Factory(dict)
+    unrepeatable: set[str] = Factory(set)  # The keys of the calls that are marked as begun.
+    starts: Counter[object] = Factory(Counter)
+
+
+class Witness:
+    """An interceptor of tools, steps and the store, that stands inside all other layers."""
+
     def __init__(self) -> None:
-        self._asked: dict[tuple[str, str], Question] = {}
-        self._open: dict[int, tuple[str, Happening]] = {}
-        self._heard: set[tuple[str, str]] = set()
+        self.story = Story()
+        self.sessions: dict[str, _Session] = defaultdict(_Session)
+        self._open: dict[int, tuple[str, str]] = {}  # Each running call's session and name.
         self._allowed: list[tuple[object, str, Mapping[str, Any]]] = []
 
     def tell(self, kind: Kind, *what: Any, **details: Any) -> Happening:
-        """Add a line, from the fields of a `Happening`."""
-        self.append(happening := Happening(kind, *what, **details))
+        self.story.append(happening := Happening(kind, *what, **details))
         return happening
 
-    def layer(self) -> Layer:
-        """The layer that fills this story."""
-        return Interpreter(
-            around(Tools.run)(
-                lambda inner, call, context: self._running(call, context, inner.run(call, context))
-            ),
-            around(Steps.run)(
-                lambda inner, call, context, work: self._running(
-                    call, context, inner.run(call, context, work)
-                )
-            ),
-            around(Store.append)(self._stored),
-        )
+    def __call__(self, call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
+        if call.method == "run":
+            wanted, context, *_ = call.arguments.values()
+            if call.service is Tools:
+                self._check_start(wanted.name, context)
+            return (yield from self._running(wanted, context, proceed))
+        value = yield from proceed
+        if call.method == "create":
+            self.sessions[call.arguments["info"].id].root = call.arguments["info"].root
+        elif call.method == "delete":
+            self.sessions.pop(call.arguments["session"], None)
+        elif call.method == "append":
+            session, records, *_ = call.arguments.values()
+            for record in records:
+                self._stored(self.sessions[session], record)
+        return value
 
-    def _running(self, call: ToolCall, context: ToolContext, work: Effect[T, Any]) -> Do[T, Any]:
+    def _check_start(self, name: str, context: ToolContext) -> None:
+        view, key = context.view, context.key
+        seen, place = self.sessions[view.info.id], (view.info.id, result_id(key))
+        # A call that paused to ask for a value runs again for each one that it is given.
+        answers = (answer for each in view.calls if each.key == key for answer in each.answers)
+        turn = key, sum(each.question.schema is not None for each in answers)
+        seen.starts[turn] += 1
+        check(place[1] not in seen.stored, f"{name} ran again after it had finished, at {place}")
+        once = seen.starts[turn] == 1 or view.briefing.by_name[name].repeatable
+        check(once, f"{name} is not safe to repeat, but ran twice, at {place}")
+
+    def _running(self, call: ToolCall, context: ToolContext, work: Effect[Any]) -> Do[Any]:
         info, arguments = context.view.info, json.loads(call.arguments)
         scopes = ((info.id, context.key), info.root)
         approved = any((scope, call.name, arguments) in self._allowed for scope in scopes)
-        beside = {each.name for at, each in self._open.values() if not info.id.startswith(f"{at}/")}
+        beside = {name for at, name in self._open.values() if not info.id.startswith(f"{at}/")}
         note = f" in {context.view.source.agent}" * bool(info.parent)
         note += f" while {' or '.join(sorted(beside))} is running" * bool(beside)
         ran = self.tell("ran", call.name, arguments, approved=approved, note=note)
-        self._open[id(ran)] = info.id, ran
+        self._open[id(ran)] = info.id, call.name
         try:
             output = yield from work
             ran.text = str(getattr(output, "text", output))
@@ -122,20 +153,20 @@ class Story(list[Happening]):
         finally:
             del self._open[id(ran)]
 
-    def _stored(
-        self, inner: Store, session: str, records: Sequence[Record], after: int, claim: str | None
-    ) -> Do[list[Record], StoreError]:
-        stored = yield from inner.append(session, records, after, claim)
-        for record in records:
-            if isinstance(entry := record.entry, Asked):
-                self._asked[session, entry.question.key] = entry.question
-            elif isinstance(entry, Answered) and (session, record.id) not in self._heard:
-                self._heard.add((session, record.id))
-                if question := entry.question or self._asked.get((session, entry.key)):
-                    self._answer(question, entry, (yield from inner.find(session)).root)
-        return stored
+    def _stored(self, seen: _Session, record: Record) -> None:
+        if record.id in seen.stored:
+            return
+        seen.stored.add(record.id)
+        if isinstance(entry := record.entry, Prompted):
+            seen.prompts.add(entry.message.text)
+        elif isinstance(entry, Started) or (isinstance(entry, Called) and entry.started):
+            seen.unrepeatable.add(entry.key)
+        elif isinstance(entry, Asked):
+            seen.asked[entry.question.key] = entry.question
+        elif isinstance(entry, Answered) and (asked := entry.question or seen.asked.get(entry.key)):
+            self._answered(asked, entry, seen.root)
 
-    def _answer(self, question: Question, entry: Answered, root: str) -> None:
+    def _answered(self, question: Question, entry: Answered, root: str) -> None:
         ruling, name = entry.decision, question.call.name
         arguments = getattr(ruling, "arguments", None) or question.arguments
         if isinstance(ruling, Supply):
@@ -144,11 +175,6 @@ class Story(list[Happening]):
         elif ruling == "no" or isinstance(ruling, Refuse):
             self.tell("refused", name, arguments)
         else:
-            always = ruling == "always"
-            self.tell("approved", name, arguments, note=" for good" * always)
-            self._allowed.append(
-                (root if always else (question.session, entry.key), name, arguments)
-            )
-
-    def __str__(self) -> str:
-        return "\n".join(f"{number:>3}. {each}" for number, each in enumerate(self, 1))
+            self.tell("approved", name, arguments, note=" for good" * (ruling == "always"))
+            scope = root if ruling == "always" else (question.session, entry.key)
+            self._allowed.append((scope, name, arguments))

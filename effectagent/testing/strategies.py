@@ -6,20 +6,13 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from effectagent.domain import (
-    AssistantMessage,
-    CompactionConfig,
-    Message,
-    Question,
-    Ruling,
-    ToolCall,
-    ToolResult,
-    UserMessage,
-)
+from effectagent import CompactionConfig
+from effectagent.domain import Question, Ruling
+from effectagent.domain.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
 from effectagent.extras import require
 from effectagent.kernel import Layer
 from effectagent.services import Model
-from effectagent.testing.scripted import World
+from effectagent.testing.world import World
 
 __all__ = ["configs", "histories", "messages", "texts", "worlds"]
 
@@ -61,18 +54,15 @@ def worlds(
         layers: Added to the doubles in every example. `World.run` takes layers for one run.
     """
     require("testing")
-    from effectagent.testing.search.drawn import DrawnWorld, Settings
+    from effectagent.testing.search.drawn import DrawnWorld
 
     named = values if isinstance(values, Mapping) else {"*": values}
-    if not all(
-        isinstance(each, list | tuple | range | st.SearchStrategy) for each in named.values()
-    ):
+    if not all(isinstance(v, list | tuple | range | st.SearchStrategy) for v in named.values()):
         raise TypeError('values takes lists or strategies, as in values={"order": ["A7"]}')
-    named = {
-        key: each for key, each in named.items() if isinstance(each, st.SearchStrategy) or each
-    }
-    settings = Settings(model, answers, order, faults, crashes, calls, named, files, layers)
-    return st.builds(DrawnWorld, st.just(settings))
+    named = {key: v for key, v in named.items() if isinstance(v, st.SearchStrategy) or v}
+    allowed = {"late": order, "very": order, "fail": faults, "hang": faults, "crash": crashes}
+    passed = {"model": model, "files": files, "layers": layers}
+    return st.builds(lambda: DrawnWorld(passed, answers, allowed, calls, named))
 
 
 def texts(max_repeats: int = 200) -> st.SearchStrategy[str]:

@@ -20,7 +20,7 @@ def examples_until_failure(test, number):
     count = 0
 
     @seed(number)
-    @settings(max_examples=200, database=None, phases=[Phase.generate])
+    @settings(max_examples=200, database=None, deadline=None, phases=[Phase.generate])
     @given(worlds())
     def search(world):
         nonlocal count

@@ -1,3 +1,4 @@
+import asyncio
 import json
 from functools import partial
 
@@ -10,6 +11,7 @@ from effectagent import (
     allow,
     ask_for,
     defaults,
+    open_runtime,
     run_pure,
     run_sync,
     step,
@@ -224,6 +226,50 @@ def test_concurrent_sessions_are_matched_by_their_place(tmp_path, documents, run
     work, file = gather(map(read_then_judge, documents), 3), tmp_path / "tape"
     said = run_pure(work, doubles(FunctionModel(uneven)).add(record(file)), seed=9).unwrap()
     assert run(work, doubles(ScriptedModel()).add(replay(file))).unwrap() == said
+
+
+async def by_turns(order, ask):
+    """Under `asyncio.gather`, each task asks the same twice. They take their turns in `order`."""
+    turns = list(order)
+
+    async def twice(number):
+        said = []
+        for _ in range(2):
+            while turns[0] != number:
+                await asyncio.sleep(0)
+            said.append((await ask(Agent().ask("Pick one."))).text)
+            turns.pop(0)
+        return said
+
+    return await asyncio.gather(*map(twice, range(len(order) // 2)))
+
+
+async def on_one_runtime(order, world):
+    async def ask(work):
+        return (await runtime.run(work)).unwrap()
+
+    async with open_runtime(world) as runtime:
+        return await by_turns(order, ask)
+
+
+async def on_a_runtime_each(order, world):
+    async def ask(work):
+        return (await work.run(world)).unwrap()
+
+    return await by_turns(order, ask)
+
+
+async def in_a_program(order, world):
+    async with open_runtime(world) as runtime:
+        return (await runtime.run(effect(by_turns)(order, lambda work: work))).unwrap()
+
+
+@pytest.mark.parametrize("run", [on_one_runtime, on_a_runtime_each, in_a_program])
+def test_sessions_with_one_prompt_stay_with_their_asyncio_tasks(tmp_path, run):
+    live = doubles(ScriptedModel(*"abcdef")).add(record(file := tmp_path / "tape"))
+    said = asyncio.run(run([0, 1, 2, 2, 1, 0], live))
+    offline = doubles(ScriptedModel()).add(replay(file))
+    assert asyncio.run(run([2, 2, 1, 0, 0, 1], offline)) == said == [[*"af"], [*"be"], [*"cd"]]
 
 
 def test_a_recording_of_format_1_is_matched_by_its_prompts(tmp_path):

@@ -27,6 +27,7 @@ def search(test, *, examples=200, number=0, shrink=False, **options):
     limits = settings(
         max_examples=examples,
         database=None,
+        deadline=None,
         phases=phases,
         report_multiple_bugs=False,
         print_blob=False,
@@ -199,6 +200,15 @@ def test_a_world_runs_any_effect_and_keeps_its_sessions():
         assert [each.text for each in said if each.role == "user"] == ["One.", "Two."]
 
     search(test, examples=30, calls=2)
+
+
+def test_a_session_that_is_deleted_is_not_lost_and_its_id_is_free():
+    agent = Agent(tools=[echo])
+    world = World(ScriptedModel(*[call("echo", text="a"), "Done."] * 2))
+    for prompt in ("One.", "Two."):
+        world.run(agent.ask(prompt, session="s")).unwrap()
+        world.run(agent.delete("s")).unwrap()
+    assert world.story.names == ["ran echo"] * 2
 
 
 def test_a_run_that_never_began_is_no_pass():

@@ -9,7 +9,7 @@ from effectagent.coding.tools.bash import bash
 from effectagent.coding.tools.files import edit, read, write
 from effectagent.coding.tools.search import glob, grep
 from effectagent.services.system import Exit, Files, Shell
-from effectagent.testing.system import MemoryFiles, ScriptedShell
+from effectagent.testing.standins import MemoryFiles, ScriptedShell
 from tests.system.harness import calling, fill, local
 
 FILES = {"a.txt": "one\ntwo", "src/b.py": b"two\r\n", ".gitignore": "*.o", "c.o": "two", ".env": ""}
@@ -51,7 +51,7 @@ def test_a_shell_from_a_function():
 
 def test_importing_loads_nothing_heavy():
     code = (
-        "import sys, effectagent.testing.system\n"
+        "import sys, effectagent.testing.standins\n"
         "import effectagent.coding.tools.search, effectagent.coding.tools.bash\n"
         "print({'pytest', 'regex', 'pathspec', 'chardet'} & sys.modules.keys())"
     )

@@ -35,7 +35,7 @@ from effectagent.coding.cli.setup import Setup, build, check_obeyed
 from effectagent.domain import Answer, Decision, Paused, RunError, SessionNotFound, View
 from effectagent.domain.log import Replied
 from effectagent.features import following
-from effectagent.features.replay.replays import Diverged
+from effectagent.features.replay.replaying import Diverged
 from effectagent.features.subagents import roster
 from effectagent.features.tool_search import FINDER
 from effectagent.kernel import Effect, catch, effect, locally, service, succeed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from attrs import frozen
@@ -43,11 +44,8 @@ class Sent:
 
     @classmethod
     def of(cls, request: ModelRequest, before: ModelRequest | None) -> Sent:
-        shared = 0
-        for new, old in zip(request.messages, before.messages if before else (), strict=False):
-            if new is not old and new != old:
-                break
-            shared += 1
+        pairs = zip(request.messages, before.messages if before else (), strict=False)
+        shared = sum(takewhile(bool, (new is old or new == old for new, old in pairs)))
         return cls(
             shared,
             tuple(request.messages[shared:]),
@@ -94,5 +92,6 @@ class Exchange:
     step: str | None = None  # Its result, as JSON.
     given: str | None = None  # A step's arguments, or a session's first message.
     place: str | None = None  # Where in the program a session was made.
+    task: str | None = None  # Which of the user's asyncio tasks made it.
     raised: str | None = None  # What a step raised.
     cut: float | None = None  # The seconds after which the call was cancelled, as in a race.

@@ -9,16 +9,16 @@ Hypothesis would otherwise spend five examples in six on near copies of the one 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from hashlib import blake2b
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from hypothesis.control import current_build_context
 from hypothesis.strategies import SearchStrategy
 
 from effectagent.kernel import mistake
-
-T = TypeVar("T")
+from effectagent.kernel.effects import T
 
 KEEP, HOW, COPIES, CALL_LUCK, REPLY_LUCK, ANSWER, _RANKS = range(7)  # The bytes of a roll.
 _ROLL = 14
@@ -29,7 +29,7 @@ class Dice:
         self._data = current_build_context().data
         self.stopped: BaseException | None = None  # Set once Hypothesis has ended the example.
         self._labels = count(1)
-        self._habits: dict[str, float] = {}
+        self._habit = cache(self.chance)
         self._salt = self.roll(3)
 
     def roll(self, size: int = _ROLL) -> bytes:
@@ -64,15 +64,12 @@ class Dice:
 
     def habit(self, name: str, *options: T) -> T:
         """Worlds that each lean one way find more than worlds that all do a bit of everything."""
-        share = self._habits.get(name) or self._habits.setdefault(name, self.chance(name))
-        return options[int(share * len(options))]
+        return options[int(self._habit(name) * len(options))]
 
     def rank(self, roll: bytes, position: int = 0) -> int:
         """0 for the plainest value, 1 for this world's favourite, and higher for any other."""
-        byte, fickle = (
-            roll[_RANKS + position % (_ROLL - _RANKS)],
-            self.habit("fickle", 0.1, 0.4, 0.9),
-        )
+        byte = roll[_RANKS + position % (_ROLL - _RANKS)]
+        fickle = self.habit("fickle", 0.1, 0.4, 0.9)
         return 0 if byte < 32 else 1 + int(math.log((256 - byte) / 224, fickle))
 
 

@@ -8,7 +8,6 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from attrs import frozen
 from hypothesis import event
 from hypothesis.control import cleanup, current_build_context
 from hypothesis.reporting import report
@@ -17,58 +16,44 @@ from returns.result import Result
 from effectagent.domain import Question, Ruling, StoreError, Supply, ToolCall
 from effectagent.kernel import Effect, Layer
 from effectagent.kernel.effects import T, Y
-from effectagent.services import Model
 from effectagent.testing.models import ScriptedModel
-from effectagent.testing.scripted import MODEL, STORE, Mishap, Said, World
 from effectagent.testing.search.dice import ANSWER, CALL_LUCK, REPLY_LUCK, Dice, among
-from effectagent.testing.search.pasting import Test
+from effectagent.testing.search.pasting import Test, find_test, scripted
 from effectagent.testing.search.worst import WorstModel
+from effectagent.testing.world import STORE, Mishap, Said, World
 
 _MOST_MISHAPS = 4  # Of each kind, in one world.
 _OF_CALLS: Sequence[Mishap] = (
     *("crash after", "crash after", "crash after", "crash after", "crash after", "late", "late"),
-    *("very late", "very late", "hang after", "hang after", "crash before"),
-    *(
-        "crash at wait 1",
-        "crash at wait 1",
-        "crash at wait 1",
-        "crash at wait 2",
-        "crash at wait 3",
-    ),
+    *("very late", "very late", "hang after", "hang after", "crash before", "crash at wait 1"),
+    *("crash at wait 1", "crash at wait 1", "crash at wait 2", "crash at wait 3"),
 )
 _OF_STEPS: Sequence[Mishap] = (*_OF_CALLS, "fail", "fail", "fail")
 _OF_REPLIES: Sequence[Mishap] = ("late", "very late", "fail", "fail", "crash before", "hang after")
 _OF_WRITES: Sequence[Mishap] = ("crash before", "crash after", "fail", "fail after")
 
 
-@frozen
-class Settings:
-    """The arguments of `worlds`."""
-
-    model: Model | None
-    answers: Ruling | Callable[[Question], Ruling] | None
-    order: bool
-    faults: bool
-    crashes: bool
-    calls: int
-    values: Mapping[str, Any]
-    files: Mapping[str, str | bytes] | None
-    layers: Sequence[Layer]
-
-
 class DrawnWorld(World):
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._dice, self._test = settings, Dice(), Test()
+    def __init__(
+        self,
+        passed: Mapping[str, Any],  # The arguments that `worlds` hands on to `World`.
+        answers: Ruling | Callable[[Question], Ruling] | None,
+        allowed: Mapping[str, bool],  # Mishaps, by their first word.
+        calls: int,
+        values: Mapping[str, Any],
+    ) -> None:
+        self._passed, self._fixed, self._allowed, self._dice = passed, answers, allowed, Dice()
         order, self._write_luck, self._write_at = self._dice.roll(3)
         # Late starts vary the order too, and they shrink, which a seed hardly does.
-        self._seed = among(order, 0.08, range(20)) if settings.order else None
-        self._worst = WorstModel(self._dice, settings.calls, settings.values)
+        self._seed = among(order, 0.08, range(20)) if allowed["late"] else None
+        self._worst = WorstModel(self._dice, calls, values)
         self._rolls: dict[object, bytes] = {}
         self._met: set[object] = set()
         self._said: list[Said] = []
-        model = settings.model or self._worst
+        self._test: Test = None
+        model = passed["model"] or self._worst
         model = deepcopy(model) if type(model) is ScriptedModel else model  # From its first line.
-        super().__init__(model, seed=self._seed, files=settings.files, layers=settings.layers)
+        super().__init__(model, seed=self._seed, files=passed["files"], layers=passed["layers"])
         context = current_build_context()
         cleanup(lambda: report(self._account()) if context.is_final else None)
 
@@ -76,7 +61,7 @@ class DrawnWorld(World):
         return "World(...)"
 
     def run(self, effect: Effect[T, Y], *layers: Layer) -> Result[T, Y | StoreError]:
-        self._test.find(self)
+        self._test = self._test or find_test(self)
         try:
             with _unwatched():
                 return super().run(effect, *layers)
@@ -92,7 +77,7 @@ class DrawnWorld(World):
         return roll or self._rolls.setdefault((session, key), self._dice.roll())
 
     def _answer(self, question: Question) -> Said:
-        fixed = self._settings.answers or self._drawn_answer
+        fixed = self._fixed or self._drawn_answer
         said: Any = fixed(question) if callable(fixed) else fixed
         self._said.append("once" if said is True else said or "no")
         return self._said[-1]
@@ -102,7 +87,7 @@ class DrawnWorld(World):
         byte, refusing = roll[ANSWER], self._dice.habit("refusing", 0.1, 0.1, 0.4, 0.95)
         if byte % 4 == 3 and question not in self._met:
             self._met.add(question)
-            return "late" if byte % 8 == 7 and self._settings.faults else "pause"
+            return "late" if byte % 8 == 7 and self._allowed["fail"] else "pause"
         if question.schema is None:
             return among(byte, refusing, ["no"]) or ("always" if byte % 8 == 6 else "once")
         if question.schema.get("type") == "boolean":
@@ -115,44 +100,40 @@ class DrawnWorld(World):
         rank = partial(self._dice.rank, roll[::-1][: len(roll) // 2] * 2)
         return Supply(values.whole(question.schema, question.message, rank))
 
-    def _mishap(self, moment: str, subject: Any) -> Mishap | None:
-        share, mishap = self._dice.habit("stormy", 0.02, 0.02, 0.2, 0.6), None
+    def _mishap(self, moment: str, given: Mapping[str, Any]) -> Mishap | None:
+        if (mishap := self._drawn_mishap(moment, given)) is None:
+            return None
+        kind = mishap.split()[0]
+        alike = sum(each.startswith(kind) for each in self._mishaps.values())
+        is_due = self._allowed[kind] and alike < _MOST_MISHAPS
+        return self._mishaps.setdefault(moment, mishap) if is_due else None
+
+    def _drawn_mishap(self, moment: str, given: Mapping[str, Any]) -> Mishap | None:
+        share = self._dice.habit("stormy", 0.02, 0.02, 0.2, 0.6)
         if moment.startswith(STORE):
             due = moment == f"{STORE} #{1 + self._write_at // 10}"
-            mishap = among(self._write_luck, 0.25, _OF_WRITES) if due else None
-        elif moment.startswith(MODEL):  # It shares the roll of the reply before, if there is one.
-            roll = self._worst.latest.pop(subject.source.session, None)
-            if roll is None and (self._settings.model or not subject.messages[1:]):
+            return among(self._write_luck, 0.25, _OF_WRITES) if due else None
+        if request := given.get("request"):  # It shares the roll of the reply before, if any.
+            roll = self._worst.latest.pop(request.source.session, None)
+            if roll is None and (self._passed["model"] or not request.messages[1:]):
                 roll = self._dice.roll()
-            mishap = among(roll[REPLY_LUCK], share / 2, _OF_REPLIES) if roll else None
-        elif (place := (subject[1].view.info.id, subject[1].key)) not in self._met:
-            self._met.add(place)
-            byte = self._roll_of(subject[0], *place)[CALL_LUCK]
-            view = subject[1].view
-            spec = view.briefing.by_name.get(subject[0].name)
-            if view.profile.program:  # Steps are fewer, so each meets more.
-                mishap = among(byte, share**0.5, _OF_STEPS)
-            elif spec and spec.repeatable and not (spec.read_only or spec.delegates):
-                mishap = among(byte, share**0.5, [*_OF_CALLS[:1]] * 15 + [*_OF_CALLS])
-            else:
-                mishap = among(byte, share, _OF_CALLS)
-        if mishap is None:
+            return among(roll[REPLY_LUCK], share / 2, _OF_REPLIES) if roll else None
+        call, view = given["call"], given["context"].view
+        if (place := (view.info.id, given["context"].key)) in self._met:
             return None
-        kind, wanted = mishap.split()[0], self._settings
-        allowed = {"crash": wanted.crashes, "fail": wanted.faults, "hang": wanted.faults}
-        alike = sum(each.startswith(kind) for each in self._mishaps.values())
-        if alike >= _MOST_MISHAPS or not allowed.get(kind, wanted.order):
-            return None
-        return self._mishaps.setdefault(moment, mishap)
+        self._met.add(place)
+        byte, spec = self._roll_of(call, *place)[CALL_LUCK], view.briefing.by_name.get(call.name)
+        if view.profile.program:  # Steps are fewer, so each meets more.
+            return among(byte, share**0.5, _OF_STEPS)
+        if spec and spec.repeatable and not (spec.read_only or spec.delegates):
+            return among(byte, share**0.5, [*_OF_CALLS[:1]] * 15 + [*_OF_CALLS])
+        return among(byte, share, _OF_CALLS)
 
     def _account(self) -> str:
-        given = {"answers": self._said, "mishaps": self._mishaps, "seed": self._seed}
-        passed = [key for key in ("model", "files", "layers") if getattr(self._settings, key)]
-        script = None if self._settings.model else self._worst.written
-        return (
-            f"The story:\n{self.story or '  Nothing is called.'}\n\n"
-            f"As a test of its own:\n\n{self._test.scripted(script, given, passed)}\n"
-        )
+        drawn = {"answers": self._said, "mishaps": self._mishaps, "seed": self._seed}
+        test = scripted(self._test, self._worst.written, drawn, self._passed)
+        story = self.story or "  Nothing is called."
+        return f"The story:\n{story}\n\nAs a test of its own:\n\n{test}\n"
 
 
 @contextmanager
@@ -161,11 +142,8 @@ def _unwatched() -> Iterator[None]:
 
     Its deadline would make a test flaky, and its search for suspect lines would name ours.
     """
-    times, tracer, start = (
-        current_build_context().data.draw_times,
-        sys.gettrace(),
-        time.perf_counter(),
-    )
+    times, tracer = current_build_context().data.draw_times, sys.gettrace()
+    start = time.perf_counter()
     if type(getattr(tracer, "__self__", None)).__module__.startswith("hypothesis."):
         sys.settrace(None)
     try:

@@ -7,65 +7,55 @@ import keyword
 import textwrap
 from collections.abc import Mapping, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, TypeAlias
 
 from effectagent.domain import ToolCall
-from effectagent.testing.models import Line
+
+Test: TypeAlias = tuple[CodeType, str] | None  # A test's code, and its name for the world.
 
 
-class Test:
-    """The test function that a world was given to."""
-
-    _code: CodeType | None = None
-    _name = "world"
-
-    def find(self, world: object) -> None:
-        """It is the outermost caller, apart from Hypothesis, that has the world as an argument."""
-        frame = inspect.currentframe() if self._code is None else None
-        while frame and not frame.f_globals.get("__name__", "").startswith("hypothesis."):
-            code = frame.f_code
-            for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-                if frame.f_locals.get(name) is world and name != "self":
-                    self._code, self._name = code, name
-            frame = frame.f_back
-
-    def scripted(
-        self,
-        script: Mapping[str | None, Sequence[Line]] | None,
-        given: Mapping[str, Any],
-        passed: Sequence[str],
-    ) -> str:
-        """`passed` names the arguments of `worlds` that the test's own source must supply."""
-        try:
-            source = textwrap.dedent(inspect.getsource(self._code))  # type: ignore[arg-type]
-            test: Any = ast.parse(source).body[0]
-            name, arguments = test.name, test.args
-        except (OSError, TypeError, SyntaxError, AttributeError):
-            source, test = "", ast.Pass()
-        written = {
-            each.arg: ast.unparse(each.value)
-            for decorator in getattr(test, "decorator_list", ())
-            for each in ast.walk(decorator)
-            if isinstance(each, ast.keyword)
-        }
-        parts = [] if script is None else [_model(script)]
-        parts += [f"{key}={_shown(value)}" for key, value in given.items() if value or value == 0]
-        parts += [f"{key}={written.get(key, '...')}" for key in passed]
-        world = f"{self._name} = {_listed('World(', parts, ')')}"
-        rulings = sorted({type(each).__name__ for each in given["answers"]} - {"str"})
-        imports = f"from effectagent import {', '.join(rulings)}\n" if rulings else ""
-        imports += "from effectagent.testing import ScriptedModel, World, call\n\n\n"
-        if not source:
-            return imports + world
-        arguments.args = [each for each in arguments.args if each.arg != self._name]
-        first = min(each.lineno for each in ast.walk(test.body[0]) if hasattr(each, "lineno"))
-        body = textwrap.dedent("\n".join(source.splitlines()[first - 1 :]))
-        lines = textwrap.indent(f"{world}\n{body}", "    ")
-        return f"{imports}def {name}_again({ast.unparse(arguments)}):\n{lines}"
+def find_test(world: object) -> Test:
+    """It is the outermost caller, apart from Hypothesis, that has the world as an argument."""
+    frame, found = inspect.currentframe(), None
+    while frame and not frame.f_globals.get("__name__", "").startswith("hypothesis."):
+        code = frame.f_code
+        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            if frame.f_locals.get(name) is world and name != "self":
+                found = code, name
+        frame = frame.f_back
+    return found
 
 
-def _model(script: Mapping[str | None, Sequence[Line]]) -> str:
-    agents = [f"{name!r}: {_shown(list(lines))}" for name, lines in script.items() if name]
+def scripted(
+    test: Test, script: Mapping[Any, Any], drawn: Mapping[str, Any], passed: Mapping[str, Any]
+) -> str:
+    """What was `passed` to `worlds` is written as the test's own source has it."""
+    code, name = test or (None, "world")
+    try:
+        source = textwrap.dedent(inspect.getsource(code))  # type: ignore[arg-type]
+        function: Any = ast.parse(source).body[0]
+        nodes = [node for each in function.decorator_list for node in ast.walk(each)]
+    except (OSError, TypeError, SyntaxError, AttributeError):
+        source, nodes = "", []
+    written = {each.arg: ast.unparse(each.value) for each in nodes if isinstance(each, ast.keyword)}
+    parts = [] if passed["model"] else [_model(script)]
+    parts += [f"{key}={_shown(value)}" for key, value in drawn.items() if value or value == 0]
+    parts += [f"{key}={written.get(key, '...')}" for key, value in passed.items() if value]
+    world = f"{name} = {_listed('World(', parts, ')')}"
+    rulings = sorted({type(each).__name__ for each in drawn["answers"]} - {"str"})
+    imports = f"from effectagent import {', '.join(rulings)}\n" if rulings else ""
+    imports += "from effectagent.testing import ScriptedModel, World, call\n\n\n"
+    if not source:
+        return imports + world
+    function.args.args = [each for each in function.args.args if each.arg != name]
+    first = min(each.lineno for each in ast.walk(function.body[0]) if hasattr(each, "lineno"))
+    body = textwrap.dedent("\n".join(source.splitlines()[first - 1 :]))
+    lines = textwrap.indent(f"{world}\n{body}", "    ")
+    return f"{imports}def {function.name}_again({ast.unparse(function.args)}):\n{lines}"
+
+
+def _model(script: Mapping[str | None, Sequence[object]]) -> str:
+    agents = [f"{name!r}: {_shown(lines)}" for name, lines in script.items() if name]
     parts = [*map(_shown, script.get(None, ())), *[_listed("agents={", agents, "}")] * bool(agents)]
     return _listed("ScriptedModel(", parts, ")")
 
@@ -83,6 +73,4 @@ def _shown(value: Any) -> str:
 def _listed(start: str, parts: Sequence[str], end: str) -> str:
     if len(line := f"{start}{', '.join(parts)}{end}") <= 80 and "\n" not in line:
         return line
-    return (
-        f"{start}\n{textwrap.indent(''.join(f'{part},{chr(10)}' for part in parts), '    ')}{end}"
-    )
+    return "\n".join([start, *(textwrap.indent(f"{part},", "    ") for part in parts), end])

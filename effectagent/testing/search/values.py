@@ -11,19 +11,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, time, timedelta
 from decimal import Decimal
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import chain, islice
 from operator import getitem
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 from jsonschema import Draft202012Validator, FormatChecker  # type: ignore[import-untyped]
 
+from effectagent.kernel.effects import T
 from effectagent.testing.search.dice import Dice
 
-T = TypeVar("T")
 Schema: TypeAlias = Mapping[str, Any]
 Source: TypeAlias = Literal["prompt", "result", "lore"]
 Found: TypeAlias = tuple[Any, frozenset[str], bool]
@@ -39,9 +39,7 @@ _POINTING = {"to", "for", "from", "of", "and", "is", "am", "m", "named", "called
 _NOTES = ("description", "default", "examples")
 # What `_make` meets by itself. A schema that says more is checked.
 _PLAIN = {*_NOTES, "type", "title", "properties", "required", "additionalProperties", "items"}
-_AMOUNT = re.compile(
-    "amount|cent|count|quantity|qty|price|total|sum|limit|size|value|day|^n$"
-).search
+_AMOUNT = re.compile("amount|cent|count|quantity|qty|price|total|sum|limit|size|value|day|^n$")
 _ID = "=id"  # Among the words of a value that stood alone, and of a name that ends in "id".
 _NULL = {"type": "null"}
 # Formats that `jsonschema` cannot check, or that `hypothesis_jsonschema` cannot make.
@@ -59,9 +57,8 @@ def _words(name: str) -> frozenset[str]:
 
 def _subject(name: str, about: str) -> frozenset[str]:
     """The words that say what a field is. A field such as `id` is about its tool."""
-    return (_words(name) or _words(about)) | (
-        {_ID} if re.search(r"(\b|_)ids?$|Ids?$", name) else set()
-    )
+    is_id = re.search(r"(\b|_)ids?$|Ids?$", name)
+    return (_words(name) or _words(about)) | ({_ID} if is_id else set())
 
 
 def _in_prose(text: str, about: frozenset[str]) -> Iterator[Found]:
@@ -88,10 +85,8 @@ def _in_prose(text: str, about: frozenset[str]) -> Iterator[Found]:
 def _in_data(data: Any, about: frozenset[str]) -> Iterator[Found]:
     if isinstance(data, dict):
         for key, value in data.items():
-            if not key.isidentifier() or not key.islower() or not key.replace("_", "").isalpha():
-                yield from _in_data(key, about)
-            else:
-                yield key, frozenset(), False
+            is_label = key.isidentifier() and key.islower() and key.replace("_", "").isalpha()
+            yield from [(key, frozenset(), False)] if is_label else _in_data(key, about)
             yield from _in_data(value, _words(key) or about)
     elif isinstance(data, list):
         for item in data:
@@ -115,16 +110,16 @@ def _found(text: str, about: str) -> list[Found]:
     return list(islice(_in_data(data, _words(about) | alone), _MOST_FOUND))
 
 
+def _converts(kind: type, text: object) -> bool:
+    return not isinstance(text, str) or msgspec.convert(text, kind) is not None
+
+
 @lru_cache(maxsize=1024)
 def _library(schema: str) -> tuple[Callable[[Any], bool], st.SearchStrategy[Any]]:
     """What checks a value against the schema, and what makes one."""
     parsed, formats = json.loads(schema), FormatChecker()
     for name, kind in _TYPED.items():
-        formats.checks(name, ValueError)(
-            lambda text, kind=kind: (
-                not isinstance(text, str) or msgspec.convert(text, kind) is not None
-            )
-        )
+        formats.checks(name, ValueError)(partial(_converts, kind))
     check = Draft202012Validator(parsed, format_checker=formats).is_valid
     return check, st.deferred(lambda: from_schema(parsed, custom_formats=_MADE, codec="ascii"))
 
@@ -205,9 +200,8 @@ class Values:
             return self._fitting(schema, [made], key)
         if kind == "array":
             made = [part(each) for each in schema.get("prefixItems", ())]
-            count = max(
-                one([1, 2, 0, 3], 4, 4, 1, 1) * (depth < _DEEPEST), schema.get("minItems", 0)
-            )
+            count = one([1, 2, 0, 3], 4, 4, 1, 1) * (depth < _DEEPEST)
+            count = max(count, schema.get("minItems", 0))
             step = schema.get("uniqueItems") or one([1, 0], 2, 1)  # With 0, an item is repeated.
             more = range(min(count, schema.get("maxItems", count)) - len(made))
             made += [part(schema.get("items"), step=number * step) for number in more]
@@ -227,9 +221,7 @@ class Values:
         """The first option that fits, or else any value that does."""
         if schema.keys() <= _PLAIN:
             return next(iter(options))
-        defined = {
-            each: self._root[each] for each in ("$defs", "definitions") if each in self._root
-        }
+        defined = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
         fits, any_value = _library(json.dumps({**defined, **schema}))
         for value in filter(fits, islice(options, _MOST_FOUND)):
             return value
@@ -278,7 +270,7 @@ class Values:
                     yield value
 
         # An id is of use only as it was read, while an amount is of most use at its edges.
-        trust = 4 if is_text or (kind == "integer" and not _AMOUNT(name.lower())) else 1.5
+        trust = 4 if is_text or (kind == "integer" and not _AMOUNT.search(name.lower())) else 1.5
         yield 6, (value for value in self._given.get("*", ()) if isinstance(value, str) == is_text)
         yield 3 * trust, seen("prompt", named=True)
         yield 4 * trust, seen("result", named=True)
@@ -303,10 +295,7 @@ class Values:
         yield 4, [*(-abs(n) for n in read if n), -1, -100]
         yield 1.5, [0]
         yield 4, (near for n in limits for near in (n, n - 1, n + 1))
-        yield (
-            4,
-            (near for n in read for near in (n, n - 1, n + 1, n * 3 // 4, n // 2, n // 3, n * 2)),
-        )
+        yield 4, (m for n in read for m in (n, n - 1, n + 1, n * 3 // 4, n // 2, n // 3, n * 2))
         yield 4, [1000, 10**4, 10**6, 2**31, 10**18, *(n * 10 for n in read)]
         yield 1.5, [0.01, 0.004, 0.1, 0.5, 0.999] * (kind == "number")
 

@@ -9,21 +9,12 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.domain import (
-    AssistantMessage,
-    ModelError,
-    ModelRequest,
-    Reply,
-    ToolCall,
-    ToolResult,
-    ToolSpec,
-    UserMessage,
-)
-from effectagent.kernel import Effect
+from effectagent.domain import ModelRequest, ToolSpec
+from effectagent.domain.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
 from effectagent.testing.models import Line, ScriptedModel, call
-from effectagent.testing.scripted import DONE
 from effectagent.testing.search.dice import ANSWER, COPIES, HOW, KEEP, Dice, among
 from effectagent.testing.search.values import Source, Values
+from effectagent.testing.world import DONE
 
 _HOWS = (_BESIDE := "beside the next", "twice in a row", "several at once")
 # Which share of its calls a world makes in those ways, and how often in each.
@@ -45,9 +36,7 @@ class WorstModel(ScriptedModel):
         self.latest: dict[str, bytes] = {}  # By session.
         self._values: dict[str, Values] = defaultdict(lambda: Values(dice, given))
         self._made: dict[str, list[list[ToolCall]]] = defaultdict(list)  # Each run's replies.
-        self._unheard: dict[
-            str, list[tuple[str, str, int]]
-        ] = {}  # The name, value and rank of each.
+        self._unheard: dict[str, list[tuple[str, str, int]]] = {}  # Names, values and ranks.
         self._tried: set[tuple[str, str, str]] = set()
         self._failed: set[tuple[str, str]] = set()
         self._proven: dict[str, dict[str, int]] = defaultdict(dict)
@@ -57,9 +46,8 @@ class WorstModel(ScriptedModel):
         """An agent can tell its subagents all that it knows, so a tree has one stock."""
         return self._values[session.partition("/")[0]]
 
-    def complete(self, request: ModelRequest) -> Effect[Reply, ModelError]:
-        self._scripts.setdefault(f"the subagent {request.source.agent!r}", ())  # Each has its own.
-        return super().complete(request)
+    def _has_script(self, who: str) -> bool:
+        return True
 
     def _line(self, who: str, request: ModelRequest) -> Line:
         lines = self.written[request.source.agent if request.source.depth else None]
@@ -96,9 +84,8 @@ class WorstModel(ScriptedModel):
             if how == "twice in a row":
                 self._again[session] = wanted, calm
             elif how == "several at once":
-                for _ in range(
-                    min(among(roll[COPIES], 0.3, range(2, 12)) or 1, self._room(request))
-                ):
+                copies = among(roll[COPIES], 0.3, range(2, 12)) or 1
+                for _ in range(min(copies, self._room(request))):
                     add(wanted, calm)
         if calls:
             return calls[0] if len(calls) == 1 else calls
@@ -172,9 +159,8 @@ class WorstModel(ScriptedModel):
         if agents and "prompt" in tool.parameters.get("required", ()):
             asked = next(each.text for each in request.messages if isinstance(each, UserMessage))
             agent = among(roll[-1], 1, [name for name in agents if name not in _OURS] * 3 + agents)
-            return {"agent": agent, "prompt": asked} | (
-                {"background": True} if roll[-2] > 224 else {}
-            )
+            behind = {"background": True} if roll[-2] > 224 else {}
+            return {"agent": agent, "prompt": asked, **behind}
         dice, values = self._dice, self.values(request.source.session)
         names = list(tool.parameters.get("properties", ()))
         ranks = [dice.rank(roll, position) for position in range(len(names) + 1)]
@@ -188,10 +174,8 @@ class WorstModel(ScriptedModel):
             for attempt in range(4):  # Seldom send again what was refused, unless it was read.
                 text = repr(value := make().get(name))
                 is_bad = (name, text) in self._failed and text not in self._proven[name]
-                if is_bad and isinstance(value, str | int) and value not in values.named(name):
-                    doubt = 0.9
-                else:
-                    doubt = curious * ((tool.name, name, text) in self._tried)
+                is_bad = is_bad and isinstance(value, str | int) and value not in values.named(name)
+                doubt = 0.9 if is_bad else curious * ((tool.name, name, text) in self._tried)
                 if luck(attempt) >= doubt:
                     break
                 ranks[position] = 2 + int(luck(attempt, "other") * 250)
