@@ -54,9 +54,12 @@ def prepared(row, size, server, times):
 
 
 def measure(row, size, server, rounds):
-    """Give the seconds of CPU and the peak bytes. The last run is traced, which slows it."""
-    ours, theirs = [], []
-    for work in prepared(row, size, server, rounds + 1):
+    """Give the seconds of CPU and the peak bytes. The last two runs are traced, which slows them.
+
+    Now and then Python rebuilds its table of interned strings, which adds 2 MB to one run's peak.
+    """
+    ours, theirs, peaks = [], [], []
+    for work in prepared(row, size, server, rounds + 2):
         if len(ours) < rounds:
             served, began = server_cpu(server), own_cpu()
             work()
@@ -65,9 +68,9 @@ def measure(row, size, server, rounds):
         else:
             tracemalloc.start()
             work()
-            peak = tracemalloc.get_traced_memory()[1]
+            peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
-    return min(ours) + statistics.mean(theirs), peak  # The server's comes in ticks of 10 ms.
+    return min(ours) + statistics.mean(theirs), min(peaks)  # The server's comes in ticks of 10 ms.
 
 
 def cells(row, size, server, rounds):
