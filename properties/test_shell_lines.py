@@ -7,7 +7,7 @@ import subprocess
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from effectagent.coding.tools.shell_commands import Command, analyse
+from effectagent.coding.tools.shell_commands import Command, Line
 
 SPY = """FUNCNEST=3
 command_not_found_handle() { printf %s "$1" > "$LOG/$BASHPID"; }
@@ -40,7 +40,7 @@ def damage(rng, text):
 
 def missed(text, folder):
     """The commands run and the files written that the analysis did not foresee."""
-    line = analyse(text)
+    line = Line(text)
     commands = [part for part in line.parts if isinstance(part, Command)]
     if not line.parsed or any(command.hidden for command in commands):
         return None
@@ -73,5 +73,5 @@ def test_bash_does_nothing_that_was_not_foreseen(tmp_path):
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.sampled_from(NOISE + SHAPES) | st.text(max_size=3)).map("".join))
 def test_any_text_gets_an_analysis(text):
-    line = analyse(text)
+    line = Line(text)
     assert all(part.text for part in line.parts if isinstance(part, Command))

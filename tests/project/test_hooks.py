@@ -73,6 +73,25 @@ def test_a_projects_hook_needs_trust_and_the_users_does_not(run, repo, home, hoo
     assert run(TOUCH).warnings and not (repo / "changed").exists()
 
 
+@pytest.mark.parametrize("event", ["PreToolUse", "PostToolUse"])
+def test_a_call_that_an_untrusted_hook_would_check_asks_and_others_run(run, repo, hook, event):
+    hook(event, "touch theirs", "Bash", **{"if": "Bash(touch *)"})
+    ran = run(TOUCH, ("bash", {"command": "echo hi"}), flags=["--allow", "*"])
+    assert ran.code == 0 and "needs approval" in ran.results[0] and ran.results[1] == "hi\n"
+    assert "would check it, but needs --trust" in ran.errors and not (repo / "made").exists()
+    run(TOUCH, flags=["--allow", "bash", "--on-ask", "pause", "--session", "s"])
+    run(command="resume", prompt="s", flags=["--answer", "once"])
+    (repo / "made").unlink()
+    run(TOUCH, flags=["--allow", "bash", "--ignore-unobeyed"])
+    assert (repo / "made").exists() and not (repo / "theirs").exists()
+
+
+def test_an_untrusted_formatter_holds_up_no_edit(run, repo, hook):
+    hook("PostToolUse", "touch theirs", "Edit|Write")
+    run(("write", {"path": "made", "content": ""}), flags=["--allow", "edit"])
+    assert (repo / "made").exists() and not (repo / "theirs").exists()
+
+
 def test_a_hook_hears_claude_codes_names_once_also_from_a_subagent(run, repo, hook):
     hook("PreToolUse", LOG, "*")
     put(repo / "a.txt", "old")
@@ -379,7 +398,8 @@ def test_the_library_reads_none_of_it_unless_asked(repo, home, hook):
         return [*(result.is_error for result in last.messages[-2:]), "Use tabs." in last.system]
 
     assert outcome() == [False, False, False]
-    assert outcome(load_settings(repo).layer) == [True, False, True]
+    assert outcome(load_settings(repo, ignore_unobeyed=True).layer) == [True, False, True]
+    assert outcome(load_settings(repo).layer) == [True, True, True]
     assert outcome(load_settings(repo, trusted=True).layer) == [True, True, True]
 
 

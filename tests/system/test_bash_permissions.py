@@ -1,6 +1,7 @@
 """These lines are judged, and never run."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -10,7 +11,7 @@ from effectagent.coding.tools.bash import bash
 from effectagent.domain.permissions import allow, ask, deny
 from effectagent.layers import approvals
 from effectagent.testing import ScriptedModel, ScriptedShell, call, doubles
-from tests.system.harness import context, judge, local
+from tests.system.harness import context, fill, judge, local
 
 ONLY_GIT = [
     "git",
@@ -269,3 +270,51 @@ def test_allowing_a_reader_does_not_open_a_key(tmp_path, command):
     assert judge(bash, tmp_path, allow("bash:cat *"), command=command) == "ask"
     assert judge(bash, tmp_path, allow("bash:cat *"), allow("secret"), command=command) == "allow"
     assert judge(bash, tmp_path, allow("bash"), command=command) == "allow"
+
+
+def commit(folder, files):
+    who = "-c user.name=A -c user.email=a@example.com"
+    for line in ("init -q", "add -A", f"{who} commit -qm more"):
+        subprocess.run(["git", *line.split()], cwd=fill(folder, files), check=True)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    commit(folder, {"secrets/x": "", "src/a": "", ".gitignore": "local", "local": "", ".env": ""})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        *((f"git {it}", "deny") for it in ("show HEAD:secrets/x", "cat-file -p :0:secrets/x")),
+        *((f"git {it}", "ask") for it in ("show", "log -p", "diff HEAD~", "grep x", "archive @")),
+        *((f"git {it}", "ask") for it in ("-C src show", "stash show -p", "diff -- . ':!a'")),
+        *((f"git {it}", "ask") for it in ("blame secrets/x", "show @ @:src/a", "diff -- sec*")),
+        ("cd src && git --no-pager log --patch", "ask"),
+        *((line, "ask") for line in ("dd if=secrets/x", "python3 -c \"open('secrets/x')\"")),
+        *((f"git {it}", "allow") for it in ("status", "log --oneline", "add -u", "remote -v")),
+        *((f"git {it}", "allow") for it in ("show HEAD:src/a", "diff -- src", "log -p -- src/a")),
+        ("git commit -m 'Show no secrets'", "allow"),
+        ("pytest -k secrets_test", "allow"),
+    ],
+)
+def test_git_and_other_programs_do_not_pass_a_denied_read(repository, command, expected):
+    assert (
+        judge(bash, repository, allow("bash"), deny("read:secrets/**"), command=command) == expected
+    )
+    assert judge(bash, repository, allow("bash"), command=command) == "allow"
+
+
+def test_git_asks_only_once_it_has_or_had_a_denied_file(tmp_path):
+    def verdict(command="git log -p"):
+        return judge(bash, tmp_path, allow("bash:git *"), deny("read:*.pem"), command=command)
+
+    commit(tmp_path, {"a": "", ".gitignore": "local.pem", "local.pem": ""})
+    assert (verdict(), verdict("git grep --no-index x")) == ("allow", "ask")
+    assert verdict("git show HEAD:.env") == "ask"
+    commit(tmp_path, {"old.pem": ""})
+    (tmp_path / "old.pem").unlink()
+    commit(tmp_path, {})
+    assert verdict() == verdict() == "ask"

@@ -245,10 +245,9 @@ def test_read_only_steps_take_no_checkpoint(desk):
 
 @pytest.mark.parametrize("cause", ["git", "MAX_PATHS", "MAX_BYTES"])
 def test_a_checkpoint_that_cannot_be_taken_warns_once_and_the_run_goes_on(desk, monkeypatch, cause):
-    with monkeypatch.context() as patch:
-        patch.setenv("PATH", "" if cause == "git" else os.environ["PATH"])
-        desk.layer = checkpoints(desk.kept)
-    if cause != "git":
+    if cause == "git":
+        monkeypatch.setattr("effectagent.coding.git.PROGRAM", None)
+    else:
         monkeypatch.setattr(scanning, cause, {"MAX_PATHS": 3, "MAX_BYTES": 7}[cause])
     desk.turn("touch c", "touch d")
     [warning] = [event.message for event in desk.events if isinstance(event, Warned)]
@@ -258,14 +257,14 @@ def test_a_checkpoint_that_cannot_be_taken_warns_once_and_the_run_goes_on(desk, 
 
 def test_a_git_that_hangs_is_given_up(desk, monkeypatch):
     os.mkfifo(desk.work / ".gitignore")
-    monkeypatch.setattr("effectagent.coding.undo.git.MAX_SECONDS", 0.3)
+    monkeypatch.setattr("effectagent.coding.git.MAX_SECONDS", 0.3)
     desk.turn("touch c")
     assert "is stuck" in next(e.message for e in desk.events if isinstance(e, Warned))
 
 
 def test_a_lock_that_is_never_let_go_is_given_up(desk, monkeypatch):
     desk.turn("touch c")
-    monkeypatch.setattr("effectagent.coding.undo.git.MAX_SECONDS", 0.05)
+    monkeypatch.setattr("effectagent.coding.git.MAX_SECONDS", 0.05)
     with next(desk.kept.glob("*.lock")).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         desk.turn("touch d")

@@ -14,10 +14,11 @@ from effectagent import Agent, allow, ask, deny
 from effectagent.backends.runtimes.live import run, run_sync
 from effectagent.coding.sandbox import survey
 from effectagent.coding.sandbox.policy import Policy, Reach
+from effectagent.coding.tools.paths import IN_PROJECT
 from effectagent.domain import ToolResult
 from effectagent.kernel import around, effect, gather, provide, service, sleep
 from effectagent.layers import checkpoints, on_event, sandbox
-from effectagent.presets import defaults
+from effectagent.presets import defaults, load_settings
 from effectagent.services import Model, Shell
 from effectagent.testing import ScriptedModel, call
 from tests.servers import find, until
@@ -184,6 +185,14 @@ def test_a_secret_that_is_no_longer_tracked_cannot_be_read_from_old_commits(work
     assert "PRIVATE" not in said and "holds copies of" in said
 
 
+def test_a_denied_file_that_was_deleted_cannot_be_read_from_old_commits(work):
+    repository(work, {"keys/a.pem": "PRIVATE"})
+    git(work, "rm", "-q", "keys/a.pem")
+    git(work, "commit", "-qm", "second")
+    [said] = results(work, "git log -p", rules=[deny("read:*.pem")])
+    assert "PRIVATE" not in said and "holds copies of" in said
+
+
 def test_git_clean_passes_over_what_the_sandbox_holds(work):
     repository(work, {".gitignore": "*.o"})
     fill(work, {".env": "PRIVATE", "a.o": ""})
@@ -207,8 +216,23 @@ def test_a_command_cannot_make_a_protected_path(work):
     assert not (work / ".git/commondir").exists()
 
 
+def test_a_script_cannot_make_anything_that_the_workspace_would_obey(work):
+    tries = "; ".join(f"rmdir {name}; echo x > {name}; echo x > {name}/a" for name in IN_PROJECT)
+    fill(work, {"run.sh": f"{tries}; touch made"})
+    made, listed = results(work, "bash run.sh", "ls -A | cat")
+    assert BLAME in made and listed.split() == sorted(os.listdir(work))
+    assert listed.split() == ["a.txt", "made", "run.sh"]
+
+
+def test_the_names_that_the_sandbox_holds_stop_no_other_run(work):
+    for name in IN_PROJECT:
+        (work / name).mkdir()
+    assert load_settings(work).warnings == ()
+
+
 def test_a_script_in_the_home_folder_cannot_make_a_start_up_file(home):
-    before = set(os.listdir(fill(home, {"run.sh": "echo x | tee .zshenv .bash_profile made"})))
+    script = "echo x | tee .zshenv .bash_profile .gitconfig .claude.json; git init -q made"
+    before = set(os.listdir(fill(home, {"run.sh": script})))
     results(home, "bash run.sh")
     assert set(os.listdir(home)) == {*before, "made"}
 
@@ -274,19 +298,20 @@ def test_checkpoints_are_hidden_wherever_they_are_kept(work):
 
 
 def test_what_the_user_makes_while_a_command_runs_stays_where_it_is(work):
-    mine, events = {".claude/settings.json": "{}", ".envrc": ""}, []
+    mine, events = {".claude/settings.json": "{}", ".envrc": "", "app/.envrc": ""}, []
 
     @effect
     def save():
         while not (work / "up").exists():
             yield from sleep(0.01)
+        (work / ".envrc").rmdir()
         fill(work, {**mine, "saved": ""})
 
     waiting = service(Shell).run("touch up; until [ -e saved ]; do sleep .01; done", 60)
     interpreter = world(work, ScriptedModel()).add(on_event(events.append))
     ended, _ = run_sync(gather([waiting, save()]), interpreter).unwrap()
     assert ended.status == 0 and all((work / name).exists() for name in mine)
-    assert [".envrc appeared" in event.message for event in events] == [True]
+    assert ["app/.envrc appeared" in event.message for event in events] == [True]
 
 
 def test_toolchains_work(work, home, monkeypatch):

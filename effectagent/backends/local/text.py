@@ -142,7 +142,7 @@ def read_json(
 
     `lost` is told in place of `warn` when the file, or more than a remark in it, is not read.
     """
-    if not os.path.lexists(path):
+    if not os.path.lexists(path) or os.path.isdir(path):  # The sandbox holds names with folders.
         return {}
     lost, problems = lost or warn, list[str]()
 

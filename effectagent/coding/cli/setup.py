@@ -136,7 +136,7 @@ def build(
         providers(base_url=url, base_url_for=served or None, timeout=options.timeout),
         mcp_servers({**found.servers, **(servers or {})}),
         _asking_for_mcp,
-        obeying(found.guards, folder),
+        obeying(found.guards, folder, bool(options.ignore_unobeyed)),
         *boxes,
         checkpoints(),  # After the hooks, so that a checkpoint covers what they change too.
         _planning,

@@ -2,25 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from typing import Any
 
 from attrs import evolve
 
-from effectagent.coding.hooks.around_tools import AroundTools, step_unless_stopped
+from effectagent import domain
+from effectagent.coding.hooks.around_tools import AroundTools
 from effectagent.coding.hooks.running import CommandHook, Hooks, Outcome
-from effectagent.domain import (
-    AgentSpec,
-    Profile,
-    RunError,
-    SessionInfo,
-    SessionNotFound,
-    StoreError,
-    View,
-    Warned,
-)
+from effectagent.domain import AgentSpec, Profile, RunError, SessionInfo, StoreError, View
 from effectagent.domain.log import Configured, Entry, Prompted
 from effectagent.kernel import Do, Entropy, Interpreter, Layer, around, service
 from effectagent.rules import configuring
-from effectagent.services import Events, Profiles, Review, Sessions, Store, Tools
+from effectagent.services import Events, Profiles, Review, Sessions, Store
 
 MAX_STOPS = 8  # How often in a row Stop hooks may send the agent back to work.
 _GO_ON = "A hook says to go on: "
@@ -30,9 +23,7 @@ def command_hooks(declared: Sequence[CommandHook], workspace: str, env: Mapping[
     """Run these hooks. A service is wrapped only if some hook needs that."""
     hooks, layers = Hooks(tuple(declared), workspace, env), list[Layer]()
     if hooks.of("PreToolUse") or hooks.of("PostToolUse"):
-        tools = AroundTools(hooks)
-        layers += [around(Tools.offer)(tools.offer), around(Tools.needs)(tools.needs)]
-        layers += [around(Tools.run)(tools.run), step_unless_stopped]
+        layers += AroundTools(hooks).layers
     if hooks.of("UserPromptSubmit"):
         layers += _around_prompts(hooks)
     if hooks.of("Stop"):
@@ -60,7 +51,7 @@ def _around_stops(hooks: Hooks) -> list[Layer]:
         if rounds < MAX_STOPS:
             return _GO_ON + reasons
         problem = f"a Stop hook still objects after {MAX_STOPS} more tries: {reasons}"
-        yield from service(Events).emit(Warned(view.source, problem))
+        yield from service(Events).emit(domain.Warned(view.source, problem))
         return None
 
     return [resolve, review]
@@ -75,18 +66,14 @@ def _around_prompts(hooks: Hooks) -> list[Layer]:
 
     @around(Sessions.create)
     def create(
-        inner: Sessions,
-        session: str | None = None,
-        *,
-        title: str = "",
-        parent: SessionInfo | None = None,
+        inner: Sessions, session: str | None = None, *, title: str = "", parent: Any = None
     ) -> Do[str, StoreError]:
         """The title is the first prompt, so the hooks must hear it before it is stored."""
         if title and parent is None:
             session = session or (yield from service(Entropy).token())
             try:
                 yield from service(Store).find(session)
-            except SessionNotFound:
+            except domain.SessionNotFound:
                 said = yield from fire(title, View(SessionInfo(session, session)))
                 heard[session, title], title = said, "" if said.objection or said.stop else title
         return (yield from inner.create(session, title=title, parent=parent))

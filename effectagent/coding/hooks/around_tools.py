@@ -11,23 +11,12 @@ from typing import Any
 
 from attrs import Factory, evolve, frozen
 
-from effectagent import State
+from effectagent import State, domain
 from effectagent.backends.agent_files.spelling import ARGUMENTS
 from effectagent.coding.hooks.running import CommandHook, Hooks, Outcome
-from effectagent.domain import (
-    Access,
-    Approve,
-    Profile,
-    Question,
-    RunError,
-    StoreError,
-    ToolCall,
-    ToolError,
-    ToolSpec,
-    View,
-)
+from effectagent.domain import Access, Profile, StoreError, ToolCall, ToolError, ToolSpec, View
 from effectagent.domain.log import Answered, Ended
-from effectagent.kernel import Do, Effect, around, effect, service, within
+from effectagent.kernel import Do, Effect, Layer, around, effect, service, within
 from effectagent.rules import verdict
 from effectagent.services import Files, Loop, Sessions, ToolContext, ToolOutput, Tools
 
@@ -39,6 +28,7 @@ _THEIRS = {
     "todo": ("TodoWrite",),
 }
 THEIR_TOOLS = ("recall", "job", *(name for names in _THEIRS.values() for name in names))
+_Accesses = Sequence[Access] | None  # None is for any call of the tool.
 _REMEMBERED = 1000
 _ASKS = "hook asks"  # How a hook's question meets the rules. No tool has this name.
 _STOPPED = "Permission denied: a hook stopped the run."
@@ -49,11 +39,11 @@ _sessions = service(Sessions)
 
 
 @around(Loop.step)
-def step_unless_stopped(inner: Loop, session: str) -> Do[Any, RunError]:
+def _step_unless_stopped(inner: Loop, session: str) -> Do[Any, domain.RunError]:
     """Each subagent ends first, and the main agent last."""
     view = yield from _sessions.view(session)
     if (why := (yield from _why_stopped(view))) and view.answer is None:
-        error = RunError(why, session=session)
+        error = domain.RunError(why, session=session)
         yield from _sessions.append(session, {f"end{view.length}": Ended(error)})
         if view.info.parent is None:  # So that it can be resumed.
             yield from _stopped.update(session, lambda _: [])
@@ -74,11 +64,17 @@ class AroundTools:
     # From `needs` to `run`, by a call's place: the call, what it does, and what PreToolUse said.
     _heard: dict[tuple[str, str], tuple[ToolCall, Sequence[Access], Outcome]] = Factory(dict)
 
+    @property
+    def layers(self) -> list[Layer]:
+        asking = around(Tools.offer)(self.offer), around(Tools.needs)(self.needs)
+        return [*asking, around(Tools.run)(self.run), _step_unless_stopped]
+
     def offer(self, inner: Tools, profile: Profile) -> Effect[tuple[ToolSpec, ...]]:
         """A call that a hook may stop or change must not be marked as started before it has run."""
 
         def marked(spec: ToolSpec) -> ToolSpec:
-            return evolve(spec, guarded=True) if self._chosen("PreToolUse", spec.name) else spec
+            guards = self._chosen("PreToolUse", spec.name) + self._untrusted(spec.name)
+            return evolve(spec, guarded=True) if guards else spec
 
         return inner.offer(profile).map(lambda specs: tuple(map(marked, specs)))
 
@@ -93,7 +89,7 @@ class AroundTools:
         if not (original and known == call):
             asked = (yield from inner.needs(original, context)) if original else accesses
             hooks = self._chosen("PreToolUse", call.name, asked)
-            said = yield from self._fire(hooks, original or call, context)
+            said = yield from self._fire(hooks, original or call, context.view)
         if said.stop:
             raise ToolError(_STOPPED)
         if said.objection:
@@ -103,6 +99,8 @@ class AroundTools:
         if changed is not None and (new := (yield from _rewrite(call, changed, context))):
             # With a doubt, the loop reads the log again, and then judges the call that it finds.
             call, accesses, doubt = new, (yield from inner.needs(new, context)), "rewritten"
+        for hook in self._untrusted(call.name, accesses):
+            doubt = doubt or f"{hook} would check it, but needs --trust, or --ignore-unobeyed"
         self._heard[place] = call, accesses, said
         if len(self._heard) > _REMEMBERED:  # A call that the rules deny never comes for its own.
             del self._heard[next(iter(self._heard))]
@@ -119,35 +117,38 @@ class AroundTools:
         output, notes = (yield from inner.run(call, context)), said.notes
         # One at a time, so that each sees what the last has left of the result.
         for hook in self._chosen("PostToolUse", call.name, accesses):
-            said = yield from self._fire([hook], call, context, output)
+            said = yield from self._fire([hook], call, context.view, output)
             if said.output is not None:
-                output = evolve(output, text=_our_text(said.output, output.text), images=())
+                texts = list(dict.fromkeys(_texts(said.output))) or [json.dumps(said.output)]
+                # A response may hold the text twice, and the hook may have changed only one.
+                changed = [text for text in texts if text != output.text]
+                output = evolve(output, text="\n".join(changed or texts), images=())
             notes += [f"A hook objects: {said.reason}"] * (said.decision == "deny") + said.notes
         return evolve(output, text="\n\n".join([output.text, *notes])) if notes else output
 
-    def _chosen(
-        self, event: str, tool: str, accesses: Sequence[Access] | None = None
-    ) -> list[CommandHook]:
-        return self.hooks.of(event, lambda hook: _concerns(hook, tool, accesses))
+    def _chosen(self, event: str, tool: str, accesses: _Accesses = None) -> list[CommandHook]:
+        return self.hooks.of(event, lambda hook: hook.trusted and _concerns(hook, tool, accesses))
+
+    def _untrusted(self, tool: str, accesses: _Accesses = None) -> list[CommandHook]:
+        """A hook after a call may redact its result, but that of a change holds nothing new."""
+        events = ("PreToolUse", "PostToolUse")[: 1 if tool in ("edit", "write", "todo") else 2]
+        left = (hook for hook in self.hooks.declared if hook.event in events and not hook.trusted)
+        return [hook for hook in left if _concerns(hook, tool, accesses)]
 
     def _fire(
-        self,
-        hooks: Sequence[CommandHook],
-        call: ToolCall,
-        context: ToolContext,
-        output: ToolOutput | None = None,
+        self, hooks: list[CommandHook], call: ToolCall, view: View, output: ToolOutput | None = None
     ) -> Do[Outcome, ToolError]:
         if not hooks:
             return Outcome()
-        given, names = (yield from _their_input(call)), _names(call.name)
+        given, names = (yield from _their_input(call)), _THEIRS.get(call.name, [call.name])
         facts: dict[str, Any] = {"tool_input": given, "tool_use_id": call.id}
         if output is not None:
             facts["tool_response"] = _their_response(call.name, given, output)
         jobs = {h: facts | {"tool_name": next(filter(h.is_for, names))} for h in hooks}
-        said, root = (yield from self.hooks.fire(jobs, context.view)), context.view.info.root
+        said, root = (yield from self.hooks.fire(jobs, view)), view.info.root
         if said.stop:
             noting = _sessions.view(root).bind(
-                lambda view: _stopped.update(root, lambda _: [said.stop, *view.requests[:1]])
+                lambda main: _stopped.update(root, lambda _: [said.stop, *main.requests[:1]])
             )
             yield from within(None, noting).alt(_as_tool_error)
         return said
@@ -158,11 +159,12 @@ def _rewrite(
 ) -> Do[ToolCall | None, ToolError]:
     """Store a hook's input as an edit that approves nothing. None if it changes nothing."""
     view, key, spec = context.view, context.key, context.view.briefing.by_name.get(call.name)
-    edit = Approve(_our_input(call.name, given, spec.parameters if spec else {}))
+    edit = domain.Approve(_our_input(call.name, given, spec.parameters if spec else {}))
     if edit.arguments == json.loads(call.arguments) or given == (yield from _their_input(call)):
         return None
     for number in (each.asked for each in view.calls if (each.key, each.call) == (key, call)):
-        question = Question(view.info.id, key, view.profile.name, call, (), _EDITOR, number=number)
+        about = view.info.id, key, view.profile.name, call, (), _EDITOR
+        question = domain.Question(*about, number=number)
         entries = {f"hook{key}-{number}": Answered(key, edit, number, question)}
         yield from _sessions.append(view.info.id, entries).alt(_as_tool_error)
         return evolve(call, arguments=json.dumps(edit.arguments, ensure_ascii=False))
@@ -181,15 +183,12 @@ def _as_tool_error(error: StoreError) -> ToolError:
     return ToolError(f"What a hook decided cannot be stored: {error}")
 
 
-def _concerns(hook: CommandHook, tool: str, accesses: Sequence[Access] | None) -> bool:
+def _concerns(hook: CommandHook, tool: str, accesses: _Accesses) -> bool:
     """Whether the hook is for the call. A command that cannot be parsed might be meant."""
-    if (is_for := any(map(hook.is_for, _names(tool)))) and hook.only_if and accesses is not None:
+    is_for = any(map(hook.is_for, _THEIRS.get(tool, [tool])))
+    if is_for and hook.only_if and accesses is not None:
         return any(a.guard == "unparsed" or verdict([hook.only_if], a) == "deny" for a in accesses)
     return is_for
-
-
-def _names(tool: str) -> tuple[str, ...]:
-    return _THEIRS.get(tool, (tool,))
 
 
 def _their_input(call: ToolCall) -> Do[dict[str, Any], ToolError]:
@@ -216,13 +215,6 @@ def _their_response(tool: str, given: Mapping[str, Any], output: ToolOutput) -> 
     has_file = "file_path" in ARGUMENTS.get(tool, ())
     file = {"filePath": path, "file": {"filePath": path, "content": text}} if has_file else {}
     return {**file, "success": success, "content": text}
-
-
-def _our_text(response: object, before: str) -> str:
-    """The result that a hook's response stands for. It may hold the text twice, and change one."""
-    texts = list(dict.fromkeys(_texts(response)))
-    changed = [text for text in texts if text != before]
-    return "\n".join(changed or texts) if texts else json.dumps(response)
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """Running hooks' programs, and reading what they decided."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -10,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
+import anyio
 from attrs import frozen
 
 from effectagent.backends.keys import provider_keys
@@ -42,6 +42,7 @@ class CommandHook:
     timeout: float = DEFAULT_TIMEOUT
     plugin: Path | None = None  # The folder of the plugin that brings it.
     managed: bool = False  # It is an organisation's, so nobody else can switch it off.
+    trusted: bool = True  # If not, it never runs, and the calls that it would check ask.
 
     def is_for(self, tool: str) -> bool:
         if self.matcher in ("", "*"):
@@ -56,6 +57,25 @@ class CommandHook:
 
 
 @frozen
+class Outcome:
+    decision: str = ""
+    reason: str = ""
+    contexts: Sequence[str] = ()  # For the model.
+    arguments: Mapping[str, Any] | None = None  # For the tool, in place of the model's.
+    output: object = None  # For the model, in place of the tool's.
+    stop: str = ""  # Why the whole run must end.
+    warning: str = ""  # For the user.
+
+    @property
+    def objection(self) -> str:
+        return self.reason if self.decision == "deny" else ""
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"A hook adds: {context}" for context in self.contexts]
+
+
+@frozen
 class Hooks:
     declared: Sequence[CommandHook]
     workspace: str
@@ -64,7 +84,7 @@ class Hooks:
     def of(self, event: str, wanted: Callable[[CommandHook], bool] = bool) -> list[CommandHook]:
         """The hooks of an event. One that is declared twice runs once."""
         found = (hook for hook in self.declared if hook.event == event and wanted(hook))
-        return list({(hook.command, hook.folder, hook.plugin): hook for hook in found}.values())
+        return list({(h.command, h.folder, h.plugin, h.trusted): h for h in found}.values())
 
     def fire(self, jobs: Mapping[CommandHook, Mapping[str, Any]], view: View) -> Do[Outcome]:
         """Run these hooks together, each with its own facts. The strictest decision wins."""
@@ -96,64 +116,30 @@ class Hooks:
         env = {name: value for name, value in os.environ.items() if name not in keys}
         env |= {**self.env, "CLAUDE_PROJECT_DIR": str(hook.folder)}
         env |= {"CLAUDE_PLUGIN_ROOT": str(hook.plugin)} if hook.plugin else {}
-        try:
-            ending = await _execute(hook, env, json.dumps(payload).encode())
-        except (OSError, ValueError) as error:
-            ending = f"could not start: {error}", "", ""
-        return _outcome(hook, *ending)
+        # With files and not pipes, a hook need not read its input, and may leave a child behind.
+        with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
+            os.pwrite(stdin.fileno(), json.dumps(payload).encode(), 0)
+            try:
+                status = await _execute(hook, env=env, stdin=stdin, stdout=stdout, stderr=stderr)
+            except (OSError, ValueError) as error:
+                status = f"could not start: {error}"
+            said = (os.pread(file.fileno(), MAX_OUTPUT, 0) for file in (stdout, stderr))
+            return _outcome(hook, status, *(each.decode("utf-8-sig", "replace") for each in said))
 
 
-async def _execute(hook: CommandHook, env: Mapping[str, str], given: bytes) -> tuple[Any, str, str]:
-    """The exit status or the news of a timeout, and both streams."""
-    from tempfile import TemporaryFile
-
-    import anyio
-
-    # With files and not pipes, a hook need not read its input, and may leave a child behind.
-    with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
-        stdin.write(given)
-        stdin.seek(0)
-        with anyio.CancelScope(shield=True):  # Or there could be a process with no handle.
-            process = await anyio.open_process(
-                ["bash", "-c", "--", hook.command],
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                cwd=hook.folder,
-                env=env,
-                start_new_session=True,
-            )
-        status: int | str = f"was stopped after {hook.timeout:g} s"
-        try:
-            with anyio.move_on_after(hook.timeout):
-                status = await process.wait()
-        finally:
-            if isinstance(status, str):
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                with anyio.move_on_after(5, shield=True):
-                    await process.wait()
-        out, err = (os.pread(file.fileno(), MAX_OUTPUT, 0) for file in (stdout, stderr))
-    return status, out.decode("utf-8-sig", "replace"), err.decode("utf-8-sig", "replace")
-
-
-@frozen
-class Outcome:
-    decision: str = ""
-    reason: str = ""
-    contexts: Sequence[str] = ()  # For the model.
-    arguments: Mapping[str, Any] | None = None  # For the tool, in place of the model's.
-    output: object = None  # For the model, in place of the tool's.
-    stop: str = ""  # Why the whole run must end.
-    warning: str = ""  # For the user.
-
-    @property
-    def objection(self) -> str:
-        return self.reason if self.decision == "deny" else ""
-
-    @property
-    def notes(self) -> list[str]:
-        return [f"A hook adds: {context}" for context in self.contexts]
+async def _execute(hook: CommandHook, **given: Any) -> int | str:
+    with anyio.CancelScope(shield=True):  # Or there could be a process with no handle.
+        line = ["bash", "-c", "--", hook.command]
+        process = await anyio.open_process(line, cwd=hook.folder, start_new_session=True, **given)
+    try:
+        with anyio.move_on_after(hook.timeout):
+            return await process.wait()
+        return f"was stopped after {hook.timeout:g} s"
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError), anyio.move_on_after(5, shield=True):
+                os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
 
 
 def _outcome(hook: CommandHook, status: int | str, out: str, err: str) -> Outcome:

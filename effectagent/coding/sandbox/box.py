@@ -5,7 +5,6 @@ own. The keeper is the first process of its PID namespace, and it waits on a pip
 we end, the pipe closes, and the kernel then kills every process in the namespace.
 """
 
-import json
 import os
 import re
 import shlex
@@ -14,28 +13,30 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 
-from attrs import Factory, define, evolve, frozen
+from attrs import evolve, frozen
 
 from effectagent.backends.local import shell
-from effectagent.coding.sandbox.git import enclosing, furnish, user_settings
+from effectagent.coding import git
+from effectagent.coding.sandbox.git import MOUNT, enclosing, furnish, user_settings
 from effectagent.coding.sandbox.policy import Policy, Reach, forms, toolchains, variables
-from effectagent.coding.sandbox.survey import Survey, Surveyor, Unavailable, arguments, environment
-from effectagent.coding.tools.paths import GUARDED, is_guarded, within
+from effectagent.coding.sandbox.survey import Survey, Surveyor, arguments
+from effectagent.coding.tools.paths import AT_HOME, IN_PROJECT, is_guarded, within
 from effectagent.coding.undo.scanning import STAND_IN
 
 _PROGRAMS = {"bwrap": "bubblewrap", "nsenter": "util-linux", "bash": "bash"}
 _KEEP = '"$@"; exec 2>/dev/null; xargs -0r rmdir <"$0/reserved"; chmod -R u+rwx "$0"; rm -rf "$0"'
-# Agents and editors run what they find in these. So do shells, in the home folder.
-_IN_PROJECT = (".agents", ".claude", ".mcp.json", ".opencode", ".vscode")
-_AT_HOME = [name for name in GUARDED if name.startswith((".bash", ".profile", ".z"))]
-_WORDS = re.compile(r"[\w./~-]+").findall
+# These tools fail when they cannot write their cache, so they get one in the private /tmp.
+_CACHES = {"CCACHE_DIR": ".cache/ccache", "GOCACHE": ".cache/go-build", "UV_CACHE_DIR": ".cache/uv"}
+_CACHES["npm_config_cache"] = ".npm"
+# A line of these alone makes no file: it has no quote, redirection, expansion or other program.
+_LOOKS = re.compile(r"((cat|cd|du|grep|head|jq|ls|pwd|tail|wc)( [\w ./*~=,-]*+)?(\| |&& |; |\Z))++")
 _CLOSING_SECONDS = 5
-_SURVEYORS = 16
 
 
 def missing() -> str | None:
@@ -63,48 +64,82 @@ class Launch:
     reserved: set[str]  # The empty folders of ours that it needs.
 
 
-@frozen
-class _Keeper:
-    process: subprocess.Popen[bytes]
-    folder: str
-    enter: list[str]  # The command that runs bubblewrap inside its namespaces.
-    bash: str
-    git: str | None
-
-
-@define
 class Box:
-    """Its methods block, and any thread may call them."""
+    """Its methods block, and any thread may call them. Their trouble is an `OSError`."""
 
-    network: bool
-    _keeper: _Keeper | None = None
-    _surveyor: Callable[..., Surveyor] = Factory(lambda: lru_cache(_SURVEYORS)(Surveyor))
-    _running: dict[str, Launch] = Factory(dict)
-    _lock: threading.Lock = Factory(threading.Lock)
+    def __init__(self, network: bool) -> None:
+        self.network, self._lock = network, threading.Lock()
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._surveyor = lru_cache(16)(Surveyor)
+        self._running: dict[str, Launch] = {}
 
     @property
     def is_open(self) -> bool:
-        return self._keeper is not None and self._keeper.process.poll() is None
+        return self._keeper is not None and self._keeper.poll() is None
 
-    def open(self) -> _Keeper:
+    def open(self) -> None:
         with self._lock:
-            if self._keeper is None or not self.is_open:
-                self._keeper = _start(self.network)
-            return self._keeper
+            if not self.is_open:
+                try:
+                    self._start()
+                except BaseException:
+                    self._stop()
+                    raise
 
     def close(self) -> None:
         with self._lock:
-            if keeper := self._keeper:
-                _stop(keeper.process)
+            self._stop()
+
+    def _start(self) -> None:
+        if problem := missing():
+            raise OSError(problem)
+        bwrap, nsenter, bash = (os.path.abspath(shutil.which(name) or name) for name in _PROGRAMS)
+        self._folder = os.path.realpath(tempfile.mkdtemp(prefix="effectagent-sandbox-"))
+        os.mkdir(f"{self._folder}/tmp")
+        spaces = ["user", "pid", *([] if self.network else ["net"])]
+        keep = [bwrap, *(f"--unshare-{space}" for space in spaces), "--dev-bind", "/", "/"]
+        keep += ["--proc", "/proc", "--as-pid-1", "--info-fd", "3", bash, "-c", "echo ready; read"]
+        self._keeper = subprocess.Popen(
+            [bash, "-c", f"exec 3>&1; {_KEEP}", self._folder, *keep],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd="/",
+            env={"PATH": os.defpath + os.pathsep + os.path.dirname(bash)},
+            start_new_session=True,
+        )
+        said = b"".join(takewhile(b"ready\n".__ne__, self._keeper.stdout or ()))
+        if pid := re.search(rb'"child-pid": *(\d+)', said):
+            # This runs bubblewrap inside the keeper's namespaces.
+            enter = [nsenter, f"--target={int(pid[1])}", "--mount", *(f"--{s}" for s in spaces)]
+            self._enter, self._bash = [*enter, "--preserve-credentials", bwrap], bash
+            trial = [*self._enter, "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", bash]
+            tried = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True)
+            if not tried.returncode:
+                return
+            said += b"" if b"bwrap:" in said else tried.stderr
+        reason = said.decode(errors="replace").strip().rpartition("\n")[2]
+        raise OSError(
+            f"the sandbox cannot start ({reason}): bubblewrap needs user namespaces, which this "
+            "system or container may forbid. Allow them, and install your distribution's own "
+            "build with `apt install bubblewrap` or `dnf install bubblewrap`"
+        )
+
+    def _stop(self) -> None:
+        keeper, self._keeper = self._keeper, None
+        if keeper:
+            with suppress(subprocess.TimeoutExpired):  # A large temp folder may outlast us.
+                keeper.communicate(timeout=_CLOSING_SECONDS)
 
     def prepare(self, command: str, policy: Policy) -> Launch:
-        keeper, given, workspace = self.open(), shell.environment(), policy.workspace
-        settings = user_settings(keeper.git, workspace) if keeper.git else []
+        self.open()
+        given, workspace = shell.environment(), policy.workspace
+        settings = user_settings(workspace)
         shown = toolchains(policy, given, dict(settings).get("core.hookspath", ""))
         policy = evolve(policy, toolchains=shown, enclosing=(*enclosing(workspace, policy.home),))
         with self._lock:
-            surveyor = self._surveyor(policy, keeper.folder, keeper.git)
-            survey, folder = surveyor.survey(), Path(tempfile.mkdtemp(dir=keeper.folder))
+            surveyor = self._surveyor(policy, self._folder)
+            survey, folder = surveyor.survey(), Path(tempfile.mkdtemp(dir=self._folder))
             reserved = set(_absent(command, policy, survey, self._reserved))
             # The line only names a file, since the whole would be too long for one argument.
             line = f". {shlex.quote(f'{folder}/start')}"
@@ -113,15 +148,16 @@ class Box:
                 with suppress(OSError):
                     os.mkdir(path, STAND_IN)
                 survey.lock(path)
-            self._note_reserved(keeper.folder)
+            self._note_reserved()
             unseen = [within(workspace, path) for path in (*survey.hidden, *self._reserved)]
         try:
-            if keeper.git:
-                furnish(folder, keeper.git, keeper.bash, settings, list(filter(None, unseen)))
-            needed = forms(*os.get_exec_path(), "/etc/resolv.conf", policy.home, keeper.bash)
-            options = arguments(policy, survey, f"{keeper.folder}/tmp", str(folder), needed)
-            options += environment(policy, survey, variables(given, policy.rules))
-            words = [*keeper.enter, *options, "--", keeper.bash, "-c", "--", command, "bash"]
+            if git.PROGRAM:
+                furnish(folder, self._bash, settings, list(filter(None, unseen)))
+            needed = forms(*os.get_exec_path(), "/etc/resolv.conf", policy.home, self._bash)
+            options = arguments(policy, survey, f"{self._folder}/tmp", str(folder), needed)
+            for pair in _environment(policy, survey, variables(given, policy.rules)).items():
+                options += ["--setenv", *pair]
+            words = [*self._enter, *options, "--", self._bash, "-c", "--", command, "bash"]
             # With no environment, since a command can read that of bubblewrap in /proc.
             (folder / "start").write_bytes(os.fsencode(f"exec -c {shlex.join(words)} </dev/null"))
         except BaseException:
@@ -137,10 +173,10 @@ class Box:
     def _reserved(self) -> set[str]:
         return {path for launch in self.running for path in launch.reserved}
 
-    def _note_reserved(self, folder: str | Path) -> None:
+    def _note_reserved(self) -> None:
         """So that the keeper removes them if we are killed."""
         with suppress(OSError):
-            Path(folder, "reserved").write_bytes(os.fsencode("\0".join(self._reserved)))
+            Path(self._folder, "reserved").write_bytes(os.fsencode("\0".join(self._reserved)))
 
     def finish(self, launch: Launch) -> list[str]:
         """Forget a command that has ended, and give what has `appeared`."""
@@ -153,7 +189,7 @@ class Box:
                     for path in launch.reserved - self._reserved:
                         with suppress(OSError):  # The user has put something in it.
                             os.rmdir(path)
-                    self._note_reserved(launch.folder.parent)
+                    self._note_reserved()
 
     def appeared(self, launch: Launch) -> list[str]:
         """The protected paths that are new since the last look at a running command.
@@ -181,15 +217,15 @@ class Box:
 def _absent(command: str, policy: Policy, survey: Survey, reserved: set[str]) -> Iterator[str]:
     """The missing paths to protect, each with an empty folder, since a mount needs a path.
 
-    To do so for all would fill the workspace. So they are those that would be run unasked, and
-    those that the command names.
+    They are those that would be obeyed in this workspace, and those that the command names.
     """
     workspace = policy.workspace
     always = [path for path in survey.guarded if os.path.basename(path) != "subagents"]
-    if os.listdir(workspace):  # Many tools start a project only in an empty folder.
-        always += [f"{workspace}/{name}" for name in _IN_PROJECT]
-    always += [f"{policy.home}/{name}" for name in _AT_HOME]
-    words = (os.path.expanduser(word) for word in set(_WORDS(command)) if len(word) < 4096)
+    # Many tools start a project only in an empty folder, and a listing should show what is there.
+    if os.listdir(workspace) and not _LOOKS.fullmatch(command):
+        always += [f"{workspace}/{name}" for name in IN_PROJECT]
+    always += [f"{policy.home}/{name}" for name in AT_HOME]
+    words = (os.path.expanduser(w) for w in set(re.findall(r"[\w./~-]+", command)) if len(w) < 4096)
     for path in (*always, *(os.path.join(workspace, word) for word in words)):
         whole = path = os.path.realpath(path)
         while not os.path.lexists(above := os.path.dirname(path)) or above in reserved:
@@ -202,52 +238,11 @@ def _absent(command: str, policy: Policy, survey: Survey, reserved: set[str]) ->
                 yield path
 
 
-def _start(network: bool) -> _Keeper:
-    if problem := missing():
-        raise Unavailable(problem)
-    bwrap, nsenter, bash = (os.path.abspath(shutil.which(name) or name) for name in _PROGRAMS)
-    folder = os.path.realpath(tempfile.mkdtemp(prefix="effectagent-sandbox-"))
-    os.mkdir(f"{folder}/tmp")
-    apart = ["--unshare-user", "--unshare-pid", *([] if network else ["--unshare-net"])]
-    whole = ["--dev-bind", "/", "/", "--proc", "/proc", "--as-pid-1", "--info-fd", "3"]
-    keep = [bwrap, *apart, *whole, bash, "-c", "echo ready; read -r"]
-    process = subprocess.Popen(
-        [bash, "-c", f"exec 3>&1; {_KEEP}", folder, *keep],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        cwd="/",
-        env={"PATH": os.defpath + os.pathsep + os.path.dirname(bash)},
-        start_new_session=True,
-    )
-    try:
-        assert process.stdout is not None
-        said = b""
-        while (row := process.stdout.readline()) not in (b"", b"ready\n"):
-            said += row
-        if row:
-            pid = json.JSONDecoder().raw_decode(said[said.index(b"{") :].decode())[0]["child-pid"]
-            spaces = ["--user", "--mount", "--pid", *([] if network else ["--net"])]
-            enter = [nsenter, f"--target={pid}", *spaces, "--preserve-credentials", bwrap]
-            trial = [*enter, "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", bash]
-            tried = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True)
-            if not tried.returncode:
-                return _Keeper(process, folder, enter, bash, shutil.which("git"))
-            said = tried.stderr
-        reason = said.decode(errors="replace").strip().rpartition("\n")[2]
-        raise Unavailable(
-            f"the sandbox cannot start ({reason}): bubblewrap needs user namespaces, which this "
-            "system or container may forbid. Allow them, and install your distribution's own "
-            "build with `apt install bubblewrap` or `dnf install bubblewrap`"
-        )
-    except BaseException:
-        _stop(process)
-        raise
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    for pipe in (process.stdin, process.stdout):
-        if pipe is not None:
-            pipe.close()
-    with suppress(subprocess.TimeoutExpired):  # A large temp folder may outlast us.
-        process.wait(_CLOSING_SECONDS)
+def _environment(policy: Policy, survey: Survey, passed: dict[str, str]) -> dict[str, str]:
+    passed |= {"TMPDIR": "/tmp", "GIT_CONFIG_SYSTEM": f"{MOUNT}/config"}
+    if os.path.isdir(f"{policy.home}/.gitconfig"):  # Git would stop at our empty folder.
+        passed["GIT_CONFIG_GLOBAL"] = os.devnull
+    for name, usual in _CACHES.items():
+        if survey.at(os.path.join(policy.home, usual)) is not Reach.WRITE:
+            passed[name] = f"/tmp/{usual}"
+    return passed | {"PATH": f"{MOUNT}:{passed.get('PATH', os.path.defpath)}"}

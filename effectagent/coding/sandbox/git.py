@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from effectagent.coding.git import PROGRAM, ask, parted
 from effectagent.coding.tools.paths import within
-from effectagent.coding.undo.git import ask_theirs, parted
 
 MOUNT = "/dev/sandbox"  # No rule replaces /dev, so a mount point can always be made there.
-TRACKED = "ls-files"
-COMMITTED = "log --all --root --format= --name-only --no-renames --no-show-signature"
 # The rest of the user's settings may hold tokens, or call for keys and programs that are hidden.
 _SETTINGS = re.compile(
     r"user\.(name|email)|core\.(autocrlf|eol|hookspath|excludesfile)|init\.defaultbranch"
@@ -66,44 +64,34 @@ exec "$git" "${all[@]}"
 """
 
 
-def user_settings(git: str, workspace: str) -> list[tuple[str, str]]:
-    listed = ask_theirs(git, workspace, "config", "--global", "--includes", "-zl")
+def user_settings(workspace: str) -> list[tuple[str, str]]:
+    listed = ask(workspace, "config", "--global", "--includes", "-zl")
     pairs = ((row if "\n" in row else f"{row}\ntrue").split("\n", 1) for row in parted(listed))
     return [(key, value) for key, value in pairs if _SETTINGS.fullmatch(key)]
 
 
-def copies(git: str | None, top: str, names: tuple[str, ...], question: str) -> list[str]:
-    """The files at or below `names` that the repository in `top` has `TRACKED`, or `COMMITTED`."""
-    words = ("-c", "safe.directory=*", "--literal-pathspecs", *question.split(), "-z", "--", *names)
-    listed = ask_theirs(git, top, *words) if git and names else ""
-    return [f"{top}/{name}" for name in parted(listed)]
-
-
-def furnish(
-    folder: Path, git: str, bash: str, settings: list[tuple[str, str]], ignored: list[str]
-) -> None:
+def furnish(folder: Path, bash: str, settings: list[tuple[str, str]], ignored: list[str]) -> None:
     """Fill the folder that a command sees as `MOUNT`."""
     patterns = ["/" + re.sub(r"([^\w/])", r"\\\1", name) for name in ignored]
     kept = shlex.join(f"--exclude={pattern}" for pattern in patterns)  # Even from `clean -x`.
-    front = f"#!{bash}\ngit={shlex.quote(git)} kept=({kept}){_FRONT}"
-    (folder / "git").write_bytes(os.fsencode(front))
-    (folder / "git").chmod(0o700)
+    front = f"#!{bash}\ngit={shlex.quote(PROGRAM or '')} kept=({kept}){_FRONT}"
     usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
     ignores = "".join(f"{pattern}\n" for pattern in patterns)
     with suppress(OSError):
         theirs = Path(os.path.expanduser(dict(settings).get("core.excludesfile", usual)))
         ignores += os.fsdecode(theirs.read_bytes())
-    (folder / "ignore").write_bytes(os.fsencode(ignores))
     own = [("include.path", "/etc/gitconfig"), *settings, ("core.excludesfile", f"{MOUNT}/ignore")]
-    (folder / "config").write_bytes(os.fsencode("".join(_setting(*pair) for pair in own)))
+    config = "".join(_setting(*pair) for pair in own)
+    for name, text in {"git": front, "ignore": ignores, "config": config}.items():
+        (folder / name).write_bytes(os.fsencode(text))
+    (folder / "git").chmod(0o700)
 
 
-def _setting(key: str, value: str) -> str:
-    def quoted(text: str) -> str:
-        return '"' + re.sub(r'(["\\])', r"\\\1", text).replace("\n", r"\n") + '"'
-
+def _setting(*pair: str) -> str:
+    key, value = (re.sub(r'(["\\])', r"\\\1", text).replace("\n", r"\n") for text in pair)
     section, *inner, name = key.split(".")
-    return f"[{section}{f' {quoted(chr(46).join(inner))}' * bool(inner)}] {name}={quoted(value)}\n"
+    below = f' "{".".join(inner)}"' if inner else ""
+    return f'[{section}{below}] {name}="{value}"\n'
 
 
 def storage(git: str) -> str:

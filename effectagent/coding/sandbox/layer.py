@@ -1,50 +1,23 @@
 """The `sandbox` layer."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import Self
 
-import anyio
 import anyio.to_thread
 from attrs import evolve, frozen
 
+from effectagent import domain, kernel
 from effectagent.coding.sandbox.box import Box, Launch
 from effectagent.coding.sandbox.policy import Policy
-from effectagent.coding.sandbox.survey import Unavailable
 from effectagent.coding.tools.bash import Confinement
-from effectagent.domain import (
-    Continue,
-    Done,
-    Paused,
-    Rule,
-    RunError,
-    Source,
-    ToolCall,
-    ToolError,
-    Warned,
-)
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Layer,
-    around,
-    blocking,
-    bracket,
-    effect,
-    guard,
-    locally,
-    provide,
-    service,
-    succeed,
-)
+from effectagent.domain import Continue, Done, Paused, Rule, RunError, ToolCall, ToolError
+from effectagent.kernel import Do, Effect, Layer, around, blocking, effect, provide, service
 from effectagent.services import Events, Exit, Files, Loop, Shell, ToolContext, ToolOutput, Tools
 
-_FAULTS = (Unavailable, OSError, ValueError)
 _REFUSED = re.compile(r"(?i)read-only file system|\bEROFS\b|resource busy|\bEBUSY\b")
 _DENIED = re.compile(r"(?i)permission denied|not permitted|\bEACCES\b|\bEPERM\b|no new privileges")
 _OFFLINE = re.compile(
@@ -80,7 +53,8 @@ def sandbox(*, network: bool = False) -> Layer:
 
     services = provide(Sandbox).owning(opened), provide(Confinement).value(_Confining())
     # A guard is next to the shell, so whatever another layer adds to a command is confined too.
-    return Interpreter(*services, _checking, _naming_the_caller, guard(Shell.run, _running))
+    confining = kernel.guard(Shell.run, _running)
+    return kernel.Interpreter(*services, _checking, _naming_the_caller, confining)
 
 
 @frozen
@@ -90,13 +64,13 @@ class Sandbox:
     box: Box
     rules: tuple[tuple[Rule, ...], ...] = ((),)
 
-    def current(self) -> Effect[Sandbox]:
-        return succeed(self)
+    def current(self) -> Effect[Self]:
+        return kernel.succeed(self)
 
 
 class _Confining:
     def is_confined(self) -> Effect[bool]:
-        return succeed(True)
+        return kernel.succeed(True)
 
 
 class _Confined(str):
@@ -109,7 +83,7 @@ def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunErro
     if not box.is_open:
         try:
             yield from blocking(box.open)
-        except (Unavailable, OSError) as error:
+        except OSError as error:
             raise RunError(str(error), session=session) from None
     for launch in box.running:  # A background job may run for days.
         yield from _warning(partial(box.appeared, launch))
@@ -121,11 +95,11 @@ def _warning(look: Callable[[], list[str]]) -> Do[list[str]]:
     """Tell the user of the protected paths that have appeared."""
     try:
         found = yield from blocking(look)
-    except _FAULTS:
+    except (OSError, ValueError):
         return []
     for path in found:
         problem = f"{path} appeared while a sandboxed command ran. Unless you made it, check it"
-        yield from service(Events).emit(Warned(Source(), problem))
+        yield from service(Events).emit(domain.Warned(domain.Source(), problem))
     return found
 
 
@@ -134,7 +108,7 @@ def _naming_the_caller(
     inner: Tools, call: ToolCall, context: ToolContext
 ) -> Do[ToolOutput, ToolError | RunError]:
     ruled = evolve((yield from service(Sandbox).current()), rules=context.view.profile.rules)
-    return (yield from locally(inner.run(call, context), provide(Sandbox).value(ruled)))
+    return (yield from kernel.locally(inner.run(call, context), provide(Sandbox).value(ruled)))
 
 
 @effect
@@ -159,10 +133,10 @@ def _running(inner: Shell, command: str, timeout: float) -> Do[Exit, ToolError]:
     def prepare() -> Launch:
         try:
             return box.prepare(command, policy)
-        except _FAULTS as error:
+        except (OSError, ValueError) as error:
             raise ToolError(f"The sandbox failed: {error}.") from None
 
-    return (yield from bracket(blocking(prepare), use, release))
+    return (yield from kernel.bracket(blocking(prepare), use, release))
 
 
 def _likely_cause(command: str, ended: Exit, launch: Launch, network: bool) -> list[str]:

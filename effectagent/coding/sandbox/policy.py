@@ -4,21 +4,19 @@ Of the user's environment and home folder it gets only what toolchains need, and
 """
 
 import os
-import posixpath
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cached_property
 
 from attrs import evolve, frozen
 
-from effectagent.coding.tools.paths import KEYS, accesses, is_guarded, on_paths, within
+from effectagent.coding.tools.paths import KEYS, Rules, accesses, is_guarded, on_paths, within
 from effectagent.domain import Access, Rule
 from effectagent.rules import choices, verdict
 from effectagent.services import Location
 
-_WILD = re.compile(r"[*?{[]")
 _GIT = re.compile(r"(^|/)\.git(?=/|$)")
 _HOMES = (
     "VIRTUAL_ENV|CONDA_PREFIX|PYENV_ROOT|NVM_DIR|VOLTA_HOME|PNPM_HOME|RUSTUP_HOME|GOROOT|GOMODCACHE"
@@ -72,7 +70,9 @@ class Policy:
         for access in accesses("read", at):
             action = verdict(self.rules, access)
             if access.guard == "outside" and action == "ask":
-                unwritable = Reach.HIDDEN if self._is_private(path) else Reach.READ
+                shown = any(within(each, path) for each in (*self.toolchains, *self.enclosing))
+                private = self.home != "/" and within(self.home, path) and not shown
+                unwritable = Reach.HIDDEN if private else Reach.READ
             elif action != "allow" and not (folder and access.guard == "secret"):  # A virtualenv.
                 return Reach.HIDDEN
         inside = within(self.workspace, path)
@@ -84,46 +84,32 @@ class Policy:
                 return unwritable
         return Reach.WRITE
 
-    def _is_private(self, path: str) -> bool:
-        shown = any(within(each, path) for each in (*self.toolchains, *self.enclosing))
-        return self.home != "/" and within(self.home, path) is not None and not shown
-
-    def roots(self) -> list[str]:
-        """The workspace, its repositories, and where each rule that names a path outside starts."""
-        return [self.workspace, *self.enclosing, *(start for _, start in self._starts(self.rules))]
-
     @cached_property
     def places(self) -> frozenset[str]:
         """The paths that may differ from their folder, whatever the rules say."""
         return frozenset((self.workspace, self.home, *self.toolchains, *self.enclosing))
 
-    def keys(self) -> list[str]:
-        """The keys in the home folder, but for those that the caller names in an `allow` rule."""
-        named = [start for rule, start in self._starts(self.rules[:1]) if rule.action == "allow"]
-        keys = (posixpath.join(self.home, name) for name in KEYS)
-        return [key for key in keys if key not in named]
-
-    @cached_property
-    def has_exceptions(self) -> bool:
-        """Whether something inside a hidden folder may be visible after all."""
-        return any(rule.action == "allow" for rule, _ in on_paths(self.rules))
-
-    def _starts(self, rules: Sequence[Sequence[Rule]]) -> Iterator[tuple[Rule, str]]:
+    def starts(self, rules: Rules) -> Iterator[str]:
+        """Where each of these rules starts, if it names a path outside the workspace."""
         for rule, pattern in on_paths(rules):
             if choices(pattern) != (pattern,):  # What its braces stand for comes too.
                 continue
             if rule.glob:  # There one slash is the workspace, and two are the root.
                 pattern = pattern.removeprefix("/")
-            if wild := _WILD.search(pattern):
+            if wild := re.search(r"[*?{[]", pattern):
                 pattern = pattern[: pattern.rfind("/", 0, wild.start()) + 1]
             if pattern.partition("/")[0] == "~":
                 pattern = self.home + pattern[1:]
             if pattern.startswith(("/", "../")):
-                path = posixpath.normpath(posixpath.join(self.workspace, pattern))
-                yield rule, "/" + path.lstrip("/")
+                yield "/" + os.path.normpath(os.path.join(self.workspace, pattern)).lstrip("/")
+
+    def keys(self) -> set[str]:
+        """The keys in the home folder, but for those that the caller names in an `allow` rule."""
+        named = self.starts([[rule for rule in self.rules[0] if rule.action == "allow"]])
+        return {os.path.join(self.home, name) for name in KEYS}.difference(named)
 
 
-def variables(given: Mapping[str, str], rules: tuple[tuple[Rule, ...], ...]) -> dict[str, str]:
+def variables(given: Mapping[str, str], rules: Rules) -> dict[str, str]:
     """Those that toolchains need, unless they hold a login, and those that an `env` rule allows."""
     named = [[rule for rule in own if rule.tool.lower() == "env"] for own in rules]
 

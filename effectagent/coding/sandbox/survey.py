@@ -6,45 +6,27 @@ A folder that has not changed since the last command is not listed or judged aga
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property
 from glob import escape, glob
 
 from attrs import Factory, define
 
 from effectagent.backends.local.config import config_folder, data_folder
 from effectagent.backends.stores import CHECKPOINTS, HELD, is_held
-from effectagent.coding.sandbox.git import COMMITTED, MOUNT, TRACKED, copies, storage
+from effectagent.coding.git import copies
+from effectagent.coding.sandbox.git import MOUNT, storage
 from effectagent.coding.sandbox.policy import Policy, Reach
-from effectagent.coding.tools.paths import (
-    GIT_FILES,
-    GUARDED,
-    guarded_places,
-    hinted,
-    is_guarded,
-    on_paths,
-    within,
-)
+from effectagent.coding.tools import paths
+from effectagent.coding.tools.paths import guarded_places, hinted, is_guarded, on_paths, within
 
 MAX_FOLDERS = 200_000
 MAX_MOUNTS = 2000  # bubblewrap takes 9,000 arguments.
-# These tools fail when they cannot write their cache, so they get one in the private /tmp.
-_CACHES = {
-    "CCACHE_DIR": ".cache/ccache",
-    "GOCACHE": ".cache/go-build",
-    "UV_CACHE_DIR": ".cache/uv",
-    "npm_config_cache": ".npm",
-}
 _PACKAGES = ("node_modules", "site-packages")  # A `.env` in there is not the user's secret.
 _KERNEL = ("/dev", "/proc", "/sys")
 _RUN_OUTSIDE = ("bash", "bwrap", "git", "nsenter")
 _SETTLED_NS = 2_000_000_000  # Some file systems keep times no finer than this.
 _Entries = list[tuple[str, str, Reach]]  # Folders, and whatever differs. Path and kind.
-
-
-class Unavailable(Exception):
-    """There can be no sandbox here, or none for these rules."""
 
 
 @define
@@ -92,18 +74,14 @@ class Survey:
             self.narrow(path, Reach.READ)
 
 
-@define
 class Surveyor:
-    policy: Policy
-    private: str  # The sandbox's own folder.
-    git: str | None  # The program.
-    _listings: dict[str, tuple[int, _Entries]] = Factory(dict)  # Each with its folder's time.
-    _history: Callable[..., list[str]] = Factory(lambda: cache(copies))  # It is slow to search.
-
-    @cached_property
-    def _hints(self) -> tuple[Callable[[str], object], ...]:
-        """Judging a path is a hundred times slower than these. The second is for packages."""
-        return hinted(self.policy.rules, ".env", "id_", *GUARDED), hinted(self.policy.rules)
+    def __init__(self, policy: Policy, private: str) -> None:
+        self.policy, self._private = policy, private  # The sandbox's own folder.
+        self._listings: dict[str, tuple[int, _Entries]] = {}  # Each with its folder's time.
+        self._hinted = hinted(policy.rules, ".env", "id_", *paths.GUARDED)
+        self._ruled = hinted(policy.rules)
+        # Whether something inside a hidden folder may be visible after all.
+        self._excepts = any(rule.action == "allow" for rule, _ in on_paths(policy.rules))
 
     def survey(self) -> Survey:
         found, policy = Survey(guarded=guarded_places(self.policy.workspace)), self.policy
@@ -112,7 +90,8 @@ class Surveyor:
         for path in sorted(policy.toolchains):
             if not found.at(path) and policy.reach(path, folder=True):
                 found.put(path, Reach.READ)
-        roots = sorted({os.path.realpath(root) for root in policy.roots()})
+        starts = policy.workspace, *policy.enclosing, *policy.starts(policy.rules)
+        roots = sorted(set(map(os.path.realpath, starts)))
         links: list[tuple[str, Reach]] = []
         for root in roots:
             if os.path.exists(root) and not any(up != root and within(up, root) for up in roots):
@@ -121,19 +100,24 @@ class Surveyor:
             found.narrow(link, reach)
             if reach is Reach.READ:
                 found.lock(link)
-        for path in (*found.guarded, *self._configuration(found.repositories)):
+        for path in (*found.guarded, *_run_outside(policy.workspace, found.repositories)):
             found.lock(path)
-        for path in (*policy.keys(), *_ours(), *_sockets(), self.private):
+        for path in (*sorted(policy.keys()), *_out_of_bounds(), self._private):
             found.narrow(path, Reach.HIDDEN)
-        # Git would show such a file from its history, and would commit it as deleted.
         for git in sorted(path for path in found.repositories if path.endswith("/.git")):
-            top = os.path.dirname(git)
-            asked = top, tuple(name for path in found.hidden if (name := within(top, path)))
-            held = copies(self.git, *asked, TRACKED) + self._history(self.git, *asked, COMMITTED)
-            if secret := next((path for path in held if not found.at(path)), None):
+            # Git would show such a file from its history, and would commit it as deleted.
+            if secret := next(self._hidden_copies(os.path.dirname(git), found), None):
                 found.withheld = secret
                 found.narrow(storage(git), Reach.HIDDEN)
         return found
+
+    def _hidden_copies(self, top: str, found: Survey) -> Iterator[str]:
+        """What the repository holds of hidden files, and of those that would be if they existed."""
+        limits = [paths.on_some_paths(self.policy.rules, "read")]
+        named = (f":(literal){name}" for path in found.hidden if (name := within(top, path)))
+        for path in copies(top, *named, *(f":(icase)*{hint}*" for hint in paths.hints(limits))):
+            if not (found.at(path) and self.policy.reach(path, folder=False)):
+                yield path
 
     def _walk(self, root: str, found: Survey, links: list[tuple[str, Reach]]) -> None:
         reach = self.policy.reach(root, folder=os.path.isdir(root))
@@ -143,10 +127,10 @@ class Surveyor:
         waiting, visited = [(root, reach)], 0
         while waiting:
             folder, above = waiting.pop()
-            if not (above or self.policy.has_exceptions or within(folder, self.policy.workspace)):
+            if not (above or self._excepts or within(folder, self.policy.workspace)):
                 continue
             if (visited := visited + 1) > MAX_FOLDERS:
-                raise Unavailable(f"{root} holds over {MAX_FOLDERS:,} folders")
+                raise OSError(f"{root} holds over {MAX_FOLDERS:,} folders")
             for path, kind, reach in self._list(folder, above):
                 if kind == "link":
                     if reach < above:
@@ -183,7 +167,7 @@ class Surveyor:
         foreign = not {*folder.split("/")}.isdisjoint(_PACKAGES)
         if foreign and not on_paths(policy.rules):
             return
-        is_hinted = self._hints[foreign]
+        is_hinted = self._ruled if foreign else self._hinted
         with os.scandir(folder) as entries:
             for entry in entries:
                 if (path := entry.path) in _KERNEL:
@@ -197,14 +181,13 @@ class Surveyor:
                 if reach is not above or kind in ("folder", "git"):
                     yield path, kind, reach
 
-    def _configuration(self, repositories: set[str]) -> Iterator[str]:
-        """What configures git, or is a program that we run outside the sandbox."""
-        for folder in os.get_exec_path():
-            yield from (os.path.join(self.policy.workspace, folder, name) for name in _RUN_OUTSIDE)
-        for repository in repositories:
-            yield from (os.path.join(repository, name) for name in GIT_FILES)
-            if not os.path.isdir(repository):  # A file that says where the repository is.
-                yield repository
+
+def _run_outside(workspace: str, repositories: set[str]) -> Iterator[str]:
+    """What configures git, or is a program that we run outside the sandbox."""
+    for folder in os.get_exec_path():
+        yield from (os.path.join(workspace, folder, name) for name in _RUN_OUTSIDE)
+    for git in repositories:  # One may be a file that says where the repository is.
+        yield from (f"{git}/{name}" for name in paths.GIT_FILES) if os.path.isdir(git) else [git]
 
 
 def _repositories(git: str) -> Iterator[str]:
@@ -217,17 +200,13 @@ def _repositories(git: str) -> Iterator[str]:
                 yield from _repositories(folder)
 
 
-def _ours() -> Iterator[str]:
-    """Conversations, checkpoints, and the credentials of MCP servers."""
-    yield str(data_folder())
-    yield from (str(config_folder() / name) for name in ("mcp.json", "oauth"))
+def _out_of_bounds() -> Iterator[str]:
+    """Conversations, checkpoints, the credentials of MCP servers, and the machine's sockets."""
+    yield from map(str, (data_folder(), config_folder() / "mcp.json", config_folder() / "oauth"))
     yield from list(CHECKPOINTS)
     for database in list(HELD):
         yield from filter(is_held, glob(f"{escape(database)}*"))
-
-
-def _sockets() -> Iterator[str]:
-    """A read-only mount does not stop a command from talking to a server through its socket."""
+    # A read-only mount does not stop a command from talking to a server through its socket.
     with suppress(OSError), open("/proc/net/unix", "rb") as table:
         for row in table:
             if (path := row.rstrip(b"\n").split(None, 7)[-1]).startswith(b"/"):
@@ -274,7 +253,7 @@ def arguments(
         if reach is not Reach.WRITE:
             pins |= {up for up in _ancestors(path) if survey.at(up) is Reach.WRITE}
     if len(mounts) + len(pins) > MAX_MOUNTS:
-        raise Unavailable(f"the rules single out over {MAX_MOUNTS:,} paths: name their folders")
+        raise OSError(f"the rules single out over {MAX_MOUNTS:,} paths: name their folders")
 
     words = ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL"]
     words += ["--bind" if survey.at("/") is Reach.WRITE else "--ro-bind", "/", "/"]
@@ -285,16 +264,6 @@ def arguments(
     for path in sorted(mounts):
         words += mounts[path]
     return [*words, *sealed, "--chdir", policy.workspace]
-
-
-def environment(policy: Policy, survey: Survey, passed: Mapping[str, str]) -> list[str]:
-    """The options that set every variable of one command."""
-    own = {"TMPDIR": "/tmp", "GIT_CONFIG_SYSTEM": f"{MOUNT}/config"}
-    own["PATH"] = f"{MOUNT}:{passed.get('PATH', os.path.defpath)}"
-    for name, usual in _CACHES.items():
-        if survey.at(os.path.join(policy.home, usual)) is not Reach.WRITE:
-            own[name] = f"/tmp/{usual}"
-    return [word for pair in {**passed, **own}.items() for word in ("--setenv", *pair)]
 
 
 def _ancestors(path: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import partial
 from glob import escape
@@ -32,17 +32,17 @@ _LENIENT_MODES = ("auto", "bypasspermissions", "delegate", "dontask")
 _ITS_OWN = ("CLAUDE_", "OTEL_", "MCP_", "DISABLE_TELEMETRY", "MAX_THINKING_TOKENS")  # No guards.
 _MISPLACED = 'some rules are not obeyed: put them under "permissions", in allow, ask or deny'
 _UNSUPPORTED = ("allowManagedPermissionRulesOnly", "allowedMcpServers", "deniedMcpServers")
-_UNOBEYED = ("ask", "deny", "disallowedTools", "ignorePatterns", *_UNSUPPORTED)
 
 
 def read_claude(source: SettingsFile, table: dict[str, Any]) -> None:
-    found = by_key(source, table, (*_READERS, *_UNOBEYED))
-    for key, read in _READERS.items():
-        if found.get(key) is not None:
-            read(source, found[key])
-    for key in _UNOBEYED:
-        if found.get(key) is not None and found[key] is not False:
-            source.refuse(f"{key} is not supported" if key in _UNSUPPORTED else _MISPLACED)
+    misplaced = ("ask", "deny", "disallowedTools", "ignorePatterns")
+    found = by_key(source, table, *_READERS, *misplaced, *_UNSUPPORTED)
+    for key in (*_READERS, *misplaced, *_UNSUPPORTED):
+        if key in _READERS and found.get(key) is not None:
+            with source.trying(f"{key} is not obeyed"):
+                _READERS[key](source, found[key])
+        elif found.get(key) not in (None, False):
+            source.refuse(_MISPLACED if key in misplaced else f"{key} is not supported")
 
 
 def _rules(entry: object, action: Action = "deny") -> tuple[Rule, ...]:
@@ -54,10 +54,9 @@ def _rules(entry: object, action: Action = "deny") -> tuple[Rule, ...]:
 
 def _permissions(source: SettingsFile, table: object) -> None:
     if not isinstance(table, dict):
-        source.refuse('its permissions are not obeyed: write them as {"deny": ["Bash(rm *)"]}')
-        return
+        raise ValueError('write it as {"deny": ["Bash(rm *)"]}')
     keys = ("allow", "ask", "deny", "defaultMode", "additionalDirectories", *_OUTSIDE, *_NO_GUARDS)
-    found = by_key(source, table, keys, closed=True)
+    found = by_key(source, table, *keys, closed=True)
     mode = str(found.get("defaultMode") or "default").lower()
     if mode == "acceptedits":
         source.add("defaultMode acceptEdits", [Rule("edit", "*", "allow")])
@@ -65,7 +64,10 @@ def _permissions(source: SettingsFile, table: object) -> None:
         path = folder if folder.startswith("~") else (source.project / folder).resolve()
         source.add(f"reading {folder}", [Rule("read", f"{path}/", "allow")])
     for action in ("allow", "ask", "deny"):
-        _list(source, listed(found.get(action)), action)
+        for entry in listed(found.get(action)):
+            shown, report = f"{action} {entry!s:.300}", source.left_out
+            with source.trying(f"{shown} is not obeyed", report if action == "allow" else None):
+                _entry(source, shown, str(entry), _rules(entry, action))
         source.end_set()  # Each list stands alone, so the strictest wins.
     for key, tool in _OUTSIDE.items():
         if found.get(key):
@@ -79,35 +81,27 @@ def _permissions(source: SettingsFile, table: object) -> None:
         source.refuse(f"defaultMode {mode:.40} is not a mode: use default, acceptEdits or plan")
 
 
-def _list(source: SettingsFile, entries: Iterable[object], action: Action) -> None:
-    for entry in entries:
-        shown = f"{action} {entry!s:.300}"
-        try:
-            rules = list(_anchored(source, str(entry), _rules(entry, action)))
-        except ValueError as error:
-            report = source.findings.left_out if action == "allow" else source.findings.refuse
-            report(source.path, f"{shown} is not obeyed: {error}")
-            continue
-        if action == "allow" and re.match(r"(mcp__)?(?!mcp__)((?!__)[\w-])*[*?]", str(entry)):
-            source.findings.left_out(source.path, f"{shown}: an allow must name its tool or server")
-        elif action != "allow" and rules[0].glob and rules[0].pattern.startswith("!"):
-            source.spare(shown, [evolve(rule, pattern=rule.pattern[1:]) for rule in rules])
-        else:
-            source.add(shown, rules)
-
-
-def _anchored(source: SettingsFile, entry: str, rules: tuple[Rule, ...]) -> Iterator[Rule]:
+def _entry(source: SettingsFile, shown: str, entry: str, written: tuple[Rule, ...]) -> None:
     """`/x` starts at the project, but in the user's own file at that file's folder."""
-    slashed = re.search(r"\(\s*/(?!/)", entry) and rules[0].glob
-    for rule in rules:
+    if not written:
+        return
+    first, rules = written[0], []
+    if first.action == "allow" and re.match(r"(mcp__)?(?!mcp__)((?!__)[\w-])*[*?]", entry):
+        raise ValueError("an allow must name its tool or server")
+    slashed = re.search(r"\(\s*/(?!/)", entry) and first.glob
+    for rule in written:
         if slashed and rule.glob and source.path.parent == claude_folder():
-            yield evolve(rule, pattern=f"/{escape(str(claude_folder()))}{rule.pattern[1:]}")
+            rules.append(evolve(rule, pattern=f"/{escape(str(claude_folder()))}{rule.pattern[1:]}"))
             if rule.action == "allow":
                 continue
         # A restriction also holds as an absolute path, unless that is `/app/**` in /app.
         any_file = access_to(rule.tool, f"{source.workspace}/\0")
         if not slashed or rule.glob or verdict([[rule]], any_file) == "allow":
-            yield rule
+            rules.append(rule)
+    if first.action != "allow" and first.glob and first.pattern.startswith("!"):
+        source.spare(shown, [evolve(rule, pattern=rule.pattern[1:]) for rule in rules])
+    else:
+        source.add(shown, rules)
 
 
 def _hooks(source: SettingsFile, table: object, plugin: Path | None = None) -> None:
@@ -125,14 +119,13 @@ def _hooks(source: SettingsFile, table: object, plugin: Path | None = None) -> N
             event, keys = _EVENTS[close[0]], group if isinstance(group, dict) else {}
             # People leave out the inner list, and put the command beside its matcher.
             for entry in listed(keys.get("hooks", group)):
-                try:
+                report = source.warn if event == "Stop" else source.refuse
+                with source.trying(f"a {event} hook is not run", report):
                     hook = _hook(source, event, keys.get("matcher") or "", entry)
-                except (ValueError, re.error) as error:
-                    report = source.warn if event == "Stop" else source.refuse
-                    report(f"a {event} hook is not run: {error}")
-                    continue
-                if source.may(str(hook), (event, hook.matcher, hook.command)):
-                    source.guards.hooks.append(evolve(hook, plugin=plugin, managed=source.managed))
+                    hook = evolve(hook, plugin=plugin, managed=source.managed)
+                    trusted = source.may(str(hook), (event, hook.matcher, hook.command))
+                    if trusted or "ToolUse" in event:
+                        source.guards.hooks.append(evolve(hook, trusted=trusted))
 
 
 def _hook(source: SettingsFile, event: str, matcher: object, entry: object) -> CommandHook:
@@ -165,13 +158,11 @@ def _hook(source: SettingsFile, event: str, matcher: object, entry: object) -> C
 def _seconds(source: SettingsFile, entry: dict[str, Any]) -> float:
     """A bad timeout must not cost the hook, which may be a guard."""
     written = str(entry.get("timeout") or DEFAULT_TIMEOUT)
-    if not re.fullmatch(r"\d+(\.\d+)?", written):
-        problem, used = f"{written!r:.40} is not a number", DEFAULT_TIMEOUT
-    elif float(written) > MAX_TIMEOUT:
-        problem, used = f"{written:.40} is too long", MAX_TIMEOUT
-    else:
-        return float(written)
-    source.warn(f"the timeout {problem}, so {used:,g} seconds is used")
+    is_number = re.fullmatch(r"\d+(\.\d+)?", written)
+    used = min(float(written), MAX_TIMEOUT) if is_number else DEFAULT_TIMEOUT
+    if not (is_number and used == float(written)):
+        problem = "too long" if is_number else "not a number"
+        source.warn(f"the timeout {written:.40} is {problem}, so {used:,g} seconds is used")
     return used
 
 
@@ -186,7 +177,7 @@ def _hooks_off(source: SettingsFile, value: object, *, spare: bool = False) -> N
 def _servers_off(source: SettingsFile, names: object) -> None:
     for name in map(str, listed(names)):
         source.guards.servers_off.add(name)
-        source.findings.applies(source.path, f"the MCP server {name} is disabled")
+        source.applies(f"the MCP server {name} is disabled")
 
 
 def _sandbox(source: SettingsFile, table: object) -> None:
@@ -194,7 +185,7 @@ def _sandbox(source: SettingsFile, table: object) -> None:
     if str(table.get("enabled")).lower() in ("false", "none"):
         return
     source.guards.wants_sandbox.append(source.path)
-    source.findings.applies(source.path, "the sandbox")
+    source.applies("the sandbox")
     if table.get("autoAllowBashIfSandboxed") is False:
         source.guards.granted.insert(0, ASKING)
     elif not source.may("commands run unasked in the sandbox", "sandbox"):
@@ -208,13 +199,12 @@ def _sandbox(source: SettingsFile, table: object) -> None:
 def _env(source: SettingsFile, table: object) -> None:
     """It may point commands at a test database, so to go without it is not safe."""
     if not isinstance(table, dict):
-        source.refuse('its env is not obeyed: write it as {"NAME": "value"}')
-        return
+        raise ValueError('write it as {"NAME": "value"}')
     for name, value in table.items():
         text = value if isinstance(value, str) else str(value).lower()
         if name.startswith("ANTHROPIC_"):
-            report = source.findings.warn if "BASE_URL" in name else source.findings.left_out
-            report(source.path, f"the variable {name:.60} is for Claude Code alone")
+            report = source.warn if "BASE_URL" in name else source.left_out
+            report(f"the variable {name:.60} is for Claude Code alone")
         elif not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in text:
             source.refuse(f"the variable {name!r:.60} cannot be set")
         elif source.may(f"the variable {name}", (name, text), needed=not name.startswith(_ITS_OWN)):

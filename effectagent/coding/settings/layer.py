@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -55,7 +55,7 @@ def load_settings(
     Args:
         folder: The workspace.
         trusted: Whether the project's own files may allow calls and run hooks. Their `deny` and
-            `ask` rules apply either way.
+            `ask` rules apply either way. Without trust, a call that their hooks would check asks.
         ignore_unobeyed: Go on without the guards that cannot be obeyed, and only warn of them.
 
     Raises:
@@ -67,7 +67,7 @@ def load_settings(
         raise ValueError("\n".join([*findings.refusals, "Mend it, or pass ignore_unobeyed=True."]))
     loaded = every_agent(folder, trusted, findings, lenient=ignore_unobeyed)
     warnings = (*findings.refusals, *findings.warnings, *map(str, loaded.warnings))
-    layer = obeying(guards, real(folder))
+    layer = obeying(guards, real(folder), ignore_unobeyed)
     if guards.wants_sandbox:
         from effectagent.coding.sandbox.layer import sandbox
 
@@ -75,13 +75,19 @@ def load_settings(
     return Settings(layer, loaded.agents, warnings)
 
 
-def obeying(guards: Guards, folder: Path) -> Layer:
+def obeying(guards: Guards, folder: Path, ignore_unobeyed: bool) -> Layer:
     hooks = [hook for hook in guards.hooks if hook.managed or not guards.hooks_off]
+    hooks = [hook for hook in hooks if hook.trusted or not ignore_unobeyed]
+    start = "export " + shlex.join(f"{name}={value}" for name, value in guards.env.items())
+
+    def exporting(inner: Shell, command: str, timeout: float) -> Effect[Exit, ToolError]:
+        return inner.run(f"{start}; {command}", timeout)
+
     return Interpreter(
         provide(Project).value(LocalProject(folder, thorough=True)),
         _ruling(guards),
         _naming_writers(),
-        *([_exporting(guards.env)] if guards.env else []),
+        *[around(Shell.run)(exporting)] * bool(guards.env),
         command_hooks(hooks, str(folder), guards.env),
     )
 
@@ -106,16 +112,6 @@ def _ruling(guards: Guards) -> Layer:
     return ruling
 
 
-def _exporting(env: Mapping[str, str]) -> Layer:
-    start = "export " + shlex.join(f"{name}={value}" for name, value in env.items())
-
-    @around(Shell.run)
-    def exporting(inner: Shell, command: str, timeout: float) -> Effect[Exit, ToolError]:
-        return inner.run(f"{start}; {command}", timeout)
-
-    return exporting
-
-
 def _naming_writers() -> Layer:
     """Whoever denies `edit` means that no file changes, but MCP tools are not covered by that."""
     warned: set[str] = set()
@@ -123,19 +119,13 @@ def _naming_writers() -> Layer:
     @around(Tools.offer)
     def naming(inner: Tools, profile: Profile) -> Do[tuple[ToolSpec, ...]]:
         offered = yield from inner.offer(profile)
-        if verdict(profile.rules, access_to("edit", "\0")) == "deny":
-            names = [
-                spec.name
-                for spec in offered
-                if spec.family == MUTATING and spec.name not in warned
-                if verdict(profile.rules, Access(spec.name, family=MUTATING)) == "allow"
-            ]
-            if names:
+        if verdict(rules := profile.rules, access_to("edit", "\0")) == "deny":
+            new = (each.name for each in offered if each.family == MUTATING)
+            free = (n for n in new if verdict(rules, Access(n, family=MUTATING)) == "allow")
+            if names := [name for name in free if name not in warned]:
                 warned.update(names)
-                problem = (
-                    f"edit is denied, but MCP tools that are not marked read-only may still change "
-                    f"files, unless you pass --deny {MUTATING}: {', '.join(names)}"
-                )
+                problem = "edit is denied, but MCP tools that are not marked read-only may still "
+                problem += f"change files, unless you pass --deny {MUTATING}: {', '.join(names)}"
                 yield from service(Events).emit(Warned(Source(), problem))
         return offered
 

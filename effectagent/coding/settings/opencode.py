@@ -1,7 +1,7 @@
 """opencode's opencode.json."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +11,30 @@ from effectagent.backends.rules.builtin import PLAN
 from effectagent.coding.settings.source import SettingsFile, by_key, listed
 from effectagent.domain import Rule
 
+MAIN = "build"  # opencode's name for the main agent.
 _AGENTS = ("agent", "agents", "mode")
 _RULES = ("tools", "permission", "permissions")
-_NAMES = {"general": "general-purpose"}
-MAIN = "build"  # opencode's name for the main agent.
 _SCRIPT = "effectagent cannot run it, and it may hold a guard"
 
 
 def read_opencode(source: SettingsFile, table: dict[str, Any]) -> None:
-    found = by_key(source, table, (*_RULES, *_AGENTS, "default_agent", "plugin", "mcp"))
-    _rules(source, found, source.add)
-    if found.get("default_agent") == "plan":
+    found = by_key(source, table, *_RULES, *_AGENTS, "default_agent", "plugin", "mcp")
+    for shown, rules in _rules(source, found):
+        source.add(shown, rules)
+    if (main := found.get("default_agent")) == "plan":
         source.add("default_agent plan", PLAN)
     for plugin in listed(found.get("plugin")):
         source.refuse(f"the plugin {plugin!s:.80} is JavaScript: {_SCRIPT}")
+    # Only an agent's limits are taken. The agent itself is built in, or declared in a file.
     for agents in (found[key] for key in _AGENTS if isinstance(found.get(key), dict)):
-        for name, agent in agents.items():
-            if isinstance(agent, dict):
-                _agent(source, name, agent, is_main=name == found.get("default_agent"))
+        for written in (name for name in agents if isinstance(agents[name], dict)):
+            name = {"general": "general-purpose", str(main): MAIN}.get(written, written)
+            own = by_key(source, agents[written], *_RULES, "disable", "disabled")
+            for shown, rules in _rules(source, own):
+                source.guards.by_agent.setdefault(name, []).extend(rules)
+                source.applies(f"for the agent {name:.60}: {shown}")
+            if own.get("disable") or own.get("disabled"):
+                source.add(f"the agent {name:.60} is disabled", [Rule("task", name, "deny")])
 
 
 def refuse_plugins(top: Path, findings: Findings) -> None:
@@ -37,41 +43,19 @@ def refuse_plugins(top: Path, findings: Findings) -> None:
             findings.refuse(path, f"this plugin is JavaScript: {_SCRIPT}")
 
 
-def _agent(source: SettingsFile, name: str, table: dict[str, Any], *, is_main: bool) -> None:
-    """Only its limits are taken. The agent itself is built in, or declared in a file."""
-    found = by_key(source, table, (*_RULES, "disable", "disabled"))
-    name = MAIN if is_main else _NAMES.get(name, name)
-    own = source.guards.by_agent.setdefault(name, [])
-
-    def add(shown: str, rules: Iterable[Rule]) -> None:
-        own.extend(rules)
-        source.findings.applies(source.path, f"for the agent {name:.60}: {shown}")
-
-    _rules(source, found, add)
-    if found.get("disable") or found.get("disabled"):
-        source.add(f"the agent {name:.60} is disabled", [Rule("task", name, "deny")])
-
-
-def _rules(
-    source: SettingsFile, found: dict[str, Any], add: Callable[[str, Iterable[Rule]], None]
-) -> None:
+def _rules(source: SettingsFile, found: dict[str, Any]) -> list[tuple[str, Sequence[Rule]]]:
+    entries: list[tuple[str, Sequence[Rule]]] = []
     if found.get("tools") is not None:  # The older form. A tool that is on needs no rule.
-        try:
+        with source.trying("its tools are not obeyed"):
             part = restrictions.tools(found["tools"])
-        except ValueError as error:
-            source.refuse(f"its tools are not obeyed: {error}")
-        else:
             rules = [] if part.tools is None else [Rule("*", "*", "deny")]
             rules += [Rule(tool, "*", "allow") for tool in part.tools or ()]
             rules += [Rule(tool, "*", "deny") for tool in part.disallowed]
-            if rules:
-                add(f"tools {json.dumps(found['tools']):.300}", rules)
-    for key in ("permission", "permissions"):
-        for shown, entry in _entries(found.get(key)):
-            try:
-                add(shown, restrictions.permission(entry).rules)
-            except ValueError as error:
-                source.refuse(f"{shown} is not obeyed: {error}")
+            entries += [(f"tools {json.dumps(found['tools']):.300}", rules)] * bool(rules)
+    for shown, entry in (*_entries(found.get("permission")), *_entries(found.get("permissions"))):
+        with source.trying(f"{shown} is not obeyed"):
+            entries.append((shown, restrictions.permission(entry).rules))
+    return entries
 
 
 def _entries(value: object) -> Iterator[tuple[str, object]]:

@@ -1,9 +1,8 @@
 """One settings file, and what all of them come to."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from glob import escape
 from pathlib import Path
@@ -22,7 +21,6 @@ from effectagent.domain import Rule
 _ABSENT = """webfetch websearch codesearch notebookedit notebookread todoread lsp question doom_loop
 askuserquestion enterplanmode exitplanmode slashcommand bashoutput killshell
 powershell monitor cd"""
-_SHOWN = 3
 ASKING = Rule("bash", "*", "ask")  # As the first rule, it keeps the questions in a sandbox.
 
 
@@ -33,7 +31,7 @@ class Guards:
     by_agent: dict[str, list[Rule]] = Factory(dict)  # Limits for the agent of that name alone.
     hooks: list[CommandHook] = Factory(list)
     hooks_off: bool = False  # It spares those of the organisation.
-    plugins: dict[str, SettingsFile] = Factory(dict)  # Each with the file that enables it.
+    plugins: dict[str, "SettingsFile"] = Factory(dict)  # Each with the file that enables it.
     env: dict[str, str] = Factory(dict)
     servers_off: set[str] = Factory(set)
     wants_sandbox: list[Path] = Factory(list)
@@ -62,18 +60,32 @@ class SettingsFile:
     def warn(self, text: str) -> None:
         self.findings.warn(self.path, text)
 
+    def left_out(self, text: str) -> None:
+        self.findings.left_out(self.path, text)
+
+    def applies(self, text: str) -> None:
+        self.findings.applies(self.path, text)
+
     def refuse(self, text: str) -> None:
         self.findings.refuse(self.path, text)
+
+    @contextmanager
+    def trying(self, what: str, report: Callable[[str], None] | None = None) -> Iterator[None]:
+        """A fault in one setting costs no other. By default it is a refusal."""
+        try:
+            yield
+        except (ValueError, re.error) as error:
+            (report or self.refuse)(f"{what}: {error}")
 
     def may(self, shown: str, power: object, *, needed: bool = False) -> bool:
         """Whether the file is trusted to do this. No run starts without what is `needed`."""
         if self.agreed is None or self.agreed((str(self.path), power)):
-            self.findings.applies(self.path, shown)
+            self.applies(shown)
             return True
         if needed:
             self.refuse(f"{shown} needs trust: read the file, and pass --trust to agree")
         else:
-            self.findings.left_out(self.path, f"{shown}, which needs --trust")
+            self.left_out(f"{shown}, which needs --trust")
             self._untrusted.append(shown)
         return False
 
@@ -81,21 +93,20 @@ class SettingsFile:
         """Take the rules that one entry stands for. Of a file's entries, the last match wins."""
         rules = [each for rule in mended(rules, self.warn) for each in self._placed(rule)]
         # One that was pasted from a web page may have no-break spaces.
-        rules += [
-            evolve(r, pattern=r.pattern.replace("\xa0", " ")) for r in rules if "\xa0" in r.pattern
-        ]
+        pasted = [rule for rule in rules if "\xa0" in rule.pattern]
+        rules += [evolve(rule, pattern=rule.pattern.replace("\xa0", " ")) for rule in pasted]
         if not rules:
             return
         self._limits += rules  # Here an allow can only undo this file's own limits.
         allows = rules[0].action == "allow"
         absent = rules[0].tool.lower() in _ABSENT.split()
-        report = self.findings.left_out if allows or absent else self.findings.warn
+        report = self.left_out if allows or absent else self.warn
         if absent or all(unknown_tool(rule) for rule in rules):
-            report(self.path, f"{shown} names no built-in or MCP tool")
+            report(f"{shown} names no built-in or MCP tool")
         elif all(map(idle_pattern, rules)):
-            (report if allows else self.findings.refuse)(self.path, str(idle_pattern(rules[0])))
+            (report if allows else self.refuse)(str(idle_pattern(rules[0])))
         elif not allows:
-            self.findings.applies(self.path, shown)
+            self.applies(shown)
         elif self.may(shown, _power(shown, rules)):
             self.guards.granted += rules
 
@@ -104,7 +115,7 @@ class SettingsFile:
         firm = [r for r in self._limits if re.search(r"^[/~]|/\**$|^[^*?[]*$", r.pattern)]
         spared = (evolve(each, action="allow") for rule in rules for each in self._placed(rule))
         self._limits += [*spared, *dict.fromkeys(rule for rule in firm if rule.action != "allow")]
-        self.findings.applies(self.path, shown)
+        self.applies(shown)
 
     def end_set(self) -> None:
         """No later rule undoes the limits so far."""
@@ -115,9 +126,8 @@ class SettingsFile:
     def finish(self) -> None:
         self.end_set()
         if left := self._untrusted:
-            more = f" and {len(left) - _SHOWN} more" if len(left) > _SHOWN else ""
-            named = "; ".join(left[-_SHOWN:])
-            self.warn(f"left out: {named}{more}. Read the file, and pass --trust to agree")
+            named = "; ".join(left[-3:]) + f" and {len(left) - 3} more" * (len(left) > 3)
+            self.warn(f"left out: {named}. Read the file, and pass --trust to agree")
 
     def _placed(self, rule: Rule) -> Iterator[Rule]:
         """A rule's path starts at the workspace, but the file may lie in a folder above that."""
@@ -147,16 +157,12 @@ def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def by_key(
-    source: SettingsFile, table: dict[str, Any], keys: Sequence[str], *, closed: bool = False
-) -> dict[str, Any]:
+def by_key(source: SettingsFile, table: dict[str, Any], *keys: str, closed: bool = False) -> Any:
     """The values of these keys, in any letter case. A near miss warns, and it still holds.
 
     In a `closed` table, any other key that holds more than a remark may be a guard.
     """
-    known = {key.lower(): key for key in keys}
-    found: dict[str, Any] = {}
-    others = []
+    known, found, others = {key.lower(): key for key in keys}, dict[str, Any](), []
     for written, value in table.items():
         close = get_close_matches(written[:80].lower(), known, 1, 0.9)
         if not close:
@@ -171,5 +177,5 @@ def by_key(
             source.warn(f"{written:.80} is not a key, so it is taken for {key}")
         found.setdefault(key, value)
     if names := ", ".join(key for key in others if key != "$schema"):
-        source.findings.left_out(source.path, f"keys that do nothing here: {names}")
+        source.left_out(f"keys that do nothing here: {names}")
     return found

@@ -28,11 +28,8 @@ def is_trusted(folder: str | os.PathLike[str]) -> bool:
 
 def agreements(folder: str | os.PathLike[str]) -> Callable[[object], bool]:
     """Tells whether the user agreed to one allow rule or hook. A new one costs no other."""
-    try:
-        agreed = set(_record(folder).read_bytes().split())
-    except OSError:
-        agreed = set()
-    return lambda power: _digest(power).encode() in agreed
+    agreed = set((read_text(_record(folder), lambda *_: None) or "").split())
+    return lambda power: _digest(power) in agreed
 
 
 def trust(folder: str | os.PathLike[str]) -> Result[None, str]:

@@ -1,24 +1,22 @@
 """The tools `read`, `write` and `edit`."""
 
 import base64
-import functools
 import hashlib
 import posixpath
 import re
-from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Annotated
 
 from attrs import evolve
 
-from effectagent import State
+from effectagent import State, tool
 from effectagent.backends.local.decoding import Decoder, is_unicode
 from effectagent.coding.tools.nearest import nearest_name
 from effectagent.coding.tools.paths import child, may_quote, permitted, shown, touching
 from effectagent.coding.tools.replace import replace, rewrite
 from effectagent.domain import Access, Image, StoreError, ToolError, View
-from effectagent.features.function_tools.function import tool
 from effectagent.kernel import Do, Effect, attempt, blocking, service
 from effectagent.rules import INSTRUCTIONS, Limits, estimate, verdict
 from effectagent.services import Files, Location, Project, ToolContext, ToolOutput
@@ -43,31 +41,24 @@ _SEEN = State("files seen", dict[str, str], default={})
 
 
 def existing(path: str, context: ToolContext) -> Do[Location, ToolError]:
-    """Locate a file or a folder."""
+    """Locate a file or a folder. For a missing one, suggest a path that differs in one name."""
     at = yield from _files.locate(path)
-    if at.kind == "missing":
-        hint = ""
-        with suppress(ToolError):
-            hint = yield from _meant(at, context)
-        raise ToolError(f"{shown(at)} does not exist. {hint or 'Look for it with glob.'}")
     if at.kind == "special":
         raise ToolError(f"{shown(at)} is a pipe, socket or device, not a file.")
-    return at
-
-
-def _meant(at: Location, context: ToolContext) -> Do[str, ToolError]:
-    """Suggests a path that differs from a missing one in its first missing name."""
-    folder, name, rest = *posixpath.split(at.named), ""
-    for _ in range(_MISSING_NAMES):
-        if (above := (yield from _files.locate(folder))).kind != "missing":
-            break
-        folder, name, rest = *posixpath.split(folder), f"/{name}{rest}"
-    names = yield from _files.entries(above.path)
-    if near := (yield from blocking(lambda: nearest_name(name, names))):
-        meant = yield from _files.locate(posixpath.join(folder, near[0] + rest))
-        if meant.kind != "missing" and may_quote(meant, context):
-            return f"Did you mean {shown(meant)}?{near[1]}"
-    return ""
+    if at.kind != "missing":
+        return at
+    hint, folder, name, rest = "Look for it with glob.", *posixpath.split(at.named), ""
+    with suppress(ToolError):
+        for _ in range(_MISSING_NAMES):
+            if (above := (yield from _files.locate(folder))).kind != "missing":
+                break
+            folder, name, rest = *posixpath.split(folder), f"/{name}{rest}"
+        names = yield from _files.entries(above.path)
+        if near := (yield from blocking(lambda: nearest_name(name, names))):
+            meant = yield from _files.locate(posixpath.join(folder, near[0] + rest))
+            if meant.kind != "missing" and may_quote(meant, context):
+                hint = f"Did you mean {shown(meant)}?{near[1]}"
+    raise ToolError(f"{shown(at)} does not exist. {hint}")
 
 
 def _digest(data: bytes) -> str:
@@ -105,7 +96,12 @@ def read(
     if min(offset, limit, column) < 0:
         raise ToolError("offset, limit and column cannot be negative.")
     at = yield from existing(path, context)
-    notes = yield from _instructions(at, context)
+    notes = {}  # The instructions for this file that the model has not had, by their pin's name.
+    for found in (yield from service(Project).instructions_for(at.path)):
+        if (key := INSTRUCTIONS + found.origin) not in context.view.pins:
+            origin = yield from _files.locate(found.origin)
+            if permitted("read", at, context)(origin):
+                notes[key] = f"Instructions from {shown(origin)}:\n{found.text}"
     images: tuple[Image, ...] = ()
     if at.kind == "folder":
         text = yield from _listing(at, context, offset or 1, limit)
@@ -115,7 +111,7 @@ def read(
         yield from _note_seen(at, whole, context)
         kind = next((k for k, mark in _IMAGES.items() if re.match(mark, data, re.DOTALL)), None)
         if not kind:
-            room = _room(notes, context.view)
+            room = _room("".join(notes.values()), context.view) if notes else MAX_TEXT
             text = yield from _page(at, data, offset or 1, limit, column or 1, room)
         elif len(whole) > _MAX_IMAGE:
             raise ToolError(f"{shown(at)} is over 3.75 MB. Read a smaller copy of it.")
@@ -125,21 +121,8 @@ def read(
     return ToolOutput(text, images, pins=notes, protected=bool(notes))
 
 
-def _instructions(at: Location, context: ToolContext) -> Do[dict[str, str], ToolError]:
-    """Those that apply to this file and that the model has not had, by the name of their pin."""
-    notes = {}
-    for found in (yield from service(Project).instructions_for(at.path)):
-        if (key := INSTRUCTIONS + found.origin) not in context.view.pins:
-            origin = yield from _files.locate(found.origin)
-            if permitted("read", at, context)(origin):
-                notes[key] = f"Instructions from {shown(origin)}:\n{found.text}"
-    return notes
-
-
-def _room(notes: Mapping[str, str], view: View) -> int:
-    """The characters that a page may take. It is the page that gives way to instructions."""
-    if not (text := "".join(notes.values())):
-        return MAX_TEXT
+def _room(text: str, view: View) -> int:
+    """The characters that a page may take beside these instructions, to which it gives way."""
     limits = Limits(view)
     tokens = min(limits.result, limits.results // max(len(view.calls), 1)) - estimate(text) - 100
     lines = limits.lines - text.count("\n") - 10
@@ -149,11 +132,7 @@ def _room(notes: Mapping[str, str], view: View) -> int:
 def _listing(at: Location, context: ToolContext, offset: int, limit: int) -> Do[str, ToolError]:
     allowed = permitted("read", at, context)
     entries = yield from _files.entries(at.path)
-    names = [
-        name + "/" * (kind == "folder")
-        for name, kind in sorted(entries.items())
-        if allowed(child(at, name))
-    ]
+    names = [n + "/" * (entries[n] == "folder") for n in sorted(entries) if allowed(child(at, n))]
     page = names[offset - 1 :][: min(limit or 10_000, 10_000)]
     if (rest := offset + len(page)) <= len(names):
         page.append(_MORE.format(rest))
@@ -250,7 +229,7 @@ def edit(
     hints = may_quote(at, context)
     for _ in range(20):  # Another writer may get in between the read and the write.
         before = yield from _whole(at)
-        outcome = yield from blocking(functools.partial(replace, before, old, new, all, hints))
+        outcome = yield from blocking(partial(replace, before, old, new, all, hints))
         if isinstance(outcome, str):
             raise ToolError(f"{shown(at)} is unchanged: {outcome}")
         after, places = outcome

@@ -7,86 +7,48 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from glob import escape, glob
+from typing import TypeAlias
 
 from attrs import evolve
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
 from effectagent.backends.local.text import lineage, real
-from effectagent.backends.rules.builtin import FAMILIES, PATH_TOOLS
+from effectagent.backends.rules.builtin import FAMILIES, PATH_GUARDS, PATH_TOOLS
+from effectagent.coding import git
 from effectagent.domain import Access, Rule, ToolError
 from effectagent.kernel import Do, blocking, effect, service
 from effectagent.rules import choices, matches, verdict
 from effectagent.services import Files, Location, ToolContext
 
-# Whoever can write one of these, in any folder, can lift a rule or have code run later.
-# Instruction files such as CLAUDE.md grant nothing, so they are not here.
-GUARDED = (
-    ".agents",
-    ".bash_login",
-    ".bash_profile",
-    ".bashrc",
-    ".claude",
-    ".claude.json",
-    ".config/git",
-    ".envrc",
-    ".gitconfig",
-    ".github/agents",
-    ".husky",
-    ".mcp.json",
-    ".opencode",
-    ".profile",
-    ".vscode",
-    ".zprofile",
-    ".zshenv",
-    ".zshrc",
-    "opencode.json",
-    "opencode.jsonc",
+Rules: TypeAlias = Sequence[Sequence[Rule]]
+# Whoever can write one of these can lift a rule or have code run later. Instruction files such as
+# CLAUDE.md grant nothing, so they are not here.
+IN_PROJECT = (
+    *(".agents", ".claude", ".mcp.json", ".opencode", "opencode.json", "opencode.jsonc"),  # Agents.
+    *(".envrc", ".husky", ".vscode"),
 )
+AT_HOME = (
+    *(".bash_login", ".bash_profile", ".bashrc", ".profile", ".zprofile", ".zshenv", ".zshrc"),
+    *(".claude.json", ".config/git", ".gitconfig"),
+)
+GUARDED = (*IN_PROJECT, *AT_HOME, ".github/agents")  # Each is guarded in any folder.
 # The same in a repository's own folder. Commands must write the rest of it, and file tools none.
 GIT_FILES = ("commondir", "config", "config.worktree", "hooks")
-# What holds keys, in the home folder.
-KEYS = (
-    ".aws",
-    ".azure",
-    ".bash_history",
-    ".cache/huggingface/token",
-    ".cargo/credentials",
-    ".cargo/credentials.toml",
-    ".claude.json",
-    ".claude/.credentials.json",
-    ".codex/auth.json",
-    ".config/chromium",
-    ".config/effectagent/mcp.json",
-    ".config/effectagent/oauth",
-    ".config/gcloud",
-    ".config/gh",
-    ".config/git/credentials",
-    ".config/google-chrome",
-    ".docker/config.json",
-    ".env",
-    ".gem/credentials",
-    ".git-credentials",
-    ".gnupg",
-    ".kube",
-    ".local/share/keyrings",
+KEYS = (  # What holds them, in the home folder.
+    *(".env", ".gnupg", ".local/share/keyrings", ".netrc", ".password-store", ".pgpass", ".ssh"),
+    *(".aws", ".azure", ".config/gcloud", ".docker/config.json", ".kube", ".vault-token"),
+    *(".terraform.d/credentials.tfrc.json", ".cache/huggingface/token", ".gem/credentials"),
+    *(".cargo/credentials", ".cargo/credentials.toml", ".npmrc", ".pypirc"),
+    *(".config/gh", ".config/git/credentials", ".git-credentials"),
+    *(".claude.json", ".claude/.credentials.json", ".codex/auth.json"),
+    *(".config/effectagent/mcp.json", ".config/effectagent/oauth"),
     ".local/share/opencode/auth.json",
-    ".mozilla",
-    ".netrc",
-    ".npmrc",
-    ".password-store",
-    ".pgpass",
-    ".pypirc",
-    ".ssh",
-    ".terraform.d/credentials.tfrc.json",
-    ".vault-token",
-    ".zsh_history",
+    *(".bash_history", ".zsh_history", ".config/chromium", ".config/google-chrome", ".mozilla"),
 )
 _GUARDED = re.compile(f"/({'|'.join(map(re.escape, (*GUARDED, '.git')))})(/|$)", re.IGNORECASE)
 _KEY = re.compile(f"({'|'.join(map(re.escape, KEYS))})(/|$)", re.IGNORECASE)
 _SECRET = re.compile(r"(?is)(\.env)(rc)?([-._~].*)?|.*(\.env)|(id_)(rsa|dsa|ecdsa|ed25519)(_sk)?")
-_ABSOLUTE = r"^(/|~/|.:/)"
 _TEMPLATES = (".example", ".sample", ".template", ".dist")
 
 
@@ -95,15 +57,10 @@ def guarded_places(workspace: str) -> list[str]:
 
     So is whatever a guarded link leads to. The paths are absolute, and need not exist. It runs git.
     """
-    import subprocess
-
     own = [*map(str, (config_folder(), claude_folder(), opencode_folder())), "subagents"]
     own += filter(None, [os.environ.get("OPENCODE_CONFIG")])
     if os.path.lexists(lineage(real(workspace))[0] / ".git"):
-        with suppress(OSError, subprocess.SubprocessError):  # With no git, no hook of its runs.
-            asked = ["git", "rev-parse", "--git-path", "hooks"]
-            told = subprocess.run(asked, cwd=workspace, capture_output=True, timeout=10, check=True)
-            own.append(os.fsdecode(told.stdout.rstrip(b"\n")))
+        own += filter(None, [git.ask(workspace, "rev-parse", "--git-path", "hooks")])
     places = [os.path.normpath(os.path.join(workspace, place)) for place in own]
     tops = [*places, *(os.path.join(workspace, name) for name in GUARDED)]
     paths = (path for top in tops for path in (top, *glob(f"{escape(top)}/*")))
@@ -161,7 +118,7 @@ def accesses(tool: str, at: Location, places: Sequence[str] = ()) -> list[Access
         if family == "read" != tool:  # So that allowing a search lifts no rule on reading.
             found.append(Access("read", plain.target, alias=alias, family=family))
         if is_real and not inside:
-            found.append(evolve(plain, default="ask", guard="outside", lifted_by=_ABSOLUTE))
+            found.append(evolve(plain, default="ask", guard="outside", lifted_by=r"^(/|~/|.:/)"))
         marks = {"secret": is_secret(path, at_home)}
         if family == "edit":
             held = (posixpath.basename(place) for place in places if within(place, path))
@@ -188,18 +145,35 @@ def may_quote(at: Location, context: ToolContext) -> bool:
     return all(each[0] == "allow" or each == ("ask", "outside") for each in verdicts)
 
 
-def on_paths(rules: Sequence[Sequence[Rule]]) -> list[tuple[Rule, str]]:
+def on_paths(rules: Rules) -> list[tuple[Rule, str]]:
     """The rules that tell one path from another, each with every pattern that it stands for."""
     named = (r for own in rules for r in own if any(matches(r.tool.lower(), t) for t in PATH_TOOLS))
     spelt = ((r, {r.pattern, *(choices(r.pattern) or "*")}) for r in named if r.pattern != "*")
     return [(rule, pattern) for rule, patterns in spelt for pattern in patterns]
 
 
-def hinted(rules: Sequence[Sequence[Rule]], *more: str) -> Callable[[str], object]:
-    """A quick test of a path in lower case. If it fails, no rule's pattern covers that path."""
+def restrictions(rules: Rules, *tools: str) -> list[Rule]:
+    limits = (rule for own in rules for rule in own if rule.action != "allow")
+    return [rule for rule in limits if any(matches(rule.tool.lower(), name) for name in tools)]
+
+
+def on_some_paths(rules: Rules, tool: str) -> list[Rule]:
+    """The rules that single out paths which this tool may not touch."""
+    limits = restrictions(rules, tool, FAMILIES[tool], *PATH_GUARDS)
+    return [rule for rule in limits if rule.pattern != "*" or rule.tool in PATH_GUARDS]
+
+
+def hints(rules: Rules) -> list[str]:
+    """Whatever path a rule singles out has one of these in it, when it is put in lower case."""
     parts = (re.split(r"\[.*\]|[*?/ ]", pattern.lower()) for _, pattern in on_paths(rules))
     runs = (max((run for run in each if run.strip(".~")), key=len, default="") for each in parts)
-    return re.compile("|".join(["(?!)", *map(re.escape, {*runs, *more})])).search
+    keys = (".env", "id_", *KEYS) if any(r.tool == "secret" for own in rules for r in own) else ()
+    return sorted({*runs, *keys})
+
+
+def hinted(rules: Rules, *more: str) -> Callable[[str], object]:
+    """A quick test for `hints`. Judging a path is a hundred times slower."""
+    return re.compile("|".join(["(?!)", *map(re.escape, (*hints(rules), *more))])).search
 
 
 def permitted(tool: str, start: Location, context: ToolContext) -> Callable[[Location], bool]:

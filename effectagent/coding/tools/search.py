@@ -1,7 +1,5 @@
 """The tools `glob` and `grep`. They show only files that the agent could read without asking."""
 
-from __future__ import annotations
-
 import math
 import posixpath
 import re
@@ -10,19 +8,18 @@ from collections.abc import Generator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
+from effectagent import tool
 from effectagent.backends.local.decoding import Decoder, is_unicode
 from effectagent.coding.tools.files import CHUNK, MAX_TEXT, existing
 from effectagent.coding.tools.paths import permitted, shown, touching
 from effectagent.coding.tools.walk import MAX_FILES, Patterns, walk
 from effectagent.domain import Access, ToolError
-from effectagent.features.function_tools.function import tool
 from effectagent.kernel import (
     Do,
     Effect,
     TimedOut,
     attempt,
     blocking,
-    catch,
     effect,
     fail,
     service,
@@ -45,6 +42,7 @@ _RECURSION = re.compile(r"\(\?(R|[-+]?\d|&|P[>&])")
 
 _Steps: TypeAlias = Generator[Effect[Any, ToolError] | None, Any, None]
 _files = service(Files)
+_searching = partial(tool, local=True, read_only=True, repeatable=True, family="read")
 
 
 def _rebase(pattern: str, path: str) -> tuple[str, str]:
@@ -56,12 +54,8 @@ def _rebase(pattern: str, path: str) -> tuple[str, str]:
     return f"./{rest}", folder if folder.startswith("~/") else posixpath.join(path, folder)
 
 
-def _glob_needs(pattern: str, path: str) -> Effect[list[Access], ToolError]:
-    return touching("glob", _rebase(pattern, path)[1])
-
-
-def _grep_needs(glob: str, path: str) -> Effect[list[Access], ToolError]:
-    return touching("grep", _rebase(glob, path)[1])
+def _needs(name: str, pattern: str, path: str) -> Effect[list[Access], ToolError]:
+    return touching(name, _rebase(pattern, path)[1])
 
 
 @effect
@@ -87,19 +81,20 @@ def _find(
     return files, notes
 
 
-@tool(local=True, read_only=True, repeatable=True, family="read", needs=_glob_needs)
-def glob(context: ToolContext, pattern: str, path: str = ".") -> Do[str, ToolError]:
+@_searching(needs=lambda pattern, path: _needs("glob", pattern, path))
+def glob(context: ToolContext, pattern: str, path: str = ".") -> Do[str, ToolError | TimedOut]:
     """List files that match a pattern such as src/**/*.py."""
-    found = yield from catch(TimedOut)(timeout(_find("glob", pattern, path, context), _SECONDS))
-    if isinstance(found, TimedOut):
-        raise ToolError(f"Stopped after {_SECONDS:g} s. Narrow the path, or make the glob simpler.")
-    files, notes = found
+    try:
+        files, notes = yield from timeout(_find("glob", pattern, path, context), _SECONDS)
+    except TimedOut:
+        advice = "Narrow the path, or make the glob simpler."
+        raise ToolError(f"Stopped after {_SECONDS:g} s. {advice}") from None
     if len(files) > _MAX_RESULTS:
         notes.append(f"[{len(files) - _MAX_RESULTS:,} more files match. Narrow the pattern.]")
     return "\n".join([*([shown(at) for at in files[:_MAX_RESULTS]] or ["No files match."]), *notes])
 
 
-@tool(local=True, read_only=True, repeatable=True, family="read", needs=_grep_needs)
+@_searching(needs=lambda glob, path: _needs("grep", glob, path))
 def grep(
     call: ToolContext,
     pattern: str,
@@ -107,52 +102,31 @@ def grep(
     glob: str = "",
     ignore_case: bool = False,
     context: Annotated[int, "lines around"] = 0,
-) -> Do[ToolOutput, ToolError]:
+) -> Do[ToolOutput, ToolError | TimedOut]:
     """Search files for a regex. Gives path:line:text."""
     if not 0 <= context <= _MAX_CONTEXT:
         raise ToolError(f"context must be from 0 to {_MAX_CONTEXT} lines.")
     search = _Search(_compile(pattern, ignore_case), context)
-    notes = yield from catch(TimedOut)(timeout(_grep(search, glob, path, call), _SECONDS))
-    if isinstance(notes, TimedOut):
-        note = (
-            f"[Stopped: the search is too slow for {_SECONDS:g} s, or needs too much memory. "
-            "Narrow the path or the glob, and avoid nested repeats such as (a+)+.]"
-        )
-        return ToolOutput("\n".join([*search.found, note]), is_error=True)
-    if search.unread:
-        notes.append(f"[Files that could not be read: {search.unread}.]")
-    if guessed := ", ".join(f"{name} as {page}" for name, page in search.guessed.items()):
-        notes.append(f"[Not Unicode, so read by a guess: {_excerpt(guessed, 0)}.]")
+    try:
+        notes = yield from timeout(_find("grep", glob, path, call).bind(search.run), _SECONDS)
+    except TimedOut:
+        slow = f"the search is too slow for {_SECONDS:g} s, or needs too much memory"
+        advice = "Narrow the path or the glob, and avoid nested repeats such as (a+)+."
+        return ToolOutput("\n".join([*search.found, f"[Stopped: {slow}. {advice}]"]), is_error=True)
     return ToolOutput("\n".join([*(search.found or ["No matches."]), *notes]))
 
 
-@effect
-def _grep(
-    search: _Search, glob: str, path: str, context: ToolContext
-) -> Do[list[str], ToolError | TimedOut]:
-    """Fills `search`, and gives notes on what it left out."""
-    files, notes = yield from _find("grep", glob, path, context)
-    steps, answer = search.steps(files), None
-    try:
-        while (reading := (yield from blocking(partial(steps.send, answer)))) is not None:
-            answer = (yield from attempt(reading)).value_or(None)
-    except _Full:
-        notes.append(f"[Stopped after {search.matches:,} matches. Narrow the search.]")
-    except (TimeoutError, MemoryError):
-        yield from fail(TimedOut(_SECONDS))
-    finally:
-        search.is_over = True  # After a cancellation, this stops the abandoned thread.
-    return notes
-
-
-def _compile(pattern: str, ignore_case: bool) -> Pattern[str]:
+def _compile(pattern: str, ignore_case: bool) -> "Pattern[str]":
     import regex  # Unlike `re`, it can be given a timeout, and lets other threads run.
 
     # A pattern that calls itself can take all memory well within the time limit.
     if _RECURSION.search("".join(re.sub(r"\\.", "_", pattern).split())):
         raise ToolError("A regex may not call itself or its groups, as (?R) does.")
+    # Compiling writes `a{3}` as `aaa`, whatever the count.
+    repeats = re.findall(r"(\)?)\{(\d+)[\d,]*\}", "".join(pattern.split()))
     try:
-        if _unrolled(pattern) > _MAX_UNROLLED:
+        size = len(pattern) + sum(int(count) for group, count in repeats if not group)
+        if size * math.prod(int(count) or 1 for group, count in repeats if group) > _MAX_UNROLLED:
             raise ToolError("The regex's counted repeats are too large. Use + or *.")
         return regex.compile(pattern, regex.MULTILINE | (regex.IGNORECASE if ignore_case else 0))
     except (regex.error, ValueError, KeyError, OverflowError, RecursionError) as error:
@@ -160,19 +134,12 @@ def _compile(pattern: str, ignore_case: bool) -> Pattern[str]:
         raise ToolError(problem) from None
 
 
-def _unrolled(pattern: str) -> int:
-    """A bound on its size once compiled: `regex` writes `a{3}` as `aaa`, whatever the count."""
-    repeats = re.findall(r"(\)?)\{(\d+)[\d,]*\}", "".join(pattern.split()))
-    singles = sum(int(count) for group, count in repeats if not group)
-    return (len(pattern) + singles) * math.prod(int(n) or 1 for group, n in repeats if group)
-
-
 class _Full(Exception):
     """There are as many matches as a result may hold."""
 
 
 class _Search:
-    def __init__(self, pattern: Pattern[str], around: int) -> None:
+    def __init__(self, pattern: "Pattern[str]", around: int) -> None:
         import regex
 
         # Its timeout runs across the iterations, and so bounds the time for all lines together.
@@ -185,7 +152,26 @@ class _Search:
         self.unread = self.matches = self._size = 0
         self.around, self.is_over = around, False
 
-    def steps(self, files: Sequence[Location]) -> _Steps:
+    @effect
+    def run(self, listed: tuple[list[Location], list[str]]) -> Do[list[str], TimedOut]:
+        """Fill `found` from these files, and add to their notes what it left out."""
+        steps, notes, answer = self._steps(listed[0]), listed[1], None
+        try:
+            while (reading := (yield from blocking(partial(steps.send, answer)))) is not None:
+                answer = (yield from attempt(reading)).value_or(None)
+        except _Full:
+            notes.append(f"[Stopped after {self.matches:,} matches. Narrow the search.]")
+        except (TimeoutError, MemoryError):
+            yield from fail(TimedOut(_SECONDS))
+        finally:
+            self.is_over = True  # After a cancellation, this stops the abandoned thread.
+        if self.unread:
+            notes.append(f"[Files that could not be read: {self.unread}.]")
+        if guessed := ", ".join(f"{name} as {page}" for name, page in self.guessed.items()):
+            notes.append(f"[Not Unicode, so read by a guess: {_excerpt(guessed, 0)}.]")
+        return notes
+
+    def _steps(self, files: Sequence[Location]) -> _Steps:
         """It runs in a thread, so it yields each read for the caller to make, and then None."""
         for index in range(0, len(files), _BATCH):
             batch = files[index : index + _BATCH]

@@ -2,36 +2,31 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import dropwhile, pairwise, takewhile
 
-from attrs import Factory, define, evolve, frozen
+from attrs import evolve, frozen
 
-from effectagent.coding.tools.shell_syntax import ASSIGNMENT, Part, Redirect, Unparsed, Word, scan
+from effectagent.coding.tools.shell_syntax import ASSIGNMENT, Redirect, Scanner, Unparsed, Word
 
 _MAX_DEPTH = 12
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 # Programs that run their arguments: the options that take a value, and how many operands to skip.
 _WRAPPERS = {
-    "builtin": ("", 0),
-    "busybox": ("", 0),
+    **dict.fromkeys(("builtin", "busybox", "command", "nohup", "setsid"), ("", 0)),
+    **dict.fromkeys(("chroot", "taskset"), ("", 1)),
     "caffeinate": ("-t -w", 0),
-    "chroot": ("", 1),
     "chrt": ("-T -P -D", 1),
-    "command": ("", 0),
     "doas": ("-u -C", 0),
     "env": ("-u -C -a --unset --chdir --argv0", 0),
     "exec": ("-a", 0),
     "flock": ("-w -E --timeout --conflict-exit-code", 1),
     "ionice": ("-c -n --class --classdata", 0),
     "nice": ("-n --adjustment", 0),
-    "nohup": ("", 0),
     "prlimit": ("-o --output", 0),
-    "setsid": ("", 0),
     "stdbuf": ("-i -o -e --input --output --error", 0),
     "strace": ("-a -b -e -E -I -o -O -p -P -s -S -u -X --output", 0),
     "sudo": ("-u -g -C -D -h -p -R -T -U -r -t --user --group --chdir --prompt", 0),
-    "taskset": ("", 1),
     "time": ("-f -o --format --output", 0),
     "timeout": ("-s -k --signal --kill-after", 1),
     "unshare": ("-R -w -S -G --root --wd --setuid --setgid", 0),
@@ -53,18 +48,7 @@ _OPAQUE = {
 # Bash runs a substitution that it finds in a subscript or a prompt, even one that was quoted.
 _LATENT = re.compile(r"\w\[[^]\[]*(\$\(|`)|@P\}|^(PS4|BASH_ENV)\+?=")
 _STREAM = re.compile(r"<\(|/dev/|/proc/|[$`][^/]*$")  # A script that is no file on the disk.
-_SCRIPTED = ("awk", "egrep", "fgrep", "grep", "jq", "rg", "sed", "yq")  # The first operand is none.
-_SEARCH = re.compile(r"rg |[ef]?grep (.* )?(-\w*[rR]|--(dereference-)?rec)", re.DOTALL)
-_VALUED = re.compile(r"-[egtT]|--(glob|type|include|exclude(-dir)?)")  # Options of a search.
-_COPIERS = ("cp", "install", "ln", "rsync", "scp")
-_WRITERS = ("chmod", "mv", "rm", "shred", "tee", "touch", "truncate", "unlink")
-_READERS = (
-    *_SCRIPTED,
-    *_COPIERS,
-    *("base64", "bat", "cat", "cmp", "comm", "cut", "diff", "head", "hexdump", "less", "more"),
-    *("mv", "nl", "od", "paste", "rev", "sort", "source", ".", "strings", "tac", "tail", "tar"),
-    *("uniq", "wc", "xxd", "zcat", "zip"),
-)
+_REPLACED = re.compile(r"(?<!\S)(?:-[0rtpx]*I ?|-[0rtpx]*i|--rep\w*=?)(\S*)")
 _MORE = Word("", "", known=False)  # The arguments that `xargs` adds.
 
 
@@ -78,86 +62,52 @@ class Command:
     fed: bool = False  # `xargs` or `find` gives it more arguments.
 
 
-@define
 class Line:
-    parts: list[Command | Redirect] = Factory(list)
-    parsed: bool = True  # If not, `parts` may lack some.
-    scripts: set[str] = Factory(set)  # Nested `eval "$(...)"` leads to each of them many times.
+    def __init__(self, text: str) -> None:
+        self.parts: list[Command | Redirect] = []
+        self.parsed = True  # If not, `parts` may lack some.
+        self._scripts: set[str] = set()  # Nested `eval "$(...)"` leads to each of them many times.
+        self._script(text, 0)
 
+    def _script(self, text: str, depth: int) -> None:
+        self._scripts.add(text)
+        parts: list[list[Word] | Redirect] = []
+        try:
+            Scanner(text, parts).commands()
+        except Unparsed:
+            self.parsed = False
+        for part in parts:
+            self.parts.append(part) if isinstance(part, Redirect) else self._command(part, depth)
 
-def analyse(text: str) -> Line:
-    line = Line()
-    _script(text, line, 0)
-    return line
-
-
-def _script(text: str, line: Line, depth: int) -> None:
-    if text in line.scripts:
-        return
-    line.scripts.add(text)
-    parts: list[Part] = []
-    try:
-        scan(text, parts)
-    except Unparsed:
-        line.parsed = False
-    for part in parts:
-        if isinstance(part, Redirect):
-            line.parts.append(part)
-        else:
-            _command(part, line, depth)
-
-
-def _command(written: Sequence[Word], line: Line, depth: int) -> None:
-    if depth > _MAX_DEPTH:
-        line.parsed = False
-        return
-    text = " ".join(word.raw for word in written if word is not _MORE)
-    latent = any(_LATENT.search(word.value) for word in written)
-    words = list(dropwhile(lambda word: ASSIGNMENT.match(word.raw), written))
-    if not words:
-        line.parts.append(Command(text, (), latent))
-        return
-    name, rest = posixpath.basename(words[0].value), words[1:]
-    code = _code(name, rest)
-    wrapped = _wrapped(name, rest)
-    own, needed = rest[: len(rest) - sum(map(len, wrapped))], [words[0], *(code or ())]
-    if name in _WRAPPERS:  # An expansion among its own arguments could hold the command.
-        needed += own
-    hidden = latent or code is None or not all(word.known for word in needed)
-    plain = (name, *(word.value for word in rest if word is not _MORE))
-    known = len(list(takewhile(lambda word: word.known, rest)))
-    sure = " ".join(plain[: known + 1]) if known < len(rest) else None
-    assigns = any(ASSIGNMENT.match(word.value) for word in own)
-    wraps = any(wrapped) and not (hidden or assigns) and bool(_HARMLESS.match(text))
-    line.parts.append(Command(text, plain, hidden, sure, wraps, _MORE in rest))
-    if code:
-        _script(" ".join(word.value for word in code), line, depth + 1)
-    for inner in filter(None, wrapped):
-        _command(_fed(rest, inner) if name == "xargs" else inner, line, depth + 1)
-
-
-def files_of(command: Command) -> list[tuple[str, str, bool]]:
-    """The paths that a well-known program is told to "read" or to "write". They may be globs.
-
-    With each comes whether a folder stands for all that it holds, as a destination does not.
-    """
-    name, *words = (*(command.plain or ("",)), *["$@"] * command.fed)
-    options = [word for word in words if word.startswith("-")]
-    files = [word for word in words if not re.fullmatch(r"-.*|\d*", word, re.DOTALL)]
-    if name in _SCRIPTED and not any(
-        re.match(r"-f|-e.|--(file|regexp=|expression=)", each) for each in options
-    ):
-        files = files[1:]
-    if _SEARCH.match(" ".join(command.plain)) and len(files) <= sum(
-        bool(_VALUED.fullmatch(option)) for option in options
-    ):
-        files.append(".")
-    sources = set(files[:-1] if name in (*_COPIERS, "mv") and "-t" not in options else files)
-    in_place = name == "sed" and any(re.match(r"-\w*i|--in", option) for option in options)
-    read = files if name in _READERS else []
-    written = files if name in _WRITERS or in_place else files[-1:] * (name in _COPIERS)
-    uses = (("read", read), ("write", written))
-    return [(use, file, file in sources) for use, some in uses for file in some]
+    def _command(self, written: list[Word], depth: int) -> None:
+        if depth > _MAX_DEPTH:
+            self.parsed = False
+            return
+        text = " ".join(word.raw for word in written if word is not _MORE)
+        latent = any(_LATENT.search(word.value) for word in written)
+        words = list(dropwhile(lambda word: ASSIGNMENT.match(word.raw), written))
+        if not words:
+            self.parts.append(Command(text, (), latent))
+            return
+        name, rest = posixpath.basename(words[0].value), words[1:]
+        code, wrapped = _code(name, rest), _wrapped(name, rest)
+        own = rest[: len(rest) - sum(map(len, wrapped))]
+        # An expansion among a wrapper's own arguments could hold the command.
+        needed = [words[0], *(code or ()), *own * (name in _WRAPPERS)]
+        hidden = latent or code is None or not all(word.known for word in needed)
+        plain = (name, *(word.value for word in rest if word is not _MORE))
+        known = len(list(takewhile(lambda word: word.known, rest)))
+        sure = " ".join(plain[: known + 1]) if known < len(rest) else None
+        assigns = any(ASSIGNMENT.match(word.value) for word in own)
+        wraps = any(wrapped) and not (hidden or assigns) and bool(_HARMLESS.match(text))
+        self.parts.append(Command(text, plain, hidden, sure, wraps, _MORE in rest))
+        if code and (script := " ".join(word.value for word in code)) not in self._scripts:
+            self._script(script, depth + 1)
+        for inner in filter(None, wrapped):
+            if name == "xargs":  # Its input goes at the end, or wherever `-I` puts it.
+                mark = _REPLACED.search(" ".join(word.value for word in own))
+                inner = _filled(inner, mark[1] or "{}") if mark else [*inner, _MORE]
+            self._command(inner, depth + 1)
 
 
 def _code(name: str, words: list[Word]) -> list[Word] | None:
@@ -200,13 +150,6 @@ def _wrapped(name: str, words: list[Word]) -> list[list[Word]]:
     if name == "command" and options & {"-v", "-V"}:
         return []
     return [list(dropwhile(lambda word: ASSIGNMENT.match(word.value), operands[skipped:]))]
-
-
-def _fed(arguments: list[Word], command: list[Word]) -> list[Word]:
-    """The command of `xargs`, with its input at the end or wherever `-I` puts it."""
-    own = " ".join(word.value for word in arguments[: len(arguments) - len(command)])
-    mark = re.search(r"(?<!\S)(?:-[0rtpx]*I ?|-[0rtpx]*i|--rep\w*=?)(\S*)", own)
-    return _filled(command, mark[1] or "{}") if mark else [*command, _MORE]
 
 
 def _filled(words: Iterable[Word], mark: str) -> list[Word]:

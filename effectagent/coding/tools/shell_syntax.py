@@ -6,7 +6,6 @@ It does not check that keywords pair up: bash refuses such a line by itself.
 """
 
 import re
-from typing import TypeAlias
 
 from attrs import frozen
 
@@ -23,6 +22,7 @@ _VARIABLE = re.compile(r"\$(?:\w+|[-@*#?$!])", re.ASCII)
 _QUOTED = re.compile(r"""\\([$`"\\\n])|[^$`"\\]+|.""")
 _CHARACTER = re.compile(r"\\?.", re.DOTALL)
 _PARENS = re.compile(r"\([ \t]*\)")
+_PATTERN_END = re.compile(_BLANKS.pattern + "([|)])")
 _TEST_OPERATOR = re.compile(r"[()|&]|[<>](?!\()")
 _LINE = re.compile(r"([^\n]*)\n?")
 _JOINED_LINE = re.compile(r"((?:[^\n\\]|\\.?)*+)\n?", re.DOTALL)
@@ -56,16 +56,10 @@ class Redirect:
     target: Word
 
 
-Part: TypeAlias = tuple[Word, ...] | Redirect
+class Scanner:
+    """Adds the parts that it reads to `found`, which keeps the earlier ones after `Unparsed`."""
 
-
-def scan(line: str, found: list[Part]) -> None:
-    """Add the parts of `line` to `found`, which keeps the earlier ones if `Unparsed` is raised."""
-    _Scanner(line, found, 0).commands("")
-
-
-class _Scanner:
-    def __init__(self, text: str, found: list[Part], depth: int) -> None:
+    def __init__(self, text: str, found: list[list[Word] | Redirect], depth: int = 0) -> None:
         if _SPLIT_TOKEN.search(text):
             raise Unparsed
         self.text, self.found, self.depth, self.at = text, found, depth, 0
@@ -102,14 +96,14 @@ class _Scanner:
 
     def note(self, text: str) -> None:
         """Count something as a command because it acts like one."""
-        self.found.append((Word(text, text),))
+        self.found.append([Word(text, text)])
 
     def descend(self, by: int = 1) -> None:
         self.depth += by
         if self.depth > _MAX_DEPTH:
             raise Unparsed
 
-    def commands(self, closer: str) -> None:
+    def commands(self, closer: str = "") -> None:
         self.descend()
         while True:
             self.gap()
@@ -144,7 +138,7 @@ class _Scanner:
                 if first and self.keyword(words[0].raw):
                     return None
             self.take(_BLANKS)
-        return self.found.append(tuple(words)) if words else None
+        return self.found.append(words) if words else None
 
     def keyword(self, name: str) -> bool:
         """Read the header that `name` starts, if it is a keyword."""
@@ -184,11 +178,8 @@ class _Scanner:
         while True:
             self.take(_BLANKS)
             self.word()
-            self.take(_BLANKS)
-            if self.skip(")"):
+            if self.need(_PATTERN_END)[1] == ")":
                 return
-            if not self.skip("|"):
-                raise Unparsed
 
     def test(self) -> None:
         start, depth = self.at, 0
@@ -233,7 +224,7 @@ class _Scanner:
                 raise Unparsed  # Inside `$( )`, some versions of bash end it here.
             lines.append(line)
         if not quoted:
-            _Scanner("\n".join(lines), self.found, self.depth).quoted("")
+            Scanner("\n".join(lines), self.found, self.depth).quoted("")
 
     def word(self) -> Word:
         start, expansions, value, bare = self.at, self.expansions, "", ""
@@ -290,7 +281,7 @@ class _Scanner:
         if self.sees("`"):
             escape = r'\\(?:\n|([$`\\"]))' if in_quotes else r"\\(?:\n|([$`\\]))"
             inner = re.sub(escape, r"\1", self.need(_BACKTICKS)[1])
-            _Scanner(inner, self.found, self.depth).commands("")
+            Scanner(inner, self.found, self.depth).commands()
         elif self.skip("$(("):
             self.arithmetic("$")
         elif self.skip("$(") or self.skip("<(") or self.skip(">("):

@@ -4,8 +4,6 @@ Patterns are matched one name at a time as the walk goes down. So a folder in wh
 match is never entered, and no pattern takes long.
 """
 
-from __future__ import annotations
-
 import fnmatch
 import functools
 import posixpath
@@ -13,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from glob import escape
 from itertools import pairwise
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from attrs import evolve, frozen
 
@@ -29,16 +27,8 @@ MAX_FILES = 200_000
 _AT_ONCE = 200
 _MAX_CHARACTERS = 20_000
 _MAX_NAMES = 2_000  # In all that a glob's braces stand for.
-_CLASSES = {
-    "[:alnum:]": "0-9A-Za-z",
-    "[:alpha:]": "A-Za-z",
-    "[:blank:]": " \t",
-    "[:digit:]": "0-9",
-    "[:lower:]": "a-z",
-    "[:space:]": " \t-\r",
-    "[:upper:]": "A-Z",
-    "[:xdigit:]": "0-9A-Fa-f",
-}
+_CLASSES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "lower": "a-z", "upper": "A-Z"}
+_CLASSES |= {"digit": "0-9", "xdigit": "0-9A-Fa-f", "blank": " \t", "space": " \t-\r"}
 
 _files = service(Files)
 _or_error = catch(ToolError)
@@ -47,7 +37,7 @@ _or_error = catch(ToolError)
 def _split(pattern: str) -> _Names:
     """A pattern with no `/` matches at any depth."""
     pattern = re.sub(r"\\(.)|\[\^", _respell, pattern)
-    pattern = re.sub(r"\[:\w+:\]", lambda found: _CLASSES.get(found[0], found[0]), pattern)
+    pattern = re.sub(r"\[:(\w+):\]", lambda found: _CLASSES.get(found[1], found[0]), pattern)
     names = [name for name in pattern.split("/") if name not in ("", ".")]
     names = names if "/" in pattern else ["**", *names]
     return tuple(name for before, name in pairwise(["", *names]) if not before == name == "**")
@@ -79,7 +69,7 @@ class Patterns:
     rules: tuple[tuple[_Names, bool, bool], ...] = ()
 
     @classmethod
-    def of_glob(cls, pattern: str) -> Patterns | None:
+    def of_glob(cls, pattern: str) -> Self | None:
         """None if it is too long, or its braces stand for too much."""
         if len(pattern) > _MAX_CHARACTERS:
             return None
@@ -92,7 +82,7 @@ class Patterns:
         found |= {(*names[:-1], escape(names[-1])) for names in found if names}
         return cls(tuple((names, True, False) for names in found if names))
 
-    def plus(self, text: str) -> Patterns:
+    def plus(self, text: str) -> Self:
         """With the lines of an ignore file in this folder."""
         rules = []
         for line in reversed(text.split("\n")):
@@ -101,11 +91,11 @@ class Patterns:
             idle = line.startswith("#") or pattern.startswith("./")  # Git matches no name with it.
             if pattern and not idle and (names := _split(pattern)):
                 rules.append((names, not line.startswith("!"), line.endswith("/")))
-        return Patterns((*rules, *self.rules))
+        return evolve(self, rules=(*rules, *self.rules))
 
-    def enter(self, folder: str) -> Patterns:
+    def enter(self, folder: str) -> Self:
         rules = ((r, *rule[1:]) for rule in self.rules for r in _after(rule[0], folder) if r)
-        return Patterns(tuple(dict.fromkeys(rules)))
+        return evolve(self, rules=tuple(dict.fromkeys(rules)))
 
     @functools.lru_cache(maxsize=128)  # noqa: B019  Most folders have equal rules.
     def test(self, folders: bool) -> Callable[[str], bool]:

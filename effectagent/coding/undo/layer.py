@@ -3,7 +3,7 @@
 import os
 from collections import deque
 
-from effectagent import RunError, ToolContext, ToolError, around
+from effectagent import RunError, ToolContext, ToolError, around, kernel
 from effectagent.backends.local.config import data_folder
 from effectagent.coding.undo.rewinding import moving
 from effectagent.coding.undo.snapshots import Checkpointed, Checkpoints, Snapshot
@@ -11,26 +11,13 @@ from effectagent.coding.undo.store import GitCheckpoints
 from effectagent.domain import RewindError, Source, StoreError, ToolCall, View, Warned
 from effectagent.domain.log import Spawned
 from effectagent.features.jobs.services import Jobs
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Entropy,
-    Interpreter,
-    Layer,
-    attempt,
-    catch,
-    effect,
-    ensuring,
-    fail,
-    provide,
-    service,
-    shield,
-)
+from effectagent.kernel import Do, Effect, Interpreter, Layer, attempt, effect, ensuring, service
 from effectagent.services import Events, Exit, Files, Sessions, Store, ToolOutput, Tools
 
 _Paths = tuple[str, ...]
 _Command = Effect[Exit, ToolError]
 _CLOSING_SECONDS = 120
+_token = service(kernel.Entropy).token()
 _checkpoints, _sessions, _store = service(Checkpoints), service(Sessions), service(Store)
 
 
@@ -43,9 +30,8 @@ def checkpoints(folder: str | os.PathLike[str] | None = None) -> Layer:
     Args:
         folder: Where to keep them. The default is in the user's data folder, as in the CLI.
     """
-    if folder is None:
-        folder = data_folder() / "checkpoints"
-    return Interpreter(provide(Checkpoints).value(GitCheckpoints(folder)), checkpointing())
+    kept = GitCheckpoints(data_folder() / "checkpoints" if folder is None else folder)
+    return Interpreter(kernel.provide(Checkpoints).value(kept), checkpointing())
 
 
 def checkpointing() -> Layer:
@@ -55,17 +41,18 @@ def checkpointing() -> Layer:
     @effect
     def mark(
         view: View, call: str, done: bool, job: _Paths | None = None, named: _Paths = ()
-    ) -> Do[None, StoreError | ToolError]:
+    ) -> Do[None, RunError | ToolError]:
         """A subagent's marks go in the root's log, so that one log tells all that was changed."""
         root = view.info if view.info.parent is None else (yield from _store.find(view.info.root))
         workspace = (yield from service(Files).locate(".")).workspace
-        taken = yield from catch(RewindError)(_checkpoints.take(root, workspace, named))
-        if isinstance(taken, RewindError):
-            if (root.id, taken.message) not in warned:
-                warned.append((root.id, taken.message))
-                problem = f"no checkpoint was taken, so a rewind may miss changes: {taken}"
-                yield from service(Events).emit(Warned(view.source, problem))
+        try:
+            taken = yield from _checkpoints.take(root, workspace, named)
+        except RewindError as error:
             taken = Snapshot(workspace, "")
+            if (root.id, error.message) not in warned:
+                warned.append((root.id, error.message))
+                problem = f"no checkpoint was taken, so a rewind may miss changes: {error}"
+                yield from service(Events).emit(Warned(view.source, problem))
         entry = {f"checkpoint-{call}-{int(done)}": Checkpointed(call, taken, done, job, named)}
         yield from _sessions.append(root.id, entry)
 
@@ -78,7 +65,7 @@ def checkpointing() -> Layer:
         # The calls of a subagent or a program pass here themselves.
         if spec and (spec.read_only or spec.delegates or spec.nests):
             return (yield from inner.run(call, context))
-        name = f"{context.key}-{(yield from service(Entropy).token())}"
+        name = f"{context.key}-{(yield from _token)}"
         needed = (yield from attempt(inner.needs(call, context))).value_or(())
         edits = (access for access in needed if access.family == "edit")
         # These are recorded even if git ignores them.
@@ -102,21 +89,24 @@ def checkpointing() -> Layer:
     def spanning(
         inner: Jobs, context: ToolContext, job: Spawned, work: _Command, writes: _Paths
     ) -> Do[ToolOutput, ToolError | RunError]:
-        session, name = context.view.info.id, f"{job.id}-{(yield from service(Entropy).token())}"
+        session, name = (
+            context.view.info.id,
+            f"{job.id}-{(yield from _token)}",
+        )
         yield from mark(context.view, name, False, writes)
         spanned.setdefault(session, {})[name] = context.view
         closing = close(session, name)
         started = inner.command(context, job, ensuring(work, closing, _CLOSING_SECONDS), writes)
-        return (yield from started.lash(lambda error: closing.bind(lambda _: fail(error))))
+        return (yield from started.lash(lambda error: closing.bind(lambda _: kernel.fail(error))))
 
     @around(Sessions.release)
     def ending(inner: Sessions, session: str) -> Effect[None]:
         if session not in spanned:
             return inner.release(session)
         closing = close(session, *spanned[session]).map(lambda _: spanned.pop(session, None))
-        return ensuring(shield(closing), inner.release(session)).map(lambda _: None)
+        return ensuring(kernel.shield(closing), inner.release(session)).map(lambda _: None)
 
-    return Interpreter(marking, spanning, ending, moving, _sharing, _freeing)
+    return Interpreter(marking, spanning, ending, moving(), _sharing, _freeing)
 
 
 @around(Sessions.fork)
@@ -136,6 +126,6 @@ def _freeing(inner: Store, session: str) -> Do[None, StoreError]:
 
 
 def _or_warn(work: Effect[None, RewindError], session: str, problem: str) -> Do[None]:
-    if error := (yield from catch(RewindError)(work)):
+    if error := (yield from kernel.catch(RewindError)(work)):
         warning = Warned(Source(session, session), f"{session}: {problem}: {error}")
         yield from service(Events).emit(warning)

@@ -9,28 +9,18 @@ line redirects to that file, the change is in doubt. It counts as the user's, un
 forced. So is a file that a call makes as something left out goes: it may be that thing, moved.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from attrs import Factory, define, evolve, frozen
 
-from effectagent.coding.undo.snapshots import (
-    LEFT_OUT,
-    NOTHING,
-    Change,
-    Checkpointed,
-    Node,
-    Restoring,
-    Snapshot,
-    is_file,
-    is_folder,
-)
+from effectagent.coding.undo import snapshots
+from effectagent.coding.undo.snapshots import LEFT_OUT, NOTHING, Change, Node, Snapshot, is_folder
 from effectagent.domain import Record
 from effectagent.domain.log import Prompted, Replied
 
 Nodes: TypeAlias = Mapping[str, Node]
 Author: TypeAlias = Literal["run", "user", "either", "doubt"]
-_NEW_FOLDER = "folder 755"
 
 
 @frozen
@@ -41,7 +31,7 @@ class Span:
     after: Snapshot | None = None
     author: Author = "run"
     planned: Mapping[str, Node] | None = None  # A rewind is known to have changed nothing else.
-    claimed: frozenset[str] = frozenset()  # These are surely the run's, whoever the `author` is.
+    claimed: Container[str] = ()  # These are surely the run's, whoever the `author` is.
 
 
 def spans(records: Sequence[Record]) -> list[Span]:
@@ -50,49 +40,43 @@ def spans(records: Sequence[Record]) -> list[Span]:
     The gaps between them have one too, if a call was cut short or a background command ran.
     """
     entries = [record.entry for record in records]
-    ended = {mark.call for mark in entries if isinstance(mark, Checkpointed) and mark.done}
-    found: list[Span] = []
-    group: list[Snapshot] = []
-    running: set[str] = set()
-    named: set[str] = set()
+    ended = {m.call for m in entries if isinstance(m, snapshots.Checkpointed) and m.done}
+    found, group, running, named = list[Span](), list[Snapshot](), set[str](), set[str]()
     jobs: dict[str, tuple[str, ...]] = {}
     cut_short = False
     for mark in entries:
-        if isinstance(mark, Prompted | Replied | Restoring):  # No earlier call is still running.
-            cut_short = False
-        if isinstance(mark, Prompted | Restoring):
+        if isinstance(mark, Prompted | Replied | snapshots.Restoring):
+            cut_short = False  # No earlier call is still running.
+        if isinstance(mark, Prompted | snapshots.Restoring):
             jobs = {call: files for call, files in jobs.items() if call in ended}
-        if not isinstance(mark, Checkpointed | Restoring):
+        if not isinstance(mark, snapshots.Checkpointed | snapshots.Restoring):
             continue
         if mark.snapshot.id:
             group.append(mark.snapshot)
             if found and found[-1].after is None:
                 found[-1] = evolve(found[-1], after=mark.snapshot)
-        if isinstance(mark, Restoring):
-            author: Author = "user" if mark.by_hand else "run"
-            found.append(Span(mark.snapshot, None, author, mark.planned))
-        elif mark.job is not None and mark.done:
+        if isinstance(mark, snapshots.Restoring):
+            found.append(Span(mark.snapshot, None, "user" if mark.by_hand else "run", mark.planned))
+        elif mark.done:
             jobs.pop(mark.call, None)
+            running.discard(mark.call)
+            cut_short |= mark.job is None and not mark.snapshot.id
         elif mark.job is not None:  # After a crash, the user may have had its files for days.
             jobs[mark.call] = mark.job if mark.call in ended else ()
-        elif mark.done:
-            running.discard(mark.call)
-            cut_short |= not mark.snapshot.id
         elif mark.call in ended:
             running.add(mark.call)
             named.update(mark.named)
         else:
             cut_short = True
         if not running:
-            if group and isinstance(mark, Checkpointed):
+            if group and isinstance(mark, snapshots.Checkpointed):
                 group.sort(key=lambda snapshot: snapshot.order)
                 if group[0].id != (last := group[-1]).id:
-                    found.append(Span(group[0], last, claimed=frozenset(named)))
+                    found.append(Span(group[0], last, claimed=named))
                 if cut_short:  # What changed next may be the call's doing or the user's.
                     found.append(Span(last, author="either"))
                 elif jobs:
-                    claimed = frozenset(path for files in jobs.values() for path in files)
-                    found.append(Span(last, author="doubt", claimed=claimed))
+                    found.append(Span(last, author="doubt", claimed=set().union(*jobs.values())))
             group, named = [], set()
     return found
 
@@ -102,24 +86,23 @@ def plan_key(path: str) -> str:
     return ascii(path)[1:-1]
 
 
-def _above(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
+def _above(path: str) -> set[str]:
+    return snapshots.with_folders([path.rpartition("/")[0]])
 
 
 def node_at(nodes: Nodes, path: str) -> Node:
     if path in nodes:
         return nodes[path]
-    return LEFT_OUT if any(nodes.get(up) == LEFT_OUT for up in _above(path)) else NOTHING
+    return LEFT_OUT if LEFT_OUT in map(nodes.get, _above(path)) else NOTHING
 
 
 @frozen
 class Plan:
     changes: Mapping[str, Change] = Factory(dict)  # Those of the conflicts included.
-    conflicts: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()
-    doubtful: tuple[str, ...] = ()  # Only `force` takes these all the way back.
-    unclaimed: tuple[str, ...] = ()  # They changed in a call, but the user may have saved them.
+    conflicts: Sequence[str] = ()
+    left_out: Sequence[str] = ()
+    doubtful: Sequence[str] = ()  # Only `force` takes these all the way back.
+    unclaimed: Sequence[str] = ()  # They changed in a call, but the user may have saved them.
 
 
 @define
@@ -187,7 +170,7 @@ class Trails:
                 doubtful.append(path)
             if not steps:
                 continue
-            if path in self._unclaimed and is_file(node) and node != steps[0][0]:
+            if path in self._unclaimed and snapshots.is_file(node) and node != steps[0][0]:
                 unclaimed.append(path)
                 if cautious:
                     continue
@@ -199,42 +182,29 @@ class Trails:
                 conflicts.add(path)
         changes, in_the_way = changes_to(wanted, now)
         conflicts, left_out = conflicts | in_the_way, left_out - {".git", *changes}
-        return Plan(
-            changes, *(tuple(sorted(p)) for p in (conflicts, left_out, doubtful, unclaimed))
-        )
+        return Plan(changes, *map(sorted, (conflicts, left_out, doubtful, unclaimed)))
 
 
 def changes_to(wanted: dict[str, Node], now: Nodes) -> tuple[dict[str, Change], set[str]]:
     """All that must change for these paths to be as wanted, and what is in the way of that."""
-    conflicts = _make_room(wanted, now) | _spare_contents(wanted, now)
-    changes = ((path, now.get(path, NOTHING), node) for path, node in sorted(wanted.items()))
-    return {path: (old, new) for path, old, new in changes if old != new}, conflicts
-
-
-def _make_room(wanted: dict[str, Node], now: Nodes) -> set[str]:
-    """Give each restored path its folders. The conflicts are the files that are in the way."""
     conflicts = set()
+    # Each restored path gets its folders. A file that stands there is in the way.
     for folder in {up for path, node in wanted.items() if node for up in _above(path)}:
         present = now.get(folder, NOTHING)
         if not is_folder(node := wanted.get(folder, present)):
             conflicts |= {folder} if node else set()
-            wanted[folder] = present if is_folder(present) else _NEW_FOLDER
-    return conflicts
-
-
-def _spare_contents(wanted: dict[str, Node], now: Nodes) -> set[str]:
-    """Keep a folder that holds more than the run put there. If a file was there, it conflicts."""
+            wanted[folder] = present if is_folder(present) else "folder 755"
+    # A folder that holds more than the run put there stays, unless a file must take its place.
     going = {p for p, node in wanted.items() if is_folder(now.get(p, "")) and not is_folder(node)}
     staying: dict[str, list[str]] = {}
-    for path in now if going else ():
-        if wanted.get(path) != NOTHING:
-            for folder in going.intersection(_above(path)):
-                staying.setdefault(folder, []).append(path)
-    conflicts = {folder for folder in staying if wanted[folder]}
-    for folder in staying:
-        replaceable = folder in conflicts and all(now[path] != LEFT_OUT for path in staying[folder])
-        if not replaceable:
+    for path in (path for path in now if going and wanted.get(path) != NOTHING):
+        for folder in going & _above(path):
+            staying.setdefault(folder, []).append(path)
+    replaced = {folder for folder in staying if wanted[folder]}
+    for folder, held in staying.items():
+        if folder not in replaced or LEFT_OUT in map(now.get, held):
             del wanted[folder]
-    for folder in conflicts & wanted.keys():
+    for folder in replaced & wanted.keys():
         wanted |= {path: NOTHING for path in now if path.startswith(f"{folder}/")}
-    return conflicts
+    changes = ((path, now.get(path, NOTHING), node) for path, node in sorted(wanted.items()))
+    return {path: (old, new) for path, old, new in changes if old != new}, conflicts | replaced

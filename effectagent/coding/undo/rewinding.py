@@ -12,45 +12,28 @@ from functools import partial
 from attrs import evolve
 
 from effectagent.coding.tools.paths import within
-from effectagent.coding.undo.planning import (
-    Nodes,
-    Plan,
-    Span,
-    Trails,
-    changes_to,
-    node_at,
-    plan_key,
-    spans,
-)
-from effectagent.coding.undo.snapshots import (
-    LEFT_OUT,
-    Change,
-    Checkpointed,
-    Checkpoints,
-    Node,
-    Restoring,
-    Snapshot,
-    is_file,
-)
+from effectagent.coding.undo import planning, snapshots
+from effectagent.coding.undo.planning import Plan, Span, Trails, plan_key
+from effectagent.coding.undo.snapshots import Change, Checkpointed, Node, Restoring, Snapshot
 from effectagent.domain import Record, Rewind, RewindError, RunError, SessionInfo, View
 from effectagent.domain.log import Prompted, Replied, Rewound
-from effectagent.kernel import Do, Effect, around, blocking, effect, locally, service, shield
+from effectagent.kernel import Do, Effect, Layer, around, blocking, effect, locally, service, shield
 from effectagent.services import Move, Rewinds, Sessions, holding
 
 _Planned = tuple[Snapshot, Plan]
 _NAMED = 20
 _DOUBTFUL = "what replaced an ignored path or changed while a background command ran"
-_sessions, _rewinds, _checkpoints = service(Sessions), service(Rewinds), service(Checkpoints)
+_sessions, _rewinds = service(Sessions), service(Rewinds)
+_checkpoints = service(snapshots.Checkpoints)
 
 
-@around(Rewinds.move)
-def moving(inner: Rewinds, move: Move) -> Effect[Rewind, RunError]:
-    return _move(inner, move, cautious=False)
+def moving(cautious: bool = False) -> Layer:
+    return around(Rewinds.move)(lambda inner, move: _move(inner, move, cautious))
 
 
 def cautiously(rewind: Effect[Rewind, RunError]) -> Effect[Rewind, RunError]:
     """Keep the files whose author is not known. It is for when nobody can be asked about them."""
-    return locally(rewind, around(Rewinds.move)(lambda inner, move: _move(inner, move, True)))
+    return locally(rewind, moving(cautious=True))
 
 
 @effect
@@ -66,8 +49,13 @@ def _move(inner: Rewinds, move: Move, cautious: bool) -> Do[Rewind, RunError]:
     stretches, warnings = _spans(records)
     now, plan = yield from _plan(move, records, cautious)
     if plan.conflicts and not move.force:
-        problem = _conflicts(plan, any(span.author == "either" for span in stretches))
-        raise RewindError(problem, plan.conflicts, session=info.id)
+        problem = "nothing was changed, because these files have changed since the run touched them"
+        if any(span.author == "either" for span in stretches):
+            problem += ", or since it was killed in the middle of a call"
+        problem += f": {listed(plan.conflicts)}"
+        if others := sorted({*plan.doubtful} - {*plan.conflicts}):
+            problem += f". Forcing it would also take back {_DOUBTFUL}: {listed(others)}"
+        raise RewindError(problem, (*plan.conflicts,), session=info.id)
     yield from _write(move.view, now, plan.changes, redo=move.redo)
     unclaimed = plan.unclaimed if cautious else ()
     for what, paths in (_DOUBTFUL, plan.doubtful), ("what changed while a command ran", unclaimed):
@@ -75,16 +63,17 @@ def _move(inner: Rewinds, move: Move, cautious: bool) -> Do[Rewind, RunError]:
             kept = f"{what} was kept, since it may be your work: {listed(paths)}"
             warnings.append(f"{kept}. To take that back too, redo, and then rewind with force")
     done = yield from inner.move(evolve(move, keep_files=True))
-    return evolve(done, restored=(*plan.changes,), left_out=plan.left_out, warnings=(*warnings,))
+    left_out = tuple(plan.left_out)
+    return evolve(done, restored=(*plan.changes,), left_out=left_out, warnings=(*warnings,))
 
 
 @effect
-def unclaimed(session: str, turn: int | None = None) -> Do[tuple[str, ...], RunError]:
+def unclaimed(session: str, turn: int | None = None) -> Do[Sequence[str], RunError]:
     """The files that a rewind would overwrite or remove, though their author is not known."""
     move = yield from _rewinds.plan(session, turn)
     records = () if move.to is None else move.records[move.to :]
     _, plan = yield from _plan(move, records, cautious=False)
-    return () if plan.conflicts else plan.unclaimed
+    return () if plan.conflicts else tuple(plan.unclaimed)
 
 
 @effect
@@ -127,10 +116,10 @@ def restore(
             raise RewindError(f"the session has not kept {what}")
         now = yield from _checkpoints.take(view.info, workspace, list(wanted))
         nodes = yield from _checkpoints.nodes(now)
-        if lost := [path for path in wanted if node_at(nodes, path) == LEFT_OUT]:
+        if lost := [p for p in wanted if planning.node_at(nodes, p) == snapshots.LEFT_OUT]:
             problem = f"no copy could be kept of what is there now, so move it: {listed(lost)}"
             raise RewindError(problem)
-        changes, _ = changes_to(wanted, nodes)
+        changes, _ = planning.changes_to(wanted, nodes)
         yield from _write(view, now, changes, redo=True, by_hand=True)
         return tuple(changes)
 
@@ -151,7 +140,7 @@ def _kept(records: Sequence[Record]) -> Do[tuple[str, dict[str, list[Node]], lis
             latest = latest if left or mark.redo else []
             for path, node in (yield from _checkpoints.nodes(mark.snapshot)).items():
                 key = plan_key(path)
-                if is_file(node) and key in mark.planned and left.get(key) != node:
+                if snapshots.is_file(node) and key in mark.planned and left.get(key) != node:
                     kept.setdefault(path, []).insert(mark.by_hand, node)
                     latest += [] if mark.by_hand else [path]
             left |= mark.planned
@@ -170,7 +159,7 @@ def _first_restoring(records: Sequence[Record]) -> int | None:
 
 def _spans(records: Sequence[Record]) -> tuple[list[Span], list[str]]:
     """When the run could change files in its latest workspace, and what is not covered."""
-    found, warnings = spans(records), []
+    found, warnings = planning.spans(records), []
     if not all(r.entry.snapshot.id for r in records if isinstance(r.entry, Checkpointed)):
         warnings.append("some checkpoints could not be taken, so some changes are not covered")
     workspace = found[-1].before.workspace if found else ""
@@ -182,7 +171,7 @@ def _spans(records: Sequence[Record]) -> tuple[list[Span], list[str]]:
 
 def _trails(owner: SessionInfo, stretches: Sequence[Span]) -> Do[Trails, RewindError]:
     trails = Trails()
-    latest: dict[str, Nodes] = {}  # One span mostly starts where the last one ended.
+    latest: dict[str, planning.Nodes] = {}  # One span mostly starts where the last one ended.
     for span in stretches:
         before = latest.get(span.before.id) or (yield from _checkpoints.nodes(span.before))
         also = [path for path in before if plan_key(path) in span.planned] if span.planned else ()
@@ -219,12 +208,3 @@ def _write(
 def listed(paths: Sequence[str]) -> str:
     more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
     return ", ".join(paths[:_NAMED]) + more
-
-
-def _conflicts(plan: Plan, killed: bool) -> str:
-    cause = "changed since the run touched them"
-    cause += ", or since it was killed in the middle of a call" * killed
-    problem = f"nothing was changed, because these files have {cause}: {listed(plan.conflicts)}"
-    if others := sorted({*plan.doubtful} - {*plan.conflicts}):
-        problem += f". Forcing it would also take back {_DOUBTFUL}: {listed(others)}"
-    return problem

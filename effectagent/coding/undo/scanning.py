@@ -10,13 +10,12 @@ import shutil
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 
 from effectagent.backends.stores import is_held
-from effectagent.coding.undo.git import Git, TooBig, ask_theirs, finished, joined, parted
-from effectagent.coding.undo.snapshots import LEFT_OUT
-from effectagent.domain import RewindError
+from effectagent.coding.git import ask, finished, parted
+from effectagent.coding.undo.repository import Repository, joined
+from effectagent.coding.undo.snapshots import LEFT_OUT, with_folders
 
 MAX_FILE_BYTES = 10_000_000
 MAX_BYTES = 2_000_000_000
@@ -28,80 +27,67 @@ _TICK_NS = 20_000_000  # A file system's clock may stand still for this long.
 _RESTING_SECONDS = 600  # Finding that a workspace is too big takes seconds.
 
 
-def _with_folders(paths: Iterable[str]) -> set[str]:
-    """The paths, and every folder above each."""
-    found: set[str] = set()
-    for path in paths:
-        while path and path not in found:
-            found.add(path)
-            path = path.rpartition("/")[0]
-    return found
-
-
-def _ignoring(git: Git, workspace: str) -> Callable[[Iterable[str]], set[str]]:
-    """Picks what the user's git would ignore. With no repository, `.gitignore` files count."""
-
-    def asked(*words: str) -> str:
-        return ask_theirs(git.program, workspace, *words).removesuffix("\n")
-
-    def ignored(top: str, prefix: str, tracked: set[str], paths: Iterable[str]) -> set[str]:
-        feed = joined(prefix + path for path in paths if path not in tracked)
-        words = (*options, "check-ignore", "--no-index", "-z", "--stdin")
-        output = feed and finished(git.start(*words, tree=top), feed, fine=1)
-        return {path.removeprefix(prefix) for path in parted(output)}
-
-    (own := git.folder / "info/exclude").unlink(missing_ok=True)
-    users = asked("config", "--path", "core.excludesFile")
-    options = ["-c", f"core.excludesFile={users}"] if users else []
-    if top := asked("rev-parse", "--show-toplevel"):  # Its rules reach a workspace below it.
-        exclude = os.path.join(workspace, asked("rev-parse", "--git-path", "info/exclude"))
-        if os.path.isfile(exclude):
-            shutil.copyfile(exclude, own)
-        below = os.path.relpath(workspace, top)
-        if below == "." or not ignored(top, "./", set(), [below]):
-            added_anyway = parted(asked("ls-files", "-z", "-ci", "--exclude-standard"))
-            return partial(ignored, top, f"./{below}/", _with_folders(added_anyway))
-        own.unlink(missing_ok=True)  # That repository has nothing to do with the workspace.
-    return partial(ignored, workspace, "./", set())
+class _TooBig(OSError):
+    """The workspace is past a limit."""
 
 
 class Scanner:
     """One workspace as it was at the last look. The caller holds the repository's lock."""
 
-    def __init__(self, git: Git, workspace: str) -> None:
-        self.git, self.workspace = git, workspace
+    def __init__(self, repository: Repository, workspace: str) -> None:
+        self.git, self.workspace = repository, workspace
         self._stamp: int | None = None  # Another on disk means that another process was at work.
         self._too_big = 0.0, ""  # Until when we do not try again, and why.
 
     def snapshot(self, also: Sequence[str] = ()) -> str:
         """The id of what the workspace holds."""
         if time.monotonic() < self._too_big[0]:
-            raise TooBig(self._too_big[1])
+            raise _TooBig(self._too_big[1])
         # What a look that fails half way remembers is not used again.
-        warm, self._stamp = self._stamp == self.git.stamp(), None
+        warm, self._stamp = self._stamp == self.git.stamp, None
         try:
             self._look(also, warm)
-        except TooBig as error:
+        except (_TooBig, TimeoutError) as error:
             self._too_big = time.monotonic() + _RESTING_SECONDS, str(error)
             raise
-        self._stamp = self.git.stamp()
+        self._stamp = self.git.stamp
         return self._id
 
-    def _forget(self) -> None:
-        self.git.create()
-        self._ignored = _ignoring(self.git, self.workspace)
+    def _start_afresh(self) -> None:
+        """It also learns what the user's git ignores. With no repository, `.gitignore` counts."""
         self._sizes: dict[str, int] = {}  # Of the files and links that the index holds.
         self._notes: dict[str, str] = {}
         self._children: dict[str, set[str]] = {}  # The paths in each folder.
         self._watched: dict[str, tuple[int, int, int] | None] = {"": None}  # None: look again.
+        self.git.create()
+        (own := self.git.folder / "info/exclude").unlink(missing_ok=True)
+        users = ask(here := self.workspace, "config", "--path", "core.excludesFile")
+        self._options = ["-c", f"core.excludesFile={users}"] if users else []
+        self._top, self._tracked = ask(here, "rev-parse", "--show-toplevel") or here, set[str]()
+        exclude = os.path.join(here, ask(here, "rev-parse", "--git-path", "info/exclude"))
+        if os.path.isfile(exclude):
+            shutil.copyfile(exclude, own)
+        if self._top != here and self._ignored([""]):  # That repository has nothing to do with it.
+            own.unlink(missing_ok=True)
+            self._top = here
+        else:  # What was added in spite of the rules.
+            listed = ask(here, "ls-files", "-z", "-ci", "--exclude-standard")
+            self._tracked = with_folders(parted(listed))
+
+    def _ignored(self, paths: Iterable[str]) -> set[str]:
+        start = f"./{os.path.relpath(self.workspace, self._top)}/"
+        asked = {(start + path).rstrip("/"): path for path in paths if path not in self._tracked}
+        words = (*self._options, "check-ignore", "--no-index", "-z", "--stdin")
+        output = self.git.run(*words, feed=joined(asked), tree=self._top, fine=1) if asked else ""
+        return {asked[path] for path in parted(output)}
 
     def _look(self, also: Sequence[str], warm: bool) -> None:
         if not warm:
-            self._forget()
+            self._start_afresh()
         self._added: dict[str, int] = {}  # Each with the time of its last change.
         self._removed: set[str] = set()
         self._noted = False  # The notes have changed.
-        self._started, forced = time.time_ns(), _with_folders(also)
+        self._started, forced = time.time_ns(), with_folders(also)
         asking = warm and self.git.start("diff-files", "--name-only", "-z", tree=self.workspace)
         changed = self._changed() | set(parted(finished(asking)) if asking else ())
         self._visit(changed | {path for path in forced if path not in self._sizes}, forced)
@@ -131,6 +117,7 @@ class Scanner:
         levels: defaultdict[int, set[str]] = defaultdict(set)
         for path in paths:
             levels[path.count("/") + bool(path)].add(path)
+        store = str(self.git.folder.parent)
         while levels:
             depth = min(levels)
             found = {}
@@ -147,17 +134,13 @@ class Scanner:
             new = (p for p in found if p and p not in self._sizes and p not in self._children)
             ignored = self._ignored(p for p in new if p not in forced)
             for path, info in found.items():
-                if path in ignored or self._is_foreign(path):
+                whole, is_git = f"{self.workspace}/{path}", f"/{path}".lower().endswith("/.git")
+                if path in ignored or is_git or is_held(whole) or whole == store:
                     self._leave_out(path)
                 elif below := self._record(path, info):
                     levels[depth + 1] |= below
             if len(self._sizes) + len(self._children) + len(levels.get(depth + 1, ())) > MAX_PATHS:
-                raise TooBig(f"the workspace has over {MAX_PATHS:,} files that are not ignored")
-
-    def _is_foreign(self, path: str) -> bool:
-        whole = f"{self.workspace}/{path}"
-        git = path.rpartition("/")[2].lower() == ".git"
-        return git or is_held(whole) or whole == str(self.git.folder.parent)
+                raise _TooBig(f"the workspace has over {MAX_PATHS:,} files that are not ignored")
 
     def _record(self, path: str, info: os.stat_result) -> set[str]:
         """Take in one path. For a folder, this gives the paths in it that need a look."""
@@ -194,7 +177,7 @@ class Scanner:
 
     def _leave_out(self, path: str) -> None:
         if not path:
-            raise RewindError("the workspace cannot be read")
+            raise OSError("the workspace cannot be read")
         if self._notes.get(path) != LEFT_OUT:
             self._drop(path)
             self._note(path, LEFT_OUT)
@@ -212,22 +195,21 @@ class Scanner:
     def _write(self, warm: bool) -> str:
         git, tree = self.git, self.workspace
         if sum(self._sizes.values()) > MAX_BYTES:
-            raise TooBig(f"the workspace has over {MAX_BYTES:,} bytes that are not ignored")
+            raise _TooBig(f"the workspace has over {MAX_BYTES:,} bytes that are not ignored")
         if not warm:  # The index is from an earlier process, and saves reading what is unchanged.
-            since = self.git.stamp() - _RECENT_NS
+            since = git.stamp - _RECENT_NS
             indexed = parted(git.run("ls-files", "-z", tree=tree))
             self._removed = {path for path in indexed if self._added.get(path, since) >= since}
-        git.outdate()
+        git.stamp -= 1
         for flags, paths in ("--force-remove", self._removed), ("--add --remove", self._added):
             if paths:
                 words = ("update-index", *flags.split(), "--replace", "-z", "--stdin")
                 git.run(*words, feed=joined(sorted(paths)), tree=tree)
-        files = git.run("write-tree", tree=tree).strip()
+        files = git.run("write-tree", tree=tree)
         text = json.dumps({p: note for p, note in sorted(self._notes.items()) if p})
-        notes = git.run("hash-object", "-w", "--stdin", feed=text).strip()
+        notes = git.run("hash-object", "-w", "--stdin", feed=text)
         both = f"040000 tree {files}\tfiles\n100644 blob {notes}\tnotes\n"
-        made = git.run("mktree", feed=both).strip()
-        git.set_stamp(self._started)
+        made, git.stamp = git.run("mktree", feed=both), self._started
         return made
 
 

@@ -3,7 +3,7 @@
 The entries are stored under the names of this module and of their classes, so those must stay.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
 from attrs import field, frozen
@@ -32,6 +32,16 @@ def is_file(node: Node) -> bool:
 
 def is_folder(node: Node) -> bool:
     return node.startswith("folder")
+
+
+def with_folders(paths: Iterable[str]) -> set[str]:
+    """The paths, and every folder above each."""
+    found: set[str] = set()
+    for path in paths:
+        while path and path not in found:
+            found.add(path)
+            path = path.rpartition("/")[0]
+    return found
 
 
 @frozen

@@ -12,20 +12,24 @@ from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from subprocess import Popen
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from effectagent.backends.local.files import overwrite
 from effectagent.backends.stores import CHECKPOINTS
-from effectagent.coding.undo.git import Git, joined, parted
+from effectagent.coding.git import parted
+from effectagent.coding.undo.repository import Repository, joined
 from effectagent.coding.undo.scanning import DRAFT, Scanner
 from effectagent.coding.undo.snapshots import Change, Linked, Node, Snapshot, is_file, is_folder
 from effectagent.domain import RewindError, SessionInfo
 from effectagent.kernel import Effect, blocking
 
+P = ParamSpec("P")
 T = TypeVar("T")
-
 _KINDS = {"100644": "file 644 ", "100755": "file 755 ", "120000": "link 777 "}
-_SCANNERS = 8
+
+
+def _threaded(method: Callable[P, T]) -> Callable[P, Effect[T, RewindError]]:
+    return lambda *args, **more: blocking(lambda: method(*args, **more))
 
 
 class GitCheckpoints:
@@ -33,15 +37,12 @@ class GitCheckpoints:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(os.path.realpath(os.path.expanduser(folder)))
-        self._program = shutil.which("git")  # Before any command can put its own on PATH.
-        self._git = cache(Git)
-        self._scanner = lru_cache(_SCANNERS)(Scanner)
+        self._repository, self._scanner = cache(Repository), lru_cache(8)(Scanner)
         self._order = 0
 
-    def take(
-        self, owner: SessionInfo, workspace: str, also: Sequence[str] = ()
-    ) -> Effect[Snapshot, RewindError]:
-        def work(git: Git) -> Snapshot:
+    @_threaded
+    def take(self, owner: SessionInfo, workspace: str, also: Sequence[str] = ()) -> Snapshot:
+        with self._locked(_digest(workspace)) as git:
             CHECKPOINTS.add(str(self._folder))
             made = self._scanner(git, workspace).snapshot(also)
             if not (ref := git.folder / _refs(owner) / made).exists():
@@ -50,43 +51,76 @@ class GitCheckpoints:
             self._order = max(self._order + 1, time.time_ns() // 1000)
             return Snapshot(workspace, made, self._order)
 
-        return self._on(workspace, work)
+    @_threaded
+    def nodes(self, snapshot: Snapshot) -> Mapping[str, Node]:
+        with self._locked(_digest(snapshot.workspace)) as git:
+            try:
+                rows = parted(git.run("ls-tree", "-r", "-z", f"{snapshot.id}:files"))
+                notes = json.loads(git.run("cat-file", "blob", f"{snapshot.id}:notes"))
+            except ChildProcessError:
+                raise RewindError(f"a checkpoint is no longer in {self._folder}") from None
+        split = (row.partition("\t") for row in rows)
+        nodes = {path: _KINDS[head[:6]] + head[12:] for head, _, path in split}
+        for path, note in notes.items():
+            mode, _, inode = note.partition(" ")
+            if not mode.isdigit():
+                nodes[path] = note
+            elif path in nodes:
+                nodes[path] = f"file {mode} {nodes[path].split()[2]}"
+                if inode:
+                    nodes[path] = linked = Linked(nodes[path])
+                    linked.inode = int(inode)
+        return nodes
 
-    def nodes(self, snapshot: Snapshot) -> Effect[Mapping[str, Node], RewindError]:
-        return self._on(snapshot.workspace, lambda git: _nodes(git, snapshot.id))
+    @_threaded
+    def restore(self, workspace: str, changes: Mapping[str, Change]) -> None:
+        ordered = sorted(changes.items())
+        with self._locked(_digest(workspace)) as git, git.start("cat-file", "--batch") as batch:
+            for path, (before, after) in reversed(ordered):
+                if before and (not after or is_folder(before) != is_folder(after)):
+                    with _opened(workspace, path) as whole:
+                        Path(whole, DRAFT * is_folder(before)).unlink(missing_ok=True)
+                        if is_folder(before):
+                            os.rmdir(whole)
+            for path, (before, after) in ordered:
+                if after and not (is_folder(before) and is_folder(after)):
+                    with _opened(workspace, path) as whole:
+                        _make(whole, after, batch)
+            for path, (_, after) in reversed(ordered):  # Last, since a mode may shut us out.
+                if is_folder(after):
+                    os.chmod(f"{workspace}/{path}", int(after.split()[1], 8))
 
-    def restore(self, workspace: str, changes: Mapping[str, Change]) -> Effect[None, RewindError]:
-        return self._on(workspace, lambda git: _restore(git, workspace, changes))
+    @_threaded
+    def diff(self, workspace: str, changes: Mapping[str, Change]) -> str:
+        with self._locked(_digest(workspace)) as git, tempfile.TemporaryDirectory() as folder:
+            trees = []
+            for side in 0, 1:
+                rows = joined(_row(p, c[side]) for p, c in changes.items() if is_file(c[side]))
+                git.run("update-index", "-z", "--index-info", feed=rows, index=f"{folder}/{side}")
+                trees.append(git.run("write-tree", index=f"{folder}/{side}"))
+            text = git.run("diff-tree", "-r", "-p", "-M", *trees)
+        return os.fsencode(text and f"{text}\n").decode(errors="replace")
 
-    def diff(self, workspace: str, changes: Mapping[str, Change]) -> Effect[str, RewindError]:
-        return self._on(workspace, lambda git: _diff(git, changes))
+    @_threaded
+    def share(self, owner: SessionInfo, other: SessionInfo) -> None:
+        for refs in self._folder.glob(f"*/{_refs(owner)}"):
+            with self._locked(refs.parents[2].name) as git:
+                shutil.copytree(refs, git.folder / _refs(other), dirs_exist_ok=True)
 
-    def share(self, owner: SessionInfo, other: SessionInfo) -> Effect[None, RewindError]:
-        def copy(git: Git) -> None:
-            source, target = git.folder / _refs(owner), git.folder / _refs(other)
-            shutil.copytree(source, target, dirs_exist_ok=True)
+    @_threaded
+    def release(self, owner: SessionInfo) -> None:
+        for refs in self._folder.glob(f"*/{_refs(owner)}"):
+            with self._locked(refs.parents[2].name) as git, suppress(FileNotFoundError):
+                shutil.rmtree(refs)
+                git.stamp -= 1
+                needed = any(refs.parent.glob("*/*"))
+                git.run("prune", "--expire=now") if needed else shutil.rmtree(git.folder)
 
-        return self._on_each(owner, copy)
-
-    def release(self, owner: SessionInfo) -> Effect[None, RewindError]:
-        return self._on_each(owner, lambda git: _release(git, git.folder / _refs(owner)))
-
-    def _on(self, workspace: str, work: Callable[[Git], T]) -> Effect[T, RewindError]:
-        return blocking(lambda: self._locked(self._folder / _digest(workspace), work))
-
-    def _on_each(self, owner: SessionInfo, work: Callable[[Git], None]) -> Effect[None]:
-        def each() -> None:
-            for refs in self._folder.glob(f"*/{_refs(owner)}"):
-                self._locked(refs.parents[2], work)
-
-        return blocking(each)
-
-    def _locked(self, repository: Path, work: Callable[[Git], T]) -> T:
-        if self._program is None:
-            raise RewindError("checkpoints need git, which is not on PATH")
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[Repository]:
         try:
-            with (git := self._git(self._program, repository)).locked():
-                return work(git)
+            with (repository := self._repository(self._folder / name)).locked():
+                yield repository
         except OSError as error:
             raise RewindError(str(error)) from None
 
@@ -100,73 +134,10 @@ def _refs(owner: SessionInfo) -> str:
     return "refs/sessions/" + _digest(f"{owner.id}\0{owner.created:.3f}")
 
 
-def _release(git: Git, refs: Path) -> None:
-    with suppress(FileNotFoundError):
-        shutil.rmtree(refs)
-        git.outdate()
-    if any(refs.parent.glob("*/*")):
-        git.run("prune", "--expire=now")
-    elif git.folder.exists():
-        shutil.rmtree(git.folder)
-
-
-def _nodes(git: Git, snapshot: str) -> dict[str, Node]:
-    try:
-        rows = parted(git.run("ls-tree", "-r", "-z", f"{snapshot}:files"))
-        notes: dict[str, str] = json.loads(git.run("cat-file", "blob", f"{snapshot}:notes"))
-    except RewindError:
-        raise RewindError(f"a checkpoint is no longer in {git.folder.parent}") from None
-    split = (row.partition("\t") for row in rows)
-    nodes = {path: _KINDS[head[:6]] + head[12:] for head, _, path in split}
-    for path, note in notes.items():
-        mode, _, inode = note.partition(" ")
-        if not mode.isdigit():
-            nodes[path] = note
-        elif path in nodes:
-            nodes[path] = f"file {mode} {nodes[path].split()[2]}"
-            if inode:
-                nodes[path] = linked = Linked(nodes[path])
-                linked.inode = int(inode)
-    return nodes
-
-
-def _diff(git: Git, changes: Mapping[str, Change]) -> str:
-    trees = []
-    with tempfile.TemporaryDirectory() as folder:
-        for side in (0, 1):
-            rows = (f"{_entry(c[side])}\t{path}" for path, c in changes.items() if is_file(c[side]))
-            index = f"{folder}/{side}"
-            git.run("update-index", "-z", "--index-info", feed=joined(rows), index=index)
-            trees.append(git.run("write-tree", index=index).strip())
-    return os.fsencode(git.run("diff-tree", "-r", "-p", "-M", *trees)).decode(errors="replace")
-
-
-def _entry(node: Node) -> str:
+def _row(path: str, node: Node) -> str:
     kind, mode, content = node.split()
-    if kind == "link":
-        return f"120000 {content}"
-    return f"{100755 if int(mode, 8) & 0o100 else 100644} {content}"
-
-
-def _restore(git: Git, workspace: str, changes: Mapping[str, Change]) -> None:
-    paths = sorted(changes)
-    for path in reversed(paths):
-        before, after = changes[path]
-        if before and (not after or is_folder(before) != is_folder(after)):
-            with _opened(workspace, path) as whole:
-                with suppress(FileNotFoundError):
-                    os.unlink(f"{whole}/{DRAFT}" if is_folder(before) else whole)
-                if is_folder(before):
-                    os.rmdir(whole)
-    with git.start("cat-file", "--batch") as batch:
-        for path in paths:
-            before, after = changes[path]
-            if after and not (is_folder(before) and is_folder(after)):
-                with _opened(workspace, path) as whole:
-                    _make(whole, after, batch)
-    for path in reversed(paths):  # Last, since a folder's mode may shut us out.
-        if is_folder(after := changes[path][1]):
-            os.chmod(f"{workspace}/{path}", int(after.split()[1], 8))
+    bits = 120000 if kind == "link" else 100755 if int(mode, 8) & 0o100 else 100644
+    return f"{bits} {content}\t{path}"
 
 
 @contextmanager
@@ -179,8 +150,7 @@ def _opened(workspace: str, path: str) -> Iterator[str]:
     if shut := not os.access(folder, os.W_OK):
         os.chmod(folder, mode | stat.S_IWUSR)
     try:
-        with suppress(FileNotFoundError):  # A kill may have left one.
-            os.unlink(f"{folder}/{DRAFT}")
+        Path(folder, DRAFT).unlink(missing_ok=True)  # A kill may have left one.
         yield whole
     finally:
         if shut:
@@ -192,7 +162,12 @@ def _make(whole: str, node: Node, batch: Popen[bytes]) -> None:
     kind, mode, *name = node.split()
     if kind == "folder":
         return os.mkdir(whole, int(mode, 8) | stat.S_IRWXU)
-    data, draft = _content(batch, *name), f"{os.path.dirname(whole)}/{DRAFT}"
+    assert batch.stdin and batch.stdout
+    os.write(batch.stdin.fileno(), f"{name[0]}\n".encode())
+    header, draft = batch.stdout.readline().split(), f"{os.path.dirname(whole)}/{DRAFT}"
+    data = batch.stdout.read(int(header[2])) if len(header) == 3 else None
+    if data is None or batch.stdout.read(1) != b"\n":
+        raise RewindError("the checkpoints are damaged")
     was = os.lstat(whole if os.path.lexists(whole) else os.path.dirname(whole))
     is_shared = stat.S_ISREG(was.st_mode) and was.st_nlink > 1
     # In place only for the links that it had then. A file linked here since is not ours to change.
@@ -211,14 +186,3 @@ def _make(whole: str, node: Node, batch: Popen[bytes]) -> None:
                 os.fchown(file.fileno(), was.st_uid, was.st_gid)
             os.fchmod(file.fileno(), int(mode, 8))
     return os.replace(draft, whole)
-
-
-def _content(batch: Popen[bytes], name: str) -> bytes:
-    assert batch.stdin and batch.stdout
-    batch.stdin.write(f"{name}\n".encode())
-    batch.stdin.flush()
-    header = batch.stdout.readline().split()
-    data = batch.stdout.read(int(header[2]) + 1) if len(header) == 3 else b""
-    if not data or len(data) <= int(header[2]):
-        raise RewindError("the checkpoints are damaged")
-    return data[:-1]
