@@ -282,6 +282,28 @@ def test_history_keeps_an_answer_that_was_given_while_a_question_waited():
     assert play(doubles(model).add(PAUSE), steps) == ["5", "How long?", "A day.", "Paid."]
 
 
+@define
+class Wait:
+    days: int
+
+
+@pytest.mark.parametrize("approved", [False, True])
+def test_an_aside_that_is_asked_again_by_its_key_leaves_the_waiting_turn_alone(approved):
+    def steps():
+        (question,) = (yield from failure(AGENT.ask("5", session="c1"))).questions
+        aside = AGENT.ask("How long?", session="c1", aside=True, key="k", output=Wait)
+        answers = [(yield from aside).value]
+        if approved:
+            yield from AGENT.decide(question, "once")
+        answers.append((yield from aside).value)
+        if not approved:
+            yield from AGENT.decide(question, "once")
+        return [*answers, (yield from AGENT.resume("c1")).text, (yield from aside).value]
+
+    model = ScriptedModel(call("refund", amount=5), '{"days": 1}', "Paid.")
+    assert play(doubles(model).add(PAUSE), steps) == [Wait(1), Wait(1), "Paid.", Wait(1)]
+
+
 def test_another_owners_events_are_not_there():
     async def refusal(runtime, session):
         with pytest.raises(SessionNotFound) as caught:

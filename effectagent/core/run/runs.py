@@ -20,7 +20,7 @@ from effectagent.core.run.openings import (
 from effectagent.core.run.progress import answer_of
 from effectagent.core.session import owners
 from effectagent.core.session.reader import Reader
-from effectagent.core.session.unfinished import can_take_up, delegations, is_idle
+from effectagent.core.session.unfinished import can_take_up, delegations, is_idle, parked_requests
 from effectagent.domain import (
     Answer,
     InvalidOutput,
@@ -111,6 +111,8 @@ def start(
         if stored.entry != Prompted(message):
             what = f"the key {key!r}" if key else "this place in the program"
             raise RunError(f"{what} was used for another prompt", session=id)
+        if aside and prompt not in parked_requests(view):  # It takes up no turn that waits.
+            view = view.but({"parked": ()})
         return (yield from _again(view, profile, prompt))
 
     return owners.in_session(session or keyed or session, owner, message.text, work)
