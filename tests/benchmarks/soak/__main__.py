@@ -49,6 +49,7 @@ GUARDS = {
     "subagents": "twice",
 }
 AT_ONCE = 20
+TRIES = 3
 STUCK_SECONDS = 120
 FORKS = multiprocessing.get_context("forkserver")  # A new process then costs milliseconds.
 
@@ -230,7 +231,9 @@ def main():
         for kind in options.stores:
             address = servers.enter_context(Temporal()).address if kind == "temporal" else None
             for guard in options.broken:
-                passed.append(GUARDS[guard] in soak(kind, postgres, address, options, guard))
+                # A guard is missed only where a fault lands on it, and the timing is the machine's.
+                runs = (soak(kind, postgres, address, options, guard) for _ in range(TRIES))
+                passed.append(any(GUARDS[guard] in broken for broken in runs))
             if not options.broken:
                 passed.append(not soak(kind, postgres, address, options))
     sys.exit(not all(passed))

@@ -147,8 +147,8 @@ def _unsent(by_kind, logs):
     for session, text in due:
         # A message that comes as the last answer is stored waits for a resume that nobody makes.
         records = logs[session][1]
-        last = max(n for n, each in enumerate(records) if isinstance(each.entry, log.Replied))
-        waits = any(text in repr(each.entry) for each in records[records[last].entry.seen :])
+        seen = [0, *(entry.seen for entry in _entries(logs, session, log.Replied))][-1]
+        waits = any(text in repr(each.entry) for each in records[seen:])
         if text not in read[session] and not waits:
             yield f"the model of {session} was never sent {text}"
 

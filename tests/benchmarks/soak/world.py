@@ -17,7 +17,16 @@ from attrs import evolve
 from returns.result import Failure
 
 from docs.examples.pipeline import review
-from effectagent import Agent, CompactionConfig, Supply, ToolContext, ask, open_runtime, tool
+from effectagent import (
+    Agent,
+    CompactionConfig,
+    Supply,
+    ToolContext,
+    ask,
+    open_runtime,
+    run_sync,
+    tool,
+)
 from effectagent.backends import codec
 from effectagent.backends.stores import postgres, sqlite  # noqa: F401  Loaded before the forks.
 from effectagent.coding.hooks import command_hooks
@@ -404,6 +413,13 @@ def serve(jobs, path, db, address, broken):
         from effectagent.backends.temporal.client import silence_sdk
 
         silence_sdk()
+    # A process that starts while Postgres is down gives up after 2 s, as documented. Start again.
+    while "(waited 2 s)" in str(
+        met := run_sync(service(Store).facts("", 1), Interpreter(store(db)))
+    ):
+        pass
+    if isinstance(met, Failure):
+        ledger.write("failed", session="", error=repr(met.failure()))
     anyio.run(be_app if jobs else be_worker)
 
 
