@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cached_property
-from types import NoneType
-from typing import Any, TypeAlias, is_typeddict
-from warnings import warn
+from typing import Any, TypeAlias
 
-from attrs import Attribute, evolve, field, frozen
+from attrs import Attribute, field, frozen
 from attrs.validators import deep_mapping, instance_of, optional
 from typing_extensions import TypeForm
 
-from effectagent.backends.rules.builtin import check, followed, settled, translated
-from effectagent.core.run.permissions import matches
+from effectagent.backends.rules.builtin import followed
 from effectagent.domain import AgentSpec, Effort, Inherit, Profile, Rule
 from effectagent.domain.agents import CompactionSetters, is_effort, is_number
 from effectagent.domain.policy import CompactionSetting, setting, whole
-from effectagent.extras import require
-from effectagent.facade.running import D, O, Running, shape_of
+from effectagent.facade.running import D, O, Running
 from effectagent.facade.sessions import OnSessions
-from effectagent.features.agent_code import INJECTING, Code, Functions
-from effectagent.features.callbacks import dropping_deltas
 from effectagent.features.function_tools.external import ask_user
 from effectagent.features.function_tools.function import tool
-from effectagent.features.handoffs import handing_off, transfer, transfer_name
-from effectagent.features.jobs.services import JOB, STARTERS
 from effectagent.features.subagents import RESERVED, TASK
-from effectagent.features.tool_search import find_tools
-from effectagent.kernel import Effect, Interpreter, Layer, provide, service
-from effectagent.presets.basics import FixedCatalog
-from effectagent.services import Catalog, Profiles, Tool, ToolContext
-from effectagent.tool_names import BUILTIN, builtin
+from effectagent.kernel import Effect, Interpreter, Layer
+from effectagent.presets.family import Family
+from effectagent.services import Tool, ToolContext
+from effectagent.tool_names import BUILTIN
 
 ToolLike: TypeAlias = Tool | Callable[..., Any] | str
 Validator: TypeAlias = Callable[[ToolContext[D], Any], object] | Callable[[Any], object]
@@ -54,14 +45,6 @@ def _tools(given: Iterable[ToolLike] | None) -> tuple[Tool | str, ...] | None:
             hint = get_close_matches(name.lower(), BUILTIN, 1) or BUILTIN
             raise ValueError(f"no built-in tool is named {name!r}: try {', '.join(hint)}")
     return tools
-
-
-def _code_mode(wanted: list[str]) -> Layer:
-    from effectagent.features.code.tool import listing_functions
-
-    if "run_code" in wanted:  # With a wildcard alone, a worker still has it for its clients.
-        require("code")
-    return listing_functions
 
 
 def _rules(given: Iterable[Rule]) -> tuple[Rule, ...]:
@@ -186,160 +169,18 @@ class Agent(Running[D, O], OnSessions, CompactionSetters):
     labels: Mapping[str, str] = field(factory=dict, hash=False, validator=_is_texts)
 
     @cached_property
+    def _family(self) -> Family:
+        return Family(self)
+
+    @property
     def layer(self) -> Layer:
         """The layer that provides this agent's tools and subagents. `ask` adds it for you."""
-        specs = [self._declare(each) for each in self._family()]
-        role = [self.role] if self.role else []
-        wanted = ["recall", *(name for spec in specs + role for name in spec.tools or ())]
-        wanted += [*self._offered, *("skill" for spec in specs + role if spec.skills)]
-        tools = {n: builtin(n) for n in BUILTIN if any(matches(w, n) for w in wanted)}
-        own = self._own
-        if any(name in tools and name not in own for name in STARTERS):
-            tools[JOB] = builtin(JOB)
-        tools[find_tools.spec.name] = find_tools
-        for member in self._family():
-            for name in own.keys() & _named(member.tools) if isinstance(member, Agent) else ():
-                if any(isinstance(t, Tool) and t.spec.name == name for t in member.tools or ()):
-                    raise ValueError(f"two different tools are named {name}: one is built in")
-                tools[f"{member.name}/{name}"] = builtin(name)
-            if isinstance(member, Agent) or member.path is None:  # A file's reader checks its own.
-                check(member.permissions, own)
-        takers = self._takers()
-        own = own | {tool.spec.name: tool for tool in map(transfer, takers.values())}
-        below = (each for member in self._family() for each in getattr(member, "subagents", ()))
-        declared = sorted(
-            map(self._declare, below), key=lambda spec: spec.path is not None
-        )  # Code beats files.
-        coded: dict[str, AgentSpec] = {}
-        for spec in declared:
-            if spec.path is not None and spec.name in coded:
-                warn(f"{spec.path} is not used: code declares {spec.name!r} too", stacklevel=1)
-            elif spec.path is None and coded.setdefault(spec.name, spec) != spec:
-                raise ValueError(f"two different subagents are named {spec.name!r}")
-        validated = {name for name, code in self._functions.subagents.items() if code.validators}
-        return Interpreter(
-            provide(Catalog).value(FixedCatalog(tools | own, tuple(declared), self.aliases)),
-            provide(Functions).value(self._functions),
-            *([] if self.deps is None else [INJECTING]),
-            *([handing_off(takers, validated)] if takers else []),
-            *([_code_mode(wanted)] if "run_code" in tools.keys() - own.keys() else []),
-            *([dropping_deltas] if self.hold_text else []),
-        )
-
-    @cached_property
-    def _functions(self) -> Functions:
-        _, *below = (each for each in self._family() if isinstance(each, Agent))
-        wanted = {f"the subagent {each.name}": each.deps for each in below}
-        wanted |= {f"the tool {name}": getattr(t, "_deps", None) for name, t in self._own.items()}
-        for who, kind in wanted.items():
-            check_deps(self.deps, kind, who)
-        own = _code(self)
-        if (self.hold_text and not own.validators) or any(a.hold_text for a in below):
-            raise TypeError("hold_text is for the main agent, and needs validate= there")
-        subagents = {each.name: _code(each) for each in below}
-        for name in self._takers().keys() - {self.name}:  # The run's own checks go on holding.
-            validators = (*own.validators, *subagents[name].validators)
-            subagents[name] = Code(subagents[name].prompt, validators, own.retries)
-        root = evolve(own, prompt=None) if self.role else own  # A role brings its own prompt.
-        return Functions(root, subagents, self.deps is not None, (self.role or self).name)
-
-    def _takers(self) -> dict[str, AgentSpec]:
-        """The agents that any of the family may hand the conversation to."""
-        family = [each for each in self._family() if isinstance(each, Agent)]
-        takers = {}
-        for wanted in (each for member in family for each in member.handoffs):
-            name = wanted if isinstance(wanted, str) else wanted.name
-            found = [each for each in family if each.name == name]
-            if not found or any(each is not found[0] for each in found):
-                raise ValueError(f"a handoff needs exactly one agent that has the name {name!r}")
-            takers[name] = evolve(self._declare(found[0]), tools=found[0]._pool)
-        return takers
-
-    def _declare(self, member: Agent[Any, Any] | AgentSpec) -> AgentSpec:
-        if isinstance(member, AgentSpec):
-            return settled(member, self._own)
-        spec = evolve(member._spec, permissions=translated(member.permissions, self._own))
-        if member.tools is None and (
-            member.subagents or member.handoffs
-        ):  # What is inherited leaves out `task`.
-            return evolve(spec, tools=(*self._inherited, *member._offered))
-        return spec
-
-    @cached_property
-    def _own(self) -> dict[str, Tool]:
-        own: dict[str, Tool] = {}
-        for member in self._family():
-            mine: dict[str, Tool] = {}
-            for each in (each for each in member.tools or () if isinstance(each, Tool)):
-                if mine.setdefault(name := each.spec.name, each) != each:
-                    raise ValueError(f"two different tools are named {name}")
-                if own.setdefault(name, each) != each:
-                    if member.name == self.name:
-                        raise ValueError(f"give the agent with its own {name} a name of its own")
-                    own[f"{member.name}/{name}"] = each
-        return own
-
-    def _family(self) -> Iterator[Agent[Any, Any] | AgentSpec]:
-        yield self
-        for each in (*self.subagents, *(a for a in self.handoffs if isinstance(a, Agent))):
-            yield from each._family() if isinstance(each, Agent) else (each,)
-
-    @cached_property
-    def _offered(self) -> tuple[str, ...]:
-        names = [each if isinstance(each, str) else each.spec.name for each in self.tools or ()]
-        names += [transfer_name(a if isinstance(a, str) else a.name) for a in self.handoffs]
-        return (*names, *([TASK] if self.subagents else []))
+        return self._family.layer
 
     @property
-    def _pool(self) -> tuple[str, ...]:
-        return (*self._offered, "mcp__*")
-
-    @property
-    def _inherited(self) -> tuple[str, ...]:
-        """A subagent has a session of its own, so it cannot hand this one's conversation over."""
-        return tuple(name for name in self._pool if not name.startswith(transfer_name("")))
-
-    @cached_property
-    def _spec(self) -> AgentSpec:
-        return AgentSpec(
-            self.name,
-            self.description,
-            "" if callable(self.prompt) else self.prompt,
-            models=(self.model,) if self.model else (),
-            tools=None if self.tools is None else self._offered,
-            permissions=self.permissions,
-            skills=self.skills,
-            max_steps=self.max_steps,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            effort=self.effort,
-            context_window=self.context_window,
-            compaction=self.compaction,
-        )
-
-    @cached_property
     def profile(self) -> Effect[Profile]:
         """The settings that its runs have. Its own rules come first, so only they can widen."""
-        caller = Profile(
-            tools=self._pool,
-            pool=self._inherited,
-            rules=(translated(self.permissions, self._own),),
-            concurrency=self.concurrency,
-            max_depth=self.max_depth,
-            labels=dict(self.labels),
-            hold_text=self.hold_text,
-        )
-        profiles = service(Profiles)
-        own = profiles.resolve(
-            evolve(self._spec, tools=self._pool, permissions=()), caller, child=False
-        )
-        if (role := self.role) is None:
-            return own
-        if role.refusal:
-            raise ValueError(role.refusal)
-        return own.bind(
-            lambda above: profiles.resolve(settled(role, self._own), above, child=False)
-        )
+        return self._family.profile
 
     @cached_property
     def interpreter(self) -> Interpreter:
@@ -347,38 +188,3 @@ class Agent(Running[D, O], OnSessions, CompactionSetters):
         from effectagent.presets.wiring import defaults
 
         return defaults()
-
-
-def _named(tools: Iterable[Tool | str] | None) -> set[str]:
-    return {each for each in tools or () if isinstance(each, str) and each in BUILTIN}
-
-
-def _code(agent: Agent[Any, Any]) -> Code:
-    prompt, validate, shape = agent.prompt, agent.validate, shape_of(agent.output)
-    validators = tuple(validate) if isinstance(validate, Iterable) else (validate,)
-    validators = tuple(each for each in validators if each is not None)
-    if not all(map(callable, validators)):
-        raise TypeError(f"validate takes a function or a list of them, not {validate!r:.60}")
-    return Code(
-        prompt if callable(prompt) else None,
-        validators,
-        agent.output_retries,
-        shape and shape.schema,
-        shape and shape.find,
-    )
-
-
-def check_deps(declared: Any, wanted: Any, who: str) -> None:
-    """Type checkers cannot see into a list of tools, so compare the classes here."""
-    if wanted in (None, NoneType, Any, object) or not isinstance(wanted, type):
-        return
-    if declared is None:
-        raise TypeError(f"{who} needs dependencies: declare the agent with deps={wanted.__name__}")
-    if _is_nominal(wanted) and _is_nominal(declared) and not issubclass(declared, wanted):
-        problem = f"{who} needs {wanted.__name__} as its dependencies"
-        raise TypeError(f"{problem}, but the agent has deps={declared.__name__}")
-
-
-def _is_nominal(kind: Any) -> bool:
-    """Whether only a subclass can stand in for it."""
-    return isinstance(kind, type) and not (is_typeddict(kind) or vars(kind).get("_is_protocol"))

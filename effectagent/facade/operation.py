@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from returns.result import Failure, Result
 
-from effectagent.domain import Profile
-from effectagent.kernel import Effect, Interpreter, Layer, attempt
+from effectagent.kernel import Effect, Interpreter, attempt
 from effectagent.kernel.effects import CALLER, A, E, Program, T, Y
+from effectagent.presets.family import Family
 
 
 class Operation(Program[A, E], frozen=True):
@@ -77,9 +77,7 @@ class Operations:
         @property
         def interpreter(self) -> Interpreter: ...
         @property
-        def layer(self) -> Layer: ...
-        @property
-        def profile(self) -> Effect[Profile]: ...
+        def _family(self) -> Family: ...
 
     def _operation(self, work: Effect[T, Y], *, is_run: bool = False) -> Operation[T, Y]:
         return Operation.of(work, lambda: self.interpreter, is_run=is_run)

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, Unpack, overload
 
-from attrs import evolve
 from returns.result import Result
 from typing_extensions import TypeVar
 
 from effectagent.backends.local.attachments import File, attached
 from effectagent.core.run import runs
 from effectagent.domain import Answer, Profile, RunError, View
-from effectagent.domain.agents import External
 from effectagent.facade.operation import Operation, Operations
 from effectagent.facade.sessions import as_owner
-from effectagent.features.agent_code import Functions, depending_on
-from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.history import Earlier, messages_of, starting_with
 from effectagent.features.subagents import handing_over
 from effectagent.kernel import (
@@ -25,15 +21,12 @@ from effectagent.kernel import (
     Effect,
     Interpreter,
     Place,
-    effect,
-    fail,
     locally,
     placed,
-    provide,
-    service,
 )
-from effectagent.services import OPERATOR, Durable, Sessions, Tool, owner_of
-from effectagent.tool_names import BUILTIN
+from effectagent.kernel.effects import described
+from effectagent.presets.family import as_asked
+from effectagent.services import OPERATOR, Durable, Tool, owner_of
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -43,21 +36,29 @@ if TYPE_CHECKING:
 D = TypeVar("D", default=Any)
 O = TypeVar("O", default=str)  # noqa: E741
 T = TypeVar("T", default=str)
-_OWN = cast("type[str]", None)  # Stands for the agent's own `output`.
+Streaming: TypeAlias = "AbstractAsyncContextManager[Stream[Answer[T]]]"
 
 
-class Options(TypedDict, Generic[D], total=False):
-    """The other arguments of `ask`, which its shortcuts pass on."""
+class ResumeArgs(TypedDict, Generic[D], total=False):
+    """The arguments of `resume`. Those of `ask`, and then of its shortcuts, add to them."""
 
     deps: D | None
-    files: Sequence[File]
     tools: Sequence[Tool]
+    model: str | None
+    owner: str
+
+
+class AskArgs(ResumeArgs[D], total=False):
+    session: str | None
+    files: Sequence[File]
     aside: bool
     subagent: str | None
     key: str | None
-    model: str | None
     history: Sequence[Earlier]
-    owner: str
+
+
+class RunArgs(AskArgs[D], total=False):
+    interpreter: Interpreter | None
 
 
 class Running(Operations, Generic[D, O]):
@@ -67,32 +68,18 @@ class Running(Operations, Generic[D, O]):
         name: str
         output: Any
 
-        @property
-        def _functions(self) -> Functions: ...
-        @property
-        def _own(self) -> dict[str, Tool]: ...
-        @property
-        def aliases(self) -> Mapping[str, str]: ...
-
+    @overload
+    def ask(self, prompt: str, **given: Unpack[AskArgs[D]]) -> Operation[Answer[O], RunError]: ...
     @overload
     def ask(
-        self, prompt: str, *, session: str | None = None, **options: Unpack[Options[D]]
-    ) -> Operation[Answer[O], RunError]: ...
-    @overload
-    def ask(
-        self,
-        prompt: str,
-        *,
-        session: str | None = None,
-        output: TypeForm[T] | None,
-        **options: Unpack[Options[D]],
+        self, prompt: str, *, output: TypeForm[T] | None, **given: Unpack[AskArgs[D]]
     ) -> Operation[Answer[T], RunError]: ...
     def ask(
         self,
         prompt: str,
         *,
         session: str | None = None,
-        output: Any = _OWN,
+        output: Any = None,
         deps: D | None = None,
         files: Sequence[File] = (),
         tools: Sequence[Tool] = (),
@@ -128,28 +115,20 @@ class Running(Operations, Generic[D, O]):
                 owner's fails with `SessionNotFound`. Every operation takes it, and one that leaves
                 it out may name any session. None is an error.
         """
-        for name, value in {
-            "prompt": prompt,
-            "key": "" if key is None else key,
-            "session": "" if session is None else session,
-        }.items():
-            if not isinstance(value, str):
+        for name, value in ("prompt", prompt), ("key", key), ("session", session):
+            if not isinstance(value, str) and (value is not None or name == "prompt"):
                 raise TypeError(f"{name} must be a str, not {value!r:.60}")
         output = output or self.output
         whose, message, earlier = owner_of(owner), attached(prompt, files), messages_of(history)
 
-        @effect
         def starting(profile: Profile) -> Do[Answer, RunError]:
-            said = yield from message
-            call = (
-                None
-                if subagent is None
-                else (yield from handing_over(profile, subagent, said.text))
-            )
+            said, call = (yield from message), None
+            if subagent is not None:
+                call = yield from handing_over(profile, subagent, said.text)
             run = runs.start(profile, said, session, call, aside, whose, key)
             return (yield from locally(run, starting_with(earlier, profile)) if earlier else run)
 
-        run = self._running(starting, output, deps, tools, model)
+        run = self._family.running(described(starting), output, deps, tools, model)
 
         def at(place: Place | None) -> Effect[Answer[Any], RunError]:
             if place and isinstance(place.scope, Durable):
@@ -159,16 +138,24 @@ class Running(Operations, Generic[D, O]):
 
         return self._operation(placed(at), is_run=True)
 
+    @overload
+    def resume(
+        self, session: str, **given: Unpack[ResumeArgs[D]]
+    ) -> Operation[Answer[O], RunError]: ...
+    @overload
+    def resume(
+        self, session: str, *, output: TypeForm[T] | None, **given: Unpack[ResumeArgs[D]]
+    ) -> Operation[Answer[T], RunError]: ...
     def resume(
         self,
         session: str,
         *,
-        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
+        output: Any = None,
         deps: D | None = None,
         tools: Sequence[Tool] = (),
         model: str | None = None,
         owner: str = OPERATOR,
-    ) -> Operation[Answer[T], RunError]:
+    ) -> Operation[Answer[Any], RunError]:
         """Go on after a pause, a failure or a crash. A finished session just gives its answer.
 
         No log holds a class or the dependencies, so pass `output` and `deps` again. Without them
@@ -177,9 +164,9 @@ class Running(Operations, Generic[D, O]):
         """
 
         def going_on(profile: Profile) -> Effect[Answer, RunError]:
-            return _as_asked(profile, session).bind(lambda it: runs.resume(it, session))
+            return as_asked(profile, session).bind(lambda it: runs.resume(it, session))
 
-        resuming = self._running(going_on, output or self.output, deps, tools, model)
+        resuming = self._family.running(going_on, output or self.output, deps, tools, model)
         return self._operation(as_owner(owner, session, resuming), is_run=True)
 
     def compact(
@@ -188,46 +175,40 @@ class Running(Operations, Generic[D, O]):
         """Summarise the session now. `focus` tells the summariser what matters most."""
 
         def compacting(profile: Profile) -> Effect[View, RunError]:
-            return _as_asked(profile, session).bind(lambda it: runs.compact(session, focus, it))
+            return as_asked(profile, session).bind(lambda it: runs.compact(session, focus, it))
 
-        work = self._running(compacting, deps=deps)
+        work = self._family.running(compacting, deps=deps)
         return self._operation(as_owner(owner, session, work))
 
+    @overload
     async def run(
-        self,
-        prompt: str,
-        *,
-        session: str | None = None,
-        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
-        interpreter: Interpreter | None = None,
-        **options: Unpack[Options[D]],
-    ) -> Result[Answer[T], RunError]:
+        self, prompt: str, **given: Unpack[RunArgs[D]]
+    ) -> Result[Answer[O], RunError]: ...
+    @overload
+    async def run(
+        self, prompt: str, *, output: TypeForm[T], **given: Unpack[RunArgs[D]]
+    ) -> Result[Answer[T], RunError]: ...
+    async def run(self, prompt: str, *, interpreter: Any = None, **given: Any) -> Any:
         """Short for `ask(...).run(interpreter)`."""
-        work = self.ask(prompt, session=session, output=output, **options)
-        return await work.run(interpreter)
+        return await self.ask(prompt, **given).run(interpreter)
 
+    @overload
+    def run_sync(self, prompt: str, **given: Unpack[RunArgs[D]]) -> Result[Answer[O], RunError]: ...
+    @overload
     def run_sync(
-        self,
-        prompt: str,
-        *,
-        session: str | None = None,
-        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
-        interpreter: Interpreter | None = None,
-        **options: Unpack[Options[D]],
-    ) -> Result[Answer[T], RunError]:
+        self, prompt: str, *, output: TypeForm[T], **given: Unpack[RunArgs[D]]
+    ) -> Result[Answer[T], RunError]: ...
+    def run_sync(self, prompt: str, *, interpreter: Any = None, **given: Any) -> Any:
         """Short for `ask(...).run_sync(interpreter)`."""
-        work = self.ask(prompt, session=session, output=output, **options)
-        return work.run_sync(interpreter)
+        return self.ask(prompt, **given).run_sync(interpreter)
 
+    @overload
+    def stream(self, prompt: str, **given: Unpack[RunArgs[D]]) -> Streaming[O]: ...
+    @overload
     def stream(
-        self,
-        prompt: str,
-        *,
-        session: str | None = None,
-        output: TypeForm[T] = _OWN,  # type: ignore[assignment]
-        interpreter: Interpreter | None = None,
-        **options: Unpack[Options[D]],
-    ) -> AbstractAsyncContextManager[Stream[Answer[T]]]:
+        self, prompt: str, *, output: TypeForm[T], **given: Unpack[RunArgs[D]]
+    ) -> Streaming[T]: ...
+    def stream(self, prompt: str, *, interpreter: Any = None, **given: Any) -> Any:
         """Run as `ask` does, and give the run's events as they happen.
 
         ```py
@@ -243,74 +224,5 @@ class Running(Operations, Generic[D, O]):
         """
         from effectagent.backends.runtimes.stream import streaming
 
-        work = self.ask(prompt, session=session, output=output, **options)
-        return streaming(work, interpreter, lambda: self.interpreter, output or self.output)
-
-    def _running(
-        self,
-        work: Callable[[Profile], Effect[Any, RunError]],
-        output: object = None,
-        deps: object = None,
-        tools: Sequence[Tool] = (),
-        model: str | None = None,
-    ) -> Effect[Any, RunError]:
-        """Do `work` with the agent's profile and code, and with what this one run was given."""
-        layers, functions, shape = [self.layer], self._functions, shape_of(output)
-        if model is not None and not (isinstance(model, str) and model):
-            raise TypeError(f"model takes PROVIDER/NAME, not {model!r:.60}")
-        if deps is not None and not functions.has_deps:
-            raise TypeError(f"declare the agent with deps={type(deps).__name__} to pass it deps")
-        if deps is None and functions.has_deps:
-            return fail(RunError("this agent has dependencies: pass it deps="))
-        if deps is not None:
-            layers.append(depending_on(deps))
-        root = functions.root
-        if shape or root.parse:
-            root = evolve(root, schema=shape and shape.schema, parse=shape and shape.find)
-            layers.append(provide(Functions).value(evolve(functions, root=root)))
-        check, external = root.check(), self._external(tools)
-
-        def running(profile: Profile) -> Effect[Any, RunError]:
-            if (check, external) != (profile.check, profile.external):
-                profile = evolve(profile, check=check, external=external)
-            if model:
-                named = (v for k, v in self.aliases.items() if k.lower() == model.lower())
-                profile = _with_model(profile, next(named, model))
-            if not shape:
-                return work(profile)
-            shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
-            return shaped.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
-
-        return locally(self.profile.bind(runs.under_caller).bind(running), *layers)
-
-    def _external(self, tools: Sequence[Tool]) -> tuple[External, ...]:
-        found: dict[str, External] = {}
-        for each in tools:
-            if not isinstance(each, ExternalTool):
-                raise TypeError(f"one run takes only tools made with `external`, not {each!r:.60}")
-            name = each.spec.name
-            if name in found or name in self._own or name in BUILTIN or name.startswith("mcp__"):
-                raise ValueError(f"two different tools are named {name}")
-            found[name] = each.described()
-        return tuple(found.values())
-
-
-def _with_model(profile: Profile, model: str) -> Profile:
-    window = profile.context_window if profile.model in ("", model) else None  # It suits only one.
-    return evolve(profile, model=model, context_window=window, model_chosen=True)
-
-
-@effect
-def _as_asked(profile: Profile, session: str) -> Do[Profile, RunError]:
-    """An unfinished run keeps the model that was chosen for it."""
-    view = yield from service(Sessions).view(session)
-    kept = view.profile.model_chosen and view.answer is None and not profile.model_chosen
-    return _with_model(profile, view.profile.model) if kept else profile
-
-
-def shape_of(output: Any) -> Any:
-    if output is None or output is str:
-        return None
-    from effectagent.features.function_tools.output import Output
-
-    return Output(output)
+        work, output = self.ask(prompt, **given), given.get("output") or self.output
+        return streaming(work, interpreter, lambda: self.interpreter, output)

@@ -60,7 +60,7 @@ class OnSessions(Operations):
         if isinstance(question, str):
             found = approvals.named(question, owner_of(owner))
             return self._operation(found.bind(lambda it: self.decide(it, decision)))
-        vetted = locally(_vetted(question, decision), self.layer)
+        vetted = locally(_vetted(question, decision), self._family.layer)
         answering = vetted.bind(lambda _: approvals.answer(question, decision))
         return self._operation(as_owner(owner, question.session, answering))
 

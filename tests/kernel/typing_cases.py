@@ -79,6 +79,8 @@ def inferred(pantry: Pantry) -> None:
     _c = assert_type(run_sync(pantry.take("rye").map(str)), Result[str, Gone])
     _d = assert_type(Agent().run_sync("hi"), Result[Answer[str], RunError])
     _e = assert_type(Agent().run_sync("hi", output=int).unwrap().value, int)
+    _typed = assert_type(Agent(output=int).run_sync("hi").unwrap().value, int)
+    _again = assert_type(Agent(output=int).resume("s").run_sync().unwrap().value, int)
 
 
 layers = [

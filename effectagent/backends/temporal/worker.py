@@ -226,7 +226,7 @@ def code_of(
     asked = (yield from _sessions.view(view.info.root)).profile
     named = [each for each in agents if asked.name in (each.name, each.role and each.role.name)]
     # A client may have taken one of the worker's subagents as its `role`.
-    named += [each for each in agents if asked.name in (kin.name for kin in each._family())]
+    named += [each for each in agents if asked.name in (kin.name for kin in each._family.members)]
     if not named:
         raise RunError(f"this worker serves no agent named {asked.name!r}: give it to `work`")
     layers = [(agent := named[0]).layer]
