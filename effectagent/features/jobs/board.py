@@ -1,56 +1,35 @@
-"""`Jobs`: keeping the log, the tasks and the model in step with each other."""
+"""`Jobs`, which keeps the log, the tasks and the model in step, and `job`, the model's tool."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeAlias
 
 from attrs import Factory, evolve, frozen
 
-from effectagent import tool
-from effectagent.domain import (
-    Continue,
-    Paused,
-    Profile,
-    RunError,
-    StoreError,
-    ToolError,
-    ToolSpec,
-    View,
+from effectagent import kernel, services, tool
+from effectagent.domain import Continue, Paused, RunError, StoreError, ToolError, ToolSpec, View
+from effectagent.domain.log import Entry, Reaped, Spawned
+from effectagent.features.jobs.commands import NOT_HERE, POLL_SECONDS, Commands
+from effectagent.features.jobs.services import (
+    JOB,
+    STARTERS,
+    Action,
+    Command,
+    Creation,
+    Ending,
+    Jobs,
 )
-from effectagent.domain.log import Entry, Spawned
-from effectagent.features.jobs.commands import MAX_RUNNING, NOT_HERE, POLL_SECONDS, Commands
-from effectagent.features.jobs.services import JOB, STARTERS, SUMMARY, Action, Ending, Jobs, reaping
 from effectagent.features.jobs.subagents import Children, child_of, last_word
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Task,
-    around,
-    effect,
-    ensuring,
-    fail,
-    provide,
-    service,
-    shield,
-    wait_for_any,
-)
+from effectagent.kernel import Do, Effect, around, effect, provide, service, shield
 from effectagent.rules import child_id, mask
-from effectagent.services import (
-    Background,
-    Exit,
-    Secrets,
-    Sessions,
-    Shortlist,
-    Store,
-    ToolContext,
-    ToolOutput,
-    is_answered,
-)
+from effectagent.services import Background, Sessions, Shortlist, Store, ToolContext, ToolOutput
 
+_Output: TypeAlias = Do[ToolOutput, ToolError | RunError]
 MAX_JOBS = 16  # In one session at a time.
-_ELSEWHERE = "[Another program started it, and its output cannot be read from here.]"
+_MAX_SECONDS = 3600
+_LONGEST_NOTICE = 16_000  # Characters of a subagent's answer.
 _STOP_SECONDS = 10  # For another runtime to hear that its command is to stop.
+_ELSEWHERE = "[Another program started it, and its output cannot be read from here.]"
 _sessions, _store = service(Sessions), service(Store)
 
 
@@ -62,27 +41,19 @@ class Board:
     _commands: Commands = Factory(Commands)
     _children: Children = Factory(lambda self: Children(self.here), takes_self=True)
 
+    def _runner(self, job: Spawned) -> Children | Commands:
+        return self._children if job.task else self._commands
+
     @effect
-    def command(
-        self,
-        context: ToolContext,
-        job: Spawned,
-        work: Effect[Exit, ToolError],
-        writes: tuple[str, ...],
-    ) -> Do[ToolOutput, ToolError | RunError]:
+    def command(self, context: ToolContext, job: Spawned, work: Command, writes: object) -> _Output:
         if not self.here:
-            return (yield from fail(NOT_HERE))
-        if self._commands.is_full:
-            problem = f"This program runs {MAX_RUNNING} commands already. Stop one, or wait."
-            return (yield from fail(ToolError(problem)))
+            raise ToolError(NOT_HERE)
         yield from _check_room(context)
-        yield from self._commands.start(context.view, job, work)
+        yield from shield(self._commands.start(context.view, job, work))
         return _started(job)
 
     @effect
-    def subagent(
-        self, context: ToolContext, job: Spawned, create: Effect[str, ToolError | StoreError]
-    ) -> Do[ToolOutput, ToolError | RunError]:
+    def subagent(self, context: ToolContext, job: Spawned, create: Creation) -> _Output:
         session = context.view.info.id
         if known := (yield from _look_up(session, job.key)):  # The call runs again after a crash.
             return _started(known)
@@ -93,9 +64,7 @@ class Board:
         return _started(job)
 
     @effect
-    def act(
-        self, session: str, id: str, action: Action, seconds: float
-    ) -> Do[ToolOutput, ToolError | RunError]:
+    def act(self, session: str, id: str, action: Action, seconds: float) -> _Output:
         view = yield from _sessions.view(session)
         running = "".join(
             f"\n- {job} {state.detail if isinstance(state, Ending) else 'is running'}"
@@ -106,85 +75,81 @@ class Board:
             return ToolOutput(running)
         job = yield from _look_up(session, id.removeprefix("t"))
         if job is None or job.id in view.rewound:
-            return (yield from fail(ToolError(f"You have no job {id!r:.60}. {running}")))
+            raise ToolError(f"You have no job {id!r:.60}. {running}")
         if job.task and job not in view.jobs:
-            return (yield from self._report(view, job, (yield from last_word(view, job))))
-        if job not in view.jobs and not (yield from self._commands.local(view, job)):
+            return self._report(view, job, last_word((yield from child_of(view, job))))
+        if job not in view.jobs and not self._commands.local(view, job):
             return ToolOutput(f"[Job {job.id} is over, and its output is no longer kept.]")
-        state = yield from self._state(view, job)
+        runner = self._runner(job)
+        state = yield from runner.state(view, job)
         if action == "stop" and not isinstance(state, Ending):
-            yield from (self._children if job.task else self._commands).stop(view, job)
-            state, seconds = (yield from self._state(view, job)), _STOP_SECONDS
+            yield from runner.stop(view, job)
+            state, seconds = (yield from runner.state(view, job)), _STOP_SECONDS
         while state is None and action != "read" and seconds > 0:
             yield from self._doze(view, [job], min(seconds, POLL_SECONDS))
-            state, seconds = (yield from self._state(view, job)), seconds - POLL_SECONDS
+            state, seconds = (yield from runner.state(view, job)), seconds - POLL_SECONDS
         if isinstance(state, Ending):
-            if job in view.jobs:
-                yield from _sessions.append(session, reaping(view, job, state, notice=False))
-            return (yield from self._report(view, job, state))
+            if job in view.jobs:  # The model needs no notice of what this call will say.
+                yield from _sessions.append(session, _reaping(view, job, state, ""))
+            return self._report(view, job, state)
         if state and action == "wait":
-            return (yield from fail(state))
+            raise state
         doing = "is waiting for a person" if state and state.questions else "is still running"
         if child := job.task and (yield from child_of(view, job)):
             doing += f", after {child.steps} steps"
-        return (yield from self._report(view, job, Ending("done", doing)))
+        return self._report(view, job, Ending("done", doing))
 
-    def _report(self, view: View, job: Spawned, state: Ending) -> Do[ToolOutput, StoreError]:
-        text = state.text
-        if not job.task:
-            local = yield from self._commands.local(view, job)
-            text = (local.tail.take() or "[No new output.]") if local else _ELSEWHERE
-        lines = (text.rstrip("\n"), f"[Job {job.id} {state.detail}.]{_footer(job)}")
-        failed = state.status in ("failed", "lost")
-        return ToolOutput("\n".join(filter(None, lines)), is_error=failed)
-
-    def _state(self, view: View, job: Spawned) -> Do[Ending | Paused | None, StoreError]:
-        return (yield from (self._children if job.task else self._commands).state(view, job))
+    def _report(self, view: View, job: Spawned, state: Ending) -> ToolOutput:
+        text = state.text if job.task else _ELSEWHERE
+        if local := self._commands.local(view, job):
+            text = local.tail.take() or "[No new output.]"
+        lines = filter(None, (text.rstrip("\n"), f"[Job {job.id} {state.detail}.]{_footer(job)}"))
+        return ToolOutput("\n".join(lines), is_error=state.status in ("failed", "lost"))
 
     def _states(self, view: View) -> Do[dict[Spawned, Ending | Paused | None], StoreError]:
         states = {}
         for job in view.jobs:
-            states[job] = yield from self._state(view, job)
+            states[job] = yield from self._runner(job).state(view, job)
         return states
 
-    def _doze(
-        self, view: View, working: Sequence[Spawned], seconds: float = POLL_SECONDS
-    ) -> Do[None, StoreError]:
-        tasks: list[Task[Any, Any] | None] = [self._children.task(view, job) for job in working]
-        for job in working:
-            if local := (yield from self._commands.local(view, job)):
-                tasks.append(local.task)
-        if not any(task and task.done and task.outcome() for task in tasks):
-            yield from wait_for_any([task for task in tasks if task and not task.done], seconds)
+    def _doze(self, view: View, working: Sequence[Spawned], seconds: float) -> Do[None]:
+        tasks = [task for job in working if (task := self._runner(job).task(view, job))]
+        if not any(task.done and task.outcome() for task in tasks):
+            yield from kernel.wait_for_any([task for task in tasks if not task.done], seconds)
 
     @effect
     def tend(self, view: View) -> Do[Continue | Paused | None, RunError]:
         states = yield from self._states(view)
+        working = [job for job, state in states.items() if state is None]
         entries: dict[str, Entry] = {}
         for job, state in states.items():
             if isinstance(state, Ending) and not view.calls:  # An open call may be about to ask.
-                entries |= reaping(view, job, (yield from self._told(view, job, state)))
+                entries |= yield from self._telling(view, job, state)
         if entries:
             yield from _sessions.append(view.info.id, entries)
         elif not view.awaits_jobs:
             return None
-        elif any(job.task and state is None for job, state in states.items()):
-            yield from self._doze(view, [job for job, state in states.items() if state is None])
+        elif any(job.task for job in working):
+            yield from self._doze(view, working, POLL_SECONDS)
         else:
             return Paused("")
         return Continue()
 
-    def _told(self, view: View, job: Spawned, ending: Ending) -> Do[Ending, StoreError]:
+    def _telling(self, view: View, job: Spawned, ending: Ending) -> Do[dict[str, Entry]]:
         """A command's output reaches the model only as a tool's result, which every layer sees."""
-        text, keys = ending.text, (yield from service(Secrets).known())
-        if (local := (yield from self._commands.local(view, job))) and local.tail.unread:
-            text = f'It has output that you have not read: {JOB}(id="{job.id}") gives it.'
-        return evolve(ending, text=mask(text, keys), detail=mask(ending.detail, keys))
+        keys, way = (yield from service(services.Secrets).known()), f'{JOB}(id="{job.id}")'
+        text, ending = mask(ending.text, keys), evolve(ending, detail=mask(ending.detail, keys))
+        if (local := self._commands.local(view, job)) and local.tail.unread:
+            text = f"It has output that you have not read: {way} gives it."
+        elif len(text) > (room := min(_LONGEST_NOTICE, view.window // 4)):
+            text = f"{text[:room]}\n[Read the rest with {way}.]"
+        return _reaping(view, job, ending, job.notice(ending.detail, text))
 
     @effect
     def rest(self, view: View, pauses: Sequence[Paused]) -> Do[Sequence[Paused], RunError]:
         below = tuple(f"{child_id(view.info.id, job.task)}/" for job in view.jobs if job.task)
-        own = [each for each in pauses if not f"{_whose(each)}/".startswith(below)]
+        whose = (f"{each.session or next(iter(each.children), '')}/" for each in pauses)
+        own = [each for each, id in zip(pauses, whose, strict=True) if not id.startswith(below)]
         while True:
             states = yield from self._states(view)
             theirs = [state for state in states.values() if isinstance(state, Paused)]
@@ -196,18 +161,78 @@ class Board:
             if not working:
                 return [*own, *theirs]
             for question in (question for each in own for question in each.questions):
-                if (yield from is_answered(question)):
+                if (yield from services.is_answered(question)):
                     return ()
-            yield from self._doze(view, working)
+            yield from self._doze(view, working, POLL_SECONDS)
 
     def release(self, session: str, then: Effect[None]) -> Effect[None]:
-        if not self._children.has_any(session):
+        if session not in self._children.working:
             return then
-        return ensuring(shield(effect(self._children.release)(session)), then)
+        return kernel.ensuring(shield(self._children.release(session)), then)
 
     @effect
     def sweep(self, root: str) -> Do[None, StoreError]:
         return self._commands.sweep(root)
+
+
+def _reaping(view: View, job: Spawned, ending: Ending, notice: str) -> dict[str, Entry]:
+    entry = Reaped(job.key, ending.status, ending.detail, notice, ending.usage)
+    return {f"reaped{job.key}-{view.length}": entry}
+
+
+def _look_up(session: str, key: str) -> Do[Spawned | None, StoreError]:
+    record = (yield from _store.get(session, f"job{key}")) if key.isprintable() else None
+    return record.entry if record and isinstance(record.entry, Spawned) else None
+
+
+def _check_room(context: ToolContext) -> Do[None, StoreError]:
+    """Earlier calls of the same reply count too, since they may be starting at this moment."""
+    view = yield from _sessions.view(context.view.info.id)
+    earlier = [each for each in view.calls[: view.turn.index(context.key)] if each.result is None]
+    starting = {each.key for each in earlier if json.loads(each.call.arguments).get("background")}
+    if len(starting | {job.key for job in view.jobs}) >= MAX_JOBS:
+        raise ToolError(f"You have {MAX_JOBS} jobs running already. Wait for one, or stop one.")
+
+
+def _started(job: Spawned) -> ToolOutput:
+    return ToolOutput(f"Started job {job.id}. You will be told when it ends.{_footer(job)}")
+
+
+def _footer(job: Spawned) -> str:
+    return f"\n\n[task_id: {job.task}]" if job.task else ""
+
+
+@tool(name=JOB, repeatable=True, polling=True, read_only=True)
+def _job(
+    context: ToolContext,
+    id: str = "",
+    action: Literal["read", "wait", "stop"] = "read",
+    timeout: Annotated[float, "seconds"] = 120,
+) -> _Output:
+    """Read a background job's new output, wait for it, or stop it. No id lists them."""
+    if not timeout >= 0:
+        raise ToolError("timeout must be a number of seconds, 0 or more.")
+    seconds = min(timeout, _MAX_SECONDS)
+    return (yield from service(Jobs).act(context.view.info.id, id.strip(), action, seconds))
+
+
+@effect
+def _offer(profile: object, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
+    """Whoever can start a job can look after it, so no list of tools has to name this one."""
+    return _job.spec if listed.keys() & {JOB, *STARTERS} else None
+
+
+job = evolve(_job, offer=_offer)
+
+
+@around(Shortlist.choose)
+def _from_the_first_job(
+    inner: Shortlist, view: View, offered: Sequence[ToolSpec], window: int
+) -> Effect[Sequence[ToolSpec], StoreError]:
+    """Unless an agent names `job`, its requests carry that tool only from its first job on."""
+    if not (view.spawned or JOB in view.profile.tools):
+        offered = [tool for tool in offered if tool.description != job.spec.description]
+    return inner.choose(view, offered, window)
 
 
 @around(Sessions.release)
@@ -221,83 +246,5 @@ def _deleting(inner: Store, session: str) -> Effect[None, StoreError]:
     return inner.delete(session).bind(lambda _: service(Background).sweep(session))
 
 
-@around(Shortlist.choose)
-def _from_the_first_job(
-    inner: Shortlist, view: View, offered: Sequence[ToolSpec], window: int
-) -> Effect[Sequence[ToolSpec], StoreError]:
-    """Unless an agent names `job`, its requests carry that tool only from its first job on."""
-    if not (view.spawned or JOB in view.profile.tools):
-        offered = [tool for tool in offered if tool.description != SUMMARY]
-    return inner.choose(view, offered, window)
-
-
-def _background(jobs: Jobs) -> Background:
-    return jobs
-
-
-JOBS = Interpreter(
-    provide(Jobs).using(Board),
-    provide(Background).using(_background),
-    _releasing,
-    _deleting,
-    _from_the_first_job,
-)
-
-
-def _whose(paused: Paused) -> str:
-    return paused.session or next(iter(paused.children), "")
-
-
-def _footer(job: Spawned) -> str:
-    return f"\n\n[task_id: {job.task}]" if job.task else ""
-
-
-def _is_full(view: View, key: str) -> bool:
-    """Earlier calls of the same reply count too, since they may be starting at this moment."""
-    keys = {job.key for job in view.jobs}
-    for each in view.calls:
-        if each.key == key:
-            break
-        if each.result is None and json.loads(each.call.arguments).get("background"):
-            keys.add(each.key)
-    return len(keys) >= MAX_JOBS
-
-
-def _look_up(session: str, key: str) -> Do[Spawned | None, StoreError]:
-    record = (yield from _store.get(session, f"job{key}")) if key.isprintable() else None
-    return record.entry if record and isinstance(record.entry, Spawned) else None
-
-
-def _check_room(context: ToolContext) -> Do[None, ToolError | StoreError]:
-    if _is_full((yield from _sessions.view(context.view.info.id)), context.key):
-        problem = f"You have {MAX_JOBS} jobs running already. Wait for one, or stop one."
-        yield from fail(ToolError(problem))
-
-
-def _started(job: Spawned) -> ToolOutput:
-    return ToolOutput(f"Started job {job.id}. You will be told when it ends.{_footer(job)}")
-
-
-_MAX_SECONDS = 3600
-
-
-@tool(name=JOB, description=SUMMARY, repeatable=True, polling=True, read_only=True)
-def _job(
-    context: ToolContext,
-    id: str = "",
-    action: Literal["read", "wait", "stop"] = "read",
-    timeout: Annotated[float, "seconds"] = 120,
-) -> Do[ToolOutput, ToolError | RunError]:
-    if not timeout >= 0:
-        yield from fail(ToolError("timeout must be a number of seconds, 0 or more."))
-    seconds = min(timeout, _MAX_SECONDS)
-    return (yield from service(Jobs).act(context.view.info.id, id.strip(), action, seconds))
-
-
-@effect
-def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
-    """Whoever can start a job can look after it, so no list of tools has to name this one."""
-    return _job.spec if listed.keys() & {JOB, *STARTERS} else None
-
-
-job = evolve(_job, offer=_offer)
+_PROVIDERS = provide(Jobs).using(Board), provide(Background).value(service(Jobs))
+JOBS = kernel.Interpreter(*_PROVIDERS, _from_the_first_job, _releasing, _deleting)
