@@ -5,39 +5,16 @@ from typing import Any, Literal
 
 from attrs import frozen
 
-from effectagent.domain import (
-    Approve,
-    AssistantMessage,
-    Event,
-    ModelError,
-    ModelRequest,
-    Question,
-    ReasoningDelta,
-    Refuse,
-    Reply,
-    Retrying,
-    StepStarted,
-    Supply,
-    TextDelta,
-)
+from effectagent import domain, kernel
+from effectagent.domain import Event, ModelError, ModelRequest, Question, Reply, TextDelta
 from effectagent.domain.log import Replied
 from effectagent.features.agent_code import invoke
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Layer,
-    around,
-    attempt,
-    effect,
-    ensuring,
-    provide,
-    service,
-    succeed,
-)
+from effectagent.kernel import Do, Effect, Layer, around, attempt, effect, service, succeed
 from effectagent.services import Approval, Events, Model, Sessions
 
 _WORDS = ("once", "always", "no", "pause")
+_RULINGS = (domain.Approve, domain.Refuse, domain.Supply)
+_sessions = service(Sessions)
 
 
 def on_event(listener: Callable[[Event], object]) -> Layer:
@@ -49,7 +26,7 @@ def on_event(listener: Callable[[Event], object]) -> Layer:
         yield from hear(event)
         yield from inner.emit(event)
 
-    return Interpreter(listening, keeping_words())
+    return kernel.Interpreter(listening, keeping_words())
 
 
 def approvals(decide: Callable[[Question], Any]) -> Layer:
@@ -60,7 +37,7 @@ def approvals(decide: Callable[[Question], Any]) -> Layer:
             `Supply`. "once" or True also approves, "no" or False refuses, and "always" approves for
             the rest of the session. With "pause", the run stops until someone calls `Agent.decide`.
     """
-    return provide(Approval).value(_Callback(decide))
+    return kernel.provide(Approval).value(_Callback(decide))
 
 
 @frozen
@@ -72,7 +49,7 @@ class _Callback:
         decision = yield from invoke(self.decide, question)
         if decision is None or isinstance(decision, bool):
             return "once" if decision else "no"
-        if decision not in _WORDS and not isinstance(decision, Approve | Refuse | Supply):
+        if decision not in _WORDS and not isinstance(decision, _RULINGS):
             kinds = "'once', 'always', 'no', 'pause', Approve, Refuse or Supply"
             raise ValueError(f"an approval is {kinds}, not {decision!r}")
         return decision
@@ -85,13 +62,9 @@ class Nobody:
     def ask(self, question: Question) -> Do[Literal["no", "pause"], Any]:
         if question.schema is not None:
             return "pause"
-        view = yield from service(Sessions).view(question.session)
-        root = yield from service(Sessions).view(view.info.root)
+        view = yield from _sessions.view(question.session)
+        root = yield from _sessions.view(view.info.root)
         return "pause" if root.profile.program else "no"
-
-
-_MARK = "\n\n[cut off]"
-_sessions = service(Sessions)
 
 
 def keeping_words() -> Layer:
@@ -103,7 +76,7 @@ def keeping_words() -> Layer:
         if (parts := shown.get(event.source.session)) is not None:
             if isinstance(event, TextDelta):
                 parts.append(event.text)
-            elif isinstance(event, Retrying | StepStarted):
+            elif isinstance(event, domain.Retrying | domain.StepStarted):
                 parts.clear()
         return inner.emit(event)
 
@@ -120,18 +93,18 @@ def keeping_words() -> Layer:
             raise
         except BaseException:  # It was cancelled.
             if view and (text := "".join(parts)).strip():
-                reply = Reply(AssistantMessage(text + _MARK), finish="length")
+                reply = Reply(domain.AssistantMessage(f"{text}\n\n[cut off]"), finish="length")
                 entry = {f"a{view.replies + 1}": Replied(reply, view.length, wrap_up=True)}
-                yield from ensuring(succeed(None), attempt(_sessions.append(session, entry)))
+                yield from kernel.ensuring(succeed(None), attempt(_sessions.append(session, entry)))
             raise
         finally:
             del shown[session]
 
-    return Interpreter(noting, keeping)
+    return kernel.Interpreter(noting, keeping)
 
 
 @around(Events.emit)
 def dropping_deltas(inner: Events, event: Event) -> Effect[None]:
     """The live half of `hold_text`. Lasting events hold their text back as they are derived."""
-    is_live = isinstance(event, TextDelta | ReasoningDelta) and not event.position
+    is_live = isinstance(event, TextDelta | domain.ReasoningDelta) and not event.position
     return succeed(None) if is_live else inner.emit(event)

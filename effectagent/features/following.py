@@ -16,70 +16,25 @@ import math
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from urllib.parse import quote, unquote
 
 from attrs import Factory, define, evolve
 
-from effectagent import Moment, Reader
-from effectagent.domain import (
-    Event,
-    InvalidCursor,
-    RunEnded,
-    SessionInfo,
-    SessionNotFound,
-    StoreError,
-    View,
-)
+from effectagent import Moment, Reader, domain
+from effectagent.domain import Event, RunEnded, SessionInfo, SessionNotFound, StoreError, View
 from effectagent.domain.log import Prompted, Reaped, Returned, Rewound
-from effectagent.kernel import Do, catch, effect, fail, service
+from effectagent.kernel import Do, effect, service
 from effectagent.rules import Delegation, delegations
 from effectagent.services import Sessions, Store, owned
 
-_PART = re.compile(r"(.+)-([0-9]{1,10})(?:_([0-9]{1,6}))?").fullmatch
-
-
-class Mark(NamedTuple):
-    """A place in one log."""
-
-    records: int = 0
-    events: int = 0  # Of the record that follows those.
-
-
-def write_cursor(info: SessionInfo, marks: Mapping[str, Mark]) -> str:
-    """The cursor for these marks. They are keyed by session id, with parents before children."""
-    parts = []
-    for session, (records, events) in marks.items():
-        below = session.removeprefix(f"{info.id}/")
-        name = _stamp(info) if session == info.id else _escaped(below)
-        parts.append(f"{name}-{records}_{events}" if events else f"{name}-{records}")
-    return "~".join(parts)
-
-
-def read_cursor(info: SessionInfo, cursor: str) -> dict[str, Mark] | None:
-    """The marks in a cursor, or None if it is not a cursor of this session."""
-    marks: dict[str, Mark] = {}
-    for text in cursor.strip().split("~"):
-        if not (part := _PART(text)) or not (marks or part[1] == _stamp(info)):
-            return None
-        session = f"{info.id}/{unquote(part[1].replace(':', '/'))}" if marks else info.id
-        marks[session] = Mark(int(part[2]), int(part[3] or 0))
-    return marks
-
-
-def _escaped(path: str) -> str:
-    return quote(path).replace("~", "%7E").replace("/", ":")
-
-
-def _stamp(info: SessionInfo) -> str:
-    """It tells a session from every other, and from a deleted one that had the same id."""
-    return f"{zlib.crc32(ascii((info.id, info.created)).encode()) >> 8:06x}"
-
-
+_Work = Sequence[Delegation]
 PAGE = 200
+# The cursor `9f3a1c-41~t3.1-7_1` reads: the session with the stamp 9f3a1c, through its record 41;
+# and its subagent t3.1, through record 7 and one event of record 8. Users store this form.
+_PART = re.compile(r"(.+)-([0-9]{1,10})(?:_([0-9]{1,6}))?").fullmatch
 _store = service(Store)
-_missing = catch(SessionNotFound)
 
 
 @define
@@ -122,6 +77,7 @@ class Follower:
     """A place in a session's events. Get one from `after` or from `at_end`."""
 
     _root: _Log
+    _page: list[Event] = Factory(list)
 
     @property
     def views(self) -> dict[str, View]:
@@ -130,8 +86,13 @@ class Follower:
 
     @property
     def cursor(self) -> str:
-        marks = {log.view.info.id: Mark(log.view.length, log.given) for log in self._root.tree()}
-        return write_cursor(self._root.view.info, marks)
+        root, parts = self._root, list[str]()
+        for log in root.tree():
+            below = log.view.info.id.removeprefix(f"{root.view.info.id}/")
+            name = quote(below).replace("~", "%7E").replace("/", ":")
+            name = _stamp(root.view.info) if log is root else name
+            parts.append(f"{name}-{log.view.length}" + f"_{log.given}" * bool(log.given))
+        return "~".join(parts)
 
     @property
     def at_rest(self) -> bool:
@@ -149,23 +110,23 @@ class Follower:
 
         After a failure the follower is spent, since it may have moved past events.
         """
-        events: list[Event] = []
-        yield from self._drain(self._root, math.inf, math.inf, events)
-        if events:
+        self._page = []
+        yield from self._drain(self._root, math.inf, math.inf)
+        if self._page:
             yield from self.confirm()
-        return events
+        return self._page
 
     @effect
     def confirm(self) -> Do[None, StoreError]:
         """Fail if the session was deleted, even though a new one may have its id."""
         info = self._root.view.info
         if (yield from _store.find(info.id)).created != info.created:
-            yield from fail(SessionNotFound.of(info.id))
+            raise SessionNotFound.of(info.id)
 
-    def _drain(
-        self, log: _Log, replies: float, until: float, events: list[Event]
-    ) -> Do[None, StoreError]:
+    def _drain(self, log: _Log, replies: float, until: float) -> Do[None, StoreError]:
         """Give a log's records up to the time `until`. Its parent has had so many `replies`."""
+        # A subagent that was read to its end needs no second look until the parent's next page,
+        # or until a new call names it.
         drained: set[tuple[str, int]] = set()
         complete = False
         while True:
@@ -173,70 +134,57 @@ class Follower:
                 yield from log.peek()
                 complete = len(log.unread) < PAGE
                 drained.clear()
-            moment = log.unread[0] if log.unread else None
+            view, record = log.view, log.unread[0].record if log.unread else None
             over = log.after is not None and log.end > log.after
-            if moment and (
-                over or moment.record.time > until or moment.record.prompted_by > replies
-            ):
-                moment = None
-            yield from self._drain_children(log, moment, until, drained, events)
-            if moment is None or len(events) >= PAGE:
+            if record and (over or record.time > until or record.prompted_by > replies):
+                record = None
+            entry = record and record.entry
+            # In a log of format 1, a task was not marked as started.
+            ending = view.turn.call(entry.key) if isinstance(entry, Returned) else None
+            called = delegations(view, started=not ending or ending.started or bool(view.rewound))
+            for id in {**log.children, **called}:  # First, what they did before the record.
+                work = called.get(id, [])
+                visit = id, (work[-1].after or view.replies) if work else 0
+                if visit in drained or len(self._page) >= PAGE:
+                    continue
+                if (yield from self._visit(log, id, work, record, until)):
+                    drained.add(visit)
+            if record is None or len(self._page) >= PAGE:
                 return
-            if isinstance(moment.record.entry, Rewound):
-                yield from _pass_over(log, moment.after)
-            events += self._give(log)
+            if isinstance(entry, Rewound):
+                yield from _pass_over(log, log.unread[0].after)
+            self._give(log)
 
-    def _drain_children(
-        self,
-        log: _Log,
-        coming: Moment | None,
-        until: float,
-        drained: set[tuple[str, int]],
-        events: list[Event],
-    ) -> Do[None, StoreError]:
-        """Give what a log's subagents did before its `coming` record.
+    def _visit(
+        self, log: _Log, id: str, work: _Work, coming: domain.Record | None, until: float
+    ) -> Do[bool, StoreError]:
+        """Give what a subagent did before its parent's `coming` record. Say if that was all."""
+        # A job's call returns at once, and its end is an entry.
+        last = Reaped if any(each.background for each in work) else Returned
+        entry = coming and coming.entry
+        returning = isinstance(entry, last) and any(each.key == entry.key for each in work)
+        child = log.children.get(id)
+        if child is None and (returning or any(each.started for each in work)):
+            child = yield from _prompted(id, work, log.view)
+        if child is None:
+            return False
+        log.children[id] = child
+        child.after = work[-1].after if work else child.after
+        limit = math.inf if returning else coming.time if coming else until
+        yield from self._drain(child, log.view.replies if child.after is None else math.inf, limit)
+        return not any(each.unread for each in child.tree())
 
-        One that was read to its end is in `drained`, and needs no second look until the parent's
-        next page, or until a new call names it.
-        """
-        view, record = log.view, coming and coming.record
-        entry = record and record.entry
-        # In a log of format 1, a task was not marked as started.
-        ending = view.turn.call(entry.key) if isinstance(entry, Returned) else None
-        called = delegations(view, started=not ending or ending.started or bool(view.rewound))
-        for id in {**log.children, **called}:
-            work = called.get(id, [])
-            visit = id, (work[-1].after or view.replies) if work else 0
-            # A job's call returns at once, and its end is an entry.
-            last = Reaped if any(each.background for each in work) else Returned
-            returning = isinstance(entry, last) and any(each.key == entry.key for each in work)
-            if visit in drained or len(events) >= PAGE:
-                continue
-            child = log.children.get(id)
-            if child is None and (returning or any(each.started for each in work)):
-                child = yield from _prompted(id, work, view)
-            if child is None:
-                continue
-            log.children[id] = child
-            limit = math.inf if returning else record.time if record else until
-            child.after = work[-1].after if work else child.after
-            replies = view.replies if child.after is None else math.inf
-            yield from self._drain(child, replies, limit, events)
-            if not any(each.unread for each in child.tree()):
-                drained.add(visit)
-
-    def _give(self, log: _Log) -> list[Event]:
+    def _give(self, log: _Log) -> None:
         before, given = log.view, log.given
         events, after = log.take(), log.view
-        stamped = []
         for count, event in enumerate(events[given:-1], given + 1):
             log.view, log.given = before, count
-            stamped.append(evolve(event, cursor=self.cursor))
+            self._page.append(evolve(event, cursor=self.cursor))
         log.view, log.given = after, 0
         idle = {id for id, child in log.children.items() if child.ended and not child.children}
         for id in idle and idle - set(delegations(after, started=True)):
             del log.children[id]
-        return stamped + [evolve(event, cursor=self.cursor) for event in events[given:][-1:]]
+        self._page += [evolve(event, cursor=self.cursor) for event in events[given:][-1:]]
 
 
 @effect
@@ -245,57 +193,62 @@ def after(session: str, cursor: str | None, owner: str | None = None) -> Do[Foll
     info = yield from owned(session, owner)
     if not cursor:
         return Follower(_Log(View(info)))
-    foreign = fail(InvalidCursor(f"{cursor!r:.80} is not a cursor of session {session}"))
     logs: dict[str | None, _Log] = {}
-    for id, mark in (read_cursor(info, cursor) or (yield from foreign)).items():
-        found = yield from _missing(_store.find(id))
-        if isinstance(found, SessionNotFound) or not (id == session or found.parent in logs):
-            return (yield from foreign)
-        log = logs[id] = (yield from _wound(View(found), mark)) or (yield from foreign)
-        if id != session:
-            logs[found.parent].children[id] = log
+    for text in cursor.strip().split("~"):
+        log = None
+        if (part := _PART(text)) and (logs or part[1] == _stamp(info)):
+            id = f"{session}/{unquote(part[1].replace(':', '/'))}" if logs else session
+            found = (yield from _below(logs, id)) if logs else info
+            log = found and (yield from _wound(found, int(part[2]), int(part[3] or 0)))
+        if not log:
+            raise domain.InvalidCursor(f"{cursor!r:.80} is not a cursor of session {session}")
+        if logs:
+            logs[log.view.info.parent].children[id] = log
+        logs[id] = log
     return Follower(logs[session])
 
 
-def _wound(start: View, mark: Mark) -> Do[_Log | None, StoreError]:
-    """The log at a mark, or None if it has no such place.
+def _stamp(info: SessionInfo) -> str:
+    """It tells a session from every other, and from a deleted one that had the same id."""
+    return f"{zlib.crc32(ascii((info.id, info.created)).encode()) >> 8:06x}"
 
-    It starts from the snapshot, unless that lies beyond the mark.
-    """
-    snapshot = yield from _store.load(start.info.id)
-    log = _Log(snapshot if snapshot and snapshot.length <= mark.records else start, mark.events)
-    while (left := mark.records - log.view.length) > 0:
+
+def _below(parents: Container[str | None], id: str) -> Do[SessionInfo | None, StoreError]:
+    with suppress(SessionNotFound):
+        if (info := (yield from _store.find(id))).parent in parents:
+            return info
+    return None
+
+
+def _wound(info: SessionInfo, records: int, events: int = 0) -> Do[_Log | None, StoreError]:
+    """The log after so many records and events of the next, or None if it has no such place."""
+    snapshot = yield from _store.load(info.id)
+    log = _Log(snapshot if snapshot and snapshot.length <= records else View(info), events)
+    while (left := records - log.view.length) > 0:
         if not (yield from log.peek(left)):
             return None
         log.take()
     # A place inside a record lies before its last event.
-    if mark.events and not ((moment := (yield from log.peek())) and moment.events[mark.events :]):
-        return None
-    return log
+    return log if not events or ((at := (yield from log.peek())) and at.events[events:]) else None
 
 
 @effect
 def at_end(session: str) -> Do[Follower, StoreError]:
     """A follower that has had everything so far."""
-
-    def load(id: str) -> Do[_Log, StoreError]:
-        log = _Log((yield from service(Sessions).view(id)))
-        for below in delegations(log.view):
-            child = yield from _missing(effect(load)(below))
-            if isinstance(child, _Log) and child.view.info.parent == id:
-                log.children[below] = child
-        return log
-
-    return Follower((yield from load(session)))
+    log = _Log((yield from service(Sessions).view(session)))
+    for id in delegations(log.view):
+        with suppress(SessionNotFound):
+            if (child := (yield from at_end(id))._root).view.info.parent == session:
+                log.children[id] = child
+    return Follower(log)
 
 
-def _prompted(id: str, work: Sequence[Delegation], parent: View) -> Do[_Log | None, StoreError]:
+def _prompted(id: str, work: _Work, parent: View) -> Do[_Log | None, StoreError]:
     """A subagent's log where this work starts, or None if it has no prompt yet."""
-    info = yield from _missing(_store.find(id))
-    if not isinstance(info, SessionInfo) or info.parent != parent.info.id:
+    if not (info := (yield from _below([parent.info.id], id))):
         return None
     if work[0].after is not None:
-        return (yield from _wound(View(info), Mark(work[0].after, 0)))
+        return (yield from _wound(info, work[0].after))
     log, prompts = _Log(View(info)), {f"u{each.key}" for each in work}
     start: View | None = log.view
     while moment := (yield from log.peek()):
@@ -312,9 +265,7 @@ def _pass_over(log: _Log, rewound: View) -> Do[None, StoreError]:
     """A rewind may open a call again whose subagent the reader has had to its end."""
     for id, work in delegations(rewound).items():
         if id not in log.children and (child := (yield from _prompted(id, work, rewound))):
-            while (
-                moment := (yield from child.peek())
-            ) and moment.record.prompted_by <= rewound.replies:
+            while (at := (yield from child.peek())) and at.record.prompted_by <= rewound.replies:
                 child.take()
             if any(each.started for each in work):
                 log.children[id] = child

@@ -7,10 +7,11 @@ from attrs import evolve
 
 from effectagent.domain import Access, Profile, ToolError, ToolSpec
 from effectagent.features.function_tools.function import tool
-from effectagent.kernel import Do, effect, fail, service
+from effectagent.kernel import Do, effect, service
 from effectagent.rules import INSTRUCTIONS, Limits, estimate, has_skill
 from effectagent.services import Project, ToolContext, ToolOutput
 
+_MARKS = {"pending": " ", "active": ">", "done": "x"}
 _project = service(Project)
 
 
@@ -20,8 +21,7 @@ def _skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
     skills = yield from _project.skills()
     names = [found.name for found in skills if has_skill(context.view.profile, found.name)]
     if name not in names:
-        problem = f"No skill is named {name!r}. Your skills: {', '.join(names) or 'none'}."
-        return (yield from fail(ToolError(problem)))
+        raise ToolError(f"No skill is named {name!r}. Your skills: {', '.join(names) or 'none'}.")
     body = yield from _project.skill(name)
     carried = f'Loaded skill: {name}, from skill(name="{name}")\n{body}'
     return ToolOutput(body, pins={f"{INSTRUCTIONS}skill:{name}": carried}, protected=True)
@@ -33,9 +33,6 @@ def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
 
 
 skill = evolve(_skill, offer=_offer)
-
-
-_MARKS = {"pending": " ", "active": ">", "done": "x"}
 
 
 class Todo(TypedDict):

@@ -3,26 +3,17 @@
 from collections.abc import Sequence
 
 from attrs import Factory, evolve, frozen
+from returns.result import Success
 
-from effectagent.domain import (
-    AgentSpec,
-    CompactionSetting,
-    Custom,
-    Disabled,
-    ModelError,
-    Policy,
-    Profile,
-    Rule,
-    Source,
-    Warned,
-)
-from effectagent.kernel import Do, catch, effect
+from effectagent import domain
+from effectagent.domain import AgentSpec, CompactionSetting, Custom, Policy, Profile
+from effectagent.kernel import Do, attempt, effect, service
 from effectagent.services import Catalog, Events, Model
 
 
 def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None) -> Policy:
     """Give the compaction in force: what is declared, or else the parent's, or the defaults."""
-    if isinstance(declared, Disabled):
+    if isinstance(declared, domain.Disabled):
         return Policy(None, "declared")
     if isinstance(declared, Custom):
         return Policy(declared.config, "declared")
@@ -39,7 +30,7 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
     model = model or above.model
     same = model == above.model  # A window or a temperature suits only the model it was set for.
     temperature, top_p = (above.temperature, above.top_p) if same else (None, None)
-    forbidden = tuple(Rule(tool, "*", "deny") for tool in spec.disallowed_tools)
+    forbidden = tuple(domain.Rule(tool, "*", "deny") for tool in spec.disallowed_tools)
     return evolve(
         above,
         name=spec.name,
@@ -63,9 +54,6 @@ def resolve(spec: AgentSpec, above: Profile, model: str | None, *, child: bool) 
 
 @frozen
 class Resolver:
-    catalog: Catalog
-    model: Model
-    events: Events
     _warned: set[str] = Factory(set)
 
     @effect
@@ -79,17 +67,15 @@ class Resolver:
 
     def _choose(self, spec: AgentSpec, names: Sequence[str], above: Profile) -> Do[str | None]:
         """Code means what it says. A file may have been written for another tool's models."""
-        aliases = {key.lower(): name for key, name in (yield from self.catalog.aliases()).items()}
+        aliases = {k.lower(): name for k, name in (yield from service(Catalog).aliases()).items()}
         for name in names:
             if name.lower() in aliases or spec.path is None or name == above.model:
                 return aliases.get(name.lower(), name)
-            if "/" in name:
-                info = yield from catch(ModelError)(self.model.info(name))
-                if not isinstance(info, ModelError):
-                    return name
+            if "/" in name and isinstance((yield from attempt(service(Model).info(name))), Success):
+                return name
         if names[0] not in self._warned:
             self._warned.add(names[0])
             problem = f"{spec.name}: no model {names[0]!r} is set up, so it uses {above.model}"
-            hint = "give it an alias in your config to change that"
-            yield from self.events.emit(Warned(Source(agent=spec.name), f"{problem}; {hint}"))
+            problem += "; give it an alias in your config to change that"
+            yield from service(Events).emit(domain.Warned(domain.Source(agent=spec.name), problem))
         return None

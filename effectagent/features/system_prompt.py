@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve
 
-from effectagent.domain import Environment, Instructions, Skill, StoreError, ToolSpec, View, Warned
+from effectagent.domain import Instructions, StoreError, ToolSpec, View, Warned
 from effectagent.features.memory import keys_of, known
 from effectagent.features.tool_search import FINDER, finding_part
-from effectagent.kernel import Clock, Do, Effect, effect, gather, service, succeed
+from effectagent.kernel import Clock, Do, Effect, effect, gather, service
 from effectagent.rules import estimate, has_skill, verdict
 from effectagent.services import Events, Mcp, Project, Tools
 
@@ -49,9 +50,10 @@ _FAMILIES = (  # The first match wins.
     (r"claude", "anthropic"),
     (r"kimi", "kimi"),
 )
-
-_MEMORY_TOKENS = 1000
-_FACTS = 200
+_SKILLS = "Skills. Load one with the skill tool when it suits the task:"
+_MEMORY_TOKENS, _FACTS = 1000, 200
+_Parts = dict[str, str]
+_project = service(Project)
 
 
 def family(model: str) -> str:
@@ -60,89 +62,59 @@ def family(model: str) -> str:
     return next((name for mark, name in _FAMILIES if re.search(mark, id)), "default")
 
 
-def _environment_part(environment: Environment, now: float, model: str, local: bool) -> str:
-    """Only an agent with `local` tools needs the folder, which is otherwise a server's secret."""
-    git = "yes" if environment.git else "no"
-    folder = f"Working folder: {environment.folder}\nGit repository: {git}\n" if local else ""
-    return (
-        f"{folder}"
-        f"Platform: {environment.platform}\n"
-        f"Date: {datetime.fromtimestamp(now, UTC).date()}\n"
-        f"Model: {model}"
-    )
+class Prompter:
+    @effect
+    def build(self, view: View, tools: Sequence[ToolSpec], window: int) -> Do[_Parts, StoreError]:
+        profile, keys = view.profile, keys_of(view.info.owner, view.info.workspace)
+        # Tools that are held back count too, so that finding one leaves the prompt as it is.
+        held = (yield from service(Tools).offer(profile)) if FINDER in tools else ()
+        offered = {tool.name for tool in (*tools, *held)}
+        # Only an agent with local tools needs the folder, which is otherwise a server's secret.
+        local = any(tool.local for tool in (*tools, *held))
+        today = datetime.fromtimestamp((yield from service(Clock).now()), UTC).date()
+        asking: list[Effect[Any, StoreError]] = [_project.environment(), _instructions(view, local)]
+        asking += [service(Mcp).instructions(), _project.skills(), known(keys, _FACTS)]
+        here, instructions, servers, skills, facts = yield from gather(asking)
+
+        folder = f"Working folder: {here.folder}\nGit repository: {'yes' if here.git else 'no'}\n"
+        servers = [each for each in servers if not each.tools or offered.intersection(each.tools)]
+        skills = [each for each in skills if "skill" in offered and has_skill(profile, each.name)]
+        listed = "".join(f"\n- {each.name}: {each.description}" for each in skills)
+        setting = f"Platform: {here.platform}\nDate: {today}\nModel: {profile.model}"
+        parts = {
+            "agent": profile.prompt.strip() or PROMPTS[family(profile.model)],
+            "environment": folder * local + setting,
+            "instructions": _quoted(instructions),
+            "mcp": _quoted(servers, "the MCP server "),
+            "search": finding_part(held) if held else "",
+            "skills": listed and _SKILLS + listed,
+            "memory": _remembered(facts, min(_MEMORY_TOKENS, window // 32)),
+        }
+        return {name: text for name, text in parts.items() if text}
 
 
-def _instructions_part(found: Iterable[Instructions], label: str = "") -> str:
+@effect
+def _instructions(view: View, local: bool) -> Do[list[Instructions]]:
+    """An import is a read that nobody can be asked about."""
+    kept = []
+    for each in (yield from _project.instructions()):
+        if all(verdict(view.profile.rules, access) == "allow" for access in each.needs):
+            kept.append(each if local else evolve(each, origin=re.split(r"[/\\]", each.origin)[-1]))
+        elif not view.profile.depth:
+            problem = f"{each.origin} is not imported: a rule restricts reading it"
+            yield from service(Events).emit(Warned(view.source, problem))
+    return kept
+
+
+def _quoted(found: Iterable[Instructions], label: str = "") -> str:
     texts = ((each.origin, each.text.strip()) for each in found)
     return "\n\n".join(f"Instructions from {label}{at}:\n{text}" for at, text in texts if text)
 
 
-def _skills_part(skills: Iterable[Skill]) -> str:
-    lines = "".join(f"\n- {skill.name}: {skill.description}" for skill in skills)
-    return lines and f"Skills. Load one with the skill tool when it suits the task:{lines}"
-
-
-def _memory_part(facts: Iterable[str], window: int) -> str:
-    """The newest facts that fit the budget."""
-    left = min(_MEMORY_TOKENS, window // 32)
+def _remembered(facts: Iterable[str], tokens: int) -> str:
+    """The newest facts that fit."""
     lines = ""
     for fact in facts:
-        if (cost := estimate(fact) + 2) <= left:
-            left -= cost
-            lines += f"\n- {fact}"
+        if (cost := estimate(fact) + 2) <= tokens:
+            lines, tokens = f"{lines}\n- {fact}", tokens - cost
     return lines and f"Remembered from earlier sessions:{lines}"
-
-
-@frozen
-class Prompter:
-    project: Project
-    mcp: Mcp
-    clock: Clock
-
-    @effect
-    def build(
-        self, view: View, tools: Sequence[ToolSpec], window: int
-    ) -> Do[dict[str, str], StoreError]:
-        profile = view.profile
-        # Tools that are held back count too, so that finding one leaves the prompt as it is.
-        held = (yield from service(Tools).offer(profile)) if FINDER in tools else ()
-        offered = {tool.name for tool in (*tools, *held)}
-        local = any(tool.local for tool in (*tools, *held))
-        now = yield from self.clock.now()
-        parts: dict[str, Effect[str, StoreError]] = {
-            "environment": self.project.environment().map(
-                lambda environment: _environment_part(environment, now, profile.model, local)
-            ),
-            "instructions": self._instructions(view, local).map(_instructions_part),
-            "mcp": self.mcp.instructions().map(
-                lambda servers: _instructions_part(
-                    (s for s in servers if not s.tools or offered.intersection(s.tools)),
-                    "the MCP server ",
-                )
-            ),
-            "search": succeed(finding_part(held) if held else ""),
-            "skills": self.project.skills().map(
-                lambda skills: _skills_part(
-                    s for s in skills if "skill" in offered and has_skill(profile, s.name)
-                )
-            ),
-            "memory": known(keys_of(view.info.owner, view.info.workspace), _FACTS).map(
-                lambda facts: _memory_part(facts, window)
-            ),
-        }
-        opening = profile.prompt.strip() or PROMPTS[family(profile.model)]
-        texts = yield from gather(parts.values())
-        return {"agent": opening} | {k: v for k, v in zip(parts, texts, strict=True) if v}
-
-    @effect
-    def _instructions(self, view: View, local: bool) -> Do[list[Instructions]]:
-        """An import is a read that nobody can be asked about."""
-        kept = []
-        for each in (yield from self.project.instructions()):
-            if all(verdict(view.profile.rules, access) == "allow" for access in each.needs):
-                name = each.origin if local else re.split(r"[/\\]", each.origin)[-1]
-                kept.append(evolve(each, origin=name))
-            elif not view.profile.depth:
-                problem = f"{each.origin} is not imported: a rule restricts reading it"
-                yield from service(Events).emit(Warned(view.source, problem))
-        return kept

@@ -2,11 +2,15 @@
 
 The list depends only on what is offered and on what the session has found. So it stays the same
 between finds, which keeps the provider's cache, and it is the same after a crash or a summary.
+
+A search scores by BM25 over the stems in a tool's name, description and parameters. A word of the
+query also matches, for less, its synonyms, its shortened or longer forms, and its likely spelling.
 """
 
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import pairwise
@@ -14,8 +18,7 @@ from itertools import pairwise
 from effectagent import State
 from effectagent.domain import Profile, StoreError, ToolError, ToolSpec, View
 from effectagent.features.mending import mend
-from effectagent.features.recall.search import FILLER, MAX_QUERY_TERMS, bm25, damping, terms
-from effectagent.features.recall.search import stem as _stem
+from effectagent.features.recall.search import FILLER, MAX_QUERY_TERMS, bm25, damping, stem, terms
 from effectagent.kernel import Do, around, attempt, blocking, effect, service
 from effectagent.rules import estimate, schema_text
 from effectagent.services import Model, Shortlist, Tool, ToolContext, ToolOutput, Tools
@@ -35,6 +38,37 @@ FOUND = State("found tools", list[str], default=[], briefing=True)  # The latest
 MAX_MATCHES = 5  # Of one search.
 _TOPICS = 12  # Words that say what a server's tools are about.
 _SUMMARY = 100  # Characters of a description. The whole of it comes with the tool.
+_WEIGHTS = (3.0, 1.0, 0.4)  # Of a word in the name, the description and the parameters.
+_NEAR = 0.6  # What a related word counts for.
+_WEAK = 0.3  # A score below this share of the best is no match.
+_REQUEST_WORDS = "let mcp need please s tool tools us use using want will"
+_FILLER = FILLER.union(_REQUEST_WORDS.split())
+# Each line is a set of words that tools' authors use for one thing.
+_ALIKE = """
+    create add new make made insert open
+    delete remove erase drop destroy discard
+    get fetch read retrieve show view see load
+    list show enumerate all
+    search find found lookup query locate
+    update edit change modify set rename
+    send sent post publish
+    run ran execute start launch trigger
+    stop cancel abort kill terminate
+    write wrote written save store
+    copy duplicate clone
+    pay paid payment charge
+    buy bought purchase order
+    refund reimburse
+    folder directory dir
+    image picture photo screenshot
+    email mail
+    issue ticket bug
+    user person people member
+    customer client
+    event meeting appointment
+    database db sql
+    message msg
+"""
 
 
 @around(Shortlist.choose)
@@ -107,8 +141,10 @@ def finding_part(offered: Iterable[ToolSpec]) -> str:
 
 @effect
 def _find(arguments: str, context: ToolContext) -> Do[ToolOutput, ToolError | StoreError]:
-    view = context.view
-    if not (query := _query(arguments)):
+    view, query = context.view, ""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        query = str.strip(json.loads(arguments)["query"])
+    if not query:
         raise ToolError('Invalid arguments: send {"query": "what to do"}.')
     # Only what this agent is offered can be found, so a denied tool is never listed.
     held = [tool for tool in (yield from service(Tools).offer(view.profile)) if tool.deferrable]
@@ -128,14 +164,6 @@ def _find(arguments: str, context: ToolContext) -> Do[ToolOutput, ToolError | St
     return ToolOutput("\n".join(lines))
 
 
-def _query(arguments: str) -> str:
-    try:
-        query = json.loads(arguments)["query"]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return ""
-    return query.strip() if isinstance(query, str) else ""
-
-
 def _line(tool: ToolSpec) -> str:
     summary = tool.description.strip().partition("\n")[0][:_SUMMARY]
     return f"- {tool.name}: {summary}".rstrip(": ")
@@ -149,61 +177,33 @@ def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
 find_tools = Tool(FINDER, _find, offer=_offer)
 
 
-_WEIGHTS = (3.0, 1.0, 0.4)  # Of a word in the name, the description and the parameters.
-_NEAR = 0.6  # What a related word counts for.
-_WEAK = 0.3  # A score below this share of the best is no match.
-
-_REQUEST_WORDS = "let mcp need please s tool tools us use using want will"
-_FILLER = FILLER.union(_REQUEST_WORDS.split())
-# Each line is a set of words that tools' authors use for one thing.
-_ALIKE = """
-    create add new make made insert open
-    delete remove erase drop destroy discard
-    get fetch read retrieve show view see load
-    list show enumerate all
-    search find found lookup query locate
-    update edit change modify set rename
-    send sent post publish
-    run ran execute start launch trigger
-    stop cancel abort kill terminate
-    write wrote written save store
-    copy duplicate clone
-    pay paid payment charge
-    buy bought purchase order
-    refund reimburse
-    folder directory dir
-    image picture photo screenshot
-    email mail
-    issue ticket bug
-    user person people member
-    customer client
-    event meeting appointment
-    database db sql
-    message msg
-"""
-
-
 def rank(query: str, tools: Sequence[ToolSpec]) -> list[ToolSpec]:
     """The tools that match `query`, best first. Of two that score alike, the earlier is first."""
-    fields = [_fields(tool) for tool in tools]
-    lengths = [max(sum(f[at].total() for f in fields) / (len(tools) or 1), 1) for at in range(3)]
-    holders: dict[str, list[int]] = {}
-    for at, each in enumerate(fields):
-        for stem in {stem for counts in each for stem in counts}:
-            holders.setdefault(stem, []).append(at)
+    counts: dict[str, dict[int, float]] = {}  # Of each stem, in each tool that holds it.
+    texts = ((tool.name, tool.description, " ".join(_texts_in(tool.parameters))) for tool in tools)
+    for weight, column in zip(_WEIGHTS, zip(*texts, strict=True), strict=False):
+        fields = [_stems(text) for text in column]
+        usual = max(sum(field.total() for field in fields) / len(fields), 1)
+        for at, field in enumerate(fields):
+            damped = damping(field.total(), usual)
+            for root, times in field.items():
+                holders = counts.setdefault(root, {})
+                holders[at] = holders.get(at, 0) + weight * times / damped
     scores = [0.0] * len(tools)
-    for forms in _asked(query, holders.keys()):
-        matched = {at for stem in forms for at in holders[stem]}
-        best: dict[int, float] = {}  # A word counts once, however many of its forms match.
-        for stem, share in forms.items():
-            # A related word is as common as all the forms together, so a rare one gains nothing.
-            count = len(holders[stem]) if share == 1 else len(matched)
-            for at in holders[stem]:
-                score = share * bm25(_count(stem, fields[at], lengths), count, len(tools))
-                best[at] = max(best.get(at, 0), score)
-        for at, score in best.items():
-            scores[at] += score
-    named = _named(query, tools)
+    for exact, near in _asked(query, counts.keys()):
+        matched = {at for root in (exact, *near) for at in counts.get(root, ())}
+        for at in matched:
+            # A word counts once. A related one is as common as all the forms together, so a rare
+            # one gains nothing.
+            related = max((counts[root].get(at, 0) for root in near if root != exact), default=0)
+            own = counts.get(exact, {})
+            score = bm25(own.get(at, 0), len(own), len(tools))
+            scores[at] += max(score, _NEAR * bm25(related, len(matched), len(tools)))
+    # One plain word names a tool only if it is the whole query.
+    words = [word.strip("`'\".:()").casefold() for word in query.replace(",", " ").split()]
+    asked = {word for word in words if len(words) == 1 or not word.isalpha()}
+    names = (tool.name.casefold() for tool in tools)
+    named = {at for at, name in enumerate(names) if asked & {name, name.split("__", 2)[-1]}}
     least = _WEAK * max(scores, default=0)
     found = [at for at, score in enumerate(scores) if score > least or at in named]
     return [tools[at] for at in sorted(found, key=lambda at: (at not in named, -scores[at]))]
@@ -214,39 +214,17 @@ def keywords(name: str) -> list[str]:
     return [word for word in terms(name.replace("_", " ")) if word not in _FILLER]
 
 
-def _named(query: str, tools: Sequence[ToolSpec]) -> set[int]:
-    """The tools that the query names. One plain word is a name only if it is the whole query."""
-    words = [word.strip("`'\".:()").casefold() for word in query.replace(",", " ").split()]
-    names = {word for word in words if len(words) == 1 or not word.isalpha()}
-    return {
-        at
-        for at, tool in enumerate(tools)
-        if names & {tool.name.casefold(), tool.name.casefold().split("__", 2)[-1]}
-    }
-
-
-def _count(stem: str, fields: Sequence[Counter[str]], lengths: Sequence[float]) -> float:
-    return sum(
-        weight * counts[stem] / damping(counts.total(), usual)
-        for weight, counts, usual in zip(_WEIGHTS, fields, lengths, strict=True)
-    )
-
-
-def _asked(query: str, known: Collection[str]) -> Iterator[Mapping[str, float]]:
-    """For each word of the query, the known stems that it stands for, and how surely."""
+def _asked(query: str, known: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+    """For each word of the query, its stem, and the known stems that are related to it."""
     words = list(dict.fromkeys(keywords(query)))[:MAX_QUERY_TERMS]
-    for word in words:
-        stem = _stem(word)
+    for word, root in zip(words, map(stem, words), strict=True):
         near = [other for other in known if _shortens(word, other) or _shortens(other, word)]
-        near += [
-            other for alike in _synonyms() if stem in alike for other in alike if other in known
-        ]
-        if stem not in known and not near:
-            near = get_close_matches(stem, known, 1, 0.8)
-        yield dict.fromkeys(near, _NEAR) | ({stem: 1} if stem in known else {})
+        alike = (stems for line in _ALIKE.splitlines() if root in (stems := _stems(line)))
+        near += [other for stems in alike for other in stems if other in known]
+        yield root, near if near or root in known else get_close_matches(root, known, 1, 0.8)
     for pair in list(pairwise(terms(query)))[:MAX_QUERY_TERMS]:  # "time zone" finds `timezone`.
-        if (joined := "".join(pair)) not in words and _stem(joined) in known:
-            yield {_stem(joined): 1}
+        if (joined := "".join(pair)) not in words:
+            yield stem(joined), []
 
 
 def _shortens(short: str, long: str) -> bool:
@@ -254,17 +232,7 @@ def _shortens(short: str, long: str) -> bool:
     return len(short) >= 4 and long.startswith(short) and short.isalpha()
 
 
-@lru_cache(maxsize=1)
-def _synonyms() -> list[list[str]]:
-    return [[_stem(word) for word in line.split()] for line in _ALIKE.splitlines()]
-
-
-def _fields(tool: ToolSpec) -> tuple[Counter[str], ...]:
-    parameters = " ".join(_parameter_texts(tool.parameters))
-    return _stems(tool.name), _stems(tool.description), _stems(parameters)
-
-
-def _parameter_texts(schema: Mapping[str, object]) -> Iterator[str]:
+def _texts_in(schema: Mapping[str, object]) -> Iterator[str]:
     """The names, descriptions and choices in a schema, at any depth."""
     left: list[object] = [schema]
     while left:
@@ -282,4 +250,4 @@ def _parameter_texts(schema: Mapping[str, object]) -> Iterator[str]:
 
 @lru_cache(maxsize=8192)
 def _stems(text: str) -> Counter[str]:
-    return Counter(map(_stem, keywords(text)))
+    return Counter(map(stem, keywords(text)))

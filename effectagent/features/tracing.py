@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from urllib.parse import urlsplit
+
+from attrs import frozen
 
 from effectagent import domain, kernel, services
 from effectagent.domain import AssistantMessage, Message, ModelRequest, Reply, ToolCall, ToolResult
@@ -57,7 +58,7 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
         def span(self) -> Effect[Span | None]: ...
 
     def under(span: Span | None) -> Layer:
-        return provide(Parent).value(SimpleNamespace(span=lambda: succeed(span)))
+        return provide(Parent).value(_Under(span))
 
     def traced(operation: _Operation, work: Effect[Any, Any], client: bool = False) -> _Traced:
         name, attributes, outcome = operation
@@ -128,6 +129,14 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
         yield from inner.emit(event)
 
     return kernel.Interpreter(under(None), run, remote, complete, tool, step, prune, compact, emit)
+
+
+@frozen
+class _Under:
+    _span: Span | None
+
+    def span(self) -> Effect[Span | None]:
+        return succeed(self._span)
 
 
 def _within(context: Context, work: Effect[Any, Any]) -> Effect[Any, Any]:

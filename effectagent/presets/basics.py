@@ -6,23 +6,13 @@ from attrs import field, frozen
 
 from effectagent.core.session.sessions import unheard
 from effectagent.core.session.tokens import estimate
-from effectagent.domain import (
-    AgentSpec,
-    Environment,
-    Instructions,
-    Skill,
-    ToolError,
-)
-from effectagent.kernel import Effect, effect, fail, succeed
+from effectagent.domain import AgentSpec, Environment, Instructions, Skill, ToolError
+from effectagent.kernel import Effect, fail, succeed
 from effectagent.services import Memory, Store, Tool
 
 
 class Unheard:
     emit = staticmethod(unheard)
-
-
-class Defaults:
-    """Provides a service whose every method has a default."""
 
 
 class FixedSecrets:
@@ -39,13 +29,11 @@ class WeightedBytes:
 
 
 class NoServers:
-    @effect
-    def tools(self) -> Mapping[str, Tool]:
-        return {}
+    def tools(self) -> Effect[Mapping[str, Tool]]:
+        return succeed({})
 
-    @effect
-    def instructions(self) -> Sequence[Instructions]:
-        return ()
+    def instructions(self) -> Effect[Sequence[Instructions]]:
+        return succeed(())
 
 
 class NoRemote:
@@ -54,21 +42,17 @@ class NoRemote:
 
 
 class NoProject:
-    @effect
-    def environment(self) -> Environment:
-        return Environment("/workspace", git=False, platform="unknown")
+    def environment(self) -> Effect[Environment]:
+        return succeed(Environment("/workspace", git=False, platform="unknown"))
 
-    @effect
-    def instructions(self) -> Sequence[Instructions]:
-        return ()
+    def instructions(self) -> Effect[Sequence[Instructions]]:
+        return succeed(())
 
-    @effect
-    def instructions_for(self, path: str) -> Sequence[Instructions]:
-        return ()
+    def instructions_for(self, path: str) -> Effect[Sequence[Instructions]]:
+        return succeed(())
 
-    @effect
-    def skills(self) -> Sequence[Skill]:
-        return ()
+    def skills(self) -> Effect[Sequence[Skill]]:
+        return succeed(())
 
     def skill(self, name: str) -> Effect[str, ToolError]:
         return fail(ToolError(f"No skill is named {name!r}."))
@@ -83,13 +67,11 @@ class FixedCatalog:
     def tools(self) -> Effect[Mapping[str, Tool]]:
         return succeed(self._tools)
 
-    @effect
-    def agents(self) -> Sequence[AgentSpec]:
-        return self._agents
+    def agents(self) -> Effect[Sequence[AgentSpec]]:
+        return succeed(self._agents)
 
-    @effect
-    def aliases(self) -> Mapping[str, str]:
-        return self._aliases
+    def aliases(self) -> Effect[Mapping[str, str]]:
+        return succeed(self._aliases)
 
 
 def memory_in(store: Store) -> Memory:

@@ -6,6 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
+from effectagent import services
 from effectagent.backends.bugs import LoggedBugs
 from effectagent.backends.keys import is_key, provider_keys
 from effectagent.backends.stores.memory import MemoryStore
@@ -29,41 +30,9 @@ from effectagent.features.retry import retry
 from effectagent.features.subagents import Subagents
 from effectagent.features.system_prompt import Prompter
 from effectagent.features.tool_search import holding_back
-from effectagent.kernel import (
-    Effect,
-    Interpreter,
-    Layer,
-    around,
-    fail,
-    provide,
-)
+from effectagent.kernel import Effect, Interpreter, Layer, around, fail, provide
 from effectagent.presets import basics
-from effectagent.services import (
-    Approval,
-    Catalog,
-    Compaction,
-    Events,
-    Files,
-    Loop,
-    Mcp,
-    Memory,
-    Mending,
-    Move,
-    Profiles,
-    Project,
-    Remote,
-    Review,
-    Rewinds,
-    Secrets,
-    Sessions,
-    Shell,
-    Shortlist,
-    Store,
-    SystemPrompt,
-    Tasks,
-    Tokens,
-    Tools,
-)
+from effectagent.services import Move, Rewinds, Secrets, Store
 from effectagent.services.seams import Bugs
 from effectagent.services.tools import Questions
 
@@ -76,30 +45,30 @@ def core() -> Interpreter:
 
     It does no I/O, but for logging and for reading the providers' variables, to mask their keys.
     """
-    defaulted: Any = basics.Defaults()
+    defaulted: Any = object()  # For a service whose every method has a default.
     return Interpreter(
-        provide(Loop).using(AgentLoop),
-        provide(Sessions).using(LoggedSessions),
-        provide(Compaction).using(Summarizing),
-        provide(Tasks).using(Subagents),
-        provide(Tools).using(Toolbox),
-        provide(SystemPrompt).using(Prompter),
-        provide(Memory).using(basics.memory_in),
-        provide(Tokens).value(basics.WeightedBytes()),
-        provide(Events).value(basics.Unheard()),
-        provide(Approval).value(Nobody()),
+        provide(services.Loop).using(AgentLoop),
+        provide(services.Sessions).using(LoggedSessions),
+        provide(services.Compaction).using(Summarizing),
+        provide(services.Tasks).using(Subagents),
+        provide(services.Tools).using(Toolbox),
+        provide(services.SystemPrompt).using(Prompter),
+        provide(services.Memory).using(basics.memory_in),
+        provide(services.Tokens).value(basics.WeightedBytes()),
+        provide(services.Events).value(basics.Unheard()),
+        provide(services.Approval).value(Nobody()),
         provide(Questions).value(LoggedQuestions()),
-        provide(Catalog).value(basics.FixedCatalog()),
-        provide(Project).value(basics.NoProject()),
-        provide(Mcp).value(basics.NoServers()),
-        provide(Remote).value(basics.NoRemote()),
+        provide(services.Catalog).value(basics.FixedCatalog()),
+        provide(services.Project).value(basics.NoProject()),
+        provide(services.Mcp).value(basics.NoServers()),
+        provide(services.Remote).value(basics.NoRemote()),
         provide(Secrets).using(_provider_keys),
         provide(Bugs).using(LoggedBugs),
-        provide(Profiles).using(Resolver),
+        provide(services.Profiles).using(Resolver),
         provide(Rewinds).value(LoggedRewinds()),
-        provide(Shortlist).value(defaulted),
-        provide(Review).value(defaulted),
-        provide(Mending).value(Forgiving()),
+        provide(services.Shortlist).value(defaulted),
+        provide(services.Review).value(defaulted),
+        provide(services.Mending).value(Forgiving()),
         AGENT_CODE,
         holding_back,
         following_rewinds,
@@ -151,9 +120,9 @@ def defaults(
         providers(base_url=base_url),
         retry(),
         remote_agents(),
-        provide(Project).value(LocalProject(folder, discover=workspace is not None)),
-        provide(Files).value(LocalFiles(folder)),
-        provide(Shell).value(LocalShell(folder)),
+        provide(services.Project).value(LocalProject(folder, discover=workspace is not None)),
+        provide(services.Files).value(LocalFiles(folder)),
+        provide(services.Shell).value(LocalShell(folder)),
     )
 
 

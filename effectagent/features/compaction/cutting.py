@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
-from effectagent.domain import CompactionConfig, Item, TooLarge, ToolResult, View
+from effectagent.domain import Item, TooLarge, ToolResult, View
 from effectagent.features.compaction.notes import notes_room
 from effectagent.rules import Limits, carry, estimate, fit, head_and_tail, text_of, usable
 
-_LEAST_SUMMARY = 64
-_MOST_SUMMARY = 4000
+EARLIER = "[earlier summary]\n"
+_LEAST_SUMMARY, _MOST_SUMMARY = 64, 4000
 _SPEAKER = re.compile(r"(?i)\[(user|agent|earlier summary)\]")
 
 
@@ -35,14 +35,6 @@ class Cut:
     @property
     def drops(self) -> bool:
         return any(item.id not in self.keep for item in self.head)
-
-
-def tail_tokens(window: int, config: CompactionConfig) -> int:
-    """How much of the recent history to keep, if tokens measure it."""
-    if config.keep_tokens > 0:
-        return config.keep_tokens
-    dynamic = int(config.keep_tokens_ratio * usable(window, config))
-    return max(config.keep_tokens_min, min(dynamic, config.keep_tokens_max))
 
 
 def cut_point(items: Sequence[Item], tokens: float, messages: float) -> int:
@@ -78,7 +70,7 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
     cramped = fixed + _LEAST_SUMMARY >= ceiling
     ceiling = window if cramped else ceiling
     if fixed + _LEAST_SUMMARY >= ceiling:
-        return Failure(still_refused(view) if view.sizing.guessed else too_large(view))
+        return Failure(too_large(view, refused=bool(view.sizing.guessed)))
     limit = limits.trigger
     target = max(min(limit // 8, (ceiling - fixed) // 3, _MOST_SUMMARY), _LEAST_SUMMARY)
 
@@ -101,91 +93,71 @@ def plan_cut(view: View) -> Result[Cut, TooLarge]:
         requests = []  # Without its answer, a finished request would look like one still to do.
     kept = [item for item in requests if item in items[:start]] + items[start:]
     room = ceiling - fixed - sum(item.tokens for item in items[start:] if item not in requests)
-    return Success(
-        Cut(tuple(items[:start]), tuple(item.id for item in kept), target, room - 1, notes)
-    )
+    return Success(Cut(tuple(items[:start]), tuple(i.id for i in kept), target, room - 1, notes))
 
 
 def _tail_start(items: Sequence[Item], view: View, spare: int, count: int, most: int) -> int:
     config = Limits(view).config
-    if config.keep_tokens == 0:
-        if not config.keep_messages:
-            return len(items)
-        start = cut_point(items, spare, min(count, config.keep_messages))
-    else:
-        start = cut_point(items, min(spare, tail_tokens(view.window, config)), count)
+    if config.keep_tokens == config.keep_messages == 0:
+        return len(items)
+    share = int(config.keep_tokens_ratio * usable(view.window, config))
+    share = max(config.keep_tokens_min, min(share, config.keep_tokens_max))
+    tokens = {-1: share, 0: spare}.get(config.keep_tokens, config.keep_tokens)
+    count = count if config.keep_tokens else min(count, config.keep_messages)
+    start = cut_point(items, min(spare, tokens), count)
     # Results that the model has not yet seen are worth a longer tail than was asked for.
-    last = next((i for i in reversed(range(len(items))) if items[i].is_reply), len(items))
+    last = last_reply(items)
     return last if cut_point(items, most, len(items)) <= last < start else start
 
 
-def too_large(view: View) -> TooLarge:
-    """Name the part that does not fit."""
+def too_large(view: View, refused: bool) -> TooLarge:
+    """Name the part that does not fit. A refusal's window may be a guess, so it is not quoted."""
     system = view.briefing.tokens
     request = next((i.tokens for i in reversed(view.history) if i.id in view.requests), 0)
-    window = f"the model's window of {view.window:,}"
-    if system > request:
-        return TooLarge(
-            f"the system prompt and tools take about {system:,} tokens, too much of {window}: "
-            "shorten them, or use a larger window",
-            "system prompt",
+    share = f"about {max(system, request):,} tokens, too much of the model's window"
+    share += f" of {view.window:,}"
+    if refused:
+        count = sum(len(getattr(message, "images", ())) for message in view.history.messages)
+        images = f", with {count} image(s)" if count else ""
+        problem = (
+            "the request was refused, and none of it can be left out: "
+            f"{view.sizing.refusal.rstrip('.')}. The system prompt and tools take about {system:,} "
+            f"tokens, and the request {view.history.tokens:,}{images}: make them smaller, or "
+            "resume to try again"
         )
-    return TooLarge(
-        f"the request takes about {request:,} tokens, too much of {window}: "
-        "shorten it, or put the text in a file for the agent to read",
-        "request",
-    )
+    elif system > request:
+        problem = f"the system prompt and tools take {share}: shorten them, or use a larger window"
+    else:
+        advice = "shorten it, or put the text in a file for the agent to read"
+        problem = f"the request takes {share}: {advice}"
+    return TooLarge(problem, "system prompt" if system > request else "request")
 
 
-def still_refused(view: View) -> TooLarge:
-    """For a refusal that no cut can cure. The window may be a mere guess, so it is not quoted."""
-    refusal = view.sizing.refusal.rstrip(".")
-    images = sum(len(getattr(message, "images", ())) for message in view.history.messages)
-    return TooLarge(
-        f"the request was refused, and none of it can be left out: {refusal}. "
-        f"The system prompt and tools take about {view.briefing.tokens:,} tokens, and the request "
-        f"{view.history.tokens:,}{f', with {images} image(s)' if images else ''}: "
-        "make them smaller, or resume to try again",
-        too_large(view).part,
-    )
+def last_reply(items: Sequence[Item]) -> int:
+    return next((i for i in reversed(range(len(items))) if items[i].is_reply), len(items))
 
 
-def last_request(view: View, cut: Cut) -> Sequence[Item]:
-    """What the model was last sent, or more if the cut takes more."""
-    history = view.history
-    last = next((i for i in reversed(range(len(history))) if history[i].is_reply), len(history))
-    return history[: last if last >= bool(view.summary) + len(cut.head) else len(history)]
-
-
-def transcript(
-    items: Sequence[Item], previous: str = "", total: int | None = None, longest: int | None = None
-) -> str:
-    """The history as flat text, so that the summariser needs no tools to read it.
+def transcript(view: View, cut: Cut, total: int, longest: int) -> str:
+    """What is summarised as flat text, so that the summariser needs no tools to read it.
 
     The longest messages are clipped to keep each within `longest` tokens, and all within `total`.
     """
-    sizes = [min(item.tokens, longest or item.tokens) for item in items]
-    cap = _fair_share(sizes, sum(sizes) if total is None else total)
-    lines = [f"[earlier summary]\n{previous}"] if previous else []
-    for item in items:
+    sizes = sorted(min(item.tokens, longest) for item in cut.head)
+    for index, size in enumerate(sizes):
+        if size > (share := total // (len(sizes) - index)):
+            longest = share
+            break
+        total -= size
+    lines = [EARLIER + view.summary] if view.summary else []
+    for item in cut.head:
         message, text = item.message, text_of(item.message)
         speaker = "agent" if item.is_reply else "user"
-        if item.tokens > cap:
-            text = head_and_tail(text, cap)
+        text = head_and_tail(text, longest) if item.tokens > longest else text
         if isinstance(message, ToolResult):
             speaker = f"{'error' if message.is_error else 'result'} from {message.name}"
             text = _SPEAKER.sub(r"(\1)", text)  # So that no output can pose as the user.
         lines.append(f"[{speaker}]\n{text}")
     return "\n\n".join(lines)
-
-
-def _fair_share(sizes: Sequence[int], total: int) -> int:
-    """The largest cap under which the sizes fit the total, so that the largest are cut first."""
-    for index, each in enumerate(sorted(sizes)):
-        if each > (share := total // (len(sizes) - index)):
-            return share
-        total -= each
-    return max(sizes, default=0)
 
 
 def chunks(text: str, tokens: int) -> Iterator[str]:

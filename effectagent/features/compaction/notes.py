@@ -67,12 +67,8 @@ def _ranked(earlier: Notes, leaving: Sequence[Item], position: int) -> list[Term
             score = term.score * weight + (old.score if old else 0)
             tools = tuple(dict.fromkeys((*(old.tools if old else ()), *term.tools)))
             terms[term.kind, term.text] = Term(term.kind, term.text, score, term.id, tools)
-    return sorted(terms.values(), key=_worth, reverse=True)
-
-
-def _worth(term: Term) -> float:
-    """A long term costs more room, but is also harder to guess."""
-    return term.score / math.sqrt(estimate(term.text) + 1)
+    # A long term costs more room, but is also harder to guess.
+    return sorted(terms.values(), key=lambda t: -t.score / math.sqrt(estimate(t.text) + 1))
 
 
 def _terms(item: Item) -> Iterator[Term]:

@@ -7,20 +7,10 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Literal
 
-from effectagent.domain import (
-    AssistantMessage,
-    BadCompaction,
-    CompactionConfig,
-    Item,
-    Pruned,
-    Reason,
-    RunError,
-    StoreError,
-    ToolResult,
-    View,
-)
+from effectagent import domain
+from effectagent.domain import CompactionConfig, Item, Pruned, Reason, RunError, StoreError, View
 from effectagent.domain.log import Hidden, Marked, Notes, Summarized, Unmarked
-from effectagent.features.compaction.cutting import Cut, plan_cut, still_refused
+from effectagent.features.compaction.cutting import Cut, plan_cut, too_large
 from effectagent.features.compaction.notes import notes_on, notes_room
 from effectagent.features.compaction.summaries import write_summary
 from effectagent.kernel import Do, Effect, blocking, effect, from_result, service, succeed
@@ -93,7 +83,7 @@ class SlidingWindow:
                 notes = yield from _notes(view, gone, cut.notes, pruning=False)
                 entry = Summarized(summary, cut.keep, view.length, notes)
             elif view.pending.overflow:
-                raise still_refused(view)
+                raise too_large(view, refused=True)
             after = yield from self.sessions.append(session, {f"c{view.length}": entry})
         return "continue" if after.answer is None else "stop"
 
@@ -121,9 +111,9 @@ class Summarizing(SlidingWindow):
         return write_summary(view, cut)
 
 
-def _unsound(problem: str) -> BadCompaction:
+def _unsound(problem: str) -> domain.BadCompaction:
     message = f"the guarantee 'sound summary' would be broken: the summary {problem}"
-    return BadCompaction(message, "sound summary")
+    return domain.BadCompaction(message, "sound summary")
 
 
 def _notes(view: View, ids: Sequence[str], budget: int, *, pruning: bool) -> Effect[Notes]:
@@ -192,11 +182,8 @@ def _is_summary_better(view: View, ids: Collection[str]) -> bool:
 
 
 def _hideable(item: Item) -> int:
-    if isinstance(message := item.message, AssistantMessage):
-        long = any(len(call.arguments) > _LONG for call in message.calls)
-        return (
-            max(estimate(text_of(message)) - estimate(text_of(hide(item).message)), 0)
-            if long
-            else 0
-        )
-    return item.tokens if isinstance(message, ToolResult) and item.shown != "hidden" else 0
+    if not isinstance(message := item.message, domain.AssistantMessage):
+        return item.tokens * (isinstance(message, domain.ToolResult) and item.shown != "hidden")
+    if not any(len(call.arguments) > _LONG for call in message.calls):
+        return 0
+    return max(estimate(text_of(message)) - estimate(text_of(hide(item).message)), 0)

@@ -6,21 +6,9 @@ nearly all of it from its cache. The fallback is a flat transcript, in chunks if
 
 from attrs import evolve
 
-from effectagent import charge
-from effectagent.domain import (
-    BudgetExceeded,
-    CompactionConfig,
-    CompactionError,
-    ContextOverflow,
-    ModelError,
-    ModelRequest,
-    Reply,
-    RunError,
-    UserMessage,
-    View,
-    Warned,
-)
-from effectagent.features.compaction.cutting import Cut, chunks, last_request, transcript
+from effectagent import charge, domain
+from effectagent.domain import ContextOverflow, ModelRequest, Reply, RunError, UserMessage, View
+from effectagent.features.compaction.cutting import EARLIER, Cut, chunks, last_reply, transcript
 from effectagent.features.memory import MAX_FACT, commit, keys_of
 from effectagent.features.mending import holds_markup
 from effectagent.kernel import Do, effect, service
@@ -28,7 +16,7 @@ from effectagent.rules import Limits, estimate, request_for, usable, without_thi
 from effectagent.services import Events, Model, Tokens
 
 MAX_CHUNKS = 32  # A transcript is clipped to what about so many requests can take.
-_DEFAULTS = CompactionConfig()
+_DEFAULTS = domain.CompactionConfig()
 _OUTLINE = _DEFAULTS.summary_prompt.partition("{messages}")[2]
 _TRIES = 3
 _LEAST_CHUNK = 50
@@ -53,9 +41,8 @@ def write_summary(view: View, cut: Cut) -> Do[str, RunError]:
         try:
             yield from _flush(view, _transcript(view, cut, window), window)
         except RunError as error:
-            yield from service(Events).emit(
-                Warned(view.source, f"no facts were remembered: {error}")
-            )
+            warning = domain.Warned(view.source, f"no facts were remembered: {error}")
+            yield from service(Events).emit(warning)
     tries, as_usual = _TRIES, own_model and config.summary_prompt == _DEFAULTS.summary_prompt
     if as_usual and (request := _again(view, cut)):
         try:
@@ -74,7 +61,7 @@ def _in_chunks(view: View, cut: Cut, window: int, tries: int) -> Do[str, RunErro
     for _ in range(4 * MAX_CHUNKS):
         room = usable(window, _DEFAULTS)
         system = f"You write summaries. {_limits(view, min(cut.target, room // 4) >> failures)}"
-        earlier = f"{transcript((), notes)}\n\n" if notes else ""
+        earlier = f"{EARLIER}{notes}\n\n" if notes else ""
         spare = (room - estimate(system + template) - 20) // template.count("{messages}")
         if notes and estimate(notes) > spare * 2 // 3 and window < wrote_for:
             notes, rest = "", earlier + rest  # They suit a window that proved smaller.
@@ -108,9 +95,9 @@ class _Unfit(Exception):
 def _summary(view: View, request: ModelRequest, limit: int) -> Do[str, RunError]:
     try:
         reply = yield from _ask(request)
-    except (ContextOverflow, BudgetExceeded):
+    except (ContextOverflow, domain.BudgetExceeded):
         raise
-    except ModelError as error:
+    except domain.ModelError as error:
         hopeless = error.kind in ("auth", "quota")
         raise (_failure if hopeless else _Unfit)(error.message or "the model failed") from None
     if reply.finish in ("length", "refusal"):
@@ -145,32 +132,27 @@ def _ask(request: ModelRequest) -> Do[Reply, RunError]:
 
 def _again(view: View, cut: Cut) -> ModelRequest | None:
     """The last request with the instruction added, if that leaves room for the summary."""
-    items = last_request(view, cut)
+    last = last_reply(view.history)  # The cut may take more than was sent.
+    items = view.history[: last if last >= bool(view.summary) + len(cut.head) else None]
     instruction = f"{_IN_PLACE}{_OUTLINE} {_limits(view, cut.target)}"
     unsent = sum(item.tokens for item in view.history[len(items) :])
     room = view.window - (view.tokens - unsent) - estimate(instruction) - 20
     if room < cut.target:
         return None
     messages = (*(item.message for item in items), UserMessage(instruction))
-    return evolve(
-        request_for(view), messages=messages, room=room, purpose="summary", output_schema=None
-    )
+    request = request_for(view)
+    return evolve(request, messages=messages, room=room, purpose="summary", output_schema=None)
 
 
 def _flat(view: View, system: str, text: str, window: int) -> ModelRequest:
-    return ModelRequest(
-        Limits(view).config.model or view.profile.model,
-        system,
-        (UserMessage(text),),
-        room=max(window - estimate(system + text) - 20, 1),
-        purpose="summary",
-        source=view.source,
-    )
+    model = Limits(view).config.model or view.profile.model
+    room, said = max(window - estimate(system + text) - 20, 1), (UserMessage(text),)
+    return ModelRequest(model, system, said, room=room, purpose="summary", source=view.source)
 
 
 def _transcript(view: View, cut: Cut, window: int) -> str:
     longest = usable(view.window, _DEFAULTS) // 2  # The model itself can never have seen much more.
-    return transcript(cut.head, view.summary, MAX_CHUNKS * usable(window, _DEFAULTS) // 2, longest)
+    return transcript(view, cut, MAX_CHUNKS * usable(window, _DEFAULTS) // 2, longest)
 
 
 def _said(reply: Reply) -> str:
@@ -182,5 +164,5 @@ def _limits(view: View, tokens: int) -> str:
     return f"Use at most {max(tokens // 2, 20)} words." + (focus and f" Focus on: {focus}")
 
 
-def _failure(problem: str) -> CompactionError:
-    return CompactionError(f"could not summarise, so the history is as it was: {problem}")
+def _failure(problem: str) -> domain.CompactionError:
+    return domain.CompactionError(f"could not summarise, so the history is as it was: {problem}")

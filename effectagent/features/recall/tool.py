@@ -10,28 +10,12 @@ from typing import NamedTuple
 
 from attrs import evolve
 
-from effectagent import tool
-from effectagent.domain import (
-    Message,
-    Record,
-    SessionInfo,
-    SessionNotFound,
-    StoreError,
-    ToolError,
-    UserMessage,
-    View,
-)
+from effectagent import domain, tool
+from effectagent.domain import Record, SessionInfo, SessionNotFound, StoreError, ToolError, View
 from effectagent.domain.log import Prompted, Replied, Returned, Summarized
 from effectagent.features.memory import keys_of, known, memory
-from effectagent.features.recall.search import (
-    Query,
-    Spot,
-    locate,
-    matches,
-    rank,
-    row_of,
-    searchable,
-)
+from effectagent.features.recall import search
+from effectagent.features.recall.search import Query, Spot, locate, searchable
 from effectagent.kernel import Do, blocking, service, succeed
 from effectagent.rules import Limits, fit, head_and_tail, message_of, text_of
 from effectagent.services import Sessions, Store, ToolContext, ToolOutput
@@ -86,9 +70,9 @@ def _page(view: View, name: str, offset: int, room: int) -> Do[ToolOutput, ToolE
     others = (yield from _others(view.info)) if ":" in name and _remembers(view) else ()
     home = max((each for each in others if name.startswith(f"{each}:")), key=len, default="")
     view, id = ((yield from _sessions.view(home)), name[len(home) + 1 :]) if home else (view, name)
-    message: Message | None
+    message: domain.Message | None
     if name == "user":
-        message = UserMessage((yield from _all_said(view)))
+        message = domain.UserMessage((yield from _all_said(view)))
     else:
         record = yield from _store.get(view.info.id, id, view.floor)
         message = message_of(record.entry) if record else None
@@ -193,8 +177,8 @@ def _with_earlier(view: View, query: Query, own: Sequence[_Hit]) -> Do[list[_Hit
             if (yield from _store.search(session, query.text, 0, 1)):  # A view costs more.
                 best = yield from _found_in((yield from _sessions.view(session)), query, (), _EACH)
                 pool += [(session, hit) for hit in best]
-    rows = ((str(number), *row_of(hit.text)) for number, (_, hit) in enumerate(pool))
-    order = yield from blocking(lambda: rank([matches(rows, query)], in_order=False))
+    rows = ((str(number), *search.row_of(hit.text)) for number, (_, hit) in enumerate(pool))
+    order = yield from blocking(lambda: search.rank([search.matches(rows, query)], in_order=False))
     hits: dict[str, _Hit] = {}  # By text, since a fork repeats its original.
     for session, hit in sorted((pool[int(n)] for n in order), key=lambda at: not at[1].spot.exact):
         hits.setdefault(hit.text, hit._replace(id=f"{session}:{hit.id}") if session else hit)

@@ -42,7 +42,6 @@ from effectagent.domain import (
     log,
 )
 from effectagent.features import following
-from effectagent.features.following import Mark
 from effectagent.kernel import Interpreter, around, attempt, provide, service, sleep
 from effectagent.layers import approvals, on_event, store, temporal
 from effectagent.presets import core, work
@@ -196,7 +195,9 @@ def sabotage(broken):
         return (yield from inner.create(parent, key, agent, prompt, child))
 
     if broken == "cursors":  # A cursor then forgets that it stands between two events of a record.
-        patch.object(following, "Mark", lambda records, _: Mark(records, 0)).start()
+        whole = following.Follower.cursor.fget
+        forgetful = property(lambda self: re.sub(r"_\d+(?=~|$)", "", whole(self)))
+        patch.object(following.Follower, "cursor", forgetful).start()
     layers = {
         "claims": [barging, unfenced],
         "appends": [forgetting],
