@@ -1,15 +1,24 @@
-"""Who may use a served agent: whoever has the token, or with none, programs on this machine."""
+"""What served agents share: who may call one, and the runtime that it runs on."""
 
+import asyncio
 import hmac
 import ipaddress
 import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from attrs import field, frozen
+from attrs import define, field, frozen
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from effectagent.backends.runtimes.runtime import Runtime, open_runtime
+from effectagent.kernel import Interpreter
 
 MAX_REQUEST = 16_000_000  # Bytes.
 CARD = "/.well-known/agent-card.json"
@@ -23,16 +32,57 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def check_token(token: str | None) -> None:
-    if token is not None and not (token and all("!" <= c <= "~" for c in token)):
-        raise ValueError("the token must be ASCII with no spaces, and not empty")
+@define
+class Host:
+    """A mounted app gets no lifespan, so its runtime opens at first use, in a task of its own."""
+
+    _where: Interpreter | Runtime
+    closing: Sequence[Callable[[], Awaitable[None]]] = ()  # What ends before the runtime does.
+    _opened: tuple[asyncio.Task[None], asyncio.Future[Runtime]] | None = None
+
+    def app(self, routes: Sequence[Route], token: str | None, vouched: bool = False) -> Starlette:
+        if token is not None and not re.fullmatch("[!-~]+", token):
+            raise ValueError("the token must be ASCII with no spaces, and not empty")
+        guard = Middleware(_Guard, token, vouched)
+        return Starlette(routes=routes, middleware=[guard], lifespan=self._lifespan)
+
+    async def runtime(self) -> Runtime:
+        if isinstance(self._where, Runtime):
+            return self._where
+        if not self._opened or self._opened[0].done():
+            opened = asyncio.Future[Runtime]()
+            self._opened = asyncio.create_task(self._hold(self._where, opened)), opened
+        return await asyncio.shield(self._opened[1])
+
+    @asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        await self.runtime()
+        yield
+        for close in self.closing:
+            await close()
+        if self._opened:
+            self._opened[0].cancel()
+            await asyncio.wait([self._opened[0]])
+
+    async def _hold(self, interpreter: Interpreter, opened: asyncio.Future[Runtime]) -> None:
+        try:
+            async with open_runtime(interpreter) as runtime:
+                opened.set_result(runtime)
+                with suppress(asyncio.CancelledError):
+                    await asyncio.Event().wait()
+        except Exception as error:
+            if opened.done():
+                raise
+            opened.set_exception(error)
 
 
 @frozen
-class Guard:
+class _Guard:
+    """It admits whoever has the token, or with none, programs on this machine."""
+
     app: ASGIApp
     token: str | None = field(repr=False)
-    vouched: bool = False  # The app checks its callers itself, so they may come from anywhere.
+    vouched: bool  # The app checks its callers itself, so they may come from anywhere.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         size = 0

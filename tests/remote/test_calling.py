@@ -151,6 +151,35 @@ def test_a_question_is_answered_in_the_same_task(repeats):
     assert len({context.task_id for context in plain.contexts}) == 1
 
 
+def test_another_process_answers_the_question_in_the_servers_own_context(tmp_path):
+    async def act(context, queue):
+        if len(plain.contexts) == 1:
+            raise InvalidParamsError("unknown context")
+        waiting, updater = context.current_task, await begin(context, queue)
+        if waiting or len(plain.contexts) > 2:
+            await updater.complete(said(updater, f"booked {context.get_user_input()}"))
+        else:
+            await updater.requires_input(said(updater, "Which day?"))
+
+    def turn(prompt, session="s", **more):
+        model = ScriptedModel(call("task", agent="far", prompt=prompt, **more), "ok")
+        interpreter = defaults(db=tmp_path / "db").provide(Model, model)
+        agent.run_sync("x", session=session, interpreter=interpreter).unwrap()
+        return model.requests[-1].messages[-1].text
+
+    with listening(plain := Plain(act)) as url:
+        agent = Agent(subagents=[AgentSpec("far", url=url)], permissions=[allow("task")])
+        assert "Which day?" in turn("Book it.")
+        fork = agent.fork("s").run_sync(defaults(db=tmp_path / "db")).unwrap()
+        assert "booked Monday" in turn("Monday", task_id="t1.1")
+        assert "booked Friday" in turn("Friday", task_id="t1.1")
+        assert "booked Sunday" in turn("Sunday", fork, task_id="t1.1")
+    ours, asked, answered, later, forked = plain.contexts
+    assert ours.context_id != asked.context_id == answered.context_id == later.context_id
+    assert asked.task_id == answered.task_id != later.task_id
+    assert forked.context_id not in (ours.context_id, asked.context_id)
+
+
 def test_a_server_that_takes_only_its_own_contexts():
     async def act(context, queue):
         if len(plain.contexts) == 1:

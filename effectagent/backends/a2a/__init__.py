@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import importlib
-import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from attrs import Factory, evolve, frozen
+from attrs import Factory, frozen
 
-from effectagent.domain import AgentSpec, StoreError, ToolError
+from effectagent.domain import AgentSpec, ToolError
 from effectagent.extras import MissingExtra, require
-from effectagent.kernel import Interpreter, Layer, blocking, catch, effect, fail, provide, service
-from effectagent.services import Remote, Store
+from effectagent.kernel import Interpreter, Layer, blocking, effect, provide
+from effectagent.lazy import load
+from effectagent.services import Remote
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
     from effectagent import Agent
-    from effectagent.backends.a2a.client import Conversation
-    from effectagent.backends.mcp.servers import HttpServer
-
-_REMEMBERED = 10_000
-_CREDENTIAL = re.compile("auth|cookie|key|secret|token", re.IGNORECASE)
 
 
 def remote_agents(*, timeout: float = 1800) -> Layer:
@@ -36,47 +30,22 @@ class _Remote:
     """It holds nothing open: each call connects for itself."""
 
     seconds: float
-    _conversations: dict[str, Conversation] = Factory(dict)
+    _kept: dict[str, Any] = Factory(dict)
 
     @effect
     async def call(self, agent: AgentSpec, prompt: str, conversation: str) -> str:
+        from effectagent.backends.mcp.servers import describe
+
         try:
-            server = _server(agent)
+            if not agent.trusted and "${" in f"{agent.url} {[*agent.headers.values()]}":
+                what = f"{agent.path or 'its declaration'} would send it environment variables"
+                raise ValueError(f"{what}; read that, and pass --trust to agree")
+            server = describe({"url": agent.url or " ", "headers": agent.headers})
             require("a2a")
         except (ValueError, MissingExtra) as error:
             raise ToolError(f"the remote agent {agent.name} was not called: {error}") from None
-        await blocking(lambda: importlib.import_module("effectagent.backends.a2a.client"))
-        from effectagent.backends.a2a.client import Conversation, Problem
-        from effectagent.backends.mcp.servers import redact
-
-        # Two people may both name a session "test", but hardly in the same microsecond.
-        info = await catch(StoreError)(service(Store).find(conversation))
-        key = f"{agent.url} {conversation} {0 if isinstance(info, StoreError) else info.created}"
-        talk = self._conversations[key] = self._conversations.pop(key, Conversation(key))
-        if len(self._conversations) > _REMEMBERED:
-            del self._conversations[next(iter(self._conversations))]
-        try:
-            text = await talk.ask(server.url, server.headers, prompt, self.seconds)
-        except Problem as problem:
-            said = " ".join(redact(server, str(problem)).split())[:2000]
-            return await fail(ToolError(f"the remote agent {agent.name} {said}"))
-        # An answer may well mention the address, or a header that is no secret.
-        keys = {name: value for name, value in server.headers.items() if _CREDENTIAL.search(name)}
-        return redact(evolve(server, url="", headers=keys), text)
-
-
-def _server(agent: AgentSpec) -> HttpServer:
-    """With variables expanded as for an MCP server. Raises ValueError, showing no value."""
-    from effectagent.backends.mcp.servers import HttpServer, describe
-
-    if not agent.trusted and any("${" in f"{t}" for t in (agent.url, *agent.headers.values())):
-        raise ValueError(
-            f"{agent.path or 'its declaration'} would send it environment variables; "
-            "read that, and pass --trust to agree"
-        )
-    server = describe({"url": agent.url or " ", "headers": agent.headers})
-    assert isinstance(server, HttpServer)
-    return server
+        client = await blocking(lambda: load("effectagent.backends.a2a.client"))
+        return str(await client.call(agent, server, prompt, conversation, self.seconds, self._kept))
 
 
 def a2a_app(
@@ -89,6 +58,6 @@ def a2a_app(
             machine are served.
     """
     require("a2a")
-    from effectagent.backends.a2a.server import application
+    from effectagent.backends.a2a.server import serve
 
-    return application(agent, interpreter, token)
+    return serve(agent, interpreter, token)

@@ -7,7 +7,8 @@ the task's id comes at once, which is what a cancellation needs.
 import json
 import re
 import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from itertools import groupby
 from typing import Any
@@ -20,8 +21,14 @@ from a2a.client.errors import AgentCardResolutionError
 from a2a.helpers import new_text_message
 from a2a.types import Message, Part, Role, Task, TaskState
 from a2a.utils.errors import A2AError, InvalidParamsError
-from attrs import frozen
+from attrs import define, evolve, frozen
 from google.protobuf.json_format import MessageToDict
+
+from effectagent import State
+from effectagent.backends.mcp.servers import HttpServer, redact
+from effectagent.domain import AgentSpec, StoreError, ToolError
+from effectagent.kernel import Effect, catch, effect, ensuring, service
+from effectagent.services import Store
 
 _GRACE = 2  # Seconds that a cancelled call may take to learn its task's id, and to cancel it.
 _MISSED_POLLS = 10  # In a row. A server that only asks us to slow down has missed none.
@@ -38,35 +45,74 @@ MAX_REPLY = 32_000_000  # Bytes.
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _CARDS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _ITSELF = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+_CREDENTIAL = re.compile("auth|cookie|key|secret|token", re.IGNORECASE)
+_MOST_KEPT = 10_000
+# A conversation's context, the task that waits for its next prompt, and a digest of the question.
+# The key is the context that we propose. A fork, or another address, has another key.
+Places = dict[str, tuple[str, str, int]]
+_PLACES = State("remote agent", Places, default={})
 
 
-class Conversation:
-    def __init__(self, key: str) -> None:
-        # Derived, so that another process continues it. A server may answer with its own.
-        self._context = str(uuid.uuid5(uuid.NAMESPACE_URL, ascii(key)))
-        self._asking: Task | None = None  # A task that waits for the next prompt.
-        self._reply: Task | Message | None = None
+class Problem(Exception):
+    """Completes the sentence "the remote agent ...". It may still hold secrets."""
 
-    async def ask(self, url: str, headers: Mapping[str, str], prompt: str, seconds: float) -> str:
-        """The agent's answer. Raises `Problem` for every way in which there is none."""
+
+@effect
+async def call(
+    agent: AgentSpec, server: HttpServer, prompt: str, session: str, seconds: float, kept: Places
+) -> str:
+    """Go on from where the session's log stands. `kept` stands in where there is no session."""
+    info = await catch(StoreError)(service(Store).find(session))
+    # Two people may both name a session "test", but hardly in the same microsecond.
+    created = 0 if isinstance(info, StoreError) else info.created
+    key = str(uuid.uuid5(uuid.NAMESPACE_URL, ascii(f"{agent.url} {session} {created}")))
+    places = kept if isinstance(info, StoreError) else await _PLACES.get(session)
+
+    @effect
+    async def save() -> None:
+        if talk.place != places.get(key, (key, "", 0)):
+            places[key] = talk.place
+            if places is not kept:  # If the store fails, the caller's next write reports it.
+                await catch(StoreError)(_PLACES.put(session, key, talk.place))
+            elif len(kept) > _MOST_KEPT:
+                del kept[next(iter(kept))]
+
+    talk = _Conversation(places.get(key, (key, "", 0)), save)
+    return await ensuring(talk.ask(agent.name, server, prompt, seconds), save())
+
+
+@define
+class _Conversation:
+    place: tuple[str, str, int]
+    _save: Callable[[], Effect[None]]
+    _reply: Task | Message | None = None
+
+    @effect
+    async def ask(self, name: str, server: HttpServer, prompt: str, seconds: float) -> str:
+        # An answer may well mention the address, or a header that is no secret.
+        keys = {key: value for key, value in server.headers.items() if _CREDENTIAL.search(key)}
+        problem = f"timed out after {seconds:g} s, and may have done some of the work"
         try:
             with anyio.move_on_after(seconds):
-                async with connected(url, headers) as client:
-                    return self._answer(await self._exchange(client, prompt))
+                async with _connected(server) as client:
+                    text = self._answer(await self._exchange(client, prompt))
+                    return redact(evolve(server, url="", headers=keys), text)
         except Exception as error:
-            raise Problem(_explain(error)) from None
-        raise Problem(f"timed out after {seconds:g} s, and may have done some of the work")
+            problem = " ".join(redact(server, _explain(error)).split())[:2000]
+        raise ToolError(f"the remote agent {name} {problem}")
 
     async def _exchange(self, client: Client, prompt: str) -> Task | Message:
-        asking, self._asking, self._reply = self._asking, None, None
+        context, asking, question = self.place
+        self.place = context, "", 0
 
         def is_pending(task: Task) -> bool:
             # A server may repeat its question before it takes up our answer.
-            repeats = asking and task.status.HasField("message") and task.status == asking.status
+            repeats = asking and task.status.HasField("message") and _digest(task) == question
             return task.status.state in _UNDER_WAY or bool(repeats)
 
         try:
-            reply = await self._deliver(client, prompt, asking.id if asking else None)
+            reply = await self._deliver(client, prompt, asking or None)
+            await self._save()
             delay, missed, asked, poll = 0.02, 0, 0.0, ClientCallContext(timeout=PATIENCE)
             while isinstance(reply, Task) and is_pending(reply):
                 await anyio.sleep(max(delay, asked))
@@ -97,12 +143,12 @@ class Conversation:
             message = new_text_message(prompt, None, context, task, Role.ROLE_USER)
             async for event in client.send_message(types.SendMessageRequest(message=message)):
                 self._reply = event.task if event.HasField("task") else event.message
-                self._context = self._reply.context_id or self._context
+                self.place = self._reply.context_id or self.place[0], "", 0
 
         async def sending() -> None:
             with scope:
                 try:
-                    await send(self._context)
+                    await send(self.place[0])
                 except InvalidParamsError:  # Some servers take only contexts that they made.
                     await send(None)
             done.set()
@@ -126,13 +172,17 @@ class Conversation:
         repeated = any(said == body for _, body in made)
         text = "\n\n".join([*texts, said] if said and not repeated else texts)
         if state == TaskState.TASK_STATE_INPUT_REQUIRED:
-            self._asking = reply
+            self.place = self.place[0], reply.id, _digest(reply)
             return f"{text}\n\n[It needs more input: continue this task to give it.]".lstrip()
         if state != TaskState.TASK_STATE_COMPLETED:
             ending = _ENDINGS.get(state, "sent a task in no known state")
             raise Problem(f"{ending}: {said}" if said else ending)
         spoken = (m for m in reversed(reply.history) if m.role == Role.ROLE_AGENT)
         return text or text_of(next(spoken, Message()).parts)
+
+
+def _digest(task: Task) -> int:
+    return zlib.crc32(task.status.SerializeToString(deterministic=True))
 
 
 def _status_and_wait(error: BaseException) -> tuple[int | None, float]:
@@ -164,13 +214,9 @@ def _explain(error: BaseException) -> str:
     return f"sent a reply that is not valid A2A ({type(cause).__name__})"
 
 
-class Problem(Exception):
-    """Completes the sentence "the remote agent ...". It may still hold secrets."""
-
-
 @asynccontextmanager
-async def connected(url: str, headers: Mapping[str, str]) -> AsyncIterator[Client]:
-    home = httpx2.URL(url)
+async def _connected(server: HttpServer) -> AsyncIterator[Client]:
+    home = httpx2.URL(server.url)
 
     async def confine(request: httpx2.Request) -> None:
         if _origin(request.url) != _origin(home):
@@ -185,7 +231,7 @@ async def connected(url: str, headers: Mapping[str, str]) -> AsyncIterator[Clien
         response.stream = _Bounded(response.stream)
 
     async with httpx2.AsyncClient(
-        headers={**headers, "Accept-Encoding": "identity"},
+        headers={**server.headers, "Accept-Encoding": "identity"},
         auth=(home.username, home.password) if home.userinfo else None,
         params=home.params or None,
         timeout=httpx2.Timeout(None, connect=PATIENCE),
@@ -195,7 +241,11 @@ async def connected(url: str, headers: Mapping[str, str]) -> AsyncIterator[Clien
         card = await _card(http, home)
         usable = [each for each in card.supported_interfaces if each.protocol_binding in _BINDINGS]
         for interface in usable:
-            interface.url = str(_as_declared(home.join(interface.url), home))
+            # Many cards give the address that their server listens on, not the one that reaches it.
+            url = home.join(interface.url)
+            if url.port == home.port and url.host in (home.host, *_ITSELF):
+                url = url.copy_with(scheme=home.scheme, host=home.host, username="", password="")
+            interface.url = str(url)
         if not usable:
             raise Problem("offers neither JSON-RPC nor HTTP+JSON in its card")
         config = ClientConfig(
@@ -221,13 +271,6 @@ def _origin(url: httpx2.URL) -> str:
     return f"{url.scheme}://{url.netloc.decode()}"
 
 
-def _as_declared(url: httpx2.URL, home: httpx2.URL) -> httpx2.URL:
-    """Many cards give the address that their server listens on, not the one that reaches it."""
-    if url.port == home.port and url.host in (home.host, *_ITSELF):
-        return url.copy_with(scheme=home.scheme, host=home.host, username="", password="")
-    return url
-
-
 @frozen
 class _Bounded(httpx2.AsyncByteStream):
     inner: Any
@@ -250,15 +293,11 @@ def text_of(parts: Iterable[Part], between: str = "\n") -> str:
 
 
 def _text(part: Part) -> str:
-    if part.HasField("data"):
-        data = json.loads(json.dumps(MessageToDict(part.data)), parse_float=_number)
+    if part.HasField("data"):  # Protobuf has only floats, so 3 arrives as 3.0.
+        text = json.dumps(MessageToDict(part.data))
+        data = json.loads(text, parse_float=lambda number: json.loads(number.removesuffix(".0")))
         return json.dumps(data, ensure_ascii=False)
     if part.HasField("url") or part.HasField("raw"):
         where = part.url or f"{len(part.raw):,} bytes, not shown"
         return f"[file {part.filename or part.media_type}: {where}]"
     return part.text
-
-
-def _number(text: str) -> float:
-    """Protobuf has only floats, so 3 arrives as 3.0."""
-    return int(text[:-2]) if text.endswith(".0") else float(text)

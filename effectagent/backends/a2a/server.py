@@ -4,8 +4,6 @@ import asyncio
 import hashlib
 import logging
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any, cast
 from weakref import WeakSet, WeakValueDictionary
@@ -23,16 +21,13 @@ from a2a.utils.constants import TERMINAL_TASK_STATES
 from a2a.utils.errors import ContentTypeNotSupportedError, UnsupportedOperationError
 from returns.result import Failure
 from starlette.applications import Starlette
-from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from effectagent import Agent, defaults
 from effectagent.backends.a2a.client import text_of
-from effectagent.backends.http_guard import CARD, Guard, check_token, server_owner
-from effectagent.backends.runtimes.live import run
-from effectagent.backends.runtimes.runtime import Runtime, open_runtime
+from effectagent.backends.http_guard import CARD, Host, server_owner
 from effectagent.domain import RunError, SessionNotFound
 from effectagent.features.callbacks import Nobody
 from effectagent.kernel import Do, Interpreter, catch, effect, provide, service
@@ -43,41 +38,28 @@ MAX_FINISHED = 1000  # Tasks that can still be fetched. Their sessions stay in t
 _log = logging.getLogger("effectagent")
 
 
-def application(agent: Agent, interpreter: Interpreter | None, token: str | None) -> Starlette:
-    """`app.state.stop()` cancels every task."""
-    check_token(token)
-    who = agent.role or agent
-    name, description = who.name, who.description or who.name
-    layers = (interpreter or defaults()).add(provide(Approval).value(Nobody()))
-    executor = _Executor(agent, layers)
+def serve(agent: Agent, interpreter: Interpreter | None, token: str | None) -> Starlette:
+    """`app.state.stop()` cancels every task, and other routes may share `app.state.host`."""
+    host = Host((interpreter or defaults()).add(provide(Approval).value(Nobody())))
+    executor, ours = _Executor(agent, host), _card(agent, "http://localhost/", token)
     handler = DefaultRequestHandler(
-        executor,
-        _RecentTasks(),
-        _card(name, description, "http://localhost/", token),
-        request_context_builder=_NewTasksOnly(),
+        executor, _RecentTasks(), ours, request_context_builder=_NewTasksOnly()
     )
 
     async def card(request: Request) -> JSONResponse:
         # Only the caller knows the address that reaches us.
         url = str(request.url.replace(query="")).removesuffix(CARD) + "/"
-        return JSONResponse(agent_card_to_dict(_card(name, description, url, token)))
-
-    @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with open_runtime(layers) as runtime:
-            executor.runtimes.append(runtime)
-            yield
-            await executor.stop()
-            await handler.aclose()
-            executor.runtimes.clear()
+        return JSONResponse(agent_card_to_dict(_card(agent, url, token)))
 
     routes = [Route(CARD, card), *create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)]
-    app = Starlette(routes=routes, middleware=[Middleware(Guard, token)], lifespan=lifespan)
-    app.state.stop, app.state.runtimes = executor.stop, executor.runtimes  # For other routes.
+    app, host.closing = host.app(routes, token), (executor.stop, handler.aclose)
+    app.state.stop, app.state.host = executor.stop, host
     return app
 
 
-def _card(name: str, description: str, url: str, token: str | None) -> types.AgentCard:
+def _card(agent: Agent, url: str, token: str | None) -> types.AgentCard:
+    who = agent.role or agent
+    name, description = who.name, who.description or who.name
     card = types.AgentCard(
         name=name,
         description=description,
@@ -98,9 +80,8 @@ def _card(name: str, description: str, url: str, token: str | None) -> types.Age
 
 
 class _Executor(AgentExecutor):
-    def __init__(self, agent: Agent, layers: Interpreter) -> None:
-        self._agent, self._layers = agent, layers
-        self.runtimes: list[Runtime] = []  # An app that is mounted in another gets no lifespan.
+    def __init__(self, agent: Agent, host: Host) -> None:
+        self._agent, self._host = agent, host
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._room = asyncio.Semaphore(MAX_RUNNING)
         self._running: WeakSet[asyncio.Task[Any]] = WeakSet()
@@ -120,8 +101,7 @@ class _Executor(AgentExecutor):
             async with self._turns.setdefault(task.context_id, asyncio.Lock()), self._room:
                 await updater.start_work()
                 work = _turn(self._agent, text_of(context.message.parts), task.context_id)
-                shared = self.runtimes
-                result = await (shared[0].run(work) if shared else run(work, self._layers))
+                result = await (await self._host.runtime()).run(work)
         except asyncio.CancelledError:
             await updater.cancel()
             raise

@@ -5,21 +5,18 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from effectagent import defaults
 from effectagent.backends.runtimes.runtime import Runtime
 from effectagent.extras import MissingExtra, require
-from effectagent.features.callbacks import Nobody
-from effectagent.kernel import Interpreter, provide
-from effectagent.services import Approval
+from effectagent.kernel import Interpreter
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
     from starlette.requests import Request
 
-    from effectagent import Agent
-    from effectagent.core.session.state import State
+    from effectagent import Agent, State
 
 
 def ag_ui_app(
@@ -42,36 +39,32 @@ def ag_ui_app(
         state: The `State` values to send to the front end, each under its name.
     """
     require("ag-ui")
-    from effectagent.backends.ag_ui.exchange import Served
-    from effectagent.backends.ag_ui.server import application
+    from effectagent.backends.ag_ui.endpoint import Endpoint
+    from effectagent.backends.http_guard import Host
 
     if agent.deps is not None and identify is None:
         raise TypeError("this agent has dependencies: pass identify=, which gives them")
-    return application(Served(agent, tuple(state)), interpreter or defaults(), token, identify)
+    host = Host(interpreter or defaults())
+    app = host.app([], token, vouched=identify is not None)
+    endpoint: Any = Endpoint(agent, host, identify, tuple(state))
+    app.add_route("/{path:path}", endpoint, methods=["POST"])
+    return app
 
 
 def add_route(app: Starlette, agent: Agent[Any], folder: Path, *, asks: bool) -> None:
     """Serve /ag-ui in an `a2a_app`, behind its guard and on its runtime."""
     from starlette.responses import PlainTextResponse
-    from starlette.routing import Route
-
-    async def runtime() -> Runtime:
-        return cast("Runtime", app.state.runtimes[0])
 
     async def identify(_: Request) -> tuple[str, None]:
         """The threads have an owner, so no choice of id reaches a session not served here."""
         served = ascii((str(folder), (agent.role or agent).name))
         return f"ag-ui-{hashlib.sha256(served.encode()).hexdigest()[:16]}", None
 
-    endpoint: Callable[..., Any]
     try:
         require("ag-ui")
+        from effectagent.backends.ag_ui.endpoint import Endpoint
+
+        endpoint: Any = Endpoint(agent, app.state.host, identify, asks=asks)
     except MissingExtra as error:
         endpoint = PlainTextResponse(str(error), 501)
-    else:
-        from effectagent.backends.ag_ui.exchange import Served
-        from effectagent.backends.ag_ui.server import Endpoint
-
-        approval = None if asks else provide(Approval).value(Nobody())
-        endpoint = Endpoint(Served(agent, (), approval), runtime, identify)
-    app.router.routes.append(Route("/ag-ui", endpoint, methods=["POST"]))
+    app.add_route("/ag-ui", endpoint, methods=["POST"])
