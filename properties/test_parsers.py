@@ -3,9 +3,7 @@
 import json
 import posixpath
 from contextlib import suppress
-from types import SimpleNamespace
 
-import anyio
 from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +11,7 @@ from returns.result import Failure
 
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.front_matter import parse
-from effectagent.backends.providers.connection import Connection
+from effectagent.backends.providers.connection import Reader
 from effectagent.backends.providers.failures import Fault
 from effectagent.backends.rules.builtin import access_to, idle_pattern, is_narrower
 from effectagent.coding.tools.walk import Patterns
@@ -82,20 +80,13 @@ def test_any_text_is_front_matter_or_a_reason(text, form):
 
 def events(data, cuts):
     """The events of a body that arrives cut at those places, or the kind of its fault."""
-
-    async def chunks():
-        ends = sorted({cut % (len(data) + 1) for cut in cuts} | {len(data)})
-        for start, end in zip([0, *ends], ends, strict=False):
-            yield data[start:end]
-
-    async def read():
-        connection = SimpleNamespace(fault=lambda problem, kind: Fault(ModelError(problem, kind)))
-        try:
-            return [event async for event in Connection._events(connection, chunks())]
-        except Fault as fault:
-            return fault.error.kind
-
-    return anyio.run(read)
+    ends = sorted({cut % (len(data) + 1) for cut in cuts} | {len(data)})
+    chunks = [data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    reader = Reader(lambda problem, kind: Fault(ModelError(problem, kind)))
+    try:
+        return [*(event for chunk in chunks for event in reader.feed(chunk)), *reader.end()]
+    except Fault as fault:
+        return fault.error.kind
 
 
 cuts = st.lists(st.integers(0, 500), max_size=30)

@@ -7,7 +7,8 @@ time in proportion to the history, and they hide whether a stream was whole.
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from codecs import BOM_UTF8
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
@@ -16,7 +17,7 @@ from weakref import WeakSet
 
 import anyio
 import anyio.lowlevel
-from attrs import evolve, field, frozen
+from attrs import define, evolve, field, frozen
 
 from effectagent.backends.providers import catalog
 from effectagent.backends.providers.failures import Fault, refusal
@@ -31,6 +32,7 @@ _MAX_MESSAGE = 500
 _Kind: TypeAlias = Literal["invalid", "server", "connection", "timeout"]
 
 DONE = {"type": "[DONE]"}
+_decode = json.JSONDecoder(strict=False).decode
 
 # For each event loop, the sockets that users' clients opened on it, and what will close them.
 _LENT: dict[object, tuple[WeakSet[Any], AsyncGenerator[None, None]]] = {}
@@ -39,7 +41,7 @@ _LENT: dict[object, tuple[WeakSet[Any], AsyncGenerator[None, None]]] = {}
 def parse(text: bytes) -> Any:
     """JSON, or None. Broken UTF-8 and raw newlines in strings are let through."""
     try:
-        return json.loads(text.decode("utf-8-sig", "replace"), strict=False)
+        return _decode(text.removeprefix(BOM_UTF8).decode(errors="replace"))
     except (ValueError, RecursionError):
         return None
 
@@ -65,6 +67,55 @@ async def _close_with_loop(response: Any) -> None:
         _LENT[loop][0].add(socket)
 
 
+@define
+class Reader:
+    """Finds the events in a body by what it holds, since imitators get its content type wrong."""
+
+    _fault: Callable[[str, _Kind], Fault]
+    _size: int = 0
+    _rest: bytearray = field(factory=bytearray)  # Of the last line.
+    _half: bool = False  # A CRLF that is cut in two is one line end, not a blank line as well.
+    _data: list[bytes] = field(factory=list)  # The lines of an event that is not whole yet.
+    _field: bytes = b""  # Of that event. Empty until the body turns out to be a stream.
+    _others: list[bytes] = field(factory=list)
+
+    def feed(self, chunk: bytes) -> Iterator[Any]:
+        self._size += len(chunk)
+        if self._size > _MAX_REPLY:
+            raise self._fault(f"sent a reply of over {_MAX_REPLY >> 20} MB", "invalid")
+        self._rest += chunk.removeprefix(b"\n" * self._half)
+        self._half = chunk.endswith(b"\r") if chunk else self._half
+        if b"\n" not in chunk and b"\r" not in chunk:
+            return
+        *lines, last = bytes(self._rest + b".").splitlines()
+        self._rest, data = bytearray(last[:-1]), self._data
+        for line in lines:
+            name, _, value = line.removeprefix(BOM_UTF8).partition(b":")
+            if is_data := name in (b"data", b"error"):
+                self._field = name
+                data.append(value)
+            elif not self._field and name not in (b"", b"event", b"id", b"retry"):
+                self._others.append(line)
+            # Most events are one line, and some servers send no blank line after it.
+            if len(data) == 1 if is_data else data and not line.strip():
+                text = b"\n".join(data).strip()
+                if (event := DONE if text == b"[DONE]" else parse(text)) is not None:
+                    yield {"error": event} if self._field == b"error" else event
+                elif is_data:
+                    continue
+                elif text.startswith(b"{"):  # Else it is a keep-alive.
+                    raise self._fault("sent a broken stream", "connection")
+                data.clear()
+
+    def end(self) -> Iterator[Any]:
+        yield from self.feed(b"\r\r")
+        if not self._field and (text := b"\n".join(self._others).strip()):
+            if (whole := parse(text)) is not None:
+                yield {"whole": whole}
+            elif not text.startswith((b"{", b"[")):  # Else it was cut short.
+                raise self._fault("answered with no model's reply: check the base URL", "invalid")
+
+
 @frozen
 class Connection:
     client: Any
@@ -73,7 +124,7 @@ class Connection:
     key: str = field(default="", repr=False)
     headers: Mapping[str, Any] = field(factory=dict, repr=False)
 
-    @property
+    @cached_property
     def url(self) -> str:
         return catalog.shown(str(self.client.base_url))
 
@@ -87,14 +138,12 @@ class Connection:
         """False for Azure's, Bedrock's and the like, which read and rewrite each request."""
         return type(self.client).__name__ in ("AsyncOpenAI", "AsyncAnthropic")
 
-    async def _send(
-        self, send: Any, path: str, timeout: float | None, headers: Mapping[str, Any]
-    ) -> Any:
+    async def _send(self, send: Any, path: str, seconds: float | None, headers: Any) -> Any:
         import httpx2
 
         options: dict[str, Any] = {"max_retries": 0, "headers": {**self.headers, **headers}}
-        if timeout is not None:
-            options["timeout"] = httpx2.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
+        if seconds is not None:
+            options["timeout"] = httpx2.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         response = None
         try:
             return (response := await send(path, cast_to=httpx2.Response, options=options))
@@ -121,9 +170,7 @@ class Connection:
                 raise fault from None
         return None
 
-    async def post(
-        self, path: str, body: bytes, headers: Mapping[str, str]
-    ) -> AsyncGenerator[Any, None]:
+    async def post(self, path: str, body: bytes, headers: Any) -> AsyncGenerator[Any, None]:
         """The events of a reply. One that was not streamed comes as `{"whole": reply}`."""
         response, client = None, self.client
         sent: dict[str, Any] = {"content": body} if self.plain else {"body": json.loads(body)}
@@ -135,61 +182,19 @@ class Connection:
                 async for event in stream(cast_to=object, response=response, client=client):
                     yield event
                 return
-            async with (
-                aclosing(response.aiter_bytes()) as chunks,
-                aclosing(self._events(chunks)) as events,
-            ):
-                async for event in events:
-                    yield event
-        except Fault:
-            raise
+            reader = Reader(self.fault)
+            async with aclosing(response.aiter_bytes()) as chunks:
+                async for chunk in chunks:
+                    for event in reader.feed(chunk):
+                        yield event
+            for event in reader.end():
+                yield event
         except Exception as error:
-            raise self._fault(error, path) from None
+            raise error if isinstance(error, Fault) else self._fault(error, path) from None
         finally:
             if response is not None and not response.is_closed:
                 with anyio.move_on_after(1, shield=True), suppress(Exception):
                     await response.aclose()
-
-    async def _events(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[Any, None]:
-        """Go by what the body holds, since imitators get its content type wrong."""
-        size, rest, data, streamed = 0, bytearray(), b"", False
-        others: list[bytes] = []
-        half = False
-        while True:
-            chunk = await anext(chunks, None)
-            if chunk:  # A CRLF that is cut in two is one line end, not a blank line as well.
-                chunk, half = chunk.removeprefix(b"\n" * half), chunk.endswith(b"\r")
-            rest += b"\n" if chunk is None else chunk
-            if (size := size + len(chunk or b"")) > _MAX_REPLY:
-                raise self.fault(f"sent a reply of over {_MAX_REPLY >> 20} MB", "invalid")
-            if chunk is not None and b"\n" not in chunk and b"\r" not in chunk:
-                continue
-            lines = bytes(rest).splitlines(keepends=True)
-            rest = bytearray(b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop())
-            for line in lines:
-                name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
-                if not line.strip() and data:
-                    if data.lstrip().startswith(b"{"):
-                        raise self.fault("sent a broken stream", "connection")
-                    data = b""  # A keep-alive.
-                if name not in (b"data", b"error"):
-                    if not streamed and name not in (b"", b"event", b"id", b"retry"):
-                        others.append(line)
-                    continue
-                streamed, data = True, data + value
-                event = DONE if data.strip() == b"[DONE]" else parse(data)
-                if event is not None:  # Else it may go on in the next line.
-                    data = b""
-                    yield {"error": event} if name == b"error" else event
-            if chunk is None:
-                break
-        if data.strip():
-            raise self.fault("sent a broken stream", "connection")
-        if not streamed and (text := b"".join(others).strip()):
-            if (whole := parse(text)) is not None:
-                yield {"whole": whole}
-            elif not text.startswith((b"{", b"[")):  # Else it was cut short.
-                raise self.fault("answered with no model's reply: check the base URL", "invalid")
 
     def fault(self, problem: str, kind: _Kind) -> Fault:
         return Fault(ModelError(self.line(f"{self.url} {problem}"), kind))

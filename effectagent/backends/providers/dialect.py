@@ -78,10 +78,14 @@ class Dialect(ABC, Generic[Piece]):
     def prepare(self, request: ModelRequest, most: int | None) -> tuple[bytes, Draft]:
         """The body, and a draft for its reply. `most` is the model's output limit, if known."""
 
+    @property
+    def lessons(self) -> int:
+        """It grows with each thing that is given up."""
+        return len(self.quirks) + len(self.refused)
+
     def learn(self, quirk: str) -> None:
-        if quirk not in self.quirks:
-            self.quirks.add(quirk)
-            self._encoded.clear()
+        self.quirks.add(quirk)
+        self._encoded.clear()
 
     def amend(self, request: ModelRequest, change: Callable[[Message], Message]) -> bool:
         """Send these messages changed from now on. Says whether that makes a difference."""
@@ -141,9 +145,8 @@ class Dialect(ABC, Generic[Piece]):
         forms = zip(tools, self._once(tools, self._tool), strict=True)
         return {spec.name: form for spec, form in forms if isinstance(form, str)}
 
-    def refuse_tool(self, spec: ToolSpec, body: bytes) -> None:
-        """Give up the form that the tool had in this body, unless another session already has."""
-        if isinstance(form := self._once([spec], self._tool)[0], bytes) and form in body:
+    def refuse_tool(self, spec: ToolSpec) -> None:
+        if isinstance(form := self._tool(spec), bytes):
             self.refused.add(form)
             _ = self._keep(spec, self._tool(spec))
 

@@ -11,7 +11,7 @@ from typing import Any
 from attrs import evolve
 
 from effectagent.backends.providers.dialect import Dialect
-from effectagent.backends.providers.wire import Json, dumps, is_document
+from effectagent.backends.providers.wire import dumps, is_document
 from effectagent.core.run.overflow import TOO_MANY_PICTURES
 from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec, UserMessage
 
@@ -87,18 +87,10 @@ _AMENDMENTS: tuple[tuple[str, Callable[[Message], Message], str], ...] = (
 )
 
 
-def give_way(
-    dialect: Dialect[Any],
-    request: ModelRequest,
-    said: str,
-    body: bytes,
-    known: set[str],
-    effort: Json,
-) -> str | None:
-    """Give up the part of a request that a refusal is about, if it can do without it.
+def give_way(dialect: Dialect[Any], request: ModelRequest, said: str, body: bytes) -> str | None:
+    """Give up the part of a request that a refusal is about, and say what the user loses by it.
 
-    Gives what the user loses, which may be nothing. `known` and `effort` are as they were when
-    the body was made, since another session may have learned the same thing meanwhile.
+    That may be nothing. None means that the request cannot do without it.
     """
 
     def says(*patterns: str) -> bool:
@@ -106,14 +98,15 @@ def give_way(
 
     if tools := _blamed(said, request.tools):
         for spec in tools:
-            dialect.refuse_tool(spec, body)
+            dialect.refuse_tool(spec)
         return ""
+    effort = dialect.effort_of(request)
     of_effort = effort and says(_EFFORT, f"{_NOT}|invalid|should be|must be one")
     if not of_effort and says(_OUTPUT) and (output := dialect.output_of(request)):
         dialect.refused.add(dumps(output))
         return "refused to be held to the answer's schema"
     for quirk, (sent, *patterns) in QUIRKS.items():
-        if says(*patterns) and quirk not in known and sent in body:
+        if says(*patterns) and quirk not in dialect.quirks and sent in body:
             dialect.learn(quirk)
             return ""
     if of_effort:

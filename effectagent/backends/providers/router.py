@@ -1,14 +1,15 @@
 """The `Model` that sends each request to the provider that its model names."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
 from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
 from attrs import define, evolve, field
 
+from effectagent import domain
 from effectagent.backends.providers import catalog, quirks
 from effectagent.backends.providers.chat import Chat
 from effectagent.backends.providers.clients import connect
@@ -19,18 +20,7 @@ from effectagent.backends.providers.draft import Draft, is_keep_alive
 from effectagent.backends.providers.failures import Fault, output_cap
 from effectagent.backends.providers.messages import Messages
 from effectagent.backends.providers.responses import Responses
-from effectagent.domain import (
-    AssistantMessage,
-    ContextOverflow,
-    ModelError,
-    ModelInfo,
-    ModelRequest,
-    ReasoningDelta,
-    Reply,
-    Source,
-    TextDelta,
-    Warned,
-)
+from effectagent.domain import ContextOverflow, ModelError, ModelInfo, ModelRequest, Reply
 from effectagent.domain.messages import clean
 from effectagent.domain.view import DEFAULT_WINDOW
 from effectagent.kernel import effect
@@ -86,35 +76,24 @@ class _Route:
         return ModelInfo(window, warning, known.max_tools, known.output == "always")
 
     async def complete(self, request: ModelRequest) -> Reply:
-        connection, dialect = self.connection, self.dialect
+        dialect = self.dialect
         limits = Limits() if isinstance(dialect, Chat) else await self.limits()
         if request.purpose == "summary":  # Another `tool_choice` than the turns' spoils the cache.
             request = evolve(request, allow_calls=True)
         while True:  # Each further round has given something up, so this ends.
-            known, effort = set(dialect.quirks), dialect.effort_of(request)
+            lessons, most = dialect.lessons, dialect.cap or limits.output
             request, losses = quirks.fitted(dialect, request)
-            for each in losses:
-                if each not in self.warned:
-                    self.warned.add(each)
-                    await self._warn(request, each)
-            most = dialect.cap or limits.output
+            for loss in losses:
+                if loss not in self.warned:
+                    self.warned.add(loss)
+                    await self._warn(request, loss)
             body, draft = dialect.prepare(request, most)
-            draft.hosts = any(spec.hosted for spec in request.tools)
             try:
-                await self._exchange(request, body, draft)
-                for _ in range(MAX_PAUSES):
-                    if not draft.resume():
-                        break
-                    so_far = evolve(request, messages=(*request.messages, draft.message()))
-                    await self._exchange(request, dialect.prepare(so_far, most)[0], draft)
-                if draft.resume():  # It counts as cut short.
-                    draft.ending = "length"
-                if (reply := _read(connection, draft.reply, connection.host)) is None:
-                    raise connection.refused(200, draft.error, {})
+                reply = await self._reply(request, body, draft, most)
                 break
             except Fault as fault:
                 if fault.malformed:
-                    reply = Reply(AssistantMessage(), draft.usage, "malformed", fault.words)
+                    reply = Reply(domain.AssistantMessage(), draft.usage, "malformed", fault.words)
                     break
                 if any(any(part.chunks) for part in draft.parts):  # Its text has been shown.
                     raise
@@ -126,61 +105,80 @@ class _Route:
                     dialect.cap = cap
                 elif fault.error.kind != "invalid" or isinstance(fault.error, ContextOverflow):
                     raise
-                elif loss := quirks.give_way(dialect, request, fault.said, body, known, effort):
-                    await self._warn(request, loss)
-                elif loss is None:
-                    raise
+                elif dialect.lessons == lessons:  # Else another session has just met this too.
+                    if (lost := quirks.give_way(dialect, request, fault.said, body)) is None:
+                        raise
+                    if lost:
+                        await self._warn(request, lost)
         if reply.reason:
-            reply = evolve(reply, reason=connection.line(reply.reason))
+            reply = evolve(reply, reason=self.connection.line(reply.reason))
         usage = reply.usage
-        if limits.shared and limits.window and usage.total >= limits.window - 1:
+        if limits.shared and usage.total >= limits.window - 1:
             reply = evolve(reply, finish="length")
-        if usage.cost is None and usage.total:
-            cost = (await self.listing()).cost(usage, draft.searches)
-            reply = reply if cost is None else evolve(reply, usage=evolve(usage, cost=cost))
+        if usage.cost is None and usage.total and (row := await self.listing()).name:
+            reply = evolve(reply, usage=evolve(usage, cost=row.cost(usage, draft.searches)))
         return reply
 
     async def _warn(self, request: ModelRequest, loss: str) -> None:
-        await self.events.emit(Warned(request.source, f"{request.model} {loss}: going on without"))
+        warning = f"{request.model} {loss}: going on without"
+        await self.events.emit(domain.Warned(request.source, warning))
 
-    async def _exchange(self, request: ModelRequest, body: bytes, draft: Draft) -> None:
-        connection, dialect = self.connection, self.dialect
-        events = connection.post(dialect.path, body, dialect.cache_key(request, header=True))
-        async with aclosing(events):
+    async def _reply(self, request: ModelRequest, body: bytes, draft: Draft, most: int) -> Reply:
+        draft.hosts = any(spec.hosted for spec in request.tools)
+        for left in range(MAX_PAUSES, -1, -1):
             try:
-                await self._receive(events, draft, request.source)
+                await self._receive(request, body, draft)
             except Fault:
                 if draft.ending is None:  # Else only the usage is lost.
                     raise
-            if draft.error:
-                raise connection.refused(200, draft.error, {})
-            # Read to the end, so that the connection can be used again.
-            with anyio.move_on_after(_DRAIN_SECONDS), suppress(Fault):
-                async for _ in events:
-                    pass
-        if draft.ending is None:
-            raise connection.fault("ended its reply before it was complete", "connection")
+            if draft.ending is None and not draft.error:
+                raise self.connection.fault("ended its reply before it was complete", "connection")
+            if draft.error or not draft.resume():
+                break
+            if left:
+                so_far = evolve(request, messages=(*request.messages, draft.message()))
+                body, _ = self.dialect.prepare(so_far, most)
+        else:
+            draft.ending = "length"
+        if draft.error or not (reply := self._read(draft.reply, self.connection.host)):
+            raise self.connection.refused(200, draft.error, {})
+        return reply
 
-    async def _receive(self, events: AsyncIterator[Any], draft: Draft, source: Source) -> None:
-        connection = self.connection
+    async def _receive(self, request: ModelRequest, body: bytes, draft: Draft) -> None:
+        connection, source = self.connection, request.source
         seconds = connection.timeout or STALL_SECONDS
         patience = 1.1 * seconds  # On plain silence, the client's own error says more.
+        headers = self.dialect.cache_key(request, header=True)
         with anyio.move_on_after(patience) as stall:
-            async for event in events:
-                text = _read(connection, draft.take, event)
-                deadline, stall.deadline = stall.deadline, math.inf  # A reader may be slow.
-                if draft.thoughts:
-                    thought, draft.thoughts = clean("".join(draft.thoughts)), []
-                    await self.events.emit(ReasoningDelta(source, thought))
-                if text:
-                    await self.events.emit(TextDelta(source, clean(text)))
-                if draft.error or draft.closed:
-                    break
-                idle = not text and _read(connection, is_keep_alive, event)
-                stall.deadline = deadline if idle else anyio.current_time() + patience
-        if stall.cancelled_caught:
+            async with aclosing(connection.post(self.dialect.path, body, headers)) as events:
+                async for event in events:
+                    if draft.closed:  # It is read to the end, so the connection can be used again.
+                        continue
+                    text = self._read(draft.take, event)
+                    if shown := text or draft.thoughts:
+                        stall.deadline = math.inf  # A reader may be slow.
+                    if draft.thoughts:
+                        thought, draft.thoughts = clean("".join(draft.thoughts)), []
+                        await self.events.emit(domain.ReasoningDelta(source, thought))
+                    if text:
+                        await self.events.emit(domain.TextDelta(source, clean(text)))
+                    if draft.error:
+                        break
+                    if draft.closed:
+                        stall.deadline = anyio.current_time() + _DRAIN_SECONDS
+                    elif shown or not self._read(is_keep_alive, event):
+                        stall.deadline = anyio.current_time() + patience
+        if stall.cancelled_caught and not draft.closed:
             problem = f"timed out: its reply made no progress for {seconds:g} s"
             raise connection.fault(problem, "timeout")
+
+    def _read(self, step: Callable[[Any], T], given: object) -> T:
+        try:
+            return step(given)
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+            problem = f"sent a reply of the wrong shape ({type(error).__name__}: {error})"
+            problem += ": check the provider and base URL"
+            raise self.connection.fault(problem, "server") from None
 
 
 @define(repr=False)  # Addresses and settings may hold secrets.
@@ -240,11 +238,3 @@ class Router:
         settings.update(self.settings.get((provider, name), {}))
         dialect = kind(f"{provider}/{name}", name, settings, known)
         return self._routes.setdefault(model, _Route(provider, connection, dialect, self.events))
-
-
-def _read(connection: Connection, step: Callable[..., T], *args: Any) -> T:
-    try:
-        return step(*args)
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-        problem = f"sent a reply of the wrong shape ({type(error).__name__}: {error})"
-        raise connection.fault(f"{problem}: check the provider and base URL", "server") from None
