@@ -14,7 +14,7 @@ from prompt_toolkit.document import Document
 
 from effectagent import Agent, allow, ask, run_sync
 from effectagent.backends.local.config import config_folder
-from effectagent.backends.local.findings import Findings
+from effectagent.backends.local.text import Findings
 from effectagent.coding.cli import asking, chat, run, screen
 from effectagent.coding.cli.app import invoke
 from effectagent.coding.cli.calls import describe, diff

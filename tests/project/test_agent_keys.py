@@ -3,7 +3,7 @@
 import pytest
 
 from effectagent.backends.agent_files import discover_agents, every_agent, load_agents
-from effectagent.backends.local.findings import Findings
+from effectagent.backends.local.text import Findings
 from effectagent.coding.cli.app import invoke
 from effectagent.domain import Access
 from effectagent.rules import verdict

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.instructions import MAX_FILES, MAX_HOPS, Reader
 from effectagent.backends.local.project import LocalProject
+from effectagent.backends.local.text import Findings
 from tests.project.support import SAVED, put
 
 

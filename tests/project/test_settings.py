@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from effectagent.backends.local.findings import Findings
+from effectagent.backends.local.text import Findings
 from effectagent.coding.settings.layer import read_guards
 from tests.project.support import SAVED, put
 

@@ -13,20 +13,13 @@ from attrs import evolve, frozen
 
 from effectagent.backends.agent_files.keys import to_markdown as to_markdown
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
-from effectagent.backends.local.findings import Findings
-from effectagent.backends.local.text import markdown_files, places, read_text, real
+from effectagent.backends.local.text import Findings, Place, markdown_files, places, read_text, real
 from effectagent.domain import AgentSpec
 from effectagent.domain.messages import clean
 from effectagent.features.subagents import EXPLORE, RESERVED
 
-_FOLDERS = (
-    "subagents",
-    ".agents/agents",
-    ".claude/agents",
-    ".opencode/agent",
-    ".opencode/agents",
-    ".github/agents",
-)
+_OPENCODE = (".opencode/agent", ".opencode/agents")
+_FOLDERS = ("subagents", ".agents/agents", ".claude/agents", *_OPENCODE, ".github/agents")
 # README.zh-CN.md is a README, and readme-writer.md is an agent.
 _README = re.compile(r"readme([._-][a-z]{2}([_-][a-z]{2,4})?)?\.md", re.IGNORECASE)
 _ENDING = re.compile(r"(?<=.)(\.agent)?\.md$", re.IGNORECASE)
@@ -56,9 +49,7 @@ class FileWarning:
 class Loaded:
     """What `load_agents` or `discover_agents` found.
 
-    Attributes:
-        agents: The agents. If several share a name, the first is the one to use.
-        warnings: What was not obeyed. Show these to the user.
+    Of `agents` that share a name, use the first. `warnings` say what was not obeyed: show them.
     """
 
     agents: tuple[AgentSpec, ...] = ()
@@ -99,7 +90,7 @@ def every_agent(
     return evolve(loaded, agents=usable) if lenient else loaded
 
 
-def _places(folder: str | os.PathLike[str], *more: Path) -> list[tuple[Path, Path | None]]:
+def _places(folder: str | os.PathLike[str], *more: Path) -> list[Place]:
     own = config_folder() / "agents", config_folder() / "subagents", *more
     return [each for each in places(real(folder), _FOLDERS, own) if os.path.isdir(each[0])]
 
@@ -108,9 +99,7 @@ def default_name(file: str) -> str:
     return _ENDING.sub("", os.path.basename(file)) or file
 
 
-def _load(
-    tops: Sequence[tuple[Path, Path | None]], findings: Findings, trusted: bool, own: bool = True
-) -> Loaded:
+def _load(tops: Sequence[Place], findings: Findings, trusted: bool, own: bool = True) -> Loaded:
     """`trusted` is for the files of a repository, and `own` for the others."""
     off: set[str] = set()  # Switching an agent off also hides one of its name further away.
     agents: list[AgentSpec] = []

@@ -114,6 +114,12 @@ def disallowed_tools(value: object) -> Restriction:
     return Restriction(None, tuple(dict.fromkeys(whole)), tuple(rules))
 
 
+def forbidden(value: object) -> Iterator[Rule]:
+    """`disallowed_tools` as rules alone."""
+    part = disallowed_tools(value)
+    return spelling.mended([*spelling.rules(part.disallowed, "*", "deny"), *part.rules], str)
+
+
 def permission(value: object) -> Restriction:
     return Restriction(rules=tuple(_permission(value)))
 

@@ -69,10 +69,8 @@ def parse_rule(text: str, action: Action) -> tuple[Rule, ...]:
 def listed_rules(text: str) -> list[str]:
     """The rules in a list such as `Bash(rm:*), Edit`. Any other text is one rule."""
     # `bash rm` is a slip for `bash:rm`. Read as a list, it would cover every command.
-    is_list = _LIST.fullmatch(text.strip()) and (
-        "(" in text or not re.search(r"[^\s,]\s+[^\s,]", text)
-    )
-    return re.findall(_ITEM, text) if is_list else [text]
+    is_slip = "(" not in text and re.search(r"[^\s,]\s+[^\s,]", text)
+    return re.findall(_ITEM, text) if _LIST.fullmatch(text.strip()) and not is_slip else [text]
 
 
 def meaning(rule: Rule) -> tuple[Rule, ...]:
@@ -84,9 +82,8 @@ def meaning(rule: Rule) -> tuple[Rule, ...]:
     if not rule.glob:
         return rules(tools, rule.pattern, action)
     parts = re.split("," if ours == "task" else r"(?<=\*),(?![^{}]*\})", rule.pattern)
-    return tuple(
-        r for tool in tools for p in parts for r in _scoped(tool, p.strip() or "*", action)
-    )
+    scopes = [part.strip() or "*" for part in parts]
+    return tuple(r for tool in tools for scope in scopes for r in _scoped(tool, scope, action))
 
 
 def mended(written: Iterable[Rule], warn: Callable[[str], object]) -> Iterator[Rule]:

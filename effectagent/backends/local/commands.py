@@ -1,26 +1,20 @@
 """Slash commands: prompts that people keep in Markdown files, and call as `/fix 12`."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
 from effectagent.backends.local.project import MAX_SKILLS, SKILL_NOTE, skill_files
-from effectagent.backends.local.text import Warn, markdown_files, places, real
+from effectagent.backends.local.text import Place, Warn, markdown_files, places, real, shown
 from effectagent.domain import Rule, RunError
 from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, succeed
-
-if TYPE_CHECKING:
-    from effectagent.backends.local.front_matter import Field
 
 MAX_COMMANDS = 1000
 
@@ -109,7 +103,7 @@ def discover_commands(folder: str | os.PathLike[str], warn: Warn) -> dict[str, C
             break
         if name in found:
             warn(path, f"not used: {found[name].origin} is also /{name}")
-        elif command := _read(name, path, within, warn):
+        elif command := _read(name, (path, within), warn):
             found[name] = command
     return found
 
@@ -117,7 +111,7 @@ def discover_commands(folder: str | os.PathLike[str], warn: Warn) -> dict[str, C
 def skill_commands(folder: Path) -> dict[str, Command]:
     """The skills that a person may call. The nearest of a name wins."""
     files = islice(skill_files(real(folder), True, lambda *_: None), MAX_SKILLS)
-    found = [_read(path.parent.name, path, within, lambda *_: None, True) for path, within in files]
+    found = [_read(place[0].parent.name, place, lambda *_: None, skill=True) for place in files]
     return {each.name: each for each in reversed(found) if each}
 
 
@@ -125,16 +119,14 @@ def _callable(name: str) -> str:
     return re.sub(r"[^\w:.-]+", "-", clean(name))
 
 
-def _read(
-    name: str, path: Path, within: Path | None, warn: Warn, skill: bool = False
-) -> Command | None:
+def _read(name: str, place: Place, warn: Warn, skill: bool = False) -> Command | None:
     from effectagent.backends.local.front_matter import read_document
 
-    if not (document := read_document(path, within, warn, {*_KEYS, *_UNUSED, *_FORBIDDING})):
+    if not (document := read_document(place, warn, {*_KEYS, *_UNUSED, *_FORBIDDING})):
         return None
-    origin, body, words = clean(str(path)), document.body, document.words
+    origin, body, words = shown(place[0]), document.body, document.words
     if not body:
-        warn(path, "not read: it has no prompt")
+        warn(place[0], "not read: it has no prompt")
         return None
     if skill:
         if words.get("user-invocable", "").lower() in ("false", "no", "off"):
@@ -145,36 +137,27 @@ def _read(
     if _SHELL.search(body):  # The model's calls go through the permission rules, and ours do not.
         warnings.append(f"{origin}: its !`commands` are left for the model to run")
         body += f"\n\n{_RUN_THEM}"
-    forbids, problem = _forbidden(document.fields)
+    forbids, problem = list[Rule](), ""
+    for found in (each for each in document.fields if each.key.lower() in _FORBIDDING):
+        from effectagent.backends.agent_files.restrictions import forbidden
+
+        try:
+            forbids += forbidden(found.words if found.problem else found.value or [])
+        except ValueError as error:
+            problem = problem or f"its {found.key} is not obeyed: {error}"
     if "pretooluse" in words.get("hooks", "").lower():
         problem = f"its hooks {_UNUSED['hooks']}"
     return Command(
         name,
-        (words.get("description") or body.partition("\n")[0].lstrip("# "))[:200],
+        document.summary[:200],
         lambda arguments: succeed(fill(body, arguments)),
         words.get("argument-hint", ""),
         origin,
         _subagent(words),
         tuple(warnings),
-        forbids,
+        tuple(forbids),
         problem and f"{origin}: {problem}",
     )
-
-
-def _forbidden(fields: Iterable[Field]) -> tuple[tuple[Rule, ...], str]:
-    """The rules that `disallowed-tools` stands for, and what is wrong with it."""
-    from effectagent.backends.agent_files import restrictions, spelling
-
-    rules: list[Rule] = []
-    for found in (each for each in fields if each.key.lower() in _FORBIDDING):
-        try:
-            part = restrictions.disallowed_tools(
-                found.words if found.problem else found.value or []
-            )
-        except ValueError as error:
-            return tuple(rules), f"its {found.key} is not obeyed: {error}"
-        rules += spelling.mended([*spelling.rules(part.disallowed, "*", "deny"), *part.rules], str)
-    return tuple(rules), ""
 
 
 def _subagent(words: Mapping[str, str]) -> str | None:

@@ -112,9 +112,8 @@ def _aliases(table: object) -> dict[str, str]:
         if name.lower() in (*_ACTIONS, "sandbox", "base_url"):
             raise ValueError(f"move {name} above the [aliases] line")
         if not isinstance(model, str) or not all(model.partition("/")):
-            raise ValueError(
-                f'the alias {name!r} must be "PROVIDER/NAME", and in quotes if it has a dot'
-            )
+            wanted = '"PROVIDER/NAME", and in quotes if it has a dot'
+            raise ValueError(f"the alias {name!r} must be {wanted}")
     return table
 
 

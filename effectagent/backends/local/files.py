@@ -10,7 +10,7 @@ from typing import Any
 
 from effectagent.backends.stores import is_held
 from effectagent.domain import ToolError
-from effectagent.kernel import Do, Effect, blocking, effect, fail
+from effectagent.kernel import Do, Effect, blocking, effect
 from effectagent.services.system import Kind, Location
 
 _SPECIAL = "It is not a regular file"
@@ -49,7 +49,7 @@ def _attempt(verb: str, path: str, work: Callable[[], Any]) -> Do[Any, ToolError
         return (yield from blocking(work))
     except (OSError, ValueError, RecursionError) as error:  # A NUL; a long chain of symlinks.
         reason = getattr(error, "strerror", None) or error
-    return (yield from fail(ToolError(f"Cannot {verb} {path:.300}: {reason}.")))
+    raise ToolError(f"Cannot {verb} {path:.300}: {reason}.")
 
 
 def _locate(given: str, path: str) -> Location:

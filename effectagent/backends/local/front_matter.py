@@ -6,8 +6,7 @@ own field, and a description, which is seldom quoted as it should be, is taken a
 
 import re
 import textwrap
-from collections.abc import Callable, Container, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from attrs import define, evolve, field, frozen
@@ -16,7 +15,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 
-from effectagent.backends.local.text import Warn, read_text
+from effectagent.backends.local.text import Place, Warn, read_text
 from effectagent.domain.messages import clean
 
 MAX_DEPTH = 32
@@ -67,6 +66,10 @@ class Document:
         """The first value of each key as one line, by the key in lower case."""
         return {f.key.lower(): clean(" ".join(f.words.split())) for f in reversed(self.fields)}
 
+    @property
+    def summary(self) -> str:
+        return self.words.get("description") or self.body.partition("\n")[0].lstrip("# ")
+
 
 class _Unbounded(Exception):
     """The file is refused whole."""
@@ -89,11 +92,11 @@ def parse(text: str, is_key: Callable[[str], bool]) -> Result[Document, str]:
         kept, note = above, "there is text above the front matter; move it below"
     fence = _FENCE if opening[0].strip() != "---" else r"-{3,}[^\S\n]*$"
     closing = re.compile(rf"^(?:{opening[1]})?{fence}", re.MULTILINE).search(text, begin)
-    if closing is None and kept:  # A heading and a rule, then.
-        return all_body
-    if closing is None:
-        return Failure("the front matter never ends; close it with a --- line")
-    header = _ODD_INDENT.sub(_spaces, text[begin : closing.start()])
+    if closing is None:  # With text above, that was a heading and a rule.
+        unclosed = Failure("the front matter never ends; close it with a --- line")
+        return all_body if kept else unclosed
+    header = text[begin : closing.start()]
+    header = _ODD_INDENT.sub(lambda odd: " " * len(odd[0].expandtabs(4)), header)
     header = textwrap.dedent(header) if opening[1] else header
     body = (kept + text[closing.end() :]).rstrip()
     if start[1]:  # The code fence closes after the front matter, or at the very end.
@@ -106,11 +109,9 @@ def parse(text: str, is_key: Callable[[str], bool]) -> Result[Document, str]:
     return Success(Document(tuple(fields), _trimmed(body), note))
 
 
-def read_document(
-    path: Path, within: Path | None, warn: Warn, keys: Container[str]
-) -> Document | None:
+def read_document(place: Place, warn: Warn, keys: Container[str]) -> Document | None:
     """A file whose keys are `keys`, in lower case. None after a warning."""
-    if (text := read_text(path, warn, within=within)) is None:
+    if (text := read_text(path := place[0], warn, within=place[1])) is None:
         return None
     parsed = parse(text, lambda key: key.lower() in keys)
     return parsed.alt(lambda problem: warn(path, f"not read: {problem}")).value_or(None)
@@ -119,10 +120,6 @@ def read_document(
 def _trimmed(body: str) -> str:
     """Without blank lines at either end. The first line keeps its indent."""
     return body[body.rfind("\n", 0, len(body) - len(body.lstrip())) + 1 :].rstrip()
-
-
-def _spaces(found: re.Match[str]) -> str:
-    return " " * len(found[0].expandtabs(4))
 
 
 def _starts_field(text: str, is_key: Callable[[str], bool]) -> bool:
@@ -143,28 +140,22 @@ def _fields(header: str, line: int, is_key: Callable[[str], bool]) -> list[Field
     return [reader.alone(*piece) for piece in _pieces(header, line, is_key)]
 
 
-def _pieces(
-    header: str, line: int, is_key: Callable[[str], bool]
-) -> Iterator[tuple[str, int, str]]:
+def _pieces(header: str, line: int, is_key: Callable[[str], bool]) -> list[tuple[str, int, str]]:
     """Each key with its line and its text. Text before the first key has the key ``."""
-    key, start, seen = "", line, set()
-    lines: list[str] = []
+    pieces, seen = [("", line, list[str]())], set()
     for number, text in enumerate(header.split("\n"), line):
-        found = _KEY.match(text)
-        if found and key.lower() == "description":
+        key, _, lines = pieces[-1]
+        if (found := _KEY.match(text)) and key.lower() == "description":
             # In prose, `Tools:` starts a sentence, unless the file's keys have capitals too.
             name = found[1]
             if name in seen or not is_key(name) or (name[0].isupper() and key[0].islower()):
                 found = None
         if found:
-            if key or lines:
-                yield key, start, "\n".join(lines)
-            key, start, lines = found[1], number, [text[found.end() :]]
-            seen.add(key)
+            pieces.append((found[1], number, [text[found.end() :]]))
+            seen.add(found[1])
         elif key or text.strip()[:1] not in ("", "#"):
             lines.append(text)
-    if key or lines:
-        yield key, start, "\n".join(lines)
+    return [(key, start, "\n".join(lines)) for key, start, lines in pieces if lines]
 
 
 class _Composer(Composer):
@@ -233,10 +224,8 @@ class _Reader:
             raise
         except Exception as error:  # Not only YAMLError: a bad escape gives an OverflowError.
             return Failure(str(getattr(error, "problem", None) or "an unreadable character"))
-        if root is None:
-            return Success([])
         if not isinstance(root, MappingNode):
-            return Failure("no keys")
+            return Success([]) if root is None else Failure("no keys")
         found = []
         for key, node in root.value:
             written = text[node.start_mark.index : node.end_mark.index]
@@ -245,10 +234,8 @@ class _Reader:
             except (ValueError, LookupError) as error:
                 value, problem = None, f"is not valid YAML: {error!s:.80}"
             inner = node.value if isinstance(node, MappingNode) else ()
-            lines = {_name(name): line + name.start_mark.line for name, _ in inner}
-            found.append(
-                Field(_name(key), line + key.start_mark.line, value, written, problem, lines)
-            )
+            at, lines = key.start_mark.line, {_name(k): line + k.start_mark.line for k, _ in inner}
+            found.append(Field(_name(key), line + at, value, written, problem, lines))
         return Success(found)
 
     def value(self, yaml: YAML, node: Any, depth: int) -> Any:

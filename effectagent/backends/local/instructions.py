@@ -8,11 +8,9 @@ from pathlib import Path
 from attrs import Factory, define
 
 from effectagent.backends.local.config import claude_folder, config_folder, opencode_folder
-from effectagent.backends.local.findings import Findings
-from effectagent.backends.local.text import markdown_files, read_text, real
+from effectagent.backends.local.text import Findings, markdown_files, read_text, real, shown
 from effectagent.core.run.permissions import verdict
 from effectagent.domain import Access, Instructions, Rule
-from effectagent.domain.messages import clean
 
 MAX_INSTRUCTIONS = 256_000  # Bytes in a file. All of it goes into every request.
 MAX_HOPS = 5  # From an instruction file to an import, as Claude Code has it.
@@ -59,8 +57,7 @@ class Reader:
         return tuple(self._found.values())
 
     def _folder(self, folder: Path, fold: Callable[[str], str]) -> None:
-        root = self.levels[0]
-        self._main(folder, root, fold)
+        self._main(folder, root := self.levels[0], fold)
         if self.thorough:
             self._claude(folder / ".claude", root)
             for path in _named(folder, "CLAUDE.local.md", fold):
@@ -111,7 +108,7 @@ class Reader:
         if len(self._found) >= MAX_FILES:
             self.findings.warn(path, f"not read: the limit is {MAX_FILES} instruction files")
             return
-        self._found[real(path)] = Instructions(clean(str(path)), text, needs=self._reading(way))
+        self._found[real(path)] = Instructions(shown(path), text, needs=self._reading(way))
         self.findings.applies(path, "instructions, by an import" if way else "instructions")
         for written in _IMPORT.findall(_CODE.sub(" ", text)) if self.thorough else ():
             self._import(path, written.replace("\\ ", " "), within, way)

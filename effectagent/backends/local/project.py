@@ -5,20 +5,17 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from attrs import field, frozen
 
 from effectagent.backends.local.config import claude_folder, config_folder, in_home, opencode_folder
-from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.instructions import Reader
-from effectagent.backends.local.text import Warn, lineage, places, real, walk
+from effectagent.backends.local.text import Findings, Place, Warn, lineage, places, real, walk
 from effectagent.domain import Environment, Instructions, Skill, Source, ToolError, Warned
 from effectagent.domain.messages import clean
 from effectagent.kernel import Do, Effect, blocking, effect, service, succeed
 from effectagent.services import Events
-
-T = TypeVar("T")
 
 MAX_DESCRIPTION = 1024  # Characters, as the Agent Skills format has it.
 MAX_SKILLS = 1000
@@ -54,65 +51,61 @@ class LocalProject:
     def environment(self) -> Effect[Environment]:
         return succeed(self._environment)
 
-    @effect
-    def instructions(self) -> Do[Sequence[Instructions]]:
-        return (yield from self._look(lambda findings: self._reader(findings).at_start())) or ()
+    def instructions(self) -> Effect[Sequence[Instructions]]:
+        return self._look(Reader.at_start)
 
-    @effect
-    def instructions_for(self, path: str) -> Do[Sequence[Instructions]]:
-        def find(findings: Findings) -> Sequence[Instructions]:
-            return self._reader(findings).for_file(real(self.folder / clean(path)))
+    def instructions_for(self, path: str) -> Effect[Sequence[Instructions]]:
+        if "\0" in path:
+            return succeed(())
+        return self._look(lambda reader: reader.for_file(real(self.folder / clean(path))))
 
-        return ("\0" not in path and (yield from self._look(find))) or ()
-
-    @effect
-    def skills(self) -> Do[Sequence[Skill]]:
-        found = (yield from self._look(self._skills)) or {}
-        return tuple(found[name][0] for name in sorted(found))
+    def skills(self) -> Effect[Sequence[Skill]]:
+        return self._look(lambda reader: tuple(skill for skill, _ in _skills(reader)))
 
     @effect
     def skill(self, name: str) -> Do[str, ToolError]:
-        found = (yield from self._look(self._skills)) or {}
+        skills: Sequence[tuple[Skill, str]] = yield from self._look(_skills)
+        found = {skill.name: (skill, body) for skill, body in skills}
         if name not in found:
-            known = ", ".join(sorted(found)) or "none"
-            raise ToolError(f"No skill is named {name!r}. Skills: {known}.")
+            raise ToolError(f"No skill is named {name!r}. Skills: {', '.join(found) or 'none'}.")
         return found[name][1] + SKILL_NOTE.format(Path(found[name][0].path).parent)
 
     def survey(self, findings: Findings) -> None:
         """Report every instruction file and skill, and what became of it."""
-        self._reader(findings).at_start()
-        for skill, _ in self._skills(findings).values():
+        (reader := Reader(lineage(self.folder), self.thorough, findings)).at_start()
+        for skill, _ in _skills(reader):
             findings.applies(Path(skill.path), f"the skill {skill.name}")
 
-    def _look(self, find: Callable[[Findings], T]) -> Do[T | None]:
+    @effect
+    def _look(self, find: Callable[[Reader], Sequence[Any]]) -> Do[Sequence[Any]]:
         """Read files in a thread, and report each trouble once."""
-        findings = Findings()
-        found = (yield from blocking(lambda: find(findings))) if self.discover else None
-        for problem in findings.warnings:
+        if not self.discover:
+            return ()
+        seen = Findings()
+        found = yield from blocking(lambda: find(Reader(lineage(self.folder), self.thorough, seen)))
+        for problem in seen.warnings:
             if problem not in self._warned:
                 self._warned.add(problem)
                 yield from service(Events).emit(Warned(Source(), problem))
         return found
 
-    def _reader(self, findings: Findings) -> Reader:
-        return Reader(lineage(self.folder), self.thorough, findings)
 
-    def _skills(self, findings: Findings) -> dict[str, tuple[Skill, str]]:
-        """Each skill with its body. The nearest of a name wins, and the user's come last."""
-        found: dict[str, tuple[Skill, str]] = {}
-        for path, within in skill_files(self.folder, self.thorough, warn := findings.warn):
-            if len(found) == MAX_SKILLS:
-                warn(path, f"not read, nor any after it: the limit is {MAX_SKILLS:,} skills")
-                break
-            if read := _read_skill(path, within, findings):
-                first, body = found.setdefault(read[0].name, read)
-                if body != read[1]:  # Copies for several tools are common, and harmless.
-                    warn(path, f"not used: {first.path} is also named {first.name!r}")
-        return found
+def _skills(reader: Reader) -> list[tuple[Skill, str]]:
+    """Each skill with its body, by name. The nearest of a name wins, and the user's come last."""
+    found: dict[str, tuple[Skill, str]] = {}
+    for place in skill_files(reader.levels[-1], reader.thorough, warn := reader.findings.warn):
+        if len(found) == MAX_SKILLS:
+            warn(place[0], f"not read, nor any after it: the limit is {MAX_SKILLS:,} skills")
+            break
+        if read := _read_skill(place, reader.findings):
+            first, body = found.setdefault(read[0].name, read)
+            if body != read[1]:  # Copies for several tools are common, and harmless.
+                warn(place[0], f"not used: {first.path} is also named {first.name!r}")
+    return [found[name] for name in sorted(found)]
 
 
-def skill_files(folder: Path, thorough: bool, warn: Warn) -> Iterator[tuple[Path, Path | None]]:
-    """Each SKILL.md, the nearest first, with the repository that it came with."""
+def skill_files(folder: Path, thorough: bool, warn: Warn) -> Iterator[Place]:
+    """Each SKILL.md, the nearest first."""
     tops = places(folder, _SKILL_FOLDERS, ())
     if thorough:
         homes = config_folder(), claude_folder(), in_home(lambda: Path("~/.agents"))
@@ -126,12 +119,12 @@ def skill_files(folder: Path, thorough: bool, warn: Warn) -> Iterator[tuple[Path
                 yield path, within
 
 
-def _read_skill(path: Path, within: Path | None, findings: Findings) -> tuple[Skill, str] | None:
+def _read_skill(place: Place, findings: Findings) -> tuple[Skill, str] | None:
     from effectagent.backends.local.front_matter import read_document
 
-    if not (document := read_document(path, within, findings.warn, _SKILL_KEYS)):
+    if not (document := read_document(place, findings.warn, _SKILL_KEYS)):
         return None
-    words = document.words
+    path, words = place[0], document.words
     if words.get("disable-model-invocation", "").lower() in ("true", "yes", "on"):
         findings.left_out(path, "it has disable-model-invocation, so it is only a command")
         return None
@@ -144,5 +137,4 @@ def _read_skill(path: Path, within: Path | None, findings: Findings) -> tuple[Sk
     if "allowed-tools" in words:
         findings.left_out(path, "its allowed-tools grants nothing: use --allow")
     name = words.get("name") or clean(path.parent.name)
-    description = words.get("description") or document.body.partition("\n")[0].lstrip("# ")
-    return Skill(name[:128], description[:MAX_DESCRIPTION], clean(str(path))), document.body
+    return Skill(name[:128], document.summary[:MAX_DESCRIPTION], clean(str(path))), document.body

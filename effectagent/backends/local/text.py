@@ -9,20 +9,68 @@ import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+from attrs import Factory, define, field, frozen
 
 from effectagent.backends.local.decoding import decode, is_unicode
+from effectagent.domain.messages import clean
 
 Warn: TypeAlias = Callable[[Path, str], None]
+Place: TypeAlias = tuple[Path, Path | None]  # A path, and the repository that it came with.
 
 MAX_BYTES = 1_000_000
 MAX_FOLDERS = 20_000
+_PAGE = re.compile(r"(?is)(?!\.|~\$).+\.md")
 _JUNK = {".git", ".venv", "__MACOSX", "__pycache__", "node_modules"}
 # JSON as editors allow it, with comments and trailing commas.
 # Strings match too, so that nothing in one changes.
 _NOT_JSON = re.compile(
     r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[}\]])|\xa0', re.DOTALL
 )
+
+
+def shown(path: Path | str) -> str:
+    return clean(str(path))
+
+
+@frozen
+class Finding:
+    """A `refusal` stops every run, and a `warning` is shown. What is `left out` is no guard."""
+
+    status: Literal["applies", "left out", "warning", "refusal"]
+    file: str = field(converter=shown)
+    text: str = field(converter=clean)
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.text}"
+
+
+@define
+class Findings:
+    """What became of each thing, so none is dropped in silence. Each method can be a `Warn`."""
+
+    found: list[Finding] = Factory(list)
+
+    def applies(self, path: Path, text: str) -> None:
+        self.found.append(Finding("applies", path, text))
+
+    def left_out(self, path: Path, text: str) -> None:
+        self.found.append(Finding("left out", path, text))
+
+    def warn(self, path: Path, text: str) -> None:
+        self.found.append(Finding("warning", path, text))
+
+    def refuse(self, path: Path, text: str) -> None:
+        self.found.append(Finding("refusal", path, text))
+
+    @property
+    def refusals(self) -> list[str]:
+        return list(dict.fromkeys(str(each) for each in self.found if each.status == "refusal"))
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(str(each) for each in self.found if each.status == "warning"))
 
 
 def read_text(
@@ -70,10 +118,7 @@ def real(path: str | os.PathLike[str]) -> Path:
 def lineage(folder: Path) -> list[Path]:
     """The folders from the repository's root down to `folder`. Outside a repository, it alone."""
     chain = [folder, *folder.parents]
-    for depth, candidate in enumerate(chain):
-        if os.path.lexists(candidate / ".git"):
-            return chain[depth::-1]
-    return [folder]
+    return chain[next((n for n, up in enumerate(chain) if os.path.lexists(up / ".git")), 0) :: -1]
 
 
 def walk(top: Path, warn: Warn, *, within: Path | None = None) -> Iterator[list[Path]]:
@@ -92,10 +137,9 @@ def walk(top: Path, warn: Warn, *, within: Path | None = None) -> Iterator[list[
             continue
         try:
             paths = sorted(folder / name for name in os.listdir(folder) if name not in _JUNK)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
         except OSError as error:
-            warn(folder, f"not read: {error.strerror}")
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                warn(folder, f"not read: {error.strerror}")
             continue
         folders = dict.fromkeys(filter(os.path.isdir, paths))
         if files := [path for path in paths if path not in folders]:
@@ -105,26 +149,20 @@ def walk(top: Path, warn: Warn, *, within: Path | None = None) -> Iterator[list[
         pending += reversed(folders)
 
 
-def places(
-    folder: Path, names: Sequence[str], own: Iterable[Path]
-) -> list[tuple[Path, Path | None]]:
-    """Where to look, the nearest first and the user's `own` last, each with its repository."""
+def places(folder: Path, names: Sequence[str], own: Iterable[Path]) -> list[Place]:
+    """Where to look, the nearest first and the user's `own` last."""
     levels = lineage(folder)
     theirs = [(up / name, levels[0]) for up in reversed(levels) for name in names]
     return [*theirs, *((top, None) for top in own)]
 
 
-def markdown_files(
-    tops: Iterable[tuple[Path, Path | None]], warn: Warn
-) -> Iterator[tuple[Path, Path, Path | None]]:
+def markdown_files(tops: Iterable[Place], warn: Warn) -> Iterator[tuple[Path, Path, Path | None]]:
     """Each file in these `places`, with its place. A hidden one counts only if it is named."""
     seen = set()  # People link one tool's folder to another's.
     for top, within in (each for each in tops if os.path.lexists(each[0])):
         below = (path for files in walk(top, warn, within=within) for path in files)
-        shown = (
-            p for p in below if p.suffix.lower() == ".md" and not p.name.startswith((".", "~$"))
-        )
-        for path in shown if within or os.path.isdir(top) else [top]:
+        pages = (path for path in below if _PAGE.fullmatch(path.name))
+        for path in pages if within or os.path.isdir(top) else [top]:
             if real(path) not in seen:
                 seen.add(real(path))
                 yield path, top, within
@@ -151,9 +189,8 @@ def read_json(
         for key, value in pairs:
             if key in found and (first := found.pop(key)) != value:
                 is_remark = isinstance(first, str) and first.lower() not in ("ask", "deny", "plan")
-                (warn if is_remark else lost)(
-                    path, f"{key!r:.60} is given twice, and only the last counts"
-                )
+                report = warn if is_remark else lost
+                report(path, f"{key!r:.60} is given twice, and only the last counts")
             found[key] = value
         return found
 

@@ -44,10 +44,8 @@ def _covers(wide: Rule, narrow: Rule) -> bool:
 
 def unknown_tool(rule: Rule, own: Collection[str] = ()) -> str | None:
     """A warning, if the rule names no built-in or `own` tool. MCP tools are not known yet."""
-    name, known = (
-        rule.tool.lower().partition(".")[0],
-        [*BUILTIN, *own, *GUARDS, "env", "find_tools"],
-    )
+    name = rule.tool.lower().partition(".")[0]
+    known = [*BUILTIN, *own, *GUARDS, "env", "find_tools"]
     if name.startswith("mcp_") or any(matches(name, each.lower()) for each in known):
         return None
     hint = "".join(f": did you mean {each}?" for each in get_close_matches(name, known, 1))
@@ -101,11 +99,8 @@ def _twins(rule: Rule, own: Mapping[str, Tool]) -> tuple[Rule, ...]:
     if any(matches(name, each.lower()) for each in own) or (is_builtin and not rule.glob):
         return ()
     # `shell` may be the tool of a `Tools` service that we cannot see, and must not allow `bash`.
-    if (
-        rule.action == "allow"
-        and rule.tool == name
-        and not (is_builtin or name.startswith("mcp__"))
-    ):
+    may_be_unseen = rule.tool == name and not (is_builtin or name.startswith("mcp__"))
+    if rule.action == "allow" and may_be_unseen:
         return ()
     from effectagent.backends.agent_files.spelling import meaning  # It is slow to import.
 

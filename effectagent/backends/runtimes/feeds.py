@@ -5,8 +5,6 @@ between the lasting events that it reads from the store. One that falls behind m
 but never gets them late, and never gets the tail of a reply without its start.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -80,10 +78,6 @@ class Feed:
         self._placed.add(id)
         return True
 
-    def tap(self) -> Tap:
-        """A new reader, which gets what has come since each session's last lasting event."""
-        return Tap(self, dict(self._positions))
-
     async def wait(self, seconds: float) -> None:
         """Wait for the next event of either kind, for at most so long."""
         self._news = self._news or anyio.Event()
@@ -93,10 +87,11 @@ class Feed:
 
 @define
 class Tap:
-    """One reader's place in a feed."""
+    """One reader's place in a feed. A new one gets what came since each last lasting event."""
 
     _feed: Feed
-    _passed: dict[str, int]  # In each log, the position before which nothing is news.
+    # In each log, the position before which nothing is news.
+    _passed: dict[str, int] = Factory(lambda tap: dict(tap._feed._positions), takes_self=True)
     _taken: int = 0
     _waiting: deque[tuple[int, Event]] = Factory(lambda: deque(maxlen=RING))
     _hearing: set[str] = Factory(set)  # Sessions whose current reply it has had from the start.

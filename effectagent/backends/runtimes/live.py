@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context, copy_context
 from queue import Empty, SimpleQueue
@@ -23,7 +23,7 @@ from anyio.abc import TaskGroup
 from attrs import frozen
 from returns.result import Result
 
-from effectagent.backends.runtimes.results import explained
+from effectagent.backends.runtimes import explained
 from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, effect
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import CALLER, T, Y
@@ -74,6 +74,7 @@ class _Live:
     background: TaskGroup
     now = staticmethod(time.time)
     random = staticmethod(random.random)
+    checkpoint = staticmethod(anyio.lowlevel.checkpoint)
 
     def __init__(self) -> None:
         self._threads = anyio.CapacityLimiter(_THREADS)
@@ -90,11 +91,8 @@ class _Live:
         cancels = isinstance(error, anyio.get_cancelled_exc_class())
         return cancels and anyio.current_effective_deadline() < 0
 
-    async def checkpoint(self) -> None:
-        await anyio.lowlevel.checkpoint()
-
-    async def blocking(self, function: Callable[[], T]) -> T:
-        return await in_thread(function, self._threads)
+    def blocking(self, function: Callable[[], T]) -> Awaitable[T]:
+        return in_thread(function, self._threads)
 
     def from_thread(self, running: Fiber) -> None:
         async def drive() -> None:
@@ -259,9 +257,8 @@ class Runtime:
 async def open_runtime(interpreter: Interpreter = _EMPTY) -> AsyncIterator[Runtime]:
     """Open the interpreter's resources once, for any number of runs."""
     live = _Live()
-    base = Handlers(
-        dict.fromkeys((Scheduler, Clock, Entropy), live), fuel=_FUEL, thread=threading.get_ident
-    )
+    provided = dict.fromkeys((Scheduler, Clock, Entropy), live)
+    base = Handlers(provided, fuel=_FUEL, thread=threading.get_ident)
     error: BaseException | None = None
     with anyio.CancelScope() as scope:
         async with opened(interpreter, base) as handlers, anyio.create_task_group() as group:

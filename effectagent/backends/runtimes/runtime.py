@@ -15,18 +15,9 @@ from attrs import define, evolve, field, frozen
 from returns.result import Failure, Result, Success
 
 from effectagent import Operation
-from effectagent.backends.runtimes import live
-from effectagent.backends.runtimes.feeds import Feed
-from effectagent.backends.runtimes.results import explained
-from effectagent.domain import (
-    Answer,
-    Event,
-    Question,
-    RunError,
-    SessionBusy,
-    StoreError,
-    View,
-)
+from effectagent.backends.runtimes import explained, live
+from effectagent.backends.runtimes.feeds import Feed, Tap
+from effectagent.domain import Answer, Event, Question, RunError, SessionBusy, StoreError, View
 from effectagent.domain.log import Ended
 from effectagent.features import following
 from effectagent.features.callbacks import Nobody, approvals, keeping_words
@@ -57,6 +48,7 @@ from effectagent.services import (
 POLL_SECONDS = 0.2
 _EMPTY = Interpreter()
 _CLOSED = Failure(RunError("the runtime has closed"))
+_TAKES = "start takes agent.ask(...) or agent.resume(...)"
 _HANDOVER = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # Seconds to wait for a writer that is leaving.
 _sessions = service(Sessions)
 _log = logging.getLogger("effectagent")
@@ -83,7 +75,7 @@ class Runtime(live.Runtime):
         A call that needs approval pauses the run, unless the interpreter has `approvals`.
         """
         if not isinstance(effect, Effect):
-            raise TypeError(f"start takes agent.ask(...) or agent.resume(...), not {effect!r:.60}")
+            raise TypeError(f"{_TAKES}, not {effect!r:.60}")
         if isinstance(effect, Operation) and not effect._is_run:
             raise _misused("This one begins no run, so nothing was done")
         launch = _Launch[T](self)
@@ -114,8 +106,8 @@ class Runtime(live.Runtime):
         """
         if not isinstance(after, str | None):
             raise TypeError(f"after takes the `cursor` of an event, not {after!r:.60}")
-        feed = self._feed(session) if follow else Feed()
-        tap = feed.tap()
+        feed = self._feeds.setdefault(session, Feed()) if follow else Feed()
+        tap = Tap(feed)
         follower = await self._value(following.after(session, after, owner_of(owner)))
         cursor = follower.cursor
         while True:
@@ -143,9 +135,6 @@ class Runtime(live.Runtime):
                     break
                 if not tap.behind:
                     await feed.wait(deadline - anyio.current_time())
-
-    def _feed(self, session: str) -> Feed:
-        return self._feeds.setdefault(session, Feed())
 
     async def _value(self, effect: Effect[T, RunError]) -> T:
         if isinstance(result := await self.run(effect), Failure):
@@ -272,7 +261,7 @@ class _Launch(StartedRun[T]):
         self, inner: Loop, session: str, opening: Opening | None = None
     ) -> Do[Answer, RunError]:
         if not self.session:
-            self.session, self._feed = session, self._runtime._feed(session)
+            self.session, self._feed = session, self._runtime._feeds.setdefault(session, Feed())
             self._feed.count_run(1)
             for seconds in _HANDOVER:
                 self.cursor = (yield from following.at_end(session)).cursor
@@ -313,8 +302,7 @@ class _Launch(StartedRun[T]):
 
 
 def _misused(problem: str) -> TypeError:
-    advice = "pass it to `Runtime.run`"
-    return TypeError(f"start takes agent.ask(...) or agent.resume(...). {problem}: {advice}")
+    return TypeError(f"{_TAKES}. {problem}: pass it to `Runtime.run`")
 
 
 async def _later(question: Question) -> str:
@@ -323,7 +311,5 @@ async def _later(question: Question) -> str:
 
 def _has_stopped(view: View) -> bool:
     """Whether the last run has ended or paused, even if its questions were answered since."""
-    asked = view.turn.paused or any(
-        call.question or (call.answers and not call.result) for call in view.calls
-    )
-    return bool(asked) or view.status != "open"
+    asked = any(call.question or (call.answers and not call.result) for call in view.calls)
+    return bool(view.turn.paused) or asked or view.status != "open"

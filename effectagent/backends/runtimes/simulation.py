@@ -19,7 +19,7 @@ from typing import Any, cast
 from attrs import Factory, define, frozen
 from returns.result import Result
 
-from effectagent.backends.runtimes.results import explained
+from effectagent.backends.runtimes import explained
 from effectagent.kernel import Clock, Do, Effect, Entropy, Interpreter, attempt, ensuring, locally
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import Program, T, Y
@@ -131,8 +131,7 @@ class Simulation:
             error.add_note("run_pure has no event loop: provide a double, or use run_sync.")
             return True
         grouped = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        inner = [*grouped, *filter(None, [cause])]
-        return any(map(self.lacks, inner))
+        return any(self.lacks(inner) for inner in (*grouped, cause) if inner is not None)
 
     def checkpoint(self) -> Fiber:
         yield Wait()

@@ -15,12 +15,11 @@ from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 import anyio
-import anyio.lowlevel
 from anyio.abc import ObjectReceiveStream
 from attrs import define
 from returns.result import Result
 
-from effectagent.backends.runtimes.live import run
+from effectagent.backends.runtimes.live import asyncio_task, run
 from effectagent.domain import Answer, Event, Retrying, RunError, StepStarted, TextDelta
 from effectagent.features.callbacks import on_event
 from effectagent.kernel import Effect, Interpreter, attempt, locally
@@ -45,13 +44,10 @@ class Stream(Generic[T]):
         return self
 
     async def __anext__(self) -> Event:
-        try:
-            return await anext(self._events)
-        except StopAsyncIteration:
-            if self._bug is None:
-                raise
+        async for event in self._events:
+            return event
         bug, self._bug = self._bug, None
-        raise bug
+        raise bug or StopAsyncIteration
 
     async def values(self: Stream[Answer[V]]) -> AsyncIterator[V]:
         """In place of the events, give the answer's value each time that it has grown.
@@ -135,6 +131,6 @@ async def streaming(
 
 
 def _detached(work: Callable[[], Awaitable[None]]) -> object:
-    if isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop):
+    if asyncio_task():
         return asyncio.ensure_future(work())
     return import_module("trio").lowlevel.spawn_system_task(work, context=copy_context())

@@ -15,8 +15,8 @@ from effectagent.backends.agent_files import Loaded, agents_at, default_name, ev
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.commands import discover_commands
 from effectagent.backends.local.config import config_folder, load_config
-from effectagent.backends.local.findings import Finding, Findings
 from effectagent.backends.local.project import LocalProject
+from effectagent.backends.local.text import Finding, Findings
 from effectagent.backends.mcp import HttpServer, load_mcp_config
 from effectagent.backends.mcp.servers import can_log_in
 from effectagent.backends.providers import model_problem

@@ -16,7 +16,7 @@ from effectagent import Agent, defaults, domain, layers
 from effectagent.backends.agent_files import Loaded, every_agent
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.config import load_config
-from effectagent.backends.local.findings import Finding, Findings
+from effectagent.backends.local.text import Finding, Findings
 from effectagent.backends.mcp import load_mcp_config, mcp_servers
 from effectagent.backends.mcp.servers import Server
 from effectagent.backends.providers import model_problem, providers

@@ -11,9 +11,8 @@ from attrs import evolve, frozen
 
 from effectagent.backends.agent_files import every_agent
 from effectagent.backends.local.config import claude_folder, opencode_folder
-from effectagent.backends.local.findings import Findings
 from effectagent.backends.local.project import LocalProject
-from effectagent.backends.local.text import lineage, real
+from effectagent.backends.local.text import Findings, lineage, real
 from effectagent.backends.rules.builtin import MUTATING, access_to, followed
 from effectagent.coding.hooks import command_hooks
 from effectagent.coding.settings.claude import read_claude, read_plugins

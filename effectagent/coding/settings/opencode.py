@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from effectagent.backends.agent_files import restrictions
-from effectagent.backends.local.findings import Findings
+from effectagent.backends.local.text import Findings
 from effectagent.backends.rules.builtin import PLAN
 from effectagent.coding.settings.source import SettingsFile, by_key, listed
 from effectagent.domain import Rule

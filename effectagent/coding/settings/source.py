@@ -11,8 +11,7 @@ from typing import Any
 from attrs import Factory, define, evolve
 
 from effectagent.backends.agent_files.spelling import mended
-from effectagent.backends.local.findings import Findings
-from effectagent.backends.local.text import read_json
+from effectagent.backends.local.text import Findings, read_json
 from effectagent.backends.rules.builtin import PATH_TOOLS, idle_pattern, unknown_tool
 from effectagent.coding.hooks.running import CommandHook
 from effectagent.domain import Rule

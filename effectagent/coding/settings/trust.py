@@ -13,8 +13,7 @@ from returns.result import Failure, Result, Success
 from effectagent.backends.agent_files import discover_agents
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.config import config_folder
-from effectagent.backends.local.findings import Findings
-from effectagent.backends.local.text import read_text, real
+from effectagent.backends.local.text import Findings, read_text, real
 from effectagent.backends.mcp.servers import declared_servers
 from effectagent.backends.rules.builtin import idle_pattern
 from effectagent.coding.settings.layer import read_guards

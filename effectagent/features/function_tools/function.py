@@ -65,7 +65,7 @@ class _Method:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         method = self.function.__get__(instance, owner)
-        return self if method is self.function else _make(method, **self.options)
+        return self if method is self.function else _make(method, self.options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -128,29 +128,23 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     if isinstance(function, _Method):
         raise TypeError(f"{function.function.__qualname__} is a method: take it from an object")
     if not is_method(function):
-        return _make(function, **options)
+        return _make(function, options)
     inner = getattr(function, "__func__", function)
     inner.__doc__ = inner.__doc__ or ""  # Or `inspect` would take that of `_Method`.
     return _Method(function, options)
 
 
-def _make(
-    function: Callable[..., Any],
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    timeout: float | None = None,
-    needs: Callable[..., Any] | None = None,
-    **traits: Any,
-) -> Tool:
-    name = check_name(name or name_of(function))
+def _make(function: Callable[..., Any], options: dict[str, Any]) -> Tool:
+    traits = dict(options)
+    name = check_name(traits.pop("name", None) or name_of(function))
+    told, timeout, needs = (traits.pop(key, None) for key in ("description", "timeout", "needs"))
     summary, notes = docstring_of(function)
     try:
         bound = _Function(name, function, notes)
     except (NameError, TypeError) as error:
         advice = ": a parameter's type must be imported when the program runs"
         raise TypeError(f"tool {name}: {error}{advice * isinstance(error, NameError)}") from None
-    spec = ToolSpec(name, description or summary, bound.shape.schema, guarded=bool(needs), **traits)
+    spec = ToolSpec(name, told or summary, bound.shape.schema, guarded=bool(needs), **traits)
     check = None if needs is None else functools.partial(bound.needs, needs)
     return FunctionTool(spec, bound.run, check, timeout, function, bound.problem, bound.deps)
 
@@ -252,7 +246,7 @@ def called(function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool) -
             raise ToolError(f"SystemExit: {exit}") from None
     if isinstance(value, GeneratorType):
         return value if value.__name__ == "<genexpr>" else (yield from _program(value))
-    return (yield from finish(value)) if isinstance(value, CoroutineType | Effect) else value
+    return (yield from finish(value)) if isinstance(value, (CoroutineType, Effect)) else value
 
 
 def _program(running: GeneratorType[Any, Any, Any]) -> Do[Any, Any]:
