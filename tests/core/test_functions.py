@@ -323,6 +323,14 @@ def test_a_plain_parameter_is_read_the_same_beside_one_of_pydantics():
         assert each.check('{"count": 1, "other": 1}')
 
 
+def test_an_argument_has_one_spelling_for_rules_to_match():
+    def send(to: Annotated[str, Field(alias="recipient")]): ...
+
+    made = tool(send)
+    assert list(made.spec.parameters["properties"]) == ["to"]
+    assert made.check('{"recipient": "a"}') and not made.check('{"to": "a"}')
+
+
 def test_plain_hints_and_the_built_in_tools_need_no_pydantic():
     code = """
 import dataclasses, sys

@@ -51,11 +51,10 @@ class Adapter:
         alias = _typing.TypeAliasType("_", self._adapted(hint))  # A class would take no `config`.
         try:
             with warnings.catch_warnings(action="ignore"):  # Of defaults with no JSON form.
-                build = functools.partial(pydantic.TypeAdapter[Any], alias)
                 try:
-                    adapter = build(config={"validate_by_name": True})
+                    adapter = pydantic.TypeAdapter[Any](alias)
                 except SchemaError:  # Its own engine has no look-around.
-                    adapter = build(config={"validate_by_name": True, "regex_engine": "python-re"})
+                    adapter = pydantic.TypeAdapter(alias, config={"regex_engine": "python-re"})
                 return schema.flattened(adapter.json_schema()), functools.partial(_checked, adapter)
         except pydantic.PydanticUserError as error:
             if error.code not in ("schema-for-unknown-type", "invalid-for-json-schema"):
@@ -105,16 +104,15 @@ class Adapter:
         if issubclass(kind, tuple) or (config and config.array_like):
             copy = _tuple_class(name, fields, defaults=[_UNSET] * (len(fields) - len(needed)))
         self._copies[hint] = Annotated[copy, AfterValidator(functools.partial(_built, kind))]
-        copy.__annotations__ = {each: self._field(each, *fields[each]) for each in fields}
+        copy.__annotations__ = {each: self._field(*fields[each]) for each in fields}
         copy.__required_keys__ = frozenset(needed)
         copy.__doc__ = "" if (kind.__doc__ or "").startswith(f"{name}(") else kind.__doc__
         return self._copies[hint]
 
-    def _field(self, name: str, key: str, hint: Any, default: Any) -> Any:
+    def _field(self, key: str, hint: Any, default: Any) -> Any:
         given = {} if default is _NEEDED or default is _UNSET else {"default": default}
-        given |= {"alias": key} if key != name else {}
         given |= {"description": note} if (note := schema.note_in(hint)) else {}
-        return Annotated[self._part(hint), Field(**given)]
+        return Annotated[self._part(hint), Field(validation_alias=key, **given)]
 
     def _choice(self, classes: list[Any], tag: str) -> Any:
         options = []
