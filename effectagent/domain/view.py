@@ -60,15 +60,16 @@ class Turn:
 
     def index(self, key: str) -> int | None:
         """Where the call with this key stands. A model's calls are numbered in their order."""
-        if len(calls := self.calls) == 1:  # Nearly always.
-            return 0 if calls[0].key == key else None
+        calls = self.calls
         at = int(number) - 1 if (number := key.rpartition(".")[2]).isdecimal() else -1
         if 0 <= at < len(calls) and calls[at].key == key:
             return at
         return next((at for at, each in enumerate(calls) if each.key == key), None)
 
     def call(self, key: str) -> OpenCall | None:
-        return None if (at := self.index(key)) is None else self.calls[at]
+        if len(calls := self.calls) == 1:  # Nearly always.
+            return calls[0] if calls[0].key == key else None
+        return None if (at := self.index(key)) is None else calls[at]
 
 
 @frozen

@@ -72,7 +72,7 @@ class Running(Operations, Generic[D, O]):
     def ask(self, prompt: str, **given: Unpack[AskArgs[D]]) -> Operation[Answer[O], RunError]: ...
     @overload
     def ask(
-        self, prompt: str, *, output: TypeForm[T] | None, **given: Unpack[AskArgs[D]]
+        self, prompt: str, *, output: TypeForm[T], **given: Unpack[AskArgs[D]]
     ) -> Operation[Answer[T], RunError]: ...
     def ask(
         self,
@@ -144,7 +144,7 @@ class Running(Operations, Generic[D, O]):
     ) -> Operation[Answer[O], RunError]: ...
     @overload
     def resume(
-        self, session: str, *, output: TypeForm[T] | None, **given: Unpack[ResumeArgs[D]]
+        self, session: str, *, output: TypeForm[T], **given: Unpack[ResumeArgs[D]]
     ) -> Operation[Answer[T], RunError]: ...
     def resume(
         self,

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Generator, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias
 
 from effectagent.kernel.effects import Call, Effect, T, succeed
 
@@ -18,7 +18,7 @@ def service(protocol: Callable[..., T]) -> T:
 
     Inside a program, `now = yield from service(Clock).now()` asks whichever `Clock` is provided.
     """
-    return cast("T", _client(protocol))
+    return _client(protocol)  # type: ignore[return-value]
 
 
 @functools.cache

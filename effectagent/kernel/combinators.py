@@ -173,9 +173,11 @@ def gather(effects: Any, limit: Any = None, *more: Any) -> Effect[Any, Any]:
 
 
 def _as_effect(work: object) -> Effect[Any, Any]:
-    if not isinstance(work, Effect | Coroutine):
-        raise TypeError(f"{work!r:.60} is no effect or coroutine: does its function lack @effect?")
-    return work if isinstance(work, Effect) else finish(work)
+    if isinstance(work, Effect):
+        return work
+    if isinstance(work, Coroutine):
+        return finish(work)
+    raise TypeError(f"{work!r:.60} is no effect or coroutine: does its function lack @effect?")
 
 
 @effect

@@ -51,6 +51,7 @@ class Effect(Generic[A, E]):
 
     __slots__ = ()
 
+    # A bare `yield` does the same but for the value's type, at less cost. A step's path uses that.
     def __iter__(self) -> Generator[Effect[Any, E], Any, A]:
         return (yield self)  # type: ignore[no-any-return]
 

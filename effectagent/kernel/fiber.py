@@ -74,12 +74,11 @@ def fiber(
                 continue
             while True:  # Until the effect has become a value, or a frame to run.
                 if kind is Call:
-                    method, args, kwargs = value._function, value._args, value._kwargs
-                    handler = handlers[method]
-                    if (fuel := fuel - 1) <= 0 and method.service is not Scheduler:
+                    handler, kwargs = handlers[value._function], value._kwargs
+                    if (fuel := fuel - 1) <= 0 and value.service is not Scheduler:
                         fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
                         check_depth(stack)
-                    value = handler(*args, **kwargs) if kwargs else handler(*args)
+                    value = handler(*value._args, **kwargs) if kwargs else handler(*value._args)
                 elif kind is GeneratorType:
                     stack.append((top, handlers, counter))
                     top, value = value, None

@@ -76,13 +76,16 @@ class Handlers(dict[Any, Handler]):
         self._outer: Handlers | None = None  # One with the same wrappers, whose links still hold.
 
     def under(self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook]) -> Handlers:
-        """These handlers with other providers, and with more wrappers around ours."""
+        """These handlers with more providers, and with more wrappers around ours."""
         layers = sorted([*self.wrappers, *wrappers], key=_is_layer) if wrappers else self.wrappers
-        handlers = Handlers(provided, layers, fuel=self.fuel, thread=self.thread)
+        handlers = Handlers(
+            {**self.provided, **provided}, layers, fuel=self.fuel, thread=self.thread
+        )
         if not wrappers:  # As when a run starts, which only brings its agent's tools.
             handlers._outer = self
-            new = {each for each in provided if provided[each] is not self.provided.get(each)}
-            handlers.update([link for link in self.items() if link[0].service not in new])
+            handlers.update(self)
+            for method in (m for each in provided for m in vars(service(each)).values()):
+                handlers.pop(method, None)
         return handlers
 
     def provider(self, protocol: object) -> Any:

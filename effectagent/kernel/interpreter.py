@@ -193,7 +193,7 @@ async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Han
     providers = _providers(interpreter)
     if missing := _missing(providers, lambda need: outer.provider(need) is not None):
         raise MissingService("; ".join(missing))
-    provided = dict(outer.provided)
+    provided = {}
     async with AsyncExitStack() as stack:
         for protocol, layer in providers.items():
             made = layer.source

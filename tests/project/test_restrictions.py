@@ -2,12 +2,16 @@
 
 import pytest
 
+from effectagent import run_pure
 from effectagent.backends.agent_files import load_agents
 from effectagent.backends.rules.builtin import access_to
-from effectagent.core.run.permissions import is_offered
 from effectagent.domain import Access, Profile, Rule, ToolSpec
 from effectagent.features.profiles import resolve
+from effectagent.kernel import service
+from effectagent.presets.basics import FixedCatalog
 from effectagent.rules import verdict
+from effectagent.services import Catalog, Tool, Tools
+from effectagent.testing import doubles
 from effectagent.tool_names import BUILTIN, builtin
 from tests.project.support import put
 
@@ -26,7 +30,9 @@ def load(tmp_path):
 
 def offered(profile):
     specs = (builtin(n).spec if n in BUILTIN else ToolSpec(n, "", {}) for n in OURS.split())
-    return " ".join(spec.name for spec in specs if is_offered(profile, spec))
+    catalog = FixedCatalog({spec.name: Tool(spec, None) for spec in specs})
+    given = run_pure(service(Tools).offer(profile), doubles().provide(Catalog, catalog)).unwrap()
+    return " ".join(spec.name for spec in given)
 
 
 def without(*names):

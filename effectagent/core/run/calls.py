@@ -42,7 +42,8 @@ from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Returned, Sound, Started, Suspended
 from effectagent.domain.messages import CAUTION
 from effectagent.domain.view import OpenCall
-from effectagent.kernel import Do, Effect, attempt, effect, gather, service, shield, within
+from effectagent.kernel import Do, Effect, attempt, effect, gather, service, shield
+from effectagent.kernel.places import Counter, Under
 from effectagent.services import (
     Background,
     Catalog,
@@ -114,11 +115,10 @@ def _run(open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunErro
     if not open_call.started or view.turn.paused:  # The mark also shows that a pause is over.
         yield from _sessions.append(view.info.id, Sound({f"s{key}-{view.length}": Started(key)}))
     if not (open_call.spec and open_call.spec.repeatable):
-        yield from _SYNC
+        yield _SYNC
     try:
-        output = yield from contained(
-            within(context, _tools.run(call, context)), call.name, RunError
-        )
+        work = contained(_tools.run(call, context), call.name, RunError)
+        output = yield Under(Counter(context), work)  # As `within` does, with a frame less.
     except Waiting as waiting:
         return Paused("", ((yield from approvals.post(waiting.questions[0], view)),))
     except Paused as paused:
@@ -133,7 +133,7 @@ def _store(view: View, open_call: OpenCall, output: ToolOutput | ToolError) -> D
     if isinstance(output, ToolError):
         output = ToolOutput(str(output.message), is_error=True)
     try:
-        yield from _write(view, open_call, output, (yield from _secrets.known()))
+        yield _write(view, open_call, output, (yield _secrets.known()))
     except (Exception, GeneratorExit):
         raise
     except BaseException:
@@ -250,7 +250,7 @@ def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError
     if isinstance(accesses, ToolError):
         return accesses
     doubts = []
-    for access in (*accesses, *on_arguments(rules, call)):
+    for access in (*accesses, *on_arguments(rules, call)) if any(rules) else accesses:
         action = verdict(rules, access)
         if action == "deny":
             return ToolError(_FORBIDDEN.format(f"`{access}`"))

@@ -22,7 +22,7 @@ _scheduler, _secrets = service(Scheduler), service(Secrets)
 def contained(work: Effect[T, Any], tool: str, kept: type[Y] | None = None) -> Do[T | ToolError, Y]:
     """Give whatever goes wrong as a `ToolError`, but for a typed failure of the `kept` kind."""
     try:
-        return (yield from work)
+        return (yield work)  # type: ignore[no-any-return]
     except GeneratorExit:
         raise
     except BaseException as error:

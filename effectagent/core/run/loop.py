@@ -70,7 +70,7 @@ class AgentLoop:
     @effect
     def step(self, session: str) -> Do[Continue | Paused | Done, RunError]:
         try:
-            view = yield from self.sessions.view(session)
+            view: View = yield self.sessions.view(session)
             if view.answer is not None:
                 return Done(answer_of(view))
             return (yield from self._advance(view)) or CONTINUE
@@ -101,7 +101,7 @@ class AgentLoop:
         view = yield from _prepare(view)
         if view.turn.calls:  # A crash or a pause left them open.
             return (yield from calls.settle(view))
-        if (yield from self.compaction.is_overflow(view)):
+        if (yield self.compaction.is_overflow(view)):
             if (view := (yield from overflow.shrink(view))).pending:
                 return None
             view = yield from _prepare(view)
@@ -116,7 +116,7 @@ class AgentLoop:
     def _run(self, session: str, opening: Opening | None) -> Do[Answer, RunError]:
         if opening and (entries := opening((yield from self.sessions.view(session)))):
             yield from self.sessions.append(session, entries)
-        while not isinstance(outcome := (yield from self.loop.step(session)), (Done, Paused)):
+        while not isinstance(outcome := (yield self.loop.step(session)), (Done, Paused)):
             pass
         return outcome.answer if isinstance(outcome, Done) else (yield from fail(outcome))
 
@@ -156,7 +156,7 @@ def brief(view: View) -> Do[View, RunError]:
     tokens = yield from service(Tokens).estimate(f"{system}\n{schema_text(tools)}")
     briefing = log.Briefing(system, tools, window, tokens + 10 * (1 + len(tools)))
     entry = log.Briefed(None if briefing == view.briefing else briefing)
-    after = yield from _sessions.append(view.info.id, {f"brief{view.length}": entry})
+    after = yield from _sessions.append(view.info.id, log.Sound({f"brief{view.length}": entry}))
     if (warning := trigger_warning(after)) and not trigger_warning(view):
         yield from _events.emit(Warned(view.source, warning))
     return after
@@ -194,10 +194,10 @@ def request_for(view: View) -> ModelRequest:
 def _ask(view: View) -> Do[View | None, RunError]:
     """Call the model and store its reply. None says that it was refused, and room is being made."""
     session, request = view.info.id, request_for(view)
-    if is_heard((yield from HANDLERS)):
+    if is_heard((yield HANDLERS)):
         yield from _events.emit(StepStarted(view.source, view.steps + 1, view.tokens, view.window))
     try:
-        reply = yield from _model.complete(request)
+        reply = yield _model.complete(request)
     except ModelError as error:
         yield from overflow.recover(view, error)
         return None
@@ -210,7 +210,7 @@ def _ask(view: View) -> Do[View | None, RunError]:
     if not request.allow_calls:
         problem = f"reached the limit of {view.profile.max_steps} steps: resume to go on"
         entries[f"end{view.length}"] = log.Ended(StepLimit(problem, reply.message.text))
-    after = yield from _sessions.append(session, entries)
+    after: View = yield _sessions.append(session, entries)
     if after.replies == view.replies:  # Going on would ask, and pay, for ever.
         problem = "the guarantee 'progress' would be broken: `Sessions` did not store the reply"
         raise GuaranteeBroken(problem, "progress")

@@ -138,7 +138,7 @@ def window_of_cut(view: View, usage: Usage) -> int | None:
 
     Our estimate is no proof of that, since it is several times too high for some scripts.
     """
-    counted = usage.total - usage.output
+    counted = usage.input + usage.cache_read + usage.cache_write
     estimated = view.briefing.tokens + view.history.tokens
     if not _LEAST_COUNT <= counted < estimated * 2 // 3 or counted * 16 >= _length(view) * 3:
         return None

@@ -147,13 +147,10 @@ def _text_covers(restricts: bool, pattern: str, path: str) -> bool:
     return False
 
 
-def is_offered(profile: Profile, tool: ToolSpec, *, unlisted: bool = False) -> bool:
-    """Whether an agent may have a tool. With `unlisted`, its list of tools need not name it."""
-    return (
-        (unlisted or any(matches(pattern, tool.name) for pattern in profile.tools))
-        and not any(matches(pattern, tool.name) for pattern in profile.disallowed_tools)
-        and not is_denied(profile.rules, tool)
-    )
+def may_have(profile: Profile, tool: ToolSpec) -> bool:
+    """Whether nothing keeps a tool from an agent, apart from its list of tools."""
+    is_barred = any(matches(pattern, tool.name) for pattern in profile.disallowed_tools)
+    return not (is_barred or is_denied(profile.rules, tool))
 
 
 def has_skill(profile: Profile, name: str) -> bool:

@@ -6,7 +6,7 @@ from attrs import evolve, frozen
 
 from effectagent.core.run.calls import by_name, named
 from effectagent.core.run.containment import MASK, contained
-from effectagent.core.run.permissions import is_denied, is_offered, verdict
+from effectagent.core.run.permissions import is_denied, matches, may_have, verdict
 from effectagent.domain import Access, Paused, Profile, RunError, ToolCall, ToolError, ToolSpec
 from effectagent.domain.errors import Waiting
 from effectagent.domain.messages import CAUTION
@@ -32,9 +32,10 @@ class Toolbox:
         mine = (_of(profile, own, name) for name in own if "/" not in name)
         tools, listed = {tool.spec.name: tool for tool in mine if tool} | dict(served), {}
         names = set(profile.tools)  # Matching every tool with every name would be quadratic.
-        globs = evolve(profile, tools=tuple(each for each in names if {"*", "?"} & set(each)))
+        globs = [each for each in names if "*" in each or "?" in each]
         for name, tool in tools.items():
-            if is_offered(globs, tool.spec, unlisted=tool.spec.name in names):
+            is_listed = tool.spec.name in names or any(matches(g, tool.spec.name) for g in globs)
+            if is_listed and may_have(profile, tool.spec):
                 # `needs` relies on this mark, which a tool that was made by hand may lack.
                 unmarked = tool.needs and not tool.spec.guarded
                 spec = evolve(tool.spec, guarded=True) if unmarked else tool.spec
@@ -43,7 +44,7 @@ class Toolbox:
         for name, tool in tools.items():
             if tool.offer is None:
                 specs += [listed[name]] if name in listed else []
-            elif is_offered(profile, tool.spec, unlisted=True):
+            elif may_have(profile, tool.spec):
                 specs += filter(None, [(yield from tool.offer(profile, listed))])
         given = (each.spec for each in profile.external if each.spec.name not in tools)
         return (*specs, *(spec for spec in given if not is_denied(profile.rules, spec)))
@@ -71,7 +72,7 @@ class Toolbox:
 
     @effect
     def run(self, call: ToolCall, context: ToolContext) -> Do[ToolOutput, ToolError | RunError]:
-        own = _of(context.view.profile, (yield from self.catalog.tools()), call.name)
+        own = _of(context.view.profile, (yield self.catalog.tools()), call.name)
         tool = own or (yield from self._find(call.name, context))
         if MASK in call.arguments and tool.spec.local and not tool.spec.read_only:
             raise ToolError(_UNWRITABLE)

@@ -182,7 +182,7 @@ def _began(view: View) -> Changes:
         "failure": None,
         "briefed": False,
         "reopened": False,
-        "turn": evolve(view.turn, paused=()),
+        "turn": evolve(view.turn, paused=()) if view.turn.paused else view.turn,
         "sizing": evolve(view.sizing, learned=learned, guessed=None, borrowed=None),
         "progress": Progress(nudge=view.progress.nudge),
     }
@@ -191,7 +191,8 @@ def _began(view: View) -> Changes:
 def _briefed(briefing: log.Briefing, view: View) -> Changes:
     learned = view.sizing.learned if briefing.window == view.briefing.window else None
     calls = tuple(evolve(c, spec=briefing.by_name.get(c.call.name)) for c in view.calls)
-    turn, sizing = evolve(view.turn, calls=calls), evolve(view.sizing, drift=0, learned=learned)
+    turn = evolve(view.turn, calls=calls) if calls else view.turn
+    sizing = evolve(view.sizing, drift=0, learned=learned)
     return {"briefed": True, "briefing": briefing, "turn": turn, "sizing": sizing}
 
 
@@ -329,8 +330,8 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     for each in turn.calls:
         results.append(result := (each is not ended and each.result) or item)
         if not (each.spec and each.spec.polling):
-            text = result.message.text  # Of a huge one, the model sees only the ends.
-            text = text[:MAX_BYTES] + text[max(MAX_BYTES, len(text) - MAX_BYTES) :]
+            if len(text := result.message.text) > 2 * MAX_BYTES:  # The model sees only the ends.
+                text = text[:MAX_BYTES] + text[-MAX_BYTES:]
             if each.spec and each.spec.delegates:  # The last line is an id, which always differs.
                 text = text.rpartition("\n")[0]
             watched.append(f"{each.call.name}\0{each.call.arguments}\0{text}")

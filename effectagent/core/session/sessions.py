@@ -71,7 +71,7 @@ def records_of(entries: Mapping[str, Entry], now: float) -> Do[list[Record]]:
     for id, entry in entries.items():
         tokens = 0
         if message := message_of(entry):
-            tokens = overhead(message) + (yield from _tokens.estimate(text_of(message)))
+            tokens = overhead(message) + (yield _tokens.estimate(text_of(message)))
         records.append(Record(id, entry, now, tokens))
     return records
 
@@ -126,7 +126,7 @@ class LoggedSessions:
         if session not in self._claims:
             yield from self._check_cache(session)
         view = self._views.get(session) or (yield from self._load(session))
-        if not (records := (yield from self.store.read(session, view.length, PAGE))):
+        if not (records := (yield self.store.read(session, view.length, PAGE))):
             return view
         reader = Reader(view)
         while (yield from reader._take(records)):
@@ -140,12 +140,12 @@ class LoggedSessions:
     @effect
     def append(self, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
         view = self._views.get(session) or (yield from self.view(session))
-        records = yield from records_of(entries, (yield from self.clock.now()))
+        records = yield from records_of(entries, (yield self.clock.now()))
         kinds = set(map(type, entries.values()))
         claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
-        heard = is_heard((yield from HANDLERS))
+        heard = is_heard((yield HANDLERS))
         events: list[Event] = []
-        stored = yield from self.store.append(session, records, view.length, claim)
+        stored: list[Record] = yield self.store.append(session, records, view.length, claim)
         if Rewound in kinds or stored != records:  # Someone else may have rewound.
             for moment in (yield from Reader(view)._take(stored)):
                 view = moment.after
