@@ -5,7 +5,7 @@ import re
 from base64 import b32encode
 from collections.abc import Mapping
 from hashlib import blake2b
-from itertools import chain, repeat
+from itertools import chain, groupby, repeat
 from typing import Any
 
 from attrs import define, field
@@ -35,8 +35,8 @@ def _marked(message: bytes) -> bytes:
     return dumps(entry)
 
 
-class Chat(Dialect[tuple[bytes, bytes | None]]):
-    """A piece is a message and, for a tool's result, a user message that carries its images."""
+class Chat(Dialect[Any]):
+    """A piece is a message, or a pair of a result and the user message that carries its images."""
 
     api, path = "chat", "/chat/completions"
 
@@ -51,16 +51,16 @@ class Chat(Dialect[tuple[bytes, bytes | None]]):
         name, _, inner = self.habits.effort.partition(".")
         return {name: {inner: level} if inner else level}
 
-    def encode(self, message: Message) -> tuple[bytes, bytes | None]:
+    def encode(self, message: Message) -> bytes | tuple[bytes, bytes]:
         if isinstance(message, AssistantMessage):
-            return dumps(self._assistant(message)), None
+            return dumps(self._assistant(message))
         if not isinstance(message, ToolResult):
-            return self._user(message.text, message.images), None
+            return self._user(message.text, message.images)
         text = message.text if message.text.strip() or not message.images else "The image follows."
         call = self._id(message.call_id)
         result = dumps({"role": "tool", "tool_call_id": call, "content": text})
         caption = f"From the call {call} to {message.name}:"
-        return result, self._user(caption, message.images) if message.images else b""
+        return (result, self._user(caption, message.images)) if message.images else result
 
     def _id(self, id: str) -> str:
         if "short ids" not in self.quirks or re.fullmatch(r"[A-Za-z0-9]{9}", id):
@@ -100,15 +100,12 @@ class Chat(Dialect[tuple[bytes, bytes | None]]):
 
     def _messages(self, request: ModelRequest) -> list[bytes]:
         messages = [dumps({"role": "system", "content": request.system})] if request.system else []
-        held: list[bytes] = []  # Images wait until every call has its result.
-        for piece, images in self.pieces(request):
-            if images:
-                held.append(images)
-            elif held and images is None:
-                messages += held
-                held = []
-            messages.append(piece)
-        messages += held
+        messages += (pieces := self.pieces(request))
+        if tuple in map(type, pieces):  # Images wait until every call has its result.
+            del messages[-len(pieces) :]
+            for _, run in groupby(pieces, lambda p: type(p) is tuple or p.startswith(_TOOL)):
+                pairs = [piece if type(piece) is tuple else (piece, b"") for piece in run]
+                messages += filter(None, chain(*zip(*pairs, strict=True)))
         if "answered results" in self.quirks:
             for at in range(len(messages) - 1, 0, -1):
                 if messages[at].startswith(_USER) and messages[at - 1].startswith(_TOOL):
@@ -206,13 +203,14 @@ class _ChatDraft(Draft):
         # Gemini and Ollama send whole calls with no index or all at 0, and ids may be missing.
         if call and name and call.name:
             another = call_id and call.id and call_id != call.id
-            if another or ((arguments or index is None) and not json_problem(call.text)):
+            ends = "".join(call.chunks[-1:]).rstrip()[-1:] in "}"  # Else it need not be parsed.
+            if another or ((arguments or index is None) and ends and not json_problem(call.text)):
                 call = None
         if call is None:
             call = self.calls[index] = self.add(Part("call"))
         call.id = call.id or call_id
         call.name += "" if name == call.name else name
-        call.chunks.append(arguments)
+        call.chunks += filter(None, [arguments])
         call.extra.update(delta.get("extra_content") or {})
 
     def _reason(self, delta: Json) -> None:

@@ -66,7 +66,8 @@ def connect(provider: str, base_url: str | None, timeout: float | None) -> Conne
         raise ModelError(f"{problem}: check the URL, HTTPS_PROXY and SSL_CERT_FILE") from None
     if provider == "bedrock":  # The SDK would take an empty variable for a key.
         client.api_key = key or None
-    return Connection(client, timeout, variable, key, headers)
+    root = "" if preset.cloud else str(client.base_url).rstrip("/")
+    return Connection(client, timeout, variable, key, headers, root)
 
 
 def _extra(provider: str, module: str) -> Any:

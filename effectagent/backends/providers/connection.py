@@ -123,6 +123,7 @@ class Connection:
     variable: str = ""  # Where its key comes from. Empty for a client of the user's.
     key: str = field(default="", repr=False)
     headers: Mapping[str, Any] = field(factory=dict, repr=False)
+    root: str = field(default="", repr=False)  # Spares the SDK joining two URLs at each request.
 
     @cached_property
     def url(self) -> str:
@@ -176,7 +177,7 @@ class Connection:
         sent: dict[str, Any] = {"content": body} if self.plain else {"body": json.loads(body)}
         try:
             post = partial(client.post, stream=True, **sent)
-            response = await self._send(post, path, self.timeout, headers)
+            response = await self._send(post, self.root + path, self.timeout, headers)
             if "amazon.eventstream" in response.headers.get("content-type", ""):
                 stream = load("anthropic").AsyncStream
                 async for event in stream(cast_to=object, response=response, client=client):

@@ -5,7 +5,6 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from hashlib import blake2b
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -14,6 +13,7 @@ from effectagent.backends.providers.catalog import PRESETS, Preset
 from effectagent.backends.providers.draft import Draft
 from effectagent.backends.providers.wire import Json, count, dumps
 from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec
+from effectagent.domain.history import Messages
 
 Piece = TypeVar("Piece")
 T = TypeVar("T")
@@ -45,11 +45,7 @@ class Dialect(ABC, Generic[Piece]):
     never: ClassVar[tuple[str, ...]] = ()  # Quirks that every server of this API has.
 
     def __init__(
-        self,
-        origin: str,
-        name: str,
-        settings: Mapping[str, Any],
-        habits: Preset = PRESETS["compatible"],
+        self, origin: str, name: str, settings: Json, habits: Preset = PRESETS["compatible"]
     ) -> None:
         self.origin, self.name, self.settings, self.habits = origin, name, settings, habits
         self.quirks = {*self.never, *habits.quirks}
@@ -89,12 +85,13 @@ class Dialect(ABC, Generic[Piece]):
 
     def amend(self, request: ModelRequest, change: Callable[[Message], Message]) -> bool:
         """Send these messages changed from now on. Says whether that makes a difference."""
-        differs = False
+        before = self.pieces(request)
         for message in request.messages:
             if (changed := change(message)) is not message:
-                before = self._encoded.get(id(message))
-                differs |= self._keep(message, self.encode(changed)) != before
-        return differs
+                self._keep(message, self.encode(changed))
+        for history in [each for each in [*self._encoded.values()] if type(each) is list]:
+            history.clear()
+        return self.pieces(request) != before
 
     def replayed(self, message: AssistantMessage) -> Json:
         """The message's reasoning data, if this very model made it."""
@@ -104,21 +101,25 @@ class Dialect(ABC, Generic[Piece]):
         return {}
 
     def _keep(self, owner: object, piece: Any) -> Any:
-        key = id(owner)
-        self._encoded[key] = piece
-        self._watched[key] = weakref.ref(owner, partial(self._release, key))
-        return piece
+        def release(_: object) -> None:
+            self._encoded.pop(key, None)
+            self._watched.pop(key, None)
 
-    def _release(self, key: int, _: object) -> None:
-        self._encoded.pop(key, None)
-        _ = self._watched.pop(key, None)
+        key = id(owner)
+        self._encoded[key], self._watched[key] = piece, weakref.ref(owner, release)
+        return piece
 
     def _once(self, values: Iterable[T], encode: Callable[[T], U]) -> list[U]:
         known = self._encoded
         return [known[k] if (k := id(v)) in known else self._keep(v, encode(v)) for v in values]
 
     def pieces(self, request: ModelRequest) -> list[Piece]:
-        return self._once(request.messages, self.encode)
+        """The versions of a history share a list that only grows, so only its end is looked at."""
+        messages, done = request.messages, list[Piece]()
+        if isinstance(messages, Messages):
+            (done,) = self._once([messages._values], lambda _: done)
+        done += self._once(messages[len(done) :], self.encode)
+        return done[: len(messages)]
 
     def _tool(self, spec: ToolSpec) -> bytes | str:
         """The tool in the fullest form that has not been refused, or why it has none."""
@@ -155,20 +156,17 @@ class Dialect(ABC, Generic[Piece]):
         encoded = [form for form in self._once(request.tools, self._tool) if type(form) is bytes]
         return b'"tools":[%b],' % b",".join(encoded) if encoded else b""
 
-    def output_of(self, request: ModelRequest) -> Json:
-        schema = request.output_schema or {}
+    def extras(self, request: ModelRequest) -> tuple[Json, Json]:
+        """The fields for the answer's schema and for the effort, unless they were refused."""
+        schema, output = request.output_schema or {}, {}
         allowed = ("always",) if request.tools else ("always", "without tools")
         # Only an object may stand at the top, and `plain` would make one of a union.
         if schema.get("type") == "object" and request.purpose == "turn":
             with suppress(schemas.Unfit):
-                return self._taken(self.output(schema)) if self.habits.output in allowed else {}
-        return {}
-
-    def effort_of(self, request: ModelRequest) -> Json:
-        return self._taken(self.effort(request.effort)) if request.effort else {}
-
-    def _taken(self, fields: Json) -> Json:
-        return {} if dumps(fields) in self.refused else fields
+                output = self.output(schema) if self.habits.output in allowed else {}
+        both = output, self.effort(request.effort) if request.effort else {}
+        output, effort = ({} if each and dumps(each) in self.refused else each for each in both)
+        return output, effort
 
     def cache_key(self, request: ModelRequest, *, header: bool) -> dict[str, str]:
         """A digest, since a session's id is the user's to choose, and may be private."""
@@ -184,7 +182,7 @@ class Dialect(ABC, Generic[Piece]):
         fields |= ours | self.cache_key(request, header=False)
         fields = {name: value for name, value in fields.items() if name not in self.quirks}
         fields.update(self.settings)
-        for name, value in (*self.output_of(request).items(), *self.effort_of(request).items()):
+        for name, value in (item for extra in self.extras(request) for item in extra.items()):
             theirs = fields.setdefault(name, value)  # These share fields with other settings.
             if isinstance(value, dict) and isinstance(theirs, Mapping):
                 fields[name] = {**value, **theirs}

@@ -100,9 +100,9 @@ def give_way(dialect: Dialect[Any], request: ModelRequest, said: str, body: byte
         for spec in tools:
             dialect.refuse_tool(spec)
         return ""
-    effort = dialect.effort_of(request)
+    output, effort = dialect.extras(request)
     of_effort = effort and says(_EFFORT, f"{_NOT}|invalid|should be|must be one")
-    if not of_effort and says(_OUTPUT) and (output := dialect.output_of(request)):
+    if output and says(_OUTPUT) and not of_effort:
         dialect.refused.add(dumps(output))
         return "refused to be held to the answer's schema"
     for quirk, (sent, *patterns) in QUIRKS.items():

@@ -1,5 +1,6 @@
 """OpenAI's Responses API, used statelessly: the server stores nothing, and we replay it all."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -188,30 +189,26 @@ class _ResponsesDraft(Draft):
             self.searches += kind == "web_search_call" and action.get("type", "search") == "search"
         return ""
 
-    def _as_streamed(self, item: Json, key: Any) -> Json:
+    def _as_streamed(self, key: Any) -> tuple[Any, Json]:
         """An item that no event finished. A call whose arguments never came may have been cut."""
-        if item.get("type") != "function_call":
-            return item
-        arguments = "".join(self.shreds.get(("arguments", key), ())) or item.get("arguments")
-        return item | {"arguments": arguments, "status": "completed" if arguments else "incomplete"}
+        if (item := self.begun[key]).get("type") == "function_call":
+            given = "".join(self.shreds.get(("arguments", key), ())) or item.get("arguments")
+            item |= {"arguments": given, "status": "completed" if given else "incomplete"}
+        return key, item
 
     def _end(self, response: Json) -> str:
         if response.get("error") or response.get("status") in ("failed", "cancelled"):
             self.error = response.get("error") or f"the response is {response['status']}"
             return ""
-        items = list(enumerate(response.get("output") or []))
-        finished = {item.get("type") for item in self.done}
-        if not items:  # Some gateways begin a call, and neither finish nor repeat it.
-            items = [
-                (key, self._as_streamed(item, key))
-                for key, item in self.begun.items()
-                if item.get("type") not in (*finished, "message")
-            ]
-        for kind in finished:  # What no event has given yet.
-            seen = sum(item.get("type") == kind for item in self.done)
-            given = [at for at, item in items if item.get("type") == kind][:seen]
-            items = [(at, item) for at, item in items if at not in given]
-        text = "".join([self._item(item, at) for at, item in items])
+        told, text = Counter(item.get("type") for item in self.done), ""
+        # Some gateways begin a call, and neither finish nor repeat it.
+        begun = [key for key, it in self.begun.items() if it.get("type") not in (*told, "message")]
+        for key, item in [*enumerate(response.get("output") or ())] or map(
+            self._as_streamed, begun
+        ):
+            told[item.get("type")] -= 1
+            if told[item.get("type")] < 0:  # No event has given it yet.
+                text += self._item(item, key)
         self.usage = wire.usage_of(response.get("usage") or {}, "input", "output")
         reason = (response.get("incomplete_details") or {}).get("reason")
         made = [item for item in self.done if item.get("type") in ("function_call", "message")]
