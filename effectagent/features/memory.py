@@ -89,7 +89,8 @@ def _stands(marks: Sequence[str]) -> bool:
 def _affirm(name: str, marks: Sequence[str]) -> Do[None, StoreError]:
     """Give a fact a mark that no rewind takes back."""
     if not (marks and marks[0].startswith("+kept")):
-        yield from _store.remember(name, [f"+kept{(yield from service(Entropy).token())}"])
+        token = yield from service(Entropy).token()  # A simulation draws the same in every run.
+        yield from _store.remember(name, [f"+kept{len(marks)}-{token}"])
 
 
 def commit(
@@ -101,7 +102,7 @@ def commit(
         kept += [(key, fact) for fact in (yield from _memory.facts(key, _ALL))]
     gone = [each for each in kept if _gist(each[1]) == _gist(remove) and each[1] not in add]
     if remove and not gone:
-        raise ToolError("No fact reads so, so nothing was changed. Give no arguments to list them.")
+        raise ToolError("No fact reads so. Nothing was changed. Give no arguments to list them.")
     homes = {_gist(fact): (key, fact) for key, fact in kept if (key, fact) not in gone}
     added = [Change(*homes.setdefault(_gist(fact), (keys[0], fact)), f"+{who}") for fact in add]
     changes = [Change(*each, f"-{who}") for each in gone] + added
