@@ -11,7 +11,7 @@ from effectagent.kernel import service
 from effectagent.presets.basics import FixedCatalog
 from effectagent.rules import verdict
 from effectagent.services import Catalog, Tool, Tools
-from effectagent.testing import doubles
+from effectagent.testing import ScriptedModel, doubles
 from effectagent.tool_names import BUILTIN, builtin
 from tests.project.support import put
 
@@ -31,7 +31,8 @@ def load(tmp_path):
 def offered(profile):
     specs = (builtin(n).spec if n in BUILTIN else ToolSpec(n, "", {}) for n in OURS.split())
     catalog = FixedCatalog({spec.name: Tool(spec, None) for spec in specs})
-    given = run_pure(service(Tools).offer(profile), doubles().provide(Catalog, catalog)).unwrap()
+    world = doubles(ScriptedModel()).provide(Catalog, catalog)
+    given = run_pure(service(Tools).offer(profile), world).unwrap()
     return " ".join(spec.name for spec in given)
 
 
