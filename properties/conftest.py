@@ -2,6 +2,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+import tests.conftest  # noqa: F401  # It keeps seeded examples the same in any order of tests.
+
 # Seeded, unless HYPOTHESIS_PROFILE=deep asks for a long random search.
 _untimed = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("seeded", derandomize=True, **_untimed)

@@ -1,8 +1,11 @@
 import gc
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from tests.servers import postgres, temporal_server  # noqa: F401
 
@@ -10,6 +13,12 @@ from tests.servers import postgres, temporal_server  # noqa: F401
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tests start hundreds of interpreters, each of which would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# At the default of 700, a sixth of the time goes to passes that free next to nothing.
+gc.set_threshold(50_000)
+# Hypothesis draws on the constants of all the modules loaded so far. A seeded test would then
+# differ with the tests that ran before it, and with any edit to the package.
+if os.environ.get("HYPOTHESIS_PROFILE") != "deep":
+    providers._get_local_constants = providers.Constants
 
 
 def pytest_collection_finish():
@@ -17,10 +26,15 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="session")
+def _homes(tmp_path_factory):
+    return tmp_path_factory.mktemp("homes")
+
+
 @pytest.fixture(autouse=True)
-def _own_home(tmp_path_factory, monkeypatch):
+def _own_home(_homes, monkeypatch):
     """No test reads or writes the settings and sessions of whoever runs it."""
-    home = tmp_path_factory.mktemp("home")
+    home = Path(tempfile.mkdtemp(dir=_homes))  # pytest's own would list all the earlier ones.
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.delenv("CLAUDE_CONFIG_DIR", raising=False)
     monkeypatch.delenv("OPENCODE_CONFIG", raising=False)

@@ -1,4 +1,4 @@
-"""Real Postgres and Temporal servers on loopback. A conftest imports the fixtures."""
+"""Real Postgres and Temporal servers on loopback. tests/conftest.py imports the fixtures."""
 
 import itertools
 import os
@@ -162,7 +162,7 @@ class Temporal(Server):
         return not subprocess.run([self.program, *options.split()], capture_output=True).returncode
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def postgres():
     with Postgres() as server:
         yield server

@@ -316,7 +316,7 @@ class StoreContract(ABC):
         assert self._run(_store.facts("/a", 10), self.reopen()) == ["one"]
 
 
-def _as_program(steps: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _as_program(steps: Callable[[Any], object]) -> Callable[[StoreContract], None]:
     return lambda self: self._run(effect(steps)(self), self.open())
 
 

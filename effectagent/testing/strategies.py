@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from hypothesis import strategies as st
@@ -65,6 +66,7 @@ def worlds(
     return st.builds(lambda: DrawnWorld(passed, answers, allowed, calls, named))
 
 
+@cache  # Making a strategy costs more than drawing from it.
 def texts(max_repeats: int = 200) -> st.SearchStrategy[str]:
     """Text that is never blank: anything short, or prose, JSON, code or Chinese at length."""
     long = st.builds(str.__mul__, st.sampled_from(_SAMPLES), st.integers(1, max_repeats))

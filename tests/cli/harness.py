@@ -1,10 +1,27 @@
 """The installed command, in a process of its own."""
 
+import atexit
 import json
 import subprocess
 import sys
+import tempfile
+from functools import cache
+from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "effectagent"]
+
+
+@cache
+def warm_command():
+    """It starts far sooner than `COMMAND`, but takes no signals."""
+    script, folder = str(Path(__file__).with_name("warm.py")), tempfile.TemporaryDirectory()
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    address = f"{folder.name}/socket"
+    server = subprocess.Popen([sys.executable, "-P", script, "serve", address], **pipes)
+    atexit.register(folder.cleanup)
+    atexit.register(server.communicate)
+    assert server.stdout.readline() == b"ready\n", server.stderr.read().decode()
+    return [sys.executable, "-IS", script, "run", address]
 
 
 class Cli:
@@ -19,6 +36,8 @@ class Cli:
 
     def __call__(self, *arguments, server=None, input="", **more):
         line = self.line(*arguments, server=server)
+        if not more:
+            line[: len(COMMAND)] = warm_command()
         done = subprocess.run(
             line, cwd=self.dir, input=input, capture_output=True, text=True, **more
         )

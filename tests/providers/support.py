@@ -21,6 +21,7 @@ APIS = [ChatServer, ResponsesServer, MessagesServer]
 each_api = pytest.mark.parametrize("api", APIS)
 MODEL = service(Model)
 TOOLS = (ToolSpec("look", "Look.", {"type": "object", "properties": {"at": {"type": "string"}}}),)
+BUDGET = {"anthropic": {"thinking": {"type": "enabled", "budget_tokens": 1024}}}
 HELLO = UserMessage("Hello.")
 
 

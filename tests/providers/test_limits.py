@@ -3,13 +3,11 @@
 import gc
 import subprocess
 import sys
-from itertools import count
 
 import anthropic
 import anyio
 import openai
 import pytest
-from attrs import evolve
 
 from effectagent import Agent, defaults, run, run_sync
 from effectagent.domain import (
@@ -22,15 +20,12 @@ from effectagent.domain import (
     Usage,
     UserMessage,
 )
-from effectagent.layers import providers
 from effectagent.lazy import importing
-from tests.providers.support import HELLO, ask, complete, each_api, info, play, step, wired
+from tests.providers.support import BUDGET, HELLO, ask, complete, each_api, info, play, step, wired
 from tests.standins.chat import ChatServer, chunk
 from tests.standins.messages import MessagesServer
 from tests.standins.responses import ResponsesServer
 from tests.standins.server import Raw, call, in_turn
-
-BUDGET = {"anthropic": {"thinking": {"type": "enabled", "budget_tokens": 1024}}}
 
 
 @pytest.mark.parametrize(
@@ -118,25 +113,6 @@ def test_claude_sees_the_screenshot_of_a_failed_call():
         run_sync(complete(server, HELLO, made, failed), wired(server)).unwrap()
     result = server.requests[0].messages[-1]
     assert (result.text, result.images) == ("The call failed.No such button.", (shot,))
-
-
-def test_claude_thinks_on_after_a_summary_in_the_middle_of_a_tool_loop():
-    def page(number: int) -> str:
-        """Read a page."""
-        return f"Page {number} says something long. " * 40
-
-    def decide(seen):
-        if "Write the summary" in seen.messages[-1].text:
-            return "Pages were read."
-        number = next(numbers)
-        return evolve(call("page", number=number), text="Next. " * 60) if number < 50 else "Read."
-
-    numbers = count()
-    with MessagesServer(decide, window=6000, thinks=True) as server:
-        layers = defaults().add(providers(base_url=server.url, settings=BUDGET))
-        answer = Agent(server.model, tools=[page]).ask("Read.").run_sync(layers).unwrap()
-    assert (answer.text, server.refusals) == ("Read.", []) and answer.compactions > 0
-    assert all(seen.body["thinking"]["type"] == "enabled" for seen in server.requests)
 
 
 def test_a_turn_that_lost_its_thinking_is_ended_once_and_then_stays_so():

@@ -9,7 +9,8 @@ from attrs import evolve
 from effectagent import Agent, defaults
 from effectagent.backends.providers import providers
 from effectagent.domain import AssistantMessage, ModelError, ToolCall, ToolResult
-from tests.providers.support import APIS, each_api
+from tests.providers.support import APIS, BUDGET, each_api
+from tests.standins.messages import MessagesServer
 from tests.standins.server import call, in_turn
 
 
@@ -41,8 +42,10 @@ def test_one_session_moves_across_all_three(tmp_path):
         assert number >= 3 or server.refusals == []
 
 
-@each_api
-def test_a_thinking_model_is_refused_nothing_through_prunes_and_compactions(api):
+@pytest.mark.parametrize(
+    ("api", "settings"), [*((api, {}) for api in APIS), (MessagesServer, BUDGET)]
+)
+def test_a_thinking_model_is_refused_nothing_through_prunes_and_compactions(api, settings):
     def page(number: int) -> str:
         """Read a page."""
         return f"Page {number} says something long. " * 40
@@ -56,9 +59,12 @@ def test_a_thinking_model_is_refused_nothing_through_prunes_and_compactions(api)
     numbers = count()
     with api(decide, window=6000, thinks=True) as server:
         agent = Agent(server.model, tools=[page])
-        answer = agent.run_sync("Read.", interpreter=defaults(base_url=server.url)).unwrap()
+        layers = defaults().add(providers(base_url=server.url, settings=settings))
+        answer = agent.run_sync("Read.", interpreter=layers).unwrap()
     assert (answer.text, server.refusals) == ("Read.", [])
     assert answer.compactions > 0
+    if settings:  # It thinks on after a summary in the middle of a tool loop.
+        assert all(seen.body["thinking"]["type"] == "enabled" for seen in server.requests)
 
 
 @each_api

@@ -1,13 +1,5 @@
 import pytest
 
-from tests.servers import Postgres
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    with Postgres() as server:
-        yield server
-
 
 @pytest.fixture
 def url(postgres, monkeypatch):
