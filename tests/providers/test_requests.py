@@ -21,6 +21,7 @@ from effectagent.domain import (
     ToolResult,
     UserMessage,
 )
+from effectagent.kernel import effect
 from tests.providers.support import (
     HELLO,
     TOOLS,
@@ -275,6 +276,24 @@ def test_a_refused_image_is_left_out_for_good_and_others_are_still_sent(api):
     assert [len(seen.messages[0].images) for seen in server.requests] == [1, 0, 0, 1]
     assert "An image was left out" in server.requests[1].messages[0].text
     assert heard.warnings == [f"{server.model} refused an image: going on without"]
+
+
+@each_api
+def test_a_session_and_its_fork_go_on_without_a_refused_image(api):
+    def decide(seen):
+        return ModelError("image input is not supported") if seen.messages[0].images else "Hi."
+
+    def program():
+        yield from agent.ask("See.", files=[PICTURE], session="s")
+        server.decide = decide
+        for session in ("s", (yield from agent.fork("s")), "s"):
+            yield from agent.ask("Again.", session=session)
+
+    with api(lambda _: "Hi.") as server:
+        agent = Agent(server.model)
+        run_sync(effect(program)(), defaults(base_url=server.url)).unwrap()
+    taken = [seen for seen in server.requests if not seen.messages[0].images]
+    assert [len(seen.messages) for seen in taken] == [3, 3, 5]
 
 
 @each_api

@@ -221,8 +221,7 @@ class Connection:
             return await self._probe(message, send)
         result = await send(message)
         if message.method == "tools/list":
-            result, problems = mend_tools(result)
-            self.warnings += problems
+            return mend_tools(result, self.warnings.append)
         return mend_result(result) if message.method == "tools/call" else result
 
     async def _probe(self, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:

@@ -7,20 +7,18 @@ leaves what happens here for the tool's program to pick up.
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
-from typing import Any
 
 import anyio
 from attrs import define, field
 from mcp import types
 
-from effectagent.domain import Refuse, Supply, ToolError
+from effectagent.domain import ToolError
 from effectagent.services import ToolContext, ToolOutput
 
 HELD_SECONDS = 300  # How long a call stays open at the server while its run is paused.
 
-_YES_OR_NO: Mapping[str, Any] = {"type": "object", "properties": {}}
 _current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
 
 
@@ -29,27 +27,8 @@ class Elicitation:
     """One question from the server."""
 
     params: types.ElicitRequestParams
-    number: int  # Among those of its call.
     result: types.ElicitResult = field(factory=lambda: types.ElicitResult(action="cancel"))
     settled: anyio.Event = field(factory=anyio.Event)
-
-    @property
-    def text(self) -> str:
-        if isinstance(self.params, types.ElicitRequestURLParams):
-            return f"{self.params.message}\nTo agree, open this address yourself: {self.params.url}"
-        return self.params.message
-
-    @property
-    def schema(self) -> Mapping[str, Any]:
-        return getattr(self.params, "requested_schema", _YES_OR_NO)
-
-    def settle(self, answer: Supply | Refuse) -> None:
-        """Raises ValueError if the protocol cannot carry the value."""
-        said: dict[str, object] = {"action": "accept" if isinstance(answer, Supply) else "decline"}
-        if isinstance(answer, Supply) and isinstance(self.params, types.ElicitRequestFormParams):
-            said["content"] = answer.value
-        self.result = types.ElicitResult.model_validate(said)
-        self.settled.set()
 
 
 @define(eq=False)
@@ -58,7 +37,7 @@ class Exchange:
     questions: list[Elicitation] = field(factory=list)  # Those that have no answer yet.
     progress: tuple[float, float | None, str | None] | None = None  # Only the latest is kept.
     outcome: ToolOutput | ToolError | None = None
-    _asked: int = 0
+    asked: int = 0
     news: anyio.Semaphore = field(factory=lambda: anyio.Semaphore(0))  # Released at each event.
     _scope: anyio.CancelScope = field(factory=anyio.CancelScope)
 
@@ -103,8 +82,8 @@ class Exchange:
         self.news.release()
 
     async def ask(self, params: types.ElicitRequestParams) -> types.ElicitResult:
-        self.questions.append(question := Elicitation(params, self._asked))
-        self._asked += 1
+        self.questions.append(question := Elicitation(params))
+        self.asked += 1
         self.news.release()
         await question.settled.wait()
         return question.result

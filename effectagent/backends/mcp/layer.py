@@ -6,28 +6,18 @@ import importlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import anyio
 from anyio.abc import TaskGroup
 from attrs import define, field
 
 from effectagent.backends.local.commands import Command
-from effectagent.backends.mcp.servers import HttpServer, Server, StdioServer, describe
+from effectagent.backends.mcp.servers import Server, describe
 from effectagent.domain import Instructions, RunError, Source, ToolError, Warned
 from effectagent.domain.log import Changed
 from effectagent.extras import MissingExtra, require
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Layer,
-    around,
-    blocking,
-    effect,
-    provide,
-    service,
-)
+from effectagent.kernel import Do, Interpreter, Layer, around, blocking, effect, provide, service
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.services import Events, Loop, Mcp, Project, Secrets, Sessions, Tool
 
@@ -36,22 +26,6 @@ if TYPE_CHECKING:
 
 MAX_INSTRUCTIONS = 32_000  # Characters, for each server.
 _MOST_TOLD = 10_000
-
-
-class Servers(Mcp, Protocol):
-    """`Mcp`, and what only real servers have."""
-
-    def commands(self) -> Effect[Mapping[str, Command]]:
-        """Their prompts, by name."""
-
-    def has_news(self, session: str) -> Effect[bool]:
-        """Whether their tools may have changed since the session last asked."""
-
-    def tokens(self) -> Effect[Sequence[str]]:
-        """The OAuth tokens that have been read or issued so far."""
-
-
-_servers = service(Servers)
 
 
 def mcp_servers(
@@ -70,9 +44,14 @@ def mcp_servers(
     """
     if not (timeout > 0 and start_timeout > 0):
         raise ValueError("timeout and start_timeout must be more than 0 seconds")
-    described = {name: _described(name, server) for name, server in sorted(servers.items())}
+    described: dict[str, Server] = {}
+    for name, server in sorted(servers.items()):
+        try:
+            described[name] = server if isinstance(server, Server) else describe(server)
+        except ValueError as error:
+            raise ValueError(f"the MCP server {name!r}: {error}") from None
     if not described:  # It starts no task, so it needs no event loop, and costs a step nothing.
-        empty = Pool({}, timeout, start_timeout, cast("TaskGroup", None), started=True)
+        empty = Servers({}, timeout, start_timeout, cast("TaskGroup", None), started=True)
         return Interpreter(provide(Servers).value(empty), provide(Mcp).value(empty))
 
     @asynccontextmanager
@@ -80,17 +59,13 @@ def mcp_servers(
         stack = AsyncExitStack()
         group = await stack.enter_async_context(anyio.create_task_group())
         try:
-            yield Pool(described, timeout, start_timeout, group)
+            yield Servers(described, timeout, start_timeout, group)
         finally:  # Not `async with`, where the group would wrap a failure that passes through.
             group.cancel_scope.cancel()
             await stack.aclose()
 
-    return Interpreter(
-        provide(Servers).owning(opened), provide(Mcp).value(_servers), _following, _masking
-    )
-
-
-_NEW_TOOLS = Changed("mcp tools", rebrief=True)
+    real = provide(Servers).owning(opened)
+    return Interpreter(real, provide(Mcp).value(_servers), _following, _masking)
 
 
 @around(Loop.step)
@@ -99,7 +74,8 @@ def _following(inner: Loop, session: str) -> Do[Any, RunError]:
     if (yield from _servers.has_news(session)):
         view = yield from service(Sessions).view(session)
         if view.briefed and view.answer is None:
-            yield from service(Sessions).append(session, {f"tools{view.length}": _NEW_TOOLS})
+            news = {f"tools{view.length}": Changed("mcp tools", rebrief=True)}
+            yield from service(Sessions).append(session, news)
     return (yield from inner.step(session))
 
 
@@ -115,16 +91,9 @@ def mcp_commands() -> Do[Mapping[str, Command]]:
     return (yield from _servers.commands()) if has_servers else {}
 
 
-def _described(name: str, server: object) -> Server:
-    try:
-        return server if isinstance(server, StdioServer | HttpServer) else describe(server)
-    except ValueError as error:
-        raise ValueError(f"the MCP server {name!r}: {error}") from None
-
-
 @define(eq=False)
-class Pool:
-    """The `Servers` service. The SDK is imported at its first call."""
+class Servers:
+    """`Mcp`, and what only real servers have. The SDK is imported at its first call."""
 
     servers: Mapping[str, Server]
     timeout: float
@@ -155,7 +124,7 @@ class Pool:
         await self._update()
         found: dict[str, Command] = {}
         for server in [*self._listings]:
-            from effectagent.backends.mcp.prompts import commands_of
+            from effectagent.backends.mcp.tools import commands_of
 
             try:
                 found |= await commands_of(server, partial(self._connect, server))
@@ -165,6 +134,7 @@ class Pool:
 
     @effect
     def has_news(self, session: str) -> bool:
+        """Whether the tools may have changed since the session last asked."""
         if self._told is None or session in self._told:
             return False
         if len(self._told) > _MOST_TOLD:  # Telling a session twice does no harm.
@@ -242,3 +212,6 @@ class Pool:
         if warning not in self._said:
             self._said.add(warning)
             await service(Events).emit(Warned(Source(), warning))
+
+
+_servers = service(Servers)

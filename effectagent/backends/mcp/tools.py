@@ -1,8 +1,9 @@
-"""A server's tools and resources as tools of ours: offering them, calling them, reading results."""
+"""What a server offers: its tools and resources as tools of ours, and its prompts as commands."""
 
 import base64
 import json
 import re
+import shlex
 from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,11 +16,12 @@ from attrs import evolve
 from mcp import Client, types
 from mcp.shared.exceptions import MCPError
 
+from effectagent.backends.local.commands import Command
 from effectagent.backends.mcp.connection import Connection, Listing, every, timed_out
 from effectagent.backends.mcp.exchange import Exchange
 from effectagent.backends.mcp.servers import tool_name
 from effectagent.backends.rules.builtin import MUTATING
-from effectagent.domain import Access, Image, Paused, ToolError, ToolSpec
+from effectagent.domain import Access, Image, Paused, RunError, Supply, ToolError, ToolSpec
 from effectagent.kernel import effect, service, succeed
 from effectagent.services import Tool, ToolContext, ToolOutput
 from effectagent.services.tools import Questions
@@ -30,6 +32,7 @@ MAX_IMAGE = 5_000_000  # Characters of base64: the most that every provider take
 
 Connect: TypeAlias = Callable[[], Connection]  # Afresh, if the last connection was lost.
 Send: TypeAlias = Callable[[Client, dict[str, Any], Exchange], Awaitable[ToolOutput]]
+_YES_OR_NO: Mapping[str, Any] = {"type": "object", "properties": {}}
 _EMPTY = "(empty)"  # Stands for the cursor "", which from a model means the first page.
 _IMAGE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF.{4}WEBP)", re.S
@@ -122,17 +125,7 @@ async def _follow(connection: Connection, exchange: Exchange, context: ToolConte
         elif exchange.outcome is not None:
             return exchange.outcome
         elif exchange.questions:
-            question = exchange.questions[0]
-            message = f"The MCP server {connection.name!r} asks: {connection.redact(question.text)}"
-            answer = await service(Questions).ask(
-                context, message[:MAX_QUESTION], question.schema, question.number
-            )
-            try:
-                question.settle(answer)
-            except ValueError:
-                problem = "The user's answer was not sent: MCP takes only a flat object."
-                raise ToolError(problem) from None
-            exchange.questions.remove(question)
+            await _put(connection, exchange, context)
         else:
             start = anyio.current_time()
             with anyio.move_on_after(left) as waiting:
@@ -140,6 +133,23 @@ async def _follow(connection: Connection, exchange: Exchange, context: ToolConte
             if waiting.cancelled_caught:
                 raise timed_out(connection.timeout)
             left -= anyio.current_time() - start
+
+
+async def _put(connection: Connection, exchange: Exchange, context: ToolContext) -> None:
+    """Put the server's oldest open question to the user."""
+    asked, number = exchange.questions[0].params, exchange.asked - len(exchange.questions)
+    form, text = getattr(asked, "requested_schema", None), asked.message
+    if isinstance(asked, types.ElicitRequestURLParams):
+        text += f"\nTo agree, open this address yourself: {asked.url}"
+    text = f"The MCP server {connection.name!r} asks: {connection.redact(text)}"[:MAX_QUESTION]
+    answer = await service(Questions).ask(context, text, form or _YES_OR_NO, number)
+    content: Any = answer.value if isinstance(answer, Supply) and form is not None else None
+    try:
+        action: Any = "accept" if isinstance(answer, Supply) else "decline"
+        exchange.questions[0].result = types.ElicitResult(action=action, content=content)
+    except ValueError:
+        raise ToolError("The user's answer was not sent: MCP takes only a flat object.") from None
+    exchange.questions.pop(0).settled.set()
 
 
 async def _list(client: Client, arguments: Mapping[str, Any], _: object) -> ToolOutput:
@@ -232,3 +242,68 @@ def to_part(block: Any) -> str | Image:
         if len(data) <= MAX_IMAGE and (found := _IMAGE.match(raw := base64.b64decode(data))):
             return Image(f"image/{found.lastgroup}", base64.b64encode(raw).decode())
     return f"[{kind} content was left out: it is too large, or no model takes it]"
+
+
+async def commands_of(server: str, connect: Connect) -> dict[str, Command]:
+    """They are listed each time, so they are never out of date. Raises `ToolError`."""
+
+    async def listed(client: Client) -> list[types.Prompt]:
+        has_prompts = client.server_capabilities.prompts is not None
+        return await every(client.list_prompts, "prompts") if has_prompts else []
+
+    connection = connect()
+    prompts = await connection.request(listed, connection.seconds)
+    return {each.name: each for each in map(partial(_command, server, connect), prompts)}
+
+
+def _command(server: str, connect: Connect, prompt: types.Prompt) -> Command:
+    name, declared = tool_name(server, prompt.name).replace("*", "_"), prompt.arguments or ()
+    hint = " ".join(each.name if each.required else f"[{each.name}]" for each in declared)
+
+    @effect
+    async def expand(text: str) -> str:
+        try:
+            get = partial(Client.get_prompt, name=prompt.name, arguments=_arguments(declared, text))
+            connection = connect()
+            messages = (await connection.request(get, connection.timeout)).messages
+        except ValueError as error:
+            raise RunError(f"{error}. Write: /{name} {hint}".rstrip()) from None
+        except ToolError as error:
+            raise RunError(f"/{name}: {error.message}") from None
+        is_dialogue = any(message.role != "user" for message in messages)
+        texts = []
+        for message in messages:
+            part = to_part(message.content)
+            said = part if isinstance(part, str) else "[An image was left out: a command is text.]"
+            texts.append(f"{message.role}: {said}" if is_dialogue else said)
+        if not declared:  # As with a command in a file, the user's words follow it.
+            texts.append(text)
+        if expanded := "\n\n".join(texts).strip():
+            return expanded
+        raise RunError(f"/{name} gave an empty prompt")
+
+    description = (prompt.description or prompt.title or "").strip()[:200]
+    return Command(name, description, expand, hint, server)
+
+
+def _arguments(declared: Sequence[types.PromptArgument], text: str) -> dict[str, str]:
+    """Words fill the arguments in order, unless written `name=value`. The last takes the rest."""
+    try:
+        words = shlex.split(text.replace("\\", "\\\\"))
+    except ValueError:  # An apostrophe, as in "don't".
+        words = text.split()
+    names = [argument.name for argument in declared]
+    pairs = [word.partition("=") for word in words]
+    given = {key: value for key, sign, value in pairs if sign and key in names}
+    loose = ["".join(pair) for pair in pairs if not (pair[1] and pair[0] in names)]
+    free = [name for name in names if name not in given]
+    if names and loose and not free:
+        raise ValueError(f"there is no argument left for {loose[0]!r}")
+    if len(names) == 1 and free and len(loose) > 1:
+        loose = [text.strip()]  # It may be code, whose quotes and lines matter.
+    elif free and len(loose) > len(free):
+        loose[len(free) - 1 :] = [" ".join(loose[len(free) - 1 :])]
+    given |= dict(zip(free, loose, strict=False))
+    if missing := [a.name for a in declared if a.required and a.name not in given]:
+        raise ValueError(f"the argument {missing[0]} is missing")
+    return given

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext
 from typing import IO, Any
 
@@ -28,6 +28,7 @@ from effectagent.backends.mcp.servers import HttpServer, StdioServer
 
 _MAX_EVENT = 64_000_000  # Bytes. The SDK's own limit is less than a screenshot can be.
 _LAST_WORDS = 20_000  # Bytes.
+_HINTS = ("readOnlyHint", "destructiveHint")
 _BLOCK: TypeAdapter[ContentBlock] = TypeAdapter(ContentBlock)
 
 # Valid escapes match too, so that the scan never starts in the middle of one.
@@ -154,49 +155,42 @@ class _Body(httpx2.AsyncByteStream):
         await self._original.aclose()
 
 
-def mend_tools(page: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """A page of tools with only what we use of each, and a line on each one that was left out."""
-    tools, problems = [], []
+def mend_tools(page: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
+    """A page of tools with only what we use of each, and a warning for each that is left out."""
+    tools = []
     for tool in map(_object, page.get("tools") or ()):
+        name, schema = tool.get("name"), tool.get("inputSchema") or {}
+        kind = str(schema.get("type") or "object") if isinstance(schema, dict) else ""
         # A server with its own user interface keeps some tools for that alone.
         seen_by = _object(_object(tool.get("_meta")).get("ui")).get("visibility")
-        try:
-            if not isinstance(seen_by, list | str) or "model" in seen_by:
-                tools.append(_tool(tool))
-        except ValueError as error:
-            problems.append(str(error))
-    return {**page, "tools": tools}, problems
+        if isinstance(seen_by, list | str) and "model" not in seen_by:
+            continue
+        if not (isinstance(name, str) and name):
+            warn("a tool was left out: it has no name")
+        elif "object" not in kind.lower():
+            warn(f"the tool {name!r:.80} was left out: its inputSchema is not an object")
+        elif not isinstance(schema.get("properties") or {}, dict):
+            warn(f"the tool {name!r:.80} was left out: its properties are not an object")
+        else:
+            texts = (tool.get("description"), tool.get("title"))
+            about = next((text for text in texts if text and isinstance(text, str)), "")
+            hints = {key: _object(tool.get("annotations")).get(key) is True for key in _HINTS}
+            ours = {"name": name, "description": about, "annotations": hints}
+            tools.append(ours | {"inputSchema": _schema(schema)})
+    return {**page, "tools": tools}
 
 
-def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
-    name, schema = tool.get("name"), tool.get("inputSchema") or {}
-    if not (isinstance(name, str) and name):
-        raise ValueError("a tool was left out: it has no name")
-    if not (isinstance(schema, dict) and "object" in str(schema.get("type") or "object").lower()):
-        raise ValueError(f"the tool {name!r:.80} was left out: its inputSchema is not an object")
-    properties = schema.get("properties") or {}
-    if not isinstance(properties, dict):
-        raise ValueError(f"the tool {name!r:.80} was left out: its properties are not an object")
-    schema = {key: value for key, value in schema.items() if value is not None}
-    schema["type"] = "object"
-    schema["properties"] = {key: _property(value) for key, value in properties.items()}
+def _schema(given: Mapping[str, Any]) -> dict[str, Any]:
+    schema = {key: value for key, value in given.items() if value is not None}
+    schema |= {"type": "object", "properties": {}}
+    for key, part in (given.get("properties") or {}).items():
+        part = {"type": part} if isinstance(part, str) else part  # The name of a type alone.
+        schema["properties"][key] = part if isinstance(part, bool | dict) else {}
     if isinstance(required := schema.pop("required", None), list):
         schema["required"] = [key for key in required if isinstance(key, str)]
     if not isinstance(schema.get("$schema", ""), str):
         del schema["$schema"]
-    texts, hints = (tool.get("description"), tool.get("title")), _object(tool.get("annotations"))
-    return {
-        "name": name,
-        "description": next((text for text in texts if text and isinstance(text, str)), ""),
-        "inputSchema": schema,
-        "annotations": {key: hints.get(key) is True for key in ("readOnlyHint", "destructiveHint")},
-    }
-
-
-def _property(schema: object) -> object:
-    if isinstance(schema, str):  # Some servers give the name of a type alone.
-        return {"type": schema}
-    return schema if isinstance(schema, bool) else _object(schema)
+    return schema
 
 
 def _object(value: object) -> Mapping[str, Any]:

@@ -94,8 +94,6 @@ class Listing:
     provider: str = ""
 
     def cost(self, usage: Usage, searches: int = 0) -> float | None:
-        if not (self.name and usage.total):
-            return None
         from genai_prices import Usage as Counts
         from genai_prices import calc_price
 

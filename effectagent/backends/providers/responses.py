@@ -203,9 +203,8 @@ class _ResponsesDraft(Draft):
         told, text = Counter(item.get("type") for item in self.done), ""
         # Some gateways begin a call, and neither finish nor repeat it.
         begun = [key for key, it in self.begun.items() if it.get("type") not in (*told, "message")]
-        for key, item in [*enumerate(response.get("output") or ())] or map(
-            self._as_streamed, begun
-        ):
+        output = response.get("output")
+        for key, item in enumerate(output) if output else map(self._as_streamed, begun):
             told[item.get("type")] -= 1
             if told[item.get("type")] < 0:  # No event has given it yet.
                 text += self._item(item, key)
