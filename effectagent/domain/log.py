@@ -213,6 +213,7 @@ class Returned:
     pins: Mapping[str, str] = field(factory=dict, hash=False)
     protected: bool = False
     usage: Usage = NO_USAGE
+    is_text: bool = False  # As in `ToolOutput`, for a call that a program made.
 
 
 @frozen

@@ -1,84 +1,45 @@
 """An agent's own functions, which no log can hold: its prompt, its validators, its dependencies."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result
 
-from effectagent.domain import (
-    AgentSpec,
-    Check,
-    InvalidOutput,
-    Paused,
-    Profile,
-    RunError,
-    ToolCall,
-    ToolError,
-    ToolSpec,
-    View,
-)
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Layer,
-    around,
-    blocking,
-    catch,
-    effect,
-    fail,
-    finish,
-    provide,
-    service,
-    succeed,
-)
-from effectagent.services import (
-    Profiles,
-    Review,
-    SystemPrompt,
-    ToolContext,
-    ToolOutput,
-    Tools,
-)
+from effectagent import ToolError, around
+from effectagent.domain import AgentSpec, Check, InvalidOutput, Paused, Profile, RunError, View
+from effectagent.kernel import Do, Interpreter, Layer, blocking, effect, finish, provide, service
+from effectagent.services import Profiles, Review, SystemPrompt, ToolContext, Tools
 
-Parser = Callable[[str], Result[Any, str]]
-
-
-class Dependencies(Protocol):
-    def get(self) -> Effect[Any]:
-        """What the caller gave this run."""
+_FAILED = "a check of the answer failed"
 
 
 @frozen
-class _Given:
+class Dependencies:
+    """What the caller gave this run. As a service, so that an agent in a tool has its own."""
+
     _value: object = field(repr=False)
 
-    def get(self) -> Effect[Any]:
-        return succeed(self._value)
+    @effect
+    def get(self) -> object:
+        return self._value
 
 
 def depending_on(value: object) -> Layer:
-    return provide(Dependencies).value(_Given(value))
+    return provide(Dependencies).value(Dependencies(value))
 
 
-@around(Tools.needs)
-def _needs_with_deps(inner: Tools, call: ToolCall, context: ToolContext) -> Do[Any, ToolError]:
-    deps = yield from service(Dependencies).get()
-    return (yield from inner.needs(call, evolve(context, deps=deps)))
+def _injecting(method: Any) -> Layer:
+    def hook(inner: Tools, call: object, context: ToolContext) -> Do[Any, Any]:
+        deps = yield from service(Dependencies).get()
+        return (yield from getattr(inner, method.__name__)(call, evolve(context, deps=deps)))
+
+    return around(method)(hook)
 
 
-@around(Tools.run)
-def _run_with_deps(
-    inner: Tools, call: ToolCall, context: ToolContext
-) -> Do[ToolOutput, ToolError | RunError]:
-    deps = yield from service(Dependencies).get()
-    return (yield from inner.run(call, evolve(context, deps=deps)))
-
-
-INJECTING = Interpreter(_needs_with_deps, _run_with_deps)
+INJECTING = Interpreter(_injecting(Tools.needs), _injecting(Tools.run))
 """Puts the run's dependencies in the context of each tool call."""
 
 
@@ -98,7 +59,7 @@ class Code:
     validators: tuple[Callable[..., Any], ...] = ()
     retries: int = 3
     schema: Mapping[str, Any] | None = field(default=None, hash=False)  # Of its `output`.
-    parse: Parser | None = None
+    parse: Callable[[str], Result[Any, str]] | None = None
 
     def check(self) -> Check | None:
         if self.schema is None and not self.validators:
@@ -116,8 +77,8 @@ class Functions:
     name: str = ""  # The root's.
 
     @effect
-    def check_for(self, subagent: str) -> Check | None:
-        return self.subagents.get(subagent, Code()).check()
+    def code_of(self, subagent: str) -> Code:
+        return self.subagents.get(subagent, Code())
 
     @effect
     def prompt(self, view: View) -> Do[str, RunError]:
@@ -147,14 +108,17 @@ class Functions:
             return None
         if (repairs := view.progress.repairs) >= check.retries:
             problem = f"the answer is still invalid after {repairs} repairs: {problem}"
-            return (yield from fail(InvalidOutput(problem, draft)))
+            raise InvalidOutput(problem, draft)
         return f"That is not valid: {problem}. {advice}"
 
     def _objection(self, view: View, value: object) -> Do[str | None, RunError]:
         for validator in self._of(view).validators:
-            said = yield from catch(ToolError)(self._call(validator, view, value))
-            if said is False or isinstance(said, ToolError):
-                return (said and said.message) or "a check of the answer failed"
+            try:
+                said = yield from self._call(validator, view, value)
+            except ToolError as error:
+                return error.message or _FAILED
+            if said is False:
+                return _FAILED
             if not (said is None or said is True or said is value):
                 # It may be meant as an objection or as a new value, and neither may be dropped.
                 raise TypeError(f"a validator gave {said!r:.60}: return None, or raise Retry")
@@ -166,14 +130,14 @@ class Functions:
             return self.subagents[name]
         return self.root if name == self.name or not below else Code()
 
-    def _call(self, function: Callable[..., Any], view: View, *rest: object) -> Effect[Any, Any]:
+    def _call(self, function: Callable[..., Any], view: View, *rest: object) -> Do[Any, Any]:
         """The context comes first, for a function that has a parameter for it."""
         parameters = inspect.signature(function).parameters.values()
         required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
-        if len(required) <= len(rest):
-            return invoke(function, *rest)
-        deps = service(Dependencies).get() if self.has_deps else succeed(None)
-        return deps.bind(lambda given: invoke(function, ToolContext(view, "", given), *rest))
+        if len(required) > len(rest):
+            deps = (yield from service(Dependencies).get()) if self.has_deps else None
+            rest = (ToolContext(view, "", deps), *rest)
+        return (yield from invoke(function, *rest))
 
 
 _functions = service(Functions)
@@ -181,15 +145,12 @@ _functions = service(Functions)
 
 @around(Review.objection)
 def _validating(inner: Review, view: View, draft: str) -> Do[str | None, RunError]:
-    return (yield from _functions.objection(view, draft)) or (
-        yield from inner.objection(view, draft)
-    )
+    own = yield from _functions.objection(view, draft)
+    return own or (yield from inner.objection(view, draft))
 
 
 @around(SystemPrompt.build)
-def _prompting(
-    inner: SystemPrompt, view: View, tools: Sequence[ToolSpec], window: int
-) -> Do[dict[str, str], Any]:
+def _prompting(inner: SystemPrompt, view: View, tools: Any, window: int) -> Do[dict[str, str], Any]:
     if (prompt := (yield from _functions.prompt(view))) != view.profile.prompt:
         view = evolve(view, profile=evolve(view.profile, prompt=prompt))
     return (yield from inner.build(view, tools, window))
@@ -198,7 +159,7 @@ def _prompting(
 @around(Profiles.resolve)
 def _checking(inner: Profiles, spec: AgentSpec, above: Profile, *, child: bool) -> Do[Profile]:
     if child:  # What the caller asked of one run holds for the agent that it asked.
-        check = yield from _functions.check_for(spec.name)
+        check = (yield from _functions.code_of(spec.name)).check()
         above = evolve(above, check=check, external=(), reviewed=False)
     return (yield from inner.resolve(spec, above, child=child))
 

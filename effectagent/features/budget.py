@@ -6,24 +6,15 @@ from typing import Any
 
 from attrs import Factory, define
 
-from effectagent.domain import BudgetExceeded, ModelRequest, Reply, StoreError, View
-from effectagent.domain.log import Delegated, Entry
-from effectagent.kernel import (
-    Clock,
-    Do,
-    Interpreter,
-    Layer,
-    Scheduler,
-    around,
-    effect,
-    provide,
-    service,
-)
-from effectagent.services import Model, Sessions, Store
+from effectagent import kernel
+from effectagent.domain import Answer, BudgetExceeded, ModelRequest, Reply, StoreError, View
+from effectagent.kernel import Clock, Do, Interpreter, Layer, around, effect, provide, service
+from effectagent.services import Loop, Model, Sessions, Store, ToolContext
 
 _SMALL_TREE = 16  # Sessions. Such a tree is read again before every call.
 _SECONDS_A_SESSION = 0.01  # Between two readings of a larger one.
 _TREES_KEPT = 1000
+_store, _clock = service(Store), service(Clock)
 
 
 def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
@@ -31,10 +22,9 @@ def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
 
     The tree holds its subagents, and the agents that its tools or its workflow ask. The sums come
     from the logs, so they hold across restarts and machines. Calls that are under way finish, so
-    the total can end above the limit by one call for each running agent, or by one run of an agent
-    that is asked with a `session` of its own. In a large tree, what other machines spend counts a
-    second late for each 100 sessions. Replies that report no usage are estimated, and priced like
-    the rest.
+    the total can end above the limit by one call for each running agent. In a large tree, what
+    other machines spend counts a second late for each 100 sessions. Replies that report no usage
+    are estimated, and priced like the rest.
     """
 
     def exceeded(spent: Mapping[str, float]) -> str:
@@ -50,36 +40,28 @@ def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
             return f"spent ${cost:.4f} of a budget of ${dollars:g}: raise it to go on"
         return ""
 
-    def check(root: str) -> Do[None, Any]:
-        if problem := exceeded((yield from service(_Ledger).spent(root))):
-            raise BudgetExceeded(problem)
-
-    @around(Sessions.append)
-    def noting(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, Any]:
-        view = yield from inner.append(session, entries)
-        yield from service(_Ledger).note(view)
-        # A named session that a call asks is a tree of its own, which is paid for when it ends.
-        for entry in entries.values():
-            if isinstance(entry, Delegated) and not entry.child.startswith(f"{session}/t"):
-                yield from check(view.info.root)
-        return view
-
     @around(Model.complete)
     def checking(inner: Model, request: ModelRequest) -> Do[Reply, Any]:
-        if root := request.source.root:
-            yield from check(root)
+        root = request.source.root
+        for tree in (yield from _tree(root)).payers() if root else ():
+            if problem := exceeded(tree.spent):
+                raise BudgetExceeded(problem)
         return (yield from inner.complete(request))
 
-    return Interpreter(provide(_Ledger).using(_Ledger), noting, checking)
+    return Interpreter(provide(_Ledger).using(_Ledger), _noting, _hosting, checking)
 
 
-@define
+@define(eq=False)
 class _Tree:
     created: float
     sessions: dict[str, tuple[int, dict[str, Any]]] = Factory(dict)  # Each one's length and share.
     spent: Counter[str] = Factory(Counter)
+    host: "_Tree | None" = None  # The tree whose tool or step is asking this one.
     is_reading: bool = False
     stale: float = 0  # When to look for what other processes have added.
+
+    def payers(self) -> "list[_Tree]":
+        return [self, *(self.host.payers() if self.host else ())]
 
     def note(self, view: View) -> None:
         length, old = self.sessions.get(view.info.id, (0, {}))
@@ -87,43 +69,66 @@ class _Tree:
             usage, priced = view.spent, view.spent.cost is not None
             share = {"reported": usage.total, "estimated": view.unreported, "cost": usage.cost or 0}
             share |= {"priced": priced, "unpriced": 0 if priced else usage.total}
-            self.spent.update({name: value - old.get(name, 0) for name, value in share.items()})
+            for tree in self.payers():
+                tree.spent.update({name: value - old.get(name, 0) for name, value in share.items()})
             self.sessions[view.info.id] = view.length, share
 
-    def read(self, root: str) -> Do[None, StoreError]:
-        infos = yield from service(Store).sessions(root)
-        for info in infos:
-            length, _ = self.sessions.get(info.id, (0, None))
-            if not length or (yield from service(Store).read(info.id, length, 1)):
-                self.note((yield from service(Sessions).view(info.id)))
-        if len(infos) > _SMALL_TREE:
-            self.stale = (yield from service(Clock).now()) + len(infos) * _SECONDS_A_SESSION
 
-
+@define
 class _Ledger:
-    """Running sums, so that a model call does not read every session of its tree."""
+    """Running sums by root, so that a model call does not read every session of its tree."""
 
-    def __init__(self) -> None:
-        self._trees: dict[str, _Tree] = {}
-
-    @effect
-    def note(self, view: View) -> None:
-        if tree := self._trees.get(view.info.root):
-            tree.note(view)
+    _trees: dict[str, _Tree] = Factory(dict)
 
     @effect
-    def spent(self, root: str) -> Do[Mapping[str, float], StoreError]:
-        created = (yield from service(Store).find(root)).created  # An id can be used again.
-        tree = self._trees.pop(root, None)
-        tree = self._trees[root] = tree if tree and tree.created == created else _Tree(created)
-        if len(self._trees) > _TREES_KEPT:
-            del self._trees[next(iter(self._trees))]
-        while tree.is_reading:  # Or each of many agents that start together would read it all.
-            yield from service(Scheduler).sleep(_SECONDS_A_SESSION)
-        if (yield from service(Clock).now()) >= tree.stale:
-            tree.is_reading = True
-            try:
-                yield from tree.read(root)
-            finally:
-                tree.is_reading = False
-        return tree.spent
+    def trees(self) -> dict[str, _Tree]:
+        return self._trees
+
+
+def _tree(root: str) -> Do[_Tree, StoreError]:
+    created = (yield from _store.find(root)).created  # An id can be used again.
+    tree = (trees := (yield from service(_Ledger).trees())).pop(root, None)
+    tree = trees[root] = tree if tree and tree.created == created else _Tree(created)
+    if len(trees) > _TREES_KEPT:
+        del trees[next(iter(trees))]
+    while tree.is_reading:  # Or each of many agents that start together would read it all.
+        yield from service(kernel.Scheduler).sleep(_SECONDS_A_SESSION)
+    if (yield from _clock.now()) >= tree.stale:
+        tree.is_reading = True
+        try:
+            for info in (infos := (yield from _store.sessions(root))):
+                length, _ = tree.sessions.get(info.id, (0, None))
+                if not length or (yield from _store.read(info.id, length, 1)):
+                    tree.note((yield from service(Sessions).view(info.id)))
+        finally:
+            tree.is_reading = False
+        if len(infos) > _SMALL_TREE:
+            tree.stale = (yield from _clock.now()) + len(infos) * _SECONDS_A_SESSION
+    return tree
+
+
+@around(Sessions.append)
+def _noting(inner: Sessions, session: str, entries: Any) -> Do[View, Any]:
+    view = yield from inner.append(session, entries)
+    if tree := (yield from service(_Ledger).trees()).get(view.info.root):
+        tree.note(view)
+    return view
+
+
+@around(Loop.run)
+def _hosting(inner: Loop, session: str, opening: Any = None) -> Do[Answer, Any]:
+    """A named session that a call asks is a tree of its own. Its caller pays when the run ends."""
+    caller = getattr((yield from kernel.placed(kernel.succeed)), "scope", None)
+    above = caller.view.info.root if isinstance(caller, ToolContext) else None
+    if not above or above == (root := (yield from _store.find(session)).root):
+        return (yield from inner.run(session, opening))
+    host, guest = (yield from _tree(above)), (yield from _tree(root))
+    if guest.host or guest in host.payers():  # It is at work already, so this fails as busy.
+        return (yield from inner.run(session, opening))
+    guest.host, before = host, guest.spent.copy()
+    try:
+        return (yield from inner.run(session, opening))
+    finally:
+        guest.host = None
+        for tree in host.payers():
+            tree.spent.subtract(guest.spent - before)

@@ -98,6 +98,7 @@ class ToolOutput:
             the next summary or prune.
         protected: Never prune this result.
         usage: What the tool spent on models. It counts towards the run's usage.
+        is_text: A program that calls the tool gets a `str`, even if the text looks like JSON.
     """
 
     text: str
@@ -106,6 +107,7 @@ class ToolOutput:
     pins: Mapping[str, str] = field(factory=dict, hash=False)
     protected: bool = False
     usage: Usage = NO_USAGE
+    is_text: bool = field(default=False, eq=False, repr=False)
 
 
 @frozen
@@ -253,7 +255,8 @@ def supplied(
         return ToolOutput(f"No result: the request was refused.{reason}", is_error=True)
     if problem := problem_with(value := given.value):
         return ToolOutput(f"The result that was supplied is invalid: {problem}", is_error=True)
-    return ToolOutput(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    is_text = isinstance(value, str)
+    return ToolOutput(value if is_text else json.dumps(value, ensure_ascii=False), is_text=is_text)
 
 
 def waiting_tool(given: External) -> Tool:

@@ -5,7 +5,7 @@ import sys
 import threading
 from dataclasses import dataclass
 from textwrap import dedent
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import anyio
 import pytest
@@ -224,10 +224,30 @@ def test_the_interpreter_is_imported_only_for_a_program():
         (str | dict, "12"),
         (str | dict, {"a": 1}),
         (int, 1.5),
+        *((Any, value) for value in ("123", "null", "", " \n", "(no text)", None, 123, 2**70)),
+        (str | None, ""),
+        (str | None, None),
+        (str | int, "7"),
+        (str, "\n"),
     ],
 )
-def test_a_declared_type_tells_text_from_the_json_that_it_looks_like(hint, value):
+def test_text_is_told_from_the_json_that_it_looks_like(hint, value):
     def get() -> hint:
         return value
 
     assert result("[await get()]", get).text == repr([value])
+
+
+@pytest.mark.parametrize(
+    ("output", "said", "value"),
+    [
+        (None, "12", "12"),
+        (Order, '```json\n{"cents": 1, "tags": []}\n```', {"cents": 1, "tags": [], "note": None}),
+        (list[int], '{"answer": [1, 2]}', [1, 2]),
+    ],
+)
+def test_a_task_gives_the_value_of_its_subagents_output(output, said, value):
+    code = "[await task(agent='clerk', prompt='Look.')]"
+    bench = Bench(call("run_code", code=code), "Done.", agents={"clerk": [said]})
+    bench.ask(tools=["run_code"], subagents=[Agent(name="clerk", output=output)]).unwrap()
+    assert bench.results()[-1].text == repr([value])

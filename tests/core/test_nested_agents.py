@@ -13,15 +13,17 @@ from effectagent import (
     allow,
     around,
     ask,
+    charge,
     deny,
     run_pure,
     run_sync,
     tool,
+    workflow,
 )
 from effectagent.domain import AssistantMessage, BudgetExceeded, Image, Reply, RunEnded, Usage
-from effectagent.kernel import service
+from effectagent.kernel import effect, gather, service
 from effectagent.layers import approvals, budget, on_event
-from effectagent.services import Model, Store
+from effectagent.services import Model, Sessions, Store
 from effectagent.testing import (
     FunctionModel,
     ScriptedModel,
@@ -252,3 +254,43 @@ def test_a_handoff_survives_a_crash_anywhere():
         return "Done, please."
 
     assert len(crash_everywhere(DESK, "Refund.", lambda: doubles(FunctionModel(reply)))) > 50
+
+
+@pytest.mark.parametrize("sessions", [["own"], ["a", "b", "c"], ["s/research"]])
+def test_a_budget_stops_an_agent_in_a_session_of_its_own_while_it_runs(sessions):
+    async def research() -> str:
+        return str(await gather([inner.ask("Go.", session=each) for each in sessions]))
+
+    working = Reply(AssistantMessage("", (call("pay"),)), Usage(100, cost=1.0))
+    model, requests = outer_model(*[working] * 3, PAID)
+    agent, world = Agent(tools=[research]), doubles(model).add(budget(dollars=5))
+    run_pure(charge_first(agent, 3), world)
+    assert 2 <= sum(each.source.agent == "inner" for each in requests) <= 1 + len(sessions)
+    assert type(run_pure(agent.resume("s"), world).failure()) is BudgetExceeded
+
+
+@effect
+def charge_first(agent, dollars):
+    yield from service(Sessions).create("s")
+    yield from charge("s", Usage(1, cost=dollars))
+    return (yield from agent.ask("Go.", session="s"))
+
+
+def test_a_session_of_its_own_is_counted_once():
+    async def research() -> str:
+        return "".join([(await inner.ask("Go.", session=each)).text for each in "abc"])
+
+    world = doubles(outer_model(PAID)[0]).add(budget(dollars=3.5))
+    assert run_pure(Agent(tools=[research]).ask("Go."), world).unwrap().usage.cost == 3
+
+
+def test_a_workflow_that_a_tool_starts_under_an_id_keeps_the_callers_denies():
+    job = workflow(lambda: inner.ask("Pay.").map(lambda answer: answer.text), name="job")
+
+    async def research() -> str:
+        return await job.start("own")
+
+    model, requests = outer_model(call("pay"), PAID)
+    paid.clear()
+    run_pure(Agent(tools=[research], permissions=[deny("pay")]).ask("Go."), doubles(model)).unwrap()
+    assert not paid and "Permission denied" in requests[2].messages[-1].text

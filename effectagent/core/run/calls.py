@@ -147,9 +147,10 @@ def _write(
 ) -> Effect[View, StoreError]:
     key, call = open_call.key, open_call.call
     output = without_keys(output, secrets)  # A layer may have answered in the tool's place.
-    text = output.text if output.text.strip() else "(no text)"
+    text = output.text if open_call.by or output.text.strip() else "(no text)"  # For a model.
     result = ToolResult(call.id, call.name, text, output.is_error, output.images)
-    entry = Returned(key, result, output.pins, output.protected, output.usage)
+    is_text = output.is_text and bool(open_call.by)
+    entry = Returned(key, result, output.pins, output.protected, output.usage, is_text)
     return _sessions.append(view.info.id, Sound({result_id(key): entry}))
 
 

@@ -3,19 +3,24 @@
 After a pause or a crash the program runs again from its top, and the log answers what it had done.
 """
 
-from __future__ import annotations
-
+import builtins
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
+from keyword import iskeyword
 from typing import TYPE_CHECKING, Any
 
-from attrs import evolve, frozen
+from attrs import evolve
+from msgspec import MsgspecError, json
 
 from effectagent import ToolContext, tool
-from effectagent.domain import Record, RunError, StoreError, ToolCall, ToolResult, ToolSpec, View
-from effectagent.domain.log import Answered, Called, Own, Returned
-from effectagent.features.code import INNER, functions
+from effectagent.domain import Record, RunError, StoreError, ToolCall, ToolSpec, View
+from effectagent.domain.log import Answered, Called, Returned, Unknown
+from effectagent.features.agent_code import Functions
+from effectagent.features.code import INNER
+from effectagent.features.function_tools.schema import Shape, rebuilt, to_json
+from effectagent.features.workflows.values import result_hint
 from effectagent.kernel import Clock, Do, around, blocking, service, sleep, succeed
 from effectagent.rules import call_tools, edited, head_and_tail
 from effectagent.services import Catalog, Mcp, Sessions, Shortlist, Store, Tool, ToolOutput
@@ -33,27 +38,22 @@ no files, network or environment, and few modules: asyncio, json, re, math, date
 collections, itertools. The functions:"""
 _CHANGED = "The program was taken up again, but did not make the same calls as before."
 _PAGE, _LISTED = 200, 600  # Records at a time, and tokens of a list of calls.
+_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+_DEEPEST = 4
 _store = service(Store)
-
-
-@frozen
-class Launched(Own):
-    """A program has begun. Its record has the time, and its calls come after this position."""
-
-    after: int
 
 
 class _Run:
     def __init__(self, context: ToolContext, tools: Mapping[str, Tool], after: int) -> None:
         self._context, self._tools, self._view = context, tools, context.view
-        self._schema = cache(lambda name: functions.result_schema(tools.get(name)))
+        self._gives_text = cache(lambda name: _result_type(tools.get(name)) == "str")
         self._position, self._count = after, 0
         self._stored: dict[str, ToolCall] = {}
-        self._results: dict[str, tuple[ToolResult, float]] = {}
+        self._results: dict[str, tuple[Returned, float]] = {}
         self.ran: list[tuple[str, str]] = []  # The tool, and a line on the call.
         self.edits: list[str] = []
 
-    def drive(self, box: Sandbox) -> Do[bool, RunError]:
+    def drive(self, box: "Sandbox") -> Do[bool, RunError]:
         """False says that the program has left the path that its log shows."""
         outcomes, slept = dict[int, Any](), 0.0
         while True:
@@ -73,10 +73,23 @@ class _Run:
                 return False
             outcomes = {}
             for id, key in zip(wanted, calls, strict=True):
-                name, (result, time) = self._stored.pop(key).name, self._results.pop(key)
-                delegates = name in self._tools and self._tools[name].spec.delegates
-                outcomes[id] = functions.outcome(result, self._schema(name), delegates)
-                box.now = max(box.now, time)
+                call, (entry, time) = self._stored.pop(key), self._results.pop(key)
+                outcomes[id], box.now = (yield from self._outcome(call, entry)), max(box.now, time)
+
+    def _outcome(self, call: ToolCall, entry: Returned) -> Do[dict[str, Any]]:
+        """What the call gives or raises. Any value but a `str` or None was stored as JSON."""
+        text, is_text = entry.result.text, entry.is_text or self._gives_text(call.name)
+        if entry.result.is_error:
+            kind = PermissionError if text.startswith("Permission denied") else RuntimeError
+            return {"exception": kind(f"{call.name}: {text}")}
+        if (known := self._tools.get(call.name)) and known.spec.delegates:
+            text, is_text = text.rpartition("\n\n[task_id: ")[0] or text, True
+            code = yield from service(Functions).code_of(json.decode(call.arguments).get("agent"))
+            if code.parse and (found := code.parse(text).map(lambda it: [it]).value_or(None)):
+                text, is_text = to_json(rebuilt(found[0], lambda part: part)), False
+        with suppress(MsgspecError, RecursionError):  # An MCP tool does not say which it gives.
+            return {"return_value": text if is_text else json.decode(text)}
+        return {"return_value": text or None}
 
     def _call(self, name: str, arguments: str) -> tuple[str, ToolCall]:
         # The seventh call of "3.1" is "3.100007": to all who read keys, one more of that reply.
@@ -94,15 +107,15 @@ class _Run:
                 self._note(record)
 
     def _note(self, record: Record) -> None:
-        match record.entry:
-            case Called(key=key, call=made, by=self._context.key):
-                self._stored[key] = made
-            case Returned(key=key, result=result) if call := self._stored.get(key):
-                self._results[key] = result, record.time
-                failed = " (failed)" * result.is_error
+        match entry := record.entry:
+            case Called(by=self._context.key):
+                self._stored[entry.key] = entry.call
+            case Returned() if call := self._stored.get(entry.key):
+                self._results[entry.key] = entry, record.time
+                failed = " (failed)" * entry.result.is_error
                 self.ran.append((call.name, f"{record.id}: {_shown(call)}{failed}"))
-            case Answered(key=key, decision=decision) if call := self._stored.get(key):
-                if new := edited(call, decision):
+            case Answered() if call := self._stored.get(entry.key):
+                if new := edited(call, entry.decision):
                     self.edits.append(f"[The call {_shown(call)} was changed to {_shown(new)}]")
 
     def account(self) -> str:
@@ -129,13 +142,13 @@ def _run_code(context: ToolContext, code: str) -> Do[ToolOutput, RunError]:
     from effectagent.features.code.sandbox import Sandbox, Stopped
 
     view, id = context.view, f"launched{context.key}"
-    yield from service(Sessions).append(view.info.id, {id: Launched(view.length)})
-    mark = yield from _store.get(view.info.id, id)  # In a second run, it is that of the first.
-    assert mark and isinstance(mark.entry, Launched)
+    # In a second run, the mark of the first stands. It has the time, and the calls come after it.
+    yield from service(Sessions).append(view.info.id, {id: Unknown("code", {"after": view.length})})
+    mark: Any = yield from _store.get(view.info.id, id)
     tools = yield from _known(view)
     # Even a tool that this agent lacks has its name, so that the loop can say why not.
-    specs = functions.named([*(each.spec for each in tools.values()), *view.briefing.tools])
-    run = _Run(context, tools, mark.entry.after)
+    specs = _named([*(each.spec for each in tools.values()), *view.briefing.tools])
+    run = _Run(context, tools, mark.entry.data["after"])
     box = Sandbox(code, specs, mark.time, f"{mark.time} {context.key}")
     try:
         problem = "" if (yield from run.drive(box)) else _CHANGED
@@ -165,7 +178,53 @@ def listing_functions(
     """The description ends in the signatures of the tools that are sent with it."""
     sent = list((yield from inner.choose(view, offered, window)))
     for at in [at for at, spec in enumerate(sent) if spec.nests and spec.name == _SPEC.name]:
-        tools, given = (yield from _known(view)), functions.named(sent).items()
-        lines = [functions.signature(name, spec, tools.get(spec.name)) for name, spec in given]
+        tools, given = (yield from _known(view)), _named(sent).items()
+        lines = [
+            f"{name}({_fields(spec.parameters, 0)}) -> {_result_type(tools.get(spec.name))}"
+            for name, spec in given
+        ]
         sent[at] = evolve(sent[at], description="\n".join([sent[at].description, *lines]))
     return sent
+
+
+def _named(specs: Iterable[ToolSpec]) -> dict[str, ToolSpec]:
+    """By their names in Python. Sorting lets `a_b` keep its name from `a-b`."""
+    found = {}
+    for spec in sorted(specs, key=lambda spec: spec.name):
+        if not (spec.hosted or spec.nests):
+            name = spec.name.replace("-", "_")
+            found[name + "_" * (iskeyword(name) or hasattr(builtins, name))] = spec
+    return found
+
+
+def _result_type(tool: Tool | None) -> str:
+    if tool and tool.function and not tool.spec.delegates:  # A subagent may have an `output`.
+        with suppress(TypeError, NameError):
+            hint = result_hint(tool.function)
+            return _type(Shape[Any](str if hint is ToolOutput else hint).schema)
+    return "Any"
+
+
+def _fields(schema: Mapping[str, Any], depth: int) -> str:
+    required, optional = schema.get("required") or (), "" if depth else " = ..."
+    return ", ".join(
+        f"{repr(name) if depth else name}: {_type(part, depth)}{optional * (name not in required)}"
+        for name, part in (schema.get("properties") or {}).items()
+    )
+
+
+def _type(schema: Any, depth: int = 0) -> str:
+    if not isinstance(schema, Mapping) or depth > _DEEPEST:
+        return "Any"
+    kind, depth = schema.get("type"), depth + 1
+    if values := schema.get("enum"):
+        return " | ".join(map(repr, values))
+    if choices := schema.get("anyOf") or schema.get("oneOf"):
+        return " | ".join(_type(each, depth) for each in choices)
+    if isinstance(kind, list):
+        return " | ".join(_type({**schema, "type": each}, depth) for each in kind)
+    if kind == "array":
+        return f"list[{_type(schema.get('items'), depth)}]"
+    if kind == "object":
+        return f"{{{_fields(schema, depth)}}}" if schema.get("properties") else "dict"
+    return _TYPES.get(str(kind), "Any")

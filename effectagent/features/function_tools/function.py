@@ -275,7 +275,7 @@ def context_in(hint: Any) -> Any:
 
 def _output(value: object) -> ToolOutput:
     if isinstance(value, str) or value is None:
-        return ToolOutput(value or "")
+        return ToolOutput(value or "", is_text=value is not None)
     if isinstance(value, ToolOutput):
         return value
     if isinstance(value, Success):

@@ -10,17 +10,8 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, ov
 from attrs import evolve
 from typing_extensions import TypeForm
 
-from effectagent import kernel
-from effectagent.domain import (
-    Answer,
-    Paused,
-    Question,
-    Refuse,
-    RunError,
-    StoreError,
-    Supply,
-    ToolCall,
-)
+from effectagent import RunError, kernel
+from effectagent.domain import Answer, Paused, Question, Refuse, StoreError, Supply, ToolCall
 from effectagent.domain.log import Started
 from effectagent.features.function_tools import function as functions
 from effectagent.features.workflows import values
@@ -216,8 +207,8 @@ class _Step:
 
         def at(place: Place | None) -> Effect[Any, Any]:
             if place and type(scope := place.scope) is Scope:
-                how = self.kind, "step", partial(self._perform, run)
-                return scope.request(place.path, self.name, shown, *how, **self.traits)
+                key, body = place.path, partial(self._perform, run)
+                return scope.request(key, self.name, shown, self.kind, "step", body, **self.traits)
             if place and isinstance(outer := place.scope, ToolContext):
                 return run(evolve(outer, key=f"{outer.key}.{place.path}"))
             if self.context:
@@ -284,12 +275,12 @@ def ask_for(message: str, kind: TypeForm[T], *, timeout: float | None = None) ->
         kind: The type of the answer.
         timeout: The seconds after which it fails with `TimedOut`, if no answer has been stored.
     """
-    how = kind_of(kind), "question", partial(_supplied, message, kind_of(kind))
+    shown, body = {"message": message}, partial(_supplied, message, shape := kind_of(kind))
 
     def at(place: Place | None) -> Effect[T, Any]:
         if not (place and isinstance(place.scope, Scope)):
             raise mistake(TypeError("ask_for works in a workflow's own code, and not in a step"))
-        return place.scope.request(place.path, "ask_for", {"message": message}, *how)
+        return place.scope.request(place.path, "ask_for", shown, shape, "question", body)
 
     return placed(at) if timeout is None else kernel.timeout(placed(at), timeout)
 

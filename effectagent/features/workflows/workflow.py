@@ -1,26 +1,17 @@
 """`workflow`: a function whose runs are sessions."""
 
-import functools
-import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
+from functools import cached_property, partial, update_wrapper
+from inspect import BoundArguments
+from types import SimpleNamespace
 from typing import Any, Generic, ParamSpec, overload
 
-from attrs import evolve, frozen
+from attrs import evolve
 from typing_extensions import TypeVar
 
-from effectagent import Agent, Operation, RunError, Supply, ToolContext
-from effectagent.domain import (
-    InvalidAnswer,
-    Paused,
-    Profile,
-    Question,
-    Ruling,
-    StoreError,
-    UserMessage,
-    View,
-)
-from effectagent.domain.log import Began, Configured, Entry, Prompted, Unknown
+from effectagent import Agent, Operation, RunError, Supply, ToolContext, domain
+from effectagent.domain import InvalidAnswer, Profile, Question, Ruling, StoreError, View, log
 from effectagent.features.function_tools.function import hint_of, name_of, signature_of, tool
 from effectagent.features.workflows.running import Run
 from effectagent.features.workflows.steps import Scope
@@ -45,11 +36,10 @@ class Workflow(Generic[P, T, X]):
     """
 
     def __init__(self, function: Callable[P, Any], name: str = "") -> None:
-        functools.update_wrapper(self, function)
+        update_wrapper(self, function)
         self.name = name or name_of(function)
-        self._function: Callable[..., Any] = function
+        self._function, self._signature = function, signature_of(function)
         self._described: Callable[..., Effect[Any, Any]] = effect(function)
-        self._signature = signature_of(function)
         self._agent = Agent(name=self.name)  # It has the operations on any session.
         if "self" in self._signature.parameters:
             raise TypeError(f"{self.name} is a method: write workflow(obj.{self.name})")
@@ -58,7 +48,7 @@ class Workflow(Generic[P, T, X]):
                 raise TypeError(f"the workflow {self.name} cannot take {each}: name each argument")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Operation[T, X | RunError]:
-        def at(place: Place | None) -> Effect[Any, Any]:
+        def at(place: Place | None) -> Any:
             if place and isinstance(place.scope, Scope):
                 return self._described(*args, **kwargs)
             return self._start(None, None, self._arguments(args, kwargs), place)
@@ -84,8 +74,8 @@ class Workflow(Generic[P, T, X]):
             raise TypeError(f"start takes the run's id first, and that is a str, not {id!r:.60}")
         is_ours = "owner" not in self._signature.parameters
         owner = owner_of(kwargs.pop("owner", OPERATOR)) if is_ours else None
-        arguments = self._arguments(args, kwargs)
-        return self._operation(placed(lambda place: self._start(id, owner, arguments, place)))
+        starting = partial(self._start, id, owner, self._arguments(args, kwargs))
+        return self._operation(placed(starting))
 
     def resume(self, id: str, *, owner: str = OPERATOR) -> Operation[T, X | RunError]:
         """Go on after a pause, a crash or a failure. A finished run just gives its result."""
@@ -107,7 +97,7 @@ class Workflow(Generic[P, T, X]):
     def _operation(self, work: Effect[Any, Any]) -> Operation[Any, Any]:
         return Operation.of(work, lambda: self._agent.interpreter, is_run=True)
 
-    @functools.cached_property
+    @cached_property
     def _kinds(self) -> Mapping[str, Kind]:
         parameters = self._signature.parameters
         kinds = {name: Kind(hint_of(self._function, name)) for name in parameters}
@@ -122,62 +112,51 @@ class Workflow(Generic[P, T, X]):
         )
         return f"{{{','.join(parts)}}}"
 
-    def _values(self, arguments: str) -> dict[str, Any]:
+    def _values(self, arguments: str) -> BoundArguments:
         """A parameter that is newer than the run gets its default."""
         data, values = json.loads(arguments), {}
-        for name, parameter in self._signature.parameters.items():
-            if name in data or parameter.default is parameter.empty:
+        for name, each in self._signature.parameters.items():
+            if name in data or each.default is each.empty:
                 values[name] = self._kinds[name].load(json.dumps(data.get(name)), name)
-            else:
-                values[name] = parameter.default
-        return values
+        (bound := BoundArguments(self._signature, values)).apply_defaults()
+        return bound
 
-    def _start(
-        self, id: str | None, owner: str | None, arguments: str, place: Place | None
-    ) -> Effect[Any, Any]:
-        if place and isinstance(place.scope, Scope):
+    def _start(self, id: str | None, owner: str | None, arguments: str, place: Place | None) -> Any:
+        if isinstance(caller := place and place.scope, Scope):
             raise TypeError(f"inside a workflow, call {self.name}(...) in place of starting it")
-        caller = place.scope if place and isinstance(place.scope, ToolContext) else None
-        above = caller.view.profile if caller and id is None else Profile(depth=-1)
         # It keeps the rules of the agent that calls it, for the agents that it asks in turn.
+        above = caller.view.profile if isinstance(caller, ToolContext) else Profile(depth=-1)
         profile = Profile(name=self.name, rules=above.rules, labels=above.labels, program=True)
-        start: Entry = Configured(evolve(profile, depth=above.depth + 1))
+        start: dict[str, Any] = {"profile": log.Configured(evolve(profile, depth=above.depth + 1))}
 
         def work(session: str, prompt: str | None) -> Effect[Any, Any]:
-            entries = {"profile": start, prompt or "u0": Prompted(UserMessage(arguments))}
-            return self._go_on(session, entries, arguments)
+            said = log.Prompted(domain.UserMessage(arguments))
+            return self._go_on(session, {**start, prompt or "u0": said}, arguments)
 
         return in_session(id, owner, f"{self.name} {arguments}", work)
 
     @effect
-    def _go_on(
-        self, session: str, start: Mapping[str, Entry] | None = None, arguments: str = ""
-    ) -> Do[Any, Any]:
-        def opening(view: View) -> Mapping[str, Entry]:
+    def _go_on(self, id: str, start: Any = None, arguments: str = "") -> Do[Any, Any]:
+        def opening(view: View) -> Mapping[str, log.Entry]:
             if start and not view.length:
-                return {**start, "began": Began()}
-            self._check(view, arguments)
-            return {f"began{view.length}": Began()} if view.failure else {}
+                return {**start, "began": log.Began()}
+            if not (view.profile.program and view.profile.name == self.name and view.history):
+                raise RunError(f"{id} is no run of the workflow {self.name}", session=id)
+            given = {arguments, view.history[0].message.text} - {""}
+            if len({described(self._values(each).arguments) for each in given}) > 1:
+                advice = "resume it, or give this run another id"
+                raise RunError(f"{id} was started with other arguments: {advice}", session=id)
+            return {f"began{view.length}": log.Began()} if view.failure else {}
 
-        running = locally(service(Loop).run(session, opening), *serving(self))
         try:
-            answer = yield from running
+            answer = yield from locally(service(Loop).run(id, opening), *serving(self))
         except RunError as error:
-            return (yield from _failure(error, session))
+            return (yield fail((yield from _real(error, id)) if type(error) is RunError else error))
         return self._kinds["return"].load(answer.text, f"the result of {self.name}")
-
-    def _check(self, view: View, arguments: str) -> None:
-        id = view.info.id
-        if not (view.profile.program and view.profile.name == self.name and view.history):
-            raise RunError(f"{id} is no run of the workflow {self.name}", session=id)
-        given = (arguments or view.history[0].message.text, view.history[0].message.text)
-        if len({described(self._values(each)) for each in set(given)}) > 1:
-            advice = "resume it, or give this run another id"
-            raise RunError(f"{id} was started with other arguments: {advice}", session=id)
 
     @effect
     def _program(self, view: View) -> Do[str, Any]:
-        bound = inspect.BoundArguments(self._signature, self._values(view.history[0].message.text))
+        bound = self._values(view.history[0].message.text)
         result = yield from self._described(*bound.args, **bound.kwargs)
         return self._kinds["return"].dump(result, f"the result of {self.name}")
 
@@ -185,41 +164,34 @@ class Workflow(Generic[P, T, X]):
         # Repeatable, because a second call finds the session of the first and goes on with it.
         return tool(self._called, **{"name": self.name, **options, "repeatable": True})
 
-    @functools.cached_property
+    @cached_property
     def _called(self) -> Callable[..., Any]:
-        @functools.wraps(self._function)
-        def called(*args: Any, **kwargs: Any) -> Any:
-            return (yield from self(*args, **kwargs))
-
+        called = update_wrapper(effect(self.__call__), self._function)
         vars(called)["is_workflow"] = True  # So that a replay runs it again, from its own tape.
         return called
 
 
-def _failure(error: RunError, session: str) -> Do[Any, Any]:
+def _real(error: RunError, session: str) -> Do[Exception, StoreError]:
     """A run on another machine reports only the core's own errors, but its log has the real one."""
-    view = (yield from service(Sessions).view(session)) if type(error) is RunError else None
-    if view and view.failure == error:
+    if (view := (yield from service(Sessions).view(session))).failure == error:
         match (yield from service(Store).read(session, view.length - 2, 1))[0].entry:
-            case Unknown("workflow", {"failure": text}):
+            case log.Unknown("workflow", {"failure": text}):
                 real = load_error(text)
-                yield fail(evolve(real, session=session) if isinstance(real, RunError) else real)
-    raise error
-
-
-@frozen
-class _Served:
-    workflows: Mapping[str, Workflow[..., Any, Any]]
-
-    def step(self, view: View) -> Effect[Paused | None, Any]:
-        if (known := self.workflows.get(view.profile.name)) is None:
-            return fail(RunError(f"this worker serves no workflow named {view.profile.name!r}"))
-        return Run(view).carry_out(known._program(view))
+                return evolve(real, session=session) if isinstance(real, RunError) else real
+    return error
 
 
 def serving(*workflows: Workflow[..., Any, Any]) -> tuple[Any, ...]:
     """The layers that take the steps of these workflows' sessions."""
-    served = _Served({each.name: each for each in workflows})
-    return provide(Programs).value(served), provide(Steps).value(object())  # type: ignore[arg-type]
+
+    def step(view: View) -> Effect[Any, Any]:
+        for each in workflows:
+            if each.name == view.profile.name:
+                return Run(view).carry_out(each._program(view))
+        return fail(RunError(f"this worker serves no workflow named {view.profile.name!r}"))
+
+    served: Any = SimpleNamespace(step=step)  # For `Steps`, the Protocol's own method will do.
+    return provide(Programs).value(served), provide(Steps).value(served)
 
 
 @overload
@@ -238,4 +210,4 @@ def workflow(function: Callable[..., Any] | None = None, /, *, name: str = "") -
     Each run is a session. It goes on by running again from the top, with every finished step
     answered from its log. So the function itself only decides: all else belongs in a `step`.
     """
-    return Workflow(function, name) if function else functools.partial(Workflow, name=name)
+    return Workflow(function, name) if function else partial(Workflow, name=name)
