@@ -8,7 +8,7 @@ import pytest
 from attrs import evolve
 
 from effectagent import Agent, allow, defaults
-from effectagent.coding.hooks import MAX_STOPS
+from effectagent.coding.hooks.layer import MAX_STOPS
 from effectagent.coding.hooks.running import MAX_OUTPUT, MAX_TEXT
 from effectagent.domain import DraftRejected, RunEnded, StepFinished, StoreError, ToolStarted
 from effectagent.kernel import around, fail, provide

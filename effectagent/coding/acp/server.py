@@ -34,6 +34,7 @@ from effectagent.layers import on_event
 from effectagent.services import Approval, Sessions
 
 T = TypeVar("T")
+_Abilities = schema.ClientCapabilities
 PAGE = 200  # Stored sessions that one `session/list` looks through.
 
 
@@ -70,25 +71,19 @@ class Server:
     def on_connect(self, conn: acp.Client) -> None:
         self.client = conn
 
-    async def initialize(
-        self, client_capabilities: schema.ClientCapabilities | None, **_: Any
-    ) -> object:
-        can = client_capabilities or schema.ClientCapabilities()
+    async def initialize(self, client_capabilities: _Abilities | None, **_: Any) -> object:
+        can = client_capabilities or _Abilities()
         self.files = can.fs or self.files
         self.has_forms = can.elicitation is not None and can.elicitation.form is not None
-        return schema.InitializeResponse(
-            protocol_version=acp.PROTOCOL_VERSION,
-            agent_info=schema.Implementation(name="effectagent", version=version("effectagent")),
-            auth_methods=[],
-            agent_capabilities=schema.AgentCapabilities(
-                load_session=True,
-                prompt_capabilities=schema.PromptCapabilities(image=True, embedded_context=True),
-                mcp_capabilities=schema.McpCapabilities(http=True, sse=True),
-                session_capabilities=schema.SessionCapabilities(
-                    list=schema.SessionListCapabilities(), close=schema.SessionCloseCapabilities()
-                ),
-            ),
-        )
+        ours = {
+            "loadSession": True,
+            "promptCapabilities": {"image": True, "embeddedContext": True},
+            "mcpCapabilities": {"http": True, "sse": True},
+            "sessionCapabilities": {"list": {}, "close": {}},
+        }
+        who = {"name": "effectagent", "version": version("effectagent")}
+        about = {"protocolVersion": acp.PROTOCOL_VERSION, "agentInfo": who, "authMethods": []}
+        return about | {"agentCapabilities": ours}
 
     async def new_session(self, cwd: str, mcp_servers: Any, **_: Any) -> object:
         session = await self._open("", cwd, mcp_servers, None)
@@ -133,16 +128,14 @@ class Server:
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
         await self._named(session_id).choose("mode", mode_id)
 
-    async def set_config_option(
-        self, config_id: str, session_id: str, value: object, **_: Any
-    ) -> object:
+    async def set_config_option(self, config_id: str, session_id: str, value: Any, **_: Any) -> Any:
         await (session := self._named(session_id)).choose(config_id, value)
         options = session.choices()["config_options"]
         return schema.SetSessionConfigOptionResponse(config_options=options)
 
     async def cancel(self, session_id: str, **_: Any) -> None:
         if session := self.sessions.get(session_id):
-            session.cancel()
+            session.turn.cancel()
 
     async def close_session(self, session_id: str, **_: Any) -> None:
         if session := self.sessions.pop(session_id, None):

@@ -1,6 +1,6 @@
 """One of an editor's sessions: what it is sent, its turns, its questions, and its past."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from secrets import token_hex
 from typing import Any
@@ -24,10 +24,11 @@ from effectagent.kernel import Interpreter, effect
 _CLOSING_SECONDS = 10
 _TERMINALS = ("clear", "exit")  # The commands that an editor has buttons for.
 _ENDINGS: dict[str, schema.StopReason] = {"length": "max_tokens", "refusal": "refusal"}
-_OPTIONS: dict[Decision, tuple[str, schema.PermissionOptionKind]] = {
-    "once": ("Allow", "allow_once"),
-    "always": ("Allow for this session", "allow_always"),
-    "no": ("Refuse", "reject_once"),
+_Option = schema.PermissionOption
+_OPTIONS: dict[Decision, _Option] = {
+    "once": _Option(option_id="once", name="Allow", kind="allow_once"),
+    "always": _Option(option_id="always", name="Allow for this session", kind="allow_always"),
+    "no": _Option(option_id="no", name="Refuse", kind="reject_once"),
 }
 _NO_FORMS = "The user's editor cannot show this question. Ask it in your reply instead."
 _SEEN = ("image/", "application/pdf")
@@ -44,11 +45,10 @@ def reported() -> Iterator[None]:
         raise RequestError(code, line(str(error), 2000)) from None
 
 
-def _select(id: str, current: str, names: Mapping[str, str]) -> schema.SessionConfigOptionSelect:
-    options = [schema.SessionConfigSelectOption(value=v, name=name) for v, name in names.items()]
-    return schema.SessionConfigOptionSelect(
-        id=id, name=id.title(), category=id, type="select", current_value=current, options=options
-    )
+def _select(id: str, current: str, names: Mapping[str, str]) -> dict[str, object]:
+    about = {"id": id, "name": id.title(), "category": id, "type": "select"}
+    options = [{"value": value, "name": name} for value, name in names.items()]
+    return {**about, "currentValue": current, "options": options}
 
 
 @define
@@ -61,8 +61,8 @@ class Session:
     warnings: Sequence[str]  # Of the project's files. They wait for the first turn to be shown.
     closing: anyio.Event = Factory(anyio.Event)
     _runtime: Runtime = field(init=False)
-    _turn: anyio.CancelScope | None = None
-    _idle: anyio.Event = Factory(anyio.Event)
+    turn: anyio.CancelScope = Factory(anyio.CancelScope)  # The latest.
+    _busy: anyio.Lock = Factory(lambda: anyio.Lock(fast_acquire=True))
 
     async def live(self, interpreter: Interpreter, task_status: TaskStatus[None]) -> None:
         async with open_runtime(interpreter) as self._runtime:
@@ -70,37 +70,27 @@ class Session:
             try:
                 await self.closing.wait()
             finally:
-                if self._turn:  # Let it store what it has done, before the runtime closes under it.
-                    self._turn.cancel()
-                    with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
-                        await self._idle.wait()
+                self.turn.cancel()  # It stores what it has done, before the runtime closes.
+                with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
+                    await self._busy.acquire()
 
     def check_idle(self) -> None:
-        if self._turn:
+        if self._busy.locked():
             raise RequestError(INVALID, "a turn is under way: cancel it, or wait for it")
 
     async def prompt(self, message: UserMessage) -> schema.StopReason:
         self.check_idle()
-        result, before = None, self.choices()
-        self.updates.finish, self._idle = "stop", anyio.Event()
-        turn = self._turn = anyio.CancelScope()
-        try:
-            with turn:
+        result, before, self.updates.finish = None, self.choices(), "stop"
+        async with self._busy:
+            with anyio.CancelScope() as self.turn:
                 result = await self._runtime.run(self._work(message))
             await self.updates.abandon()
             if (now := self.choices()) != before:  # By a command.
                 options = now["config_options"]
                 await self.updates.send("current_mode_update", current_mode_id=self.talk.mode)
                 await self.updates.send("config_option_update", config_options=options)
-        finally:
-            self._turn = None
-            self._idle.set()
         with reported():
-            return "cancelled" if result is None or turn.cancel_called else value_of(result)
-
-    def cancel(self) -> None:
-        if self._turn:
-            self._turn.cancel()
+            return "cancelled" if result is None or self.turn.cancel_called else value_of(result)
 
     @effect
     async def _work(self, message: UserMessage) -> schema.StopReason:
@@ -144,7 +134,7 @@ class Session:
                 self.talk.setup = self.talk.setup.with_model(value)
             else:
                 stop(f"the {what} cannot be {value}")
-        if self._turn:
+        if self._busy.locked():
             await self.updates.remark(f"The {what} changes with your next message.")
 
     async def announce_commands(self) -> None:
@@ -184,13 +174,8 @@ class Session:
         call = {"tool_call_id": f"confirm-{token_hex(3)}", "title": plain(text)}
         return await self._decision(call, ("once", "no")) == "once"
 
-    async def _decision(self, about: dict[str, Any], among: Container[Decision]) -> Decision:
-        call = schema.ToolCallUpdate(**about)
-        options = [
-            schema.PermissionOption(option_id=decision, name=name, kind=kind)
-            for decision, (name, kind) in _OPTIONS.items()
-            if decision in among
-        ]
+    async def _decision(self, about: dict[str, Any], among: Iterable[Decision]) -> Decision:
+        call, options = schema.ToolCallUpdate(**about), [_OPTIONS[each] for each in among]
         try:
             reply = await self.updates.client.request_permission(
                 session_id=self.updates.session, tool_call=call, options=options
@@ -200,7 +185,7 @@ class Session:
             return "no"
         if isinstance(reply.outcome, schema.AllowedOutcome):
             return next((each for each in _OPTIONS if each == reply.outcome.option_id), "no")
-        self.cancel()  # The protocol gives this outcome only when the turn is being cancelled.
+        self.turn.cancel()  # The protocol gives this outcome only when the turn is being cancelled.
         return "no"
 
     async def _value(self, question: Question, wanted: Mapping[str, Any]) -> Ruling:
@@ -222,30 +207,20 @@ def message_of(blocks: Iterable[object]) -> UserMessage:
     """A mention stays in its place in the sentence, and what it holds comes after the text."""
     text, attached, images = "", [], []
     for block in blocks:
+        more = ""
         match getattr(block, "resource", block):
             case schema.TextContentBlock() as written:
-                text = _joined(text, written.text)
+                more = written.text
             case schema.ImageContentBlock() as picture:
                 images.append(Image(picture.mime_type, picture.data))
-            case schema.ResourceContentBlock() as link:
-                text = _joined(text, _name(link.uri))
-            case schema.TextResourceContents() as held:
-                text = _joined(text, _name(held.uri))
-                attached.append(f"The content of {_name(held.uri)}:\n{held.text}")
+            case schema.ResourceContentBlock() | schema.TextResourceContents() as named:
+                if (uri := urlsplit(more := named.uri)).scheme == "file":  # The tools take a path.
+                    more = unquote(uri.path) + (uri.fragment and f"#{uri.fragment}")
+                if isinstance(named, schema.TextResourceContents):
+                    attached.append(f"The content of {more}:\n{named.text}")
             case schema.BlobResourceContents(mime_type=str(kind)) as it if kind.startswith(_SEEN):
                 images.append(Image(kind, it.blob))
             case _:
                 raise RequestError(INVALID, "a prompt can hold only text, pictures and PDFs")
+        text += " " * bool(text[-1:].strip() and more[:1].strip()) + more
     return UserMessage("\n\n".join([text, *attached]), tuple(images))
-
-
-def _joined(text: str, more: str) -> str:
-    return f"{text} {more}" if text[-1:].strip() and more[:1].strip() else text + more
-
-
-def _name(uri: str) -> str:
-    """A file's path, which is what the tools take."""
-    if not uri.startswith("file:"):
-        return uri
-    parts = urlsplit(uri)
-    return unquote(parts.path) + (f"#{parts.fragment}" if parts.fragment else "")

@@ -18,13 +18,8 @@ from effectagent.rules import clean
 
 MAX_SHOWN = 20_000  # Characters of a result.
 _EDITS = ("write", "edit")
-_KINDS: dict[str, schema.ToolKind] = {
-    **dict.fromkeys(("read", "skill"), "read"),
-    **dict.fromkeys(_EDITS, "edit"),
-    **dict.fromkeys(("glob", "grep", "recall"), "search"),
-    **dict.fromkeys(("todo", "task"), "think"),
-    "bash": "execute",
-}
+_KINDS = {"read": "read", "skill": "read", "write": "edit", "edit": "edit", "bash": "execute"}
+_KINDS |= {"glob": "search", "grep": "search", "recall": "search", "todo": "think", "task": "think"}
 _SUBJECTS = ("command", "pattern", "path", "description", "name", "query")
 _PROGRESS = {"active": "in_progress", "done": "completed"}
 
@@ -113,10 +108,8 @@ class Updates:
                 await self._progress(shown, "in_progress", line(event.text, 2000))
             case domain.ToolFinished():
                 await self._finished(await self.shown(source, event.call), source, event.result)
-            case domain.Retrying() if (
-                main and self._streamed
-            ):  # The protocol cannot take text back.
-                self._streamed = False
+            case domain.Retrying() if main and self._streamed:
+                self._streamed = False  # The protocol cannot take text back.
                 await self.remark(f"That reply broke off, and starts again: {event.error}")
             case domain.Compacted() if main:
                 await self.remark(f"Compacted from {event.before:,} to {event.after:,} tokens.")
@@ -169,7 +162,9 @@ class Updates:
         await self._progress(shown, "failed" if failed else "completed", told)
         if shown.call.name == "todo" and not (failed or source.depth):
             items = [item for item in shown.arguments.get("items", ()) if isinstance(item, dict)]
-            await self.send("plan", entries=list(map(_entry, items)))
+            rows = [(str(it.get("text", "")), _PROGRESS.get(str(it.get("status")))) for it in items]
+            plan = [{"content": t, "priority": "medium", "status": s or "pending"} for t, s in rows]
+            await self.send("plan", entries=plan)
 
     async def _progress(self, of: Shown, status: str, text: str | None = None, **more: Any) -> None:
         if text is not None:
@@ -180,11 +175,6 @@ class Updates:
         if text:
             self._gap = "\n\n"
             await self.send("agent_message_chunk", content=_block(text))
-
-
-def _entry(item: dict[str, Any]) -> dict[str, str]:
-    status = _PROGRESS.get(str(item.get("status")), "pending")
-    return {"content": str(item.get("text", "")), "priority": "medium", "status": status}
 
 
 def _block(text: str) -> schema.TextContentBlock:

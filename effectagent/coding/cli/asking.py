@@ -1,13 +1,14 @@
 """Putting a question to the person at the terminal. Only keys pressed after it can answer it."""
 
-import json
 import posixpath
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import anyio
+import msgspec
 from attrs import Factory, frozen
 
 from effectagent.coding.cli import calls, output
@@ -22,26 +23,18 @@ from effectagent.rules import grant_of, is_granted, verdict
 from effectagent.services import Approval, Sessions
 
 # These count only alone, so that "yes, but not in src" approves nothing.
-_WORDS: dict[str, Ruling] = {
-    **dict.fromkeys(("o", "once", "y", "yes"), "once"),
-    **dict.fromkeys(("a", "always"), "always"),
-    **dict.fromkeys(("n", "no", ""), "no"),
-}
+_WORDS: dict[str, Ruling] = {"o": "once", "once": "once", "y": "once", "yes": "once"}
+_WORDS |= {"a": "always", "always": "always", "n": "no", "no": "no", "": "no"}
 _CHOICES = "Allow? [o]nce, [a]lways, [s]ession, [p]roject, [n]o: "
 _PREVIEW_LINES = 30
 _PROGRAM = re.compile(r"[\w./+-]+(?: -m [\w.]+| (?:run )?[a-z][a-z-]*)?(?= |$)")
 _PLACES = ("read", "edit")
-_Read: TypeAlias = Callable[[str], Awaitable[str | None]]
 _TRUTHS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
-_TYPES = {"integer": (int,), "number": (int, float), "array": (list,), "object": (dict,)}
+_TYPES = dict[str, Any](integer=int, number=int | float, array=list, object=dict)
 _SKIPPED = object()
 
 
-def approval(
-    on_ask: Literal["prompt", "pause", "deny"] | None,
-    display: Display | None = None,
-    folder: Path = Path(),
-) -> Layer:
+def approval(on_ask: str | None, display: Display | None = None, folder: Path = Path()) -> Layer:
     if on_ask == "prompt" and not has_terminal():
         stop("--on-ask prompt needs a terminal: use pause or deny")
     if on_ask == "pause":
@@ -73,7 +66,7 @@ class Asker:
         async with self._turn:
             if question.schema is not None:
                 with self.display.quiet():
-                    return await _fill(question, self.display.ask)
+                    return await _fill(question, self.display)
             # The project's patterns count as they will after a restart, and so lift no `ask` rule.
             own, *limits = (await service(Sessions).view(question.session)).profile.rules
             rules, grants = [(*self._lasting, *own), *limits], self._grants[earlier:]
@@ -176,36 +169,36 @@ def _covered(question: Question, rules: list[str]) -> list[bool]:
     return [bool(grant and is_granted([grant], question.call, each)) for each in question.accesses]
 
 
-async def _fill(question: Question, read: _Read) -> Supply | Refuse:
+async def _fill(question: Question, display: Display) -> Supply | Refuse:
     """Ask for a value, such as the form of an MCP server, one line for each field."""
     schema, given = question.schema or {}, {}
     note(f"{line(question.agent)} asks: {visible(str(question))}", YELLOW)
     note("  /no declines, and may be followed by a reason", DIM)
     if not isinstance(fields := schema.get("properties"), Mapping):
-        value = await _field("answer", schema, True, read)
+        value = await _field("answer", schema, True, display)
         return value if isinstance(value, Refuse) else Supply(value)
-    if not fields and (value := await _field("go on", {"type": "boolean"}, True, read)) is not True:
-        return value or Refuse()
+    if not fields and (go := await _field("go on", {"type": "boolean"}, True, display)) is not True:
+        return go or Refuse()
     for name in fields:
-        value = await _field(name, fields[name], name in (schema.get("required") or ()), read)
-        if isinstance(value, Refuse):
-            return value
-        if value is not _SKIPPED:
-            given[name] = value
-    return Supply(given)
+        required = name in (schema.get("required") or ())
+        given[name] = await _field(name, fields[name], required, display)
+        if isinstance(refusal := given[name], Refuse):
+            return refusal
+    return Supply({name: value for name, value in given.items() if value is not _SKIPPED})
 
 
-async def _field(name: str, schema: Any, required: bool, read: _Read) -> Any:
+async def _field(name: str, schema: Any, required: bool, display: Display) -> Any:
     schema = schema if isinstance(schema, Mapping) else {}
     constants = [each["const"] for each in schema.get("oneOf", ()) if "const" in each]
     choices, kind = [*schema.get("enum", ()), *constants], str(schema.get("type", "string"))
     what = " | ".join(map(str, choices)) or {"boolean": "y/n", "string": ""}.get(kind, kind)
     usual = f"default {schema['default']}" if "default" in schema else "optional" * (not required)
     hint = ", ".join(filter(None, (what, usual)))
+    label = line(f"{schema.get('title', name)}{hint and f' ({hint})'}", 300)
     if about := schema.get("description"):
         note(f"  {line(str(about), 500)}", DIM)
     while True:
-        text = await read(line(f"{schema.get('title', name)}{hint and f' ({hint})'}", 300) + ": ")
+        text = await display.ask(f"{label}: ")
         if text is None or text.partition(" ")[0] == "/no":
             return Refuse((text or "").partition(" ")[2])
         if not text and ("default" in schema or not required):
@@ -216,14 +209,10 @@ async def _field(name: str, schema: Any, required: bool, read: _Read) -> Any:
 
 def _parsed(text: str, kind: str) -> Any:
     """None if the text is no value of that kind."""
-    if kind == "boolean":
-        return _TRUTHS.get(text.lower())
     if kind not in _TYPES:
-        return text or None
+        return _TRUTHS.get(text.lower()) if kind == "boolean" else text or None
     if kind == "array" and not text.startswith("["):
         return [item.strip() for item in text.split(",") if item.strip()]
-    try:
-        value = json.loads(text, parse_constant=lambda _: None)
-    except (ValueError, RecursionError):
-        return None
-    return value if type(value) in _TYPES[kind] else None
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(text, type=_TYPES[kind])
+    return None

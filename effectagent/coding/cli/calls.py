@@ -15,11 +15,9 @@ from effectagent.domain import ToolCall, ToolError, ToolResult
 from effectagent.kernel import Do, blocking, catch, effect, service
 from effectagent.services import Files
 
-_DENIED = re.compile(r"Permission denied: (a rule|a hook|`)").match
 _CONTEXT = 3
 _MAX_COMPARED = 4_000  # Lines. More are shown as all removed and all added, which is quick.
 _MAX_BYTES = 5 << 20
-_HUNK = re.compile(r"@@ -(\d+)")
 _files = service(Files)
 
 
@@ -38,7 +36,7 @@ def describe(call: ToolCall) -> str:
 
 def is_denial(result: ToolResult) -> bool:
     """Whether a rule, a hook or a person kept the call from running."""
-    return result.is_error and _DENIED(result.text) is not None
+    return result.is_error and bool(re.match("Permission denied: (a rule|a hook|`)", result.text))
 
 
 def is_plan(arguments: dict[str, Any]) -> bool:
@@ -65,27 +63,19 @@ def shortened(text: str, most: int) -> str:
 
 def diff(before: str, after: str, *, numbered: bool = True) -> list[str]:
     """Lines that start with a space, `-`, `+` or `@`."""
-    old, new = _lines(before), _lines(after)
-    start = max(_shared(old, new) - _CONTEXT, 0)
+    texts = (text.replace("\r\n", "\n") for text in (before, after))
+    old, new = (text.removesuffix("\n").split("\n") if text else [] for text in texts)
+    start = max(sum(takewhile(bool, map(eq, old, new))) - _CONTEXT, 0)
     old, new = old[start:], new[start:]
-    end = max(_shared(old[::-1], new[::-1]) - _CONTEXT * 2, 0)
+    end = max(sum(takewhile(bool, map(eq, old[::-1], new[::-1]))) - _CONTEXT * 2, 0)
     old, new = old[: len(old) - end], new[: len(new) - end]
-    if len(old) + len(new) > _MAX_COMPARED:
-        found = ["@@ -1", *(f"-{each}" for each in old), *(f"+{each}" for each in new)]
-    else:
+    found = ["@@ -1", *(f"-{each}" for each in old), *(f"+{each}" for each in new)]
+    if len(old) + len(new) <= _MAX_COMPARED:
         found = list(unified_diff(old, new, n=_CONTEXT, lineterm=""))[2:]
     for at, text in enumerate(found):
-        if hunk := _HUNK.match(text):
+        if hunk := re.match(r"@@ -(\d+)", text):
             found[at] = f"@@ line {start + int(hunk[1])}" if numbered else "@@"
     return found if numbered and old else found[1:]
-
-
-def _lines(text: str) -> list[str]:
-    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
-
-
-def _shared(old: list[str], new: list[str]) -> int:
-    return sum(takewhile(bool, map(eq, old, new)))
 
 
 def texts_of(arguments: Mapping[str, Any]) -> tuple[str | None, str] | None:

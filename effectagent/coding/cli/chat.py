@@ -7,8 +7,7 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import anyio
@@ -32,7 +31,7 @@ from effectagent.layers import on_event
 from effectagent.services import Sessions, ToolContext, ToolOutput, Tools
 
 if TYPE_CHECKING:
-    from effectagent.coding.cli.screen import Completions
+    from effectagent.coding.cli.screen import Completions, Screen
 
 _RECALLED_TURNS = 3
 _RECALLED_LINES = 12
@@ -67,9 +66,11 @@ async def _sit(talk: Conversation, view: View | None, first: str) -> _Seat:
         if view:
             _recall(view, display)
         with seat.whole, output.handling(seat.signalled):
-            async with seat.keyboard():
+            has_keyboard = has_terminal() and os.environ.get("TERM") != "dumb"
+            async with seat.keyboard().open() if has_keyboard else nullcontext() as display.screen:
                 while not talk.left and (text := await seat.next()) is not None:
                     await seat.take_turn(text)
+            display.screen = None
         if await seat.view():
             display.say(f"session {talk.session}")
     return seat
@@ -93,11 +94,7 @@ class _Seat:
     _news: anyio.Event = Factory(anyio.Event)
     _loop: asyncio.AbstractEventLoop = Factory(asyncio.get_running_loop)
 
-    @asynccontextmanager
-    async def keyboard(self) -> AsyncIterator[None]:
-        if not has_terminal() or os.environ.get("TERM") == "dumb":
-            yield
-            return
+    def keyboard(self) -> Screen:
         from effectagent.coding.cli.screen import Completions, Screen, history
 
         agent, folder = self.talk.setup.agent, self.talk.setup.folder
@@ -107,10 +104,8 @@ class _Seat:
         names.commands = {name: row.description for name, row in commands.TABLE.items()}
         screen = Screen(self._take, self._stop, self._header, names, history(folder))
         screen.keys.add("s-tab")(lambda _: None if self._turn else self.talk.next_mode())
-        self.display.screen, self.talk.confirm = screen, self._confirm
-        async with screen.open():
-            yield
-        self.display.screen = None
+        self.talk.confirm = self._confirm
+        return screen
 
     async def next(self) -> str | None:
         if not (self.display.screen or self.typed):

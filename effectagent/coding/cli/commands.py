@@ -3,15 +3,13 @@
 To add a command, write its function and a row in `TABLE`. It gives the text to show, or an answer.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import Any, Self
 
 from attrs import astuple, define, evolve, frozen
 
@@ -28,7 +26,7 @@ from effectagent.coding.settings.layer import FORBIDDEN
 from effectagent.coding.undo import rewinding
 from effectagent.domain import Answer, Image, Rewind, RunError, SessionNotFound, ToolError, View
 from effectagent.features.jobs.services import Jobs
-from effectagent.kernel import Effect, blocking, effect, service
+from effectagent.kernel import Effect, blocking, catch, effect, service
 from effectagent.rules import trigger
 from effectagent.services import Events, Sessions
 
@@ -48,7 +46,7 @@ class Conversation:
     left: bool = False
 
     @classmethod
-    def of(cls, options: Options, session: str, view: View | None, **more: Any) -> Conversation:
+    def of(cls, options: Options, session: str, view: View | None, **more: Any) -> Self:
         """Of the modes, only the one that allows less outlasts a conversation."""
         options = remembered(options, view, same_run=False) if view else options
         planning = options.plan or (view and "plan" in view.profile.labels)
@@ -187,10 +185,8 @@ async def _jobs(chat: Conversation, rest: str) -> str:
     if words and (len(words) != 2 or words[0] != "stop"):
         return "write /jobs, or /jobs stop ID"
     act = service(Jobs).act(chat.session, "".join(words[1:]), "stop" if words else "read", 0)
-    try:
-        return (await act).text
-    except ToolError as error:
-        return str(error.message)
+    said = await catch(ToolError)(act)
+    return said.message if isinstance(said, ToolError) else said.text
 
 
 async def _model(chat: Conversation, name: str) -> str:

@@ -53,12 +53,6 @@ def _rows(text: str) -> list[str]:
     return [row.rstrip().rpartition("\r")[2] for row in _STYLE.sub("", text).rstrip().split("\n")]
 
 
-def _tail(text: str, count: int) -> list[str]:
-    rows = _rows(text)
-    left = [f"… {len(rows) - count:,} lines above"] if len(rows) > count + 1 else []
-    return [*left, *(row[:_WIDEST] for row in (rows[-count:] if left else rows))]
-
-
 @on_event
 def warnings_shown(event: Event) -> None:
     """For a command that shows nothing else of a run."""
@@ -72,7 +66,7 @@ class Status:
 
     words: str = ""  # What the model or a tool is saying.
     hidden: bool = False  # A question has the foot of the terminal.
-    _began: float = Factory(time.monotonic)
+    began: float = Factory(time.monotonic)
     _tails: dict[tuple[str, str], Tail] = Factory(dict)  # Of the calls that are running.
     _drawn: bool = False
 
@@ -86,7 +80,7 @@ class Status:
             del self._tails[place]
 
     def rows(self, hint: str) -> list[str]:
-        width, seconds = shutil.get_terminal_size().columns - 4, time.monotonic() - self._began
+        width, seconds = shutil.get_terminal_size().columns - 4, time.monotonic() - self.began
         written = next((t.unread for t in reversed(self._tails.values()) if t.unread.strip()), "")
         shown = _rows(written[-4000:])[-_ROWS:] if written else []
         rows = [f"  │ {plain(row).expandtabs()[:width]}" for row in shown]
@@ -95,15 +89,7 @@ class Status:
         spinner = _SPINNER[int(seconds / _FRAME) % len(_SPINNER)]
         return [*rows, f"{spinner} {minutes}{int(seconds % 60)} s. {hint}."]
 
-    async def animate(self, screen: Screen | None) -> None:
-        """Until cancelled. Without a prompt to show the rows, it draws them itself."""
-        self._began = time.monotonic()
-        with output.above(screen.refresh if screen else self._erase):
-            while True:
-                (screen.refresh if screen else self._draw)()
-                await anyio.sleep(_FRAME)
-
-    def _draw(self) -> None:
+    def draw(self) -> None:
         """With wrapping off, and the cursor left at the first row, from where all can be erased."""
         if not self.hidden:
             rows = self.rows("Ctrl-C stops")
@@ -112,7 +98,7 @@ class Status:
             output.write(f"\x1b[?7l{dim}{text}\x1b[0m\x1b[?7h{back}\r", sys.stderr, "")
             self._drawn = True
 
-    def _erase(self) -> None:
+    def erase(self) -> None:
         if self._drawn:
             self._drawn = False
             print("\r\x1b[J", end="", file=sys.stderr, flush=True)
@@ -146,9 +132,12 @@ class Display:
             return await screen.ask(label)
 
     async def tick(self) -> None:
-        """Show signs of life until cancelled."""
-        if self._terminal and os.environ.get("TERM") != "dumb":
-            await self.status.animate(self.screen)
+        """Show signs of life until cancelled. With no prompt to show them, it draws them itself."""
+        self.status.began, screen = time.monotonic(), self.screen
+        with output.above(screen.refresh if screen else self.status.erase):
+            while self._terminal and os.environ.get("TERM") != "dumb":
+                (screen.refresh if screen else self.status.draw)()
+                await anyio.sleep(_FRAME)
 
     def __call__(self, event: Event) -> None:
         source = event.source
@@ -216,7 +205,9 @@ class Display:
         if arguments.get("background") is True and not failed:
             return
         if ("command" in arguments or call.name == JOB) and not denied:
-            rows = _tail(text, _FAILED_TAIL if failed else _TAIL)
+            rows, count = [row[:_WIDEST] for row in _rows(text)], _FAILED_TAIL if failed else _TAIL
+            if len(rows) > count + 1:
+                rows[:-count] = [f"… {len(rows) - count:,} lines above"]
             text = rows.pop() if failed else text
         elif calls.is_plan(arguments) and not failed:
             rows = text.split("\n")

@@ -1,7 +1,5 @@
 """The terminal: writing to it, and hearing its signals. Text from outside is never markup."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import os
@@ -13,7 +11,8 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO, TypeVar
 
 import anyio
-from returns.result import Failure, Result
+from returns.functions import raise_exception
+from returns.result import Result
 
 from effectagent.domain import InvalidCursor, RunError, SessionNotFound
 from effectagent.rules import clean
@@ -93,14 +92,12 @@ def note_diff(lines: Iterable[str], indent: str = "  ") -> None:
         note(indent + visible(text), {"+": GREEN, "-": RED, "@": CYAN}.get(text[:1], DIM))
 
 
-def console() -> Console:
+def console() -> "Console":
     """For tables on stdout. In a pipe, nothing is folded."""
     from rich.console import Console
 
-    made = Console(markup=False, emoji=False, highlight=False)
-    if not made.is_terminal:
-        made.width = 10_000
-    return made
+    width = None if sys.stdout.isatty() else 10_000
+    return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
 def print_json(value: object) -> None:
@@ -116,9 +113,7 @@ def stop(problem: object) -> NoReturn:
 
 
 def value_of(result: Result[T, RunError]) -> T:
-    if isinstance(result, Failure):
-        raise result.failure()
-    return result.unwrap()
+    return result.alt(raise_exception).unwrap()
 
 
 def complain(error: Exception, more: str = "") -> int:

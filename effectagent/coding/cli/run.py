@@ -44,6 +44,7 @@ from effectagent.services import Sessions, Store
 from effectagent.tool_names import BUILTIN
 
 _Outcome: TypeAlias = Result[Any, RunError] | None  # None after Ctrl-C.
+_Work: TypeAlias = Callable[[str], Awaitable[Answer]]  # It is given the session.
 _MAX_PIPED = 50 << 20
 _SILENCE = 3.0  # Seconds. A program that starts us may leave a pipe open, and never write to it.
 _POLL_SECONDS = 0.05
@@ -229,11 +230,7 @@ def _build(given: Job, view: View | None, *, same_run: bool) -> Setup:
 
 
 async def _carry_out(
-    job: Job,
-    setup: Setup,
-    session: str | None,
-    opening: Effect[str, RunError],
-    work: Callable[[str], Awaitable[Answer]],
+    job: Job, setup: Setup, session: str | None, opening: Effect[str, RunError], work: _Work
 ) -> int:
     async with open_runtime(setup.interpreter) as runtime:
         outcome: _Outcome = await runtime.run(opening)
@@ -253,7 +250,7 @@ async def _carry_out(
 
 
 @effect
-async def _whole(work: Callable[[str], Awaitable[Answer]], session: str) -> Answer:
+async def _whole(work: _Work, session: str) -> Answer:
     """Fail if the answer was cut off, so that no script takes a part of it for all."""
     answer = await work(session)
     view = await _sessions.view(answer.session)
@@ -280,29 +277,24 @@ async def _latest(session: str) -> View:
 async def _printing(runtime: Runtime, session: str) -> AsyncIterator[None]:
     """Print the lasting events that the session gains meanwhile."""
     place, over = await runtime.run(following.at_end(session)), anyio.Event()
-    broken: list[OSError] = []
 
     async def read() -> None:
         try:
-            follower = output.value_of(place)
-            while True:
+            follower, last, batch = output.value_of(place), False, list[domain.Event]()
+            while batch or not last:
+                with anyio.move_on_after(0 if batch else _POLL_SECONDS):
+                    await over.wait()
                 last = over.is_set()
                 await print_events(batch := output.value_of(await runtime.run(follower.read())))
-                if not batch and last:
-                    return
-                if not batch:
-                    with anyio.move_on_after(_POLL_SECONDS):
-                        await over.wait()
         except RunError as error:
             warn(f"the events stop here: {line(str(error), 500)}")
-        except OSError as error:  # The run outlives its reader.
-            broken.append(error)
+        except OSError:  # The run outlives its reader.
+            await over.wait()
+            raise
 
     async with beside(read, finish=True):
         yield
         over.set()
-    if broken:
-        raise broken[0]
 
 
 def _report(job: Job, session: str | None, outcome: _Outcome, view: View | None) -> int:

@@ -1,5 +1,6 @@
 """`effectagent sessions`: what is stored. Also how a rewind is told, and events are printed."""
 
+import json
 import os
 import time
 from collections import Counter
@@ -50,12 +51,10 @@ class Stored:
 
     def give(self, data: object, text: str, *remarks: str) -> None:
         """Print the data as JSON, or else the text, with the remarks on stderr."""
-        if self.as_json:
-            return print_json(data)
+        text = json.dumps(data) if self.as_json else text
         print(text, end="\n" * (text[-1:] not in "\n"))
-        for remark in filter(None, remarks):
+        for remark in filter(None, () if self.as_json else remarks):
             note(remark)
-        return None
 
 
 def list_(stored: Stored) -> None:

@@ -1,7 +1,5 @@
 """From the options, and the files of a workspace and its user, to an agent and its interpreter."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -9,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
 from itertools import islice, takewhile
 from pathlib import Path
+from typing import Self
 
 from attrs import evolve, frozen
 
@@ -82,7 +81,7 @@ class Setup:
     first_model: str  # The one that `--base-url` and `--context-window` are for.
     urls: Mapping[str, str]  # By provider, so that no other's key is sent to a base URL.
 
-    def with_model(self, name: str) -> Setup:
+    def with_model(self, name: str) -> Self:
         agent, options, model = self.agent, self.options, self.agent.aliases.get(name, name)
         if problem := model_problem(model, self.urls.get(split(model)[0])):
             stop(problem)

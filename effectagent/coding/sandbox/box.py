@@ -68,7 +68,7 @@ class Box:
     """Its methods block, and any thread may call them. Their trouble is an `OSError`."""
 
     def __init__(self, network: bool) -> None:
-        self.network, self._lock = network, threading.Lock()
+        self.network, self._lock = network, threading.RLock()
         self._keeper: subprocess.Popen[bytes] | None = None
         self._surveyor = lru_cache(16)(Surveyor)
         self._running: dict[str, Launch] = {}
@@ -83,12 +83,14 @@ class Box:
                 try:
                     self._start()
                 except BaseException:
-                    self._stop()
+                    self.close()
                     raise
 
     def close(self) -> None:
-        with self._lock:
-            self._stop()
+        with self._lock, suppress(subprocess.TimeoutExpired):  # A large temp folder may outlast us.
+            keeper, self._keeper = self._keeper, None
+            if keeper:
+                keeper.communicate(timeout=_CLOSING_SECONDS)
 
     def _start(self) -> None:
         if problem := missing():
@@ -124,12 +126,6 @@ class Box:
             "system or container may forbid. Allow them, and install your distribution's own "
             "build with `apt install bubblewrap` or `dnf install bubblewrap`"
         )
-
-    def _stop(self) -> None:
-        keeper, self._keeper = self._keeper, None
-        if keeper:
-            with suppress(subprocess.TimeoutExpired):  # A large temp folder may outlast us.
-                keeper.communicate(timeout=_CLOSING_SECONDS)
 
     def prepare(self, command: str, policy: Policy) -> Launch:
         self.open()

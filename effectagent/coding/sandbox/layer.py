@@ -51,7 +51,7 @@ def sandbox(*, network: bool = False) -> Layer:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(box.close)
 
-    services = provide(Sandbox).owning(opened), provide(Confinement).value(_Confining())
+    services = provide(Sandbox).owning(opened), provide(Confinement).value(Confinement())
     # A guard is next to the shell, so whatever another layer adds to a command is confined too.
     confining = kernel.guard(Shell.run, _running)
     return kernel.Interpreter(*services, _checking, _naming_the_caller, confining)
@@ -66,11 +66,6 @@ class Sandbox:
 
     def current(self) -> Effect[Self]:
         return kernel.succeed(self)
-
-
-class _Confining:
-    def is_confined(self) -> Effect[bool]:
-        return kernel.succeed(True)
 
 
 class _Confined(str):

@@ -14,7 +14,7 @@ from attrs import evolve
 from effectagent.backends.agent_files.spelling import Action, parse_rule
 from effectagent.backends.local.config import claude_folder
 from effectagent.backends.rules.builtin import PLAN, access_to
-from effectagent.coding.hooks.around_tools import THEIR_TOOLS
+from effectagent.coding.hooks.layer import THEIR_TOOLS
 from effectagent.coding.hooks.running import DEFAULT_TIMEOUT, CommandHook
 from effectagent.coding.settings.source import ASKING, Guards, SettingsFile, by_key, listed
 from effectagent.domain import Rule

@@ -14,7 +14,7 @@ from effectagent.backends.local.config import claude_folder, opencode_folder
 from effectagent.backends.local.project import LocalProject
 from effectagent.backends.local.text import Findings, lineage, real
 from effectagent.backends.rules.builtin import MUTATING, access_to, followed
-from effectagent.coding.hooks import command_hooks
+from effectagent.coding.hooks.layer import command_hooks
 from effectagent.coding.settings.claude import read_claude, read_plugins
 from effectagent.coding.settings.opencode import MAIN, read_opencode, refuse_plugins
 from effectagent.coding.settings.source import ASKING, Guards, SettingsFile
@@ -28,6 +28,7 @@ FORBIDDEN = "effectagent.forbidden"  # The label for what a slash command forbid
 MANAGED_CLAUDE = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
 MANAGED_OPENCODE = (Path("/etc/opencode"), Path("/Library/Application Support/opencode"))
 _Reader: TypeAlias = Callable[[SettingsFile, dict[str, object]], None]
+_Folder: TypeAlias = str | os.PathLike[str]
 _OPENCODE = ("opencode.json", "opencode.jsonc")
 
 
@@ -131,9 +132,7 @@ def _naming_writers() -> Layer:
     return naming
 
 
-def read_guards(
-    folder: str | os.PathLike[str], agreed: Callable[[object], bool], findings: Findings
-) -> Guards:
+def read_guards(folder: _Folder, agreed: Callable[[object], bool], findings: Findings) -> Guards:
     """Read every settings file. `agreed` is asked about each thing that needs trust."""
     guards, seen, workspace = Guards(), set(), real(folder)
     for read, path, project, within in _files(workspace):

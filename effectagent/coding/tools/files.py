@@ -13,9 +13,8 @@ from attrs import evolve
 
 from effectagent import State, tool
 from effectagent.backends.local.decoding import Decoder, is_unicode
-from effectagent.coding.tools.nearest import nearest_name
 from effectagent.coding.tools.paths import child, may_quote, permitted, shown, touching
-from effectagent.coding.tools.replace import replace, rewrite
+from effectagent.coding.tools.replace import nearest_name, replace, rewrite
 from effectagent.domain import Access, Image, StoreError, ToolError, View
 from effectagent.kernel import Do, Effect, attempt, blocking, service
 from effectagent.rules import INSTRUCTIONS, Limits, estimate, verdict
@@ -191,13 +190,6 @@ def _write_needs(path: str, context: ToolContext) -> Do[list[Access], ToolError]
     return [evolve(access, version=version) for access in accesses]
 
 
-def _previewed(at: Location, context: ToolContext) -> str:
-    """The version of the file for which a person last approved this call, if one did."""
-    calls = (call for call in context.view.calls if call.key == context.key)
-    asked = (access for c in calls for given in c.answers for access in given.question.accesses)
-    return {access.target: access.version for access in asked}.get(_key(at), "")
-
-
 @tool(local=True, concurrent=False, family="edit", needs=_write_needs)
 def write(context: ToolContext, path: str, content: str) -> Do[str, ToolError | StoreError]:
     """Create or overwrite a file."""
@@ -209,7 +201,9 @@ def write(context: ToolContext, path: str, content: str) -> Do[str, ToolError | 
     if isinstance(data, str):
         raise ToolError(f"{shown(at)} is unchanged: {data}")
     seen = yield from _seen(at, context)
-    known = seen or _previewed(at, context)
+    answers = (a for call in context.view.calls if call.key == context.key for a in call.answers)
+    previewed = {each.target: each.version for a in answers for each in a.question.accesses}
+    known = seen or previewed.get(_key(at))
     stale = before and known and before != data and known != _digest(before)
     if stale or not (yield from _files.write(at.path, data, before)):
         problem = "has changed since it was read or shown, so it was not written. Read it again."

@@ -60,8 +60,7 @@ def checkpointing() -> Layer:
     def marking(
         inner: Tools, call: ToolCall, context: ToolContext
     ) -> Do[ToolOutput, ToolError | RunError]:
-        view = context.view
-        spec = view.briefing.by_name.get(call.name)
+        view, spec = context.view, context.view.briefing.by_name.get(call.name)
         # The calls of a subagent or a program pass here themselves.
         if spec and (spec.read_only or spec.delegates or spec.nests):
             return (yield from inner.run(call, context))
@@ -89,10 +88,7 @@ def checkpointing() -> Layer:
     def spanning(
         inner: Jobs, context: ToolContext, job: Spawned, work: _Command, writes: _Paths
     ) -> Do[ToolOutput, ToolError | RunError]:
-        session, name = (
-            context.view.info.id,
-            f"{job.id}-{(yield from _token)}",
-        )
+        session, name = context.view.info.id, f"{job.id}-{(yield from _token)}"
         yield from mark(context.view, name, False, writes)
         spanned.setdefault(session, {})[name] = context.view
         closing = close(session, name)

@@ -68,11 +68,10 @@ def _move(inner: Rewinds, move: Move, cautious: bool) -> Do[Rewind, RunError]:
 
 
 @effect
-def unclaimed(session: str, turn: int | None = None) -> Do[Sequence[str], RunError]:
-    """The files that a rewind would overwrite or remove, though their author is not known."""
-    move = yield from _rewinds.plan(session, turn)
-    records = () if move.to is None else move.records[move.to :]
-    _, plan = yield from _plan(move, records, cautious=False)
+def unclaimed(session: str) -> Do[tuple[str, ...], RunError]:
+    """The files that undoing a turn would overwrite or remove, though their author is not known."""
+    move = yield from _rewinds.plan(session, None)
+    _, plan = yield from _plan(move, () if move.to is None else move.records[move.to :], False)
     return () if plan.conflicts else tuple(plan.unclaimed)
 
 

@@ -1,22 +1,33 @@
-"""Taking a snapshot, at a cost that follows what has changed.
+"""Taking a snapshot into a repository of our own, at a cost that follows what has changed.
 
 Git's index finds the changed files, faster than Python could. We watch the folders, whose times
 show new names. Git compares whole seconds, so we also watch the files that changed just now.
 """
 
+import fcntl
 import json
 import os
 import shutil
 import stat
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from subprocess import Popen
 
 from effectagent.backends.stores import is_held
-from effectagent.coding.git import ask, finished, parted
-from effectagent.coding.undo.repository import Repository, joined
+from effectagent.coding import git
 from effectagent.coding.undo.snapshots import LEFT_OUT, with_folders
 
+_SETTINGS = (
+    *("bare=false", "fileMode=true", "symlinks=true", "ignoreCase=false", "quotePath=false"),
+    *("precomposeUnicode=false", "protectHFS=false", "protectNTFS=false"),
+)
+_ALONE = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+# Whatever the workspace's own attributes say, a file is stored as it is.
+_ATTRIBUTES = "* -text -eol -crlf -filter -ident -working-tree-encoding\n"
 MAX_FILE_BYTES = 10_000_000
 MAX_BYTES = 2_000_000_000
 MAX_PATHS = 200_000
@@ -27,6 +38,72 @@ _TICK_NS = 20_000_000  # A file system's clock may stand still for this long.
 _RESTING_SECONDS = 600  # Finding that a workspace is too big takes seconds.
 
 
+def joined(paths: Iterable[str]) -> str:
+    return "".join(f"{path}\0" for path in paths)
+
+
+class Repository:
+    """Git, on the store of one workspace, and untouched by the user's settings."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._held: list[int] = []
+        self._turn = threading.Lock()  # So that only one of our threads polls.
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One thread of one process at a time. A git that outlives us keeps the lock."""
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        deadline = time.monotonic() + git.MAX_SECONDS
+        with self._turn, open(f"{self.folder}.lock", "w") as lock:
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if time.monotonic() >= deadline:
+                    raise OSError(f"another process has held {lock.name} for {git.MAX_SECONDS:g} s")
+                time.sleep(0.01)
+            self._held = [lock.fileno()]
+            try:
+                yield
+            finally:
+                fcntl.flock(self._held.pop(), fcntl.LOCK_UN)
+
+    def create(self) -> None:
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        for stale in self.folder.glob("*.lock"):  # We hold the real lock, so its git is dead.
+            stale.unlink()
+        if not (attributes := self.folder / "info/attributes").exists():
+            self.run("init", "--quiet", "--bare", "--template=")
+            attributes.parent.mkdir(exist_ok=True)
+            attributes.with_suffix(".new").write_text(_ATTRIBUTES)
+            attributes.with_suffix(".new").rename(attributes)
+
+    @property
+    def stamp(self) -> int:
+        """A time, in nanoseconds, before which every change to the workspace is in the index.
+
+        To lower it tells every scanner, in any process, not to trust what it remembers.
+        """
+        with suppress(OSError, ValueError):
+            return int((self.folder / "stamp").read_bytes())
+        return 0
+
+    @stamp.setter
+    def stamp(self, stamp: int) -> None:
+        (self.folder / "stamp").write_text(str(stamp))
+
+    def start(self, *words: str, tree: str = "", index: str = "") -> Popen[bytes]:
+        own = {"GIT_DIR": str(self.folder), "GIT_WORK_TREE": tree, "GIT_INDEX_FILE": index}
+        own = {name: path for name, path in own.items() if path}
+        own |= {**_ALONE, "GIT_DEFAULT_REF_FORMAT": "files"}
+        settings = (word for setting in _SETTINGS for word in ("-c", f"core.{setting}"))
+        return git.start(tree or "/", own, *settings, *words, pass_fds=self._held)
+
+    def run(self, *words: str, feed: str = "", fine: int = 0, **places: str) -> str:
+        return git.finished(self.start(*words, **places), feed, fine=fine)
+
+
 class _TooBig(OSError):
     """The workspace is past a limit."""
 
@@ -35,7 +112,7 @@ class Scanner:
     """One workspace as it was at the last look. The caller holds the repository's lock."""
 
     def __init__(self, repository: Repository, workspace: str) -> None:
-        self.git, self.workspace = repository, workspace
+        self.ours, self.workspace = repository, workspace
         self._stamp: int | None = None  # Another on disk means that another process was at work.
         self._too_big = 0.0, ""  # Until when we do not try again, and why.
 
@@ -44,13 +121,13 @@ class Scanner:
         if time.monotonic() < self._too_big[0]:
             raise _TooBig(self._too_big[1])
         # What a look that fails half way remembers is not used again.
-        warm, self._stamp = self._stamp == self.git.stamp, None
+        warm, self._stamp = self._stamp == self.ours.stamp, None
         try:
             self._look(also, warm)
         except (_TooBig, TimeoutError) as error:
             self._too_big = time.monotonic() + _RESTING_SECONDS, str(error)
             raise
-        self._stamp = self.git.stamp
+        self._stamp = self.ours.stamp
         return self._id
 
     def _start_afresh(self) -> None:
@@ -59,27 +136,27 @@ class Scanner:
         self._notes: dict[str, str] = {}
         self._children: dict[str, set[str]] = {}  # The paths in each folder.
         self._watched: dict[str, tuple[int, int, int] | None] = {"": None}  # None: look again.
-        self.git.create()
-        (own := self.git.folder / "info/exclude").unlink(missing_ok=True)
-        users = ask(here := self.workspace, "config", "--path", "core.excludesFile")
+        self.ours.create()
+        (own := self.ours.folder / "info/exclude").unlink(missing_ok=True)
+        users = git.ask(here := self.workspace, "config", "--path", "core.excludesFile")
         self._options = ["-c", f"core.excludesFile={users}"] if users else []
-        self._top, self._tracked = ask(here, "rev-parse", "--show-toplevel") or here, set[str]()
-        exclude = os.path.join(here, ask(here, "rev-parse", "--git-path", "info/exclude"))
+        self._top, self._tracked = git.ask(here, "rev-parse", "--show-toplevel") or here, set[str]()
+        exclude = os.path.join(here, git.ask(here, "rev-parse", "--git-path", "info/exclude"))
         if os.path.isfile(exclude):
             shutil.copyfile(exclude, own)
         if self._top != here and self._ignored([""]):  # That repository has nothing to do with it.
             own.unlink(missing_ok=True)
             self._top = here
         else:  # What was added in spite of the rules.
-            listed = ask(here, "ls-files", "-z", "-ci", "--exclude-standard")
-            self._tracked = with_folders(parted(listed))
+            listed = git.ask(here, "ls-files", "-z", "-ci", "--exclude-standard")
+            self._tracked = with_folders(git.parted(listed))
 
     def _ignored(self, paths: Iterable[str]) -> set[str]:
         start = f"./{os.path.relpath(self.workspace, self._top)}/"
         asked = {(start + path).rstrip("/"): path for path in paths if path not in self._tracked}
         words = (*self._options, "check-ignore", "--no-index", "-z", "--stdin")
-        output = self.git.run(*words, feed=joined(asked), tree=self._top, fine=1) if asked else ""
-        return {asked[path] for path in parted(output)}
+        output = self.ours.run(*words, feed=joined(asked), tree=self._top, fine=1) if asked else ""
+        return {asked[path] for path in git.parted(output)}
 
     def _look(self, also: Sequence[str], warm: bool) -> None:
         if not warm:
@@ -88,8 +165,8 @@ class Scanner:
         self._removed: set[str] = set()
         self._noted = False  # The notes have changed.
         self._started, forced = time.time_ns(), with_folders(also)
-        asking = warm and self.git.start("diff-files", "--name-only", "-z", tree=self.workspace)
-        changed = self._changed() | set(parted(finished(asking)) if asking else ())
+        asking = warm and self.ours.start("diff-files", "--name-only", "-z", tree=self.workspace)
+        changed = self._changed() | set(git.parted(git.finished(asking)) if asking else ())
         self._visit(changed | {path for path in forced if path not in self._sizes}, forced)
         touched = self._added.keys() | self._removed
         if warm and any(path.rpartition("/")[2] == ".gitignore" for path in touched):
@@ -117,7 +194,7 @@ class Scanner:
         levels: defaultdict[int, set[str]] = defaultdict(set)
         for path in paths:
             levels[path.count("/") + bool(path)].add(path)
-        store = str(self.git.folder.parent)
+        store = str(self.ours.folder.parent)
         while levels:
             depth = min(levels)
             found = {}
@@ -193,23 +270,23 @@ class Scanner:
                 self._removed.add(path)
 
     def _write(self, warm: bool) -> str:
-        git, tree = self.git, self.workspace
+        ours, tree = self.ours, self.workspace
         if sum(self._sizes.values()) > MAX_BYTES:
             raise _TooBig(f"the workspace has over {MAX_BYTES:,} bytes that are not ignored")
         if not warm:  # The index is from an earlier process, and saves reading what is unchanged.
-            since = git.stamp - _RECENT_NS
-            indexed = parted(git.run("ls-files", "-z", tree=tree))
+            since = ours.stamp - _RECENT_NS
+            indexed = git.parted(ours.run("ls-files", "-z", tree=tree))
             self._removed = {path for path in indexed if self._added.get(path, since) >= since}
-        git.stamp -= 1
+        ours.stamp -= 1
         for flags, paths in ("--force-remove", self._removed), ("--add --remove", self._added):
             if paths:
                 words = ("update-index", *flags.split(), "--replace", "-z", "--stdin")
-                git.run(*words, feed=joined(sorted(paths)), tree=tree)
-        files = git.run("write-tree", tree=tree)
+                ours.run(*words, feed=joined(sorted(paths)), tree=tree)
+        files = ours.run("write-tree", tree=tree)
         text = json.dumps({p: note for p, note in sorted(self._notes.items()) if p})
-        notes = git.run("hash-object", "-w", "--stdin", feed=text)
+        notes = ours.run("hash-object", "-w", "--stdin", feed=text)
         both = f"040000 tree {files}\tfiles\n100644 blob {notes}\tnotes\n"
-        made, git.stamp = git.run("mktree", feed=both), self._started
+        made, ours.stamp = ours.run("mktree", feed=both), self._started
         return made
 
 

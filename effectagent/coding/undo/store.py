@@ -17,8 +17,7 @@ from typing import ParamSpec, TypeVar
 from effectagent.backends.local.files import overwrite
 from effectagent.backends.stores import CHECKPOINTS
 from effectagent.coding.git import parted
-from effectagent.coding.undo.repository import Repository, joined
-from effectagent.coding.undo.scanning import DRAFT, Scanner
+from effectagent.coding.undo.scanning import DRAFT, Repository, Scanner, joined
 from effectagent.coding.undo.snapshots import Change, Linked, Node, Snapshot, is_file, is_folder
 from effectagent.domain import RewindError, SessionInfo
 from effectagent.kernel import Effect, blocking

@@ -29,7 +29,7 @@ from effectagent import (
 )
 from effectagent.backends import codec
 from effectagent.backends.stores import postgres, sqlite  # noqa: F401  Loaded before the forks.
-from effectagent.coding.hooks import command_hooks
+from effectagent.coding.hooks.layer import command_hooks
 from effectagent.coding.hooks.running import CommandHook
 from effectagent.domain import (
     Paused,

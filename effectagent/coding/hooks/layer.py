@@ -1,4 +1,4 @@
-"""PreToolUse and PostToolUse, which run for subagents too.
+"""Command hooks as a layer. Those around tools also run for subagents, and the others do not.
 
 PreToolUse runs when a call's needs are worked out, which is before the rules judge it. So a person
 is never asked about a call that a hook then blocks. A rewritten call goes in the log, as one that
@@ -7,26 +7,25 @@ a person edits does, so that the rules, the question and the events all have wha
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from attrs import Factory, evolve, frozen
 
-from effectagent import State, domain
+from effectagent import State, domain, kernel, services
 from effectagent.backends.agent_files.spelling import ARGUMENTS
 from effectagent.coding.hooks.running import CommandHook, Hooks, Outcome
-from effectagent.domain import Access, Profile, StoreError, ToolCall, ToolError, ToolSpec, View
-from effectagent.domain.log import Answered, Ended
-from effectagent.kernel import Do, Effect, Layer, around, effect, service, within
-from effectagent.rules import verdict
-from effectagent.services import Files, Loop, Sessions, ToolContext, ToolOutput, Tools
+from effectagent.domain import Access, Profile, RunError, StoreError, ToolCall, ToolError, View
+from effectagent.domain.log import Answered, Configured, Ended, Entry, Prompted
+from effectagent.kernel import Do, Effect, Layer, around, effect, service
+from effectagent.rules import configuring, verdict
+from effectagent.services import Files, Loop, Profiles, Sessions, ToolContext, ToolOutput, Tools
 
+MAX_STOPS = 8  # How often in a row Stop hooks may send the agent back to work.
+_GO_ON = "A hook says to go on: "
 # Hooks are written for Claude Code, so they get our calls as that would make them.
-_THEIRS = {
-    **{tool: (tool.title(),) for tool in ("read", "write", "bash", "glob", "grep", "skill")},
-    "edit": ("Edit", "MultiEdit"),
-    "task": ("Task", "Agent"),
-    "todo": ("TodoWrite",),
-}
+_THEIRS = {"edit": ["Edit", "MultiEdit"], "task": ["Task", "Agent"], "todo": ["TodoWrite"]}
+_THEIRS |= {tool: [tool.title()] for tool in ("read", "write", "bash", "glob", "grep", "skill")}
 THEIR_TOOLS = ("recall", "job", *(name for names in _THEIRS.values() for name in names))
 _Accesses = Sequence[Access] | None  # None is for any call of the tool.
 _REMEMBERED = 1000
@@ -38,12 +37,97 @@ _stopped = State("hooks.stopped", list[str], default=[])
 _sessions = service(Sessions)
 
 
+def command_hooks(declared: Sequence[CommandHook], workspace: str, env: Mapping[str, str]) -> Layer:
+    """Run these hooks. A service is wrapped only if some hook needs that."""
+    hooks, layers = Hooks(tuple(declared), workspace, env), list[Layer]()
+    if hooks.of("PreToolUse") or hooks.of("PostToolUse"):
+        tools = _AroundTools(hooks)
+        layers += [around(Tools.offer)(tools.offer), around(Tools.needs)(tools.needs)]
+        layers += [around(Tools.run)(tools.run), _step_unless_stopped]
+    if hooks.of("UserPromptSubmit"):
+        layers += _around_prompts(hooks)
+    if hooks.of("Stop"):
+        layers += _around_stops(hooks)
+    return kernel.Interpreter(*layers)
+
+
+def _around_stops(hooks: Hooks) -> list[Layer]:
+    @around(Profiles.resolve)
+    def resolve(
+        inner: Profiles, spec: domain.AgentSpec, above: Profile, *, child: bool
+    ) -> Do[Profile]:
+        found = yield from inner.resolve(spec, above, child=child)
+        return found if child else evolve(found, reviewed=True)
+
+    @around(services.Review.objection)
+    def review(inner: services.Review, view: View, draft: str) -> Do[str | None, RunError]:
+        if (objection := (yield from inner.objection(view, draft))) or view.profile.depth:
+            return objection
+        since = takewhile(lambda item: item.id not in view.requests, reversed(view.history))
+        rounds = sum(item.message.text.startswith(_GO_ON) for item in since)
+        facts = {"stop_hook_active": rounds > 0, "last_assistant_message": draft}
+        said = yield from hooks.fire(dict.fromkeys(hooks.of("Stop"), facts), view)
+        reasons = "\n".join(filter(None, [said.objection, *said.contexts]))
+        if said.stop or not reasons:
+            return None
+        if rounds < MAX_STOPS:
+            return _GO_ON + reasons
+        problem = f"a Stop hook still objects after {MAX_STOPS} more tries: {reasons}"
+        yield from service(services.Events).emit(domain.Warned(view.source, problem))
+        return None
+
+    return [resolve, review]
+
+
+def _around_prompts(hooks: Hooks) -> list[Layer]:
+    # What they said of a new session's prompt, from `create` to the `append` that follows at once.
+    heard: dict[tuple[str, str], Outcome] = {}
+
+    def fire(prompt: str, view: View) -> Do[Outcome]:
+        return hooks.fire({hook: {"prompt": prompt} for hook in hooks.of("UserPromptSubmit")}, view)
+
+    @around(Sessions.create)
+    def create(
+        inner: Sessions, session: str | None = None, *, title: str = "", parent: Any = None
+    ) -> Do[str, StoreError]:
+        """The title is the first prompt, so the hooks must hear it before it is stored."""
+        if title and parent is None:
+            session = session or (yield from service(kernel.Entropy).token())
+            try:
+                yield from service(services.Store).find(session)
+            except domain.SessionNotFound:
+                said = yield from fire(title, View(domain.SessionInfo(session, session)))
+                heard[session, title], title = said, "" if said.objection or said.stop else title
+        return (yield from inner.create(session, title=title, parent=parent))
+
+    @around(Sessions.append)
+    def append(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
+        prompts = {id: entry for id, entry in entries.items() if isinstance(entry, Prompted)}
+        if not prompts or (view := (yield from inner.view(session))).info.parent is not None:
+            return (yield from inner.append(session, entries))
+        for id, entry in prompts.items():
+            text = entry.message.text
+            said = heard.pop((session, text), None) or (yield from fire(text, view))
+            if said.stop or said.objection:
+                # The prompt must not take along the guards that came with it.
+                for each in (e.profile for e in entries.values() if isinstance(e, Configured)):
+                    kept = evolve(each, check=view.profile.check, external=view.profile.external)
+                    yield from inner.append(session, configuring(view, kept))
+                problem = said.stop or f"a hook blocked the prompt: {said.objection}"
+                raise RunError(problem, session=session)
+            noted = evolve(entry.message, text="\n\n".join([text, *said.notes]))
+            prompts[id] = evolve(entry, message=noted)
+        return (yield from inner.append(session, {**entries, **prompts}))
+
+    return [create, append]
+
+
 @around(Loop.step)
-def _step_unless_stopped(inner: Loop, session: str) -> Do[Any, domain.RunError]:
+def _step_unless_stopped(inner: Loop, session: str) -> Do[Any, RunError]:
     """Each subagent ends first, and the main agent last."""
     view = yield from _sessions.view(session)
     if (why := (yield from _why_stopped(view))) and view.answer is None:
-        error = domain.RunError(why, session=session)
+        error = RunError(why, session=session)
         yield from _sessions.append(session, {f"end{view.length}": Ended(error)})
         if view.info.parent is None:  # So that it can be resumed.
             yield from _stopped.update(session, lambda _: [])
@@ -59,20 +143,15 @@ def _why_stopped(view: View) -> Do[str, StoreError]:
 
 
 @frozen
-class AroundTools:
+class _AroundTools:
     hooks: Hooks
     # From `needs` to `run`, by a call's place: the call, what it does, and what PreToolUse said.
     _heard: dict[tuple[str, str], tuple[ToolCall, Sequence[Access], Outcome]] = Factory(dict)
 
-    @property
-    def layers(self) -> list[Layer]:
-        asking = around(Tools.offer)(self.offer), around(Tools.needs)(self.needs)
-        return [*asking, around(Tools.run)(self.run), _step_unless_stopped]
-
-    def offer(self, inner: Tools, profile: Profile) -> Effect[tuple[ToolSpec, ...]]:
+    def offer(self, inner: Tools, profile: Profile) -> Effect[tuple[domain.ToolSpec, ...]]:
         """A call that a hook may stop or change must not be marked as started before it has run."""
 
-        def marked(spec: ToolSpec) -> ToolSpec:
+        def marked(spec: domain.ToolSpec) -> domain.ToolSpec:
             guards = self._chosen("PreToolUse", spec.name) + self._untrusted(spec.name)
             return evolve(spec, guarded=True) if guards else spec
 
@@ -150,16 +229,20 @@ class AroundTools:
             noting = _sessions.view(root).bind(
                 lambda main: _stopped.update(root, lambda _: [said.stop, *main.requests[:1]])
             )
-            yield from within(None, noting).alt(_as_tool_error)
+            yield from kernel.within(None, noting).alt(_as_tool_error)
         return said
 
 
 def _rewrite(
     call: ToolCall, given: Mapping[str, Any], context: ToolContext
 ) -> Do[ToolCall | None, ToolError]:
-    """Store a hook's input as an edit that approves nothing. None if it changes nothing."""
+    """services.Store a hook's input as an edit that approves nothing. None if it changes nothing."""
     view, key, spec = context.view, context.key, context.view.briefing.by_name.get(call.name)
-    edit = domain.Approve(_our_input(call.name, given, spec.parameters if spec else {}))
+    ours = {ARGUMENTS.get(call.name, {}).get(name, name): given[name] for name in given}
+    # Theirs have arguments that ours lack, such as a command's `description`.
+    if call.name in _THEIRS and spec and (known := spec.parameters.get("properties")):
+        ours = {name: ours[name] for name in ours if name in known}
+    edit = domain.Approve(_timed(call.name, ours, 1 / 1000))
     if edit.arguments == json.loads(call.arguments) or given == (yield from _their_input(call)):
         return None
     for number in (each.asked for each in view.calls if (each.key, each.call) == (key, call)):
@@ -197,15 +280,6 @@ def _their_input(call: ToolCall) -> Do[dict[str, Any], ToolError]:
     if "path" in names and isinstance(given.get("file_path"), str):
         given["file_path"] = (yield from service(Files).locate(given["file_path"])).named
     return _timed(call.name, given, 1000)
-
-
-def _our_input(tool: str, given: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Theirs have arguments that ours lack, such as a command's `description`."""
-    names, known = ARGUMENTS.get(tool, {}), schema.get("properties")
-    ours = {names.get(key, key): value for key, value in given.items()}
-    if tool in _THEIRS and known:
-        ours = {key: value for key, value in ours.items() if key in known}
-    return _timed(tool, ours, 1 / 1000)
 
 
 def _their_response(tool: str, given: Mapping[str, Any], output: ToolOutput) -> dict[str, Any]:
