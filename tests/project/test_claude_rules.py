@@ -68,6 +68,7 @@ def test_an_allow(runs, rule, allowed, not_allowed):
         (["Read(secrets/**)"], "bash cat a/secrets/k", "bash grep -A 3 secrets notes.txt"),
         (["Read(secrets/**)"], "bash cd a && head -n 1 sec*/?", "bash cat src/*.ts"),
         (["Read(secrets/**)"], "bash sudo cp {secrets,x}/k /tmp", "bash echo secrets"),
+        (["Read(secrets/**)"], "bash git show HEAD:secrets/k", "bash git show HEAD:notes.txt"),
         (["Read(/secrets/**)"], "read secrets/k", "read a/secrets/k"),
         (["Edit(/src/**)"], "bash sed -i s/a/b/ src/a.ts", "bash sed s/a/b/ src/a.ts"),
         (["Read([pP]ass*)"], "read Pass.txt", "read notes.txt"),

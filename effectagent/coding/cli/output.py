@@ -96,8 +96,10 @@ def console() -> "Console":
     """For tables on stdout. In a pipe, nothing is folded."""
     from rich.console import Console
 
-    width = None if sys.stdout.isatty() else 10_000
-    return Console(markup=False, emoji=False, highlight=False, width=width)
+    made = Console(markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = 10_000
+    return made
 
 
 def print_json(value: object) -> None:

@@ -236,7 +236,7 @@ class _AroundTools:
 def _rewrite(
     call: ToolCall, given: Mapping[str, Any], context: ToolContext
 ) -> Do[ToolCall | None, ToolError]:
-    """services.Store a hook's input as an edit that approves nothing. None if it changes nothing."""
+    """Store a hook's input as an edit that approves nothing. None if it changes nothing."""
     view, key, spec = context.view, context.key, context.view.briefing.by_name.get(call.name)
     ours = {ARGUMENTS.get(call.name, {}).get(name, name): given[name] for name in given}
     # Theirs have arguments that ours lack, such as a command's `description`.
