@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from json import dumps, loads
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
@@ -14,30 +14,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 import attrs
 from msgspec import convert, json, to_builtins
 
-from effectagent.domain import (
-    Approve,
-    AssistantMessage,
-    Event,
-    Item,
-    Message,
-    Profile,
-    Question,
-    Reasoning,
-    Refuse,
-    Ruling,
-    RunError,
-    Supply,
-    ToolCall,
-    ToolError,
-    ToolResult,
-    ToolSpec,
-    UserMessage,
-    View,
-    errors,
-)
+from effectagent import domain
+from effectagent.domain import Item, Profile, Question, RunError, ToolError, ToolSpec, View, errors
 from effectagent.domain.carried import Carried
 from effectagent.domain.history import History
 from effectagent.domain.log import Changed, Entry, Own, Unknown
+from effectagent.domain.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
 from effectagent.domain.view import OpenCall, Progress, Sizing, Turn
 
 if TYPE_CHECKING:
@@ -52,13 +34,9 @@ _SNAPSHOT = f"2.{zlib.crc32(repr([list(attrs.fields_dict(part)) for part in _PAR
 _ENTRIES = {kind.__name__.lower(): kind for kind in (*get_args(Entry), Unknown) if kind is not Own}
 # Users' classes that were written here, which may be local to a function.
 _OWN: dict[str, type] = {}
-# Format 2 stored these under tags of their own.
-_MOVED = {
-    name.lower(): f"effectagent.coding.undo.snapshots:{name}"
-    for name in ("Checkpointed", "Restoring")
-}
-_RULINGS = (Ruling, Ruling | Literal["pause"] | None)
-_ANSWERS = {"approve": Approve, "refuse": Refuse, "supply": Supply}
+_RULINGS = (domain.Ruling, domain.Ruling | Literal["pause"] | None)
+_WORDS = "once", "always", "no", "pause"  # The rulings of format 1, which are stored as they are.
+_ANSWERS = {"approve": domain.Approve, "refuse": domain.Refuse, "supply": domain.Supply}
 _MESSAGES = {"user": UserMessage, "assistant": AssistantMessage, "tool": ToolResult}
 _ERRORS = {
     name: kind
@@ -87,8 +65,7 @@ def _converter() -> Converter:
     converter.register_structure_hook(
         ToolSpec, lambda data, _: read_spec({"delegates": data["name"] == "task", **data}, ToolSpec)
     )
-    converter.register_unstructure_hook_func(lambda kind: kind in _RULINGS, _write_ruling)
-    converter.register_structure_hook_func(lambda kind: kind in _RULINGS, _read_ruling)
+    _tagged(converter, _RULINGS, _ANSWERS, _WORDS)
     _tagged(converter, (Entry,), _ENTRIES)
     _tagged(converter, (Message,), _MESSAGES)
     _tagged(converter, (RunError, RunError | ToolError, RunError | ToolError | None), _ERRORS)
@@ -100,55 +77,44 @@ def _converter() -> Converter:
     return converter
 
 
-def _write_ruling(ruling: Any) -> Any:
-    """Those of format 1 are plain strings, and stay so."""
-    tag = next((tag for tag, kind in _ANSWERS.items() if isinstance(ruling, kind)), None)
-    return {"type": tag, **attrs.asdict(ruling)} if tag else ruling
-
-
-def _read_ruling(data: Any, _: object) -> Any:
-    if data in ("once", "always", "no", "pause", None):
-        return data
-    return _ANSWERS[data["type"]](**{key: value for key, value in data.items() if key != "type"})
-
-
-def _tagged(converter: Converter, unions: Sequence[Any], kinds: Mapping[str, type]) -> None:
-    from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
-
-    tags, known = {kind: tag for tag, kind in kinds.items()}, tuple(kinds.values())
+def _tagged(
+    converter: Converter, unions: Sequence[Any], kinds: Mapping[str, type], words: Any = ()
+) -> None:
+    """Store the members of these unions with a `type`. None and `words` stand for themselves."""
+    tags = {kind: tag for tag, kind in kinds.items()}
 
     @functools.cache
-    def writer(actual: type) -> tuple[str, Any]:
+    def writer(actual: type) -> Callable[[Any], Any]:
         # A user's subclass is stored as the nearest class of ours.
-        kind = next(base for base in actual.__mro__ if base in tags)
-        return tags[kind], make_dict_unstructure_fn(kind, converter, _cattrs_omit_if_default=True)
+        if kind := next((base for base in actual.__mro__ if base in tags), None):
+            fields: Any = converter.gen_unstructure_attrs_fromdict(kind)
+            return lambda value: {"type": tags[kind], **fields(value)}
+        return (lambda own: write(_as_unknown(own))) if kinds is _ENTRIES else lambda word: word
 
-    @functools.cache
-    def reader(tag: str) -> Any:
-        return make_dict_structure_fn(kinds[tag], converter)
+    reader: Any = functools.cache(lambda tag: converter.gen_structure_attrs_fromdict(kinds[tag]))
 
-    def write(value: object) -> dict[str, Any] | None:
-        if value is None:
-            return None
-        if kinds is _ENTRIES and not isinstance(value, known):
-            value = _as_unknown(value)
-        tag, fields = writer(type(value))  # type: ignore[arg-type]
-        return {"type": tag, **fields(value)}
+    def write(value: Any) -> Any:
+        return writer(value.__class__)(value)
 
     def read(data: Any, union: Any) -> object:
-        if data is None and NoneType in get_args(union):
-            return None
-        if kinds is _ENTRIES and data["type"] == "found":  # Format 2's entry for a search's tools.
-            added = ({"op": "add", "path": "/-", "value": name} for name in data.get("names", ()))
-            return Changed("found tools", tuple(added), rebrief=True)
-        if kinds is _ENTRIES and data["type"] in _MOVED:
-            fields = {name: each for name, each in data.items() if name != "type"}
-            return _as_own(Unknown(_MOVED[data["type"]], fields))
+        if data in words or (data is None and NoneType in get_args(union)):
+            return data
+        if kinds is _ENTRIES and data["type"] not in kinds:
+            return _of_format_2(**data)
         value = reader(data["type"])(data)
         return _as_own(value) if type(value) is Unknown else value
 
     converter.register_unstructure_hook_func(lambda kind: kind in unions, write)
     converter.register_structure_hook_func(lambda kind: kind in unions, read)
+
+
+def _of_format_2(type: str, **fields: Any) -> object:
+    """Entries that had tags of their own."""
+    if type == "found":
+        added = ({"op": "add", "path": "/-", "value": name} for name in fields.get("names", ()))
+        return Changed("found tools", tuple(added), rebrief=True)
+    name = {"checkpointed": "Checkpointed", "restoring": "Restoring"}[type]
+    return _as_own(Unknown(f"effectagent.coding.undo.snapshots:{name}", fields))
 
 
 @functools.cache
@@ -217,7 +183,7 @@ def decode_entry(text: str | bytes) -> Entry:
     return decode(text, Entry)
 
 
-def encode_event(event: Event) -> str:
+def encode_event(event: domain.Event) -> str:
     """Write an event as one line of JSON, to send to a client.
 
     The object has the event's class as `type`, its `cursor`, and its other fields by name.
@@ -238,7 +204,7 @@ def _client_converter() -> Converter:
         return writer(type(value))(value)
 
     hook = converter.register_unstructure_hook
-    hook(Reasoning, lambda _: None)  # It means something only to the provider that made it.
+    hook(domain.Reasoning, lambda _: None)  # It means something only to the provider that made it.
     hook(ToolCall, lambda call: fields(call) | {"arguments": loads(call.arguments)})
     hook(Question, lambda question: fields(question) | {"id": question.id, "text": str(question)})
     hook(RunError, lambda error: {"type": type(error).__name__} | fields(error))

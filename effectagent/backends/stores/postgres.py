@@ -65,22 +65,14 @@ INSERT INTO $facts (workspace, fact, digest) VALUES (:key, :fact, sha256(
 """
 
 
-def _row(session: str, records: Sequence[Record], length: int, claim: str | None) -> list[Any]:
-    """The values of `_APPEND`."""
-    columns = zip(
-        *[
-            (
-                escape(r.id).encode(),
-                codec.entry_bytes(r.entry),
-                b"%a" % float(r.time),
-                b"%d" % r.tokens,
-            )
-            for r in records
-        ],
-        strict=True,
-    )
-    token = None if claim is None else escape(claim).encode()
-    return [escape(session).encode(), b"%d" % length, token, *map(b"\n".join, columns)]
+def _values(session: str, records: Sequence[Record], length: int, claim: str | None) -> list[Any]:
+    """Those of `_APPEND`."""
+    rows = [
+        (escape(r.id).encode(), codec.entry_bytes(r.entry), b"%r" % float(r.time), b"%d" % r.tokens)
+        for r in records
+    ]
+    head = escape(session).encode(), b"%d" % length, None if claim is None else claim.encode()
+    return [*head, *map(b"\n".join, zip(*rows, strict=True))]
 
 
 def open_postgres(url: str) -> "closing[PostgresStore]":
@@ -99,9 +91,6 @@ class PostgresStore(sql.SqlStore):
         # A thread, so that a busy or blocked event loop does not look like a dead one.
         self._keeper = threading.Thread(target=self._keep, name="effectagent", daemon=True)
 
-    def close(self) -> None:
-        self._database.close()
-
     @effect
     def append(
         self, session: str, records: Sequence[Record], after: int, claim: str | None
@@ -117,21 +106,20 @@ class PostgresStore(sql.SqlStore):
                     if held or length > after or ours != n or outages == self._database.outages:
                         raise busy(session)
                     db.ask(_TAKE, n=n, claim=claim, old=None, force=True)
+                unique: dict[str, Record] = {}
+                for record in records:
+                    unique.setdefault(escape(record.id), record)
                 query = "SELECT id FROM $entries WHERE session = :n AND id = ANY(:ids)"
                 known = {id for (id,) in db.ask(query, n=n, ids=list(unique))}
                 if new := [record for id, record in unique.items() if id not in known]:
-                    values = _row(session, new, length, claim)
+                    values = _values(session, new, length, claim)
                     RawCursor(db).execute(_APPEND, [value and value.decode() for value in values])
             alone = length == after and len(new) == len(records)
             return new if alone else sql.records_in(db, sql.span(n, after))
 
-        unique: dict[str, Record] = {}
-        for record in records:
-            unique.setdefault(escape(record.id), record)
-        if 0 < len(unique) == len(records) and not sql.is_heavy(records):
-            result = yield from self._database.quickly(
-                _APPEND, *_row(session, records, after, claim)
-            )
+        if 0 < len(records) == len({each.id for each in records}) and not sql.is_heavy(records):
+            values = _values(session, records, after, claim)
+            result = yield from self._database.quickly(_APPEND, *values)
             if result and result.command_tuples:  # Nearly always.
                 return list(records)
         return (yield from self._database.run(append))
@@ -141,9 +129,8 @@ class PostgresStore(sql.SqlStore):
         self, session: str, after: int = 0, limit: int | None = None
     ) -> Do[list[Record], StoreError]:
         # Every step asks, and nearly always nothing is new.
-        same = yield from self._database.quickly(
-            _UNCHANGED, escape(session).encode(), b"%d" % after
-        )
+        values = escape(session).encode(), b"%d" % after
+        same = yield from self._database.quickly(_UNCHANGED, *values)
         return [] if same and same.ntuples else (yield from super().read(session, after, limit))
 
     def delete(self, session: str) -> Effect[None, StoreError]:

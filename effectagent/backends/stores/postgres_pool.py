@@ -9,7 +9,8 @@ import os
 import re
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from json.encoder import encode_basestring
 from string import Template
 from typing import Any
@@ -29,7 +30,7 @@ from effectagent.backends.stores.sql import TABLES, Unavailable, Work, patiently
 from effectagent.domain import StoreError
 from effectagent.domain.messages import clean
 from effectagent.kernel import Effect, effect
-from effectagent.kernel.effects import T
+from effectagent.kernel.effects import Program, T
 
 OUTAGE_SECONDS = 30
 LOCK_SECONDS = 20
@@ -39,13 +40,10 @@ _REACHED: set[str] = set()  # By any pool of this process, since a run may open 
 _RESTARTING = re.compile("the database system is|terminating connection|too many|connection slots")
 _MISTAKEN = re.compile("password|authentication|does not exist|pg_hba|permi|timeout expired")
 _TURNS = 7  # With the one that keeps claims alive, that makes 8 connections.
-_DEFAULTS = {
-    "fallback_application_name": "effectagent",
-    "keepalives_idle": 10,
-    "keepalives_interval": 5,
-    "keepalives_count": 4,
-    "tcp_user_timeout": 30_000,
-}
+_DEFAULTS = conninfo_to_dict(
+    "fallback_application_name=effectagent tcp_user_timeout=30000 "
+    "keepalives_idle=10 keepalives_interval=5 keepalives_count=4"
+)
 # The keepalives let the server notice a machine that vanished, and so free its claims.
 _SETTINGS = """
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 4;
@@ -68,7 +66,6 @@ _WORDS = {table: f"effectagent_{table}" for table in TABLES} | {
     "span": "session = :n AND position > :after AND position <= :end",
     "order": "position",
 }
-_in_thread = effect(in_thread)
 _ADD_TERMS = """
 INSERT INTO effectagent_terms SELECT n, new.* FROM effectagent_sessions, unnest(
     %b::integer[], %b::integer[], %b::text[], %b::integer[], %b::text[]) new
@@ -91,10 +88,9 @@ class Connection(psycopg.Connection[Any]):
     statements: dict[bytes, bytes]  # The name under which `exchange` has prepared each query.
 
     def ask(self, query: str, **values: object) -> Any:
-        for name, value in values.items():
-            if isinstance(value, str) and name != "json":
-                values[name] = escape(value)
-        return self.execute(_worded(query), values)
+        json = values.pop("json", None)
+        kept = {name: escape(it) if isinstance(it, str) else it for name, it in values.items()}
+        return self.execute(_worded(query), kept | {"json": json})
 
     def one(self, query: str) -> Any:
         return self.execute(query).fetchone()
@@ -106,17 +102,27 @@ class Connection(psycopg.Connection[Any]):
         columns = zip(*(row._replace(id=escape(row.id)) for row in rows), strict=True)
         self.execute(_ADD_TERMS, (*map(list, columns), n))
 
-    async def exchange(self, query: bytes, values: Sequence[bytes | None]) -> PGresult:
+    def is_busy(self) -> bool:
+        """Whether a cancelled `exchange` has left its answer unread. Closing could cost a claim."""
+        return self.pgconn.transaction_status == TransactionStatus.ACTIVE
+
+    async def exchange(self, query: bytes, values: Sequence[bytes | None]) -> PGresult | None:
         """One statement through libpq alone, at a fraction of what a thread and a cursor cost."""
+        if self.is_busy():
+            return None
         if not (name := self.statements.get(query)):
             name = self.statements[query] = secrets.token_hex(8).encode()
             self.pgconn.send_prepare(name, query)
             await self._result()
         self.pgconn.send_query_prepared(name, values)
-        return await self._result()
+        try:
+            return await self._result()
+        except errors.InvalidSqlStatementName:  # psycopg drops them all when it rolls back.
+            self.statements.clear()
+            return None
 
     async def _result(self) -> PGresult:
-        link, results = self.pgconn, list[PGresult]()
+        link, results = self.pgconn, []
         while link.flush():
             await anyio.wait_writable(link.socket)
         while True:
@@ -127,15 +133,8 @@ class Connection(psycopg.Connection[Any]):
                 break
             results.append(result)
         if results[0].status == ExecStatus.FATAL_ERROR:
-            self.statements.clear()  # psycopg drops all that is prepared when it rolls back.
             raise errors.error_from_result(results[0])
         return results[0]
-
-
-def _is_lost(error: BaseException, connection: Connection) -> bool:
-    """What the server reports has a code. libpq may not have noticed yet that the link is down."""
-    unreported = isinstance(error, psycopg.OperationalError) and not error.sqlstate
-    return unreported or (isinstance(error, psycopg.Error) and connection.broken)
 
 
 class Pool:
@@ -152,65 +151,63 @@ class Pool:
         self._turns = anyio.CapacityLimiter(_TURNS)
 
     def run(self, work: Work[T], **_: bool) -> Effect[T, StoreError]:
-        return patiently(_in_thread(lambda: self.use(work), self._turns), OUTAGE_SECONDS)
+        once: Effect[T] = Program(in_thread, (lambda: self.use(work), self._turns), {})
+        return patiently(once, OUTAGE_SECONDS)
 
     aside = run
 
     @effect
     async def quickly(self, query: bytes, *values: bytes | None) -> PGresult | None:
-        """Try a small statement on the event loop. If it does not succeed, `run` finds out why."""
+        """Try a small statement on the event loop. None leaves it to `run`, which can connect."""
         try:
-            self._turns.acquire_on_behalf_of_nowait(turn := object())
+            self._turns.acquire_nowait()  # Far cheaper than `acquire`.
         except anyio.WouldBlock:
-            await self._turns.acquire_on_behalf_of(turn)
-        if (connection := self._take()) is None:
-            self._turns.release_on_behalf_of(turn)
-            return None
-        lost = False
+            await self._turns.acquire()
         try:
-            if connection.pgconn.transaction_status == TransactionStatus.IDLE:
-                return await connection.exchange(query, values)
-        except errors.LockNotAvailable as error:  # It has waited long enough.
-            raise StoreError(self._explained(error)) from None
-        except psycopg.Error as error:
-            lost = _is_lost(error, connection)
+            if kept := self._take():
+                with suppress(Unavailable), self._using(kept):
+                    return await kept.exchange(query, values)
+            return None
         finally:
-            self._give_back(connection, lost)
-            self._turns.release_on_behalf_of(turn)
-        return None
+            self._turns.release()
 
     def use(self, work: Work[T]) -> T:
         """Try `work` on this thread. It raises `Unavailable` if the server has gone away."""
-        outages, kept, lost = self.outages, self._take(), False
-        connection = kept or self._connect()
-        try:
-            if connection.pgconn.transaction_status == TransactionStatus.ACTIVE:
-                connection.wait(generators.execute(connection.pgconn))  # `quickly` was cancelled.
-            if not kept:
-                self._set_up(connection)
-                connection.outages = outages
-            return work(connection)
-        except Undecodable:
-            raise StoreError(f"{self._name} is damaged: restore it, or choose another") from None
-        except (psycopg.Error, UnicodeError) as error:
-            if not ((lost := _is_lost(error, connection)) and kept):
-                raise (Unavailable if lost else StoreError)(self._explained(error)) from None
-        finally:
-            self._give_back(connection, lost)
-        return self.use(work)  # It may have died long ago, with the server back since.
+        if kept := self._take():  # It may have died long ago, with the server back since.
+            with suppress(Unavailable), self._using(kept):
+                if kept.is_busy():
+                    kept.wait(generators.execute(kept.pgconn))
+                return work(kept)
+        outages = self.outages
+        with self._using(new := self._connect()):
+            self._set_up(new)
+            new.outages = outages
+            return work(new)
 
     def _take(self) -> Connection | None:
         with self._lock:
             return self._idle.pop() if self._idle else None
 
-    def _give_back(self, connection: Connection, lost: bool) -> None:
-        with self._lock:
-            if connection.outages != self.outages or self.closed.is_set():
-                connection.close()
-                return
-            self._idle.append(connection)
-            if lost or connection.closed:  # The rest have most likely gone with it.
-                self._drop_all()
+    @contextmanager
+    def _using(self, connection: Connection) -> Iterator[None]:
+        lost = False
+        try:
+            yield
+        except Undecodable:
+            raise StoreError(f"{self._name} is damaged: restore it, or choose another") from None
+        except (psycopg.Error, UnicodeError) as error:
+            # What the server reports has a code. libpq may not yet know that the link is down.
+            unreported = isinstance(error, psycopg.OperationalError) and not error.sqlstate
+            lost = unreported or connection.broken
+            raise (Unavailable if lost else StoreError)(self._explained(error)) from None
+        finally:
+            with self._lock:
+                if connection.outages == self.outages and not self.closed.is_set():
+                    self._idle.append(connection)
+                    if lost:  # The rest have most likely gone with it.
+                        self._drop_all()
+                else:
+                    connection.close()
 
     def _drop_all(self) -> None:
         self.outages += 1

@@ -55,6 +55,8 @@ class Database(Protocol):
     def aside(self, work: Work[T]) -> Effect[T, StoreError]:
         """Run work that may take long, so in another thread."""
 
+    def close(self) -> None: ...
+
 
 class Unavailable(Exception):
     """The database may well answer later. The message is for the case that it never does."""
@@ -115,6 +117,9 @@ def _listing(test: str, **values: object) -> Work[list[SessionInfo]]:
 
 class SqlStore(Store):
     _database: Database
+
+    def close(self) -> None:
+        self._database.close()
 
     @effect
     def create(self, info: SessionInfo) -> Effect[bool, StoreError]:

@@ -1,9 +1,11 @@
 """The SQLite store. Each append is one transaction; the search index catches up when searched."""
 
 import functools
+import os
 import secrets
+import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from effectagent.backends import codec
@@ -50,9 +52,6 @@ class SqliteStore(sql.SqlStore):
         self._database = Database(path)
         self._unreleased: dict[str, str] = {}  # Claims that a lock kept us from ending.
 
-    def close(self) -> None:
-        self._database.close()
-
     def plainly_done(self) -> Effect[dict[str, tuple[str, int]], StoreError]:
         """The model and the count of replies of each session that needs no fold to be listed."""
         decode: Callable[[str, type], Configured] = functools.cache(codec.decode)  # Few differ.
@@ -70,13 +69,39 @@ class SqliteStore(sql.SqlStore):
     def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
         def claim(db: Connection) -> str:
             n, held = sql.locate(db, session, "n, claim")
-            if held and not force and self._database.is_alive(held.partition(":")[0]):
+            if held and not force and self._is_alive(held.partition(":")[0]):
                 raise busy(session)
-            claim = f"{self._database.writer()}:{secrets.token_hex(4)}"
+            claim = f"{self._writer}:{secrets.token_hex(4)}"
             db.execute("UPDATE sessions SET claim = ? WHERE n = ?", (claim, n))
             return claim
 
         return self._database.run(claim, write=True)
+
+    @functools.cached_property
+    def _writer(self) -> str:
+        self._database.enter_context(self._living(name := secrets.token_hex(6)))
+        return name
+
+    @contextmanager
+    def _living(self, writer: str) -> Iterator[None]:
+        """A writer keeps a small database of its own locked, which is portable.
+
+        The system drops that lock when the process dies, so no claim needs a lease.
+        """
+        with closing(Connection(mark := f"{self._database.path}-writer-{writer}")) as db:
+            db.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+            yield
+        with suppress(OSError):
+            os.remove(mark)
+
+    def _is_alive(self, writer: str) -> bool:
+        try:
+            with self._living(writer):
+                return False
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                raise
+            return True
 
     @effect
     def release(self, session: str, claim: str) -> Effect[None, StoreError]:
@@ -119,11 +144,11 @@ class SqliteStore(sql.SqlStore):
             heavy = db.ask(_WEIGH, **span).fetchone()[0] > sql.HEAVY_TOKENS
             return None if heavy else sql.records_in(db, span)
 
-        # Every step asks, and nearly always nothing is new.
-        (length,) = yield from self._database.select(lambda db: sql.locate(db, session, "$length"))
-        if length <= after:
-            return []
-        if (records := (yield from self._database.run(read_if_light))) is None:
+        with suppress(sql.Unavailable):  # Every step asks, and nearly always nothing is new.
+            if self._database.use(lambda db: sql.locate(db, session, "$length"))[0] <= after:
+                return []
+        records: list[Record] | None = yield from self._database.run(read_if_light)
+        if records is None:
             return (yield from super().read(session, after, limit))
         if len(records) >= _MANY:  # Or a caller that reads page after page would never wait.
             yield from service(Scheduler).checkpoint()

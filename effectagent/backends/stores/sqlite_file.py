@@ -1,4 +1,4 @@
-"""Using a SQLite file without holding up the event loop, and telling a live writer from a dead one.
+"""Using a SQLite file without holding up the event loop.
 
 Nothing here lets SQLite wait for a lock, since it would wait on the calling thread. A small
 transaction runs on that thread, where it takes microseconds. A large one runs in another.
@@ -7,16 +7,14 @@ transaction runs on that thread, where it takes microseconds. A large one runs i
 import errno
 import functools
 import os
-import secrets
-import shutil
 import sqlite3
 import stat
 import threading
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import IO, Any
 
 from effectagent.backends.codec import Undecodable
 from effectagent.backends.stores import FORMAT, HELD, index
@@ -30,9 +28,15 @@ from effectagent.kernel.effects import T, described
 
 LOCK_SECONDS = 5
 RUN_SECONDS = 30  # For the writes of a run that is under way, which has work to lose.
-_SPARE_CONNECTIONS = 4
+_SECONDS = {False: LOCK_SECONDS, True: RUN_SECONDS}
+_BEGIN = {False: "BEGIN", True: "BEGIN IMMEDIATE"}
+_IDLE_CONNECTIONS = 5
 _WRITES_A_FLUSH = 300  # About the 1,000 pages after which SQLite itself would flush.
-_MOST_PAGES = 10_000  # In the WAL, should a flush never find the lock free.
+_SETTINGS = """
+PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+PRAGMA secure_delete = ON;  -- What is deleted leaves the file too.
+PRAGMA wal_autocheckpoint = 10000;  -- Should a flush of ours never find the lock free.
+"""
 _LEAST_SPACE = 1 << 16
 _FULL = "cannot grow, the disk is full: free some space, then try again"
 _ADVICE = {
@@ -58,6 +62,7 @@ _WORDS = {table: table for table in TABLES} | {
     "length": f"coalesce((SELECT e.n & {LAST} {_NEWEST}), 0)",
     "updated": f"(SELECT time {_NEWEST})",
 }
+_blocking = service(Scheduler).blocking
 
 
 @functools.cache
@@ -68,12 +73,12 @@ def _worded(query: str) -> str:
 class Connection(sqlite3.Connection):
     text = str
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str) -> None:
         super().__init__(path, timeout=0, isolation_level=None, check_same_thread=False)
 
     def ask(self, query: str, **values: object) -> Any:
         for name, value in values.items():
-            if isinstance(value, str):
+            if isinstance(value, str) and not value.isascii():
                 values[name] = clean(value)
         return self.execute(_worded(query), values)
 
@@ -82,92 +87,97 @@ class Connection(sqlite3.Connection):
             values = [((n << 32) + position, *rest) for position, *rest in rows]
             self.executemany("INSERT OR IGNORE INTO terms VALUES (?,?,?,?,?)", values)
 
-    def transact(self, work: Work[T], write: bool) -> T:
-        with self:
-            self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            return work(self)
 
-
-class Database:
-    """Connects at first use."""
+class Database(ExitStack):
+    """Connects at first use. It is also the stack of all that must be closed with it."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(os.path.realpath(os.path.expanduser(path)))
-        self._connection: Connection | None = None
-        self._spare: list[Connection] = []  # For threads.
-        self._sharing = threading.Lock()
-        self._writer: tuple[str, Connection] | None = None
-        self._writes = 0
-
-    def run(
-        self, work: Work[T], *, write: bool = False, vital: bool = False
-    ) -> Effect[T, StoreError]:
-        """Run `work` in one transaction, on this thread."""
-        return self.select(lambda db: db.transact(work, write), write, vital)
+        super().__init__()
+        self.path = os.path.realpath(os.path.expanduser(path))
+        self._idle: list[Connection] = []
+        self._most_idle = self._writes = 0  # It keeps connections only while it is open.
+        self._opening = threading.Lock()
 
     @effect
-    def select(
-        self, work: Work[Any], write: bool = False, vital: bool = False
+    def run(
+        self, work: Work[Any], *, write: bool = False, vital: bool = False
     ) -> Effect[Any, StoreError]:
-        """Run `work` as it is, for a statement is a transaction by itself."""
+        """Run `work` in one transaction, on this thread."""
         try:
-            result = self._here(work)
+            result = self.use(work, _BEGIN[write])
         except Unavailable:
-            return patiently(described(self._here)(work), RUN_SECONDS if vital else LOCK_SECONDS)
+            return patiently(described(self.use)(work, _BEGIN[write]), _SECONDS[vital])
         self._writes += write
         if self._writes < _WRITES_A_FLUSH:
             return succeed(result)
         self._writes = 0
         return self.flush("FULL").map(lambda _: result)
 
-    def _here(self, work: Work[Any]) -> Any:
-        try:
-            return work(self._connection or self._connect())
-        except _FAULTS as error:
-            raise self._explained(error) from None
-
     def aside(
         self, work: Work[T], *, write: bool = False, vital: bool = False
     ) -> Effect[T, StoreError]:
-        seconds = RUN_SECONDS if vital else LOCK_SECONDS
-        return patiently(self._aside(lambda db: db.transact(work, write)), seconds)
-
-    @effect
-    def sync(self) -> Do[None, StoreError]:
-        """Put every commit so far on the disk. It takes no lock, so other sessions write on."""
-        try:  # SQLite has no locks on this file, which closing it would drop.
-            with suppress(FileNotFoundError), open(f"{self.path}-wal", "r+b", buffering=0) as wal:
-                yield from service(Scheduler).blocking(lambda: os.fsync(wal))
-        except OSError as error:
-            raise self._explained(error) from None
+        return patiently(_blocking(lambda: self.use(work, _BEGIN[write])), _SECONDS[vital])
 
     @effect
     def flush(self, mode: str) -> Do[None]:
         """Move the WAL into the file, unless someone is using it. That waits for the disk."""
+        query = f"PRAGMA wal_checkpoint({mode})"
         with suppress(StoreError, Unavailable):
-            yield from self._aside(lambda db: db.ask(f"PRAGMA wal_checkpoint({mode})").fetchall())
+            yield from _blocking(lambda: self.use(lambda db: db.execute(query).fetchall()))
 
     @effect
-    def _aside(self, work: Work[Any]) -> Do[Any]:
+    def sync(self) -> Do[None, StoreError]:
+        """Put every commit so far on the disk. It takes no lock, so other sessions write on."""
         try:
-            if self._connection is None:
-                self._connect()
-            return (yield from service(Scheduler).blocking(lambda: self._with_spare(work)))
+            if self._most_idle:
+                yield from _blocking(functools.partial(os.fsync, self._wal))
+        except OSError as error:
+            raise self._explained(error) from None
+
+    @functools.cached_property
+    def _wal(self) -> IO[bytes]:
+        # It lasts as long as a connection does. SQLite has no locks on it, for closing to drop.
+        return self.enter_context(open(f"{self.path}-wal", "r+b", buffering=0))
+
+    def use(self, work: Work[T], begin: str = "") -> T:
+        """Try `work` on this thread. One statement needs no `begin`."""
+        try:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                connection = self._connect()
+            try:
+                with connection:
+                    if begin:
+                        connection.execute(begin)
+                    return work(connection)
+            finally:
+                self._idle.append(connection)
+                self._trim()
         except _FAULTS as error:
             raise self._explained(error) from None
 
-    def _with_spare(self, work: Work[T]) -> T:
-        with self._sharing:
-            kept = self._spare.pop() if self._spare else None
-        connection = kept or _configured(Connection(self.path))
-        try:
-            return work(connection)
-        finally:
-            with self._sharing:  # A cancelled thread may end after `close`.
-                if keep := self._connection is not None and len(self._spare) < _SPARE_CONNECTIONS:
-                    self._spare.append(connection)
-            if not keep:
-                connection.close()
+    def _trim(self) -> None:
+        while len(self._idle) > self._most_idle:
+            with suppress(IndexError):  # Another thread was quicker.
+                self._idle.pop().close()
+
+    def _connect(self) -> Connection:
+        with self._opening, ExitStack() as undo:
+            _make_file(Path(self.path))
+            db = undo.enter_context(closing(Connection(self.path)))
+            version = sqlite_format(db, self.path)  # Before a stranger's file is written to.
+            db.executescript(_SETTINGS)
+            if version < FORMAT:
+                migrate_sqlite(db, self.path)
+            undo.pop_all()
+            if not self._most_idle:
+                self._most_idle = _IDLE_CONNECTIONS
+                HELD.append(self.path)
+                self.callback(HELD.remove, self.path)
+                self.callback(self._trim)
+                self.callback(setattr, self, "_most_idle", 0)
+        return db
 
     def _explained(self, error: Exception) -> StoreError | Unavailable:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
@@ -176,101 +186,30 @@ class Database:
         elif isinstance(error, OSError):
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             what = "written" if error.errno == errno.EIO else "opened"
-            advice = _FULL if full else f"cannot be {what}: {(error.strerror or '').lower()}"
-        elif code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and _is_full(self.path.parent):
+            reason = error.strerror or ""
+            advice = _FULL if full else f"cannot be {what}: {reason[:1].lower()}{reason[1:]}"
+        elif code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and _is_full(self.path):
             advice = _FULL
         else:
             advice = _ADVICE.get(code, f"cannot be used: {error}")
         kind = Unavailable if code == sqlite3.SQLITE_BUSY else StoreError
         return kind(f"the database {self.path} {advice}")
 
-    def _connect(self) -> Connection:
-        self._make_file()
-        connection = Connection(self.path)
-        try:
-            version = sqlite_format(connection, str(self.path))  # Before anything is written.
-            connection.execute("PRAGMA journal_mode = WAL")
-            _configured(connection).execute(f"PRAGMA wal_autocheckpoint = {_MOST_PAGES}")
-            if version < FORMAT:
-                migrate_sqlite(connection, str(self.path))
-        except BaseException:
-            connection.close()
-            raise
-        self._connection = connection
-        HELD.append(str(self.path))
-        return connection
 
-    def _make_file(self) -> None:
-        try:
-            mode = self.path.stat().st_mode
-        except FileNotFoundError:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            return self.path.touch(0o600)  # Conversations are private.
-        if not stat.S_ISREG(mode):
-            kind = _KINDS.get(stat.S_IFMT(mode), "a device")
-            raise StoreError(f"the database {self.path} cannot be opened: it is {kind}, not a file")
-        return None
-
-    # A writer keeps a small database of its own locked. The system drops that lock when the
-    # process dies, so no claim needs a lease, and SQLite makes it portable.
-
-    def writer(self) -> str:
-        """This connection's name as a writer."""
-        if self._writer is None:
-            name = secrets.token_hex(6)
-            self._writer = name, _lock(self._mark(name))
-        return self._writer[0]
-
-    def is_alive(self, writer: str) -> bool:
-        try:
-            with closing(_lock(self._mark(writer))):
-                pass
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
-                return True
-            raise
-        self._mark(writer).unlink(missing_ok=True)
-        return False
-
-    def _mark(self, writer: str) -> Path:
-        return self.path.with_name(f"{self.path.name}-writer-{writer}")
-
-    def close(self) -> None:
-        with self._sharing:
-            connection, self._connection = self._connection, None
-            while self._spare:
-                self._spare.pop().close()
-        if connection is not None:
-            connection.close()
-            HELD.remove(str(self.path))
-        if self._writer is not None:
-            self._writer[1].close()
-            with suppress(OSError):
-                self._mark(self._writer[0]).unlink()
-        self._writer = None
-
-
-def _configured(connection: Connection) -> Connection:
-    connection.execute("PRAGMA synchronous = NORMAL")
-    connection.execute("PRAGMA secure_delete = ON")  # What is deleted leaves the file too.
-    return connection
-
-
-def _is_full(folder: Path) -> bool:
-    """SQLite reports a full disk as some other error, if it meets it while opening a file."""
-    with suppress(OSError):
-        disk = os.statvfs(folder) if hasattr(os, "statvfs") else None
-        no_inodes = disk is not None and disk.f_files > 0 and disk.f_favail == 0
-        return no_inodes or shutil.disk_usage(folder).free < _LEAST_SPACE
-    return False
-
-
-def _lock(path: Path) -> Connection:
-    connection = Connection(path)
+def _make_file(path: Path) -> None:
     try:
-        connection.execute("PRAGMA journal_mode = OFF")
-        connection.execute("BEGIN EXCLUSIVE")
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+        kind = stat.S_IFMT(path.stat().st_mode)
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)  # Conversations are private.
+    else:
+        if kind != stat.S_IFREG:
+            raise OSError(errno.EINVAL, f"it is {_KINDS.get(kind, 'a device')}, not a file")
+
+
+def _is_full(path: str) -> bool:
+    """SQLite reports a full disk as some other error, if it meets it while opening a file."""
+    with suppress(OSError, AttributeError):  # Windows has no `statvfs`.
+        disk = os.statvfs(os.path.dirname(path))
+        return disk.f_bavail * disk.f_frsize < _LEAST_SPACE or disk.f_files > disk.f_favail == 0
+    return False

@@ -4,10 +4,10 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any, Literal, TypeAlias
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias
 
 import anyio
-from attrs import define
+from attrs import define, field
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
@@ -22,7 +22,8 @@ from effectagent.domain import RunError
 from effectagent.kernel import Effect, effect
 from effectagent.kernel.effects import T
 
-State: TypeAlias = Literal["idle", "running", "stopping"]
+P = ParamSpec("P")
+Handle: TypeAlias = WorkflowHandle[Any, Any]
 
 ANOTHER_STORE = "a worker's store lacks this run: give the workers and the client the same database"
 _ADDRESS = re.compile(r"([\w.-]+|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?(?:/([\w.-]{1,100}))?")
@@ -63,115 +64,90 @@ async def connect(address: str) -> tuple[Client, str]:
     return client, parts[3] or "effectagent"
 
 
+def _remote(
+    method: Callable[Concatenate["Workflows", Handle, P], Awaitable[T]],
+) -> Callable[Concatenate["Workflows", str, P], Effect[T | None, RunError]]:
+    """Make a method take a session for its workflow's handle. It gives None if there is none."""
+
+    async def calling(self: "Workflows", session: str, /, *args: P.args, **named: P.kwargs) -> Any:
+        try:
+            if not hasattr(self, "client"):
+                self.client, self.queue = await connect(self.address)
+            handle = self.client.get_workflow_handle(f"{self.queue}:{session}")
+            return await method(self, handle, *args, **named)
+        except TemporalError as error:  # Such as an outage, or a query to a worker that stalls.
+            if isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND:
+                return None
+            problem = f"Temporal at {self.address} failed ({error})"
+            raise RunError(f"{problem}: resume when it is back") from None
+
+    return effect(calling)
+
+
 @define
 class Workflows:
     """The workflows of one task queue, by session. Connects at first use."""
 
     address: str
     lost_after: float
-    _connection: tuple[Client, str] | None = None
+    client: Client = field(init=False)
+    queue: str = field(init=False)
 
-    def state(self, session: str) -> Effect[State, RunError]:
-        """A workflow that only waits for answers is idle, like one that does not exist."""
+    @_remote
+    async def state(self, handle: Handle) -> Literal["running", "stopping"] | None:
+        """A workflow that only waits for answers gives None, like one that does not exist."""
+        described = await handle.describe(rpc_timeout=_PATIENCE)
+        raw = described.raw_description
+        if described.close_time:
+            return None
+        if raw.workflow_extended_info.cancel_requested:
+            return "stopping"
+        work = raw.pending_activities or raw.pending_children
+        return "running" if work or raw.HasField("pending_workflow_task") else None
 
-        async def state(client: Client, queue: str) -> State:
-            described = await self._handle(session).describe(rpc_timeout=_PATIENCE)
-            raw = described.raw_description
-            if described.close_time:
-                return "idle"
-            if raw.workflow_extended_info.cancel_requested:
-                return "stopping"
-            work = raw.pending_activities or raw.pending_children
-            return "running" if work or raw.HasField("pending_workflow_task") else "idle"
-
-        return self._call(state).map(lambda found: found or "idle")
-
-    def start(self, session: str) -> Effect[object, RunError]:
+    @_remote
+    async def start(self, handle: Handle) -> None:
         """Start the workflow, or wake the one that is running."""
-        return self._call(
-            lambda client, queue: client.start_workflow(
-                SessionWorkflow.run,
-                Job(session, self.lost_after),
-                id=f"{queue}:{session}",
-                task_queue=queue,
-                start_signal="wake",
-                rpc_timeout=_PATIENCE,
-            )
+        await self.client.start_workflow(
+            SessionWorkflow.run,
+            Job(handle.id.removeprefix(f"{self.queue}:"), self.lost_after),
+            id=handle.id,
+            task_queue=self.queue,
+            start_signal="wake",
+            rpc_timeout=_PATIENCE,
         )
 
-    def wake(self, session: str) -> Effect[None, RunError]:
-        wake = SessionWorkflow.wake
-        return self._call(lambda *_: self._handle(session).signal(wake, rpc_timeout=_PATIENCE))
+    @_remote
+    async def tell(self, handle: Handle, verb: str, *args: object) -> Any:
+        """`signal`, `query`, `cancel` or `terminate`, the last of which needs no worker."""
+        return await getattr(handle, verb)(*args, rpc_timeout=_PATIENCE)
 
-    def cancel(self, session: str) -> Effect[None, RunError]:
-        return self._call(lambda *_: self._handle(session).cancel(rpc_timeout=_PATIENCE))
-
-    def terminate(self, session: str) -> Effect[None, RunError]:
-        """End the workflow at once, with no need of a worker."""
-        return self._call(lambda *_: self._handle(session).terminate(rpc_timeout=_PATIENCE))
-
-    def is_waiting(self, session: str) -> Effect[bool | None, RunError]:
-        query = SessionWorkflow.waiting
-        return self._call(lambda *_: self._handle(session).query(query, rpc_timeout=_PATIENCE))
-
-    def ending(self, session: str) -> Effect[str | None, RunError]:
+    @_remote
+    async def ending(self, handle: Handle) -> str | None:
         """Wait for the workflow to close. Gives why, if that was before the session's end."""
-
-        async def ending(*_: object) -> str | None:
-            cause: BaseException
-            try:
-                await self._handle(session).result()
-            except WorkflowFailureError as error:
-                cause = error
-            else:
-                return None
+        try:
+            await handle.result()
+        except WorkflowFailureError as error:
+            cause: BaseException = error
             while cause.__cause__:
                 cause = cause.__cause__
             if isinstance(cause, ApplicationError):
                 return cause.message
             return f"the run's workflow {_ENDINGS.get(type(cause), 'failed')}: resume to go on"
+        return None
 
-        return self._call(ending)
-
-    def obstacle(self, session: str) -> Effect[str | None, RunError]:
+    @_remote
+    async def obstacle(self, handle: Handle) -> str | None:
         """What keeps a running workflow from moving, if that is known."""
-
-        async def obstacle(client: Client, queue: str) -> str | None:
-            request = DescribeTaskQueueRequest(
-                namespace=client.namespace,
-                task_queue=TaskQueue(name=queue),
-                task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
-            )
-            if not (await client.workflow_service.describe_task_queue(request)).pollers:
-                return f"no worker serves the Temporal queue {queue}: start `effectagent worker`"
-            described = await self._handle(session).describe(rpc_timeout=_PATIENCE)
-            for pending in described.raw_description.pending_activities:
-                if pending.last_failure.HasField("application_failure_info"):
-                    return f"trying again, since {pending.last_failure.message}"
-            return None
-
-        return self._call(obstacle)
-
-    def _handle(self, session: str) -> WorkflowHandle[Any, Any]:
-        assert self._connection
-        client, queue = self._connection
-        return client.get_workflow_handle(f"{queue}:{session}")
-
-    def _call(self, call: Callable[[Client, str], Awaitable[T]]) -> Effect[T | None, RunError]:
-        """None if there is no such workflow."""
-
-        @effect
-        async def calling() -> T | None:
-            try:
-                self._connection = self._connection or await connect(self.address)
-                return await call(*self._connection)
-            except RPCError as error:
-                if error.status == RPCStatusCode.NOT_FOUND:
-                    return None
-                problem = f"Temporal at {self.address} failed ({error.message})"
-                raise RunError(f"{problem}: resume when it is back") from None
-            except TemporalError as error:  # Such as a query to a worker that has stalled.
-                problem = f"Temporal at {self.address} failed ({error})"
-                raise RunError(f"{problem}: resume to go on") from None
-
-        return calling()
+        request = DescribeTaskQueueRequest(
+            namespace=self.client.namespace,
+            task_queue=TaskQueue(name=self.queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+        if not (await self.client.workflow_service.describe_task_queue(request)).pollers:
+            return f"no worker serves the Temporal queue {self.queue}: start `effectagent worker`"
+        described = await handle.describe(rpc_timeout=_PATIENCE)
+        for pending in described.raw_description.pending_activities:
+            if pending.last_failure.HasField("application_failure_info"):
+                return f"trying again, since {pending.last_failure.message}"
+        return None

@@ -1,12 +1,12 @@
 """`Loop.run` on a fleet: open the run in the store, start its workflow, and watch the store."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
-from attrs import evolve
+from attrs import define, evolve
 
+from effectagent import domain, kernel
 from effectagent.backends.runtimes.runtime import Starter
 from effectagent.backends.temporal.client import ANOTHER_STORE, Workflows
 from effectagent.backends.temporal.worker import check_store
@@ -15,41 +15,11 @@ from effectagent.core.run.openings import Resuming
 from effectagent.core.run.progress import answer_of
 from effectagent.core.session.reader import Reader
 from effectagent.core.session.rulings import is_granted, waiting_for
-from effectagent.domain import (
-    Answer,
-    Paused,
-    Question,
-    QuestionClosed,
-    RunError,
-    SessionBusy,
-    SessionNotFound,
-    StepFinished,
-    StepStarted,
-    StoreError,
-    TextDelta,
-    View,
-    Warned,
-)
+from effectagent.domain import Answer, Paused, Question, RunError, SessionBusy, StoreError, View
 from effectagent.domain.log import Answered, Entry, Prompted
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Layer,
-    around,
-    attempt,
-    catch,
-    effect,
-    ensuring,
-    provide,
-    race,
-    service,
-    sleep,
-    succeed,
-)
+from effectagent.kernel import Do, Effect, Layer, around, attempt, effect, race, service, sleep
 from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Events, Loop, Sessions, Store, holding
-from effectagent.services.core import Opening
+from effectagent.services import Events, Loop, Opening, Sessions, Store, holding
 
 _POLL_SECONDS = 0.25
 _WARN_SECONDS = 5
@@ -58,13 +28,8 @@ _sessions, _workflows, _events = service(Sessions), service(Workflows), service(
 
 
 def dispatching(address: str, lost_after: float) -> Layer:
-    return Interpreter(
-        provide(Workflows).using(lambda: Workflows(address, lost_after)),
-        _running,
-        _waking,
-        _claiming,
-        _deleting,
-    )
+    workflows = kernel.provide(Workflows).using(lambda: Workflows(address, lost_after))
+    return kernel.Interpreter(workflows, _running, _waking, _claiming, _deleting)
 
 
 @around(Loop.run)
@@ -78,40 +43,35 @@ def _waking(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[V
     kinds = set(map(type, entries.values()))
     # A message that no unfinished run will see waits for `resume`, as it does in one process.
     if kinds == {Answered} or (kinds == {Prompted} and not view.reopened):
-        woken = _workflows.wake(view.info.root)
+        woken = _workflows.tell(view.info.root, "signal", "wake")
         yield from woken.alt(lambda error: StoreError(f"that is stored, but {error}"))
     return view
 
 
-@effect
-def _refuse_if_running(root: str) -> Do[None, RunError]:
+def _refuse_if_running(session: str, change: str) -> Do[None, StoreError]:
     """A claim cannot tell whether a workflow is at work, since it is free between activities."""
-    view = yield from _sessions.view(root)
-    unfinished = view.history and view.answer is None and view.failure is None
-    if unfinished and (yield from _workflows.state(root)) != "idle":
-        raise SessionBusy(f"session {root} is running: wait, or cancel it")
-
-
-def _as_store_error(error: RunError, outcome: str) -> StoreError:
-    return error if isinstance(error, StoreError) else StoreError(f"{outcome}: {error}")
+    view = yield from _sessions.view((yield from service(Store).find(session)).root)
+    if view.history and view.answer is None and view.failure is None:
+        state = _workflows.state(view.info.id)
+        if (yield from state.alt(lambda error: StoreError(f"{session} is not {change}: {error}"))):
+            raise SessionBusy(f"session {view.info.id} is running: wait, or cancel it")
 
 
 @around(Sessions.claim)
 def _claiming(inner: Sessions, session: str, *, force: bool = False) -> Do[None, StoreError]:
     """So that nobody rewinds or compacts a session under its workers."""
     if not force:
-        checking = _refuse_if_running((yield from service(Store).find(session)).root)
-        yield from checking.alt(partial(_as_store_error, outcome=f"{session} is not changed"))
+        yield from _refuse_if_running(session, "changed")
     yield from inner.claim(session, force=force)
 
 
 @around(Store.delete)
 def _deleting(inner: Store, session: str) -> Do[None, StoreError]:
     """A workflow that waits would otherwise wait for ever."""
-    info = yield from catch(SessionNotFound)(inner.find(session))
-    if not isinstance(info, SessionNotFound):
-        ending = _refuse_if_running(info.root).bind(lambda _: _workflows.terminate(session))
-        yield from ending.alt(partial(_as_store_error, outcome=f"{session} is not deleted"))
+    with suppress(domain.SessionNotFound):
+        yield from _refuse_if_running(session, "deleted")
+        ending = _workflows.tell(session, "terminate")
+        yield from ending.alt(lambda error: StoreError(f"{session} is not deleted: {error}"))
     yield from inner.delete(session)
 
 
@@ -165,7 +125,7 @@ def _open(session: str, opening: Opening | None) -> Do[View, RunError]:
     return (yield from holding(_sessions, session, begin()))
 
 
-def _attend(follower: _Follower) -> Do[bool, RunError]:
+def _attend(follower: "_Follower") -> Do[bool, RunError]:
     """Run the workflow until it ends, or waits for answers, which gives True."""
     session = follower.view.info.id
     if follower.view.answer is not None:
@@ -183,8 +143,8 @@ def _attend(follower: _Follower) -> Do[bool, RunError]:
     except BaseException:
         if starter and not starter.is_cancelled():  # A started run outlives this process.
             raise
-        stopping = _workflows.cancel(session).bind(lambda _: _workflows.ending(session))
-        yield from ensuring(succeed(None), attempt(stopping), _CANCEL_SECONDS)
+        stopping = _workflows.tell(session, "cancel").bind(lambda _: _workflows.ending(session))
+        yield from kernel.ensuring(kernel.succeed(None), attempt(stopping), _CANCEL_SECONDS)
         raise
     yield from follower.catch_up()
     if isinstance(outcome, str):
@@ -201,7 +161,7 @@ def _explaining(view: View) -> Do[None, RunError]:
         obstacle = (yield from attempt(_workflows.obstacle(view.info.id))).value_or(None)
         if obstacle and obstacle not in said:
             said.add(obstacle)
-            yield from _events.emit(Warned(view.source, obstacle))
+            yield from _events.emit(domain.Warned(view.source, obstacle))
 
 
 def _consult(session: str, questions: list[Question], left: set[Question]) -> Do[bool, RunError]:
@@ -211,17 +171,17 @@ def _consult(session: str, questions: list[Question], left: set[Question]) -> Do
         covered = question.schema is None and all(map(granted, question.accesses))
         if ruling := "once" if covered else (yield from approvals.ruling_on(question)):
             # Someone else may have answered, or a worker gone on under an earlier "always".
-            yield from catch(QuestionClosed)(approvals.answer(question, ruling))
+            yield from kernel.catch(domain.QuestionClosed)(approvals.answer(question, ruling))
         else:
             left.add(question)
     return not left.issuperset(questions)
 
 
+@define
 class _Follower:
     """Tells this process's listeners of what workers add to the main agent's log."""
 
-    def __init__(self, view: View) -> None:
-        self.view = view
+    view: View
 
     @effect
     def catch_up(self) -> Do[None, StoreError]:
@@ -231,19 +191,21 @@ class _Follower:
                 before, self.view = moment.before, moment.after
                 for event in moment.events:
                     # Live events stay on the worker, so a reply comes as one piece of text.
-                    if isinstance(event, StepFinished):
+                    if isinstance(event, domain.StepFinished):
                         size = before.steps + 1, before.tokens, before.window
-                        yield from _events.emit(StepStarted(before.source, *size))
+                        yield from _events.emit(domain.StepStarted(before.source, *size))
                         if text := event.reply.message.text:
-                            yield from _events.emit(TextDelta(before.source, text))
+                            yield from _events.emit(domain.TextDelta(before.source, text))
                     yield from _events.emit(event)
 
     @effect
     def until_paused(self) -> Do[bool, RunError]:
         session = self.view.info.id
-        # A query takes a worker's time, so it is made only when the store has a question.
-        asking = self.catch_up().bind(lambda _: approvals.questions(session))
-        paused = asking.bind(lambda qs: _workflows.is_waiting(session) if qs else succeed(None))
-        while not (yield from attempt(paused)).value_or(False):  # The run outlasts an outage.
+        while True:
+            with suppress(RunError):  # The run outlasts an outage.
+                yield from self.catch_up()
+                # A query takes a worker's time, so it is made only when the store has a question.
+                asks = yield from approvals.questions(session)
+                if asks and (yield from _workflows.tell(session, "query", "waiting")):
+                    return True
             yield from sleep(_POLL_SECONDS)
-        return True

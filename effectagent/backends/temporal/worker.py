@@ -20,7 +20,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
-from effectagent import Agent
+from effectagent import Agent, domain, kernel
 from effectagent.backends.runtimes.live import Runtime
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.backends.temporal.client import ANOTHER_STORE, connect
@@ -28,50 +28,17 @@ from effectagent.backends.temporal.workflow import ADVANCE, Progress, SessionWor
 from effectagent.core.run.progress import answer_of
 from effectagent.core.run.questions import questions
 from effectagent.core.session.sessions import LoggedSessions
-from effectagent.domain import (
-    Answer,
-    Continue,
-    Done,
-    Paused,
-    RunError,
-    SessionNotFound,
-    Source,
-    StoreError,
-    ToolError,
-    View,
-)
+from effectagent.domain import Answer, Continue, Paused, RunError, SessionNotFound, StoreError, View
 from effectagent.domain.log import Ended, Started
 from effectagent.features.agent_code import depending_on, invoke
 from effectagent.features.jobs.board import Board
 from effectagent.features.jobs.services import Action, Jobs
 from effectagent.features.workflows.running import Alarms
-from effectagent.kernel import (
-    Clock,
-    Do,
-    Effect,
-    Layer,
-    around,
-    catch,
-    effect,
-    fail,
-    locally,
-    provide,
-    service,
-    succeed,
-    within,
-)
+from effectagent.kernel import Clock, Do, Effect, Layer, around, effect, locally, provide, service
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.layers import approvals
 from effectagent.rules import child_id
-from effectagent.services import (
-    Catalog,
-    Loop,
-    Opening,
-    Sessions,
-    Store,
-    ToolOutput,
-    holding,
-)
+from effectagent.services import Catalog, Loop, Opening, Sessions, Store, ToolOutput, holding
 
 Code: TypeAlias = Callable[[View], Effect[Sequence[Layer], RunError]]
 """Gives the layers that hold a session's tools and dependencies."""
@@ -90,18 +57,18 @@ _log = logging.getLogger("effectagent")
 def check_store() -> Do[None, StoreError]:
     """Fail unless the store answers, and other processes can share it."""
     if isinstance((yield from HANDLERS).provider(Store), MemoryStore):
-        problem = "workers cannot share a store in memory: give db a postgresql:// URL or a file"
-        yield from fail(StoreError(problem))
-    yield from catch(SessionNotFound)(service(Store).find(""))
+        advice = "give db a postgresql:// URL or a file"
+        raise StoreError(f"workers cannot share a store in memory: {advice}")
+    yield from kernel.catch(SessionNotFound)(service(Store).find(""))
 
 
 def advance(
-    session: str, stopping: Callable[[], bool], code: Code = lambda _: succeed([])
+    session: str, stopping: Callable[[], bool], code: Code = lambda _: kernel.succeed([])
 ) -> Effect[Progress, StoreError]:
     """Step a session for a while, or until `stopping` says that the worker is."""
     attempt = _Attempt(session, stopping)
     return locally(
-        holding(_sessions, session, within(Source(session), attempt.run(code))),
+        holding(_sessions, session, kernel.within(domain.Source(session), attempt.run(code))),
         provide(Sessions).using(LoggedSessions),  # With no claims or views of another attempt.
         approvals(_later),
         provide(Jobs).value(Board(here=False)),
@@ -126,7 +93,7 @@ class _Attempt:
 
     @effect
     def run(self, code: Code) -> Do[Progress, Any]:
-        outcome: Continue | Done | RunError
+        outcome: object
         try:
             layers = yield from _sessions.view(self.session).bind(code)
             outcome = yield from locally(self._steps(), *layers)
@@ -155,7 +122,7 @@ class _Attempt:
         return Progress("ended")
 
     @effect
-    def _steps(self) -> Do[Continue | Paused | Done, RunError]:
+    def _steps(self) -> Do[object, RunError]:
         for _ in range(_STEPS):
             outcome = yield from service(Loop).step(self.session)
             # The workflow starts and stops the jobs, so while there are any, it hears of each step.
@@ -194,7 +161,7 @@ class _Attempt:
 
     def timing(
         self, inner: Jobs, session: str, id: str, action: Action, seconds: float
-    ) -> Do[ToolOutput, ToolError | RunError]:
+    ) -> Do[ToolOutput, domain.ToolError | RunError]:
         """A wait is the workflow's, and the call runs again after it. So the log keeps its time."""
         if action == "wait":
             seconds -= (yield from service(Clock).now()) - (yield from _calls_began(session))
