@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from types import NoneType
 from typing import (
     TYPE_CHECKING,
@@ -87,7 +90,7 @@ class Family:
         tools[find_tools.spec.name] = find_tools
         for member in self.members:
             if not isinstance(member, AgentSpec) or member.path is None:  # A file's is checked.
-                check(member.permissions, self.own)
+                check([r for r in member.permissions if r.tool not in self._below], self.own)
         for agent in self._agents:
             named = {each for each in agent.tools or () if isinstance(each, str)}
             for name in named.intersection(self.own, BUILTIN):
@@ -150,6 +153,17 @@ class Family:
             permissions=translated(member.permissions, self.own),
             **{name: getattr(member, name) for name in _SAME},
         )
+
+    @cached_property
+    def _below(self) -> set[str]:
+        """Rules also hold for the agents that a tool may run: those that its function can see."""
+        spaces: dict[int, Iterable[Any]] = {}
+        for function in (inspect.unwrap(t.function) for t in self.own.values() if t.function):
+            spaces[id(function)] = gc.get_referents(*getattr(function, "__closure__", None) or ())
+            owned = getattr(getattr(function, "__self__", function), "__dict__", {})
+            spaces |= {id(s): s.values() for s in (owned, getattr(function, "__globals__", {}))}
+        agents = [each for each in chain(*spaces.values()) if type(each) is type(self.head)]
+        return {t.spec.name for each in agents for t in _made(each)} - {*self.own, *BUILTIN}
 
     @cached_property
     def own(self) -> dict[str, Tool]:

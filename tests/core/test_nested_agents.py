@@ -33,6 +33,7 @@ from effectagent.testing import (
     doubles,
 )
 
+pytestmark = pytest.mark.filterwarnings("error:a rule names")
 PAID = Reply(AssistantMessage("Found."), Usage(100, cost=1.0))
 PAUSE = approvals(lambda _: "pause")
 paid = []
@@ -294,3 +295,18 @@ def test_a_workflow_that_a_tool_starts_under_an_id_keeps_the_callers_denies():
     paid.clear()
     run_pure(Agent(tools=[research], permissions=[deny("pay")]).ask("Go."), doubles(model)).unwrap()
     assert not paid and "Permission denied" in requests[2].messages[-1].text
+
+
+def test_a_rule_may_name_a_tool_of_an_agent_that_a_tool_holds():
+    sender = Agent(tools=[tool(pay, name="send")])
+
+    class Desk:
+        def __init__(self, agent):
+            self.agent = agent
+
+        def look(self) -> None: ...
+
+    for holder in (tool(lambda: sender, name="look"), Desk(sender).look):
+        assert Agent(tools=[holder], permissions=[deny("send")]).layer
+        with pytest.warns(UserWarning, match="'sned', which is no tool"):
+            assert Agent(tools=[holder], permissions=[deny("sned")]).layer

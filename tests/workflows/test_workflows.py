@@ -9,7 +9,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from effectagent import (
     Agent,
@@ -829,3 +829,35 @@ def test_a_stored_error_keeps_its_file_name(tmp_path):
     (question,) = run_pure(reading.start("r"), world).failure().questions
     run_pure(reading.decide(question, Supply(True)), world).unwrap()
     assert run_pure(reading.resume("r"), world).unwrap() == str(tmp_path / "gone")
+
+
+def test_a_secret_that_would_come_back_masked_is_refused_before_anything_runs(world):
+    class Login(BaseModel):
+        token: SecretStr
+
+    @step
+    def log_in() -> list[Login]:
+        world.did.append("in")
+
+    @step
+    def use(token: SecretStr) -> int:
+        return len(token.get_secret_value())
+
+    @workflow
+    def given(token: SecretStr): ...
+
+    for start in (lambda: given.start("g", SecretStr("x")), workflow(lambda: log_in(), name="w")):
+        with pytest.raises(TypeError, match="cannot keep the secret"):
+            world.run(start())
+    passing = workflow(lambda: use(SecretStr("abc")), name="passing")
+    assert (world.run(passing.start("p")).unwrap(), world.did) == (3, [])
+
+
+def test_a_limited_gather_takes_its_branches_in_order_and_to_their_ends(world):
+    def branch(name):
+        inner = gather([world.once(f"{name}{n}", 1 + n % 2) for n in range(4)], 2)
+        return timeout(inner.bind(lambda _: world.once(f"{name}-end", 1)), 5.5)
+
+    job = workflow(lambda: gather(map(branch, "abcdef"), 2).map(len), name="job")
+    assert world.run(job.start("j")).unwrap() == 6
+    assert "".join(dict.fromkeys(name[0] for name in world.did)) == "abcdef"

@@ -1,6 +1,8 @@
 """What a workflow is made of. Each thing that its own code asks for becomes work at a place."""
 # mypy: disable-error-code="overload-overlap"
 
+from __future__ import annotations
+
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -147,7 +149,7 @@ class Decorator(Protocol):
     @overload
     def __call__(
         self, *, name: str = "", repeatable: bool = False, retries: int = 0, timeout: float = ...
-    ) -> "Decorator": ...
+    ) -> Decorator: ...
 
 
 def _step(

@@ -47,7 +47,10 @@ class Kind:
 
     def __init__(self, hint: Any) -> None:
         self.shape, self._bare = Shape[Any](hint), hint is Any
-        KINDS[json.dumps(self.shape.schema, sort_keys=True)] = self
+        if '"writeOnly": true' in (schema := json.dumps(self.shape.schema, sort_keys=True)):
+            advice = "read it inside the step that needs it"
+            raise mistake(TypeError(f"a log cannot keep the secret in {hint!r:.80}: {advice}"))
+        KINDS[schema] = self
 
     def dump(self, value: Any, name: str) -> str:
         """Fail now for a value that a later run would not get back."""
