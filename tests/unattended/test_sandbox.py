@@ -224,6 +224,17 @@ def test_a_script_cannot_make_anything_that_the_workspace_would_obey(work):
     assert listed.split() == ["a.txt", "made", "run.sh"]
 
 
+def test_a_new_repository_is_reported_if_it_would_run_code(work):
+    repository(work, {})
+    plain, configured, hooked = results(
+        work,
+        "git clone -q . a && git init -q b && git -C b config user.name A",
+        "git init -q c && git -C c config core.pager cat",
+        "git init -q d && touch d/.git/hooks/pre-commit",
+    )
+    assert plain == "[No output.]" and "c/.git/config" in configured and "d/.git/hooks" in hooked
+
+
 def test_the_names_that_the_sandbox_holds_stop_no_other_run(work):
     for name in IN_PROJECT:
         (work / name).mkdir()

@@ -23,7 +23,7 @@ from attrs import evolve, frozen
 
 from effectagent.backends.local import shell
 from effectagent.coding import git
-from effectagent.coding.sandbox.git import MOUNT, enclosing, furnish, user_settings
+from effectagent.coding.sandbox.git import MOUNT, enclosing, furnish, is_inert, user_settings
 from effectagent.coding.sandbox.policy import Policy, Reach, forms, toolchains, variables
 from effectagent.coding.sandbox.survey import Survey, Surveyor, arguments
 from effectagent.coding.tools.paths import AT_HOME, IN_PROJECT, is_guarded, within
@@ -204,7 +204,7 @@ class Box:
                 if path.endswith("/.git/commondir"):  # Git never makes one there, but obeys it.
                     with suppress(OSError):
                         os.unlink(path)
-                elif not any(within(repository, path) for repository in fresh):
+                elif not (any(within(repository, path) for repository in fresh) and is_inert(path)):
                     before.locked[path] = link
                     found.append(path)
             return sorted(found)

@@ -16,6 +16,11 @@ _SETTINGS = re.compile(
     r"user\.(name|email)|core\.(autocrlf|eol|hookspath|excludesfile)|init\.defaultbranch"
     r"|merge\.(ff|conflictstyle)|(pull|rebase|safe|filter)\..*"
 )
+# What `git init` and `git clone` leave in a repository's config. None of it runs code.
+_INERT = re.compile(
+    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks)"
+    r"|user\.(name|email)|(branch|extensions)\..*|(remote|submodule)\..*\.(url|fetch|active)"
+)
 # Git goes on when it cannot write a file, so this stands before it on PATH. It is no guard.
 _FRONT = r"""
 all=("$@") start=() words=() revs=() paths=()
@@ -68,6 +73,13 @@ def user_settings(workspace: str) -> list[tuple[str, str]]:
     listed = ask(workspace, "config", "--global", "--includes", "-zl")
     pairs = ((row if "\n" in row else f"{row}\ntrue").split("\n", 1) for row in parted(listed))
     return [(key, value) for key, value in pairs if _SETTINGS.fullmatch(key)]
+
+
+def is_inert(path: str) -> bool:
+    """Whether a new repository's config, or its folder of hooks, is only what git itself makes."""
+    if os.path.isdir(path):
+        return all(name.endswith(".sample") for name in os.listdir(path))
+    return all(map(_INERT.fullmatch, parted(ask("/", "config", "-f", path, "--name-only", "-zl"))))
 
 
 def furnish(folder: Path, bash: str, settings: list[tuple[str, str]], ignored: list[str]) -> None:
