@@ -127,7 +127,7 @@ class External:
     result: Mapping[str, Any] = field(factory=dict, hash=False)
 
 
-@frozen(kw_only=True)
+@frozen(kw_only=True, slots=False)
 class Profile:
     """The settings that a session runs with, once all that it inherits is filled in.
 

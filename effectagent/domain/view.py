@@ -32,7 +32,7 @@ class Given:
     ruling: Ruling
 
 
-@frozen
+@frozen(slots=False)
 class OpenCall:
     """A call of the latest reply, until all of its siblings have returned too."""
 
@@ -47,7 +47,7 @@ class OpenCall:
     by: str = ""  # The call that made it, if the reply did not. Such calls come first in the turn.
 
 
-@frozen
+@frozen(slots=False)
 class Turn:
     """A reply whose calls do not all have results yet."""
 
@@ -72,7 +72,7 @@ class Turn:
         return None if (at := self.index(key)) is None else calls[at]
 
 
-@frozen
+@frozen(slots=False)
 class Sizing:
     """What the provider has taught us about the window, and about our estimates."""
 
@@ -84,7 +84,7 @@ class Sizing:
     compacted: int = 0  # The size of the context just after the last summary.
 
 
-@frozen
+@frozen(slots=False)
 class Progress:
     """Whether the current run is getting anywhere."""
 

@@ -74,7 +74,8 @@ def fiber(
                 continue
             while True:  # Until the effect has become a value, or a frame to run.
                 if kind is Call:
-                    handler, kwargs = handlers[value._function], value._kwargs
+                    handler = handlers.get(value._function) or handlers[value._function]
+                    kwargs = value._kwargs
                     if (fuel := fuel - 1) <= 0 and value.service is not Scheduler:
                         fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
                         check_depth(stack)

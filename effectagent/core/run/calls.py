@@ -247,11 +247,13 @@ def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError
     if is_denied(rules, spec):
         return ToolError(_FORBIDDEN.format(call.name))
     given = yield from contained(_tools.needs(call, context), call.name)
+    if given is by_name(spec) and not any(rules):  # Nearly always.
+        return []
     accesses = given if isinstance(given, ToolError) else named(spec, given)
     if isinstance(accesses, ToolError):
         return accesses
     doubts = []
-    for access in (*accesses, *on_arguments(rules, call)) if any(rules) else accesses:
+    for access in (*accesses, *on_arguments(rules, call)):
         action = verdict(rules, access)
         if action == "deny":
             return ToolError(_FORBIDDEN.format(f"`{access}`"))
@@ -262,8 +264,6 @@ def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError
 
 def named(spec: ToolSpec, given: Any) -> Sequence[Access] | ToolError:
     """Whatever else a tool says that it does, the rules that name the tool apply."""
-    if given is by_name(spec):
-        return by_name(spec)
     accesses = list(given) if isinstance(given, Iterable) else [] if given is None else [given]
     if not all(isinstance(each, Access) for each in accesses):
         return ToolError(f"`needs` of {spec.name} must give a list of Access, not {given!r:.60}")
