@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     )
     from effectagent.features.function_tools.function import tool as tool
     from effectagent.features.workflows.steps import ask_for as ask_for, step as step
-    from effectagent.features.workflows.values import (
+    from effectagent.features.workflows.journal import (
         StepFailed as StepFailed,
         WorkflowChanged as WorkflowChanged,
     )

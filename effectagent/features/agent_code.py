@@ -13,8 +13,6 @@ from effectagent.domain import AgentSpec, Check, InvalidOutput, Paused, Profile,
 from effectagent.kernel import Do, Interpreter, Layer, blocking, effect, finish, provide, service
 from effectagent.services import Profiles, Review, SystemPrompt, ToolContext, Tools
 
-_FAILED = "a check of the answer failed"
-
 
 @frozen
 class Dependencies:
@@ -77,89 +75,76 @@ class Functions:
     name: str = ""  # The root's.
 
     @effect
-    def code_of(self, subagent: str) -> Code:
-        return self.subagents.get(subagent, Code())
+    def get(self) -> "Functions":
+        return self
 
-    @effect
-    def prompt(self, view: View) -> Do[str, RunError]:
-        if (function := self._of(view).prompt) is None:
-            return view.profile.prompt
-        text = yield from self._call(function, view)
-        if not isinstance(text, str):
-            raise TypeError(f"the prompt of {view.profile.name} gave {text!r:.60}, which is no str")
-        return text
-
-    @effect
-    def objection(self, view: View, draft: str) -> Do[str | None, RunError]:
-        """What is wrong with the draft, if anything is."""
-        check = view.profile.check or Check()
-        parse = (self._of(view).parse or self.root.parse) if check.schema is not None else None
-        lacks_class = check.schema is not None and parse is None
-        if lacks_class or (check.validated and not self._of(view).validators):
-            problem = f"only the program that asked {view.profile.name} can check its answer"
-            raise (RunError if view.info.is_subagents else Paused)(problem, session=view.info.id)
-
-        parsed = parse(draft) if parse else None
-        if isinstance(parsed, Failure):
-            problem, advice = parsed.failure(), "Answer with the corrected JSON alone."
-        elif found := (yield from self._objection(view, parsed.unwrap() if parsed else draft)):
-            problem, advice = found.rstrip("."), "Answer again."
-        else:
-            return None
-        if (repairs := view.progress.repairs) >= check.retries:
-            problem = f"the answer is still invalid after {repairs} repairs: {problem}"
-            raise InvalidOutput(problem, draft)
-        return f"That is not valid: {problem}. {advice}"
-
-    def _objection(self, view: View, value: object) -> Do[str | None, RunError]:
-        for validator in self._of(view).validators:
-            try:
-                said = yield from self._call(validator, view, value)
-            except ToolError as error:
-                return error.message or _FAILED
-            if said is False:
-                return _FAILED
-            if not (said is None or said is True or said is value):
-                # It may be meant as an objection or as a new value, and neither may be dropped.
-                raise TypeError(f"a validator gave {said!r:.60}: return None, or raise Retry")
-        return None
-
-    def _of(self, view: View) -> Code:
+    def of(self, view: View) -> Code:
         name, below = view.profile.name, view.info.is_subagents
         if name in self.subagents and (below or name != self.name):
             return self.subagents[name]
         return self.root if name == self.name or not below else Code()
 
-    def _call(self, function: Callable[..., Any], view: View, *rest: object) -> Do[Any, Any]:
-        """The context comes first, for a function that has a parameter for it."""
-        parameters = inspect.signature(function).parameters.values()
-        required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
-        if len(required) > len(rest):
-            deps = (yield from service(Dependencies).get()) if self.has_deps else None
-            rest = (ToolContext(view, "", deps), *rest)
-        return (yield from invoke(function, *rest))
+
+FUNCTIONS = service(Functions).get()
 
 
-_functions = service(Functions)
+def _call(function: Callable[..., Any], view: View, *rest: object) -> Do[Any, Any]:
+    """The context comes first, for a function that has a parameter for it."""
+    parameters = inspect.signature(function).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    if len(required) > len(rest):
+        deps = (yield service(Dependencies).get()) if (yield FUNCTIONS).has_deps else None
+        rest = (ToolContext(view, "", deps), *rest)
+    return (yield from invoke(function, *rest))
 
 
 @around(Review.objection)
 def _validating(inner: Review, view: View, draft: str) -> Do[str | None, RunError]:
-    own = yield from _functions.objection(view, draft)
-    return own or (yield from inner.objection(view, draft))
+    functions, check = (yield FUNCTIONS), view.profile.check or Check()
+    code, is_typed = functions.of(view), check.schema is not None
+    parse = (code.parse or functions.root.parse) if is_typed else None
+    if (is_typed and parse is None) or (check.validated and not code.validators):
+        problem = f"only the program that asked {view.profile.name} can check its answer"
+        raise (RunError if view.info.is_subagents else Paused)(problem, session=view.info.id)
+
+    parsed = parse(draft) if parse else None
+    if isinstance(parsed, Failure):
+        problem, advice = parsed.failure(), "Answer with the corrected JSON alone."
+    elif found := (yield from _objection(code, view, parsed.unwrap() if parsed else draft)):
+        problem, advice = found.rstrip("."), "Answer again."
+    else:
+        return (yield from inner.objection(view, draft))
+    if (tries := view.progress.repairs) >= check.retries:
+        raise InvalidOutput(f"the answer is still invalid after {tries} repairs: {problem}", draft)
+    return f"That is not valid: {problem}. {advice}"
+
+
+def _objection(code: Code, view: View, value: object) -> Do[str | None, RunError]:
+    for validator in code.validators:
+        try:
+            if (said := (yield from _call(validator, view, value))) is False:
+                raise ToolError("")
+        except ToolError as error:
+            return error.message or "a check of the answer failed"
+        if not (said is None or said is True or said is value):
+            # It may be meant as an objection or as a new value, and neither may be dropped.
+            raise TypeError(f"a validator gave {said!r:.60}: return None, or raise Retry")
+    return None
 
 
 @around(SystemPrompt.build)
 def _prompting(inner: SystemPrompt, view: View, tools: Any, window: int) -> Do[dict[str, str], Any]:
-    if (prompt := (yield from _functions.prompt(view))) != view.profile.prompt:
-        view = evolve(view, profile=evolve(view.profile, prompt=prompt))
+    if (function := (yield FUNCTIONS).of(view).prompt) is not None:
+        if not isinstance(text := (yield from _call(function, view)), str):
+            raise TypeError(f"the prompt of {view.profile.name} gave {text!r:.60}, which is no str")
+        view = evolve(view, profile=evolve(view.profile, prompt=text))
     return (yield from inner.build(view, tools, window))
 
 
 @around(Profiles.resolve)
 def _checking(inner: Profiles, spec: AgentSpec, above: Profile, *, child: bool) -> Do[Profile]:
     if child:  # What the caller asked of one run holds for the agent that it asked.
-        check = (yield from _functions.code_of(spec.name)).check()
+        check = (yield FUNCTIONS).subagents.get(spec.name, Code()).check()
         above = evolve(above, check=check, external=(), reviewed=False)
     return (yield from inner.resolve(spec, above, child=child))
 

@@ -1,7 +1,8 @@
 """Layers for the people in a run: hearing events, seeing text stream, and answering questions."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any, Literal, Protocol
 
 from attrs import frozen
 
@@ -55,6 +56,13 @@ class _Callback:
         return decision
 
 
+class Patient(Protocol):
+    """A workflow provides it to all that it runs, whichever session that is in."""
+
+    def answer(self) -> Effect[Literal["pause"]]:
+        return succeed("pause")
+
+
 class Nobody:
     """The default `Approval`. It refuses, but for a value or in a workflow, which can wait."""
 
@@ -62,7 +70,9 @@ class Nobody:
     def ask(self, question: Question) -> Do[Literal["no", "pause"], Any]:
         if question.schema is not None:
             return "pause"
-        view = yield from _sessions.view(question.session)
+        with suppress(kernel.MissingService):
+            return (yield from service(Patient).answer())
+        view = yield from _sessions.view(question.session)  # A worker may run the workflow.
         root = yield from _sessions.view(view.info.root)
         return "pause" if root.profile.program else "no"
 

@@ -5,6 +5,7 @@ from datetime import date
 from pathlib import Path
 
 import anyio
+import msgspec
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -25,6 +26,7 @@ from effectagent import (
     open_runtime,
     run_pure,
     step,
+    tool,
     workflow,
 )
 from effectagent.backends.temporal.worker import advance
@@ -861,3 +863,38 @@ def test_a_limited_gather_takes_its_branches_in_order_and_to_their_ends(world):
     job = workflow(lambda: gather(map(branch, "abcdef"), 2).map(len), name="job")
     assert world.run(job.start("j")).unwrap() == 6
     assert "".join(dict.fromkeys(name[0] for name in world.did)) == "abcdef"
+
+
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_an_approval_waits_in_a_named_session_and_in_a_workflow_that_is_a_tool(world, as_tool):
+    payer = Agent(tools=[tool(lambda cents: "paid", name="pay")], permissions=[ask("pay")])
+
+    @workflow
+    async def pay(cents: int) -> None:
+        await payer.ask("Pay.", session=None if as_tool else "own")
+
+    start = Agent(tools=[pay]).ask("Pay.", key="k") if as_tool else pay.start("p", 5)
+    (question,) = world.run(start).failure().questions
+    world.run(pay.decide(question, Approve())).unwrap()
+    world.run(start).unwrap()
+    assert "paid" in [request.messages[-1].text for request in world.asked]
+
+
+def test_odd_arguments_are_the_same_in_a_second_run(world):
+    @dataclass
+    class Job:
+        name: str
+        note: str | None = None
+
+    @workflow
+    def job(given: Job) -> Do[int]:
+        return (yield from step(lambda path: len(path), name="size")("caf\udce9"))
+
+    decoded = msgspec.json.decode('{"name": "a"}', type=Job)  # Its default is only the class's.
+    assert [world.run(job.start("j", each)).unwrap() for each in (decoded, Job("a"))] == [4, 4]
+
+    @workflow
+    def nosy(context: ToolContext): ...
+
+    with pytest.raises(TypeError, match="cannot take a context"):
+        nosy.start("n", None)

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 from msgspec import MsgspecError, json
+from returns.result import Success
 
 from effectagent import ToolContext, tool
 from effectagent.domain import Record, RunError, StoreError, ToolCall, ToolSpec, View
 from effectagent.domain.log import Answered, Called, Returned, Unknown
-from effectagent.features.agent_code import Functions
+from effectagent.features.agent_code import FUNCTIONS
 from effectagent.features.code import INNER
+from effectagent.features.function_tools.function import result_hint
 from effectagent.features.function_tools.schema import Shape, rebuilt, to_json
-from effectagent.features.workflows.values import result_hint
 from effectagent.kernel import Clock, Do, around, blocking, service, sleep, succeed
 from effectagent.rules import call_tools, edited, head_and_tail
 from effectagent.services import Catalog, Mcp, Sessions, Shortlist, Store, Tool, ToolOutput
@@ -84,9 +85,9 @@ class _Run:
             return {"exception": kind(f"{call.name}: {text}")}
         if (known := self._tools.get(call.name)) and known.spec.delegates:
             text, is_text = text.rpartition("\n\n[task_id: ")[0] or text, True
-            code = yield from service(Functions).code_of(json.decode(call.arguments).get("agent"))
-            if code.parse and (found := code.parse(text).map(lambda it: [it]).value_or(None)):
-                text, is_text = to_json(rebuilt(found[0], lambda part: part)), False
+            code = (yield FUNCTIONS).subagents.get(json.decode(call.arguments).get("agent"))
+            if code and code.parse and isinstance(found := code.parse(text), Success):
+                text, is_text = to_json(rebuilt(found.unwrap(), lambda part: part)), False
         with suppress(MsgspecError, RecursionError):  # An MCP tool does not say which it gives.
             return {"return_value": text if is_text else json.decode(text)}
         return {"return_value": text or None}

@@ -9,7 +9,7 @@ import re
 import sys
 import traceback
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from types import CoroutineType, GeneratorType, SimpleNamespace
 from typing import Annotated, Any, Concatenate, Generic, get_args, get_origin, overload
@@ -265,6 +265,12 @@ def _program(running: GeneratorType[Any, Any, Any]) -> Do[Any, Any]:
             resume, value = running.send, (yield step)
         except BaseException as error:
             resume, value = running.throw, error
+
+
+def result_hint(function: Callable[..., Any]) -> Any:
+    """The type of what a function of any kind gives in the end."""
+    origin, parts = get_origin(hint := hint_of(function, "return")), get_args(hint)
+    return parts[-1] if origin is Generator else parts[0] if origin in (Do, Effect) else hint
 
 
 def context_in(hint: Any) -> Any:

@@ -11,7 +11,7 @@ from effectagent.domain import ModelRequest, RunError, ToolError, View
 from effectagent.domain.log import Entry, Reaped, Spawned
 from effectagent.features.replay.places import MCP, TAPED, Places, kind_of
 from effectagent.features.replay.tape import Exchange, Sent
-from effectagent.features.workflows.values import dump_error
+from effectagent.features.workflows.journal import dump_error
 from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, around, intercept, service
 from effectagent.services import Mcp, Sessions, Steps
 

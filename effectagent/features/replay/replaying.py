@@ -11,7 +11,7 @@ from effectagent.features.jobs.services import Jobs
 from effectagent.features.replay.matching import Matcher
 from effectagent.features.replay.places import MCP, TAPED, Places, claiming, kind_of
 from effectagent.features.replay.tape import Exchange, Sent
-from effectagent.features.workflows.values import load_error
+from effectagent.features.workflows.journal import load_error
 from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, fail, intercept, service
 from effectagent.services import Background, Events, Loop, Mcp, Sessions, SystemPrompt, Tool
 

@@ -6,20 +6,28 @@ such as a look at the clock, is a `note`, and gives no event.
 
 from __future__ import annotations
 
+import copy
 import itertools
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from hashlib import blake2b
 from typing import Any, Literal
 
-from attrs import define
+import msgspec
+from attrs import define, fields_dict, frozen, has
 
-from effectagent.domain import Record, StoreError, ToolCall, ToolResult, View
+from effectagent.domain import Record, RunError, StoreError, Supply, ToolCall, ToolResult, View
 from effectagent.domain.log import Answered, Called, Entry, Returned, Sound, Unknown
+from effectagent.features.function_tools.schema import Shape, rebuilt
 from effectagent.features.workflows.strands import Wait
-from effectagent.features.workflows.values import dump_error
-from effectagent.kernel import Do, service
+from effectagent.kernel import Do, mistake, service
 from effectagent.services import Sessions, Store, ToolContext
 
+_SHOWN = 2000  # Characters of a step's arguments. A digest stands for the rest.
+_PLAIN = (str, int, float, bool, type(None))
 _PAGE = 1000  # Entries to read at once, and between two snapshots.
 _sessions, _store = service(Sessions), service(Store)
 
@@ -121,3 +129,146 @@ class Journal:
             if self.view.length - self._saved >= _PAGE:
                 self._saved = self.view.length
                 yield from _store.save(self.view)
+
+
+# Arguments, results and errors as text, and back again.
+
+
+@frozen(auto_exc=False)
+class StepFailed(RunError):
+    """The workflow's step that `step` names raised an exception, or its question was refused."""
+
+    step: str = ""
+
+
+@frozen(auto_exc=False)
+class WorkflowChanged(RunError):
+    """A workflow's code no longer fits what its log has for `step`. Nothing has run."""
+
+    step: str = ""
+
+
+class Kind:
+    """A declared type, whose values go through the log as JSON."""
+
+    def __init__(self, hint: Any) -> None:
+        self.shape, self._bare = Shape[Any](hint), hint is Any
+        if '"writeOnly": true' in (schema := json.dumps(self.shape.schema, sort_keys=True)):
+            advice = "read it inside the step that needs it"
+            raise mistake(TypeError(f"a log cannot keep the secret in {hint!r:.80}: {advice}"))
+        KINDS[schema] = self
+
+    def dump(self, value: Any, name: str) -> str:
+        """Fail now for a value that a later run would not get back."""
+        try:
+            text = msgspec.json.encode(self.shape.to_data(value)).decode()
+            back = self.shape.decode(text)
+        except (TypeError, ValueError) as error:
+            raise mistake(TypeError(f"{name} does not fit its declared type: {error}")) from None
+        if self._bare and back != value:
+            raise mistake(TypeError(f"declare the type of {name}, so that it comes back the same"))
+        return text
+
+    def problem(self, answer: Supply) -> str | None:
+        return self.shape.parse(json.dumps(answer.value)).swap().value_or(None)
+
+    def load(self, text: str, name: str) -> Any:
+        try:
+            return self.shape.decode(text)
+        except ValueError as error:
+            problem = f"what is stored for {name} no longer fits its declared type: {error}"
+            raise mistake(WorkflowChanged(problem, name)) from None
+
+
+KINDS: dict[str, Kind] = {}
+"""Those that this process has met, by their schemas, to check an answer when it is given."""
+
+kind_of: Callable[[Any], Kind] = lru_cache(maxsize=1024)(Kind)
+for _hint in _PLAIN:
+    kind_of(_hint)
+
+
+def described(arguments: Any) -> str:
+    """Arguments as JSON, to show them and to tell whether a later run has the same ones."""
+    encode = partial(msgspec.json.encode, enc_hook=_opaque, order="deterministic")
+    try:
+        text = encode(arguments)
+    except (TypeError, UnicodeError):  # It sorts only keys that are text, and sets of one kind.
+        text = encode(rebuilt(arguments, _sortable))
+    if len(text) <= _SHOWN:
+        return text.decode()
+    digest = blake2b(text, digest_size=16).hexdigest()
+    return json.dumps({"start": text[:_SHOWN].decode(errors="ignore"), "digest": digest})
+
+
+def copied(value: Any) -> Any:
+    """A copy of data, for a step: a later run would not see what it changed. A client is shared."""
+    if type(value) not in _PLAIN:
+        with suppress(TypeError, AttributeError):
+            msgspec.json.encode(value, enc_hook=lambda model: model.model_dump())
+            return copy.deepcopy(value)
+    return value
+
+
+def _sortable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {described(key): part for key, part in value.items()}
+    if isinstance(value, str):  # A file's name may hold bytes that are no text.
+        return value.encode(errors="backslashreplace").decode()
+    return sorted(map(described, value)) if isinstance(value, set | frozenset) else value
+
+
+def _opaque(value: Any) -> Any:
+    """An object with no JSON form, such as a client, is new in each process."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    is_plain = isinstance(value, str | int | float) or hasattr(value, "__fspath__")
+    return str(value) if is_plain else f"<{type(value).__name__}>"
+
+
+def dump_error(error: Exception) -> str:
+    """Its classes by name, and those of its attributes that JSON can hold."""
+    kind: Any = type(error)
+    names = [*vars(error), *(fields_dict(kind) if has(kind) else ())]
+    names += ["filename"] if getattr(error, "filename", None) else []  # Not among `args`.
+    fields = {name: value if _is_data(value := getattr(error, name)) else None for name in names}
+    fields["args"] = [each if _is_data(each) else repr(each) for each in error.args]
+    return json.dumps([[_name(each) for each in kind.__mro__], fields, str(error)])
+
+
+def load_error(text: str) -> Exception:
+    """The error, of the nearest class that this process has and can build."""
+    (names, fields, words), known = json.loads(text), _classes(Exception)
+
+    def built(kind: Any) -> Exception:  # The parameters of `__init__` need not be the `args`.
+        error: Exception = kind.__new__(kind, *fields["args"])
+        for name, value in fields.items():
+            object.__setattr__(error, name, value)
+        return error
+
+    for kind in [known[name] for name in names if name in known]:
+        with suppress(Exception):
+            if str(error := built(kind)) == words:
+                return error
+        with suppress(Exception):  # Its words come from something that was not stored.
+            return built(type(kind.__name__, (kind,), {"__str__": lambda _: words}))
+    return Exception(words)
+
+
+def _classes(base: type[Exception]) -> dict[str, type]:
+    """Only classes that are loaded, since a stored name must never make us import anything."""
+    found = {_name(base): base}
+    for kind in base.__subclasses__():
+        found |= _classes(kind)
+    return found
+
+
+def _name(kind: type) -> str:
+    is_ours = kind.__module__.startswith("effectagent.")  # Those may move between versions.
+    return f"{'' if is_ours else kind.__module__}:{kind.__qualname__}"
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_data(each) for key, each in value.items())
+    return all(map(_is_data, value)) if isinstance(value, list | tuple) else type(value) in _PLAIN

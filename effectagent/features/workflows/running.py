@@ -14,10 +14,10 @@ from typing import Any, Protocol
 from effectagent import kernel
 from effectagent.domain import Paused, Question, RunError, SessionBusy, StoreError, View
 from effectagent.domain.log import Accepted, Ended, Entry
-from effectagent.features.workflows.journal import Journal, Slot, Work, note
+from effectagent.features.workflows import journal
+from effectagent.features.workflows.journal import Journal, Slot, StepFailed, Work, WorkflowChanged
 from effectagent.features.workflows.steps import RAISED_BY, Scope
 from effectagent.features.workflows.strands import Slots, Strand, Strands
-from effectagent.features.workflows.values import StepFailed, WorkflowChanged, dump_error
 from effectagent.kernel import Clock, Do, Effect, Scheduler, effect, service, starter
 from effectagent.services import Bugs, Sessions, ToolContext
 
@@ -282,7 +282,7 @@ def _spawned(work: Effect[None]) -> Do[Any]:
 def _ending(error: Exception, again: list[str]) -> list[Entry]:
     """The log keeps only the core's own errors, so the real one goes just before."""
     stored = error if isinstance(error, RunError) else RunError(_words(error))
-    return [note("", failure=dump_error(error), again=again), Ended(stored)]
+    return [journal.note("", failure=journal.dump_error(error), again=again), Ended(stored)]
 
 
 def _is_fatal(work: Work, error: Exception) -> bool:

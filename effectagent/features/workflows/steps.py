@@ -16,10 +16,9 @@ from effectagent import RunError, kernel
 from effectagent.domain import Answer, Paused, Question, Refuse, StoreError, Supply, ToolCall
 from effectagent.domain.log import Started
 from effectagent.features.function_tools import function as functions
-from effectagent.features.workflows import values
-from effectagent.features.workflows.journal import Slot, Work
+from effectagent.features.workflows import journal
+from effectagent.features.workflows.journal import Kind, Slot, StepFailed, Work, copied, kind_of
 from effectagent.features.workflows.strands import Cancelled, Join, Strand, Strands, refuse
-from effectagent.features.workflows.values import Kind, StepFailed, copied, kind_of
 from effectagent.kernel import Call, Clock, Do, Effect, Place, effect, mistake, placed, service
 from effectagent.services import Durable, Questions, Sessions, Steps, Store, ToolContext
 
@@ -52,12 +51,12 @@ class Scope(Durable):
         """Wait for the result of some `Work`, which may be in the log already."""
         if self._strands.current is None:  # A task or a thread that the workflow started asks.
             refuse()
-        call = ToolCall(f"w{key}", name, values.described(shown))
+        call = ToolCall(f"w{key}", name, journal.described(shown))
         work = Work(key, call, sort, body, Slot(name), (yield _STARTER), **traits)
         yield work  # type: ignore[misc]
         if not work.slot.error:
             return kind.load(work.slot.text, name)
-        error = work.raised or values.load_error(work.slot.error)
+        error = work.raised or journal.load_error(work.slot.error)
         traceback = error.__traceback__
         if not kernel.is_failure(error):  # It becomes one, so that `attempt` and `catch` see it.
             vars(error)[RAISED_BY] = name
@@ -200,7 +199,7 @@ class _Step:
 
     @cached_property
     def kind(self) -> Kind:  # Not sooner, since its hint may name a later class.
-        return Kind(values.result_hint(self.function))
+        return Kind(functions.result_hint(self.function))
 
     def call(self, args: Any, kwargs: Any) -> Effect[Any, Any]:
         shown = self.signature.bind(*[None] * bool(self.context), *args, **kwargs).arguments

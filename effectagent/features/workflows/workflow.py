@@ -10,13 +10,15 @@ from typing import Any, Generic, ParamSpec, overload
 from attrs import evolve
 from typing_extensions import TypeVar
 
-from effectagent import Agent, Operation, RunError, Supply, ToolContext, domain
+from effectagent import Agent, Operation, RunError, Supply, ToolContext, domain, kernel
 from effectagent.domain import InvalidAnswer, Profile, Question, Ruling, StoreError, View, log
-from effectagent.features.function_tools.function import hint_of, name_of, signature_of, tool
+from effectagent.features.callbacks import Patient
+from effectagent.features.function_tools import function as functions
+from effectagent.features.function_tools.schema import rebuilt
+from effectagent.features.workflows.journal import KINDS, Kind, described, load_error
 from effectagent.features.workflows.running import Run
 from effectagent.features.workflows.steps import Scope
-from effectagent.features.workflows.values import KINDS, Kind, described, load_error, result_hint
-from effectagent.kernel import Do, Effect, Place, effect, fail, locally, placed, provide, service
+from effectagent.kernel import Do, Effect, Place, effect, fail, mistake, placed, provide, service
 from effectagent.rules import in_session
 from effectagent.services import OPERATOR, Loop, Programs, Sessions, Steps, Store, owned, owner_of
 
@@ -37,8 +39,8 @@ class Workflow(Generic[P, T, X]):
 
     def __init__(self, function: Callable[P, Any], name: str = "") -> None:
         update_wrapper(self, function)
-        self.name = name or name_of(function)
-        self._function, self._signature = function, signature_of(function)
+        self.name = name or functions.name_of(function)
+        self._function, self._signature = function, functions.signature_of(function)
         self._described: Callable[..., Effect[Any, Any]] = effect(function)
         self._agent = Agent(name=self.name)  # It has the operations on any session.
         if "self" in self._signature.parameters:
@@ -99,9 +101,11 @@ class Workflow(Generic[P, T, X]):
 
     @cached_property
     def _kinds(self) -> Mapping[str, Kind]:
-        parameters = self._signature.parameters
-        kinds = {name: Kind(hint_of(self._function, name)) for name in parameters}
-        return kinds | {"return": Kind(result_hint(self._function))}
+        hints = {n: functions.hint_of(self._function, n) for n in self._signature.parameters}
+        if any(map(functions.context_in, hints.values())):
+            raise mistake(TypeError(f"the workflow {self.name} cannot take a context: a step can"))
+        hints["return"] = functions.result_hint(self._function)
+        return {name: Kind(hint) for name, hint in hints.items()}
 
     def _arguments(self, args: Any, kwargs: Any) -> str:
         bound = self._signature.bind(*args, **kwargs)
@@ -143,13 +147,13 @@ class Workflow(Generic[P, T, X]):
             if not (view.profile.program and view.profile.name == self.name and view.history):
                 raise RunError(f"{id} is no run of the workflow {self.name}", session=id)
             given = {arguments, view.history[0].message.text} - {""}
-            if len({described(self._values(each).arguments) for each in given}) > 1:
+            if len({described(rebuilt(self._values(t).arguments, lambda v: v)) for t in given}) > 1:
                 advice = "resume it, or give this run another id"
                 raise RunError(f"{id} was started with other arguments: {advice}", session=id)
             return {f"began{view.length}": log.Began()} if view.failure else {}
 
         try:
-            answer = yield from locally(service(Loop).run(id, opening), *serving(self))
+            answer = yield from kernel.locally(service(Loop).run(id, opening), *serving(self))
         except RunError as error:
             return (yield fail((yield from _real(error, id)) if type(error) is RunError else error))
         return self._kinds["return"].load(answer.text, f"the result of {self.name}")
@@ -162,7 +166,7 @@ class Workflow(Generic[P, T, X]):
 
     def _as_tool(self, **options: Any) -> Any:
         # Repeatable, because a second call finds the session of the first and goes on with it.
-        return tool(self._called, **{"name": self.name, **options, "repeatable": True})
+        return functions.tool(self._called, **{"name": self.name, **options, "repeatable": True})
 
     @cached_property
     def _called(self) -> Callable[..., Any]:
@@ -190,8 +194,8 @@ def serving(*workflows: Workflow[..., Any, Any]) -> tuple[Any, ...]:
                 return Run(view).carry_out(each._program(view))
         return fail(RunError(f"this worker serves no workflow named {view.profile.name!r}"))
 
-    served: Any = SimpleNamespace(step=step)  # For `Steps`, the Protocol's own method will do.
-    return provide(Programs).value(served), provide(Steps).value(served)
+    served: Any = SimpleNamespace(step=step)  # The others' Protocols have their own methods.
+    return tuple(provide(each).value(served) for each in (Programs, Steps, Patient))
 
 
 @overload
