@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import shutil
 import signal
@@ -11,7 +12,6 @@ from pathlib import Path
 import pytest
 from hypothesis import seed
 
-from tests.servers import find
 from tests.standins.chat import ChatServer
 from tests.standins.messages import MessagesServer
 from tests.standins.server import call, in_turn
@@ -34,14 +34,14 @@ def execute(script):
 
 
 @each_page
-def test_the_examples_of_a_page_run(page, tmp_path):
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capfd):
     """Blocks fenced as `py` need a key or a server, so they are only compiled."""
     for block in blocks(page, "py"):
         compile(block, page.name, "exec")
-    if page.name == "sandbox.md":
-        find("bwrap")
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
-    printed = execute(script)
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script), run_name="__main__")
+    printed = capfd.readouterr().out
     for shown in re.findall(r"prints:\n\n```text\n(.*?)^```", page.read_text(), re.S | re.M):
         assert shown in printed
 
