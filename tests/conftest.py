@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from tests.servers import postgres, temporal_server  # noqa: F401
@@ -15,9 +16,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # At the default of 700, a sixth of the time goes to passes that free next to nothing.
 gc.set_threshold(50_000)
+
+# Seeded, unless HYPOTHESIS_PROFILE=deep asks for a long random search.
+_untimed = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
+settings.register_profile("seeded", derandomize=True, **_untimed)
+settings.register_profile("deep", max_examples=3000, **_untimed)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 # Hypothesis draws on the constants of all the modules loaded so far. A seeded test would then
 # differ with the tests that ran before it, and with any edit to the package.
-if os.environ.get("HYPOTHESIS_PROFILE") != "deep":
+if settings().derandomize:
     providers._get_local_constants = providers.Constants
 
 

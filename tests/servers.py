@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from functools import cache
 from glob import glob
 from pathlib import Path
 
@@ -28,6 +29,17 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@cache
+def _held():
+    (held := socket.socket()).bind(("127.0.0.1", 0))
+    return held
+
+
+def closed_port():
+    """One that refuses connections. It stays bound, so no other test's server can take it."""
+    return _held().getsockname()[1]
 
 
 def until(condition, seconds=120):

@@ -141,6 +141,7 @@ def test_a_bad_program_gets_a_clear_error(code, words):
 def test_a_program_cannot_catch_its_limits(monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
     assert "time limit exceeded" in result("try:\n  while 1: pass\nexcept BaseException: 1").text
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 60)
     monkeypatch.setattr(sandbox, "MAX_CALLS", 5)
     text = result("while True:\n  try: await echo(text='x')\n  except BaseException: pass").text
     assert "line 2: a program may make 5 calls" in text and "(5 of echo)" in text

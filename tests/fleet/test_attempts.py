@@ -11,7 +11,7 @@ from effectagent.domain import Profile, SessionBusy, UserMessage
 from effectagent.kernel import service
 from effectagent.services import Sessions
 from effectagent.testing import ScriptedModel, call, doubles
-from tests.servers import free_port
+from tests.servers import closed_port
 
 SESSIONS = service(Sessions)
 
@@ -69,7 +69,7 @@ def test_an_attempt_that_was_given_up_cannot_write_with_its_successors_claim():
     ],
 )
 def test_a_fleet_that_cannot_work_says_why(address, stored, backend, words, tmp_path, capfd):
-    address, agent = address.format(free_port()), Agent("test/x")
+    address, agent = address.format(closed_port()), Agent("test/x")
     interpreter = defaults(db=tmp_path / "db" if stored else None)
     asking = agent.ask("Go.", session="s"), interpreter.add(temporal(address))
     for attempt in ((run, *asking), (work, agent, interpreter, address)):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.servers import PASSWORD, free_port, until
+from tests.servers import PASSWORD, closed_port, until
 from tests.standins.chat import ChatServer
 from tests.standins.server import call
 
@@ -115,7 +115,7 @@ def test_the_other_commands_take_the_same_database(cli):
 
 
 def test_a_mistake_is_one_line(cli):
-    nowhere = f"127.0.0.1:{free_port()}"
+    nowhere = f"127.0.0.1:{closed_port()}"
     no_database = f"postgresql://agent:{PASSWORD}@{nowhere}/x"
     for arguments, expected, words in [
         (("run", "ls", *MODEL, "--temporal", nowhere), 1, "cannot reach Temporal"),

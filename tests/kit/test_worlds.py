@@ -5,6 +5,7 @@ import re
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
+from functools import cache
 from typing import Annotated, Literal
 from uuid import UUID
 
@@ -27,7 +28,6 @@ def search(test, *, examples=200, number=0, shrink=False, **options):
     limits = settings(
         max_examples=examples,
         database=None,
-        deadline=None,
         phases=phases,
         report_multiple_bugs=False,
         print_blob=False,
@@ -41,6 +41,11 @@ def failure(test, **options):
         search(test, shrink=True, **options)
     story, pasted = "\n".join(failed.value.__notes__).split("As a test of its own:")
     return re.findall(r"(?m)^ +\d+\. (.*)", story), pasted
+
+
+@cache
+def shrunk(bug):
+    return failure(BUGS[bug](mended=False))
 
 
 @pytest.mark.parametrize("number", quick(1, range(10)))
@@ -84,7 +89,7 @@ SHORTEST = {
 
 @pytest.mark.parametrize("bug", quick(3, SHORTEST))
 def test_a_failure_shrinks_and_the_pasted_test_fails_until_the_bug_is_mended(bug):
-    story, pasted = failure(BUGS[bug](mended=False))
+    story, pasted = shrunk(bug)
     assert 0 < len(story) <= SHORTEST[bug], story
 
     def run(mended):
@@ -101,7 +106,7 @@ def test_a_failure_shrinks_and_the_pasted_test_fails_until_the_bug_is_mended(bug
 
 
 def test_the_story_reads_as_what_happened():
-    story, pasted = failure(BUGS["a_tool_is_wrongly_repeatable"](mended=False))
+    story, pasted = shrunk("a_tool_is_wrongly_repeatable")
     charge = "charge(card='4242', cents=500) runs, and gives 'Charged.'."
     assert story == [charge, "The process crashes just after charge, and is restarted.", charge]
     assert "mishaps={'charge #1': 'crash after'}" in pasted

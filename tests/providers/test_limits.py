@@ -26,6 +26,7 @@ from tests.standins.chat import ChatServer, chunk
 from tests.standins.messages import MessagesServer
 from tests.standins.responses import ResponsesServer
 from tests.standins.server import Raw, call, in_turn
+from tests.timing import limits
 
 
 @pytest.mark.parametrize(
@@ -161,10 +162,13 @@ def test_keep_alives_are_no_progress(api, beat):
 def test_a_slow_reader_does_not_count_against_the_server():
     class Slow:
         async def emit(self, _):
-            await anyio.sleep(1.2)
+            await anyio.sleep(seconds * 1.2)
 
-    with ChatServer(lambda _: Reply(AssistantMessage("Hi."), Usage(1, 1))) as server:
-        assert ask(server, heard=Slow(), timeout=1).unwrap().message.text == "Hi."
+    for seconds in limits(0.25):
+        with ChatServer(lambda _: Reply(AssistantMessage("Hi."), Usage(1, 1))) as server:
+            if reply := ask(server, heard=Slow(), timeout=seconds).value_or(None):
+                break
+    assert reply.message.text == "Hi."
 
 
 @each_api

@@ -19,7 +19,7 @@ from effectagent.kernel import Interpreter, provide, service
 from effectagent.kernel.calls import Clock
 from effectagent.layers import store
 from effectagent.testing import ManualClock
-from tests.servers import PASSWORD, free_port
+from tests.servers import PASSWORD, closed_port
 from tests.stores.support import FILL, RECORD, STORE, on, problem, sql
 
 HOLDER = """
@@ -177,7 +177,7 @@ def test_a_damaged_snapshot_is_no_snapshot(path):
     ],
 )
 def test_a_bad_url_or_no_server_shows_no_password(url, caplog, capfd):
-    url = url.format(free_port())
+    url = url.format(closed_port())
     assert "hunter2" not in problem(url, FILL, provide(Clock).value(ManualClock())) + repr(
         store(url)
     )
@@ -185,7 +185,7 @@ def test_a_bad_url_or_no_server_shows_no_password(url, caplog, capfd):
 
 
 def test_a_server_that_never_answered_is_waited_for_only_briefly():
-    url = f"postgresql://127.0.0.1:{free_port()}/db"
+    url = f"postgresql://127.0.0.1:{closed_port()}/db"
     assert "refused (waited 2 s)" in problem(url, FILL, provide(Clock).value(ManualClock()))
 
 

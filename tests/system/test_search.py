@@ -8,6 +8,7 @@ import pytest
 from effectagent.coding.tools import search
 from effectagent.coding.tools.search import glob, grep
 from tests.system.harness import call, fill
+from tests.timing import limits
 
 TREE = ["a.py", ".hidden", "src/b.py", "src/c.md", "src/deep/d.py", "app/[id]/e.ts", "x.py/f"]
 
@@ -162,11 +163,13 @@ def test_context_may_lie_in_the_piece_before_or_after(tmp_path, monkeypatch):
 
 
 def test_one_time_limit_covers_all_files_and_keeps_what_was_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_SECONDS", 0.5)
     fill(tmp_path, {"a": "aa", **{f"f{n}": ("a" * 22 + "!\n") * 4 for n in range(400)}})
-    output = call(grep, tmp_path, pattern="(a|aa)+$")
+    for seconds in limits(0.25):
+        monkeypatch.setattr(search, "_SECONDS", seconds)
+        if "a:1:" in (output := call(grep, tmp_path, pattern="(a|aa)+$")).text:
+            break
     assert output.is_error
-    assert output.text.startswith("a:1:aa\n[Stopped: the search is too slow for 0.5 s")
+    assert output.text.startswith(f"a:1:aa\n[Stopped: the search is too slow for {seconds:g} s")
 
 
 def test_a_glob_has_the_same_time_limit(tmp_path, monkeypatch):
