@@ -206,6 +206,7 @@ class Returned:
         pins: The notes that the tool pinned, as in `ToolOutput`.
         protected: The result is never pruned.
         usage: What the tool spent on models.
+        is_text: As in `ToolOutput`, if a program made the call.
     """
 
     key: str
@@ -213,7 +214,7 @@ class Returned:
     pins: Mapping[str, str] = field(factory=dict, hash=False)
     protected: bool = False
     usage: Usage = NO_USAGE
-    is_text: bool = False  # As in `ToolOutput`, for a call that a program made.
+    is_text: bool = False
 
 
 @frozen
