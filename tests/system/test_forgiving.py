@@ -139,6 +139,12 @@ def test_a_failed_edit_shows_the_nearest_match(tmp_path, old, hint):
     assert hint in call(edit, tmp_path, path="a", old=old, new="x").text
 
 
+def test_a_failed_edit_of_text_that_repeats_itself_gets_its_hint(tmp_path):
+    fill(tmp_path, {"a": "  0\n" * 5000})  # Compared whole, this takes minutes.
+    said = call(edit, tmp_path, path="a", old="0\n" * 1000, new="x").text
+    assert "It has 2 spaces where you wrote nothing." in said
+
+
 def test_a_failed_edit_quotes_nothing_unlike_it_and_nothing_unreadable(tmp_path):
     fill(tmp_path, {"a": "key = 12345"})
     assert "12345" in call(edit, tmp_path, path="a", old="key = 0", new="x").text

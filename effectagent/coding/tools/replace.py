@@ -112,13 +112,15 @@ def _nearest_text(text: str, old: str) -> str:
         for word in places.keys() & _WORDS(_folded(line))
     )
 
-    def likeness(start: int) -> tuple[int, float]:
-        near = "\n".join(lines[start : start + len(wanted)])[:_COMPARED]
-        matcher = SequenceMatcher(None, old, near, False)
-        return sum(block.size for block in matcher.get_matching_blocks()), matcher.ratio()
+    def likeness(start: int) -> tuple[int, float, int]:
+        given, near = _overlap(old, "\n".join(lines[start : start + len(wanted)]))
+        matcher = SequenceMatcher(None, given, near, False)
+        same = sum(block.size for block in matcher.get_matching_blocks())
+        return same, matcher.ratio(), len(given)
 
-    start = max((at for at, _ in votes.most_common(5)), key=likeness, default=-1)
-    if start < 0 or likeness(start)[0] < 0.6 * len(old):
+    scores = {at: likeness(at) for at, _ in votes.most_common(5)}
+    start = max(scores, key=scores.__getitem__, default=-1)
+    if start < 0 or scores[start][0] < 0.6 * scores[start][2]:
         return ""
     near = lines[start : start + len(wanted)]
     numbered = "\n".join(f"{at}\t{line}" for at, line in enumerate(near, start + 1))
@@ -138,9 +140,16 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+def _overlap(given: str, real: str) -> tuple[str, str]:
+    """Each around the longest piece that they share. On rows of digits, more takes cubic time."""
+    one, two, size = SequenceMatcher(None, given, real[:_COMPARED], False).find_longest_match()
+    return given[max(one - 100, 0) : one + size + 100], real[max(two - 200, 0) : two + size + 200]
+
+
 def _unseen(given: str, real: str) -> str:
     """Names the first difference that does not show on the page, if there is one."""
-    changes = SequenceMatcher(None, given, real[:_COMPARED], False).get_opcodes()
+    given, real = _overlap(given, real)
+    changes = SequenceMatcher(None, given, real, False).get_opcodes()
     for kind, start, end, real_start, real_end in changes:
         ours, theirs = given[start:end], real[real_start:real_end]
         beyond = kind == "insert" and start in (0, len(given))  # Only the rest of the line.
