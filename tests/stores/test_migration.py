@@ -45,6 +45,7 @@ def test_an_old_store_is_listed_searched_resumed_and_deleted_from(old):
     assert (info.id, info.title, info.owner) == ("bakery", "Bake 面包.", None)
     assert on(old, STORE.newest(None, 5, (info.created, "z"))).unwrap() == [info]
     assert on(old, STORE.newest(None, 5, (info.created - 1, "z"))).unwrap() == []
+    on(old, STORE.remember("/workspace", ["The baker likes rye."])).unwrap()
     assert on(old, STORE.facts("/workspace", 9)).unwrap() == ["The baker likes rye."]
     assert on(old, STORE.search("bakery", "rye", 0, 5)).unwrap() == ["a1", "t1.1"]
 

@@ -187,7 +187,9 @@ class PostgresStore(sql.SqlStore):
                 db.ask(sql.RELEASE, id=session, claim=claim)
                 del self._unreleased[claim]
 
-        while not self._database.closed.wait(BEAT_SECONDS):
-            if self._held or self._unreleased:
+        pool, quiet = self._database, 0.0  # A writer that is at work shows life by that.
+        while not pool.closed.wait(BEAT_SECONDS - quiet if quiet < BEAT_SECONDS else BEAT_SECONDS):
+            quiet = time.monotonic() - pool.heard
+            if self._unreleased or (self._held and quiet >= BEAT_SECONDS):
                 with suppress(StoreError, sql.Unavailable):
-                    self._database.use(show_life)
+                    pool.use(show_life)

@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from json.encoder import encode_basestring
@@ -114,7 +115,7 @@ class Connection(psycopg.Connection[Any]):
             name = self.statements[query] = secrets.token_hex(8).encode()
             self.pgconn.send_prepare(name, query)
             await self._result()
-        self.pgconn.send_query_prepared(name, values)
+        self.pgconn.send_query_prepared(name, list(values))
         try:
             return await self._result()
         except errors.InvalidSqlStatementName:  # psycopg drops them all when it rolls back.
@@ -142,7 +143,7 @@ class Pool:
 
     def __init__(self, url: str) -> None:
         self.writer = secrets.randbits(63)  # Each connection holds an advisory lock on this.
-        self.outages = 0
+        self.outages, self.heard = 0, 0.0  # When the server last answered.
         self.closed = threading.Event()
         self._url = url
         self._lock = threading.Lock()
@@ -193,6 +194,7 @@ class Pool:
         lost = False
         try:
             yield
+            self.heard = time.monotonic()
         except Undecodable:
             raise StoreError(f"{self._name} is damaged: restore it, or choose another") from None
         except (psycopg.Error, UnicodeError) as error:
