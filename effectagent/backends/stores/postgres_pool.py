@@ -162,7 +162,7 @@ class Pool:
         """Try a small statement on the event loop. None leaves it to `run`, which can connect."""
         try:
             self._turns.acquire_nowait()  # Far cheaper than `acquire`.
-        except anyio.WouldBlock:
+        except Exception:  # `WouldBlock`, which anyio 4.11 leaves as trio's own.
             await self._turns.acquire()
         try:
             if kept := self._take():

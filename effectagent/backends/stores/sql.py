@@ -29,6 +29,7 @@ LAST = (1 << 32) - 1  # No position is higher.
 HEAVY_TOKENS = 100_000
 ENTRY_TOKENS = 300  # What an entry costs beside its text.
 RELEASE = "UPDATE $sessions SET claim = NULL WHERE id = :id AND claim = :claim"
+_IN_ORDER = "$span ORDER BY $order"
 _INDEX_BYTES = 1 << 18  # Of entries to index at a time, but always at least one entry.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
 
@@ -99,9 +100,8 @@ def span(n: int, after: int, limit: int | None = None) -> dict[str, Any]:
     return {"n": n, "after": after, "end": LAST if limit is None else min(after + limit, LAST)}
 
 
-def records_in(db: Connection, values: dict[str, Any], test: str = "$span") -> list[Record]:
-    query = f"SELECT id, $entry, time, tokens FROM $entries WHERE {test} ORDER BY $order"
-    rows = db.ask(query, **values)
+def records_in(db: Connection, values: dict[str, Any], test: str = _IN_ORDER) -> list[Record]:
+    rows = db.ask(f"SELECT id, $entry, time, tokens FROM $entries WHERE {test}", **values)
     return [Record(db.text(id), codec.decode_entry(entry), *rest) for id, entry, *rest in rows]
 
 
@@ -219,7 +219,7 @@ class _Index:
         def unindexed(db: Connection) -> tuple[int, list[Record]]:
             query = "SELECT $position FROM $terms WHERE $span AND remaining = 0 ORDER BY $order"
             (done,) = db.ask(f"{query} DESC LIMIT 1", **span(self.n, 0)).fetchone() or [0]
-            query = "SELECT $bytes FROM $entries WHERE $span ORDER BY $order"
+            query = f"SELECT $bytes FROM $entries WHERE {_IN_ORDER}"
             ends = itertools.accumulate(n for (n,) in db.ask(query, **span(self.n, done, 1000)))
             fitting = list(itertools.takewhile(lambda end: end < _INDEX_BYTES, ends))
             return done, records_in(db, span(self.n, done, len(fitting) + 1))
@@ -231,7 +231,7 @@ class _Index:
 
     def scan(self, low: int, high: int, wanted: Query) -> Effect[Matches, StoreError]:
         def scan(db: Connection) -> Matches:
-            query = "SELECT id, size, terms FROM $terms WHERE $span ORDER BY $order"
+            query = f"SELECT id, size, terms FROM $terms WHERE {_IN_ORDER}"
             rows = db.ask(query, n=self.n, after=low, end=high)
             return matches(((db.text(id), size, terms) for id, size, terms in rows), wanted)
 
