@@ -37,6 +37,7 @@ programs = st.recursive(
 )
 NEVER = 1e7  # No other work takes as long, so each race has one right winner.
 agent = Agent()
+WORLD = doubles(FunctionModel(lambda request: request.messages[0].text))
 
 
 class Run:
@@ -95,7 +96,7 @@ class Run:
 
     def live(self, work, seed, *layers):
         self.store = self.store.reopened()
-        world = doubles(FunctionModel(lambda request: request.messages[0].text), store=self.store)
+        world = WORLD.provide(Store, self.store)
         self.now += 100
         return run_pure(sleep(self.now).bind(lambda _: work), world.add(*layers), seed=seed)
 
@@ -118,7 +119,7 @@ class Run:
 
     def finished(self):
         """How often each step with a stored result has started."""
-        records = self.live(service(Store).read("w"), 0).value_or([])
+        records = run_pure(self.store.read("w")).value_or([])
         results = [r.entry.result for r in records if hasattr(r.entry, "result")]
         return {name: self.started[name] for name in (each.text.strip('"') for each in results)}
 

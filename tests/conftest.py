@@ -14,8 +14,6 @@ from tests.servers import postgres, temporal_server  # noqa: F401
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tests start hundreds of interpreters, each of which would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# At the default of 700, a sixth of the time goes to passes that free next to nothing.
-gc.set_threshold(50_000)
 
 # Seeded, unless HYPOTHESIS_PROFILE=deep asks for a long random search.
 _untimed = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}

@@ -20,11 +20,7 @@ from effectagent.services import Events, Model, Sessions
 
 @frozen
 class CutStream:
-    """A line of a script in which the connection drops in the middle of the reply.
-
-    Attributes:
-        text: What arrives before it drops.
-    """
+    """A line of a script in which the connection drops, once `text` has arrived."""
 
     text: str = ""
 
@@ -55,12 +51,9 @@ def _perform(line: Line, request: ModelRequest) -> Do[Reply, ModelError]:
 
 @frozen
 class FunctionModel:
-    """A `Model` that answers each request with what a function makes of it.
+    """A `Model` that answers each request with the line that `function` makes of it.
 
-    Attributes:
-        function: Takes the `ModelRequest`, and gives a line as `ScriptedModel` takes them. It may
-            be async, or a program.
-        window: The window that the model claims, in tokens.
+    The function may be async, or a program. `window` is what the model claims, in tokens.
     """
 
     function: Callable[[ModelRequest], Any]
@@ -125,10 +118,7 @@ class ScriptedModel:
         self.requests.append(request)
         who: str = request.purpose
         if who == "turn":
-            source = request.source
-            who = f"the subagent {source.agent!r}"
-            if not source.depth or not (self._has_script(who) or (yield from _is_task(source))):
-                who = "the main agent"
+            who = yield from self._speaker(request.source)
         if self._scripts.get(who, ()) is None:
             return Reply(AssistantMessage("Work is under way." if who == "summary" else "NONE"))
         line = self._line(who, request)
@@ -140,8 +130,14 @@ class ScriptedModel:
                 self._used[who] -= 1
             raise
 
-    def _has_script(self, who: str) -> bool:
-        return who in self._scripts
+    def _speaker(self, source: Source) -> Do[str, Any]:
+        """An agent that a tool, a hook or a workflow runs follows the main script, unless named."""
+        who, sessions = f"the subagent {source.agent!r}", service(Sessions)
+        if source.depth and who in self._scripts:
+            return who
+        parent = source.depth and (yield from sessions.view(source.session)).info.parent
+        work = parent and delegations((yield from sessions.view(parent))).get(source.session)
+        return who if work and work[0].after is None else "the main agent"
 
     def _line(self, who: str, request: ModelRequest) -> Line:
         script = self._scripts.get(who) or ()
@@ -152,14 +148,6 @@ class ScriptedModel:
                 f"The model was last sent: {request.messages[-1]!r:.500}"
             )
         return script[self._used[who]]
-
-
-def _is_task(source: Source) -> Do[bool, Any]:
-    """Whether the model delegated to it. Otherwise a tool, a hook or a workflow runs it."""
-    sessions = service(Sessions)
-    parent = (yield from sessions.view(source.session)).info.parent
-    work = delegations((yield from sessions.view(parent))).get(source.session) if parent else None
-    return bool(work and work[0].after is None)
 
 
 class StrictModel:
@@ -194,12 +182,10 @@ class StrictModel:
     def complete(self, request: ModelRequest) -> Do[Reply, ModelError]:
         tokens = self._count(f"{request.system}\n{schema_text(request.tools)}")
         tokens += sum(self._count(text_of(m)) + overhead(m) for m in request.messages)
-        if problem := history_problem(request.messages):
-            self.refusals.append(ModelError(f"invalid request: {problem}"))
-        elif tokens > self._window:
-            problem = f"prompt is too long: {tokens} tokens > {self._window} maximum"
-            self.refusals.append(ContextOverflow(problem, limit=self._window))
-        if problem:
+        if (problem := history_problem(request.messages)) or tokens > self._window:
+            long = f"prompt is too long: {tokens} tokens > {self._window} maximum"
+            overflow = ContextOverflow(long, limit=self._window)
+            self.refusals.append(ModelError(f"invalid request: {problem}") if problem else overflow)
             raise self.refusals[-1]
         reply: Reply = yield from finish(self._inner.complete(request))
         if reply.usage.total:

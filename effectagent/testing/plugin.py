@@ -12,9 +12,8 @@ from effectagent.testing import MemoryFiles, MemoryStore, Trace, doubles
 
 _GUARD = "Fail any test that calls a real model, unless it is marked real_model."
 
-pytest.register_assert_rewrite(
-    *(f"effectagent.testing.{name}_contract" for name in ("compaction", "model", "store"))
-)
+for _suite in ("contracts", "model_contract", "store_contract"):
+    pytest.register_assert_rewrite(f"effectagent.testing.{_suite}")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

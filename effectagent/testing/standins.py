@@ -99,22 +99,16 @@ class ScriptedShell:
 
     def run(self, command: str, timeout: float) -> Effect[Exit, ToolError]:
         self.commands.append(command)
-        if callable(self._script):
-            answer = self._script(command)
-        elif command in self._script:
-            answer = self._script[command]
-        else:
-            answer = Exit(f"ScriptedShell has no {command!r}, only {list(self._script)}.", 127)
+        script = self._script
+        if not (callable(script) or command in script):
+            return succeed(Exit(f"ScriptedShell has no {command!r}, only {list(script)}.", 127))
+        answer = script(command) if callable(script) else script[command]
         return succeed(Exit(answer) if isinstance(answer, str) else answer)
 
 
 @define
 class ManualClock:
-    """A `Clock` on which sleeping takes no time, under any runtime.
-
-    Attributes:
-        time: The time now, in seconds since the epoch. Set it to move the clock.
-    """
+    """A `Clock` on which sleeping takes no time. Set `time`, in epoch seconds, to move it."""
 
     time: float = EPOCH
 

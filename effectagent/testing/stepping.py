@@ -1,9 +1,8 @@
 """Looking at a program call by call."""
 
 from collections.abc import Callable
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
-from attrs import frozen
 from returns.result import Result
 
 from effectagent.backends.runtimes.simulation import Escape, Simulation
@@ -12,20 +11,12 @@ from effectagent.kernel.effects import T, U, X, Y
 from effectagent.kernel.fiber import HANDLERS
 
 
-@frozen
-class Expected(Generic[U, X]):
+class Expected(NamedTuple, Generic[U, X]):
     """A call that a `Stepper` waits on. Type checkers hold its outcome to the method's own."""
 
     call: Call
-    _resume: Callable[[Effect[Any, Any]], None]
-
-    def answer(self, value: U) -> None:
-        """Let the call give `value`, and run to the next stop."""
-        self._resume(succeed(value))
-
-    def fail(self, error: X) -> None:
-        """Let the call fail with `error`, and run to the next stop."""
-        self._resume(fail(error))
+    answer: Callable[[U], None]
+    fail: Callable[[X], None]
 
 
 class Stepper(Generic[T, Y]):
@@ -52,7 +43,6 @@ class Stepper(Generic[T, Y]):
         *,
         at: Callable[..., object] | tuple[Callable[..., object], ...] = (),
     ) -> None:
-        interpreter = interpreter or Interpreter()
         services = at if isinstance(at, tuple) else (at,)
 
         def stopping(call: Call, proceed: Effect[Any, Any]) -> Any:
@@ -62,8 +52,9 @@ class Stepper(Generic[T, Y]):
             return (yield from proceed)
 
         self._result: Result[T, Y] | None = None
-        self._steps = Simulation(None).drive(effect, interpreter.add(intercept(stopping)))
-        self._advance(None)
+        stopped = (interpreter or Interpreter()).add(intercept(stopping))
+        self._steps = Simulation(None).drive(effect, stopped)
+        self._resume(None)
 
     @property
     def done(self) -> bool:
@@ -92,7 +83,7 @@ class Stepper(Generic[T, Y]):
         """
         if not self.call.matches(method):
             raise AssertionError(f"expected {method.__qualname__}, but it waits on {self.call!r}")
-        return Expected(self.call, self._resume)
+        return Expected(self.call, self.answer, self.fail)
 
     def answer(self, value: object = None) -> None:
         """Let the call give `value`, and run to the next stop."""
@@ -106,11 +97,9 @@ class Stepper(Generic[T, Y]):
         """Let the interpreter answer the call, and run to the next stop."""
         self._resume(self._proceed)
 
-    def _resume(self, outcome: Effect[Any, Any]) -> None:
-        _ = self.call
-        self._advance(outcome)
-
-    def _advance(self, outcome: Effect[Any, Any] | None) -> None:
+    def _resume(self, outcome: Effect[Any, Any] | None) -> None:
+        if self.done:
+            _ = self.call  # It raises.
         try:
             self._call: Call
             self._call, self._proceed = self._steps.send(outcome)

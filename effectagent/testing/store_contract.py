@@ -291,7 +291,7 @@ class StoreContract(ABC):
         await _store.append("s", [Record("b", log.Began()), _said("n", "needle")], 450, None)
         assert await _found("needle") == ["n"]
 
-    async def test_facts_are_kept_once_for_each_workspace(self) -> None:
+    async def test_facts_are_kept_once_and_forgotten_for_each_workspace(self) -> None:
         long = " ".join(str(n**5) for n in range(2000))
         await _store.remember("/a", ["one", _ODD, "one"])
         await _store.remember(_ODD, ["one", "elsewhere"])
@@ -299,17 +299,12 @@ class StoreContract(ABC):
         await _store.remember("/a", [])
         assert await _store.facts("/a", 10) == ["One", long, _ODD, "one"]
         assert await _store.facts("/a", 1) == ["One"]
-        assert await _store.facts(_ODD, 10) == ["elsewhere", "one"]
         assert await _store.facts("/", 10) == []
-
-    async def test_a_forgotten_fact_goes_from_one_workspace(self) -> None:
-        for workspace in ("/a", "/b"):
-            await _store.remember(workspace, ["one", _ODD, "One"])
         if error := await catch(StoreError)(_store.forget("/a", [_ODD, "one", "absent"])):
             assert "`forget` method" in error.message  # A store need not have it.
         else:
-            assert await _store.facts("/a", 10) == ["One"]
-        assert await _store.facts("/b", 10) == ["One", _ODD, "one"]
+            assert await _store.facts("/a", 10) == ["One", long]
+        assert await _store.facts(_ODD, 10) == ["elsewhere", "one"]
 
     def test_facts_outlive_the_process(self) -> None:
         assert self._run(_store.remember("/a", ["one"]), self.open()) is None

@@ -69,11 +69,8 @@ class _Loop(_Abstract):  # type: ignore[misc]
 
         return self.create_task(call())
 
-    def _nothing(self, *_: object) -> Any:
-        return None
-
-    get_debug = is_closed = get_task_factory = _nothing
-    call_exception_handler = _timer_handle_cancelled = _nothing
+    get_debug = is_closed = get_task_factory = lambda self: None
+    call_exception_handler = _timer_handle_cancelled = lambda self, _: None
 
 
 _LOOP = _Loop()

@@ -9,7 +9,7 @@ from effectagent.backends.providers import providers
 from effectagent.domain import ModelError, ModelInfo
 from effectagent.kernel import fail, provide, succeed
 from effectagent.services import Model
-from effectagent.testing.model_contract import ModelContract
+from effectagent.testing.contracts import ModelContract
 from tests.standins.chat import ChatServer
 from tests.standins.messages import MessagesServer
 from tests.standins.responses import ResponsesServer

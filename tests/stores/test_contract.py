@@ -6,7 +6,7 @@ from effectagent.kernel import provide
 from effectagent.layers import store
 from effectagent.services import Store
 from effectagent.testing import MemoryStore
-from effectagent.testing.store_contract import StoreContract
+from effectagent.testing.contracts import StoreContract
 
 
 class OnBothLoops(StoreContract):

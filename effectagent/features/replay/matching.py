@@ -8,6 +8,7 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
+from itertools import takewhile
 
 from attrs import Factory, define
 
@@ -47,11 +48,9 @@ class Matcher:
         """The difference in the model, its settings, the prompts, and the choice of tools."""
         if live.purpose != "turn":
             return self._template_diff(recorded, view) if live.purpose == "summary" else ""
-        new = 0  # The user's messages that this request is the first to hold.
-        for item in reversed(view.history):
-            if not (item.protected and isinstance(item.message, UserMessage)):
-                break
-            new += 1
+        # The user's messages that this request is the first to hold.
+        said = (i.protected and isinstance(i.message, UserMessage) for i in reversed(view.history))
+        new = sum(takewhile(bool, said))
         # A later version may offer more tools of its own, and hold back those of MCP servers.
         ours = {t.name for t in live.tools if t.name in self.builtins}
         skip = ours - {tool.name for tool in recorded.tools}

@@ -27,6 +27,7 @@ Kind: TypeAlias = Literal[
     "version", "session", "info", "reply", "accesses", "output", "decision", "step", "tools",
     "instructions", "job",
 ]  # fmt: skip
+_SETTINGS = ("model", "system", "tools", "allow_calls", "temperature", "top_p")
 
 
 @frozen
@@ -46,28 +47,15 @@ class Sent:
     def of(cls, request: ModelRequest, before: ModelRequest | None) -> Sent:
         pairs = zip(request.messages, before.messages if before else (), strict=False)
         shared = sum(takewhile(bool, (new is old or new == old for new, old in pairs)))
-        return cls(
-            shared,
-            tuple(request.messages[shared:]),
-            request.model,
-            None if before and before.system == request.system else request.system,
-            None if before and before.tools == request.tools else request.tools,
-            request.allow_calls,
-            request.temperature,
-            request.top_p,
-        )
+        given = {name: getattr(request, name) for name in _SETTINGS}
+        given |= {k: None for k in ("system", "tools") if given[k] == getattr(before, k, None)}
+        return cls(shared, tuple(request.messages[shared:]), **given)
 
     def after(self, before: ModelRequest | None) -> ModelRequest:
         before = before or ModelRequest("", "", ())
-        return ModelRequest(
-            self.model,
-            before.system if self.system is None else self.system,
-            (*before.messages[: self.shared], *self.messages),
-            before.tools if self.tools is None else self.tools,
-            self.allow_calls,
-            self.temperature,
-            self.top_p,
-        )
+        given = {name: getattr(self, name) for name in _SETTINGS}
+        given |= {k: getattr(before, k) for k in ("system", "tools") if given[k] is None}
+        return ModelRequest(messages=(*before.messages[: self.shared], *self.messages), **given)
 
 
 @frozen

@@ -46,8 +46,9 @@ class WorstModel(ScriptedModel):
         """An agent can tell its subagents all that it knows, so a tree has one stock."""
         return self._values[session.partition("/")[0]]
 
-    def _has_script(self, who: str) -> bool:
-        return True
+    def _speaker(self, source: Any) -> Any:
+        self._scripts.setdefault(f"the subagent {source.agent!r}", ())  # Each has its own.
+        return super()._speaker(source)
 
     def _line(self, who: str, request: ModelRequest) -> Line:
         lines = self.written[request.source.agent if request.source.depth else None]
