@@ -188,8 +188,13 @@ class Follower:
 
 
 @effect
-def after(session: str, cursor: str | None, owner: str | None = None) -> Do[Follower, StoreError]:
-    """A follower just past the event that had this cursor, or with none, at the very start."""
+def after(
+    session: str, cursor: str | None, owner: str | None = None, known: View | None = None
+) -> Do[Follower, StoreError]:
+    """A follower just past the event that had this cursor, or with none, at the very start.
+
+    A `known` view of the session from before that event saves reading the log up to there.
+    """
     info = yield from owned(session, owner)
     if not cursor:
         return Follower(_Log(View(info)))
@@ -199,7 +204,7 @@ def after(session: str, cursor: str | None, owner: str | None = None) -> Do[Foll
         if (part := _PART(text)) and (logs or part[1] == _stamp(info)):
             id = f"{session}/{unquote(part[1].replace(':', '/'))}" if logs else session
             found = (yield from _below(logs, id)) if logs else info
-            log = found and (yield from _wound(found, int(part[2]), int(part[3] or 0)))
+            log = found and (yield from _wound(found, int(part[2]), int(part[3] or 0), known))
         if not log:
             raise domain.InvalidCursor(f"{cursor!r:.80} is not a cursor of session {session}")
         if logs:
@@ -220,9 +225,12 @@ def _below(parents: Container[str | None], id: str) -> Do[SessionInfo | None, St
     return None
 
 
-def _wound(info: SessionInfo, records: int, events: int = 0) -> Do[_Log | None, StoreError]:
+def _wound(
+    info: SessionInfo, records: int, events: int = 0, known: View | None = None
+) -> Do[_Log | None, StoreError]:
     """The log after so many records and events of the next, or None if it has no such place."""
-    snapshot = yield from _store.load(info.id)
+    fits = known and known.info == info and known.length <= records
+    snapshot = known if fits else (yield from _store.load(info.id))
     log = _Log(snapshot if snapshot and snapshot.length <= records else View(info), events)
     while (left := records - log.view.length) > 0:
         if not (yield from log.peek(left)):

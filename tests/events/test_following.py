@@ -67,6 +67,26 @@ async def every(events):
     return [event async for event in events]
 
 
+async def test_following_a_started_run_reads_none_of_the_earlier_turns():
+    positions = []
+
+    @around(Store.read)
+    def noting(inner, session, after=0, limit=None):
+        positions.append(after)
+        return inner.read(session, after, limit)
+
+    async with open_runtime(world("One.", "Two.").add(noting)) as runtime:
+        (await runtime.run(Agent().ask("First.", session="s"))).unwrap()
+        length = (await runtime.run(service(Sessions).view("s"))).unwrap().length
+        positions.clear()
+        started = (await runtime.start(Agent().ask("Second.", session="s"))).unwrap()
+        events = await every(runtime.events("s", after=started.cursor))
+        assert min(positions) == length
+        everything = await every(runtime.events("s"))
+    lasting = [event for event in events if event.position]
+    assert lasting == [event for event in everything if event.position > length] != []
+
+
 async def test_live_events_come_between_the_lasting_ones():
     async def count(context: ToolContext) -> str:
         await context.progress("counting", 1, 2)

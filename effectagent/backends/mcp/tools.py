@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import shlex
-from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -45,11 +45,12 @@ def tools_of(
     """By our names for them, none of which is in `taken`."""
     theirs = sorted(listing.tools, key=lambda tool: tool.name)
     sends: list[tuple[types.Tool, Send]] = [(tool, partial(_send, tool.name)) for tool in theirs]
-    tools: dict[str, Tool] = {}
+    tools, numbers = dict[str, Tool](), dict[str, Iterator[int]]()
     for listed, send in (*sends, *(_RESOURCE_TOOLS if listing.has_resources else ())):
         server, own = server.replace("*", "_"), listed.name.replace("*", "_")
         # `a.b` and `a_b` are one name once they are safe.
-        names = (tool_name(server, f"{own}_{n}" if n > 1 else own) for n in count(1))
+        untried = numbers.setdefault(tool_name(server, own), count(1))
+        names = (tool_name(server, f"{own}_{n}" if n > 1 else own) for n in untried)
         name = next(name for name in names if name not in taken and name not in tools)
         tools[name] = _tool(name, listed, partial(_call, connect, send))
     return tools

@@ -64,6 +64,7 @@ class Runtime(live.Runtime):
 
     _tasks: TaskGroup
     _feeds: WeakValueDictionary[str, Feed]  # Each lasts as long as a reader or a run holds it.
+    _latest: WeakValueDictionary[str, StartedRun[Any]] = field(factory=WeakValueDictionary)
 
     async def start(self, effect: Effect[T, RunError]) -> Result[StartedRun[T], RunError]:
         """Start `agent.ask(...)` or `agent.resume(...)`, and leave it running in this runtime.
@@ -108,7 +109,8 @@ class Runtime(live.Runtime):
             raise TypeError(f"after takes the `cursor` of an event, not {after!r:.60}")
         feed = self._feeds.setdefault(session, Feed()) if follow else Feed()
         tap = Tap(feed)
-        follower = await self._value(following.after(session, after, owner_of(owner)))
+        known = run._before if (run := self._latest.get(session)) else None
+        follower = await self._value(following.after(session, after, owner_of(owner), known))
         cursor = follower.cursor
         while True:
             writes, running = feed.writes, feed.runs
@@ -189,6 +191,7 @@ class StartedRun(Generic[T]):
 
     session: str = ""
     cursor: str = ""
+    _before: View | None = field(default=None, repr=False)  # The session at that cursor.
     _scope: anyio.CancelScope = field(factory=anyio.CancelScope, repr=False)
     _over: anyio.Event = field(factory=anyio.Event, repr=False)
     _outcome: Result[T, RunError] | Exception = field(default=_CLOSED, repr=False)
@@ -264,7 +267,9 @@ class _Launch(StartedRun[T]):
             self.session, self._feed = session, self._runtime._feeds.setdefault(session, Feed())
             self._feed.count_run(1)
             for seconds in _HANDOVER:
-                self.cursor = (yield from following.at_end(session)).cursor
+                place = yield from following.at_end(session)
+                self.cursor, self._before = place.cursor, place.views[session]
+                self._runtime._latest[session] = self
                 try:
                     return (yield from inner.run(session, opening))
                 except SessionBusy:

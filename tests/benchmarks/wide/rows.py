@@ -12,6 +12,7 @@ from effectagent import (
     allow,
     ask,
     ask_for,
+    open_runtime,
     step,
     tool,
     workflow,
@@ -104,6 +105,16 @@ def stream(b, n):
 
     b.say(looks(n))
     asyncio.run(read())
+
+
+def followed(b, n):
+    async def chat():
+        async with open_runtime(b.world) as runtime:
+            for prompt in prompts(n):
+                started = (await runtime.start(prompt)).unwrap()
+                assert [event async for event in runtime.events("s", after=started.cursor)]
+
+    asyncio.run(chat())
 
 
 def many_tools(b, n):
@@ -292,6 +303,7 @@ ROWS = [
     Row("`ask`, {} subagents under `budget`", 40, subagents),
     Row("`ask`, {} MB of result with an emoji", 5, huge),
     Row("`stream`, {} steps", 50, stream),
+    Row("`start` and `events`, {} turns", 30, followed),
     reading("`resume`, after {} steps", 100, running(lambda n: AGENT.resume("s")), steps),
     Row("`questions` and `decide`, {}", 30, decide, paused),
     Row("`send`, {} messages", 100, sending, one_turn),
