@@ -139,8 +139,8 @@ class LoggedSessions:
 
     @effect
     def append(self, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
-        view = self._views.get(session) or (yield from self.view(session))
         records = yield from records_of(entries, (yield self.clock.now()))
+        view = self._views.get(session) or (yield from self.view(session))
         kinds = set(map(type, entries.values()))
         claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
         heard = is_heard((yield HANDLERS))

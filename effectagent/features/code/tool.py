@@ -5,7 +5,7 @@ After a pause or a crash the program runs again from its top, and the log answer
 
 import builtins
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from functools import cache, partial
 from keyword import iskeyword
@@ -47,7 +47,7 @@ _store = service(Store)
 class _Run:
     def __init__(self, context: ToolContext, tools: Mapping[str, Tool], after: int) -> None:
         self._context, self._tools, self._view = context, tools, context.view
-        self._gives_text = cache(lambda name: _result_type(tools.get(name)) == "str")
+        self._gives_text = cache(lambda name: _gives(tools.get(name)) == "str")
         self._position, self._count = after, 0
         self._stored: dict[str, ToolCall] = {}
         self._results: dict[str, tuple[Returned, float]] = {}
@@ -62,14 +62,14 @@ class _Run:
             if slept != (slept := box.slept):  # In a second run, that time has passed already.
                 yield from sleep(max(box.now - (yield from service(Clock).now()), 0))
             calls = dict(self._call(*each) for each in wanted.values())
-            yield from self.read(calls)
+            yield from self.read(calls.keys())
             if any(self._stored.get(key, call) != call for key, call in calls.items()):
                 return False
             if not calls:
                 return not self._stored
             if missing := {key: call for key, call in calls.items() if key not in self._results}:
                 self._view = yield from call_tools(self._context, missing)
-                yield from self.read(calls)
+                yield from self.read(calls.keys())
             if not self._results.keys() >= calls.keys():  # A rewind took some of them back.
                 return False
             outcomes = {}
@@ -98,11 +98,9 @@ class _Run:
         key = f"{self._context.key}{self._count:05}"
         return key, ToolCall(INNER + key, name, arguments)
 
-    def read(self, keys: Mapping[str, object]) -> Do[None, StoreError]:
+    def read(self, keys: Set[str]) -> Do[None, StoreError]:
         """Read on until these calls have results. With no keys, read to the end."""
-        while self._position < self._view.length:
-            if keys and self._results.keys() >= keys.keys():
-                return
+        while self._position < self._view.length and not (keys and keys <= self._results.keys()):
             for record in (yield from _store.read(self._view.info.id, self._position, _PAGE)):
                 self._position += 1
                 self._note(record)
@@ -157,7 +155,7 @@ def _run_code(context: ToolContext, code: str) -> Do[ToolOutput, RunError]:
         problem = str(stopped)
     finally:
         box.close()
-    yield from run.read({})
+    yield from run.read(set())
     parts = ["".join(box.printed).rstrip("\n"), head_and_tail("\n".join(run.edits), _LISTED)]
     parts += [head_and_tail(problem, _LISTED), run.account()] if problem else []
     text = "\n".join(filter(None, parts)) or "The program ended, and printed nothing."
@@ -173,32 +171,25 @@ run_code = evolve(  # It needs an extra, so no wildcard turns it on.
 
 
 @around(Shortlist.choose)
-def listing_functions(
-    inner: Shortlist, view: View, offered: Sequence[ToolSpec], window: int
-) -> Do[Sequence[ToolSpec], StoreError]:
+def listing_functions(inner: Shortlist, view: View, offered: Any, window: int) -> Do[Any, Any]:
     """The description ends in the signatures of the tools that are sent with it."""
     sent = list((yield from inner.choose(view, offered, window)))
     for at in [at for at, spec in enumerate(sent) if spec.nests and spec.name == _SPEC.name]:
-        tools, given = (yield from _known(view)), _named(sent).items()
-        lines = [
-            f"{name}({_fields(spec.parameters, 0)}) -> {_result_type(tools.get(spec.name))}"
-            for name, spec in given
-        ]
-        sent[at] = evolve(sent[at], description="\n".join([sent[at].description, *lines]))
+        tools, text = (yield from _known(view)), sent[at].description
+        for name, spec in _named(sent).items():
+            text += f"\n{name}({_fields(spec.parameters, 0)}) -> {_gives(tools.get(spec.name))}"
+        sent[at] = evolve(sent[at], description=text)
     return sent
 
 
 def _named(specs: Iterable[ToolSpec]) -> dict[str, ToolSpec]:
     """By their names in Python. Sorting lets `a_b` keep its name from `a-b`."""
-    found = {}
-    for spec in sorted(specs, key=lambda spec: spec.name):
-        if not (spec.hosted or spec.nests):
-            name = spec.name.replace("-", "_")
-            found[name + "_" * (iskeyword(name) or hasattr(builtins, name))] = spec
-    return found
+    usable = {each.name: each for each in specs if not (each.hosted or each.nests)}
+    names = {name.replace("-", "_"): usable[name] for name in sorted(usable)}
+    return {n + "_" * (iskeyword(n) or hasattr(builtins, n)): spec for n, spec in names.items()}
 
 
-def _result_type(tool: Tool | None) -> str:
+def _gives(tool: Tool | None) -> str:
     if tool and tool.function and not tool.spec.delegates:  # A subagent may have an `output`.
         with suppress(TypeError, NameError):
             hint = result_hint(tool.function)

@@ -231,9 +231,9 @@ def dump_error(error: Exception) -> str:
     kind: Any = type(error)
     names = [*vars(error), *(fields_dict(kind) if has(kind) else ())]
     names += ["filename"] if getattr(error, "filename", None) else []  # Not among `args`.
-    fields = {name: value if _is_data(value := getattr(error, name)) else None for name in names}
-    fields["args"] = [each if _is_data(each) else repr(each) for each in error.args]
-    return json.dumps([[_name(each) for each in kind.__mro__], fields, str(error)])
+    fields = {name: getattr(error, name) for name in (*names, "args")}
+    parts = [[_name(each) for each in kind.__mro__], fields, str(error)]
+    return json.dumps(parts, default=lambda _: None, skipkeys=True)
 
 
 def load_error(text: str) -> Exception:
@@ -266,9 +266,3 @@ def _classes(base: type[Exception]) -> dict[str, type]:
 def _name(kind: type) -> str:
     is_ours = kind.__module__.startswith("effectagent.")  # Those may move between versions.
     return f"{'' if is_ours else kind.__module__}:{kind.__qualname__}"
-
-
-def _is_data(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_data(each) for key, each in value.items())
-    return all(map(_is_data, value)) if isinstance(value, list | tuple) else type(value) in _PLAIN
