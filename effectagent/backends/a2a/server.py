@@ -27,7 +27,7 @@ from starlette.routing import Route
 
 from effectagent import Agent, defaults
 from effectagent.backends.a2a.client import text_of
-from effectagent.backends.http_guard import CARD, Host, server_owner
+from effectagent.backends.serving import CARD, Host, server_owner
 from effectagent.domain import RunError, SessionNotFound
 from effectagent.features.callbacks import Nobody
 from effectagent.kernel import Do, Interpreter, catch, effect, provide, service

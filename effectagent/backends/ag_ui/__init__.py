@@ -40,7 +40,7 @@ def ag_ui_app(
     """
     require("ag-ui")
     from effectagent.backends.ag_ui.endpoint import Endpoint
-    from effectagent.backends.http_guard import Host
+    from effectagent.backends.serving import Host
 
     if agent.deps is not None and identify is None:
         raise TypeError("this agent has dependencies: pass identify=, which gives them")

@@ -23,9 +23,9 @@ from effectagent import Agent, State, external, services
 from effectagent import domain as ours
 from effectagent.backends.ag_ui import messages
 from effectagent.backends.ag_ui.telling import Teller, call_id
-from effectagent.backends.http_guard import Host, server_owner
 from effectagent.backends.local.attachments import attached
 from effectagent.backends.runtimes.runtime import Runtime, StartedRun
+from effectagent.backends.serving import Host, server_owner
 from effectagent.core.run.questions import questions
 from effectagent.core.session.events import without_text
 from effectagent.core.session.reader import PAGE

@@ -46,25 +46,20 @@ def latest_prompts(sent: Sequence[ui.Message]) -> dict[str, ours.UserMessage]:
     for each in reversed([each for each in tail if each.role == "user"]):
         if len(each.id) > MAX_ID or not each.id.isprintable():
             raise ours.RunError(f"a message's id is at most {MAX_ID} printable characters")
-        message = ours.UserMessage(_text(each.content), tuple(map(_image, _files(each.content))))
+        text, files = _parts(each.content)
+        if not all(isinstance(source, ui.DataSource) for source in files):
+            raise ours.RunError("an attachment must be sent as data: this server fetches nothing")
+        message = ours.UserMessage(text, tuple(ours.Image(s.mime_type, s.value) for s in files))
         found[f"{PREFIX}{zlib.crc32(message.text.encode()):08x}{each.id}"] = message
     return found
 
 
-def _text(content: str | list[Any]) -> str:
+def _parts(content: str | list[Any]) -> tuple[str, list[Any]]:
+    """Its text, and the source of each attachment."""
     if isinstance(content, str):
-        return content
-    return "\n\n".join(part.text for part in content if part.type == "text")
-
-
-def _files(content: str | list[Any]) -> list[Any]:
-    return [] if isinstance(content, str) else [part for part in content if part.type != "text"]
-
-
-def _image(part: Any) -> ours.Image:
-    if not isinstance(part.source, ui.DataSource):
-        raise ours.RunError("an attachment must be sent as data, since this server fetches nothing")
-    return ours.Image(part.source.mime_type, part.source.value)
+        return content, []
+    text = "\n\n".join(part.text for part in content if part.type == "text")
+    return text, [getattr(part, "source", None) for part in content if part.type != "text"]
 
 
 def results(sent: Sequence[ui.Message]) -> dict[str, ui.ToolMessage]:
@@ -167,8 +162,8 @@ def returned(question: ours.Question, message: ui.ToolMessage) -> ours.Ruling:
     """A tool message's content is text, so it is parsed for a tool that wants something else."""
     if message.error:
         return ours.Refuse(message.error)
-    text = _text(message.content)
-    if _files(message.content):
+    text, files = _parts(message.content)
+    if files:
         text += "\n\n[The result also had attachments, which cannot be shown.]"
     if question.schema and question.schema.get("type") != "string":
         with suppress(ValueError, RecursionError):

@@ -190,23 +190,12 @@ class Connection:
         return redact(self.server, text, self.tokens)
 
     async def _greet(self, stack: AsyncExitStack) -> Client:
-        auth = await self.login(self.server)
-        try:
-            return await stack.enter_async_context(self._client(auth))
-        except Exception:
-            if self.legacy or isinstance(self.server, HttpServer):
-                raise
-        # Many older programs exit at `server/discover`, or at any method that they do not know.
-        self.legacy = True
-        return await stack.enter_async_context(self._client(auth))
-
-    def _client(self, auth: httpx2.Auth | None) -> Client:
-        server = self.server
+        server, auth = self.server, await self.login(self.server)
         if isinstance(server, StdioServer):
             streams, legacy = self._transport.stdio(server), self.legacy
         else:
             streams, legacy = self._transport.http(server, auth), server.sse
-        return Client(
+        client = Client(
             streams,
             mode="legacy" if legacy else "auto",
             middleware=[self._mend, NotificationFilter(self._notice)],
@@ -215,6 +204,14 @@ class Connection:
             cache=None,
             validate_tool_results=False,  # A result that misses its schema is still of use.
         )
+        try:
+            return await stack.enter_async_context(client)
+        except Exception:
+            if legacy or isinstance(server, HttpServer):
+                raise
+        # Many older programs exit at `server/discover`, or at any method that they do not know.
+        self.legacy = True
+        return await self._greet(stack)
 
     async def _mend(self, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
         if message.method == "server/discover" and isinstance(self.server, StdioServer):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Literal
 from urllib.parse import urlsplit
@@ -128,19 +129,17 @@ def name_problem(model: str, own: Collection[str] = ()) -> str | None:
 
 
 def _url_problem(provider: str, base_url: str | None) -> str | None:
-    url = _chosen_url(provider, base_url)
+    url, preset = _chosen_url(provider, base_url), PRESETS[provider]
     if not url:
-        how = f"give --base-url or set {PRESETS[provider].url_variable}"
-        return None if PRESETS[provider].cloud else f"{provider}/ needs its server's address: {how}"
-    try:
+        how = f"give --base-url or set {preset.url_variable}"
+        return None if preset.cloud else f"{provider}/ needs its server's address: {how}"
+    with suppress(ValueError):
         parts = urlsplit(url)
         sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        sound = False
-    if sound and url.isprintable() and " " not in url:
-        return None
+        if sound and url.isprintable() and " " not in url:
+            return None
     # It is not shown, since there is no telling which part of it is a password.
-    source = "the base URL" if base_url else PRESETS[provider].url_variable
+    source = "the base URL" if base_url else preset.url_variable
     return f"{source} is not a valid http(s) URL: write it like http://localhost:8080/v1"
 
 

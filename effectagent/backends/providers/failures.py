@@ -149,30 +149,24 @@ def refusal(status: int, body: Any, headers: Mapping[str, str]) -> Fault:
     for name in ("code", "status_code"):
         if status == 200 and re.fullmatch(r"[45]\d\d", str(error.get(name))):
             status = int(error[name])
-    if fault := _over_allowance(message, said):
-        return fault
-    found = _classified(status, error, message, said, _wait(headers, said))
+    wait, asked = _wait(headers, said), re.search(_ALLOWANCE, said)
+    # A request over a whole minute's tokens can never pass, so waiting is no use.
+    if asked and re.search(r"tokens.per.(min|hour|day)|tpm\b|^tokens ", said):
+        limit, requested = (int(number.replace(",", "")) for number in asked.groups())
+        if requested > limit == 0:
+            return Fault(ModelError(message, "quota"), said)
+        if requested > limit:  # A shorter prompt would not help with a limit on output.
+            of_output = re.search(r"output tokens per|\botpm\b", said)
+            final = ModelError(message, "rate_limit", final=True)
+            over = final if of_output else ContextOverflow(message, limit=limit)
+            return Fault(over, said, requested - limit)
+    found = _classified(status, error, message, said, wait)
     retry = headers.get("x-should-retry", "").strip().lower()
     if retry == "false" and found.transient:
         found = evolve(found, final=True)
     elif retry == "true" and type(found) is ModelError and found.kind == "invalid":
-        found = ModelError(message, "server", _wait(headers, said))
+        found = ModelError(message, "server", wait)
     return Fault(found, said)
-
-
-def _over_allowance(message: str, said: str) -> Fault | None:
-    """A request over a whole minute's tokens can never pass, so waiting is no use."""
-    found = re.search(_ALLOWANCE, said)
-    if not (found and re.search(r"tokens.per.(min|hour|day)|tpm\b|^tokens ", said)):
-        return None
-    limit, requested = (int(number.replace(",", "")) for number in found.groups())
-    if requested <= limit:
-        return None
-    if not limit:
-        return Fault(ModelError(message, "quota"), said)
-    if re.search(r"output tokens per|\botpm\b", said):  # A shorter prompt would not help.
-        return Fault(ModelError(message, "rate_limit", final=True), said, requested - limit)
-    return Fault(ContextOverflow(message, limit=limit), said, requested - limit)
 
 
 def _classified(

@@ -49,7 +49,7 @@ def narrow(schema: object) -> Json:
     return _narrowed(_object(schema), schema, (), count(), 0)
 
 
-def closed(schema: object) -> Json:
+def closed(schema: object, *, all_required: bool = False) -> Json:
     """The narrow form with no room for other properties, as constrained decoding needs."""
 
     def close(node: Json) -> Json:
@@ -59,6 +59,8 @@ def closed(schema: object) -> Json:
             if not node.get("properties"):
                 raise Unfit("has an object with no fixed properties")
             node = {"required": [], **node, "additionalProperties": False}
+            if all_required and node["properties"].keys() - node["required"]:
+                raise Unfit("has an optional property")
         return _each(node, close)
 
     return close(narrow(schema))
@@ -67,15 +69,8 @@ def closed(schema: object) -> Json:
 def named(schema: object, *, narrowed: bool = False) -> Json:
     """An output schema in OpenAI's form. Strict mode allows no optional property."""
     with suppress(Unfit):
-        if _all_required(strict := closed(schema)):
-            return {"name": "answer", "schema": strict, "strict": True}
+        return {"name": "answer", "schema": closed(schema, all_required=True), "strict": True}
     return {"name": "answer", "schema": (narrow if narrowed else plain)(schema), "strict": False}
-
-
-def _all_required(node: Json) -> bool:
-    properties = node.get("properties", {})
-    inner = [*properties.values(), *node.get("anyOf", ()), *filter(None, [node.get("items")])]
-    return properties.keys() <= set(node.get("required", ())) and all(map(_all_required, inner))
 
 
 def _object(schema: object) -> Json:
@@ -210,10 +205,6 @@ def _either(objects: list[Json]) -> Json:
     return {"properties": properties} | ({"required": required} if required else {})
 
 
-def _type_of(value: object) -> str:
-    return _TYPES.get(type(value).__name__, "null")
-
-
 def _narrowed(
     node: Json, root: Any, open: tuple[str, ...], made: Iterator[int], depth: int
 ) -> Json:
@@ -238,7 +229,8 @@ def _narrowed(
     if "const" in node:
         node["enum"] = [node.pop("const")]
     implied = [_NARROW[name] for name in ("properties", "items") if name in node]
-    kinds = _types(node) or implied or list(dict.fromkeys(map(_type_of, node.get("enum", ()))))
+    listed = (_TYPES.get(type(value).__name__, "null") for value in node.get("enum", ()))
+    kinds = _types(node) or implied or list(dict.fromkeys(listed))
     options = node.pop("anyOf", None) or node.pop("oneOf", None)
     shape = {name: node.pop(name) for name in _NARROW if name in node}
     if values := shape.pop("enum", None):  # Gemini takes only strings there.

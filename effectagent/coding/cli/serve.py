@@ -41,7 +41,7 @@ def serve(
     require("a2a")
     import uvicorn
 
-    from effectagent.backends.http_guard import is_loopback
+    from effectagent.backends.serving import is_loopback
 
     os.environ.pop(_TOKEN, None)  # Or the agent's commands would inherit it.
     if token is None and not is_loopback(host):
