@@ -10,7 +10,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, SecretStr, TypeAdapter, ValidationError
 
 from effectagent import (
     Agent,
@@ -401,23 +401,31 @@ def test_any_arguments_are_told_apart(world, value):
         UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
         json.JSONDecodeError("bad", "{", 1),
         ModelError("slow down", "rate_limit", 2),
+        ExceptionGroup("tasks", [KeyError("k"), ExceptionGroup("more", [OSError(2, "gone")])]),
+        pytest.raises(
+            ValidationError, TypeAdapter(list[int]).validate_python, ["x", date.min]
+        ).value,
     ],
 )
 def test_a_handled_error_comes_back_as_its_class(world, error):
     seen = []
+
+    def details(it):
+        places = [each["loc"] for each in it.errors()] if hasattr(it, "errors") else None
+        return str(it), repr(getattr(it, "exceptions", None)), places
 
     @workflow
     async def handling():
         try:
             await world.once("first")
         except type(error) as caught:
-            seen.append(str(caught))
+            seen.append(details(caught))
         await gather([attempt(world.once("second")), world.again("end", 5)])
 
     world.fates = {"first": [error], "second": [ValueError()]}
     world.kill(handling.start("h"), "end")
     world.run(handling.resume("h")).unwrap()
-    assert seen == [str(error)] * 2 and world.did.count("second") == 1
+    assert seen == [details(error)] * 2 and world.did.count("second") == 1
 
 
 def test_the_order_of_completion_is_kept(world):

@@ -226,12 +226,15 @@ def _opaque(value: Any) -> Any:
     return str(value) if is_plain else f"<{type(value).__name__}>"
 
 
-def dump_error(error: Exception) -> str:
+def dump_error(error: Any) -> str:
     """Its classes by name, and those of its attributes that JSON can hold."""
-    kind: Any = type(error)
-    names = [*vars(error), *(fields_dict(kind) if has(kind) else ())]
+    names = [*vars(error), *(fields_dict(kind) if has(kind := type(error)) else ())]
     names += ["filename"] if getattr(error, "filename", None) else []  # Not among `args`.
     fields = {name: getattr(error, name) for name in (*names, "args")}
+    if isinstance(error, ExceptionGroup):
+        fields["args"] = error.message, list(map(dump_error, error.exceptions))
+    elif hasattr(error, "from_exception_data"):  # pydantic's, which has no other constructor.
+        fields["args"] = error.title, error.errors()
     parts = [[_name(each) for each in kind.__mro__], fields, str(error)]
     return json.dumps(parts, default=lambda _: None, skipkeys=True)
 
@@ -239,9 +242,12 @@ def dump_error(error: Exception) -> str:
 def load_error(text: str) -> Exception:
     """The error, of the nearest class that this process has and can build."""
     (names, fields, words), known = json.loads(text), _classes(Exception)
+    if _name(ExceptionGroup) in names:
+        fields["args"][1] = list(map(load_error, fields["args"][1]))
 
     def built(kind: Any) -> Exception:  # The parameters of `__init__` need not be the `args`.
-        error: Exception = kind.__new__(kind, *fields["args"])
+        make = _invalid if hasattr(kind, "from_exception_data") else kind.__new__
+        error: Exception = make(kind, *fields["args"])
         for name, value in fields.items():
             object.__setattr__(error, name, value)
         return error
@@ -253,6 +259,13 @@ def load_error(text: str) -> Exception:
         with suppress(Exception):  # Its words come from something that was not stored.
             return built(type(kind.__name__, (kind,), {"__str__": lambda _: words}))
     return Exception(words)
+
+
+def _invalid(kind: Any, title: str, errors: list[Any]) -> Any:
+    from pydantic_core import PydanticCustomError as Error
+
+    typed = [each | {"type": Error(each["type"], each["msg"], each.get("ctx"))} for each in errors]
+    return kind.from_exception_data(title, typed)
 
 
 def _classes(base: type[Exception]) -> dict[str, type]:
