@@ -393,6 +393,12 @@ def test_any_arguments_are_told_apart(world, value):
     assert world.run(version(value).resume("j")).unwrap() == "SEEN"
 
 
+def invalid():
+    with pytest.raises(ValidationError) as raised:
+        TypeAdapter(list[int]).validate_python(["x", b"\xff"])
+    return raised.value
+
+
 @pytest.mark.parametrize(
     "error",
     [
@@ -402,9 +408,7 @@ def test_any_arguments_are_told_apart(world, value):
         json.JSONDecodeError("bad", "{", 1),
         ModelError("slow down", "rate_limit", 2),
         ExceptionGroup("tasks", [KeyError("k"), ExceptionGroup("more", [OSError(2, "gone")])]),
-        pytest.raises(
-            ValidationError, TypeAdapter(list[int]).validate_python, ["x", date.min]
-        ).value,
+        invalid(),
     ],
 )
 def test_a_handled_error_comes_back_as_its_class(world, error):

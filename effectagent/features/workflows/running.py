@@ -173,10 +173,9 @@ class Run:
     def _attempt(self, work: Work) -> Do[None]:
         """Leave the work's outcome for the driver, which alone stores outcomes."""
         outcome: str | BaseException = _CANCELLED
+        context: ToolContext = ToolContext(self._journal.view, work.key)
         try:
-            outcome = yield from work.start(
-                work.body(work, ToolContext(self._journal.view, work.key))
-            )
+            outcome = yield from work.start(work.body(work, context))
         except GeneratorExit:
             raise
         except BaseException as error:

@@ -66,10 +66,10 @@ class Scope(Durable):
     def keep(
         self, place: Place, agent: str, arguments: object, output: Any, run: Effect[Answer, Any]
     ) -> Effect[Answer[Any], Any]:
-        kind = kind_of(Answer[output])
-        dumped = run.map(lambda answer: kind.dump(answer, f"the answer of {agent}"))
+        kind, key = kind_of(Answer[output]), place.path
+        text = run.map(partial(kind.dump, name=f"the answer of {agent}"))
         return self.request(
-            place.path, agent, arguments, kind, "run", lambda _, at: kernel.within(at, dumped)
+            key, agent, arguments, kind, "run", lambda _, at: kernel.within(at, text)
         )
 
     def _heard(self, call: Call, proceed: Effect[Any, Any]) -> Any:
@@ -239,9 +239,9 @@ class _Step:
             if work.slot.time is not None and (text := (yield from self._settled(work, context))):
                 return text
             yield from service(Store).sync()
-        doing = run(context).map(lambda value: self.kind.dump(value, f"the result of {self.name}"))
+        doing = run(context).map(partial(self.kind.dump, name=f"the result of {self.name}"))
         try:
-            return (yield from _steps.run(work.call, context, doing))
+            return (yield _steps.run(work.call, context, doing))
         except kernel.TimedOut:  # A thread cannot be stopped, nor can what it has set off.
             work.slot.unsure = not self.repeatable
             raise
