@@ -22,9 +22,15 @@ def as_json(value: Any) -> Any:
 def _dumped(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    name = type(value).__name__
     if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    raise TypeError(f"the log holds JSON, and {type(value).__name__} has no JSON form")
+        data = value.model_dump(mode="json", round_trip=True)
+        # pydantic writes a secret as stars, unless the model has a serializer that reveals it.
+        if "**********" not in str(data) or "'**********')" not in repr(value.model_dump()):
+            return data
+    elif not hasattr(value, "get_secret_value"):
+        raise TypeError(f"the log holds JSON, and {name} has no JSON form")
+    raise TypeError(f"the log cannot keep the secret in {name}: pass it in `deps` instead")
 
 
 def _arguments(given: Mapping[str, Any] | None) -> Any:

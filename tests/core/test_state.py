@@ -183,6 +183,34 @@ def test_values_come_back_typed_and_as_copies_and_a_wrong_one_is_refused():
     assert do(book.get("s")) == full
 
 
+class Login(pydantic.BaseModel):
+    user: str = pydantic.Field("", alias="User")
+    scopes: pydantic.Json[list[str]] | None = None
+    token: pydantic.SecretStr | None = pydantic.Field(None, repr=False)
+    keys: list[pydantic.SecretBytes] = []
+
+
+@pytest.mark.parametrize("secret", [Login(token="a"), Login(keys=[b"a"]), pydantic.SecretStr("a")])
+def test_a_secret_is_refused_since_only_its_mask_would_come_back(secret):
+    kind, do = dict[str, type(secret)], session()
+    logins = State("logins", kind, default={})
+    for store_it in (
+        lambda: do(logins.update("s", lambda _: {"ann": secret})),
+        lambda: do(logins.put("s", "ann", secret)),
+        lambda: State("logins", kind, default={"ann": secret}),
+    ):
+        with pytest.raises(TypeError, match="cannot keep the secret in"):
+            store_it()
+    assert do(logins.get("s")) == {}
+
+
+def test_a_model_with_an_alias_or_with_stars_in_its_text_comes_back_whole():
+    login, do = State("login", Login, default=Login()), session()
+    full = Login(User="*" * 10, scopes='["read"]')
+    do(login.update("s", lambda _: full))
+    assert do(login.get("s")) == full
+
+
 def test_the_example_feature_holds_through_a_crash_anywhere():
     example = runpy.run_path(Path(__file__).parents[2] / "docs/examples/unlocking.py")
 

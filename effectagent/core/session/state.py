@@ -124,7 +124,7 @@ class State(Generic[T]):
 
 def _model(kind: Any, data: object) -> Any:
     if hasattr(kind, "model_validate_json"):
-        return kind.model_validate_json(msgspec.json.encode(data))
+        return kind.model_validate_json(msgspec.json.encode(data), by_name=True)
     return data  # msgspec checks that it is of that kind.
 
 
