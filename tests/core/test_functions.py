@@ -6,11 +6,12 @@ import enum
 import functools
 import itertools
 import json
+import math
 import re
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -34,10 +35,10 @@ import pydantic
 import pytest
 from jsonschema import validate
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, HttpUrl, StringConstraints
-from typing_extensions import TypeAliasType
+from typing_extensions import Doc, TypeAliasType
 
 from effectagent import Agent, external, tool
-from effectagent.domain import Image
+from effectagent.domain import Image, ToolCall
 from effectagent.features.function_tools.schema import Shape
 from effectagent.kernel import sleep
 from effectagent.testing import call
@@ -211,6 +212,98 @@ def test_a_value_comes_back_from_its_data(hint, value):
     assert json.loads(json.dumps(data)) == data and shape.from_data(data) == value
 
 
+LONG = "12345678901234567890.123456789"
+Price = Annotated[Decimal, Field(gt=0)]
+
+
+class Bill(BaseModel, strict=True):
+    total: Annotated[Decimal, pydantic.WithJsonSchema({"type": "number"})]
+    parts: list[Bill] = []
+
+
+@dataclass
+class Payment:
+    amount: Decimal
+    at: datetime | None = None
+
+
+@pytest.mark.parametrize(
+    ("hint", "text", "value"),
+    [
+        (Price, LONG, Decimal(LONG)),
+        (Price, LONG[:20], Decimal(LONG[:20])),
+        (Price, "1e-400", Decimal("1e-400")),
+        (dict[str, Price | None], f'{{"a": {LONG}}}', {"a": Decimal(LONG)}),
+        (Payment | Add, f'{{"type": "Payment", "amount": {LONG}}}', Payment(Decimal(LONG))),
+        (
+            Bill,
+            f'{{"total": 1, "parts": [{{"total": {LONG}}}]}}',
+            Bill(total=Decimal(1), parts=[Bill(total=Decimal(LONG))]),
+        ),
+        (
+            tuple[Price, float, Any],
+            f"[{LONG}, {LONG}, {LONG}]",
+            (Decimal(LONG), *[float(LONG)] * 2),
+        ),
+        (pydantic.StrictFloat, LONG, float(LONG)),
+    ],
+)
+def test_a_decimal_that_is_sent_as_a_number_keeps_its_digits(hint, text, value):
+    got = []
+
+    def take(it, count: int = 1):
+        got.append(it)
+
+    take.__annotations__["it"] = hint
+    calls = [ToolCall(rest, "take", f'{{"it": {text}, "count": {rest}}}') for rest in ("1", "null")]
+    Bench(calls, "Done.").ask(tools=[take])
+    assert got == [value, value]
+    assert Bench(text).run(Agent().ask("?", output=hint)).unwrap().value == value
+
+
+def test_the_limits_of_a_decimal_see_all_its_digits():
+    cents = Shape(Annotated[Decimal, Field(decimal_places=2)])
+    assert "2 decimal places" in cents.parse("1.000000000000000000001").failure()
+    assert cents.parse("1e" + "9" * 30).failure()
+
+
+def test_notes_and_defaults_as_people_write_them_give_a_schema_that_is_json():
+    def find(
+        city: Annotated[str, Doc("Where.")],
+        day: Annotated[int, "When."] | None = None,
+        radius: float = math.inf,
+    ): ...
+
+    fields = json.loads(json.dumps(tool(find).spec.parameters, allow_nan=False))["properties"]
+    assert [each.get("description") for each in fields.values()] == ["Where.", "When.", None]
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def test_what_wraps_a_tool_keeps_its_options_and_its_fixed_keywords():
+    asked = []
+
+    @tool(name="get", repeatable=True, needs=lambda host, side: asked.append((host, side)) or [])
+    async def fetch(side: Side, host: str = "a"):
+        return host
+
+    fixed = logged(functools.update_wrapper(functools.partial(fetch, host="b"), fetch))
+    for wrapped in (tool(timeout=3)(fetch), logged(fetch), fixed):
+        bench = Bench(call("get", side="left"), "Done.")
+        bench.ask(tools=[wrapped])
+        assert tool(wrapped).spec.repeatable and not tool(wrapped).spec.description
+        assert asked.pop() == (bench.results()[0].text, Side.LEFT)
+    assert list(tool(fixed).spec.parameters["properties"]) == ["side"]
+    fixed.__name__ = "get_b"
+    assert tool(fixed).spec.name == "get_b"
+
+
 def test_a_field_that_is_set_after_init_comes_back_too():
     @dataclass
     class Ticket:
@@ -234,6 +327,8 @@ def test_schemas_and_errors_say_what_is_wanted():
     assert problem == "Value error, it is odd - at `$[0].counts[1]`"
     with pytest.raises(TypeError, match="Bench is not data"):
         Shape(list[Bench])
+    with pytest.raises(TypeError, match="Iterator is not data"):
+        Shape(list[Iterator[int]])
     with pytest.raises(TypeError, match="Bench has no JSON form"):
         Shape(Any).to_data([Bench()])
 

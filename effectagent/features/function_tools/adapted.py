@@ -5,24 +5,15 @@ And where it would guess which class of a union was meant, the model is asked to
 """
 
 import collections
-import dataclasses
 import functools
 import inspect
+import json
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable
-from types import UnionType
-from typing import (
-    Annotated,
-    Any,
-    Final,
-    Literal,
-    NotRequired,
-    Required,
-    Union,
-    get_args,
-    get_origin,
-)
+from contextlib import suppress
+from decimal import Decimal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import attrs
 import msgspec
@@ -30,13 +21,14 @@ import pydantic
 import typing_extensions
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 from pydantic_core import SchemaError
+from typing_inspection.introspection import UNKNOWN, AnnotationSource, inspect_annotation
 
 from effectagent.features.function_tools import schema
-from effectagent.features.function_tools.schema import Shape, is_record, meaning
+from effectagent.features.function_tools.schema import UNIONS, Shape, is_record, meaning
 
 _NEEDED, _UNSET = inspect.Parameter.empty, msgspec.UNSET
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
-_UNIONS: tuple[Any, ...] = (Union, UnionType)
+_LONG = re.compile(r"[\d.]{16}|\d[eE][-+]?\d{3}").search  # A number that a float may not hold.
 _typing: Any = typing_extensions  # Type checkers take only literal arguments for its classes.
 _tuple_class: Any = collections.namedtuple
 _shape = functools.lru_cache(maxsize=256)(Shape[Any])
@@ -55,11 +47,13 @@ class Adapter:
                     adapter = pydantic.TypeAdapter[Any](alias)
                 except SchemaError:  # Its own engine has no look-around.
                     adapter = pydantic.TypeAdapter(alias, config={"regex_engine": "python-re"})
-                return schema.flattened(adapter.json_schema()), functools.partial(_checked, adapter)
+                whole = schema.flattened(adapter.json_schema())
+                return whole, functools.partial(_checked, adapter, whole)
         except pydantic.PydanticUserError as error:
             if error.code not in ("schema-for-unknown-type", "invalid-for-json-schema"):
                 raise TypeError(error.message) from None
-            name = next(iter(re.findall(r"(\w+)'>", error.message)), _name(hint))
+            found = re.search(r"\w+(?='>|Schema$)|(typing|collections)[\w.]*\w", error.message)
+            name = found[0] if found else _name(hint)
             raise TypeError(f"{name} is not data that a model can write") from None
 
     def _adapted(self, hint: Any) -> Any:
@@ -72,9 +66,9 @@ class Adapter:
             members = {repr(each.value): each for each in parts if hasattr(each, "value")}
             named = BeforeValidator(lambda data: members.get(repr(data), data))
             return Annotated[hint, named] if members else hint
-        if kind in _UNIONS and (tag := _tag(classes := [p for p in parts if _keys(p) is not None])):
+        if kind in UNIONS and (tag := _tag(classes := [p for p in parts if _keys(p) is not None])):
             others = (self._adapted(part) for part in parts if part not in classes)
-            return _UNIONS[0][self._choice(classes, tag), *others]
+            return UNIONS[0][self._choice(classes, tag), *others]
         if is_record(kind):
             return self._copies.get(hint) or self._copy(hint)
         if meant := meaning(kind):
@@ -85,7 +79,7 @@ class Adapter:
         if kind in (Iterable, Collection):  # It would check the items only as they are used.
             return self._adapted(list.__class_getitem__(parts or Any))
         if (adapted := tuple(map(self._adapted, parts))) != parts:
-            return (Union if kind in _UNIONS else kind)[adapted]
+            return (UNIONS[0] if kind in UNIONS else kind)[adapted]
         return self._part(hint) if hint in (bytes, bytearray) else hint  # These are base64.
 
     def _part(self, hint: Any) -> Any:
@@ -121,15 +115,26 @@ class Adapter:
             named: Any = {"$tag": {tag: {"type": "string", "enum": [_name(member)]}}}
             options.append(Annotated[self._adapted(member), Field(json_schema_extra=named)])
         choose = functools.partial(_chosen, classes, tag)
-        return Annotated[Any, PlainValidator(choose, json_schema_input_type=_UNIONS[0][*options])]
+        return Annotated[Any, PlainValidator(choose, json_schema_input_type=UNIONS[0][*options])]
 
 
-def _checked(adapter: pydantic.TypeAdapter[Any], text: str | bytes) -> Any:
+def _checked(adapter: pydantic.TypeAdapter[Any], whole: dict[str, Any], text: str) -> Any:
+    if _LONG(text) and "'decimal'" in repr((whole, adapter.core_schema)):
+        with suppress(ArithmeticError):  # No `Decimal` holds it either.
+            text = json.dumps(schema.guided(json.loads(text, parse_float=Decimal), whole, _exact))
     try:
         return adapter.validate_json(text)
     except pydantic.ValidationError as error:
         found = [(each["msg"], "".join(map(_step, each["loc"]))) for each in error.errors()[:10]]
         raise ValueError("; ".join(m + f" - at `${at}`" * bool(at) for m, at in found)) from None
+
+
+def _exact(data: Any, options: list[Any]) -> Any:
+    """pydantic reads a number through a float, so one that would lose digits goes as text."""
+    if not isinstance(data, Decimal):
+        return data
+    takes_text = any(o.get("type") == "number" or o.get("format") == "decimal" for o in options)
+    return str(data) if takes_text and Decimal(repr(float(data))) != data else float(data)
 
 
 def _step(key: str | int) -> str:
@@ -163,13 +168,14 @@ def _fields(hint: Any) -> dict[str, tuple[str, Any, Any]]:
     hints, needed = schema.hints_of(kind), set(getattr(kind, "__required_keys__", ()))
     given = dict(zip(getattr(kind, "__parameters__", ()), get_args(hint), strict=False))
     for name, inner in hints.items():
-        while (qualifier := get_origin(inner)) in (Required, NotRequired, Final, _typing.ReadOnly):
-            inner = get_args(inner)[0]
-            if qualifier in (Required, NotRequired):  # The class misses it in a string annotation.
-                (needed.add if qualifier is Required else needed.discard)(name)
+        found = inspect_annotation(inner, annotation_source=AnnotationSource.ANY)
+        inner = Any if found.type is UNKNOWN else found.type  # Without `Required` and the like.
+        inner = Annotated[inner, *found.metadata] if found.metadata else inner
+        if found.qualifiers & {"required", "not_required"}:  # The class misses it in a string.
+            (needed.add if "required" in found.qualifiers else needed.discard)(name)
         if given and (variables := (whole := _typing.List[inner]).__parameters__):
             inner = get_args(whole[*(given.get(each, Any) for each in variables)])[0]
-        hints[name] = inner.type if isinstance(inner, dataclasses.InitVar) else inner
+        hints[name] = inner
     if _typing.is_typeddict(kind):
         return {k: (k, inner, _NEEDED if k in needed else _UNSET) for k, inner in hints.items()}
     fields: dict[str, Any] = {k: (k, hints.get(k, Any), _UNSET) for k in _set_later(kind)}

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Annotated, Any
 
 from attrs import evolve, field, frozen
-from returns.result import Failure
 
 from effectagent.domain import External, RunError, ToolError, ToolSpec
 from effectagent.features.function_tools.function import check_name, hint_of, tool
@@ -19,15 +18,14 @@ from effectagent.services import Tool, ToolContext, ToolOutput, supplied
 class ExternalTool(Tool):
     """A tool that waits for its result. `shape` is what the result must be, if that is known."""
 
-    shape: Any = field(default=None, eq=False, repr=False)
+    shape: Shape[Any] | None = field(default=None, eq=False, repr=False)
 
     def described(self) -> External:
         return External(self.spec, self.shape.schema if self.shape else {})
 
     def problem(self, value: object) -> str | None:
         """Why `value` cannot be its result."""
-        parsed = self.shape and self.shape.parse(json.dumps(value))
-        return parsed.failure() if isinstance(parsed, Failure) else None
+        return self.shape.problem(value) if self.shape else None
 
 
 def external(

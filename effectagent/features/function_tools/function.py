@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
 import re
 import sys
 import traceback
@@ -38,6 +37,7 @@ class FunctionTool(Tool, Generic[P, R]):
     """A tool that still is its function: it has the same signature, name and docstring."""
 
     _deps: Any = field(default=None, eq=False, repr=False)  # The class in its `ToolContext[...]`.
+    _options: dict[str, Any] = field(factory=dict, eq=False, repr=False)  # As `tool` got them.
 
     def __attrs_post_init__(self) -> None:
         vars(self).update(__wrapped__=self.function)
@@ -45,11 +45,9 @@ class FunctionTool(Tool, Generic[P, R]):
             with suppress(AttributeError, NameError):
                 vars(self)[key] = getattr(self.function, key)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = super().__call__(*args, **kwargs)
-        return result
+    if typing.TYPE_CHECKING:  # As `Tool` and `_Method` do them.
 
-    if typing.TYPE_CHECKING:  # As `_Method` does it.
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
         def __get__(
             self: FunctionTool[Concatenate[Any, Q], R], instance: object, owner: object = None
@@ -65,7 +63,7 @@ class _Method:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         method = self.function.__get__(instance, owner)
-        return self if method is self.function else _make(method, self.options)
+        return self if method is self.function else _make(method, **self.options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -128,25 +126,56 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     if isinstance(function, _Method):
         raise TypeError(f"{function.function.__qualname__} is a method: take it from an object")
     if not is_method(function):
-        return _make(function, options)
+        return _make(function, **_inherited(function) | options)
     inner = getattr(function, "__func__", function)
     inner.__doc__ = inner.__doc__ or ""  # Or `inspect` would take that of `_Method`.
     return _Method(function, options)
 
 
-def _make(function: Callable[..., Any], options: dict[str, Any]) -> Tool:
+def _inherited(function: Any) -> dict[str, Any]:
+    """What wraps a tool keeps its options, above all its `needs`. It may have a name of its own."""
+    for inner in _layers(function):
+        if isinstance(inner, FunctionTool):
+            return inner._options | ({} if name_of(function) == name_of(inner) else {"name": None})
+    return {}
+
+
+def _make(function: Callable[..., Any], **options: Any) -> Tool:
     traits = dict(options)
     name = check_name(traits.pop("name", None) or name_of(function))
     told, timeout, needs = (traits.pop(key, None) for key in ("description", "timeout", "needs"))
     summary, notes = docstring_of(function)
     try:
-        bound = _Function(name, function, notes)
+        shape, context_key, deps = _parameters(function, notes)
     except (NameError, TypeError) as error:
         advice = ": a parameter's type must be imported when the program runs"
         raise TypeError(f"tool {name}: {error}{advice * isinstance(error, NameError)}") from None
-    spec = ToolSpec(name, told or summary, bound.shape.schema, guarded=bool(needs), **traits)
-    check = None if needs is None else functools.partial(bound.needs, needs)
-    return FunctionTool(spec, bound.run, check, timeout, function, bound.problem, bound.deps)
+    blocks, read = may_block(function), functools.partial(_arguments, name, shape)
+    parameters = signature_of(function).parameters
+    positional = [key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY]
+
+    @effect
+    def run(text: str, context: ToolContext) -> Do[ToolOutput, Any]:
+        arguments = read(text) | ({context_key: context} if context_key else {})
+        first = tuple(map(arguments.pop, positional))
+        return _output((yield from called(function, first, arguments, blocks)))
+
+    @effect
+    def accesses(text: str, context: ToolContext) -> Effect[Any, Any]:
+        given = _fixed(function) | read(text) | {context_key or "context": context}
+        wanted = signature_of(needs).parameters
+        every = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+        return finish(needs(**{k: v for k, v in given.items() if every or k in wanted}))
+
+    def problem(text: str) -> str | None:
+        try:
+            read(text)
+        except ToolError as error:
+            return error.message
+        return None
+
+    spec = ToolSpec(name, told or summary, shape.schema, guarded=bool(needs), **traits)
+    return FunctionTool(spec, run, needs and accesses, timeout, function, problem, deps, options)
 
 
 def check_name(name: str) -> str:
@@ -155,63 +184,38 @@ def check_name(name: str) -> str:
     return name
 
 
-class _Function:
-    """A function as a model calls it, with its arguments as JSON text."""
+def _parameters(function: Any, notes: dict[str, str]) -> tuple[Shape[Any], str, Any]:
+    """What a model passes, the parameter that takes the context, and the class of its `deps`."""
+    target, context_key, deps, fields = target_of(function), "", None, []
+    streams = get_origin(hint_of(function, "return")) in (Iterator, Iterable)
+    if inspect.isasyncgenfunction(target) or (streams and inspect.isgeneratorfunction(target)):
+        raise TypeError(_NO_PARTS)
+    for key, parameter in signature_of(function).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise TypeError(f"a model cannot pass {parameter}; name each argument")
+        if key in _fixed(function):
+            continue
+        if wanted := context_in(hint := hint_of(function, key)):
+            context_key, deps = key, next(iter(get_args(wanted)), None)
+        else:
+            fields.append(_field(key, hint, parameter.default, notes.get(key, "")))
+    struct = msgspec.defstruct("_", fields, kw_only=True, forbid_unknown_fields=True)
+    return Shape(struct), context_key, deps
 
-    def __init__(self, name: str, function: Callable[..., Any], notes: dict[str, str]) -> None:
-        target, parameters = target_of(function), signature_of(function).parameters
-        streams = get_origin(hint_of(function, "return")) in (Iterator, Iterable)
-        if inspect.isasyncgenfunction(target) or (streams and inspect.isgeneratorfunction(target)):
-            raise TypeError(_NO_PARTS)
-        self.name, self.function, self.blocks = name, function, may_block(function)
-        self.positional = [key for key, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        self.context, self.deps, fields = "", None, []
-        for key, parameter in parameters.items():
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                raise TypeError(f"a model cannot pass {parameter}; name each argument")
-            if key in getattr(function, "keywords", ()):  # A partial's are not the model's.
-                continue
-            if wanted := context_in(hint := hint_of(function, key)):
-                self.context, self.deps = key, next(iter(get_args(wanted)), None)
-            else:
-                fields.append(_field(key, hint, parameter.default, notes.get(key, "")))
-        struct = msgspec.defstruct("_", fields, kw_only=True, forbid_unknown_fields=True)
-        self.shape = Shape[Any](struct)
 
-    def _arguments(self, text: str) -> dict[str, Any]:
-        try:
-            return asdict(self.shape.decode(text))
-        except ValueError as error:
-            problem, takes = str(error), self.shape.schema["properties"]
-        if "null" in text:  # Many models write it for "not given".
-            nullable = {key for key in takes if {"type": "null"} in takes[key].get("anyOf", ())}
-            given = {k: v for k, v in json.loads(text).items() if v is not None or k in nullable}
-            with suppress(ValueError):
-                return asdict(self.shape.decode(json.dumps(given)))
-        names = ", ".join(takes) or "no arguments"
-        raise ToolError(f"Invalid arguments: {problem}. {self.name} takes: {names}.")
-
-    def problem(self, text: str) -> str | None:
-        try:
-            self._arguments(text)
-        except ToolError as error:
-            return error.message
-        return None
-
-    @effect
-    def needs(self, check: Callable[..., Any], text: str, context: ToolContext) -> Effect[Any, Any]:
-        arguments = self._arguments(text) | {self.context or "context": context}
-        wanted = signature_of(check).parameters
-        every = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
-        return finish(check(**{k: v for k, v in arguments.items() if every or k in wanted}))
-
-    @effect
-    def run(self, text: str, context: ToolContext) -> Do[ToolOutput, Any]:
-        arguments = self._arguments(text)
-        if self.context:
-            arguments[self.context] = context
-        first = tuple(map(arguments.pop, self.positional))
-        return _output((yield from called(self.function, first, arguments, self.blocks)))
+def _arguments(name: str, shape: Shape[Any], text: str) -> dict[str, Any]:
+    try:
+        return asdict(shape.decode(text))
+    except ValueError as error:
+        problem, takes = str(error), shape.schema["properties"]
+    if "null" in text:  # Many models write it for "not given".
+        nullable = {key for key in takes if {"type": "null"} in takes[key].get("anyOf", ())}
+        with suppress(ValueError, RecursionError, msgspec.MsgspecError):
+            given = msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items()
+            kept = {key: raw for key, raw in given if bytes(raw) != b"null" or key in nullable}
+            return asdict(shape.from_data(kept))
+    names = ", ".join(takes) or "no arguments"
+    raise ToolError(f"Invalid arguments: {problem}. {name} takes: {names}.")
 
 
 def _field(name: str, hint: Any, default: Any, note: str) -> Any:
@@ -305,18 +309,31 @@ def _output(value: object) -> ToolOutput:
     return ToolOutput(to_json(rebuilt(value, taken)), tuple(images))
 
 
+def _layers(function: Any) -> Iterator[Any]:
+    """It, and then each function that it wraps as a partial or as a decorator."""
+    while function is not None:
+        yield function
+        is_partial = isinstance(function, functools.partial)
+        function = function.func if is_partial else getattr(function, "__wrapped__", None)
+
+
+def _fixed(function: Any) -> dict[str, Any]:
+    """The keywords of its partials, which are not the model's to change."""
+    partials = [each for each in _layers(function) if isinstance(each, functools.partial)]
+    return {key: value for each in partials[::-1] for key, value in each.keywords.items()}
+
+
 def target_of(function: Any) -> Any:
     """The function that does the work, inside a partial or a callable object."""
-    while isinstance(function, functools.partial):
-        function = function.func
+    while isinstance(function, functools.partial | FunctionTool):
+        function = function.function if isinstance(function, Tool) else function.func
     return function if inspect.isroutine(function) else function.__call__
 
 
 def name_of(function: Any) -> str:
-    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
-        function = function.func
-    name: str = getattr(function, "__name__", type(function).__name__)
-    return name
+    layers = list(_layers(function))
+    names = (each.__name__ for each in layers if hasattr(each, "__name__"))
+    return next(names, type(layers[-1]).__name__)
 
 
 def is_method(function: Any) -> bool:
@@ -361,7 +378,7 @@ def hint_of(function: Callable[..., Any], name: str) -> Any:
     No model sees the result's type or the context's, so those may be imported under
     `TYPE_CHECKING`. Any other such hint raises `NameError`.
     """
-    whole, target = signature_of(function), inspect.unwrap(target_of(function))
+    whole, target = signature_of(function), inspect.unwrap(target_of([*_layers(function)][-1]))
     hint = whole.return_annotation if name == "return" else whole.parameters[name].annotation
     holder = SimpleNamespace(__annotations__={name: Any if hint is whole.empty else hint})
     module, local = getattr(target, "__globals__", {}), dict[str, Any]()

@@ -1,14 +1,13 @@
 """Finding a typed answer in what a model wrote."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
 from returns.result import Result
 
-from effectagent.features.function_tools.schema import Shape, to_json
+from effectagent.features.function_tools.schema import Shape, guided, to_json
 from effectagent.rules import without_thinking
 
 T = TypeVar("T")
@@ -58,8 +57,7 @@ class Output(Generic[T]):
                 data = from_json(text[start.start() :], allow_partial="trailing-strings")
                 if self._field and isinstance(data, dict):
                     data = data.get(self._field, data)
-                schema = self._shape.schema
-                return [self._shape.from_data(_filled(data, schema, schema.get("$defs", {})))]
+                return [self._shape.from_data(guided(data, self._shape.schema, _filled))]
         return []
 
     def unwrapped(self, text: str) -> str:
@@ -72,32 +70,12 @@ class Output(Generic[T]):
         return text
 
 
-def _filled(data: Any, schema: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
+def _filled(data: Any, options: list[Any]) -> Any:
     """Unfinished data, with an empty value for each field that it must have and has not yet."""
-    schema = shared.get(schema.get("$ref", "").rpartition("/")[2], schema)
-    if options := schema.get("anyOf") or schema.get("oneOf"):
-        if data is ...:
-            return None
-        fitting = [each for each in options if _may_be(data, each)]
-        return _filled(data, fitting[0], shared) if len(fitting) == 1 else data
+    only = options[0] if len(options) == 1 else {}
     if data is ...:
-        data = _EMPTY.get(schema.get("type", "null"), {})
-    if isinstance(data, list):
-        return [_filled(item, schema.get("items") or {}, shared) for item in data]
-    if isinstance(data, dict):
-        fields, whole = schema.get("properties", {}), dict.fromkeys(schema.get("required", ()), ...)
-        return {k: _filled(v, fields.get(k, {}), shared) for k, v in (whole | data).items()}
-    return data
-
-
-def _may_be(data: Any, schema: Mapping[str, Any]) -> bool:
-    if not isinstance(data, dict):
-        return isinstance(data, list) and schema.get("type") == "array"
-    fields = schema.get("properties", {})
-    return "$ref" in schema or all(
-        key in fields and value in fields[key].get("enum", [fields[key].get("const", value)])
-        for key, value in data.items()
-    )
+        data = _EMPTY.get(only.get("type", "null"), {})
+    return dict.fromkeys(only.get("required", ()), ...) | data if isinstance(data, dict) else data
 
 
 def _json_in(text: str) -> str:

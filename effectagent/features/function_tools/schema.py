@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, MappingView
 from contextlib import suppress
 from datetime import datetime, time
-from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin
 
 import attrs
 import msgspec
@@ -17,6 +18,7 @@ from returns.result import Failure, Result, Success
 from typing_extensions import get_type_hints, is_typeddict
 
 T = TypeVar("T")
+UNIONS: tuple[Any, ...] = (Union, UnionType)
 _PLACES = re.compile(r" - at `\$([^`]*)` - at `\$([^`]*)`")
 _RECORDS = ("__dataclass_fields__", "__attrs_attrs__", "__struct_fields__", "_fields")
 _INVALID = (TypeError, ValueError, AssertionError, RecursionError, msgspec.MsgspecError)
@@ -34,7 +36,7 @@ class Shape(Generic[T]):
             found = Adapter(self._tags).read(hint)
         self.schema, self._read = found
 
-    def decode(self, text: str | bytes) -> T:
+    def decode(self, text: str) -> T:
         """It raises `ValueError`, in words for a model."""
         try:
             value: T = self._read(text)
@@ -48,8 +50,12 @@ class Shape(Generic[T]):
         except ValueError as error:
             return Failure(str(error))
 
+    def problem(self, data: Any) -> str | None:
+        """Why the data does not fit, if it does not."""
+        return self.parse(to_json(data)).swap().value_or(None)
+
     def from_data(self, data: Any) -> T:
-        return self.decode(msgspec.json.encode(data))
+        return self.decode(to_json(data))
 
     def to_data(self, value: T) -> Any:
         """What `from_data` gives the value back from. With no JSON form, it raises `TypeError`."""
@@ -110,9 +116,12 @@ def meaning(alias: Any) -> Any:
 
 
 def note_in(hint: Any) -> str:
-    marks = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
-    notes = (mark if isinstance(mark, str) else getattr(mark, "description", "") for mark in marks)
-    return next(filter(None, notes), "")
+    """What its `Annotated` says of a hint, also where that is optional."""
+    if type(None) in (parts := get_args(hint)) and get_origin(hint) in UNIONS and len(parts) == 2:
+        return note_in(parts[0]) or note_in(parts[1])
+    marks = getattr(hint, "__metadata__", ())
+    notes = (getattr(m, "description", None) or getattr(m, "documentation", m) for m in marks)
+    return next((note for note in notes if isinstance(note, str)), "")
 
 
 def flattened(schema: dict[str, Any]) -> dict[str, Any]:
@@ -140,8 +149,46 @@ def flattened(schema: dict[str, Any]) -> dict[str, Any]:
                 flat[key] = value if is_data else walk(value, path)
         return flat
 
-    whole: dict[str, Any] = walk(schema, ())
-    return whole | {"$defs": shared} if shared else whole
+    whole = walk(schema, ()) | ({"$defs": shared} if shared else {})
+    return msgspec.json.decode(to_json(whole), type=dict[str, Any])  # JSON has no infinity.
+
+
+def guided(data: Any, whole: dict[str, Any], change: Callable[[Any, list[Any]], Any]) -> Any:
+    """Apply `change` to the data and then to each part, with the schemas that it may follow."""
+
+    def opened(node: Any) -> list[Any]:
+        if not isinstance(node, dict):
+            return []
+        node = whole.get("$defs", {}).get(node.get("$ref", "").rpartition("/")[2], node)
+        members = node.get("anyOf") or node.get("oneOf") or ()
+        return [option for each in members for option in opened(each)] or [node]
+
+    def walk(data: Any, nodes: list[Any]) -> Any:
+        options = list({id(each): each for node in nodes for each in opened(node)}.values())
+        options = [each for each in options if _may_be(data, each)] or options
+        if isinstance(data := change(data, options), dict):
+            return {k: walk(part, [_part(o, k) for o in options]) for k, part in data.items()}
+        if isinstance(data, list):
+            return [walk(part, [_part(o, n) for o in options]) for n, part in enumerate(data)]
+        return data
+
+    return walk(data, [whole])
+
+
+def _may_be(data: Any, schema: dict[str, Any]) -> bool:
+    if not isinstance(data, dict):
+        return isinstance(data, list) and schema.get("type") == "array"
+    fields = schema.get("properties", {})
+    return all(
+        key in fields and value in fields[key].get("enum", [fields[key].get("const", value)])
+        for key, value in data.items()
+    )
+
+
+def _part(schema: dict[str, Any], key: str | int) -> Any:
+    if isinstance(key, str):
+        return schema.get("properties", {}).get(key, schema.get("additionalProperties"))
+    return first[key] if key < len(first := schema.get("prefixItems", ())) else schema.get("items")
 
 
 def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:

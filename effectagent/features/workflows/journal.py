@@ -170,7 +170,7 @@ class Kind:
         return text
 
     def problem(self, answer: Supply) -> str | None:
-        return self.shape.parse(json.dumps(answer.value)).swap().value_or(None)
+        return self.shape.problem(answer.value)
 
     def load(self, text: str, name: str) -> Any:
         try:
