@@ -272,6 +272,34 @@ def test_allowing_a_reader_does_not_open_a_key(tmp_path, command):
     assert judge(bash, tmp_path, allow("bash"), command=command) == "allow"
 
 
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("grep -r PASSWORD .", "ask"),
+        ("grep -rn PASSWORD", "ask"),
+        ("grep -R x a*", "ask"),
+        ("grep -r --include '.e*' x .", "ask"),
+        ("grep -r --exclude=*.py x .", "ask"),
+        ("rg --hidden x", "ask"),
+        ("rg -uu x app", "ask"),
+        ("rg -g '**/.env' x", "ask"),
+        ("tar cf - app", "ask"),
+        ("grep -r x src", "allow"),
+        ("grep x *", "allow"),
+        ("grep -r --include=*.{py,js} x .", "allow"),
+        ("grep -r --exclude='.env*' x .", "allow"),
+        ("rg x", "allow"),
+        ("rg -g '*.py' x .", "allow"),
+    ],
+)
+def test_allowing_a_search_does_not_open_the_keys_in_a_folder(tmp_path, command, expected):
+    fill(tmp_path, {"app/.env": "", "src/.env.example": "", "src/node_modules/a/.env": ""})
+    rules = [allow(f"bash:{name} *") for name in ("grep", "rg", "tar")]
+    assert judge(bash, tmp_path, *rules, command=command) == expected
+    for lifted in ("secret", "read:app/.env", "bash"):
+        assert judge(bash, tmp_path, *rules, allow(lifted), command=command) == "allow"
+
+
 def commit(folder, files):
     who = "-c user.name=A -c user.email=a@example.com"
     for line in ("init -q", "add -A", f"{who} commit -qm more"):

@@ -46,7 +46,7 @@ def approval(on_ask: str | None, display: Display | None = None, folder: Path = 
 
 def _refuse(question: Question) -> Decision:
     if question.schema is None:
-        note(f"not approved: {line(str(question))} (--allow permits it, --on-ask pause waits)")
+        note(f"not approved: {line(str(question))} (--allow may permit it, --on-ask pause waits)")
     else:
         note(f"warning: nobody answered: {line(str(question))} (--on-ask pause waits)")
     return "no"

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
@@ -28,7 +28,10 @@ _NO_FILE = re.compile(r"/dev/(null|stdin|stdout|stderr|fd/[012])")
 _SCRIPTED = ("awk", "egrep", "fgrep", "grep", "jq", "rg", "sed", "yq")  # The first operand is none.
 _SEARCH = re.compile(r"rg |[ef]?grep (.* )?(-\w*[rR]|--(dereference-)?rec)", re.DOTALL)
 _VALUED = re.compile(r"-[egtT]|--(glob|type|include|exclude(-dir)?)")  # Options of a search.
+_FILTER = re.compile(r"\0(--include|--exclude|--glob|-g)[=\0](!?)([^\0]*)")
+_FOREIGN = (".git", "node_modules", "site-packages")  # A `.env` in there is not the user's.
 _COPIERS = ("cp", "install", "ln", "rsync", "scp")
+_DEEP = (*_COPIERS, "diff", "tar", "zip")  # Like a search, they read all that a folder holds.
 _WRITERS = ("chmod", "mv", "rm", "shred", "tee", "touch", "truncate", "unlink")
 _READERS = (
     *(*_SCRIPTED, *_COPIERS, "mv", "source", ".", "tar", "zcat", "zip"),
@@ -94,7 +97,27 @@ class Operands:
                             found.append(access)
                     if limits and whole and at.kind == "folder" and not doubt:
                         doubt = yield from _holds_restricted(tool, at, [limits])
+                    if whole and at.kind == "folder" and tool == "read" and not self._free:
+                        found += yield from self._keys(command.plain, at)
         return found + [running(command.text, guard="unparsed")] * doubt
+
+    def _keys(self, words: tuple[str, ...], top: Location) -> Do[list[Access], ToolError]:
+        """A command that goes through a folder reads its keys, as `cat .env` does."""
+        searches = _SEARCH.match(" ".join(words))
+        if not (searches or words[0] in _DEEP):
+            return []
+        is_opened, found = _searched(words if searches else ("",)), list[Access]()
+        is_hinted = hinted([], ".env", "id_", *paths.KEYS)
+
+        def note(at: Location, kind: str) -> None:
+            name = posixpath.basename(at.path)
+            if kind != "folder" and is_hinted(at.path.lower()) and is_opened(name):
+                keys = (a for a in accesses("read", at) if a.guard == "secret")
+                found.extend(a for a in keys if verdict(self._rules, a) != "allow")
+
+        if (yield from _walk(top, note, _FOREIGN)):
+            found.append(evolve(accesses("read", top)[0], default="ask", guard="secret"))
+        return found
 
     def _may_show(self, command: Command) -> Do[bool, ToolError]:
         """Whether another program is told of a restricted file, or git may show a copy of one."""
@@ -148,6 +171,21 @@ def _files_of(command: Command) -> Iterator[tuple[str, str, bool]]:
         yield from ((tool, file, file in sources) for file in some)
 
 
+def _searched(words: tuple[str, ...]) -> Callable[[str], bool]:
+    """Whether a search opens a file of some name. The last of its filters that matches decides."""
+    line, filters = "\0".join(words), list[tuple[str, bool]]()
+    for flag, negated, glob in _FILTER.findall(line):
+        wanted = flag != "--exclude" and not negated
+        filters += [(each.rpartition("/")[2] if wanted else each, wanted) for each in choices(glob)]
+    dotted = words[0] != "rg" or re.search(r"\0(--(hid|unr|type|iglob)|-\w*[.ut])", line)
+
+    def is_opened(name: str) -> bool:
+        usual = not (filters and filters[0][1]) and bool(dotted or name[0] != ".")
+        return next((wanted for glob, wanted in filters[::-1] if fnmatchcase(name, glob)), usual)
+
+    return is_opened
+
+
 def _git_shows(words: list[str]) -> bool:
     return any(
         any(re.fullmatch(name, word) for word in words) and any(re.match(option, w) for w in words)
@@ -176,14 +214,25 @@ def _git_holds(at: Location, names: set[str], limits: Rules) -> bool:
 
 def _holds_restricted(tool: str, top: Location, limits: Rules) -> Do[bool, ToolError]:
     """Whether `limits` cover something below `top`. They may, if it is too large to search."""
-    is_hinted, waiting = hinted(limits), [top]
+    is_hinted = hinted(limits)
+
+    def is_limited(at: Location, kind: str) -> object:
+        return is_hinted(f"{at.path}/{at.named}".lower()) and _is_restricted(tool, at, limits)
+
+    return _walk(top, is_limited)
+
+
+def _walk(
+    top: Location, stops: Callable[[Location, str], object], skipped: tuple[str, ...] = ()
+) -> Do[bool, ToolError]:
+    """Whether the walk below `top` ended early: at an entry that `stops` it, or for its size."""
+    waiting = [top]
     for folder in islice(waiting, _MAX_SEARCHED):
         with suppress(ToolError):
             for name, kind in (yield from _files.entries(folder.path)).items():
-                at = child(folder, name)
-                if is_hinted(f"{at.path}/{at.named}".lower()) and _is_restricted(tool, at, limits):
+                if stops(at := child(folder, name), kind):
                     return True
-                waiting += [at] * (kind == "folder")
+                waiting += [at] * (kind == "folder" and name not in skipped)
     return len(waiting) > _MAX_SEARCHED
 
 
