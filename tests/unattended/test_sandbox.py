@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anyio
@@ -222,6 +223,42 @@ def test_a_script_cannot_make_anything_that_the_workspace_would_obey(work):
     made, listed = results(work, "bash run.sh", "ls -A | cat")
     assert BLAME in made and listed.split() == sorted(os.listdir(work))
     assert listed.split() == ["a.txt", "made", "run.sh"]
+
+
+def test_globs_do_not_find_the_names_that_the_sandbox_holds(work):
+    repository(work, {"a.json": "", "sub/.mcp.json": ""})
+    line = "git add * && cp *.json sub && echo * ./*.json .[a-l]* && cd sub && echo .m*"
+    assert results(work, line) == ["a.json a.txt sub ./a.json .git\n.mcp.json\n"]
+
+
+def test_a_run_that_ends_leaves_the_names_that_another_run_holds(work):
+    waiting = "touch {0}; until [ -e {0}.go ]; do sleep .01; done; sh try.sh"
+    fill(work, {"try.sh": "mkdir -p .claude; touch .claude/settings.json .mcp.json"})
+    with ThreadPoolExecutor() as pool:
+        runs = {}
+        for name in "ab":
+            runs[name] = pool.submit(results, work, waiting.format(name))
+            until((work / name).exists, 60)
+        said = [(fill(work, {f"{name}.go": ""}), run.result())[1] for name, run in runs.items()]
+    assert all(BLAME in text for [text] in said)
+    assert not [name for name in os.listdir(work) if name in IN_PROJECT]
+
+
+def test_git_does_without_its_config_or_is_refused_first(work):
+    repository(work, {})
+    for line in ("branch far", "remote add origin .", "fetch -q", "branch -D far"):
+        git(work, *line.split())
+    git(work, "branch", "-u", "origin/main")
+    fine, *refused, failed = results(
+        work,
+        "git switch -q far && git branch -m near",
+        "git branch -m main trunk",
+        "git checkout -b x --track origin/far",
+        "git branch -m none other",
+    )
+    assert fine == "[No output.]" and "Exit code 128" in failed
+    assert all(text.startswith("Nothing was changed") for text in refused)
+    assert git(work, "branch") == "  main\n* near\n"
 
 
 def test_a_new_repository_is_reported_if_it_would_run_code(work):

@@ -23,14 +23,16 @@ from attrs import evolve, frozen
 
 from effectagent.backends.local import shell
 from effectagent.coding import git
+from effectagent.coding.sandbox import stand_ins
 from effectagent.coding.sandbox.git import MOUNT, enclosing, furnish, is_inert, user_settings
 from effectagent.coding.sandbox.policy import Policy, Reach, forms, toolchains, variables
 from effectagent.coding.sandbox.survey import Survey, Surveyor, arguments
 from effectagent.coding.tools.paths import AT_HOME, IN_PROJECT, is_guarded, within
-from effectagent.coding.undo.scanning import STAND_IN
 
 _PROGRAMS = {"bwrap": "bubblewrap", "nsenter": "util-linux", "bash": "bash"}
-_KEEP = '"$@"; exec 2>/dev/null; xargs -0r rmdir <"$0/reserved"; chmod -R u+rwx "$0"; rm -rf "$0"'
+_KEEP = (
+    f'"$@"; exec 2>/dev/null; {stand_ins.SWEEP} <"$0/reserved"; chmod -R u+rwx "$0"; rm -rf "$0"'
+)
 # These tools fail when they cannot write their cache, so they get one in the private /tmp.
 _CACHES = {"CCACHE_DIR": ".cache/ccache", "GOCACHE": ".cache/go-build", "UV_CACHE_DIR": ".cache/uv"}
 _CACHES["npm_config_cache"] = ".npm"
@@ -61,7 +63,7 @@ class Launch:
     folder: Path
     surveyor: Surveyor
     survey: Survey
-    reserved: set[str]  # The empty folders of ours that it needs.
+    reserved: dict[str, int]  # The stand-ins that it needs, each with the descriptor that holds it.
 
 
 class Box:
@@ -107,7 +109,7 @@ class Box:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd="/",
-            env={"PATH": os.defpath + os.pathsep + os.path.dirname(bash)},
+            env={"PATH": os.pathsep.join([os.defpath, *map(os.path.dirname, (bash, nsenter))])},
             start_new_session=True,
         )
         said = b"".join(takewhile(b"ready\n".__ne__, self._keeper.stdout or ()))
@@ -136,17 +138,19 @@ class Box:
         with self._lock:
             surveyor = self._surveyor(policy, self._folder)
             survey, folder = surveyor.survey(), Path(tempfile.mkdtemp(dir=self._folder))
-            reserved = set(_absent(command, policy, survey, self._reserved))
             # The line only names a file, since the whole would be too long for one argument.
             line = f". {shlex.quote(f'{folder}/start')}"
-            launch = self._running[line] = Launch(line, folder, surveyor, survey, reserved)
-            for path in reserved:
+            launch = self._running[line] = Launch(line, folder, surveyor, survey, {})
+            for path in set(_absent(command, policy, survey)):
                 with suppress(OSError):
-                    os.mkdir(path, STAND_IN)
+                    launch.reserved[path] = stand_ins.hold(path)
                 survey.lock(path)
             self._note_reserved()
-            unseen = [within(workspace, path) for path in (*survey.hidden, *self._reserved)]
         try:
+            empty = list(filter(stand_ins.is_one, survey.locked))
+            unseen = [within(workspace, path) for path in (*survey.hidden, *empty)]
+            startup = stand_ins.unglobbed(workspace, empty, survey.locked)
+            (folder / "startup").write_bytes(os.fsencode(startup))
             if git.PROGRAM:
                 furnish(folder, self._bash, settings, list(filter(None, unseen)))
             needed = forms(*os.get_exec_path(), "/etc/resolv.conf", policy.home, self._bash)
@@ -165,14 +169,11 @@ class Box:
     def running(self) -> list[Launch]:
         return list(self._running.values())
 
-    @property
-    def _reserved(self) -> set[str]:
-        return {path for launch in self.running for path in launch.reserved}
-
     def _note_reserved(self) -> None:
         """So that the keeper removes them if we are killed."""
+        reserved = {path for launch in self.running for path in launch.reserved}
         with suppress(OSError):
-            Path(self._folder, "reserved").write_bytes(os.fsencode("\0".join(self._reserved)))
+            Path(self._folder, "reserved").write_bytes(os.fsencode("\0".join(reserved)))
 
     def finish(self, launch: Launch) -> list[str]:
         """Forget a command that has ended, and give what has `appeared`."""
@@ -182,9 +183,8 @@ class Box:
             with self._lock:
                 if self._running.pop(launch.line, None):
                     shutil.rmtree(launch.folder, ignore_errors=True)
-                    for path in launch.reserved - self._reserved:
-                        with suppress(OSError):  # The user has put something in it.
-                            os.rmdir(path)
+                    for path, held in launch.reserved.items():
+                        stand_ins.release(path, held)
                     self._note_reserved()
 
     def appeared(self, launch: Launch) -> list[str]:
@@ -198,7 +198,7 @@ class Box:
             before, after, found = launch.survey, launch.surveyor.survey(), []
             fresh = after.repositories - before.repositories  # `git init` writes its own config.
             for path, link in after.locked.items():
-                known = before.locked.get(path) == link or path in self._reserved
+                known = before.locked.get(path) == link or stand_ins.is_vacant(path)
                 if known or before.at(path) is not Reach.WRITE:
                     continue
                 if path.endswith("/.git/commondir"):  # Git never makes one there, but obeys it.
@@ -210,7 +210,7 @@ class Box:
             return sorted(found)
 
 
-def _absent(command: str, policy: Policy, survey: Survey, reserved: set[str]) -> Iterator[str]:
+def _absent(command: str, policy: Policy, survey: Survey) -> Iterator[str]:
     """The missing paths to protect, each with an empty folder, since a mount needs a path.
 
     They are those that would be obeyed in this workspace, and those that the command names.
@@ -224,9 +224,9 @@ def _absent(command: str, policy: Policy, survey: Survey, reserved: set[str]) ->
     words = (os.path.expanduser(w) for w in set(re.findall(r"[\w./~-]+", command)) if len(w) < 4096)
     for path in (*always, *(os.path.join(workspace, word) for word in words)):
         whole = path = os.path.realpath(path)
-        while not os.path.lexists(above := os.path.dirname(path)) or above in reserved:
+        while stand_ins.is_vacant(above := os.path.dirname(path)):
             path = above
-        if (path in reserved or not os.path.lexists(path)) and survey.at(above) is Reach.WRITE:
+        if stand_ins.is_vacant(path) and survey.at(above) is Reach.WRITE:
             # A command may make a `.env`, though that is then hidden. It may not make `.envrc`.
             held = Reach.HIDDEN if is_guarded(os.path.basename(path)) else Reach.READ
             guarded = whole in always or path in survey.guarded
@@ -235,6 +235,7 @@ def _absent(command: str, policy: Policy, survey: Survey, reserved: set[str]) ->
 
 
 def _environment(policy: Policy, survey: Survey, passed: dict[str, str]) -> dict[str, str]:
+    passed.setdefault("BASH_ENV", f"{MOUNT}/startup")
     passed |= {"TMPDIR": "/tmp", "GIT_CONFIG_SYSTEM": f"{MOUNT}/config"}
     if os.path.isdir(f"{policy.home}/.gitconfig"):  # Git would stop at our empty folder.
         passed["GIT_CONFIG_GLOBAL"] = os.devnull

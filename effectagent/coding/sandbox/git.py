@@ -26,13 +26,17 @@ _FRONT = r"""
 all=("$@") start=() words=() revs=() paths=()
 while [[ $1 == -* ]]; do [[ $1 == -[cC] ]] && start+=("$1") && shift; start+=("$1"); shift; done
 case $1 in
-  checkout|switch|restore|reset|stash|merge|pull|rebase|cherry-pick|revert) ;;
+  checkout|switch|restore|reset|stash|merge|pull|rebase|cherry-pick|revert|branch) ;;
   clean) exec "$git" "${start[@]}" clean "${kept[@]}" "${@:2}" ;;
   *) exec "$git" "${all[@]}" ;;
 esac
 ask() { "$git" "${start[@]}" "$@" 2>/dev/null </dev/null; }
 commit() { ask rev-parse -q --verify "$1^{commit}"; }
 differing() { ask diff -z --name-only --no-renames --no-relative "$@" -- "${paths[@]}"; }
+refuse() {
+  echo "Nothing was changed: git $1 would have to change $2, which the sandbox protects." >&2
+  exit 1
+}
 for word in "${@:2}"; do
   [[ $word == - ]] && word='@{-1}'
   [[ $word == -* ]] && continue
@@ -40,9 +44,22 @@ for word in "${@:2}"; do
   if rev=$(commit "$word" || commit "origin/$word"); then revs+=("$rev")
   elif [[ $(ask ls-files -co -- "$word") ]]; then paths+=("$word"); fi
 done
+config=$(ask rev-parse --path-format=absolute --git-path config)
+if [[ -e $config && ! -w $config ]]; then
+  all=(-c branch.autoSetupMerge=false "${all[@]}")
+  case "$* " in
+    checkout*\ -t\ *|switch*\ -t\ *|*\ --track[\ =]*) refuse "$1" .git/config ;;
+    branch\ -[mM]\ *)  # Git fails after it has renamed a branch, even one that has no settings.
+      [[ ${words[1]} ]] && old=$words || old=$(ask branch --show-current)
+      [[ $(ask config --local -l) == *"branch.$old."* ]] && refuse "$1" .git/config
+      said=$(LC_ALL=C "$git" "${all[@]}" 2>&1) || [[ $said == *"Branch is renamed, but upd"* ]] ||
+        { echo "$said" >&2; exit 128; }
+      exit 0 ;;
+  esac
+fi
 rewritten() {
   case "$* " in
-    stash\ list*|stash\ show*|stash\ drop*|stash\ clear*|*\ --abort\ *) ;;
+    branch*|stash\ list*|stash\ show*|stash\ drop*|stash\ clear*|*\ --abort\ *) ;;
     stash\ pop*|stash\ apply*) differing "${revs:-stash}^" "${revs:-stash}" ;;
     stash*) differing HEAD
       [[ "$* " =~ \ (-[a-z]*u|--include-untracked) ]] &&
@@ -60,10 +77,7 @@ top=$(ask rev-parse --show-toplevel)
 while IFS= read -rd '' name; do
   path=$top/$name
   until [[ -e $path || -L $path || ! $path ]]; do path=${path%/*}; done
-  if [[ ! -w $path && $(find "$path" -maxdepth 0 ! -type l -perm -u+w) ]]; then
-    echo "Nothing was changed: git $1 would have to change $name, which the sandbox protects." >&2
-    exit 1
-  fi
+  [[ ! -w $path && $(find "$path" -maxdepth 0 ! -type l -perm -u+w) ]] && refuse "$1" "$name"
 done < <(rewritten "$@")
 exec "$git" "${all[@]}"
 """

@@ -232,7 +232,7 @@ class Scanner:
             known = names | self._children.get(path, set())
             below = {p for p in known if p not in self._sizes and p not in self._children}
             self._children[path] = names
-            if names or mode | 0o55 != STAND_IN:
+            if names or mode & 0o1777 | 0o55 != STAND_IN:
                 self._note(path, f"folder {mode:o}")
         elif _is_storable(whole, info):
             self._drop(path)
