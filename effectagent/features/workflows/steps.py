@@ -241,7 +241,7 @@ class _Step:
             yield from service(Store).sync()
         doing = run(context).map(partial(self.kind.dump, name=f"the result of {self.name}"))
         try:
-            return (yield _steps.run(work.call, context, doing))
+            return (yield from _steps.run(work.call, context, doing))
         except kernel.TimedOut:  # A thread cannot be stopped, nor can what it has set off.
             work.slot.unsure = not self.repeatable
             raise
