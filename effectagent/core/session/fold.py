@@ -5,6 +5,7 @@ Apart from a prune, a summary or a rewind, an entry costs constant time. A rewin
 more than the view before it, so whoever folds part of a log does it with a `Reader`.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -295,12 +296,17 @@ def _called(entry: log.Called, view: View) -> Changes:
     if entry.by:
         turn, spec = view.turn, view.briefing.by_name.get(entry.call.name)
         made = OpenCall(entry.key, entry.call, spec, entry.started, by=entry.by)
-        calls = tuple(sorted((*turn.calls, made), key=lambda each: not each.by))
+        at = bisect(turn.calls, False, key=lambda each: not each.by)
+        calls = (*turn.calls[:at], made, *turn.calls[at:])
         briefed = view.briefed and spec is not None  # As after a reply: it may be held back.
         return {"turn": Turn(turn.reply, calls, turn.waiting), "briefed": briefed}
     # A place may be tried again, and its questions then need numbers of their own.
     made = OpenCall(entry.key, entry.call, None, entry.started, asked=view.length)
     return {"turn": Turn(None, (*view.turn.calls, made))}
+
+
+def _without(turn: Turn, key: str) -> tuple[OpenCall, ...]:
+    return turn.calls if (at := turn.index(key)) is None else turn.calls[:at] + turn.calls[at + 1 :]
 
 
 def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
@@ -310,7 +316,7 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
         changes["usage"] = sum(below, view.usage + entry.usage)
         changes["delegated"] = tuple(d for d in view.delegated if d.key != entry.key)
     if view.profile.program:
-        return changes | {"turn": Turn(None, tuple([c for c in turn.calls if c.key != entry.key]))}
+        return changes | {"turn": Turn(None, _without(turn, entry.key))}
     item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)
     if entry.pins:
         changes["pins"], changes["carried"] = with_pins(view, entry.pins, record.id)
@@ -321,7 +327,12 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
             noted = evolve(entry.result, text=note + entry.result.text)
             item = evolve(item, message=noted, tokens=item.tokens + estimate(note))
     if turn.calls and turn.calls[0].by:  # These leave with their own result, or their maker's.
-        left = tuple([c for c in turn.calls if not (c.by and entry.key in (c.key, c.by))])
+        is_inner = ended and ended.by
+        left = (
+            _without(turn, entry.key)
+            if is_inner
+            else tuple(c for c in turn.calls if c.by != entry.key)
+        )
         view = view.but({"turn": (turn := Turn(turn.reply, left, turn.waiting))})
     for each in reversed(turn.calls):  # The last is the likeliest to be still at work.
         if not (each is ended or each.result):
