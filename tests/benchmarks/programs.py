@@ -6,7 +6,10 @@ Each program has one tool, and runs until the model stops calling it. The floor 
 OpenAI's SDK, which all of them import. A peer is `agno` or `pydantic-ai`, with the Python of a
 venv that holds it. The floor is measured in every venv, since what else is installed moves it.
 
-`cold` is a run with one call. `step` is what each of 200 more calls adds, with results of 2,000
+The floor does not stream its replies, as effectagent does. The program `streamed` is the same bare
+loop when it streams them, in about eight chunks each.
+
+`cold` is a run with one call. `step` is what each of 200 more calls takes, with results of 2,000
 characters. The programs take turns, and each figure is the least of its rounds.
 """
 
@@ -26,11 +29,13 @@ from tests.standins.server import call  # noqa: E402
 
 MORE = 200
 PRELUDE = """
-import sys
+import sys, time
 URL = sys.argv[1]
 
 def page(number: int) -> str:
     "Read a page."
+    if number % 200 == 0:
+        print(time.process_time())
     return f"{number:4} " + "some words here" * 133
 """
 PROGRAMS = {
@@ -45,6 +50,22 @@ while history[-1]["role"] != "assistant":
         text = page(**json.loads(asked["function"]["arguments"]))
         history.append({"role": "tool", "tool_call_id": asked["id"], "content": text})
 print(message["content"])
+""",
+    "streamed": """
+import json, openai
+sdk, history = openai.OpenAI(base_url=URL), [{"role": "user", "content": "Read."}]
+while True:
+    body = {"model": "x", "messages": history, "stream": True}
+    streaming = {"stream": True, "stream_cls": openai.Stream[object]}
+    events = sdk.post("/chat/completions", body=body, cast_to=object, **streaming)
+    deltas = [choice["delta"] for event in events for choice in event["choices"]]
+    if not (shreds := [each for delta in deltas for each in delta.get("tool_calls", ())]):
+        break
+    asked, arguments = shreds[0], "".join(each["function"]["arguments"] for each in shreds)
+    asked["function"]["arguments"], text = arguments, page(**json.loads(arguments))
+    history.append({"role": "assistant", "tool_calls": [asked]})
+    history.append({"role": "tool", "tool_call_id": asked["id"], "content": text})
+print("".join(delta.get("content", "") for delta in deltas))
 """,
     "effectagent": """
 from effectagent import Agent, defaults
@@ -83,17 +104,20 @@ class Server(ChatServer):
 
 
 def cpu_seconds(server, python, program, calls):
+    """Of the whole process if it makes one call, and else of each call after the first."""
     server.calls = calls
     environment = {name: os.environ[name] for name in ("PATH", "HOME")}
     environment |= {"OPENAI_API_KEY": "none", "OPENAI_BASE_URL": server.url}
     environment |= {"PYDANTIC_AI_NO_BANNER": "1", "PYDANTIC_AI_NO_VERSION_CHECK": "1"}
     command = [python, "-c", PRELUDE + PROGRAMS[program], server.url]
     with subprocess.Popen(command, env=environment, cwd=ROOT, stdout=subprocess.PIPE) as process:
-        said = process.stdout.read()
+        *times, said = process.stdout.read().split() or [b""]
         usage = os.wait4(process.pid, 0)[2]
-    if said.strip() != b"Done.":
+    if said != b"Done.":
         sys.exit(f"{program} did not finish")
-    return usage.ru_utime + usage.ru_stime
+    if calls == 1:
+        return usage.ru_utime + usage.ru_stime
+    return (float(times[-1]) - float(times[0])) / MORE
 
 
 def main():
@@ -104,18 +128,17 @@ def main():
     pythons = {"effectagent": sys.executable, **dict(peer.split("=", 1) for peer in given.peers)}
     times = defaultdict(list)
     with Server() as server:
-        for turn in range(given.rounds):
-            for calls in (1, 1 + MORE) if turn % 3 == 0 else (1,):
+        for _ in range(given.rounds):
+            for calls in (1, 1 + MORE):
                 for name, python in pythons.items():
-                    for program in (name, "floor"):
+                    for program in (name, "floor", "streamed")[: 2 if calls == 1 else 3]:
                         seconds = cpu_seconds(server, python, program, calls)
                         times[name, program, calls].append(seconds * 1000)
-    print(f"{'ms':12} {'cold':>6} {'floor':>6} {'added':>6} {'step':>6} {'floor':>6}")
+    print("ms               cold    floor     step    floor streamed")
     for name in pythons:
-        cold, floor = (min(times[name, each, 1]) for each in (name, "floor"))
-        long, long_floor = (min(times[name, each, 1 + MORE]) for each in (name, "floor"))
-        steps = f"{(long - cold) / MORE:6.2f} {(long_floor - floor) / MORE:6.2f}"
-        print(f"{name:12} {cold:6.0f} {floor:6.0f} {cold - floor:6.0f} {steps}")
+        cold = (f"{min(times[name, each, 1]):8.0f}" for each in (name, "floor"))
+        steps = (min(times[name, each, 1 + MORE]) for each in (name, "floor", "streamed"))
+        print(f"{name:12}", *cold, *(f"{each:8.2f}" for each in steps))
 
 
 if __name__ == "__main__":
