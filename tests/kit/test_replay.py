@@ -7,7 +7,9 @@ import pytest
 from effectagent import (
     Agent,
     CompactionConfig,
+    State,
     Supply,
+    ToolContext,
     allow,
     ask_for,
     defaults,
@@ -333,3 +335,42 @@ def test_a_workflow_that_is_a_tool_pauses_in_a_replay_too(tmp_path):
     model = ScriptedModel(call("confirm", order="A7"), "Done.")
     assert run(doubles(model).add(record(tmp_path / "tape"))) == "Done."
     assert run(doubles(ScriptedModel()).add(replay(tmp_path / "tape"))) == "Done."
+
+
+def test_a_handoff_replays(tmp_path):
+    desk = Agent(name="desk", handoffs=[Agent(name="billing", description="Pays.", prompt="Pay.")])
+    model, path = ScriptedModel(call("transfer_to_billing"), "Paid."), tmp_path / "run.jsonl"
+    run_pure(desk.ask("Refund me."), doubles(model).add(record(path))).unwrap()
+    offline = doubles(ScriptedModel()).add(replay(path))
+    assert run_pure(desk.ask("Refund me."), offline).unwrap().text == "Paid."
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_replay_changes_states_as_its_tools_and_steps_did(tmp_path, seed):
+    total = State("total", tuple[int, list[int]], default=(0, []))
+
+    async def add(context: ToolContext, n: int) -> str:
+        await sleep(-n % 3)
+        await total.update(context.view.info.root, lambda old: (old[0] + n, [*old[1], n]))
+        return "Added."
+
+    @step
+    async def close(context: ToolContext) -> str:
+        await add(context, 100)
+        return context.view.info.id
+
+    @workflow
+    async def count() -> str:
+        await gather([Agent(tools=[add]).ask(each) for each in "ab"])
+        return await close()
+
+    def model(request):
+        return [call("add", n=n) for n in range(5)] if len(request.messages) == 1 else "Done."
+
+    def run(*layers):
+        program = count.start("count").bind(total.get)
+        return run_pure(program, doubles(FunctionModel(model)).add(*layers), seed=seed).unwrap()
+
+    recorded = run(delays(), record(tmp_path / "run.jsonl"))
+    assert recorded[0] == 120
+    assert run(replay(tmp_path / "run.jsonl"), delays()) == recorded

@@ -77,10 +77,19 @@ class Places:
             self._roots[root] = self._roots.get(root) or self.name_root(made)
         return f"{self._roots[root]}{session.removeprefix(root)} {what}"
 
+    def of_session(self, view: View) -> str:
+        """A session in which nothing is recorded goes by its id."""
+        root = view.info.root
+        return self._roots.get(root, root) + view.info.id.removeprefix(root)
+
+    def session(self, name: str) -> str:
+        """The id that `of_session` has named."""
+        top, slash, below = name.partition("/")
+        return next((id for id, at in self._roots.items() if at == top), top) + slash + below
+
     def of_jobs(self, view: View) -> str:
         """A replay has no time, so a job starts and ends after the same reply as it did."""
-        below = view.info.id.removeprefix(view.info.root)
-        return f"{self._roots.get(view.info.root)}{below} after reply {view.replies}"
+        return f"{self.of_session(view)} after reply {view.replies}"
 
 
 def claiming(tape: Sequence[Exchange], mask: Callable[[str], str]) -> Callable[[Exchange], str]:

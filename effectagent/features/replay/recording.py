@@ -8,26 +8,26 @@ from attrs import evolve, frozen
 
 from effectagent import kernel
 from effectagent.domain import ModelRequest, RunError, ToolError, View
-from effectagent.domain.log import Entry, Reaped, Spawned
+from effectagent.domain.log import Changed, Entry, Reaped, Spawned
 from effectagent.features.replay.places import MCP, TAPED, Places, kind_of
 from effectagent.features.replay.tape import Exchange, Sent
 from effectagent.features.workflows.journal import dump_error
 from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, around, intercept, service
-from effectagent.services import Mcp, Sessions, Steps
+from effectagent.services import Mcp, Sessions, Steps, Store
 
 _now = service(kernel.Clock).now()
 
 
 @frozen
 class _Nesting:
-    inside: bool
+    made: list[tuple[str, Changed]] | None
 
-    def is_inside(self) -> Effect[bool]:
-        """Whether a recorded call is under way. What it does inside, no replay will do."""
-        return kernel.succeed(self.inside)
+    def changes(self) -> Effect[list[tuple[str, Changed]] | None]:
+        """Those of the recorded call that is under way, if any. No replay will run its inside."""
+        return kernel.succeed(self.made)
 
 
-_OUTSIDE, _INSIDE = (kernel.provide(_Nesting).value(_Nesting(each)) for each in (False, True))
+_nesting, _changes = kernel.provide(_Nesting).value, service(_Nesting).changes()
 
 
 def recording(write: Callable[[Exchange], object], task: Callable[[], str | None]) -> Layer:
@@ -38,31 +38,31 @@ def recording(write: Callable[[Exchange], object], task: Callable[[], str | None
         write(evolve(session, at=(at := f"session {next(numbers)}")))
         return at
 
-    def keep(call: Call, at: str, **outcome: Any) -> None:
+    def keep(call: Call, at: str, changes: list[tuple[str, Changed]], **outcome: Any) -> None:
         if request := call.arguments.get("request"):
             outcome["request"], last[at] = Sent.of(request, last.get(at)), request
         given = call.arguments["call"].arguments if call.service is Steps else None
-        write(Exchange(kind_of(call), at, given=given, **outcome))
+        write(Exchange(kind_of(call), at, given=given, changes=tuple(changes) or None, **outcome))
 
     def record(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
-        at = None if (yield from service(_Nesting).is_inside()) else (yield from places.of(call))
+        at = (yield from places.of(call)) if (yield from _changes) is None else None
         if at is None:
             return (yield from proceed)
-        began = yield from _now
+        began, changes = (yield from _now), list[tuple[str, Changed]]()
         try:
-            value = yield from kernel.locally(proceed, _INSIDE)
+            value = yield from kernel.locally(proceed, _nesting(_Nesting(changes)))
         except GeneratorExit:
             raise
         except BaseException as error:
             if isinstance(error, RunError | ToolError):
-                keep(call, at, error=error)
+                keep(call, at, changes, error=error)
             elif not isinstance(error, Exception):
                 if (yield from service(kernel.Scheduler).is_cancellation(error)):
-                    keep(call, at, cut=(yield from kernel.shield(_now)) - began)
+                    keep(call, at, changes, cut=(yield from kernel.shield(_now)) - began)
             elif call.service is Steps and not kernel.is_mistake(error):
-                keep(call, at, raised=dump_error(error))
+                keep(call, at, changes, raised=dump_error(error))
             raise
-        keep(call, at, **{kind_of(call): value})
+        keep(call, at, changes, **{kind_of(call): value})
         return value
 
     def servers(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
@@ -74,13 +74,28 @@ def recording(write: Callable[[Exchange], object], task: Callable[[], str | None
         return found
 
     @around(Sessions.append)
-    def jobs(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, Any]:
+    def logged(inner: Sessions, session: str, entries: Mapping[str, Entry]) -> Do[View, Any]:
         view = yield from inner.append(session, entries)
-        for entry in entries.values():
+        for id, entry in entries.items():
             # `task` runs again in a replay, and starts its own job.
             if isinstance(entry, Reaped) or (isinstance(entry, Spawned) and not entry.task):
                 write(Exchange("job", places.of_jobs(view), job=(entry,)))
+            elif isinstance(entry, Changed) and (changes := (yield from _changes)) is not None:
+                counted = yield from _counted(session, id, entry)
+                changes += [(places.of_session(view), each) for each in counted]
         return view
 
     places, calls = Places(name_root, task), intercept(record, *TAPED)
-    return Interpreter(_OUTSIDE, places.layer(), calls, intercept(servers, Mcp), jobs)
+    outside = _nesting(_Nesting(None))
+    return Interpreter(outside, places.layer(), calls, intercept(servers, Mcp), logged)
+
+
+def _counted(session: str, id: str, change: Changed) -> Do[list[Changed], Any]:
+    """The change as a replay makes it, unless another came first, so that it did nothing."""
+    rivals = () if change.after is None else ((change.name, change.after), (change.name, None))
+    for n, each in enumerate((yield from service(Store).read(session, change.seen)), change.seen):
+        if each.id == id:
+            return [evolve(change, after=None, seen=n)]
+        if isinstance(each.entry, Changed) and (each.entry.name, each.entry.after) in rivals:
+            break
+    return []

@@ -5,8 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from effectagent import ToolError, around, kernel
-from effectagent.domain import AssistantMessage, ModelRequest, Reply, TextDelta, View, Warned
-from effectagent.domain.log import Entry, Nudged, Reaped
+from effectagent.domain import (
+    AssistantMessage,
+    ModelRequest,
+    Reply,
+    SessionNotFound,
+    TextDelta,
+    View,
+    Warned,
+)
+from effectagent.domain.log import Changed, Entry, Nudged, Reaped
 from effectagent.features.jobs.services import Jobs
 from effectagent.features.replay.matching import Matcher
 from effectagent.features.replay.places import MCP, TAPED, Places, claiming, kind_of
@@ -39,6 +47,9 @@ def replaying(
         if exchange.request and exchange.request.system:
             systems.append(exchange.request.system)
             matcher.steady(exchange.request.system)
+    unmade: dict[tuple[str, str], deque[Changed]] = defaultdict(deque)
+    for name, change in sorted((c for e in tape for c in e.changes or ()), key=lambda c: c[1].seen):
+        unmade[name, change.name].append(change)
     last: dict[str, ModelRequest] = {}
     places = Places(claiming(tape, matcher.mask), task)
 
@@ -62,6 +73,14 @@ def replaying(
         if diff:
             raise Diverged(f"a request of {at} differs from the recording:\n{diff}")
 
+    def make(name: str, change: Changed) -> Do[None, Any]:
+        """Calls may end in another order now, so first make the changes that this one built on."""
+        queue, due = unmade[name, change.name], dict[str, Entry]()
+        while queue and (position := queue[0].seen) <= change.seen:
+            due[f"taped change {position}"] = queue.popleft()
+        if due:  # An agent that a tool ran has no session now.
+            yield from kernel.catch(SessionNotFound)(_sessions.append(places.session(name), due))
+
     def replay(call: Call, proceed: Effect[Any, Any]) -> Do[Any, Any]:
         if (at := (yield from places.of(call))) is None:
             return (yield from proceed)
@@ -82,6 +101,8 @@ def replaying(
         given = exchange.given
         if given and (diff := matcher.lines([given], [call.arguments["call"].arguments])):
             raise Diverged(f"the arguments of {at} differ from the recording:\n{diff}")
+        for name, change in exchange.changes or ():
+            yield from make(name, change)
         if exchange.cut is not None:  # It lost a race, or its run was stopped and then resumed.
             yield from service(kernel.Scheduler).sleep(0 if queue else exchange.cut + 1)
             return (yield from replay(call, proceed))

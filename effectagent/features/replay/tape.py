@@ -19,7 +19,7 @@ from effectagent.domain import (
     ToolError,
     ToolSpec,
 )
-from effectagent.domain.log import Entry
+from effectagent.domain.log import Changed, Entry
 from effectagent.services import ToolOutput
 
 FORMAT = 2  # Format 1 lacks sessions, steps and calls that were cut short.
@@ -83,3 +83,5 @@ class Exchange:
     task: str | None = None  # Which of the user's asyncio tasks made it.
     raised: str | None = None  # What a step raised.
     cut: float | None = None  # The seconds after which the call was cancelled, as in a race.
+    # What it did to each session's states. `seen` is each change's position in that log.
+    changes: tuple[tuple[str, Changed], ...] | None = None
