@@ -178,6 +178,15 @@ def test_each_part_can_be_fixed_or_turned_off():
     assert kinds_seen(model=model, answers=lambda _: True, **calm) == {"approved", "ran"}
 
 
+def test_a_write_after_a_call_may_fail():
+    def test(world):
+        world.run(Agent(tools=[echo]).ask("Say hello."))
+        assert not re.search(r"(?s)echo.*write to the store fails", str(world.story))
+
+    with pytest.raises(AssertionError):
+        search(test, calls=4)
+
+
 @pytest.mark.parametrize("values", [["open sesame"], {"text": st.just("open sesame")}])
 def test_the_user_can_add_values_layers_and_files(values):
     @around(Tools.run)

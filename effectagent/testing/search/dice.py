@@ -20,7 +20,7 @@ from hypothesis.strategies import SearchStrategy
 from effectagent.kernel import mistake
 from effectagent.kernel.effects import T
 
-KEEP, HOW, COPIES, CALL_LUCK, REPLY_LUCK, ANSWER, _RANKS = range(7)  # The bytes of a roll.
+KEEP, HOW, COPIES, CALL_LUCK, REPLY_LUCK, WRITE_LUCK, ANSWER, _RANKS = range(8)  # A roll's bytes.
 _ROLL = 14
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
+from itertools import product
 from typing import Any
 
 from hypothesis import event
@@ -17,7 +18,7 @@ from effectagent.domain import Question, Ruling, StoreError, Supply, ToolCall
 from effectagent.kernel import Effect, Layer
 from effectagent.kernel.effects import T, Y
 from effectagent.testing.models import ScriptedModel
-from effectagent.testing.search.dice import ANSWER, CALL_LUCK, REPLY_LUCK, Dice, among
+from effectagent.testing.search.dice import ANSWER, CALL_LUCK, REPLY_LUCK, WRITE_LUCK, Dice, among
 from effectagent.testing.search.pasting import Test, find_test, scripted
 from effectagent.testing.search.worst import WorstModel
 from effectagent.testing.world import STORE, Mishap, Said, World
@@ -43,7 +44,7 @@ class DrawnWorld(World):
         values: Mapping[str, Any],
     ) -> None:
         self._passed, self._fixed, self._allowed, self._dice = passed, answers, allowed, Dice()
-        order, self._write_luck, self._write_at = self._dice.roll(3)
+        order, write_luck = self._dice.roll(2)
         # Late starts vary the order too, and they shrink, which a seed hardly does.
         self._seed = among(order, 0.08, range(20)) if allowed["late"] else None
         self._worst = WorstModel(self._dice, calls, values)
@@ -54,6 +55,8 @@ class DrawnWorld(World):
         model = passed["model"] or self._worst
         model = deepcopy(model) if type(model) is ScriptedModel else model  # From its first line.
         super().__init__(model, seed=self._seed, files=passed["files"], layers=passed["layers"])
+        self._doomed: dict[str, Mishap] = {}
+        self._doom_a_write(write_luck, 0.15)
         context = current_build_context()
         cleanup(lambda: report(self._account()) if context.is_final else None)
 
@@ -111,8 +114,7 @@ class DrawnWorld(World):
     def _drawn_mishap(self, moment: str, given: Mapping[str, Any]) -> Mishap | None:
         share = self._dice.habit("stormy", 0.02, 0.02, 0.2, 0.6)
         if moment.startswith(STORE):
-            due = moment == f"{STORE} #{1 + self._write_at // 10}"
-            return among(self._write_luck, 0.25, _OF_WRITES) if due else None
+            return self._doomed.get(moment)
         if request := given.get("request"):  # It shares the roll of the reply before, if any.
             roll = self._worst.latest.pop(request.source.session, None)
             if roll is None and (self._passed["model"] or not request.messages[1:]):
@@ -122,12 +124,18 @@ class DrawnWorld(World):
         if (place := (view.info.id, given["context"].key)) in self._met:
             return None
         self._met.add(place)
-        byte, spec = self._roll_of(call, *place)[CALL_LUCK], view.briefing.by_name.get(call.name)
+        roll, spec = self._roll_of(call, *place), view.briefing.by_name.get(call.name)
+        self._doom_a_write(roll[WRITE_LUCK], self._dice.habit("lossy", 0, 0, 0.1))
         if view.profile.program:  # Steps are fewer, so each meets more.
-            return among(byte, share**0.5, _OF_STEPS)
+            return among(roll[CALL_LUCK], share**0.5, _OF_STEPS)
         if spec and spec.repeatable and not (spec.read_only or spec.delegates):
-            return among(byte, share**0.5, [*_OF_CALLS[:1]] * 15 + [*_OF_CALLS])
-        return among(byte, share, _OF_CALLS)
+            return among(roll[CALL_LUCK], share**0.5, [*_OF_CALLS[:1]] * 15 + [*_OF_CALLS])
+        return among(roll[CALL_LUCK], share, _OF_CALLS)
+
+    def _doom_a_write(self, byte: int, share: float) -> None:
+        """It is one of the next few, so that the calls before it can shrink away."""
+        if doom := among(byte, share, [*product(range(1, 7), _OF_WRITES)]):
+            self._doomed[f"{STORE} #{self._counts[STORE] + doom[0]}"] = doom[1]
 
     def _account(self) -> str:
         drawn = {"answers": self._said, "mishaps": self._mishaps, "seed": self._seed}
