@@ -11,8 +11,8 @@ from returns.result import Failure
 
 from effectagent.backends.agent_files.spelling import parse_rule
 from effectagent.backends.local.front_matter import parse
-from effectagent.backends.providers.connection import Reader
 from effectagent.backends.providers.failures import Fault
+from effectagent.backends.providers.wire import Reader
 from effectagent.backends.rules.builtin import access_to, idle_pattern, is_narrower
 from effectagent.coding.tools.walk import Patterns
 from effectagent.domain import ModelError, Rule, ToolCall, ToolSpec

@@ -8,7 +8,7 @@ from email.utils import formatdate
 
 import pytest
 
-from effectagent.backends.providers import connection
+from effectagent.backends.providers import wire
 from effectagent.backends.providers.failures import refusal
 from effectagent.backends.runtimes.live import run_sync
 from effectagent.domain import AssistantMessage, ContextOverflow, ModelError, Reply, UserMessage
@@ -233,7 +233,7 @@ def test_junk_is_a_typed_error(api):
 
 
 def test_a_reply_has_a_size_limit(monkeypatch):
-    monkeypatch.setattr(connection, "_MAX_REPLY", 1 << 20)
+    monkeypatch.setattr(wire, "_MAX_REPLY", 1 << 20)
     with ChatServer(in_turn(Raw([chunk(content="x" * 100_000)] * 11))) as server:
         assert "over 1 MB" in ask(server).failure().message
 

@@ -11,10 +11,9 @@ from typing import Any
 from attrs import define, field
 
 from effectagent.backends.providers import schemas, wire
-from effectagent.backends.providers.connection import DONE
 from effectagent.backends.providers.dialect import Dialect, marks_before, output_limit
 from effectagent.backends.providers.draft import Draft, Part, meaning_of
-from effectagent.backends.providers.wire import Json, dumps
+from effectagent.backends.providers.wire import DONE, Json, dumps
 from effectagent.core.run.replies import json_problem
 from effectagent.domain import AssistantMessage, Image, Message, ModelRequest, ToolResult
 

@@ -6,44 +6,34 @@ time in proportion to the history, and they hide whether a stream was whole.
 
 import asyncio
 import json
+import os
 import re
-from codecs import BOM_UTF8
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+import ssl
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
-from functools import cached_property, partial
-from typing import Any, Literal, TypeAlias
-from urllib.parse import quote, quote_plus, unquote, urlsplit
+from functools import cache, cached_property, partial
+from typing import Any
+from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 from weakref import WeakSet
 
 import anyio
 import anyio.lowlevel
-from attrs import define, evolve, field, frozen
+from attrs import evolve, field, frozen
 
 from effectagent.backends.providers import catalog
 from effectagent.backends.providers.failures import Fault, refusal
+from effectagent.backends.providers.wire import Kind, Reader, parse
 from effectagent.domain import ContextOverflow, ModelError
+from effectagent.extras import how_to_install
 from effectagent.lazy import load
 
 CONNECT_SECONDS = 10.0
+SILENCE_SECONDS = 300.0
 _DISCOVERY_SECONDS = 10.0
-_MAX_REPLY = 256 << 20
 _MAX_MESSAGE = 500
-
-_Kind: TypeAlias = Literal["invalid", "server", "connection", "timeout"]
-
-DONE = {"type": "[DONE]"}
-_decode = json.JSONDecoder(strict=False).decode
 
 # For each event loop, the sockets that users' clients opened on it, and what will close them.
 _LENT: dict[object, tuple[WeakSet[Any], AsyncGenerator[None, None]]] = {}
-
-
-def parse(text: bytes) -> Any:
-    """JSON, or None. Broken UTF-8 and raw newlines in strings are let through."""
-    try:
-        return _decode(text.removeprefix(BOM_UTF8).decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return None
 
 
 async def _close_with_loop(response: Any) -> None:
@@ -65,55 +55,6 @@ async def _close_with_loop(response: Any) -> None:
         await anext(_LENT[loop][1])
     if socket := response.extensions.get("network_stream"):
         _LENT[loop][0].add(socket)
-
-
-@define
-class Reader:
-    """Finds the events in a body by what it holds, since imitators get its content type wrong."""
-
-    _fault: Callable[[str, _Kind], Fault]
-    _size: int = 0
-    _rest: bytearray = field(factory=bytearray)  # Of the last line.
-    _half: bool = False  # A CRLF that is cut in two is one line end, not a blank line as well.
-    _data: list[bytes] = field(factory=list)  # The lines of an event that is not whole yet.
-    _field: bytes = b""  # Of that event. Empty until the body turns out to be a stream.
-    _others: list[bytes] = field(factory=list)
-
-    def feed(self, chunk: bytes) -> Iterator[Any]:
-        self._size += len(chunk)
-        if self._size > _MAX_REPLY:
-            raise self._fault(f"sent a reply of over {_MAX_REPLY >> 20} MB", "invalid")
-        self._rest += chunk.removeprefix(b"\n" * self._half)
-        self._half = chunk.endswith(b"\r") if chunk else self._half
-        if b"\n" not in chunk and b"\r" not in chunk:
-            return
-        *lines, last = bytes(self._rest + b".").splitlines()
-        self._rest, data = bytearray(last[:-1]), self._data
-        for line in lines:
-            name, _, value = line.removeprefix(BOM_UTF8).partition(b":")
-            if is_data := name in (b"data", b"error"):
-                self._field = name
-                data.append(value)
-            elif not self._field and name not in (b"", b"event", b"id", b"retry"):
-                self._others.append(line)
-            # Most events are one line, and some servers send no blank line after it.
-            if len(data) == 1 if is_data else data and not line.strip():
-                text = b"\n".join(data).strip()
-                if (event := DONE if text == b"[DONE]" else parse(text)) is not None:
-                    yield {"error": event} if self._field == b"error" else event
-                elif is_data:
-                    continue
-                elif text.startswith(b"{"):  # Else it is a keep-alive.
-                    raise self._fault("sent a broken stream", "connection")
-                data.clear()
-
-    def end(self) -> Iterator[Any]:
-        yield from self.feed(b"\r\r")
-        if not self._field and (text := b"\n".join(self._others).strip()):
-            if (whole := parse(text)) is not None:
-                yield {"whole": whole}
-            elif not text.startswith((b"{", b"[")):  # Else it was cut short.
-                raise self._fault("answered with no model's reply: check the base URL", "invalid")
 
 
 @frozen
@@ -197,7 +138,7 @@ class Connection:
                 with anyio.move_on_after(1, shield=True), suppress(Exception):
                     await response.aclose()
 
-    def fault(self, problem: str, kind: _Kind) -> Fault:
+    def fault(self, problem: str, kind: Kind) -> Fault:
         return Fault(ModelError(self.line(f"{self.url} {problem}"), kind))
 
     def refused(self, status: int, body: Any, headers: Mapping[str, str], path: str = "") -> Fault:
@@ -257,3 +198,92 @@ class Connection:
         text = re.sub(r"\b(Bearer|Basic) [\w.~+/=-]{12,}", r"\1 ***", text[: 4 * _MAX_MESSAGE])
         text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
         return text if len(text) <= _MAX_MESSAGE else f"{text[:_MAX_MESSAGE]}..."
+
+
+@cache
+def _certificates(*_variables: str | None) -> Any:
+    """Loading them takes 50 ms, which every short run would pay again."""
+    return load("httpx2").create_ssl_context()
+
+
+def connect(provider: str, base_url: str | None, timeout: float | None) -> Connection:
+    """With a client of our own, which the layer closes. It blocks while the SDK is imported."""
+    preset, url = catalog.PRESETS[provider], catalog.address(provider, base_url)
+    variable, key = catalog.key(provider, url)
+    if preset.needs_key and not key:
+        keyless = "" if url == preset.url else " (to anything, if your server checks none)"
+        raise ModelError(f"{provider}/ needs a key: set {variable}{keyless}", "auth")
+    if not (key.isascii() and key.isprintable()):
+        raise ModelError(f"{variable} holds characters that no key has: set it again", "auth")
+    sdk = load("anthropic" if preset.api == "messages" else "openai")
+    parts = urlsplit(url)
+    arguments: dict[str, Any] = {
+        "base_url": parts._replace(query="").geturl() or None,
+        "default_query": dict(parse_qsl(parts.query)),
+        "timeout": sdk.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
+    }
+    headers: dict[str, Any] = {}
+    if provider == "bedrock":
+        make, arguments["aws_region"] = sdk.AsyncAnthropicBedrock, _aws_region(key)
+    elif provider == "vertex":
+        make = sdk.AsyncAnthropicVertex
+        arguments |= _vertex(key)
+    elif preset.api == "messages":
+        make = sdk.AsyncAnthropic
+        arguments["auth_token" if variable.endswith("TOKEN") else "api_key"] = key
+    else:
+        make, arguments["api_key"] = sdk.AsyncOpenAI, key or "none"
+        if not catalog.takes_openai_key(provider, url):  # The SDK would send these to anyone.
+            ambient = re.findall(r"(?m)^\s*([^:\s]+)\s*:", os.getenv("OPENAI_CUSTOM_HEADERS", ""))
+            names = ["OpenAI-Organization", "OpenAI-Project", *ambient]
+            headers = {name: sdk.Omit() for name in names if name.lower() != "authorization"}
+        headers["Authorization"] = f"Bearer {key}" if key else sdk.Omit()
+    try:
+        if parts.scheme == "http" and catalog.is_local(url):
+            trusted = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # There is no certificate to check.
+        else:
+            trusted = _certificates(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
+        client = make(**arguments, http_client=sdk.DefaultAsyncHttpxClient(verify=trusted))
+    except Exception as error:  # A proxy or certificate variable that it cannot use.
+        where = catalog.shown(url) if url else f"{provider}/"
+        problem = f"cannot set up a client for {where} ({type(error).__name__})"
+        raise ModelError(f"{problem}: check the URL, HTTPS_PROXY and SSL_CERT_FILE") from None
+    if provider == "bedrock":  # The SDK would take an empty variable for a key.
+        client.api_key = key or None
+    root = "" if preset.cloud else str(client.base_url).rstrip("/")
+    return Connection(client, timeout, variable, key, headers, root)
+
+
+def _extra(provider: str, module: str) -> Any:
+    try:
+        return load(module)
+    except ImportError:
+        raise ModelError(f"{provider}/ needs an extra: {how_to_install(provider)}") from None
+
+
+def _setting(provider: str, what: str, *variables: str, otherwise: str | None = None) -> str:
+    values = (os.getenv(variable, "").strip() for variable in variables)
+    if value := next(filter(None, values), otherwise):
+        return value
+    raise ModelError(f"{provider}/ needs {what}: set {variables[0]}")
+
+
+def _aws_region(key: str) -> str:
+    """With no key, the SDK signs each request with the credentials that boto3 finds."""
+    session = _extra("bedrock", "botocore.session")  # It reads Bedrock's streams.
+    if not key:
+        _extra("bedrock", "boto3")
+    try:
+        configured = session.Session().get_config_variable("region")
+    except Exception as error:
+        raise ModelError(f"bedrock/ cannot read the AWS profile: {error}", "auth") from None
+    return _setting("bedrock", "a region", "AWS_REGION", otherwise=configured)
+
+
+def _vertex(key: str) -> dict[str, Any]:
+    """With no token, the SDK uses Google's application default credentials."""
+    project = _setting("vertex", "a project", "ANTHROPIC_VERTEX_PROJECT_ID", "GOOGLE_CLOUD_PROJECT")
+    region = _setting("vertex", "a region", "CLOUD_ML_REGION", "GOOGLE_CLOUD_LOCATION")
+    if not key:
+        _extra("vertex", "google.auth.transport.requests")
+    return {"access_token": key or None, "project_id": project, "region": region}

@@ -12,8 +12,7 @@ from attrs import define, evolve, field
 from effectagent import domain
 from effectagent.backends.providers import catalog, quirks
 from effectagent.backends.providers.chat import Chat
-from effectagent.backends.providers.clients import connect
-from effectagent.backends.providers.connection import Connection
+from effectagent.backends.providers.connection import Connection, connect
 from effectagent.backends.providers.dialect import LEAST_ROOM, Dialect, output_limit
 from effectagent.backends.providers.discovery import Limits, Listing, discover, input_limit, listing
 from effectagent.backends.providers.draft import Draft, is_keep_alive

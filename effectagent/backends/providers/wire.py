@@ -1,18 +1,82 @@
-"""Small pieces of JSON that the three APIs share."""
+"""What the three APIs share: a stream of events, and small pieces of JSON."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeAlias
+
+from attrs import define, field
 
 from effectagent.core.run.replies import json_problem
 from effectagent.domain import AssistantMessage, Image, ToolCall, Usage
 
 Json: TypeAlias = dict[str, Any]
+Kind: TypeAlias = Literal["invalid", "server", "connection", "timeout"]
 
+_MAX_REPLY = 256 << 20
+DONE = {"type": "[DONE]"}
+_decode = json.JSONDecoder(strict=False).decode
 _encode = json.JSONEncoder(
     ensure_ascii=False, separators=(",", ":"), allow_nan=False, default=dict
 ).encode
+
+
+def parse(text: bytes) -> Any:
+    """JSON, or None. Broken UTF-8 and raw newlines in strings are let through."""
+    try:
+        return _decode(text.removeprefix(BOM_UTF8).decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+@define
+class Reader:
+    """Finds the events in a body by what it holds, since imitators get its content type wrong."""
+
+    _fault: Callable[[str, Kind], Exception]
+    _size: int = 0
+    _rest: bytearray = field(factory=bytearray)  # Of the last line.
+    _half: bool = False  # A CRLF that is cut in two is one line end, not a blank line as well.
+    _data: list[bytes] = field(factory=list)  # The lines of an event that is not whole yet.
+    _field: bytes = b""  # Of that event. Empty until the body turns out to be a stream.
+    _others: list[bytes] = field(factory=list)
+
+    def feed(self, chunk: bytes) -> Iterator[Any]:
+        self._size += len(chunk)
+        if self._size > _MAX_REPLY:
+            raise self._fault(f"sent a reply of over {_MAX_REPLY >> 20} MB", "invalid")
+        self._rest += chunk.removeprefix(b"\n" * self._half)
+        self._half = chunk.endswith(b"\r") if chunk else self._half
+        if b"\n" not in chunk and b"\r" not in chunk:
+            return
+        *lines, last = bytes(self._rest + b".").splitlines()
+        self._rest, data = bytearray(last[:-1]), self._data
+        for line in lines:
+            name, _, value = line.removeprefix(BOM_UTF8).partition(b":")
+            if is_data := name in (b"data", b"error"):
+                self._field = name
+                data.append(value)
+            elif not self._field and name not in (b"", b"event", b"id", b"retry"):
+                self._others.append(line)
+            # Most events are one line, and some servers send no blank line after it.
+            if len(data) == 1 if is_data else data and not line.strip():
+                text = b"\n".join(data).strip()
+                if (event := DONE if text == b"[DONE]" else parse(text)) is not None:
+                    yield {"error": event} if self._field == b"error" else event
+                elif is_data:
+                    continue
+                elif text.startswith(b"{"):  # Else it is a keep-alive.
+                    raise self._fault("sent a broken stream", "connection")
+                data.clear()
+
+    def end(self) -> Iterator[Any]:
+        yield from self.feed(b"\r\r")
+        if not self._field and (text := b"\n".join(self._others).strip()):
+            if (whole := parse(text)) is not None:
+                yield {"whole": whole}
+            elif not text.startswith((b"{", b"[")):  # Else it was cut short.
+                raise self._fault("answered with no model's reply: check the base URL", "invalid")
 
 
 def dumps(value: object) -> bytes:
