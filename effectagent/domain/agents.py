@@ -105,10 +105,8 @@ class AgentSpec(CompactionSetters):
 class Check:
     """What a reply must pass before it is the run's answer.
 
-    Attributes:
-        schema: The JSON Schema of the run's `output`.
-        validated: The agent has validators.
-        retries: How many times a reply may be sent back.
+    That is the JSON `schema` of the run's `output`, and the agent's validators if it is
+    `validated`. `retries` is how many times a reply may be sent back.
     """
 
     schema: Mapping[str, Any] | None = field(default=None, hash=False)

@@ -52,10 +52,7 @@ class Term:
 class Notes:
     """Working notes on what a prune or a summary has removed. They replace the earlier notes.
 
-    Attributes:
-        text: What the model sees.
-        terms: The ranking that later notes build on.
-        position: The log's length when the terms were scored.
+    The model sees the `text`. Later notes build on the `terms`, which were scored at `position`.
     """
 
     text: str = ""

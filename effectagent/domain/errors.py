@@ -174,9 +174,8 @@ class InvalidOutput(RunError):
 class Paused(RunError):
     """The run has stopped to wait. Answer with `Agent.decide`, and then call `Agent.resume`.
 
-    Attributes:
-        questions: What it waits to be told. Its subagents' questions are among them.
-        children: The sessions of subagents that run elsewhere, if it waits for those.
+    It waits for these `questions`, its subagents' among them, or for `children`, which are the
+    sessions of subagents that run elsewhere.
     """
 
     questions: tuple[Question, ...] = ()

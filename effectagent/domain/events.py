@@ -38,10 +38,8 @@ class Event:
 class StepStarted(Event):
     """A request is about to go to the model. This event is live.
 
-    Attributes:
-        step: The number of this step in the run, counted from 1.
-        tokens: The estimated size of the request.
-        window: The most tokens that the model takes.
+    `step` counts from 1 in each run. `tokens` is the request's estimated size, and `window` the
+    most that the model takes.
     """
 
     step: int

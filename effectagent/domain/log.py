@@ -299,10 +299,7 @@ class Shed:
 class Marked:
     """A compaction is due. `Compaction.create` stores this, and `process` acts on it.
 
-    Attributes:
-        auto: The loop asked for it, and not a person.
-        overflow: The provider has refused a request as too long.
-        focus: What the summary should care about most.
+    `auto`, `overflow` and `focus` are the arguments of `create`.
     """
 
     auto: bool

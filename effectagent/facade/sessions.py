@@ -51,11 +51,8 @@ class OnSessions(Operations):
         ```
 
         The first answer stands, and giving the same one again succeeds. Any other fails with
-        `QuestionClosed`. One that does not fit the question fails with `InvalidAnswer`.
-
-        Args:
-            question: A `Question`, or its `id`.
-            decision: An `Approve`, a `Refuse` or a `Supply`.
+        `QuestionClosed`. One that does not fit the question fails with `InvalidAnswer`. `question`
+        may also be a question's id.
         """
         if isinstance(question, str):
             found = approvals.named(question, owner_of(owner))
@@ -87,11 +84,7 @@ class OnSessions(Operations):
         return self._operation(chats.page(owner_of(owner), limit, after))
 
     def facts(self, *, owner: str = OPERATOR) -> Operation[list[str], StoreError]:
-        """List the facts that are remembered, the newest first.
-
-        Args:
-            owner: Whose they are. Without it, they are those of the sessions that have no owner.
-        """
+        """List `owner`'s facts, the newest first. Without one, those of unowned sessions."""
         return self._operation(memory.facts(owner_of(owner)))
 
     def remember(self, fact: str, *, owner: str = OPERATOR) -> Operation[bool, StoreError]:
@@ -108,10 +101,7 @@ class OnSessions(Operations):
         """What the user and the agent have said to each other, the oldest first.
 
         It is whole, whatever was compacted. It has none of the runtime's own words to the model,
-        and no answer that was sent back for repair.
-
-        Args:
-            tools: Include the tool calls and their results.
+        and no answer that was sent back for repair. With `tools`, it includes calls and results.
         """
         return self._operation(as_owner(owner, session, chats.history(session, tools)))
 

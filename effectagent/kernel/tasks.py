@@ -21,11 +21,7 @@ _scheduler = service(Scheduler)
 
 
 class Task(Generic[T, Y]):
-    """Work that `spawn` has started.
-
-    Attributes:
-        done: It has ended, in whatever way.
-    """
+    """Work that `spawn` has started. It is `done` once it has ended, in whatever way."""
 
     _spawned: Handle
 

@@ -134,9 +134,7 @@ def _provider_keys() -> Secrets:
 def store(db: StrPath | None = None) -> Layer:
     """A layer that provides the `Store`, where sessions are kept.
 
-    Args:
-        db: The path of a SQLite file, or a `postgresql://` URL. None keeps sessions in memory, for
-            as long as the layer lasts.
+    `db` is a SQLite file or a `postgresql://` URL. None keeps them in memory while the layer lasts.
     """
     if db is None or db == ":memory:":
         return provide(Store).value(MemoryStore())

@@ -21,9 +21,7 @@ _HOME = "/home/user"
 class MemoryFiles:
     """`Files` in memory. `files["a.txt"]` gives a file's text as it is now.
 
-    Args:
-        files: The contents to start with, by path.
-        root: The working folder, where relative paths start.
+    It starts with `files`, by path. Relative paths start at `root`, the working folder.
     """
 
     def __init__(
@@ -124,8 +122,7 @@ class ManualClock:
 class ScriptedApproval:
     """An `Approval` that gives these decisions in turn, and "no" once they have run out.
 
-    Attributes:
-        questions: Every `Question` that it was asked, in order.
+    `questions` lists all that it was asked, in order.
     """
 
     def __init__(self, *decisions: Ruling | Literal["pause"]) -> None:

@@ -53,9 +53,7 @@ def a2a_app(
 ) -> Starlette:
     """An ASGI app that serves `agent` over A2A, on asyncio. What needs approval is refused.
 
-    Args:
-        token: The bearer token that callers must send. Without one, only programs on this
-            machine are served.
+    Callers must send the bearer `token`. Without one, only programs on this machine are served.
     """
     require("a2a")
     from effectagent.backends.a2a.server import serve

@@ -184,9 +184,7 @@ class Starter(Protocol):
 class StartedRun(Generic[T]):
     """A run that `Runtime.start` began. It goes on even if you drop this.
 
-    Attributes:
-        session: The id of its session.
-        cursor: The place just before the run. Pass it to `Runtime.events` to get this run alone.
+    `session` is the id of its session. Pass `cursor` to `Runtime.events` to get this run alone.
     """
 
     session: str = ""

@@ -33,11 +33,8 @@ def sandbox(*, network: bool = False) -> Layer:
     cannot see what `read` denies or guards. Of your home folder and your environment it sees only
     what toolchains need, and what a rule such as `allow("env:DATABASE_URL")` names. In return,
     `bash` needs no approval by default. MCP servers and your own Python tools stay outside. Without
-    bubblewrap, the run fails.
-
-    Args:
-        network: Let commands use this machine's network. Otherwise they share a loopback network
-            of their own.
+    bubblewrap, the run fails. Commands share a loopback network of their own, unless `network`
+    gives them this machine's.
     """
     if not isinstance(network, bool):
         raise TypeError(f"network is True or False, not {network!r:.60}")

@@ -24,11 +24,9 @@ _checkpoints, _sessions, _store = service(Checkpoints), service(Sessions), servi
 def checkpoints(folder: str | os.PathLike[str] | None = None) -> Layer:
     """Record the workspace around each tool call that may write, so that a rewind restores files.
 
-    It needs git, and never touches the workspace's own repository. If a checkpoint cannot be
-    taken, the run warns and goes on. Deleting or pruning a session frees its checkpoints.
-
-    Args:
-        folder: Where to keep them. The default is in the user's data folder, as in the CLI.
+    It needs git, and never touches the workspace's own repository. If a checkpoint cannot be taken,
+    the run warns and goes on. Deleting or pruning a session frees its checkpoints. They are kept in
+    `folder`, by default in the user's data folder, as in the CLI.
     """
     kept = GitCheckpoints(data_folder() / "checkpoints" if folder is None else folder)
     return Interpreter(kernel.provide(Checkpoints).value(kept), checkpointing())

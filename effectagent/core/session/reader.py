@@ -43,10 +43,8 @@ class Reader:
         print([moment.record.entry for moment in moments])
     ```
 
-    It also gives the records that a later rewind takes back.
-
-    Args:
-        start: A session, to read it from its start, or one of its views, to go on from there.
+    It also gives the records that a later rewind takes back. `start` is a session, to read it from
+    its start, or one of its views, to go on from there.
     """
 
     def __init__(self, start: SessionInfo | View) -> None:

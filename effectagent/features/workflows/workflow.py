@@ -31,10 +31,8 @@ class Workflow(Generic[P, T, X]):
     """A function whose runs survive crashes and pauses. Make one with `workflow`.
 
     Calling it gives an effect. In another workflow it runs in place, and in a tool as a child
-    session. An `Agent` takes it among its tools.
-
-    Attributes:
-        name: What its sessions, events and workers call it.
+    session. An `Agent` takes it among its tools. Its sessions, events and workers know it by its
+    `name`.
     """
 
     def __init__(self, function: Callable[P, Any], name: str = "") -> None:
