@@ -17,6 +17,7 @@ from returns.result import Result
 from effectagent.domain import Question, Ruling, StoreError, Supply, ToolCall
 from effectagent.kernel import Effect, Layer
 from effectagent.kernel.effects import T, Y
+from effectagent.lazy import importing
 from effectagent.testing.models import ScriptedModel
 from effectagent.testing.search.dice import ANSWER, CALL_LUCK, REPLY_LUCK, WRITE_LUCK, Dice, among
 from effectagent.testing.search.pasting import Test, find_test, scripted
@@ -66,7 +67,7 @@ class DrawnWorld(World):
     def run(self, effect: Effect[T, Y], *layers: Layer) -> Result[T, Y | StoreError]:
         self._test = self._test or find_test(self)
         try:
-            with _unwatched():
+            with _unwatched(), importing():  # Pausing the garbage collector saves a tenth.
                 return super().run(effect, *layers)
         finally:
             if self._dice.stopped:  # Whatever the program has made of it.
