@@ -240,6 +240,26 @@ def test_a_reply_limit_that_alone_breaks_the_allowance_is_lowered():
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "input length and `max_tokens` exceed context limit: {0} + {1} > 32768",
+        "maximum context length is 32768 tokens ({0} in the messages, {1} in the completion)",
+        "maximum context length is 32768 tokens and your request has {0} input tokens ({1} > ...)",
+    ],
+)
+@pytest.mark.parametrize(("used", "sent"), [(3000, [32_000, 29_768]), (30_000, [32_000])])
+def test_a_reply_limit_that_alone_breaks_the_window_is_lowered(text, used, sent):
+    def decide(seen):
+        error = {"error": {"message": text.format(used, seen.body["max_tokens"])}}
+        return Raw(error, 400) if used + seen.body["max_tokens"] > 32_768 else "Hi."
+
+    with ChatServer(decide) as server:
+        result = ask(server, settings={"compatible": {"max_tokens": 32_000}})
+    assert [seen.body["max_tokens"] for seen in server.requests] == sent
+    assert result.unwrap() if sent[1:] else isinstance(result.failure(), ContextOverflow)
+
+
+@pytest.mark.parametrize(
     ("api", "window", "refuse"),
     [
         (ChatServer, 128_000, lambda tokens: Raw(_allowance(tokens), 413)),

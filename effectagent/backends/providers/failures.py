@@ -71,6 +71,7 @@ _MALFORMED = (
 )
 _TOO_HIGH = r"max(imum |_)tokens.{0,60}(\d > |exceed|range|too (large|high)|less than|at most|<=)"
 _OUTPUT_CAP = r"(?:\d > |limit of |equal to |at most |<= ?|\[1, ?)`?" + _NUMBER
+_INPUT = r"(\d{1,9})(?: \+ \d+ > | in the messages| input tokens \()"
 _ALLOWANCE = r"limit:? (\d[\d,]{0,14})\W+(?:used:? [\d,]+\W+)?requested:? ~?(\d[\d,]{0,14})"
 
 
@@ -125,6 +126,14 @@ def output_cap(fault: Fault, sent: int) -> int:
         return 0
     named = [int(number.replace(",", "")) for number in re.findall(_OUTPUT_CAP, fault.said)]
     return next((cap for cap in (*named, 64_000, 32_000, 8192, 4096) if 0 < cap < sent), 0)
+
+
+def reply_room(fault: Fault, sent: int) -> int:
+    """The room for a reply, if a refusal counts the `sent` limit of one and leaves enough."""
+    limit, used = getattr(fault.error, "limit", 0) or 0, re.search(_INPUT, fault.said)
+    if used and (left := limit - int(used[1])) >= min(20_000, limit // 4):
+        return left
+    return sent - fault.excess
 
 
 def _wait(headers: Mapping[str, str], said: str) -> float | None:

@@ -16,7 +16,7 @@ from effectagent.backends.providers.connection import Connection, connect
 from effectagent.backends.providers.dialect import LEAST_ROOM, Dialect, output_limit
 from effectagent.backends.providers.discovery import Limits, Listing, discover, input_limit, listing
 from effectagent.backends.providers.draft import Draft, is_keep_alive
-from effectagent.backends.providers.failures import Fault, output_cap
+from effectagent.backends.providers.failures import Fault, output_cap, reply_room
 from effectagent.backends.providers.messages import Messages
 from effectagent.backends.providers.responses import Responses
 from effectagent.domain import ContextOverflow, ModelError, ModelInfo, ModelRequest, Reply
@@ -96,9 +96,8 @@ class _Route:
                     break
                 if any(any(part.chunks) for part in draft.parts):  # Its text has been shown.
                     raise
-                room, cap = draft.most - fault.excess, output_cap(fault, draft.most)
-                # An allowance counts the reply's limit too, so a lower one may be all it takes.
-                if fault.excess and LEAST_ROOM <= room < (request.room or draft.most):
+                room, cap = reply_room(fault, draft.most), output_cap(fault, draft.most)
+                if LEAST_ROOM <= room < min(request.room or math.inf, draft.most):
                     request = evolve(request, room=room)
                 elif 0 < cap < (most or math.inf) and not output_limit(dialect.settings):
                     dialect.cap = cap
