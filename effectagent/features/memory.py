@@ -3,7 +3,7 @@
 The facts are in `Memory`, and each session's changes to them are in its log, as state. Others may
 state or forget the same fact, so each fact also has a ledger of the changes to it. The newest that
 is not rewound says whether it stands. Ledgers hold no text, and are in the `Store`, so a user's own
-`Memory` sees only facts.
+`Memory` sees only facts. A session's marks are listed there too, to be cleared when it is deleted.
 """
 
 import json
@@ -15,7 +15,7 @@ from attrs import evolve
 
 from effectagent import Reader, State, tool
 from effectagent.domain import Rewind, RunError, SessionInfo, StoreError, ToolError
-from effectagent.kernel import Do, Effect, Entropy, around, effect, service, succeed
+from effectagent.kernel import Do, Effect, Entropy, around, attempt, effect, service, succeed
 from effectagent.services import Memory, Move, Project, Rewinds, Store, ToolContext
 
 MAX_FACT = 500
@@ -112,6 +112,7 @@ def commit(
         name, marks = yield from _ledger(key, fact)
         if (key, fact) in kept and not (_stands(marks) or who in "".join(marks)):
             yield from _affirm(name, marks)  # It was put straight into `Memory`.
+        yield from _store.remember(f"ledger:{_digest(root)}", [f"{name} {mark}"])
         yield from _store.remember(name, [mark])
     # The old fact goes last, so that a correction which a crash cuts short can be made again.
     for key, fact, mark in added + changes[: len(gone)]:
@@ -119,13 +120,13 @@ def commit(
 
 
 def facts(owner: str | None) -> Effect[list[str], StoreError]:
-    return _keys_here(owner).bind(known)
+    return _keys(owner).bind(known)
 
 
 @effect
 def remember(owner: str | None, fact: str) -> Do[bool, StoreError]:
     """It reads only the newest facts, since the ledger tells of the others."""
-    keys = yield from _keys_here(owner)
+    keys = yield from _keys(owner, sessions=0)
     name, marks = yield from _ledger(keys[0], fact)
     recent = _gist(fact) in map(_gist, (yield from known(keys, _RECENT)))
     yield from _affirm(name, marks)
@@ -137,7 +138,7 @@ def remember(owner: str | None, fact: str) -> Do[bool, StoreError]:
 def forget(owner: str | None, fact: str) -> Do[bool, StoreError]:
     """Its ledger goes too, so that no rewind or redo can bring it back."""
     found = False
-    for key in (yield from _keys_here(owner)):
+    for key in (yield from _keys(owner)):
         if spellings := (yield from _spellings(key, fact)):
             found = True
             yield from _memory.forget(key, spellings)
@@ -147,8 +148,31 @@ def forget(owner: str | None, fact: str) -> Do[bool, StoreError]:
     return found
 
 
-def _keys_here(owner: str | None) -> Effect[list[str]]:
-    return service(Project).environment().map(lambda here: keys_of(owner, here.folder))
+@effect
+def _keys(owner: str | None, sessions: int = _ALL) -> Do[list[str], StoreError]:
+    """The keys for this folder, and for the folders of the owner's sessions."""
+    folders = [(yield from service(Project).environment()).folder]
+    if owner and sessions:
+        folders += [info.workspace for info in (yield from _store.newest(owner, sessions))]
+    return list(dict.fromkeys(key for folder in folders for key in keys_of(owner, folder)))
+
+
+@around(Store.delete)
+def following_deletes(inner: Store, session: str) -> Effect[None, StoreError]:
+    return inner.delete(session).bind(lambda _: attempt(_clear(session))).map(lambda _: None)
+
+
+@effect
+def _clear(session: str) -> Do[None, StoreError]:
+    """Its marks are final now. Those that they overrule go, and only a "+" that stands is kept."""
+    lines = yield from _store.facts(listed := f"ledger:{_digest(session)}", _ALL)
+    for name, mark in map(str.split, lines):
+        marks = yield from _store.facts(name, _ALL)
+        older = marks[marks.index(mark) + (mark[0] == "+") :] if mark in marks else []
+        if dead := [mark] if f"!{mark}" in marks else older:
+            yield from _store.forget(name, dead + [f"!{each}" for each in dead])
+    if lines:
+        yield from _store.forget(listed, lines)
 
 
 @around(Rewinds.move)
@@ -176,10 +200,10 @@ def _turn(change: Change, undo: bool) -> Do[None, StoreError]:
     if mark not in marks:
         return
     yield from (_store.remember if undo else _store.forget)(name, [f"!{mark}"])
-    adding, stands = (mark[0] == "+") != undo, _stands((yield from _store.facts(name, _ALL)))
-    if not (adding or stands):
+    adding, stands = (mark[0] == "+") != undo, _store.facts(name, _ALL).map(_stands)
+    if removing := not (adding or (yield from stands)):
         yield from _memory.forget(key, (yield from _spellings(key, fact)))
-    elif adding and stands:
+    if (adding or removing) and (yield from stands):  # Another may have stated it meanwhile.
         yield from _memory.remember(key, [fact])
 
 

@@ -23,7 +23,7 @@ from effectagent.features.agent_code import AGENT_CODE
 from effectagent.features.callbacks import Nobody
 from effectagent.features.compaction.strategies import Summarizing
 from effectagent.features.jobs.board import JOBS
-from effectagent.features.memory import following_rewinds
+from effectagent.features.memory import following_deletes, following_rewinds
 from effectagent.features.mending import Forgiving
 from effectagent.features.profiles import Resolver
 from effectagent.features.retry import retry
@@ -72,6 +72,7 @@ def core() -> Interpreter:
         AGENT_CODE,
         holding_back,
         following_rewinds,
+        following_deletes,
         _without_checkpoints,
         JOBS,
         GUARDS,

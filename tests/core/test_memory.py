@@ -1,6 +1,9 @@
 """Facts that outlast a session, and `recall` over an owner's other sessions."""
 
+import itertools
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -189,6 +192,53 @@ def test_a_redo_leaves_out_what_another_session_has_removed(shop):
     assert shop.facts() == []
     shop.do(AGENT.rewind("b"))
     assert shop.facts() == ["One."]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
+def test_nothing_is_left_of_a_fact_once_it_and_its_sessions_are_gone(tmp_path, order):
+    shop = Shop(tmp_path / "db")
+    shop.do(AGENT.remember("Old.", owner="ann"))
+    shop.say("memory add=New. remove=Old.", "a")
+    shop.say("memory remove=New.", "b")
+    shop.say("memory add=New.", "c")
+    shop.do(AGENT.rewind("c"))
+    for session in order:
+        shop.do(AGENT.delete(session))
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        assert db.execute("SELECT * FROM facts").fetchall() == []
+
+
+def test_what_a_deleted_session_did_to_the_facts_is_final(shop):
+    for session in "ab":
+        shop.say("memory add=Both.", session)
+    shop.say("memory add=Gone.", "a")
+    shop.say("memory remove=Gone.", "b")
+    shop.do(AGENT.delete("b"))
+    for move in (AGENT.rewind("a", 1), AGENT.redo("a")):
+        shop.do(move)
+        assert shop.facts() == ["Both."]
+
+
+def test_a_fact_that_is_stated_during_a_rewind_stays(shop):
+    @around(Memory.forget)
+    def racing(inner, workspace, facts):
+        yield from AGENT.remember("One.", owner="ann")
+        yield from inner.forget(workspace, facts)
+
+    shop.say("memory add=One.", "s")
+    shop.world = shop.world.add(racing)
+    shop.do(AGENT.rewind("s"))
+    assert shop.facts() == ["One."]
+
+
+def test_an_application_reaches_what_was_flushed_in_another_folder(tmp_path):
+    (tmp_path / "other").mkdir()
+    shop, office = Shop(tmp_path / "db", tmp_path), Shop(tmp_path / "db", tmp_path / "other")
+    config = CompactionConfig(flush_before_compact=True, trigger_messages=3, keep_messages=1)
+    for text in ("Hello.", "More.", "Again."):
+        shop.say(text, "s", agent=Agent(compaction=config))
+    assert office.facts() == ["Ann likes rye."] and "rye" not in office.say("system")
+    assert office.do(AGENT.forget("Ann likes rye.", owner="ann")) and shop.facts() == []
 
 
 def test_remember_reads_few_facts_and_still_knows_an_old_one(shop):
