@@ -16,7 +16,9 @@ from effectagent.domain.permissions import Access, Decision, Rule
 
 def as_json(value: Any) -> Any:
     """The value as the log will give it back, so that equal answers stay equal."""
-    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_dumped))
+    if b"null" in (text := msgspec.json.encode(value, enc_hook=_dumped)):  # It may be a NaN.
+        json.dumps(msgspec.to_builtins(value, enc_hook=_dumped, str_keys=True), allow_nan=False)
+    return msgspec.json.decode(text)
 
 
 def _dumped(value: Any) -> Any:

@@ -252,3 +252,17 @@ def test_a_task_gives_the_value_of_its_subagents_output(output, said, value):
     bench = Bench(call("run_code", code=code), "Done.", agents={"clerk": [said]})
     bench.ask(tools=["run_code"], subagents=[Agent(name="clerk", output=output)]).unwrap()
     assert bench.results()[-1].text == repr([value])
+
+
+def test_a_result_keeps_its_nan_and_infinity():
+    def extremes() -> list[float | None]:
+        return [float("nan"), float("-inf"), None]
+
+    assert result("await extremes()", extremes).text == "[nan, -inf, None]"
+
+
+def test_a_result_may_have_keys_that_are_no_text():
+    def counts() -> dict:
+        return {True: 2, (1, 2): None}
+
+    assert result("await counts()", counts).text == "{'True': 2, '(1, 2)': None}"

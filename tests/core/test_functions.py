@@ -208,7 +208,7 @@ def test_a_hint_is_enforced_for_a_tool_and_for_an_answer(hint, good, value, bad)
 @pytest.mark.parametrize(("hint", "value"), [(case[0], case[2]) for case in CASES])
 def test_a_value_comes_back_from_its_data(hint, value):
     shape = Shape(hint)
-    data = shape.to_data(value)
+    data = json.loads(shape.encode(value))
     assert json.loads(json.dumps(data)) == data and shape.from_data(data) == value
 
 
@@ -311,7 +311,7 @@ def test_a_field_that_is_set_after_init_comes_back_too():
         serial: int = field(init=False, default_factory=itertools.count().__next__)
 
     ticket, shape = Ticket(WHEN), Shape(Ticket)
-    assert shape.from_data(json.loads(json.dumps(shape.to_data(ticket)))) == ticket
+    assert shape.decode(shape.encode(ticket)) == ticket
 
 
 def test_schemas_and_errors_say_what_is_wanted():
@@ -330,7 +330,7 @@ def test_schemas_and_errors_say_what_is_wanted():
     with pytest.raises(TypeError, match="Iterator is not data"):
         Shape(list[Iterator[int]])
     with pytest.raises(TypeError, match="Bench has no JSON form"):
-        Shape(Any).to_data([Bench()])
+        Shape(Any).encode([Bench()])
 
 
 class Shop:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import math
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -182,6 +183,64 @@ def test_a_result_that_would_change_type_is_refused(world):
 
     with pytest.raises(TypeError, match="declare the type of the result of bare"):
         world.run(workflow(lambda: bare(), name="w").start("w"))
+
+
+class Reading(BaseModel):
+    value: float | None
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"),
+    [
+        (float, -math.inf),
+        (float | None, math.nan),
+        (dict[str, float | None], {"NaN": math.inf, "null": None}),
+        (Reading, Reading(value=math.inf)),
+        (list[str | None], ["NaN", None]),
+    ],
+)
+def test_nan_and_infinity_come_back(world, hint, value):
+    @step
+    def echo(given) -> hint:
+        return given
+
+    @workflow
+    async def measure(given: hint) -> hint:
+        result = await echo(given)
+        await world.again("end")
+        return result
+
+    world.kill(measure.start("m", value), "end")
+    assert repr(world.run(measure.start("m", value)).unwrap()) == repr(value)
+
+
+def test_infinity_is_not_taken_for_none(world):
+    @workflow
+    async def limited(limit: float | None) -> None: ...
+
+    world.run(limited.start("l", math.inf)).unwrap()
+    assert "other arguments" in str(world.run(limited.start("l", None)).failure())
+    with pytest.raises(ValueError, match="Out of range"):
+        Supply({"limit": math.inf})
+
+
+LOOP = []
+LOOP.append(LOOP)
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"),
+    [(dict, {"a": math.inf}), (float | str, math.nan), (list, LOOP), (dict, {(1, 2): 3})],
+)
+def test_a_step_whose_result_cannot_be_stored_does_not_run_again(world, hint, value):
+    @step
+    def pay() -> hint:
+        return value
+
+    paying = workflow(lambda: pay(), name="paying")
+    with pytest.raises(TypeError, match="the result of pay does not fit"):
+        world.run(paying.start("p"))
+    assert world.run(paying.resume("p")).failure().questions[0].approvable
 
 
 def test_a_resumed_sleep_waits_for_what_is_left(world):

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from functools import cache, partial
+from json import loads
 from keyword import iskeyword
 from typing import TYPE_CHECKING, Any
 
@@ -88,8 +89,9 @@ class _Run:
             code = (yield FUNCTIONS).subagents.get(json.decode(call.arguments).get("agent"))
             if code and code.parse and isinstance(found := code.parse(text), Success):
                 text, is_text = to_json(rebuilt(found.unwrap(), lambda part: part)), False
-        with suppress(MsgspecError, RecursionError):  # An MCP tool does not say which it gives.
-            return {"return_value": text if is_text else json.decode(text)}
+        read: Any = loads if known and known.function else json.decode  # Ours may hold a NaN.
+        with suppress(MsgspecError, ValueError, RecursionError):  # An MCP tool may give either.
+            return {"return_value": text if is_text else read(text)}
         return {"return_value": text or None}
 
     def _call(self, name: str, arguments: str) -> tuple[str, ToolCall]:

@@ -4,6 +4,7 @@ msgspec reads plain hints, and is quick to import. pydantic reads all the rest: 
 """
 
 import dataclasses
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Mapping, MappingView
@@ -20,6 +21,8 @@ from typing_extensions import get_type_hints, is_typeddict
 T = TypeVar("T")
 UNIONS: tuple[Any, ...] = (Union, UnionType)
 _PLACES = re.compile(r" - at `\$([^`]*)` - at `\$([^`]*)`")
+_QUOTED = re.compile('NaN"|Infinity"')
+_exact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _RECORDS = ("__dataclass_fields__", "__attrs_attrs__", "__struct_fields__", "_fields")
 _INVALID = (TypeError, ValueError, AssertionError, RecursionError, msgspec.MsgspecError)
 _LISTS: tuple[Any, ...] = (MappingView, deque, range)
@@ -57,10 +60,14 @@ class Shape(Generic[T]):
     def from_data(self, data: Any) -> T:
         return self.decode(to_json(data))
 
-    def to_data(self, value: T) -> Any:
-        """What `from_data` gives the value back from. With no JSON form, it raises `TypeError`."""
-        tagged = rebuilt(value, self._tagged) if self._tags else value
-        return msgspec.json.decode(msgspec.json.encode(tagged, enc_hook=_stored))
+    def encode(self, value: T) -> str:
+        """What `decode` gives the value back from. With no JSON form, it raises `TypeError`."""
+        text = to_json(rebuilt(value, self._tagged) if self._tags else value, _stored)
+        if (valid := quoted(text)) != text:
+            back = to_json(self.decode(valid), _stored)
+            if len(_QUOTED.findall(back)) > len(_QUOTED.findall(text)):
+                raise TypeError("NaN and infinity can be stored only where the type is `float`")
+        return valid
 
     def _tagged(self, value: Any) -> Any:
         if (tag := self._tags.get(type(value))) is None:
@@ -150,7 +157,7 @@ def flattened(schema: dict[str, Any]) -> dict[str, Any]:
         return flat
 
     whole = walk(schema, ()) | ({"$defs": shared} if shared else {})
-    return msgspec.json.decode(to_json(whole), type=dict[str, Any])  # JSON has no infinity.
+    return msgspec.json.decode(msgspec.json.encode(whole, enc_hook=_shown), type=dict[str, Any])
 
 
 def guided(data: Any, whole: dict[str, Any], change: Callable[[Any, list[Any]], Any]) -> Any:
@@ -228,6 +235,16 @@ def _shown(value: Any) -> Any:
     return list(value) if isinstance(value, _LISTS) else str(value)
 
 
-def to_json(value: object) -> str:
+def to_json(value: object, hook: Callable[[Any], Any] = _shown, **options: Any) -> str:
     """Any value, for a model to read. Non-ASCII text stays as it is, since escapes cost tokens."""
-    return msgspec.json.encode(value, enc_hook=_shown).decode()
+    if "null" in (text := msgspec.json.encode(value, enc_hook=hook, **options).decode()):
+        with suppress(TypeError):  # msgspec writes NaN and infinity as null, but takes more keys.
+            exact = _exact(msgspec.to_builtins(value, enc_hook=hook, str_keys=True, **options))
+            return exact if exact.count("null") < text.count("null") else text
+    return text
+
+
+def quoted(text: str) -> str:
+    """JSON has no NaN or infinity, so they become text, which a `float` reads."""
+    may_have = "NaN" in text or "Infinity" in text
+    return _exact(json.loads(text, parse_constant=str)) if may_have else text

@@ -21,7 +21,7 @@ from attrs import define, fields_dict, frozen, has
 
 from effectagent.domain import Record, RunError, StoreError, Supply, ToolCall, ToolResult, View
 from effectagent.domain.log import Answered, Called, Entry, Returned, Sound, Unknown
-from effectagent.features.function_tools.schema import Shape, rebuilt
+from effectagent.features.function_tools.schema import Shape, quoted, rebuilt, to_json
 from effectagent.features.workflows.strands import Wait
 from effectagent.kernel import Do, mistake, service
 from effectagent.services import Sessions, Store, ToolContext
@@ -161,9 +161,8 @@ class Kind:
     def dump(self, value: Any, name: str) -> str:
         """Fail now for a value that a later run would not get back."""
         try:
-            text = msgspec.json.encode(self.shape.to_data(value)).decode()
-            back = self.shape.decode(text)
-        except (TypeError, ValueError) as error:
+            back = self.shape.decode(text := self.shape.encode(value))
+        except Exception as error:  # As a step's own error, it would let the step run again.
             raise mistake(TypeError(f"{name} does not fit its declared type: {error}")) from None
         if self._bare and back != value:
             raise mistake(TypeError(f"declare the type of {name}, so that it comes back the same"))
@@ -190,15 +189,15 @@ for _hint in _PLAIN:
 
 def described(arguments: Any) -> str:
     """Arguments as JSON, to show them and to tell whether a later run has the same ones."""
-    encode = partial(msgspec.json.encode, enc_hook=_opaque, order="deterministic")
+    encode = partial(to_json, hook=_opaque, order="deterministic")
     try:
         text = encode(arguments)
     except (TypeError, UnicodeError):  # It sorts only keys that are text, and sets of one kind.
         text = encode(rebuilt(arguments, _sortable))
     if len(text) <= _SHOWN:
-        return text.decode()
-    digest = blake2b(text, digest_size=16).hexdigest()
-    return json.dumps({"start": text[:_SHOWN].decode(errors="ignore"), "digest": digest})
+        return quoted(text)
+    digest = blake2b(text.encode(), digest_size=16).hexdigest()
+    return json.dumps({"start": text[:_SHOWN], "digest": digest})
 
 
 def copied(value: Any) -> Any:
