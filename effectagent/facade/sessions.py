@@ -85,7 +85,7 @@ class OnSessions(Operations):
 
     def facts(self, *, owner: str = OPERATOR) -> Operation[list[str], StoreError]:
         """List `owner`'s facts, the newest first. Without one, those of unowned sessions."""
-        return self._operation(memory.facts(owner_of(owner)))
+        return self._operation(memory.all_keys(owner_of(owner)).bind(memory.known))
 
     def remember(self, fact: str, *, owner: str = OPERATOR) -> Operation[bool, StoreError]:
         """Add a fact for `owner`'s later runs. It gives False if that was already known."""

@@ -8,6 +8,7 @@ is not rewound says whether it stands. Ledgers hold no text, and are in the `Sto
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from attrs import evolve
 
 from effectagent import Reader, State, tool
 from effectagent.domain import Rewind, RunError, SessionInfo, StoreError, ToolError
-from effectagent.kernel import Do, Effect, Entropy, around, attempt, effect, service, succeed
+from effectagent.kernel import Do, Effect, Entropy, around, effect, service, succeed
 from effectagent.services import Memory, Move, Project, Rewinds, Store, ToolContext
 
 MAX_FACT = 500
@@ -77,8 +78,7 @@ def _digest(*parts: object) -> str:
 
 def _ledger(key: str, fact: str) -> Do[tuple[str, list[str]], StoreError]:
     """Its own key, and its marks, the newest first. "!" before a mark says that it is rewound."""
-    name = f"ledger:{_digest(key, _gist(fact))}"
-    return name, (yield from _store.facts(name, _ALL))
+    return (name := f"ledger:{_digest(key, _gist(fact))}"), (yield from _store.facts(name, _ALL))
 
 
 def _stands(marks: Sequence[str]) -> bool:
@@ -97,7 +97,7 @@ def commit(
     info: SessionInfo, place: str, keys: Sequence[str], add: Sequence[str], remove: str = ""
 ) -> Do[None, StoreError]:
     """Change facts from a place in a session. New ones go under the first key."""
-    who, kept = _digest(info.id, info.created, place), []
+    who, root, kept = _digest(info.id, info.created, place), info.root, []
     for key in keys:
         kept += [(key, fact) for fact in (yield from _memory.facts(key, _ALL))]
     gone = [each for each in kept if _gist(each[1]) == _gist(remove) and each[1] not in add]
@@ -106,7 +106,6 @@ def commit(
     homes = {_gist(fact): (key, fact) for key, fact in kept if (key, fact) not in gone}
     added = [Change(*homes.setdefault(_gist(fact), (keys[0], fact)), f"+{who}") for fact in add]
     changes = [Change(*each, f"-{who}") for each in gone] + added
-    root = info.root  # Its log is the one that is rewound.
     yield from _CHANGES.update(root, lambda made: {root: made.get(root, []) + changes})
     for key, fact, mark in changes:
         name, marks = yield from _ledger(key, fact)
@@ -119,14 +118,10 @@ def commit(
         yield from (_memory.remember if mark[0] == "+" else _memory.forget)(key, [fact])
 
 
-def facts(owner: str | None) -> Effect[list[str], StoreError]:
-    return _keys(owner).bind(known)
-
-
 @effect
 def remember(owner: str | None, fact: str) -> Do[bool, StoreError]:
     """It reads only the newest facts, since the ledger tells of the others."""
-    keys = yield from _keys(owner, sessions=0)
+    keys = yield from all_keys(owner, sessions=0)
     name, marks = yield from _ledger(keys[0], fact)
     recent = _gist(fact) in map(_gist, (yield from known(keys, _RECENT)))
     yield from _affirm(name, marks)
@@ -138,7 +133,7 @@ def remember(owner: str | None, fact: str) -> Do[bool, StoreError]:
 def forget(owner: str | None, fact: str) -> Do[bool, StoreError]:
     """Its ledger goes too, so that no rewind or redo can bring it back."""
     found = False
-    for key in (yield from _keys(owner)):
+    for key in (yield from all_keys(owner)):
         if spellings := (yield from _spellings(key, fact)):
             found = True
             yield from _memory.forget(key, spellings)
@@ -149,7 +144,7 @@ def forget(owner: str | None, fact: str) -> Do[bool, StoreError]:
 
 
 @effect
-def _keys(owner: str | None, sessions: int = _ALL) -> Do[list[str], StoreError]:
+def all_keys(owner: str | None, sessions: int = _ALL) -> Do[list[str], StoreError]:
     """The keys for this folder, and for the folders of the owner's sessions."""
     folders = [(yield from service(Project).environment()).folder]
     if owner and sessions:
@@ -158,21 +153,18 @@ def _keys(owner: str | None, sessions: int = _ALL) -> Do[list[str], StoreError]:
 
 
 @around(Store.delete)
-def following_deletes(inner: Store, session: str) -> Effect[None, StoreError]:
-    return inner.delete(session).bind(lambda _: attempt(_clear(session))).map(lambda _: None)
-
-
-@effect
-def _clear(session: str) -> Do[None, StoreError]:
+def following_deletes(inner: Store, session: str) -> Do[None, StoreError]:
     """Its marks are final now. Those that they overrule go, and only a "+" that stands is kept."""
-    lines = yield from _store.facts(listed := f"ledger:{_digest(session)}", _ALL)
-    for name, mark in map(str.split, lines):
-        marks = yield from _store.facts(name, _ALL)
-        older = marks[marks.index(mark) + (mark[0] == "+") :] if mark in marks else []
-        if dead := [mark] if f"!{mark}" in marks else older:
-            yield from _store.forget(name, dead + [f"!{each}" for each in dead])
-    if lines:
-        yield from _store.forget(listed, lines)
+    yield from inner.delete(session)
+    with suppress(StoreError):  # A user's own store may not forget.
+        lines = yield from _store.facts(listed := f"ledger:{_digest(session)}", _ALL)
+        for name, mark in map(str.split, lines):
+            marks = yield from _store.facts(name, _ALL)
+            older = marks[marks.index(mark) + (mark[0] == "+") :] if mark in marks else []
+            if dead := [mark] if f"!{mark}" in marks else older:
+                yield from _store.forget(name, dead + [f"!{each}" for each in dead])
+        if lines:
+            yield from _store.forget(listed, lines)
 
 
 @around(Rewinds.move)

@@ -126,9 +126,8 @@ def _hit_in(text: str, query: Query, id: str, origin: str) -> Do[_Hit]:
 
 def _origin(record: Record) -> str:
     entry = record.entry
-    speaker = _SPEAKERS.get(type(entry), "runtime")
-    who = f"tool {entry.result.name}" if isinstance(entry, Returned) else speaker
-    return f"{who}, {datetime.fromtimestamp(record.time, UTC):%Y-%m-%d %H:%M}"
+    who = f"tool {entry.result.name}" if isinstance(entry, Returned) else _SPEAKERS.get(type(entry))
+    return f"{who or 'runtime'}, {datetime.fromtimestamp(record.time, UTC):%Y-%m-%d %H:%M}"
 
 
 def _shown(hits: Sequence[_Hit], room: int) -> str:
