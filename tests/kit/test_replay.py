@@ -374,3 +374,12 @@ def test_a_replay_changes_states_as_its_tools_and_steps_did(tmp_path, seed):
     recorded = run(delays(), record(tmp_path / "run.jsonl"))
     assert recorded[0] == 120
     assert run(replay(tmp_path / "run.jsonl"), delays()) == recorded
+
+
+def test_a_run_that_remembers_a_fact_replays(tmp_path):
+    agent, path = Agent(tools=["memory"]), tmp_path / "run.jsonl"
+    both = agent.ask("I am vegan.").bind(lambda _: agent.ask("Dinner?"))
+    model = ScriptedModel(call("memory", add="Ann is vegan."), "Noted.", "Dal.")
+    run_pure(both, doubles(model).add(record(path))).unwrap()
+    assert "Ann is vegan." in model.requests[-1].system
+    assert run_pure(both, doubles(ScriptedModel()).add(replay(path))).unwrap().text == "Dal."

@@ -21,6 +21,7 @@ _TEMPORARY = re.compile(
 )
 # Recordings of the first release have it at the end of the user's message.
 _SCHEMA = re.compile(r"\n\n[^\n]* in this schema:\n.*\Z")
+_FACTS = re.compile(r"\n\nRemembered from earlier sessions:(\n.+)+")  # They come from the store.
 _DIFF_LINES = 60
 
 
@@ -36,7 +37,7 @@ class Matcher:
             if key in ("Working folder", "Date") and len(value) > 4:
                 self._varying.add(value)
         # Instructions may come from above the working folder, wherever the checkout is.
-        system = re.sub(r"(?m)^(Instructions from )(/.*/)?", r"\1*/", system)
+        system = re.sub(r"(?m)^(Instructions from )(/.*/)?", r"\1*/", _FACTS.sub("", system))
         return self.mask(_VARYING.sub(r"\1: *", system))
 
     def diff(self, recorded: ModelRequest, live: ModelRequest) -> str:
