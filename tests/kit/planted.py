@@ -6,6 +6,7 @@ Each function gives a test that takes a world. None of them tells the search whe
 import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Literal
 
 from effectagent import Agent, ToolContext, ToolError, ask, ask_for, step, tool, workflow
@@ -395,3 +396,30 @@ def a_hold_outlives_an_unanswered_question(mended):
                 await note("release")
 
     return run_of(order, lambda _: len(log) == 2, log)
+
+
+@planted
+def a_stay_ends_before_it_starts(mended):
+    def book(context: Context, start: date, end: date) -> str:
+        if mended and end < start:
+            raise ToolError("It ends before it starts.")
+        context.deps.log.append((end - start).days)
+        return "Booked."
+
+    return case([book], "Book a room.", lambda shop, _: min(shop.log, default=0) >= 0)
+
+
+@planted
+def a_locked_item_is_on_the_second_page(mended):
+    def listing(cursor: str | None = None) -> dict:
+        return (
+            {"items": ["doc_77"]} if cursor == "c_x9f" else {"items": ["doc_81"], "next": "c_x9f"}
+        )
+
+    def remove(context: Context, id: str) -> str:
+        if mended and id == "doc_77":
+            raise ToolError("It is locked.")
+        context.deps.log.append(id)
+        return "Removed."
+
+    return case([listing, remove], "Tidy up.", lambda shop, _: "doc_77" not in shop.log)

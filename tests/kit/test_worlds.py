@@ -154,7 +154,7 @@ def test_the_worst_model_keeps_to_the_schemas():
         assert world.run(agent.ask("Do it on 2031-02-03.", output=list[Node])).unwrap()
         results.extend(each.text for each in world.story.ran("awkward"))
 
-    search(test, examples=25, calls=3, crashes=False)
+    search(test, examples=25, calls=3, crashes=False, faults=False)  # So that no call is cut off.
     assert set(results) == {"Fits."}
 
 

@@ -45,6 +45,13 @@ _NULL = {"type": "null"}
 # Formats that `jsonschema` cannot check, or that `hypothesis_jsonschema` cannot make.
 _TYPED = {"date-time": datetime, "time": time, "duration": timedelta, "decimal": Decimal}
 _MADE = {"uuid": st.uuids().map(str), "duration": st.integers(0, 10**6).map("PT{}S".format)}
+# Few and far apart, so that two of them are often equal, and often in the wrong order.
+_DAYS = ("2030-06-15", "2030-06-16", "2030-12-31", "2028-02-29", "1999-12-31")
+_MOMENTS = {
+    "date": _DAYS,
+    "date-time": [f"{day}T{hour}:00:00Z" for day in _DAYS for hour in ("12", "00")],
+    "time": ["12:00:00", "12:30:00", "00:00:00", "23:59:59"],
+}
 _MOST_FOUND = 300  # In one text.
 _DEEPEST = 6
 
@@ -130,6 +137,7 @@ class Values:
     def __init__(self, dice: Dice, given: Mapping[str, Any]) -> None:
         self._dice, self._given = dice, given
         self._seen: dict[Source, list[Found]] = {"prompt": [], "result": [], "lore": []}
+        self._news: list[Any] = []  # The ids and numbers that the latest result brought to light.
         self._read: set[tuple[str, str]] = set()
         self._named: dict[str, set[Any]] = defaultdict(set)
         self._made: dict[object, Any] = {}
@@ -145,6 +153,8 @@ class Values:
             for value, keys, _ in new if source != "lore" else ():
                 for word in keys:
                     self._named[word].add(value)
+            if source == "result":
+                self._news = [value for value, _, stands_out in new if stands_out] or self._news
             if new:
                 self._made.clear()
 
@@ -276,9 +286,11 @@ class Values:
         yield 4 * trust, seen("result", named=True)
         yield 1.5 * trust, chain(seen("prompt", True, False), seen("result", True, False))
         yield 1.5 * trust, seen("prompt")
+        yield 4 * trust, _MOMENTS.get(schema.get("format", ""), ())
         labels = words | _words(about)
         yield 4, (each for each in seen("prompt", marked=False) if not _words(each) & labels)
         yield trust, seen("result")
+        yield 2 * trust, (each for each in self._news if isinstance(each, str) == is_text)
         yield trust, seen("lore", named=True)
         read = [*seen("prompt"), *seen("result")]
         if is_text:
