@@ -461,3 +461,12 @@ def test_a_generator_that_yields_parts_is_told_from_a_program():
     bench.ask(tools=[parts, wrapped])
     assert closed == [True, True]
     assert all("return the whole result" in each.text and each.is_error for each in bench.results())
+
+
+def test_a_null_for_not_given_leaves_other_nulls_as_they_are():
+    def page(after: str | None, size: int = 5) -> str:
+        return f"{after} {size}"
+
+    bench = Bench(call("page", after=None, size=None), "Done.")
+    bench.ask(tools=[page]).unwrap()
+    assert [each.text for each in bench.results()] == ["None 5"]

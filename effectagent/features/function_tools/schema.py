@@ -240,7 +240,7 @@ def to_json(value: object, hook: Callable[[Any], Any] = _shown, **options: Any) 
     if "null" in (text := msgspec.json.encode(value, enc_hook=hook, **options).decode()):
         with suppress(TypeError):  # msgspec writes NaN and infinity as null, but takes more keys.
             exact = _exact(msgspec.to_builtins(value, enc_hook=hook, str_keys=True, **options))
-            return exact if exact.count("null") < text.count("null") else text
+            return text if quoted(exact) == exact else exact
     return text
 
 

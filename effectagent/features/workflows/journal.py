@@ -19,7 +19,7 @@ from typing import Any, Literal
 import msgspec
 from attrs import define, fields_dict, frozen, has
 
-from effectagent.domain import Record, RunError, StoreError, Supply, ToolCall, ToolResult, View
+from effectagent.domain import Record, RunError, StoreError, ToolCall, ToolResult, View
 from effectagent.domain.log import Answered, Called, Entry, Returned, Sound, Unknown
 from effectagent.features.function_tools.schema import Shape, quoted, rebuilt, to_json
 from effectagent.features.workflows.strands import Wait
@@ -167,9 +167,6 @@ class Kind:
         if self._bare and back != value:
             raise mistake(TypeError(f"declare the type of {name}, so that it comes back the same"))
         return text
-
-    def problem(self, answer: Supply) -> str | None:
-        return self.shape.problem(answer.value)
 
     def load(self, text: str, name: str) -> Any:
         try:

@@ -297,7 +297,7 @@ def _supplied(message: str, kind: Kind, work: Work, context: ToolContext) -> Do[
     is_answered = call.answers and not (call.question or call.started)
     ruling = call.answers[-1].ruling if is_answered else (yield from put(call.question or draft))
     while isinstance(ruling, Supply):
-        if not (problem := kind.problem(ruling)):
+        if not (problem := kind.shape.problem(ruling.value)):
             return json.dumps(ruling.value, ensure_ascii=False)
         again = evolve(draft, message=f"{message} (The last answer was invalid: {problem})")
         ruling = yield from put(again, consulting=False)  # A callback would repeat its mistake.

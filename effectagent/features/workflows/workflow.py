@@ -90,8 +90,8 @@ class Workflow(Generic[P, T, X]):
     ) -> Operation[None, StoreError]:
         """Store an answer to a question or its `id`, as `Agent.decide` does."""
         kind = KINDS.get(json.dumps(getattr(question, "schema", None), sort_keys=True))
-        if kind and isinstance(decision, Supply) and (problem := kind.problem(decision)):
-            return Operation.of(fail(InvalidAnswer(problem)), lambda: self._agent.interpreter)
+        if kind and isinstance(decision, Supply) and (why := kind.shape.problem(decision.value)):
+            return Operation.of(fail(InvalidAnswer(why)), lambda: self._agent.interpreter)
         return self._agent.decide(question, decision, owner=owner)
 
     def _operation(self, work: Effect[Any, Any]) -> Operation[Any, Any]:
