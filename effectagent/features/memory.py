@@ -57,7 +57,7 @@ def known(keys: Sequence[str], limit: int = _ALL) -> Do[list[str], StoreError]:
 
 def as_fact(text: str) -> str:
     """One line, so that it cannot pose as another part of the system prompt."""
-    fact = " ".join(text.encode(errors="replace").decode().split())
+    fact = " ".join(str.encode(text, errors="replace").decode().split())
     if not 0 < len(fact) <= MAX_FACT:
         raise ValueError(f"a fact has 1 to {MAX_FACT} characters, not {len(fact):,}")
     return fact
