@@ -65,7 +65,8 @@ def _words(name: str) -> frozenset[str]:
 def _subject(name: str, about: str) -> frozenset[str]:
     """The words that say what a field is. A field such as `id` is about its tool."""
     is_id = re.search(r"(\b|_)ids?$|Ids?$", name)
-    return (_words(name) or _words(about)) | ({_ID} if is_id else set())
+    pages = {"next"} if _words(name) & {"cursor", "page", "after", "offset"} else set()
+    return (_words(name) or _words(about)) | ({_ID} if is_id else set()) | pages
 
 
 def _in_prose(text: str, about: frozenset[str]) -> Iterator[Found]:
@@ -97,7 +98,7 @@ def _in_data(data: Any, about: frozenset[str]) -> Iterator[Found]:
             yield from _in_data(value, _words(key) or about)
     elif isinstance(data, list):
         for item in data:
-            yield from _in_data(item, about)
+            yield from _in_data(item, about | {_ID} if isinstance(item, str) else about)
     elif isinstance(data, str):
         if 0 < len(data) <= 200:
             yield data, about if data.count(" ") < 2 else frozenset(), " " not in data
