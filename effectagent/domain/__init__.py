@@ -1,6 +1,6 @@
 """Frozen data: messages, usage, policies, agents, log entries, events and errors.
 
-What a log keeps has slots, to be small. What a step makes and drops has none, to be quick to make.
+Classes have slots, to be small and quick to read. Events have none, to be quick to make.
 """
 
 from effectagent.domain.agents import AgentSpec as AgentSpec

@@ -125,7 +125,7 @@ class External:
     result: Mapping[str, Any] = field(factory=dict, hash=False)
 
 
-@frozen(kw_only=True, slots=False)
+@frozen(kw_only=True)
 class Profile:
     """The settings that a session runs with, once all that it inherits is filled in.
 

@@ -32,7 +32,7 @@ class Given:
     ruling: Ruling
 
 
-@frozen(slots=False)
+@frozen
 class OpenCall:
     """A call of the latest reply, until all of its siblings have returned too."""
 
@@ -47,7 +47,7 @@ class OpenCall:
     by: str = ""  # The call that made it, if the reply did not. Such calls come first in the turn.
 
 
-@frozen(slots=False)
+@frozen
 class Turn:
     """A reply whose calls do not all have results yet."""
 
@@ -72,7 +72,7 @@ class Turn:
         return None if (at := self.index(key)) is None else calls[at]
 
 
-@frozen(slots=False)
+@frozen
 class Sizing:
     """What the provider has taught us about the window, and about our estimates."""
 
@@ -84,7 +84,7 @@ class Sizing:
     compacted: int = 0  # The size of the context just after the last summary.
 
 
-@frozen(slots=False)
+@frozen
 class Progress:
     """Whether the current run is getting anywhere."""
 

@@ -80,17 +80,18 @@ def fiber(
                         fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
                         check_depth(stack)
                     value = handler(*value._args, **kwargs) if kwargs else handler(*value._args)
-                elif kind is GeneratorType:
+                    kind = type(value)
+                if kind is Succeed:
+                    value = value.value
+                    break
+                if kind is GeneratorType:
                     stack.append((top, handlers, counter))
                     top, value = value, None
                     break
-                elif kind is Succeed:
-                    value = value.value
-                    break
-                elif value is HANDLERS or value is COUNTER:
+                if value is HANDLERS or value is COUNTER:
                     value = handlers if value is HANDLERS else counter
                     break
-                elif kind is CoroutineType:
+                if kind is CoroutineType:
                     stack.append((top, handlers, counter))
                     top, value = value, None
                     if branch:
@@ -98,7 +99,7 @@ def fiber(
                         yield None
                     top = _called(top, Caller(handlers, counter))
                     break
-                elif kind is Program or issubclass(kind, Program):
+                if kind is Program or issubclass(kind, Program):
                     function, args, kwargs = value._function, value._args, value._kwargs
                     value = function(*args, **kwargs) if kwargs else function(*args)
                 elif kind is Under:
@@ -110,7 +111,7 @@ def fiber(
                     vars(value.error)["_is_failure"] = True
                     error, value = value.error.with_traceback(None), None
                     break
-                else:
+                elif kind is not Call:
                     break
                 kind = type(value)
         except GeneratorExit:

@@ -35,7 +35,7 @@ Deps = TypeVar("Deps", covariant=True, default=Any)
 _NO_DEPS: Any = None
 
 
-@frozen(slots=False)
+@frozen
 class ToolContext(Generic[Deps]):
     """What a tool can know of the run that calls it.
 
@@ -86,7 +86,7 @@ class ToolContext(Generic[Deps]):
         return at_once(service(Events).emit(event))
 
 
-@frozen(slots=False)
+@frozen
 class ToolOutput:
     """What a tool returns when text alone is not enough.
 

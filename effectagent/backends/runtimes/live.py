@@ -35,7 +35,7 @@ from effectagent.kernel.places import outermost
 if TYPE_CHECKING:
     from returns.future import FutureResult
 
-_FUEL = 256
+_FUEL = 512
 _THREADS = 512  # anyio's 40 are soon all taken by slow tools, or by people asked for approval.
 _CLOSING_SECONDS = 10
 _IDLE_SECONDS = 10

@@ -67,9 +67,8 @@ _AGAIN = "again, though the same call before it may have taken effect"
 Objection: TypeAlias = Question | ToolError | None
 """Why a call may not run, or the question that it waits on. None if it may run."""
 
-_tools = service(Tools)
-_sessions, _secrets = service(Sessions), service(Secrets)
-_SYNC = service(Store).sync()
+_tools, _sessions = service(Tools), service(Sessions)
+_SYNC, _SECRETS = service(Store).sync(), service(Secrets).known()
 
 
 def settle(view: View, *, fresh: bool = False, by: str = "") -> Do[Paused | None, RunError]:
@@ -133,12 +132,12 @@ def _store(view: View, open_call: OpenCall, output: ToolOutput | ToolError) -> D
     if isinstance(output, ToolError):
         output = ToolOutput(str(output.message), is_error=True)
     try:
-        yield _write(view, open_call, output, (yield _secrets.known()))
+        yield _write(view, open_call, output, (yield _SECRETS))
     except (Exception, GeneratorExit):
         raise
     except BaseException:
         # Cancelled, but the work is done. Writes can be repeated, so only now pay for a shield.
-        yield from attempt(shield(_secrets.known().bind(partial(_write, view, open_call, output))))
+        yield from attempt(shield(_SECRETS.bind(partial(_write, view, open_call, output))))
         raise
 
 

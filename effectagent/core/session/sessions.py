@@ -40,7 +40,7 @@ MAX_ID = 200
 _EDITS = {Hidden, Rewound, Summarized}
 _FROM_OUTSIDE = {Prompted, Answered, Granted}  # These need no claim.
 _IDLE_VIEWS = 128
-_events, _tokens = service(Events), service(Tokens)
+_events, _tokens, _NOW = service(Events), service(Tokens), service(Clock).now()
 
 
 def id_problem(session: str) -> str | None:
@@ -81,7 +81,6 @@ class LoggedSessions:
     store: Store
     sessions: Sessions  # Itself, through the interpreter, so that each method can be replaced.
     project: Project
-    clock: Clock
     entropy: Entropy
     _views: dict[str, View] = Factory(dict)
     _claims: dict[str, str] = Factory(dict)
@@ -95,7 +94,7 @@ class LoggedSessions:
             raise SessionNotFound(problem)
         workspace = parent.workspace if parent else (yield from self.project.environment()).folder
         title = " ".join(title[:400].split())[:80]
-        now = yield from self.clock.now()
+        now = yield from _NOW
         while True:
             id = session or (yield from self.entropy.token())
             root, above = (parent.root, parent.id) if parent else (id, None)
@@ -139,7 +138,7 @@ class LoggedSessions:
 
     @effect
     def append(self, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:
-        records = yield from records_of(entries, (yield self.clock.now()))
+        records = yield from records_of(entries, (yield _NOW))
         view = self._views.get(session) or (yield from self.view(session))
         kinds = set(map(type, entries.values()))
         claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
@@ -199,7 +198,7 @@ class LoggedSessions:
     def fork(self, session: str) -> Do[str, StoreError]:
         source = yield from self.store.find(session)
         yield from main_only(source)
-        now, copy = (yield from self.clock.now()), session
+        now, copy = (yield from _NOW), session
         while not (yield from self.store.create(evolve(source, id=copy, root=copy, created=now))):
             copy = yield from self.entropy.token()
         # The root's log comes last and at once, so that half a fork is plainly empty.
@@ -216,7 +215,7 @@ class LoggedSessions:
 
     @effect
     def prune(self, older_than: float, *, dry_run: bool = False) -> Do[list[str], StoreError]:
-        cutoff = (yield from self.clock.now()) - older_than
+        cutoff = (yield from _NOW) - older_than
         gone = []
         for info in (yield from self.store.sessions()):
             if max(info.created, info.updated) <= cutoff:  # A fork's entries are older than it.

@@ -156,8 +156,8 @@ def _make(function: Callable[..., Any], **options: Any) -> Tool:
 
     @effect
     def run(text: str, context: ToolContext) -> Do[ToolOutput, Any]:
-        arguments = read(text) | ({context_key: context} if context_key else {})
-        first = tuple(map(arguments.pop, positional))
+        arguments = read(text) | {context_key: context} if context_key else read(text)
+        first = [arguments.pop(key) for key in positional] if positional else ()
         return _output((yield from called(function, first, arguments, blocks)))
 
     @effect
@@ -250,7 +250,7 @@ def called(function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool) -
             raise ToolError(f"SystemExit: {exit}") from None
     if isinstance(value, GeneratorType):
         return value if value.__name__ == "<genexpr>" else (yield from _program(value))
-    return (yield from finish(value)) if isinstance(value, (CoroutineType, Effect)) else value
+    return (yield finish(value)) if isinstance(value, (CoroutineType, Effect)) else value
 
 
 def _program(running: GeneratorType[Any, Any, Any]) -> Do[Any, Any]:
