@@ -60,7 +60,7 @@ def blocking(function: Callable[[], T]) -> Effect[T]:
 
 
 def _blocking(function: Callable[[], T]) -> Do[T]:
-    caller = Caller((yield HANDLERS), (yield COUNTER), apart=True)
+    caller = Caller((yield HANDLERS), (yield COUNTER))
 
     def call() -> T:
         CALLER.set(caller)

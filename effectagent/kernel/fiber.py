@@ -4,11 +4,15 @@ Frames live on a list, so depth costs no Python stack. Whatever a frame yields t
 effect belongs to the runtime (a future, a trap, a simulated wait) and passes through untouched.
 """
 
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CoroutineType, GeneratorType, TracebackType, coroutine
 from typing import Any
+
+from msgspec import Struct
 
 from effectagent.kernel.calls import Fiber, Scheduler, service
 from effectagent.kernel.effects import (
@@ -38,6 +42,7 @@ def fiber(
 ) -> Fiber:
     """A `branch` yields None before its first coroutine, since only then does it need a task."""
     stack: list[tuple[Any, Handlers, Counter | None]] = []
+    callers: list[Caller | None] = []  # What `CALLER` was before each coroutine on the stack.
     top: Any = iter(root)
     value: Any = None
     error: BaseException | None = None
@@ -54,18 +59,18 @@ def fiber(
         except StopIteration as stop:
             if not stack:
                 return stop.value
+            if type(top) is CoroutineType:
+                CALLER.set(callers.pop())
             (top, handlers, counter), value = stack.pop(), stop.value
             continue
-        except GeneratorExit as raised:  # Passed on, it would tell each frame that it is abandoned.
-            error = RuntimeError("the program raised GeneratorExit")
-            error.__cause__ = raised
-            if not stack:
-                raise error from raised
-            top, handlers, counter = stack.pop()
-            continue
         except BaseException as raised:
+            if type(top) is CoroutineType:
+                CALLER.set(callers.pop())
+            if isinstance(raised, GeneratorExit):  # It would tell each frame that it is abandoned.
+                cause, raised = raised, RuntimeError("the program raised GeneratorExit")
+                raised.__cause__ = cause
             if not stack:
-                raise
+                raise raised
             (top, handlers, counter), error = stack.pop(), raised
             continue
         try:
@@ -94,10 +99,11 @@ def fiber(
                 if kind is CoroutineType:
                     stack.append((top, handlers, counter))
                     top, value = value, None
+                    callers.append(CALLER.get())
                     if branch:
                         branch = False
                         yield None
-                    top = _called(top, Caller(handlers, counter))
+                    CALLER.set(Caller(handlers, counter, handlers.thread()))
                     break
                 if kind is Program or issubclass(kind, Program):
                     function, args, kwargs = value._function, value._args, value._kwargs
@@ -123,18 +129,17 @@ def fiber(
             error = raised
 
 
-class Caller:
+class Caller(Struct, eq=False):
     """The program that has called some plain or async code.
 
     A context variable holds it, so the tasks and threads of that code reach the same interpreter.
     """
 
-    __slots__ = ("_counter", "_handlers", "_tasks", "_thread", "has_left")
-
-    def __init__(self, handlers: Handlers, counter: Counter | None, apart: bool = False) -> None:
-        self._handlers, self._counter, self.has_left = handlers, counter, False
-        self._thread = None if apart else handlers.thread()
-        self._tasks: Counter | None = None
+    _handlers: Handlers
+    _counter: Counter | None
+    _thread: int | None = None  # The program's, unless it has sent the code to another.
+    _tasks: Counter | None = None
+    has_left: bool = False
 
     @property
     def is_thread(self) -> bool:
@@ -165,20 +170,6 @@ class Caller:
         finally:
             CALLER.reset(token)
         return values[0]
-
-
-def _called(code: Coroutine[Any, Any, T], caller: Caller) -> Generator[Any, Any, T]:
-    outer = CALLER.get()
-    CALLER.set(caller)
-    try:
-        value = yield from code.__await__()
-    except GeneratorExit:  # It is being collected, in some other context.
-        raise
-    except BaseException:
-        CALLER.set(outer)
-        raise
-    CALLER.set(outer)
-    return value
 
 
 def _after_checkpoint(handler: Handler, /, *args: Any, **kwargs: Any) -> Do[Any, Any]:
