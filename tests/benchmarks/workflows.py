@@ -1,6 +1,7 @@
 """The CPU time of a workflow's step of 200 characters, beside DBOS and LangGraph's `@task`.
 
-    python tests/benchmarks/workflows.py effectagent|async|unrepeatable|dbos|langgraph DB [STEPS]
+    python tests/benchmarks/workflows.py effectagent|async|unrepeatable DB [STEPS]
+    python tests/benchmarks/workflows.py dbos|dbos_async|langgraph DB [STEPS]
     python tests/benchmarks/workflows.py resume DB 10000
 
 DB is a new SQLite file or a postgresql:// URL. The peers need dbos, langgraph and its two
@@ -8,6 +9,7 @@ checkpointers. Each figure is the median of five workflows after a first one, an
 thread of this process but not the database's server.
 """
 
+import asyncio
 import statistics
 import sys
 import time
@@ -43,24 +45,37 @@ def effectagent(db, function=text, repeatable=True, pausing=False):
     return run
 
 
-def dbos(db):
+def dbos(db, awaiting=False):
     from dbos import DBOS, SetWorkflowID
 
     url = db if "://" in db else f"sqlite:///{db}"
     DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
-    one = DBOS.step()(text)
+    one, loop = DBOS.step()(async_text if awaiting else text), asyncio.Runner()
 
     @DBOS.workflow()
     def many(steps):
         for n in range(steps):
             one(n)
 
+    @DBOS.workflow()
+    async def async_many(steps):
+        for n in range(steps):
+            await one(n)
+
+    async def start(id, steps):
+        with SetWorkflowID(id):
+            await async_many(steps)
+
     def run(id, steps):
         with SetWorkflowID(id):
             many(steps)
 
     DBOS.launch()
-    return run
+    return (lambda id, steps: loop.run(start(id, steps))) if awaiting else run
+
+
+def dbos_async(db):
+    return dbos(db, awaiting=True)
 
 
 def langgraph(db):
