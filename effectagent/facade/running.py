@@ -128,7 +128,7 @@ class Running(Operations, Generic[D, O]):
             run = runs.start(profile, said, session, call, aside, whose, key)
             return (yield from locally(run, starting_with(earlier, profile)) if earlier else run)
 
-        run = self._family.running(described(starting), output, deps, tools, model)
+        run = self._family.running(described(starting), output, deps, tools, model, bool(key))
 
         def at(place: Place | None) -> Effect[Answer[Any], RunError]:
             if place and isinstance(place.scope, Durable):

@@ -210,6 +210,7 @@ class Family:
         deps: object = None,
         tools: Sequence[Tool] = (),
         model: str | None = None,
+        final: bool = False,  # An answer that is stored must stay as it is.
     ) -> Effect[Any, RunError]:
         """Do `work` with the agent's profile and code, and with what this one run was given."""
         layers, functions, shape = [self.layer], self.functions, _shape_of(output)
@@ -235,7 +236,7 @@ class Family:
                 profile = _with_model(profile, next(named, model))
             if not shape:
                 return work(profile)
-            shaped = work(profile).bind(lambda answer: runs.shaped(answer, profile, shape.find))
+            shaped = work(profile).bind(lambda it: runs.shaped(it, profile, shape.find, final))
             return shaped.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
 
         return locally(self.profile.bind(runs.under_caller).bind(given), *layers)

@@ -730,6 +730,7 @@ def test_a_key_makes_a_prompt_safe_to_repeat(world):
     first = world.run(agent.ask("one", key="k", output=Note)).unwrap()
     world.run(agent.ask("two", session=first.session)).unwrap()
     assert world.run(agent.ask("one", key="k", output=Note)).unwrap() == first
+    assert "is invalid" in str(world.run(agent.ask("one", key="k", output=list[int])).failure())
     assert "another prompt" in str(world.run(agent.ask("other", key="k")).failure())
     assert world.run(agent.ask("one", key="k", owner="bob")).unwrap().session != first.session
     assert len(world.asked) == 3

@@ -269,10 +269,10 @@ def _compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
 
 @effect
 def shaped(
-    answer: Answer, profile: Profile, parse: Callable[[str], Result[Any, str]]
+    answer: Answer, profile: Profile, parse: Callable[[str], Result[Any, str]], final: bool
 ) -> Do[Answer[Any], RunError]:
     """Give the answer its value. Only one that a run gave without this `output` can be invalid."""
-    if isinstance(parsed := parse(answer.text), Failure):
+    if isinstance(parsed := parse(answer.text), Failure) and not final:
         request = f"That is not valid: {parsed.failure()}. Answer with the corrected JSON alone."
         answer = yield from _loop.run(answer.session, Correcting(profile, request))
         parsed = parse(answer.text)
