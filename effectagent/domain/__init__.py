@@ -92,3 +92,6 @@ from effectagent.domain.questions import Refuse as Refuse
 from effectagent.domain.questions import Ruling as Ruling
 from effectagent.domain.questions import Supply as Supply
 from effectagent.domain.view import View as View
+
+# Type checkers cannot follow this, and go by the `as` above.
+vars()["__all__"] = [k for k, v in vars().items() if k[0].isalpha() and not hasattr(v, "__file__")]

@@ -46,3 +46,6 @@ from effectagent.kernel.tasks import spawn as spawn
 from effectagent.kernel.tasks import starter as starter
 from effectagent.kernel.tasks import stop as stop
 from effectagent.kernel.tasks import wait_for_any as wait_for_any
+
+# Type checkers cannot follow this, and go by the `as` above.
+vars()["__all__"] = [k for k, v in vars().items() if k[0].isalpha() and not hasattr(v, "__file__")]

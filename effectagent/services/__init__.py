@@ -43,3 +43,6 @@ from effectagent.services.tools import ToolContext as ToolContext
 from effectagent.services.tools import ToolOutput as ToolOutput
 from effectagent.services.tools import Tools as Tools
 from effectagent.services.tools import supplied as supplied
+
+# Type checkers cannot follow this, and go by the `as` above.
+vars()["__all__"] = [k for k, v in vars().items() if k[0].isalpha() and not hasattr(v, "__file__")]

@@ -1,7 +1,6 @@
 """The public names, and the members of each that the API reference must show."""
 
 import importlib
-import inspect
 
 import attrs
 
@@ -53,5 +52,4 @@ def exports():
 def published(path):
     """The public names of one module, with their values."""
     module = importlib.import_module(path)
-    own = [k for k, v in vars(module).items() if not (k.startswith("_") or inspect.ismodule(v))]
-    return {name: getattr(module, name) for name in getattr(module, "__all__", own)}
+    return {name: getattr(module, name) for name in module.__all__}
