@@ -21,7 +21,7 @@ from effectagent.domain import Record, RunError, StoreError, ToolCall, ToolSpec,
 from effectagent.domain.log import Answered, Called, Returned, Unknown
 from effectagent.features.agent_code import FUNCTIONS
 from effectagent.features.code import INNER
-from effectagent.features.function_tools.function import result_hint
+from effectagent.features.function_tools.reading import result_hint
 from effectagent.features.function_tools.schema import Shape, rebuilt, to_json
 from effectagent.kernel import Clock, Do, around, blocking, service, sleep, succeed
 from effectagent.rules import call_tools, edited, head_and_tail

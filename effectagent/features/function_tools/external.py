@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from attrs import evolve, field, frozen
 
 from effectagent.domain import External, RunError, ToolError, ToolSpec
-from effectagent.features.function_tools.function import check_name, hint_of, tool
+from effectagent.features.function_tools.function import check_name, tool
+from effectagent.features.function_tools.reading import hint_of
 from effectagent.features.function_tools.schema import Shape
 from effectagent.kernel import Do, effect, succeed
 from effectagent.services import Tool, ToolContext, ToolOutput, supplied

@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-import sys
-import traceback
 import typing
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import CoroutineType, GeneratorType, SimpleNamespace
+from types import CoroutineType, GeneratorType
 from typing import Annotated, Any, Concatenate, Generic, get_args, get_origin, overload
 
 import msgspec
@@ -19,13 +17,22 @@ from msgspec.structs import asdict
 from returns.result import Failure, Success
 
 from effectagent.domain import Image, ToolError, ToolSpec
+from effectagent.features.function_tools.reading import (
+    docstring_of,
+    fixed_in,
+    hint_of,
+    is_method,
+    layers_of,
+    name_of,
+    signature_of,
+    target_of,
+)
 from effectagent.features.function_tools.schema import Shape, is_field, note_in, rebuilt, to_json
 from effectagent.kernel import Do, Effect, blocking, effect, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
 _KEPT = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
-_SECTION = re.compile(r"^([ \t]|[:@]\w|---)", re.MULTILINE).search
 _NO_PARTS = "it cannot yield parts, so return the whole result"
 P = typing.ParamSpec("P")
 Q = typing.ParamSpec("Q")
@@ -134,7 +141,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 def _inherited(function: Any) -> dict[str, Any]:
     """What wraps a tool keeps its options, above all its `needs`. It may have a name of its own."""
-    for inner in _layers(function):
+    for inner in layers_of(function):
         if isinstance(inner, FunctionTool):
             return inner._options | ({} if name_of(function) == name_of(inner) else {"name": None})
     return {}
@@ -162,7 +169,7 @@ def _make(function: Callable[..., Any], **options: Any) -> Tool:
 
     @effect
     def accesses(text: str, context: ToolContext) -> Effect[Any, Any]:
-        given = _fixed(function) | read(text) | {context_key or "context": context}
+        given = fixed_in(function) | read(text) | {context_key or "context": context}
         wanted = signature_of(needs).parameters
         every = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
         return finish(needs(**{k: v for k, v in given.items() if every or k in wanted}))
@@ -193,7 +200,7 @@ def _parameters(function: Any, notes: dict[str, str]) -> tuple[Shape[Any], str, 
     for key, parameter in signature_of(function).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise TypeError(f"a model cannot pass {parameter}; name each argument")
-        if key in _fixed(function):
+        if key in fixed_in(function):
             continue
         if wanted := context_in(hint := hint_of(function, key)):
             context_key, deps = key, next(iter(get_args(wanted)), None)
@@ -271,12 +278,6 @@ def _program(running: GeneratorType[Any, Any, Any]) -> Do[Any, Any]:
             resume, value = running.throw, error
 
 
-def result_hint(function: Callable[..., Any]) -> Any:
-    """The type of what a function of any kind gives in the end."""
-    origin, parts = get_origin(hint := hint_of(function, "return")), get_args(hint)
-    return parts[-1] if origin is Generator else parts[0] if origin in (Do, Effect) else hint
-
-
 def context_in(hint: Any) -> Any:
     """The `ToolContext[...]` that the hint is, also where it is optional or annotated."""
     within = (hint, *get_args(hint))
@@ -307,88 +308,3 @@ def _output(value: object) -> ToolOutput:
         return f"[picture {len(images)}]"
 
     return ToolOutput(to_json(rebuilt(value, taken)), tuple(images))
-
-
-def _layers(function: Any) -> Iterator[Any]:
-    """It, and then each function that it wraps as a partial or as a decorator."""
-    while function is not None:
-        yield function
-        is_partial = isinstance(function, functools.partial)
-        function = function.func if is_partial else getattr(function, "__wrapped__", None)
-
-
-def _fixed(function: Any) -> dict[str, Any]:
-    """The keywords of its partials, which are not the model's to change."""
-    partials = [each for each in _layers(function) if isinstance(each, functools.partial)]
-    return {key: value for each in partials[::-1] for key, value in each.keywords.items()}
-
-
-def target_of(function: Any) -> Any:
-    """The function that does the work, inside a partial or a callable object."""
-    while isinstance(function, functools.partial | FunctionTool):
-        function = function.function if isinstance(function, Tool) else function.func
-    return function if inspect.isroutine(function) else function.__call__
-
-
-def name_of(function: Any) -> str:
-    layers = list(_layers(function))
-    names = (each.__name__ for each in layers if hasattr(each, "__name__"))
-    return next(names, type(layers[-1]).__name__)
-
-
-def is_method(function: Any) -> bool:
-    """Whether it is written in a class, and still waits for its `self` or `cls`."""
-    if not inspect.isfunction(function):
-        return isinstance(function, classmethod)
-    scope = function.__qualname__.rpartition(".")[0]
-    first = next(iter(signature_of(function).parameters), "")
-    return first in ("self", "cls") and bool(scope) and not scope.endswith("<locals>")
-
-
-def docstring_of(function: Any) -> tuple[str, dict[str, str]]:
-    """What it does, and the notes on its parameters."""
-    target = target_of(function)
-    own = getattr(function, "__dict__", {}).get("__doc__")  # As a factory sets it on a partial.
-    if target.__name__ == "__call__" and not target.__doc__:
-        own = own or target.__self__.__doc__
-    text = inspect.cleandoc(own or "") or inspect.getdoc(target) or ""
-    if "\n" not in text:
-        return text, {}
-    import docstring_parser
-
-    parsed = docstring_parser.parse(text)
-    notes = {param.arg_name: param.description or "" for param in parsed.params}
-    summary = (parsed.description or "").strip()
-    # The parser drops prose that follows a section.
-    later = [part for part in text.split("\n\n") if part not in summary and not _SECTION(part)]
-    return "\n\n".join([summary, *later]).strip(), notes
-
-
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    if sys.version_info >= (3, 14):  # Otherwise a name under `TYPE_CHECKING` raises.
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
-
-
-def hint_of(function: Callable[..., Any], name: str) -> Any:
-    """The hint of one parameter, or of "return".
-
-    No model sees the result's type or the context's, so those may be imported under
-    `TYPE_CHECKING`. Any other such hint raises `NameError`.
-    """
-    whole, target = signature_of(function), inspect.unwrap(target_of([*_layers(function)][-1]))
-    hint = whole.return_annotation if name == "return" else whole.parameters[name].annotation
-    holder = SimpleNamespace(__annotations__={name: Any if hint is whole.empty else hint})
-    module, local = getattr(target, "__globals__", {}), dict[str, Any]()
-    if "<locals>" in getattr(target, "__qualname__", ""):  # It may name a class of that function.
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if target.__qualname__.startswith(f"{frame.f_code.co_qualname}."):
-                local = {**frame.f_locals, **local}
-    try:
-        return typing.get_type_hints(holder, module, local, include_extras=True)[name]
-    except (NameError, TypeError):
-        if name != "return" and not re.search(r"\bToolContext\b", str(hint)):
-            raise
-        return Any if name == "return" else ToolContext

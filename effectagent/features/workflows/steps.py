@@ -16,6 +16,7 @@ from effectagent import RunError, kernel
 from effectagent.domain import Answer, Paused, Question, Refuse, StoreError, Supply, ToolCall
 from effectagent.domain.log import Started
 from effectagent.features.function_tools import function as functions
+from effectagent.features.function_tools import reading
 from effectagent.features.workflows import journal
 from effectagent.features.workflows.journal import Kind, Slot, StepFailed, Work, copied, kind_of
 from effectagent.features.workflows.strands import Cancelled, Join, Strand, Strands, refuse
@@ -177,7 +178,7 @@ def _step(
         raise ValueError("a step's retries must be at least 0, and its timeout more than 0")
     if function is None:
         return partial(_step, name=name, repeatable=repeatable, retries=retries, timeout=timeout)
-    made = _Step(function, name or functions.name_of(function), repeatable, retries, timeout)
+    made = _Step(function, name or reading.name_of(function), repeatable, retries, timeout)
     return wraps(function)(lambda *args, **kwargs: made.call(args, kwargs))
 
 
@@ -190,16 +191,16 @@ class _Step:
     ) -> None:
         self.name, self.repeatable, self.retries, self.timeout = name, repeatable, retries, timeout
         self.function, self.blocks = function, functions.may_block(function)
-        self.signature = functions.signature_of(function)
+        self.signature = reading.signature_of(function)
         self.context = ""  # The parameter that takes it.
         with suppress(NameError, StopIteration):  # No parameter's type has to be importable.
             first = next(iter(self.signature.parameters))
-            self.context = first if functions.context_in(functions.hint_of(function, first)) else ""
+            self.context = first if functions.context_in(reading.hint_of(function, first)) else ""
         self.traits = {"repeatable": repeatable, "brief": repeatable and not self.context}
 
     @cached_property
     def kind(self) -> Kind:  # Not sooner, since its hint may name a later class.
-        return Kind(functions.result_hint(self.function))
+        return Kind(reading.result_hint(self.function))
 
     def call(self, args: Any, kwargs: Any) -> Effect[Any, Any]:
         shown = self.signature.bind(*[None] * bool(self.context), *args, **kwargs).arguments

@@ -14,6 +14,7 @@ from effectagent import Agent, Operation, RunError, Supply, ToolContext, domain,
 from effectagent.domain import InvalidAnswer, Profile, Question, Ruling, StoreError, View, log
 from effectagent.features.callbacks import Patient
 from effectagent.features.function_tools import function as functions
+from effectagent.features.function_tools import reading
 from effectagent.features.function_tools.schema import rebuilt
 from effectagent.features.workflows.journal import KINDS, Kind, described, load_error
 from effectagent.features.workflows.running import Run
@@ -37,8 +38,8 @@ class Workflow(Generic[P, T, X]):
 
     def __init__(self, function: Callable[P, Any], name: str = "") -> None:
         update_wrapper(self, function)
-        self.name = name or functions.name_of(function)
-        self._function, self._signature = function, functions.signature_of(function)
+        self.name = name or reading.name_of(function)
+        self._function, self._signature = function, reading.signature_of(function)
         self._described: Callable[..., Effect[Any, Any]] = effect(function)
         self._agent = Agent(name=self.name)  # It has the operations on any session.
         if "self" in self._signature.parameters:
@@ -99,10 +100,10 @@ class Workflow(Generic[P, T, X]):
 
     @cached_property
     def _kinds(self) -> Mapping[str, Kind]:
-        hints = {n: functions.hint_of(self._function, n) for n in self._signature.parameters}
+        hints = {n: reading.hint_of(self._function, n) for n in self._signature.parameters}
         if any(map(functions.context_in, hints.values())):
             raise mistake(TypeError(f"the workflow {self.name} cannot take a context: a step can"))
-        hints["return"] = functions.result_hint(self._function)
+        hints["return"] = reading.result_hint(self._function)
         return {name: Kind(hint) for name, hint in hints.items()}
 
     def _arguments(self, args: Any, kwargs: Any) -> str:
