@@ -76,20 +76,22 @@ def check_conversation(before: View, records: Sequence[Record]) -> None:
 def broken_by_strategy(before: View, after: View) -> Broken | None:
     """The guarantee that a compaction strategy has broken, by whatever way it wrote."""
     if after.replies != before.replies:
-        return _say("valid request", "the compaction strategy added a reply of its own")
+        return breach("valid request", "the compaction strategy added a reply of its own")
     if after.pending and not (before.pending or after.pending.auto):
-        return _say("progress", "the compaction strategy marked an automatic compaction as manual")
+        return breach(
+            "progress", "the compaction strategy marked an automatic compaction as manual"
+        )
     return _lost_request(before, after) or _invalid(before, after)
 
 
 def _bad_summary(entry: log.Summarized, after: View) -> Broken | None:
     if not without_thinking(entry.summary).strip():
-        return _say("sound summary", "the summary is empty")
+        return breach("sound summary", "the summary is empty")
     summary = after.history[0].tokens
     others = after.briefing.tokens + sum(i.tokens for i in Limits(after).requests()[-1:])
     if summary + others >= after.window:
         free = max(after.window - others, 0)
-        return _say("sound summary", f"the summary takes {summary:,} tokens, of {free:,} free")
+        return breach("sound summary", f"the summary takes {summary:,} tokens, of {free:,} free")
     return None
 
 
@@ -98,22 +100,20 @@ def _lost_request(before: View, after: View, seen: int | None = None) -> Broken 
     shown = {item.id: item.message for item in after.history}
     for item in active[:1] + active[-1:]:
         if shown.get(item.id) != item.message:
-            return _say("active request", f"the user's message {item.message.text!r:.60} would go")
+            return breach(
+                "active request", f"the user's message {item.message.text!r:.60} would go"
+            )
     return None
 
 
 def _invalid(before: View, after: View) -> Broken | None:
     # A session that is invalid already must stay open to the entries that mend it.
     if (problem := conversation_problem(after)) and not conversation_problem(before):
-        return invalid_request(problem)
+        return breach("valid request", problem)
     return None
 
 
-def invalid_request(problem: str) -> Broken:
-    return _say("valid request", problem)
-
-
-def _say(guarantee: Guarantee, problem: str) -> Broken:
+def breach(guarantee: Guarantee, problem: str) -> Broken:
     return f"the guarantee '{guarantee}' would be broken: {problem}", guarantee
 
 
@@ -130,7 +130,7 @@ def _valid_request(inner: Model, request: ModelRequest) -> Effect[Reply, RunErro
     if request.source.session and not isinstance(messages := request.messages, Messages):
         prefilled = messages and isinstance(messages[-1], AssistantMessage)
         if problem := history_problem(messages, [_TO_COME] if prefilled else []):
-            return fail(GuaranteeBroken(*invalid_request(problem)))
+            return fail(GuaranteeBroken(*breach("valid request", problem)))
     return inner.complete(request)
 
 

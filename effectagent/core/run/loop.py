@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from attrs import evolve, frozen
 
 from effectagent.core.run import calls, overflow
-from effectagent.core.run.guards import conversation_problem, invalid_request
+from effectagent.core.run.guards import breach, conversation_problem
 from effectagent.core.run.progress import answer_of, at_limit, dead_end, nudge
 from effectagent.core.run.replies import entries_for, starts_at_once
 from effectagent.core.session.limits import trigger_warning
@@ -129,7 +129,7 @@ def _prepare(view: View) -> Do[View, RunError]:
         yield from brief(view)
         view = yield from _sessions.view(session)
         if problem := conversation_problem(view):  # Someone wrote to the store, past the guard.
-            raise GuaranteeBroken(*invalid_request(problem))
+            raise GuaranteeBroken(*breach("valid request", problem))
     if not view.turn.calls and (text := nudge(view)):
         yield from _sessions.append(session, log.Sound({f"n{view.length}": log.Nudged(text)}))
         view = yield from _sessions.view(session)
@@ -147,7 +147,7 @@ def brief(view: View) -> Do[View, RunError]:
             yield from _events.emit(Warned(view.source, info.warning))
     tools = tuple((yield from service(Tools).offer(view.profile)))
     if len({tool.name for tool in tools}) < len(tools):
-        raise GuaranteeBroken(*invalid_request("two tools have one name"))
+        raise GuaranteeBroken(*breach("valid request", "two tools have one name"))
     known = min(view.sizing.learned or window, window)
     tools = tuple((yield from service(Shortlist).choose(view, tools, known)))
     parts = list((yield from service(SystemPrompt).build(view, tools, known)).values())
@@ -213,8 +213,7 @@ def _ask(view: View) -> Do[View | None, RunError]:
         entries[f"end{view.length}"] = log.Ended(StepLimit(problem, reply.message.text))
     after: View = yield _sessions.append(session, entries)
     if after.replies == view.replies:  # Going on would ask, and pay, for ever.
-        problem = "the guarantee 'progress' would be broken: `Sessions` did not store the reply"
-        raise GuaranteeBroken(problem, "progress")
+        raise GuaranteeBroken(*breach("progress", "`Sessions` did not store the reply"))
     return (yield from brief(after)) if not after.briefed and after.calls else after
 
 
