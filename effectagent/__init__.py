@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     )
     from effectagent.backends.runtimes.simulation import run_pure as run_pure
     from effectagent.core.session.reader import Moment as Moment, Reader as Reader
-    from effectagent.core.session.state import State as State, charge as charge
     from effectagent.domain import (
         Answer as Answer,
         Approve as Approve,
@@ -42,6 +41,7 @@ if TYPE_CHECKING:
         external as external,
     )
     from effectagent.features.function_tools.function import tool as tool
+    from effectagent.features.state import State as State, charge as charge
     from effectagent.features.workflows.steps import ask_for as ask_for, step as step
     from effectagent.features.workflows.journal import (
         StepFailed as StepFailed,

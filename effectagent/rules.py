@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         delegations as delegations,
     )
     from effectagent.domain.messages import clean as clean
+    from effectagent.domain.patches import patched as patched
     from effectagent.features.compaction.cutting import (
         Cut as Cut,
         chunks as chunks,

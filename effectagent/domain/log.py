@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 from attrs import field, frozen
 
 from effectagent.domain.agents import Profile
-from effectagent.domain.carried import Notes, Term
+from effectagent.domain.carried import Notes as Notes
+from effectagent.domain.carried import Term as Term
 from effectagent.domain.errors import RunError
 from effectagent.domain.events import JobStatus
 from effectagent.domain.messages import (
@@ -498,37 +499,6 @@ class Record:
         return int(found[1]) if (found := _FROM_CALL(self.id)) else 0
 
 
-__all__ = [
-    "Accepted",
-    "Answered",
-    "Asked",
-    "Began",
-    "Briefed",
-    "Called",
-    "Changed",
-    "Configured",
-    "Delegated",
-    "Ended",
-    "Entry",
-    "Granted",
-    "Hidden",
-    "Marked",
-    "Notes",
-    "Nudged",
-    "Own",
-    "Prompted",
-    "Reaped",
-    "Refused",
-    "Replied",
-    "Returned",
-    "Rewound",
-    "Shed",
-    "Sound",
-    "Spawned",
-    "Spent",
-    "Started",
-    "Summarized",
-    "Term",
-    "Unknown",
-    "Unmarked",
-]
+# Type checkers cannot follow this, and go by what is defined here and by the `as` above.
+_KINDS = {*get_args(Entry), Notes, Sound, Term, Unknown} - {SetAside, Suspended, TakenUp}
+vars()["__all__"] = ["Entry", *sorted(kind.__name__ for kind in _KINDS)]

@@ -5,6 +5,7 @@ from effectagent.kernel.calls import Entropy as Entropy
 from effectagent.kernel.calls import Scheduler as Scheduler
 from effectagent.kernel.calls import service as service
 from effectagent.kernel.combinators import TimedOut as TimedOut
+from effectagent.kernel.combinators import at_once as at_once
 from effectagent.kernel.combinators import attempt as attempt
 from effectagent.kernel.combinators import blocking as blocking
 from effectagent.kernel.combinators import bracket as bracket

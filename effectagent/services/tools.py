@@ -27,8 +27,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.agents import External
 from effectagent.domain.messages import NO_USAGE
-from effectagent.kernel import Do, Effect, effect, service, succeed
-from effectagent.kernel.combinators import at_once
+from effectagent.kernel import Do, Effect, at_once, effect, service, succeed
 from effectagent.services.core import Events
 
 Deps = TypeVar("Deps", covariant=True, default=Any)

@@ -125,8 +125,10 @@ print(view.state, view.pins)"""
 def test_changing_one_key_of_a_large_map_stores_that_key_alone(how):
     prices, do = State("prices", dict[str, int], default={}), session()
     do(prices.update("s", lambda _: {f"item/{n}": n for n in range(5000)}))
-    changing = prices.update("s", lambda all: all | {"item/7": -1})
-    do(changing if how == "update" else prices.put("s", "item/7", -1))
+    if how == "update":
+        do(prices.update("s", lambda all: all | {"item/7": -1}))
+    else:
+        do(prices.put("s", "item/7", -1))
     assert len(encode_entry(do(service(Store).read("s"))[-1].entry)) < 200
     assert do(prices.get("s")) == {f"item/{n}": -1 if n == 7 else n for n in range(5000)}
 
@@ -181,6 +183,39 @@ def test_values_come_back_typed_and_as_copies_and_a_wrong_one_is_refused():
     with pytest.raises(TypeError, match="does not fit the state 'book'"):
         do(book.update("s", lambda _: "a text"))
     assert do(book.get("s")) == full
+
+
+@dataclasses.dataclass
+class Paid:
+    amount: int
+
+
+@dataclasses.dataclass
+class Refunded:
+    amount: int
+
+
+def test_a_union_of_classes_comes_back_as_the_class_that_went_in():
+    last, do = State("last", dict[str, Paid | Refunded], default={"a": Paid(0)}), session()
+    do(last.update("s", lambda old: old | {"a": Refunded(0)}))
+    do(last.put("s", "b", Paid(5)))
+    assert do(last.get("s")) == {"a": Refunded(0), "b": Paid(5)}
+
+
+def test_a_number_that_is_given_as_text_is_stored_as_the_type_says():
+    count, do = State("count", int, default=0), session()
+    do(count.update("s", lambda _: "5"))
+    assert do(sessions.view("s")).state == {"count": 5}
+
+
+def test_an_update_that_is_never_awaited_warns_at_its_line():
+    async def forgetful(context: ToolContext) -> None:
+        basket.update("s", lambda items: [*items, "rye"])
+
+    do = session([call("forgetful"), call("add", item="a"), call("add_pair", item="b")], "Done.")
+    with pytest.warns(RuntimeWarning, match="state 'basket' was never awaited") as heard:
+        do(Agent(tools=[forgetful, add, add_pair]).ask("Go.", session="s"))
+    assert [each.filename for each in heard] == [__file__]
 
 
 class Login(pydantic.BaseModel):

@@ -8,8 +8,8 @@ from ag_ui import core as ui
 from attrs import Factory, define
 
 from effectagent import domain as ours
-from effectagent.domain.patches import below
 from effectagent.features.code import INNER
+from effectagent.features.state import below
 
 Told = Iterator[ui.BaseEvent]
 

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
-import msgspec
+from msgspec.json import decode, encode
+from typing_extensions import TypeForm
 
 from effectagent.domain import StoreError, Usage, View
 from effectagent.domain.log import Changed, Spent
-from effectagent.domain.patches import below, difference, patched
-from effectagent.domain.questions import as_json
-from effectagent.kernel import Do, Effect, Entropy, Place, effect, placed, service
-from effectagent.kernel.combinators import at_once
+from effectagent.features.function_tools.schema import Shape
+from effectagent.kernel import Do, Effect, Entropy, Place, at_once, effect, placed, service
+from effectagent.rules import patched
 from effectagent.services import Sessions, Store, ToolContext
-
-if TYPE_CHECKING:
-    from typing_extensions import TypeForm
 
 T = TypeVar("T")
 V = TypeVar("V")
 
+_MASK = '"**********"'  # How pydantic writes a secret, unless a serializer reveals it.
 _sessions, _store = service(Sessions), service(Store)
 
 
@@ -59,14 +59,13 @@ class State(Generic[T]):
         note: Callable[[T], str] | None = None,
         briefing: bool = False,
     ) -> None:
-        self._name, self._kind, self._note, self._briefing = name, kind, note, briefing
-        self._default = as_json(default)
-        self._typed(self._default, kind)
+        self._name, self._note, self._briefing = name, note, briefing
+        self._shape = Shape[T](kind)
+        self._default = self._stored(default)
 
     def of(self, view: View) -> T:
         """The value in this view. It is a copy, so changing it changes nothing else."""
-        value: T = self._typed(self._data(view), self._kind)
-        return value
+        return self._typed(encode(self._data(view)).decode())
 
     def get(self, session: str) -> Effect[T, StoreError]:
         """The value as it is now."""
@@ -80,7 +79,7 @@ class State(Generic[T]):
         """
 
         def patch(view: View) -> Any:
-            return difference(self._data(view), self._checked(change(self.of(view)), self._kind))
+            return _difference(self._data(view), self._stored(change(self.of(view))))
 
         return self._write(session, patch)
 
@@ -88,21 +87,24 @@ class State(Generic[T]):
         self: State[dict[str, V]], session: str, key: str, value: V
     ) -> Effect[None, StoreError]:
         """Set one key of a dict, without reading or checking the others."""
-        data = self._checked({key: value}, self._kind)
+        data = self._stored({key: value})
         patch = [{"op": "add", "path": below("", key), "value": data[key]} for key in data]
         return self._write(session, lambda _: patch, blind=self._note is None)
 
     def _data(self, view: View) -> Any:
         return view.state.get(self._name, self._default)
 
-    def _checked(self, value: object, kind: Any) -> Any:
-        self._typed(data := as_json(value), kind)
-        return data
+    def _stored(self, value: T) -> Any:
+        """The value as JSON data. It is read back first, which makes a "5" the `int` 5."""
+        back = self._typed(text := self._shape.encode(value))
+        if _MASK in text and back != value:
+            raise TypeError(f"the log cannot keep the secret in {self._name!r}: pass it in `deps`")
+        return decode(text if back == value else self._shape.encode(back))
 
-    def _typed(self, data: object, kind: Any) -> Any:
+    def _typed(self, text: str) -> T:
         try:
-            return msgspec.json.decode(msgspec.json.encode(data), type=kind, dec_hook=_model)
-        except msgspec.ValidationError as error:
+            return self._shape.decode(text)
+        except ValueError as error:
             raise TypeError(f"a value does not fit the state {self._name!r}: {error}") from None
 
     def _write(
@@ -113,19 +115,40 @@ class State(Generic[T]):
             if first := self._name not in view.state:  # A reader may not know the default.
                 changes = ({"op": "add", "path": "", "value": patched(self._default, changes)},)
             note = self._note and self._note(
-                self._typed(patched(self._data(view), changes), self._kind)
+                self._typed(encode(patched(self._data(view), changes)).decode())
             )
             after = None if blind and not first else view.changed.get(self._name, 0)
             rebrief = self._briefing and bool(changes)
             return Changed(self._name, changes, after, view.length, note, rebrief)
 
-        return at_once(placed(lambda place: _commit(session, entry, place)))
+        def commit(place: Place | None) -> Effect[None, StoreError]:
+            forgotten.detach()
+            return _commit(session, entry, place)
+
+        problem = f"a change of the state {self._name!r} was never awaited, so it is not stored"
+        forgotten = weakref.finalize(commit, warnings.warn, problem, RuntimeWarning, 2)
+        return at_once(placed(commit))
 
 
-def _model(kind: Any, data: object) -> Any:
-    if hasattr(kind, "model_validate_json"):
-        return kind.model_validate_json(msgspec.json.encode(data), by_name=True)
-    return data  # msgspec checks that it is of that kind.
+def _difference(old: Any, new: Any, path: str = "") -> Iterator[dict[str, Any]]:
+    """The operations that turn `old` into `new`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        rest = iter(old)  # Order counts: from the first key out of place, all are added anew.
+        kept = set(itertools.takewhile(lambda key: key in rest, new))
+        yield from ({"op": "remove", "path": below(path, key)} for key in old if key not in kept)
+        for key, value in new.items():
+            if key not in kept:
+                yield {"op": "add", "path": below(path, key), "value": value}
+            elif encode(old[key]) != encode(value):  # As text, since 1 == True.
+                yield from _difference(old[key], value, below(path, key))
+    elif isinstance(old, list) and isinstance(new, list) and encode(new[: len(old)]) == encode(old):
+        yield from ({"op": "add", "path": f"{path}/-", "value": item} for item in new[len(old) :])
+    elif encode(old) != encode(new):
+        yield {"op": "replace", "path": path, "value": new}
+
+
+def below(path: str, key: str) -> str:
+    return f"{path}/{key.replace('~', '~0').replace('/', '~1')}"
 
 
 @effect
