@@ -7,7 +7,7 @@ from effectagent.lazy import export
 if TYPE_CHECKING:
     from effectagent.core.run.containment import mask as mask
     from effectagent.core.run.guards import without_thinking as without_thinking
-    from effectagent.core.run.loop import call_tools as call_tools
+    from effectagent.core.run.loop import call_tools as call_tools, request_for as request_for
     from effectagent.core.run.openings import Prompting as Prompting, configuring as configuring
     from effectagent.core.run.permissions import (
         choices as choices,
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from effectagent.core.run.progress import answer_of as answer_of
     from effectagent.core.run.replies import history_problem as history_problem
-    from effectagent.core.run.loop import request_for as request_for
+    from effectagent.core.run.runs import run_on as run_on, run_prompt as run_prompt
     from effectagent.core.session.carrying import INSTRUCTIONS as INSTRUCTIONS, carry as carry
     from effectagent.core.session.events import pruned as pruned
     from effectagent.core.session.limits import (
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
         trigger as trigger,
         usable as usable,
     )
-    from effectagent.core.session.owners import in_session as in_session
     from effectagent.core.session.rewinding import in_force as in_force
     from effectagent.core.session.rulings import (
         edited as edited,
@@ -61,6 +60,7 @@ if TYPE_CHECKING:
         overflow as overflow,
         prune_plan as prune_plan,
     )
+    from effectagent.features.nesting import in_session as in_session
     from effectagent.features.profiles import resolve_compaction as resolve_compaction
     from effectagent.features.recall.search import searchable as searchable, terms as terms
     from effectagent.features.system_prompt import family as family

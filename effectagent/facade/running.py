@@ -14,17 +14,9 @@ from effectagent.core.run import runs
 from effectagent.domain import Answer, Profile, RunError, View
 from effectagent.facade.operation import Operation, Operations
 from effectagent.facade.sessions import as_owner
-from effectagent.features.history import Earlier, messages_of, starting_with
-from effectagent.features.subagents import handing_over
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Place,
-    locally,
-    placed,
-)
-from effectagent.kernel.effects import described
+from effectagent.features import asking
+from effectagent.features.history import Earlier, messages_of
+from effectagent.kernel import Effect, Interpreter, Place, placed
 from effectagent.presets.family import as_asked
 from effectagent.services import OPERATOR, Durable, Tool, owner_of
 
@@ -121,14 +113,10 @@ class Running(Operations, Generic[D, O]):
         output = output or self.output
         whose, message, earlier = owner_of(owner), attached(prompt, files), messages_of(history)
 
-        def starting(profile: Profile) -> Do[Answer, RunError]:
-            said, call = (yield from message), None
-            if subagent is not None:
-                call = yield from handing_over(profile, subagent, said.text)
-            run = runs.start(profile, said, session, call, aside, whose, key)
-            return (yield from locally(run, starting_with(earlier, profile)) if earlier else run)
+        def starting(profile: Profile) -> Effect[Answer, RunError]:
+            return asking.start(profile, message, session, whose, key, aside, subagent, earlier)
 
-        run = self._family.running(described(starting), output, deps, tools, model, bool(key))
+        run = self._family.running(starting, output, deps, tools, model, bool(key))
 
         def at(place: Place | None) -> Effect[Answer[Any], RunError]:
             if place and isinstance(place.scope, Durable):
@@ -164,7 +152,7 @@ class Running(Operations, Generic[D, O]):
         """
 
         def going_on(profile: Profile) -> Effect[Answer, RunError]:
-            return as_asked(profile, session).bind(lambda it: runs.resume(it, session))
+            return as_asked(profile, session).bind(lambda it: asking.resume(it, session))
 
         resuming = self._family.running(going_on, output or self.output, deps, tools, model)
         return self._operation(as_owner(owner, session, resuming), is_run=True)

@@ -2,27 +2,23 @@
 
 from effectagent.core.run import questions as approvals
 from effectagent.core.run import runs
-from effectagent.core.session import owners, rewinding
+from effectagent.core.session import rewinding
 from effectagent.domain import (
     ChatMessage,
-    InvalidAnswer,
     Question,
     Rewind,
     Ruling,
     RunError,
     SessionPage,
     StoreError,
-    Supply,
 )
 from effectagent.domain.policy import whole
 from effectagent.facade.operation import Operation, Operations
+from effectagent.features import asking, memory
 from effectagent.features import history as chats
-from effectagent.features import memory
-from effectagent.features.function_tools.external import ExternalTool
-from effectagent.kernel import Do, Effect, effect, fail, locally, service
+from effectagent.kernel import Effect, locally, service
 from effectagent.kernel.effects import T, Y
-from effectagent.rules import edited
-from effectagent.services import OPERATOR, Catalog, Sessions, owned, owner_of
+from effectagent.services import OPERATOR, Sessions, owned, owner_of
 
 
 def as_owner(owner: str, session: str, work: Effect[T, Y]) -> Effect[T, Y | StoreError]:
@@ -57,7 +53,7 @@ class OnSessions(Operations):
         if isinstance(question, str):
             found = approvals.named(question, owner_of(owner))
             return self._operation(found.bind(lambda it: self.decide(it, decision)))
-        vetted = locally(_vetted(question, decision), self._family.layer)
+        vetted = locally(asking.vetted(question, decision), self._family.layer)
         answering = vetted.bind(lambda _: approvals.answer(question, decision))
         return self._operation(as_owner(owner, question.session, answering))
 
@@ -67,7 +63,7 @@ class OnSessions(Operations):
         It gives True if an unfinished run will see the message. After False the message is still
         stored, and `resume` has it answered.
         """
-        return self._operation(as_owner(owner, session, runs.send(session, text)))
+        return self._operation(as_owner(owner, session, asking.send(session, text)))
 
     def sessions(
         self, *, owner: str = OPERATOR, limit: int = 50, after: str | None = None
@@ -114,7 +110,7 @@ class OnSessions(Operations):
 
         It fails with `SessionBusy` while the session runs.
         """
-        return self._operation(owners.delete(session, owner_of(owner)))
+        return self._operation(runs.delete(session, owner_of(owner)))
 
     def rewind(
         self,
@@ -145,17 +141,3 @@ class OnSessions(Operations):
     ) -> Operation[Rewind, RunError]:
         """Take back the latest rewind, unless the conversation has gone on since."""
         return self._operation(as_owner(owner, session, rewinding.redo(session, force=force)))
-
-
-@effect
-def _vetted(question: Question, decision: Ruling) -> Do[None, InvalidAnswer]:
-    """Check now what the tool would find wrong later, while the person can still mend it."""
-    tools, name = (yield from service(Catalog).tools()), question.call.name
-    tool = tools.get(f"{question.agent}/{name}") or tools.get(name)
-    problem = None
-    if tool and tool.check and (call := edited(question.call, decision)):
-        problem = tool.check(call.arguments)
-    elif isinstance(tool, ExternalTool) and isinstance(decision, Supply):
-        problem = tool.problem(decision.value)
-    if problem:
-        yield from fail(InvalidAnswer(problem, session=question.session))

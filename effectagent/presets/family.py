@@ -18,16 +18,17 @@ from warnings import warn
 from attrs import evolve
 
 from effectagent.backends.rules.builtin import check, settled, translated
-from effectagent.core.run import runs
 from effectagent.core.run.permissions import matches
 from effectagent.domain import AgentSpec, Profile, RunError
 from effectagent.domain.agents import External
 from effectagent.extras import require
 from effectagent.features.agent_code import INJECTING, Code, Functions, depending_on
+from effectagent.features.asking import shaped
 from effectagent.features.callbacks import dropping_deltas
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.handoffs import handing_off, transfer, transfer_name
 from effectagent.features.jobs.services import JOB, STARTERS
+from effectagent.features.nesting import under_caller
 from effectagent.features.subagents import TASK
 from effectagent.features.tool_search import find_tools
 from effectagent.kernel import (
@@ -236,10 +237,10 @@ class Family:
                 profile = _with_model(profile, next(named, model))
             if not shape:
                 return work(profile)
-            shaped = work(profile).bind(lambda it: runs.shaped(it, profile, shape.find, final))
-            return shaped.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
+            typed = work(profile).bind(lambda it: shaped(it, profile, shape.find, final))
+            return typed.map(lambda answer: evolve(answer, text=shape.unwrapped(answer.text)))
 
-        return locally(self.profile.bind(runs.under_caller).bind(given), *layers)
+        return locally(self.profile.bind(under_caller).bind(given), *layers)
 
     def _external(self, tools: Sequence[Tool]) -> tuple[External, ...]:
         found: dict[str, External] = {}

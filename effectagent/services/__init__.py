@@ -14,6 +14,7 @@ from effectagent.services.core import Tokens as Tokens
 from effectagent.services.helpers import OPERATOR as OPERATOR
 from effectagent.services.helpers import holding as holding
 from effectagent.services.helpers import is_answered as is_answered
+from effectagent.services.helpers import main_only as main_only
 from effectagent.services.helpers import owned as owned
 from effectagent.services.helpers import owner_of as owner_of
 from effectagent.services.seams import Background as Background

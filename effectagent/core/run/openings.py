@@ -87,17 +87,6 @@ class Prompting:
         return entries
 
 
-@frozen
-class Correcting:
-    """Sends a finished run back to work, with its request still the active one."""
-
-    profile: Profile
-    text: str
-
-    def __call__(self, view: View, /) -> Mapping[str, log.Entry]:
-        return configuring(view, self.profile) | {f"n{view.length}": log.Nudged(self.text)}
-
-
 def configuring(view: View, profile: Profile) -> dict[str, log.Entry]:
     """Give the entry that makes `profile` the session's, unless it is that already."""
     if view.source.session and profile == view.profile:

@@ -1,168 +1,52 @@
-"""What a user does to a session: prompt it, resume it, write to it while it runs, compact it."""
-
-from collections.abc import Callable
-from hashlib import blake2b
-from typing import Any
+"""What a user does to a whole session: prompt it, resume it, compact it, delete it."""
 
 from attrs import evolve
-from returns.result import Failure, Result
 
 from effectagent.core.run import overflow
 from effectagent.core.run import questions as approvals
 from effectagent.core.run.loop import brief
-from effectagent.core.run.openings import (
-    Correcting,
-    Prompting,
-    Resuming,
-    approved_calls,
-    configuring,
-)
-from effectagent.core.run.progress import answer_of
-from effectagent.core.session import owners
-from effectagent.core.session.reader import Reader
-from effectagent.core.session.unfinished import can_take_up, delegations, is_idle, parked_requests
+from effectagent.core.run.openings import Prompting, Resuming, approved_calls, configuring
+from effectagent.core.session.sessions import delete_tree
+from effectagent.core.session.unfinished import can_take_up, delegations, is_idle
 from effectagent.domain import (
     Answer,
-    InvalidOutput,
+    Check,
     Paused,
     Profile,
     Refuse,
     RunError,
     SessionNotFound,
-    Source,
     StoreError,
-    ToolCall,
-    UserMessage,
     View,
 )
-from effectagent.domain.agents import Check
-from effectagent.domain.log import Prompted, Sound, Unmarked
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Entropy,
-    Place,
-    catch,
-    effect,
-    fail,
-    mistake,
-    placed,
-    service,
-    succeed,
-)
+from effectagent.domain.log import Unmarked
+from effectagent.kernel import Do, Effect, catch, effect, fail, service
 from effectagent.services import (
     Compaction,
     Loop,
     Opening,
     Sessions,
     Store,
-    ToolContext,
     holding,
+    main_only,
+    owned,
 )
-from effectagent.services.helpers import main_only
 
-MAX_NESTING = 16  # Of agents that tools and steps run.
-_HOOKS = 2  # The same, of those that hooks run.
-_ENDLESS = (
-    "the agent {} is run inside itself again and again. A hook also wraps the agents that it runs: "
-    "let their calls through, as with `if request.source.depth: return inner.complete(request)`"
-)
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
 
 
-def _root(session: str, below: bool = False) -> Do[View, RunError]:
-    """The session of an agent that is no subagent, unless it is asked from `below` its parent."""
-    view = yield from _sessions.view(session)
-    if not below:
-        yield from main_only(view.info)
-    if view.profile.program:
-        raise RunError(f"{session} is a run of the workflow {view.profile.name}: use that")
-    return view
-
-
-def _message_id(view: View) -> Do[str]:
-    return f"u{view.length}-{(yield from service(Entropy).token())[:6]}"
-
-
-def _refuse_empty(message: UserMessage) -> None:
-    if not (message.text.strip() or message.images):
-        raise RunError("the prompt is empty")
-
-
 @effect
-def start(
-    profile: Profile,
-    message: UserMessage,
-    session: str | None,
-    call: ToolCall | None,
-    aside: bool = False,
-    owner: str | None = None,
-    key: str | None = None,
-) -> Effect[Answer, RunError]:
-    _refuse_empty(message)
-    keyed = key and f"key-{blake2b(repr((owner, profile.name, key)).encode()).hexdigest()[:24]}"
-
-    def work(id: str, placed: str | None) -> Do[Answer, RunError]:
-        view = yield from _root(id, placed is not None or session is None)
-        prompt = keyed or placed
-        if not (prompt and (stored := (yield from service(Store).get(id, prompt)))):
-            prompt = prompt or (yield from _message_id(view))
-            return (yield from _prompt(view, profile, prompt, message, call, aside))
-        if stored.entry != Prompted(message):
-            what = f"the key {key!r}" if key else "this place in the program"
-            raise RunError(f"{what} was used for another prompt", session=id)
-        if aside and prompt not in parked_requests(view):  # It takes up no turn that waits.
-            view = view.but({"parked": ()})
-        return (yield from _again(view, profile, prompt))
-
-    return owners.in_session(session or keyed or session, owner, message.text, work)
-
-
-def under_caller(profile: Profile) -> Effect[Profile, RunError]:
-    """An agent that a tool, a step or a hook runs is held to the rules of the run around it."""
-
-    def at(place: Place | None) -> Effect[Profile, RunError]:
-        scope = place and place.scope
-        if isinstance(scope, Source):
-            return _sessions.view(scope.session).map(below)
-        return succeed(below(scope.view) if isinstance(scope, ToolContext) else profile)
-
-    def below(view: View) -> Profile:
-        above = view.profile
-        if (depth := above.depth + 1) > MAX_NESTING or view.info.id.count("/t0.") >= _HOOKS:
-            raise mistake(RecursionError(_ENDLESS.format(profile.name)))
-        model, rules = profile.model or above.model, (*profile.rules, *filter(None, above.rules))
-        return evolve(
-            profile, model=model, rules=rules, depth=depth, max_depth=profile.max_depth + depth
-        )
-
-    return placed(at)
-
-
-def _again(view: View, profile: Profile, prompt: str) -> Do[Answer, RunError]:
-    """Go on with a prompt that is stored, or give the answer that it had."""
-    if prompt in view.requests:
-        return (yield from _resume(profile, view))
-    reader, found = Reader(view.info), False
-    while prompt not in view.rewound and (moments := (yield from reader.read())):
-        for moment in moments:
-            found = found or moment.record.id == prompt
-            if found and moment.after.answer is not None:
-                return answer_of(moment.after)
-    raise RunError("that prompt was taken back: use another key", session=view.info.id)
-
-
-def _prompt(
-    view: View, profile: Profile, id: str, message: UserMessage, call: ToolCall | None, aside: bool
-) -> Do[Answer, RunError]:
-    session = view.info.id
-    approved = frozenset(() if aside else (yield from _approved(view)))
-    if approved and (view.parked or delegations(view)):  # The opening reaches only the open turn.
+def run_prompt(view: View, opening: Prompting) -> Do[Answer, RunError]:
+    """Run a new prompt to its answer. The calls that a person has approved still run before it."""
+    session, profile = view.info.id, opening.profile
+    if opening.aside or not (approved := (yield from _approved(view))):
+        return (yield from _loop.run(session, opening))
+    if view.parked or delegations(view):  # The opening reaches only the open turn.
         yield from holding(_sessions, session, _refuse_the_rest(session))
-    if approved and call:  # That call is a turn of its own, so it cannot wait behind them.
-        yield from _resume(profile, (yield from _sessions.view(session)))
-    opening = Prompting(profile, id, message, call, aside, approved)
-    if approved and view.parked:
+    if opening.call:  # That call is a turn of its own, so it cannot wait behind them.
+        yield from run_on((yield from _sessions.view(session)), profile)
+    opening = evolve(opening, approved=frozenset(approved))
+    if view.parked:
         return (yield from _through_parked(profile, session, opening))
     return (yield from _loop.run(session, opening))
 
@@ -184,11 +68,8 @@ def _approved(view: View) -> Do[set[str], StoreError]:
 
 
 @effect
-def resume(profile: Profile, session: str) -> Do[Answer, RunError]:
-    return (yield from _resume(profile, (yield from _root(session))))
-
-
-def _resume(profile: Profile, view: View) -> Do[Answer, RunError]:
+def run_on(view: View, profile: Profile) -> Do[Answer, RunError]:
+    """Go on with a session under `profile`, and with the turns that it has set aside."""
     session = view.info.id
     if problem := _unchecked(view, profile):
         raise RunError(problem, session=session)
@@ -234,17 +115,6 @@ def _unchecked(view: View, profile: Profile) -> str | None:
     return None
 
 
-@effect
-def send(session: str, text: str) -> Do[bool, RunError]:
-    """Store a message at once, and say whether an unfinished run will see it."""
-    message = UserMessage(text)
-    _refuse_empty(message)
-    id = yield from _message_id((yield from _root(session, below=True)))
-    # The view from the append itself, so that a run which ends meanwhile is judged rightly.
-    view = yield from _sessions.append(session, Sound({id: Prompted(message)}))
-    return bool(view.source.session) and view.failure is None and not view.reopened
-
-
 def compact(session: str, focus: str, profile: Profile) -> Effect[View, RunError]:
     return holding(_sessions, session, _compact(session, focus, profile))
 
@@ -268,15 +138,7 @@ def _compact(session: str, focus: str, profile: Profile) -> Do[View, RunError]:
 
 
 @effect
-def shaped(
-    answer: Answer, profile: Profile, parse: Callable[[str], Result[Any, str]], final: bool
-) -> Do[Answer[Any], RunError]:
-    """Give the answer its value. Only one that a run gave without this `output` can be invalid."""
-    if isinstance(parsed := parse(answer.text), Failure) and not final:
-        request = f"That is not valid: {parsed.failure()}. Answer with the corrected JSON alone."
-        answer = yield from _loop.run(answer.session, Correcting(profile, request))
-        parsed = parse(answer.text)
-    if isinstance(parsed, Failure):
-        problem = f"the answer is invalid: {parsed.failure()}"
-        raise InvalidOutput(problem, answer.text, session=answer.session)
-    return evolve(answer, value=parsed.unwrap())
+def delete(session: str, owner: str | None) -> Do[None, StoreError]:
+    info = yield from owned(session, owner)
+    yield from main_only(info)
+    yield from holding(_sessions, session, delete_tree(service(Store), session))
