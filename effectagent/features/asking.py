@@ -12,6 +12,7 @@ from effectagent.domain import Answer, Message, Profile, RunError, UserMessage, 
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.history import starting_with
 from effectagent.features.nesting import in_session
+from effectagent.features.refusals import rejected
 from effectagent.features.subagents import handing_over
 from effectagent.kernel import Do, Effect, Entropy, effect, locally, service
 from effectagent.rules import Prompting, answer_of, configuring, edited, run_on, run_prompt
@@ -41,7 +42,9 @@ def start(
         prompt = keyed or placed
         if not (prompt and (stored := (yield from service(Store).get(id, prompt)))):
             prompt = prompt or (yield from _message_id(view))
-            return (yield from run_prompt(view, Prompting(profile, prompt, message, call, aside)))
+            hidden = rejected(view, profile.model)
+            opening = Prompting(profile, prompt, message, call, aside, rejected=hidden)
+            return (yield from run_prompt(view, opening))
         if stored.entry != log.Prompted(message):
             what = f"the key {key!r}" if key else "this place in the program"
             raise RunError(f"{what} was used for another prompt", session=id)

@@ -10,6 +10,7 @@ from effectagent import deny, domain, services, tool
 from effectagent.domain import Access, AgentSpec, Profile, RunError, ToolError, ToolSpec, View
 from effectagent.domain.log import Ended, Replied, Spawned, Started
 from effectagent.features.jobs.services import Jobs, label
+from effectagent.features.refusals import rejected
 from effectagent.kernel import Do, catch, effect, is_failure, mistake, service
 from effectagent.rules import (
     Prompting,
@@ -93,7 +94,8 @@ class Subagents:
         # A user's message that is handed on as it is takes its pictures along.
         said = (item.message for item in parent.history if item.id in parent.requests)
         same = [it for it in said if isinstance(it, domain.UserMessage) and it.text == prompt]
-        opening = Prompting(profile, f"u{key}", same[-1] if same else domain.UserMessage(prompt))
+        message = same[-1] if same else domain.UserMessage(prompt)
+        opening = Prompting(profile, f"u{key}", message, rejected=rejected(view, profile.model))
         # When the call runs again, only the rules may have changed.
         again = yield from _store.get(session, opening.id)
         if entries := configuring(view, profile) if again else opening(view):

@@ -26,6 +26,7 @@ from effectagent.features.jobs.board import JOBS
 from effectagent.features.memory import following_deletes, following_rewinds
 from effectagent.features.mending import Forgiving
 from effectagent.features.profiles import Resolver
+from effectagent.features.refusals import Guessing
 from effectagent.features.retry import retry
 from effectagent.features.subagents import Subagents
 from effectagent.features.system_prompt import Prompter
@@ -69,6 +70,7 @@ def core() -> Interpreter:
         provide(services.Shortlist).value(defaulted),
         provide(services.Review).value(defaulted),
         provide(services.Mending).value(Forgiving()),
+        provide(services.Refusals).value(Guessing()),
         AGENT_CODE,
         holding_back,
         following_rewinds,

@@ -24,6 +24,7 @@ from effectagent.services.seams import Mending as Mending
 from effectagent.services.seams import Move as Move
 from effectagent.services.seams import Profiles as Profiles
 from effectagent.services.seams import Programs as Programs
+from effectagent.services.seams import Refusals as Refusals
 from effectagent.services.seams import Review as Review
 from effectagent.services.seams import Rewinds as Rewinds
 from effectagent.services.seams import Secrets as Secrets

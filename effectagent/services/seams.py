@@ -10,6 +10,7 @@ from effectagent.domain import (
     AgentSpec,
     Answer,
     Continue,
+    ModelError,
     Paused,
     Profile,
     Record,
@@ -21,6 +22,7 @@ from effectagent.domain import (
     ToolSpec,
     View,
 )
+from effectagent.domain.log import Shed
 from effectagent.kernel import Effect, Place, succeed
 
 
@@ -67,6 +69,23 @@ class Mending(Protocol):
     def mend(self, call: ToolCall, tools: Mapping[str, ToolSpec]) -> Effect[ToolCall]:
         """Give the call that the model meant. The default gives it back as it is."""
         return succeed(call)
+
+
+class Refusals(Protocol):
+    """Guesses at the limits that a provider shows only by what it refuses and what it counts.
+
+    Laws:
+
+    - It changes nothing. The loop stores what was learnt, and fails if that makes no room.
+    """
+
+    def read(self, view: View, error: ModelError) -> Effect[ModelError | Shed]:
+        """Give what a failed request means. Any error but a `ContextOverflow` ends the run."""
+        return succeed(error)
+
+    def was_cut(self, view: View, counted: int) -> Effect[bool]:
+        """Say whether a server that counted far fewer tokens than we did has dropped the rest."""
+        return succeed(False)
 
 
 class Review(Protocol):

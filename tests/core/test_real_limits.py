@@ -2,7 +2,7 @@
 
 import pytest
 
-from effectagent import Agent, run_pure
+from effectagent import Agent, around, run_pure
 from effectagent.domain import (
     AssistantMessage,
     Compacted,
@@ -14,11 +14,12 @@ from effectagent.domain import (
     Usage,
     Warned,
 )
+from effectagent.domain.log import Shed
 from effectagent.kernel import service
 from effectagent.layers import on_event
 from effectagent.rules import text_of
-from effectagent.services import Sessions, ToolOutput
-from effectagent.testing import FunctionModel, doubles
+from effectagent.services import Refusals, Sessions, ToolOutput
+from effectagent.testing import FunctionModel, ScriptedModel, doubles
 
 PROSE = "The gateway was restarted at noon, and nothing of note came of it. "
 
@@ -97,6 +98,18 @@ def test_a_named_number_of_pictures_is_met_at_once_and_a_prompt_keeps_one():
 def test_another_fault_costs_no_earlier_picture(error):
     server = Server(photo, 3, lambda request: error if 3 in pictures(request) else Usage())
     assert server.result.failure().message == error.message and server.refused == 1
+
+
+def test_your_own_reading_of_a_refusal_is_followed_while_it_makes_room():
+    @around(Refusals.read)
+    def blaming_pictures(inner, view, error):
+        return Shed(1)
+
+    model = ScriptedModel(*[ModelError("E1742")] * 4)
+    given = [Image("image/png", f"{n:04}") for n in range(2)]
+    result = run_pure(Agent().ask("Go.", files=given), doubles(model).add(blaming_pictures))
+    assert result.failure().message == "E1742"
+    assert [pictures(each) for each in model.requests] == [[0, 1], [1], []]
 
 
 def test_reasoning_that_is_not_sent_back_takes_no_room():

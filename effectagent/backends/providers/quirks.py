@@ -12,8 +12,8 @@ from attrs import evolve
 
 from effectagent.backends.providers.dialect import Dialect
 from effectagent.backends.providers.wire import dumps, is_document
-from effectagent.core.run.overflow import TOO_MANY_PICTURES
 from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec, UserMessage
+from effectagent.features.refusals import TOO_MANY_PICTURES
 
 _NOT = (
     r"unsupported|not support|n't support|only supported|unknown|unrecognized|unexpected"

@@ -206,8 +206,8 @@ def _ask(view: View) -> Do[View | None, RunError]:
         advice = "the model, and each hook around it, must return a Reply"
         raise TypeError(f"Model.complete gave {reply!r:.60}: {advice}")
     entries = yield from entries_for(view, reply, wrap_up=not request.allow_calls)
-    if window := overflow.window_of_cut(view, reply.usage):
-        entries[f"refused{view.length}"] = log.Refused(window, silent=True)
+    if counted := overflow.short_count(view, reply.usage):
+        entries |= yield from overflow.if_cut(view, counted)
     if not request.allow_calls:
         problem = f"reached the limit of {view.profile.max_steps} steps: resume to go on"
         entries[f"end{view.length}"] = log.Ended(StepLimit(problem, reply.message.text))

@@ -1,8 +1,6 @@
 """The entries that start a run, or take one up again."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
-from itertools import takewhile
 
 from attrs import evolve, frozen
 
@@ -16,24 +14,11 @@ from effectagent.core.session.unfinished import (
     task_of,
     unfinished,
 )
-from effectagent.domain import (
-    AssistantMessage,
-    ModelError,
-    Profile,
-    Reply,
-    ToolCall,
-    UserMessage,
-    View,
-    log,
-)
+from effectagent.domain import AssistantMessage, Profile, Reply, ToolCall, UserMessage, View, log
 from effectagent.domain.view import OpenCall, Turn
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
 _BACK = "Now back to the calls that were waiting."
-# A filter on the model's output says nothing against what it was sent.
-_FILTERED = re.compile(
-    r"(?is)(?!.*output).*(content.{0,20}(policy|filter|risk)|usage polic|high risk)"
-)
 
 
 @frozen
@@ -62,6 +47,7 @@ class Prompting:
         call: A call to make in the model's place, as its first reply.
         aside: Leave the open calls waiting. Without it, they are closed.
         approved: The keys of calls and jobs that are to go on all the same, before the prompt.
+        rejected: The ids of the messages that made the last run fail, which are to be hidden.
     """
 
     profile: Profile
@@ -70,12 +56,13 @@ class Prompting:
     call: ToolCall | None = None
     aside: bool = False
     approved: frozenset[str] = frozenset()
+    rejected: tuple[str, ...] = ()
 
     def __call__(self, view: View, /) -> Mapping[str, log.Entry]:
         kept = frozenset() if self.call else self.approved | approved_calls(view)
         entries = log.Sound(_setting_aside(view) if self.aside else _closing(view, kept))
-        if self.profile.model == view.profile.model and (ids := _rejected(view)):
-            entries[f"hide{view.length}"] = log.Hidden(ids)
+        if self.rejected and view.failure:
+            entries[f"hide{view.length}"] = log.Hidden(self.rejected)
         waits = kept or (self.aside and (view.calls or view.parked))
         entries |= configuring(view, keeping_tools(view, self.profile) if waits else self.profile)
         entries |= {self.id: log.Prompted(self.message), f"began-{self.id}": log.Began()}
@@ -171,13 +158,3 @@ def _abandoned(left: OpenCall) -> str:
     if was_cut_off(left) or (left.started and left.spec and left.spec.nests):
         return INTERRUPTED
     return f"{_OVERTAKEN} Before that, it {said}" if (said := answer_to(left)) else _OVERTAKEN
-
-
-def _rejected(view: View) -> tuple[str, ...]:
-    """One bad picture or filtered text would make the provider reject every later request."""
-    if type(view.failure) is not ModelError or view.failure.kind != "invalid":
-        return ()
-    unseen = takewhile(lambda item: item.position and not item.is_reply, reversed(view.history))
-    if _FILTERED.match(view.failure.message):
-        return tuple(item.id for item in unseen)
-    return tuple(item.id for item in unseen if getattr(item.message, "images", ()))

@@ -4,29 +4,28 @@ The strategy decides when and how the context shrinks. Whatever it does, or fail
 moves on: to a request that is valid and holds the active request, or to a typed error.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from effectagent.core.run.guards import broken_by_strategy, check_conversation
 from effectagent.core.session.limits import MAX_ATTEMPTS
-from effectagent.core.session.tokens import text_of
 from effectagent.domain import (
     ContextOverflow,
     ModelError,
     Record,
     RunError,
     Usage,
-    UserMessage,
     View,
 )
 from effectagent.domain.errors import BadCompaction
-from effectagent.domain.log import Hidden, Refused, Shed, Sound, Summarized, Unmarked
+from effectagent.domain.log import Entry, Hidden, Refused, Shed, Sound, Summarized, Unmarked
 from effectagent.kernel import Do, Effect, around, locally, service
 from effectagent.kernel.effects import T
-from effectagent.services import Compaction, Sessions, Store
+from effectagent.services import Compaction, Refusals, Sessions, Store
 
-_sessions, _compaction = service(Sessions), service(Compaction)
+_LEAST_WINDOW = 2048
+_LEAST_COUNT = 1000  # No server cuts so short, so a smaller count is a made-up one.
+_sessions, _compaction, _refusals = service(Sessions), service(Compaction), service(Refusals)
 
 
 def shrink(view: View) -> Do[View, RunError]:
@@ -41,11 +40,14 @@ def shrink(view: View) -> Do[View, RunError]:
 
 def recover(view: View, error: ModelError) -> Do[None, RunError]:
     """Learn from a refusal and make room, or else fail with it."""
-    session = view.info.id
-    if count := _pictures_to_shed(view, error):
-        yield from _sessions.append(session, Sound({f"shed{view.length}": Shed(count, str(error))}))
+    session, refusal = view.info.id, (yield from _refusals.read(view, error))
+    if isinstance(refusal, Shed):
+        after = yield from _sessions.append(session, Sound({f"shed{view.length}": refusal}))
+        if after.history == view.history:  # The same request would be refused for ever.
+            raise error
         return
-    refusal = _as_overflow(error, view)
+    if not isinstance(refusal, ContextOverflow):
+        raise refusal
     borrowed = refusal.model not in ("", view.profile.model)
     refused = Refused(_learned_window(view, refusal), not refusal.limit, refusal.message, borrowed)
     before = after = yield from _sessions.append(session, {f"refused{view.length}": refused})
@@ -81,49 +83,6 @@ def _sound_edits(
     return (yield from inner.append(session, records, after, claim))
 
 
-_LEAST_WINDOW = 2048
-_LEAST_COUNT = 1000  # No server cuts so short, so a smaller count is a made-up one.
-TOO_MANY_PICTURES = (
-    r"(?i)(?:at most|up to|maximum of|more than|limit of|only) (\d{1,4}) (?:image|picture)"
-    r"|too (many|much) (image|picture|media)|(number|count) of (image|picture)s"
-    r"|image (count|limit)|(payload|request|body|entity).{0,12}(size|too large)"
-)
-_PIECE = r"[^\w\n]?[^\W\d]{1,10}|\d{1,3}|[^\w\s]+"  # Tokenizers cut at least so often.
-
-
-def _pictures_to_shed(view: View, error: ModelError) -> int:
-    """How many of the oldest pictures must go, if their number or their bytes were refused."""
-    if error.kind != "invalid":
-        return 0
-    holders = [message for message in view.history.messages if getattr(message, "images", ())]
-    pictures = [image for message in holders for image in getattr(message, "images", ())]
-    # A question about a picture means nothing without one.
-    most = len(pictures) - bool(holders and isinstance(holders[-1], UserMessage))
-    if named := [n for n, *_ in re.findall(TOO_MANY_PICTURES, error.message) if n]:
-        return min(max(len(pictures) - int(named[0]), 1), most)
-    if isinstance(error, ContextOverflow):
-        of_tokens = error.limit or re.search(r"(?i)token|context", error.message)
-        blamed = not of_tokens and sum(len(image.data) for image in pictures) > _length(view)
-    else:
-        blamed = re.search(TOO_MANY_PICTURES, error.message) is not None
-    return min(max(len(pictures) // 8, 1), most) if blamed else 0
-
-
-def _as_overflow(error: ModelError, view: View) -> ContextOverflow:
-    """The error as a refusal of the request's size, if it is one or may well be. Else raise it.
-
-    Servers word that in ever new ways. So an unexplained refusal of a large request gets one
-    compaction, and is believed if it comes again.
-    """
-    if isinstance(error, ContextOverflow):
-        return error
-    untried = view.profile.compaction.config and not view.progress.attempts
-    large = view.tokens * 2 >= view.window and len(view.history) > 3
-    if type(error) is ModelError and error.kind == "invalid" and untried and large:
-        return ContextOverflow(error.message)
-    raise error
-
-
 def _learned_window(view: View, refusal: ContextOverflow) -> int:
     """The window that a refusal shows."""
     if refusal.limit:
@@ -133,20 +92,15 @@ def _learned_window(view: View, refusal: ContextOverflow) -> int:
     return min(max(view.tokens * 3 // 4, essential * 2, _LEAST_WINDOW), view.window)
 
 
-def window_of_cut(view: View, usage: Usage) -> int | None:
-    """The window of a server that counted fewer tokens than any tokenizer could, and so cut them.
-
-    Our estimate is no proof of that, since it is several times too high for some scripts.
-    """
+def short_count(view: View, usage: Usage) -> int:
+    """The tokens that the server counted, if they are so few that it may have cut the request."""
     counted = usage.input + usage.cache_read + usage.cache_write
     estimated = view.briefing.tokens + view.history.tokens
-    if not _LEAST_COUNT <= counted < estimated * 2 // 3 or counted * 16 >= _length(view) * 3:
-        return None
-    texts = (view.briefing.system, *map(text_of, view.history.messages))
-    pieces = sum(len(re.findall(_PIECE, text)) for text in texts)
+    return counted if _LEAST_COUNT <= counted < estimated * 2 // 3 else 0
+
+
+def if_cut(view: View, counted: int) -> Do[dict[str, Entry]]:
+    """The entry that makes the count the window, if the server did cut the request."""
     window = max(counted, _LEAST_WINDOW)
-    return window if counted < pieces * 3 // 4 and window < view.window else None
-
-
-def _length(view: View) -> int:
-    return len(view.briefing.system) + sum(len(text_of(each)) for each in view.history.messages)
+    is_cut = window < view.window and (yield from _refusals.was_cut(view, counted))
+    return {f"refused{view.length}": Refused(window, silent=True)} if is_cut else {}
