@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from effectagent.core.run.openings import Prompting as Prompting, configuring as configuring
     from effectagent.core.run.permissions import (
         choices as choices,
-        has_skill as has_skill,
         matches as matches,
         verdict as verdict,
     )
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
         trigger as trigger,
         usable as usable,
     )
-    from effectagent.core.session.rewinding import in_force as in_force
+    from effectagent.core.session.rewinding import in_force as in_force, take_back as take_back
     from effectagent.core.session.rulings import (
         edited as edited,
         grant_of as grant_of,
@@ -63,6 +62,6 @@ if TYPE_CHECKING:
     from effectagent.features.nesting import in_session as in_session
     from effectagent.features.profiles import resolve_compaction as resolve_compaction
     from effectagent.features.recall.search import searchable as searchable, terms as terms
-    from effectagent.features.system_prompt import family as family
+    from effectagent.features.system_prompt import family as family, has_skill as has_skill
 
 export(__name__)

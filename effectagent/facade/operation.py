@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from returns.result import Failure, Result
 
-from effectagent.kernel import Effect, Interpreter, attempt
+from effectagent.kernel import Effect, Interpreter, attempt, finish
 from effectagent.kernel.effects import CALLER, A, E, Program, T, Y
 from effectagent.presets.family import Family
 
@@ -35,7 +35,7 @@ class Operation(Program[A, E], frozen=True):
         cls, work: Effect[T, Y], default: Callable[[], Interpreter], *, is_run: bool = False
     ) -> Operation[T, Y]:
         """Make one of any effect. `default` gives the interpreter to use where none is given."""
-        return Operation(_itself, (work,), {}, default, is_run)
+        return Operation(finish, (work,), {}, default, is_run)
 
     async def run(self, interpreter: Interpreter | None = None) -> Result[A, E]:
         """Open the interpreter, do the work, and close it again."""
@@ -61,10 +61,6 @@ class Operation(Program[A, E], frozen=True):
 
     def __repr__(self) -> str:
         return "an agent's operation"
-
-
-def _itself(work: Effect[Any, Any]) -> Effect[Any, Any]:
-    return work
 
 
 class Operations:

@@ -2,7 +2,6 @@
 
 from effectagent.core.run import questions as approvals
 from effectagent.core.run import runs
-from effectagent.core.session import rewinding
 from effectagent.domain import (
     ChatMessage,
     Question,
@@ -14,7 +13,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.policy import whole
 from effectagent.facade.operation import Operation, Operations
-from effectagent.features import asking, memory
+from effectagent.features import asking, memory, rewinds
 from effectagent.features import history as chats
 from effectagent.kernel import Effect, locally, service
 from effectagent.kernel.effects import T, Y
@@ -51,7 +50,7 @@ class OnSessions(Operations):
         may also be a question's id.
         """
         if isinstance(question, str):
-            found = approvals.named(question, owner_of(owner))
+            found = asking.named(question, owner_of(owner))
             return self._operation(found.bind(lambda it: self.decide(it, decision)))
         vetted = locally(asking.vetted(question, decision), self._family.layer)
         answering = vetted.bind(lambda _: approvals.answer(question, decision))
@@ -133,11 +132,11 @@ class OnSessions(Operations):
         """
         if turn is not None and type(turn) is not int:
             raise TypeError(f"turn is a whole number, not {turn!r:.60}")
-        work = rewinding.rewind(session, turn, keep_files=keep_files, force=force)
+        work = rewinds.rewind(session, turn, keep_files=keep_files, force=force)
         return self._operation(as_owner(owner, session, work))
 
     def redo(
         self, session: str, *, force: bool = False, owner: str = OPERATOR
     ) -> Operation[Rewind, RunError]:
         """Take back the latest rewind, unless the conversation has gone on since."""
-        return self._operation(as_owner(owner, session, rewinding.redo(session, force=force)))
+        return self._operation(as_owner(owner, session, rewinds.redo(session, force=force)))

@@ -1,5 +1,6 @@
 """What a user says to an agent: a prompt, which may come twice, a message, or an answer."""
 
+import re
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from typing import Any
@@ -8,7 +9,7 @@ from attrs import evolve
 from returns.result import Failure, Result
 
 from effectagent import Reader, domain
-from effectagent.domain import Answer, Message, Profile, RunError, UserMessage, View, log
+from effectagent.domain import Answer, Message, Profile, Question, RunError, UserMessage, View, log
 from effectagent.features.function_tools.external import ExternalTool
 from effectagent.features.history import starting_with
 from effectagent.features.nesting import in_session
@@ -16,9 +17,10 @@ from effectagent.features.refusals import rejected
 from effectagent.features.subagents import handing_over
 from effectagent.kernel import Do, Effect, Entropy, effect, locally, service
 from effectagent.rules import Prompting, answer_of, configuring, edited, run_on, run_prompt
-from effectagent.services import Catalog, Loop, Sessions, Store, main_only
+from effectagent.services import Catalog, Loop, Sessions, Store, main_only, owned
 
-_sessions = service(Sessions)
+_QUESTION_ID = re.compile(r"(.+):([\w.]+):(\d+):\w+", re.DOTALL | re.ASCII).fullmatch
+_sessions, _store = service(Sessions), service(Store)
 
 
 @effect
@@ -40,7 +42,7 @@ def start(
     def work(id: str, placed: str | None) -> Do[Answer, RunError]:
         view = yield from _root(id, placed is not None or session is None)
         prompt = keyed or placed
-        if not (prompt and (stored := (yield from service(Store).get(id, prompt)))):
+        if not (prompt and (stored := (yield from _store.get(id, prompt)))):
             prompt = prompt or (yield from _message_id(view))
             hidden = rejected(view, profile.model)
             opening = Prompting(profile, prompt, message, call, aside, rejected=hidden)
@@ -124,7 +126,23 @@ def shaped(
 
 
 @effect
-def vetted(question: domain.Question, decision: domain.Ruling) -> Do[None, domain.InvalidAnswer]:
+def named(id: str, owner: str | None) -> Do[Question, domain.StoreError]:
+    """The question that has this `Question.id`, whether or not it still waits."""
+    if parts := _QUESTION_ID(id):
+        view = yield from _sessions.view((yield from owned(parts[1], owner)).id)
+        for each in (each for turn in (*view.parked, view.turn) for each in turn.calls):
+            if each.question and each.question.id == id:
+                return each.question
+        record = yield from _store.get(view.info.id, f"q{parts[2]}#{parts[3]}")
+        if record and isinstance(record.entry, log.Asked):
+            question = evolve(record.entry.question, session=view.info.id)  # It differs in a fork.
+            if question.id == id:
+                return question
+    raise domain.QuestionClosed(f"no question has the id {id!r:.80}")
+
+
+@effect
+def vetted(question: Question, decision: domain.Ruling) -> Do[None, domain.InvalidAnswer]:
     """Check now what the tool would find wrong later, while the person can still mend it."""
     tools, name = (yield from service(Catalog).tools()), question.call.name
     tool = tools.get(f"{question.agent}/{name}") or tools.get(name)

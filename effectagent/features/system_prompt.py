@@ -7,11 +7,11 @@ from typing import Any
 
 from attrs import evolve
 
-from effectagent.domain import Instructions, StoreError, ToolSpec, View, Warned
+from effectagent.domain import Access, Instructions, Profile, StoreError, ToolSpec, View, Warned
 from effectagent.features.memory import keys_of, known
 from effectagent.features.tool_search import FINDER, finding_part
 from effectagent.kernel import Clock, Do, Effect, effect, gather, service
-from effectagent.rules import estimate, has_skill, verdict
+from effectagent.rules import estimate, matches, verdict
 from effectagent.services import Events, Mcp, Project, Tools
 
 _BASE = (
@@ -118,3 +118,9 @@ def _remembered(facts: Iterable[str], tokens: int) -> str:
         if (cost := estimate(fact) + 2) <= tokens:
             lines, tokens = f"{lines}\n- {fact}", tokens - cost
     return lines and f"Remembered from earlier sessions:{lines}"
+
+
+def has_skill(profile: Profile, name: str) -> bool:
+    """Say whether an agent may load the skill of this name."""
+    listed = profile.skills is None or any(matches(pattern, name) for pattern in profile.skills)
+    return listed and verdict(profile.rules, Access("skill", name)) != "deny"

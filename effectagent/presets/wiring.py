@@ -4,8 +4,6 @@ import functools
 import os
 from typing import Any
 
-from attrs import evolve
-
 from effectagent import services
 from effectagent.backends.bugs import LoggedBugs
 from effectagent.backends.keys import is_key, provider_keys
@@ -14,10 +12,7 @@ from effectagent.core.run.guards import GUARDS
 from effectagent.core.run.loop import AgentLoop
 from effectagent.core.run.questions import LoggedQuestions
 from effectagent.core.run.toolbox import Toolbox
-from effectagent.core.session.rewinding import LoggedRewinds
 from effectagent.core.session.sessions import LoggedSessions
-from effectagent.domain import Rewind, RewindError, RunError
-from effectagent.domain.log import Replied
 from effectagent.extras import require
 from effectagent.features.agent_code import AGENT_CODE
 from effectagent.features.callbacks import Nobody
@@ -28,14 +23,13 @@ from effectagent.features.mending import Forgiving
 from effectagent.features.profiles import Resolver
 from effectagent.features.refusals import Guessing
 from effectagent.features.retry import retry
+from effectagent.features.rewinds import LoggedRewinds, without_checkpoints
 from effectagent.features.subagents import Subagents
 from effectagent.features.system_prompt import Prompter
 from effectagent.features.tool_search import holding_back
-from effectagent.kernel import Effect, Interpreter, Layer, around, fail, provide
+from effectagent.kernel import Interpreter, Layer, provide
 from effectagent.presets import basics
-from effectagent.services import Move, Rewinds, Secrets, Store
-from effectagent.services.seams import Bugs
-from effectagent.services.tools import Questions
+from effectagent.services import Bugs, Questions, Rewinds, Secrets, Store
 
 StrPath = str | os.PathLike[str]
 
@@ -75,26 +69,10 @@ def core() -> Interpreter:
         holding_back,
         following_rewinds,
         following_deletes,
-        _without_checkpoints,
+        without_checkpoints,
         JOBS,
         GUARDS,
     )
-
-
-@around(Rewinds.move)
-def _without_checkpoints(inner: Rewinds, move: Move) -> Effect[Rewind, RunError]:
-    """Files that no layer has seen to must not pass for taken back."""
-    if move.keep_files or move.to is None:
-        return inner.move(move)
-    later = move.records[move.to - move.redo :]  # A rewind restores files just before it is logged.
-    if any(record.id.startswith(("checkpoint-", "restoring")) for record in later):
-        problem = "these turns have checkpoints: add the `checkpoints()` layer, or keep the files"
-        return fail(RewindError(problem, session=move.view.info.id))
-    replies = (r.entry.reply.message for r in later[move.redo :] if isinstance(r.entry, Replied))
-    tools = (move.view.briefing.by_name.get(call.name) for each in replies for call in each.calls)
-    writing = any(spec and not (spec.read_only or spec.delegates) for spec in tools)
-    warnings = ("no checkpoint was taken in those turns, so no file is covered",) * writing
-    return inner.move(move).map(lambda done: evolve(done, warnings=(*done.warnings, *warnings)))
 
 
 def defaults(

@@ -53,7 +53,7 @@ def owned(session: str, owner: str | None) -> Effect[SessionInfo, StoreError]:
 def _owned(session: str, owner: str | None) -> Do[SessionInfo, StoreError]:
     info = yield from catch(SessionNotFound)(service(Store).find(session))
     if isinstance(info, SessionNotFound) or owner not in (None, info.owner):
-        return (yield from fail(SessionNotFound.of(session)))
+        raise SessionNotFound.of(session)
     return info
 
 

@@ -151,9 +151,3 @@ def may_have(profile: Profile, tool: ToolSpec) -> bool:
     """Whether nothing keeps a tool from an agent, apart from its list of tools."""
     is_barred = any(matches(pattern, tool.name) for pattern in profile.disallowed_tools)
     return not (is_barred or is_denied(profile.rules, tool))
-
-
-def has_skill(profile: Profile, name: str) -> bool:
-    """Say whether an agent may load the skill of this name."""
-    listed = profile.skills is None or any(matches(pattern, name) for pattern in profile.skills)
-    return listed and verdict(profile.rules, Access("skill", name)) != "deny"

@@ -3,7 +3,6 @@
 The first answer to an open question stands, whoever gives it and from whichever process.
 """
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -29,9 +28,8 @@ from effectagent.domain.errors import Waiting
 from effectagent.domain.log import Answered, Asked
 from effectagent.domain.view import OpenCall
 from effectagent.kernel import Do, catch, effect, service
-from effectagent.services import Approval, Sessions, Store, ToolContext, owned
+from effectagent.services import Approval, Sessions, Store, ToolContext
 
-_ID = re.compile(r"(.+):([\w.]+):(\d+):\w+", re.DOTALL | re.ASCII).fullmatch
 _CLOSED = "no longer waits for an answer"
 _sessions, _store = service(Sessions), service(Store)
 
@@ -66,22 +64,6 @@ def questions_of(view: View, calls: Iterable[OpenCall]) -> Do[list[Question], St
                 more = yield from catch(SessionNotFound)(questions(id))
                 found += [] if isinstance(more, SessionNotFound) else more
     return found
-
-
-@effect
-def named(id: str, owner: str | None) -> Do[Question, StoreError]:
-    """The question that has this `Question.id`, whether or not it still waits."""
-    if parts := _ID(id):
-        session = (yield from owned(parts[1], owner)).id
-        for each in unfinished((yield from _sessions.view(session))):
-            if each.question and each.question.id == id:
-                return each.question
-        record = yield from _store.get(session, f"q{parts[2]}#{parts[3]}")
-        if record and isinstance(record.entry, Asked):
-            question = evolve(record.entry.question, session=session)  # It differs in a fork.
-            if question.id == id:
-                return question
-    raise QuestionClosed(f"no question has the id {id!r:.80}")
 
 
 @effect

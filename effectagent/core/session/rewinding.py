@@ -1,4 +1,4 @@
-"""Taking a conversation back to an earlier turn, and forward again.
+"""Taking a session back to an earlier position, and forward again.
 
 A `Rewound` entry puts the session where it was at an earlier position. That position may itself lie
 in turns that were rewound, which is all that a redo is. Positions count from 1.
@@ -13,78 +13,28 @@ from effectagent.core.run.openings import closing
 from effectagent.core.run.replies import result_id
 from effectagent.core.session.fold import fold
 from effectagent.core.session.unfinished import task_of, unfinished
-from effectagent.domain import (
-    Record,
-    Rewind,
-    RewindError,
-    RunError,
-    SessionInfo,
-    StoreError,
-    ToolResult,
-    View,
-    log,
-)
+from effectagent.domain import Record, RunError, SessionInfo, StoreError, ToolResult, View, log
 from effectagent.domain.messages import CAUTION, NO_USAGE
 from effectagent.domain.view import OpenCall
-from effectagent.kernel import Do, Effect, blocking, effect, service
-from effectagent.services import Background, Move, Rewinds, Sessions, Store, holding
+from effectagent.kernel import Do, blocking, effect, service
+from effectagent.services import Background, Sessions, Store
 
-_sessions, _store, _rewinds = service(Sessions), service(Store), service(Rewinds)
-
-
-def rewind(
-    session: str, turn: int | None = None, *, keep_files: bool = False, force: bool = False
-) -> Effect[Rewind, RunError]:
-    move = _rewinds.plan(session, turn).map(partial(evolve, keep_files=keep_files, force=force))
-    return holding(_sessions, session, move.bind(_rewinds.move))
+_sessions, _store = service(Sessions), service(Store)
 
 
-def redo(session: str, *, force: bool = False) -> Effect[Rewind, RunError]:
-    def forward(last: Move) -> Effect[Rewind, RunError]:
-        to = redo_destination(last.records)
-        return _rewinds.move(Move(last.view, last.records, to, redo=True, force=force))
+@effect
+def take_back(view: View, records: Sequence[Record], entry: log.Rewound) -> Do[None, RunError]:
+    """Append a rewind to a whole log, as the session's writer, and keep the session valid.
 
-    return holding(_sessions, session, _rewinds.plan(session, None).bind(forward))
-
-
-class LoggedRewinds:
-    @effect
-    def plan(self, session: str, turn: int | None) -> Do[Move, RunError]:
-        view = yield from _sessions.view(session)
-        if view.info.is_subagents:
-            problem = f"{session} is a subagent's session: use its root, {view.info.root}"
-            raise RewindError(problem, session=session)
-        if view.profile.program:
-            raise RewindError(f"{session} is a workflow's run, which has no turns", session=session)
-        found = _prompts(records := (yield from _store.read(session)))
-        if not found and turn is None:
-            return Move(view, records, None)
-        if turn is not None and not 1 <= turn <= len(found):
-            problem = f"there is no turn {turn}: the session's last is {len(found)}, counted from 1"
-            raise RewindError(problem)
-        position, entry = found[-1 if turn is None else turn - 1]
-        return Move(view, records, position - 1, entry.message.text)
-
-    @effect
-    def move(self, move: Move) -> Do[Rewind, RunError]:
-        info, records = move.view.info, move.records
-        if move.to is None:
-            problem = "there is no rewind to take back, or the conversation has gone on since"
-            problem = problem if move.redo else "the session has no turn to go back to"
-            raise RewindError(problem, session=info.id)
-        yield from _rewind_children(info, kept := records[: move.to])
-        # The model, the rules and the sandbox are the user's latest choices, and no part of a turn.
-        entries: dict[str, log.Entry] = {f"rewind{len(records)}": log.Rewound(move.to, move.redo)}
-        entries[f"profile{len(records)}"] = log.Configured(move.view.profile)
-        entries |= yield from _closed(info, records, move.to)
-        yield from _sessions.append(info.id, log.Sound(entries))
-        yield from service(Background).sweep(info.id)
-        return Rewind(info.id, len(_prompts(kept)), move.prompt)
-
-
-def _prompts(records: Sequence[Record]) -> list[tuple[int, log.Prompted]]:
-    """The user's messages that are in force. Turn N starts at the Nth."""
-    return [(at, r.entry) for at, r in in_force(records) if isinstance(r.entry, log.Prompted)]
+    Its subagents go back too, calls that cannot be open again are closed, and later jobs stop.
+    """
+    yield from _rewind_children(view.info, records[: entry.to])
+    # The model, the rules and the sandbox are the user's latest choices, and no part of a turn.
+    entries: dict[str, log.Entry] = {f"rewind{len(records)}": entry}
+    entries[f"profile{len(records)}"] = log.Configured(view.profile)
+    entries |= yield from _closed(view.info, records, entry.to)
+    yield from _sessions.append(view.info.id, log.Sound(entries))
+    yield from service(Background).sweep(view.info.id)
 
 
 def _rewind_children(root: SessionInfo, kept: Sequence[Record]) -> Do[None, StoreError]:
@@ -144,20 +94,6 @@ def in_force(records: Sequence[Record]) -> list[tuple[int, Record]]:
             found.append((position, record))
             position -= 1
     return found[::-1]
-
-
-def redo_destination(records: Sequence[Record]) -> int | None:
-    """Where the latest rewind started, unless the conversation has gone on since."""
-    undone: list[int] = []
-    for before, record in enumerate(records):
-        entry = record.entry
-        if isinstance(entry, log.Prompted | log.Replied):
-            undone = []
-        elif isinstance(entry, log.Rewound) and not entry.redo:
-            undone.append(before)
-        elif isinstance(entry, log.Rewound) and undone[-1:] == [entry.to]:
-            undone.pop()
-    return undone[-1] if undone else None
 
 
 def child_destination(records: Sequence[Record], parents: Collection[str]) -> int | None:
