@@ -118,7 +118,7 @@ class Scheduler(Protocol):
         return succeed(None)
 
     def shield(self, fiber: Fiber) -> Effect[Any, Any]:
-        """Run the fiber to its end, even when cancelled."""
+        """Run the fiber, which is a branch as in `join`, to its end, even when cancelled."""
 
     def blocking(self, function: Callable[[], Any]) -> Effect[Any]:
         """Call a function that may block."""

@@ -217,7 +217,7 @@ def pooled(effects: Sequence[Effect[Any, Any]], limit: int) -> Do[list[Any], Any
     if workers <= 1:
         yield from work()
     else:
-        yield from _join([effect(work)()] * workers, [None] * workers)
+        yield from _join([Program(work, (), {})] * workers, [None] * workers)
     if ordered := [waits[index] for index in sorted(waits)]:
         raise ordered[0]._joined(ordered[1:])
     return values
@@ -260,7 +260,7 @@ def _expire(seconds: float) -> Effect[Never, TimedOut]:
 @effect
 def shield(inner: Effect[T, Y]) -> Do[T, Y]:
     """Run `inner` to its end even if cancelled meanwhile."""
-    value: T = yield _scheduler.shield(fiber(inner, (yield HANDLERS), (yield COUNTER)))
+    value: T = yield _scheduler.shield(fiber(inner, (yield HANDLERS), (yield COUNTER), branch=True))
     return value
 
 

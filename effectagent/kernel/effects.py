@@ -197,6 +197,7 @@ def described(function: Callable[..., Any]) -> Callable[..., Effect[Any, Any]]:
     def describe(*args: Any, **kwargs: Any) -> Effect[Any, Any]:
         return Program(function, args, kwargs)
 
+    vars(describe)["__wrapped__"] = function
     return describe
 
 

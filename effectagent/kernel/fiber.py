@@ -26,7 +26,7 @@ from effectagent.kernel.effects import (
     T,
     is_failure,
 )
-from effectagent.kernel.handlers import Handler, Handlers, check_depth
+from effectagent.kernel.handlers import Handler, Handlers, check_depth, frame_of
 from effectagent.kernel.places import COUNTER, Counter, Under
 
 HANDLERS: Effect[Handlers] = Effect()
@@ -41,8 +41,7 @@ def fiber(
     branch: bool = False,
 ) -> Fiber:
     """A `branch` yields None before its first coroutine, since only then does it need a task."""
-    stack: list[tuple[Any, Handlers, Counter | None]] = []
-    callers: list[Caller | None] = []  # What `CALLER` was before each coroutine on the stack.
+    stack: list[Any] = []  # Below an `Under`, a frame is in a tuple with what to put back.
     top: Any = iter(root)
     value: Any = None
     error: BaseException | None = None
@@ -59,19 +58,19 @@ def fiber(
         except StopIteration as stop:
             if not stack:
                 return stop.value
-            if type(top) is CoroutineType:
-                CALLER.set(callers.pop())
-            (top, handlers, counter), value = stack.pop(), stop.value
+            if type(top := stack.pop()) is tuple:
+                top, handlers, counter = _back_to(*top)
+            value = stop.value
             continue
         except BaseException as raised:
-            if type(top) is CoroutineType:
-                CALLER.set(callers.pop())
             if isinstance(raised, GeneratorExit):  # It would tell each frame that it is abandoned.
                 cause, raised = raised, RuntimeError("the program raised GeneratorExit")
                 raised.__cause__ = cause
             if not stack:
                 raise raised
-            (top, handlers, counter), error = stack.pop(), raised
+            if type(top := stack.pop()) is tuple:
+                top, handlers, counter = _back_to(*top)
+            error = raised
             continue
         try:
             if (kind := type(value)) is not Call and not issubclass(kind, Effect):
@@ -79,54 +78,62 @@ def fiber(
                 continue
             while True:  # Until the effect has become a value, or a frame to run.
                 if kind is Call:
-                    handler = handlers.get(value._function) or handlers[value._function]
-                    kwargs = value._kwargs
+                    run = handlers.linked.get(value._function) or handlers.of(value._function)
                     if (fuel := fuel - 1) <= 0 and value.service is not Scheduler:
-                        fuel, handler = handlers.fuel, partial(_after_checkpoint, handler)
+                        fuel, run = handlers.fuel, partial(_after_checkpoint, run)
                         check_depth(stack)
-                    value = handler(*value._args, **kwargs) if kwargs else handler(*value._args)
-                    kind = type(value)
-                if kind is Succeed:
-                    value = value.value
-                    break
-                if kind is GeneratorType:
-                    stack.append((top, handlers, counter))
-                    top, value = value, None
-                    break
-                if value is HANDLERS or value is COUNTER:
+                    value = run(*value._args, **kw) if (kw := value._kwargs) else run(*value._args)
+                elif kind is Program:
+                    run = value._function
+                    value = run(*value._args, **kw) if (kw := value._kwargs) else run(*value._args)
+                elif value is HANDLERS or value is COUNTER:
                     value = handlers if value is HANDLERS else counter
                     break
-                if kind is CoroutineType:
-                    stack.append((top, handlers, counter))
-                    top, value = value, None
-                    callers.append(CALLER.get())
-                    if branch:
-                        branch = False
-                        yield None
-                    CALLER.set(Caller(handlers, counter, handlers.thread()))
-                    break
-                if kind is Program or issubclass(kind, Program):
-                    function, args, kwargs = value._function, value._args, value._kwargs
-                    value = function(*args, **kwargs) if kwargs else function(*args)
                 elif kind is Under:
-                    stack.append((top, handlers, counter))
-                    handlers = handlers if value.handlers is None else value.handlers
-                    top, counter, value = iter(value.inner), value.counter, None
+                    stack.append((top, handlers, counter, CALLER.get()))
+                    top, counter = iter(value.inner), value.counter
+                    handlers, value = value.handlers or handlers, None
                     break
                 elif kind is Fail:
                     vars(value.error)["_is_failure"] = True
                     error, value = value.error.with_traceback(None), None
                     break
-                elif kind is not Call:
+                elif issubclass(kind, Program):
+                    value = Program(value._function, value._args, value._kwargs)
+                elif kind is not Succeed:
                     break
-                kind = type(value)
+                if (kind := type(value)) is GeneratorType:
+                    stack.append(top)
+                    top, value = value, None
+                    break
+                if kind is Succeed:
+                    value = value.value
+                    break
+                if kind is CoroutineType:
+                    stack.append(top)
+                    top, value = value, None
+                    if branch:
+                        branch = False
+                        yield None
+                    was = CALLER.get()
+                    if was is None or was._counter is not counter or was._handlers is not handlers:
+                        CALLER.set(Caller(handlers, counter, handlers.thread()))
+                    break
+                if not issubclass(kind, Effect):
+                    break
         except GeneratorExit:
-            for frame, *_ in ((top,), *reversed(stack)):
+            for frame in map(frame_of, (top, *reversed(stack))):
                 with suppress(RuntimeError):  # It yielded again, with nobody left to answer.
                     frame.close()
             raise
         except BaseException as raised:
             error = raised
+
+
+def _back_to(frame: Any, handlers: Handlers, counter: Any, caller: Caller | None) -> Any:
+    if caller is not CALLER.get():
+        CALLER.set(caller)
+    return frame, handlers, counter
 
 
 class Caller(Struct, eq=False):
@@ -156,7 +163,7 @@ class Caller(Struct, eq=False):
             return self.in_thread(inner)
         values: list[T] = []
         branch = fiber(inner.map(values.append), self._handlers, self._unsteady(), branch=True)
-        yield from fiber(service(Scheduler).join([branch]), self._handlers)
+        yield from fiber(Under(None, service(Scheduler).join([branch])), self._handlers)
         return values[0]
 
     def in_thread(self, inner: Effect[T, Any]) -> T:

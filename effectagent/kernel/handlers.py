@@ -56,10 +56,8 @@ class Hook:
     screens: bool = False  # It keeps something from other layers, so without them it is left out.
 
 
-class Handlers(dict[Any, Handler]):
+class Handlers:
     """Maps the methods of services' clients to their handlers."""
-
-    __slots__ = ("_outer", "fuel", "provided", "thread", "wrappers")
 
     def __init__(
         self,
@@ -73,31 +71,34 @@ class Handlers(dict[Any, Handler]):
         self.wrappers = wrappers  # The guards first, since they stand innermost.
         self.fuel = fuel  # Calls between checkpoints.
         self.thread = thread  # Tells which thread is running.
+        self.linked: dict[Any, Handler] = {}
         self._outer: Handlers | None = None  # One with the same wrappers, whose links still hold.
+        self._last: tuple[list[int], Handlers] | None = None  # The next run most likely repeats it.
 
     def under(self, provided: Mapping[Any, Any], wrappers: Sequence[Intercept | Hook]) -> Handlers:
         """These handlers with more providers, and with more wrappers around ours."""
+        key = [*map(id, (*provided, *provided.values(), *wrappers))]
+        if self._last and self._last[0] == key:
+            return self._last[1]
         layers = sorted([*self.wrappers, *wrappers], key=_is_layer) if wrappers else self.wrappers
-        handlers = Handlers(
-            {**self.provided, **provided}, layers, fuel=self.fuel, thread=self.thread
-        )
+        merged = {**self.provided, **provided}
+        handlers = Handlers(merged, layers, fuel=self.fuel, thread=self.thread)
         if not wrappers:  # As when a run starts, which only brings its agent's tools.
-            handlers._outer = self
-            handlers.update(self)
-            for method in (m for each in provided for m in vars(service(each)).values()):
-                handlers.pop(method, None)
+            handlers._outer, self._last = self, (key, handlers)
         return handlers
 
     def provider(self, protocol: object) -> Any:
         """The implementation in force, or None."""
         return self.provided.get(protocol)
 
-    def __missing__(self, method: Any) -> Handler:
-        outer, protocol = self._outer, method.service
-        if outer is not None and self.provided.get(protocol) is outer.provided.get(protocol):
-            handler = self[method] = outer[method]
-        else:
-            handler = self[method] = self.link(method, len(self.wrappers))
+    def of(self, method: Any) -> Handler:
+        if (handler := self.linked.get(method)) is None:
+            outer, protocol = self._outer, method.service
+            is_same = outer and self.provided.get(protocol) is outer.provided.get(protocol)
+            handler = (
+                outer.of(method) if outer and is_same else self.link(method, len(self.wrappers))
+            )
+            self.linked[method] = handler
         return handler
 
     def link(self, method: Any, depth: int) -> Handler:
@@ -127,9 +128,10 @@ class Handlers(dict[Any, Handler]):
             return partial(_unprovided, protocol, name)
         own: Any = getattr(self.provided[protocol], name, None)
         own = MethodType(method.declared, service(protocol)) if own is None else own
-        is_program = isinstance(own, MethodType) and is_effect_function(own)
-        # The fiber would only make the call that such a method describes.
-        return MethodType(own.__wrapped__, own.__self__) if is_program else own
+        if not is_effect_function(own):
+            return own  # type: ignore[no-any-return]
+        inner: Handler = own.__wrapped__  # The fiber would only make the call that it describes.
+        return MethodType(inner, own.__self__) if isinstance(own, MethodType) else inner
 
 
 def _is_layer(wrapper: Intercept | Hook) -> bool:
@@ -173,11 +175,15 @@ def _layered(method: Any, function: Handler, /, *args: Any, **kwargs: Any) -> Do
     return (yield finish(outcome))
 
 
+def frame_of(entry: Any) -> Any:
+    return entry[0] if type(entry) is tuple else entry
+
+
 def check_depth(stack: Sequence[Any]) -> None:
     """Stop a layer that keeps making the call that it wraps."""
     if len(stack) <= MAX_NESTING:
         return
-    turns = [frame for frame, *_ in stack if getattr(frame, "gi_code", None) is _layered.__code__]
+    turns = [f for f in map(frame_of, stack) if getattr(f, "gi_code", None) is _layered.__code__]
     if len(turns) > MAX_NESTING:
         name = turns[-1].gi_frame.f_locals["method"].__qualname__
         problem = (

@@ -7,7 +7,7 @@ from attrs import field, frozen
 from effectagent.core.session.sessions import unheard
 from effectagent.core.session.tokens import estimate
 from effectagent.domain import AgentSpec, Environment, Instructions, Skill, ToolError
-from effectagent.kernel import Effect, fail, succeed
+from effectagent.kernel import Effect, effect, fail, succeed
 from effectagent.services import Memory, Store, Tool
 
 
@@ -24,8 +24,7 @@ class FixedSecrets:
 
 
 class WeightedBytes:
-    def estimate(self, text: str) -> Effect[int]:
-        return succeed(estimate(text))
+    estimate = staticmethod(effect(estimate))
 
 
 class NoServers:

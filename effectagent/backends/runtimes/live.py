@@ -24,7 +24,7 @@ from attrs import frozen
 from returns.result import Result
 
 from effectagent.backends.runtimes import explained
-from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, effect
+from effectagent.kernel import Clock, Effect, Entropy, Interpreter, attempt, effect, succeed
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import CALLER, T, Y
 from effectagent.kernel.fiber import fiber, relayed, trim, worst
@@ -49,6 +49,11 @@ if hasattr(os, "register_at_fork"):
 @types.coroutine
 def _drive(running: Fiber) -> Fiber:
     return (yield from running)
+
+
+async def _shielded(running: Fiber) -> Any:
+    with anyio.CancelScope(shield=True):
+        return await _drive(running)
 
 
 class _Spawned:
@@ -100,9 +105,13 @@ class _Live:
 
         anyio.from_thread.run(drive, token=self._loop)
 
-    async def shield(self, running: Fiber) -> Any:
-        with anyio.CancelScope(shield=True):
-            return await _drive(running)
+    def shield(self, running: Fiber) -> Any:
+        """As in `join`, work that never has to wait needs no scope."""
+        try:
+            next(running)
+        except StopIteration as stop:
+            return succeed(stop.value)
+        return _shielded(running)
 
     def spawn(self, running: Fiber) -> _Spawned:
         spawned = _Spawned()

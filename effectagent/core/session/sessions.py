@@ -63,7 +63,7 @@ def unheard(event: Event) -> Effect[None]:
 
 def is_heard(handlers: Handlers) -> bool:
     """Whether any service or layer takes events. They are made only if one does."""
-    return handlers[_events.emit] is not unheard
+    return handlers.of(_events.emit) is not unheard
 
 
 def records_of(entries: Mapping[str, Entry], now: float) -> Do[list[Record]]:
@@ -130,7 +130,7 @@ class LoggedSessions:
         reader = Reader(view)
         while (yield from reader._take(records)):
             records = yield from self.store.read(session, reader.view.length, PAGE)
-        return self._latest(reader.view)
+        return self._latest(session, reader.view)
 
     def _load(self, session: str) -> Do[View, StoreError]:
         snapshot = yield from self.store.load(session)
@@ -155,20 +155,19 @@ class LoggedSessions:
                 before, view = view, apply(view, record)
                 if heard:
                     events += events_of(before, record, view)
-        view = self._latest(view)
+        view = self._latest(session, view)
         if not kinds.isdisjoint(_EDITS):
             yield from attempt(self.store.save(view))  # Without it, loading is only slower.
         for event in events:
             yield from _events.emit(event)
         return view
 
-    def _latest(self, view: View) -> View:
+    def _latest(self, session: str, view: View) -> View:
         """Keep `view`, unless a sibling has folded further."""
-        known = self._views.get(view.info.id)
-        if known is None:
+        if (known := self._views.get(session)) is None:
             return self._keep(view)
         if known.length < view.length:
-            known = self._views[view.info.id] = view
+            known = self._views[session] = view
         return known
 
     def _keep(self, view: View) -> View:
