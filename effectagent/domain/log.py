@@ -475,6 +475,8 @@ Entry: TypeAlias = (
 class Sound(dict[str, Entry]):
     """Entries that their writer has made valid, so that no guard need fold them on trial."""
 
+    __slots__ = ()
+
 
 @frozen
 class Record:

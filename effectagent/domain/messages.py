@@ -254,7 +254,7 @@ class Source:
     owner: str | None = None
 
 
-@frozen
+@frozen(slots=False)
 class ModelRequest:
     """All that a `Model` is given for one call.
 

@@ -7,9 +7,9 @@ all its calls have results, and so do messages that arrive meanwhile.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from attrs import Factory, field, frozen
+from attrs import Factory, define, field, frozen
 
 from effectagent.domain.agents import Check, Profile
 from effectagent.domain.carried import Carried
@@ -19,6 +19,11 @@ from effectagent.domain.log import Briefing, Delegated, Granted, Marked, Session
 from effectagent.domain.messages import NO_USAGE, Source, ToolCall, ToolSpec, Usage
 from effectagent.domain.permissions import Access
 from effectagent.domain.questions import Question, Ruling
+
+if TYPE_CHECKING:
+    from attrs import frozen as _private
+else:  # Only the type checker keeps these frozen: at run time, that triples the cost of making one.
+    _private = define(unsafe_hash=True)
 
 DEFAULT_WINDOW = 128_000
 Changes: TypeAlias = dict[str, Any]  # New values for some fields of a `View`.
@@ -32,7 +37,7 @@ class Given:
     ruling: Ruling
 
 
-@frozen
+@_private
 class OpenCall:
     """A call of the latest reply, until all of its siblings have returned too."""
 
@@ -47,7 +52,7 @@ class OpenCall:
     by: str = ""  # The call that made it, if the reply did not. Such calls come first in the turn.
 
 
-@frozen
+@_private
 class Turn:
     """A reply whose calls do not all have results yet."""
 
@@ -72,7 +77,7 @@ class Turn:
         return None if (at := self.index(key)) is None else calls[at]
 
 
-@frozen
+@_private
 class Sizing:
     """What the provider has taught us about the window, and about our estimates."""
 
@@ -84,16 +89,14 @@ class Sizing:
     compacted: int = 0  # The size of the context just after the last summary.
 
 
-@frozen
+@_private
 class Progress:
     """Whether the current run is getting anywhere."""
 
-    recent: tuple[int, ...] = field(default=(), repr=False)  # A digest of each recent step.
     attempts: int = 0  # Automatic compactions since the last reply.
     silences: int = 0  # Empty replies in a row.
     nudge: str = ""  # What the runtime has told the model since its last reply.
     repairs: int = 0  # Drafts that were sent back.
-    repeats: int = 1  # How many times in a row the latest step, or cycle of steps, has happened.
 
 
 @frozen(slots=False)
@@ -161,6 +164,8 @@ class View:
     answer: str | None = None
     failure: RunError | None = None
     reopened: bool = False  # A message has come since this run gave its answer, or before any run.
+    recent: tuple[int, ...] = field(default=(), repr=False)  # A digest of each recent step.
+    repeats: int = 1  # How many times in a row the latest step, or cycle of steps, has happened.
     steps: int = 0
     compactions: int = 0
     usage: Usage = NO_USAGE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, Unpack, overload
 
 from returns.result import Result
@@ -16,9 +17,9 @@ from effectagent.facade.operation import Operation, Operations
 from effectagent.facade.sessions import as_owner
 from effectagent.features import asking
 from effectagent.features.history import Earlier, messages_of
-from effectagent.kernel import Effect, Interpreter, Place, placed
+from effectagent.kernel import Effect, Interpreter, placed
 from effectagent.presets.family import as_asked
-from effectagent.services import OPERATOR, Durable, Tool, owner_of
+from effectagent.services import OPERATOR, Tool, owner_of
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -113,18 +114,10 @@ class Running(Operations, Generic[D, O]):
         output = output or self.output
         whose, message, earlier = owner_of(owner), attached(prompt, files), messages_of(history)
 
-        def starting(profile: Profile) -> Effect[Answer, RunError]:
-            return asking.start(profile, message, session, whose, key, aside, subagent, earlier)
-
+        starting = partial(asking.start, message, session, whose, key, aside, subagent, earlier)
         run = self._family.running(starting, output, deps, tools, model, bool(key))
-
-        def at(place: Place | None) -> Effect[Answer[Any], RunError]:
-            if place and isinstance(place.scope, Durable):
-                asked = {"prompt": prompt} | ({"files": files} if files else {})
-                return place.scope.keep(place, self.name, asked, output or str, run)
-            return run
-
-        return self._operation(placed(at), is_run=True)
+        keeping = partial(asking.kept, run, self.name, prompt, files, output or str)
+        return self._operation(placed(keeping), is_run=True)
 
     @overload
     def resume(

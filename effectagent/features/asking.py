@@ -15,9 +15,9 @@ from effectagent.features.history import starting_with
 from effectagent.features.nesting import in_session
 from effectagent.features.refusals import rejected
 from effectagent.features.subagents import handing_over
-from effectagent.kernel import Do, Effect, Entropy, effect, locally, service
+from effectagent.kernel import Do, Effect, Entropy, Place, effect, locally, service
 from effectagent.rules import Prompting, answer_of, configuring, edited, run_on, run_prompt
-from effectagent.services import Catalog, Loop, Sessions, Store, main_only, owned
+from effectagent.services import Catalog, Durable, Loop, Sessions, Store, main_only, owned
 
 _QUESTION_ID = re.compile(r"(.+):([\w.]+):(\d+):\w+", re.DOTALL | re.ASCII).fullmatch
 _sessions, _store = service(Sessions), service(Store)
@@ -25,7 +25,6 @@ _sessions, _store = service(Sessions), service(Store)
 
 @effect
 def start(
-    profile: Profile,
     said: Effect[UserMessage, RunError],
     session: str | None,
     owner: str | None,
@@ -33,6 +32,7 @@ def start(
     aside: bool,
     subagent: str | None,
     earlier: Sequence[Message],
+    profile: Profile,
 ) -> Do[Answer, RunError]:
     """Run a prompt. If it has a key or a place in a program, it is stored only once."""
     message = _not_empty((yield from said))
@@ -56,6 +56,21 @@ def start(
 
     run = in_session(session or keyed or session, owner, message.text, work)
     return (yield from locally(run, starting_with(earlier, profile)) if earlier else run)
+
+
+def kept(
+    run: Effect[Answer, RunError],
+    agent: str,
+    prompt: str,
+    files: Any,
+    output: Any,
+    at: Place | None,
+) -> Effect[Answer[Any], RunError]:
+    """In a workflow, a run's answer is stored at its place."""
+    if at and isinstance(at.scope, Durable):
+        asked = {"prompt": prompt} | ({"files": files} if files else {})
+        return at.scope.keep(at, agent, asked, output, run)
+    return run
 
 
 def _again(view: View, profile: Profile, prompt: str) -> Do[Answer, RunError]:

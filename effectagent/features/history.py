@@ -118,7 +118,7 @@ def messages_of(history: Iterable[Earlier]) -> list[Message]:
             found.append(message)
     around_them = UserMessage(_OPENING)
     first = [around_them] if found and isinstance(found[0], AssistantMessage) else []
-    if problem := history_problem([*first, *found, around_them]):
+    if found and (problem := history_problem([*first, *found, around_them])):
         raise ValueError(f"history: {problem}")
     return found
 

@@ -10,6 +10,8 @@ from effectagent.domain import AgentSpec, CompactionSetting, Custom, Policy, Pro
 from effectagent.kernel import Do, attempt, effect, service
 from effectagent.services import Catalog, Events, Model
 
+_DEFAULTS = Profile().compaction
+
 
 def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None) -> Policy:
     """Give the compaction in force: what is declared, or else the parent's, or the defaults."""
@@ -18,7 +20,7 @@ def resolve_compaction(declared: CompactionSetting, parent: Policy | None = None
     if isinstance(declared, Custom):
         return Policy(declared.config, "declared")
     if parent is None or parent.source == "defaults":
-        return Profile().compaction
+        return _DEFAULTS
     return Policy(parent.config, "parent")
 
 

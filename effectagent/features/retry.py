@@ -33,7 +33,7 @@ def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
         attempt = 0
         while True:
             try:
-                return (yield from work)
+                return (yield work)
             except ModelError as failure:
                 if not (failure.transient and attempt < times):
                     raise

@@ -7,7 +7,7 @@ No call's error touches its siblings.
 `Tools.needs` may say more of what a call does, but never less than that it is a call of that tool.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -67,6 +67,7 @@ _AGAIN = "again, though the same call before it may have taken effect"
 Objection: TypeAlias = Question | ToolError | None
 """Why a call may not run, or the question that it waits on. None if it may run."""
 
+_NO_PINS: Mapping[str, str] = {}  # One for all, since every result stays in memory.
 _tools, _sessions = service(Tools), service(Sessions)
 _SYNC, _SECRETS = service(Store).sync(), service(Secrets).known()
 
@@ -116,12 +117,13 @@ def _run(open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunErro
     if not (open_call.spec and open_call.spec.repeatable):
         yield _SYNC
     try:
-        work = contained(_tools.run(call, context), call.name, RunError)
-        output = yield Under(Counter(context), work)  # As `within` does, with a frame less.
+        output = yield Under(Counter(context), _tools.run(call, context))  # As `within` does.
     except Waiting as waiting:
         return Paused("", ((yield from approvals.post(waiting.questions[0], view)),))
     except Paused as paused:
         return paused.with_traceback(None)
+    except BaseException as error:
+        output = yield from contained(error, call.name, RunError)
     if not (isinstance(output, ToolError) or is_output(output)):
         output = ToolError(f"The tool gave {output!r:.100}, which is no valid ToolOutput.")
     yield from _store(view, open_call, output)
@@ -149,7 +151,7 @@ def _write(
     text = output.text if open_call.by or output.text.strip() else "(no text)"  # For a model.
     result = ToolResult(call.id, call.name, text, output.is_error, output.images)
     is_text = output.is_text and bool(open_call.by)
-    entry = Returned(key, result, output.pins, output.protected, output.usage, is_text)
+    entry = Returned(key, result, output.pins or _NO_PINS, output.protected, output.usage, is_text)
     return _sessions.append(view.info.id, Sound({result_id(key): entry}))
 
 
@@ -239,17 +241,19 @@ def judge_rewritten(call: ToolCall, context: ToolContext) -> Do[Objection, RunEr
     return None
 
 
-def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError, RunError]:
+def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError, Any]:
     """What the rules would have a person approve."""
     rules = context.view.profile.rules
     spec = context.view.briefing.by_name.get(call.name) or ToolSpec(call.name, "", {})
-    if is_denied(rules, spec):
+    if (is_ruled := any(rules)) and is_denied(rules, spec):
         return ToolError(_FORBIDDEN.format(call.name))
-    given = yield from contained(_tools.needs(call, context), call.name)
-    if given is by_name(spec) and not any(rules):  # Nearly always.
+    try:
+        given = yield _tools.needs(call, context)
+    except BaseException as error:
+        return (yield from contained(error, call.name))
+    if not is_ruled and given is by_name(spec):  # Nearly always.
         return []
-    accesses = given if isinstance(given, ToolError) else named(spec, given)
-    if isinstance(accesses, ToolError):
+    if isinstance(accesses := named(spec, given), ToolError):
         return accesses
     doubts = []
     for access in (*accesses, *on_arguments(rules, call)):
@@ -263,6 +267,8 @@ def _doubts(call: ToolCall, context: ToolContext) -> Do[list[Access] | ToolError
 
 def named(spec: ToolSpec, given: Any) -> Sequence[Access] | ToolError:
     """Whatever else a tool says that it does, the rules that name the tool apply."""
+    if isinstance(given, ToolError):
+        return given
     accesses = list(given) if isinstance(given, Iterable) else [] if given is None else [given]
     if not all(isinstance(each, Access) for each in accesses):
         return ToolError(f"`needs` of {spec.name} must give a list of Access, not {given!r:.60}")

@@ -5,34 +5,26 @@ program is put together, which no model can mend.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from attrs import evolve
 
 from effectagent.domain import Image, RunError, ToolError, Usage
 from effectagent.kernel import Do, Effect, service
 from effectagent.kernel.calls import Scheduler
-from effectagent.kernel.effects import T, Y, is_failure, is_mistake, mistake
+from effectagent.kernel.effects import Y, is_failure, is_mistake, mistake
 from effectagent.services import Secrets, ToolOutput
 from effectagent.services.seams import Bugs
 
 _scheduler, _secrets = service(Scheduler), service(Secrets)
 
 
-def contained(work: Effect[T, Any], tool: str, kept: type[Y] | None = None) -> Do[T | ToolError, Y]:
-    """Give whatever goes wrong as a `ToolError`, but for a typed failure of the `kept` kind."""
-    try:
-        return (yield work)  # type: ignore[no-any-return]
-    except GeneratorExit:
-        raise
-    except BaseException as error:
-        if (kept and isinstance(error, kept)) or (yield from _passes(error)):
-            raise
-        if not is_failure(error):
-            yield from service(Bugs).report(f"the tool {tool} raised", error)
-        if isinstance(error, ToolError):
-            return error.with_traceback(None)
-        return ToolError(_words(error))
+def contained(error: BaseException, tool: str, kept: type[Y] | None = None) -> Do[ToolError, Y]:
+    """Give what a tool has raised as a `ToolError`, unless it is of the `kept` kind."""
+    if isinstance(error, (GeneratorExit, kept or ())) or (yield from _passes(error)):
+        raise error
+    if not is_failure(error):
+        yield from service(Bugs).report(f"the tool {tool} raised", error)
+    return error.with_traceback(None) if isinstance(error, ToolError) else ToolError(_words(error))
 
 
 def _passes(error: BaseException) -> Do[bool]:

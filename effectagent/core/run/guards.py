@@ -1,13 +1,14 @@
 """What no service and no layer may do to a session. docs/interpreters.md lists the guarantees.
 
 Each guard stands next to the provider of its service, inside all hooks and interceptors, and stays
-when the provider is replaced. On the loop's own, unchanged calls it only checks who made them.
+when the provider is replaced. On the loop's own, unchanged calls it only checks who made them, and
+then calls `__wrapped__`, the provider's own method, which spares the fiber an effect.
 """
 
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import fields, has
 
@@ -25,7 +26,6 @@ from effectagent.domain import (
     Paused,
     Question,
     Record,
-    Reply,
     RunError,
     StoreError,
     ToolCall,
@@ -36,7 +36,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.errors import BadCompaction, Guarantee
 from effectagent.domain.history import Messages
-from effectagent.kernel import Do, Effect, Interpreter, fail
+from effectagent.kernel import Do, Interpreter, fail
 from effectagent.kernel.interpreter import guard, screen
 from effectagent.services import Model, Sessions, Store, ToolContext, ToolOutput, Tools
 
@@ -126,18 +126,18 @@ def without_thinking(text: str) -> str:
     return _THINKING.sub("", text, count=1)
 
 
-def _valid_request(inner: Model, request: ModelRequest) -> Effect[Reply, RunError]:
+def _valid_request(inner: Any, request: ModelRequest) -> object:
     if request.source.session and not isinstance(messages := request.messages, Messages):
         prefilled = messages and isinstance(messages[-1], AssistantMessage)
         if problem := history_problem(messages, [_TO_COME] if prefilled else []):
             return fail(GuaranteeBroken(*breach("valid request", problem)))
-    return inner.complete(request)
+    return inner.complete.__wrapped__(request)
 
 
-def _allowed_call(inner: Tools, call: ToolCall, context: ToolContext) -> object:
+def _allowed_call(inner: Any, call: ToolCall, context: ToolContext) -> object:
     # The loop has judged the call that is open under this key, and no other.
     if (judged := context.view.turn.call(context.key)) and judged.call is call:
-        return inner.run(call, context)
+        return inner.run.__wrapped__(call, context)
     return _judged_call(inner, call, context)
 
 
@@ -150,9 +150,9 @@ def _judged_call(inner: Tools, call: ToolCall, context: ToolContext) -> Do[ToolO
     return (yield from masked(inner.run(call, context)))
 
 
-def _sound_entries(inner: Sessions, session: str, entries: Mapping[str, log.Entry]) -> object:
+def _sound_entries(inner: Any, session: str, entries: Mapping[str, log.Entry]) -> object:
     if isinstance(entries, log.Sound):
-        return inner.append(session, entries)
+        return inner.append.__wrapped__(session, entries)
     return _checked_append(inner, session, entries)
 
 

@@ -73,7 +73,7 @@ class AgentLoop:
             view: View = yield self.sessions.view(session)
             if view.answer is not None:
                 return Done(answer_of(view))
-            return (yield self._advance(view)) or CONTINUE
+            return (yield from self._advance(view)) or CONTINUE
         except RunError as failure:
             error = evolve(failure, session=session)
         if not isinstance(error, StoreError):  # A failure goes in the log, if that still works.
@@ -82,7 +82,6 @@ class AgentLoop:
                 yield from self.sessions.append(session, {f"end{view.length}": log.Ended(error)})
         raise error
 
-    @effect
     def _advance(self, view: View) -> Do[Continue | Paused | None, RunError]:
         if error := dead_end(view):
             return (yield from fail(error))
@@ -99,7 +98,8 @@ class AgentLoop:
                 raise CompactionError("the compaction strategy stopped the run")
             return None
 
-        view = yield from _prepare(view)
+        if not view.briefed or nudge(view):
+            view = yield from _prepare(view)
         if view.turn.calls:  # A crash or a pause left them open.
             return (yield from calls.settle(view))
         if (yield self.compaction.is_overflow(view)):

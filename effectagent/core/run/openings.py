@@ -112,6 +112,8 @@ def approved_calls(view: View) -> set[str]:
 
 def _closing(view: View, kept: Collection[str]) -> dict[str, log.Entry]:
     """The user has moved on, so the calls that are left must not run, but for those `kept`."""
+    if not (view.calls or view.parked or view.jobs):
+        return {}
     kept = {*kept, *(each.by for each in unfinished(view) if each.key in kept)}
 
     def result(left: OpenCall) -> dict[str, log.Entry]:

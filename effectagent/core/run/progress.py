@@ -53,7 +53,7 @@ def dead_end(view: View) -> RunError | None:
         if view.progress.nudge.startswith(MALFORMED):
             return Stuck(f"the model's tool call could not be read, after {_MAX_SILENCES} tries")
         return Stuck(f"the model gave {_MAX_SILENCES} empty replies in a row")
-    if view.progress.repeats >= _FAIL_AT:
+    if view.repeats >= _FAIL_AT:
         return Stuck(f"the model repeated the same calls with the same results {_FAIL_AT} times")
     return None
 
@@ -65,7 +65,7 @@ def nudge(view: View) -> str:
         text = WRAP_UP
     elif progress.silences:
         text = "" if progress.nudge.startswith(MALFORMED) else _SILENT
-    elif progress.repeats >= _WARN_AT:
+    elif view.repeats >= _WARN_AT:
         text = _REPEATING
     else:
         text = _GO_ON if view.history.ends_in_reply or progress.nudge == WRAP_UP else ""

@@ -66,8 +66,11 @@ class Toolbox:
             if asks and tool.check and (problem := tool.check(call.arguments)):
                 raise ToolError(problem)
             return by_name(tool.spec)
-        given = yield from contained(tool.needs(call.arguments, context), call.name)
-        accesses = given if isinstance(given, ToolError) else named(tool.spec, given)
+        try:
+            given = yield tool.needs(call.arguments, context)
+        except BaseException as error:
+            given = yield from contained(error, call.name)
+        accesses = named(tool.spec, given)
         return (yield from fail(accesses)) if isinstance(accesses, ToolError) else accesses
 
     @effect
@@ -79,14 +82,16 @@ class Toolbox:
         work = tool.run(call.arguments, context)
         if tool.timeout is not None:
             work = timeout(work, tool.timeout).alt(_unsettled)
-        # A subagent's pause, or a failure of the store under it, is the runtime's business.
-        kept = RunError if tool.spec.delegates or tool.spec.nests else Paused
         try:
-            output = yield from contained(work, call.name, kept)
+            output: ToolOutput | ToolError = yield work
         except Paused as paused:
             if tool.spec.repeatable or tool.spec.delegates or isinstance(paused, Waiting):
                 raise
             raise mistake(RuntimeError(_CANNOT_WAIT.format(call.name, paused))) from None
+        except BaseException as error:
+            # A failure of the store under a subagent is the runtime's business.
+            kept = RunError if tool.spec.delegates or tool.spec.nests else None
+            output = yield from contained(error, call.name, kept)
         return (yield from fail(output)) if isinstance(output, ToolError) else output
 
     def _find(self, name: str, context: ToolContext) -> Do[Tool, ToolError]:

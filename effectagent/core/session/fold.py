@@ -178,6 +178,8 @@ def _began(view: View) -> Changes:
     learned = None if isinstance(view.failure, TooLarge) else view.sizing.learned
     return {
         "steps": 0,
+        "recent": (),
+        "repeats": 1,
         "compactions": 0,
         "usage": NO_USAGE,
         "failure": None,
@@ -310,7 +312,7 @@ def _without(turn: Turn, key: str) -> tuple[OpenCall, ...]:
 
 
 def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
-    turn, progress = view.turn, view.progress
+    turn = view.turn
     changes: Changes = {} if entry.usage is NO_USAGE else {"usage": view.usage + entry.usage}
     if below := view.delegated and [d.usage for d in view.delegated if d.key == entry.key]:
         changes["usage"] = sum(below, view.usage + entry.usage)
@@ -350,17 +352,10 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
         return changes
     # In the order of the calls, so that a request never depends on which tool was faster.
     results = clip_results(results, view)
-    recent = (*progress.recent[1 - MEMORY :], digest(watched)) if watched else ()
+    recent = (*view.recent[1 - MEMORY :], digest(watched)) if watched else ()
     changes["history"] = view.history.plus((turn.reply, *results, *turn.waiting))
     changes["turn"] = _NO_TURN
-    changes["progress"] = Progress(
-        recent,
-        progress.attempts,
-        progress.silences,
-        progress.nudge,
-        progress.repairs,
-        repeats(recent),
-    )
+    changes["recent"], changes["repeats"] = recent, repeats(recent)
     return changes
 
 

@@ -17,13 +17,13 @@ _SMALL_SUMMARY = 306  # With the lines around it.
 
 def usable(window: int, config: CompactionConfig) -> int:
     """Give the tokens that a request may take: the window, less the room kept for the reply."""
-    return window - min(config.reserved, window // 4)
+    return window - (config.reserved if config.reserved < window // 4 else window // 4)
 
 
 def trigger(window: int, config: CompactionConfig) -> int:
     """Give the size in tokens at which the context must shrink."""
     room = usable(window, config)
-    return min(config.trigger_tokens or room, room)
+    return config.trigger_tokens if 0 < config.trigger_tokens < room else room
 
 
 class Limits:

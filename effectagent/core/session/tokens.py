@@ -7,14 +7,14 @@ byte by its class errs high on prose, code, JSON and Chinese, and about a third 
 import json
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 
 from effectagent.domain import AssistantMessage, Message, ToolSpec, UserMessage, log
 
 _PER_MESSAGE = 5
 PER_IMAGE = 1600
 _SCALE = 20
-_PIECE = 1 << 20
-_BLOCK = 65_520 // _SCALE  # So many bytes that their weights cannot wrap around.
+_PIECE = 1170  # So many characters that their weights, of at most 56, add up to under 65,521.
 
 
 def _weight(byte: int) -> float:
@@ -33,18 +33,16 @@ _WEIGHTS = bytes(round(_weight(byte) * _SCALE) for byte in range(256))
 
 def estimate(text: str) -> int:
     """Estimate the tokens in a text, with no tokenizer. The count is seldom too low."""
-    return -(-_weigh(text) // _SCALE)
-
-
-def _weigh(text: str) -> int:
-    if len(text) > _PIECE:  # A copy of a huge result would cost several times its size.
-        return sum(_weigh(text[at : at + _PIECE]) for at in range(0, len(text), _PIECE))
-    weights = text.encode("utf-8", "replace").translate(_WEIGHTS)
-    # The low half of an Adler checksum is the sum of the bytes, ten times sooner than `sum`.
-    total, start = zlib.adler32(weights[:_BLOCK], 0) & 0xFFFF, 0
-    while (start := start + _BLOCK) < len(weights):
-        total += zlib.adler32(weights[start : start + _BLOCK], 0) & 0xFFFF
-    return total
+    total, start = 0, 0
+    while start < len(
+        text
+    ):  # In pieces, since a copy of a huge result would cost several times its size.
+        weights = (
+            text[start : (start := start + _PIECE)].encode("utf-8", "replace").translate(_WEIGHTS)
+        )
+        # The low half of an Adler checksum is the sum of the bytes, ten times sooner than `sum`.
+        total += zlib.adler32(weights, 0) & 0xFFFF
+    return -(-total // _SCALE)
 
 
 def text_of(message: Message) -> str:
@@ -71,10 +69,12 @@ def size(message: Message) -> int:
 
 def schema_text(tools: Sequence[ToolSpec]) -> str:
     """Give about what a provider puts in the prompt for these tools."""
-    return "\n".join(
-        f"{tool.name} {tool.description} {json.dumps(tool.parameters, ensure_ascii=False)}"
-        for tool in tools
-    )
+    return "\n".join(map(_described, tools))
+
+
+@lru_cache(maxsize=1024)  # Every run asks.
+def _described(tool: ToolSpec) -> str:
+    return f"{tool.name} {tool.description} {json.dumps(tool.parameters, ensure_ascii=False)}"
 
 
 def fit(text: str, tokens: int, *, lines: int | None = None, size: int | None = None) -> int:
