@@ -99,6 +99,20 @@ class Page(Generic[T]):
     size: Even
 
 
+@dataclass
+class Box(Generic[T]):
+    item: T
+
+
+@dataclass
+class EvenBox(Box[Even]): ...
+
+
+@dataclass
+class Tree:
+    kids: list[Tree]
+
+
 @pydantic.dataclasses.dataclass
 class Checked:
     count: int
@@ -178,6 +192,13 @@ CASES = [  # A hint, data that fits, its value, and data that does not fit.
     (Row, {"counts": [2]}, {"counts": [2]}, {"counts": [1]}),
     (Pair, [2], Pair(2), [1]),
     (Page[Lower], {"items": ["A"], "size": 2}, Page(["a"], 2), {"items": ["abcd"], "size": 2}),
+    (EvenBox, {"item": 2}, EvenBox(2), {"item": 1}),
+    (Tree | Box, {"type": "Tree", "kids": [{"kids": []}]}, Tree([Tree([])]), {"kids": 1}),
+    (Annotated[Path, "Where."], "a", Path("a"), 1),
+    (Annotated[bytes, Field(max_length=2)], "aGk=", b"hi", "aGlo"),
+    (Decimal, "1.50", Decimal("1.50"), "NaN"),
+    (list[Decimal | None], ["1", None], [1, None], ["-inf"]),
+    (tuple[Even, Box[Decimal]], [2, {"item": "1"}], (2, Box(1)), [2, {"item": "sNaN"}]),
     (Checked, {"count": 2}, Checked(2), {"count": 1}),
     (Home, {"pet": PUP, "Since": 1}, Home(pet=DOG, Since=1), {"pet": {}}),
     (Annotated[Cat | Dog, Field(discriminator="kind")], PUP, DOG, {"kind": "fox"}),
@@ -267,6 +288,11 @@ def test_the_limits_of_a_decimal_see_all_its_digits():
     assert cents.parse("1e" + "9" * 30).failure()
 
 
+def test_a_decimal_that_is_no_number_can_still_be_stored():
+    shape = Shape(Decimal)
+    assert shape.decode(shape.encode(Decimal("NaN"))).is_nan()
+
+
 def test_notes_and_defaults_as_people_write_them_give_a_schema_that_is_json():
     def find(
         city: Annotated[str, Doc("Where.")],
@@ -325,9 +351,9 @@ def test_schemas_and_errors_say_what_is_wanted():
     }
     problem = Shape(list[Row]).parse('[{"counts": [2, 3]}]').failure()
     assert problem == "Value error, it is odd - at `$[0].counts[1]`"
-    with pytest.raises(TypeError, match="Bench is not data"):
+    with pytest.raises(TypeError, match=r"not data.*Bench"):
         Shape(list[Bench])
-    with pytest.raises(TypeError, match="Iterator is not data"):
+    with pytest.raises(TypeError, match=r"not data.*Iterator"):
         Shape(list[Iterator[int]])
     with pytest.raises(TypeError, match="Bench has no JSON form"):
         Shape(Any).encode([Bench()])

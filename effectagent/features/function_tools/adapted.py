@@ -5,14 +5,10 @@ And where it would guess which class of a union was meant, the model is asked to
 """
 
 import collections
-import functools
 import inspect
-import json
-import re
 import warnings
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
-from decimal import Decimal
+from collections.abc import Collection, Iterable
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import attrs
@@ -28,18 +24,18 @@ from effectagent.features.function_tools.schema import UNIONS, Shape, is_record,
 
 _NEEDED, _UNSET = inspect.Parameter.empty, msgspec.UNSET
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
-_LONG = re.compile(r"[\d.]{16}|\d[eE][-+]?\d{3}").search  # A number that a float may not hold.
+_SHARED = (*_LIMITS, "description", "examples")  # What `Meta` and `Field` both take.
 _typing: Any = typing_extensions  # Type checkers take only literal arguments for its classes.
 _tuple_class: Any = collections.namedtuple
-_shape = functools.lru_cache(maxsize=256)(Shape[Any])
+_shape = lru_cache(maxsize=256)(Shape[Any])
 
 
 class Adapter:
     def __init__(self, tags: dict[Any, dict[str, str]]) -> None:
         self._tags, self._copies = tags, dict[Any, Any]()  # A class may hold itself.
 
-    def read(self, hint: Any) -> tuple[dict[str, Any], Callable[[Any], Any]]:
-        """The schema and the reader."""
+    def read(self, hint: Any) -> tuple[dict[str, Any], Any, bool]:
+        """What `by_msgspec` gives for a plain hint."""
         alias = _typing.TypeAliasType("_", self._adapted(hint))  # A class would take no `config`.
         try:
             with warnings.catch_warnings(action="ignore"):  # Of defaults with no JSON form.
@@ -48,19 +44,16 @@ class Adapter:
                 except SchemaError:  # Its own engine has no look-around.
                     adapter = pydantic.TypeAdapter(alias, config={"regex_engine": "python-re"})
                 whole = schema.flattened(adapter.json_schema())
-                return whole, functools.partial(_checked, adapter, whole)
         except pydantic.PydanticUserError as error:
-            if error.code not in ("schema-for-unknown-type", "invalid-for-json-schema"):
-                raise TypeError(error.message) from None
-            found = re.search(r"\w+(?='>|Schema$)|(typing|collections)[\w.]*\w", error.message)
-            name = found[0] if found else _name(hint)
-            raise TypeError(f"{name} is not data that a model can write") from None
+            reason = error.message.partition(". ")[0]  # The rest is advice on its own settings.
+            raise TypeError(f"a type is not data that a model can write: {reason}") from None
+        return whole, partial(_checked, adapter), "'decimal'" in repr((whole, adapter.core_schema))
 
     def _adapted(self, hint: Any) -> Any:
         kind, parts = get_origin(hint) or hint, get_args(hint)
-        if kind is Annotated:
-            is_native = any(getattr(mark, "discriminator", None) for mark in parts[1:])
-            inner = parts[0] if is_native or parts[0] is bytes else self._adapted(parts[0])
+        if kind is Annotated:  # A discriminator or an encoder must see the type as it is.
+            is_whole = any(getattr(m, "discriminator", 0) or hasattr(m, "encoder") for m in parts)
+            inner = parts[0] if is_whole else self._adapted(parts[0])
             return Annotated[inner, *(each for mark in parts[1:] for each in _translated(mark))]
         if kind is Literal:  # It would want an enum's member, which JSON cannot hold.
             members = {repr(each.value): each for each in parts if hasattr(each, "value")}
@@ -86,7 +79,7 @@ class Adapter:
         """A plain field is read as it is everywhere else, whatever its neighbours are."""
         if (plain := schema.by_msgspec(hint)) is None or "$defs" in plain[0]:
             return self._adapted(hint)
-        read = PlainValidator(functools.partial(_plainly, plain[1]))
+        read = PlainValidator(lambda data: plain[1](msgspec.json.encode(data)))
         return Annotated[Any, read, WithJsonSchema(plain[0])]
 
     def _copy(self, hint: Any) -> Any:
@@ -97,7 +90,7 @@ class Adapter:
         copy = _typing.TypedDict(name, {}, closed=bool(config and config.forbid_unknown_fields))
         if issubclass(kind, tuple) or (config and config.array_like):
             copy = _tuple_class(name, fields, defaults=[_UNSET] * (len(fields) - len(needed)))
-        self._copies[hint] = Annotated[copy, AfterValidator(functools.partial(_built, kind))]
+        self._copies[hint] = Annotated[copy, AfterValidator(partial(_built, kind))]
         copy.__annotations__ = {each: self._field(*fields[each]) for each in fields}
         copy.__required_keys__ = frozenset(needed)
         copy.__doc__ = "" if (kind.__doc__ or "").startswith(f"{name}(") else kind.__doc__
@@ -114,14 +107,11 @@ class Adapter:
             self._tags[get_origin(_bare(member)) or _bare(member)] = {tag: _name(member)}
             named: Any = {"$tag": {tag: {"type": "string", "enum": [_name(member)]}}}
             options.append(Annotated[self._adapted(member), Field(json_schema_extra=named)])
-        choose = functools.partial(_chosen, classes, tag)
+        choose = partial(_chosen, classes, tag)
         return Annotated[Any, PlainValidator(choose, json_schema_input_type=UNIONS[0][*options])]
 
 
-def _checked(adapter: pydantic.TypeAdapter[Any], whole: dict[str, Any], text: str) -> Any:
-    if _LONG(text) and "'decimal'" in repr((whole, adapter.core_schema)):
-        with suppress(ArithmeticError):  # No `Decimal` holds it either.
-            text = json.dumps(schema.guided(json.loads(text, parse_float=Decimal), whole, _exact))
+def _checked(adapter: pydantic.TypeAdapter[Any], text: str) -> Any:
     try:
         return adapter.validate_json(text)
     except pydantic.ValidationError as error:
@@ -129,53 +119,30 @@ def _checked(adapter: pydantic.TypeAdapter[Any], whole: dict[str, Any], text: st
         raise ValueError("; ".join(m + f" - at `${at}`" * bool(at) for m, at in found)) from None
 
 
-def _exact(data: Any, options: list[Any]) -> Any:
-    """pydantic reads a number through a float, so one that would lose digits goes as text."""
-    if not isinstance(data, Decimal):
-        return data
-    takes_text = any(o.get("type") == "number" or o.get("format") == "decimal" for o in options)
-    return str(data) if takes_text and Decimal(repr(float(data))) != data else float(data)
-
-
 def _step(key: str | int) -> str:
     """A key with brackets is pydantic's name for a member of a union."""
     return f"[{key}]" if isinstance(key, int) else "" if "[" in key else f".{key}"
 
 
-def _plainly(read: Callable[[bytes], Any], data: Any) -> Any:
-    try:
-        return read(msgspec.json.encode(data))
-    except msgspec.DecodeError as error:
-        raise ValueError(error) from None
-
-
 def _translated(mark: Any) -> list[Any]:
     if not isinstance(mark, msgspec.Meta):
         return [mark]
-    given = {key: getattr(mark, key) for key in (*_LIMITS, "description", "examples")}
-    given["json_schema_extra"] = mark.extra_json_schema
-    marks = [Field(**{key: value for key, value in given.items() if value is not None})]
-
-    def zoned(time: Any) -> Any:
-        return _plainly(msgspec.json.Decoder(Annotated[type(time), mark]).decode, time)
-
-    return marks if mark.tz is None else [*marks, AfterValidator(zoned)]
+    given = {key: value for key in _SHARED if (value := getattr(mark, key)) is not None}
+    field = Field(json_schema_extra=mark.extra_json_schema, **given)
+    zoned = AfterValidator(lambda at: at and msgspec.convert(at, Annotated[type(at), mark]))
+    return [field] if mark.tz is None else [field, zoned]
 
 
 def _fields(hint: Any) -> dict[str, tuple[str, Any, Any]]:
     """By name, each field's key in JSON, its hint and its default."""
-    kind = get_origin(hint) or hint
-    hints, needed = schema.hints_of(kind), set(getattr(kind, "__required_keys__", ()))
-    given = dict(zip(getattr(kind, "__parameters__", ()), get_args(hint), strict=False))
+    kind, hints = get_origin(hint) or hint, schema.hints_of(hint)
+    needed = set(getattr(kind, "__required_keys__", ()))
     for name, inner in hints.items():
         found = inspect_annotation(inner, annotation_source=AnnotationSource.ANY)
         inner = Any if found.type is UNKNOWN else found.type  # Without `Required` and the like.
-        inner = Annotated[inner, *found.metadata] if found.metadata else inner
+        hints[name] = Annotated[inner, *found.metadata] if found.metadata else inner
         if found.qualifiers & {"required", "not_required"}:  # The class misses it in a string.
             (needed.add if "required" in found.qualifiers else needed.discard)(name)
-        if given and (variables := (whole := _typing.List[inner]).__parameters__):
-            inner = get_args(whole[*(given.get(each, Any) for each in variables)])[0]
-        hints[name] = inner
     if _typing.is_typeddict(kind):
         return {k: (k, inner, _NEEDED if k in needed else _UNSET) for k, inner in hints.items()}
     fields: dict[str, Any] = {k: (k, hints.get(k, Any), _UNSET) for k in _set_later(kind)}

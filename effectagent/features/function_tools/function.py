@@ -17,16 +17,7 @@ from msgspec.structs import asdict
 from returns.result import Failure, Success
 
 from effectagent.domain import Image, ToolError, ToolSpec
-from effectagent.features.function_tools.reading import (
-    docstring_of,
-    fixed_in,
-    hint_of,
-    is_method,
-    layers_of,
-    name_of,
-    signature_of,
-    target_of,
-)
+from effectagent.features.function_tools import reading
 from effectagent.features.function_tools.schema import Shape, is_field, note_in, rebuilt, to_json
 from effectagent.kernel import Do, Effect, blocking, effect, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
@@ -132,7 +123,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         return function._as_tool(**options)  # type: ignore[attr-defined]
     if isinstance(function, _Method):
         raise TypeError(f"{function.function.__qualname__} is a method: take it from an object")
-    if not is_method(function):
+    if not reading.is_method(function):
         return _make(function, **_inherited(function) | options)
     inner = getattr(function, "__func__", function)
     inner.__doc__ = inner.__doc__ or ""  # Or `inspect` would take that of `_Method`.
@@ -141,24 +132,25 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 def _inherited(function: Any) -> dict[str, Any]:
     """What wraps a tool keeps its options, above all its `needs`. It may have a name of its own."""
-    for inner in layers_of(function):
+    for inner in reading.layers_of(function):
         if isinstance(inner, FunctionTool):
-            return inner._options | ({} if name_of(function) == name_of(inner) else {"name": None})
+            is_renamed = reading.name_of(function) != reading.name_of(inner)
+            return inner._options | ({"name": None} if is_renamed else {})
     return {}
 
 
 def _make(function: Callable[..., Any], **options: Any) -> Tool:
     traits = dict(options)
-    name = check_name(traits.pop("name", None) or name_of(function))
+    name = check_name(traits.pop("name", None) or reading.name_of(function))
     told, timeout, needs = (traits.pop(key, None) for key in ("description", "timeout", "needs"))
-    summary, notes = docstring_of(function)
+    summary, notes = reading.docstring_of(function)
     try:
         shape, context_key, deps = _parameters(function, notes)
     except (NameError, TypeError) as error:
         advice = ": a parameter's type must be imported when the program runs"
         raise TypeError(f"tool {name}: {error}{advice * isinstance(error, NameError)}") from None
     blocks, read = may_block(function), functools.partial(_arguments, name, shape)
-    parameters = signature_of(function).parameters
+    parameters = reading.signature_of(function).parameters
     positional = [key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY]
 
     @effect
@@ -169,8 +161,8 @@ def _make(function: Callable[..., Any], **options: Any) -> Tool:
 
     @effect
     def accesses(text: str, context: ToolContext) -> Effect[Any, Any]:
-        given = fixed_in(function) | read(text) | {context_key or "context": context}
-        wanted = signature_of(needs).parameters
+        given = reading.fixed_in(function) | read(text) | {context_key or "context": context}
+        wanted = reading.signature_of(needs).parameters
         every = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
         return finish(needs(**{k: v for k, v in given.items() if every or k in wanted}))
 
@@ -193,16 +185,16 @@ def check_name(name: str) -> str:
 
 def _parameters(function: Any, notes: dict[str, str]) -> tuple[Shape[Any], str, Any]:
     """What a model passes, the parameter that takes the context, and the class of its `deps`."""
-    target, context_key, deps, fields = target_of(function), "", None, []
-    streams = get_origin(hint_of(function, "return")) in (Iterator, Iterable)
+    target, context_key, deps, fields = reading.target_of(function), "", None, []
+    streams = get_origin(reading.hint_of(function, "return")) in (Iterator, Iterable)
     if inspect.isasyncgenfunction(target) or (streams and inspect.isgeneratorfunction(target)):
         raise TypeError(_NO_PARTS)
-    for key, parameter in signature_of(function).parameters.items():
+    for key, parameter in reading.signature_of(function).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise TypeError(f"a model cannot pass {parameter}; name each argument")
-        if key in fixed_in(function):
+        if key in reading.fixed_in(function):
             continue
-        if wanted := context_in(hint := hint_of(function, key)):
+        if wanted := context_in(hint := reading.hint_of(function, key)):
             context_key, deps = key, next(iter(get_args(wanted)), None)
         else:
             fields.append(_field(key, hint, parameter.default, notes.get(key, "")))
@@ -212,7 +204,7 @@ def _parameters(function: Any, notes: dict[str, str]) -> tuple[Shape[Any], str, 
 
 def _arguments(name: str, shape: Shape[Any], text: str) -> dict[str, Any]:
     try:
-        return asdict(shape.decode(text))
+        return asdict(shape.decode(text, by_model=True))
     except ValueError as error:
         problem, takes = str(error), shape.schema["properties"]
     if "null" in text:  # Many models write it for "not given".
@@ -220,7 +212,7 @@ def _arguments(name: str, shape: Shape[Any], text: str) -> dict[str, Any]:
         with suppress(ValueError, RecursionError, msgspec.MsgspecError):
             given = msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items()
             kept = {key: raw for key, raw in given if bytes(raw) != b"null" or key in nullable}
-            return asdict(shape.from_data(kept))
+            return asdict(shape.decode(to_json(kept), by_model=True))
     names = ", ".join(takes) or "no arguments"
     raise ToolError(f"Invalid arguments: {problem}. {name} takes: {names}.")
 
@@ -243,7 +235,7 @@ def _field(name: str, hint: Any, default: Any, note: str) -> Any:
 
 def may_block(function: Callable[..., Any]) -> bool:
     inline = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, is_effect_function)
-    return not any(test(target_of(function)) for test in inline)
+    return not any(test(reading.target_of(function)) for test in inline)
 
 
 def called(function: Callable[..., Any], args: Any, kwargs: Any, blocks: bool) -> Do[Any, Any]:

@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from returns.result import Result
+from returns.result import Result, Success
 
 from effectagent.features.function_tools.schema import Shape, guided, to_json
 from effectagent.rules import without_thinking
 
 T = TypeVar("T")
+_JSON = Shape[Any](Any)
 _FENCE = re.compile(  # Backticks inside a JSON string do not close it.
     r'(?i)```(?:json)?[^\S\n]*\n((?:(?<!\\)"(?:[^"\\\n]|\\.)*+"|[^`]|`(?!``))*+)```'
 )
@@ -85,12 +86,5 @@ def _json_in(text: str) -> str:
     bare = [span[1] for span in sorted(spans, key=lambda span: span.start(1))]
     # The last JSON is the answer. An earlier one is a draft, however well it fits.
     found = [text, answer, *bare[:1], *fenced[::-2]]
-    return next(filter(_is_json, found), found[min(2, len(found) - 1)])
-
-
-def _is_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text)
-    except (ValueError, RecursionError, msgspec.MsgspecError):
-        return False
-    return True
+    valid = (each for each in found if isinstance(_JSON.parse(each), Success))
+    return next(valid, found[min(2, len(found) - 1)])

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, MappingView
 from contextlib import suppress
 from datetime import datetime, time
+from decimal import Decimal
 from types import UnionType
 from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin
 
@@ -37,11 +38,13 @@ class Shape(Generic[T]):
             from effectagent.features.function_tools.adapted import Adapter
 
             found = Adapter(self._tags).read(hint)
-        self.schema, self._read = found
+        self.schema, self._read, self._has_decimals = found
 
-    def decode(self, text: str) -> T:
+    def decode(self, text: str, *, by_model: bool = False) -> T:
         """It raises `ValueError`, in words for a model."""
         try:
+            if by_model and self._has_decimals:
+                text = _with_sound_decimals(text, self.schema)
             value: T = self._read(text)
         except _INVALID as error:
             raise ValueError(_PLACES.sub(r" - at `$\2\1`", str(error))) from None
@@ -49,7 +52,7 @@ class Shape(Generic[T]):
 
     def parse(self, text: str) -> Result[T, str]:
         try:
-            return Success(self.decode(text))
+            return Success(self.decode(text, by_model=True))
         except ValueError as error:
             return Failure(str(error))
 
@@ -75,12 +78,17 @@ class Shape(Generic[T]):
         return tag | (_stored(value) if hasattr(value, "model_dump") else _as_dict(value))
 
 
-def by_msgspec(hint: Any) -> tuple[dict[str, Any], Callable[[Any], Any]] | None:
-    """The schema and the reader of a plain hint. It is not strict: models often write "5" for 5."""
+def by_msgspec(hint: Any) -> tuple[dict[str, Any], Any, bool] | None:
+    """A plain hint's schema, its reader, and whether it holds a `Decimal`."""
+
+    def refuse(kind: type) -> Any:  # Or it takes any class that has a note.
+        raise TypeError(kind)
+
     with suppress(TypeError):
         if not _is_passed_over(hint, set()):
-            read = msgspec.json.Decoder(hint, strict=False).decode
-            return flattened(msgspec.json.schema(hint)), read
+            read = msgspec.json.Decoder(hint, strict=False).decode  # Models write "5" for 5.
+            schema = flattened(msgspec.json.schema(hint, schema_hook=refuse))
+            return schema, read, "'decimal'" in repr(schema)
     return None
 
 
@@ -113,8 +121,18 @@ def is_record(kind: Any) -> bool:
     return isinstance(kind, type) and has_fields and not is_pydantics(kind)
 
 
-def hints_of(record: type) -> dict[str, Any]:
-    return get_type_hints(record, localns={record.__name__: record}, include_extras=True)
+def hints_of(record: Any) -> dict[str, Any]:
+    """The hint of each field, with the arguments of a generic class and its bases filled in."""
+    kind = get_origin(record) or record
+    hints = get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
+    for base in getattr(kind, "__orig_bases__", ()):
+        if is_record(get_origin(base)):
+            bare = hints_of(get_origin(base))
+            hints |= {k: inner for k, inner in hints_of(base).items() if hints[k] == bare[k]}
+    given = dict(zip(getattr(kind, "__parameters__", ()), get_args(record), strict=False))
+    if (whole := tuple.__class_getitem__((*hints.values(),))).__parameters__:
+        whole = whole[*(given.get(each, each) for each in whole.__parameters__)]
+    return dict(zip(hints, get_args(whole), strict=True))
 
 
 def meaning(alias: Any) -> Any:
@@ -138,16 +156,17 @@ def flattened(schema: dict[str, Any]) -> dict[str, Any]:
     def walk(node: Any, path: tuple[str, ...]) -> Any:
         if not isinstance(node, dict):
             return [walk(each, path) for each in node] if isinstance(node, list) else node
-        flat: dict[str, Any] = {}
+        flat, tag = dict[str, Any](), node.get("$tag")  # It names a class within its union.
         if target := known.get(name := node.get("$ref", "").rpartition("/")[2]):
-            if tag := node.get("$tag"):  # The field that names a class within its union.
-                name, fields = f"{name}_{next(iter(tag))}", tag | target["properties"]
-                target = target | {"properties": fields}
-                target["required"] = [*tag, *target.get("required", ())]
+            if tag:
+                name, target = "_".join([name, *tag]), target | {"$tag": tag}
             if name in path and name not in shared:
                 shared[name] = {}
                 shared[name] = walk(target, (name,))
             flat = {"$ref": f"#/$defs/{name}"} if name in path else walk(target, (*path, name))
+        elif tag and "properties" in node:
+            needed = [*tag, *node.get("required", ())]
+            node = node | {"properties": tag | node["properties"], "required": needed}
         for key, value in node.items():
             if key in ("properties", "patternProperties"):
                 flat[key] = {field: walk(inner, path) for field, inner in value.items()}
@@ -157,7 +176,26 @@ def flattened(schema: dict[str, Any]) -> dict[str, Any]:
         return flat
 
     whole = walk(schema, ()) | ({"$defs": shared} if shared else {})
-    return msgspec.json.decode(msgspec.json.encode(whole, enc_hook=_shown), type=dict[str, Any])
+    return msgspec.json.decode(msgspec.json.encode(whole, enc_hook=_shown), type=dict)
+
+
+def _with_sound_decimals(text: str, schema: dict[str, Any]) -> str:
+    """pydantic reads a number through a float, which loses digits, and msgspec takes "NaN"."""
+
+    def sound(part: Any, options: list[Any]) -> Any:
+        kinds = {str(each.get("format", each.get("type"))) for each in options} - {"null"}
+        if kinds == {"decimal"} and isinstance(part, str | Decimal):
+            if "n" in str(part).lower():  # As each spelling of NaN and of infinity has.
+                raise ValueError(f"Expected a finite number, got {part!r:.60}")
+            return str(part)
+        if not isinstance(part, Decimal):
+            return part
+        loses = Decimal(repr(float(part))) != part
+        return str(part) if loses and kinds & {"number", "decimal"} else float(part)
+
+    with suppress(ArithmeticError):  # No `Decimal` holds it either.
+        return json.dumps(guided(json.loads(text, parse_float=Decimal), schema, sound))
+    return text
 
 
 def guided(data: Any, whole: dict[str, Any], change: Callable[[Any, list[Any]], Any]) -> Any:
