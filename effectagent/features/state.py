@@ -14,6 +14,7 @@ from typing_extensions import TypeForm
 from effectagent.domain import StoreError, Usage, View
 from effectagent.domain.log import Changed, Spent
 from effectagent.features.function_tools.schema import Shape
+from effectagent.features.function_tools.values import check_whole
 from effectagent.kernel import Do, Effect, Entropy, Place, at_once, effect, placed, service
 from effectagent.rules import patched
 from effectagent.services import Sessions, Store, ToolContext
@@ -96,7 +97,7 @@ class State(Generic[T]):
 
     def _stored(self, value: T) -> Any:
         """The value as JSON data. It is read back first, which makes a "5" the `int` 5."""
-        back = self._typed(text := self._shape.encode(value))
+        check_whole(value, back := self._typed(text := self._shape.encode(value)))
         if _MASK in text and back != value:
             raise TypeError(f"the log cannot keep the secret in {self._name!r}: pass it in `deps`")
         return decode(text if back == value else self._shape.encode(back))

@@ -415,10 +415,20 @@ def test_a_parameter_whose_type_is_missing_is_named():
         tool(query)
 
 
+class Shot(BaseModel, arbitrary_types_allowed=True):
+    views: list[Image]
+    at: datetime = WHEN
+
+
+class Frame(msgspec.Struct, rename="camel", tag=True):
+    first_view: Image
+
+
 def test_pictures_anywhere_in_a_result_are_pictures():
     one, two = Image("image/png", b"1"), Image("image/png", b"2")
     results = [[one, two], {"page": Page([one], 2)}, {"media_type": "a"}]
-    bench = Bench([call("shoot", n=n) for n in range(3)], "Done.")
+    results += [[one, Shot(views=[two])], Frame(one)]
+    bench = Bench([call("shoot", n=n) for n in range(5)], "Done.")
 
     def shoot(n: int):
         return results[n]
@@ -428,7 +438,46 @@ def test_pictures_anywhere_in_a_result_are_pictures():
         ('["[picture 1]","[picture 2]"]', (one, two)),
         ('{"page":{"items":["[picture 1]"],"size":2}}', (one,)),
         ('{"media_type":"a"}', ()),
+        (f'["[picture 1]",{{"views":["[picture 2]"],"at":"{NOON}"}}]', (one, two)),
+        ('{"type":"Frame","firstView":"[picture 1]"}', (one,)),
     ]
+
+
+def test_a_result_has_the_fields_at_their_defaults_and_no_private_ones():
+    @dataclass
+    class Search:
+        words: str
+        limit: int = 10
+
+    @attrs.define
+    class Client:
+        host: str
+        _token: str
+
+    def echo(search: Search):
+        return search, Client("a", "secret")
+
+    bench = Bench(call("echo", search={"words": "rye"}), "Done.")
+    bench.ask(tools=[echo])
+    assert bench.results()[0].text == '[{"words":"rye","limit":10},{"host":"a"}]'
+
+
+def test_a_function_that_takes_no_keywords_gets_its_arguments_in_order():
+    @functools.singledispatch
+    def describe(it: int | str, times: int = 2):
+        return "other"
+
+    describe.register(int, lambda it, times: "number " * times)
+
+    def add(a: int, b: int = 1):
+        return a + b
+
+    bare = functools.wraps(add)(lambda *args: add(*args))
+    by_name = functools.wraps(add)(lambda *args, **kwargs: kwargs["a"])
+    calls = [call("describe", it=1), call("describe", it="a"), call("add", a=2), call("own", a=2)]
+    bench = Bench(calls, "Done.")
+    bench.ask(tools=[describe, bare, tool(by_name, name="own")])
+    assert [each.text for each in bench.results()] == ["number number ", "other", "3", "2"]
 
 
 def test_a_plain_parameter_is_read_the_same_beside_one_of_pydantics():

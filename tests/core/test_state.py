@@ -182,6 +182,9 @@ def test_values_come_back_typed_and_as_copies_and_a_wrong_one_is_refused():
     do(book.get("s")).orders.clear()
     with pytest.raises(TypeError, match="does not fit the state 'book'"):
         do(book.update("s", lambda _: "a text"))
+    rushed = pydantic.create_model("Rushed", __base__=Order, fee=(int, 5))(due=datetime.date.min)
+    with pytest.raises(TypeError, match="would lose its fee"):
+        do(book.update("s", lambda _: Book({7: rushed})))
     assert do(book.get("s")) == full
 
 

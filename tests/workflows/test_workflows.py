@@ -224,6 +224,36 @@ def test_infinity_is_not_taken_for_none(world):
         Supply({"limit": math.inf})
 
 
+@dataclass
+class Signed(Note):
+    author: str = ""
+
+
+class Timed(Reading):
+    seconds: int
+
+
+class Readings(BaseModel):
+    all: list[Reading]
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "lost"),
+    [
+        (Note, Signed("x", date.min, "Ann"), "Signed as Note would lose its author"),
+        (tuple[Signed, Note], (Signed("x", date.min),) * 2, "author"),
+        (Readings, Readings(all=[Timed(value=1, seconds=2)]), "seconds"),
+    ],
+)
+def test_a_result_that_would_lose_the_fields_of_a_subclass_is_refused(world, hint, value, lost):
+    @step
+    def fetch() -> hint:
+        return value
+
+    with pytest.raises(TypeError, match=f"the result of fetch does not fit.*{lost}"):
+        world.run(workflow(lambda: fetch(), name="w").start("w"))
+
+
 LOOP = []
 LOOP.append(LOOP)
 

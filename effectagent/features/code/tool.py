@@ -22,7 +22,8 @@ from effectagent.domain.log import Answered, Called, Returned, Unknown
 from effectagent.features.agent_code import FUNCTIONS
 from effectagent.features.code import INNER
 from effectagent.features.function_tools.reading import result_hint
-from effectagent.features.function_tools.schema import Shape, rebuilt, to_json
+from effectagent.features.function_tools.schema import Shape
+from effectagent.features.function_tools.values import rebuilt, to_json
 from effectagent.kernel import Clock, Do, around, blocking, service, sleep, succeed
 from effectagent.rules import call_tools, edited, head_and_tail
 from effectagent.services import Catalog, Mcp, Sessions, Shortlist, Store, Tool, ToolOutput

@@ -18,7 +18,8 @@ from returns.result import Failure, Success
 
 from effectagent.domain import Image, ToolError, ToolSpec
 from effectagent.features.function_tools import reading
-from effectagent.features.function_tools.schema import Shape, is_field, note_in, rebuilt, to_json
+from effectagent.features.function_tools.schema import Shape, is_field, note_in
+from effectagent.features.function_tools.values import for_model, to_json
 from effectagent.kernel import Do, Effect, blocking, effect, finish, is_effect_function
 from effectagent.services import Tool, ToolContext, ToolOutput
 
@@ -150,8 +151,7 @@ def _make(function: Callable[..., Any], **options: Any) -> Tool:
         advice = ": a parameter's type must be imported when the program runs"
         raise TypeError(f"tool {name}: {error}{advice * isinstance(error, NameError)}") from None
     blocks, read = may_block(function), functools.partial(_arguments, name, shape)
-    parameters = reading.signature_of(function).parameters
-    positional = [key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY]
+    positional = reading.positional_in(function)
 
     @effect
     def run(text: str, context: ToolContext) -> Do[ToolOutput, Any]:
@@ -289,14 +289,4 @@ def _output(value: object) -> ToolOutput:
         return ToolOutput("", (value,))
     if isinstance(value, Iterator):
         return ToolOutput("The tool returned an iterator, where a list is needed.", is_error=True)
-    if '"media_type"' not in (text := to_json(value)):
-        return ToolOutput(text)
-    images: list[Image] = []
-
-    def taken(part: object) -> object:
-        if not isinstance(part, Image):
-            return part
-        images.append(part)
-        return f"[picture {len(images)}]"
-
-    return ToolOutput(to_json(rebuilt(value, taken)), tuple(images))
+    return ToolOutput(*for_model(value))

@@ -7,7 +7,9 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from returns.result import Result, Success
 
-from effectagent.features.function_tools.schema import Shape, guided, to_json
+from effectagent.features.function_tools.mending import filled
+from effectagent.features.function_tools.schema import Shape
+from effectagent.features.function_tools.values import to_json
 from effectagent.rules import without_thinking
 
 T = TypeVar("T")
@@ -16,7 +18,6 @@ _FENCE = re.compile(  # Backticks inside a JSON string do not close it.
     r'(?i)```(?:json)?[^\S\n]*\n((?:(?<!\\)"(?:[^"\\\n]|\\.)*+"|[^`]|`(?!``))*+)```'
 )
 _OPENING = re.compile(r"(?m)\{|^\[")
-_EMPTY = {"string": "", "integer": 0, "number": 0, "boolean": False, "array": [], "null": None}
 # Each tries only its first opening bracket: a model that loops can write a million of them.
 _ALONE = (re.compile(r"(?ms)(?>.*?^(?=[\[{]))(.*[\]}])\s*\Z"),)
 _BARE = (  # Prose has brackets too, as in "see [1]", so a list like those must stand apart.
@@ -58,7 +59,7 @@ class Output(Generic[T]):
                 data = from_json(text[start.start() :], allow_partial="trailing-strings")
                 if self._field and isinstance(data, dict):
                     data = data.get(self._field, data)
-                return [self._shape.from_data(guided(data, self._shape.schema, _filled))]
+                return [self._shape.from_data(filled(data, self._shape.schema))]
         return []
 
     def unwrapped(self, text: str) -> str:
@@ -69,14 +70,6 @@ class Output(Generic[T]):
                 if self._field in fields:
                     return bytes(fields[self._field]).decode()
         return text
-
-
-def _filled(data: Any, options: list[Any]) -> Any:
-    """Unfinished data, with an empty value for each field that it must have and has not yet."""
-    only = options[0] if len(options) == 1 else {}
-    if data is ...:
-        data = _EMPTY.get(only.get("type", "null"), {})
-    return dict.fromkeys(only.get("required", ()), ...) | data if isinstance(data, dict) else data
 
 
 def _json_in(text: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, get_args, get_origin
 from effectagent.kernel import Do, Effect
 from effectagent.services import Tool, ToolContext
 
+_STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _SECTION = re.compile(r"^([ \t]|[:@]\w|---)", re.MULTILINE).search
 
 
@@ -28,6 +29,15 @@ def fixed_in(function: Any) -> dict[str, Any]:
     """The keywords of its partials, which are not the model's to change."""
     partials = [each for each in layers_of(function) if isinstance(each, functools.partial)]
     return {key: value for each in partials[::-1] for key, value in each.keywords.items()}
+
+
+def positional_in(function: Any) -> list[str]:
+    """The parameters that cannot be passed by name, as to `singledispatch` or a bare `*args`."""
+    layers, parameters = list(layers_of(function)), signature_of(function).parameters.values()
+    flags = [each.__code__.co_flags & _STARS for each in layers if hasattr(each, "__code__")]
+    every = inspect.CO_VARARGS in flags or any(hasattr(each, "dispatch") for each in layers)
+    last = inspect.Parameter.POSITIONAL_OR_KEYWORD if every else inspect.Parameter.POSITIONAL_ONLY
+    return [each.name for each in parameters if each.kind <= last]
 
 
 def target_of(function: Any) -> Any:

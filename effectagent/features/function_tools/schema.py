@@ -1,32 +1,25 @@
-"""For any type hint: its JSON Schema, a checked value from JSON, and JSON from a value.
+"""For any type hint: its JSON Schema, and a checked value from JSON.
 
 msgspec reads plain hints, and is quick to import. pydantic reads all the rest: see `adapted`.
 """
 
-import dataclasses
-import json
 import re
-from collections import deque
-from collections.abc import Callable, Mapping, MappingView
 from contextlib import suppress
 from datetime import datetime, time
-from decimal import Decimal
 from types import UnionType
 from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin
 
-import attrs
 import msgspec
 from returns.result import Failure, Result, Success
 from typing_extensions import get_type_hints, is_typeddict
 
+from effectagent.features.function_tools import mending, values
+
 T = TypeVar("T")
 UNIONS: tuple[Any, ...] = (Union, UnionType)
 _PLACES = re.compile(r" - at `\$([^`]*)` - at `\$([^`]*)`")
-_QUOTED = re.compile('NaN"|Infinity"')
-_exact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _RECORDS = ("__dataclass_fields__", "__attrs_attrs__", "__struct_fields__", "_fields")
 _INVALID = (TypeError, ValueError, AssertionError, RecursionError, msgspec.MsgspecError)
-_LISTS: tuple[Any, ...] = (MappingView, deque, range)
 
 
 class Shape(Generic[T]):
@@ -44,7 +37,7 @@ class Shape(Generic[T]):
         """It raises `ValueError`, in words for a model."""
         try:
             if by_model and self._has_decimals:
-                text = _with_sound_decimals(text, self.schema)
+                text = mending.with_sound_decimals(text, self.schema)
             value: T = self._read(text)
         except _INVALID as error:
             raise ValueError(_PLACES.sub(r" - at `$\2\1`", str(error))) from None
@@ -58,24 +51,14 @@ class Shape(Generic[T]):
 
     def problem(self, data: Any) -> str | None:
         """Why the data does not fit, if it does not."""
-        return self.parse(to_json(data)).swap().value_or(None)
+        return self.parse(values.to_json(data)).swap().value_or(None)
 
     def from_data(self, data: Any) -> T:
-        return self.decode(to_json(data))
+        return self.decode(values.to_json(data))
 
     def encode(self, value: T) -> str:
         """What `decode` gives the value back from. With no JSON form, it raises `TypeError`."""
-        text = to_json(rebuilt(value, self._tagged) if self._tags else value, _stored)
-        if (valid := quoted(text)) != text:
-            back = to_json(self.decode(valid), _stored)
-            if len(_QUOTED.findall(back)) > len(_QUOTED.findall(text)):
-                raise TypeError("NaN and infinity can be stored only where the type is `float`")
-        return valid
-
-    def _tagged(self, value: Any) -> Any:
-        if (tag := self._tags.get(type(value))) is None:
-            return value
-        return tag | (_stored(value) if hasattr(value, "model_dump") else _as_dict(value))
+        return values.for_log(value, self._tags, self.decode)
 
 
 def by_msgspec(hint: Any) -> tuple[dict[str, Any], Any, bool] | None:
@@ -176,113 +159,4 @@ def flattened(schema: dict[str, Any]) -> dict[str, Any]:
         return flat
 
     whole = walk(schema, ()) | ({"$defs": shared} if shared else {})
-    return msgspec.json.decode(msgspec.json.encode(whole, enc_hook=_shown), type=dict)
-
-
-def _with_sound_decimals(text: str, schema: dict[str, Any]) -> str:
-    """pydantic reads a number through a float, which loses digits, and msgspec takes "NaN"."""
-
-    def sound(part: Any, options: list[Any]) -> Any:
-        kinds = {str(each.get("format", each.get("type"))) for each in options} - {"null"}
-        if kinds == {"decimal"} and isinstance(part, str | Decimal):
-            if "n" in str(part).lower():  # As each spelling of NaN and of infinity has.
-                raise ValueError(f"Expected a finite number, got {part!r:.60}")
-            return str(part)
-        if not isinstance(part, Decimal):
-            return part
-        loses = Decimal(repr(float(part))) != part
-        return str(part) if loses and kinds & {"number", "decimal"} else float(part)
-
-    with suppress(ArithmeticError):  # No `Decimal` holds it either.
-        return json.dumps(guided(json.loads(text, parse_float=Decimal), schema, sound))
-    return text
-
-
-def guided(data: Any, whole: dict[str, Any], change: Callable[[Any, list[Any]], Any]) -> Any:
-    """Apply `change` to the data and then to each part, with the schemas that it may follow."""
-
-    def opened(node: Any) -> list[Any]:
-        if not isinstance(node, dict):
-            return []
-        node = whole.get("$defs", {}).get(node.get("$ref", "").rpartition("/")[2], node)
-        members = node.get("anyOf") or node.get("oneOf") or ()
-        return [option for each in members for option in opened(each)] or [node]
-
-    def walk(data: Any, nodes: list[Any]) -> Any:
-        options = list({id(each): each for node in nodes for each in opened(node)}.values())
-        options = [each for each in options if _may_be(data, each)] or options
-        if isinstance(data := change(data, options), dict):
-            return {k: walk(part, [_part(o, k) for o in options]) for k, part in data.items()}
-        if isinstance(data, list):
-            return [walk(part, [_part(o, n) for o in options]) for n, part in enumerate(data)]
-        return data
-
-    return walk(data, [whole])
-
-
-def _may_be(data: Any, schema: dict[str, Any]) -> bool:
-    if not isinstance(data, dict):
-        return isinstance(data, list) and schema.get("type") == "array"
-    fields = schema.get("properties", {})
-    return all(
-        key in fields and value in fields[key].get("enum", [fields[key].get("const", value)])
-        for key, value in data.items()
-    )
-
-
-def _part(schema: dict[str, Any], key: str | int) -> Any:
-    if isinstance(key, str):
-        return schema.get("properties", {}).get(key, schema.get("additionalProperties"))
-    return first[key] if key < len(first := schema.get("prefixItems", ())) else schema.get("items")
-
-
-def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A value that gives the same JSON, but for what `change` does to it and to each part."""
-    value = _as_dict(change(value))
-    if isinstance(value, Mapping):
-        return {key: rebuilt(part, change) for key, part in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [rebuilt(part, change) for part in value]
-    return value
-
-
-def _as_dict(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, msgspec.Struct):
-        return msgspec.to_builtins(value, enc_hook=_stored)
-    return attrs.asdict(value, recurse=False) if attrs.has(type(value)) else value
-
-
-def _stored(value: Any) -> Any:
-    from pydantic_core import PydanticSerializationError, to_jsonable_python
-
-    if isinstance(value, (Mapping, *_LISTS)):
-        return _shown(value)
-    try:
-        return to_jsonable_python(value, by_alias=True, round_trip=True)
-    except PydanticSerializationError:
-        raise TypeError(f"{type(value).__name__} has no JSON form") from None
-
-
-def _shown(value: Any) -> Any:
-    if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # Such as a database row.
-        return dict(value)
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    return list(value) if isinstance(value, _LISTS) else str(value)
-
-
-def to_json(value: object, hook: Callable[[Any], Any] = _shown, **options: Any) -> str:
-    """Any value, for a model to read. Non-ASCII text stays as it is, since escapes cost tokens."""
-    if "null" in (text := msgspec.json.encode(value, enc_hook=hook, **options).decode()):
-        with suppress(TypeError):  # msgspec writes NaN and infinity as null, but takes more keys.
-            exact = _exact(msgspec.to_builtins(value, enc_hook=hook, str_keys=True, **options))
-            return text if quoted(exact) == exact else exact
-    return text
-
-
-def quoted(text: str) -> str:
-    """JSON has no NaN or infinity, so they become text, which a `float` reads."""
-    may_have = "NaN" in text or "Infinity" in text
-    return _exact(json.loads(text, parse_constant=str)) if may_have else text
+    return msgspec.json.decode(msgspec.json.encode(whole, enc_hook=values.shown), type=dict)

@@ -21,7 +21,8 @@ from attrs import define, fields_dict, frozen, has
 
 from effectagent.domain import Record, RunError, StoreError, ToolCall, ToolResult, View
 from effectagent.domain.log import Answered, Called, Entry, Returned, Sound, Unknown
-from effectagent.features.function_tools.schema import Shape, quoted, rebuilt, to_json
+from effectagent.features.function_tools.schema import Shape
+from effectagent.features.function_tools.values import check_whole, quoted, rebuilt, to_json
 from effectagent.features.workflows.strands import Wait
 from effectagent.kernel import Do, mistake, service
 from effectagent.services import Sessions, Store, ToolContext
@@ -161,7 +162,7 @@ class Kind:
     def dump(self, value: Any, name: str) -> str:
         """Fail now for a value that a later run would not get back."""
         try:
-            back = self.shape.decode(text := self.shape.encode(value))
+            check_whole(value, back := self.shape.decode(text := self.shape.encode(value)))
         except Exception as error:  # As a step's own error, it would let the step run again.
             raise mistake(TypeError(f"{name} does not fit its declared type: {error}")) from None
         if self._bare and back != value:

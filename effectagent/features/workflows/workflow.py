@@ -15,7 +15,7 @@ from effectagent.domain import InvalidAnswer, Profile, Question, Ruling, StoreEr
 from effectagent.features.callbacks import Patient
 from effectagent.features.function_tools import function as functions
 from effectagent.features.function_tools import reading
-from effectagent.features.function_tools.schema import rebuilt
+from effectagent.features.function_tools.values import rebuilt
 from effectagent.features.workflows.journal import KINDS, Kind, described, load_error
 from effectagent.features.workflows.running import Run
 from effectagent.features.workflows.steps import Scope
