@@ -65,15 +65,16 @@ class Turn:
 
     def index(self, key: str) -> int | None:
         """Where the call with this key stands. A model's calls are numbered in their order."""
-        calls = self.calls
+        if (calls := self.calls) and calls[0].key == key:
+            return 0
         at = int(number) - 1 if (number := key.rpartition(".")[2]).isdecimal() else -1
         if 0 <= at < len(calls) and calls[at].key == key:
             return at
         return next((at for at, each in enumerate(calls) if each.key == key), None)
 
     def call(self, key: str) -> OpenCall | None:
-        if len(calls := self.calls) == 1:  # Nearly always.
-            return calls[0] if calls[0].key == key else None
+        if (calls := self.calls) and calls[0].key == key:  # Nearly always.
+            return calls[0]
         return None if (at := self.index(key)) is None else calls[at]
 
 

@@ -4,12 +4,15 @@
 
 The model is scripted. Tokens are the runtime's estimate, summed over all requests. CPU time is
 what one more call adds, from runs of 200 and 2,200 calls, with the interpreter's own process.
+The last line is Monty alone, whose calls are answered at once with a value that is ready.
 """
 
 import resource
 import statistics
 import sys
 import time
+
+from pydantic_monty import Monty, MontyComplete
 
 from effectagent import Agent, defaults, tool
 from effectagent.domain import StepStarted
@@ -51,6 +54,16 @@ def run(way, count, order, *layers):
     return cpu() - began
 
 
+def alone(count):
+    began, result = cpu(), {"return_value": plain_order(1)}
+    with Monty() as pool, pool.checkout(limits={"max_suspensions": 3 * count}) as session:
+        at = session.feed_start(PROGRAM.format(count), print_callback=lambda *_: None)
+        while not isinstance(at, MontyComplete):
+            number = at.call_id
+            at = at.resume({"future": ...}).resume({number: result})
+    return cpu() - began
+
+
 def cpu():
     time.sleep(0.05)  # A child counts once it has ended.
     return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
@@ -69,3 +82,5 @@ if __name__ == "__main__":
         for way in ("a program", "gathered", "a step each"):
             more = [run(way, 2200, order) - run(way, 200, order) for _ in range(5)]
             print(f"{way}, {order.__name__}: {statistics.median(more) / 2000 * 1e6:.0f} µs a call")
+    more = [alone(2200) - alone(200) for _ in range(5)]
+    print(f"Monty alone: {statistics.median(more) / 2000 * 1e6:.0f} µs a call")

@@ -24,7 +24,7 @@ from effectagent.features.code import INNER
 from effectagent.features.function_tools.reading import result_hint
 from effectagent.features.function_tools.schema import Shape
 from effectagent.features.function_tools.values import rebuilt, to_json
-from effectagent.kernel import Clock, Do, around, blocking, service, sleep, succeed
+from effectagent.kernel import Clock, Do, around, blocking, effect, locally, service, sleep, succeed
 from effectagent.rules import call_tools, edited, head_and_tail
 from effectagent.services import Catalog, Mcp, Sessions, Shortlist, Store, Tool, ToolOutput
 
@@ -56,6 +56,7 @@ class _Run:
         self.ran: list[tuple[str, str]] = []  # The tool, and a line on the call.
         self.edits: list[str] = []
 
+    @effect
     def drive(self, box: "Sandbox") -> Do[bool, RunError]:
         """False says that the program has left the path that its log shows."""
         outcomes, slept = dict[int, Any](), 0.0
@@ -104,9 +105,20 @@ class _Run:
     def read(self, keys: Set[str]) -> Do[None, StoreError]:
         """Read on until these calls have results. With no keys, read to the end."""
         while self._position < self._view.length and not (keys and keys <= self._results.keys()):
-            for record in (yield from _store.read(self._view.info.id, self._position, _PAGE)):
-                self._position += 1
-                self._note(record)
+            after = self._position
+            self._take(after, (yield from _store.read(self._view.info.id, after, _PAGE)))
+
+    def overhear(self, inner: Store, session: str, records: Any, after: int, claim: Any) -> Any:
+        """A hook around `Store.append`, so that what was just stored need not be read back."""
+        stored = yield inner.append(session, records, after, claim)
+        if session == self._view.info.id and after <= self._position:
+            self._take(after, stored)
+        return stored
+
+    def _take(self, after: int, records: list[Record]) -> None:
+        for record in records[self._position - after :]:
+            self._position += 1
+            self._note(record)
 
     def _note(self, record: Record) -> None:
         match entry := record.entry:
@@ -153,7 +165,8 @@ def _run_code(context: ToolContext, code: str) -> Do[ToolOutput, RunError]:
     run = _Run(context, tools, mark.entry.data["after"])
     box = Sandbox(code, specs, mark.time, f"{mark.time} {context.key}")
     try:
-        problem = "" if (yield from run.drive(box)) else _CHANGED
+        driving = locally(run.drive(box), around(Store.append)(run.overhear))
+        problem = "" if (yield from driving) else _CHANGED
     except Stopped as stopped:
         problem = str(stopped)
     finally:
