@@ -1,6 +1,7 @@
 """Generated, unruly services cannot break the guarantees that docs/interpreters.md lists."""
 
 from collections import Counter
+from functools import reduce
 from itertools import cycle
 
 from attrs import evolve
@@ -10,7 +11,7 @@ from returns.result import Failure
 
 from effectagent import Agent, RunError, ToolError, deny, run_pure, tool
 from effectagent.core.run.toolbox import Toolbox
-from effectagent.core.session.fold import fold
+from effectagent.core.session.fold import apply
 from effectagent.domain import Access, Answer, ToolCall, ToolResult, Usage, View
 from effectagent.domain.log import Hidden, Marked, Nudged, Returned, Summarized
 from effectagent.features.subagents import Subagents
@@ -198,6 +199,7 @@ def test_no_service_breaks_a_guarantee(steps, compaction, tooling, delegation):
     for info in run_pure(service(Store).sessions("s"), world).unwrap():
         records = run_pure(service(Store).read(info.id), world).unwrap()
         assert KEY not in repr(records)
-        assert run_pure(sessions.view(info.id), world).unwrap() == fold(View(info), records)
+        folded = reduce(apply, records, View(info))
+        assert run_pure(sessions.view(info.id), world).unwrap() == folded
         for entry in (r.entry for r in records if isinstance(r.entry, Summarized)):
             assert 0 < estimate(entry.summary.strip()) < WINDOW

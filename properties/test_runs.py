@@ -1,5 +1,6 @@
 """Whatever the history, the config, the window and the summariser do, a run stays sound."""
 
+from functools import reduce
 from itertools import cycle, pairwise
 
 import attrs
@@ -10,7 +11,7 @@ from returns.result import Success
 
 from effectagent import Agent, tool
 from effectagent.backends import codec
-from effectagent.core.session.fold import fold
+from effectagent.core.session.fold import apply
 from effectagent.core.session.tokens import size
 from effectagent.domain import (
     AssistantMessage,
@@ -106,10 +107,10 @@ def test_logs_and_snapshots_round_trip(history, config, summaries):
     bench, *_ = act_out(history, config, 4096, summaries)
     records, view = bench.run(service(Store).read("s")).unwrap(), bench.view()
     stored = [evolve(r, entry=codec.decode_entry(codec.encode_entry(r.entry))) for r in records]
-    assert stored == records and fold(View(view.info), stored) == view
+    assert stored == records and reduce(apply, stored, View(view.info)) == view
     assert vars(view).keys() == attrs.fields_dict(View).keys()  # No transition misspelt a field.
-    half = fold(View(view.info), records[: len(records) // 2])
-    assert fold(codec.decode_view(codec.encode_view(half)), records[half.length :]) == view
+    half = reduce(apply, records[: len(records) // 2], View(view.info))
+    assert reduce(apply, records[half.length :], codec.decode_view(codec.encode_view(half))) == view
 
 
 @given(histories(), st.integers(0, 5000), st.integers(0, 30))

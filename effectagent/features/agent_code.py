@@ -8,7 +8,7 @@ from typing import Any
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result
 
-from effectagent import ToolError, around
+from effectagent import ToolError, around, kernel
 from effectagent.domain import AgentSpec, Check, InvalidOutput, Paused, Profile, RunError, View
 from effectagent.kernel import Do, Interpreter, Layer, blocking, effect, finish, provide, service
 from effectagent.services import Profiles, Review, SystemPrompt, ToolContext, Tools
@@ -74,10 +74,6 @@ class Functions:
     has_deps: bool = False
     name: str = ""  # The root's.
 
-    @effect
-    def get(self) -> "Functions":
-        return self
-
     def of(self, view: View) -> Code:
         name, below = view.profile.name, view.info.is_subagents
         if name in self.subagents and (below or name != self.name):
@@ -85,7 +81,7 @@ class Functions:
         return self.root if name == self.name or not below else Code()
 
 
-FUNCTIONS = service(Functions).get()
+FUNCTIONS = kernel.provided(Functions)
 
 
 def _call(function: Callable[..., Any], view: View, *rest: object) -> Do[Any, Any]:

@@ -8,7 +8,7 @@ from attrs import Factory, define
 
 from effectagent import kernel
 from effectagent.domain import Answer, BudgetExceeded, ModelRequest, Reply, StoreError, View
-from effectagent.kernel import Clock, Do, Interpreter, Layer, around, effect, provide, service
+from effectagent.kernel import Clock, Do, Interpreter, Layer, around, provide, service
 from effectagent.services import Loop, Model, Sessions, Store, ToolContext
 
 _SMALL_TREE = 16  # Sessions. Such a tree is read again before every call.
@@ -48,7 +48,7 @@ def budget(*, tokens: int | None = None, dollars: float | None = None) -> Layer:
                 raise BudgetExceeded(problem)
         return (yield from inner.complete(request))
 
-    return Interpreter(provide(_Ledger).using(_Ledger), _noting, _hosting, checking)
+    return Interpreter(provide(_Ledger).using(lambda: _Ledger()), _noting, _hosting, checking)
 
 
 @define(eq=False)
@@ -74,20 +74,14 @@ class _Tree:
             self.sessions[view.info.id] = view.length, share
 
 
-@define
-class _Ledger:
+class _Ledger(dict[str, _Tree]):
     """Running sums by root, so that a model call does not read every session of its tree."""
-
-    _trees: dict[str, _Tree] = Factory(dict)
-
-    @effect
-    def trees(self) -> dict[str, _Tree]:
-        return self._trees
 
 
 def _tree(root: str) -> Do[_Tree, StoreError]:
     created = (yield from _store.find(root)).created  # An id can be used again.
-    tree = (trees := (yield from service(_Ledger).trees())).pop(root, None)
+    trees: _Ledger = yield kernel.provided(_Ledger)
+    tree = trees.pop(root, None)
     tree = trees[root] = tree if tree and tree.created == created else _Tree(created)
     if len(trees) > _TREES_KEPT:
         del trees[next(iter(trees))]
@@ -110,7 +104,7 @@ def _tree(root: str) -> Do[_Tree, StoreError]:
 @around(Sessions.append)
 def _noting(inner: Sessions, session: str, entries: Any) -> Do[View, Any]:
     view = yield from inner.append(session, entries)
-    if tree := (yield from service(_Ledger).trees()).get(view.info.root):
+    if tree := (yield kernel.provided(_Ledger)).get(view.info.root):
         tree.note(view)
     return view
 

@@ -1,10 +1,8 @@
 """Layers for the people in a run: hearing events, seeing text stream, and answering questions."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Literal, Protocol
-
-from attrs import frozen
+from types import SimpleNamespace
+from typing import Any, Literal
 
 from effectagent import domain, kernel
 from effectagent.domain import Event, ModelError, ModelRequest, Question, Reply, TextDelta
@@ -38,16 +36,9 @@ def approvals(decide: Callable[[Question], Any]) -> Layer:
             `Supply`. "once" or True also approves, "no" or False refuses, and "always" approves for
             the rest of the session. With "pause", the run stops until someone calls `Agent.decide`.
     """
-    return kernel.provide(Approval).value(_Callback(decide))
 
-
-@frozen
-class _Callback:
-    decide: Callable[[Question], Any]
-
-    @effect
-    def ask(self, question: Question) -> Do[Any, Any]:
-        decision = yield from invoke(self.decide, question)
+    def ask(question: Question) -> Do[Any, Any]:
+        decision = yield from invoke(decide, question)
         if decision is None or isinstance(decision, bool):
             return "once" if decision else "no"
         if decision not in _WORDS and not isinstance(decision, _RULINGS):
@@ -55,12 +46,11 @@ class _Callback:
             raise ValueError(f"an approval is {kinds}, not {decision!r}")
         return decision
 
+    return kernel.Interpreter().provide(Approval, SimpleNamespace(ask=ask))
 
-class Patient(Protocol):
+
+class Patient:
     """A workflow provides it to all that it runs, whichever session that is in."""
-
-    def answer(self) -> Effect[Literal["pause"]]:
-        return succeed("pause")
 
 
 class Nobody:
@@ -68,10 +58,8 @@ class Nobody:
 
     @effect
     def ask(self, question: Question) -> Do[Literal["no", "pause"], Any]:
-        if question.schema is not None:
+        if question.schema is not None or (yield from kernel.provided(Patient)):
             return "pause"
-        with suppress(kernel.MissingService):
-            return (yield from service(Patient).answer())
         view = yield from _sessions.view(question.session)  # A worker may run the workflow.
         root = yield from _sessions.view(view.info.root)
         return "pause" if root.profile.program else "no"

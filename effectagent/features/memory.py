@@ -20,7 +20,7 @@ from effectagent.kernel import Do, Effect, Entropy, around, effect, service, suc
 from effectagent.services import Memory, Move, Project, Rewinds, Store, ToolContext
 
 MAX_FACT = 500
-_ALL, _PAGE, _RECENT = (1 << 31) - 1, 200, 50
+_ALL, _RECENT = (1 << 31) - 1, 50
 _DESCRIPTION = (
     "Keep a lasting fact for later sessions, such as a preference that the user states. `add` is "
     "one short fact that makes sense on its own. `remove` is one to forget, word for word. Give "
@@ -169,12 +169,11 @@ def following_deletes(inner: Store, session: str) -> Do[None, StoreError]:
 
 @around(Rewinds.move)
 def following_rewinds(inner: Rewinds, move: Move) -> Do[Rewind, RunError]:
-    view, reader = move.view, Reader(move.view.info)
+    view = move.view
     if move.to is None or not (move.redo or "memory" in view.state):
         return (yield from inner.move(move))
-    while left := move.to - reader.view.length:
-        yield from reader.read(min(left, _PAGE))
-    now, then = (_CHANGES.of(each).get(view.info.id, []) for each in (view, reader.view))
+    past = yield from Reader(view.info).skip(move.to)
+    now, then = (_CHANGES.of(each).get(view.info.id, []) for each in (view, past))
     warnings = []
     try:
         for change in now[len(then) :][::-1] + then[len(now) :]:

@@ -12,13 +12,11 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from urllib.parse import urlsplit
 
-from attrs import frozen
-
 from effectagent import domain, kernel, services
 from effectagent.domain import AssistantMessage, Message, ModelRequest, Reply, ToolCall, ToolResult
 from effectagent.domain.log import Configured
 from effectagent.extras import require
-from effectagent.kernel import Do, Effect, Layer, around, locally, provide, service, succeed
+from effectagent.kernel import Do, Effect, Layer, around, locally, provide, service
 from effectagent.services import Compaction, Events, Loop, Model, Remote, Steps, ToolContext, Tools
 
 if TYPE_CHECKING:
@@ -54,22 +52,20 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
 
     tracer = trace.get_tracer("effectagent", tracer_provider=tracer_provider)
 
-    class Parent(Protocol):  # A service of this layer alone, since two may trace to two places.
-        def span(self) -> Effect[Span | None]: ...
-
-    def under(span: Span | None) -> Layer:
-        return provide(Parent).value(_Under(span))
+    class Parent(Protocol):
+        """A span is provided as this, for this layer alone, since two may trace to two places."""
 
     def traced(operation: _Operation, work: Effect[Any, Any], client: bool = False) -> _Traced:
         name, attributes, outcome = operation
-        parent = yield from service(Parent).span()
+        parent: Span | None = yield kernel.provided(Parent)
         context = trace.set_span_in_context(parent) if parent else None
         kind = trace.SpanKind.CLIENT if client else trace.SpanKind.INTERNAL
         span = tracer.start_span(name.strip(), context, kind, _known(attributes, content=False))
         try:
             if wanted := content and span.is_recording():
                 span.set_attributes(_known(attributes, content=True))
-            value = yield from _within(trace.set_span_in_context(span), locally(work, under(span)))
+            under = locally(work, provide(Parent).value(span))
+            value = yield from _within(trace.set_span_in_context(span), under)
             span.set_attributes(learnt := _known(outcome(value), wanted))
             if "error.type" in learnt:
                 span.set_status(trace.StatusCode.ERROR)
@@ -120,7 +116,7 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
 
     @around(Events.emit)
     def emit(inner: Events, event: domain.Event) -> Do[None]:
-        span = yield from service(Parent).span()
+        span: Span | None = yield kernel.provided(Parent)
         if span and isinstance(event, domain.Retrying):
             span.add_event("retry", {"error.type": _error_type(event.error), "n": event.attempt})
         elif span and isinstance(event, domain.Pruned | domain.Compacted):
@@ -128,15 +124,7 @@ def tracing(*, tracer_provider: TracerProvider | None = None, content: bool = Fa
             span.set_attributes({f"effectagent.context.{k}": getattr(event, k) for k in facts})
         yield from inner.emit(event)
 
-    return kernel.Interpreter(under(None), run, remote, complete, tool, step, prune, compact, emit)
-
-
-@frozen
-class _Under:
-    _span: Span | None
-
-    def span(self) -> Effect[Span | None]:
-        return succeed(self._span)
+    return kernel.Interpreter(run, remote, complete, tool, step, prune, compact, emit)
 
 
 def _within(context: Context, work: Effect[Any, Any]) -> Effect[Any, Any]:

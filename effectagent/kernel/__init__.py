@@ -38,6 +38,7 @@ from effectagent.kernel.interpreter import guard as guard
 from effectagent.kernel.interpreter import intercept as intercept
 from effectagent.kernel.interpreter import locally as locally
 from effectagent.kernel.interpreter import provide as provide
+from effectagent.kernel.interpreter import provided as provided
 from effectagent.kernel.places import Place as Place
 from effectagent.kernel.places import at_top as at_top
 from effectagent.kernel.places import placed as placed

@@ -193,7 +193,7 @@ async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Han
     providers = _providers(interpreter)
     if missing := _missing(providers, lambda need: outer.provider(need) is not None):
         raise MissingService("; ".join(missing))
-    provided = {}
+    built = {}
     async with AsyncExitStack() as stack:
         for protocol, layer in providers.items():
             made = layer.source
@@ -204,9 +204,14 @@ async def opened(interpreter: Interpreter, outer: Handlers) -> AsyncIterator[Han
                 elif layer.owned:
                     made = stack.enter_context(made)
                 _checked(protocol, made)
-            provided[protocol] = made
+            built[protocol] = made
         wrappers = [layer for layer in interpreter._layers if not isinstance(layer, Provide)]
-        yield outer.under(provided, wrappers)
+        yield outer.under(built, wrappers)
+
+
+def provided(kind: Callable[..., T]) -> Effect[T | None]:
+    """The very object that is provided for `kind`, or None. No layer wraps the calls to it."""
+    return HANDLERS.map(lambda handlers: handlers.provider(kind))
 
 
 def locally(inner: Effect[T, Y], *layers: Layer) -> Effect[T, Y]:

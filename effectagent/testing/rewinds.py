@@ -6,15 +6,13 @@ from typing import Any
 from attrs import Factory, define
 from returns.result import Failure, Result
 
-from effectagent import Agent, run_pure
+from effectagent import Agent, Reader, run_pure
 from effectagent.coding.undo.layer import checkpointing
 from effectagent.coding.undo.snapshots import Change, Checkpoints, Node, Snapshot
-from effectagent.core.session.fold import fold
 from effectagent.domain import SessionInfo, StoreError, View
 from effectagent.domain.log import Rewound
-from effectagent.kernel import Do, Effect, attempt, effect, service
-from effectagent.kernel.fiber import HANDLERS
-from effectagent.services import Files
+from effectagent.kernel import Do, Effect, attempt, effect, provided, service
+from effectagent.services import Files, Store
 from effectagent.testing.standins import MemoryFiles
 from effectagent.testing.story import check
 from effectagent.testing.trials import FAULTY_LIVES, Trial
@@ -65,7 +63,7 @@ class MemoryCheckpoints:
 
 def with_round_trip(trial: Trial, work: Effect[Any, Any]) -> Result[Any, Any]:
     """Finish `work`, take its first session back to before the prompt, and forward again."""
-    files = run_pure(HANDLERS, trial.world).unwrap().provider(Files)
+    files = run_pure(provided(Files), trial.world).unwrap()
     files = files if isinstance(files, MemoryFiles) else MemoryFiles()
     trial.world = trial.world.provide(Checkpoints, MemoryCheckpoints(files)).add(checkpointing())
 
@@ -75,9 +73,10 @@ def with_round_trip(trial: Trial, work: Effect[Any, Any]) -> Result[Any, Any]:
     def after(moves: int, move: Effect[Any, Any]) -> View:
         """A crash may strike at any point of a move, so only the log says if it was made."""
         while True:
+            stored = trial.world.provide(Store, trial.store)
             records = run_pure(trial.store.read(info.id)).unwrap()
             if sum(isinstance(record.entry, Rewound) for record in records) >= moves:
-                return fold(View(info), records)
+                return run_pure(Reader(info).skip(), stored).unwrap()
             if isinstance(moved := trial.live(move), Failure):
                 injected = trial.life <= FAULTY_LIVES and isinstance(moved.failure(), StoreError)
                 check(injected, f"A rewind or a redo failed: {moved.failure()}")

@@ -6,9 +6,8 @@ from typing import Any, Generic, NamedTuple
 from returns.result import Result
 
 from effectagent.backends.runtimes.simulation import Escape, Simulation
-from effectagent.kernel import Call, Effect, Interpreter, Layer, fail, intercept, succeed
+from effectagent.kernel import Call, Effect, Interpreter, Layer, fail, intercept, provided, succeed
 from effectagent.kernel.effects import T, U, X, Y
-from effectagent.kernel.fiber import HANDLERS
 
 
 class Expected(NamedTuple, Generic[U, X]):
@@ -46,7 +45,7 @@ class Stepper(Generic[T, Y]):
         services = at if isinstance(at, tuple) else (at,)
 
         def stopping(call: Call, proceed: Effect[Any, Any]) -> Any:
-            unprovided = (yield from HANDLERS).provider(call.service) is None
+            unprovided = (yield from provided(call.service)) is None
             if call.service in services if services else unprovided:
                 proceed = yield Escape((call, proceed))
             return (yield from proceed)

@@ -7,8 +7,7 @@ from typing import Any
 
 import anyio
 
-from effectagent import CompactionConfig, open_runtime, run
-from effectagent.core.session.fold import fold
+from effectagent import CompactionConfig, Reader, open_runtime, run
 from effectagent.domain import Policy, Profile, Record, Reply, SessionInfo, Usage, View, log
 from effectagent.domain.errors import ModelError, SessionBusy, SessionNotFound, StoreError
 from effectagent.domain.messages import AssistantMessage, Image, ToolCall, ToolResult, UserMessage
@@ -235,7 +234,7 @@ class StoreContract(ABC):
         await _new("other")
         assert await _store.load("s") is None
         for length in (1, 3):
-            view = fold(View(await _store.find("s")), records[:length])
+            view = await Reader(await _store.find("s")).skip(length)
             await _store.save(view)
             assert await _store.load("s") in (view, None)
         assert await _store.load("other") is None

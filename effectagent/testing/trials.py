@@ -12,12 +12,11 @@ from typing import Any, TypeAlias
 from attrs import define
 from returns.result import Failure, Result
 
-from effectagent import Agent, around, run_pure
+from effectagent import Agent, Reader, around, run_pure
 from effectagent.backends.stores.memory import MemoryStore
 from effectagent.core.run.openings import Resuming
 from effectagent.core.run.questions import answer
 from effectagent.core.run.replies import history_problem
-from effectagent.core.session.fold import fold
 from effectagent.domain import ModelRequest, Paused, Question, Ruling, View
 from effectagent.domain.errors import CompactionError, ModelError, StoreError
 from effectagent.domain.log import Entry, Returned
@@ -196,7 +195,7 @@ class Trial(Witness):
             lost = seen.stored - {record.id for record in records}
             check(not lost, f"Stored entries of {session} are lost: {sorted(lost)}")
             view = yield from service(Sessions).view(session)
-            check(view == fold(View(info), records), f"{session} loads as another state")
+            check(view == (yield from Reader(info).skip()), f"{session} loads as another state")
             ends = (r.entry for r in records if isinstance(r.entry, Returned))
             # A workflow's step that failed is tried again.
             keys = Counter(e.key for e in ends if not (view.profile.program and e.result.is_error))

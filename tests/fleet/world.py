@@ -14,7 +14,7 @@ from effectagent import Agent, CompactionConfig, allow, ask, defaults, run_sync
 from effectagent.backends.stores import postgres_pool
 from effectagent.backends.temporal.layer import temporal, work
 from effectagent.coding.cli.output import interruptible
-from effectagent.core.session.fold import fold
+from effectagent.core.session.fold import apply
 from effectagent.domain import ModelError, SessionInfo, View
 from effectagent.domain.log import Returned
 from effectagent.kernel import effect, provide, service
@@ -202,7 +202,7 @@ class Fleet:
         for session, records in self.run(effect(read)()).unwrap().items():
             view = View(SessionInfo(session, session))
             for record in records:
-                view = fold(view, [record])
+                view = apply(view, record)
                 if isinstance(record.entry, Returned):
                     assert history_problem(view.history.messages) is None
             returned = [r.entry for r in records if isinstance(r.entry, Returned)]

@@ -8,9 +8,8 @@ from contextlib import suppress
 
 from effectagent.backends.keys import provider_keys
 from effectagent.domain import ToolError
-from effectagent.features.jobs.services import Tail, Watcher
-from effectagent.kernel import effect, service
-from effectagent.kernel.fiber import HANDLERS
+from effectagent.features.jobs.services import Tail
+from effectagent.kernel import effect, provided
 from effectagent.services.system import Exit
 
 _KEPT = 500_000  # Bytes at each end of the output.
@@ -38,8 +37,7 @@ class LocalShell:
     async def run(self, command: str, timeout: float) -> Exit:
         if os.name != "posix":
             raise ToolError("The bash tool needs Linux or macOS. On Windows, use WSL.")
-        watched = (await HANDLERS).provider(Watcher)
-        output = _Ends(await service(Watcher).tail() if watched else None)
+        output = _Ends(await provided(Tail))
         try:
             status = await _execute([self._bash, "-c", "--", command], self._root, timeout, output)
         except (OSError, ValueError) as error:

@@ -12,13 +12,13 @@ import anyio
 from anyio.abc import TaskGroup
 from attrs import define, field
 
+from effectagent import kernel
 from effectagent.backends.local.commands import Command
 from effectagent.backends.mcp.servers import Server, describe
 from effectagent.domain import Instructions, RunError, Source, ToolError, Warned
 from effectagent.domain.log import Changed
 from effectagent.extras import MissingExtra, require
 from effectagent.kernel import Do, Interpreter, Layer, around, blocking, effect, provide, service
-from effectagent.kernel.fiber import HANDLERS
 from effectagent.services import Events, Loop, Mcp, Project, Secrets, Sessions, Tool
 
 if TYPE_CHECKING:
@@ -87,8 +87,7 @@ def _masking(inner: Secrets) -> Do[Sequence[str]]:
 @effect
 def mcp_commands() -> Do[Mapping[str, Command]]:
     """The prompts of the interpreter's MCP servers, if it has any."""
-    has_servers = (yield from HANDLERS).provider(Servers) is not None
-    return (yield from _servers.commands()) if has_servers else {}
+    return (yield from _servers.commands()) if (yield from kernel.provided(Servers)) else {}
 
 
 @define(eq=False)
@@ -188,7 +187,7 @@ class Servers:
             return
         for module in ("tools", "login"):
             await blocking(partial(importlib.import_module, f"effectagent.backends.mcp.{module}"))
-        if (await HANDLERS).provider(Project):
+        if await kernel.provided(Project):
             self._workspace = (await service(Project).environment()).folder
         for connection in [self._connections.get(n) or self._connect(n) for n in self.servers]:
             await connection.settled()

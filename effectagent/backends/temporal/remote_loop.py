@@ -18,7 +18,6 @@ from effectagent.core.session.rulings import is_granted, waiting_for
 from effectagent.domain import Answer, Paused, Question, RunError, SessionBusy, StoreError, View
 from effectagent.domain.log import Answered, Entry, Prompted
 from effectagent.kernel import Do, Effect, Layer, around, attempt, effect, race, service, sleep
-from effectagent.kernel.fiber import HANDLERS
 from effectagent.services import Events, Loop, Opening, Sessions, Store, holding
 
 _POLL_SECONDS = 0.25
@@ -132,7 +131,7 @@ def _attend(follower: "_Follower") -> Do[bool, RunError]:
         yield from follower.catch_up()  # A message may have come since, which needs a workflow.
         return False
     watching = race(follower.until_paused(), _explaining(follower.view))
-    starter: Starter | None = (yield from HANDLERS).provider(Starter)
+    starter = yield from kernel.provided(Starter)
     try:
         yield from _workflows.start(session)
         if starter:

@@ -35,7 +35,6 @@ from effectagent.features.jobs.board import Board
 from effectagent.features.jobs.services import Action, Jobs
 from effectagent.features.workflows.running import Alarms
 from effectagent.kernel import Clock, Do, Effect, Layer, around, effect, locally, provide, service
-from effectagent.kernel.fiber import HANDLERS
 from effectagent.layers import approvals
 from effectagent.rules import child_id
 from effectagent.services import Catalog, Loop, Opening, Sessions, Store, ToolOutput, holding
@@ -56,7 +55,7 @@ _log = logging.getLogger("effectagent")
 @effect
 def check_store() -> Do[None, StoreError]:
     """Fail unless the store answers, and other processes can share it."""
-    if isinstance((yield from HANDLERS).provider(Store), MemoryStore):
+    if isinstance((yield from kernel.provided(Store)), MemoryStore):
         advice = "give db a postgresql:// URL or a file"
         raise StoreError(f"workers cannot share a store in memory: {advice}")
     yield from kernel.catch(SessionNotFound)(service(Store).find(""))
@@ -86,7 +85,7 @@ async def _later(question: object) -> str:
 @define
 class _Attempt:
     session: str
-    stopping: Callable[[], bool]
+    is_leaving: Callable[[], bool]
     deferred: set[str] = Factory(set)  # The subagents that were found to have work left.
     waits: list[float] = Factory(list)  # The seconds that each call of `job` may still wait.
     alarm: float = math.inf
@@ -126,17 +125,12 @@ class _Attempt:
         for _ in range(_STEPS):
             outcome = yield from service(Loop).step(self.session)
             # The workflow starts and stops the jobs, so while there are any, it hears of each step.
-            if not isinstance(outcome, Continue) or self.deferred or self.stopping():
+            if not isinstance(outcome, Continue) or self.deferred or self.is_leaving():
                 break
         return outcome
 
-    @effect
     def set(self, when: float) -> None:
         self.alarm = min(self.alarm, when)
-
-    @effect
-    def is_leaving(self) -> bool:
-        return self.stopping()
 
     def forcing(self, inner: Sessions, session: str, *, force: bool = False) -> Effect[None, Any]:
         """Temporal has given this tree to us, so whoever holds part of it was given up."""

@@ -19,7 +19,7 @@ from effectagent import domain
 from effectagent.coding.cli import calls, output
 from effectagent.coding.cli.output import CYAN, DIM, RED, YELLOW, line, note, note_diff, plain
 from effectagent.domain import Event, Source, ToolCall, ToolFinished, View
-from effectagent.features.jobs.services import JOB, Tail, Watcher
+from effectagent.features.jobs.services import JOB, Tail
 from effectagent.kernel import Interpreter, Layer, around, locally, provide
 from effectagent.layers import on_event
 from effectagent.services import ToolContext, ToolOutput, Tools
@@ -73,7 +73,7 @@ class Status:
     async def watch(self, inner: Tools, call: ToolCall, context: ToolContext) -> ToolOutput:
         """Lets us see what a command writes. A job has a watcher of its own, inside this one."""
         place = context.view.info.id, context.key
-        watcher = provide(Watcher).value(self._tails.setdefault(place, Tail()))
+        watcher = provide(Tail).value(self._tails.setdefault(place, Tail()))
         try:
             return await locally(inner.run(call, context), watcher)
         finally:

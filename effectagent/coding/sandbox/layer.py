@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Self
+from typing import cast
 
 import anyio.to_thread
 from attrs import evolve, frozen
@@ -48,21 +48,21 @@ def sandbox(*, network: bool = False) -> Layer:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(box.close)
 
-    services = provide(Sandbox).owning(opened), provide(Confinement).value(Confinement())
     # A guard is next to the shell, so whatever another layer adds to a command is confined too.
     confining = kernel.guard(Shell.run, _running)
-    return kernel.Interpreter(*services, _checking, _naming_the_caller, confining)
+    boxed = provide(Confinement).owning(opened)
+    return kernel.Interpreter(boxed, _checking, _naming_the_caller, confining)
 
 
 @frozen
-class Sandbox:
+class Sandbox(Confinement):
     """The box of this open interpreter, and the rules of the agent whose tool is running."""
 
     box: Box
     rules: tuple[tuple[Rule, ...], ...] = ((),)
 
-    def current(self) -> Effect[Self]:
-        return kernel.succeed(self)
+
+_SANDBOX = cast("Effect[Sandbox]", kernel.provided(Confinement))
 
 
 class _Confined(str):
@@ -71,7 +71,7 @@ class _Confined(str):
 
 @around(Loop.step)
 def _checking(inner: Loop, session: str) -> Do[Continue | Paused | Done, RunError]:
-    box = (yield from service(Sandbox).current()).box
+    box = (yield from _SANDBOX).box
     if not box.is_open:
         try:
             yield from blocking(box.open)
@@ -99,15 +99,15 @@ def _warning(look: Callable[[], list[str]]) -> Do[list[str]]:
 def _naming_the_caller(
     inner: Tools, call: ToolCall, context: ToolContext
 ) -> Do[ToolOutput, ToolError | RunError]:
-    ruled = evolve((yield from service(Sandbox).current()), rules=context.view.profile.rules)
-    return (yield from kernel.locally(inner.run(call, context), provide(Sandbox).value(ruled)))
+    ruled = evolve((yield from _SANDBOX), rules=context.view.profile.rules)
+    return (yield from kernel.locally(inner.run(call, context), provide(Confinement).value(ruled)))
 
 
 @effect
 def _running(inner: Shell, command: str, timeout: float) -> Do[Exit, ToolError]:
     if isinstance(command, _Confined):
         return (yield from inner.run(command, timeout))
-    now, here = (yield from service(Sandbox).current()), (yield from service(Files).locate("."))
+    now, here = (yield from _SANDBOX), (yield from service(Files).locate("."))
     box, policy = now.box, Policy(now.rules, here.workspace, here.home)
 
     @effect

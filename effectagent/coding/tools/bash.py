@@ -1,7 +1,6 @@
 """The tool `bash`, and what a line of it asks permission for."""
 
 import re
-from contextlib import suppress
 from typing import Annotated
 
 from attrs import evolve
@@ -13,7 +12,7 @@ from effectagent.coding.tools.shell_commands import DESTRUCTIVE, Command, Line
 from effectagent.domain import Access, Rule, RunError, ToolError
 from effectagent.domain.log import Spawned
 from effectagent.features.jobs.services import Jobs, label
-from effectagent.kernel import Do, Effect, MissingService, blocking, service, succeed
+from effectagent.kernel import Do, blocking, provided, service
 from effectagent.rules import matches, verdict
 from effectagent.services import Shell, ToolContext, ToolOutput
 
@@ -27,18 +26,13 @@ _OPERATOR = re.compile(r"[|&;<>]+")
 class Confinement:
     """The sandbox provides this. It holds commands to the rules on files, so they need not ask."""
 
-    def is_confined(self) -> Effect[bool]:
-        return succeed(True)
-
 
 def _needs(command: str, context: ToolContext) -> Do[list[Access], ToolError]:
     if not command.strip() or "\0" in command:
         raise ToolError("The command is empty or holds a NUL character.")
     if len(command.encode()) > _MAX_BYTES:
         raise ToolError(f"The command is over {_MAX_BYTES:,} bytes. Put it in a file.")
-    rules, confined = context.view.profile.rules, False
-    with suppress(MissingService):
-        confined = yield from service(Confinement).is_confined()
+    rules, confined = context.view.profile.rules, (yield from provided(Confinement))
     line, operands = (yield from blocking(lambda: Line(command))), Operands(rules)
     limits = [rule for rule in restrictions(rules, "bash") if rule.pattern != "*"]
     found: list[Access] = []

@@ -46,22 +46,6 @@ _NO_TURN = Turn()
 _LASTING = ("info", "replies", "spent", "unreported")  # No rewind takes back an id or a cost.
 
 
-def fold(view: View, records: Iterable[Record]) -> View:
-    """The view after these records. A rewind among them needs the log from its start."""
-    records = list(records)
-    wanted = {record.entry.to for record in records if isinstance(record.entry, log.Rewound)}
-    views = {0: view}
-    for record in records:
-        if isinstance(record.entry, log.Rewound) and not views[0].length:
-            past = views.get(record.entry.to, view)
-            view = rewound(view, past, records[past.length : view.length])
-        else:
-            view = apply(view, record)
-        if view.length in wanted:
-            views[view.length] = view
-    return view
-
-
 def apply(view: View, record: Record) -> View:
     changes = _transition(record.entry, view, record)
     changes["length"] = view.length + 1

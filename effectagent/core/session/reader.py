@@ -62,6 +62,14 @@ class Reader:
         records = yield from _store.read(self._view.info.id, self._view.length, limit)
         return (yield from self._take(records))
 
+    @effect
+    def skip(self, to: int | None = None) -> Do[View, StoreError]:
+        """Pass the records up to the position `to`, or all of them, and give the view there."""
+        while left := PAGE if to is None else max(to - self._view.length, 0):
+            if not (yield from self.read(min(left, PAGE))):
+                break
+        return self._view
+
     def _take(self, records: Sequence[Record]) -> Do[list[Moment], StoreError]:
         moments = []
         for record in records:
@@ -83,6 +91,5 @@ class Reader:
         past = self._past.get(start) or (yield from _store.load(id))
         earlier = Reader(past if past and past.length <= to else view.info)
         earlier._past = self._past
-        while (left := to - earlier.view.length) and (yield from earlier.read(min(left, PAGE))):
-            pass
-        return rewound(view, earlier.view, (yield from _store.read(id, to, view.length - to)))
+        then = yield from earlier.skip(to)
+        return rewound(view, then, (yield from _store.read(id, to, view.length - to)))

@@ -5,20 +5,20 @@ in turns that were rewound, which is all that a redo is. Positions count from 1.
 """
 
 from collections.abc import Collection, Sequence
-from functools import partial
 
 from attrs import evolve
 
 from effectagent.core.run.openings import closing
 from effectagent.core.run.replies import result_id
-from effectagent.core.session.fold import fold
+from effectagent.core.session.reader import Reader
 from effectagent.core.session.unfinished import task_of, unfinished
 from effectagent.domain import Record, RunError, SessionInfo, StoreError, ToolResult, View, log
 from effectagent.domain.messages import CAUTION, NO_USAGE
 from effectagent.domain.view import OpenCall
-from effectagent.kernel import Do, blocking, effect, service
+from effectagent.kernel import Do, effect, service
 from effectagent.services import Background, Sessions, Store
 
+_Entries = dict[str, log.Entry]
 _sessions, _store = service(Sessions), service(Store)
 
 
@@ -30,7 +30,7 @@ def take_back(view: View, records: Sequence[Record], entry: log.Rewound) -> Do[N
     """
     yield from _rewind_children(view.info, records[: entry.to])
     # The model, the rules and the sandbox are the user's latest choices, and no part of a turn.
-    entries: dict[str, log.Entry] = {f"rewind{len(records)}": entry}
+    entries: _Entries = {f"rewind{len(records)}": entry}
     entries[f"profile{len(records)}"] = log.Configured(view.profile)
     entries |= yield from _closed(view.info, records, entry.to)
     yield from _sessions.append(view.info.id, log.Sound(entries))
@@ -54,7 +54,7 @@ _WENT_BACK = "Not finished: the user went back to a point where this call was op
 _MAY_HAVE_RUN = f" It may have taken effect. {CAUTION}"
 
 
-def _closed(info: SessionInfo, records: Sequence[Record], to: int) -> Do[dict[str, log.Entry]]:
+def _closed(info: SessionInfo, records: Sequence[Record], to: int) -> Do[_Entries, StoreError]:
     """The entries that close the calls which are open at `to`, if any of them has gone on.
 
     A message may come in the middle of a turn. If the turn has gone on since, its calls cannot be
@@ -64,15 +64,13 @@ def _closed(info: SessionInfo, records: Sequence[Record], to: int) -> Do[dict[st
     started = {each.key for each in by_id.values() if isinstance(each, log.Started)}
     moved = {each.key for each in by_id.values() if isinstance(each, log.Answered | log.Returned)}
     moved |= started | {each.question.key for each in by_id.values() if isinstance(each, log.Asked)}
-    if all(
-        f"a{key.partition('.')[0]}" in by_id for key in moved
-    ):  # They all belong to later turns.
-        return {}
-    past = yield from blocking(partial(fold, View(info), records[:to]))
+    if all(f"a{key.partition('.')[0]}" in by_id for key in moved):
+        return {}  # They all belong to later turns.
+    past = yield from Reader(info).skip(to)
     if not any(each.key in moved for each in unfinished(past)):
         return {}
 
-    def result(left: OpenCall) -> dict[str, log.Entry]:
+    def result(left: OpenCall) -> _Entries:
         id, known = f"{result_id(left.key)}-{len(records)}", by_id.get(result_id(left.key))
         # What a running call did to the files is not rewound, so its result is still true.
         if left.started and not task_of(left) and isinstance(known, log.Returned):

@@ -19,7 +19,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Own, Spawned
-from effectagent.features.jobs.services import STOPPED, Command, Ending, Tail, Watcher
+from effectagent.features.jobs.services import STOPPED, Command, Ending, Tail
 from effectagent.kernel import Do, Task, attempt, effect, locally, provide, service
 from effectagent.rules import child_id, mask
 from effectagent.services import Secrets, Sessions, Store, holding
@@ -114,7 +114,7 @@ class Commands:
 def _carry_out(own: SessionInfo, work: Command, tail: Tail) -> Do[Ending, Any]:
     ending = STOPPED
     try:
-        watched = locally(work, provide(Watcher).value(tail))
+        watched = locally(work, provide(Tail).value(tail))
         if ended := (yield from kernel.race(watched, _until_unwanted(own))):
             tail.close(ended)
             code = ended.status

@@ -8,7 +8,7 @@ from attrs import define, frozen
 
 from effectagent.domain import RunError, ToolError, Usage
 from effectagent.domain.log import Spawned
-from effectagent.kernel import Effect, succeed
+from effectagent.kernel import Effect
 from effectagent.services import Background, Exit, ToolContext, ToolOutput
 
 Action: TypeAlias = Literal["read", "wait", "stop"]
@@ -52,15 +52,14 @@ class Jobs(Background, Protocol):
 
 @define
 class Tail:
-    """What a command has written that the model has not read. The newest is kept."""
+    """What a command has written that the model has not read. The newest is kept.
+
+    It is provided around `Shell.run`, so a job passes every layer that a command passes.
+    """
 
     unread: str = ""
     dropped: int = 0
     written: str = ""  # The shell's own `Exit.output`, all of which has been here already.
-
-    def tail(self) -> Effect[Tail]:
-        """It is its own `Watcher`."""
-        return succeed(self)
 
     def add(self, text: str) -> None:
         self.dropped += max(len(self.unread) + len(text) - MAX_UNREAD, 0)
@@ -76,10 +75,3 @@ class Tail:
         gap = f"[{self.dropped:,} earlier characters were dropped.]\n" if self.dropped else ""
         text, self.unread, self.dropped = gap + self.unread, "", 0
         return text
-
-
-class Watcher(Protocol):
-    """Provided around a job's `Shell.run`. So a job passes every layer that a command passes."""
-
-    def tail(self) -> Effect[Tail]:
-        """Where the shell may put the output as it comes."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from effectagent import kernel
 from effectagent.domain import ModelRequest, RunError, ToolError, View
@@ -18,16 +18,11 @@ from effectagent.services import Mcp, Sessions, Steps, Store
 _now = service(kernel.Clock).now()
 
 
-@frozen
-class _Nesting:
-    made: list[tuple[str, Changed]] | None
-
-    def changes(self) -> Effect[list[tuple[str, Changed]] | None]:
-        """Those of the recorded call that is under way, if any. No replay will run its inside."""
-        return kernel.succeed(self.made)
+class _Changes(list[tuple[str, Changed]]):
+    """Provided around a recorded call, to gather what it changes. No replay will run its inside."""
 
 
-_nesting, _changes = kernel.provide(_Nesting).value, service(_Nesting).changes()
+_changes = kernel.provided(_Changes)
 
 
 def recording(write: Callable[[Exchange], object], task: Callable[[], str | None]) -> Layer:
@@ -38,7 +33,7 @@ def recording(write: Callable[[Exchange], object], task: Callable[[], str | None
         write(evolve(session, at=(at := f"session {next(numbers)}")))
         return at
 
-    def keep(call: Call, at: str, changes: list[tuple[str, Changed]], **outcome: Any) -> None:
+    def keep(call: Call, at: str, changes: _Changes, **outcome: Any) -> None:
         if request := call.arguments.get("request"):
             outcome["request"], last[at] = Sent.of(request, last.get(at)), request
         given = call.arguments["call"].arguments if call.service is Steps else None
@@ -48,9 +43,9 @@ def recording(write: Callable[[Exchange], object], task: Callable[[], str | None
         at = (yield from places.of(call)) if (yield from _changes) is None else None
         if at is None:
             return (yield from proceed)
-        began, changes = (yield from _now), list[tuple[str, Changed]]()
+        began, changes = (yield from _now), _Changes()
         try:
-            value = yield from kernel.locally(proceed, _nesting(_Nesting(changes)))
+            value = yield from kernel.locally(proceed, kernel.provide(_Changes).value(changes))
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -86,8 +81,8 @@ def recording(write: Callable[[Exchange], object], task: Callable[[], str | None
         return view
 
     places, calls = Places(name_root, task), intercept(record, *TAPED)
-    outside = _nesting(_Nesting(None))
-    return Interpreter(outside, places.layer(), calls, intercept(servers, Mcp), logged)
+    outside = Interpreter().provide(_Changes, None)
+    return outside.add(places.layer(), calls, intercept(servers, Mcp), logged)
 
 
 def _counted(session: str, id: str, change: Changed) -> Do[list[Changed], Any]:

@@ -7,7 +7,6 @@ has nothing more to give, so by then the program must have reached every place t
 import itertools
 import math
 from collections import deque
-from contextlib import suppress
 from heapq import heappop, heappush
 from typing import Any, Protocol
 
@@ -29,14 +28,14 @@ _CANCELLED = RunError("Cancelled: the workflow went on without it.")
 class Alarms(Protocol):
     """Provided where something else can wake a run, so that no process need wait for it."""
 
-    def set(self, when: float) -> Effect[None]:
+    def set(self, when: float) -> None:
         """Have the run resumed at this time."""
 
-    def is_leaving(self) -> Effect[bool]:
+    def is_leaving(self) -> bool:
         """Whether this process is stopping, so that new work is better left to the next."""
 
 
-_clock, _scheduler, _alarms = service(Clock), service(Scheduler), service(Alarms)
+_clock, _scheduler = service(Clock), service(Scheduler)
 
 
 class Run:
@@ -53,16 +52,13 @@ class Run:
         self._needless: list[Work] = []
         self._order = itertools.count()
         self._bell: Any = None
-        self._began, self._has_alarms = 0.0, False
 
     @effect
     def carry_out(self, program: Effect[str, Any]) -> Do[Paused | None, Any]:
         """Run `program`, and store how it ends. A run that can only wait gives what for."""
         yield from self._journal.load()
         self._began = yield from _clock.now()
-        with suppress(kernel.MissingService):
-            yield from _alarms.is_leaving()
-            self._has_alarms = True
+        self._alarms = yield from kernel.provided(Alarms)
         try:
             return (yield from kernel.ensuring(self._drive(program), self._stop()))
         except WorkflowChanged as changed:
@@ -102,16 +98,18 @@ class Run:
         elif self._ripe:
             if (work := heappop(self._ripe)[2]).is_wanted:
                 yield from self._attempt(work)
-        elif self._has_alarms and (yield from _alarms.is_leaving()):
-            yield from self._wait() if is_busy else _alarms.set(0)
-            return None if is_busy else Paused("")
+        elif self._alarms and self._alarms.is_leaving():
+            if not is_busy:
+                self._alarms.set(0)
+                return Paused("")
+            yield from self._wait()
         elif starting := self._slots.admit():
             yield from self._start(starting)
         elif is_busy or self._is_worth_waiting((yield from _clock.now())):
             yield from self._wait()
         else:
-            if self._has_alarms and self._timers:
-                yield from _alarms.set(min(timer.due for timer in self._timers))
+            if self._alarms and self._timers:
+                self._alarms.set(min(timer.due for timer in self._timers))
             return Paused("", tuple(each for asked in self._paused.values() for each in asked))
         return None
 
@@ -233,11 +231,11 @@ class Run:
 
     def _is_worth_waiting(self, now: float) -> bool:
         """Whether to keep this process for timers alone."""
-        soon = now + (_SHORT_SECONDS if self._has_alarms else MAX_SLEEP_BESIDE_QUESTION)
+        soon = now + (_SHORT_SECONDS if self._alarms else MAX_SLEEP_BESIDE_QUESTION)
         # A timer that races a question is its deadline, which only the next run has to look at.
         races = {join for work in self._paused for join in work.strand.path if join.is_race}
         near = (each.due <= soon and races.isdisjoint(each.strand.path) for each in self._timers)
-        return not (self._paused or self._has_alarms) or any(near)
+        return not (self._paused or self._alarms) or any(near)
 
     def _wait(self) -> Do[None]:
         """Until some work is done. That cancels the bell, which is a task that does nothing."""
