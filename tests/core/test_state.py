@@ -69,6 +69,17 @@ def test_concurrent_updates_lose_nothing(seed):
     assert sum(isinstance(event, StateChanged) for event in heard) == 9
 
 
+def test_an_update_is_stored_though_a_run_beside_it_ends_meanwhile():
+    @around(Store.append)
+    def ending(inner, *args):
+        yield from sessions.release("s")
+        return (yield from inner.append(*args))
+
+    do = session(layers=[ending])
+    do(sessions.claim("s").bind(lambda _: basket.update("s", lambda items: ["x"])))
+    assert do(basket.get("s")) == ["x"]
+
+
 def test_two_processes_lose_nothing(tmp_path):
     count, world = (
         State("count", int, default=0),

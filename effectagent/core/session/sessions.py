@@ -144,7 +144,12 @@ class LoggedSessions:
         claim = None if kinds <= _FROM_OUTSIDE else self._claims.get(session)
         heard = is_heard((yield HANDLERS))
         events: list[Event] = []
-        stored: list[Record] = yield self.store.append(session, records, view.length, claim)
+        try:
+            stored: list[Record] = yield self.store.append(session, records, view.length, claim)
+        except SessionBusy:
+            if claim in (None, self._claims.get(session)):
+                raise
+            return (yield from self.append(session, entries))  # A run beside it has just ended.
         if Rewound in kinds or stored != records:  # Someone else may have rewound.
             for moment in (yield from Reader(view)._take(stored)):
                 view = moment.after
