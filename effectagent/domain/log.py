@@ -14,6 +14,7 @@ from effectagent.domain.errors import RunError
 from effectagent.domain.events import JobStatus
 from effectagent.domain.messages import (
     NO_USAGE,
+    AssistantMessage,
     Reply,
     ToolCall,
     ToolResult,
@@ -500,6 +501,11 @@ class Record:
         """For a subagent's prompt, the number of its parent's reply that gave it. Otherwise 0."""
         return int(found[1]) if (found := _FROM_CALL(self.id)) else 0
 
+
+# A user's store may pickle entries. A field that these have gained since gets its default.
+_PARTS = (Access, AssistantMessage, Profile, Question, Reply, Rule, ToolSpec)
+for _kind in list[Any]((*_PARTS, Accepted, Refused, Returned, Spent)):
+    _kind.__setstate__ = lambda self, state, make=_kind.__init__: make(self, **state)
 
 # Type checkers cannot follow this, and go by what is defined here and by the `as` above.
 _KINDS = {*get_args(Entry), Notes, Sound, Term, Unknown} - {SetAside, Suspended, TakenUp}

@@ -1,5 +1,8 @@
 """Services, and older spellings, as a user of version 0.1.0 wrote them."""
 
+import pickle
+from pathlib import Path
+
 import anyio
 import pytest
 from attrs import evolve, frozen
@@ -26,6 +29,7 @@ from effectagent.domain import (
     Paused,
     Pruned,
     Reply,
+    SessionInfo,
     Skill,
     ToolCall,
     ToolError,
@@ -62,7 +66,7 @@ from effectagent.services import (
     ToolOutput,
     Tools,
 )
-from effectagent.testing import ScriptedModel, Trace, call, doubles
+from effectagent.testing import MemoryStore, ScriptedModel, Trace, call, doubles
 from effectagent.testing.contracts import StoreContract
 from tests.compatibility.own_store import TextStore
 
@@ -418,6 +422,31 @@ def test_a_snapshot_that_an_earlier_version_pickled_is_rebuilt():
     for prompt in ("One.", "Two."):
         run_pure(Agent().ask(prompt, session="s"), world).unwrap()
     assert [message.text for message in model.requests[-1].messages] == ["One.", "Hello.", "Two."]
+
+
+def test_a_paused_session_that_version_0_2_pickled_goes_on():
+    records, view = pickle.loads(Path(__file__).with_name("session-0.2.0.pickle").read_bytes())
+
+    class Pickling(MemoryStore):
+        @effect
+        def load(self, session):
+            return pickle.loads(view)
+
+    def pay() -> str:
+        return "Paid."
+
+    agent, model, kept = (
+        Agent(tools=[pay], permissions=[ask("pay")]),
+        ScriptedModel("Ok."),
+        Pickling(),
+    )
+    world = doubles(model, store=kept)
+    run_pure(kept.create(SessionInfo("s", "s")), world).unwrap()
+    run_pure(kept.append("s", records, 0, None), world).unwrap()
+    (question,) = run_pure(agent.questions("s"), world).unwrap()
+    run_pure(agent.decide(question, "once"), world).unwrap()
+    assert run_pure(agent.resume("s"), world).unwrap().text == "Ok."
+    assert [m.text for m in model.requests[0].messages] == ["One.", "Hello.", "Two.", "", "Paid."]
 
 
 def test_a_strategy_made_with_attrs_needs_no_private_import():

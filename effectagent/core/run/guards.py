@@ -176,7 +176,10 @@ def _checked_append(
 
 def _current_snapshot(inner: Store, session: str) -> Do[View | None, StoreError]:
     """A user's store may give back a view that an earlier version pickled. That one is rebuilt."""
-    view = yield from inner.load(session)
+    try:
+        view = yield from inner.load(session)
+    except (AttributeError, ImportError, TypeError):  # Its classes have changed since.
+        return None
     return view if all(hasattr(view, field.name) for field in fields(View)) else None
 
 
