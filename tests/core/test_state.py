@@ -18,16 +18,20 @@ from hypothesis import strategies as st
 from effectagent import (
     Agent,
     State,
+    Supply,
     ToolContext,
     around,
+    ask_for,
     charge,
     open_runtime,
     run_pure,
     run_sync,
+    step,
     tool,
+    workflow,
 )
 from effectagent.domain import BudgetExceeded, StateChanged, Usage
-from effectagent.kernel import gather, service
+from effectagent.kernel import attempt, gather, service
 from effectagent.layers import budget, on_event, store
 from effectagent.presets import encode_entry
 from effectagent.services import Model, Sessions, Store
@@ -258,6 +262,31 @@ def test_a_model_with_an_alias_or_with_stars_in_its_text_comes_back_whole():
     full = Login(User="*" * 10, scopes='["read"]')
     do(login.update("s", lambda _: full))
     assert do(login.get("s")) == full
+
+
+@pytest.mark.parametrize("alias", ["alias", "validation_alias", "serialization_alias"])
+def test_a_field_with_any_alias_comes_back_from_a_state_a_step_and_a_person(alias):
+    kind = pydantic.create_model("Box", size=(int, pydantic.Field(0, **{alias: "Size"})))
+    box, boxes, do = kind.model_construct(size=5), State("boxes", list[kind], default=[]), session()
+    do(boxes.update("s", lambda _: [box]))
+    assert do(boxes.get("s")) == [box]
+
+    @step
+    def pack() -> kind:
+        return box
+
+    @workflow
+    async def ship() -> int:
+        return (await pack()).size + (await ask_for("Which box?", kind)).size
+
+    (question,) = do(attempt(ship.start("w"))).failure().questions
+    do(ship.decide(question, Supply(box)))
+    assert do(ship.resume("w")) == 10
+
+
+def test_a_tuple_as_a_key_is_refused():
+    with pytest.raises(TypeError, match="no tuples as keys"):
+        State("grid", dict[tuple[int, int], str], default={(1, 2): "a"})
 
 
 def test_the_example_feature_holds_through_a_crash_anywhere():

@@ -111,9 +111,9 @@ class Adapter:
         return Annotated[Any, PlainValidator(choose, json_schema_input_type=UNIONS[0][*options])]
 
 
-def _checked(adapter: pydantic.TypeAdapter[Any], text: str) -> Any:
+def _checked(adapter: pydantic.TypeAdapter[Any], text: str, by_name: bool | None = None) -> Any:
     try:
-        return adapter.validate_json(text)
+        return adapter.validate_json(text, by_name=by_name)
     except pydantic.ValidationError as error:
         found = [(each["msg"], "".join(map(_step, each["loc"]))) for each in error.errors()[:10]]
         raise ValueError("; ".join(m + f" - at `${at}`" * bool(at) for m, at in found)) from None

@@ -88,7 +88,7 @@ def _stored(value: Any) -> Any:
     if isinstance(value, (Mapping, *_LISTS)):
         return shown(value)
     try:
-        return to_jsonable_python(value, by_alias=True, round_trip=True)
+        return to_jsonable_python(value, by_alias=False, round_trip=True)
     except PydanticSerializationError:
         raise TypeError(f"{type(value).__name__} has no JSON form") from None
 
