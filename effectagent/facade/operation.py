@@ -47,10 +47,12 @@ class Operation(Program[A, E], frozen=True):
 
     def run_sync(self, interpreter: Interpreter | None = None) -> Result[A, E]:
         """Do as `run` does, from code that has no event loop."""
-        from effectagent.backends.runtimes import live
+        from effectagent.backends.runtimes import IS_SIMULATED, live
 
         if interpreter is None and (caller := CALLER.get()) and caller.is_thread:
             return cast("Result[A, E]", caller.in_thread(attempt(self)))
+        if interpreter is None and IS_SIMULATED.get():  # A test would reach the real model.
+            raise RuntimeError("run_sync cannot wait inside a program: use `await` or `yield from`")
         return live.run_sync(self, interpreter or self._default())
 
     def _alone(self) -> Generator[Any, Any, A]:

@@ -54,7 +54,7 @@ def start(
             view = evolve(view, parked=())  # It takes up no turn that waits.
         return (yield from _again(view, profile, prompt))
 
-    run = in_session(session or keyed or session, owner, message.text, work)
+    run = in_session(session or keyed or session, owner, message.text, work, profile.name)
     return (yield from locally(run, starting_with(earlier, profile)) if earlier else run)
 
 

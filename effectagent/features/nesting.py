@@ -6,6 +6,7 @@ A run inside a tool, a step or a hook has a child session, and is held to the ru
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
+from zlib import crc32
 
 from attrs import evolve
 
@@ -54,6 +55,7 @@ def in_session(
     owner: str | None,
     title: str,
     work: Callable[[str, str | None], Effect[T, Y] | Do[T, Y]],
+    agent: str = "",
 ) -> Effect[T, Y | StoreError]:
     """Do `work` with the id of `owner`'s session, which is made first if it is missing.
 
@@ -63,7 +65,9 @@ def in_session(
 
     def at(place: Place | None) -> Effect[T, Y | StoreError]:
         if place and isinstance(call := place.scope, ToolContext):
-            return _below(call.view.info, call.key, place.path, session, owner, title, work)
+            if "x" in (path := place.path):  # In a second run, other work may have this place.
+                path += f".{crc32(ascii((agent, title)).encode())}"
+            return _below(call.view.info, call.key, path, session, owner, title, work)
         if place and isinstance(place.scope, Source) and session is None:
             return _beside(place.scope.session, place.path, title, work)
         return _enter(session, owner, title).bind(lambda id: finish(work(id, None)))

@@ -310,3 +310,42 @@ def test_a_rule_may_name_a_tool_of_an_agent_that_a_tool_holds():
         assert Agent(tools=[holder], permissions=[deny("send")]).layer
         with pytest.warns(UserWarning, match="'sned', which is no tool"):
             assert Agent(tools=[holder], permissions=[deny("sned")]).layer
+
+
+@pytest.mark.parametrize("work", [[("p", "a"), ("p", "b")], [("p", "a"), ("q", "a")]])
+def test_tasks_that_start_in_another_order_after_a_stop_get_their_own_answers(work):
+    orders, scopes = [work, work[::-1]], []
+
+    @tool(repeatable=True)
+    async def both() -> str:
+        asking = [Agent(name=name).ask(prompt) for name, prompt in orders.pop(0)]
+        answers = await asyncio.gather(*asking)
+        if orders:
+            scopes[0].cancel()
+            await anyio.sleep_forever()
+        return " ".join(answer.text for answer in answers)
+
+    def reply(request):
+        last = request.messages[-1].text
+        if request.source.depth:
+            return request.source.agent + last
+        return call("both") if last == "Go." else last
+
+    agent, world = Agent(tools=[both]), doubles(FunctionModel(reply))
+
+    async def stopped():
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            await agent.ask("Go.", session="s").run(world)
+
+    asyncio.run(stopped())
+    assert agent.resume("s").run_sync(world).unwrap().text == " ".join(map("".join, work[::-1]))
+
+
+def test_run_sync_in_a_pure_run_never_falls_back_on_the_real_interpreter():
+    @around(Model.complete)
+    def blocked(_, request):
+        return Agent().run_sync("Hi.").unwrap()
+
+    with pytest.raises(RuntimeError, match="run_sync cannot wait"):
+        run_pure(Agent().ask("Go."), doubles(ScriptedModel()).add(blocked))

@@ -1,11 +1,14 @@
 """What runs effects, live or simulated, and the `Result` that a run gives."""
 
+from contextvars import ContextVar
 from typing import Any, Never
 
 from returns.primitives.exceptions import UnwrapFailedError
 from returns.result import Failure, Result
 
 from effectagent.kernel.effects import T, Y
+
+IS_SIMULATED = ContextVar("is_simulated", default=False)
 
 
 class _Failure(Failure[Any]):  # type: ignore[misc]

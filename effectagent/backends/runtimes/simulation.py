@@ -19,7 +19,7 @@ from typing import Any, cast
 from attrs import Factory, define, frozen
 from returns.result import Result
 
-from effectagent.backends.runtimes import explained
+from effectagent.backends.runtimes import IS_SIMULATED, explained
 from effectagent.kernel import Clock, Do, Effect, Entropy, Interpreter, attempt, ensuring, locally
 from effectagent.kernel.calls import Fiber, Scheduler
 from effectagent.kernel.effects import Program, T, Y
@@ -184,6 +184,7 @@ class Simulation:
         base = Handlers(provided, fuel=1000 if self._seed is None else 1, thread=get_ident)
         scoped = ensuring(outermost(effect), Program(self._close, (), {}), math.inf)
         root = Task(fiber(attempt(locally(scoped, interpreter)), base), None)
+        root.context.run(IS_SIMULATED.set, True)
         return cast("Result[T, Y]", (yield from self._until(root)))
 
     def _until(self, root: Task) -> Fiber:
