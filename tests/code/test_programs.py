@@ -4,12 +4,14 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 from textwrap import dedent
 from typing import Annotated, Any, Literal
 
 import anyio
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from effectagent import Agent, extras, provider_tool, run, tool
 from effectagent.domain import StepStarted
@@ -266,3 +268,33 @@ def test_a_result_may_have_keys_that_are_no_text():
         return {True: 2, (1, 2): None}
 
     assert result("await counts()", counts).text == "{'True': 2, '(1, 2)': None}"
+
+
+def test_a_value_that_json_writes_as_text_has_no_quotes_in_it():
+    def due() -> date:
+        return date(2030, 1, 2)
+
+    def price() -> Decimal:
+        return Decimal("1.50")
+
+    assert result("[await due(), await price()]", due, price).text == "['2030-01-02', '1.50']"
+
+
+@pytest.mark.parametrize(("by_alias", "key"), [(False, "full_name"), (True, "fullName")])
+def test_a_signature_names_the_keys_that_the_result_has(by_alias, key):
+    class User(BaseModel, serialize_by_alias=by_alias):
+        full_name: str = Field(alias="fullName")
+        password: str = Field("secret", exclude=True)
+
+    def load() -> User | Order:
+        return User(fullName="Ann")
+
+    def save(user: User) -> str:
+        return user.full_name
+
+    code = "user = await load()\n[user, await save(user=user)]"
+    bench = Bench(call("run_code", code=code), "Done.")
+    bench.ask(tools=[load, save, "run_code"]).unwrap()
+    assert bench.results()[0].text == str([{key: "Ann"}, "Ann"])
+    told = next(each for each in bench.requests()[0].tools if each.name == "run_code")
+    assert f"load() -> {{'{key}': str}} | {{'cents': int," in told.description

@@ -10,6 +10,7 @@ import math
 import re
 import subprocess
 import sys
+from array import array
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -152,6 +153,38 @@ class Renamed(msgspec.Struct, rename="camel", tag=True):
     count: Even = 0
 
 
+@dataclass
+class Leaf:
+    side: Literal[Side.LEFT]
+    size: Annotated[int, msgspec.Meta(gt=0)]
+
+
+@dataclass
+class Fork:
+    side: Literal["both"]
+    parts: list[Annotated[Leaf | Fork, Field(discriminator="side")]]
+
+
+@attrs.define
+class Hidden:
+    _key: int
+    _uses: int = 0
+
+
+class Boxed(TypedDict):
+    item: int
+
+
+class Aliased(BaseModel):
+    size: int = Field(0, validation_alias="Size")
+
+
+def forked(size):
+    return {"side": "both", "parts": [{"side": "left", "size": size}]}
+
+
+FORK, SIDE = Fork("both", [Leaf(Side.LEFT, 1)]), pydantic.Discriminator(lambda data: data["side"])
+TAGGED = Annotated[Leaf, pydantic.Tag("left")] | Annotated[Fork, pydantic.Tag("both")]
 NOON, WHEN = "2030-01-02T12:00:00Z", datetime(2030, 1, 2, 12, tzinfo=UTC)
 SUM = {"type": "Add", "parts": [1, {"type": "Multiply", "parts": [2]}]}
 STRUCT = {"type": "Renamed", "madeAt": NOON}
@@ -202,6 +235,12 @@ CASES = [  # A hint, data that fits, its value, and data that does not fit.
     (Checked, {"count": 2}, Checked(2), {"count": 1}),
     (Home, {"pet": PUP, "Since": 1}, Home(pet=DOG, Since=1), {"pet": {}}),
     (Annotated[Cat | Dog, Field(discriminator="kind")], PUP, DOG, {"kind": "fox"}),
+    (Annotated[Leaf | Fork | None, Field(discriminator="side")], forked(1), FORK, forked(0)),
+    (Annotated[TAGGED, SIDE], forked(1), FORK, forked(0)),
+    (Hidden, {"_key": 1, "_uses": 2}, Hidden(1, 2), {"_key": "a"}),
+    (tuple[Even, Hidden], [2, {"_key": 1, "_uses": 2}], (2, Hidden(1, 2)), [2, {}]),
+    (Box | Boxed, {"type": "Boxed", "item": 1}, {"item": 1}, {"item": 1}),
+    (Aliased, {"Size": 1}, Aliased(Size=1), {"Size": "a"}),
     (Add | Multiply, SUM, Add([1, Multiply([2])]), {"parts": []}),
     (Renamed, STRUCT, Renamed(WHEN), {**STRUCT, "count": 1}),
 ]
@@ -460,6 +499,34 @@ def test_a_result_has_the_fields_at_their_defaults_and_no_private_ones():
     bench = Bench(call("echo", search={"words": "rye"}), "Done.")
     bench.ask(tools=[echo])
     assert bench.results()[0].text == '[{"words":"rye","limit":10},{"host":"a"}]'
+
+
+def test_a_result_keeps_its_numbers_and_names_and_leaves_out_what_its_class_excludes():
+    @pydantic.dataclasses.dataclass
+    class User:
+        name: str
+        password: str = Field(exclude=True)
+
+    class Cents(int): ...
+
+    results = [[User("a", "secret")], [array("i", [1, 2]), Cents(3)], {"a\udc80": ["b\udc80"]}]
+    results.append({"rows": iter([1])})
+
+    def get(n: int):
+        return results[n]
+
+    bench = Bench([call("get", n=n) for n in range(4)], "Done.")
+    bench.ask(tools=[get])
+    assert [each.text for each in bench.results()] == [
+        '[{"name":"a"}]',
+        "[[1,2],3]",
+        '{"a\ufffd":["b\ufffd"]}',
+        "The tool returned an iterator, where a list is needed.",
+    ]
+
+
+def test_the_limit_of_bytes_is_shown_as_a_length_of_base64():
+    assert Shape(Annotated[bytes, Field(max_length=6)]).schema["maxLength"] == 8
 
 
 def test_a_function_that_takes_no_keywords_gets_its_arguments_in_order():

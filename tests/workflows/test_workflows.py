@@ -11,7 +11,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from pydantic import BaseModel, SecretStr, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, SecretStr, TypeAdapter, ValidationError
 
 from effectagent import (
     Agent,
@@ -233,6 +233,10 @@ class Timed(Reading):
     seconds: int
 
 
+class Partial(BaseModel):
+    hidden: int = Field(0, exclude=True)
+
+
 class Readings(BaseModel):
     all: list[Reading]
 
@@ -243,9 +247,10 @@ class Readings(BaseModel):
         (Note, Signed("x", date.min, "Ann"), "Signed as Note would lose its author"),
         (tuple[Signed, Note], (Signed("x", date.min),) * 2, "author"),
         (Readings, Readings(all=[Timed(value=1, seconds=2)]), "seconds"),
+        (list[Partial], [Partial(hidden=1)], "Partial would lose its hidden"),
     ],
 )
-def test_a_result_that_would_lose_the_fields_of_a_subclass_is_refused(world, hint, value, lost):
+def test_a_result_that_would_lose_fields_is_refused(world, hint, value, lost):
     @step
     def fetch() -> hint:
         return value

@@ -22,8 +22,8 @@ from effectagent.domain.log import Answered, Called, Returned, Unknown
 from effectagent.features.agent_code import FUNCTIONS
 from effectagent.features.code import INNER
 from effectagent.features.function_tools.reading import result_hint
-from effectagent.features.function_tools.schema import Shape
-from effectagent.features.function_tools.values import rebuilt, to_json
+from effectagent.features.function_tools.schema import by_msgspec
+from effectagent.features.function_tools.values import for_model
 from effectagent.kernel import Clock, Do, around, blocking, effect, locally, service, sleep, succeed
 from effectagent.rules import call_tools, edited, head_and_tail
 from effectagent.services import Catalog, Mcp, Sessions, Shortlist, Store, Tool, ToolOutput
@@ -49,7 +49,7 @@ _store = service(Store)
 class _Run:
     def __init__(self, context: ToolContext, tools: Mapping[str, Tool], after: int) -> None:
         self._context, self._tools, self._view = context, tools, context.view
-        self._gives_text = cache(lambda name: _gives(tools.get(name)) == "str")
+        self._gives_text = cache(lambda name: _hint(tools.get(name)) is str)
         self._position, self._count = after, 0
         self._stored: dict[str, ToolCall] = {}
         self._results: dict[str, tuple[Returned, float]] = {}
@@ -90,7 +90,7 @@ class _Run:
             text, is_text = text.rpartition("\n\n[task_id: ")[0] or text, True
             code = (yield FUNCTIONS).subagents.get(json.decode(call.arguments).get("agent"))
             if code and code.parse and isinstance(found := code.parse(text), Success):
-                text, is_text = to_json(rebuilt(found.unwrap(), lambda part: part)), False
+                text, is_text = for_model(found.unwrap())[0], False
         read: Any = loads if known and known.function else json.decode  # Ours may hold a NaN.
         with suppress(MsgspecError, ValueError, RecursionError):  # An MCP tool may give either.
             return {"return_value": text if is_text else read(text)}
@@ -205,11 +205,19 @@ def _named(specs: Iterable[ToolSpec]) -> dict[str, ToolSpec]:
     return {n + "_" * (iskeyword(n) or hasattr(builtins, n)): spec for n, spec in names.items()}
 
 
-def _gives(tool: Tool | None) -> str:
+def _hint(tool: Tool | None) -> Any:
     if tool and tool.function and not tool.spec.delegates:  # A subagent may have an `output`.
-        with suppress(TypeError, NameError):
-            hint = result_hint(tool.function)
-            return _type(Shape[Any](str if hint is ToolOutput else hint).schema)
+        return str if (hint := result_hint(tool.function)) is ToolOutput else hint
+    return Any
+
+
+def _gives(tool: Tool | None) -> str:
+    with suppress(TypeError, NameError):
+        if plain := by_msgspec(hint := _hint(tool)):
+            return _type(plain[0])
+        from effectagent.features.function_tools.adapted import result_schema
+
+        return _type(result_schema(hint))
     return "Any"
 
 

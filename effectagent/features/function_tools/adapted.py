@@ -8,6 +8,7 @@ import collections
 import inspect
 import warnings
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -15,11 +16,11 @@ import attrs
 import msgspec
 import pydantic
 import typing_extensions
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 from pydantic_core import SchemaError
 from typing_inspection.introspection import UNKNOWN, AnnotationSource, inspect_annotation
 
-from effectagent.features.function_tools import schema
+from effectagent.features.function_tools import schema, values
 from effectagent.features.function_tools.schema import UNIONS, Shape, is_record, meaning
 
 _NEEDED, _UNSET = inspect.Parameter.empty, msgspec.UNSET
@@ -27,18 +28,20 @@ _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_
 _SHARED = (*_LIMITS, "description", "examples")  # What `Meta` and `Field` both take.
 _typing: Any = typing_extensions  # Type checkers take only literal arguments for its classes.
 _tuple_class: Any = collections.namedtuple
+_quiet = partial(warnings.catch_warnings, action="ignore")  # Of defaults with no JSON form.
 _shape = lru_cache(maxsize=256)(Shape[Any])
 
 
 class Adapter:
-    def __init__(self, tags: dict[Any, dict[str, str]]) -> None:
+    def __init__(self, tags: dict[Any, dict[str, str]], keys: tuple[Any, ...] = ()) -> None:
+        self._keys = keys  # Discriminators, whose `Literal` pydantic must see.
         self._tags, self._copies = tags, dict[Any, Any]()  # A class may hold itself.
 
     def read(self, hint: Any) -> tuple[dict[str, Any], Any, bool]:
         """What `by_msgspec` gives for a plain hint."""
         alias = _typing.TypeAliasType("_", self._adapted(hint))  # A class would take no `config`.
         try:
-            with warnings.catch_warnings(action="ignore"):  # Of defaults with no JSON form.
+            with _quiet():
                 try:
                     adapter = pydantic.TypeAdapter[Any](alias)
                 except SchemaError:  # Its own engine has no look-around.
@@ -51,14 +54,14 @@ class Adapter:
 
     def _adapted(self, hint: Any) -> Any:
         kind, parts = get_origin(hint) or hint, get_args(hint)
-        if kind is Annotated:  # A discriminator or an encoder must see the type as it is.
-            is_whole = any(getattr(m, "discriminator", 0) or hasattr(m, "encoder") for m in parts)
-            inner = parts[0] if is_whole else self._adapted(parts[0])
+        if kind is Annotated:
+            inner = self._marked(parts[0], parts[1:])
             return Annotated[inner, *(each for mark in parts[1:] for each in _translated(mark))]
         if kind is Literal:  # It would want an enum's member, which JSON cannot hold.
             members = {repr(each.value): each for each in parts if hasattr(each, "value")}
-            named = BeforeValidator(lambda data: members.get(repr(data), data))
-            return Annotated[hint, named] if members else hint
+            named = AfterValidator(lambda data: members.get(repr(data), data))
+            plain = _typing.Literal[*(getattr(each, "value", each) for each in parts)]
+            return Annotated[plain, named] if members else hint
         if kind in UNIONS and (tag := _tag(classes := [p for p in parts if _keys(p) is not None])):
             others = (self._adapted(part) for part in parts if part not in classes)
             return UNIONS[0][self._choice(classes, tag), *others]
@@ -74,6 +77,21 @@ class Adapter:
         if (adapted := tuple(map(self._adapted, parts))) != parts:
             return (UNIONS[0] if kind in UNIONS else kind)[adapted]
         return self._part(hint) if hint in (bytes, bytearray) else hint  # These are base64.
+
+    def _marked(self, hint: Any, marks: tuple[Any, ...]) -> Any:
+        """The type inside an `Annotated`. An encoder must see it as it is."""
+        if key := next(filter(None, (getattr(m, "discriminator", None) for m in marks)), None):
+            key = getattr(key, "discriminator", key)
+            within = self if key in self._keys else Adapter(self._tags, (*self._keys, key))
+            members = get_args(union) if get_origin(union := _bare(hint)) in UNIONS else [hint]
+            return UNIONS[0][*map(within._adapted, members)]
+        if any(hasattr(mark, "encoder") for mark in marks):
+            return hint
+        if hint in (bytes, bytearray):  # msgspec gives its limits as lengths of base64.
+            limits = [each for mark in marks for each in getattr(mark, "metadata", [mark])]
+            sizes = {k: n for m in limits for k in _LIMITS[-2:] if (n := getattr(m, k, None))}
+            return self._part(Annotated[hint, msgspec.Meta(**sizes)])
+        return self._adapted(hint)
 
     def _part(self, hint: Any) -> Any:
         """A plain field is read as it is everywhere else, whatever its neighbours are."""
@@ -99,7 +117,9 @@ class Adapter:
     def _field(self, key: str, hint: Any, default: Any) -> Any:
         given = {} if default is _NEEDED or default is _UNSET else {"default": default}
         given |= {"description": note} if (note := schema.note_in(hint)) else {}
-        return Annotated[self._part(hint), Field(validation_alias=key, **given)]
+        is_tag = key in self._keys and get_origin(_bare(hint)) is Literal
+        inner = self._adapted(hint) if is_tag else self._part(hint)
+        return Annotated[inner, Field(validation_alias=key, **given)]
 
     def _choice(self, classes: list[Any], tag: str) -> Any:
         options = []
@@ -111,9 +131,18 @@ class Adapter:
         return Annotated[Any, PlainValidator(choose, json_schema_input_type=UNIONS[0][*options])]
 
 
-def _checked(adapter: pydantic.TypeAdapter[Any], text: str, by_name: bool | None = None) -> Any:
-    try:
-        return adapter.validate_json(text, by_name=by_name)
+def result_schema(hint: Any) -> dict[str, Any]:
+    """A value is written with other keys than it is read from, and with no tag."""
+    with suppress(pydantic.PydanticUserError, SchemaError), _quiet():
+        adapter = pydantic.TypeAdapter[Any](hint)
+        by_alias = "'serialize_by_alias': True" in repr(adapter.core_schema)
+        return schema.flattened(adapter.json_schema(mode="serialization", by_alias=by_alias))
+    return _shape(hint).schema
+
+
+def _checked(adapter: pydantic.TypeAdapter[Any], text: str, by_model: bool = False) -> Any:
+    try:  # Results and the log have fields by name: an alias may go only one way.
+        return adapter.validate_json(text, by_name=True, context=by_model)
     except pydantic.ValidationError as error:
         found = [(each["msg"], "".join(map(_step, each["loc"]))) for each in error.errors()[:10]]
         raise ValueError("; ".join(m + f" - at `${at}`" * bool(at) for m, at in found)) from None
@@ -146,13 +175,13 @@ def _fields(hint: Any) -> dict[str, tuple[str, Any, Any]]:
     if _typing.is_typeddict(kind):
         return {k: (k, inner, _NEEDED if k in needed else _UNSET) for k, inner in hints.items()}
     fields: dict[str, Any] = {k: (k, hints.get(k, Any), _UNSET) for k in _set_later(kind)}
-    keys = {}
+    keys = {field.alias: field.name for field in getattr(kind, "__attrs_attrs__", ())}
     if config := getattr(kind, "__struct_config__", None):
         keys = {field.name: field.encode_name for field in msgspec.structs.fields(kind)}
         if config.tag_field:
             fields["struct_tag"] = config.tag_field, Literal[config.tag], _NEEDED
     for name, parameter in inspect.signature(kind).parameters.items():
-        inner, default = hints.get(name, hints.get(f"_{name}", Any)), parameter.default
+        inner, default = hints.get(name, hints.get(keys.get(name, name), Any)), parameter.default
         if schema.is_field(default):
             inner, default = Annotated[inner, default], _NEEDED
         is_made = default is attrs.NOTHING or repr(default) == "<factory>"
@@ -200,7 +229,7 @@ def _tag(classes: list[Any]) -> str:
     return tag if len(classes) > 1 else ""
 
 
-def _chosen(classes: list[Any], tag: str, data: Any) -> Any:
+def _chosen(classes: list[Any], tag: str, data: Any, info: pydantic.ValidationInfo) -> Any:
     """The class that is named, or else the one that has a place for most of the fields."""
     if isinstance(data, dict) and tag in data:
         names, data = " or ".join(map(_name, classes)), dict(data)
@@ -210,14 +239,15 @@ def _chosen(classes: list[Any], tag: str, data: Any) -> Any:
     fits, problems = collections.defaultdict[int, dict[str, Any]](dict), []
     for member, shape in zip(classes, map(_shape, classes), strict=True):
         try:
-            value = shape.from_data(data)
+            value = shape.decode(values.to_json(data), by_model=bool(info.context))
             fits[len(shape.schema.get("properties", {}).keys() & data)][_name(member)] = value
         except ValueError as error:
             problems.append(f"as {_name(member)}: {error}")
     if not fits:
         raise ValueError("; ".join(problems))
-    first, *others = (best := fits[max(fits)]).values()
-    if any(other != first for other in others):
+    # The log names every class but a `TypedDict`, whose values do not know their class.
+    first, *others = sorted((best := fits[max(fits)]).values(), key=lambda v: type(v) is not dict)
+    if any(other != first for other in others) and (info.context or type(first) is not dict):
         raise ValueError(f"this could be {' or '.join(best)}: say which in `{tag}`")
     return first
 

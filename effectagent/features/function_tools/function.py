@@ -287,6 +287,4 @@ def _output(value: object) -> ToolOutput:
         return ToolOutput(str(value.failure()), is_error=True)
     if isinstance(value, Image):
         return ToolOutput("", (value,))
-    if isinstance(value, Iterator):
-        return ToolOutput("The tool returned an iterator, where a list is needed.", is_error=True)
     return ToolOutput(*for_model(value))

@@ -27,19 +27,19 @@ class Shape(Generic[T]):
 
     def __init__(self, hint: Any) -> None:
         self._tags: dict[Any, dict[str, str]] = {}  # What names a class within its union.
-        self._named: dict[str, bool] = {}  # We store fields by name: an alias may go only one way.
         if not (found := by_msgspec(hint)):
             from effectagent.features.function_tools.adapted import Adapter
 
-            found, self._named = Adapter(self._tags).read(hint), {"by_name": True}
+            found = Adapter(self._tags).read(hint)
         self.schema, self._read, self._has_decimals = found
+        self._private = "'_" in repr(self.schema)  # msgspec writes no such field of attrs.
 
     def decode(self, text: str, *, by_model: bool = False) -> T:
         """It raises `ValueError`, in words for a model."""
         try:
             if by_model and self._has_decimals:
                 text = mending.with_sound_decimals(text, self.schema)
-            value: T = self._read(text) if by_model else self._read(text, **self._named)
+            value: T = self._read(text, by_model) if self._tags else self._read(text)
         except _INVALID as error:
             raise ValueError(_PLACES.sub(r" - at `$\2\1`", str(error))) from None
         return value
@@ -60,7 +60,7 @@ class Shape(Generic[T]):
     def encode(self, value: T) -> str:
         """What `decode` gives the value back from. With no JSON form, it raises `TypeError`."""
         try:
-            return values.for_log(value, self._tags, self.decode)
+            return values.for_log(value, self._tags, self._private, self.decode)
         except RecursionError:
             raise TypeError("JSON has no cycles, and no tuples as keys") from None
 

@@ -5,15 +5,16 @@ import json
 import marshal
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, MappingView
+from collections.abc import Callable, Iterator, Mapping, MappingView
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 
 import attrs
 import msgspec
 
-from effectagent.domain import Image
+from effectagent.domain import Image, ToolError
 
 _NOT_FINITE = re.compile('NaN"|Infinity"').findall
 _exact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -25,6 +26,10 @@ def shown(value: Any) -> Any:
         return dict(value)
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
+        return value.tolist()
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value.real  # That of a subclass is a plain number.
     return list(value) if isinstance(value, _LISTS) else str(value)
 
 
@@ -54,19 +59,26 @@ def for_model(value: object) -> tuple[str, tuple[Image, ...]]:
         if isinstance(part, Image):
             images.append(part)
             return f"[picture {len(images)}]"
-        if hasattr(part, "model_dump"):
-            return part.model_dump(mode="json", fallback=lambda inner: json.loads(written(inner)))
+        if isinstance(part, Iterator):
+            raise ToolError("The tool returned an iterator, where a list is needed.")
+        if own := getattr(type(part), "__pydantic_serializer__", None):  # A dataclass has one too.
+            dump: Any = getattr(part, "model_dump", None) or partial(own.to_python, part)
+            return dump(mode="json", fallback=lambda inner: json.loads(written(inner)))
         if attrs.has(type(part)):
             return {key: inner for key, inner in _as_dict(part).items() if key[0] != "_"}
         return part
 
     def written(part: Any) -> str:
-        return to_json(rebuilt(part, taken))
+        data = rebuilt(part, taken)
+        try:
+            return to_json(data)
+        except UnicodeEncodeError:  # A file's name may hold bytes that are no text.
+            return _exact(msgspec.to_builtins(data, enc_hook=shown, str_keys=True))
 
     return written(value), tuple(images)
 
 
-def for_log(value: Any, tags: dict[Any, dict[str, str]], read: Callable[[str], Any]) -> str:
+def for_log(value: Any, tags: dict[Any, Any], private: bool, read: Callable[[str], Any]) -> str:
     """The JSON that `read` gives the value back from. `tags` name the classes of its unions."""
 
     def tagged(part: Any) -> Any:
@@ -74,7 +86,7 @@ def for_log(value: Any, tags: dict[Any, dict[str, str]], read: Callable[[str], A
             return part
         return tag | (_stored(part) if hasattr(part, "model_dump") else _as_dict(part))
 
-    text = to_json(rebuilt(value, tagged) if tags else value, _stored)
+    text = to_json(rebuilt(value, tagged) if tags or private else value, _stored)
     if (valid := quoted(text)) != text:
         back = to_json(read(valid), _stored)
         if len(_NOT_FINITE(back)) > len(_NOT_FINITE(text)):
@@ -94,12 +106,13 @@ def _stored(value: Any) -> Any:
 
 
 def check_whole(value: Any, back: Any) -> None:
-    """Refuse a value that came back from the log without the fields of a subclass."""
+    """Refuse a value that came back from the log without some fields, such as a subclass's."""
     if back != value:
         before, after = _classes_in(value), _classes_in(back)
         for (kind, fields), (base, kept) in product(before - after, after - before):
             if issubclass(kind, base) and (lost := ", ".join(sorted(fields - kept))):
-                raise TypeError(f"{kind.__name__} as {base.__name__} would lose its {lost}")
+                name = kind.__name__ + f" as {base.__name__}" * (kind is not base)
+                raise TypeError(f"{name} would lose its {lost}")
 
 
 def _classes_in(value: Any) -> Counter[tuple[type, frozenset[str]]]:
@@ -110,6 +123,8 @@ def _classes_in(value: Any) -> Counter[tuple[type, frozenset[str]]]:
         fields = vars(part) | (part.model_extra or {}) if is_model else _as_dict(part)
         if fields is not part:
             found[type(part), frozenset(fields)] += 1
+        if is_model:  # A field that was not written, or not read, comes back unset.
+            found[type(part), frozenset(part.model_fields_set)] += 1
         return fields
 
     rebuilt(value, counted)
