@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import reduce
 from itertools import cycle
+from types import SimpleNamespace
 
 from attrs import evolve
 from hypothesis import given, settings
@@ -17,7 +18,6 @@ from effectagent.domain.log import Hidden, Marked, Nudged, Returned, Summarized
 from effectagent.features.subagents import Subagents
 from effectagent.kernel import Interpreter, around, fail, provide, service
 from effectagent.presets import SlidingWindow
-from effectagent.presets.basics import FixedSecrets
 from effectagent.rules import estimate, history_problem
 from effectagent.services import Compaction, Secrets, Sessions, Store, Tasks, ToolOutput, Tools
 from effectagent.services.seams import Bugs
@@ -182,7 +182,8 @@ def test_no_service_breaks_a_guarantee(steps, compaction, tooling, delegation):
     wipe = tool(lambda: wiped.append(1), name="wipe")
     agent = Agent(tools=[ping, wipe, "task"], permissions=[deny("wipe")])
     world = doubles(StrictModel(FunctionModel(reply), WINDOW)).add(
-        provide(Secrets).value(FixedSecrets([KEY])), around(Bugs.report)(lambda *_: None)
+        provide(Secrets).value(SimpleNamespace(known=lambda: [KEY])),
+        around(Bugs.report)(lambda *_: None),
     )
     outcome = run_pure(agent.ask(TASK, session="s"), world.add(compaction, tooling, delegation))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from effectagent import Agent, run_pure
-from effectagent.domain import ToolResult
+from effectagent.domain import Environment, ToolResult
 from effectagent.kernel import service
 from effectagent.layers import on_event
 from effectagent.services import Sessions, Store
@@ -59,3 +59,20 @@ def quick(count, values):
     """Parameters of which only the first few run by default. `pytest -m slow` runs the rest."""
     marks = [()] * count + [pytest.mark.slow] * len(values)
     return [pytest.param(value, marks=mark) for value, mark in zip(values, marks, strict=False)]
+
+
+class NoProject:
+    def environment(self):
+        return Environment("/workspace", git=False, platform="unknown")
+
+    def instructions(self):
+        return ()
+
+    def instructions_for(self, path):
+        return ()
+
+    def skills(self):
+        return ()
+
+    def skill(self, name):
+        raise AssertionError(name)

@@ -168,19 +168,20 @@ def _commit(
             view = yield from _sessions.append(session, {id: (change := entry(view))})
         elif isinstance(stored.entry, Changed):
             change = stored.entry
-        if change.after is None or (yield from _counts(session, id, change)):
+        if change.after is None or (yield from counted_at(session, id, change)) is not None:
             return
         view = yield from _sessions.view(session)
 
 
-def _counts(session: str, id: str, change: Changed) -> Do[bool, StoreError]:
-    """Of the changes that build on one value, the first in the log counts."""
-    rivals = (change.name, change.after), (change.name, None)
-    for record in (yield from _store.read(session, change.seen)):
-        other = record.entry
-        if isinstance(other, Changed) and (other.name, other.after) in rivals:
-            return record.id == id
-    return False
+def counted_at(session: str, id: str, change: Changed) -> Do[int | None, StoreError]:
+    """Where a change stands in the log. Of those that build on one value, only the first counts."""
+    rivals = () if change.after is None else ((change.name, change.after), (change.name, None))
+    for at, each in enumerate((yield from _store.read(session, change.seen)), change.seen):
+        if each.id == id:
+            return at
+        if isinstance(each.entry, Changed) and (each.entry.name, each.entry.after) in rivals:
+            break
+    return None
 
 
 @effect

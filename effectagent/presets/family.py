@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
-from types import NoneType
+from types import NoneType, SimpleNamespace
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -42,7 +42,6 @@ from effectagent.kernel import (
     provide,
     service,
 )
-from effectagent.presets.basics import FixedCatalog
 from effectagent.services import (
     Catalog,
     Profiles,
@@ -75,8 +74,10 @@ class Family:
         tools |= {tool.spec.name: tool for tool in map(transfer, takers.values())}
         validated = {name for name, code in self.functions.subagents.items() if code.validators}
         has_code = "run_code" in tools and "run_code" not in self.own
+        below, named = self._subagents(), head.aliases
+        catalog = SimpleNamespace(tools=lambda: tools, agents=lambda: below, aliases=lambda: named)
         return Interpreter(
-            provide(Catalog).value(FixedCatalog(tools, self._subagents(), head.aliases)),
+            provide(Catalog).value(catalog),
             provide(Functions).value(self.functions),
             *([] if head.deps is None else [INJECTING]),
             *([handing_off(takers, validated)] if takers else []),

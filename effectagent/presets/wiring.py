@@ -2,6 +2,8 @@
 
 import functools
 import os
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from effectagent import services
@@ -12,7 +14,9 @@ from effectagent.core.run.guards import GUARDS
 from effectagent.core.run.loop import AgentLoop
 from effectagent.core.run.questions import LoggedQuestions
 from effectagent.core.run.toolbox import Toolbox
-from effectagent.core.session.sessions import LoggedSessions
+from effectagent.core.session.sessions import LoggedSessions, unheard
+from effectagent.core.session.tokens import estimate
+from effectagent.domain import Environment, ToolError
 from effectagent.extras import require
 from effectagent.features.agent_code import AGENT_CODE
 from effectagent.features.callbacks import Nobody
@@ -27,11 +31,11 @@ from effectagent.features.rewinds import LoggedRewinds, without_checkpoints
 from effectagent.features.subagents import Subagents
 from effectagent.features.system_prompt import Prompter
 from effectagent.features.tool_search import holding_back
-from effectagent.kernel import Interpreter, Layer, provide
-from effectagent.presets import basics
+from effectagent.kernel import Interpreter, Layer, fail, provide, service
 from effectagent.services import Bugs, Questions, Rewinds, Secrets, Store
 
 StrPath = str | os.PathLike[str]
+_NO_REMOTE = "this interpreter cannot call remote agents"
 
 
 @functools.cache
@@ -40,7 +44,7 @@ def core() -> Interpreter:
 
     It does no I/O, but for logging and for reading the providers' variables, to mask their keys.
     """
-    defaulted: Any = object()  # For a service whose every method has a default.
+    here = Environment("/workspace", git=False, platform="unknown")
     return Interpreter(
         provide(services.Loop).using(AgentLoop),
         provide(services.Sessions).using(LoggedSessions),
@@ -48,21 +52,28 @@ def core() -> Interpreter:
         provide(services.Tasks).using(Subagents),
         provide(services.Tools).using(Toolbox),
         provide(services.SystemPrompt).using(Prompter),
-        provide(services.Memory).using(basics.memory_in),
-        provide(services.Tokens).value(basics.WeightedBytes()),
-        provide(services.Events).value(basics.Unheard()),
+        provide(services.Memory).value(service(Store)),
+        _plain(services.Tokens, estimate=estimate),
+        _plain(services.Events, emit=unheard),
         provide(services.Approval).value(Nobody()),
         provide(Questions).value(LoggedQuestions()),
-        provide(services.Catalog).value(basics.FixedCatalog()),
-        provide(services.Project).value(basics.NoProject()),
-        provide(services.Mcp).value(basics.NoServers()),
-        provide(services.Remote).value(basics.NoRemote()),
+        _plain(services.Catalog, tools=dict, agents=tuple, aliases=dict),
+        _plain(
+            services.Project,
+            environment=lambda: here,
+            instructions=tuple,
+            instructions_for=lambda path: (),
+            skills=tuple,
+            skill=lambda name: fail(ToolError(f"No skill is named {name!r}.")),
+        ),
+        _plain(services.Mcp, tools=dict, instructions=tuple),
+        _plain(services.Remote, call=lambda *_, **__: fail(ToolError(_NO_REMOTE))),
         provide(Secrets).using(_provider_keys),
         provide(Bugs).using(LoggedBugs),
         provide(services.Profiles).using(Resolver),
         provide(Rewinds).value(LoggedRewinds()),
-        provide(services.Shortlist).value(defaulted),
-        provide(services.Review).value(defaulted),
+        _plain(services.Shortlist),
+        _plain(services.Review),
         provide(services.Mending).value(Forgiving()),
         provide(services.Refusals).value(Guessing()),
         AGENT_CODE,
@@ -107,9 +118,14 @@ def defaults(
     )
 
 
-def _provider_keys() -> Secrets:
-    keys = {key.strip() for key in provider_keys().values()}
-    return basics.FixedSecrets(list(filter(is_key, keys)))
+def _provider_keys() -> Any:
+    keys = list(filter(is_key, {key.strip() for key in provider_keys().values()}))
+    return SimpleNamespace(known=lambda: keys)
+
+
+def _plain(kind: Any, **methods: Callable[..., object]) -> Layer:
+    """Provide a service with these functions, and the Protocol's defaults for the rest."""
+    return provide(kind).value(SimpleNamespace(**methods))
 
 
 def store(db: StrPath | None = None) -> Layer:

@@ -25,12 +25,11 @@ from effectagent.domain import (
 from effectagent.features.compaction.summaries import MAX_CHUNKS
 from effectagent.kernel import around, provide, succeed
 from effectagent.layers import fallback
-from effectagent.presets.basics import NoProject
 from effectagent.rules import estimate
 from effectagent.services import Model, Project, Tools
 from effectagent.testing import FunctionModel, ScriptedModel, StrictModel, call
 from tests.core.test_compaction import talk
-from tests.support import Bench, echo, page
+from tests.support import Bench, NoProject, echo, page
 
 ORDER = "Never touch migrations/."
 SKILLS = {"bread": "Knead for ten minutes.\nThen rest it.", "tome": "Read every line. " * 1500}

@@ -7,11 +7,10 @@ from effectagent.backends.runtimes.simulation import EPOCH
 from effectagent.domain import Instructions, Skill
 from effectagent.features.system_prompt import PROMPTS
 from effectagent.kernel import Clock, intercept, provide, service, sleep
-from effectagent.presets.basics import NoProject
 from effectagent.rules import family
 from effectagent.services import Mcp, Project
 from effectagent.testing import call
-from tests.support import Bench, echo
+from tests.support import Bench, NoProject, echo
 
 
 @pytest.mark.parametrize(

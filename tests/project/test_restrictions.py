@@ -1,5 +1,7 @@
 """What each product's way of limiting an agent comes to, as the real rules judge it."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from effectagent import run_pure
@@ -8,7 +10,6 @@ from effectagent.backends.rules.builtin import access_to
 from effectagent.domain import Access, Profile, Rule, ToolSpec
 from effectagent.features.profiles import resolve
 from effectagent.kernel import service
-from effectagent.presets.basics import FixedCatalog
 from effectagent.rules import verdict
 from effectagent.services import Catalog, Tool, Tools
 from effectagent.testing import ScriptedModel, doubles
@@ -30,7 +31,8 @@ def load(tmp_path):
 
 def offered(profile):
     specs = (builtin(n).spec if n in BUILTIN else ToolSpec(n, "", {}) for n in OURS.split())
-    catalog = FixedCatalog({spec.name: Tool(spec, None) for spec in specs})
+    tools = {spec.name: Tool(spec, None) for spec in specs}
+    catalog = SimpleNamespace(tools=lambda: tools, agents=tuple, aliases=dict)
     world = doubles(ScriptedModel()).provide(Catalog, catalog)
     given = run_pure(service(Tools).offer(profile), world).unwrap()
     return " ".join(spec.name for spec in given)

@@ -11,9 +11,10 @@ from effectagent.domain import ModelRequest, RunError, ToolError, View
 from effectagent.domain.log import Changed, Entry, Reaped, Spawned
 from effectagent.features.replay.places import MCP, TAPED, Places, kind_of
 from effectagent.features.replay.tape import Exchange, Sent
+from effectagent.features.state import counted_at
 from effectagent.features.workflows.journal import dump_error
 from effectagent.kernel import Call, Do, Effect, Interpreter, Layer, around, intercept, service
-from effectagent.services import Mcp, Sessions, Steps, Store
+from effectagent.services import Mcp, Sessions, Steps
 
 _now = service(kernel.Clock).now()
 
@@ -76,21 +77,11 @@ def recording(write: Callable[[Exchange], object], task: Callable[[], str | None
             if isinstance(entry, Reaped) or (isinstance(entry, Spawned) and not entry.task):
                 write(Exchange("job", places.of_jobs(view), job=(entry,)))
             elif isinstance(entry, Changed) and (changes := (yield from _changes)) is not None:
-                counted = yield from _counted(session, id, entry)
-                changes += [(places.of_session(view), each) for each in counted]
+                at = yield from counted_at(session, id, entry)
+                if at is not None:
+                    changes.append((places.of_session(view), evolve(entry, after=None, seen=at)))
         return view
 
     places, calls = Places(name_root, task), intercept(record, *TAPED)
     outside = Interpreter().provide(_Changes, None)
     return outside.add(places.layer(), calls, intercept(servers, Mcp), logged)
-
-
-def _counted(session: str, id: str, change: Changed) -> Do[list[Changed], Any]:
-    """The change as a replay makes it, unless another came first, so that it did nothing."""
-    rivals = () if change.after is None else ((change.name, change.after), (change.name, None))
-    for n, each in enumerate((yield from service(Store).read(session, change.seen)), change.seen):
-        if each.id == id:
-            return [evolve(change, after=None, seen=n)]
-        if isinstance(each.entry, Changed) and (each.entry.name, each.entry.after) in rivals:
-            break
-    return []
