@@ -75,11 +75,11 @@ _PARTS = re.compile(f"{_MARKUP.pattern}|(?P<quoted>{_QUOTED})", re.IGNORECASE)
 _TOOL_CODE = re.compile(r"```tool_code([^`]*)```")
 
 
-def _fold(name: str) -> str:
+def folded(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-_OURS = {_fold(other): ours for ours, others in _SPELLINGS.items() for other in others.split()}
+_OURS = {folded(other): ours for ours, others in _SPELLINGS.items() for other in others.split()}
 
 
 class Forgiving:
@@ -112,21 +112,21 @@ def _name(written: str, specs: Mapping[str, ToolSpec]) -> str:
     bare = _NAMESPACE.sub("", _TRAILER.sub("", written.strip()).strip())
     half = bare[: len(bare) // 2]
     for text in (bare, half) if half * 2 == bare else (bare,):  # A stream may repeat the name.
-        for key in (str, str.lower, _fold):
+        for key in (str, str.lower, folded):
             if found := [name for name in specs if key(name) == key(text)]:
                 return found[0] if len(found) == 1 else bare
-    ours = _TOOLS.get(_fold(bare), "")
+    ours = _TOOLS.get(folded(bare), "")
     return ours if ours in specs else bare
 
 
 def _arguments(text: str, schema: _Schema) -> str:
-    written = value = _loaded(text)
+    written = value = loaded(text)
     if written is None and (fenced := _FENCE.fullmatch(text.strip())):
-        value = _loaded(fenced[1])
+        value = loaded(fenced[1])
     if value is None:
         value = _repeated(text)
     if isinstance(value, str):  # It was encoded twice.
-        value = _loaded(value)
+        value = loaded(value)
     if not isinstance(value, dict):
         return text
     if _HALF.search(text):  # Half an emoji is no JSON to a strict reader. `ToolCall` replaces it.
@@ -135,11 +135,11 @@ def _arguments(text: str, schema: _Schema) -> str:
     return text if mended == written else json.dumps(mended, ensure_ascii=False)
 
 
-def _loaded(text: str) -> Any:
+def loaded(text: str, otherwise: object = None) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        return None
+        return otherwise
 
 
 def _repeated(text: str) -> Any:
@@ -164,7 +164,7 @@ def _fitted(value: Any, schema: object, root: _Schema, depth: int) -> Any:
         return value
     options = list(_options(schema, root, set()))
     if isinstance(value, str):
-        inner = None if any(_admits(option, "string") for option in options) else _loaded(value)
+        inner = None if any(_admits(option, "string") for option in options) else loaded(value)
         if inner is None or not any(_admits(option, _KINDS[type(inner)]) for option in options):
             return value
         value = inner
@@ -209,9 +209,9 @@ def _renamed(given: dict[str, Any], takes: _Schema) -> dict[str, Any]:
     for key, value in given.items():
         if key in takes:
             continue
-        meant = [name for name in takes if _fold(name) == _fold(key)]
-        meant = meant or [name for name in takes if name == _OURS.get(_fold(key))]
-        idle = [each for others in needless for each in others.get(_fold(key), ())]
+        meant = [name for name in takes if folded(name) == folded(key)]
+        meant = meant or [name for name in takes if name == _OURS.get(folded(key))]
+        idle = [each for others in needless for each in others.get(folded(key), ())]
         if not meant and (_ANY in idle or value in idle):  # The model gets all that it asked for.
             continue
         if len(meant) != 1 or mended.setdefault(meant[0], value) != value:
@@ -221,7 +221,7 @@ def _renamed(given: dict[str, Any], takes: _Schema) -> dict[str, Any]:
 
 def _is_bare_call(text: str, tools: Collection[str]) -> bool:
     """Whether the whole text is a call as JSON, as small models write it."""
-    value = _loaded(text.strip().removeprefix("```json").strip("`").strip())
+    value = loaded(text.strip().removeprefix("```json").strip("`").strip())
     call = value[0] if isinstance(value, list) and value else value
     if not (isinstance(call, dict) and str(call.get("name")) in tools):
         return False

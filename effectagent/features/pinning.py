@@ -1,13 +1,12 @@
 """`skill` and `todo`, the tools whose results outlast every summary."""
 
-from collections.abc import Mapping
 from typing import Literal, TypedDict
 
 from attrs import evolve
 
-from effectagent.domain import Access, Profile, ToolError, ToolSpec
+from effectagent.domain import Access, ToolError
 from effectagent.features.function_tools.function import tool
-from effectagent.kernel import Do, effect, service
+from effectagent.kernel import Do, effect, service, succeed
 from effectagent.rules import INSTRUCTIONS, Limits, estimate, has_skill
 from effectagent.services import Project, ToolContext, ToolOutput
 
@@ -27,12 +26,9 @@ def _skill(context: ToolContext, name: str) -> Do[ToolOutput, ToolError]:
     return ToolOutput(body, pins={f"{INSTRUCTIONS}skill:{name}": carried}, protected=True)
 
 
-@effect
-def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
-    return _skill.spec if "skill" in listed or profile.skills else None
-
-
-skill = evolve(_skill, offer=_offer)
+skill = evolve(
+    _skill, offer=lambda p, listed: succeed(_skill.spec if "skill" in listed or p.skills else None)
+)
 
 
 class Todo(TypedDict):

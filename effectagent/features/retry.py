@@ -30,7 +30,7 @@ def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
     """
 
     def retrying(work: _Call, model: str, request: ModelRequest | None) -> _Tries:
-        attempt = 0
+        attempt, source = 0, request.source if request else Source()
         while True:
             try:
                 return (yield work)
@@ -42,7 +42,7 @@ def retry(times: int = 5, *, delay: float = 0.5, cap: float = 60) -> Layer:
             backoff = delay * 2**attempt * jitter * _SCALES.get(error.kind, 1)
             seconds = min(backoff if error.retry_after is None else error.retry_after, cap)
             attempt += 1
-            yield from _events.emit(domain.Retrying(_source(request), error, attempt, seconds))
+            yield from _events.emit(domain.Retrying(source, error, attempt, seconds))
             yield from sleep(seconds)
 
     return _around_calls(retrying)
@@ -59,8 +59,8 @@ def fallback(*models: str) -> Layer:
         except ModelError as error:
             if not rest or isinstance(error, ContextOverflow | domain.BudgetExceeded):
                 raise
-            warning = Warned(_source(request), f"{failing} failed, trying {rest[0]}: {error}")
-        yield from _events.emit(warning)
+            warning = f"{failing} failed, trying {rest[0]}: {error}"
+        yield from _events.emit(Warned(request.source if request else Source(), warning))
         # A new call, so that the layers outside this one see which model is asked.
         if request is None:
             return (yield from _model.info(rest[0]))
@@ -74,17 +74,11 @@ def fallback(*models: str) -> Layer:
 
 
 def _around_calls(tries: Callable[[_Call, str, ModelRequest | None], _Tries]) -> Layer:
-    def info(inner: Model, model: str) -> _Tries:
-        return tries(inner.info(model), model, None)
-
     def complete(inner: Model, request: ModelRequest) -> _Tries:
         return tries(inner.complete(request), request.model, request)
 
-    return Interpreter(around(Model.info)(info), around(Model.complete)(complete))
-
-
-def _source(request: ModelRequest | None) -> Source:
-    return request.source if request else Source()
+    info = around(Model.info)(lambda inner, model: tries(inner.info(model), model, None))
+    return Interpreter(info, around(Model.complete)(complete))
 
 
 def _within_tool_limit(request: ModelRequest) -> Do[ModelRequest]:

@@ -16,10 +16,10 @@ from functools import lru_cache
 from itertools import pairwise
 
 from effectagent import State
-from effectagent.domain import Profile, StoreError, ToolError, ToolSpec, View
+from effectagent.domain import StoreError, ToolError, ToolSpec, View
 from effectagent.features.mending import mend
 from effectagent.features.recall.search import FILLER, MAX_QUERY_TERMS, bm25, damping, stem, terms
-from effectagent.kernel import Do, around, attempt, blocking, effect, service
+from effectagent.kernel import Do, Effect, around, attempt, blocking, effect, service, succeed
 from effectagent.rules import estimate, schema_text
 from effectagent.services import Model, Shortlist, Tool, ToolContext, ToolOutput, Tools
 
@@ -155,7 +155,10 @@ def _find(arguments: str, context: ToolContext) -> Do[ToolOutput, ToolError | St
     # The best comes last, since the latest finds are the last to be dropped.
     if new := [tool.name for tool in loaded[::-1] if tool.name not in view.briefing.by_name]:
         yield from FOUND.update(view.info.id, lambda names: names + new)
-    lines = ["You can now call:", *map(_line, loaded)] if loaded else []
+    lines = ["You can now call:"] if loaded else []
+    for tool in loaded:
+        summary = tool.description.strip().partition("\n")[0][:_SUMMARY]
+        lines.append(f"- {tool.name}: {summary}".rstrip(": "))
     lines += [
         f"{t.name} is too large for your context." for t in best if not fitting([t], view.window)
     ]
@@ -164,14 +167,8 @@ def _find(arguments: str, context: ToolContext) -> Do[ToolOutput, ToolError | St
     return ToolOutput("\n".join(lines))
 
 
-def _line(tool: ToolSpec) -> str:
-    summary = tool.description.strip().partition("\n")[0][:_SUMMARY]
-    return f"- {tool.name}: {summary}".rstrip(": ")
-
-
-@effect
-def _offer(profile: Profile, listed: Mapping[str, ToolSpec]) -> ToolSpec | None:
-    return FINDER if any(spec.deferrable for spec in listed.values()) else None
+def _offer(profile: object, listed: Mapping[str, ToolSpec]) -> Effect[ToolSpec | None]:
+    return succeed(FINDER if any(spec.deferrable for spec in listed.values()) else None)
 
 
 find_tools = Tool(FINDER, _find, offer=_offer)

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from contextlib import closing
 from types import SimpleNamespace
 from typing import Any
 
@@ -137,11 +138,11 @@ def store(db: StrPath | None = None) -> Layer:
         return provide(Store).value(MemoryStore())
     if isinstance(db, str) and db.startswith(("postgresql://", "postgres://")):
         require("postgres")
-        from effectagent.backends.stores.postgres import open_postgres
+        from effectagent.backends.stores.postgres import PostgresStore
 
-        return provide(Store).owning(lambda: open_postgres(db))  # A partial's repr shows the URL.
+        return provide(Store).owning(lambda: closing(PostgresStore(db)))
     if isinstance(db, str) and "://" in db:
         raise ValueError(f"db is a file or a postgresql:// URL, not {db.partition('://')[0]}://")
-    from effectagent.backends.stores.sqlite import open_sqlite
+    from effectagent.backends.stores.sqlite import SqliteStore
 
-    return provide(Store).owning(functools.partial(open_sqlite, os.fspath(db)))
+    return provide(Store).owning(lambda: closing(SqliteStore(os.fspath(db))))

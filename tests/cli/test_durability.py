@@ -12,7 +12,7 @@ from random import Random
 import pytest
 
 from effectagent import Agent, defaults, run_sync
-from effectagent.backends.stores.sqlite import open_sqlite
+from effectagent.backends.stores.sqlite import SqliteStore
 from effectagent.domain import AssistantMessage
 from effectagent.services import Model, Store
 from effectagent.testing import ScriptedModel
@@ -97,7 +97,7 @@ def test_a_disk_that_fills_gives_a_clear_error_and_the_session_resumes(cli):
 
 def test_sqlites_own_report_of_a_full_disk_is_named(tmp_path):
     model = ScriptedModel(*[call("page", n=n, size=900).calls[0] for n in range(9)])
-    with open_sqlite(tmp_path / "db") as store:
+    with closing(SqliteStore(tmp_path / "db")) as store:
         run_sync(store.sessions())
         run_sync(
             store._database.run(lambda db: db.execute("PRAGMA max_page_count = 30").fetchall())

@@ -1,11 +1,12 @@
 """`sessions list` takes a short cut on SQLite, which must never differ from the fold."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from effectagent import Agent, Retry, ask, run_sync
-from effectagent.backends.stores.sqlite import open_sqlite
+from effectagent.backends.stores.sqlite import SqliteStore
 from effectagent.coding.cli.app import invoke
 from effectagent.domain import ModelError
 from effectagent.kernel import effect, service
@@ -65,7 +66,7 @@ def test_the_list_says_what_the_fold_does_at_every_length(story, tmp_path, capsy
         r["id"]: [r["status"], r["model"], r["steps"]] for r in rows if r["id"] != "s"
     } == folded
     if story in ("two models", "tools"):
-        with open_sqlite(db) as opened:
+        with closing(SqliteStore(db)) as opened:
             assert "s" in run_sync(opened.plainly_done()).unwrap()
         assert invoke(["sessions", "list", "--db", str(db)]) == 0
         assert "  workspace  1\n" in capsys.readouterr().out  # The project, and the title.

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
-
-from attrs import Factory, frozen
 
 from effectagent.domain import AgentSpec, ToolError
 from effectagent.extras import MissingExtra, require
-from effectagent.kernel import Interpreter, Layer, blocking, effect, provide
+from effectagent.kernel import Interpreter, Layer, blocking
 from effectagent.lazy import load
 from effectagent.services import Remote
 
@@ -22,18 +21,10 @@ def remote_agents(*, timeout: float = 1800) -> Layer:
     """A layer that calls agents declared with a `url`, and gives each call `timeout` seconds."""
     if not timeout > 0:
         raise ValueError("timeout must be more than 0 seconds")
-    return provide(Remote).value(_Remote(timeout))
+    kept: dict[str, Any] = {}
 
-
-@frozen
-class _Remote:
-    """It holds nothing open: each call connects for itself."""
-
-    seconds: float
-    _kept: dict[str, Any] = Factory(dict)
-
-    @effect
-    async def call(self, agent: AgentSpec, prompt: str, conversation: str) -> str:
+    async def call(agent: AgentSpec, prompt: str, conversation: str) -> str:
+        """Nothing is held open: each call connects for itself."""
         from effectagent.backends.mcp.servers import describe
 
         try:
@@ -45,7 +36,9 @@ class _Remote:
         except (ValueError, MissingExtra) as error:
             raise ToolError(f"the remote agent {agent.name} was not called: {error}") from None
         client = await blocking(lambda: load("effectagent.backends.a2a.client"))
-        return str(await client.call(agent, server, prompt, conversation, self.seconds, self._kept))
+        return str(await client.call(agent, server, prompt, conversation, timeout, kept))
+
+    return Interpreter().provide(Remote, SimpleNamespace(call=call))
 
 
 def a2a_app(

@@ -4,10 +4,8 @@ A client sends all that it remembers with every request. Only what comes last an
 the user's latest messages, and the results of calls that are waiting for them.
 """
 
-import json
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -16,6 +14,7 @@ from ag_ui import core as ui
 from effectagent import domain as ours
 from effectagent.backends.ag_ui.telling import call_id, result_id
 from effectagent.features.code import INNER
+from effectagent.features.mending import loaded
 
 MAX_ID = 200
 PREFIX = "ui-"
@@ -165,7 +164,5 @@ def returned(question: ours.Question, message: ui.ToolMessage) -> ours.Ruling:
     text, files = _parts(message.content)
     if files:
         text += "\n\n[The result also had attachments, which cannot be shown.]"
-    if question.schema and question.schema.get("type") != "string":
-        with suppress(ValueError, RecursionError):
-            return ours.Supply(json.loads(text))
-    return ours.Supply(text)
+    is_data = question.schema and question.schema.get("type") != "string"
+    return ours.Supply(loaded(text, text) if is_data else text)

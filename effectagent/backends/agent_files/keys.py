@@ -181,15 +181,12 @@ def to_markdown(spec: AgentSpec) -> str:
         "url": spec.url,
         "headers": dict(spec.headers) or None,
     }
-    lines = [f"{key}: {_yaml(value)}" for key, value in keys.items() if value is not None]
-    return "\n".join(["---", *lines, "---", spec.prompt, ""])
+    given = (pair for pair in keys.items() if pair[1] is not None)
+    # JSON is YAML, and on one line no text can pass for a fence or a key.
+    lines = (f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in given)
+    header = _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", "".join(lines))
+    return f"---\n{header}---\n{spec.prompt}\n"
 
 
 def rule_data(rule: Rule) -> dict[str, Any]:
     return asdict(rule, filter=lambda _, value: value is not False)
-
-
-def _yaml(value: object) -> str:
-    """JSON is YAML, and on one line no text can pass for a fence or a key."""
-    text = json.dumps(value, ensure_ascii=False)
-    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

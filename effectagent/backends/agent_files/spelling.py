@@ -11,6 +11,7 @@ from effectagent.backends.mcp.servers import tool_name
 from effectagent.backends.rules.builtin import PATH_TOOLS
 from effectagent.domain import Rule
 from effectagent.domain.permissions import Action as Action
+from effectagent.features.mending import folded
 from effectagent.tool_names import BUILTIN
 
 _ITEM = r"[\w*-]++(?:\((?:[^()]|\([^()]*+\))*+\))?"
@@ -143,9 +144,9 @@ def translate(name: str, *, granting: bool = False) -> tuple[str, ...]:
         server, parted, tool = name[5:].partition("__")
         return (tool_name(server, tool if parted else "*"),)
     group, _, leaf = name.rpartition("/")
-    if group and _fold(group) not in _TOOL_SETS.split():
+    if group and folded(group) not in _TOOL_SETS.split():
         return (tool_name(group, leaf),)
-    found = (_GRANTS if granting else _EQUAL).get(_fold(group if leaf == "*" and group else leaf))
+    found = (_GRANTS if granting else _EQUAL).get(folded(group if leaf == "*" and group else leaf))
     if found is None:
         return () if group else (name,)
     # `search` could as well be the name of a Python function.
@@ -163,9 +164,5 @@ def translate_key(name: str) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1024)
 def meant(name: str) -> str | None:
     """The built-in tool that this unknown name narrowly misses."""
-    folded = _fold(name[:80])
-    return None if folded in _GRANTS or "*" in name else near_miss(folded, BUILTIN, 0.85)
-
-
-def _fold(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")
+    word = folded(name[:80])
+    return None if word in _GRANTS or "*" in name else near_miss(word, BUILTIN, 0.85)

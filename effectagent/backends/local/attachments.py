@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 from effectagent.backends.local.decoding import decode
@@ -58,7 +59,6 @@ def _given(file: Image) -> tuple[str, str, bytes]:
 
 def _read(file: os.PathLike[str]) -> tuple[str, str, bytes]:
     import mimetypes
-    from pathlib import Path
 
     path = Path(file)
     media_type = _MORE_TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path.name)[0] or ""

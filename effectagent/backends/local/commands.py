@@ -66,16 +66,19 @@ def find(commands: Mapping[str, Command], name: str) -> Command | None:
     return commands.get(name) or folded.get(name.lower()) or (short[0] if len(short) == 1 else None)
 
 
+def words_of(arguments: str) -> list[str]:
+    try:
+        return shlex.split(arguments.replace("\\", "\\\\"))
+    except ValueError:  # An apostrophe, as in "don't".
+        return arguments.split()
+
+
 def fill(template: str, arguments: str) -> str:
     """Put the arguments in their places, or at the end if the template has no place for them."""
-    try:
-        words = shlex.split(arguments.replace("\\", "\\\\"))
-    except ValueError:  # An apostrophe, as in "don't".
-        words = arguments.split()
     theirs = {at for found in _PROGRAM.finditer(template) for at in range(*found.span())}
     ours = [f for f in _PLACEHOLDER.finditer(template) if not (f[2] and f.start() in theirs)]
     # `$1` is the first argument, except in the newer style of Claude Code, which has a `$0`.
-    first = 0 if any(found[2] == "0" for found in ours) else 1
+    first, words = 0 if any(found[2] == "0" for found in ours) else 1, words_of(arguments)
 
     def value(found: re.Match[str]) -> str:
         if found[2] and found.start() in theirs:
@@ -83,7 +86,7 @@ def fill(template: str, arguments: str) -> str:
         if not (found[1] or found[2]):
             return arguments
         at = int(found[1]) if found[1] else int(found[2]) - first
-        return words[at] if at < len(words) else ""
+        return "".join(words[at : at + 1])
 
     text = _PLACEHOLDER.sub(value, template)
     return text if ours or not arguments else f"{text}\n\n{arguments}"

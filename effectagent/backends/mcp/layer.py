@@ -71,7 +71,7 @@ def mcp_servers(
 @around(Loop.step)
 def _following(inner: Loop, session: str) -> Do[Any, RunError]:
     """When a server's tools change, have the run take up the new list."""
-    if (yield from _servers.has_news(session)):
+    if (yield kernel.provided(Servers)).has_news(session):
         view = yield from service(Sessions).view(session)
         if view.briefed and view.answer is None:
             news = {f"tools{view.length}": Changed("mcp tools", rebrief=True)}
@@ -81,7 +81,7 @@ def _following(inner: Loop, session: str) -> Do[Any, RunError]:
 
 @around(Secrets.known)
 def _masking(inner: Secrets) -> Do[Sequence[str]]:
-    return [*(yield from inner.known()), *(yield from _servers.tokens())]
+    return [*(yield from inner.known()), *(yield kernel.provided(Servers)).tokens]
 
 
 @effect
@@ -98,7 +98,7 @@ class Servers:
     timeout: float
     start_timeout: float
     group: TaskGroup
-    _tokens: set[str] = field(factory=set, repr=False)
+    tokens: set[str] = field(factory=set, repr=False)
     _told: set[str] | None = None  # The sessions that know of the latest change, if any has come.
     _started: bool = False
     _workspace: str = ""
@@ -131,7 +131,6 @@ class Servers:
                 await self._warn(f"The prompts of {server!r} were not listed. {error.message}")
         return found
 
-    @effect
     def has_news(self, session: str) -> bool:
         """Whether the tools may have changed since the session last asked."""
         if self._told is None or session in self._told:
@@ -141,10 +140,6 @@ class Servers:
         self._told.add(session)
         return True
 
-    @effect
-    def tokens(self) -> Sequence[str]:
-        return tuple(self._tokens)
-
     def _connect(self, name: str) -> Connection:
         """The server's connection, made afresh if the last one was lost."""
         from effectagent.backends.mcp.connection import Connection
@@ -152,9 +147,9 @@ class Servers:
 
         if (last := self._connections.get(name)) and not last.problem:
             return last
-        login, server = Logins(self._tokens).stored, self.servers[name]
+        login, server = Logins(self.tokens).stored, self.servers[name]
         new = Connection(name, server, self.group, login, self.start_timeout, self.timeout)
-        new.tokens, new.on_change, new.workspace = self._tokens, self._changed, self._workspace
+        new.tokens, new.on_change, new.workspace = self.tokens, self._changed, self._workspace
         if last:  # It keeps its tools while it is down, and may come back with others.
             new.listing, new.legacy = last.listing, last.legacy and bool(last.listing)
             self._changed()

@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import shlex
 from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,12 +15,13 @@ from attrs import evolve
 from mcp import Client, types
 from mcp.shared.exceptions import MCPError
 
-from effectagent.backends.local.commands import Command
+from effectagent.backends.local.commands import Command, words_of
 from effectagent.backends.mcp.connection import Connection, Listing, every, timed_out
 from effectagent.backends.mcp.exchange import Exchange
 from effectagent.backends.mcp.servers import tool_name
 from effectagent.backends.rules.builtin import MUTATING
 from effectagent.domain import Access, Image, Paused, RunError, Supply, ToolError, ToolSpec
+from effectagent.features.mending import loaded
 from effectagent.kernel import effect, service, succeed
 from effectagent.services import Tool, ToolContext, ToolOutput
 from effectagent.services.tools import Questions
@@ -83,9 +83,9 @@ async def _send(
     if data is None or output.is_error or not (made and made.by):
         return output
     # A program reads the text as JSON, and a server's own text need not say all that its data does.
-    if isinstance(data, dict) and [*data] == ["result"] and _parsed(output.text) != data:
+    if isinstance(data, dict) and [*data] == ["result"] and loaded(output.text) != data:
         data = data["result"]
-    is_plain = isinstance(data, str) and data.strip() and _parsed(data) == data
+    is_plain = isinstance(data, str) and data.strip() and loaded(data, data) == data
     return evolve(output, text=data if is_plain else json.dumps(data, ensure_ascii=False))
 
 
@@ -212,17 +212,10 @@ def joined(parts: Sequence[str | Image], is_error: bool = False) -> ToolOutput:
 
 def _is_said(data: object, texts: Sequence[str]) -> bool:
     """Whether the text already holds the data, as it does from most servers."""
-    values = [_parsed(text) for text in texts]
+    values = [loaded(text, text) for text in texts]
     forms = [*texts, *values, *([texts, values] if texts else [])]
     # SDKs wrap a value that is no object in an object with one key.
     return data in forms or (isinstance(data, dict) and any([*data.values()] == [f] for f in forms))
-
-
-def _parsed(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
 
 
 def to_part(block: Any) -> str | Image:
@@ -289,12 +282,8 @@ def _command(server: str, connect: Connect, prompt: types.Prompt) -> Command:
 
 def _arguments(declared: Sequence[types.PromptArgument], text: str) -> dict[str, str]:
     """Words fill the arguments in order, unless written `name=value`. The last takes the rest."""
-    try:
-        words = shlex.split(text.replace("\\", "\\\\"))
-    except ValueError:  # An apostrophe, as in "don't".
-        words = text.split()
     names = [argument.name for argument in declared]
-    pairs = [word.partition("=") for word in words]
+    pairs = [word.partition("=") for word in words_of(text)]
     given = {key: value for key, sign, value in pairs if sign and key in names}
     loose = ["".join(pair) for pair in pairs if not (pair[1] and pair[0] in names)]
     free = [name for name in names if name not in given]

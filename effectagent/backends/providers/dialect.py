@@ -1,6 +1,5 @@
 """What the three APIs' requests share: they are joined from bytes that were encoded once."""
 
-import json
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +13,7 @@ from effectagent.backends.providers.draft import Draft
 from effectagent.backends.providers.wire import Json, count, dumps
 from effectagent.domain import AssistantMessage, Message, ModelRequest, ToolSpec
 from effectagent.domain.history import Messages
+from effectagent.features.mending import loaded
 
 Piece = TypeVar("Piece")
 T = TypeVar("T")
@@ -96,8 +96,7 @@ class Dialect(ABC, Generic[Piece]):
     def replayed(self, message: AssistantMessage) -> Json:
         """The message's reasoning data, if this very model made it."""
         if message.reasoning and message.reasoning.provider == self.origin:
-            with suppress(ValueError):
-                return data if isinstance(data := json.loads(message.reasoning.data), dict) else {}
+            return data if isinstance(data := loaded(message.reasoning.data), dict) else {}
         return {}
 
     def _keep(self, owner: object, piece: Any) -> Any:

@@ -12,7 +12,7 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from psycopg import RawCursor
@@ -75,12 +75,9 @@ def _values(session: str, records: Sequence[Record], length: int, claim: str | N
     return [*head, *map(b"\n".join, zip(*rows, strict=True))]
 
 
-def open_postgres(url: str) -> "closing[PostgresStore]":
-    return closing(PostgresStore(url))
-
-
 class PostgresStore(sql.SqlStore):
     _database: Pool
+    _remember = _REMEMBER
 
     def __init__(self, url: str) -> None:
         self._database = Pool(url)
@@ -135,9 +132,6 @@ class PostgresStore(sql.SqlStore):
 
     def delete(self, session: str) -> Effect[None, StoreError]:
         return self._database.run(lambda db: db.ask(_DELETE, id=session).close())
-
-    def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
-        return self._for_each(_REMEMBER, workspace, facts)
 
     def claim(self, session: str, force: bool = False) -> Effect[str, StoreError]:
         return shield(self._claim(session, force))  # Abandoned, it would leave a claim for ever.

@@ -117,6 +117,7 @@ def _listing(test: str, **values: object) -> Work[list[SessionInfo]]:
 
 class SqlStore(Store):
     _database: Database
+    _remember: str  # The query that adds a fact, unless it is there.
 
     def close(self) -> None:
         self._database.close()
@@ -196,6 +197,9 @@ class SqlStore(Store):
         return self._database.run(
             lambda db: [db.text(fact) for (fact,) in db.ask(query, key=workspace, limit=limit)]
         )
+
+    def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
+        return self._for_each(self._remember, workspace, facts)
 
     def forget(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
         query = "DELETE FROM $facts WHERE workspace = :key AND fact = :fact"

@@ -41,12 +41,9 @@ WHERE s.root = s.id AND e.entry LIKE '{{"type":"replied"%'
 """
 
 
-def open_sqlite(path: str | Path) -> "closing[SqliteStore]":
-    return closing(SqliteStore(path))
-
-
 class SqliteStore(sql.SqlStore):
     _database: Database
+    _remember = "INSERT OR IGNORE INTO facts (workspace, fact) VALUES (:key, :fact)"
 
     def __init__(self, path: str | Path) -> None:
         self._database = Database(path)
@@ -166,10 +163,6 @@ class SqliteStore(sql.SqlStore):
         # The WAL has copies. Emptying it waits for the disk, so a tree does it once, with its root.
         if (yield from self._database.aside(delete, write=True)):
             yield from self._database.flush("TRUNCATE")
-
-    def remember(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
-        query = "INSERT OR IGNORE INTO facts (workspace, fact) VALUES (:key, :fact)"
-        return self._for_each(query, workspace, facts)
 
     def forget(self, workspace: str, facts: Sequence[str]) -> Effect[None, StoreError]:
         flush = self._database.flush("TRUNCATE")  # The WAL has copies.

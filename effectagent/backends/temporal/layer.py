@@ -15,8 +15,6 @@ from effectagent.kernel import Interpreter, Layer
 if TYPE_CHECKING:
     from effectagent import Workflow
 
-__all__ = ["temporal", "work"]
-
 Served: TypeAlias = "Agent[Any] | Workflow[..., Any, Any]"
 _LOST_AFTER = 3, 86_400
 

@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -17,7 +17,7 @@ from typer import Argument
 from effectagent import Agent, defaults, open_runtime, run_sync
 from effectagent.backends import codec
 from effectagent.backends.stores import FORMAT
-from effectagent.backends.stores.sqlite import open_sqlite
+from effectagent.backends.stores.sqlite import SqliteStore
 from effectagent.coding.cli import output
 from effectagent.coding.cli.display import Display, warnings_shown
 from effectagent.coding.cli.options import DB, JSON, Options, database, flags, option, remembered
@@ -63,7 +63,7 @@ def list_(stored: Stored) -> None:
     done: Mapping[str, tuple[str, int]] = {}
     # Folding every log takes long, and SQLite can tell of most sessions that they are done.
     if "://" not in where and os.path.isfile(where):
-        with open_sqlite(where) as store:
+        with closing(SqliteStore(where)) as store:
             done = value_of(run_sync(store.plainly_done()))
 
     @effect

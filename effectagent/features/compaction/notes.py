@@ -36,7 +36,10 @@ _SHARES = {"file": 4, "command": 10, "name": 1}  # Each takes at most one such p
 def notes_on(view: View, ids: Collection[str], budget: int, *, pruning: bool) -> Notes:
     """Notes of at most `budget` tokens, for when these entries are pruned or summarised."""
     ids, notes = set(ids), view.carried.notes
-    history = [_bare(item, notes) for item in view.history]
+    history = [  # Without the earlier notes, which stand at the end of one message.
+        evolve(item, message=evolve(item.message, text=item.message.text.removesuffix(notes.text)))
+        for item in view.history
+    ]
     leaving = [item for item in history if item.id in ids and item.shown != "hidden"]
     staying = [hide(i) if i.id in ids else i for i in history if pruning or i.id not in ids]
     visible = "\n".join(text_of(item.message) for item in staying)
@@ -49,12 +52,6 @@ def notes_room(view: View, kept: Collection[str]) -> int:
     config = (limits := Limits(view)).config
     usual = min(trigger(view.window, config) // 12, _MOST_TOKENS)
     return limits.budget(kept, config.keep_notes_tokens, usual)
-
-
-def _bare(item: Item, notes: Notes) -> Item:
-    """Without the earlier notes, which stand at the end of one message."""
-    text = item.message.text.removesuffix(notes.text)
-    return evolve(item, message=evolve(item.message, text=text))
 
 
 def _ranked(earlier: Notes, leaving: Sequence[Item], position: int) -> list[Term]:

@@ -97,10 +97,13 @@ class SlidingWindow:
     def _summary(self, view: View, cut: Cut) -> Do[str, RunError]:
         text: object = yield from effect(self.summarize)(view, cut)
         if not isinstance(text, str):
-            raise _unsound(f"is {text!r:.60}, not text")
-        if (tokens := (yield from service(Tokens).estimate(text))) > cut.room:
-            raise _unsound(f"takes {tokens:,} tokens, of {cut.room:,} free")
-        return text
+            problem = f"is {text!r:.60}, not text"
+        elif (tokens := (yield from service(Tokens).estimate(text))) > cut.room:
+            problem = f"takes {tokens:,} tokens, of {cut.room:,} free"
+        else:
+            return text
+        message = f"the guarantee 'sound summary' would be broken: the summary {problem}"
+        raise domain.BadCompaction(message, "sound summary")
 
 
 class Summarizing(SlidingWindow):
@@ -109,11 +112,6 @@ class Summarizing(SlidingWindow):
     def summarize(self, view: View, cut: Cut) -> Effect[str, RunError]:
         """Ask the model for a summary."""
         return write_summary(view, cut)
-
-
-def _unsound(problem: str) -> domain.BadCompaction:
-    message = f"the guarantee 'sound summary' would be broken: the summary {problem}"
-    return domain.BadCompaction(message, "sound summary")
 
 
 def _notes(view: View, ids: Sequence[str], budget: int, *, pruning: bool) -> Effect[Notes]:

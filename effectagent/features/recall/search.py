@@ -107,11 +107,6 @@ def pieces(text: str) -> list[slice]:
     return [*spans, slice(start, len(text))]
 
 
-def _is_in_word(character: str) -> bool:
-    """Whether a match that stands beside this character is only a part of a word."""
-    return re.match(rf"[^\W{_DENSE}]", character) is not None
-
-
 @lru_cache(maxsize=65_536)
 def stem(word: str) -> str:
     """What the forms of an English word share. Names in code, and other scripts, stay whole."""
@@ -263,7 +258,8 @@ def locate(text: str, query: Query) -> Iterator[Spot | None]:
         folded = _folded(text[start : start + _WINDOW + len(phrase)])
         for at in _places(folded, phrase, start):
             end = at + len(phrase)
-            if not any(map(_is_in_word, text[max(at - 1, 0) : at] + text[end : end + 1])):
+            beside = text[max(at - 1, 0) : at] + text[end : end + 1]
+            if not re.search(rf"[^\W{_DENSE}]", beside):  # Else it is only a part of a word.
                 yield Spot(at, end, exact=True, whole=True)
                 return
             inside = at if inside is None else inside

@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 from jsonschema import Draft202012Validator, FormatChecker  # type: ignore[import-untyped]
 
+from effectagent.features.mending import loaded
 from effectagent.kernel.effects import T
 from effectagent.testing.search.dice import Dice
 
@@ -110,10 +111,7 @@ def _in_data(data: Any, about: frozenset[str]) -> Iterator[Found]:
 
 @lru_cache(maxsize=1024)
 def _found(text: str, about: str) -> list[Found]:
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError):
-        data = text
+    data = loaded(text, text)
     alone = {_ID} if " " not in text and not isinstance(data, dict) else set()
     return list(islice(_in_data(data, _words(about) | alone), _MOST_FOUND))
 
