@@ -139,6 +139,12 @@ def test_a_denied_call_raises_in_the_program(rule, words):
     assert words in bench.results()[0].text and not (shop.ran or bench.results()[0].is_error)
 
 
+def test_a_denied_call_is_not_among_those_that_had_run():
+    bench = Bench(program("await refund(cents=1)"), ".")
+    bench.run(Shop(permissions=[deny("refund")]).agent.ask("Go.")).unwrap()
+    assert bench.results()[0].text.endswith("No call had run.")
+
+
 def test_a_subagent_reaches_only_its_own_tools():
     script = {"helper": [program("await page(n=1)"), "No."]}
     bench = Bench(call("task", agent="helper", prompt="Try."), "Done.", agents=script)

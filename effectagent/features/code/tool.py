@@ -40,6 +40,7 @@ asyncio.gather to make calls together. Variables do NOT last from one program to
 no files, network or environment, and few modules: asyncio, json, re, math, datetime, \
 collections, itertools. The functions:"""
 _CHANGED = "The program was taken up again, but did not make the same calls as before."
+_DENIED = "Permission denied"
 _PAGE, _LISTED = 200, 600  # Records at a time, and tokens of a list of calls.
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _DEEPEST = 4
@@ -84,7 +85,7 @@ class _Run:
         """What the call gives or raises. Any value but a `str` or None was stored as JSON."""
         text, is_text = entry.result.text, entry.is_text or self._gives_text(call.name)
         if entry.result.is_error:
-            kind = PermissionError if text.startswith("Permission denied") else RuntimeError
+            kind = PermissionError if text.startswith(_DENIED) else RuntimeError
             return {"exception": kind(f"{call.name}: {text}")}
         if (known := self._tools.get(call.name)) and known.spec.delegates:
             text, is_text = text.rpartition("\n\n[task_id: ")[0] or text, True
@@ -127,7 +128,8 @@ class _Run:
             case Returned() if call := self._stored.get(entry.key):
                 self._results[entry.key] = entry, record.time
                 failed = " (failed)" * entry.result.is_error
-                self.ran.append((call.name, f"{record.id}: {_shown(call)}{failed}"))
+                if not (failed and entry.result.text.startswith(_DENIED)):
+                    self.ran.append((call.name, f"{record.id}: {_shown(call)}{failed}"))
             case Answered() if call := self._stored.get(entry.key):
                 if new := edited(call, entry.decision):
                     self.edits.append(f"[The call {_shown(call)} was changed to {_shown(new)}]")

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from returns.result import Result, Success
 
-from effectagent.features.function_tools.mending import filled
+from effectagent.features.function_tools.guided import filled
 from effectagent.features.function_tools.schema import Shape
 from effectagent.features.function_tools.values import to_json
 from effectagent.rules import without_thinking

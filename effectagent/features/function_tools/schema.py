@@ -13,7 +13,7 @@ import msgspec
 from returns.result import Failure, Result, Success
 from typing_extensions import get_type_hints, is_typeddict
 
-from effectagent.features.function_tools import mending, values
+from effectagent.features.function_tools import guided, values
 
 T = TypeVar("T")
 UNIONS: tuple[Any, ...] = (Union, UnionType)
@@ -38,7 +38,7 @@ class Shape(Generic[T]):
         """It raises `ValueError`, in words for a model."""
         try:
             if by_model and self._has_decimals:
-                text = mending.with_sound_decimals(text, self.schema)
+                text = guided.with_sound_decimals(text, self.schema)
             value: T = self._read(text, by_model) if self._tags else self._read(text)
         except _INVALID as error:
             raise ValueError(_PLACES.sub(r" - at `$\2\1`", str(error))) from None
