@@ -111,16 +111,17 @@ class State(Generic[T]):
     def _write(
         self, session: str, patch: Callable[[View], Any], blind: bool = False
     ) -> Effect[None, StoreError]:
-        def entry(view: View) -> Changed:
+        def entry(view: View, by: str) -> Changed:
             changes: tuple[Mapping[str, Any], ...] = tuple(patch(view))
-            if first := self._name not in view.state:  # A reader may not know the default.
+            # A reader may not know the default. A lookup would apply the patches that wait.
+            if first := self._name not in set(view.state):
                 changes = ({"op": "add", "path": "", "value": patched(self._default, changes)},)
             note = self._note and self._note(
                 self._typed(encode(patched(self._data(view), changes)).decode())
             )
             after = None if blind and not first else view.changed.get(self._name, 0)
             rebrief = self._briefing and bool(changes)
-            return Changed(self._name, changes, after, view.length, note, rebrief)
+            return Changed(self._name, changes, after, view.length, note, rebrief, by)
 
         def commit(place: Place | None) -> Effect[None, StoreError]:
             forgotten.detach()
@@ -154,18 +155,19 @@ def below(path: str, key: str) -> str:
 
 @effect
 def _commit(
-    session: str, entry: Callable[[View], Changed], place: Place | None
+    session: str, entry: Callable[[View, str], Changed], place: Place | None
 ) -> Do[None, StoreError]:
     """Append until an entry counts. Ids follow from the place, so a second run finds its own."""
     view = yield from _sessions.view(session)
     if place and isinstance(call := place.scope, ToolContext):
         # Within one tree the root's id is left out, since a fork has another.
         name = f"{call.view.info.id.removeprefix(view.info.root)}/{call.key}#{place.path}"
+        by = call.key if call.view.info.id == session else ""
     else:
-        name, place = (yield from _fresh(view)), None
+        name, place, by = (yield from _fresh(view)), None, ""
     for id in (f"state{name}-{attempt}" for attempt in itertools.count()):
         if not (stored := place and (yield from _store.get(session, id))):
-            view = yield from _sessions.append(session, {id: (change := entry(view))})
+            view = yield from _sessions.append(session, {id: (change := entry(view, by))})
         elif isinstance(stored.entry, Changed):
             change = stored.entry
         if change.after is None or (yield from counted_at(session, id, change)) is not None:

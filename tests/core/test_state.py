@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import datetime
 import json
+import pickle
 import runpy
 import subprocess
 import sys
@@ -109,6 +110,57 @@ def test_a_call_that_runs_again_after_a_crash_applies_nothing_twice():
         return "Done."
 
     assert len(crash_everywhere(AGENT, "Shop.", lambda: doubles(FunctionModel(reply)))) > 50
+
+
+@pytest.mark.parametrize("kind", ["tool", "step"])
+def test_a_call_that_runs_again_reads_what_it_first_read_and_so_loses_no_update(kind):
+    total = State("total", int, default=0)
+
+    async def stock(context: ToolContext) -> int:
+        session, held = context.view.info.id, basket.of(context.view)
+        for item in ("a", "b"):
+            if item not in held:
+                await basket.update(session, lambda items, item=item: [*items, item])
+        await total.update(session, lambda count: count + 1)
+        return len(held)
+
+    async def look(context: ToolContext) -> tuple[list[str], int]:
+        assert not context.view.unchanged
+        return basket.of(context.view), total.of(context.view)
+
+    seen = []
+
+    def reply(request):
+        results = [each.text for each in request.messages[2::2]]
+        seen.append(results)
+        return [call("stock"), call("stock"), call("look"), "Done."][len(results)]
+
+    stocking, looking = (step(repeatable=True)(each) for each in (stock, look))
+
+    @workflow
+    async def shop() -> str:
+        seen.append([json.dumps(await each(), separators=(",", ":")) for each in steps])
+        return "Done."
+
+    steps, agent = (
+        (stocking, stocking, looking),
+        Agent(tools=[tool(f, repeatable=True) for f in (stock, look)]),
+    )
+    work = agent.ask("Shop.", session="s") if kind == "tool" else shop.start("s")
+    assert len(crash_everywhere(work, lambda: doubles(FunctionModel(reply)))) > 50
+    assert {tuple(each) for each in seen if len(each) == 3} == {("0", "2", '[["a","b"],2]')}
+
+
+def test_patches_that_wait_give_each_view_its_own_value():
+    names, do = State("names", dict[str, int], default={}), session()
+    do(sessions.create("s"))
+    views = []
+    for numbers in range(2), range(2, 1501), range(1501, 3000):  # Deeper than Python's stack.
+        do(gather([names.put("s", f"k{number % 2000}", number) for number in numbers], 1))
+        views.append(do(sessions.view("s")))
+    assert pickle.loads(pickle.dumps(views[2].state))["names"]["k0"] == 2000
+    assert [len(names.of(view)) for view in views[::-1]] == [2000, 1501, 2]
+    assert views[0].state == {"names": {"k0": 0, "k1": 1}}
 
 
 def test_it_survives_a_summary_and_a_fork_and_a_rewind_takes_it_back():

@@ -116,6 +116,8 @@ def _run(open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunErro
         yield from _sessions.append(view.info.id, Sound({f"s{key}-{view.length}": Started(key)}))
     if not (open_call.spec and open_call.spec.repeatable):
         yield _SYNC
+    if view.unchanged:
+        context = evolve(context, view=view.seen_by(key))
     try:
         output = yield Under(Counter(context), _tools.run(call, context))  # As `within` does.
     except Waiting as waiting:

@@ -39,7 +39,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.history import History
 from effectagent.domain.messages import NO_USAGE
-from effectagent.domain.patches import patched
+from effectagent.domain.patches import States
 from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
 
 _NO_TURN = Turn()
@@ -189,7 +189,9 @@ def _changed(entry: log.Changed, view: View) -> Changes:
     if entry.note is not None:
         changes["pins"] = repinned(view, f"state:{name}", entry.note)
     if entry.patch:
-        changes["state"] = {**view.state, name: patched(view.state.get(name), entry.patch)}
+        changes["state"] = States(view.state, name, entry.patch)
+    if entry.by:
+        changes["unchanged"] = {entry.by: view.state, **view.unchanged}
     return changes | {"changed": {**view.changed, name: view.length + 1}}
 
 
@@ -301,6 +303,8 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     if below := view.delegated and [d.usage for d in view.delegated if d.key == entry.key]:
         changes["usage"] = sum(below, view.usage + entry.usage)
         changes["delegated"] = tuple(d for d in view.delegated if d.key != entry.key)
+    if view.unchanged:
+        changes["unchanged"] = {k: state for k, state in view.unchanged.items() if k != entry.key}
     if view.profile.program:
         return changes | {"turn": Turn(None, _without(turn, entry.key))}
     item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)

@@ -171,7 +171,7 @@ class Run:
     def _attempt(self, work: Work) -> Do[None]:
         """Leave the work's outcome for the driver, which alone stores outcomes."""
         outcome: str | BaseException = _CANCELLED
-        context: ToolContext = ToolContext(self._journal.view, work.key)
+        context: ToolContext = ToolContext(self._journal.view.seen_by(work.key), work.key)
         try:
             outcome = yield from work.start(work.body(work, context))
         except GeneratorExit:
