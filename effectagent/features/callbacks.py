@@ -53,6 +53,10 @@ class Patient:
     """A workflow provides it to all that it runs, whichever session that is in."""
 
 
+PAUSING = kernel.provide(Approval).value(SimpleNamespace(ask=lambda question: "pause"))
+"""Leaves every question in the log, for someone elsewhere to answer."""
+
+
 class Nobody:
     """The default `Approval`. It refuses, but for a value or in a workflow, which can wait."""
 

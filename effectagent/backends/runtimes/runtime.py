@@ -17,10 +17,10 @@ from returns.result import Failure, Result, Success
 from effectagent import Operation
 from effectagent.backends.runtimes import explained, live
 from effectagent.backends.runtimes.feeds import Feed, Tap
-from effectagent.domain import Answer, Event, Question, RunError, SessionBusy, StoreError, View
+from effectagent.domain import Answer, Event, RunError, SessionBusy, StoreError, View
 from effectagent.domain.log import Ended
 from effectagent.features import following
-from effectagent.features.callbacks import Nobody, approvals, keeping_words
+from effectagent.features.callbacks import PAUSING, Nobody, keeping_words
 from effectagent.kernel import (
     Do,
     Effect,
@@ -237,7 +237,7 @@ class _Launch(StartedRun[T]):
     async def carry_out(self, work: Effect[T, RunError]) -> None:
         # A started run has readers who can answer, so with no `Approval` its questions wait.
         if isinstance(self._runtime._handlers.provider(Approval), Nobody):
-            work = locally(work, approvals(_later))
+            work = locally(work, PAUSING)
         watching = around(Loop.run)(self._run), around(Loop.step)(self._step)
         telling = around(Events.emit)(self._emit), keeping_words()
         work = locally(work, *watching, *telling, provide(Starter).value(self))
@@ -306,10 +306,6 @@ class _Launch(StartedRun[T]):
 
 def _misused(problem: str) -> TypeError:
     return TypeError(f"{_TAKES}. {problem}: pass it to `Runtime.run`")
-
-
-async def _later(question: Question) -> str:
-    return "pause"
 
 
 def _has_stopped(view: View) -> bool:

@@ -31,11 +31,11 @@ from effectagent.core.session.sessions import LoggedSessions
 from effectagent.domain import Answer, Continue, Paused, RunError, SessionNotFound, StoreError, View
 from effectagent.domain.log import Ended, Started
 from effectagent.features.agent_code import depending_on, invoke
+from effectagent.features.callbacks import PAUSING
 from effectagent.features.jobs.board import Board
 from effectagent.features.jobs.services import Action, Jobs
 from effectagent.features.workflows.running import Alarms
 from effectagent.kernel import Clock, Do, Effect, Layer, around, effect, locally, provide, service
-from effectagent.layers import approvals
 from effectagent.rules import child_id
 from effectagent.services import Catalog, Loop, Opening, Sessions, Store, ToolOutput, holding
 
@@ -69,17 +69,13 @@ def advance(
     return locally(
         holding(_sessions, session, kernel.within(domain.Source(session), attempt.run(code))),
         provide(Sessions).using(LoggedSessions),  # With no claims or views of another attempt.
-        approvals(_later),
+        PAUSING,  # The client has the person, or the callback, that answers.
         provide(Jobs).value(Board(here=False)),
         provide(Alarms).value(attempt),
         around(Sessions.claim)(attempt.forcing),
         around(Loop.run)(attempt.deferring),
         around(Jobs.act)(attempt.timing),
     )
-
-
-async def _later(question: object) -> str:
-    return "pause"  # The client has the person, or the callback, that answers.
 
 
 @define
