@@ -7,9 +7,12 @@ import functools
 import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from datetime import time, timedelta
+from decimal import Decimal
 from json import dumps, loads
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from uuid import UUID
 
 import attrs
 from msgspec import convert, json, to_builtins
@@ -119,10 +122,6 @@ def _of_format_2(type: str, **fields: Any) -> object:
 
 @functools.cache
 def _own_converter() -> Converter:
-    from datetime import time, timedelta
-    from decimal import Decimal
-    from uuid import UUID
-
     from cattrs.preconf.json import make_converter
 
     converter = make_converter(forbid_extra_keys=True)

@@ -64,8 +64,11 @@ def main_only(info: SessionInfo) -> Effect[None, StoreError]:
 
 
 @effect
-def is_answered(question: Question) -> Do[bool, StoreError]:
-    """Whether a question of an open call has had its answer."""
-    view = yield from catch(SessionNotFound)(service(Sessions).view(question.session))
-    calls = () if isinstance(view, SessionNotFound) else view.calls
-    return any(given.question == question for each in calls for given in each.answers)
+def is_answered(*questions: Question) -> Do[bool, StoreError]:
+    """Whether any of these questions of open calls has had its answer."""
+    for question in questions:
+        view = yield from catch(SessionNotFound)(service(Sessions).view(question.session))
+        calls = () if isinstance(view, SessionNotFound) else view.calls
+        if any(given.question == question for each in calls for given in each.answers):
+            return True
+    return False

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import partial
 from typing import Literal
 from urllib.parse import urlsplit
@@ -120,8 +121,6 @@ def name_problem(model: str, own: Collection[str] = ()) -> str | None:
     if not (provider and name):
         return f"the model {model!r:.80} must be written PROVIDER/NAME; {choices}"
     if provider not in known:
-        from difflib import get_close_matches
-
         close = get_close_matches(provider, known, n=1)
         hint = f"did you mean {close[0]!r}?" if close else choices
         return f"unknown provider {provider!r:.80}: {hint}"

@@ -182,9 +182,8 @@ def suspend(session: str, pauses: Sequence[Paused]) -> Do[Paused | None, RunErro
     stopped = questions and all(paused.questions for paused in pauses)
     if stopped and (view := (yield from _sessions.view(session))).turn.paused != questions:
         yield from _sessions.append(session, {f"pause{view.length}": Suspended(session, questions)})
-    for question in questions:  # Whoever answered it while other calls ran could not resume.
-        if (yield from is_answered(question)):
-            return None
+    if (yield from is_answered(*questions)):
+        return None  # Whoever answered it while other calls ran could not resume.
     return Paused(waiting_for(questions), questions, children, session=session)
 
 

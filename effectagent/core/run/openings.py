@@ -18,6 +18,9 @@ from effectagent.domain import AssistantMessage, Profile, Reply, ToolCall, UserM
 from effectagent.domain.view import OpenCall, Turn
 
 _OVERTAKEN = "Not finished: the user sent a new message first."
+_STOPPED = (
+    "was stopped, since the user sent a new message first. It may have done some or all of the work"
+)
 _BACK = "Now back to the calls that were waiting."
 
 
@@ -125,18 +128,12 @@ def _closing(view: View, kept: Collection[str]) -> dict[str, log.Entry]:
     # Only one turn can be open, so the first that goes on comes last, and any others still wait.
     over = [turn for turn in view.parked if not goes_on(turn)]
     parked = () if goes_on(view.turn) else (*over, *filter(goes_on, view.parked))[: len(over) + 1]
-    return closing(view.but({"parked": parked}), result) | _overtaken(view, kept)
-
-
-def _overtaken(view: View, kept: Collection[str]) -> dict[str, log.Entry]:
-    """The subagents of a run that was cut short must not go on either."""
-    detail = "was stopped, since the user sent a new message first"
-    detail += ". It may have done some or all of the work"
-    return {
-        f"reaped{job.key}-{view.length}": log.Reaped(job.key, "stopped", detail, job.notice(detail))
-        for job in view.jobs
-        if job.task and job.key not in kept
-    }
+    entries = closing(view.but({"parked": parked}), result)
+    for job in view.jobs:  # The subagents of a run that was cut short must not go on either.
+        if job.task and job.key not in kept:
+            reaped = log.Reaped(job.key, "stopped", _STOPPED, job.notice(_STOPPED))
+            entries[f"reaped{job.key}-{view.length}"] = reaped
+    return entries
 
 
 def closing(view: View, result: Callable[[OpenCall], dict[str, log.Entry]]) -> dict[str, log.Entry]:

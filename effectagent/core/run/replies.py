@@ -60,7 +60,8 @@ def entries_for(view: View, reply: Reply, *, wrap_up: bool = False) -> Do[dict[s
         if failure:
             return {**stored, f"end{view.length}": Ended(evolve(failure, session=view.info.id))}
         if reply.finish == "malformed" and not wrap_up:
-            return Sound({**stored, f"n{view.length}": Nudged(correction(reply))})
+            why = reply.reason[:_LONGEST_REASON] or "no reason was given."
+            return Sound({**stored, f"n{view.length}": Nudged(f"{MALFORMED}{why}\n{_AGAIN}")})
     written = () if wrap_up else reply.message.calls
     if len(written) == 1 and reply.finish == "stop" and _is_sound(view, written[0]):
         starts = starts_at_once(view, written[0].name)
@@ -133,11 +134,6 @@ def failure_of(reply: Reply) -> ModelRefused | None:
     reason = reply.reason or (f'it wrote "{words}"' if words else "it gave no reason")
     problem = f"the model refused, or a filter stopped it: {reason}"
     return ModelRefused(problem, text=message.text)
-
-
-def correction(reply: Reply) -> str:
-    """What to tell a model whose reply was malformed."""
-    return f"{MALFORMED}{reply.reason[:_LONGEST_REASON] or 'no reason was given.'}\n{_AGAIN}"
 
 
 def warning_for(reply: Reply) -> str:

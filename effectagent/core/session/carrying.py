@@ -54,7 +54,8 @@ def carry(view: View, kept: Collection[str]) -> Opening:
     config, usual = limits.config, min(limits.usable // 5, _MOST)
     reachable = config.offload_before_compact
     room = limits.budget(kept, config.keep_user_tokens, usual)
-    leaving = [_said(item) for item in view.history if _is_users(item) and item.id not in kept]
+    users = (i for i in view.history if i.protected and isinstance(i.message, UserMessage))
+    leaving = [_said(item) for item in users if item.id not in kept]
     every = sorted((*carried.said, *leaving), key=lambda said: said.position)
     unanswered = frozenset(view.requests if view.answer is None else ())
     # More is remembered than is shown, since a cramped moment must not cost the words for good.
@@ -87,10 +88,6 @@ def repinned(view: View, name: str, text: str) -> dict[str, str]:
     """The pins with this one last, or without it if its text is empty."""
     others = {pin: old for pin, old in view.pins.items() if pin != name}
     return others | {name: text} if text else others
-
-
-def _is_users(item: Item) -> bool:
-    return item.protected and isinstance(item.message, UserMessage)
 
 
 def _said(item: Item) -> Said:
@@ -133,7 +130,7 @@ def _within(
         return tuple(messages)
     notices = {}  # For each long message, what it takes beyond its head and tail.
     for said in messages:
-        notice = _notice_cost(said, reachable, said.id in unanswered)
+        notice = estimate(_quoted(evolve(said, text=""), reachable, said.id in unanswered)) + 2
         if said.is_clipped or costs[said.id] > notice + _CLIPS[0]:
             notices[said.id] = notice
     for clip in _CLIPS:
@@ -169,10 +166,6 @@ def _least_needed_first(
         return said.id in unanswered, -length, latest[said.text] == said.id, abs(place - middle)
 
     return [messages[place] for place in sorted(range(len(messages)), key=need)]
-
-
-def _notice_cost(said: Said, reachable: bool, unanswered: bool) -> int:
-    return estimate(_quoted(evolve(said, text=""), reachable, unanswered)) + 2
 
 
 def _clipped(said: Said, tokens: int) -> Said:

@@ -50,10 +50,6 @@ def _rewind_children(root: SessionInfo, kept: Sequence[Record]) -> Do[None, Stor
                     yield from _sessions.append(info.id, entry)
 
 
-_WENT_BACK = "Not finished: the user went back to a point where this call was open."
-_MAY_HAVE_RUN = f" It may have taken effect. {CAUTION}"
-
-
 def _closed(info: SessionInfo, records: Sequence[Record], to: int) -> Do[_Entries, StoreError]:
     """The entries that close the calls which are open at `to`, if any of them has gone on.
 
@@ -75,7 +71,8 @@ def _closed(info: SessionInfo, records: Sequence[Record], to: int) -> Do[_Entrie
         # What a running call did to the files is not rewound, so its result is still true.
         if left.started and not task_of(left) and isinstance(known, log.Returned):
             return {id: evolve(known, usage=NO_USAGE)}
-        text = _WENT_BACK + _MAY_HAVE_RUN * (left.started or left.key in started)
+        text = "Not finished: the user went back to a point where this call was open."
+        text += f" It may have taken effect. {CAUTION}" * (left.started or left.key in started)
         return {id: log.Returned(left.key, ToolResult(left.call.id, left.call.name, text, True))}
 
     return closing(past.but({"length": len(records)}), result)

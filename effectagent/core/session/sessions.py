@@ -101,18 +101,14 @@ class LoggedSessions:
             owner = parent.owner if parent else None
             info = SessionInfo(id, root, above, title, workspace, now, now, owner)
             if (yield from self.store.create(info)):
-                if session and not parent:
-                    yield from self._clear_below(info)
+                # Some stores delete a root alone, and a new one must not inherit its subagents.
+                for old in (yield from self.store.sessions(id)) if session and not parent else ():
+                    if old.parent is not None and old.created <= now:
+                        yield from self.store.delete(old.id)
                 self._keep(View(info))
                 return id
             if session:
                 return id
-
-    def _clear_below(self, new: SessionInfo) -> Do[None, StoreError]:
-        """Some stores delete a root alone, and a new one must not inherit its subagents."""
-        for info in (yield from self.store.sessions(new.id)):
-            if info.parent is not None and info.created <= new.created:
-                yield from self.store.delete(info.id)
 
     def _check_cache(self, session: str) -> Do[None, StoreError]:
         """Unless we hold a session, it may have been deleted, and its id used again."""
@@ -124,17 +120,15 @@ class LoggedSessions:
     def view(self, session: str) -> Do[View, StoreError]:
         if session not in self._claims:
             yield from self._check_cache(session)
-        view = self._views.get(session) or (yield from self._load(session))
+        if (view := self._views.get(session)) is None:
+            snapshot = yield from self.store.load(session)
+            view = self._keep(snapshot or View((yield from self.store.find(session))))
         if not (records := (yield self.store.read(session, view.length, PAGE))):
             return view
         reader = Reader(view)
         while (yield from reader._take(records)):
             records = yield from self.store.read(session, reader.view.length, PAGE)
         return self._latest(session, reader.view)
-
-    def _load(self, session: str) -> Do[View, StoreError]:
-        snapshot = yield from self.store.load(session)
-        return self._keep(snapshot or View((yield from self.store.find(session))))
 
     @effect
     def append(self, session: str, entries: Mapping[str, Entry]) -> Do[View, StoreError]:

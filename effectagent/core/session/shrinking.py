@@ -31,6 +31,7 @@ _NOTICE_TOKENS = 60
 _STAND_IN = re.compile(r"\"\[[\d,]+ characters hidden: recall\(id='a\d+'\)\]\"")
 _LONG_VALUE, _LONGEST_PATH = 200, 1024
 _PATH_KEY = re.compile(r"(?i)(path|file|file_?name)s?$").search
+_TOO_LARGE = "[This message was too large to send, and was not acted on.]\n"
 _REFUSED = 100  # The tokens that stay of a prompt that was too large to send.
 
 
@@ -238,17 +239,13 @@ def sendable(view: View, reply: Item) -> Item:
 
 def without_refused(view: View) -> History:
     """The history with a prompt that was too large cut short, so that nobody pays to sum it up."""
-    room = Limits(view).usable // 2
-    return History(
-        _refused(item) if item.id in view.requests and item.tokens > room else item
-        for item in view.history
-    )
-
-
-def _refused(item: Item) -> Item:
-    short = _shorten(item, _REFUSED)
-    text = f"[This message was too large to send, and was not acted on.]\n{short.message.text}"
-    return evolve(short, message=UserMessage(text), tokens=short.tokens + 20)
+    items, room = list(view.history), Limits(view).usable // 2
+    for at, item in enumerate(items):
+        if item.id in view.requests and item.tokens > room:
+            short = _shorten(item, _REFUSED)
+            said = UserMessage(_TOO_LARGE + short.message.text)
+            items[at] = evolve(short, message=said, tokens=short.tokens + 20)
+    return History(items)
 
 
 def _resized(view: View, history: History) -> Sizing:

@@ -160,9 +160,8 @@ class Board:
                 return ()  # The model has news to hear first.
             if not working:
                 return [*own, *theirs]
-            for question in (question for each in own for question in each.questions):
-                if (yield from services.is_answered(question)):
-                    return ()
+            if (yield from services.is_answered(*(q for each in own for q in each.questions))):
+                return ()
             yield from self._doze(view, working, POLL_SECONDS)
 
     def release(self, session: str, then: Effect[None]) -> Effect[None]:

@@ -77,9 +77,7 @@ def _work(parent: View, job: Spawned, ahead: list[Child]) -> Do[object, Any]:
 def _can_go_on(task: Child) -> Do[bool, StoreError]:
     outcome = task.outcome()
     if isinstance(outcome, Failure) and isinstance(paused := outcome.failure(), Paused):
-        for question in paused.questions:
-            if (yield from is_answered(question)):
-                return True
+        return (yield from is_answered(*paused.questions))
     return outcome is None
 
 
