@@ -46,6 +46,7 @@ _ERRORS = {
     for name, kind in vars(errors).items()
     if isinstance(kind, type) and issubclass(kind, RunError | ToolError)
 }
+_entry_writer = functools.cache(lambda: _converter().get_unstructure_hook(Entry))
 
 
 class Undecodable(ValueError):
@@ -169,12 +170,12 @@ def decode(text: str | bytes, kind: type[T] | Any) -> T:
 
 def encode_entry(entry: Entry) -> str:
     """Write one log entry as JSON, for a store to keep."""
-    return encode(entry, Entry)
+    return entry_bytes(entry).decode()
 
 
 def entry_bytes(entry: Entry) -> bytes:
     """`encode_entry` in UTF-8. As a `str`, one emoji makes a huge entry four times as large."""
-    return json.encode(to_data(entry, Entry))
+    return json.encode(_entry_writer()(entry))
 
 
 def decode_entry(text: str | bytes) -> Entry:
