@@ -26,7 +26,9 @@ def _dumped(value: Any) -> Any:
         return dict(value)
     name = type(value).__name__
     if hasattr(value, "model_dump"):
-        data = value.model_dump(mode="json", round_trip=True)
+        fields = type(value).model_fields  # By name, a field would be read as one with that alias.
+        clash = any(each.alias in fields.keys() - {key} for key, each in fields.items())
+        data = value.model_dump(mode="json", round_trip=True, by_alias=clash or None)
         # pydantic writes a secret as stars, unless the model has a serializer that reveals it.
         if "**********" not in str(data) or "'**********')" not in repr(value.model_dump()):
             return data

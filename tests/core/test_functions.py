@@ -269,7 +269,7 @@ def test_a_hint_is_enforced_for_a_tool_and_for_an_answer(hint, good, value, bad)
 def test_a_value_comes_back_from_its_data(hint, value):
     shape = Shape(hint)
     data = json.loads(shape.encode(value))
-    assert json.loads(json.dumps(data)) == data and shape.from_data(data) == value
+    assert json.loads(json.dumps(data)) == data and shape.decode(json.dumps(data)) == value
 
 
 LONG = "12345678901234567890.123456789"

@@ -336,6 +336,26 @@ def test_a_field_with_any_alias_comes_back_from_a_state_a_step_and_a_person(alia
     assert do(ship.resume("w")) == 10
 
 
+class Row(pydantic.BaseModel):
+    id: int = pydantic.Field(alias="_id")
+    theirs: int = pydantic.Field(alias="id")
+
+
+def test_an_alias_that_names_another_field_is_never_read_as_that_field():
+    row, do = Row(_id=1, id=2), session()
+    rows = State("rows", list[pydantic.RootModel[Row]], default=[])
+    with pytest.raises(TypeError, match="the alias of theirs is 'id'"):
+        do(rows.update("s", lambda _: [pydantic.RootModel[Row](row)]))
+
+    @workflow
+    async def choose() -> int:
+        return (await ask_for("Which row?", Row)).theirs
+
+    (question,) = do(attempt(choose.start("w"))).failure().questions
+    do(choose.decide(question, Supply(row)))
+    assert do(choose.resume("w")) == 2
+
+
 def test_a_tuple_as_a_key_is_refused():
     with pytest.raises(TypeError, match="no tuples as keys"):
         State("grid", dict[tuple[int, int], str], default={(1, 2): "a"})

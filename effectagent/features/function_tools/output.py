@@ -59,7 +59,7 @@ class Output(Generic[T]):
                 data = from_json(text[start.start() :], allow_partial="trailing-strings")
                 if self._field and isinstance(data, dict):
                     data = data.get(self._field, data)
-                return [self._shape.from_data(filled(data, self._shape.schema))]
+                return [self._shape.decode(to_json(filled(data, self._shape.schema)))]
         return []
 
     def unwrapped(self, text: str) -> str:

@@ -54,9 +54,6 @@ class Shape(Generic[T]):
         """Why the data does not fit, if it does not."""
         return self.parse(values.to_json(data)).swap().value_or(None)
 
-    def from_data(self, data: Any) -> T:
-        return self.decode(values.to_json(data))
-
     def encode(self, value: T) -> str:
         """What `decode` gives the value back from. With no JSON form, it raises `TypeError`."""
         try:

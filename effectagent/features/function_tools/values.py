@@ -125,6 +125,9 @@ def _classes_in(value: Any) -> Counter[tuple[type, frozenset[str]]]:
             found[type(part), frozenset(fields)] += 1
         if is_model:  # A field that was not written, or not read, comes back unset.
             found[type(part), frozenset(part.model_fields_set)] += 1
+            for name, field in type(part).model_fields.items():  # They are stored by their names.
+                if (alias := field.validation_alias) != name and alias in list(vars(part)):
+                    raise TypeError(f"the alias of {name} is {alias!r}, which names another field")
         return fields
 
     rebuilt(value, counted)
