@@ -46,7 +46,6 @@ _ERRORS = {
     for name, kind in vars(errors).items()
     if isinstance(kind, type) and issubclass(kind, RunError | ToolError)
 }
-_entry_writer = functools.cache(lambda: _converter().get_unstructure_hook(Entry))
 
 
 class Undecodable(ValueError):
@@ -166,6 +165,9 @@ def decode(text: str | bytes, kind: type[T] | Any) -> T:
         return _converter().structure(json.decode(text), kind)
     except Exception as error:  # cattrs raises whatever the wrong data happens to cause.
         raise Undecodable(f"{type(error).__name__}: {error}") from None
+
+
+_entry_writer = functools.cache(lambda: _converter().get_unstructure_hook(Entry))
 
 
 def encode_entry(entry: Entry) -> str:
