@@ -26,7 +26,9 @@ from effectagent.kernel import Do, Effect, effect, service, succeed
 from effectagent.kernel.calls import Scheduler
 from effectagent.kernel.effects import T, described
 
-_SECONDS = {False: 5, True: 30}  # To wait for a lock. A run under way has work to lose.
+LOCK_SECONDS = 5
+RUN_SECONDS = 30  # For the writes of a run that is under way, which has work to lose.
+_SECONDS = {False: LOCK_SECONDS, True: RUN_SECONDS}
 _BEGIN = {False: "BEGIN", True: "BEGIN IMMEDIATE"}
 _IDLE_CONNECTIONS = 5
 _WRITES_A_FLUSH = 300  # About the 1,000 pages after which SQLite itself would flush.
