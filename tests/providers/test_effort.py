@@ -45,10 +45,12 @@ def test_it_shares_a_field_with_settings():
     assert fields(server.requests[0]) == {"reasoning": {"effort": "low", "summary": "auto"}}
 
 
-def test_a_level_that_is_refused_is_left_out_with_one_warning_and_others_are_not():
+@pytest.mark.parametrize(
+    "words", ["Unsupported value: 'reasoning_effort' is 'max'", 'invalid think value: "max"']
+)
+def test_a_level_that_is_refused_is_left_out_with_one_warning_and_others_are_not(words):
     def decide(seen):
-        refused = seen.body.get("reasoning_effort") == "max"
-        return ModelError("Unsupported value: 'reasoning_effort' is 'max'") if refused else "Done."
+        return ModelError(words) if seen.body.get("reasoning_effort") == "max" else "Done."
 
     def program():
         for effort in ("max", "max", "low"):
@@ -68,11 +70,21 @@ def test_a_claude_of_unknown_age_gets_a_budget_if_it_asks_for_one():
     assert [fields(seen) for seen in server.requests] == [ADAPTIVE, BUDGET]
 
 
-def test_a_budget_over_the_models_limit_is_an_error():
+@pytest.mark.parametrize(("settings", "limit"), [({}, 8192), ({"max_tokens": 6000}, 6000)])
+def test_its_budget_gives_way_to_the_models_limit_and_to_the_users(settings, limit):
     with MessagesServer(tells_window=False) as server:
         server.most = 8192
         work = complete(server, model="anthropic/claude-3-5-haiku", effort="max")
-        error = run_sync(work, wired(server)).failure()
+        run_sync(work, wired(server, settings={"anthropic": settings})).unwrap()
+    body = server.requests[-1].body
+    assert (body["max_tokens"], body["thinking"]["budget_tokens"]) == (limit, limit // 2)
+
+
+def test_a_users_own_budget_over_the_models_limit_is_an_error():
+    with MessagesServer(tells_window=False) as server:
+        server.most = 8192
+        work = complete(server, model="anthropic/claude-3-5-haiku")
+        error = run_sync(work, wired(server, settings={"anthropic": BUDGET})).failure()
     assert "> 8192" in error.message
 
 

@@ -139,7 +139,11 @@ class Messages(Dialect[_Blocks]):
         guess = _CLAUDE_OUTPUT if re.search("claude|^arn:", self.name) else _OTHER_OUTPUT
         options = self.options(request, max_tokens=most or _older_output(self.name) or guess)
         if budget := count((options.get("thinking") or {}).get("budget_tokens")):
-            options["max_tokens"] = max(options.get("max_tokens", 0), budget + 1024)
+            limit = options.get("max_tokens", 0)
+            if budget + 1024 > limit > 0 and "thinking" not in self.settings:
+                budget = max(limit // 2, 1024)  # That of `effort` gives way to the limit.
+                options["thinking"] = options["thinking"] | {"budget_tokens": budget}
+            options["max_tokens"] = max(limit, budget + 1024)
         tools = self.tools(request)
         system = dumps({"type": "text", "text": request.system}) if request.system.strip() else b""
         prefix = blake2b(tools + system, digest_size=16)

@@ -22,7 +22,7 @@ _NOT = (
 _GO_ON = UserMessage("Continue.")
 
 _OUTPUT = r"(response|text|output).(format|config)|json.(schema|mode)|structured.output|grammar"
-_EFFORT = r"effort|output_config(?!.format)|['\"`]reasoning['\"`]|thinking(?!.? block)"
+_EFFORT = r"effort|output_config(?!.format)|['\"`]reasoning['\"`]|think(ing(?!.? block)| value)"
 _SCHEMAS = r"flavored json schema|schema conversion|invalid.{0,20}schema|grammar"
 
 # By name: what a request holds if it could have met the quirk, and all that the refusal says.
