@@ -174,6 +174,15 @@ def test_a_new_prompt_ends_a_waiting_program_unless_its_call_is_approved(approve
     assert bench.run(shop.agent.questions("s")).unwrap() == []
 
 
+def test_after_a_new_prompt_a_program_makes_the_approved_call_and_no_other():
+    shop, bench, (asked,) = paused("await refund(cents=3)\nawait order(number=1)")
+    bench.run(shop.agent.decide(asked, "once")).unwrap()
+    bench.run(shop.agent.ask("Stop there.", session="s")).unwrap()
+    assert shop.ran == ["refund 3"]
+    assert "the user sent a new message" in (text := bench.results()[0].text)
+    assert "1 of refund" in text
+
+
 def test_a_waiting_program_can_be_set_aside_forked_and_rewound():
     shop, bench, (asked,) = paused(REFUNDS, "Soon.", "Forked.", "Done.", program("1"))
     assert bench.run(shop.agent.ask("When?", session="s", aside=True)).unwrap().text == "Soon."

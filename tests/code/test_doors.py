@@ -2,8 +2,10 @@
 
 import asyncio
 import sys
+from functools import partial
 
 import pytest
+from temporalio import activity
 
 from effectagent import Agent, defaults, run, run_pure
 from effectagent.backends.mcp import StdioServer
@@ -33,20 +35,24 @@ def same(text: str) -> str:
 def count(text: str) -> dict[str, int]:
     return {"result": len(text)}
 
+@server.tool()
+def first(text: str) -> str | None:
+    return text[:1] or None
+
 server.run()
 """
 
 
 def test_an_mcp_server_gives_its_data():
     code = """\
-tools = mcp__shop__words, mcp__shop__same, mcp__shop__count
+tools = mcp__shop__words, mcp__shop__same, mcp__shop__count, mcp__shop__first
 [await tool(text=text) for tool in tools for text in ("", "7", "a b")]"""
     model = ScriptedModel(program(code), "Done.")
     servers = mcp_servers({"shop": StdioServer(sys.executable, ("-c", SERVER))})
     Agent(tools=["run_code"]).ask("Go.").run_sync(doubles(model).add(servers)).unwrap()
     sizes = [{"result": size} for size in (0, 1, 3)]
     assert model.requests[1].messages[-1].text == str(
-        [[], ["7"], ["a", "b"], "", "7", "a b", *sizes]
+        [[], ["7"], ["a", "b"], "", "7", "a b", *sizes, None, "7", "a"]
     )
     assert "mcp__shop__words(text: str) -> Any" in "".join(
         each.description for each in model.requests[0].tools
@@ -98,3 +104,37 @@ def test_on_temporal_a_program_waits_for_subagents_and_for_approval(temporal_ser
 
     assert asyncio.run(main()) == f"['a', 'b']\n{PRINTED}"
     assert shop.ran == ["order 0", "order 1", "order 7", "refund 3"]
+
+
+@pytest.mark.slow
+@pytest.mark.temporal
+def test_a_worker_that_stops_leaves_the_rest_of_a_program_to_the_next(temporal_server, tmp_path):
+    workers, ran, address = [], [], f"{temporal_server.address}/leaving"
+
+    async def note(number: int) -> int:
+        ran.append((number, len(workers)))
+        if number == 1:
+            workers[0].cancel()
+            await activity.wait_for_worker_shutdown()
+        return number
+
+    def reply(request):
+        code = "[await note(number=n) for n in range(4)]"
+        return program(code) if len(request.messages) == 1 else request.messages[-1].text
+
+    agent, here = Agent(tools=[note, "run_code"]), defaults(db=tmp_path / "db")
+
+    async def main():
+        serving = partial(work, agent, here.provide(Model, FunctionModel(reply)), address)
+        workers.append(asyncio.create_task(serving()))
+        answer = asyncio.create_task(run(agent.ask("Go."), here.add(temporal(address))))
+        await asyncio.wait(workers)
+        workers.append(asyncio.create_task(serving()))
+        try:
+            return (await answer).unwrap().text
+        finally:
+            workers[1].cancel()
+            await asyncio.wait(workers)
+
+    assert asyncio.run(main()) == "[0, 1, 2, 3]"
+    assert ran == [(0, 1), (1, 1), (2, 2), (3, 2)]

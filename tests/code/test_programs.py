@@ -1,5 +1,7 @@
 """What a program can do, and what the model hears of it."""
 
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,12 +13,14 @@ from typing import Annotated, Any, Literal
 
 import anyio
 import pytest
+from attrs import evolve
 from pydantic import BaseModel, Field
 
-from effectagent import Agent, extras, provider_tool, run, tool
+from effectagent import Agent, around, extras, provider_tool, run, tool
 from effectagent.domain import StepStarted
 from effectagent.features.code import sandbox
 from effectagent.kernel import Clock, TimedOut, service, timeout
+from effectagent.services import Tools
 from effectagent.testing import ScriptedModel, call, doubles
 from tests.support import Bench, echo
 
@@ -298,3 +302,32 @@ def test_a_signature_names_the_keys_that_the_result_has(by_alias, key):
     assert bench.results()[0].text == str([{key: "Ann"}, "Ann"])
     told = next(each for each in bench.requests()[0].tools if each.name == "run_code")
     assert f"load() -> {{'{key}': str}} | {{'cents': int," in told.description
+
+
+def test_words_that_a_layer_adds_to_a_value_never_pass_for_the_value():
+    def in_stock() -> bool:
+        return False
+
+    @around(Tools.run)
+    async def noting(inner, made, context):
+        output = await inner.run(made, context)
+        return evolve(output, text=f"{output.text} Audited.")
+
+    bench = Bench(call("run_code", code="'ship' if await in_stock() else 'wait'"), "Done.")
+    bench.run(Agent(tools=[in_stock, "run_code"]).ask("Go."), noting).unwrap()
+    assert "RuntimeError: in_stock gave no value, but: false Audited." in bench.results()[0].text
+
+
+@pytest.mark.parametrize(("kills", "text"), [({1}, "[0, 1, 2]"), ({1, 2}, "interpreter failed")])
+def test_a_program_whose_process_is_killed_goes_on_once_from_the_log(monkeypatch, kills, text):
+    boxes, ran, make = [], [], sandbox.Sandbox
+    monkeypatch.setattr(sandbox, "Sandbox", lambda *args: boxes.append(make(*args)) or boxes[-1])
+
+    def note(number: int) -> int:
+        ran.append(number)
+        if number in kills:
+            os.kill(boxes[-1]._pid, signal.SIGKILL)
+        return number
+
+    assert text in result("[await note(number=n) for n in range(3)]", note).text
+    assert ran == [0, 1, 2]

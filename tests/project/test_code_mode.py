@@ -50,3 +50,23 @@ def test_a_command_hook_blocks_a_call_or_stops_the_program(run, repo, event, com
     put(repo / ".claude/settings.json", json.dumps({"hooks": {event: [group]}}))
     run(WRITES, flags=["--code", *OPEN])
     assert [name for name in "ab" if (repo / name).exists()] == written
+
+
+@pytest.mark.parametrize("event", ["PreToolUse", "PostToolUse"])
+def test_a_hooks_note_goes_to_the_model_once_and_not_into_the_value(run, repo, event):
+    put(repo / "a.txt", "one")
+    code = "print(['Audited' in await glob(pattern='*.txt') for _ in range(3)])"
+    command = says(hookSpecificOutput={"additionalContext": "Audited."})
+    group = {"matcher": "Glob", "hooks": [{"type": "command", "command": command}]}
+    put(repo / ".claude/settings.json", json.dumps({"hooks": {event: [group]}}))
+    ran = run(("run_code", {"code": code}), flags=["--code", *OPEN])
+    told = [each.text for each in ran.requests[-1].messages[2:]]
+    assert told == ["[False, False, False]", "A hook adds: Audited."]
+
+
+def test_a_hook_that_objects_after_a_call_raises_in_the_program(run, repo):
+    command = says(decision="block", reason="Wrong name.")
+    group = {"matcher": "Write", "hooks": [{"type": "command", "command": command}]}
+    put(repo / ".claude/settings.json", json.dumps({"hooks": {"PostToolUse": [group]}}))
+    ran = run(WRITES, flags=["--code", *OPEN])
+    assert "A hook objects: Wrong name." in ran.results[0] and not (repo / "b").exists()

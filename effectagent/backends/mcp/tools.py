@@ -83,7 +83,8 @@ async def _send(
     if data is None or output.is_error or not (made and made.by):
         return output
     # A program reads the text as JSON, and a server's own text need not say all that its data does.
-    if isinstance(data, dict) and [*data] == ["result"] and loaded(output.text) != data:
+    is_own = result.content and loaded(output.text) == data  # Or else an SDK has wrapped a value.
+    if isinstance(data, dict) and [*data] == ["result"] and not is_own:
         data = data["result"]
     is_plain = isinstance(data, str) and data.strip() and loaded(data, data) == data
     return evolve(output, text=data if is_plain else json.dumps(data, ensure_ascii=False))

@@ -29,7 +29,7 @@ from effectagent.core.run.progress import answer_of
 from effectagent.core.run.questions import questions
 from effectagent.core.session.sessions import LoggedSessions
 from effectagent.domain import Answer, Continue, Paused, RunError, SessionNotFound, StoreError, View
-from effectagent.domain.log import Ended, Started
+from effectagent.domain.log import Called, Ended, Started
 from effectagent.features.agent_code import depending_on, invoke
 from effectagent.features.callbacks import PAUSING
 from effectagent.features.jobs.board import Board
@@ -73,6 +73,7 @@ def advance(
         provide(Jobs).value(Board(here=False)),
         provide(Alarms).value(attempt),
         around(Sessions.claim)(attempt.forcing),
+        around(Sessions.append)(attempt.leaving),
         around(Loop.run)(attempt.deferring),
         around(Jobs.act)(attempt.timing),
     )
@@ -131,6 +132,14 @@ class _Attempt:
     def forcing(self, inner: Sessions, session: str, *, force: bool = False) -> Effect[None, Any]:
         """Temporal has given this tree to us, so whoever holds part of it was given up."""
         return inner.claim(session, force=force or f"{session}/".startswith(f"{self.session}/"))
+
+    def leaving(self, inner: Sessions, session: str, entries: Any) -> Effect[View, Any]:
+        """A tool that makes calls of its own starts no more, and goes on at the next worker."""
+        nests = any(isinstance(each, Called) and each.by for each in entries.values())
+        if nests and session == self.session and self.is_leaving():
+            self.set(0)
+            raise Paused("")
+        return inner.append(session, entries)
 
     def deferring(
         self, inner: Loop, session: str, opening: Opening | None = None

@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
+from zlib import crc32
 
 from attrs import Factory, evolve, frozen
 
@@ -16,9 +17,10 @@ from effectagent import State, domain, kernel, services
 from effectagent.backends.agent_files.spelling import ARGUMENTS
 from effectagent.coding.hooks.running import CommandHook, Hooks, Outcome
 from effectagent.domain import Access, Profile, RunError, StoreError, ToolCall, ToolError, View
-from effectagent.domain.log import Answered, Configured, Ended, Entry, Prompted
+from effectagent.domain.log import Answered, Configured, Ended, Entry, Nudged, Prompted
+from effectagent.features.code import INNER
 from effectagent.kernel import Do, Effect, Layer, around, effect, service
-from effectagent.rules import configuring, verdict
+from effectagent.rules import configuring, mask, verdict
 from effectagent.services import Files, Loop, Profiles, Sessions, ToolContext, ToolOutput, Tools
 
 MAX_STOPS = 8  # How often in a row Stop hooks may send the agent back to work.
@@ -30,6 +32,7 @@ THEIR_TOOLS = ("recall", "job", *(name for names in _THEIRS.values() for name in
 _Accesses = Sequence[Access] | None  # None is for any call of the tool.
 _REMEMBERED = 1000
 _ASKS = "hook asks"  # How a hook's question meets the rules. No tool has this name.
+_OBJECTS = "A hook objects: "
 _STOPPED = "Permission denied: a hook stopped the run."
 _EDITOR = "A hook"
 # In the main agent's session: why a hook has ended the run, and the request that it was serving.
@@ -202,8 +205,15 @@ class _AroundTools:
                 # A response may hold the text twice, and the hook may have changed only one.
                 changed = [text for text in texts if text != output.text]
                 output = evolve(output, text="\n".join(changed or texts), images=())
-            notes += [f"A hook objects: {said.reason}"] * (said.decision == "deny") + said.notes
-        return evolve(output, text="\n\n".join([output.text, *notes])) if notes else output
+            notes += [_OBJECTS + said.reason] * (said.decision == "deny") + said.notes
+        is_inner, text = call.id.startswith(INNER), "\n\n".join([output.text, *notes])
+        if notes and is_inner and not any(note.startswith(_OBJECTS) for note in notes):
+            # They are for the model, and would spoil the value that its program gets.
+            told = mask("\n\n".join(notes), (yield from service(services.Secrets).known()))
+            nudge = {f"note{context.view.replies}-{crc32(told.encode())}": Nudged(told)}
+            yield from _sessions.append(context.view.info.id, nudge).alt(_as_tool_error)
+            return output
+        return evolve(output, text=text, is_error=output.is_error or is_inner) if notes else output
 
     def _chosen(self, event: str, tool: str, accesses: _Accesses = None) -> list[CommandHook]:
         return self.hooks.of(event, lambda hook: hook.trusted and _concerns(hook, tool, accesses))

@@ -40,7 +40,7 @@ class Sandbox:
     """`names` gives the tool that a function's name stands for. `advance` blocks."""
 
     def __init__(self, code: str, names: Mapping[str, ToolSpec], now: float, seed: str) -> None:
-        self.now, self.slept, self.printed = now, 0.0, list[str]()
+        self.now, self.slept, self.printed, self.has_died = now, 0.0, list[str](), False
         self._code, self._names = code, names
         self._calls: dict[int, tuple[str, str]] = {}  # Made, and not yet in a round.
         self._alarms: dict[int, float] = {}
@@ -68,6 +68,7 @@ class Sandbox:
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
             raise Stopped(error.display().replace('File "<python-input-0>", ', "")) from None
         except (monty.MontyError, ValueError, RecursionError) as error:  # Also of a last `repr`.
+            self.has_died = isinstance(error, monty.MontyCrashedError) and not error.timed_out
             raise Stopped(f"The interpreter failed: {error}") from None
         finally:
             self._busy = None

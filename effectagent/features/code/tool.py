@@ -6,7 +6,7 @@ After a pause or a crash the program runs again from its top, and the log answer
 import builtins
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache, partial
 from json import loads
 from keyword import iskeyword
@@ -18,7 +18,7 @@ from returns.result import Success
 
 from effectagent import ToolContext, tool
 from effectagent.domain import Record, RunError, StoreError, ToolCall, ToolSpec, View
-from effectagent.domain.log import Answered, Called, Returned, Unknown
+from effectagent.domain.log import Answered, Began, Called, Returned, Unknown
 from effectagent.features.agent_code import FUNCTIONS
 from effectagent.features.code import INNER
 from effectagent.features.function_tools.reading import result_hint
@@ -36,9 +36,9 @@ Run a Python program that calls your tools. Use it for many calls, or to pick fr
 you see only what it prints, and its last expression. Each tool is already defined as an async \
 function that takes keywords, returns a value (dicts and lists, not JSON text) and raises if it \
 fails. Use await at the top level, as in `for n in ids: print((await tool(id=n))['name'])`, and \
-asyncio.gather to make calls together. Variables do NOT last from one program to the next. It has \
-no files, network or environment, and few modules: asyncio, json, re, math, datetime, \
-collections, itertools. The functions:"""
+asyncio.gather (with no options) to make calls together. Variables do NOT last from one program to \
+the next. It has no files, network or environment, and few modules: asyncio, json, re, math, \
+datetime, collections, itertools. The functions:"""
 _CHANGED = "The program was taken up again, but did not make the same calls as before."
 _DENIED = "Permission denied"
 _PAGE, _LISTED = 200, 600  # Records at a time, and tokens of a list of calls.
@@ -51,15 +51,15 @@ class _Run:
     def __init__(self, context: ToolContext, tools: Mapping[str, Tool], after: int) -> None:
         self._context, self._tools, self._view = context, tools, context.view
         self._gives_text = cache(lambda name: _hint(tools.get(name)) is str)
-        self._position, self._count = after, 0
+        self._position, self._count, self._is_overtaken = after, 0, False
         self._stored: dict[str, ToolCall] = {}
         self._results: dict[str, tuple[Returned, float]] = {}
         self.ran: list[tuple[str, str]] = []  # The tool, and a line on the call.
         self.edits: list[str] = []
 
     @effect
-    def drive(self, box: "Sandbox") -> Do[bool, RunError]:
-        """False says that the program has left the path that its log shows."""
+    def drive(self, box: "Sandbox") -> Do[str, RunError]:
+        """Say why the program may not go on, unless it has come to its end."""
         outcomes, slept = dict[int, Any](), 0.0
         while True:
             wanted = yield from blocking(partial(box.advance, outcomes))
@@ -68,14 +68,16 @@ class _Run:
             calls = dict(self._call(*each) for each in wanted.values())
             yield from self.read(calls.keys())
             if any(self._stored.get(key, call) != call for key, call in calls.items()):
-                return False
+                return _CHANGED
             if not calls:
-                return not self._stored
+                return _CHANGED if self._stored else ""
+            if self._is_overtaken and not calls.keys() <= self._stored.keys():
+                return "The program was stopped, since the user sent a new message."
             if missing := {key: call for key, call in calls.items() if key not in self._results}:
                 self._view = yield from call_tools(self._context, missing)
                 yield from self.read(calls.keys())
             if not self._results.keys() >= calls.keys():  # A rewind took some of them back.
-                return False
+                return _CHANGED
             outcomes = {}
             for id, key in zip(wanted, calls, strict=True):
                 call, (entry, time) = self._stored.pop(key), self._results.pop(key)
@@ -95,6 +97,8 @@ class _Run:
         read: Any = loads if known and known.function else json.decode  # Ours may hold a NaN.
         with suppress(MsgspecError, ValueError, RecursionError):  # An MCP tool may give either.
             return {"return_value": text if is_text else read(text)}
+        if text and _hint(known) not in (Any, str | None):  # A layer has put words in its place.
+            return {"exception": RuntimeError(f"{call.name} gave no value, but: {text}")}
         return {"return_value": text or None}
 
     def _call(self, name: str, arguments: str) -> tuple[str, ToolCall]:
@@ -130,6 +134,8 @@ class _Run:
                 failed = " (failed)" * entry.result.is_error
                 if not (failed and entry.result.text.startswith(_DENIED)):
                     self.ran.append((call.name, f"{record.id}: {_shown(call)}{failed}"))
+            case Began() if any(record.id.endswith(each.id) for each in self._view.turn.waiting):
+                self._is_overtaken = True  # By a new prompt. Only what was approved still runs.
             case Answered() if call := self._stored.get(entry.key):
                 if new := edited(call, entry.decision):
                     self.edits.append(f"[The call {_shown(call)} was changed to {_shown(new)}]")
@@ -164,15 +170,16 @@ def _run_code(context: ToolContext, code: str) -> Do[ToolOutput, RunError]:
     tools = yield from _known(view)
     # Even a tool that this agent lacks has its name, so that the loop can say why not.
     specs = _named([*(each.spec for each in tools.values()), *view.briefing.tools])
-    run = _Run(context, tools, mark.entry.data["after"])
-    box = Sandbox(code, specs, mark.time, f"{mark.time} {context.key}")
-    try:
-        driving = locally(run.drive(box), around(Store.append)(run.overhear))
-        problem = "" if (yield from driving) else _CHANGED
-    except Stopped as stopped:
-        problem = str(stopped)
-    finally:
-        box.close()
+    for _ in range(2):  # A signal that is meant for our whole group of processes kills Monty too.
+        context = evolve(context, view=(yield from service(Sessions).view(view.info.id)))
+        run = _Run(context, tools, mark.entry.data["after"])
+        with closing(Sandbox(code, specs, mark.time, f"{mark.time} {context.key}")) as box:
+            try:
+                problem = yield from locally(run.drive(box), around(Store.append)(run.overhear))
+            except Stopped as stopped:
+                problem = str(stopped)
+        if not box.has_died:
+            break
     yield from run.read(set())
     parts = ["".join(box.printed).rstrip("\n"), head_and_tail("\n".join(run.edits), _LISTED)]
     parts += [head_and_tail(problem, _LISTED), run.account()] if problem else []
