@@ -8,11 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from types import NoneType, SimpleNamespace
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    is_typeddict,
-)
+from typing import TYPE_CHECKING, Any, is_typeddict
 from warnings import warn
 
 from attrs import evolve
@@ -42,12 +38,7 @@ from effectagent.kernel import (
     provide,
     service,
 )
-from effectagent.services import (
-    Catalog,
-    Profiles,
-    Sessions,
-    Tool,
-)
+from effectagent.services import Catalog, Profiles, Sessions, Tool
 from effectagent.tool_names import BUILTIN, builtin
 
 if TYPE_CHECKING:
@@ -86,8 +77,9 @@ class Family:
         )
 
     def _builtins(self, wanted: Sequence[str]) -> dict[str, Tool]:
-        tools = {n: builtin(n) for n in BUILTIN if any(matches(w, n) for w in wanted)}
-        if any(name in tools and name not in self.own for name in STARTERS):
+        free = (name for name in BUILTIN if name not in self.own)
+        tools = {n: builtin(n) for n in free if any(matches(w, n) for w in wanted)}
+        if any(name in tools for name in STARTERS):
             tools[JOB] = builtin(JOB)
         tools[find_tools.spec.name] = find_tools
         for member in self.members:

@@ -93,7 +93,8 @@ from effectagent.testing import ScriptedModel, call
 def ping() -> str: return "pong"
 below = {"general-purpose": ["Did."]}
 model = ScriptedModel(call("ping"), call("task", prompt="Go."), "Done.", agents=below)
-agent = Agent(tools=[ping, "task"], permissions=[ask("ping")])
+def write() -> str: return "Not ours."
+agent = Agent(tools=[ping, write, "task"], permissions=[ask("ping")])
 run_sync(agent.ask("Go."), defaults(workspace=".").provide(Model, model)).unwrap()
 print([name for name in sys.modules if name.startswith("effectagent.coding")])"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
