@@ -107,7 +107,7 @@ class Changed:
         seen: How many entries the log had when the change was worked out.
         note: What every summary is to repeat of this state. None leaves that as it is.
         rebrief: The system prompt and the list of tools must be made again.
-        by: The key of this session's call that made the change, if one did.
+        by: The key of this session's call that made it, and the position of the state that it saw.
     """
 
     name: str
@@ -116,7 +116,7 @@ class Changed:
     seen: int = 0
     note: str | None = None
     rebrief: bool = False
-    by: str = ""
+    by: tuple[str, int] | None = None
 
 
 @frozen

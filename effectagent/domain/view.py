@@ -152,7 +152,7 @@ class View:
     rewound: frozenset[str] = frozenset()  # Ids of the messages that rewinds have taken back.
     state: Mapping[str, Any] = field(factory=dict, hash=False, repr=False)
     changed: Mapping[str, int] = field(factory=dict, hash=False, repr=False)  # Their positions.
-    unchanged: Mapping[str, Mapping[str, Any]] = field(factory=dict, hash=False, repr=False)
+    saw: Mapping[str, int] = field(factory=dict, hash=False, repr=False)  # See `Changed.by`.
     delegated: tuple[Delegated, ...] = ()  # By the calls that have no result yet.
     jobs: tuple[Spawned, ...] = ()  # Those whose end is not in the log.
     unsure: frozenset[Access] = frozenset()  # Calls that may or may not have taken effect.
@@ -206,10 +206,6 @@ class View:
         if waits or (self.parked and self.answer is not None):
             return "paused"
         return "open" if self.answer is None else "done"
-
-    def seen_by(self, key: str) -> View:
-        """A call that runs again sees `state` without its own changes, as it did the first time."""
-        return self.but({"state": self.unchanged[key]}) if key in self.unchanged else self
 
     def but(self, changes: Changes) -> View:
         """`evolve` at a tenth of the cost, since every entry makes a new view."""

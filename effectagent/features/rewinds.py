@@ -22,7 +22,7 @@ def rewind(
 
 def redo(session: str, *, force: bool = False) -> Effect[Rewind, RunError]:
     def forward(last: Move) -> Effect[Rewind, RunError]:
-        to = _redo_destination(last.records)
+        to = _redo_destination(last.records, force)
         return _rewinds.move(Move(last.view, last.records, to, redo=True, force=force))
 
     return holding(_sessions, session, _rewinds.plan(session, None).bind(forward))
@@ -50,7 +50,7 @@ class LoggedRewinds:
     def move(self, move: Move) -> Do[Rewind, RunError]:
         session = move.view.info.id
         if move.to is None:
-            problem = "there is no rewind to take back, or the conversation has gone on since"
+            problem = "there is no rewind to take back, or the session has changed since"
             problem = problem if move.redo else "the session has no turn to go back to"
             raise RewindError(problem, session=session)
         yield from take_back(move.view, move.records, log.Rewound(move.to, move.redo))
@@ -62,12 +62,13 @@ def _prompts(records: Sequence[Record]) -> list[tuple[int, log.Prompted]]:
     return [(at, r.entry) for at, r in in_force(records) if isinstance(r.entry, log.Prompted)]
 
 
-def _redo_destination(records: Sequence[Record]) -> int | None:
-    """Where the latest rewind started, unless the conversation has gone on since."""
+def _redo_destination(records: Sequence[Record], force: bool) -> int | None:
+    """Where the latest rewind started, unless a redo would lose a message or a state's change."""
     undone: list[int] = []
     for before, record in enumerate(records):
         entry = record.entry
-        if isinstance(entry, log.Prompted | log.Replied):
+        is_change = isinstance(entry, log.Changed) and entry.patch and not force
+        if is_change or isinstance(entry, log.Prompted | log.Replied):
             undone = []
         elif isinstance(entry, log.Rewound) and not entry.redo:
             undone.append(before)

@@ -6,6 +6,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from msgspec.json import decode, encode
@@ -111,7 +112,7 @@ class State(Generic[T]):
     def _write(
         self, session: str, patch: Callable[[View], Any], blind: bool = False
     ) -> Effect[None, StoreError]:
-        def entry(view: View, by: str) -> Changed:
+        def entry(view: View, by: tuple[str, int] | None) -> Changed:
             changes: tuple[Mapping[str, Any], ...] = tuple(patch(view))
             # A reader may not know the default. A lookup would apply the patches that wait.
             if first := self._name not in set(view.state):
@@ -123,13 +124,14 @@ class State(Generic[T]):
             rebrief = self._briefing and bool(changes)
             return Changed(self._name, changes, after, view.length, note, rebrief, by)
 
-        def commit(place: Place | None) -> Effect[None, StoreError]:
+        def commit() -> Do[None, StoreError]:
             forgotten.detach()
-            return _commit(session, entry, place)
+            while not (yield from placed(partial(_commit, session, self._name, entry))):
+                pass
 
         problem = f"a change of the state {self._name!r} was never awaited, so it is not stored"
         forgotten = weakref.finalize(commit, warnings.warn, problem, RuntimeWarning, 2)
-        return at_once(placed(commit))
+        return at_once(effect(commit)())
 
 
 def _difference(old: Any, new: Any, path: str = "") -> Iterator[dict[str, Any]]:
@@ -155,24 +157,31 @@ def below(path: str, key: str) -> str:
 
 @effect
 def _commit(
-    session: str, entry: Callable[[View, str], Changed], place: Place | None
-) -> Do[None, StoreError]:
-    """Append until an entry counts. Ids follow from the place, so a second run finds its own."""
-    view = yield from _sessions.view(session)
+    session: str, state: str, entry: Callable[[View, Any], Changed], place: Place | None
+) -> Do[bool, StoreError]:
+    """Append until an entry counts. Ids follow from the place, so a second run finds its own.
+
+    False says that the place was another state's, whose update this run has left out.
+    """
+    view, by = (yield from _sessions.view(session)), None
     if place and isinstance(call := place.scope, ToolContext):
-        # Within one tree the root's id is left out, since a fork has another.
-        name = f"{call.view.info.id.removeprefix(view.info.root)}/{call.key}#{place.path}"
-        by = call.key if call.view.info.id == session else ""
+        # A fork's root has another id, and a new session may have that of a deleted one.
+        tree = "" if (own := call.view.info).root == view.info.root else f"{own.root}@{own.created}"
+        name = f"{tree}{own.id.removeprefix(own.root)}/{call.key}#{place.path}"
+        for each in call.view.calls if own.id == session else ():
+            if f"{call.key}.".startswith(f"{each.key}."):  # A step may be part of a call.
+                by = each.key, max(call.view.changed.values(), default=0)
     else:
-        name, place, by = (yield from _fresh(view)), None, ""
+        name, place = (yield from _fresh(view)), None
     for id in (f"state{name}-{attempt}" for attempt in itertools.count()):
         if not (stored := place and (yield from _store.get(session, id))):
             view = yield from _sessions.append(session, {id: (change := entry(view, by))})
-        elif isinstance(stored.entry, Changed):
-            change = stored.entry
+        elif isinstance(stored.entry, Changed) and (change := stored.entry).name != state:
+            return False
         if change.after is None or (yield from counted_at(session, id, change)) is not None:
-            return
+            break
         view = yield from _sessions.view(session)
+    return True
 
 
 def counted_at(session: str, id: str, change: Changed) -> Do[int | None, StoreError]:

@@ -283,9 +283,7 @@ def ensuring(inner: Effect[T, Y], finalizer: Effect[object], seconds: float = 10
 
 
 def bracket(
-    acquire: Effect[U, X],
-    use: Callable[[U], Effect[T, Y]],
-    release: Callable[[U], Effect[object]],
+    acquire: Effect[U, X], use: Callable[[U], Effect[T, Y]], release: Callable[[U], Effect[object]]
 ) -> Effect[T, X | Y]:
     """Take a resource with `acquire`, `use` it, and `release` it however the use ends."""
     return shield(acquire).bind(lambda held: ensuring(succeed(held).bind(use), release(held)))

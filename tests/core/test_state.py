@@ -24,6 +24,7 @@ from effectagent import (
     around,
     ask_for,
     charge,
+    defaults,
     open_runtime,
     run_pure,
     run_sync,
@@ -32,7 +33,7 @@ from effectagent import (
     workflow,
 )
 from effectagent.domain import BudgetExceeded, StateChanged, Usage
-from effectagent.kernel import attempt, gather, service
+from effectagent.kernel import attempt, gather, service, sleep
 from effectagent.layers import budget, on_event, store
 from effectagent.presets import encode_entry
 from effectagent.services import Model, Sessions, Store
@@ -125,7 +126,7 @@ def test_a_call_that_runs_again_reads_what_it_first_read_and_so_loses_no_update(
         return len(held)
 
     async def look(context: ToolContext) -> tuple[list[str], int]:
-        assert not context.view.unchanged
+        assert not context.view.saw
         return basket.of(context.view), total.of(context.view)
 
     seen = []
@@ -149,6 +150,86 @@ def test_a_call_that_runs_again_reads_what_it_first_read_and_so_loses_no_update(
     work = agent.ask("Shop.", session="s") if kind == "tool" else shop.start("s")
     assert len(crash_everywhere(work, lambda: doubles(FunctionModel(reply)))) > 50
     assert {tuple(each) for each in seen if len(each) == 3} == {("0", "2", '[["a","b"],2]')}
+
+
+def test_a_call_reads_what_an_earlier_call_of_its_reply_has_stored():
+    @tool(concurrent=False)
+    async def once(context: ToolContext, item: str, why: str) -> None:
+        if item not in basket.of(context.view):
+            await basket.update("s", lambda items: [*items, item])
+
+    do = session([call("once", item="a", why=why) for why in "12"], "Done.")
+    do(Agent(tools=[once]).ask("Go.", session="s"))
+    assert do(basket.get("s")) == ["a"]
+
+
+@pytest.mark.parametrize("way", ["of", "get", "of, in a step of the tool"])
+def test_calls_side_by_side_lose_no_update_that_follows_one_made_on_a_condition(way):
+    opened = State("opened", bool, default=False)
+
+    async def shop(context: ToolContext, item: str, wait: int) -> None:
+        await sleep(wait)
+        if not (await opened.get("s") if way == "get" else opened.of(context.view)):
+            await opened.update("s", lambda _: True)
+        if way == "get" or item not in basket.of(context.view):
+            await basket.update("s", lambda items: [*items, item])
+        await basket.update("s", lambda items: [*items, item.upper()])
+
+    async def outer(item: str, wait: int) -> None:
+        await step(shop)(item, wait)
+
+    def reply(request):
+        if len(request.messages) == 1:
+            return [call("shop", item=item, wait=wait) for wait, item in enumerate("ab")]
+        assert sorted((yield from basket.get("s"))) == ["A", "B", "a", "b"]
+        return "Done."
+
+    agent = Agent(tools=[tool(outer if "step" in way else shop, name="shop", repeatable=True)])
+    runs = crash_everywhere(agent.ask("Go.", session="s"), lambda: doubles(FunctionModel(reply)))
+    assert {each.unwrap().text for each in runs} == {"Done."}
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_a_step_that_failed_loses_no_update_when_it_is_resumed(repeatable):
+    outages, do = {"b"}, session()
+
+    @step(repeatable=repeatable)
+    async def load(context: ToolContext) -> None:
+        for item in (each for each in "abc" if each not in basket.of(context.view)):
+            if item in outages:
+                raise ConnectionError(outages.pop())
+            await basket.update("w", lambda items, item=item: [*items, item])
+
+    @workflow
+    async def job() -> None:
+        await load()
+
+    assert "ConnectionError" in str(do(attempt(job.start("w"))).failure())
+    do(job.resume("w"))
+    assert do(basket.get("w")) == ["a", "b", "c"]
+
+
+def test_a_session_with_the_id_of_a_deleted_one_makes_its_own_updates_elsewhere():
+    async def order(item: str) -> None:
+        await basket.update("s", lambda items: [*items, item])
+
+    script = ScriptedModel(call("order", item="a"), "Done.", call("order", item="b"), "Done.")
+    agent, world = Agent(tools=[order]), defaults().provide(Model, script)
+    run_sync(sessions.create("s"), world).unwrap()
+    for work in (agent.ask("Go.", session="chat"), agent.delete("chat")) * 2:
+        run_sync(work, world).unwrap()
+    assert run_sync(basket.get("s"), world).unwrap() == ["a", "b"]
+
+
+def test_only_a_forced_redo_drops_a_change_that_came_after_the_rewind():
+    do = session("Hello.")
+    do(AGENT.ask("Hi.", session="s"))
+    do(AGENT.rewind("s"))
+    do(basket.update("s", lambda _: ["a"]))
+    assert "changed since" in str(do(attempt(AGENT.redo("s"))).failure())
+    assert do(basket.get("s")) == ["a"]
+    do(AGENT.redo("s", force=True))
+    assert do(basket.get("s")) == []
 
 
 def test_patches_that_wait_give_each_view_its_own_value():

@@ -84,12 +84,7 @@ class Runtime(live.Runtime):
         return await launch.started()
 
     async def events(
-        self,
-        session: str,
-        *,
-        after: str | None = None,
-        follow: bool = True,
-        owner: str = OPERATOR,
+        self, session: str, *, after: str | None = None, follow: bool = True, owner: str = OPERATOR
     ) -> AsyncGenerator[Event, None]:
         """The events of a session and its subagents, wherever it runs.
 

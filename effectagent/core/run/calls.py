@@ -17,6 +17,7 @@ from effectagent.core.run import questions as approvals
 from effectagent.core.run.containment import contained, is_output, without_keys
 from effectagent.core.run.permissions import is_denied, on_arguments, verdict
 from effectagent.core.run.replies import result_id
+from effectagent.core.session.reader import Reader
 from effectagent.core.session.rulings import (
     denial,
     is_granted,
@@ -111,13 +112,13 @@ def was_cut_off(open_call: OpenCall) -> bool:
 
 
 def _run(open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunError]:
-    view, key, call = context.view, open_call.key, open_call.call
+    view, now, key, call = context.view, context.view, open_call.key, open_call.call
     if not open_call.started or view.turn.paused:  # The mark also shows that a pause is over.
-        yield from _sessions.append(view.info.id, Sound({f"s{key}-{view.length}": Started(key)}))
+        now = yield _sessions.append(view.info.id, Sound({f"s{key}-{view.length}": Started(key)}))
     if not (open_call.spec and open_call.spec.repeatable):
         yield _SYNC
-    if view.unchanged:
-        context = evolve(context, view=view.seen_by(key))
+    if now.changed is not view.changed or key in now.saw:
+        context = evolve(context, view=(yield from seen_by(key, view, now)))
     try:
         output = yield Under(Counter(context), _tools.run(call, context))  # As `within` does.
     except Waiting as waiting:
@@ -130,6 +131,12 @@ def _run(open_call: OpenCall, context: ToolContext) -> Do[Paused | None, RunErro
         output = ToolError(f"The tool gave {output!r:.100}, which is no valid ToolOutput.")
     yield from _store(view, open_call, output)
     return None
+
+
+def seen_by(key: str, view: View, now: View) -> Do[View, StoreError]:
+    """`view` with the states of `now`. A call that has changed one sees them as it first did."""
+    then = (yield from Reader(view.info).skip(now.saw[key])) if key in now.saw else now
+    return view.but({"state": then.state, "changed": then.changed})
 
 
 def _store(view: View, open_call: OpenCall, output: ToolOutput | ToolError) -> Do[None, RunError]:

@@ -9,14 +9,7 @@ from typing import Any
 
 from effectagent.core.run.guards import broken_by_strategy, check_conversation
 from effectagent.core.session.limits import MAX_ATTEMPTS
-from effectagent.domain import (
-    ContextOverflow,
-    ModelError,
-    Record,
-    RunError,
-    Usage,
-    View,
-)
+from effectagent.domain import ContextOverflow, ModelError, Record, RunError, Usage, View
 from effectagent.domain.errors import BadCompaction
 from effectagent.domain.log import Entry, Hidden, Refused, Shed, Sound, Summarized, Unmarked
 from effectagent.kernel import Do, Effect, around, locally, service

@@ -191,7 +191,7 @@ def _changed(entry: log.Changed, view: View) -> Changes:
     if entry.patch:
         changes["state"] = States(view.state, name, entry.patch)
     if entry.by:
-        changes["unchanged"] = {entry.by: view.state, **view.unchanged}
+        changes["saw"] = {entry.by[0]: entry.by[1], **view.saw}
     return changes | {"changed": {**view.changed, name: view.length + 1}}
 
 
@@ -303,8 +303,8 @@ def _returned(entry: log.Returned, view: View, record: Record) -> Changes:
     if below := view.delegated and [d.usage for d in view.delegated if d.key == entry.key]:
         changes["usage"] = sum(below, view.usage + entry.usage)
         changes["delegated"] = tuple(d for d in view.delegated if d.key != entry.key)
-    if view.unchanged:
-        changes["unchanged"] = {k: state for k, state in view.unchanged.items() if k != entry.key}
+    if entry.key in view.saw and not (view.profile.program and entry.result.is_error):
+        changes["saw"] = {key: at for key, at in view.saw.items() if key != entry.key}
     if view.profile.program:
         return changes | {"turn": Turn(None, _without(turn, entry.key))}
     item = Item(record.id, entry.result, record.tokens, view.length + 1, "whole", entry.protected)

@@ -20,17 +20,7 @@ from effectagent.domain import (
     View,
 )
 from effectagent.domain.log import Answered, Entry, Granted, Hidden, Prompted, Rewound, Summarized
-from effectagent.kernel import (
-    Clock,
-    Do,
-    Effect,
-    Entropy,
-    attempt,
-    catch,
-    effect,
-    service,
-    succeed,
-)
+from effectagent.kernel import Clock, Do, Effect, Entropy, attempt, catch, effect, service, succeed
 from effectagent.kernel.fiber import HANDLERS
 from effectagent.kernel.handlers import Handlers
 from effectagent.services import Events, Project, Sessions, Store, Tokens, holding

@@ -18,6 +18,7 @@ from effectagent.features.workflows.journal import Journal, Slot, StepFailed, Wo
 from effectagent.features.workflows.steps import RAISED_BY, Scope
 from effectagent.features.workflows.strands import Slots, Strand, Strands
 from effectagent.kernel import Clock, Do, Effect, Scheduler, effect, service, starter
+from effectagent.rules import seen_by
 from effectagent.services import Bugs, Sessions, ToolContext
 
 MAX_SLEEP_BESIDE_QUESTION = 60
@@ -168,12 +169,12 @@ class Run:
             else:
                 self._running[work] = yield from _spawned(effect(self._attempt)(work))
 
-    def _attempt(self, work: Work) -> Do[None]:
+    def _attempt(self, work: Work) -> Do[None, Any]:
         """Leave the work's outcome for the driver, which alone stores outcomes."""
         outcome: str | BaseException = _CANCELLED
-        context: ToolContext = ToolContext(self._journal.view.seen_by(work.key), work.key)
         try:
-            outcome = yield from work.start(work.body(work, context))
+            view = yield from seen_by(work.key, self._journal.view, self._journal.view)
+            outcome = yield from work.start(work.body(work, ToolContext(view, work.key)))
         except GeneratorExit:
             raise
         except BaseException as error:
