@@ -10,6 +10,7 @@ from returns.result import Failure, Result
 
 from effectagent import ToolError, around, kernel
 from effectagent.domain import AgentSpec, Check, InvalidOutput, Paused, Profile, RunError, View
+from effectagent.features.function_tools.guided import has_more
 from effectagent.kernel import Do, Interpreter, Layer, blocking, effect, finish, provide, service
 from effectagent.services import Profiles, Review, SystemPrompt, ToolContext, Tools
 
@@ -106,6 +107,8 @@ def _validating(inner: Review, view: View, draft: str) -> Do[str | None, RunErro
     parsed = parse(draft) if parse else None
     if isinstance(parsed, Failure):
         problem, advice = parsed.failure(), "Answer with the corrected JSON alone."
+    elif parsed and view.profile.hold_text and has_more(draft, check.schema):
+        problem, advice = "it holds more than the schema asks for", "Answer with that JSON alone."
     elif found := (yield from _objection(code, view, parsed.unwrap() if parsed else draft)):
         problem, advice = found.rstrip("."), "Answer again."
     else:

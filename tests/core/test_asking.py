@@ -1,5 +1,7 @@
 """What one run may be given: text files, a model, earlier messages, and a hold on its text."""
 
+from dataclasses import dataclass
+
 import anyio
 import pytest
 
@@ -105,7 +107,7 @@ def read_everywhere(*script, **options):
 
     async def check(context, text):
         seen.extend(repr(each) for each in await agent.history("s", tools=True))
-        discreet(text)
+        discreet(str(text))
 
     agent = Agent(tools=[echo, "task"], validate=check, hold_text=True, **options)
     model = ScriptedModel(*script, agents={"general-purpose": [["SECRET", call("nope")], "Did."]})
@@ -137,6 +139,28 @@ def test_held_text_reaches_no_reader_until_it_has_passed():
 def test_held_text_that_never_passes_is_given_only_to_the_caller(options):
     result, _, _, history = read_everywhere(call("echo", text="a"), "A SECRET.", **options)
     assert result.failure().text == "A SECRET." and history == ["Go."]
+
+
+@dataclass
+class Line:
+    text: str
+    extra: dict[str, int] | None = None
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        'A SECRET.\n{"answer": [{"text": "Paid."}]}',
+        '<think>SECRET</think>{"answer": [{"text": "Paid."}]}',
+        '{"answer": [{"text": "Paid."}], "card": "SECRET"}',
+        '{"answer": [{"text": "Paid.", "card": "SECRET"}]}',
+        '[{"text": "Paid.", "card": "SECRET"}]',
+    ],
+)
+def test_a_held_answer_shows_nothing_that_its_value_leaves_out(draft):
+    clean = '```json\n{"answer": [{"text": "Paid.", "extra": {"any": 1}}]}\n```'
+    result, *_ = read_everywhere(draft, clean, output=list[Line])
+    assert result.unwrap().value == [Line("Paid.", {"any": 1})]
 
 
 def test_a_hold_needs_a_validator():

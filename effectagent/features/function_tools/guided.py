@@ -41,6 +41,23 @@ def with_sound_decimals(text: str, schema: dict[str, Any]) -> str:
     return text
 
 
+def has_more(text: str, schema: Any) -> bool:
+    """Whether the text holds what its value leaves out: words around the JSON, or other keys."""
+
+    def known(part: Any, options: list[Any]) -> Any:
+        kinds = [each for each in options if each.get("type") == "object"]
+        closed = [k for k in kinds if "properties" in k and not k.get("additionalProperties")]
+        unfit = [kind for kind in closed if not _may_be(part, kind)]
+        if isinstance(part, dict | list) and kinds and unfit == kinds:
+            raise ValueError
+        return part
+
+    with suppress(ValueError, RecursionError):
+        _guided(json.loads(text.strip().removeprefix("```json").strip("`")), schema, known)
+        return False
+    return True
+
+
 def _guided(data: Any, whole: dict[str, Any], change: Callable[[Any, list[Any]], Any]) -> Any:
     """Apply `change` to the data and then to each part, with the schemas that it may follow."""
 
