@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from temporalio import activity
 
-from effectagent import Agent, defaults, run, run_pure
+from effectagent import Agent, defaults, run, run_pure, tool
 from effectagent.backends.mcp import StdioServer
 from effectagent.backends.temporal.layer import temporal, work
 from effectagent.layers import mcp_servers
@@ -108,9 +108,17 @@ def test_on_temporal_a_program_waits_for_subagents_and_for_approval(temporal_ser
 
 @pytest.mark.slow
 @pytest.mark.temporal
-def test_a_worker_that_stops_leaves_the_rest_of_a_program_to_the_next(temporal_server, tmp_path):
-    workers, ran, address = [], [], f"{temporal_server.address}/leaving"
+@pytest.mark.parametrize(
+    "code",
+    [
+        "[await note(number=n) for n in range(4)]",
+        "import asyncio\nlist(await asyncio.gather(*[note(number=n) for n in range(4)]))",
+    ],
+)
+def test_a_worker_that_stops_leaves_the_rest_of_a_program(temporal_server, tmp_path, code):
+    workers, ran, address = [], [], f"{temporal_server.address}/leaving{len(code)}"
 
+    @tool(concurrent=False)
     async def note(number: int) -> int:
         ran.append((number, len(workers)))
         if number == 1:
@@ -119,7 +127,6 @@ def test_a_worker_that_stops_leaves_the_rest_of_a_program_to_the_next(temporal_s
         return number
 
     def reply(request):
-        code = "[await note(number=n) for n in range(4)]"
         return program(code) if len(request.messages) == 1 else request.messages[-1].text
 
     agent, here = Agent(tools=[note, "run_code"]), defaults(db=tmp_path / "db")

@@ -60,13 +60,23 @@ def test_a_hooks_note_goes_to_the_model_once_and_not_into_the_value(run, repo, e
     group = {"matcher": "Glob", "hooks": [{"type": "command", "command": command}]}
     put(repo / ".claude/settings.json", json.dumps({"hooks": {event: [group]}}))
     ran = run(("run_code", {"code": code}), flags=["--code", *OPEN])
-    told = [each.text for each in ran.requests[-1].messages[2:]]
-    assert told == ["[False, False, False]", "A hook adds: Audited."]
+    assert ran.results == ["[False, False, False]\nA hook adds: Audited."]
 
 
-def test_a_hook_that_objects_after_a_call_raises_in_the_program(run, repo):
-    command = says(decision="block", reason="Wrong name.")
+@pytest.mark.parametrize(
+    ("command", "told"),
+    [(says(decision="block", reason="No."), "A hook objects: No."), ("exit 1", "is withheld")],
+)
+def test_a_hook_that_objects_or_fails_after_a_call_raises_in_the_program(run, repo, command, told):
     group = {"matcher": "Write", "hooks": [{"type": "command", "command": command}]}
     put(repo / ".claude/settings.json", json.dumps({"hooks": {"PostToolUse": [group]}}))
     ran = run(WRITES, flags=["--code", *OPEN])
-    assert "A hook objects: Wrong name." in ran.results[0] and not (repo / "b").exists()
+    assert told in ran.results[0] and not (repo / "b").exists()
+
+
+def test_a_programs_read_leaves_a_folders_instructions_for_the_model(run, repo):
+    put(repo / "sub/AGENTS.md", "Never edit these.")
+    put(repo / "sub/a.txt", "one")
+    program = ("run_code", {"code": "await read(path='sub/a.txt')"})
+    ran = run(program, ("read", {"path": "sub/a.txt"}), flags=["--code", *OPEN])
+    assert ["Never edit these." in each for each in ran.results] == [False, True]

@@ -30,6 +30,7 @@ from effectagent.core.run.questions import questions
 from effectagent.core.session.sessions import LoggedSessions
 from effectagent.domain import Answer, Continue, Paused, RunError, SessionNotFound, StoreError, View
 from effectagent.domain.log import Called, Ended, Started
+from effectagent.domain.view import OpenCall
 from effectagent.features.agent_code import depending_on, invoke
 from effectagent.features.callbacks import PAUSING
 from effectagent.features.jobs.board import Board
@@ -133,13 +134,15 @@ class _Attempt:
         """Temporal has given this tree to us, so whoever holds part of it was given up."""
         return inner.claim(session, force=force or f"{session}/".startswith(f"{self.session}/"))
 
-    def leaving(self, inner: Sessions, session: str, entries: Any) -> Effect[View, Any]:
+    def leaving(self, inner: Sessions, session: str, entries: Any) -> Do[View, Any]:
         """A tool that makes calls of its own starts no more, and goes on at the next worker."""
-        nests = any(isinstance(each, Called) and each.by for each in entries.values())
-        if nests and session == self.session and self.is_leaving():
-            self.set(0)
-            raise Paused("")
-        return inner.append(session, entries)
+        for each in entries.values() if session == self.session and self.is_leaving() else ():
+            if isinstance(each, Started):
+                each = (yield from inner.view(session)).turn.call(each.key)
+            if isinstance(each, Called | OpenCall) and each.by:
+                self.set(0)
+                raise Paused("")
+        return (yield from inner.append(session, entries))
 
     def deferring(
         self, inner: Loop, session: str, opening: Opening | None = None

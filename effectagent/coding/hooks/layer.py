@@ -15,9 +15,9 @@ from attrs import Factory, evolve, frozen
 
 from effectagent import State, domain, kernel, services
 from effectagent.backends.agent_files.spelling import ARGUMENTS
-from effectagent.coding.hooks.running import CommandHook, Hooks, Outcome
+from effectagent.coding.hooks.running import WITHHELD, CommandHook, Hooks, Outcome
 from effectagent.domain import Access, Profile, RunError, StoreError, ToolCall, ToolError, View
-from effectagent.domain.log import Answered, Configured, Ended, Entry, Nudged, Prompted
+from effectagent.domain.log import Answered, Configured, Ended, Entry, Prompted, Unknown
 from effectagent.features.code import INNER
 from effectagent.kernel import Do, Effect, Layer, around, effect, service
 from effectagent.rules import configuring, mask, verdict
@@ -32,7 +32,6 @@ THEIR_TOOLS = ("recall", "job", *(name for names in _THEIRS.values() for name in
 _Accesses = Sequence[Access] | None  # None is for any call of the tool.
 _REMEMBERED = 1000
 _ASKS = "hook asks"  # How a hook's question meets the rules. No tool has this name.
-_OBJECTS = "A hook objects: "
 _STOPPED = "Permission denied: a hook stopped the run."
 _EDITOR = "A hook"
 # In the main agent's session: why a hook has ended the run, and the request that it was serving.
@@ -194,8 +193,8 @@ class _AroundTools:
         return [evolve(a, default="allow") if a.guard in spared else a for a in accesses]
 
     def run(self, inner: Tools, call: ToolCall, context: ToolContext) -> Do[ToolOutput, Any]:
-        heard = self._heard.pop((context.view.info.id, context.key), None)
-        _, accesses, said = heard or (call, None, Outcome())
+        session, is_inner = context.view.info.id, call.id.startswith(INNER)
+        _, accesses, said = self._heard.pop((session, context.key), (call, None, Outcome()))
         output, notes = (yield from inner.run(call, context)), said.notes
         # One at a time, so that each sees what the last has left of the result.
         for hook in self._chosen("PostToolUse", call.name, accesses):
@@ -205,15 +204,15 @@ class _AroundTools:
                 # A response may hold the text twice, and the hook may have changed only one.
                 changed = [text for text in texts if text != output.text]
                 output = evolve(output, text="\n".join(changed or texts), images=())
-            notes += [_OBJECTS + said.reason] * (said.decision == "deny") + said.notes
-        is_inner, text = call.id.startswith(INNER), "\n\n".join([output.text, *notes])
-        if notes and is_inner and not any(note.startswith(_OBJECTS) for note in notes):
-            # They are for the model, and would spoil the value that its program gets.
-            told = mask("\n\n".join(notes), (yield from service(services.Secrets).known()))
-            nudge = {f"note{context.view.replies}-{crc32(told.encode())}": Nudged(told)}
-            yield from _sessions.append(context.view.info.id, nudge).alt(_as_tool_error)
+            if is_inner and (said.decision == "deny" or said.output == WITHHELD):
+                output = evolve(output, is_error=True)  # Or a program would take it for a value.
+            notes += [f"A hook objects: {said.reason}"] * (said.decision == "deny") + said.notes
+        if notes and is_inner and not output.is_error:  # They go with the program's own result.
+            told = mask("\n".join(notes), (yield from service(services.Secrets).known()))
+            id, note = f"note{context.view.replies}-{crc32(told.encode())}", {"note": told}
+            yield from _sessions.append(session, {id: Unknown("code", note)}).alt(_as_tool_error)
             return output
-        return evolve(output, text=text, is_error=output.is_error or is_inner) if notes else output
+        return evolve(output, text="\n\n".join([output.text, *notes])) if notes else output
 
     def _chosen(self, event: str, tool: str, accesses: _Accesses = None) -> list[CommandHook]:
         return self.hooks.of(event, lambda hook: hook.trusted and _concerns(hook, tool, accesses))

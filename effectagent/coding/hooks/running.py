@@ -28,7 +28,7 @@ _STRICTNESS = ("deny", "ask", "allow", "")  # The last is no opinion.
 _OUTPUTS = ("updatedToolOutput", "updatedMCPToolOutput")
 _FIELDS = re.compile(r"(?i)decision\W*:|\Wcontinue\W*:|hookSpecificOutput|updated\w*(In|Out)put")
 _TRIES = 100  # Places in noisy output where JSON is looked for.
-_WITHHELD = "[The call ran, but a hook that checks its result failed, so the result is withheld.]"
+WITHHELD = "[The call ran, but a hook that checks its result failed, so the result is withheld.]"
 _ON_FAILURE = {"PreToolUse": "ask", "UserPromptSubmit": "deny"}  # A guard fails closed.
 
 
@@ -173,7 +173,7 @@ def _outcome(hook: CommandHook, status: int | str, out: str, err: str) -> Outcom
         decision, reason = _ON_FAILURE.get(hook.event, ""), f"{hook} {failure}"
     output = next((reply[key] for key in _OUTPUTS if reply.get(key) is not None), None)
     if output is None and failure:
-        output = _WITHHELD
+        output = WITHHELD
     is_plain = hook.event == "UserPromptSubmit" and not (failure or is_clean or written)
     context = _text(out if is_plain else reply.get("additionalContext"))
     why = _text(reply.get("stopReason")) or "it gave no reason"

@@ -8,23 +8,13 @@ from collections.abc import Generator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
-from effectagent import tool
+from effectagent import kernel, tool
 from effectagent.backends.local.decoding import Decoder, is_unicode
 from effectagent.coding.tools.files import CHUNK, MAX_TEXT, existing
 from effectagent.coding.tools.paths import permitted, shown, touching
 from effectagent.coding.tools.walk import MAX_FILES, Patterns, walk
 from effectagent.domain import Access, ToolError
-from effectagent.kernel import (
-    Do,
-    Effect,
-    TimedOut,
-    attempt,
-    blocking,
-    effect,
-    fail,
-    service,
-    timeout,
-)
+from effectagent.kernel import Do, Effect, TimedOut, attempt, blocking, effect, service, timeout
 from effectagent.services import Files, Location, ToolContext, ToolOutput
 
 if TYPE_CHECKING:
@@ -162,7 +152,7 @@ class _Search:
         except _Full:
             notes.append(f"[Stopped after {self.matches:,} matches. Narrow the search.]")
         except (TimeoutError, MemoryError):
-            yield from fail(TimedOut(_SECONDS))
+            yield from kernel.fail(TimedOut(_SECONDS))
         finally:
             self.is_over = True  # After a cancellation, this stops the abandoned thread.
         if self.unread:

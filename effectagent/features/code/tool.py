@@ -55,7 +55,7 @@ class _Run:
         self._stored: dict[str, ToolCall] = {}
         self._results: dict[str, tuple[Returned, float]] = {}
         self.ran: list[tuple[str, str]] = []  # The tool, and a line on the call.
-        self.edits: list[str] = []
+        self.notes: list[str] = []
 
     @effect
     def drive(self, box: "Sandbox") -> Do[str, RunError]:
@@ -134,11 +134,13 @@ class _Run:
                 failed = " (failed)" * entry.result.is_error
                 if not (failed and entry.result.text.startswith(_DENIED)):
                     self.ran.append((call.name, f"{record.id}: {_shown(call)}{failed}"))
+            case Unknown("code", {"note": note}):  # From a hook, which must leave the value alone.
+                self.notes.append(note)
             case Began() if any(record.id.endswith(each.id) for each in self._view.turn.waiting):
                 self._is_overtaken = True  # By a new prompt. Only what was approved still runs.
             case Answered() if call := self._stored.get(entry.key):
                 if new := edited(call, entry.decision):
-                    self.edits.append(f"[The call {_shown(call)} was changed to {_shown(new)}]")
+                    self.notes.append(f"[The call {_shown(call)} was changed to {_shown(new)}]")
 
     def account(self) -> str:
         if not self.ran:
@@ -181,7 +183,7 @@ def _run_code(context: ToolContext, code: str) -> Do[ToolOutput, RunError]:
         if not box.has_died:
             break
     yield from run.read(set())
-    parts = ["".join(box.printed).rstrip("\n"), head_and_tail("\n".join(run.edits), _LISTED)]
+    parts = ["".join(box.printed).rstrip("\n"), head_and_tail("\n".join(run.notes), _LISTED)]
     parts += [head_and_tail(problem, _LISTED), run.account()] if problem else []
     text = "\n".join(filter(None, parts)) or "The program ended, and printed nothing."
     return ToolOutput(text, is_error=bool(problem))
