@@ -6,8 +6,10 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
+from zlib import crc32
 
 from msgspec.json import decode, encode
 from typing_extensions import TypeForm
@@ -15,7 +17,7 @@ from typing_extensions import TypeForm
 from effectagent.domain import StoreError, Usage, View
 from effectagent.domain.log import Changed, Spent
 from effectagent.features.function_tools.schema import Shape
-from effectagent.features.function_tools.values import check_whole
+from effectagent.features.function_tools.values import check_whole, to_json
 from effectagent.kernel import Do, Effect, Entropy, Place, at_once, effect, placed, service
 from effectagent.rules import patched
 from effectagent.services import Sessions, Store, ToolContext
@@ -76,14 +78,14 @@ class State(Generic[T]):
     def update(self, session: str, change: Callable[[T], T]) -> Effect[None, StoreError]:
         """Store what `change` makes of the latest value. A plain tool calls it with no `await`.
 
-        If another update comes in between, `change` is called again, so it must do nothing else. A
-        tool call or a step that runs again after a crash skips the updates that it had made.
+        `change` is called more than once, also on the default, so it must do nothing else. A tool
+        call or a step that runs again skips the updates that it had made.
         """
 
         def patch(view: View) -> Any:
             return _difference(self._data(view), self._stored(change(self.of(view))))
 
-        return self._write(session, patch)
+        return self._write(session, patch, self._digest(change))
 
     def put(
         self: State[dict[str, V]], session: str, key: str, value: V
@@ -91,7 +93,14 @@ class State(Generic[T]):
         """Set one key of a dict, without reading or checking the others."""
         data = self._stored({key: value})
         patch = [{"op": "add", "path": below("", key), "value": data[key]} for key in data]
-        return self._write(session, lambda _: patch, blind=self._note is None)
+        return self._write(session, lambda _: patch, crc32(encode(data)), blind=self._note is None)
+
+    def _digest(self, change: Callable[[T], T]) -> int:
+        """Tell changes apart by what they make of the default, which is the same in every try."""
+        with suppress(Exception):  # It may need more than the default holds.
+            value = change(self._typed(encode(self._default).decode()))
+            return crc32(to_json(value, order="deterministic").encode())
+        return 0
 
     def _data(self, view: View) -> Any:
         return view.state.get(self._name, self._default)
@@ -110,7 +119,7 @@ class State(Generic[T]):
             raise TypeError(f"a value does not fit the state {self._name!r}: {error}") from None
 
     def _write(
-        self, session: str, patch: Callable[[View], Any], blind: bool = False
+        self, session: str, patch: Callable[[View], Any], digest: int, blind: bool = False
     ) -> Effect[None, StoreError]:
         def entry(view: View, by: tuple[str, int] | None) -> Changed:
             changes: tuple[Mapping[str, Any], ...] = tuple(patch(view))
@@ -122,11 +131,11 @@ class State(Generic[T]):
             )
             after = None if blind and not first else view.changed.get(self._name, 0)
             rebrief = self._briefing and bool(changes)
-            return Changed(self._name, changes, after, view.length, note, rebrief, by)
+            return Changed(self._name, changes, after, view.length, note, rebrief, by, digest)
 
         def commit() -> Do[None, StoreError]:
             forgotten.detach()
-            while not (yield from placed(partial(_commit, session, self._name, entry))):
+            while not (yield from placed(partial(_commit, session, self._name, digest, entry))):
                 pass
 
         problem = f"a change of the state {self._name!r} was never awaited, so it is not stored"
@@ -157,20 +166,29 @@ def below(path: str, key: str) -> str:
 
 @effect
 def _commit(
-    session: str, state: str, entry: Callable[[View, Any], Changed], place: Place | None
+    session: str,
+    state: str,
+    digest: int,
+    entry: Callable[[View, Any], Changed],
+    place: Place | None,
 ) -> Do[bool, StoreError]:
     """Append until an entry counts. Ids follow from the place, so a second run finds its own.
 
     False says that the place was another state's, whose update this run has left out.
     """
-    view, by = (yield from _sessions.view(session)), None
+    view, by, after_crash = (yield from _sessions.view(session)), None, True
     if place and isinstance(call := place.scope, ToolContext):
         # A fork's root has another id, and a new session may have that of a deleted one.
         tree = "" if (own := call.view.info).root == view.info.root else f"{own.root}@{own.created}"
         name = f"{tree}{own.id.removeprefix(own.root)}/{call.key}#{place.path}"
-        for each in call.view.calls if own.id == session else ():
+        for each in call.view.calls:
             if f"{call.key}.".startswith(f"{each.key}."):  # A step may be part of a call.
-                by = each.key, max(call.view.changed.values(), default=0)
+                by = each.key, max([call.view.length, *call.view.changed.values()])
+                # A retry keeps its view, and a failed step is opened anew, with a higher number.
+                after_crash = each.asked <= call.view.saw.get(each.key, -1)
+        if by and own.id != session:  # It is the call's own session that must know what it saw.
+            mark, by = {f"saw{by[0]}": Changed("", by=by)}, None
+            yield from _sessions.append(own.id, mark)
     else:
         name, place = (yield from _fresh(view)), None
     for id in (f"state{name}-{attempt}" for attempt in itertools.count()):
@@ -178,6 +196,8 @@ def _commit(
             view = yield from _sessions.append(session, {id: (change := entry(view, by))})
         elif isinstance(stored.entry, Changed) and (change := stored.entry).name != state:
             return False
+        elif change.digest != digest and not after_crash:
+            continue  # A try that failed made another change here, such as to say that it failed.
         if change.after is None or (yield from counted_at(session, id, change)) is not None:
             break
         view = yield from _sessions.view(session)

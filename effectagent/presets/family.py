@@ -13,6 +13,7 @@ from warnings import warn
 
 from attrs import evolve
 
+from effectagent import kernel
 from effectagent.backends.rules.builtin import check, settled, translated
 from effectagent.core.run.permissions import matches
 from effectagent.domain import AgentSpec, Profile, RunError
@@ -27,17 +28,7 @@ from effectagent.features.jobs.services import JOB, STARTERS
 from effectagent.features.nesting import under_caller
 from effectagent.features.subagents import TASK
 from effectagent.features.tool_search import find_tools
-from effectagent.kernel import (
-    Do,
-    Effect,
-    Interpreter,
-    Layer,
-    effect,
-    fail,
-    locally,
-    provide,
-    service,
-)
+from effectagent.kernel import Do, Effect, Interpreter, Layer, effect, locally, provide, service
 from effectagent.services import Catalog, Profiles, Sessions, Tool
 from effectagent.tool_names import BUILTIN, builtin
 
@@ -213,7 +204,7 @@ class Family:
         if deps is not None and not functions.has_deps:
             raise TypeError(f"declare the agent with deps={type(deps).__name__} to pass it deps")
         if deps is None and functions.has_deps:
-            return fail(RunError("this agent has dependencies: pass it deps="))
+            return kernel.fail(RunError("this agent has dependencies: pass it deps="))
         if deps is not None:
             layers.append(depending_on(deps))
         root = functions.root

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import datetime
+import itertools
 import json
 import pickle
 import runpy
@@ -207,6 +208,82 @@ def test_a_step_that_failed_loses_no_update_when_it_is_resumed(repeatable):
     assert "ConnectionError" in str(do(attempt(job.start("w"))).failure())
     do(job.resume("w"))
     assert do(basket.get("w")) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_second_try_sets_what_the_first_did_not_and_adds_nothing_twice(retries):
+    status, done = State("status", str, default=""), State("done", dict[str, int], default={})
+    inbox, outages, do = ["a", "b", "c"], {"b"}, session()
+
+    @step(retries=retries)
+    async def drain(context: ToolContext) -> None:
+        await basket.update("w", lambda items: [*items, "began"])
+        await status.update("w", lambda _: "failing" if outages else "well")
+        while inbox:
+            if inbox[0] in outages:
+                raise ConnectionError(outages.pop())
+            await done.put("w", name := inbox.pop(0), 1)
+            await basket.update("w", lambda items, name=name: [*items, name])
+
+    @workflow
+    async def job() -> None:
+        await drain()
+
+    do(attempt(job.start("w")))
+    do(job.resume("w"))
+    values = [do(each.get("w")) for each in (basket, status, done)]
+    assert values == [["began", "a", "b", "c"], "well", {"a": 1, "b": 1, "c": 1}]
+
+
+@pytest.mark.parametrize("kind", ["tool", "step", "step that asks"])
+def test_after_a_crash_an_update_is_skipped_even_if_its_value_is_new(kind):
+    total, numbers = State("total", int, default=0), itertools.count()
+
+    async def count(context: ToolContext) -> None:
+        before, number = await total.get("s"), next(numbers)
+        await total.update("s", lambda _: before + 1)
+        await basket.update("s", lambda items: [*items, str(number)])
+
+    @step
+    async def look() -> tuple[int, int]:
+        return await total.get("s"), len(await basket.get("s"))
+
+    @workflow
+    async def job() -> None:
+        await step(count, repeatable=kind == "step")()
+
+    agent = Agent(tools=[tool(count, repeatable=True)])
+    model = FunctionModel(lambda request: "Done." if request.messages[1:] else call("count"))
+    work = (agent.ask("Go.", session="s") if kind == "tool" else job.start("s")).bind(
+        lambda _: look()
+    )
+    runs = crash_everywhere(work, lambda: doubles(model), decide=lambda _: "once")
+    assert {each.unwrap() for each in runs} == {(1, 1)}
+
+
+def test_a_call_that_changes_only_another_session_reads_its_own_as_it_first_did():
+    opened = State("opened", bool, default=False)
+
+    async def order(context: ToolContext) -> None:
+        if not opened.of(context.view):
+            await basket.update("s", lambda items: [*items, "postage"])
+        await sleep(2)
+        await basket.update("s", lambda items: [*items, "rye"])
+
+    async def unlock(context: ToolContext) -> None:
+        await sleep(1)
+        await opened.update(context.view.info.id, lambda _: True)
+
+    def reply(request):
+        if len(request.messages) > 1:
+            assert (yield from basket.get("s")) == ["postage", "rye"]
+            return "Done."
+        depth = request.source.depth
+        return [call("order"), call("unlock")] if depth else call("task", prompt="Buy.")
+
+    agent = Agent(tools=[*(tool(each, repeatable=True) for each in (order, unlock)), "task"])
+    runs = crash_everywhere(agent.ask("Go.", session="s"), lambda: doubles(FunctionModel(reply)))
+    assert {each.unwrap().text for each in runs} == {"Done."}
 
 
 def test_a_session_with_the_id_of_a_deleted_one_makes_its_own_updates_elsewhere():

@@ -21,16 +21,7 @@ from effectagent.domain import (
 )
 from effectagent.domain.log import Unmarked
 from effectagent.kernel import Do, Effect, catch, effect, fail, service
-from effectagent.services import (
-    Compaction,
-    Loop,
-    Opening,
-    Sessions,
-    Store,
-    holding,
-    main_only,
-    owned,
-)
+from effectagent.services import Compaction, Loop, Sessions, Store, holding, main_only, owned
 
 _sessions, _loop, _compaction = service(Sessions), service(Loop), service(Compaction)
 
@@ -81,7 +72,9 @@ def run_on(view: View, profile: Profile) -> Do[Answer, RunError]:
     return (yield from _through_parked(profile, session, opening))
 
 
-def _through_parked(profile: Profile, session: str, opening: Opening) -> Do[Answer, RunError]:
+def _through_parked(
+    profile: Profile, session: str, opening: Prompting | Resuming
+) -> Do[Answer, RunError]:
     """Run, and then take up each turn that was set aside and has all its answers."""
     while True:
         outcome = yield from catch(Paused)(_loop.run(session, opening))

@@ -26,19 +26,9 @@ from effectagent.core.session.shrinking import (
 )
 from effectagent.core.session.tokens import estimate, message_of
 from effectagent.core.session.unfinished import parked_requests, unanswered_requests, with_parked
-from effectagent.domain import (
-    Item,
-    Message,
-    Record,
-    Source,
-    TooLarge,
-    Usage,
-    UserMessage,
-    View,
-    log,
-)
+from effectagent.domain import Item, Message, Record, Source, TooLarge, UserMessage, View, log
 from effectagent.domain.history import History
-from effectagent.domain.messages import NO_USAGE
+from effectagent.domain.messages import NO_USAGE, Usage
 from effectagent.domain.patches import States
 from effectagent.domain.view import Changes, OpenCall, Progress, Sizing, Turn
 

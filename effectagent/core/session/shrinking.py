@@ -14,17 +14,10 @@ from attrs import evolve
 from effectagent.core.session.carrying import carry
 from effectagent.core.session.limits import MAX_BYTES, MAX_LINES, Limits
 from effectagent.core.session.tokens import PER_IMAGE, estimate, fit, head_and_tail, overhead, size
-from effectagent.domain import (
-    AssistantMessage,
-    Item,
-    Message,
-    Record,
-    ToolResult,
-    UserMessage,
-    View,
-)
+from effectagent.domain import AssistantMessage, Item, Record, ToolResult, UserMessage, View
 from effectagent.domain.history import History
 from effectagent.domain.log import Hidden, Notes, Summarized
+from effectagent.domain.messages import Message
 from effectagent.domain.view import Changes, Sizing
 
 _NOTICE_TOKENS = 60
