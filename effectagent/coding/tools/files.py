@@ -97,8 +97,8 @@ def read(
     at = yield from existing(path, context)
     notes = {}  # The instructions for this file that the model has not had, by their pin's name.
     is_seen = not any(each.by for each in context.view.calls)  # A program's results are not.
-    for found in (yield from service(Project).instructions_for(at.path)):
-        if is_seen and (key := INSTRUCTIONS + found.origin) not in context.view.pins:
+    for found in (yield from service(Project).instructions_for(at.path)) if is_seen else ():
+        if (key := INSTRUCTIONS + found.origin) not in context.view.pins:
             origin = yield from _files.locate(found.origin)
             if permitted("read", at, context)(origin):
                 notes[key] = f"Instructions from {shown(origin)}:\n{found.text}"
