@@ -108,7 +108,6 @@ class Changed:
         note: What every summary is to repeat of this state. None leaves that as it is.
         rebrief: The system prompt and the list of tools must be made again.
         by: The key of this session's call that made it, and the position that it saw states at.
-        digest: It tells a step that failed whether its next try makes the same change.
     """
 
     name: str
@@ -118,7 +117,6 @@ class Changed:
     note: str | None = None
     rebrief: bool = False
     by: tuple[str, int] | None = None
-    digest: int = 0
 
 
 @frozen

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
-from zlib import crc32
 
 from msgspec.json import decode, encode
 from typing_extensions import TypeForm
 
+from effectagent import Reader
 from effectagent.domain import StoreError, Usage, View
 from effectagent.domain.log import Changed, Spent
 from effectagent.features.function_tools.schema import Shape
-from effectagent.features.function_tools.values import check_whole, to_json
+from effectagent.features.function_tools.values import check_whole
 from effectagent.kernel import Do, Effect, Entropy, Place, at_once, effect, placed, service
 from effectagent.rules import patched
 from effectagent.services import Sessions, Store, ToolContext
@@ -78,14 +79,14 @@ class State(Generic[T]):
     def update(self, session: str, change: Callable[[T], T]) -> Effect[None, StoreError]:
         """Store what `change` makes of the latest value. A plain tool calls it with no `await`.
 
-        `change` is called more than once, also on the default, so it must do nothing else. A tool
-        call or a step that runs again skips the updates that it had made.
+        `change` may be called more than once, so it must do nothing else. A tool call or a step
+        that runs again skips the updates that it had made.
         """
 
         def patch(view: View) -> Any:
             return _difference(self._data(view), self._stored(change(self.of(view))))
 
-        return self._write(session, patch, self._digest(change))
+        return self._write(session, patch)
 
     def put(
         self: State[dict[str, V]], session: str, key: str, value: V
@@ -93,14 +94,7 @@ class State(Generic[T]):
         """Set one key of a dict, without reading or checking the others."""
         data = self._stored({key: value})
         patch = [{"op": "add", "path": below("", key), "value": data[key]} for key in data]
-        return self._write(session, lambda _: patch, crc32(encode(data)), blind=self._note is None)
-
-    def _digest(self, change: Callable[[T], T]) -> int:
-        """Tell changes apart by what they make of the default, which is the same in every try."""
-        with suppress(Exception):  # It may need more than the default holds.
-            value = change(self._typed(encode(self._default).decode()))
-            return crc32(to_json(value, order="deterministic").encode())
-        return 0
+        return self._write(session, lambda _: patch, blind=self._note is None)
 
     def _data(self, view: View) -> Any:
         return view.state.get(self._name, self._default)
@@ -119,7 +113,7 @@ class State(Generic[T]):
             raise TypeError(f"a value does not fit the state {self._name!r}: {error}") from None
 
     def _write(
-        self, session: str, patch: Callable[[View], Any], digest: int, blind: bool = False
+        self, session: str, patch: Callable[[View], Any], blind: bool = False
     ) -> Effect[None, StoreError]:
         def entry(view: View, by: tuple[str, int] | None) -> Changed:
             changes: tuple[Mapping[str, Any], ...] = tuple(patch(view))
@@ -131,11 +125,11 @@ class State(Generic[T]):
             )
             after = None if blind and not first else view.changed.get(self._name, 0)
             rebrief = self._briefing and bool(changes)
-            return Changed(self._name, changes, after, view.length, note, rebrief, by, digest)
+            return Changed(self._name, changes, after, view.length, note, rebrief, by)
 
         def commit() -> Do[None, StoreError]:
             forgotten.detach()
-            while not (yield from placed(partial(_commit, session, self._name, digest, entry))):
+            while not (yield from placed(partial(_commit, session, self._name, entry))):
                 pass
 
         problem = f"a change of the state {self._name!r} was never awaited, so it is not stored"
@@ -166,26 +160,24 @@ def below(path: str, key: str) -> str:
 
 @effect
 def _commit(
-    session: str,
-    state: str,
-    digest: int,
-    entry: Callable[[View, Any], Changed],
-    place: Place | None,
+    session: str, state: str, entry: Callable[[View, Any], Changed], place: Place | None
 ) -> Do[bool, StoreError]:
     """Append until an entry counts. Ids follow from the place, so a second run finds its own.
 
     False says that the place was another state's, whose update this run has left out.
     """
-    view, by, after_crash = (yield from _sessions.view(session)), None, True
+    view, by = (yield from _sessions.view(session)), None
+    failed_from = math.inf  # Its changes from this position on are of a try that raised.
     if place and isinstance(call := place.scope, ToolContext):
         # A fork's root has another id, and a new session may have that of a deleted one.
         tree = "" if (own := call.view.info).root == view.info.root else f"{own.root}@{own.created}"
         name = f"{tree}{own.id.removeprefix(own.root)}/{call.key}#{place.path}"
+        failed_from = call.view.length if own.id == session else math.inf
         for each in call.view.calls:
             if f"{call.key}.".startswith(f"{each.key}."):  # A step may be part of a call.
                 by = each.key, max([call.view.length, *call.view.changed.values()])
                 # A retry keeps its view, and a failed step is opened anew, with a higher number.
-                after_crash = each.asked <= call.view.saw.get(each.key, -1)
+                failed_from = 0 if each.asked > call.view.saw.get(each.key, -1) else failed_from
         if by and own.id != session:  # It is the call's own session that must know what it saw.
             mark, by = {f"saw{by[0]}": Changed("", by=by)}, None
             yield from _sessions.append(own.id, mark)
@@ -196,12 +188,21 @@ def _commit(
             view = yield from _sessions.append(session, {id: (change := entry(view, by))})
         elif isinstance(stored.entry, Changed) and (change := stored.entry).name != state:
             return False
-        elif change.digest != digest and not after_crash:
-            continue  # A try that failed made another change here, such as to say that it failed.
+        elif change.seen >= failed_from and not _repeats(entry, view, change):
+            saved = yield from _store.load(session)
+            reader = Reader(saved if saved and saved.length <= change.seen else view.info)
+            if not _repeats(entry, (yield from reader.skip(change.seen)), change):
+                continue  # That try made another change here, such as to say that it failed.
         if change.after is None or (yield from counted_at(session, id, change)) is not None:
             break
         view = yield from _sessions.view(session)
     return True
+
+
+def _repeats(entry: Callable[[View, Any], Changed], view: View, change: Changed) -> bool:
+    with suppress(Exception):  # It may need what the state does not hold in this view.
+        return entry(view, None).patch == change.patch
+    return False
 
 
 def counted_at(session: str, id: str, change: Changed) -> Do[int | None, StoreError]:

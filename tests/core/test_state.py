@@ -235,6 +235,28 @@ def test_a_second_try_sets_what_the_first_did_not_and_adds_nothing_twice(retries
     assert values == [["began", "a", "b", "c"], "well", {"a": 1, "b": 1, "c": 1}]
 
 
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_a_retry_removes_what_the_first_try_did_not_and_counts_nothing_twice(repeatable):
+    total, inbox, outages, do = State("total", int, default=0), ["a", "b"], {"b"}, session()
+
+    @step(retries=1, repeatable=repeatable)
+    async def drain() -> None:
+        await total.update("w", lambda count: count + 1)
+        await basket.update("w", lambda _: ["a", "b", "c"])
+        while inbox:
+            if inbox[0] in outages:
+                raise ConnectionError(outages.pop())
+            name = inbox.pop(0)
+            await basket.update("w", lambda items, name=name: [x for x in items if x != name])
+
+    @workflow
+    async def job() -> None:
+        await drain()
+
+    do(job.start("w"))
+    assert (do(total.get("w")), do(basket.get("w"))) == (1, ["c"])
+
+
 @pytest.mark.parametrize("kind", ["tool", "step", "step that asks"])
 def test_after_a_crash_an_update_is_skipped_even_if_its_value_is_new(kind):
     total, numbers = State("total", int, default=0), itertools.count()
